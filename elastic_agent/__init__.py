@@ -1,0 +1,22 @@
+"""A torchrun agent that keeps a fixed-size gang training through failures.
+
+The names in `__all__` are public, and everything else is private. They are imported on first use,
+because every torchrun on the machine imports this package to find the hook.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from elastic_agent.api import ResilientAgent
+    from elastic_agent.policy.model import RestartPolicy
+
+__all__ = ["ResilientAgent", "RestartPolicy"]
+
+_HOMES = {"ResilientAgent": "elastic_agent.api", "RestartPolicy": "elastic_agent.policy.model"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""The `resilient` command. Only `resilient run` imports torch."""

@@ -1,0 +1,71 @@
+"""The processes beside an agent. This is all that the agent knows of them.
+
+`launcher` provides it with real processes. The simulation provides it with none.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from rendezvous.records import Endpoint
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """An agent's place in one round."""
+
+    job_id: str
+    restarts: int
+    max_restarts: int
+    seat: int
+    size: int  # in seats
+    role_index: int  # its place among the seats of its role
+    role_size: int  # in seats
+    master: Endpoint
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How one worker ended. If the agent stopped it, the texts are as they were before that."""
+
+    rank: int
+    local_rank: int
+    pid: int = 0
+    exit_code: int | None = None
+    signal: int | None = None  # neither is set for a worker that outlived SIGKILL
+    stopped: bool = False  # the agent had signalled it
+    error_file: str | None = None  # where `@record` was told to write
+    recorded: str = ""  # the traceback that it wrote there
+    stderr: str = ""  # the end of its output: bounded, and recent
+    stdout: str = ""
+
+    @property
+    def finished(self) -> bool:
+        """Whether it did all its work. Exiting 0 when told to stop is not that."""
+        return self.exit_code == 0 and not self.stopped
+
+
+class Workers(Protocol):
+    """One agent's workers of one round, with all their descendants."""
+
+    async def stop(self, signal: int, grace: float) -> bool:
+        """Send `signal`, and SIGKILL after `grace` seconds. Return whether every process is gone.
+
+        Call it once in every round, also when the workers have ended by themselves. It returns
+        after every worker's `Ending` has been passed on, and in bounded time if `grace` is finite.
+        """
+
+    def kill(self) -> None:
+        """Cut a grace period short."""
+
+    def suspend(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+
+class Launcher(Protocol):
+    async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
+        """Start the workers. `on_ending` is called on the event loop, once for each, as it ends.
+
+        A worker that cannot be started ends at once, with a shell's exit code and the reason.
+        """

@@ -1,0 +1,62 @@
+"""The few asyncio idioms that everything here shares."""
+
+import asyncio
+import contextlib
+import math
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+if sys.version_info >= (3, 11):
+    from asyncio import timeout
+else:
+    from async_timeout import timeout
+
+__all__ = ["Bell", "forever", "now", "race", "timeout", "within"]
+
+T = TypeVar("T")
+
+
+def now() -> float:
+    """Seconds on the loop's monotonic clock, the only clock that decisions use."""
+    return asyncio.get_running_loop().time()
+
+
+async def race(*contenders: Awaitable[T]) -> T:
+    """Return or raise what the first to end does, once the others have been cancelled."""
+    tasks = [asyncio.ensure_future(contender) for contender in contenders]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()
+
+
+async def within(seconds: float, work: Awaitable[object]) -> bool:
+    """Whether `work` ended in time. It is cancelled if not. `seconds` may be infinite."""
+    with contextlib.suppress(asyncio.TimeoutError):
+        async with timeout(None if math.isinf(seconds) else seconds):
+            await work
+            return True
+    return False
+
+
+async def forever() -> None:
+    await asyncio.Event().wait()
+
+
+class Bell:
+    """Says that something changed. Waiters look for themselves, so no change is ever missed."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+        self._rung = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._rung.wait()

@@ -1,0 +1,111 @@
+"""What goes into a decision, and what comes out of it."""
+
+import math
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rendezvous.records import Event, Exclusion, Fault, Job, Presence, Report, Seat, Tally
+
+
+@dataclass(frozen=True)
+class Gang:
+    """A run as the store had it at one revision. The mappings are keyed by agent."""
+
+    job: Job
+    members: Mapping[str, Presence] = field(default_factory=dict)
+    seats: Mapping[str, Seat] = field(default_factory=dict)
+    reports: Mapping[str, Report] = field(default_factory=dict)  # the earliest written first
+    evicted: Set[str] = frozenset()  # agents that failed a challenge
+    excluded: Mapping[str, Exclusion] = field(default_factory=dict)  # by node
+
+    def report(self, agent: str) -> Report | None:
+        """The agent's report on the present round."""
+        report = self.reports.get(agent)
+        return report if report and report.round == self.job.round else None
+
+    def has_finished(self, agent: str) -> bool:
+        report = self.report(agent)
+        return report is not None and report.finished
+
+    def is_leaving(self, agent: str) -> bool:
+        return agent in self.reports and self.reports[agent].leaving is not None
+
+    def is_usable(self, member: Presence) -> bool:
+        return not (member.unfit or member.node in self.excluded or self.is_leaving(member.agent))
+
+    def has_vanished(self, seat: Seat) -> bool:
+        """Whether its holder is gone without a word. An outage of the store can look like that."""
+        return not (
+            seat.agent in self.members
+            or seat.agent in self.evicted
+            or seat.node in self.excluded
+            or self.is_leaving(seat.agent)
+        )
+
+
+@dataclass(frozen=True)
+class Ages:
+    """Time, in seconds that the arbiter has counted on its own monotonic clock."""
+
+    phase: float = 0.0  # since the job came to this phase of this round
+    first_fault: float = 0.0  # since a fault of this round was first seen
+    downtime: float = 0.0  # since the workers last ran
+    settling: float = 0.0  # still to pass before an absence is believed, after an outage
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The part of a restart policy that the protocol itself applies. Times may be infinite."""
+
+    node_lost: float = 20.0
+    join: float = 1800.0
+    reuse_after: float = 30.0
+    stop: float = 120.0  # for an agent that is still there to confirm that its workers are gone
+    health_check: float = 0.0
+    rank0_is_enough: bool = False
+
+
+@dataclass(frozen=True)
+class Ruling:
+    restart: bool
+    sentence: str  # "Restart 2 of 5", or why there is none
+    tally: Tally
+    rule: str | None = None
+    pause: float = 0.0
+
+
+class Judge(Protocol):
+    """The restart policy, as the protocol sees it. Its methods are pure."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def rule(self, cause: Fault, tally: Tally, round_lasted: float) -> Ruling: ...
+
+    def excludes(self, fault: Fault) -> bool:
+        """Whether the node with this fault must not be used again."""
+
+
+@dataclass(frozen=True)
+class Move:
+    seat: Seat
+    former: Seat | None
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Changes that are written together, or not at all."""
+
+    job: Job
+    moves: tuple[Move, ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
+    events: tuple[Event, ...] = ()
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Nothing to do until the store changes, or `seconds` have passed."""
+
+    reason: str = ""
+    seconds: float = math.inf

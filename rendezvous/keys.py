@@ -1,0 +1,51 @@
+"""Where a job's records live. A key that ends in a slash stands for all the keys under it."""
+
+from urllib.parse import quote, unquote
+
+
+def _segment(name: str) -> str:
+    return quote(name, safe="", errors="surrogateescape")
+
+
+class Keys:
+    def __init__(self, prefix: str, job_id: str) -> None:
+        self.root = f"{prefix.rstrip('/')}/{_segment(job_id)}/"
+        self.job = self.root + "job"
+        self.election = self.root + "arbiter"
+        self.progress = self.root + "progress"
+        self.recent = self.root + "recent"
+        self.delivered = self.root + "delivered"
+        self.members = self.root + "members/"
+        self.seats = self.root + "seats/"
+        self.claims = self.root + "claims/"
+        self.reports = self.root + "reports/"
+        self.challenges = self.root + "challenges/"
+        self.exclusions = self.root + "excluded/"
+        self.events = self.root + "events/"
+
+    def member(self, agent: str) -> str:
+        return self.members + _segment(agent)
+
+    def seat(self, agent: str) -> str:
+        return self.seats + _segment(agent)
+
+    def claim(self, seat: int) -> str:
+        return f"{self.claims}{seat}"
+
+    def report(self, agent: str) -> str:
+        return self.reports + _segment(agent)
+
+    def challenge(self, agent: str) -> str:
+        return self.challenges + _segment(agent)
+
+    def exclusion(self, node: str) -> str:
+        return self.exclusions + _segment(node)
+
+    def event(self, number: int) -> str:
+        return f"{self.events}{number:010d}"
+
+    @staticmethod
+    def split(key: str) -> tuple[str, str]:
+        """Return the folder that `key` is in, and the name that it was made from."""
+        folder, _, name = key.rpartition("/")
+        return folder + "/", unquote(name)

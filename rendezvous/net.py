@@ -1,0 +1,65 @@
+"""Addresses and ports, in either address family."""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+from collections.abc import Iterator, Sequence
+
+import psutil
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(port: int = 0) -> socket.socket:
+    """Return a socket that listens on every address of this node."""
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=65535
+        )
+    return socket.create_server(("", port), backlog=65535)
+
+
+def keep_alive(writer: asyncio.StreamWriter) -> None:
+    """Have the kernel end this connection if it is quiet because its other end has vanished."""
+    connection = writer.get_extra_info("socket")
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5)
+
+
+def routable_address(etcd: Sequence[tuple[str, int]]) -> str:
+    """Return an address at which the other nodes can probably reach this one.
+
+    The best guess is the address from which it reaches etcd, which they all reach too. The host's
+    name comes second: often it does not resolve, or resolves to loopback.
+    """
+    for address in _candidates(etcd):
+        parsed = ipaddress.ip_address(address.partition("%")[0])
+        if not parsed.is_loopback and not parsed.is_link_local:
+            return address
+    return next(_sources(etcd), "localhost")
+
+
+def _candidates(etcd: Sequence[tuple[str, int]]) -> Iterator[str]:
+    yield from _sources(etcd)
+    yield from _sources([(socket.gethostname(), 1)])
+    states = psutil.net_if_stats()
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for name, addresses in psutil.net_if_addrs().items():
+            if name in states and states[name].isup:
+                yield from (entry.address for entry in addresses if entry.family == family)
+
+
+def _sources(peers: Sequence[tuple[str, int]]) -> Iterator[str]:
+    """The local addresses that the routes to `peers` start at. Nothing is sent."""
+    for host, port in peers:
+        with contextlib.suppress(OSError, UnicodeError):
+            for family, kind, _, _, peer in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+                with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                    probe.connect(peer)
+                    yield probe.getsockname()[0]

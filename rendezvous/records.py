@@ -1,0 +1,284 @@
+"""Everything that is stored, as validated JSON.
+
+Readers ignore fields that they do not know, so a field with a default can be added without
+changing `FORMAT`. Any other change needs a new format, and a migration from this one.
+"""
+
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from rendezvous.errors import RecordError
+from rendezvous.text import signal_name
+
+FORMAT = 1
+
+Phase = Literal["waiting", "running", "restarting", "succeeded", "failed"]
+Cause = Literal["crash", "hang", "node_lost", "preempted", "hardware"]
+Count = Annotated[int, Field(ge=0)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Signal = Annotated[int, Field(ge=1, le=64)]
+
+P = TypeVar("P", bound="Part")
+R = TypeVar("R", bound="Record")
+
+
+class Part(BaseModel):
+    """A piece of a record."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+    def but(self: P, **changes: Any) -> P:
+        return self.model_copy(update=changes)
+
+
+class Record(Part):
+    """The value of one key."""
+
+    format: Literal[1] = 1
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+    @classmethod
+    def decode(cls: type[R], key: str, value: bytes) -> R:
+        try:
+            return cls.model_validate_json(value)
+        except ValidationError as error:
+            raise RecordError(_why_unreadable(key, value, error)) from None
+
+
+def _why_unreadable(key: str, value: bytes, error: ValidationError) -> str:
+    if any(problem["loc"] == ("format",) for problem in error.errors()):
+        return (
+            f"the record {key} has format {json.loads(value)['format']!r:.20}, and this version "
+            f"reads format {FORMAT}. Upgrade torchrun-resilient, or use another --rdzv-id."
+        )
+    first = error.errors()[0]
+    where = ".".join(map(str, first["loc"])) or "the value"
+    return (
+        f"the record {key} is corrupt ({where}: {first['msg']}). "
+        "Delete that key, or use another --rdzv-id."
+    )
+
+
+class Task(Part):
+    """What an agent runs. A seat passes only between agents with the same task."""
+
+    role: str
+    script: str
+
+
+class Terms(Part):
+    """What a run was launched with."""
+
+    size: Annotated[int, Field(ge=1)]
+    workers_per_seat: Count  # 0 under the stock agent, which does not say
+    submission: str | None = None
+    command: str = ""  # a digest of the script and its arguments, which may hold secrets
+    policy: dict[str, str] = Field(default_factory=dict)  # to compare; never to act on
+
+
+class Fault(Part):
+    """One agent's report, or its disappearance."""
+
+    kind: Cause
+    agent: str
+    node: str
+    seat: Count
+    rank: Count | None = None
+    exit_code: int | None = None
+    signal: Signal | None = None
+    error: str = ""  # one line
+    detail: str = ""  # the traceback, or the end of the error output
+    victim: bool = False  # it only saw a peer go
+    timed_out: bool = False  # it is a victim that waited for a collective in vain
+    user_code: bool = False  # the script is wrong, not the node
+    widespread: bool = False  # this error is known to hit every node at once
+    fatal: bool = False  # the stock agent has given up, and closes the job
+    matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
+
+    def __str__(self) -> str:
+        if self.kind == "node_lost":
+            what = f"node {self.node} (seat {self.seat}) was lost"
+        elif self.kind == "preempted":
+            by = f" by {signal_name(self.signal)}" if self.signal else ""
+            what = f"the agent on {self.node} (seat {self.seat}) was told to stop{by}"
+        elif self.rank is None:
+            what = f"seat {self.seat} on {self.node} failed"
+        elif self.signal:
+            what = f"rank {self.rank} on {self.node} exited with {signal_name(self.signal)}"
+        elif self.exit_code is not None:
+            what = f"rank {self.rank} on {self.node} exited with code {self.exit_code}"
+        else:
+            what = f"rank {self.rank} on {self.node} failed"
+        if self.kind in ("hardware", "hang"):
+            what += " after a hardware fault" if self.kind == "hardware" else " in a hang"
+        return f"{what} ({self.error})" if self.error else what
+
+
+class Tally(Part):
+    """What the restart policy remembers from one round to the next."""
+
+    budget_used: Count = 0
+    in_a_row: Count = 0  # counted restarts since a round last lasted long
+    last_error: str = ""  # names the user-code error that ended the last round, if one did
+    repeats: Count = 0  # the rounds in a row that it has ended
+
+
+class Endpoint(Part):
+    address: str
+    port: Port
+
+
+class Stop(Part):
+    """How the workers of a round are to be stopped."""
+
+    signal: Signal = 15
+    planned: bool = False
+
+
+class Verdict(Part):
+    run: str
+    succeeded: bool
+    reason: str
+
+
+class Job(Record):
+    """The state of the run. Every agent watches it, so its size does not depend on N."""
+
+    run: str
+    terms: Terms
+    phase: Phase = "waiting"
+    round: Annotated[int, Field(ge=1)] = 1  # while waiting, the round that is to start
+    reason: str = ""  # the last decision, as a sentence for the log
+    ruling: str = ""  # how the last round ended, and what was made of that
+    master: Endpoint | None = None  # this round's TCPStore
+    stop: Stop = Stop()
+    cause: Fault | None = None  # provisional while restarting
+    rule: str | None = None
+    tally: Tally = Tally()
+    pause: float = 0.0  # seconds to wait before this round starts
+    short_of_agents: bool = False  # that has been announced for this round
+    suspects: tuple[str, ...] = ()  # the latest last
+    tasks: tuple[Task, ...] = ()  # known once the first round has started
+    role_sizes: dict[str, int] = Field(default_factory=dict)  # in seats
+    events: Count = 0  # how many there have been
+    time_lost: float = 0.0
+    previous: Verdict | None = None  # for an agent that slept through the end of its run
+
+    @property
+    def restarts(self) -> int:
+        return self.round - 1
+
+    @property
+    def next_round(self) -> int:
+        return self.round if self.phase == "waiting" else self.round + 1
+
+    @property
+    def verdict(self) -> Verdict | None:
+        if self.phase not in ("succeeded", "failed"):
+            return None
+        return Verdict(run=self.run, succeeded=self.phase == "succeeded", reason=self.reason)
+
+
+class Presence(Record):
+    """An agent is there. The key goes with the agent's lease."""
+
+    agent: str  # new for every process
+    node: str
+    address: str
+    task: Task
+    asks_for: Count | None = None  # a seat
+    run: str = ""
+    beacon_port: Port = 0
+    arrival: Count = 0  # the store's revision when it joined
+    first_round: Count = 0  # the first round whose end it can have witnessed
+    # It has no worker left of any round before this one, and will start none. It holds
+    # `store_port`, which no such round has been told of.
+    ready_for: Count = 0
+    store_port: Port = 0
+    last_round_lasted: float = 0.0
+    checking: bool = False  # its health check is running
+    unfit: str | None = None  # why its node must be excluded
+
+
+class Seat(Record):
+    """Keyed by its holder. A seat whose holder is gone stays so until it is given away."""
+
+    number: Count
+    agent: str
+    node: str
+    address: str
+    task: Task
+    role_index: Count  # its place among the seats of its role
+
+
+class Report(Record):
+    """What became of an agent's workers. It has no lease, so it outlives the agent."""
+
+    run: str
+    round: Count = 0
+    finished: bool = False  # every worker exited 0 by itself
+    rank0_finished: bool = False
+    fault: Fault | None = None
+    leaving: Signal | None = None  # the agent was told to stop; holds for every round
+
+
+class Election(Record):
+    """Who the arbiter is. The key goes with a short lease."""
+
+    agent: str
+    beacon: Endpoint
+    lease: int
+
+
+class Claim(Record):
+    """Who asks for a seat. The key goes with that agent's lease."""
+
+    agent: str
+    node: str
+
+
+class Challenge(Record):
+    """Asks an agent to show that it is alive, by deleting this key."""
+
+    failed: bool = False  # it did not, and it was evicted
+
+
+class Progress(Record):
+    """What the arbiter is waiting for. Nobody watches it, so it may change often."""
+
+    waiting_for: str = ""
+
+
+class Recent(Record):
+    """The key lapses when the run has had no arbiter for too long to be resumed."""
+
+
+class Exclusion(Record):
+    """A node that is not used until it is revived. It outlives the run."""
+
+    node: str
+    reason: str
+
+
+class Event(Record):
+    """One entry of the run's history."""
+
+    type: Literal["started", "restarting", "waiting", "excluded", "succeeded", "failed"]
+    round: Count
+    message: str
+    cause: Fault | None = None
+    rule: str | None = None
+    node: str | None = None
+    time_lost: float | None = None
+    number: Count = 0
+    time: float = 0.0  # the arbiter's wall clock; for people only
+
+
+class Delivered(Record):
+    """How many events have been passed on to the outside."""
+
+    events: Count

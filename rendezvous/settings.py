@@ -1,0 +1,184 @@
+"""torchrun's `--rdzv-endpoint`, `--rdzv-id` and `--rdzv-conf`, checked and ready for use."""
+
+import difflib
+import ipaddress
+import logging
+import math
+import re
+import socket
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rendezvous.errors import UsageError
+from rendezvous.keys import Keys
+from rendezvous.store import Store
+from rendezvous.store.etcd import EtcdStore
+from rendezvous.store.gateway import Gateway
+from rendezvous.store.memory import MemoryStore
+
+log = logging.getLogger(__name__)
+
+ETCD_PORT = 2379
+DEFAULT_PREFIX = "/torchrun-resilient"
+
+_SPELLINGS = {
+    "ca_cert": "cacert",
+    "ssl_cert": "cert",
+    "ssl_cert_key": "key",
+    "timeout": "join_timeout",
+}
+_KEYS = {
+    *_SPELLINGS.values(),
+    *("protocol", "etcd_prefix", "submission", "read_timeout"),
+    *("keep_alive_interval", "keep_alive_max_attempt"),
+}
+# Keys of torch's own backends that have nothing to act on here.
+_IDLE_KEYS = {"last_call_timeout", "close_timeout", "heartbeat_timeout", "is_host", "store_type"}
+
+_ENDPOINT = re.compile(
+    r"(?:(?P<scheme>https?)://)?(?:\[(?P<v6>[\w:.%-]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d+))?/?",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Which job, in which store."""
+
+    job_id: str
+    endpoints: tuple[tuple[str, int], ...] = ()  # none: the store is in memory
+    tls: ssl.SSLContext | None = field(default=None, repr=False)
+    prefix: str = DEFAULT_PREFIX
+    submission: str | None = None
+    connect_timeout: float = 30.0
+    join_timeout: float | None = None
+    node_lost: float | None = None
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self.prefix, self.job_id)
+
+    def open_store(self) -> Store:
+        if not self.endpoints:
+            return MemoryStore(leases_expire=False)
+        return EtcdStore(Gateway(self.endpoints, self.tls))
+
+
+def etcd_settings(
+    endpoint: str, job_id: str | None, conf: Mapping[str, object], environ: Mapping[str, str]
+) -> Settings:
+    """Return the settings of a job in etcd. A job with no id is named after its submission."""
+    options = _options(conf)
+    submission = options.get("submission") or _slurm_submission(environ)
+    job_id = job_id or submission
+    if not job_id:
+        raise UsageError(
+            "this job has no id, so it could merge with another job in the same etcd. "
+            "Pass --rdzv-id NAME, with the same name on every node."
+        )
+    parsed = [_endpoint(part.strip()) for part in (endpoint.strip() or "localhost").split(",")]
+    schemes = {scheme for scheme, _ in parsed if scheme}
+    node_lost = None
+    if options.keys() & {"keep_alive_interval", "keep_alive_max_attempt"}:
+        interval = _number(options, "keep_alive_interval") or 5
+        node_lost = interval * (_number(options, "keep_alive_max_attempt") or 3)
+    return Settings(
+        job_id=job_id,
+        endpoints=tuple(address for _, address in parsed),
+        tls=_tls(options, schemes),
+        prefix=name_text("etcd_prefix", options.get("etcd_prefix", DEFAULT_PREFIX)),
+        submission=submission and name_text("the submission", submission),
+        connect_timeout=_number(options, "read_timeout") or Settings.connect_timeout,
+        join_timeout=_number(options, "join_timeout"),
+        node_lost=node_lost,
+    )
+
+
+def node_name(given: str | None, environ: Mapping[str, str]) -> str:
+    found = given or environ.get("NODE_NAME") or environ.get("SLURMD_NODENAME")
+    return name_text("the node name", found or socket.gethostname())
+
+
+def name_text(what: str, name: str) -> str:
+    """Return `name` in a form that can be stored, whatever bytes the command line had in it."""
+    if len(name) > 255:
+        raise UsageError(f"{what} has {len(name)} characters. Use one of at most 255.")
+    return name.encode(errors="backslashreplace").decode()
+
+
+def parse_conf(text: str) -> dict[str, str]:
+    conf = {}
+    for pair in filter(None, map(str.strip, text.split(","))):
+        key, _, value = map(str.strip, pair.partition("="))
+        if not key or not value:
+            raise UsageError(f"--rdzv-conf: {key!r} has no value. Write key=value,key=value.")
+        conf[key] = value
+    return conf
+
+
+def _options(conf: Mapping[str, object]) -> dict[str, str]:
+    options = {_SPELLINGS[key]: str(value) for key, value in conf.items() if key in _SPELLINGS}
+    options |= {key: str(value) for key, value in conf.items() if key not in _SPELLINGS}
+    for key in sorted(options.keys() - _KEYS - _IDLE_KEYS):
+        close = difflib.get_close_matches(key, _KEYS, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        log.warning("--rdzv-conf: the key %r is unknown, and is ignored.%s", key, hint)
+    return options
+
+
+def _number(options: Mapping[str, str], key: str) -> float | None:
+    if key not in options:
+        return None
+    try:
+        number = float(options[key])
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise UsageError(f"--rdzv-conf: {key} is {options[key]!r}. Give a number above 0.")
+    return number
+
+
+def _slurm_submission(environ: Mapping[str, str]) -> str | None:
+    if not (job := environ.get("SLURM_JOB_ID")):
+        return None
+    step, restarts = environ.get("SLURM_STEP_ID", "batch"), environ.get("SLURM_RESTART_COUNT", "0")
+    return f"slurm-{job}.{step}.{restarts}"
+
+
+def _endpoint(text: str) -> tuple[str | None, tuple[str, int]]:
+    match = _ENDPOINT.fullmatch(text)
+    if match and 0 < (port := int(match["port"] or ETCD_PORT)) < 65536:
+        return match["scheme"], (match["v6"] or match["host"], port)
+    try:
+        return None, (str(ipaddress.IPv6Address(text)), ETCD_PORT)
+    except ValueError:
+        raise UsageError(
+            f"--rdzv-endpoint: {text!r} is not an address. Write HOST:PORT or [IPV6]:PORT, "
+            "with commas between the members of a cluster."
+        ) from None
+
+
+def _tls(options: Mapping[str, str], schemes: set[str]) -> ssl.SSLContext | None:
+    files = {key: options[key] for key in ("cacert", "cert", "key") if key in options}
+    protocols = schemes | ({options["protocol"].lower()} if "protocol" in options else set())
+    if len(protocols) > 1 or not protocols <= {"http", "https"}:
+        raise UsageError(
+            f"etcd's protocol is given as {' and '.join(sorted(protocols))}. "
+            "Use either http or https, in --rdzv-conf protocol= and in every endpoint."
+        )
+    if protocols == {"http"} or not (protocols or files):
+        return None
+    if "key" in files and "cert" not in files:
+        raise UsageError("--rdzv-conf has a key but no certificate. Add cert=FILE.")
+    try:
+        context = ssl.create_default_context(cafile=files.get("cacert"))
+        if "cert" in files:
+            context.load_cert_chain(files["cert"], files.get("key"), password="")
+    except OSError as error:
+        named = ", ".join(f"{key}={path}" for key, path in files.items())
+        raise UsageError(
+            f"--rdzv-conf: cannot load {named}: {error.strerror or error}. "
+            "Give readable PEM files, and a key without a passphrase."
+        ) from None
+    return context

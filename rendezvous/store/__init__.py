@@ -1,0 +1,102 @@
+"""The little that the protocol asks of a store. `memory` and `etcd` provide it.
+
+Wherever keys are read, watched or deleted, one that ends in a slash stands for all under it.
+"""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import tenacity
+
+from rendezvous.errors import ResilientError
+from rendezvous.records import Record
+
+R = TypeVar("R", bound=Record)
+
+MAX_CHANGES = 128  # etcd's default --max-txn-ops
+
+
+class StoreError(ResilientError):
+    """The call failed. If it was a write, it may have been applied, or may yet be."""
+
+
+class LeaseLostError(StoreError):
+    """A write named a lease that has ended. Nothing was written."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: bytes | None  # None when a watch reports a deletion
+    revision: int  # of its last change
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    revision: int
+    entries: Mapping[str, Entry]
+
+    def revision_of(self, key: str) -> int:
+        """What to expect of `key` in a write, for that to fail if the key has changed since."""
+        entry = self.entries.get(key)
+        return entry.revision if entry else 0
+
+    def under(self, folder: str) -> list[str]:
+        return sorted(key for key in self.entries if key.startswith(folder))
+
+    def get(self, key: str, kind: type[R]) -> R | None:
+        entry = self.entries.get(key)
+        return None if entry is None or entry.value is None else kind.decode(key, entry.value)
+
+
+@dataclass(frozen=True)
+class Put:
+    key: str
+    value: bytes
+    lease: int = 0
+
+
+@dataclass(frozen=True)
+class Delete:
+    key: str
+
+
+Change = Put | Delete
+
+
+class Store(Protocol):
+    """Every call ends in bounded time, or raises `StoreError`. Use it from one event loop."""
+
+    async def read(self, *keys: str, limit: int = 0) -> Snapshot:
+        """Read all of `keys` at one revision, and at most `limit` entries of each if given."""
+
+    async def write(self, changes: Sequence[Change], expect: Mapping[str, int]) -> int | None:
+        """Apply all `changes` at once if each key of `expect` is at that revision (0: absent).
+
+        Returns the store's revision, or None if an expectation failed. What failed it may be an
+        earlier attempt of this very write, so after None, read again.
+        """
+
+    def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
+        """Yield the changes since revision `after`. Only those of one of `keys` are in order.
+
+        Raises `StoreError` if it is cut off or changes were compacted away: read and watch again.
+        """
+
+    async def grant(self, seconds: int) -> int:
+        """Return a new lease. Keys that are put with it are deleted when it ends."""
+
+    async def renew(self, lease: int) -> bool:
+        """Start the lease's time again. False if it has already ended."""
+
+    async def revoke(self, lease: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+# Decorates a coroutine that is safe to repeat, and that is to be tried until the store answers.
+persistently = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(StoreError),
+    wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
+)
