@@ -1,0 +1,184 @@
+"""The types of a policy's fields: how each is read, written back, and described to an editor."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, GetJsonSchemaHandler, PlainSerializer
+from pydantic.json_schema import JsonSchemaValue
+
+from elastic_agent.policy import patterns, values
+from elastic_agent.policy.mistakes import Mistake
+from rendezvous.records import Cause
+
+Action = Literal["restart", "replace_node", "fail_job"]
+
+
+class _Schema:
+    """Describes what is written in a file, where pydantic would describe what is read from it."""
+
+    def __init__(self, *forms: Mapping[str, object]) -> None:
+        self._schema = dict(forms[0]) if len(forms) == 1 else {"anyOf": list(forms)}
+
+    def __get_pydantic_json_schema__(self, _: object, __: GetJsonSchemaHandler) -> JsonSchemaValue:
+        return dict(self._schema)
+
+
+def _one_or_more(item: Mapping[str, object]) -> _Schema:
+    return _Schema({"type": "array", "items": item}, item)
+
+
+def _written(write: Callable[[Any], object]) -> PlainSerializer:
+    return PlainSerializer(write, return_type=Any, when_used="json")
+
+
+def _not_yet(what: str, instead: str) -> Mistake:
+    return Mistake(f"this release does not have {what}. {instead}")
+
+
+def _version(value: object) -> int:
+    version = values.integer(1 if values.is_word(value, "v1") else value, 1, "1")
+    if version != 1:
+        raise Mistake("this release reads version 1. Write 1, or upgrade torchrun-resilient.")
+    return version
+
+
+def _limit(value: object, least: int, word: str, *synonyms: str) -> int | None:
+    if value is None or value == math.inf or values.is_word(value, word, *synonyms):
+        return None
+    return values.integer(value, least, f"a whole number from {least} up, or {word}")
+
+
+def _finite(value: object) -> float:
+    seconds = values.duration(value)
+    if seconds == math.inf:
+        raise Mistake("the job would never restart. Write a duration, or 0s for no pause.")
+    return seconds
+
+
+def _timeout(value: object) -> float:
+    seconds = values.duration(value)
+    if not seconds:
+        raise Mistake("nothing can be done in no time. Write a duration above 0s, or never.")
+    return seconds
+
+
+def _is_auto(value: object) -> bool:
+    return value is None or values.is_word(value, "auto")
+
+
+def _hang(value: object) -> float | None:
+    if _is_auto(value):
+        return None
+    if values.duration(value) < math.inf:
+        raise _not_yet(
+            "a hang timer of its own", "Write auto, and set the timeout of init_process_group()."
+        )
+    return math.inf
+
+
+def _action(value: object) -> str:
+    if values.is_word(value, "recreateall"):
+        raise _not_yet("the action recreate_all", "Use restart or replace_node.")
+    return values.choice(value, get_args(Action))
+
+
+def _provider(value: object) -> str | None:
+    if values.is_word(value, "kubernetes", "command"):
+        raise _not_yet(
+            f"the provider {value}", "Write spares, and start more agents than --nnodes."
+        )
+    name = values.choice("auto" if value is None else value, ("auto", "spares"))
+    return None if name == "auto" else name
+
+
+def _name(value: object) -> str | None:
+    name = "" if value is None else values.text(value).strip()
+    if len(name) > 80 or not name.isprintable():
+        raise Mistake("a name is one line of at most 80 characters. Shorten it.")
+    return name or None
+
+
+def _any_of(read: Callable[[object], Any]) -> BeforeValidator:
+    def read_all(value: object) -> tuple[object, ...]:
+        items = values.each(value, read)
+        if not items:
+            raise Mistake("an empty list matches nothing. Give a value, or remove the key.")
+        return tuple(sorted(set(items)))
+
+    return BeforeValidator(read_all)
+
+
+def _duration_or_auto(seconds: float | None) -> str:
+    return "auto" if seconds is None else values.duration_text(seconds)
+
+
+_DURATIONS = (
+    {"type": "number", "minimum": 0},
+    {"type": "string", "pattern": r"^(never|[0-9.]+|([0-9.]+ ?(ms|s|m|h|d) ?)+)$"},
+)
+_AS_DURATION = _written(_duration_or_auto)
+
+Version = Annotated[Literal[1], BeforeValidator(_version)]
+Flag = Annotated[bool, BeforeValidator(values.boolean)]
+Name = Annotated[str | None, BeforeValidator(_name), _Schema({"type": "string", "maxLength": 80})]
+Pattern = Annotated[
+    str | None, BeforeValidator(patterns.checked), _Schema({"type": "string", "minLength": 1})
+]
+Argv = Annotated[
+    tuple[str, ...], BeforeValidator(values.argv), _one_or_more({"type": ["string", "number"]})
+]
+
+Duration = Annotated[float, BeforeValidator(values.duration), _AS_DURATION, _Schema(*_DURATIONS)]
+Pause = Annotated[float, BeforeValidator(_finite), _AS_DURATION, _Schema(*_DURATIONS)]
+Timeout = Annotated[float, BeforeValidator(_timeout), _AS_DURATION, _Schema(*_DURATIONS)]
+AutoTimeout = Annotated[
+    float | None,
+    BeforeValidator(lambda value: None if _is_auto(value) else _timeout(value)),
+    _AS_DURATION,
+    _Schema(*_DURATIONS, {"const": "auto"}),
+]
+HangTimeout = Annotated[
+    float | None, BeforeValidator(_hang), _AS_DURATION, _Schema({"enum": ["auto", "never"]})
+]
+
+Restarts = Annotated[
+    int | None,
+    BeforeValidator(lambda value: _limit(value, 0, "unlimited")),
+    _written(lambda count: "unlimited" if count is None else count),
+    _Schema({"type": "integer", "minimum": 0}, {"const": "unlimited"}),
+]
+Repeats = Annotated[
+    int | None,
+    BeforeValidator(lambda value: _limit(value, 1, "never", "unlimited")),
+    _written(lambda count: "never" if count is None else count),
+    _Schema({"type": "integer", "minimum": 1}, {"const": "never"}),
+]
+
+ActionName = Annotated[Action, BeforeValidator(_action)]
+Success = Annotated[
+    Literal["all", "rank0"], BeforeValidator(lambda value: values.choice(value, ("all", "rank0")))
+]
+Provider = Annotated[
+    Literal["spares"] | None,
+    BeforeValidator(_provider),
+    _written(lambda name: name or "auto"),
+    _Schema({"enum": ["auto", "spares"]}),
+]
+
+ExitCodes = Annotated[
+    tuple[int, ...],
+    _any_of(values.exit_code),
+    _one_or_more({"type": "integer", "minimum": 1, "maximum": 255}),
+]
+Signals = Annotated[
+    tuple[int, ...],
+    _any_of(values.signal_number),
+    _written(lambda numbers: [values.signal_text(number) for number in numbers]),
+    _one_or_more({"type": ["string", "integer"], "minimum": 1, "maximum": 64}),
+]
+Causes = Annotated[
+    tuple[Cause, ...],
+    _any_of(lambda value: values.choice(value, get_args(Cause))),
+    _one_or_more({"enum": list(get_args(Cause))}),
+]

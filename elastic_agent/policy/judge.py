@@ -1,0 +1,147 @@
+"""Pure: what the policy makes of a round's cause."""
+
+import hashlib
+import math
+import re
+from typing import NamedTuple
+
+from elastic_agent.policy import patterns
+from elastic_agent.policy.fields import Action
+from elastic_agent.policy.model import RestartPolicy, When
+from rendezvous.blame import has_culprit
+from rendezvous.gang import Limits, Ruling
+from rendezvous.records import Fault, Tally
+from rendezvous.text import counted, duration
+
+AUTO_JOIN = 1800.0
+MAX_BACKOFF = 300.0
+# What an agent may need beyond the grace period: 10 s for SIGKILL to work, and time to report.
+_STOP_MARGIN = 10.0 + 30.0
+
+
+class Choice(NamedTuple):
+    """The rule that applies to a fault."""
+
+    action: Action
+    counts: bool
+    rule: str | None = None  # as reports name it; None for a default
+    title: str = ""  # as a sentence names it
+
+
+class PolicyJudge:
+    def __init__(self, policy: RestartPolicy) -> None:
+        self._policy = policy
+        self._limits = _limits_of(policy)
+
+    @property
+    def limits(self) -> Limits:
+        return self._limits
+
+    def choose(self, fault: Fault) -> Choice:
+        for number, rule in enumerate(self._policy.rules, 1):
+            if _holds(rule.when, fault):
+                title = f"rule '{rule.name}'" if rule.name else f"rule {number}"
+                return Choice(rule.action, rule.counts, rule.name or title, title)
+        action: Action = "replace_node" if fault.kind == "hardware" else "restart"
+        return Choice(action, counts=fault.kind != "preempted")
+
+    def excludes(self, fault: Fault) -> bool:
+        is_this_nodes = has_culprit(fault) and not fault.widespread
+        return is_this_nodes and self.choose(fault).action == "replace_node"
+
+    def rule(self, cause: Fault, tally: Tally, round_lasted: float) -> Ruling:
+        choice = self.choose(cause)
+        tally = self._remember(cause, tally, round_lasted)
+        if refusal := self._why_not_restart(cause, choice, tally):
+            return Ruling(False, refusal, tally, choice.rule)
+
+        # A preemption says nothing about whether the next round will last.
+        is_setback = cause.kind != "preempted"
+        tally = tally.but(
+            budget_used=tally.budget_used + choice.counts, in_a_row=tally.in_a_row + is_setback
+        )
+        pause = self._backoff(tally.in_a_row) if is_setback else 0.0
+        return Ruling(True, self._announce(choice, tally, pause), tally, choice.rule, pause)
+
+    def _remember(self, cause: Fault, tally: Tally, round_lasted: float) -> Tally:
+        error = _fingerprint(cause)
+        if error and error == tally.last_error:
+            return tally.but(repeats=tally.repeats + 1)
+        if round_lasted >= self._policy.reset_after:
+            tally = Tally()
+        return tally.but(last_error=error, repeats=1 if error else 0)
+
+    def _why_not_restart(self, cause: Fault, choice: Choice, tally: Tally) -> str | None:
+        budget, max_repeats = self._policy.max_restarts, self._policy.max_repeats
+        if cause.fatal:
+            return "No restart: its agent has given up, and closed the job"
+        if choice.action == "fail_job":
+            return f"No restart: {choice.title} says fail_job"
+        despite = f" for {choice.title}" if choice.rule else ""
+        if max_repeats is not None and tally.repeats >= max_repeats:
+            return (
+                f"No restart{despite}: this error has ended {counted(tally.repeats, 'round')} "
+                "in a row. Fix the script, or raise max_repeats"
+            )
+        if choice.counts and budget is not None and tally.budget_used >= budget:
+            spent = f"the budget of {counted(budget, 'restart')} is spent"
+            return (
+                f"No restart{despite}: {spent if budget else 'max_restarts is 0'}. "
+                "To allow more, raise --max-restarts or the policy's max_restarts"
+            )
+        return None
+
+    def _backoff(self, in_a_row: int) -> float:
+        first = self._policy.backoff
+        if in_a_row < 2:
+            return 0.0
+        return min(math.ldexp(first, min(in_a_row - 2, 64)), max(first, MAX_BACKOFF))
+
+    def _announce(self, choice: Choice, tally: Tally, pause: float) -> str:
+        budget = self._policy.max_restarts
+        if not choice.counts:
+            sentence = "Restart, not counted"
+        elif budget is None:
+            sentence = f"Restart {tally.budget_used} (no limit)"
+        else:
+            sentence = f"Restart {tally.budget_used} of {budget}"
+        if choice.rule:
+            sentence += f", by {choice.title}"
+        return f"{sentence}, after a pause of {duration(pause)}" if pause else sentence
+
+
+def _limits_of(policy: RestartPolicy) -> Limits:
+    timeouts, reuse_after = policy.timeouts, policy.placement.reuse_after
+    join = timeouts.join
+    if join is None:
+        join = AUTO_JOIN + (reuse_after if AUTO_JOIN <= reuse_after < math.inf else 0)
+    health_check = timeouts.health_check if policy.health_check else 0.0
+    return Limits(
+        node_lost=timeouts.node_lost,
+        join=join,
+        reuse_after=reuse_after,
+        stop=max(timeouts.stop_grace, timeouts.crash_grace) + health_check + _STOP_MARGIN,
+        health_check=health_check,
+        rank0_is_enough=policy.success == "rank0",
+    )
+
+
+def _holds(when: When, fault: Fault) -> bool:
+    # A shell that wraps the worker turns signal n into exit code 128+n.
+    status = 128 + fault.signal if fault.signal else fault.exit_code
+    if fault.kind == "preempted" and "preempted" not in when.cause:
+        return False  # Its signal is the agent's, and a rule about SIGTERM means a worker's.
+    return (
+        (not when.cause or fault.kind in when.cause)
+        and (not when.exit_codes or status in when.exit_codes)
+        and (not when.signals or any(status == 128 + number for number in when.signals))
+        and (when.stderr is None or patterns.identify(when.stderr) in fault.matches)
+    )
+
+
+def _fingerprint(cause: Fault) -> str:
+    """Names a user-code error, whatever rank, size, address or step its message gives."""
+    if not cause.user_code:
+        return ""
+    wording = re.sub(r"0x[0-9a-f]+|[0-9]+(\.[0-9]+)?( ?[KMG]iB| bytes)?", "#", cause.error)
+    return hashlib.sha256(wording.encode(errors="replace")).hexdigest()[:12]
