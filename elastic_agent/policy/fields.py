@@ -63,6 +63,14 @@ def _timeout(value: object) -> float:
     return seconds
 
 
+def _silence(value: object) -> float:
+    seconds = values.duration(value)
+    if not 0 < seconds < math.inf:
+        effect = "stall the job for ever" if seconds else "not be told from a busy one"
+        raise Mistake(f"a dead node would {effect}. Write a duration such as 20s.")
+    return seconds
+
+
 def _is_auto(value: object) -> bool:
     return value is None or values.is_word(value, "auto")
 
@@ -132,6 +140,7 @@ Argv = Annotated[
 Duration = Annotated[float, BeforeValidator(values.duration), _AS_DURATION, _Schema(*_DURATIONS)]
 Pause = Annotated[float, BeforeValidator(_finite), _AS_DURATION, _Schema(*_DURATIONS)]
 Timeout = Annotated[float, BeforeValidator(_timeout), _AS_DURATION, _Schema(*_DURATIONS)]
+Silence = Annotated[float, BeforeValidator(_silence), _AS_DURATION, _Schema(*_DURATIONS)]
 AutoTimeout = Annotated[
     float | None,
     BeforeValidator(lambda value: None if _is_auto(value) else _timeout(value)),

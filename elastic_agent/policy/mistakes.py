@@ -17,6 +17,14 @@ class UnknownKey(Mistake):
     """Its message names the key."""
 
 
+class BadLine(Exception):
+    """What is wrong with a file before its keys can be looked at, and the fix."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
 def explain(error: ValidationError) -> list[tuple[Location, str]]:
     """Each of the error's problems as a sentence for the user, with its place."""
     problems = []

@@ -114,7 +114,7 @@ class Timeouts(_Section):
     join: fields.AutoTimeout = Field(
         default=None, description="For the seats to fill, before the job fails. auto: 30m."
     )
-    node_lost: fields.Timeout = Field(
+    node_lost: fields.Silence = Field(
         default=20.0, description="The silence after which a node is lost."
     )
     hang: fields.HangTimeout = Field(
@@ -231,7 +231,7 @@ class RestartPolicy(_Section):
 def _help_with(key: str, section: type[_Section]) -> str:
     if section is Placement and values.is_word(key, "command"):
         return "This release does not have the provider command. Use spare agents."
-    homes = {
+    homes: dict[str, type[_Section]] = {
         "at the top level": RestartPolicy,
         "under 'timeouts'": Timeouts,
         "under 'placement'": Placement,

@@ -34,6 +34,10 @@ _LONGEST_DURATION = 10 * 365 * 86400
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
+class Unquoted(str):
+    """Text that stood in a file without quotes, and so may not have been meant as text."""
+
+
 def fold(name: str) -> str:
     """What `fail_job`, `FailJob` and `fail-job` have in common."""
     return re.sub(r"[-_\s]", "", name).lower()
@@ -191,6 +195,13 @@ def text(value: object) -> str:
 
 
 def argv(value: object) -> tuple[str, ...]:
+    if isinstance(value, bool) or (
+        isinstance(value, Unquoted) and is_word(value, *_BOOLEANS, "none", "never", "auto")
+    ):
+        raise Mistake(
+            f"expected a program and its arguments, but found {shown(value)}. "
+            f"For no command, write []. To run a program of that name, write [{value}]."
+        )
     words = each(value, text)
     if words and not words[0].strip():
         raise Mistake("the program's name is empty. For no command, write [].", 0)

@@ -1,0 +1,31 @@
+# yaml-language-server: $schema=policy.schema.json
+#
+# Every key with its default: this is the policy of a job that has no --restart-policy.
+# Copy it and keep what you change. The reference is docs/policy.md.
+
+version: 1
+max_restarts: 5       # for the whole job; or unlimited
+reset_after: 1h       # a round that lasts this long refills the budget
+max_repeats: never    # fail once the same user-code error has ended this many rounds in a row
+backoff: 0s           # the pause before the second restart in a row; it doubles, up to 5m
+success: all          # or rank0
+
+# The first rule that matches decides. With no match, a hardware fault replaces the node,
+# a preemption restarts for free, and anything else restarts.
+rules: []
+
+timeouts:
+  join: auto          # for the seats to fill; auto is 30m
+  node_lost: 20s      # the silence after which a node is lost
+  hang: auto          # no effect yet: a hang is noticed at the process group's own timeout
+  stop_grace: 30s     # from the signal to SIGKILL in a planned stop
+  crash_grace: 1s     # the same after a fault
+  health_check: 1m    # for the health check to end
+
+placement:
+  provider: auto      # spare agents: those beyond --nnodes
+  reuse_after: 30s    # how long to wait for another node before a lost one is used again
+
+health_check: []      # a program and its arguments; if it fails, the node is excluded
+notify: []            # a program and its arguments; it gets each event as JSON on stdin
+warm_start: true      # no effect yet

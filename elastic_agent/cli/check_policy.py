@@ -1,0 +1,122 @@
+"""`resilient check-policy`: show what a policy file means, and try a failure against it."""
+
+import argparse
+import os
+from collections.abc import Callable
+
+from elastic_agent.policy import values
+from elastic_agent.policy.diagnose import diagnose
+from elastic_agent.policy.judge import PolicyJudge
+from elastic_agent.policy.mistakes import Mistake
+from elastic_agent.policy.model import RestartPolicy, as_written
+from elastic_agent.workers import Ending
+from rendezvous.errors import UsageError
+from rendezvous.records import Fault, Tally
+from rendezvous.text import printable
+
+_TAIL = 64 * 1024  # bytes
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Check a restart policy, and print it with every default filled in. "
+        "Describe how a worker ended to see instead what the policy would do about it."
+    )
+    parser.add_argument("file", metavar="FILE", help="the policy, in YAML or JSON")
+    ending = parser.add_mutually_exclusive_group()
+    ending.add_argument("--exit-code", "--exit_code", metavar="N", help="the worker's exit code")
+    ending.add_argument("--signal", metavar="NAME", help="the signal it died of: SIGSEGV, or 11")
+    parser.add_argument(
+        "--stderr-file",
+        "--stderr_file",
+        metavar="LOG",
+        help="its error output; alone, this implies --exit-code 1",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    policy = RestartPolicy.load(args.file)
+    if args.exit_code is None and args.signal is None and args.stderr_file is None:
+        print(_as_yaml(policy), end="")
+    else:
+        print(_trial(policy, _ending(args)))
+    return 0
+
+
+def _as_yaml(policy: RestartPolicy) -> str:
+    import yaml
+
+    keys = as_written(policy)
+    return "".join(
+        # Lists of plain values go on one line, as people write them.
+        yaml.safe_dump(
+            {key: value},
+            sort_keys=False,
+            default_flow_style=None if isinstance(value, list) else False,
+            width=1000,
+        )
+        for key, value in keys.items()
+    )
+
+
+def _ending(args: argparse.Namespace) -> Ending:
+    signal = _option("--signal", args.signal, values.signal_number)
+    exit_code = _option("--exit-code", args.exit_code, values.exit_code)
+    return Ending(
+        rank=0,
+        local_rank=0,
+        exit_code=None if signal else exit_code or 1,
+        signal=signal,
+        stderr="" if args.stderr_file is None else _tail(args.stderr_file),
+    )
+
+
+def _option(flag: str, text: str | None, read: Callable[[object], int]) -> int | None:
+    try:
+        return None if text is None else read(text)
+    except Mistake as mistake:
+        raise UsageError(f"{flag}: {mistake}") from None
+
+
+def _tail(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            if file.seekable():
+                file.seek(max(os.fstat(file.fileno()).st_size - _TAIL, 0))
+            tail = b""
+            while chunk := file.read(_TAIL):
+                tail = (tail + chunk)[-_TAIL:]
+                if file.seekable():
+                    break  # A device such as /dev/zero has no end.
+    except OSError as error:
+        raise UsageError(
+            f"--stderr-file: cannot read {printable(path)} ({error.strerror}). "
+            "Give the path of a worker's log."
+        ) from None
+    return tail.decode(errors="replace")
+
+
+def _trial(policy: RestartPolicy, ending: Ending) -> str:
+    fault = diagnose(ending, (), policy, agent="", node="a node", seat=0)
+    assert fault, "a worker that dies by itself has a fault"
+    judge = PolicyJudge(policy)
+    choice = judge.choose(fault)
+    facts = {
+        "failure": str(fault),
+        "cause": fault.kind + _remark(fault),
+        "matches": choice.title or "no rule, so the default applies",
+        "action": choice.action,
+        "node": "excluded" if judge.excludes(fault) else "not excluded",
+        "outcome": judge.rule(fault, Tally(), round_lasted=0).sentence,
+    }
+    return "\n".join(f"{name + ':':9}{text}" for name, text in facts.items())
+
+
+def _remark(fault: Fault) -> str:
+    if fault.timed_out:
+        return " (a victim that timed out; if every report is like it, the cause is hang)"
+    if fault.victim:
+        return " (a victim; rules see it only if no other rank is to blame)"
+    if fault.widespread:
+        return " (of a kind that hits every node at once)"
+    return " (a user-code error)" if fault.user_code else ""
