@@ -1,0 +1,36 @@
+"""Runs first in a worker's interpreter, because the agent put this directory on PYTHONPATH.
+
+It removes that trace of itself, installs our hooks, and hands over to the `sitecustomize` that it
+has hidden. A wrapper script may run any Python at all, so this file is valid in all of them, and
+cannot count on our package being installed.
+"""
+
+import os
+import sys
+
+_here = os.path.dirname(os.path.abspath(__file__))
+
+try:
+    if sys.hexversion >= 0x030900F0:  # no torch that we support runs on an older one
+        __import__("_resilient_reinit").install()
+finally:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+    sys.path_importer_cache.pop(_here, None)
+    _rest = [
+        entry
+        for entry in os.environ.get("PYTHONPATH", _here).split(os.pathsep)
+        if os.path.abspath(entry) != _here
+    ]
+    if _rest:
+        os.environ["PYTHONPATH"] = os.pathsep.join(_rest)
+    else:
+        os.environ.pop("PYTHONPATH", None)
+
+_this = sys.modules.pop("sitecustomize")
+try:
+    __import__("sitecustomize")
+except ImportError as error:
+    if getattr(error, "name", "sitecustomize") != "sitecustomize":
+        raise
+finally:
+    sys.modules.setdefault("sitecustomize", _this)  # the import that is running us expects one

@@ -1,0 +1,233 @@
+"""Programs run under a keeper: the agent's end of the conversation that `keeper` describes."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elastic_agent.workers import orphans
+from elastic_agent.workers.threads import in_thread
+from rendezvous.aio import Bell, within
+
+KILL_TIMEOUT = 10.0
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+
+
+@dataclass(frozen=True)
+class Program:
+    argv: Sequence[str]
+    env: Mapping[str, str]  # all of it
+    fds: Mapping[int, int]  # its descriptor to ours: 0, 1, 2 or the same number. Stdin is inherited
+    cpus: Collection[int] = ()  # if it is to be bound
+
+
+@dataclass(frozen=True)
+class Exit:
+    index: int  # of the program
+    pid: int
+    returncode: int | None  # as in `subprocess`; None if it outlived SIGKILL
+    stopped: bool
+    unrunnable: str = ""  # why it could not be started
+
+    @property
+    def exit_code(self) -> int | None:
+        return None if self.returncode is None or self.returncode < 0 else self.returncode
+
+    @property
+    def signal(self) -> int | None:
+        return None if self.returncode is None or self.returncode >= 0 else -self.returncode
+
+
+class Custody:
+    """Some programs and all their descendants. Call `stop` once, however they end."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        """Start the programs. The caller may close their descriptors as soon as this returns."""
+        mark = uuid.uuid4().hex
+        encoded = [_encode(program, mark) for program in programs]
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                keeper = _start_keeper(theirs, {fd for p in programs for fd in p.fds.values()})
+            except OSError:
+                ours.close()
+                raise
+        self._channel = _Channel(ours)
+        self._channel.send("start", encoded)
+        self._count = len(programs)
+        self._pids: dict[int, int] = {}
+        self._unrunnable: dict[int, str] = {}
+        self._exits: dict[int, Exit] = {}  # in the order in which they ended
+        self._stopping = False
+        self._killed = False
+        self._gone = False
+        self._changed = Bell()
+        self._follower = asyncio.create_task(self._follow(keeper, mark))
+
+    async def exits(self) -> AsyncIterator[Exit]:
+        """Each program's exit, as it happens. All have happened by the time `stop` returns."""
+        told = 0
+
+        def more() -> bool:
+            return len(self._exits) > told
+
+        while told < self._count:
+            await self._changed.until(more)
+            yield list(self._exits.values())[told]
+            told += 1
+
+    async def stop(self, number: int, grace: float, kill_timeout: float = KILL_TIMEOUT) -> bool:
+        """Return whether everything is gone. If this is cancelled, everything is killed."""
+        try:
+            self._stopping = True
+            self._channel.send("stop", number)
+            await within(grace, self._changed.until(lambda: self._gone or self._killed))
+            self.kill()
+            await within(kill_timeout, self._changed.until(lambda: self._gone))
+            return self._gone
+        finally:
+            self.abandon()
+            self._follower.cancel()
+            self._end_the_rest(None)
+
+    def kill(self) -> None:
+        self._stopping = self._killed = True
+        self._channel.send("kill")
+        self._changed.ring()
+
+    def send(self, number: int) -> None:
+        """Signal each program's process group, without that counting as a stop."""
+        self._channel.send("send", number)
+
+    def abandon(self) -> None:
+        """Have everything killed, and do not wait. This needs no event loop."""
+        self._stopping = self._killed = True
+        self._channel.hang_up()
+
+    async def _follow(self, keeper: subprocess.Popen[bytes], mark: str) -> None:
+        reaped = in_thread(keeper.wait)
+        try:
+            orderly = await self._listen()
+            await reaped
+            if not orderly:
+                self._end_the_rest(-signal.SIGKILL)
+                await orphans.sweep(mark, set(self._pids.values()))
+            self._gone = True
+            self._changed.ring()
+        finally:
+            reaped.cancel()
+            self._channel.close()
+
+    async def _listen(self) -> bool:
+        """Return whether the keeper saw its work through."""
+        while message := await self._channel.receive():
+            match message:
+                case ["started", index, pid]:
+                    self._pids[index] = pid
+                case ["unrunnable", index, reason]:
+                    self._unrunnable[index] = reason
+                case ["ended", index, returncode, stopped]:
+                    self._end(index, returncode, stopped)
+                case ["empty"]:
+                    return True
+        return False
+
+    def _end(self, index: int, returncode: int | None, stopped: bool) -> None:
+        reason = self._unrunnable.get(index, "")
+        self._exits[index] = Exit(index, self._pids.get(index, 0), returncode, stopped, reason)
+        self._changed.ring()
+
+    def _end_the_rest(self, returncode: int | None) -> None:
+        for index in range(self._count):
+            if index not in self._exits:
+                self._end(index, returncode, self._stopping)
+
+
+class _Channel:
+    """JSON lines on a socket.
+
+    Not asyncio's streams: when a write fails, they discard what has not been read yet, and an order
+    that crosses the keeper's exit would lose its last reports.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._loop = asyncio.get_running_loop()
+        self._unsent = b""
+        self._unread = b""
+
+    def send(self, *message: object) -> None:
+        if self._socket.fileno() >= 0:
+            self._unsent += json.dumps(message).encode() + b"\n"
+            self._push()
+
+    async def receive(self) -> list[Any] | None:
+        while b"\n" not in self._unread:
+            try:
+                data = await self._loop.sock_recv(self._socket, 1 << 16)
+            except ConnectionError:
+                return None
+            if not data:
+                return None
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return list(json.loads(line))
+
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        self._socket.close()
+
+    def _push(self) -> None:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent = b""
+        if self._unsent:
+            self._loop.add_writer(self._socket, self._push)
+        else:
+            self._loop.remove_writer(self._socket)
+
+
+def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Popen[bytes]:
+    # It inherits the mask, and so is safe from signals before it has run a line.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", _KEEPER, str(channel.fileno()), str(os.getpid())],
+            stdout=subprocess.DEVNULL,
+            pass_fds=[channel.fileno(), *fds],
+            start_new_session=True,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _encode(program: Program, mark: str) -> dict[str, object]:
+    def wire(text: str) -> str:
+        return os.fsencode(text).decode("latin-1")
+
+    return {
+        "argv": [wire(word) for word in program.argv],
+        "env": {wire(k): wire(v) for k, v in {**program.env, orphans.MARKER: mark}.items()},
+        "fds": list(program.fds.items()),
+        "cpus": list(program.cpus),
+    }

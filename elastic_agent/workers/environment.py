@@ -1,0 +1,82 @@
+"""What a worker is told: its variables and its arguments."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.elastic.agent.server import WorkerSpec
+
+from elastic_agent.workers import Assignment
+from rendezvous.errors import UsageError
+
+BOOT = str(Path(__file__).parents[1] / "runtime" / "boot")
+
+_MACRO = re.compile(r"\$\$|\$\{local_rank\}|\$local_rank\b", re.ASCII)
+
+
+def rank(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> int:
+    return assignment.seat * spec.local_world_size + local_rank
+
+
+def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict[str, str]:
+    """What torchrun sets for a worker, and shows to a `LogsSpecs`."""
+    per_seat = spec.local_world_size
+    values = {
+        "RANK": rank(spec, assignment, local_rank),
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": assignment.seat,
+        "ROLE_RANK": assignment.role_index * per_seat + local_rank,
+        "ROLE_NAME": spec.role,
+        "WORLD_SIZE": assignment.size * per_seat,
+        "LOCAL_WORLD_SIZE": per_seat,
+        "GROUP_WORLD_SIZE": assignment.size,
+        "ROLE_WORLD_SIZE": assignment.role_size * per_seat,
+        "MASTER_ADDR": assignment.master.address,
+        "MASTER_PORT": assignment.master.port,
+        "TORCHELASTIC_RESTART_COUNT": assignment.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
+        "TORCHELASTIC_RUN_ID": assignment.job_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+    }
+    for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
+        if name in os.environ:
+            values[name] = os.environ[name]
+    if devices := own_devices(spec):
+        values.update(LOCAL_RANK=0, CUDA_VISIBLE_DEVICES=devices[local_rank])
+    return {name: str(value) for name, value in values.items()}
+
+
+def own_devices(spec: WorkerSpec) -> list[str]:
+    """With `--virtual-local-rank`, the one GPU that each worker sees."""
+    if not getattr(spec, "virtual_local_rank", False):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return [str(index) for index in range(spec.local_world_size)]
+    devices = [device.strip() for device in visible.split(",")]
+    if len(devices) < spec.local_world_size:
+        raise UsageError(
+            f"--virtual-local-rank needs a GPU for each of {spec.local_world_size} workers, but"
+            f" CUDA_VISIBLE_DEVICES is {visible!r}. List more GPUs, or lower --nproc-per-node."
+        )
+    return devices
+
+
+def complete(own: Mapping[str, str]) -> dict[str, str]:
+    """A worker's whole environment: the agent's, its `own` variables, and the boot module."""
+    env = {**os.environ, **own}
+    env.pop("PET_AGENT", None)  # a torchrun that the worker runs is not ours
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
+    return env
+
+
+def arguments(args: Sequence[Any], local_rank: int) -> list[Any]:
+    """Fill in `${local_rank}`. Stock would also turn `$$` into `$`, which mangles a password."""
+
+    def fill(match: re.Match[str]) -> str:
+        return "$$" if match[0] == "$$" else str(local_rank)
+
+    return [_MACRO.sub(fill, arg) if isinstance(arg, str) else arg for arg in args]

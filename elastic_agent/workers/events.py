@@ -1,0 +1,40 @@
+"""`--event-log-handler`: one of torch's events for each worker that ends."""
+
+import json
+import socket
+
+from torch.distributed.elastic import events
+from torch.distributed.elastic.agent.server import WorkerSpec
+
+from elastic_agent.workers import Assignment, Ending
+
+
+def record(spec: WorkerSpec, assignment: Assignment, ending: Ending) -> None:
+    """This blocks for as long as the handler does."""
+    handler = getattr(spec, "event_log_handler", "null")
+    if handler == "null":
+        return
+    state = "SUCCEEDED" if ending.finished else "TERMINATED" if ending.stopped else "FAILED"
+    details = {
+        "group_world_size": assignment.size,
+        "local_rank": ending.local_rank,
+        "exit_code": -ending.signal if ending.signal else ending.exit_code,
+        "worker_pid": ending.pid,
+    }
+    event = events.Event(
+        f"torchelastic.worker.status.{state}",
+        events.EventSource.WORKER,
+        metadata={
+            "run_id": assignment.job_id,
+            "global_rank": ending.rank,
+            "group_rank": assignment.seat,
+            "worker_id": str(ending.pid),
+            "role": spec.role,
+            "hostname": socket.gethostname(),
+            "state": state,
+            "raw_error": ending.recorded or None,
+            "metadata": json.dumps(details),
+            "agent_restarts": assignment.restarts,
+        },
+    )
+    events.record(event, handler)

@@ -1,0 +1,288 @@
+"""The parent of one round's workers. It outlives them all, and none of them outlives the agent.
+
+Run as `python -I -S keeper.py CHANNEL AGENT_PID`, so it imports the standard library only. It is a
+child subreaper: whatever a worker starts stays below it, however that detaches itself, and so
+"the keeper has no children" means that everything is gone. `custody` is the agent's end.
+
+The channel carries one JSON array per line.
+
+    from the agent                     to the agent
+    ["start", [program, ...]]          ["started", index, pid]
+    ["stop", signal]                   ["unrunnable", index, reason]
+    ["kill"]                           ["ended", index, returncode, stopped]
+    ["send", signal]                   ["empty"]
+    end of file, which is "kill"
+"""
+
+import ctypes
+import fcntl
+import json
+import os
+import select
+import signal
+import sys
+from contextlib import suppress
+
+TYPE_CHECKING = False  # importing `typing` would slow every round's start
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+PF_EXITING = 0x4
+PF_SIGNALED = 0x400
+
+# Fields of /proc/PID/stat, counted from the one after the command's name.
+PARENT, GROUP, FLAGS, PENDING = 1, 2, 6, 28
+
+# Python changes the first three for itself. The ways to ask for a stop must work even if the agent
+# was started in the background, where a shell ignores some of them.
+RESET = (
+    signal.SIGPIPE,
+    signal.SIGXFSZ,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+)
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def prctl(option: int, value: int) -> None:
+    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def stats(directory: str) -> dict[int, list[bytes]]:
+    """The stat fields of each process in /proc, or of each thread in /proc/PID/task."""
+    found = {}
+    with suppress(OSError):
+        if os.readlink("/proc/self") != str(os.getpid()):
+            return {}  # another PID namespace's /proc: its numbers would name strangers
+        for name in filter(str.isdigit, os.listdir(directory)):
+            with suppress(OSError), open(f"{directory}/{name}/stat", "rb") as file:
+                if fields := file.read().rpartition(b")")[2].split():
+                    found[int(name)] = fields
+    return found
+
+
+def descendants() -> list[tuple[int, int]]:
+    """The pid and the process group of everything below this process."""
+    children: dict[int, list[tuple[int, int]]] = {}
+    for pid, fields in stats("/proc").items():
+        children.setdefault(int(fields[PARENT]), []).append((pid, int(fields[GROUP])))
+    family = children.pop(os.getpid(), [])
+    for pid, _ in family:
+        family.extend(children.pop(pid, ()))
+    return family
+
+
+def is_dying(pid: int) -> bool:
+    """Whether its end is already settled. A core dump or a GPU's release can take many seconds."""
+    threads = stats(f"/proc/{pid}/task").values()
+    return bool(threads) and all(
+        int(fields[FLAGS]) & (PF_EXITING | PF_SIGNALED)
+        or int(fields[PENDING]) & (1 << (signal.SIGKILL - 1))
+        for fields in threads
+    )
+
+
+def send(target: int, *signals: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        for number in signals:
+            os.kill(target, number)
+
+
+def tie_to_my_life(group: int) -> None:
+    """Have the kernel SIGKILL a process group when this process ends, even by SIGKILL.
+
+    Closing one end of a pipe raises the other end's I/O signal, and both are closed at our death.
+    Unlike the parent-death signal, this reaches the worker's children too.
+    """
+    for end in os.pipe():
+        with suppress(OSError):  # sandboxed kernels may lack it
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def raw(text: str) -> bytes:
+    """Arguments and variables travel as Latin-1, which maps any bytes one to one."""
+    return text.encode("latin-1")
+
+
+class Keeper:
+    def __init__(self, channel: int, agent: int) -> None:
+        self.channel = channel
+        self.agent = agent
+        self.pid = os.getpid()
+        self.unread = b""
+        self.listening = True
+        self.started = False
+        self.workers: dict[int, int] = {}  # pid to index; not yet reaped, so the pid is still ours
+        self.signalled: set[int] = set()  # the workers whose groups have had the stop signal
+        self.stopped: set[int] = set()  # those among them that were not ending anyway
+        self.owed_to_strays: int | None = None  # the stop signal, until they have had it
+        self.killing = False
+
+    def run(self) -> None:
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        # Schedulers signal every process of a job. Only the agent decides what that means.
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+        # A fork of the agent would hold the channel open after the agent's death.
+        prctl(PR_SET_PDEATHSIG, signal.SIGCHLD)
+
+        events = select.poll()
+        events.register(woken, select.POLLIN)
+        events.register(self.channel, select.POLLIN)
+        while self.tend():
+            ready = dict(events.poll())
+            if woken in ready:
+                os.read(woken, 4096)
+            if self.channel in ready and not self.listen():
+                events.unregister(self.channel)
+                self.lose_agent()
+        self.report("empty")
+
+    def tend(self) -> bool:
+        """Do what the state of the children calls for. Return whether there is more to wait for."""
+        if self.listening and os.getppid() != self.agent:
+            self.lose_agent()
+        if not self.reap():
+            return not (self.started or self.killing)
+        if self.killing:
+            # A child forked during this pass is missed. Its parent's death brings us back here.
+            self.signal_workers(signal.SIGKILL)
+            for pid, _ in descendants():
+                send(pid, signal.SIGKILL)
+        elif self.owed_to_strays is not None and not self.workers:
+            for pid, group in descendants():
+                if group not in self.signalled:
+                    send(pid, self.owed_to_strays, signal.SIGCONT)
+            self.owed_to_strays = None
+        return True
+
+    def listen(self) -> bool:
+        """Obey what has arrived. Return False at the end of the channel."""
+        try:
+            data = os.read(self.channel, 1 << 20)
+        except ConnectionError:
+            return False
+        *lines, self.unread = (self.unread + data).split(b"\n")
+        for line in lines:
+            match json.loads(line):
+                case ["start", programs]:
+                    self.start(programs)
+                case ["stop", number]:
+                    self.reap()
+                    self.signal_workers(number, signal.SIGCONT)
+                    self.owed_to_strays = number
+                case ["kill"]:
+                    self.killing = True
+                case ["send", number]:
+                    for pid in self.workers:
+                        send(-pid, number)
+        return bool(data)
+
+    def lose_agent(self) -> None:
+        self.listening = False
+        self.killing = True
+        # If a child cannot be killed we linger, and must not hold up whoever reads the agent.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+    def report(self, *message: object) -> None:
+        with suppress(ConnectionError):
+            os.write(self.channel, json.dumps(message).encode() + b"\n")
+
+    def reap(self) -> bool:
+        """Report the workers that have ended. Return whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid in self.workers:
+                code = os.waitstatus_to_exitcode(status)
+                self.report("ended", self.workers.pop(pid), code, pid in self.stopped)
+
+    def signal_workers(self, *signals: int) -> None:
+        # Judge all before signalling any: one's death may be the end of the next.
+        self.stopped.update(pid for pid in self.workers if not is_dying(pid))
+        self.signalled.update(self.workers)
+        for pid in self.workers:
+            send(-pid, *signals)
+
+    def start(self, programs: "list[dict[str, Any]]") -> None:
+        self.started = True
+        lent = {fd for program in programs for _, fd in program["fds"]}
+        for fd in lent:
+            os.set_inheritable(fd, False)
+        for index, program in enumerate(programs):
+            try:
+                pid = self.fork(index, program)
+            except OSError as error:
+                self.report("unrunnable", index, f"cannot fork: {error.strerror}")
+                self.report("ended", index, 126, False)
+            else:
+                self.workers[pid] = index
+                self.report("started", index, pid)
+        for fd in lent:
+            os.close(fd)
+
+    def fork(self, index: int, program: "dict[str, Any]") -> int:
+        """Return once the child leads a process group, without waiting for a slow exec."""
+        wait, proceed = os.pipe()
+        try:
+            pid = os.fork()
+            if pid == 0:
+                self.become(index, program, proceed)
+        finally:
+            os.close(proceed)
+        os.read(wait, 1)
+        os.close(wait)
+        tie_to_my_life(pid)
+        return pid
+
+    def become(self, index: int, program: "dict[str, Any]", proceed: int) -> "NoReturn":
+        code = 126
+        try:
+            os.setsid()
+            os.close(proceed)
+            prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != self.pid:
+                os._exit(code)
+            for target, fd in program["fds"]:
+                os.dup2(fd, target)
+                os.set_inheritable(target, True)
+            if program["cpus"]:
+                os.sched_setaffinity(0, program["cpus"])
+            for number in RESET:
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            argv = [raw(word) for word in program["argv"]]
+            os.execvpe(argv[0], argv, {raw(k): raw(v) for k, v in program["env"].items()})
+        except (OSError, ValueError) as error:
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+            name = raw(program["argv"][0])[:200].decode(errors="replace")
+            self.report("unrunnable", index, f"{name}: {getattr(error, 'strerror', error)}")
+        finally:
+            os._exit(code)
+
+
+def main() -> None:
+    channel, agent = map(int, sys.argv[1:])
+    os.set_inheritable(channel, False)
+    # If the agent had a standard stream closed, one of our pipes would take its number.
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(null, True)
+    Keeper(channel, agent).run()
+    os._exit(0)  # the agent is waiting, and there is nothing to clean up
+
+
+if __name__ == "__main__":
+    main()

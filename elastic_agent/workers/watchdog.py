@@ -1,0 +1,29 @@
+"""torch's file timer, with which a worker has itself killed if a step takes too long."""
+
+import os
+import tempfile
+import uuid
+from contextlib import ExitStack, suppress
+
+from torch.distributed.elastic.timer import FileTimerServer
+
+_ENABLE = "TORCHELASTIC_ENABLE_FILE_TIMER"
+_FILE = "TORCHELASTIC_TIMER_FILE"
+
+
+def start(job_id: str, stack: ExitStack) -> dict[str, str]:
+    """If it is asked for, serve it until `stack` is closed. Return the variables for workers."""
+    if os.environ.get(_ENABLE) != "1":
+        return {}
+    path = os.environ.get(_FILE) or f"{tempfile.gettempdir()}/watchdog_timer_{uuid.uuid4()}"
+    server = FileTimerServer(path, job_id, max_interval=0.1, daemon=True)
+    server.start()
+    stack.callback(server.stop)
+    stack.callback(_knock, path)
+    return {_FILE: path}
+
+
+def _knock(path: str) -> None:
+    """The server's thread waits for its first client for ever, even when it has been stopped."""
+    with suppress(OSError):
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
