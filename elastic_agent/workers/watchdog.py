@@ -1,4 +1,7 @@
-"""torch's file timer, with which a worker has itself killed if a step takes too long."""
+"""torch's file timer, with which a worker has itself killed if a step takes too long.
+
+This overrides the private `FileTimerServer._reap_worker`.
+"""
 
 import os
 import tempfile
@@ -11,12 +14,18 @@ _ENABLE = "TORCHELASTIC_ENABLE_FILE_TIMER"
 _FILE = "TORCHELASTIC_TIMER_FILE"
 
 
+class _Server(FileTimerServer):
+    def _reap_worker(self, worker_pid: int, signal: int) -> bool:
+        """After the worker, torch kills the agent too. Here the agent restarts the gang."""
+        return worker_pid == os.getpid() or super()._reap_worker(worker_pid, signal)
+
+
 def start(job_id: str, stack: ExitStack) -> dict[str, str]:
     """If it is asked for, serve it until `stack` is closed. Return the variables for workers."""
     if os.environ.get(_ENABLE) != "1":
         return {}
     path = os.environ.get(_FILE) or f"{tempfile.gettempdir()}/watchdog_timer_{uuid.uuid4()}"
-    server = FileTimerServer(path, job_id, max_interval=0.1, daemon=True)
+    server = _Server(path, job_id, max_interval=0.1, daemon=True)
     server.start()
     stack.callback(server.stop)
     stack.callback(_knock, path)

@@ -1,0 +1,120 @@
+"""What a worker is started with."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from torch.distributed.elastic.events.handlers import get_logging_handler
+from torch.distributed.elastic.timer import FileTimerRequest
+
+from elastic_agent.workers.orphans import MARKER
+from rendezvous.errors import UsageError
+from rendezvous.records import Endpoint
+from tests.workers.harness import announced, until
+
+SHOW = "print(json.dumps(dict(os.environ)))"
+
+
+def test_a_worker_gets_torchruns_variables_and_the_agents(job, monkeypatch):
+    monkeypatch.setenv("PET_AGENT", "resilient")
+    monkeypatch.setenv("PET_NODE_NAME", "gpu-1")
+    monkeypatch.setenv("RANK", "99")
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")  # or Python would add a variable of its own
+    monkeypatch.delenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", raising=False)
+    master = Endpoint(address="::1", port=1234)
+    _, ending = job(SHOW, workers=2).run(
+        seat=2, size=4, role_index=1, role_size=3, restarts=3, master=master
+    )
+    seen = json.loads(ending.stdout)
+    del seen[MARKER]
+    assert seen == {
+        **{name: value for name, value in os.environ.items() if name != "PET_AGENT"},
+        "RANK": "5",
+        "LOCAL_RANK": "1",
+        "GROUP_RANK": "2",
+        "ROLE_RANK": "3",
+        "ROLE_NAME": "trainer",
+        "WORLD_SIZE": "8",
+        "LOCAL_WORLD_SIZE": "2",
+        "GROUP_WORLD_SIZE": "4",
+        "ROLE_WORLD_SIZE": "6",
+        "MASTER_ADDR": "::1",
+        "MASTER_PORT": "1234",
+        "TORCHELASTIC_RESTART_COUNT": "3",
+        "TORCHELASTIC_MAX_RESTARTS": "5",
+        "TORCHELASTIC_RUN_ID": "job",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_ERROR_FILE": ending.error_file,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    }
+
+
+def test_arguments_change_only_where_they_name_the_local_rank(job):
+    kept = ["$$", "$$local_rank", "$local_rank_2", "${HOME}", "$", "", "a b\n", "\udcff\udc80"]
+    command = ["sh", "-c", 'printf "%s\\0" "$@" > args$RANK', "-", "r${local_rank}.$local_rank"]
+    job(command=[*command, 7, *kept], workers=2).run()
+    assert Path("args1").read_bytes().split(b"\0")[:-1] == [b"r1.1", b"7", *map(os.fsencode, kept)]
+
+
+def test_a_large_environment_of_any_bytes_arrives(job, monkeypatch):
+    for index in range(8):
+        monkeypatch.setenv(f"BIG{index}", "\udcff" * 100_000)
+    [ending] = job("print(os.environb[b'BIG7'] == b'\\xff' * 100_000)").run()
+    assert ending.stdout == "True\n"
+
+
+def test_a_worker_leads_a_session_and_holds_none_of_our_descriptors(job):
+    job(command=["sh", "-c", "echo $(($$)) > new; mv new worker0.pid; exec sleep 1000"]).start()
+    worker = announced("worker0")
+    until(lambda: worker.name() == "sleep" and worker.num_fds() == 3)
+    assert os.getsid(worker.pid) == worker.pid
+
+
+def test_with_virtual_local_ranks_each_worker_sees_one_gpu(job, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 6")
+    spec = {"virtual_local_rank": True}
+    seen = [json.loads(ending.stdout) for ending in job(SHOW, workers=2, spec=spec).run()]
+    assert [(e["LOCAL_RANK"], e["CUDA_VISIBLE_DEVICES"]) for e in seen] == [("0", "4"), ("0", "6")]
+    with pytest.raises(UsageError, match="lower --nproc-per-node"):
+        job(SHOW, workers=3, spec=spec)
+
+
+def test_numa_binding_is_what_torch_would_do(job, monkeypatch):
+    binding = pytest.importorskip("torch.numa.binding")
+    cpu = max(os.sched_getaffinity(0))
+    # There is no GPU to be near to, and perhaps no numactl.
+    monkeypatch.setattr(binding, "_get_validated_logical_cpus_to_bind_to", lambda **_: {cpu})
+    Path("numactl").write_text('#!/bin/sh\necho "$@"\n')
+    Path("numactl").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    spec = {"numa_options": binding.NumaOptions(binding.AffinityMode.NODE)}
+    [ending] = job(command=["train", "--fast"], spec=spec).run()
+    assert ending.stdout == f"--physcpubind={cpu} train --fast\n"
+
+
+def test_the_file_timer_kills_a_late_worker_and_spares_the_agent(job, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_ENABLE_FILE_TIMER", "1")
+    running = job("print(os.environ['TORCHELASTIC_TIMER_FILE']); announce(); idle()").start()
+    request = FileTimerRequest(announced("worker0").pid, "step", 1.0, signal.SIGUSR1)
+    fifo = Path(until(lambda: Path("out").read_text().strip()))
+    caught = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: caught.append(True))
+    try:
+        fifo.write_text(request.to_json() + "\n")
+        assert running.ending().signal == signal.SIGUSR1
+        running.stop()
+        until(lambda: not fifo.exists())
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert not caught
+
+
+def test_the_event_handler_hears_of_each_ending(job, monkeypatch):
+    heard = []
+    monkeypatch.setattr(get_logging_handler("console"), "emit", heard.append)
+    job("sys.exit(LOCAL_RANK)", workers=2, spec={"event_log_handler": "console"}).run()
+    until(lambda: len(heard) == 2)
+    events = [json.loads(record.getMessage())["metadata"] for record in heard]
+    assert {e["global_rank"]: e["state"] for e in events} == {0: "SUCCEEDED", 1: "FAILED"}
