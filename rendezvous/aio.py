@@ -57,6 +57,9 @@ class Bell:
         self._rung.set()
         self._rung = asyncio.Event()
 
+    async def next(self) -> None:
+        await self._rung.wait()
+
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            await self._rung.wait()
+            await self.next()

@@ -15,7 +15,7 @@ def worst(faults: Iterable[Fault]) -> Fault | None:
 
 
 def cause_among(faults: Sequence[Fault]) -> Fault | None:
-    cause = worst(faults)
+    cause = next((fault for fault in faults if fault.fatal), None) or worst(faults)
     if cause and all(fault.timed_out for fault in faults):
         return cause.but(kind="hang")  # It stays a victim: the culprit is unknown.
     return cause

@@ -22,22 +22,26 @@ MAX_SUSPECTS = 16
 MAX_MOVES = 56
 MAX_EXCLUSIONS = 32
 
+_SETTLING = "waiting for absent agents to register again, in case etcd was out of reach"
+
 
 def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     job = gang.job
     if job.verdict:
         return Wait()
-    unfit = {m.node: m.unfit for m in gang.members.values() if m.unfit}
-    if exclusion := _exclude(gang, unfit):
-        return exclusion
+    excluding = _exclude(gang, {m.node: m.unfit for m in gang.members.values() if m.unfit})
+    if excluding.exclusions:
+        return excluding
     if job.phase == "waiting":
         return _fill_seats(gang, ages, judge.limits)
     if _has_succeeded(gang, judge.limits):
-        reason = f"the job succeeded in round {job.round}, after {counted(job.restarts, 'restart')}."
+        reason = (
+            f"the job succeeded in round {job.round}, after {counted(job.restarts, 'restart')}."
+        )
         return _announce(job.but(phase="succeeded", reason=reason, cause=None, rule=None))
     if job.phase == "running":
         return _order_stop(gang, ages)
-    return _end_round(gang, ages, judge)
+    return _await_stop(gang, ages, judge)
 
 
 def _has_succeeded(gang: Gang, limits: Limits) -> bool:
@@ -45,10 +49,14 @@ def _has_succeeded(gang: Gang, limits: Limits) -> bool:
         return len(gang.seats) == gang.job.terms.size
     if not limits.rank0_is_enough or gang.job.phase != "running":
         return False
-    # Rank 0 may have left early only because a peer was told to stop, so that must not be so.
-    return not any(map(gang.is_leaving, gang.seats)) and any(
-        (report := gang.report(agent)) and report.rank0_finished for agent in gang.seats
-    )
+    # Rank 0 may have left early because a peer had failed or was told to stop, so it must be first.
+    for agent in filter(gang.seats.__contains__, gang.reports):
+        report = gang.report(agent)
+        if report and report.rank0_finished:
+            return True
+        if gang.is_leaving(agent) or (report and report.fault and not report.fault.victim):
+            break
+    return False
 
 
 def _order_stop(gang: Gang, ages: Ages) -> Decision | Wait:
@@ -62,83 +70,96 @@ def _order_stop(gang: Gang, ages: Ages) -> Decision | Wait:
     cause = cause_among(faults_of(gang, lost))
     if cause is None:
         if ages.settling and any(map(gang.has_vanished, absent)):
-            return Wait("agents to register again after an outage of the store", ages.settling)
+            return Wait(_SETTLING, ages.settling)
         return Wait()
     if (cause.victim or cause.widespread) and ages.first_fault < CULPRIT_WAIT:
-        return Wait("the culprit to show itself", CULPRIT_WAIT - ages.first_fault)
+        return Wait("waiting for the culprit to show itself", CULPRIT_WAIT - ages.first_fault)
 
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
     reason = f"stopping round {gang.job.round}: {cause}."
     return Decision(gang.job.but(phase="restarting", stop=stop, cause=cause, reason=reason))
 
 
-def _end_round(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
-    """Once every worker is gone: pick the cause, ask the policy, and go on or give up."""
-    job, limits = gang.job, judge.limits
-    seats = gang.seats.values()
+def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+    """While the workers are being stopped: wait until every agent that is there says they are."""
+    job, seats = gang.job, gang.seats.values()
     stopping = [
         seat
         for seat in seats
         if seat.agent in gang.members and gang.members[seat.agent].ready_for <= job.round
     ]
-    if stopping and ages.phase < limits.stop:
-        nodes = abridged([seat.node for seat in stopping])
-        return Wait(f"the workers on {nodes} to stop", limits.stop - ages.phase)
+    if stopping and (seconds := max(judge.limits.stop - ages.phase, ages.settling)) > 0:
+        return Wait(
+            f"waiting for the workers on {abridged([seat.node for seat in stopping])} to stop",
+            seconds,
+        )
     vanished = [seat for seat in seats if gang.has_vanished(seat)]
     if vanished and ages.settling:
-        return Wait("agents to register again after an outage of the store", ages.settling)
+        return Wait(_SETTLING, ages.settling)
 
     evicted = [s for s in seats if s.agent in gang.evicted and s.agent not in gang.members]
     faults = faults_of(gang, [*evicted, *vanished, *stopping])
     if job.cause and (job.cause.kind == "node_lost" or not faults):
         faults.insert(0, job.cause)  # Its agent may be back, but the round ended because of it.
+    return _end_round(gang, faults, ages, judge)
+
+
+def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Decision:
+    """Once every worker is gone: pick the cause, ask the policy, and go on or give up."""
+    job = gang.job
     cause = cause_among(faults)
     assert cause, "a round is only ever stopped for a cause"
+    condemned = [cause, *(fault for fault in faults if fault.kind == "hardware")]
+    excluding = _exclude(gang, {f.node: str(f) for f in reversed(condemned) if judge.excludes(f)})
+    if len(excluding.exclusions) == MAX_EXCLUSIONS:
+        return excluding  # There may be more.
 
-    condemned = [f for f in faults if f.kind == "hardware" or f is cause]
-    reasons = {f.node: str(f) for f in reversed(condemned) if judge.excludes(f)}
-    if exclusion := _exclude(gang, reasons):
-        return exclusion
-
-    lasted = max((member.last_round_lasted for member in gang.members.values()), default=0)
-    ruling = judge.rule(cause, job.tally, lasted)
+    witnesses = (m for m in gang.members.values() if m.ready_for == job.live_round)
+    ruling = judge.rule(cause, job.tally, max((m.last_round_lasted for m in witnesses), default=0))
     ended = f"round {job.round} ended: {cause}. {ruling.sentence}"
     job = job.but(cause=cause, rule=ruling.rule, tally=ruling.tally, ruling=ended, master=None)
     if not ruling.restart:
-        return _announce(job.but(phase="failed", reason=f"the job failed: {ended}."))
+        return excluding.then(
+            _announce(job.but(phase="failed", reason=f"the job failed: {ended}."))
+        )
 
-    event = Event(type="restarting", round=job.round, message=f"{ended}.")
+    event = Event(
+        type="restarting", round=job.round, message=f"{ended}.", cause=cause, rule=ruling.rule
+    )
     job = job.but(
         phase="waiting",
         round=job.round + 1,
-        reason=f"{ended}.",
+        reason=event.message,
         pause=ruling.pause,
         suspects=_suspects(job, cause),
     )
+    restart = Decision(job, events=(event,))
+    if excluding.exclusions:
+        return excluding.then(restart)
     # Go straight on to the seats: with luck, the same write starts the next round.
-    seating = _fill_seats(replace(gang, job=job), Ages(downtime=ages.downtime), limits)
-    decision = Decision(job) if isinstance(seating, Wait) else seating
-    return replace(decision, events=(event.but(cause=cause, rule=ruling.rule), *decision.events))
+    seating = _fill_seats(replace(gang, job=job), Ages(downtime=ages.downtime), judge.limits)
+    return restart if isinstance(seating, Wait) else restart.then(seating)
 
 
 def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
     """While no workers run: start the round as soon as every seat has a ready agent."""
     job = gang.job
     if ages.phase < job.pause:
-        return Wait(f"a back-off of {duration(job.pause)}", job.pause - ages.phase)
+        return Wait(f"backing off for {duration(job.pause)}", job.pause - ages.phase)
     arrangement = arrange(gang, ages, limits)
     if isinstance(arrangement, Shortage):
-        return _wait_for_agents(job, arrangement, ages.phase - job.pause, limits)
+        return _wait_for_agents(job, arrangement, ages, limits)
     if len(arrangement) > MAX_MOVES:
         return Decision(job, moves=tuple(arrangement[:MAX_MOVES]))
     return _start_round(gang, arrangement, ages)
 
 
-def _wait_for_agents(job: Job, short: Shortage, waited: float, limits: Limits) -> Decision | Wait:
+def _wait_for_agents(job: Job, short: Shortage, ages: Ages, limits: Limits) -> Decision | Wait:
     wait = short.wait
     if not short.lacks_agents:
         return wait
-    if waited >= limits.join:
+    left = max(limits.join + job.pause - ages.phase, ages.settling)
+    if left <= 0:
         before = f" Before that, {job.ruling}." if job.ruling else ""
         reason = (
             f"the job failed: {wait.reason} after {duration(limits.join)}. Start at least "
@@ -149,7 +170,7 @@ def _wait_for_agents(job: Job, short: Shortage, waited: float, limits: Limits) -
     if job.restarts and not job.short_of_agents:
         reason = f"round {job.round} waits for an agent: {wait.reason}."
         return _announce(job.but(reason=reason, short_of_agents=True))
-    return Wait(wait.reason, min(wait.seconds, limits.join - waited))
+    return Wait(wait.reason, min(wait.seconds, left))
 
 
 def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
@@ -188,10 +209,8 @@ def _suspects(job: Job, cause: Fault) -> tuple[str, ...]:
     return (*others, cause.node)[-MAX_SUSPECTS:]
 
 
-def _exclude(gang: Gang, reasons: dict[str, str]) -> Decision | None:
+def _exclude(gang: Gang, reasons: dict[str, str]) -> Decision:
     new = [Exclusion(node=n, reason=why) for n, why in reasons.items() if n not in gang.excluded]
-    if not new:
-        return None
     new = new[:MAX_EXCLUSIONS]
     events = (
         Event(

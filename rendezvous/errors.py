@@ -9,5 +9,9 @@ class UsageError(ResilientError, ValueError):
     """What was asked for cannot be done. Nothing was started or changed."""
 
 
+class ExcludedError(ResilientError):
+    """This node is not to be used."""
+
+
 class RecordError(ResilientError):
     """A stored record is missing, corrupt, or in a newer format."""

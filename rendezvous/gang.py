@@ -102,6 +102,14 @@ class Decision:
     exclusions: tuple[Exclusion, ...] = ()
     events: tuple[Event, ...] = ()
 
+    def then(self, later: "Decision") -> "Decision":
+        return Decision(
+            later.job,
+            self.moves + later.moves,
+            self.exclusions + later.exclusions,
+            self.events + later.events,
+        )
+
 
 @dataclass(frozen=True)
 class Wait:

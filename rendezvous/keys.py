@@ -9,6 +9,7 @@ def _segment(name: str) -> str:
 
 class Keys:
     def __init__(self, prefix: str, job_id: str) -> None:
+        self.job_id = job_id
         self.root = f"{prefix.rstrip('/')}/{_segment(job_id)}/"
         self.job = self.root + "job"
         self.election = self.root + "arbiter"
@@ -22,6 +23,10 @@ class Keys:
         self.challenges = self.root + "challenges/"
         self.exclusions = self.root + "excluded/"
         self.events = self.root + "events/"
+        self.of_one_run = (
+            *(self.seats, self.reports, self.challenges),
+            *(self.events, self.delivered, self.progress),
+        )
 
     def member(self, agent: str) -> str:
         return self.members + _segment(agent)

@@ -22,9 +22,9 @@ def listen(port: int = 0) -> socket.socket:
     return socket.create_server(("", port), backlog=65535)
 
 
-def keep_alive(writer: asyncio.StreamWriter) -> None:
+def keep_alive(stream: asyncio.StreamWriter | asyncio.Transport) -> None:
     """Have the kernel end this connection if it is quiet because its other end has vanished."""
-    connection = writer.get_extra_info("socket")
+    connection = stream.get_extra_info("socket")
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10)

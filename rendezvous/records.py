@@ -5,6 +5,7 @@ changing `FORMAT`. Any other change needs a new format, and a migration from thi
 """
 
 import json
+import shlex
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -36,7 +37,7 @@ class Part(BaseModel):
 class Record(Part):
     """The value of one key."""
 
-    format: Literal[1] = 1
+    format: Annotated[int, Field(ge=FORMAT, le=FORMAT)] = FORMAT
 
     def encode(self) -> bytes:
         return self.model_dump_json(exclude_none=True).encode()
@@ -173,14 +174,24 @@ class Job(Record):
         return self.round - 1
 
     @property
-    def next_round(self) -> int:
-        return self.round if self.phase == "waiting" else self.round + 1
+    def live_round(self) -> int:
+        """The earliest round that has not been stopped, and so the one to be ready for."""
+        return self.round + (self.phase == "restarting")
 
     @property
     def verdict(self) -> Verdict | None:
         if self.phase not in ("succeeded", "failed"):
             return None
         return Verdict(run=self.run, succeeded=self.phase == "succeeded", reason=self.reason)
+
+    def superseded_by(self, newer: "Job") -> "Job":
+        """How this run ended, for an agent that finds that another has taken the id."""
+        verdict = newer.previous
+        if verdict is None or verdict.run != self.run:
+            reason = "the job failed: this agent was out of touch, and a new run has taken its id."
+            verdict = Verdict(run=self.run, succeeded=False, reason=reason)
+        phase = "succeeded" if verdict.succeeded else "failed"
+        return self if self.verdict else self.but(phase=phase, reason=verdict.reason, cause=None)
 
 
 class Presence(Record):
@@ -199,7 +210,7 @@ class Presence(Record):
     # `store_port`, which no such round has been told of.
     ready_for: Count = 0
     store_port: Port = 0
-    last_round_lasted: float = 0.0
+    last_round_lasted: float = 0.0  # the round before `ready_for`, as far as it saw
     checking: bool = False  # its health check is running
     unfit: str | None = None  # why its node must be excluded
 
@@ -231,7 +242,6 @@ class Election(Record):
 
     agent: str
     beacon: Endpoint
-    lease: int
 
 
 class Claim(Record):
@@ -250,7 +260,7 @@ class Challenge(Record):
 class Progress(Record):
     """What the arbiter is waiting for. Nobody watches it, so it may change often."""
 
-    waiting_for: str = ""
+    note: str = ""
 
 
 class Recent(Record):
@@ -262,6 +272,13 @@ class Exclusion(Record):
 
     node: str
     reason: str
+
+    def explained(self, job_id: str) -> str:
+        revive = shlex.join(["resilient", "revive", self.node, "--rdzv-id", job_id])
+        return (
+            f"node {self.node} is excluded from job {job_id}: {self.reason}. "
+            f"Once it is mended, run `{revive}` with the job's --rdzv-endpoint."
+        )
 
 
 class Event(Record):

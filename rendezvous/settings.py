@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import math
 import re
+import secrets
 import socket
 import ssl
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from dataclasses import dataclass, field
 
 from rendezvous.errors import UsageError
 from rendezvous.keys import Keys
+from rendezvous.net import routable_address
+from rendezvous.records import Presence, Task
 from rendezvous.store import Store
 from rendezvous.store.etcd import EtcdStore
 from rendezvous.store.gateway import Gateway
@@ -20,6 +23,7 @@ from rendezvous.store.memory import MemoryStore
 log = logging.getLogger(__name__)
 
 ETCD_PORT = 2379
+ETCD_BACKENDS = ("etcd", "etcd-v2", "etcd-v3")
 DEFAULT_PREFIX = "/torchrun-resilient"
 
 _SPELLINGS = {
@@ -65,19 +69,53 @@ class Settings:
         return EtcdStore(Gateway(self.endpoints, self.tls))
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """What an agent asks of the rendezvous."""
+
+    settings: Settings
+    size: int
+    node: str
+    address: str | None = None  # found out, if not given
+    asks_for: int | None = None  # a seat
+    store_port: int = 0  # for a job of one node; 0 picks a new one for each round
+
+    def presence(self, task: Task) -> Presence:
+        """Introduce a new agent."""
+        endpoints = self.settings.endpoints
+        return Presence(
+            agent=secrets.token_hex(6),
+            node=self.node,
+            address=self.address or (routable_address(endpoints) if endpoints else "localhost"),
+            task=task,
+            asks_for=self.asks_for,
+        )
+
+
+def fixed_size(least: int, most: int) -> int:
+    if least != most:
+        raise UsageError(
+            f"--nnodes {least}:{most} is a range, and the gang's size is fixed. Pass --nnodes "
+            f"{least}, or any one size, and start more agents than that to have spares."
+        )
+    if least < 1:
+        raise UsageError(f"--nnodes is {least}. Give a number of at least 1.")
+    return least
+
+
 def etcd_settings(
     endpoint: str, job_id: str | None, conf: Mapping[str, object], environ: Mapping[str, str]
 ) -> Settings:
     """Return the settings of a job in etcd. A job with no id is named after its submission."""
     options = _options(conf)
     submission = options.get("submission") or _slurm_submission(environ)
-    job_id = job_id or submission
+    job_id = submission if job_id in ("", "none", None) else job_id  # "none" is torchrun's default
     if not job_id:
         raise UsageError(
             "this job has no id, so it could merge with another job in the same etcd. "
             "Pass --rdzv-id NAME, with the same name on every node."
         )
-    parsed = [_endpoint(part.strip()) for part in (endpoint.strip() or "localhost").split(",")]
+    parsed = [parse_endpoint(part.strip()) for part in (endpoint.strip() or "localhost").split(",")]
     schemes = {scheme for scheme, _ in parsed if scheme}
     node_lost = None
     if options.keys() & {"keep_alive_interval", "keep_alive_max_attempt"}:
@@ -146,12 +184,13 @@ def _slurm_submission(environ: Mapping[str, str]) -> str | None:
     return f"slurm-{job}.{step}.{restarts}"
 
 
-def _endpoint(text: str) -> tuple[str | None, tuple[str, int]]:
+def parse_endpoint(text: str, default_port: int = ETCD_PORT) -> tuple[str | None, tuple[str, int]]:
+    """Return the scheme, if there is one, and the host and port."""
     match = _ENDPOINT.fullmatch(text)
-    if match and 0 < (port := int(match["port"] or ETCD_PORT)) < 65536:
+    if match and 0 < (port := int(match["port"] or default_port)) < 65536:
         return match["scheme"], (match["v6"] or match["host"], port)
     try:
-        return None, (str(ipaddress.IPv6Address(text)), ETCD_PORT)
+        return None, (str(ipaddress.IPv6Address(text)), default_port)
     except ValueError:
         raise UsageError(
             f"--rdzv-endpoint: {text!r} is not an address. Write HOST:PORT or [IPV6]:PORT, "

@@ -3,7 +3,8 @@
 Wherever keys are read, watched or deleted, one that ends in a slash stands for all under it.
 """
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -42,12 +43,16 @@ class Snapshot:
         entry = self.entries.get(key)
         return entry.revision if entry else 0
 
+    def value_of(self, key: str) -> bytes | None:
+        entry = self.entries.get(key)
+        return entry.value if entry else None
+
     def under(self, folder: str) -> list[str]:
         return sorted(key for key in self.entries if key.startswith(folder))
 
     def get(self, key: str, kind: type[R]) -> R | None:
-        entry = self.entries.get(key)
-        return None if entry is None or entry.value is None else kind.decode(key, entry.value)
+        value = self.value_of(key)
+        return None if value is None else kind.decode(key, value)
 
 
 @dataclass(frozen=True)
@@ -100,3 +105,12 @@ persistently = tenacity.retry(
     retry=tenacity.retry_if_exception_type(StoreError),
     wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
 )
+
+
+@persistently
+async def read_until(store: Store, *keys: str, wanted: Callable[[Snapshot], object]) -> Snapshot:
+    """Read `keys` each time that they change, until they are as `wanted`."""
+    while not wanted(snapshot := await store.read(*keys)):
+        async with aclosing(store.watch(*keys, after=snapshot.revision)) as changes:
+            await anext(changes)
+    return snapshot

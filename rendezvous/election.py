@@ -1,0 +1,71 @@
+"""Every agent stands by to be the arbiter, and keeps an eye on the one that is."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+
+from rendezvous.aio import race
+from rendezvous.arbiter import Arbiter, Notify
+from rendezvous.beacon import Beacon
+from rendezvous.gang import Judge
+from rendezvous.lease import Lease
+from rendezvous.liveness import evict_when_dead
+from rendezvous.member import Member
+from rendezvous.records import Election, Endpoint
+from rendezvous.store import Put, StoreError, persistently
+
+# Short whatever `node_lost` is: a needless election costs nothing, and a late one delays restarts.
+ELECTION_SECONDS = 3
+RENEW_EVERY = 1.0
+
+
+class Candidate:
+    def __init__(
+        self, member: Member, judge: Judge, beacon: Beacon | None, notify: Notify | None = None
+    ) -> None:
+        self._member = member
+        self._judge, self._beacon, self._notify = judge, beacon, notify
+        self._lease = Lease(member.store, ELECTION_SECONDS)
+
+    async def run(self) -> None:
+        """Run until cancelled, and then resign."""
+        try:
+            await self._member.flush()
+            while True:
+                await self._member.changed.until(lambda: not self._member.superseded)
+                await self._see_out(self._member.election)
+        finally:
+            await self._lease.release()
+
+    async def _see_out(self, election: Election | None) -> None:
+        member = self._member
+
+        def is_over() -> bool:
+            return member.election != election or member.superseded
+
+        duties: list[Awaitable[object]] = []
+        if election is None:
+            await self._stand()
+            duties.append(asyncio.sleep(RENEW_EVERY))  # Then stand again, if nobody has won.
+        elif member.is_arbiter:
+            duties.append(self._hold_office())
+            duties.append(Arbiter(member, self._judge, self._beacon, self._notify).run())
+        elif self._beacon:
+            peer = (election.agent, election.beacon)
+            duties.append(evict_when_dead(member.store, member.keys, self._beacon, *peer))
+        await race(member.changed.until(is_over), *duties)
+
+    async def _stand(self) -> None:
+        member, key = self._member, self._member.keys.election
+        beacon = Endpoint(address=member.presence.address, port=member.presence.beacon_port)
+        election = Election(agent=member.presence.agent, beacon=beacon)
+        with contextlib.suppress(StoreError):
+            await self._lease.refresh()
+            await member.store.write([Put(key, election.encode(), self._lease.id)], {key: 0})
+        member.look_again()
+
+    async def _hold_office(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_EVERY)
+            if not await persistently(self._lease.refresh)():
+                self._member.look_again()

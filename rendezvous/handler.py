@@ -1,0 +1,223 @@
+"""The rendezvous as a torch `RendezvousHandler`, which is `--rdzv-backend etcd-v3`.
+
+Stock torchrun's agent drives it through torch's interface. `ResilientAgent` only takes its ticket,
+so nothing is opened until `next_rendezvous` is called.
+"""
+
+import asyncio
+import atexit
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
+
+from torch.distributed import PrefixStore, TCPStore
+from torch.distributed.elastic import rendezvous as elastic
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from rendezvous.aio import race, within
+from rendezvous.beacon import TcpBeacon
+from rendezvous.election import Candidate
+from rendezvous.gang import Limits, Ruling
+from rendezvous.joining import Joining
+from rendezvous.master import STORE_TIMEOUT, TcpStoreHost
+from rendezvous.member import Member
+from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
+from rendezvous.settings import Ticket, etcd_settings, fixed_size, node_name
+
+T = TypeVar("T")
+
+PARTING_WAIT = 10.0
+
+
+def create(params: elastic.RendezvousParameters) -> "EtcdHandler":
+    settings = etcd_settings(params.endpoint, params.run_id, params.config, os.environ)
+    size = fixed_size(params.min_nodes, params.max_nodes)
+    node = node_name(os.environ.get("PET_NODE_NAME"), os.environ)
+    return EtcdHandler(Ticket(settings, size, node, params.local_addr))
+
+
+class EtcdHandler(elastic.RendezvousHandler):
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._standing: _Standing | None = None
+
+    def get_backend(self) -> str:
+        return "etcd-v3"
+
+    def get_run_id(self) -> str:
+        return self.ticket.settings.job_id
+
+    @property
+    def use_agent_store(self) -> bool:
+        return True
+
+    def next_rendezvous(self) -> elastic.RendezvousInfo:
+        if self._standing is None:
+            self._standing = _Standing(self.ticket)
+            atexit.register(self._part, None)  # The stock agent calls nothing after a signal.
+        outcome = self._call(self._standing.next_round())
+        if isinstance(outcome, Verdict):
+            if outcome.succeeded:
+                raise SystemExit(0)  # The only way for a spare to tell torchrun that all is well.
+            raise elastic.RendezvousClosedError(outcome.reason)
+        job, seat = outcome
+        assert job.master
+        client = TCPStore(job.master.address, job.master.port, timeout=STORE_TIMEOUT)
+        bootstrap = elastic.RendezvousStoreInfo(job.master.address, job.master.port)
+        store = PrefixStore("agents", client)
+        return elastic.RendezvousInfo(store, seat.number, job.terms.size, bootstrap)
+
+    def num_nodes_waiting(self) -> int:
+        """Not the spares: any number above 0 makes the stock agent restart its workers."""
+        return int(self._standing is not None and self._standing.round_is_over)
+
+    def is_closed(self) -> bool:
+        return self._standing is not None and self._standing.verdict is not None
+
+    def set_closed(self) -> None:
+        self._part(False)
+
+    def shutdown(self) -> bool:
+        """torch calls this from a `finally`, and only the exception says how the workers did."""
+        error = sys.exc_info()[1]
+        self._part(False if isinstance(error, ChildFailedError) else None if error else True)
+        return True
+
+    def _part(self, succeeded: bool | None) -> None:
+        atexit.unregister(self._part)
+        if self._standing and self._loop:
+            self._call(self._standing.part(succeeded))
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop = None
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, name="etcd-v3", daemon=True).start()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+
+class _StockJudge:
+    """Each stock agent counts its own restarts, and says so when it has none left."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+
+    def rule(self, cause: Fault, tally: Tally, round_lasted: float) -> Ruling:
+        return Ruling(not cause.fatal, "No restart" if cause.fatal else "Restarting", tally)
+
+    def excludes(self, fault: Fault) -> bool:
+        return False
+
+
+class _Standing:
+    """A stock agent's place in the gang. Its coroutines run on the handler's thread."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        settings = ticket.settings
+        self._ticket = ticket
+        self._limits = Limits(
+            node_lost=settings.node_lost or Limits.node_lost,
+            join=settings.join_timeout or Limits.join,
+            stop=math.inf,  # It may be in torch's exit barrier.
+            reuse_after=0,
+        )
+        self._host = TcpStoreHost()
+        self._member: Member | None = None
+        self._beacon: TcpBeacon | None = None
+        self._background: asyncio.Task[None] | None = None
+        self._round = 0
+        self._replayed: Verdict | None = None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self._member.job.verdict if self._member and self._background else self._replayed
+
+    @property
+    def round_is_over(self) -> bool:
+        if not (self._member and self._background):
+            return False
+        job = self._member.job
+        return self._background.done() or (job.phase, job.round) != ("running", self._round)
+
+    async def next_round(self) -> tuple[Job, Seat] | Verdict:
+        member = self._member or await self._join()
+        if self._background is None:
+            return self._replayed or Verdict(run="", succeeded=False, reason="it has left the job")
+        if self._round and not self.round_is_over:
+            self._report_fault(member, fatal=False)
+        work: Awaitable[Any] = self._until_seated(member)
+        outcome: tuple[Job, Seat] | Verdict = await race(asyncio.shield(self._background), work)
+        return outcome
+
+    async def part(self, succeeded: bool | None) -> None:
+        """Leave. With None, the job goes on without this agent."""
+        if (member := self._member) is None:
+            return
+        if self._background:
+            await within(PARTING_WAIT, self._last_words(member, succeeded))
+            self._background.cancel()
+            await asyncio.gather(self._background, return_exceptions=True)
+            self._replayed, self._background = member.job.verdict, None
+        await member.lease.release()
+        member.store.close()
+        self._host.close()
+        if self._beacon:
+            self._beacon.close()
+
+    async def _join(self) -> Member:
+        settings = self._ticket.settings
+        me = self._ticket.presence(Task(role="", script="stock torchrun"))
+        self._beacon = beacon = TcpBeacon(me.agent)
+        await beacon.open()
+        me = me.but(beacon_port=beacon.port)
+        self._member = member = Member(
+            settings.open_store(), settings.keys, me, self._limits.node_lost
+        )
+        terms = Terms(size=self._ticket.size, workers_per_seat=0, submission=settings.submission)
+        if ended := await Joining(member, terms, settings.connect_timeout).run():
+            self._replayed = ended.verdict
+        else:
+            candidate = Candidate(member, _StockJudge(self._limits), beacon)
+            self._background = asyncio.create_task(race(member.run(), candidate.run()))
+        return member
+
+    async def _until_seated(self, member: Member) -> tuple[Job, Seat] | Verdict:
+        while True:
+            job, seat = member.job, member.seat
+            if job.verdict:
+                return job.verdict
+            if member.presence.ready_for < job.live_round:
+                member.announce_ready(job.live_round, await self._host.reserve())
+            elif seat and job.phase == "running" and job.round > self._round:
+                self._round = job.round
+                await (self._host.serve() if seat.number == 0 else self._host.retire())
+                return job, seat
+            else:
+                await member.changed.next()
+
+    async def _last_words(self, member: Member, succeeded: bool | None) -> None:
+        if succeeded is None or not member.seat or member.job.verdict:
+            member.tell(self._round, leaving=int(signal.SIGTERM))
+            return await member.flush()
+        if succeeded:
+            member.tell(self._round, finished=True)
+        else:
+            self._report_fault(member, fatal=True)
+            member.announce_ready(self._round + 1, 0)
+        return await member.changed.until(lambda: member.job.verdict)
+
+    def _report_fault(self, member: Member, *, fatal: bool) -> None:
+        if seat := member.seat:
+            fault = Fault(kind="crash", agent=seat.agent, node=seat.node, seat=seat.number)
+            error = "its agent has no restarts left" if fatal else ""
+            member.tell(self._round, fault=fault.but(fatal=fatal, error=error))

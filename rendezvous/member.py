@@ -1,0 +1,224 @@
+"""An agent's standing in the store: what it says of itself, and what it is told.
+
+The agent only changes `presence` and `report`, and reads the other attributes. One loop makes the
+store agree with that, so no write is ever lost or out of order, whatever becomes of a connection.
+It touches a fixed number of keys, however large the gang.
+"""
+
+import asyncio
+import logging
+from contextlib import aclosing
+from typing import Any
+
+from rendezvous.aio import Bell, forever, now, race, within
+from rendezvous.errors import RecordError
+from rendezvous.keys import Keys
+from rendezvous.lease import Lease
+from rendezvous.records import (
+    Claim,
+    Election,
+    Exclusion,
+    Job,
+    Presence,
+    Progress,
+    Report,
+    Seat,
+    Terms,
+)
+from rendezvous.store import Change, Delete, Put, Snapshot, Store, StoreError, persistently
+from rendezvous.text import duration
+from rendezvous.timeline import Timeline
+
+log = logging.getLogger(__name__)
+
+RENEW_EVERY = 2.0
+# Watches bring the news. This is for the day that one has silently stalled.
+REREAD_EVERY = 30.0
+REMIND_EVERY = 30.0
+
+
+class Member:
+    job: Job  # from `enter` on
+    timeline: Timeline
+
+    def __init__(self, store: Store, keys: Keys, presence: Presence, node_lost: float) -> None:
+        self.store, self.keys = store, keys
+        self.presence = presence
+        self.report: Report | None = None
+        self.changed = Bell()
+
+        # These and `job` are always of one revision.
+        self.seat: Seat | None = None
+        self.exclusion: Exclusion | None = None
+        self.election: Election | None = None
+        self.progress = ""
+        self.superseded = False  # another run has taken the job's id
+
+        self._node_lost = node_lost
+        self._renew_every = min(RENEW_EVERY, node_lost / 4)
+        # A silence starts up to one renewal after the lease's time did.
+        self.lease = Lease(store, node_lost + self._renew_every)
+        self._revision = 0
+        self._stale = True
+        self._stored: tuple[Presence, Report | None] | None = None
+        self._outage: tuple[float, float] | None = None  # when it began, and was last logged
+
+    def enter(self, job: Job, presence: Presence) -> None:
+        """Record that `presence` has been registered in `job`."""
+        self.job, self.presence = job, presence
+        self.timeline = Timeline(self._node_lost)
+        self.timeline.saw(job)
+
+    @property
+    def is_arbiter(self) -> bool:
+        return self.election is not None and self.election.agent == self.presence.agent
+
+    def claims(self, terms: Terms) -> dict[str, Claim]:
+        """By key: its claim on the seat that it asks for, if it asks for one that exists."""
+        me = self.presence
+        if me.asks_for is None or me.asks_for >= terms.size:
+            return {}
+        return {self.keys.claim(me.asks_for): Claim(agent=me.agent, node=me.node)}
+
+    def announce(self, **changes: Any) -> None:
+        self.presence = self.presence.but(**changes)
+        self.look_again()
+
+    def announce_ready(self, round_: int, store_port: int) -> None:
+        lasted = self.timeline.lasted(round_ - 1)
+        self.announce(ready_for=round_, store_port=store_port, last_round_lasted=lasted)
+
+    def tell(self, round_: int, **changes: Any) -> None:
+        """Add to the report on `round_`, which replaces that on an earlier one."""
+        report = self.report or Report(run=self.presence.run)
+        if report.round != round_:
+            report = Report(run=report.run, round=round_, leaving=report.leaving)
+        self.report = report.but(**changes)
+        self.look_again()
+
+    def look_again(self) -> None:
+        self._stale = True
+        self.changed.ring()
+
+    async def flush(self) -> None:
+        """Wait, without limit, until the store has all that has been announced and told."""
+        await self.changed.until(
+            lambda: self.superseded or self._stored == (self.presence, self.report)
+        )
+
+    async def run(self) -> None:
+        """Keep in step with the store until cancelled. Raises `RecordError` if it cannot."""
+        await self._exchange()
+        await race(self._keep_lease(), self._watch(), self._keep_in_step())
+        await self.lease.release()
+        await forever()
+
+    async def _keep_in_step(self) -> None:
+        while not self.superseded:
+            await within(REREAD_EVERY, self.changed.until(lambda: self._stale))
+            await self._exchange()
+
+    @persistently
+    async def _watch(self) -> None:
+        keys, me = self.keys, self.presence
+        watched = (keys.job, keys.election, keys.challenge(me.agent), keys.exclusion(me.node))
+        try:
+            # A seat changes hands for good only with the job record, so it needs no watch.
+            async with aclosing(self.store.watch(*watched, after=self._revision)) as changes:
+                async for _ in changes:
+                    self.look_again()
+        finally:
+            self.look_again()
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(self._renew_every)
+            if not await self._renew():
+                self.look_again()
+
+    @persistently
+    async def _renew(self) -> bool:
+        try:
+            held = await self.lease.refresh()
+        except StoreError as error:
+            self._log_outage(error)
+            raise
+        self.timeline.reached_store(lease_held=held)
+        if self._outage:
+            log.info("etcd answers again, after %s.", duration(now() - self._outage[0]))
+            self._outage = None
+        if not held:
+            log.warning("this agent's lease had ended. It registers again.")
+        return held
+
+    @persistently
+    async def _exchange(self) -> None:
+        while True:
+            self._stale = False
+            found = await self.store.read(*self._own_keys())
+            self._take_in(found)
+            if self.superseded or await self._write_own(found):
+                return
+
+    def _own_keys(self) -> list[str]:
+        keys, me = self.keys, self.presence
+        own = [keys.member, keys.seat, keys.report, keys.challenge]
+        shared = [keys.job, keys.election, keys.progress, keys.exclusion(me.node)]
+        return [*(key(me.agent) for key in own), *self.claims(self.job.terms), *shared]
+
+    def _take_in(self, found: Snapshot) -> None:
+        keys, me = self.keys, self.presence
+        job = found.get(keys.job, Job)
+        if job is None:
+            raise RecordError(
+                f"the record {keys.job} is gone: it was deleted, or etcd has lost its data. "
+                "Start the job again."
+            )
+        if job.run != me.run:
+            self.superseded = True
+            self.job = self.job.superseded_by(job)
+        else:
+            self.job = job
+            self.seat = found.get(keys.seat(me.agent), Seat)
+            self.exclusion = found.get(keys.exclusion(me.node), Exclusion)
+            self.election = found.get(keys.election, Election)
+            self.progress = (found.get(keys.progress, Progress) or Progress()).note
+            self.timeline.saw(job)
+        self._revision = found.revision
+        self.changed.ring()
+
+    async def _write_own(self, found: Snapshot) -> bool:
+        """Write whatever `found` lacks. False if it was out of date."""
+        keys, me, report = self.keys, self.presence, self.report
+        own, challenge = keys.member(me.agent), keys.challenge(me.agent)
+        expect = {own: found.revision_of(own)}
+        changes: list[Change] = []
+        if own not in found.entries:
+            await self._renew()
+        if report and found.value_of(keys.report(me.agent)) != report.encode():
+            changes.append(Put(keys.report(me.agent), report.encode()))
+        if challenge in found.entries:
+            changes.append(Delete(challenge))
+        for key, claim in self.claims(self.job.terms).items():
+            if key not in found.entries:
+                changes.append(Put(key, claim.encode(), self.lease.id))
+                expect[key] = 0
+        if changes or found.value_of(own) != me.encode():
+            # Every write moves the member key on, so one that was delayed can no longer apply.
+            changes.append(Put(own, me.encode(), self.lease.id))
+            if not await self.store.write(changes, expect):
+                return False
+        self._stored = (me, report)
+        self.changed.ring()
+        return True
+
+    def _log_outage(self, error: StoreError) -> None:
+        if self._outage and now() - self._outage[1] < REMIND_EVERY:
+            return
+        began = self._outage[0] if self._outage else now()
+        self._outage = (began, now())
+        since = f" (since {duration(now() - began)})" if began < now() - 1 else ""
+        log.warning(
+            "%s%s. Running workers go on; restarts and the verdict wait for it, without limit.",
+            *(error, since),
+        )
