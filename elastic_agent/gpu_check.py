@@ -19,8 +19,6 @@ _NOT_FOUND = 6
 _UNCORRECTED = 1  # nvmlMemoryErrorType_t
 _VOLATILE = 0  # nvmlEccCounterType_t
 
-_MATRIX_SIZE = 1024
-
 
 class Unhealthy(Exception):
     """Its message is one line that says why."""
@@ -134,14 +132,13 @@ def visible_devices() -> list[Device]:
     ]
 
 
-def multiply(device: str) -> None:
+def multiply(device: str, size: int = 1024) -> None:
     """Have `device` multiply two matrices, and compare its result with the processor's."""
     import torch
 
-    # Sums of these small integers are exact in every precision below, in whatever order.
+    # Every partial sum is an integer of at most `size`, which even float16 holds exactly.
     generator = torch.Generator().manual_seed(0)
-    shape = (2, _MATRIX_SIZE, _MATRIX_SIZE)
-    left, right = torch.randint(-1, 2, shape, generator=generator).float()
+    left, right = torch.randint(-1, 2, (2, size, size), generator=generator).float()
     expected = left @ right
     for dtype in (torch.float32, torch.float16):  # Half precision runs on the tensor cores.
         result = (left.to(device, dtype) @ right.to(device, dtype)).float().cpu()

@@ -54,6 +54,7 @@ def _as_yaml(policy: RestartPolicy) -> str:
             sort_keys=False,
             default_flow_style=None if isinstance(value, list) else False,
             width=1000,
+            allow_unicode=True,
         )
         for key, value in keys.items()
     )

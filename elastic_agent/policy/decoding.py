@@ -18,7 +18,8 @@ _MARKS = (  # UTF-32 first, as its little-endian mark begins like that of UTF-16
 _UNMARKED = {"0x0x": "utf-16-be", "x0x0": "utf-16-le", "000x": "utf-32-be", "x000": "utf-32-le"}
 _CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 # Web pages and chat programs put no-break spaces where YAML's structure needs plain ones.
-_LAYOUT = re.compile("(?m)(?:^|(?<=[-:,]))[ \xa0]+")
+_LAYOUT = re.compile(r"(?m)^[- \xa0]*(\w+:[ \xa0]+)?")
+_FENCE = re.compile(r"(?m)^```\w* *$")  # pasted along from Markdown
 
 
 def decode(data: bytes) -> str:
@@ -31,7 +32,7 @@ def decode(data: bytes) -> str:
             f"the character U+{ord(control[0]):04X} is not text. "
             "Remove it, or save the file as plain text in UTF-8.",
         )
-    return _LAYOUT.sub(lambda spaces: " " * len(spaces[0]), text)
+    return _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), _FENCE.sub("", text))
 
 
 def _encoding_of(data: bytes) -> str:

@@ -85,7 +85,9 @@ def _examine(
     error, finding = examined[0]
     if finding.label == "user_code":
         return error, finding
-    # NCCL tells of a broken link on stdout, and raises an error that blames the network.
+    # NCCL logs a broken link, often on stdout, and then raises an error that blames the network.
+    if before := signatures.find(error.prelude):
+        examined.append((error, before))
     return next((pair for pair in examined if pair[1].is_hardware), examined[0])
 
 

@@ -1,6 +1,7 @@
 """The types of a policy's fields: how each is read, written back, and described to an editor."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -101,9 +102,12 @@ def _provider(value: object) -> str | None:
 
 
 def _name(value: object) -> str | None:
-    name = "" if value is None else values.text(value).strip()
-    if len(name) > 80 or not name.isprintable():
-        raise Mistake("a name is one line of at most 80 characters. Shorten it.")
+    words = [] if value is None else values.text(value).split()
+    name = unicodedata.normalize("NFC", " ".join(words))
+    if len(name) > 80:
+        raise Mistake("a name has at most 80 characters. Shorten it.")
+    if any(unicodedata.category(character) == "Cc" for character in name):
+        raise Mistake(f"{values.shown(name)} has a control character. Remove it.")
     return name or None
 
 

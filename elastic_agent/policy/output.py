@@ -21,25 +21,27 @@ _HEADER = re.compile(r"(Exception Group |Original )?Traceback \(most recent call
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct")
 _OUTERMOST_FRAME = re.compile(r'File ".*", line [0-9]+, in (<module>|_run_module_as_main)$')
 _NOT_FATAL = re.compile(r"Exception (ignored|in thread)|Error in atexit|--- Logging error")
-_LOG_RECORD = re.compile(r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b")
-_NATIVE = re.compile(r"\[[EF][0-9 ]|terminate called|Fatal Python error")
+_LOGGED = re.compile(r"\b(ERROR|CRITICAL)\b")
+_NATIVE = re.compile(r"\[[EF][0-9 ]|terminate called|Fatal Python error|what\(\):|.*\bNCCL WARN\b")
 _HANDLED = re.compile(
     r"^\[W[0-9 ]|^W[0-9]{4} |Warning: |\b(DEBUG|INFO)\b"
-    r"|(?i:(?<!NCCL )\bwarn(ing)?\b|\b(retrying|will retry|ignoring|recovered|continuing)\b)"
+    r"|(?i:(?<!NCCL )\bwarn(ing)?\b|\b(retrying|will retry|ignoring|recovered|handled|continuing)\b)"
 )
 _PROGRESS = re.compile(
     r"(?i)(^|[]|:-] ?|^rank \d+ )(global.)?(step|epoch|iter|iteration|batch)\b[ :=#\[]*[0-9]"
     r"|\bloss\b[ :='\"]+[0-9]"
 )
 _PROGRESS_BAR = re.compile(r"[0-9]%\||[0-9](it/s|s/it)\b")
+# A progress bar leaves its line open, so a traceback may begin in the middle of one.
+_END_OF_BAR = re.compile(r"(?<=[]|])(?=(?:\[rank[0-9]+\]: )?Traceback \(most)")
 _ERROR = re.compile(r"(?i)error|exception|fail|fatal|abort|terminat|what\(\)|timeout|NCCL WARN")
 # What libraries print after an error, and on the way out.
 _NOISE = re.compile(
     r"\s*$|frame #[0-9]|Exception raised from |C\+\+ CapturedTraceback|#[0-9]+ \S| *\+-[-+]"
     r"|CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE_CUDA_DSA"
     r"|Search for `cudaError|Device-side assertion|wandb: |Last error:|.*\bNCCL INFO\b"
-    r"|.*CUDA warning: |.*destroy_process_group\(\) was not called|.*resource_tracker"
-    r"|.*\((core dumped)\)|Aborted$|Killed$|Extension modules: |(Current t|T)hread 0x"
+    r"|\[W[0-9 ]|.*CUDA warning: |.*destroy_process_group\(\) was not called|.*resource_tracker"
+    r"|.*\(core dumped\)|Aborted$|Killed$|Extension modules: |(Current t|T)hread 0x"
 )
 
 
@@ -56,16 +58,15 @@ class Error:
     text: str
     is_traceback: bool = False
     is_certain: bool = False  # it is known that nothing caught it
-    aftermath: tuple[str, ...] = ()  # errors that came of it
+    aftermath: tuple[str, ...] = ()  # what was printed after it, but for warnings
+    prelude: tuple[str, ...] = ()  # errors that C++ code printed just before it
 
 
 def lines_of(output: str) -> list[Line]:
     """The end of `output` without colours and rank prefixes."""
     lines = []
     for raw in _ESCAPE.sub("", output[-_MAX_TEXT:]).splitlines():
-        # A progress bar leaves its line open, so a traceback may begin in the middle of one.
-        start = re.search(r"(?<=[]|])(\[rank[0-9]+\]: )?Traceback \(most", raw)
-        for part in (raw[: start.start()], raw[start.start() :]) if start else (raw,):
+        for part in _END_OF_BAR.split(raw):
             rank = _RANK.match(part)
             text = _GROUP_MARGIN.sub("", part[rank.end() if rank else 0 :][:_MAX_LINE])
             lines.append(Line(text.rstrip(), ranked=bool(rank)))
@@ -105,6 +106,7 @@ def last_error(lines: Sequence[Line], *, died_of_error: bool) -> Error | None:
             is_traceback=True,
             is_certain=lines[start].ranked,
             aftermath=tuple(text for text in after if not _HANDLED.search(text)),
+            prelude=_native_errors(lines[:start]),
         )
     return _last_message(lines[end:], died_of_error)
 
@@ -118,24 +120,21 @@ def _is_last_word(
     if lines[start].ranked:
         return True
     unknown = [text for text in rest if not (text[0].isspace() or _ERROR.search(text))]
-    if _was_caught(lines, start):
-        # A script may well log its error and then exit, but not if it says that it goes on.
-        said = [lines[start - 1].text if start else "", *rest]
-        return died and len(unknown) <= _AFTER_MESSAGE and not any(map(_HANDLED.search, said))
-    if died:
+    # A traceback reaches only as far out as its exception did.
+    reaches_the_top = any(_OUTERMOST_FRAME.search(line.text) for line in lines[start:])
+    if died and reaches_the_top:
         return len(unknown) <= _AFTER_TRACEBACK
-    return not unknown and not any(map(_HANDLED.search, rest))
+    above = lines[start - 1].text if start and "INFO" not in lines[start - 1].text else ""
+    if any(map(_HANDLED.search, [above, *rest])):
+        return False
+    if died:  # It logged the exception, and then gave up.
+        return len(unknown) <= _AFTER_MESSAGE
+    return reaches_the_top and not unknown and not _LOGGED.search(above)
 
 
-def _was_caught(lines: Sequence[Line], start: int) -> bool:
-    """A traceback reaches as far out as the exception did, and a logger puts a line above it."""
-    if start and _LOG_RECORD.search(before := lines[start - 1].text) and "INFO" not in before:
-        return _ERROR.search(before) is not None or not _reaches_the_top(lines[start:])
-    return not _reaches_the_top(lines[start:])
-
-
-def _reaches_the_top(lines: Sequence[Line]) -> bool:
-    return any(_OUTERMOST_FRAME.search(line.text) for line in lines)
+def _native_errors(lines: Sequence[Line]) -> tuple[str, ...]:
+    error = _last_message(lines, died=False)
+    return tuple(filter(_NATIVE.match, error.messages[0])) if error else ()
 
 
 def _without_ignored_exceptions(lines: Sequence[Line]) -> list[Line]:

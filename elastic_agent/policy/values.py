@@ -9,7 +9,9 @@ import os
 import re
 import shlex
 import signal
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from decimal import Decimal
 from typing import TypeVar
 
@@ -40,7 +42,12 @@ class Unquoted(str):
 
 def fold(name: str) -> str:
     """What `fail_job`, `FailJob` and `fail-job` have in common."""
-    return re.sub(r"[-_\s]", "", name).lower()
+    return re.sub(r"[-_\s]", "", _plain(name))
+
+
+def _plain(text: str) -> str:
+    """In lower case, and without the wide letters and odd spaces of some keyboards."""
+    return unicodedata.normalize("NFKC", text).lower()
 
 
 def shown(value: object) -> str:
@@ -76,7 +83,7 @@ def _numeral(value: object) -> str:
     """The text of what may be a number, unless YAML readers disagree on which number."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return ""
-    text = str(value).strip().lower().removeprefix("+")
+    text = _plain(str(value)).strip().removeprefix("+")
     if re.fullmatch(r"0[0-9]+", text) and text.strip("0"):
         raise Mistake(f"{shown(value)} may be meant as octal. Write it without the leading zero.")
     return re.sub(r"(?<=[0-9])_(?=[0-9])", "", text)
@@ -110,13 +117,16 @@ def duration(value: object) -> float:
     """Seconds, from `90`, `90s`, `1.5m`, `1h30m` or `never`."""
     if value == math.inf or is_word(value, "never", "unlimited"):
         return math.inf
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
     text = _numeral(value)
     if re.fullmatch(r"[0-9]+(:[0-9]+)+", text):
         raise Mistake(f"{shown(value)} has no units. Write it like 1m30s or 1h30m.")
-    terms = _TERM.findall(f"{text}s" if re.fullmatch(_NUMBER, text) else text[:100])
-    units = [_UNITS.get(unit) for _, unit in terms]
-    is_whole = re.fullmatch(_NUMBER, text) or (len(text) <= 100 and not _TERM.sub("", text))
-    if not (terms and is_whole and all(units) and len(set(units)) == len(units)):
+    if re.fullmatch(_NUMBER, text):
+        text += "s"
+    terms = _TERM.findall(text) if len(text) <= 100 else []
+    units = {_UNITS[unit] for _, unit in terms if unit in _UNITS}
+    if not terms or len(units) < len(terms) or _TERM.sub("", text):
         raise _expected("a duration such as 90s, 1.5m, 1h30m or never", value)
     seconds = float(sum(Decimal(number) * _UNITS[unit] for number, unit in terms))
     if seconds > _LONGEST_DURATION:

@@ -1,0 +1,174 @@
+import math
+
+import pytest
+
+from elastic_agent.policy.judge import PolicyJudge
+from elastic_agent.policy.model import RestartPolicy
+from rendezvous.gang import Limits, Ruling
+from rendezvous.records import Fault, Tally
+
+
+def fault(kind="crash", **facts) -> Fault:
+    return Fault(kind=kind, agent="a", node="gpu-1", seat=0, **facts)
+
+
+def judge(**keys) -> PolicyJudge:
+    return PolicyJudge(RestartPolicy(**keys))
+
+
+def rulings(judge: PolicyJudge, *causes: Fault, lasted: float = 1.0) -> list[Ruling]:
+    """The rulings on rounds that end, one after another, in these causes."""
+    results, tally = [], Tally()
+    for cause in causes:
+        results.append(judge.rule(cause, tally, lasted))
+        tally = results[-1].tally
+    return results
+
+
+def restarts(judge: PolicyJudge, *causes: Fault, lasted: float = 1.0) -> list[bool]:
+    return [ruling.restart for ruling in rulings(judge, *causes, lasted=lasted)]
+
+
+CRASH = fault(exit_code=1)
+PREEMPTED = fault("preempted", signal=15)
+TYPO = fault(exit_code=1, user_code=True, error="NameError: name 'x' is not defined")
+BAD_KEY = TYPO.but(error="KeyError: 'lr'")
+
+
+def test_the_budget_runs_out():
+    assert [r.sentence for r in rulings(judge(max_restarts=2), CRASH, CRASH, CRASH)] == [
+        "Restart 1 of 2",
+        "Restart 2 of 2",
+        "No restart: the budget of 2 restarts is spent. "
+        "To allow more, raise --max-restarts or the policy's max_restarts",
+    ]
+
+
+def test_an_unlimited_budget_does_not():
+    assert all(restarts(judge(max_restarts="unlimited"), *[CRASH] * 50))
+
+
+@pytest.mark.parametrize("kind", ["crash", "hang", "node_lost", "hardware", "preempted"])
+def test_only_a_preemption_is_free_by_default(kind):
+    assert restarts(judge(max_restarts=0), fault(kind)) == [kind == "preempted"]
+
+
+def test_a_rule_that_does_not_count_restarts_with_the_budget_spent():
+    free = {"name": "flaky", "when": {"exit_codes": 75}, "action": "restart", "counts": False}
+    _, ruling = rulings(judge(max_restarts=1, rules=free), CRASH, fault(exit_code=75))
+    assert (ruling.restart, ruling.rule, ruling.tally.budget_used) == (True, "flaky", 1)
+    assert ruling.sentence == "Restart, not counted, by rule 'flaky'"
+
+
+def test_the_first_rule_that_matches_decides():
+    rules = [
+        {"when": {"exit_codes": 3}, "action": "restart"},
+        {"when": {"exit_codes": [3, 42]}, "action": "fail_job"},
+    ]
+    first, second = rulings(judge(rules=rules), fault(exit_code=3), fault(exit_code=42))
+    assert (first.restart, first.sentence) == (True, "Restart 1 of 5, by rule 1")
+    assert (second.restart, second.rule) == (False, "rule 2")
+    assert second.sentence == "No restart: rule 2 says fail_job"
+
+
+@pytest.mark.parametrize(
+    ("when", "cause", "matches"),
+    [
+        ({"exit_codes": 137}, fault(signal=9), True),
+        ({"signals": "KILL"}, fault(exit_code=137), True),
+        ({"signals": "SEGV", "exit_codes": 139}, fault(signal=11), True),
+        ({"signals": "KILL"}, fault(exit_code=9), False),
+        ({"exit_codes": 9}, fault(signal=9), False),
+        ({"exit_codes": 1}, fault("node_lost"), False),
+        ({"signals": "TERM"}, PREEMPTED, False),
+        ({"exit_codes": 143}, PREEMPTED, False),
+        ({"signals": "TERM", "cause": "preempted"}, PREEMPTED, True),
+        ({"signals": "USR1", "cause": "preempted"}, PREEMPTED, False),
+        ({"cause": ["hang", "crash"], "exit_codes": 1}, CRASH, True),
+        ({"cause": "hang", "exit_codes": 1}, CRASH, False),
+        ({"stderr": "nan", "exit_codes": 1}, CRASH, False),
+    ],
+)
+def test_every_condition_of_a_rule_must_hold(when, cause, matches):
+    assert restarts(judge(rules={"when": when, "action": "fail_job"}), cause) == [not matches]
+
+
+def test_a_long_round_refills_the_budget():
+    policy = judge(max_restarts=1, reset_after="10m")
+    assert restarts(policy, CRASH, TYPO, BAD_KEY, CRASH, lasted=600) == [True] * 4
+    assert restarts(policy, CRASH, CRASH, lasted=599) == [True, False]
+
+
+def test_but_not_if_it_ends_in_the_same_user_code_error():
+    assert restarts(judge(max_restarts=1), TYPO, TYPO, lasted=1e6) == [True, False]
+
+
+def test_the_same_error_in_a_row_fails_early():
+    causes = (TYPO, BAD_KEY, CRASH, CRASH, BAD_KEY, BAD_KEY)
+    *earlier, last = rulings(judge(max_restarts=99, max_repeats=2), *causes)
+    assert all(ruling.restart for ruling in earlier)
+    assert not last.restart
+    assert "ended 2 rounds in a row. Fix the script, or raise max_repeats" in last.sentence
+
+
+def test_an_error_is_the_same_whatever_numbers_it_gives():
+    sizes = ("20.00 MiB at 0x7f1a", "1.5 GiB at 0x55bc")
+    causes = (TYPO.but(error=f"CUDA out of memory. Tried to allocate {size}") for size in sizes)
+    assert restarts(judge(max_repeats=2), *causes) == [True, False]
+
+
+def test_backoff_starts_at_the_second_restart_and_doubles_up_to_five_minutes():
+    results = rulings(judge(max_restarts=None, backoff="1m"), *[CRASH] * 2000)
+    assert [ruling.pause for ruling in results[:6]] == [0, 60, 120, 240, 300, 300]
+    assert results[-1].pause == 300
+    assert results[1].sentence == "Restart 2 (no limit), after a pause of 60 s"
+
+
+def test_backoff_spares_preemptions_and_ends_with_a_long_round():
+    policy = judge(backoff=1, reset_after=60)
+    assert [r.pause for r in rulings(policy, CRASH, PREEMPTED, CRASH)] == [0, 0, 1]
+    assert [r.pause for r in rulings(policy, CRASH, CRASH, lasted=60)] == [0, 0]
+
+
+def test_backoff_also_slows_a_loop_of_restarts_that_do_not_count():
+    free = {"when": {"cause": "crash"}, "action": "restart", "counts": False}
+    assert [r.pause for r in rulings(judge(backoff=1, rules=free), *[CRASH] * 3)] == [0, 1, 2]
+
+
+def test_a_fatal_fault_fails_the_job():
+    assert restarts(judge(), CRASH.but(fatal=True)) == [False]
+
+
+@pytest.mark.parametrize(
+    ("action", "cause", "excluded"),
+    [
+        (None, fault("hardware"), True),
+        (None, CRASH, False),
+        (None, TYPO, False),
+        (None, fault("node_lost"), False),
+        (None, fault("hardware", widespread=True), False),
+        ("restart", fault("hardware"), False),
+        ("fail_job", fault("hardware"), False),
+        ("replace_node", TYPO, True),
+        ("replace_node", fault("hang"), True),
+        ("replace_node", fault("hang", victim=True, timed_out=True), False),
+        ("replace_node", CRASH.but(widespread=True), False),
+    ],
+)
+def test_which_nodes_are_excluded(action, cause, excluded):
+    rules = [{"when": {"cause": cause.kind}, "action": action}] if action else []
+    assert judge(rules=rules).excludes(cause) is excluded
+
+
+def test_the_protocol_gets_its_limits_from_the_policy():
+    timeouts = {"join": 99, "node_lost": 3, "stop_grace": 5, "crash_grace": 7, "health_check": 100}
+    keys = {"timeouts": timeouts, "success": "rank0", "placement": {"reuse_after": 8}}
+    assert judge(**keys, health_check="check").limits == Limits(
+        node_lost=3, join=99, reuse_after=8, stop=147, health_check=100, rank0_is_enough=True
+    )
+    assert (judge(**keys).limits.stop, judge(**keys).limits.health_check) == (47, 0)
+
+
+@pytest.mark.parametrize(("reuse_after", "join"), [(30, 1800), (math.inf, 1800), (3600, 5400)])
+def test_the_automatic_join_timeout_outlasts_the_wait_for_another_node(reuse_after, join):
+    assert judge(placement={"reuse_after": reuse_after}).limits.join == join
