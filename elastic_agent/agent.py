@@ -1,0 +1,227 @@
+"""The agent: it runs workers while the gang says so, and tells the gang what became of them.
+
+It decides nothing for the job. It does not even stop its workers when one fails: it reports, and
+the arbiter (`rendezvous.decide`) orders every agent to stop. All of it runs on one event loop, and
+wakes only when a worker ends, a signal arrives or the job's record changes.
+"""
+
+import asyncio
+import logging
+import signal
+from dataclasses import dataclass
+from typing import Protocol
+
+from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.workers import Assignment, Ending, Launcher, Workers
+from rendezvous.aio import race, within
+from rendezvous.blame import worst
+from rendezvous.master import Host
+from rendezvous.member import Member
+from rendezvous.records import Exclusion, Fault, Job, Seat, Verdict
+from rendezvous.text import duration, signal_name
+
+log = logging.getLogger(__name__)
+
+# An agent that is told to stop waits this long for the store, so that the gang stops with it.
+LEAVING_WAIT = 2.0
+SPARE_CHECK_EVERY = 300.0
+UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
+
+
+@dataclass(frozen=True)
+class Signalled:
+    signal: int
+
+
+Outcome = Verdict | Signalled | Exclusion
+
+
+class Examiner(Protocol):
+    """Says what is wrong with this node's workers, or with the node."""
+
+    def begin_round(self) -> None: ...
+
+    async def diagnose(self, ending: Ending, seat: Seat) -> Fault | None: ...
+
+    async def check_health(self) -> str | None:
+        """Why the node is unfit, if it is."""
+
+
+class Agent:
+    def __init__(
+        self,
+        member: Member,
+        policy: RestartPolicy,
+        launcher: Launcher,
+        host: Host,
+        examiner: Examiner,
+        *,
+        idles_when_excluded: bool = False,
+    ) -> None:
+        self._member, self._policy = member, policy
+        self._launcher, self._host, self._examiner = launcher, host, examiner
+        self._idles_when_excluded = idles_when_excluded
+        self._last_started = 0
+        self.workers: Workers | None = None
+        self.told_to_stop: int | None = None
+
+    def stop(self, number: int) -> None:
+        """Leave the gang because of a signal. The job goes on without this agent."""
+        if self.told_to_stop is None:
+            self.told_to_stop = number
+            self._member.changed.ring()
+        elif number == signal.SIGINT and self.workers:
+            log.warning("interrupted again: killing the workers.")
+            self.workers.kill()
+
+    async def run(self) -> Outcome:
+        """Take part until the job ends or this agent must leave. No worker outlives the call."""
+        member = self._member
+        await member.flush()
+        while (outcome := self._outcome()) is None:
+            if self._must_get_ready():
+                await race(self._get_ready(), member.changed.until(self._outcome))
+            elif seat := self._seat_to_start():
+                await self._run_round(member.job, seat)
+            else:
+                await race(self._check_now_and_then(), member.changed.until(self._has_business))
+        if isinstance(outcome, Signalled):
+            self._say_leaving()
+        await within(LEAVING_WAIT, member.flush())
+        return outcome
+
+    def _outcome(self) -> Outcome | None:
+        if self.told_to_stop:
+            return Signalled(self.told_to_stop)
+        exclusion = None if self._idles_when_excluded else self._member.exclusion
+        return self._member.job.verdict or exclusion
+
+    def _must_get_ready(self) -> bool:
+        return self._member.presence.ready_for < self._member.job.live_round
+
+    def _seat_to_start(self) -> Seat | None:
+        job = self._member.job
+        is_new = job.phase == "running" and job.round > self._last_started
+        return self._member.seat if is_new else None
+
+    def _has_business(self) -> object:
+        return self._outcome() or self._must_get_ready() or self._seat_to_start()
+
+    async def _get_ready(self) -> None:
+        member = self._member
+        if not (member.seat and member.presence.ready_for):
+            await self._check_health()
+        port = await self._host.reserve()
+        member.announce_ready(member.job.live_round, port)
+
+    async def _check_now_and_then(self) -> None:
+        while True:
+            await asyncio.sleep(SPARE_CHECK_EVERY)
+            if not self._member.seat:
+                await self._check_health()
+
+    async def _check_health(self) -> str | None:
+        member = self._member
+        if not self._policy.health_check or member.presence.unfit or member.exclusion:
+            return None
+        member.announce(checking=True)
+        try:
+            problem = await self._examiner.check_health()
+        finally:
+            member.announce(checking=False)
+        if problem:
+            self._declare_unfit(problem)
+        return problem
+
+    def _declare_unfit(self, problem: str) -> None:
+        log.error("this node is unfit: %s.", problem)
+        self._member.announce(unfit=problem)
+
+    async def _run_round(self, job: Job, seat: Seat) -> None:
+        self._last_started = job.round
+        endings: asyncio.Queue[Ending | None] = asyncio.Queue()
+        self._examiner.begin_round()
+        await (self._host.serve() if seat.number == 0 else self._host.retire())
+        self.workers = await self._launcher.start(self._assignment(job, seat), endings.put_nowait)
+        witness = asyncio.create_task(self._witness(job.round, seat, endings))
+        try:
+            await race(self._until_stopped(job.round), asyncio.shield(witness))
+        finally:
+            all_gone = await self.workers.stop(*self._how_to_stop(job.round))
+            self.workers = None
+            endings.put_nowait(None)
+            fault = await witness
+
+        if not all_gone:
+            self._declare_unfit("a worker's process has outlived SIGKILL")
+        elif fault and not self._outcome():
+            await race(self._check_health(), self._member.changed.until(self._outcome))
+        if fault and (problem := self._member.presence.unfit):
+            blamed = fault.but(kind="hardware", victim=False, user_code=False, error=problem)
+            self._member.tell(job.round, fault=blamed)
+
+    async def _until_stopped(self, round_: int) -> None:
+        member = self._member
+
+        def ordered() -> bool:
+            return (member.job.phase, member.job.round) != ("running", round_) or not member.seat
+
+        await member.changed.until(lambda: ordered() or self.told_to_stop)
+        if self.told_to_stop:
+            # Recorded first, so that all ranks get the signal together and can save as a group.
+            self._say_leaving()
+            await within(LEAVING_WAIT, member.changed.until(ordered))
+
+    def _say_leaving(self) -> None:
+        self._member.tell(self._last_started, leaving=self.told_to_stop)
+
+    def _how_to_stop(self, round_: int) -> tuple[int, float]:
+        job, timeouts = self._member.job, self._policy.timeouts
+        if job.round != round_ or self._member.superseded:
+            log.warning("round %d ended without this agent: killing its workers.", round_)
+            return signal.SIGKILL, 0
+        if self.told_to_stop or job.phase != "restarting":
+            number, grace = self.told_to_stop or signal.SIGTERM, timeouts.stop_grace
+        else:
+            number = job.stop.signal
+            grace = timeouts.stop_grace if job.stop.planned else timeouts.crash_grace
+        if self.told_to_stop or (job.phase == "restarting" and job.stop.planned):
+            log.info("workers get %s, and %s to exit.", signal_name(number), duration(grace))
+        return number, grace
+
+    async def _witness(
+        self, round_: int, seat: Seat, endings: asyncio.Queue[Ending | None]
+    ) -> Fault | None:
+        """Report on each worker as it ends. Return the gravest of their faults."""
+        member = self._member
+        faults: list[Fault] = []
+        finished = 0
+        while ending := await endings.get():
+            if self.told_to_stop:
+                continue  # Schedulers signal workers too, so this may not be its own doing.
+            if ending.finished:
+                finished += 1
+                if ending.rank == 0 and not faults and self._policy.success == "rank0":
+                    member.tell(round_, rank0_finished=True)
+                if finished == member.job.terms.workers_per_seat:
+                    log.info("this agent's workers have finished.")
+                    member.tell(round_, finished=True)
+            elif fault := await self._examiner.diagnose(ending, seat):
+                log.warning("%s.", fault)
+                faults.append(fault)
+                member.tell(round_, fault=worst(faults))
+        return worst(faults)
+
+    def _assignment(self, job: Job, seat: Seat) -> Assignment:
+        assert job.master, "a running round has a store"
+        budget = self._policy.max_restarts
+        return Assignment(
+            job_id=self._member.keys.job_id,
+            restarts=job.restarts,
+            max_restarts=UNLIMITED_RESTARTS if budget is None else budget,
+            seat=seat.number,
+            size=job.terms.size,
+            role_index=seat.role_index,
+            role_size=job.role_sizes[seat.task.role],
+            master=job.master,
+        )

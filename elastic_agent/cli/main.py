@@ -1,0 +1,61 @@
+"""`resilient COMMAND`. Each command is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from elastic_agent import flags, hook
+from elastic_agent.signals import exit_on_stop_signals
+from rendezvous.errors import ResilientError, UsageError
+from rendezvous.text import printable
+
+# A command's module is imported only when it is used.
+COMMANDS = {
+    "status": ("cli.status", "show a job's seats, spares and exclusions"),
+    "revive": ("cli.revive", "let an excluded node be used again"),
+    "check-policy": ("cli.check_policy", "check a restart policy, and try an error against it"),
+    "check-gpus": ("gpu_check", "check this node's GPUs; made for a policy's health_check"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"]:
+        return _run(words[1:])
+
+    parser = argparse.ArgumentParser("resilient", description="Run and operate resilient jobs.")
+    version = metadata.version("torchrun-resilient")
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help="the same as torchrun --agent resilient")
+    for name, (module_name, text) in COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        if words[:1] == [name]:
+            module = importlib.import_module(f"elastic_agent.{module_name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        return int(args.run(args))
+    except ResilientError as error:
+        print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        sys.stderr.close()  # Or Python complains when it flushes stdout at exit.
+        return 128 + signal.SIGPIPE
+
+
+def _run(argv: Sequence[str]) -> int:
+    exit_on_stop_signals()
+    from torch.distributed.run import get_args_parser
+
+    stock = get_args_parser()
+    stock.prog = "resilient run"
+    args = flags.parse(stock, argv)
+    args.agent = args.agent or "resilient"
+    return hook.hand_over(args)

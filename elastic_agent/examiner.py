@@ -1,0 +1,36 @@
+"""Looks at this node for the agent: why a worker ended, and whether the node is fit."""
+
+import asyncio
+
+from elastic_agent.policy.diagnose import diagnose
+from elastic_agent.policy.kernel_log import KernelLog
+from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.workers import Ending
+from elastic_agent.workers.command import run_command
+from rendezvous.records import Fault, Seat
+
+
+class NodeExaminer:
+    def __init__(self, policy: RestartPolicy) -> None:
+        self._policy = policy
+        self._kernel = KernelLog()
+
+    def begin_round(self) -> None:
+        self._kernel.mark()
+
+    async def diagnose(self, ending: Ending, seat: Seat) -> Fault | None:
+        return await asyncio.to_thread(
+            diagnose,
+            *(ending, self._kernel.lines(), self._policy),
+            agent=seat.agent,
+            node=seat.node,
+            seat=seat.number,
+        )
+
+    async def check_health(self) -> str | None:
+        policy = self._policy
+        problem = await run_command(policy.health_check, limit=policy.timeouts.health_check)
+        return problem and f"its health check {problem}"
+
+    def close(self) -> None:
+        self._kernel.close()

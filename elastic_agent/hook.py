@@ -1,0 +1,78 @@
+"""Gets `--agent` into torchrun, which has no plug-in point for agents.
+
+It has one for rendezvous backends, and loads it while `torch.distributed.run` is half imported:
+after that module has bound the name `ArgumentParser`, and before it uses it. We rebind that name.
+
+This runs in every torchrun on the machine, on any system, and torch turns an exception from it into
+a warning. So it imports only the standard library.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+TORCHRUN = "torch.distributed.run"
+
+
+def register() -> Callable[[Any], Any]:
+    """The `torchrun.handlers` entry point. Returns the creator of the etcd-v3 backend."""
+    for module in (sys.modules.get(TORCHRUN), sys.modules.get("__main__")):
+        names = vars(module) if module else {}
+        if _is_torchrun(names) and names.get("ArgumentParser") is argparse.ArgumentParser:
+            names["ArgumentParser"] = ArgumentParser
+    return _create_handler
+
+
+def _create_handler(params: Any) -> Any:
+    from rendezvous.handler import create
+
+    return create(params)
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    """Stock in every way, until torchrun's own `main` parses a line that names an agent."""
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        argv = list(sys.argv[1:] if args is None else args)
+        if _may_name_an_agent(argv) and _called_by_main(sys._getframe(1)):
+            from elastic_agent import flags
+
+            parsed = flags.parse(self, argv)
+            if parsed.agent is not None:
+                sys.exit(hand_over(parsed))
+        return super().parse_args(args, namespace)
+
+
+def hand_over(args: argparse.Namespace) -> int:
+    if args.agent != "resilient":
+        problem = f"there is no agent named {args.agent!r}. Use --agent resilient, or no --agent."
+    elif sys.platform != "linux":
+        problem = "--agent resilient needs Linux. Leave it out to use torchrun's own agent."
+    else:
+        from elastic_agent.launch import launch
+
+        return launch(args)
+    print(f"torchrun: error: {problem}", file=sys.stderr)
+    return 2
+
+
+def _may_name_an_agent(argv: Sequence[str]) -> bool:
+    return bool(os.environ.get("PET_AGENT")) or any(
+        word.partition("=")[0] == "--agent" for word in argv
+    )
+
+
+def _is_torchrun(names: dict[str, Any]) -> bool:
+    return getattr(names.get("__spec__"), "name", None) == TORCHRUN
+
+
+def _called_by_main(frame: FrameType | None) -> bool:
+    """False for another tool that borrows torchrun's parser."""
+    while frame and _is_torchrun(frame.f_globals):
+        if frame.f_code.co_name == "main":
+            return True
+        frame = frame.f_back
+    return False

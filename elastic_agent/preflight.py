@@ -1,0 +1,101 @@
+"""Checks of torchrun's arguments that stock leaves to a traceback, or to the workers."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+from argparse import Namespace
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from torch.distributed.run import determine_local_world_size
+
+from rendezvous.errors import UsageError
+from rendezvous.settings import parse_endpoint
+
+STOCK_MASTER_PORT = 29500
+
+
+def check_script(args: Namespace) -> None:
+    script = args.training_script
+    if args.module and not args.run_path:
+        if not args.no_python and "PYTHON_EXEC" not in os.environ and not _is_module(script):
+            raise UsageError(
+                f"there is no module {script!r} here. Install it, or check the spelling and the "
+                "working directory."
+            )
+    elif args.no_python and not args.run_path:
+        if not shutil.which(script):
+            raise UsageError(
+                f"{script!r} is not an executable file, here or on PATH. Check the spelling and "
+                "its permissions, or leave out --no-python."
+            )
+    elif not script.startswith("-") and not os.path.exists(script):
+        raise UsageError(
+            f"the script {script!r} does not exist (looked in {os.getcwd()}). Check the path, "
+            "and that it is there on every node."
+        )
+
+
+def _is_module(name: str) -> bool:
+    """Only the first part is looked for, as finding the rest would run the user's code."""
+    top = name.partition(".")[0]
+    return bool(top and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)))
+
+
+def count(flag: str, value: int | str | None) -> int | None:
+    if value is not None and not str(value).isdecimal():
+        raise UsageError(f"{flag} is {value!r}. Give a whole number, 0 or more.")
+    return None if value is None else int(value)
+
+
+def static_endpoint(args: Namespace) -> tuple[str, int]:
+    """Where a job of one node wants its workers' store. Port 0 if it does not say."""
+    if args.rdzv_endpoint:
+        return parse_endpoint(args.rdzv_endpoint, STOCK_MASTER_PORT)[1]
+    if not 0 <= (port := args.master_port or 0) < 65536:
+        raise UsageError(f"--master-port is {port}. Give a port below 65536.")
+    return args.master_addr.strip("[]"), port
+
+
+def workers_per_node(wanted: str) -> str:
+    """Resolve `--nproc-per-node` as torch does, but count only the CPUs that may be used."""
+    try:
+        workers = determine_local_world_size(wanted)
+    except ValueError as error:
+        raise UsageError(
+            f"--nproc-per-node {wanted}: {str(error).rstrip('.')}. Give a number, auto, cpu or gpu."
+        ) from None
+    if workers < 1:
+        raise UsageError(f"--nproc-per-node {wanted} is no workers. Give at least 1.")
+    if wanted == "cpu" or (wanted == "auto" and not _has_accelerator()):
+        workers = min([workers, len(os.sched_getaffinity(0)), *cpu_quotas()])
+    return str(workers)
+
+
+def _has_accelerator() -> bool:
+    import torch
+
+    return bool(torch.cuda.is_available() or torch.accelerator.is_available())
+
+
+def cpu_quotas(
+    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    """Yield, in whole CPUs, the limit of each cgroup that this process is under."""
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                folder = mount / ("cpu" if controllers else "") / level
+                with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
+                    quota, period = map(
+                        int, " ".join((folder / f).read_text() for f in files).split()
+                    )
+                    if quota > 0:
+                        yield max(1, quota // period)

@@ -1,0 +1,76 @@
+"""A throw-away etcd on this machine, for the demo, the tests and the benchmarks."""
+
+import random
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+
+FETCHED = Path(__file__).resolve().parent.parent / ".tools" / "bin" / "etcd"
+
+
+def free_port() -> int:
+    """One below the kernel's own range, so that no outgoing connection takes it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 32000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+            return port
+
+
+class LocalEtcd:
+    def __init__(self, folder: Path, *, host: str = "127.0.0.1", flags: Sequence[str] = ()) -> None:
+        binary = shutil.which("etcd") or shutil.which(FETCHED)
+        if binary is None:
+            raise RuntimeError("there is no etcd on PATH. Run `make setup` to fetch one.")
+        self.name = folder.name
+        self.endpoint = f"{host}:{free_port()}"
+        self.peer_url = f"http://127.0.0.1:{free_port()}"
+        self._log = folder.with_suffix(".log")
+        self._command = [
+            *(binary, "--name", self.name, "--data-dir", str(folder)),
+            *("--listen-client-urls", f"http://{self.endpoint}"),
+            *("--advertise-client-urls", f"http://{self.endpoint}"),
+            *("--listen-peer-urls", self.peer_url, "--initial-advertise-peer-urls", self.peer_url),
+            *flags,
+        ]
+
+    def start(self, cluster: Sequence["LocalEtcd"] = ()) -> None:
+        peers = ",".join(f"{member.name}={member.peer_url}" for member in cluster or [self])
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                [*self._command, "--initial-cluster", peers], stdout=log, stderr=log
+            )
+
+    def wait_until_ready(self) -> None:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + 60
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                direct.open(f"http://{self.endpoint}/v3/kv/range", b'{"key": "AA=="}', 5).close()
+                return
+            except OSError:
+                time.sleep(0.05)
+        raise RuntimeError(f"etcd did not start:\n{self._log.read_text()[-2000:]}")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self) -> "LocalEtcd":
+        self.start()
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()

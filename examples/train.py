@@ -1,0 +1,135 @@
+"""Train a small character-level language model on the text of Python's own reference manual.
+
+It knows nothing of torchrun-resilient, and runs under any torchrun. It does what any script must
+do to survive a restart: it saves checkpoints atomically, and resumes from the last one.
+
+Two more things make its final weights bit-identical with and without restarts. All randomness is
+derived from the step, and DDP is made to sum gradients in the same order at every step.
+"""
+
+import argparse
+import hashlib
+import os
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+CONTEXT = 12
+BATCH = 64
+ALPHABET = 128
+
+
+def main() -> None:
+    args = parse_args()
+    device = join_process_group()
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    text = load_text()
+
+    torch.manual_seed(0)
+    net = build_model().to(device)
+    optimizer = torch.optim.AdamW(net.parameters(), lr=2e-3)
+    checkpoint = args.checkpoint_dir / "latest.pt"
+    first_step = resume(checkpoint, net, optimizer)
+    # Without this flag DDP lays its buckets out anew after its first step, also after a restart.
+    model = DistributedDataParallel(net, find_unused_parameters=True)
+
+    for step in range(first_step, args.steps):
+        torch.manual_seed(step * world_size + rank)  # for the batch, and for dropout
+        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+        windows = text[starts + torch.arange(CONTEXT + 1)].to(device)
+        loss = nn.functional.cross_entropy(model(windows[:, :-1]), windows[:, -1])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        done = step + 1
+        if rank == 0 and (done % args.save_every == 0 or done == args.steps):
+            save(checkpoint, net, optimizer, done)
+            print(f"step {done}: loss {loss.item():.3f}, saved", flush=True)
+        time.sleep(args.pause)
+
+    if rank == 0:
+        print(f"final weights: {fingerprint(net)}", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--save-every", type=int, default=20, metavar="STEPS")
+    parser.add_argument("--pause", type=float, default=0, help="seconds to idle after each step")
+    parser.add_argument(
+        "--checkpoint-dir", type=Path, default="checkpoints", help="one that every node can reach"
+    )
+    return parser.parse_args()
+
+
+def join_process_group() -> torch.device:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    if not torch.cuda.is_available():
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    if os.environ.get("SHARE_GPUS"):
+        # For trials on one machine: NCCL lets ranks share a GPU if they seem to be on other hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def load_text() -> torch.Tensor:
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    return torch.tensor(list(text.encode("ascii", errors="replace")))
+
+
+def build_model() -> nn.Module:
+    return nn.Sequential(
+        nn.Embedding(ALPHABET, 16),
+        nn.Flatten(),
+        nn.Linear(CONTEXT * 16, 192),
+        nn.GELU(),
+        nn.Dropout(0.1),
+        nn.Linear(192, ALPHABET),
+    )
+
+
+def resume(path: Path, net: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """Return the step to run next. Rank 0 reads for all, so that all get the same checkpoint."""
+    is_first = dist.get_rank() == 0
+    shared = [torch.load(path, map_location="cpu") if is_first and path.exists() else None]
+    dist.broadcast_object_list(shared)
+    if state := shared[0]:
+        net.load_state_dict(state["net"])
+        optimizer.load_state_dict(state["optimizer"])
+    if is_first:
+        where = f"resuming at step {state['step']}" if state else f"no {path}: starting at step 0"
+        print(f"{dist.get_world_size()} ranks on {dist.get_backend()}, {where}", flush=True)
+    return int(state["step"]) if state else 0
+
+
+def save(path: Path, net: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
+    """A kill at any moment leaves either the last checkpoint or this one, whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Named after the round, so that a cut-off worker of an old one cannot write into it.
+    partial = path.with_suffix(f".{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.partial")
+    with partial.open("wb") as file:
+        torch.save({"step": step, "net": net.state_dict(), "optimizer": optimizer.state_dict()}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def fingerprint(net: nn.Module) -> str:
+    weights = nn.utils.parameters_to_vector(net.parameters()).detach().cpu()
+    return hashlib.sha256(bytes(weights.view(torch.uint8).tolist())).hexdigest()
+
+
+if __name__ == "__main__":
+    main()
