@@ -10,10 +10,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from elastic_agent.api import ResilientAgent
     from elastic_agent.policy.model import RestartPolicy
+    from elastic_agent.runtime.heartbeat import heartbeat
 
-__all__ = ["ResilientAgent", "RestartPolicy"]
+__all__ = ["ResilientAgent", "RestartPolicy", "heartbeat"]
 
-_HOMES = {"ResilientAgent": "elastic_agent.api", "RestartPolicy": "elastic_agent.policy.model"}
+_HOMES = {
+    "ResilientAgent": "elastic_agent.api",
+    "RestartPolicy": "elastic_agent.policy.model",
+    "heartbeat": "elastic_agent.runtime.heartbeat",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -4,11 +4,13 @@ import contextlib
 import os
 import shutil
 import signal
+from collections.abc import Sequence
 from functools import partial
 
 from elastic_agent.agent import Agent
 from elastic_agent.examiner import NodeExaminer
-from elastic_agent.lifecycle import Departure, Lifecycle
+from elastic_agent.lifecycle import Departure, Duty, Lifecycle
+from elastic_agent.narrator import narrate
 from elastic_agent.notifier import notify
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
@@ -31,6 +33,7 @@ async def run_agent(
     policy: RestartPolicy,
     launcher: Launcher,
     stop_signals: set[signal.Signals],
+    duties: Sequence[Duty] = (),
 ) -> Departure:
     _check_commands(policy)
     settings, me = ticket.settings, ticket.presence(task)
@@ -52,7 +55,9 @@ async def run_agent(
         candidate = Candidate(member, PolicyJudge(policy), beacon, notifier)
         agent = Agent(member, policy, launcher, host, examiner, idles_when_excluded=idles)
         stack.enter_context(signals_to(agent, stop_signals))
-        return await Lifecycle(member, joining, candidate, agent, notifies=bool(notifier)).run()
+        return await Lifecycle(
+            member, joining, candidate, agent, [narrate, *duties], notifies=bool(notifier)
+        ).run()
 
 
 def _check_commands(policy: RestartPolicy) -> None:

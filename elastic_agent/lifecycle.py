@@ -1,12 +1,11 @@
 """An agent from its arrival to its departure: join, take part, see the events out, leave."""
 
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from elastic_agent.agent import Agent, Outcome, Signalled
-from elastic_agent.narrator import narrate
 from rendezvous.aio import race, within
 from rendezvous.election import Candidate
 from rendezvous.joining import Joining
@@ -18,6 +17,9 @@ from rendezvous.store import Snapshot, StoreError, read_until
 LAST_EVENTS_WAIT = 30.0
 LEAVER_EVENTS_WAIT = 3.0
 REPORTED_EVENTS = 64
+
+# Work that goes on beside the agent, from when it has joined until it is cancelled.
+Duty = Callable[[Member], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ class Lifecycle:
         joining: Joining,
         candidate: Candidate,
         agent: Agent,
+        duties: Sequence[Duty],
         *,
         notifies: bool,
     ) -> None:
         self._member, self._joining, self._candidate = member, joining, candidate
         self.agent = agent
+        self._duties = duties
         self._notifies = notifies
 
     async def run(self) -> Departure:
@@ -49,7 +53,8 @@ class Lifecycle:
                 return Departure(replayed.verdict, replayed, await self._last_events(replayed))
             if self.agent.told_to_stop:
                 return Departure(Signalled(self.agent.told_to_stop))
-            duties: list[Awaitable[Any]] = [member.run(), self._candidate.run(), narrate(member)]
+            duties: list[Awaitable[Any]] = [member.run(), self._candidate.run()]
+            duties += [duty(member) for duty in self._duties]
             departure: Departure = await race(self._take_part(), *duties)
             return departure
         finally:

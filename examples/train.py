@@ -120,7 +120,9 @@ def save(path: Path, net: nn.Module, optimizer: torch.optim.Optimizer, step: int
     # Named after the round, so that a cut-off worker of an old one cannot write into it.
     partial = path.with_suffix(f".{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.partial")
     with partial.open("wb") as file:
-        torch.save({"step": step, "net": net.state_dict(), "optimizer": optimizer.state_dict()}, file)
+        torch.save(
+            {"step": step, "net": net.state_dict(), "optimizer": optimizer.state_dict()}, file
+        )
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

@@ -23,8 +23,10 @@ class Keys:
         self.challenges = self.root + "challenges/"
         self.exclusions = self.root + "excluded/"
         self.events = self.root + "events/"
+        self.requests = self.root + "requests/"
+        self.recipes = self.root + "recipes/"
         self.of_one_run = (
-            *(self.seats, self.reports, self.challenges),
+            *(self.seats, self.reports, self.challenges, self.recipes),
             *(self.events, self.delivered, self.progress),
         )
 
@@ -45,6 +47,12 @@ class Keys:
 
     def exclusion(self, node: str) -> str:
         return self.exclusions + _segment(node)
+
+    def request(self, name: str) -> str:
+        return self.requests + _segment(name)
+
+    def recipe(self, name: str) -> str:
+        return self.recipes + _segment(name)
 
     def event(self, number: int) -> str:
         return f"{self.events}{number:010d}"

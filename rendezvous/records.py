@@ -211,6 +211,7 @@ class Presence(Record):
     ready_for: Count = 0
     store_port: Port = 0
     last_round_lasted: float = 0.0  # the round before `ready_for`, as far as it saw
+    warm: bool = False  # it can start its workers without importing anything
     checking: bool = False  # its health check is running
     unfit: str | None = None  # why its node must be excluded
 

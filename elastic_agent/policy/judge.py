@@ -46,7 +46,7 @@ class PolicyJudge:
         return Choice(action, counts=fault.kind != "preempted")
 
     def excludes(self, fault: Fault) -> bool:
-        is_this_nodes = has_culprit(fault) and not fault.widespread
+        is_this_nodes = has_culprit(fault) and (fault.kind == "hardware" or not fault.widespread)
         return is_this_nodes and self.choose(fault).action == "replace_node"
 
     def rule(self, cause: Fault, tally: Tally, round_lasted: float) -> Ruling:

@@ -25,7 +25,8 @@ _LOGGED = re.compile(r"\b(ERROR|CRITICAL)\b")
 _NATIVE = re.compile(r"\[[EF][0-9 ]|terminate called|Fatal Python error|what\(\):|.*\bNCCL WARN\b")
 _HANDLED = re.compile(
     r"^\[W[0-9 ]|^W[0-9]{4} |Warning: |\b(DEBUG|INFO)\b"
-    r"|(?i:(?<!NCCL )\bwarn(ing)?\b|\b(retrying|will retry|ignoring|recovered|handled|continuing)\b)"
+    r"|(?i:(?<!NCCL )\bwarn(ing)?\b"
+    r"|\b(retrying|will retry|ignoring|recovered|handled|continuing)\b)"
 )
 _PROGRESS = re.compile(
     r"(?i)(^|[]|:-] ?|^rank \d+ )(global.)?(step|epoch|iter|iteration|batch)\b[ :=#\[]*[0-9]"

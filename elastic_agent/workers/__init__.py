@@ -3,8 +3,9 @@
 `launcher` provides it with real processes. The simulation provides it with none.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rendezvous.records import Endpoint
@@ -22,6 +23,8 @@ class Assignment:
     role_index: int  # its place among the seats of its role
     role_size: int  # in seats
     master: Endpoint
+    env: Mapping[str, str] = field(default_factory=dict)  # more variables for every worker
+    silence_limit: float = math.inf  # the workers are killed if the agent is frozen for this long
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Ending:
     exit_code: int | None = None
     signal: int | None = None  # neither is set for a worker that outlived SIGKILL
     stopped: bool = False  # the agent had signalled it
+    forsaken: bool = False  # it was killed because the agent was frozen
     error_file: str | None = None  # where `@record` was told to write
     recorded: str = ""  # the traceback that it wrote there
     stderr: str = ""  # the end of its output: bounded, and recent
@@ -57,6 +61,9 @@ class Workers(Protocol):
 
     def kill(self) -> None:
         """Cut a grace period short."""
+
+    async def save(self, rank: int, name: str, text: str) -> str | None:
+        """Put a file among a worker's logs. Return its path, if that could be done soon."""
 
     def suspend(self) -> None: ...
 

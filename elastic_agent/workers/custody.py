@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ from elastic_agent.workers.threads import in_thread
 from rendezvous.aio import Bell, within
 
 KILL_TIMEOUT = 10.0
+BEAT_EVERY = 1.0
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 
@@ -38,6 +40,7 @@ class Exit:
     returncode: int | None  # as in `subprocess`; None if it outlived SIGKILL
     stopped: bool
     unrunnable: str = ""  # why it could not be started
+    forsaken: bool = False
 
     @property
     def exit_code(self) -> int | None:
@@ -51,8 +54,11 @@ class Exit:
 class Custody:
     """Some programs and all their descendants. Call `stop` once, however they end."""
 
-    def __init__(self, programs: Sequence[Program]) -> None:
-        """Start the programs. The caller may close their descriptors as soon as this returns."""
+    def __init__(self, programs: Sequence[Program], silence_limit: float = math.inf) -> None:
+        """Start the programs. The caller may close their descriptors as soon as this returns.
+
+        They are killed if this event loop stands still for `silence_limit` seconds.
+        """
         mark = uuid.uuid4().hex
         encoded = [_encode(program, mark) for program in programs]
         ours, theirs = socket.socketpair()
@@ -71,8 +77,9 @@ class Custody:
         self._stopping = False
         self._killed = False
         self._gone = False
+        self._forsaken = False
         self._changed = Bell()
-        self._follower = asyncio.create_task(self._follow(keeper, mark))
+        self._follower = asyncio.create_task(self._follow(keeper, mark, silence_limit))
 
     async def exits(self) -> AsyncIterator[Exit]:
         """Each program's exit, as it happens. All have happened by the time `stop` returns."""
@@ -114,8 +121,9 @@ class Custody:
         self._stopping = self._killed = True
         self._channel.hang_up()
 
-    async def _follow(self, keeper: subprocess.Popen[bytes], mark: str) -> None:
+    async def _follow(self, keeper: subprocess.Popen[bytes], mark: str, limit: float) -> None:
         reaped = in_thread(keeper.wait)
+        beating = asyncio.create_task(self._beat(limit))
         try:
             orderly = await self._listen()
             await reaped
@@ -126,7 +134,14 @@ class Custody:
             self._changed.ring()
         finally:
             reaped.cancel()
+            beating.cancel()
             self._channel.close()
+
+    async def _beat(self, limit: float) -> None:
+        while math.isfinite(limit):
+            pause = min(BEAT_EVERY, limit / 4)
+            self._channel.send("alive", limit + pause)
+            await asyncio.sleep(pause)
 
     async def _listen(self) -> bool:
         """Return whether the keeper saw its work through."""
@@ -138,13 +153,17 @@ class Custody:
                     self._unrunnable[index] = reason
                 case ["ended", index, returncode, stopped]:
                     self._end(index, returncode, stopped)
+                case ["forsaken"]:
+                    self._forsaken = True
                 case ["empty"]:
                     return True
         return False
 
     def _end(self, index: int, returncode: int | None, stopped: bool) -> None:
-        reason = self._unrunnable.get(index, "")
-        self._exits[index] = Exit(index, self._pids.get(index, 0), returncode, stopped, reason)
+        pid, reason = self._pids.get(index, 0), self._unrunnable.get(index, "")
+        self._exits[index] = Exit(
+            index, pid, returncode, stopped, reason, self._forsaken and stopped
+        )
         self._changed.ring()
 
     def _end_the_rest(self, returncode: int | None) -> None:

@@ -10,8 +10,10 @@ The channel carries one JSON array per line.
     ["start", [program, ...]]          ["started", index, pid]
     ["stop", signal]                   ["unrunnable", index, reason]
     ["kill"]                           ["ended", index, returncode, stopped]
-    ["send", signal]                   ["empty"]
-    end of file, which is "kill"
+    ["send", signal]                   ["forsaken"]
+    ["alive", seconds]                 ["empty"]
+
+The end of the file means "kill". So does an "alive" that no other follows within its seconds.
 """
 
 import ctypes
@@ -21,6 +23,7 @@ import os
 import select
 import signal
 import sys
+import time
 from contextlib import suppress
 
 TYPE_CHECKING = False  # importing `typing` would slow every round's start
@@ -124,6 +127,7 @@ class Keeper:
         self.stopped: set[int] = set()  # those among them that were not ending anyway
         self.owed_to_strays: int | None = None  # the stop signal, until they have had it
         self.killing = False
+        self.deadline: float | None = None  # for the agent's next sign of life
 
     def run(self) -> None:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -139,13 +143,23 @@ class Keeper:
         events.register(woken, select.POLLIN)
         events.register(self.channel, select.POLLIN)
         while self.tend():
-            ready = dict(events.poll())
+            ready = dict(events.poll(self.patience()))
+            if self.patience() == 0:  # even if it has spoken since: the gang has gone on without us
+                self.reap()
+                self.report("forsaken")
+                self.killing = True
             if woken in ready:
                 os.read(woken, 4096)
             if self.channel in ready and not self.listen():
                 events.unregister(self.channel)
                 self.lose_agent()
         self.report("empty")
+
+    def patience(self) -> float | None:
+        """The milliseconds that the agent has left to show that it is not frozen."""
+        if self.deadline is None or self.killing:
+            return None
+        return 1000 * min(max(0, self.deadline - time.monotonic()), 3600)
 
     def tend(self) -> bool:
         """Do what the state of the children calls for. Return whether there is more to wait for."""
@@ -182,6 +196,8 @@ class Keeper:
                     self.owed_to_strays = number
                 case ["kill"]:
                     self.killing = True
+                case ["alive", seconds]:
+                    self.deadline = time.monotonic() + seconds
                 case ["send", number]:
                     for pid in self.workers:
                         send(-pid, number)

@@ -51,7 +51,8 @@ class ProcessLauncher:
             plans = await asyncio.shield(planning)
             record_event = partial(events.record, self._spec, assignment)
             self._workers = RunningWorkers(
-                plans, resources, self._logs, self._kill_timeout, on_ending, record_event
+                *(plans, resources, self._logs),
+                *(self._kill_timeout, assignment.silence_limit, on_ending, record_event),
             )
         except asyncio.CancelledError:
             planning.add_done_callback(lambda _: in_thread(resources.close).cancel())
@@ -79,7 +80,8 @@ class ProcessLauncher:
         for local_rank, logs in enumerate(self._logs.open_round(envs, resources)):
             invocation = self._entrypoint.invocation(local_rank, resources)
             argv, cpus = numa.bind(spec, invocation.argv, local_rank)
-            program = Program(argv, environment.complete(envs[local_rank]), invocation.fds, cpus)
+            env = environment.complete({**envs[local_rank], **assignment.env})
+            program = Program(argv, env, invocation.fds, cpus)
             rank = environment.rank(spec, assignment, local_rank)
             plans.append(Plan(rank, program, invocation, logs))
         return plans

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from string import Template
 
 from torch.distributed.elastic.agent.server import WorkerSpec
@@ -31,6 +32,14 @@ class WorkerLogs:
     stdout: Route
     stderr: Route
     error_file: ErrorFile
+
+    def save(self, name: str, text: str) -> str | None:
+        """Write a file beside the error file, and return its path. This blocks."""
+        if self.error_file.path is None:
+            return None
+        path = Path(self.error_file.path).with_name(name)
+        path.write_text(text, errors="replace")
+        return str(path)
 
 
 class Logs:

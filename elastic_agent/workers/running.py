@@ -6,6 +6,7 @@ import signal as signals
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from elastic_agent.workers import Ending
@@ -72,6 +73,7 @@ class _Worker:
             exit_code=ended.exit_code,
             signal=ended.signal,
             stopped=ended.stopped,
+            forsaken=ended.forsaken,
             error_file=self.plan.logs.error_file.path,
             recorded=words.recorded,
             stdout=words.stdout,
@@ -88,12 +90,13 @@ class RunningWorkers:
         resources: ExitStack,
         logs: Logs,
         kill_timeout: float,
+        silence_limit: float,
         on_ending: Callable[[Ending], None],
         record_event: Callable[[Ending], None],
     ) -> None:
         with ExitStack() as streams:
             self._workers = [_Worker(plan, streams) for plan in plans]
-            self._custody = Custody([worker.program for worker in self._workers])
+            self._custody = Custody([worker.program for worker in self._workers], silence_limit)
             self._streams = streams.pop_all()
         for worker in self._workers:
             worker.stdout.close_inlet()
@@ -122,6 +125,12 @@ class RunningWorkers:
 
     def kill(self) -> None:
         self._custody.kill()
+
+    async def save(self, rank: int, name: str, text: str) -> str | None:
+        logs = next(
+            (worker.plan.logs for worker in self._workers if worker.plan.rank == rank), None
+        )
+        return await _briefly(partial(logs.save, name, text), None) if logs else None
 
     def suspend(self) -> None:
         self._custody.send(signals.SIGSTOP)  # SIGTSTP does nothing to a session without a terminal
@@ -168,6 +177,9 @@ class FalseStart:
     def kill(self) -> None:
         pass
 
+    async def save(self, rank: int, name: str, text: str) -> str | None:
+        return None
+
     def suspend(self) -> None:
         pass
 
@@ -181,5 +193,5 @@ async def _briefly(call: Callable[[], T], otherwise: T) -> T:
     try:
         return outcome.result() if await within(_IO_TIMEOUT, outcome) else otherwise
     except Exception as error:
-        log.warning("a step after the workers' end failed, and is skipped: %r", error)
+        log.warning("a step in stopping the workers failed, and is skipped: %r", error)
         return otherwise

@@ -9,8 +9,11 @@ For debugging consider passing CUDA_LAUNCH_BLOCKING=1
 Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
 """
 PEER_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [::1]:7083."
-CPP_STACK = "Exception raised from check at CUDAException.cpp:43 (most recent call first):\n" + "".join(
-    f"frame #{n}: c10::Error::Error() + 0x96 (0x7f31 in /lib/libc10.so)\n" for n in range(70)
+CPP_STACK = (
+    "Exception raised from check at CUDAException.cpp:43 (most recent call first):\n"
+    + "".join(
+        f"frame #{n}: c10::Error::Error() + 0x96 (0x7f31 in /lib/libc10.so)\n" for n in range(70)
+    )
 )
 CUDA_WARNINGS = (
     "[W501 10:00:00.1 CUDAGuardImpl.h:119] Warning: CUDA warning: {} (function destroyEvent)\n"

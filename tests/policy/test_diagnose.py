@@ -31,7 +31,9 @@ STOPPED = {"signal": signal.SIGTERM, "stopped": True}
 
 TYPO = "NameError: name 'modle' is not defined"
 REMOTE = "torch.distributed.DistBackendError: NCCL error\nncclRemoteError: A call failed"
-LINK_DOWN = "gpu-1:7:9 [0] net_ib.cc:203 NCCL WARN NET/IB : mlx5_0:1 {}\ngpu-1:7:9 [0] NCCL INFO x\n"
+LINK_DOWN = (
+    "gpu-1:7:9 [0] net_ib.cc:203 NCCL WARN NET/IB : mlx5_0:1 {}\ngpu-1:7:9 [0] NCCL INFO x\n"
+)
 
 
 def fault_of(stderr="", *, kernel=(), policy=None, **how) -> Fault | None:
@@ -42,7 +44,9 @@ def fault_of(stderr="", *, kernel=(), policy=None, **how) -> Fault | None:
 def label(fault: Fault | None) -> str | None:
     if fault is None:
         return None
-    flags = (name for name in ("widespread", "timed_out", "victim", "user_code") if getattr(fault, name))
+    flags = (
+        name for name in ("widespread", "timed_out", "victim", "user_code") if getattr(fault, name)
+    )
     return next(flags, fault.kind)
 
 
@@ -229,7 +233,8 @@ def test_a_stopped_worker_with_no_error_of_its_own_is_no_fault(stderr):
         ("try: {}[1]\nexcept KeyError as e: raise ValueError('x') from e", "ValueError: x"),
         ("import atexit; atexit.register(lambda: 1 / 0); raise ValueError('x')", "ValueError: x"),
         pytest.param(
-            "def f():\n try: 1 / 0\n except Exception as e: return e\nraise ExceptionGroup('g', [f()])",
+            "def f():\n try: 1 / 0\n except Exception as e: return e\n"
+            "raise ExceptionGroup('g', [f()])",
             "ZeroDivisionError: division by zero",
             marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="no exception groups"),
         ),

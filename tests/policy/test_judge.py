@@ -146,7 +146,7 @@ def test_a_fatal_fault_fails_the_job():
         (None, CRASH, False),
         (None, TYPO, False),
         (None, fault("node_lost"), False),
-        (None, fault("hardware", widespread=True), False),
+        (None, fault("hardware", widespread=True), True),
         ("restart", fault("hardware"), False),
         ("fail_job", fault("hardware"), False),
         ("replace_node", TYPO, True),

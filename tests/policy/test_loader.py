@@ -82,7 +82,9 @@ SAVED = {
     "json with tabs": json.dumps(DATA, indent="\t"),
     "camel case": camel_case(CLEAN),
     "dashes": re.sub("(?<=[a-z])_(?=[a-z])", "-", CLEAN),
-    "upper case": re.sub(r"rank0|never|spares|fail_job|crash\b|false|1h30m", lambda m: m[0].upper(), CLEAN),
+    "upper case": re.sub(
+        r"rank0|never|spares|fail_job|crash\b|false|1h30m", lambda m: m[0].upper(), CLEAN
+    ),
 }
 
 

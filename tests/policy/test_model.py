@@ -85,7 +85,9 @@ def test_no_flags_change_nothing():
 
 
 def test_a_join_flag_shortens_reuse_after_and_lets_an_adapted_default_grow_back():
-    assert overridden(RestartPolicy(placement={"reuse_after": 60}), join=8).placement.reuse_after == 4
+    assert (
+        overridden(RestartPolicy(placement={"reuse_after": 60}), join=8).placement.reuse_after == 4
+    )
     assert overridden(RestartPolicy(timeouts={"join": 5}), join=600).placement.reuse_after == 30
 
 
@@ -95,7 +97,9 @@ def test_a_bad_flag_is_a_usage_error():
 
 
 def test_equal_policies_have_equal_summaries_however_they_were_spelled():
-    one = RestartPolicy(reset_after="90m", rules={"when": {"exitCodes": [3, 2]}, "action": "RESTART"})
+    one = RestartPolicy(
+        reset_after="90m", rules={"when": {"exitCodes": [3, 2]}, "action": "RESTART"}
+    )
     other = RestartPolicy(
         reset_after=5400,
         max_restarts=5,

@@ -35,7 +35,9 @@ policies = st.builds(
     max_restarts=st.none() | st.integers(0, 10**6),
     reset_after=durations,
     rules=st.lists(rules, max_size=3),
-    timeouts=st.fixed_dictionaries({}, optional={"join": st.floats(1, 99), "stop_grace": durations}),
+    timeouts=st.fixed_dictionaries(
+        {}, optional={"join": st.floats(1, 99), "stop_grace": durations}
+    ),
     notify=st.lists(words, max_size=3).map(lambda arguments: ["run", *arguments]),
 )
 

@@ -13,6 +13,7 @@ _here = os.path.dirname(os.path.abspath(__file__))
 try:
     if sys.hexversion >= 0x030900F0:  # no torch that we support runs on an older one
         __import__("_resilient_reinit").install()
+        __import__("_resilient_probe").install()
 finally:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
     sys.path_importer_cache.pop(_here, None)

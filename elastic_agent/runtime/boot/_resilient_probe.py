@@ -1,0 +1,154 @@
+"""Answers the agent's questions about this worker's progress, from a thread that sleeps otherwise.
+
+The agent sends one byte: `?` for the counters, or `!` for the stacks too. The answer is a line of
+JSON. A worker that holds the GIL cannot answer, so `STACK_SIGNAL` makes `faulthandler` write its
+stacks to the same socket. This reads private names of torch, and does without any that is missing.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+VARIABLE = "TORCHRUN_RESILIENT_PROBE"
+STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
+
+_C10D = "torch.distributed.distributed_c10d"
+# The flight recorder's entries take milliseconds to read, so they are left until a long wait.
+_LONG_WAIT = 30.0
+
+beats = 0  # calls of `elastic_agent.heartbeat`
+
+
+def install() -> None:
+    """The variable is taken away, so that no process that the worker starts has a probe."""
+    address, _, token = os.environ.pop(VARIABLE, "").partition(":")
+    if not token:
+        return
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(f"\0{address}")
+        connection.sendall(f"{token} {os.environ.get('RANK')}\n".encode())
+    except OSError:
+        connection.close()  # A wrapper has put this worker in another network namespace.
+        return
+    _Probe(connection).start()
+
+
+class _Probe:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._main = _thread.get_ident()
+        self._in_torch = _thread.allocate_lock()
+        self._counters: object = None
+        self._unchanged_since = 0.0
+        self._timeouts: list[float] | None = None  # of the collectives under way, once read
+
+    def start(self) -> None:
+        faulthandler.register(STACK_SIGNAL, self._connection.fileno())
+        os.register_at_fork(after_in_child=self._leave_child_alone)
+        atexit.register(self._keep_out_of_torch)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._serve, ())  # so that `threading` does not list it
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _leave_child_alone(self) -> None:
+        faulthandler.unregister(STACK_SIGNAL)
+        atexit.unregister(self._keep_out_of_torch)
+        with suppress(OSError):
+            self._connection.close()
+
+    def _keep_out_of_torch(self) -> None:
+        """A thread that is in torch's C++ when the interpreter ends makes the process abort."""
+        self._in_torch.acquire(timeout=1)
+
+    def _serve(self) -> None:
+        with suppress(OSError):
+            while questions := self._connection.recv(4096):
+                answer = self._answer(in_depth=b"!" in questions)
+                self._connection.sendall(f"\n{json.dumps(answer)}\n".encode(), socket.MSG_NOSIGNAL)
+
+    def _answer(self, *, in_depth: bool) -> dict[str, Any]:
+        answer: dict[str, Any] = {"beats": beats, "modules": len(sys.modules)}
+        frames = sys._current_frames()
+        answer["waiting"] = _is_in_c10d(frames.get(self._main))
+        if in_depth:
+            answer["stack"] = self._stacks(frames)
+        del frames
+        with self._in_torch, suppress(Exception):  # torch may be half imported, or not at all
+            c10d = sys.modules[_C10D]
+            answer["counts"] = _sequence_numbers(c10d)
+            self._add_pending(answer, c10d.torch._C._distributed_c10d, in_depth=in_depth)
+        return answer
+
+    def _add_pending(self, answer: dict[str, Any], native: Any, *, in_depth: bool) -> None:
+        statuses = [
+            (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+            for dump in _flight_records(native, entries=False)
+            for status in dump.get("pg_status", {}).values()
+        ]
+        answer["statuses"] = statuses
+        if statuses != self._counters:
+            self._counters, self._unchanged_since, self._timeouts = statuses, time.monotonic(), None
+        if all(enqueued <= completed for enqueued, completed in statuses):
+            return
+        # That may only mean that two collectives ended out of order. The entries say for sure.
+        is_long = time.monotonic() - self._unchanged_since > _LONG_WAIT
+        if self._timeouts is None and (in_depth or is_long):
+            self._timeouts = [
+                entry["timeout_ms"] / 1000
+                for dump in _flight_records(native, entries=True)
+                for entry in dump.get("entries", ())
+                if not entry["retired"] and entry["state"] != "completed"
+            ]
+        if self._timeouts:
+            answer["waiting"] = True
+            if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":
+                answer["timeout"] = max(self._timeouts)
+
+    def _stacks(self, frames: dict[int, FrameType]) -> str:
+        """The main thread comes last, where a reader of tracebacks looks first."""
+        others = sorted(frames.keys() - {self._main, _thread.get_ident()})
+        titles = {**dict.fromkeys(others, "Another thread"), self._main: "The main thread"}
+        return "".join(
+            f"{title} (most recent call last):\n{''.join(traceback.format_stack(frames[ident]))}"
+            for ident, title in titles.items()
+            if ident in frames
+        )
+
+
+def _is_in_c10d(frame: FrameType | None) -> bool:
+    """This covers what no counter does: `init_process_group`, `recv`, `monitored_barrier`."""
+    while frame and frame.f_globals.get("__name__") != _C10D:
+        frame = frame.f_back
+    return frame is not None and not getattr(frame.f_globals["__spec__"], "_initializing", False)
+
+
+def _sequence_numbers(c10d: Any) -> dict[str, int]:
+    counts = {}
+    for group, name in list(c10d._world.pg_names.items()):
+        counts[name] = 0
+        with suppress(RuntimeError):  # Not every backend counts.
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
+
+
+def _flight_records(native: Any, *, entries: bool) -> list[dict[str, Any]]:
+    names = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+    return [json.loads(getattr(native, n)(entries, True)) for n in names if hasattr(native, n)]

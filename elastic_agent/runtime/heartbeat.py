@@ -1,0 +1,13 @@
+"""`elastic_agent.heartbeat`."""
+
+import sys
+
+
+def heartbeat() -> None:
+    """Say that this worker is making progress, during long work that has no collectives.
+
+    Call it from any thread of the worker's own process, on any rank, as often as you like: it only
+    adds 1 to a counter. Under another launcher it does nothing.
+    """
+    if probe := sys.modules.get("_resilient_probe"):
+        vars(probe)["beats"] += 1

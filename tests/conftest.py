@@ -1,0 +1,19 @@
+import contextlib
+
+import pytest
+
+from examples.local_etcd import LocalEtcd
+from tests.cluster import Cluster
+
+
+@pytest.fixture(scope="session")
+def etcd(tmp_path_factory):
+    with LocalEtcd(tmp_path_factory.mktemp("etcd") / "shared") as server:
+        yield server
+
+
+@pytest.fixture
+def cluster(etcd, tmp_path):
+    with contextlib.closing(Cluster(tmp_path / "job", etcd.endpoint)) as made:
+        yield made
+        made.check_promises()
