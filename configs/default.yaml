@@ -15,17 +15,18 @@ success: all          # or rank0
 rules: []
 
 timeouts:
-  join: auto          # for the seats to fill; auto is 30m
+  join: auto          # for the seats to fill; auto is 30m, or no limit while a provider is asked
   node_lost: 20s      # the silence after which a node is lost
-  hang: auto          # no effect yet: a hang is noticed at the process group's own timeout
+  hang: auto          # no progress on any rank; auto is the process group's own timeout
   stop_grace: 30s     # from the signal to SIGKILL in a planned stop
   crash_grace: 1s     # the same after a fault
   health_check: 1m    # for the health check to end
 
 placement:
-  provider: auto      # spare agents: those beyond --nnodes
+  provider: auto      # spares, kubernetes or command; auto is kubernetes in a PyTorchJob
+  command: []         # a program and its arguments; it gets each request as JSON on stdin
   reuse_after: 30s    # how long to wait for another node before a lost one is used again
 
 health_check: []      # a program and its arguments; if it fails, the node is excluded
 notify: []            # a program and its arguments; it gets each event as JSON on stdin
-warm_start: true      # no effect yet
+warm_start: true      # fork workers from a process that has already done their imports

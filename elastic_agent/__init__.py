@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from elastic_agent.api import ResilientAgent
+    from elastic_agent.cli.client import JobClient
     from elastic_agent.policy.model import RestartPolicy
     from elastic_agent.runtime.heartbeat import heartbeat
 
-__all__ = ["ResilientAgent", "RestartPolicy", "heartbeat"]
+__all__ = ["JobClient", "ResilientAgent", "RestartPolicy", "heartbeat"]
 
 _HOMES = {
+    "JobClient": "elastic_agent.cli.client",
     "ResilientAgent": "elastic_agent.api",
     "RestartPolicy": "elastic_agent.policy.model",
     "heartbeat": "elastic_agent.runtime.heartbeat",

@@ -7,11 +7,13 @@ wakes only when a worker ends, a signal arrives or the job's record changes.
 
 import asyncio
 import logging
+import math
 import signal
 from dataclasses import dataclass
 from typing import Protocol
 
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.vigil import Vigil
 from elastic_agent.workers import Assignment, Ending, Launcher, Workers
 from rendezvous.aio import race, within
 from rendezvous.blame import worst
@@ -33,7 +35,14 @@ class Signalled:
     signal: int
 
 
-Outcome = Verdict | Signalled | Exclusion
+@dataclass(frozen=True)
+class Dismissed:
+    """The policy wants every agent re-created."""
+
+    reason: str
+
+
+Outcome = Verdict | Signalled | Exclusion | Dismissed
 
 
 class Examiner(Protocol):
@@ -55,12 +64,17 @@ class Agent:
         launcher: Launcher,
         host: Host,
         examiner: Examiner,
+        vigil: Vigil,
         *,
         idles_when_excluded: bool = False,
+        has_peers: bool = True,
     ) -> None:
         self._member, self._policy = member, policy
         self._launcher, self._host, self._examiner = launcher, host, examiner
         self._idles_when_excluded = idles_when_excluded
+        self._vigil = vigil
+        # A job of one node may be suspended for as long as its user likes.
+        self._silence_limit = policy.timeouts.node_lost if has_peers else math.inf
         self._last_started = 0
         self.workers: Workers | None = None
         self.told_to_stop: int | None = None
@@ -93,8 +107,10 @@ class Agent:
     def _outcome(self) -> Outcome | None:
         if self.told_to_stop:
             return Signalled(self.told_to_stop)
-        exclusion = None if self._idles_when_excluded else self._member.exclusion
-        return self._member.job.verdict or exclusion
+        member, job = self._member, self._member.job
+        exclusion = None if self._idles_when_excluded else member.exclusion
+        is_dismissed = member.presence.first_round < job.fresh_from
+        return job.verdict or exclusion or (Dismissed(job.ruling) if is_dismissed else None)
 
     def _must_get_ready(self) -> bool:
         return self._member.presence.ready_for < self._member.job.live_round
@@ -112,7 +128,7 @@ class Agent:
         if not (member.seat and member.presence.ready_for):
             await self._check_health()
         port = await self._host.reserve()
-        member.announce_ready(member.job.live_round, port)
+        member.announce_ready(member.job.live_round, port, self._vigil.reached)
 
     async def _check_now_and_then(self) -> None:
         while True:
@@ -141,13 +157,18 @@ class Agent:
         self._last_started = job.round
         endings: asyncio.Queue[Ending | None] = asyncio.Queue()
         self._examiner.begin_round()
+        env = self._vigil.begin_round()
         await (self._host.serve() if seat.number == 0 else self._host.retire())
-        self.workers = await self._launcher.start(self._assignment(job, seat), endings.put_nowait)
+        assignment = self._assignment(job, seat, env)
+        self.workers = workers = await self._launcher.start(assignment, endings.put_nowait)
         witness = asyncio.create_task(self._witness(job.round, seat, endings))
         try:
-            await race(self._until_stopped(job.round), asyncio.shield(witness))
+            watching = self._vigil.watch(job.round, seat, workers)
+            await race(self._until_stopped(job.round), watching, asyncio.shield(witness))
+            if self._may_have_hung(job.round):
+                await self._vigil.gather_evidence(job.round, workers)
         finally:
-            all_gone = await self.workers.stop(*self._how_to_stop(job.round))
+            all_gone = await workers.stop(*self._how_to_stop(job.round))
             self.workers = None
             endings.put_nowait(None)
             fault = await witness
@@ -172,12 +193,19 @@ class Agent:
             self._say_leaving()
             await within(LEAVING_WAIT, member.changed.until(ordered))
 
+    def _may_have_hung(self, round_: int) -> bool:
+        job = self._member.job
+        return (job.phase, job.round) == ("restarting", round_) and bool(
+            job.cause and job.cause.victim
+        )
+
     def _say_leaving(self) -> None:
         self._member.tell(self._last_started, leaving=self.told_to_stop)
 
     def _how_to_stop(self, round_: int) -> tuple[int, float]:
-        job, timeouts = self._member.job, self._policy.timeouts
-        if job.round != round_ or self._member.superseded:
+        member, job, timeouts = self._member, self._member.job, self._policy.timeouts
+        is_marked_dead = member.exclusion and member.exclusion.order == "mark-dead"
+        if job.round != round_ or member.superseded or is_marked_dead or not member.seat:
             log.warning("round %d ended without this agent: killing its workers.", round_)
             return signal.SIGKILL, 0
         if self.told_to_stop or job.phase != "restarting":
@@ -212,7 +240,7 @@ class Agent:
                 member.tell(round_, fault=worst(faults))
         return worst(faults)
 
-    def _assignment(self, job: Job, seat: Seat) -> Assignment:
+    def _assignment(self, job: Job, seat: Seat, env: dict[str, str]) -> Assignment:
         assert job.master, "a running round has a store"
         budget = self._policy.max_restarts
         return Assignment(
@@ -224,4 +252,6 @@ class Agent:
             role_index=seat.role_index,
             role_size=job.role_sizes[seat.task.role],
             master=job.master,
+            env=env,
+            silence_limit=self._silence_limit,
         )

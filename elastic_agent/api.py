@@ -22,15 +22,16 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsSpec
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from elastic_agent import report
-from elastic_agent.agent import Signalled
-from elastic_agent.assembly import run_agent
+from elastic_agent.agent import Dismissed, Signalled
+from elastic_agent.assembly import Parts, run_agent
 from elastic_agent.lifecycle import Departure
+from elastic_agent.placement.pod import Pod
 from elastic_agent.policy.model import RestartPolicy, overridden, summary
 from elastic_agent.signals import STOCK_DEFAULT, stop_signals
 from elastic_agent.workers import Assignment, Ending, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
 from rendezvous import settings
-from rendezvous.errors import ExcludedError, UsageError
+from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.handler import EtcdHandler
 from rendezvous.records import Exclusion, Job, Task, Terms
 from rendezvous.settings import Settings, Ticket, name_text
@@ -71,6 +72,7 @@ class ResilientAgent(ElasticAgent):
         self._logs_specs = logs_specs
         self._start_method = start_method
         self._prefix_template = log_line_prefix_template
+        self._pod: Pod | None = None  # `launch` sets it
 
     def get_worker_group(self, role: str = DEFAULT_ROLE) -> WorkerGroup:
         return self._group
@@ -100,7 +102,8 @@ class ResilientAgent(ElasticAgent):
         )
         try:
             mirrored = _Mirror(launcher, self._group)
-            departure = asyncio.run(run_agent(ticket, terms, task, self._policy, mirrored, signals))
+            parts = Parts(ticket, terms, task, self._policy, mirrored, signals, pod=self._pod)
+            departure = asyncio.run(run_agent(parts))
             result = self._conclude(departure)
             if (
                 departure.job
@@ -120,6 +123,8 @@ class ResilientAgent(ElasticAgent):
             raise SignalException(message, signal.Signals(outcome.signal))
         if isinstance(outcome, Exclusion):
             raise ExcludedError(outcome.explained(self._ticket.settings.job_id))
+        if isinstance(outcome, Dismissed):
+            raise RecreateError(f"{outcome.reason}. This agent exits, to be re-created.")
         assert job
         level = logging.INFO if outcome.succeeded else logging.ERROR
         report.publish(report.final_report(job, departure.events), level=level)

@@ -1,23 +1,32 @@
 """Puts an agent together from its real parts, and runs it."""
 
 import contextlib
+import logging
 import os
-import shutil
 import signal
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
+from elastic_agent import placement
 from elastic_agent.agent import Agent
+from elastic_agent.etcd_child import hosting
 from elastic_agent.examiner import NodeExaminer
 from elastic_agent.lifecycle import Departure, Duty, Lifecycle
 from elastic_agent.narrator import narrate
 from elastic_agent.notifier import notify
+from elastic_agent.placement.pod import Pod
 from elastic_agent.policy.judge import PolicyJudge
-from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.policy.model import RestartPolicy, check_commands
+from elastic_agent.probes import SocketProbes
 from elastic_agent.signals import signals_to
+from elastic_agent.vigil import Vigil
 from elastic_agent.workers import Launcher
+from elastic_agent.workers.orphans import reaping_as_init
+from rendezvous.arbiter import Errand
 from rendezvous.beacon import TcpBeacon
 from rendezvous.election import Candidate
+from rendezvous.errands import deliver_events, serve_requests
 from rendezvous.errors import UsageError
 from rendezvous.joining import Joining
 from rendezvous.master import TcpStoreHost
@@ -25,24 +34,45 @@ from rendezvous.member import Member
 from rendezvous.records import Task, Terms
 from rendezvous.settings import Ticket
 
+log = logging.getLogger(__name__)
 
-async def run_agent(
-    ticket: Ticket,
-    terms: Terms,
-    task: Task,
-    policy: RestartPolicy,
-    launcher: Launcher,
-    stop_signals: set[signal.Signals],
-    duties: Sequence[Duty] = (),
-) -> Departure:
-    _check_commands(policy)
-    settings, me = ticket.settings, ticket.presence(task)
+
+@dataclass(frozen=True)
+class Parts:
+    ticket: Ticket
+    terms: Terms
+    task: Task
+    policy: RestartPolicy
+    launcher: Launcher
+    stop_signals: set[signal.Signals]
+    duties: Sequence[Duty] = ()
+    pod: Pod | None = None
+
+
+async def run_agent(parts: Parts) -> Departure:
+    _check(parts.policy, parts.ticket)
+    async with hosting(parts.ticket):
+        while (departure := await _one_life(parts)).rejoins:
+            log.warning("the run that etcd had lost has been put back. This agent joins it.")
+        return departure
+
+
+async def _one_life(parts: Parts) -> Departure:
+    ticket, policy, settings = parts.ticket, parts.policy, parts.ticket.settings
+    me = ticket.presence(parts.task)
     # Nothing re-creates an agent under Slurm, and srun may end the whole step when one exits.
     idles = "SLURM_JOB_ID" in os.environ and bool(settings.endpoints)
+    provider_name, provider = placement.choose(policy, ticket, parts.pod)
+    errands: list[Errand] = [partial(serve_requests, provider)] if provider else []
+    if policy.notify:
+        errands.append(partial(deliver_events, partial(notify, policy.notify, settings.job_id)))
+
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(contextlib.closing(settings.open_store()))
         host = stack.enter_context(contextlib.closing(TcpStoreHost(ticket.store_port)))
         examiner = stack.enter_context(contextlib.closing(NodeExaminer(policy)))
+        probes = stack.enter_context(contextlib.closing(SocketProbes()))
+        await probes.open()
         beacon = None
         if settings.endpoints:
             beacon = stack.enter_context(contextlib.closing(TcpBeacon(me.agent)))
@@ -50,20 +80,30 @@ async def run_agent(
             me = me.but(beacon_port=beacon.port)
 
         member = Member(store, settings.keys, me, policy.timeouts.node_lost)
-        joining = Joining(member, terms, settings.connect_timeout, even_if_excluded=idles)
-        notifier = partial(notify, policy.notify, settings.job_id) if policy.notify else None
-        candidate = Candidate(member, PolicyJudge(policy), beacon, notifier)
-        agent = Agent(member, policy, launcher, host, examiner, idles_when_excluded=idles)
-        stack.enter_context(signals_to(agent, stop_signals))
+        agent = Agent(
+            *(member, policy, parts.launcher, host, examiner),
+            Vigil(member, probes, policy.timeouts.hang),
+            idles_when_excluded=idles,
+            has_peers=bool(settings.endpoints),
+        )
+        stack.enter_context(signals_to(agent, parts.stop_signals))
+        stack.enter_context(reaping_as_init())
         return await Lifecycle(
-            member, joining, candidate, agent, [narrate, *duties], notifies=bool(notifier)
+            member,
+            Joining(member, parts.terms, settings.connect_timeout, even_if_excluded=idles),
+            Candidate(member, PolicyJudge(policy, provider_name), beacon, errands),
+            agent,
+            [narrate, *parts.duties],
+            notifies=bool(policy.notify),
+            has_provider=provider is not None,
         ).run()
 
 
-def _check_commands(policy: RestartPolicy) -> None:
-    for key, argv in (("health_check", policy.health_check), ("notify", policy.notify)):
-        if argv and not shutil.which(argv[0]):
-            raise UsageError(
-                f"the policy's {key} runs {argv[0]!r}, which is not an executable file here. "
-                "Give its full path or put it on PATH, and check its permissions."
-            )
+def _check(policy: RestartPolicy, ticket: Ticket) -> None:
+    check_commands(policy)
+    recreates = any(rule.action == "recreate_all" for rule in policy.rules)
+    if recreates and (ticket.settings.is_child or not ticket.settings.endpoints):
+        raise UsageError(
+            "the policy's action recreate_all ends every agent, so the job's record needs an etcd "
+            "outside them. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or use restart."
+        )

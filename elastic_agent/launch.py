@@ -1,5 +1,6 @@
 """torchrun's arguments in, an exit code out."""
 
+import asyncio
 import contextlib
 import dataclasses
 import json
@@ -7,7 +8,6 @@ import logging
 import os
 import socket
 import time
-import uuid
 from argparse import Namespace
 
 from torch.distributed import run as torchrun
@@ -17,25 +17,32 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from elastic_agent import preflight, report
 from elastic_agent.api import ResilientAgent
 from elastic_agent.logs import logging_to_stderr
+from elastic_agent.placement.advice import advice
+from elastic_agent.placement.pod import Pod, this_pod
 from elastic_agent.policy.model import RestartPolicy, overridden
 from elastic_agent.signals import exit_on_stop_signals
-from rendezvous.errors import ExcludedError, ResilientError, UsageError
-from rendezvous.handler import EtcdHandler
-from rendezvous.settings import (
-    ETCD_BACKENDS,
-    Settings,
-    Ticket,
-    etcd_settings,
-    fixed_size,
-    node_name,
-    parse_conf,
+from elastic_agent.tickets import size_of, ticket_for
+from rendezvous.errors import (
+    ExcludedError,
+    RecordError,
+    RecreateError,
+    ResilientError,
+    UnreachableError,
+    UsageError,
 )
+from rendezvous.handler import EtcdHandler
+from rendezvous.records import Job
+from rendezvous.settings import Settings, Ticket, node_name
+from rendezvous.store import RefusedError, StoreError
 
 log = logging.getLogger(__name__)
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
 EXIT_EXCLUDED = 200
+EXIT_RECREATE = 201
+# The operator re-creates a pod at once, so one that cannot work would do so in a tight loop.
+POD_PAUSE = 10.0
 
 
 def launch(args: Namespace) -> int:
@@ -44,24 +51,62 @@ def launch(args: Namespace) -> int:
     node = socket.gethostname()
     with contextlib.suppress(UsageError):  # It is raised again below, where it can be logged.
         node = node_name(args.node_name, os.environ)
-    with logging_to_stderr(node):
+    pod = ticket = None
+    began = time.monotonic()
+    with logging_to_stderr(node) as rename:
         try:
-            result = _agent(args).run()
+            is_alone = size_of(args.nnodes) == 1 and not args.rdzv_backend.startswith("etcd")
+            pod = this_pod(os.environ, is_alone=is_alone)
+            ticket = ticket_for(args, pod)
+            rename(ticket.node)
+            result = _agent(args, ticket, pod).run()
         except SignalException as stop:
             log.info("%s", stop)
             return 128 + stop.sigval
-        except ResilientError as error:
+        except Exception as error:
+            if not isinstance(error, ResilientError):
+                log.exception("this agent has met a bug of torchrun-resilient. Please report it.")
             report.publish([f"error: {error}"], level=logging.ERROR)
-            if isinstance(error, ExcludedError):
-                return EXIT_EXCLUDED
-            return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
+            code = _exit_code(error, ticket if pod and pod.job else None)
+            if pod and code in (EXIT_EXCLUDED, EXIT_RECREATE):
+                time.sleep(max(0, POD_PAUSE - (time.monotonic() - began)))
+            return code
         _record_failure(result)
         return EXIT_FAILED if result.is_failed() else 0
 
 
-def _agent(args: Namespace) -> ResilientAgent:
-    ticket = _ticket(args)
+def _exit_code(error: Exception, replica: Ticket | None) -> int:
+    """A `replica` of a PyTorchJob that exits below 128 fails the whole job."""
+    if isinstance(error, ExcludedError):
+        return EXIT_EXCLUDED
+    if isinstance(error, RecreateError):
+        return EXIT_RECREATE
+    if replica and (
+        isinstance(error, UnreachableError) or asyncio.run(_is_under_way(replica.settings))
+    ):
+        return EXIT_RECREATE
+    return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
+
+
+async def _is_under_way(settings: Settings) -> bool:
+    """Whether this submission has started a round. If that cannot be told, it may have."""
+    key = settings.keys.job
+    with contextlib.closing(settings.open_store()) as store:
+        try:
+            job = (await store.read(key)).get(key, Job)
+        except RefusedError:
+            return False
+        except RecordError:
+            return True
+        except StoreError:
+            return not settings.is_child  # A child that is not there has most likely never been.
+    return bool(job and job.tasks and job.terms.submission == settings.submission)
+
+
+def _agent(args: Namespace, ticket: Ticket, pod: Pod | None) -> ResilientAgent:
     policy = _policy(args)
+    for text in advice(pod, ticket.size, policy) if pod else ():
+        log.warning("%s", text)
     preflight.check_script(args)
     try:
         config, entrypoint, arguments = torchrun.config_from_args(_for_torch(args, ticket))
@@ -80,13 +125,15 @@ def _agent(args: Namespace) -> ResilientAgent:
         raise UsageError(f"{str(error).rstrip('.')}. See torchrun --help.") from None
     if signals := getattr(config, "signals_to_handle", None):
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = signals  # as stock does
-    return ResilientAgent(
+    agent = ResilientAgent(
         spec,
         config.logs_specs,
         config.start_method,
         log_line_prefix_template=config.log_line_prefix_template,
         restart_policy=policy,
     )
+    agent._pod = pod
+    return agent
 
 
 def _for_torch(args: Namespace, ticket: Ticket) -> Namespace:
@@ -102,37 +149,6 @@ def _for_torch(args: Namespace, ticket: Ticket) -> Namespace:
         "node_rank": 0,
     }
     return Namespace(**vars(args) | ours)
-
-
-def _ticket(args: Namespace) -> Ticket:
-    size = _size(args.nnodes)
-    node = node_name(args.node_name, os.environ)
-    if args.node_rank is not None and args.node_rank < 0:
-        raise UsageError(f"--node-rank is {args.node_rank}. Seats are numbered from 0.")
-    if args.rdzv_backend in ETCD_BACKENDS and not args.standalone:
-        conf = parse_conf(args.rdzv_conf)
-        settings = etcd_settings(args.rdzv_endpoint, args.rdzv_id, conf, os.environ)
-        return Ticket(settings, size, node, args.local_addr, asks_for=args.node_rank)
-    if size > 1:
-        given = "--standalone" if args.standalone else f"--rdzv-backend {args.rdzv_backend}"
-        raise UsageError(
-            f"--nnodes {size} needs etcd, and this is {given}. Pass "
-            "--rdzv-backend etcd --rdzv-endpoint HOST:2379 --rdzv-id NAME instead."
-        )
-    is_named = args.rdzv_id != "none" and not args.standalone
-    settings = Settings(args.rdzv_id if is_named else str(uuid.uuid4()))
-    if args.rdzv_backend == "static" and not args.standalone:
-        address, port = preflight.static_endpoint(args)
-        return Ticket(settings, 1, node, address, store_port=port)
-    return Ticket(settings, 1, node, args.local_addr)
-
-
-def _size(nnodes: str) -> int:
-    try:
-        least, most = torchrun.parse_min_max_nnodes(nnodes)
-    except (ValueError, RuntimeError):
-        raise UsageError(f"--nnodes is {nnodes!r}. Give the gang's size, as N or N:N.") from None
-    return fixed_size(least, most)
 
 
 def _policy(args: Namespace) -> RestartPolicy:

@@ -12,9 +12,6 @@ from pathlib import Path
 from torch.distributed.run import determine_local_world_size
 
 from rendezvous.errors import UsageError
-from rendezvous.settings import parse_endpoint
-
-STOCK_MASTER_PORT = 29500
 
 
 def check_script(args: Namespace) -> None:
@@ -48,15 +45,6 @@ def count(flag: str, value: int | str | None) -> int | None:
     if value is not None and not str(value).isdecimal():
         raise UsageError(f"{flag} is {value!r}. Give a whole number, 0 or more.")
     return None if value is None else int(value)
-
-
-def static_endpoint(args: Namespace) -> tuple[str, int]:
-    """Where a job of one node wants its workers' store. Port 0 if it does not say."""
-    if args.rdzv_endpoint:
-        return parse_endpoint(args.rdzv_endpoint, STOCK_MASTER_PORT)[1]
-    if not 0 <= (port := args.master_port or 0) < 65536:
-        raise UsageError(f"--master-port is {port}. Give a port below 65536.")
-    return args.master_addr.strip("[]"), port
 
 
 def workers_per_node(wanted: str) -> str:

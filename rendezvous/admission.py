@@ -54,15 +54,16 @@ class Obstacle:
 
 def admit(scene: Scene, terms: Terms, newcomer: Presence) -> Join | Replay | Obstacle:
     job = scene.job
-    fresh = Job(run=newcomer.agent, terms=terms, previous=job.verdict if job else None)
+    fresh = Job(run=newcomer.agent, epoch=newcomer.agent, terms=terms)
     if job is None:
         return Begin(fresh)
+    fresh = fresh.but(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
     if job.verdict:
         if terms.submission and _same(job.terms, terms, "submission", "command"):
             return Replay(job)
         if scene.has_members:
             return Obstacle("the agents of its last run are still there", _ANOTHER_ID)
-        return Begin(fresh, f"its last run {job.phase}, so this begins a new run")
+        return Begin(fresh, f"its last run has ended ({job.phase}), so this begins a new run")
     if scene.has_members:
         return _obstacle(scene, job, terms, newcomer) or Join(job, _warning(job, terms))
     if _may_resume(scene, job, terms, newcomer.task):

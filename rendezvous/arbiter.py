@@ -5,23 +5,24 @@ by the keys that each decision moves on, so one that is delayed or repeated appl
 """
 
 import asyncio
+import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from rendezvous.aio import forever, now, race, within
+from rendezvous.amnesia import is_behind
 from rendezvous.beacon import Beacon
 from rendezvous.decide import decide
 from rendezvous.gang import Decision, Gang, Judge, Wait
 from rendezvous.lease import Lease
+from rendezvous.ledger import changes_for
 from rendezvous.liveness import evict_when_dead
 from rendezvous.member import Member
 from rendezvous.records import (
     Challenge,
-    Delivered,
     Election,
     Endpoint,
-    Event,
     Job,
     Presence,
     Progress,
@@ -29,25 +30,58 @@ from rendezvous.records import (
     Report,
 )
 from rendezvous.roster import Roster
-from rendezvous.store import MAX_CHANGES, Change, Delete, Put, persistently
-
-Notify = Callable[[Job, Event], Awaitable[None]]
+from rendezvous.store import (
+    MAX_CHANGES,
+    Change,
+    Delete,
+    Expectations,
+    Put,
+    RefusedError,
+    persistently,
+)
 
 RESUMABLE_SECONDS = 30 * 60
 RECENT_RENEW_EVERY = 60
-KEPT_EVENTS = 256
 # Housekeeping waits this long after any write, so that it is rarely in a restart's way.
 TIDY_AFTER = 0.5
 
 
+class Office:
+    """What the arbiter knows, and its right to write."""
+
+    def __init__(self, member: Member, election: Election) -> None:
+        self.member, self.keys = member, member.keys
+        self.roster = Roster(member.store, member.keys)
+        self._election = election
+
+    @property
+    def job(self) -> Job | None:
+        """None until the roster shows this term, and all that the agent itself has seen."""
+        job, known = self.roster.one(Job), self.member.job
+        if job is None or job.run != known.run or is_behind(job, known):
+            return None
+        return job if self.roster.one(Election) == self._election else None
+
+    async def write(self, changes: Sequence[Change], expect: Expectations) -> None:
+        guards = {self.keys.election: self._election.encode(), **expect}
+        try:
+            await self.member.store.write(changes, guards)
+        except RefusedError as error:
+            self.member.note_refusal(error)
+            raise
+
+
+# Work that only the arbiter does, from its election until it is cancelled.
+Errand = Callable[[Office], Awaitable[None]]
+
+
 class Arbiter:
     def __init__(
-        self, member: Member, judge: Judge, beacon: Beacon | None, notify: Notify | None
+        self, office: Office, judge: Judge, beacon: Beacon | None, errands: Sequence[Errand]
     ) -> None:
-        self._member = member
-        self._store, self._keys = member.store, member.keys
-        self._judge, self._beacon, self._notify = judge, beacon, notify
-        self._roster = Roster(member.store, member.keys)
+        self._office, self._member, self._roster = office, office.member, office.roster
+        self._store, self._keys = office.member.store, office.keys
+        self._judge, self._beacon, self._errands = judge, beacon, errands
         self._last_write = now()
 
     async def run(self) -> None:
@@ -56,14 +90,8 @@ class Arbiter:
             self._roster.follow(),
             self._rule(),
             self._watch_members(),
-            self._deliver_events(),
             self._mark_recent(),
-        )
-
-    def _job_in_charge(self) -> Job | None:
-        me, job, election = self._member.presence, self._roster.one(Job), self._roster.one(Election)
-        return (
-            job if job and job.run == me.run and election and election.agent == me.agent else None
+            *(errand(self._office) for errand in self._errands),
         )
 
     async def _rule(self) -> None:
@@ -73,16 +101,15 @@ class Arbiter:
     @persistently
     async def _step(self) -> None:
         roster, timeline = self._roster, self._member.timeline
-        seen = roster.revision
-        seconds = float("inf")
-        if job := self._job_in_charge():
+        seen, seconds = roster.batches, math.inf
+        if job := self._office.job:
             gang = roster.gang(job)
             timeline.saw(job)
             if any(r.fault and r.round == job.round for r in gang.reports.values()):
                 timeline.saw_fault()
             outcome = decide(gang, timeline.ages, self._judge)
             if isinstance(outcome, Decision):
-                await self._write(self._changes(job, outcome))
+                await self._write(changes_for(self._keys, job, outcome, time.time()))
                 return
             seconds = outcome.seconds
             if chores := self._chores(gang, outcome):
@@ -91,34 +118,15 @@ class Arbiter:
                     await self._write(chores)
                     return
                 seconds = min(seconds, due_in)
-        await within(max(seconds, 0.001), roster.changed.until(lambda: roster.revision != seen))
+        await within(max(seconds, 0.001), roster.changed.until(lambda: roster.batches != seen))
 
     async def _write(self, changes: list[Change]) -> None:
         """Write, and wait until the roster shows that, or whatever has prevented it."""
         keys, roster = self._keys, self._roster
         expect = {key: roster.revision_of(key) for key in (keys.election, keys.job, keys.progress)}
         self._last_write = now()
-        await self._store.write(changes, expect)
+        await self._office.write(changes, {key: expect[key] for key in (keys.job, keys.progress)})
         await roster.changed.until(lambda: any(roster.revision_of(k) != expect[k] for k in expect))
-
-    def _changes(self, before: Job, decision: Decision) -> list[Change]:
-        keys = self._keys
-        changes: list[Change] = [Put(keys.progress, Progress().encode())]
-        for move in decision.moves:
-            changes.append(Put(keys.seat(move.seat.agent), move.seat.encode()))
-            if move.former:
-                changes.append(Delete(keys.seat(move.former.agent)))
-        changes += [Put(keys.exclusion(e.node), e.encode()) for e in decision.exclusions]
-        for number, event in enumerate(decision.events, start=before.events + 1):
-            changes.append(
-                Put(keys.event(number), event.but(number=number, time=time.time()).encode())
-            )
-            if number > KEPT_EVENTS:
-                changes.append(Delete(keys.event(number - KEPT_EVENTS)))
-        job = decision.job.but(events=before.events + len(decision.events))
-        if job != before:  # Every agent wakes for this key.
-            changes.append(Put(keys.job, job.encode()))
-        return changes
 
     def _chores(self, gang: Gang, wait: Wait) -> list[Change]:
         """Say what is being waited for, and drop what is left of agents that have gone."""
@@ -152,28 +160,6 @@ class Arbiter:
         finally:
             for task in lookouts.values():
                 task.cancel()
-
-    async def _deliver_events(self) -> None:
-        """Pass each event on, then record that. A successor repeats at most the last one."""
-        if self._notify is None:
-            return await forever()
-        keys, roster = self._keys, self._roster
-        done = 0
-
-        def next_event() -> Event | None:
-            after = max(done, (roster.one(Delivered) or Delivered(events=0)).events)
-            pending = (event for event in roster.all(Event).values() if event.number > after)
-            return min(pending, key=lambda event: event.number, default=None)
-
-        while True:
-            await roster.changed.until(lambda: self._job_in_charge() and next_event())
-            job, event = self._job_in_charge(), next_event()
-            assert job and event
-            guard = {keys.election: roster.revision_of(keys.election)}
-            await self._notify(job, event)
-            done = event.number
-            cursor = Put(keys.delivered, Delivered(events=done).encode())
-            await persistently(self._store.write)([cursor], guard)
 
     async def _mark_recent(self) -> None:
         lease = Lease(self._store, RESUMABLE_SECONDS + RECENT_RENEW_EVERY)

@@ -3,29 +3,34 @@
 from collections.abc import Iterable, Sequence
 
 from rendezvous.gang import Gang
-from rendezvous.records import Cause, Fault, Seat
+from rendezvous.records import Cause, Fault, Order, Seat
 
 _ORDER: dict[Cause, int] = {"node_lost": 0, "preempted": 0, "hardware": 1, "hang": 2, "crash": 3}
 _VICTIM = 4
+_EXCLUDED_AS: dict[Order | None, Cause] = {"mark-dead": "node_lost", "drain": "preempted"}
 
 
 def worst(faults: Iterable[Fault]) -> Fault | None:
-    """The fault to blame: the first of the gravest class."""
-    return min(faults, key=lambda f: _VICTIM if f.victim else _ORDER[f.kind], default=None)
+    """The fault to blame: the first of the gravest class. A timeout is the first of the victims."""
+    return min(
+        faults,
+        key=lambda f: (_VICTIM, not f.timed_out) if f.victim else (_ORDER[f.kind], False),
+        default=None,
+    )
 
 
 def cause_among(faults: Sequence[Fault]) -> Fault | None:
     cause = next((fault for fault in faults if fault.fatal), None) or worst(faults)
-    if cause and all(fault.timed_out for fault in faults):
-        return cause.but(kind="hang")  # It stays a victim: the culprit is unknown.
+    if cause and cause.timed_out:
+        return cause.but(kind="hang")  # It stays a victim until `hangs` names the culprit.
     return cause
 
 
 def has_culprit(cause: Fault) -> bool:
-    return not (cause.kind == "hang" and cause.victim)
+    return bool(cause.node) and not (cause.kind == "hang" and cause.victim)
 
 
-def faults_of(gang: Gang, silent: Iterable[Seat]) -> list[Fault]:
+def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Fault]:
     """The faults of the present round, the earliest first. The `silent` seats count as lost."""
     faults = []
     for agent, report in gang.reports.items():
@@ -37,10 +42,19 @@ def faults_of(gang: Gang, silent: Iterable[Seat]) -> list[Fault]:
             faults.append(report.fault)
     faults = _unless_everywhere(faults, {seat.node for seat in gang.seats.values()})
 
-    faults += [_fault("node_lost", seat) for seat in silent if not gang.has_finished(seat.agent)]
-    for seat in gang.seats.values():
+    unfinished = [seat for seat in gang.seats.values() if not gang.has_finished(seat.agent)]
+    for seat in unfinished:
         if exclusion := gang.excluded.get(seat.node):
-            faults.append(_fault("hardware", seat).but(error=exclusion.reason))
+            fault = _fault(_EXCLUDED_AS.get(exclusion.order, "hardware"), seat)
+            faults.append(fault.but(error=exclusion.reason, order=exclusion.order))
+    faults += [
+        _fault("node_lost", seat).but(unnoticed=0.0 if seat.agent in gang.evicted else node_lost)
+        for seat in silent
+        if not gang.has_finished(seat.agent)
+    ]
+    if len(gang.seats) < gang.job.terms.size:
+        missing = set(range(gang.job.terms.size)) - {s.number for s in gang.seats.values()}
+        faults.append(Fault(kind="node_lost", seat=min(missing), error="etcd lost its record"))
     return faults
 
 

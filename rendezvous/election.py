@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+import secrets
+from collections.abc import Awaitable, Sequence
 
 from rendezvous.aio import race
-from rendezvous.arbiter import Arbiter, Notify
+from rendezvous.arbiter import Arbiter, Errand, Office
 from rendezvous.beacon import Beacon
 from rendezvous.gang import Judge
 from rendezvous.lease import Lease
@@ -21,10 +22,10 @@ RENEW_EVERY = 1.0
 
 class Candidate:
     def __init__(
-        self, member: Member, judge: Judge, beacon: Beacon | None, notify: Notify | None = None
+        self, member: Member, judge: Judge, beacon: Beacon | None, errands: Sequence[Errand] = ()
     ) -> None:
         self._member = member
-        self._judge, self._beacon, self._notify = judge, beacon, notify
+        self._judge, self._beacon, self._errands = judge, beacon, errands
         self._lease = Lease(member.store, ELECTION_SECONDS)
 
     async def run(self) -> None:
@@ -49,7 +50,8 @@ class Candidate:
             duties.append(asyncio.sleep(RENEW_EVERY))  # Then stand again, if nobody has won.
         elif member.is_arbiter:
             duties.append(self._hold_office())
-            duties.append(Arbiter(member, self._judge, self._beacon, self._notify).run())
+            office = Office(member, election)
+            duties.append(Arbiter(office, self._judge, self._beacon, self._errands).run())
         elif self._beacon:
             peer = (election.agent, election.beacon)
             duties.append(evict_when_dead(member.store, member.keys, self._beacon, *peer))
@@ -58,7 +60,7 @@ class Candidate:
     async def _stand(self) -> None:
         member, key = self._member, self._member.keys.election
         beacon = Endpoint(address=member.presence.address, port=member.presence.beacon_port)
-        election = Election(agent=member.presence.agent, beacon=beacon)
+        election = Election(agent=member.presence.agent, term=secrets.token_hex(4), beacon=beacon)
         with contextlib.suppress(StoreError):
             await self._lease.refresh()
             await member.store.write([Put(key, election.encode(), self._lease.id)], {key: 0})

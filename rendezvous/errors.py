@@ -1,7 +1,7 @@
 """Errors whose message is written for the user, and is shown without a traceback."""
 
 
-class ResilientError(Exception):
+class ResilientError(RuntimeError):
     """The message names the cause and, where there is one, the fix."""
 
 
@@ -14,4 +14,20 @@ class ExcludedError(ResilientError):
 
 
 class RecordError(ResilientError):
-    """A stored record is missing, corrupt, or in a newer format."""
+    """A stored record cannot be read."""
+
+
+class NewerFormatError(RecordError):
+    """A later version wrote the record, which must be left as it is."""
+
+
+class UnreachableError(UsageError):
+    """The store did not answer before this agent had joined."""
+
+
+class ProviderError(ResilientError):
+    """The provider could not do what was asked. The message says what it lacks."""
+
+
+class RecreateError(ResilientError):
+    """This agent is to be started anew, while the job goes on."""

@@ -1,11 +1,26 @@
 """What goes into a decision, and what comes out of it."""
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rendezvous.records import Event, Exclusion, Fault, Job, Presence, Report, Seat, Tally
+from rendezvous.records import (
+    Event,
+    Exclusion,
+    Fault,
+    Job,
+    Presence,
+    Pulse,
+    Report,
+    Request,
+    Seat,
+    Tally,
+)
+
+# These keep a decision within one transaction.
+MAX_MOVES = 56
+MAX_EXCLUSIONS = 32
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,9 @@ class Gang:
     reports: Mapping[str, Report] = field(default_factory=dict)  # the earliest written first
     evicted: Set[str] = frozenset()  # agents that failed a challenge
     excluded: Mapping[str, Exclusion] = field(default_factory=dict)  # by node
+    requests: Mapping[str, Request] = field(default_factory=dict)
+    provider_fails: bool = False
+    pulse: Pulse | None = None  # of the present round
 
     def report(self, agent: str) -> Report | None:
         """The agent's report on the present round."""
@@ -32,7 +50,25 @@ class Gang:
         return agent in self.reports and self.reports[agent].leaving is not None
 
     def is_usable(self, member: Presence) -> bool:
-        return not (member.unfit or member.node in self.excluded or self.is_leaving(member.agent))
+        request = self.requests.get(member.agent)
+        return not (
+            member.unfit
+            or member.node in self.excluded
+            or member.first_round < self.job.fresh_from
+            or self.is_leaving(member.agent)
+            or (
+                request and request.evict and request.shuns and not self.provider_fails
+            )  # soon gone
+        )
+
+    def aliases(self, node: str) -> tuple[str, ...]:
+        """The other names by which an operator may know a node."""
+        everyone: list[Seat | Presence] = [*self.seats.values(), *self.members.values()]
+        names = (name for a in everyone if a.node == node for name in (a.address, a.agent))
+        return tuple(dict.fromkeys(names))[:32]
+
+    def is_marked_dead(self, seat: Seat) -> bool:
+        return seat.node in self.excluded and self.excluded[seat.node].order == "mark-dead"
 
     def has_vanished(self, seat: Seat) -> bool:
         """Whether its holder is gone without a word. An outage of the store can look like that."""
@@ -63,7 +99,11 @@ class Limits:
     reuse_after: float = 30.0
     stop: float = 120.0  # for an agent that is still there to confirm that its workers are gone
     health_check: float = 0.0
+    hang: float = math.inf
     rank0_is_enough: bool = False
+    has_provider: bool = False
+    provider_evicts: bool = False  # it gets a new agent by ending the old one
+    waits_for_provider: bool = False  # `join` does not apply while the provider works
 
 
 @dataclass(frozen=True)
@@ -73,6 +113,7 @@ class Ruling:
     tally: Tally
     rule: str | None = None
     pause: float = 0.0
+    recreate_all: bool = False
 
 
 class Judge(Protocol):
@@ -101,6 +142,8 @@ class Decision:
     moves: tuple[Move, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     events: tuple[Event, ...] = ()
+    revivals: tuple[str, ...] = ()  # nodes
+    requests: Mapping[str, Request | None] = field(default_factory=dict)  # None drops one
 
     def then(self, later: "Decision") -> "Decision":
         return Decision(
@@ -108,7 +151,30 @@ class Decision:
             self.moves + later.moves,
             self.exclusions + later.exclusions,
             self.events + later.events,
+            self.revivals + later.revivals,
+            {**self.requests, **later.requests},
         )
+
+
+def announce(job: Job) -> Decision:
+    """Write `job`, with an event that is named after its phase."""
+    event = Event(type=job.phase, round=job.round, message=job.reason)
+    return Decision(job, events=(event.but(cause=job.cause, rule=job.rule),))
+
+
+def exclude(gang: Gang, exclusions: Iterable[Exclusion]) -> Decision:
+    new = tuple(e.but(aliases=e.aliases or gang.aliases(e.node)) for e in exclusions)
+    events = (
+        Event(
+            type="excluded",
+            round=gang.job.round,
+            message=f"node {exclusion.node} is excluded: {exclusion.why}.",
+            node=exclusion.node,
+            aliases=exclusion.aliases,
+        )
+        for exclusion in new
+    )
+    return Decision(gang.job, exclusions=new, events=tuple(events))
 
 
 @dataclass(frozen=True)

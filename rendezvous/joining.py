@@ -7,11 +7,11 @@ import tenacity
 
 from rendezvous.admission import Begin, Join, Obstacle, Replay, Resume, Scene, admit
 from rendezvous.aio import now
-from rendezvous.errors import ExcludedError, UsageError
+from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness import answers
 from rendezvous.member import Member
 from rendezvous.records import Claim, Election, Exclusion, Job, Presence, Terms
-from rendezvous.store import Change, Delete, Put, Snapshot, StoreError
+from rendezvous.store import Change, Delete, Put, RefusedError, Snapshot, StoreError
 from rendezvous.text import duration
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # For another run's agents to go, on top of the time that their leases take to end.
 OBSTACLE_WAIT = 40.0
 LOOK_AGAIN = 0.25
+REFUSAL_WAIT = 3.0
 
 
 class Joining:
@@ -45,7 +46,7 @@ class Joining:
         attempt = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(StoreError),
             wait=tenacity.wait_random_exponential(multiplier=0.1, max=1),
-            stop=tenacity.stop_after_delay(self._connect_timeout),
+            stop=self._gives_up,
             before_sleep=lambda state: _say_unreachable(state, self._connect_timeout),
             retry_error_callback=_give_up,
         )
@@ -63,6 +64,11 @@ class Joining:
             if outcome:
                 await self._wait_out(outcome, deadline)
 
+    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+        is_refused = state.outcome and isinstance(state.outcome.exception(), RefusedError)
+        patience = min(REFUSAL_WAIT, self._connect_timeout) if is_refused else self._connect_timeout
+        return (state.seconds_since_start or 0) >= patience
+
     async def _try(self) -> Join | Replay | Obstacle | None:
         """None if somebody else was quicker."""
         keys, member = self._keys, self._member
@@ -77,13 +83,13 @@ class Joining:
             member.enter(job, registered)  # An earlier attempt got through after all.
             return Join(job)
 
-        election = found.get(keys.election, Election)
+        election = found.readable(keys.election, Election)
         scene = Scene(
             job=job,
             has_members=bool(found.under(keys.members)),
             is_recent=keys.recent in found.entries,
             arbiter=election.agent if election else None,
-            claim=next((found.get(key, Claim) for key in claims), None),
+            claim=next((found.readable(key, Claim) for key in claims), None),
         )
         outcome = admit(scene, self._terms, me)
         exclusion = found.get(keys.exclusion(me.node), Exclusion)
@@ -129,7 +135,9 @@ def _say_unreachable(state: tenacity.RetryCallState, seconds: float) -> None:
 
 def _give_up(state: tenacity.RetryCallState) -> None:
     assert state.outcome
-    raise UsageError(
-        f"{state.outcome.exception()}. Check that etcd 3.4 or later is running, that "
+    if isinstance(error := state.outcome.exception(), RefusedError):
+        raise UsageError(f"{error}.")
+    raise UnreachableError(
+        f"{error}. Check that etcd 3.4 or later is running, that "
         "--rdzv-endpoint names its client port, and that --rdzv-conf protocol= matches it."
     )

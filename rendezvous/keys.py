@@ -10,12 +10,14 @@ def _segment(name: str) -> str:
 class Keys:
     def __init__(self, prefix: str, job_id: str) -> None:
         self.job_id = job_id
-        self.root = f"{prefix.rstrip('/')}/{_segment(job_id)}/"
+        self.all_jobs = f"{prefix.rstrip('/')}/"
+        self.root = f"{self.all_jobs}{_segment(job_id)}/"
         self.job = self.root + "job"
         self.election = self.root + "arbiter"
         self.progress = self.root + "progress"
         self.recent = self.root + "recent"
         self.delivered = self.root + "delivered"
+        self.trouble = self.root + "trouble"
         self.members = self.root + "members/"
         self.seats = self.root + "seats/"
         self.claims = self.root + "claims/"
@@ -25,9 +27,10 @@ class Keys:
         self.events = self.root + "events/"
         self.requests = self.root + "requests/"
         self.recipes = self.root + "recipes/"
+        self.pulses = self.root + "pulses/"
         self.of_one_run = (
-            *(self.seats, self.reports, self.challenges, self.recipes),
-            *(self.events, self.delivered, self.progress),
+            *(self.seats, self.reports, self.challenges, self.recipes, self.requests),
+            *(self.events, self.pulses, self.delivered, self.progress, self.trouble),
         )
 
     def member(self, agent: str) -> str:
@@ -53,6 +56,9 @@ class Keys:
 
     def recipe(self, name: str) -> str:
         return self.recipes + _segment(name)
+
+    def pulse(self, round_: int) -> str:
+        return f"{self.pulses}{round_:010d}"
 
     def event(self, number: int) -> str:
         return f"{self.events}{number:010d}"

@@ -46,18 +46,18 @@ async def _evict_unless_it_answers(store: Store, keys: Keys, agent: str) -> None
 
     while True:
         found = await store.read(key, member, keys.election)
-        presence = found.get(member, Presence)
+        presence = found.readable(member, Presence)
         if not asked or found.revision_of(key) != asked or presence is None:
             return
         changes: list[Change] = [Delete(member), Put(key, Challenge(failed=True).encode())]
         expect = {key: asked, member: found.revision_of(member)}
-        if (election := found.get(keys.election, Election)) and election.agent == agent:
+        if (election := found.readable(keys.election, Election)) and election.agent == agent:
             changes.append(Delete(keys.election))
             expect[keys.election] = found.revision_of(keys.election)
         if presence.asks_for is not None:
             claim_key = keys.claim(presence.asks_for)
             claims = await store.read(claim_key)
-            if (claim := claims.get(claim_key, Claim)) and claim.agent == agent:
+            if (claim := claims.readable(claim_key, Claim)) and claim.agent == agent:
                 changes.append(Delete(claim_key))
                 expect[claim_key] = claims.revision_of(claim_key)
         if await store.write(changes, expect):

@@ -10,8 +10,10 @@ import logging
 from contextlib import aclosing
 from typing import Any
 
+from rendezvous import amnesia
 from rendezvous.aio import Bell, forever, now, race, within
-from rendezvous.errors import RecordError
+from rendezvous.backup import Backup
+from rendezvous.errors import NewerFormatError, RecordError
 from rendezvous.keys import Keys
 from rendezvous.lease import Lease
 from rendezvous.records import (
@@ -25,7 +27,16 @@ from rendezvous.records import (
     Seat,
     Terms,
 )
-from rendezvous.store import Change, Delete, Put, Snapshot, Store, StoreError, persistently
+from rendezvous.store import (
+    Change,
+    Delete,
+    Put,
+    RefusedError,
+    Snapshot,
+    Store,
+    StoreError,
+    persistently,
+)
 from rendezvous.text import duration
 from rendezvous.timeline import Timeline
 
@@ -53,12 +64,14 @@ class Member:
         self.election: Election | None = None
         self.progress = ""
         self.superseded = False  # another run has taken the job's id
+        self.displaced = False  # and that run is one to join
 
         self._node_lost = node_lost
         self._renew_every = min(RENEW_EVERY, node_lost / 4)
         # A silence starts up to one renewal after the lease's time did.
         self.lease = Lease(store, node_lost + self._renew_every)
-        self._revision = 0
+        self._backup = Backup(store, keys)
+        self._registered_with = 0  # the lease that the member key was put with
         self._stale = True
         self._stored: tuple[Presence, Report | None] | None = None
         self._outage: tuple[float, float] | None = None  # when it began, and was last logged
@@ -66,6 +79,7 @@ class Member:
     def enter(self, job: Job, presence: Presence) -> None:
         """Record that `presence` has been registered in `job`."""
         self.job, self.presence = job, presence
+        self._registered_with = self.lease.id
         self.timeline = Timeline(self._node_lost)
         self.timeline.saw(job)
 
@@ -84,9 +98,11 @@ class Member:
         self.presence = self.presence.but(**changes)
         self.look_again()
 
-    def announce_ready(self, round_: int, store_port: int) -> None:
+    def announce_ready(self, round_: int, store_port: int, reached: int = 0) -> None:
         lasted = self.timeline.lasted(round_ - 1)
-        self.announce(ready_for=round_, store_port=store_port, last_round_lasted=lasted)
+        self.announce(
+            ready_for=round_, store_port=store_port, last_round_lasted=lasted, reached=reached
+        )
 
     def tell(self, round_: int, **changes: Any) -> None:
         """Add to the report on `round_`, which replaces that on an earlier one."""
@@ -99,6 +115,10 @@ class Member:
     def look_again(self) -> None:
         self._stale = True
         self.changed.ring()
+
+    def note_refusal(self, error: RefusedError) -> None:
+        self.timeline.doubt()  # The others cannot write either.
+        self._log_outage(error)
 
     async def flush(self) -> None:
         """Wait, without limit, until the store has all that has been announced and told."""
@@ -123,8 +143,11 @@ class Member:
         keys, me = self.keys, self.presence
         watched = (keys.job, keys.election, keys.challenge(me.agent), keys.exclusion(me.node))
         try:
+            # Not the last revision that was read: a store that has lost data is no longer there.
+            after = (await self.store.read(keys.election)).revision
+            self.look_again()
             # A seat changes hands for good only with the job record, so it needs no watch.
-            async with aclosing(self.store.watch(*watched, after=self._revision)) as changes:
+            async with aclosing(self.store.watch(*watched, after=after)) as changes:
                 async for _ in changes:
                     self.look_again()
         finally:
@@ -144,7 +167,7 @@ class Member:
             self._log_outage(error)
             raise
         self.timeline.reached_store(lease_held=held)
-        if self._outage:
+        if self._outage and self._stored == (self.presence, self.report):
             log.info("etcd answers again, after %s.", duration(now() - self._outage[0]))
             self._outage = None
         if not held:
@@ -153,38 +176,51 @@ class Member:
 
     @persistently
     async def _exchange(self) -> None:
-        while True:
-            self._stale = False
-            found = await self.store.read(*self._own_keys())
-            self._take_in(found)
-            if self.superseded or await self._write_own(found):
-                return
+        try:
+            while not await self._read_and_write():
+                pass
+        except RefusedError as error:
+            self.note_refusal(error)
+            raise
 
-    def _own_keys(self) -> list[str]:
+    async def _read_and_write(self) -> bool:
+        """False if it has to be done again."""
         keys, me = self.keys, self.presence
-        own = [keys.member, keys.seat, keys.report, keys.challenge]
+        self._stale = False
+        own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
         shared = [keys.job, keys.election, keys.progress, keys.exclusion(me.node)]
-        return [*(key(me.agent) for key in own), *self.claims(self.job.terms), *shared]
+        extra = [keys.exclusions] if self._backup.is_stale else []
+        found = await self.store.read(*own, *self.claims(self.job.terms), *shared, *extra)
 
-    def _take_in(self, found: Snapshot) -> None:
-        keys, me = self.keys, self.presence
-        job = found.get(keys.job, Job)
-        if job is None:
-            raise RecordError(
-                f"the record {keys.job} is gone: it was deleted, or etcd has lost its data. "
-                "Start the job again."
-            )
-        if job.run != me.run:
-            self.superseded = True
+        job = _job_in(found, keys.job)
+        comparison = amnesia.compare(self.job, job)
+        if job is None or comparison == "lost":
+            await self._renew()
+            presence = Put(keys.member(me.agent), self.presence.encode(), self.lease.id)
+            await self._backup.restore(self.job, job, found.revision_of(keys.job), presence)
+            return False
+        if comparison != "current":
+            self.superseded, self.displaced = True, comparison == "displaced"
             self.job = self.job.superseded_by(job)
-        else:
-            self.job = job
-            self.seat = found.get(keys.seat(me.agent), Seat)
-            self.exclusion = found.get(keys.exclusion(me.node), Exclusion)
-            self.election = found.get(keys.election, Election)
-            self.progress = (found.get(keys.progress, Progress) or Progress()).note
-            self.timeline.saw(job)
-        self._revision = found.revision
+            self.changed.ring()
+            return True
+        if not self._backup.take_in(job, found):
+            return False  # Take in no record that could not be put back with its exclusions.
+        self._take_in(job, found)
+        return await self._write_own(found)
+
+    def _take_in(self, job: Job, found: Snapshot) -> None:
+        keys, me = self.keys, self.presence
+        if not job.restoring:
+            self.seat = found.readable(keys.seat(me.agent), Seat)
+        elif not amnesia.still_holds(self.job, job):
+            self.seat = None
+        self.presence = me.but(held=self.seat if job.restoring else None, held_in=job.restored)
+        self.job = job
+        self.exclusion = found.readable(keys.exclusion(me.node), Exclusion)
+        self.election = found.readable(keys.election, Election)
+        self.progress = (found.readable(keys.progress, Progress) or Progress()).note
+        self.timeline.saw(job)
         self.changed.ring()
 
     async def _write_own(self, found: Snapshot) -> bool:
@@ -203,11 +239,16 @@ class Member:
             if key not in found.entries:
                 changes.append(Put(key, claim.encode(), self.lease.id))
                 expect[key] = 0
-        if changes or found.value_of(own) != me.encode():
+        if keys.election in found.entries and self.election is None:  # It is corrupt.
+            changes.append(Delete(keys.election))
+            expect[keys.election] = found.revision_of(keys.election)
+        lease = self.lease.id
+        if changes or found.value_of(own) != me.encode() or lease != self._registered_with:
             # Every write moves the member key on, so one that was delayed can no longer apply.
-            changes.append(Put(own, me.encode(), self.lease.id))
+            changes.append(Put(own, me.encode(), lease))
             if not await self.store.write(changes, expect):
                 return False
+            self._registered_with = lease
         self._stored = (me, report)
         self.changed.ring()
         return True
@@ -222,3 +263,13 @@ class Member:
             "%s%s. Running workers go on; restarts and the verdict wait for it, without limit.",
             *(error, since),
         )
+
+
+def _job_in(found: Snapshot, key: str) -> Job | None:
+    """None if it is corrupt, too."""
+    try:
+        return found.get(key, Job)
+    except NewerFormatError:
+        raise
+    except RecordError:
+        return None

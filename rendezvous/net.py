@@ -32,6 +32,17 @@ def keep_alive(stream: asyncio.StreamWriter | asyncio.Transport) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5)
 
 
+def is_local(host: str) -> bool:
+    """Whether `host` names this machine."""
+    if host.partition(".")[0] == socket.gethostname().partition(".")[0]:
+        return True
+    with contextlib.suppress(OSError, UnicodeError):
+        own = {a.address for addresses in psutil.net_if_addrs().values() for a in addresses}
+        found = (str(entry[4][0]) for entry in socket.getaddrinfo(host, None))
+        return any(a in own or ipaddress.ip_address(a).is_loopback for a in found)
+    return False
+
+
 def routable_address(etcd: Sequence[tuple[str, int]]) -> str:
     """Return an address at which the other nodes can probably reach this one.
 

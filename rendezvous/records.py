@@ -6,17 +6,20 @@ changing `FORMAT`. Any other change needs a new format, and a migration from thi
 
 import json
 import shlex
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rendezvous.errors import RecordError
+from rendezvous.errors import NewerFormatError, RecordError
 from rendezvous.text import signal_name
 
 FORMAT = 1
 
-Phase = Literal["waiting", "running", "restarting", "succeeded", "failed"]
+Phase = Literal["waiting", "running", "restarting", "succeeded", "failed", "stopped"]
 Cause = Literal["crash", "hang", "node_lost", "preempted", "hardware"]
+Order = Literal["mark-dead", "drain", "restart", "stop"]  # an operator's
+# Of a worker: by SIGSTOP; holding the GIL; running, but not in a collective; in one; gone.
+State = Literal["stopped", "silent", "outside", "waiting", "ended"]
 Count = Annotated[int, Field(ge=0)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Signal = Annotated[int, Field(ge=1, le=64)]
@@ -47,18 +50,18 @@ class Record(Part):
         try:
             return cls.model_validate_json(value)
         except ValidationError as error:
-            raise RecordError(_why_unreadable(key, value, error)) from None
+            raise _why_unreadable(key, value, error) from None
 
 
-def _why_unreadable(key: str, value: bytes, error: ValidationError) -> str:
+def _why_unreadable(key: str, value: bytes, error: ValidationError) -> RecordError:
     if any(problem["loc"] == ("format",) for problem in error.errors()):
-        return (
+        return NewerFormatError(
             f"the record {key} has format {json.loads(value)['format']!r:.20}, and this version "
             f"reads format {FORMAT}. Upgrade torchrun-resilient, or use another --rdzv-id."
         )
     first = error.errors()[0]
     where = ".".join(map(str, first["loc"])) or "the value"
-    return (
+    return RecordError(
         f"the record {key} is corrupt ({where}: {first['msg']}). "
         "Delete that key, or use another --rdzv-id."
     )
@@ -85,9 +88,9 @@ class Fault(Part):
     """One agent's report, or its disappearance."""
 
     kind: Cause
-    agent: str
-    node: str
-    seat: Count
+    agent: str = ""  # these three are not given if it is nobody's in particular
+    node: str = ""
+    seat: Count = 0
     rank: Count | None = None
     exit_code: int | None = None
     signal: Signal | None = None
@@ -99,10 +102,20 @@ class Fault(Part):
     widespread: bool = False  # this error is known to hit every node at once
     fatal: bool = False  # the stock agent has given up, and closes the job
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
+    order: Order | None = None
+    unnoticed: float = 0.0  # for about how long it had lasted when it came to light
 
     def __str__(self) -> str:
-        if self.kind == "node_lost":
-            what = f"node {self.node} (seat {self.seat}) was lost"
+        if self.order in ("restart", "stop"):
+            what = f"an operator ordered a {self.order}"
+        elif self.order:
+            how = "marked dead" if self.order == "mark-dead" else "drained"
+            what = f"node {self.node} (seat {self.seat}) was {how} by an operator"
+        elif self.kind == "node_lost":
+            who = f"node {self.node} (seat {self.seat})" if self.node else f"seat {self.seat}"
+            what = f"{who} was lost"
+        elif self.kind == "hang":
+            what = "the gang hung" if self.victim else f"rank {self.rank} on {self.node} hung"
         elif self.kind == "preempted":
             by = f" by {signal_name(self.signal)}" if self.signal else ""
             what = f"the agent on {self.node} (seat {self.seat}) was told to stop{by}"
@@ -114,9 +127,19 @@ class Fault(Part):
             what = f"rank {self.rank} on {self.node} exited with code {self.exit_code}"
         else:
             what = f"rank {self.rank} on {self.node} failed"
-        if self.kind in ("hardware", "hang"):
-            what += " after a hardware fault" if self.kind == "hardware" else " in a hang"
+        if self.kind == "hardware":
+            what += " after a hardware fault"
         return f"{what} ({self.error})" if self.error else what
+
+
+class Standing(Part):
+    """Where one rank was when its round seemed to hang."""
+
+    rank: Count
+    state: State
+    counts: dict[str, int] = Field(default_factory=dict)  # collectives entered, by process group
+    stack: str = ""
+    saved: str | None = None  # the file, on its node, that has all its stacks
 
 
 class Tally(Part):
@@ -151,6 +174,12 @@ class Job(Record):
 
     run: str
     terms: Terms
+    epoch: str = ""  # random, and new whenever a run begins in an empty store
+    generation: Count = 0  # the runs before this one in its epoch
+    serial: Count = 0  # the changes to this record
+    restored: Count = 0  # the times that it was put back after the store had lost it
+    restoring: bool = False  # the seats have yet to be put back
+    exclusions: Count = 0  # the changes to the exclusions
     phase: Phase = "waiting"
     round: Annotated[int, Field(ge=1)] = 1  # while waiting, the round that is to start
     reason: str = ""  # the last decision, as a sentence for the log
@@ -162,6 +191,11 @@ class Job(Record):
     tally: Tally = Tally()
     pause: float = 0.0  # seconds to wait before this round starts
     short_of_agents: bool = False  # that has been announced for this round
+    quiet: bool = False  # it has been announced that no rank makes progress
+    ordered_to_stop: str | None = None  # the operator's reason, which may be empty
+    fresh_from: Count = 0  # agents from before this round are to be re-created
+    reached: Count = 0  # the last step that a recoverable script is known to have committed
+    blamed: str = ""  # the node that the last round failed on, unless the script was at fault
     suspects: tuple[str, ...] = ()  # the latest last
     tasks: tuple[Task, ...] = ()  # known once the first round has started
     role_sizes: dict[str, int] = Field(default_factory=dict)  # in seats
@@ -174,13 +208,18 @@ class Job(Record):
         return self.round - 1
 
     @property
+    def stage(self) -> tuple[int, int]:
+        """It never falls."""
+        return self.round, get_args(Phase).index(self.phase)
+
+    @property
     def live_round(self) -> int:
         """The earliest round that has not been stopped, and so the one to be ready for."""
         return self.round + (self.phase == "restarting")
 
     @property
     def verdict(self) -> Verdict | None:
-        if self.phase not in ("succeeded", "failed"):
+        if self.phase not in ("succeeded", "failed", "stopped"):
             return None
         return Verdict(run=self.run, succeeded=self.phase == "succeeded", reason=self.reason)
 
@@ -194,12 +233,25 @@ class Job(Record):
         return self if self.verdict else self.but(phase=phase, reason=verdict.reason, cause=None)
 
 
+class Seat(Record):
+    """Keyed by its holder. A seat whose holder is gone stays so until it is given away."""
+
+    number: Count
+    agent: str
+    node: str
+    address: str
+    handle: str = ""
+    task: Task
+    role_index: Count  # its place among the seats of its role
+
+
 class Presence(Record):
     """An agent is there. The key goes with the agent's lease."""
 
     agent: str  # new for every process
     node: str
     address: str
+    handle: str = ""  # what a provider knows it by, such as its pod
     task: Task
     asks_for: Count | None = None  # a seat
     run: str = ""
@@ -211,20 +263,12 @@ class Presence(Record):
     ready_for: Count = 0
     store_port: Port = 0
     last_round_lasted: float = 0.0  # the round before `ready_for`, as far as it saw
+    reached: Count = 0  # the last step that its workers committed in that round
+    held: Seat | None = None  # while the job is restoring: the seat that it remembers
+    held_in: Count = 0  # the value of `Job.restored` for which it says so
     warm: bool = False  # it can start its workers without importing anything
     checking: bool = False  # its health check is running
     unfit: str | None = None  # why its node must be excluded
-
-
-class Seat(Record):
-    """Keyed by its holder. A seat whose holder is gone stays so until it is given away."""
-
-    number: Count
-    agent: str
-    node: str
-    address: str
-    task: Task
-    role_index: Count  # its place among the seats of its role
 
 
 class Report(Record):
@@ -235,6 +279,9 @@ class Report(Record):
     finished: bool = False  # every worker exited 0 by itself
     rank0_finished: bool = False
     fault: Fault | None = None
+    idle: float = 0.0  # no worker has made progress for at least this long. Seldom written
+    has_joined: bool = False  # one had been in torch.distributed by then, or called heartbeat()
+    standings: tuple[Standing, ...] = ()
     leaving: Signal | None = None  # the agent was told to stop; holds for every round
 
 
@@ -242,6 +289,7 @@ class Election(Record):
     """Who the arbiter is. The key goes with a short lease."""
 
     agent: str
+    term: str = ""  # random, so that it tells one term from another even across a loss of data
     beacon: Endpoint
 
 
@@ -264,6 +312,36 @@ class Progress(Record):
     note: str = ""
 
 
+class Pulse(Record):
+    """How a round is getting on, as seat 0 sees it. Written a few times a minute at most."""
+
+    start: float  # the seconds that it took to start the workers
+    first_collective: float | None = None  # and from then on
+    collectives: Count = 0
+    step: Count = 0  # the last that a recoverable script has committed
+    time: float = 0.0  # its wall clock; for people only
+
+
+class Request(Record):
+    """Asks the provider for another agent in place of one, on another node."""
+
+    action: Literal["replace_node", "recreate_all"] = "replace_node"
+    round: Count
+    reason: str
+    agent: str = ""  # these three are not given for recreate_all
+    node: str = ""
+    handle: str = ""
+    evict: bool = False  # the provider is to end that agent
+    shuns: bool = False  # new agents are to be kept off its node, for now
+    done: bool = False
+
+
+class Trouble(Record):
+    """The key exists while the provider fails."""
+
+    problem: str
+
+
 class Recent(Record):
     """The key lapses when the run has had no arbiter for too long to be resumed."""
 
@@ -272,12 +350,21 @@ class Exclusion(Record):
     """A node that is not used until it is revived. It outlives the run."""
 
     node: str
-    reason: str
+    reason: str  # an operator's may be empty
+    order: Order | None = None
+    aliases: tuple[str, ...] = ()  # the addresses and ids of the agents that were there
+
+    @property
+    def why(self) -> str:
+        if self.order is None:
+            return self.reason
+        how = "marked it dead" if self.order == "mark-dead" else "drained it"
+        return f"an operator {how}" + (f" ({self.reason})" if self.reason else "")
 
     def explained(self, job_id: str) -> str:
         revive = shlex.join(["resilient", "revive", self.node, "--rdzv-id", job_id])
         return (
-            f"node {self.node} is excluded from job {job_id}: {self.reason}. "
+            f"node {self.node} is excluded from job {job_id}: {self.why}. "
             f"Once it is mended, run `{revive}` with the job's --rdzv-endpoint."
         )
 
@@ -285,13 +372,15 @@ class Exclusion(Record):
 class Event(Record):
     """One entry of the run's history."""
 
-    type: Literal["started", "restarting", "waiting", "excluded", "succeeded", "failed"]
+    type: Literal[Phase, "started", "excluded", "revived", "stalled", "resumed", "restored"]
     round: Count
     message: str
     cause: Fault | None = None
     rule: str | None = None
     node: str | None = None
+    aliases: tuple[str, ...] = ()  # of that node
     time_lost: float | None = None
+    phases: dict[str, float] = Field(default_factory=dict)  # of a restart, in seconds
     number: Count = 0
     time: float = 0.0  # the arbiter's wall clock; for people only
 

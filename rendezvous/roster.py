@@ -18,9 +18,12 @@ from rendezvous.records import (
     Job,
     Presence,
     Progress,
+    Pulse,
     Record,
     Report,
+    Request,
     Seat,
+    Trouble,
 )
 from rendezvous.store import Entry, Store, persistently
 
@@ -43,10 +46,15 @@ class Roster:
             keys.challenges: Challenge,
             keys.exclusions: Exclusion,
             keys.events: Event,
+            keys.pulses: Pulse,
+            keys.requests: Request,
+            keys.trouble: Trouble,
         }
         self._records: dict[type[Record], dict[str, Any]] = {k: {} for k in self._kinds.values()}
         self._revisions: dict[str, int] = {}
         self.revision = 0
+        self.batches = 0  # of changes taken in. Unlike the revision, this never falls
+        self.unreadable: dict[str, RecordError] = {}  # by key
         self.changed = Bell()
 
     def all(self, kind: type[R]) -> dict[str, R]:
@@ -59,6 +67,9 @@ class Roster:
     def revision_of(self, key: str) -> int:
         return self._revisions.get(key, 0)
 
+    def pulse(self, round_: int) -> Pulse | None:
+        return self.all(Pulse).get(self._keys.split(self._keys.pulse(round_))[1])
+
     def gang(self, job: Job) -> Gang:
         """Good until the next change is taken in, which is not before the caller awaits."""
         return Gang(
@@ -70,11 +81,15 @@ class Roster:
             reports={a: report for a, report in self.all(Report).items() if report.run == job.run},
             evicted={agent for agent, challenge in self.all(Challenge).items() if challenge.failed},
             excluded=self.all(Exclusion),
+            requests=self.all(Request),
+            provider_fails=bool(self.all(Trouble)),
+            pulse=self.pulse(job.round),
         )
 
     async def load(self) -> None:
         found = await self._store.read(self._keys.root)
         self._revisions.clear()
+        self.unreadable.clear()
         for records in self._records.values():
             records.clear()
         self._take_in(sorted(found.entries.values(), key=lambda e: e.revision), found.revision)
@@ -93,16 +108,17 @@ class Roster:
             if kind := self._kinds.get(entry.key) or self._kinds.get(folder):
                 self._records[kind].pop(name, None)
                 self._revisions.pop(entry.key, None)
+                self.unreadable.pop(entry.key, None)
                 if entry.value is not None:
                     self._revisions[entry.key] = entry.revision
                     self._decode(kind, name, entry.key, entry.value)
         self.revision = revision
+        self.batches += 1
         self.changed.ring()
 
     def _decode(self, kind: type[Record], name: str, key: str, value: bytes) -> None:
         try:
             self._records[kind][name] = kind.decode(key, value)
         except RecordError as error:
-            if kind in (Job, Seat):
-                raise
+            self.unreadable[key] = error
             log.warning("passing over a record: %s", error)

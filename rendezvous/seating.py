@@ -1,8 +1,9 @@
 """Pure: who gets the empty seats. Survivors keep theirs."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count
 
 from rendezvous.blame import has_culprit
 from rendezvous.gang import Ages, Gang, Limits, Move, Wait
@@ -41,7 +42,12 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     unseated = [member for member in ready.values() if member.agent not in gang.seats]
     spares = sorted(
         (member for member in unseated if member.node not in doubted),
-        key=lambda m: (m.node in vacated, suspicion.get(m.node, 0), _keenness(m, wanted)),
+        key=lambda m: (
+            m.node in vacated,
+            suspicion.get(m.node, 0),
+            _keenness(m, wanted),
+            not m.warm,
+        ),
     )
     takers = _match(empty, seats, spares)
     missing = [number for number in empty if number not in takers]
@@ -141,18 +147,20 @@ def _mixes_askers_and_others(takers: dict[int, Presence]) -> bool:
 
 
 def _moves(takers: dict[int, Presence], seats: dict[int, Seat]) -> list[Move]:
-    in_role = Counter(seat.task.role for seat in seats.values())
+    taken = {(seat.task.role, seat.role_index) for seat in seats.values()}
+    indices: dict[str, Iterator[int]] = defaultdict(count)
     moves = []
     for number, member in sorted(takers.items()):
-        former = seats.get(number)
+        former, role = seats.get(number), member.task.role
+        free = (index for index in indices[role] if (role, index) not in taken)
         seat = Seat(
             number=number,
             agent=member.agent,
             node=member.node,
             address=member.address,
+            handle=member.handle,
             task=member.task,
-            role_index=former.role_index if former else in_role[member.task.role],
+            role_index=former.role_index if former else next(free),
         )
-        in_role[member.task.role] += former is None
         moves.append(Move(seat, former))
     return moves

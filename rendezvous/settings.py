@@ -9,16 +9,17 @@ import secrets
 import socket
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rendezvous.errors import UsageError
 from rendezvous.keys import Keys
 from rendezvous.net import routable_address
 from rendezvous.records import Presence, Task
-from rendezvous.store import Store
+from rendezvous.store import Store, grpc
 from rendezvous.store.etcd import EtcdStore
 from rendezvous.store.gateway import Gateway
 from rendezvous.store.memory import MemoryStore
+from rendezvous.store.transport import Login, Transport, Wire
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +36,11 @@ _SPELLINGS = {
 _KEYS = {
     *_SPELLINGS.values(),
     *("protocol", "etcd_prefix", "submission", "read_timeout"),
+    *("user", "password_file", "transport", "is_host"),
     *("keep_alive_interval", "keep_alive_max_attempt"),
 }
 # Keys of torch's own backends that have nothing to act on here.
-_IDLE_KEYS = {"last_call_timeout", "close_timeout", "heartbeat_timeout", "is_host", "store_type"}
+_IDLE_KEYS = {"last_call_timeout", "close_timeout", "heartbeat_timeout", "store_type"}
 
 _ENDPOINT = re.compile(
     r"(?:(?P<scheme>https?)://)?(?:\[(?P<v6>[\w:.%-]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d+))?/?",
@@ -52,7 +54,10 @@ class Settings:
 
     job_id: str
     endpoints: tuple[tuple[str, int], ...] = ()  # none: the store is in memory
-    tls: ssl.SSLContext | None = field(default=None, repr=False)
+    tls_files: Mapping[str, str] | None = None  # None: no TLS
+    login: Login | None = None
+    uses_grpc: bool = False
+    is_child: bool = False  # an agent runs this etcd
     prefix: str = DEFAULT_PREFIX
     submission: str | None = None
     connect_timeout: float = 30.0
@@ -66,7 +71,16 @@ class Settings:
     def open_store(self) -> Store:
         if not self.endpoints:
             return MemoryStore(leases_expire=False)
-        return EtcdStore(Gateway(self.endpoints, self.tls))
+        return EtcdStore(self.open_transport())
+
+    def open_transport(self) -> Transport:
+        wires: list[Wire]
+        if self.uses_grpc:
+            wires = [grpc.Grpc(host, port, self.tls_files) for host, port in self.endpoints]
+        else:
+            tls = None if self.tls_files is None else _tls_context(self.tls_files)
+            wires = [Gateway(host, port, tls) for host, port in self.endpoints]
+        return Transport(wires, self.login)
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,8 @@ class Ticket:
     address: str | None = None  # found out, if not given
     asks_for: int | None = None  # a seat
     store_port: int = 0  # for a job of one node; 0 picks a new one for each round
+    handle: str = ""
+    hosts_etcd: bool = False  # it runs the etcd child, unless another agent here does
 
     def presence(self, task: Task) -> Presence:
         """Introduce a new agent."""
@@ -87,6 +103,7 @@ class Ticket:
             agent=secrets.token_hex(6),
             node=self.node,
             address=self.address or (routable_address(endpoints) if endpoints else "localhost"),
+            handle=self.handle,
             task=task,
             asks_for=self.asks_for,
         )
@@ -104,12 +121,19 @@ def fixed_size(least: int, most: int) -> int:
 
 
 def etcd_settings(
-    endpoint: str, job_id: str | None, conf: Mapping[str, object], environ: Mapping[str, str]
+    endpoint: str,
+    job_id: str | None,
+    conf: Mapping[str, object],
+    environ: Mapping[str, str],
+    *,
+    submission: str | None = None,
+    fallback_id: str | None = None,
 ) -> Settings:
     """Return the settings of a job in etcd. A job with no id is named after its submission."""
     options = _options(conf)
-    submission = options.get("submission") or _slurm_submission(environ)
-    job_id = submission if job_id in ("", "none", None) else job_id  # "none" is torchrun's default
+    submission = options.get("submission") or submission or _slurm_submission(environ)
+    if job_id in ("", "none", None):  # "none" is torchrun's default
+        job_id = submission or fallback_id
     if not job_id:
         raise UsageError(
             "this job has no id, so it could merge with another job in the same etcd. "
@@ -122,9 +146,11 @@ def etcd_settings(
         interval = _number(options, "keep_alive_interval") or 5
         node_lost = interval * (_number(options, "keep_alive_max_attempt") or 3)
     return Settings(
-        job_id=job_id,
+        job_id=name_text("--rdzv-id", job_id),
         endpoints=tuple(address for _, address in parsed),
-        tls=_tls(options, schemes),
+        tls_files=_tls_files(options, schemes),
+        login=_login(options),
+        uses_grpc=_uses_grpc(options),
         prefix=name_text("etcd_prefix", options.get("etcd_prefix", DEFAULT_PREFIX)),
         submission=submission and name_text("the submission", submission),
         connect_timeout=_number(options, "read_timeout") or Settings.connect_timeout,
@@ -158,6 +184,11 @@ def parse_conf(text: str) -> dict[str, str]:
 def _options(conf: Mapping[str, object]) -> dict[str, str]:
     options = {_SPELLINGS[key]: str(value) for key, value in conf.items() if key in _SPELLINGS}
     options |= {key: str(value) for key, value in conf.items() if key not in _SPELLINGS}
+    if "password" in options:
+        raise UsageError(
+            "--rdzv-conf: a password there would be in every process list, and in the workers' "
+            "environment. Put it in a file, and give password_file=FILE."
+        )
     for key in sorted(options.keys() - _KEYS - _IDLE_KEYS):
         close = difflib.get_close_matches(key, _KEYS, n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -198,7 +229,33 @@ def parse_endpoint(text: str, default_port: int = ETCD_PORT) -> tuple[str | None
         ) from None
 
 
-def _tls(options: Mapping[str, str], schemes: set[str]) -> ssl.SSLContext | None:
+def _login(options: Mapping[str, str]) -> Login | None:
+    path = options.get("password_file")
+    if path is None:
+        if "user" in options:
+            raise UsageError("--rdzv-conf has a user but no password. Add password_file=FILE.")
+        return None
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            password = file.read(4096).rstrip("\r\n")
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", "it is not UTF-8 text")
+        raise UsageError(f"--rdzv-conf: cannot read password_file={path}: {why}.") from None
+    if not password:
+        raise UsageError(f"--rdzv-conf: password_file={path} is empty. Put the password in it.")
+    return Login(options.get("user", "root"), password)
+
+
+def _uses_grpc(options: Mapping[str, str]) -> bool:
+    name = options.get("transport", "gateway").lower()
+    if name not in ("gateway", "grpc"):
+        raise UsageError(f"--rdzv-conf: transport is {name!r}. Write gateway or grpc.")
+    if name == "grpc":
+        grpc.load()
+    return name == "grpc"
+
+
+def _tls_files(options: Mapping[str, str], schemes: set[str]) -> dict[str, str] | None:
     files = {key: options[key] for key in ("cacert", "cert", "key") if key in options}
     protocols = schemes | ({options["protocol"].lower()} if "protocol" in options else set())
     if len(protocols) > 1 or not protocols <= {"http", "https"}:
@@ -210,6 +267,11 @@ def _tls(options: Mapping[str, str], schemes: set[str]) -> ssl.SSLContext | None
         return None
     if "key" in files and "cert" not in files:
         raise UsageError("--rdzv-conf has a key but no certificate. Add cert=FILE.")
+    _tls_context(files)
+    return files
+
+
+def _tls_context(files: Mapping[str, str]) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=files.get("cacert"))
         if "cert" in files:

@@ -1,12 +1,8 @@
 """One agent's sense of time. Every agent keeps it, so that a new arbiter starts no wait afresh."""
 
-import math
-
 from rendezvous.aio import now
 from rendezvous.gang import Ages
 from rendezvous.records import Job
-
-_STEPS = ("waiting", "running", "restarting", "succeeded", "failed")
 
 # A newcomer cannot know whether the store has just been out of reach for the others.
 NEWCOMER_DOUBT = 5.0
@@ -18,6 +14,7 @@ class Timeline:
     def __init__(self, node_lost: float) -> None:
         self._node_lost = node_lost
         self._stage = (0, 0)
+        self._restored = 0
         self._stage_began = now()
         self._first_fault: float | None = None
         self._down_since: float | None = now()
@@ -27,15 +24,17 @@ class Timeline:
 
     def saw(self, job: Job) -> None:
         """Call this with every job record that is read, in any order."""
-        stage = (job.round, _STEPS.index(job.phase))
-        if stage <= self._stage:
+        if job.restoring and job.restored > self._restored:
+            self._restored = job.restored
+            self.doubt()
+        if job.stage <= self._stage:
             return
         if self._down_since is None:
             self._last_run = (self._stage[0], now() - self._stage_began)
             self._down_since = now() if self._first_fault is None else self._first_fault
         if job.phase == "running":
             self._down_since = None
-        self._stage, self._stage_began, self._first_fault = stage, now(), None
+        self._stage, self._stage_began, self._first_fault = job.stage, now(), None
 
     def saw_fault(self) -> None:
         if self._first_fault is None:
@@ -43,8 +42,12 @@ class Timeline:
 
     def reached_store(self, *, lease_held: bool) -> None:
         if self._cut_off or not lease_held:
-            self._settled_at = now() + self._doubt
+            self.doubt()
         self._last_contact = now()
+
+    def doubt(self) -> None:
+        """The store has had trouble, so for a while an absence proves nothing."""
+        self._settled_at = now() + self._node_lost
 
     def lasted(self, round_: int) -> float:
         return self._last_run[1] if self._last_run[0] == round_ else 0.0
@@ -55,13 +58,9 @@ class Timeline:
             phase=now() - self._stage_began,
             first_fault=0.0 if self._first_fault is None else now() - self._first_fault,
             downtime=0.0 if self._down_since is None else now() - self._down_since,
-            settling=self._doubt if self._cut_off else max(0.0, self._settled_at - now()),
+            settling=self._node_lost if self._cut_off else max(0.0, self._settled_at - now()),
         )
 
     @property
     def _cut_off(self) -> bool:
         return now() - self._last_contact > OUTAGE_SHARE * self._node_lost
-
-    @property
-    def _doubt(self) -> float:
-        return NEWCOMER_DOUBT if math.isinf(self._node_lost) else self._node_lost

@@ -1,20 +1,14 @@
-"""What the commands that act on a job share: finding it in etcd."""
+"""What the commands that act on a job share."""
 
-import asyncio
-import contextlib
+import json
 import os
+import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
-from rendezvous.errors import ResilientError, UsageError
-from rendezvous.keys import Keys
-from rendezvous.records import Job
-from rendezvous.roster import Roster
-from rendezvous.settings import etcd_settings, parse_conf
-from rendezvous.store import Store, StoreError
-
-T = TypeVar("T")
+from elastic_agent.cli.client import JobClient
+from rendezvous.net import join_host_port
+from rendezvous.text import printable
 
 
 def add_job_flags(parser: ArgumentParser) -> None:
@@ -29,23 +23,27 @@ def add_job_flags(parser: ArgumentParser) -> None:
         parser.add_argument(*flags, dest=name, metavar=metavar, default=default, help=text)
 
 
-def with_job(args: Namespace, action: Callable[[Store, Keys, Roster, Job], Awaitable[T]]) -> T:
-    if not args.rdzv_id:
-        raise UsageError("say which job, with --rdzv-id or PET_RDZV_ID.")
-    settings = etcd_settings(args.rdzv_endpoint, args.rdzv_id, parse_conf(args.rdzv_conf), {})
+def endpoint_of(args: Namespace) -> str:
+    """In a pod of a PyTorchJob with a Master, that is where the job's etcd child is."""
+    host, port = os.environ.get("PET_MASTER_ADDR"), os.environ.get("PET_MASTER_PORT", "")
+    master = join_host_port(host, int(port)) if host and port.isdecimal() else ""
+    return str(args.rdzv_endpoint or master)
 
-    async def act() -> T:
-        with contextlib.closing(settings.open_store()) as store:
-            roster = Roster(store, settings.keys)
-            await roster.load()
-            if (job := roster.one(Job)) is None:
-                raise ResilientError(
-                    f"there is no job {settings.job_id!r} under {settings.prefix} in this etcd. "
-                    "Check --rdzv-id, --rdzv-endpoint and etcd_prefix in --rdzv-conf."
-                )
-            return await action(store, settings.keys, roster, job)
 
-    try:
-        return asyncio.run(act())
-    except StoreError as error:
-        raise ResilientError(f"{error}. Check --rdzv-endpoint, and that etcd is running.") from None
+def client_for(args: Namespace) -> JobClient:
+    return JobClient(endpoint_of(args), args.rdzv_id, args.rdzv_conf)
+
+
+def show(data: object, lines: Iterable[str], *, as_json: bool) -> None:
+    """Names and workers' output are shown, and never obeyed, by the terminal."""
+    print(json.dumps(data, indent=2) if as_json else "\n".join(map(printable, lines)), flush=True)
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [min(40, max(map(len, column))) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -8,14 +8,22 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from elastic_agent import flags, hook
+from elastic_agent.logs import logging_to_stderr
 from elastic_agent.signals import exit_on_stop_signals
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.text import printable
 
 # A command's module is imported only when it is used.
 COMMANDS = {
-    "status": ("cli.status", "show a job's seats, spares and exclusions"),
-    "revive": ("cli.revive", "let an excluded node be used again"),
+    "status": ("cli.status", "show a job's seats, spares and exclusions, or list all jobs"),
+    "history": ("cli.history", "show each round, its cause and the time lost"),
+    "mark-dead": ("cli.orders", "exclude a node and move its seats, without waiting for it"),
+    "drain": ("cli.orders", "exclude a node after a planned stop, free of charge"),
+    "revive": ("cli.orders", "let an excluded node be used again"),
+    "restart": ("cli.orders", "restart the gang after a planned stop, free of charge"),
+    "stop": ("cli.orders", "end the job with a planned stop"),
+    "dashboard": ("cli.dashboard", "serve a live page, and Prometheus metrics"),
+    "doctor": ("cli.doctor", "check what goes wrong on a first day"),
     "check-policy": ("cli.check_policy", "check a restart policy, and try an error against it"),
     "check-gpus": ("gpu_check", "check this node's GPUs; made for a policy's health_check"),
 }
@@ -35,11 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         if words[:1] == [name]:
             module = importlib.import_module(f"elastic_agent.{module_name}")
+            command.set_defaults(command=name, run=module.run)
             module.configure(command)
-            command.set_defaults(run=module.run)
     args = parser.parse_args(words)
     try:
-        return int(args.run(args))
+        with logging_to_stderr(None):
+            return int(args.run(args))
     except ResilientError as error:
         print("\n".join(map(printable, f"error: {error}".split("\n"))), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

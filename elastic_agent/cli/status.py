@@ -1,71 +1,120 @@
 """`resilient status`."""
 
 import json
+import sys
+import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from elastic_agent.cli.jobs import add_job_flags, with_job
-from rendezvous.keys import Keys
-from rendezvous.records import Election, Job, Progress
-from rendezvous.roster import Roster
-from rendezvous.store import Store
-from rendezvous.text import counted, printable
+from elastic_agent.cli.client import JobClient
+from elastic_agent.cli.jobs import add_job_flags, client_for, clock, show, table
+from elastic_agent.cli.views import Json
+from rendezvous.errors import RecordError, ResilientError
+from rendezvous.text import counted
+
+WATCH_EVERY = 1.0
+_ROWS = 16  # of each kind, unless all are asked for
+_PROBLEMS = ("failed", "gone", "excluded", "stalled", "stopping")
+_PHASES = ("abandoned", "unreadable", "waiting", "restarting", "running")  # problems first
+_CLEAR = "\x1b[H\x1b[2J"
 
 
 def configure(parser: ArgumentParser) -> None:
     add_job_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="an object; with no id, a list of them")
+    parser.add_argument("--all", action="store_true", help="list every seat and spare")
+    parser.add_argument("--watch", action="store_true", help="show each change, until interrupted")
 
 
 def run(args: Namespace) -> int:
-    status = with_job(args, _status)
-    print(json.dumps(status, indent=2) if args.json else "\n".join(map(printable, _lines(status))))
-    return 0
+    client = client_for(args)
+    if not args.watch:
+        show(*_look(client, args), as_json=args.json)
+        return 0
+    before = None
+    while True:
+        try:
+            data, lines = _look(client, args)
+        except ResilientError as error:
+            data, lines = {"error": str(error)}, [f"error: {error}"]
+        if args.json and data != before:
+            print(json.dumps(data), flush=True)
+        elif data != before:
+            print(_CLEAR if sys.stdout.isatty() else "\n" if before else "", end="")
+            show(data, lines, as_json=False)
+        before = data
+        time.sleep(WATCH_EVERY)
 
 
-async def _status(store: Store, keys: Keys, roster: Roster, job: Job) -> dict[str, Any]:
-    gang, election = roster.gang(job), roster.one(Election)
-    arbiter = gang.members.get(election.agent) if election else None
-    spares = (m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m))
-    return {
-        "job": keys.job_id,
-        "run": job.run,
-        "phase": job.phase if job.verdict or gang.members else "abandoned",
-        "round": job.round,
-        "restarts": job.restarts,
-        "budget_used": job.tally.budget_used,
-        "size": job.terms.size,
-        "reason": job.reason,
-        "waiting_for": (roster.one(Progress) or Progress()).note if arbiter else "",
-        "arbiter": arbiter.node if arbiter else None,
-        "seats": [
-            {
-                "seat": seat.number,
-                "node": seat.node,
-                "address": seat.address,
-                "agent": seat.agent,
-                "present": seat.agent in gang.members,
-            }
-            for seat in sorted(gang.seats.values(), key=lambda seat: seat.number)
-        ],
-        "spares": [
-            {"node": spare.node, "address": spare.address, "agent": spare.agent}
-            for spare in sorted(spares, key=lambda member: member.arrival)
-        ],
-        "excluded": [{"node": e.node, "reason": e.reason} for e in gang.excluded.values()],
-    }
+def _look(client: JobClient, args: Namespace) -> tuple[object, list[str]]:
+    if args.rdzv_id:
+        status = client.status()
+        return status, list(lines_of(status, sys.maxsize if args.all else _ROWS))
+    jobs = all_jobs(client)
+    rows = [
+        (
+            j["job"],
+            j["phase"],
+            j.get("round", ""),
+            j.get("size", ""),
+            len(j.get("spares", ())),
+            j["reason"],
+        )
+        for j in jobs
+    ]
+    return jobs, table([("JOB", "PHASE", "ROUND", "SEATS", "SPARES", "LATEST"), *rows])
 
 
-def _lines(status: dict[str, Any]) -> Iterator[str]:
+def all_jobs(client: JobClient) -> list[Json]:
+    def status(job_id: str) -> Json:
+        try:
+            return client._of(job_id).status()
+        except RecordError as error:
+            return {"job": job_id, "phase": "unreadable", "reason": str(error)}
+
+    return sorted(map(status, client.jobs()), key=lambda job: _place(job["phase"], _PHASES))
+
+
+def lines_of(status: Json, most: int) -> Iterator[str]:
     yield (
         f"job {status['job']}: {status['phase']}, round {status['round']}, "
         f"{counted(status['restarts'], 'restart')} ({status['budget_used']} charged to the budget)"
     )
-    yield from (f"  {text}" for text in (status["reason"], status["waiting_for"]) if text)
-    has_ended = status["phase"] in ("succeeded", "failed")
-    for seat in status["seats"]:
-        gone = "" if seat["present"] or has_ended else "  (its agent is gone)"
-        yield f"seat {seat['seat']:<4} {seat['node']}  {seat['address']}{gone}"
-    yield from (f"spare     {spare['node']}  {spare['address']}" for spare in status["spares"])
-    yield from (f"excluded  {entry['node']}  {entry['reason']}" for entry in status["excluded"])
+    notes = [
+        status["reason"],
+        status["waiting_for"],
+        status["provider_problem"],
+        *status["unreadable"],
+    ]
+    if status["phase"] == "abandoned":
+        notes.insert(0, "all its agents are gone. The last that happened:")
+    yield from (f"  {note}" for note in notes if note)
+    if (progress := status["progress"])["collectives"]:
+        step = f"step {progress['step']}, " if progress["step"] else ""
+        count = counted(progress["collectives"], "collective")
+        yield f"  progress: {step}{count} in this round, as of {clock(progress['time'])}"
+
+    yield from _section("excluded", [(e["node"], e["reason"]) for e in status["excluded"]], most)
+    seats = sorted(status["seats"], key=lambda seat: _place(seat["state"], _PROBLEMS))
+    states = ", ".join(f"{n} {state}" for state, n in Counter(s["state"] for s in seats).items())
+    rows = [(s["seat"], s["node"], s["address"], s["state"], _warmth(s)) for s in seats]
+    yield from _section(f"seats ({states})", rows, most)
+    rows_of_spares = [(s["node"], s["address"], _warmth(s)) for s in status["spares"]]
+    yield from _section(f"spares ({len(rows_of_spares)})", rows_of_spares, most)
+
+
+def _section(title: str, rows: Sequence[Sequence[object]], most: int) -> Iterator[str]:
+    if rows:
+        yield f"{title}:"
+        yield from (f"  {line}" for line in table(rows[:most]))
+    if len(rows) > most:
+        yield f"  and {len(rows) - most} more (--all lists them)"
+
+
+def _warmth(agent: Json) -> str:
+    return "warm" if agent["warm"] else "cold"
+
+
+def _place(value: str, first: tuple[str, ...]) -> int:
+    return first.index(value) if value in first else len(first)

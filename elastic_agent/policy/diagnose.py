@@ -30,6 +30,9 @@ def diagnose(
     """The worker's fault, or None if it finished or was stopped with no error of its own."""
     if ending.finished:
         return None
+    if ending.forsaken:
+        why = "its agent was frozen, so its workers were killed"
+        return Fault(kind="node_lost", agent=agent, node=node, seat=seat, error=why)
     status = 128 + ending.signal if ending.signal else ending.exit_code
     died_of_error = not ending.stopped and status in _ERROR_STATUSES
     stderr, stdout = output.lines_of(ending.stderr), output.lines_of(ending.stdout)

@@ -12,7 +12,8 @@ from elastic_agent.policy import patterns, values
 from elastic_agent.policy.mistakes import Mistake
 from rendezvous.records import Cause
 
-Action = Literal["restart", "replace_node", "fail_job"]
+Action = Literal["restart", "replace_node", "recreate_all", "fail_job"]
+ProviderName = Literal["spares", "kubernetes", "command"]
 
 
 class _Schema:
@@ -31,10 +32,6 @@ def _one_or_more(item: Mapping[str, object]) -> _Schema:
 
 def _written(write: Callable[[Any], object]) -> PlainSerializer:
     return PlainSerializer(write, return_type=Any, when_used="json")
-
-
-def _not_yet(what: str, instead: str) -> Mistake:
-    return Mistake(f"this release does not have {what}. {instead}")
 
 
 def _version(value: object) -> int:
@@ -76,28 +73,9 @@ def _is_auto(value: object) -> bool:
     return value is None or values.is_word(value, "auto")
 
 
-def _hang(value: object) -> float | None:
-    if _is_auto(value):
-        return None
-    if values.duration(value) < math.inf:
-        raise _not_yet(
-            "a hang timer of its own", "Write auto, and set the timeout of init_process_group()."
-        )
-    return math.inf
-
-
-def _action(value: object) -> str:
-    if values.is_word(value, "recreateall"):
-        raise _not_yet("the action recreate_all", "Use restart or replace_node.")
-    return values.choice(value, get_args(Action))
-
-
 def _provider(value: object) -> str | None:
-    if values.is_word(value, "kubernetes", "command"):
-        raise _not_yet(
-            f"the provider {value}", "Write spares, and start more agents than --nnodes."
-        )
-    name = values.choice("auto" if value is None else value, ("auto", "spares"))
+    value = "kubernetes" if values.is_word(value, "k8s") else value
+    name = values.choice("auto" if value is None else value, ("auto", *get_args(ProviderName)))
     return None if name == "auto" else name
 
 
@@ -151,9 +129,6 @@ AutoTimeout = Annotated[
     _AS_DURATION,
     _Schema(*_DURATIONS, {"const": "auto"}),
 ]
-HangTimeout = Annotated[
-    float | None, BeforeValidator(_hang), _AS_DURATION, _Schema({"enum": ["auto", "never"]})
-]
 
 Restarts = Annotated[
     int | None,
@@ -168,15 +143,17 @@ Repeats = Annotated[
     _Schema({"type": "integer", "minimum": 1}, {"const": "never"}),
 ]
 
-ActionName = Annotated[Action, BeforeValidator(_action)]
+ActionName = Annotated[
+    Action, BeforeValidator(lambda value: values.choice(value, get_args(Action)))
+]
 Success = Annotated[
     Literal["all", "rank0"], BeforeValidator(lambda value: values.choice(value, ("all", "rank0")))
 ]
 Provider = Annotated[
-    Literal["spares"] | None,
+    ProviderName | None,
     BeforeValidator(_provider),
     _written(lambda name: name or "auto"),
-    _Schema({"enum": ["auto", "spares"]}),
+    _Schema({"enum": ["auto", *get_args(ProviderName)]}),
 ]
 
 ExitCodes = Annotated[

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from elastic_agent.policy import patterns
-from elastic_agent.policy.fields import Action
+from elastic_agent.policy.fields import Action, ProviderName
 from elastic_agent.policy.model import RestartPolicy, When
 from rendezvous.blame import has_culprit
 from rendezvous.gang import Limits, Ruling
@@ -29,15 +29,17 @@ class Choice(NamedTuple):
 
 
 class PolicyJudge:
-    def __init__(self, policy: RestartPolicy) -> None:
+    def __init__(self, policy: RestartPolicy, provider: ProviderName = "spares") -> None:
         self._policy = policy
-        self._limits = _limits_of(policy)
+        self._limits = _limits_of(policy, provider)
 
     @property
     def limits(self) -> Limits:
         return self._limits
 
     def choose(self, fault: Fault) -> Choice:
+        if fault.order and fault.kind == "preempted":  # The operator has already chosen.
+            return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
             if _holds(rule.when, fault):
                 title = f"rule '{rule.name}'" if rule.name else f"rule {number}"
@@ -61,7 +63,8 @@ class PolicyJudge:
             budget_used=tally.budget_used + choice.counts, in_a_row=tally.in_a_row + is_setback
         )
         pause = self._backoff(tally.in_a_row) if is_setback else 0.0
-        return Ruling(True, self._announce(choice, tally, pause), tally, choice.rule, pause)
+        sentence = self._announce(choice, tally, pause)
+        return Ruling(True, sentence, tally, choice.rule, pause, choice.action == "recreate_all")
 
     def _remember(self, cause: Fault, tally: Tally, round_lasted: float) -> Tally:
         error = _fingerprint(cause)
@@ -74,7 +77,7 @@ class PolicyJudge:
     def _why_not_restart(self, cause: Fault, choice: Choice, tally: Tally) -> str | None:
         budget, max_repeats = self._policy.max_restarts, self._policy.max_repeats
         if cause.fatal:
-            return "No restart: its agent has given up, and closed the job"
+            return "No restart: another round would end the same way"
         if choice.action == "fail_job":
             return f"No restart: {choice.title} says fail_job"
         despite = f" for {choice.title}" if choice.rule else ""
@@ -107,10 +110,12 @@ class PolicyJudge:
             sentence = f"Restart {tally.budget_used} of {budget}"
         if choice.rule:
             sentence += f", by {choice.title}"
+        if choice.action == "recreate_all":
+            sentence += ", with every agent re-created"
         return f"{sentence}, after a pause of {duration(pause)}" if pause else sentence
 
 
-def _limits_of(policy: RestartPolicy) -> Limits:
+def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:
     timeouts, reuse_after = policy.timeouts, policy.placement.reuse_after
     join = timeouts.join
     if join is None:
@@ -122,7 +127,11 @@ def _limits_of(policy: RestartPolicy) -> Limits:
         reuse_after=reuse_after,
         stop=max(timeouts.stop_grace, timeouts.crash_grace) + health_check + _STOP_MARGIN,
         health_check=health_check,
+        hang=timeouts.hang or math.inf,
         rank0_is_enough=policy.success == "rank0",
+        has_provider=provider != "spares",
+        provider_evicts=provider == "kubernetes",
+        waits_for_provider=provider != "spares" and timeouts.join is None,
     )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import shutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -101,7 +102,8 @@ class Rule(_Section):
     name: fields.Name = Field(default=None, description="Shown in reports.")
     when: When = Field(description="The conditions, which must all hold.")
     action: fields.ActionName = Field(
-        description="Restart, restart without the node that is to blame, or end the job."
+        description="Restart; restart without the node that is to blame; have every agent "
+        "re-created; or end the job."
     )
     counts: fields.Flag = Field(
         default=True, description="Whether the restart is charged to max_restarts."
@@ -112,14 +114,17 @@ class Timeouts(_Section):
     """How long to wait for what."""
 
     join: fields.AutoTimeout = Field(
-        default=None, description="For the seats to fill, before the job fails. auto: 30m."
+        default=None,
+        description="For the seats to fill, before the job fails. "
+        "auto: 30m, or no limit while a provider is asked for a node.",
     )
     node_lost: fields.Silence = Field(
         default=20.0, description="The silence after which a node is lost."
     )
-    hang: fields.HangTimeout = Field(
+    hang: fields.AutoTimeout = Field(
         default=None,
-        description="No effect yet: a hang is noticed at the process group's own timeout.",
+        description="With no progress on any rank, before the round counts as hung. "
+        "auto: the process group's own timeout, while a rank waits in a collective.",
     )
     stop_grace: fields.Duration = Field(
         default=30.0, description="From the signal to SIGKILL in a planned stop."
@@ -136,12 +141,29 @@ class Placement(_Section):
     """Where an empty seat goes."""
 
     provider: fields.Provider = Field(
-        default=None, description="Where new nodes come from. Both values mean spare agents."
+        default=None,
+        description="Where new nodes come from. auto: kubernetes in a PyTorchJob, command if "
+        "there is one, and else spares.",
+    )
+    command: fields.Argv = Field(
+        default=(),
+        description="A program and its arguments. It gets each request as JSON on stdin.",
     )
     reuse_after: fields.Duration = Field(
         default=30.0,
         description="How long to wait for another node before a lost or preempted one is reused.",
     )
+
+    @model_validator(mode="after")
+    def _command_fits_provider(self) -> "Placement":
+        if self.provider == "command" and not self.command:
+            raise Mistake("there is no command. Add 'command: [program, arguments]'.", "provider")
+        if self.command and self.provider not in (None, "command"):
+            raise Mistake(
+                f"the provider {self.provider} runs no command. Write 'provider: command'.",
+                "command",
+            )
+        return self
 
 
 class RestartPolicy(_Section):
@@ -189,7 +211,7 @@ class RestartPolicy(_Section):
         default=(), description="A program and its arguments. It gets each event as JSON on stdin."
     )
     warm_start: fields.Flag = Field(
-        default=True, description="No effect yet: every worker starts as a new process."
+        default=True, description="Fork workers from a process that has already done their imports."
     )
 
     if TYPE_CHECKING:  # They would otherwise accept only the attributes' types as arguments.
@@ -223,14 +245,11 @@ class RestartPolicy(_Section):
                 "timeouts.join, or write never.",
                 "reuse_after",
             )
-        return Placement.model_construct(
-            placement.model_fields_set, provider=placement.provider, reuse_after=round(join / 2, 6)
-        )
+        shortened = dict(placement) | {"reuse_after": round(join / 2, 6)}
+        return Placement.model_construct(placement.model_fields_set, **shortened)
 
 
 def _help_with(key: str, section: type[_Section]) -> str:
-    if section is Placement and values.is_word(key, "command"):
-        return "This release does not have the provider command. Use spare agents."
     homes: dict[str, type[_Section]] = {
         "at the top level": RestartPolicy,
         "under 'timeouts'": Timeouts,
@@ -285,6 +304,25 @@ def as_written(policy: RestartPolicy) -> dict[str, Any]:
     }
 
 
+def _commands(policy: RestartPolicy) -> dict[str, tuple[str, ...]]:
+    """The programs that the policy runs, by key."""
+    named = {
+        "health_check": policy.health_check,
+        "notify": policy.notify,
+        "placement.command": policy.placement.command,
+    }
+    return {key: argv for key, argv in named.items() if argv}
+
+
+def check_commands(policy: RestartPolicy) -> None:
+    for key, argv in _commands(policy).items():
+        if not shutil.which(argv[0]):
+            raise UsageError(
+                f"the policy's {key} runs {argv[0]!r}, which is not an executable file here. "
+                "Give its full path or put it on PATH, and check its permissions."
+            )
+
+
 def summary(policy: RestartPolicy) -> dict[str, str]:
     """A few kilobytes at most that tell policies apart, and give away no command's arguments."""
     keys = as_written(policy)
@@ -292,9 +330,9 @@ def summary(policy: RestartPolicy) -> dict[str, str]:
     for section in ("timeouts", "placement"):
         keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
     flat = {key: _flow(value) for key, value in keys.items()}
-    for key, argv in (("health_check", policy.health_check), ("notify", policy.notify)):
-        if argv:
-            flat[key] = f"[{os.path.basename(argv[0])[:40]}, ...] (digest {_digest(argv)})"
+    for key, argv in _commands(policy).items():
+        flat[key] = f"[{os.path.basename(argv[0])[:40]}, ...] (digest {_digest(argv)})"
+    flat["rules"] = str(len(rules))
     for number, rule in enumerate(rules[:_SUMMARIZED_RULES], 1):
         digest = _digest(policy.rules[number - 1].model_dump(mode="json"))
         flat[f"rule {number}"] = rule if len(rule) <= 160 else f"{rule[:130]}... (digest {digest})"

@@ -130,7 +130,8 @@ def _is_last_word(
         return False
     if died:  # It logged the exception, and then gave up.
         return len(unknown) <= _AFTER_MESSAGE
-    return reaches_the_top and not unknown and not _LOGGED.search(above)
+    went_on = unknown or any(map(_PROGRESS_BAR.search, rest))
+    return reaches_the_top and not went_on and not _LOGGED.search(above)
 
 
 def _native_errors(lines: Sequence[Line]) -> tuple[str, ...]:

@@ -119,6 +119,8 @@ def duration(value: object) -> float:
         return math.inf
     if isinstance(value, timedelta):
         value = value.total_seconds()
+    if isinstance(value, float):
+        value = round(value, 6)
     text = _numeral(value)
     if re.fullmatch(r"[0-9]+(:[0-9]+)+", text):
         raise Mistake(f"{shown(value)} has no units. Write it like 1m30s or 1h30m.")

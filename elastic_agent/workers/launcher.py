@@ -51,8 +51,13 @@ class ProcessLauncher:
             plans = await asyncio.shield(planning)
             record_event = partial(events.record, self._spec, assignment)
             self._workers = RunningWorkers(
-                *(plans, resources, self._logs),
-                *(self._kill_timeout, assignment.silence_limit, on_ending, record_event),
+                plans,
+                resources,
+                self._logs,
+                self._kill_timeout,
+                assignment.silence_limit,
+                on_ending,
+                record_event,
             )
         except asyncio.CancelledError:
             planning.add_done_callback(lambda _: in_thread(resources.close).cancel())

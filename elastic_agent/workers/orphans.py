@@ -1,13 +1,15 @@
-"""Cleaning up after a keeper that was killed.
+"""Processes that have lost their parent.
 
-The kernel has then killed the workers' process groups. What had left those groups is no longer
-below any process of ours, and is known only by a variable that it inherited.
+When a keeper is killed, the kernel kills the workers' process groups. What had left those groups
+is no longer below any process of ours, and is known only by a variable that it inherited.
 """
 
 import asyncio
 import os
-from collections.abc import Collection
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -47,3 +49,27 @@ def _kill(mark: str, groups: Collection[int], seen: set[psutil.Process]) -> bool
             elif process.ppid() == os.getpid():  # as PID 1, we have inherited it
                 os.waitpid(pid, os.WNOHANG)
     return alive
+
+
+@contextmanager
+def reaping_as_init() -> Iterator[None]:
+    """As PID 1 of a container, reap whatever is orphaned there, such as by `kubectl exec`.
+
+    That may take a keeper's exit status from `subprocess`, which copes, and nothing here reads it.
+    """
+    if os.getpid() != 1 or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def reap() -> None:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGCHLD, reap)
+    try:
+        reap()
+        yield
+    finally:
+        loop.remove_signal_handler(signal.SIGCHLD)

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 import tenacity
 
-from rendezvous.errors import ResilientError
+from rendezvous.errors import RecordError, ResilientError
 from rendezvous.records import Record
 
 R = TypeVar("R", bound=Record)
@@ -20,6 +20,14 @@ MAX_CHANGES = 128  # etcd's default --max-txn-ops
 
 class StoreError(ResilientError):
     """The call failed. If it was a write, it may have been applied, or may yet be."""
+
+
+class RefusedError(StoreError):
+    """The store understood the request and said no, as when it is full or wants a password."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code  # gRPC's
 
 
 class LeaseLostError(StoreError):
@@ -54,6 +62,13 @@ class Snapshot:
         value = self.value_of(key)
         return None if value is None else kind.decode(key, value)
 
+    def readable(self, key: str, kind: type[R]) -> R | None:
+        """As `get`, but a record that cannot be read counts as absent."""
+        try:
+            return self.get(key, kind)
+        except RecordError:
+            return None
+
 
 @dataclass(frozen=True)
 class Put:
@@ -68,6 +83,7 @@ class Delete:
 
 
 Change = Put | Delete
+Expectations = Mapping[str, int | bytes]  # a key's revision (0: it is absent), or its value
 
 
 class Store(Protocol):
@@ -76,12 +92,15 @@ class Store(Protocol):
     async def read(self, *keys: str, limit: int = 0) -> Snapshot:
         """Read all of `keys` at one revision, and at most `limit` entries of each if given."""
 
-    async def write(self, changes: Sequence[Change], expect: Mapping[str, int]) -> int | None:
-        """Apply all `changes` at once if each key of `expect` is at that revision (0: absent).
+    async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
+        """Apply all `changes` at once if every key of `expect` is as expected.
 
         Returns the store's revision, or None if an expectation failed. What failed it may be an
         earlier attempt of this very write, so after None, read again.
         """
+
+    async def first_after(self, folder: str, key: str) -> str | None:
+        """The first key under `folder` that sorts after `key`, and after all that is under it."""
 
     def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         """Yield the changes since revision `after`. Only those of one of `keys` are in order.

@@ -1,11 +1,20 @@
 """The store on etcd's v3 API."""
 
 from base64 import b64decode, b64encode
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from rendezvous.store import Change, Entry, LeaseLostError, Put, Snapshot, StoreError
-from rendezvous.store.gateway import NOT_FOUND, Gateway, Json, RefusedError
+from rendezvous.store import (
+    Change,
+    Entry,
+    Expectations,
+    LeaseLostError,
+    Put,
+    RefusedError,
+    Snapshot,
+    StoreError,
+)
+from rendezvous.store.transport import NOT_FOUND, Json, Transport
 
 
 def _text(data: bytes) -> str:
@@ -25,6 +34,12 @@ def _entry(pair: Json, *, deleted: bool = False) -> Entry:
     return Entry(key, value, int(pair["mod_revision"]))
 
 
+def _comparison(key: str, expected: int | bytes) -> Json:
+    if isinstance(expected, bytes):
+        return _span(key) | {"target": "VALUE", "value": _text(expected)}
+    return _span(key) | {"target": "MOD", "mod_revision": str(expected)}
+
+
 def _operation(change: Change) -> Json:
     if isinstance(change, Put):
         fields = {"value": _text(change.value), "lease": str(change.lease)}
@@ -33,12 +48,12 @@ def _operation(change: Change) -> Json:
 
 
 class EtcdStore:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(self, transport: Transport) -> None:
+        self._etcd = transport
 
     async def read(self, *keys: str, limit: int = 0) -> Snapshot:
         ranges = [{"request_range": _span(key) | {"limit": limit}} for key in keys]
-        answer = await self._gateway.call("kv/txn", {"success": ranges})
+        answer = await self._etcd.call("kv/txn", {"success": ranges})
         entries = (
             _entry(pair)
             for response in answer.get("responses", ())
@@ -46,26 +61,29 @@ class EtcdStore:
         )
         return Snapshot(int(answer["header"]["revision"]), {entry.key: entry for entry in entries})
 
-    async def write(self, changes: Sequence[Change], expect: Mapping[str, int]) -> int | None:
+    async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
         request = {
-            "compare": [
-                _span(key) | {"target": "MOD", "mod_revision": str(revision)}
-                for key, revision in expect.items()
-            ],
+            "compare": [_comparison(key, expected) for key, expected in expect.items()],
             "success": [_operation(change) for change in changes],
         }
         try:
-            answer = await self._gateway.call("kv/txn", request)
+            answer = await self._etcd.call("kv/txn", request)
         except RefusedError as error:
             if error.code == NOT_FOUND:
                 raise LeaseLostError("the lease has ended") from error
             raise
         return int(answer["header"]["revision"]) if answer.get("succeeded") else None
 
+    async def first_after(self, folder: str, key: str) -> str | None:
+        start = _span(key).get("range_end") or _text(key.encode() + b"\0")
+        request = _span(folder) | {"key": start, "limit": 1, "keys_only": True}
+        pairs = (await self._etcd.call("kv/range", request)).get("kvs")
+        return _entry(pairs[0]).key if pairs else None
+
     async def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         start = {"start_revision": str(after + 1)}
         requests = [{"create_request": _span(key) | start} for key in keys]
-        async with aclosing(self._gateway.stream("watch", requests)) as messages:
+        async with aclosing(self._etcd.stream("watch", requests)) as messages:
             async for message in messages:
                 if message.get("canceled"):
                     why = message.get("cancel_reason", f"revision {after} has been compacted")
@@ -74,18 +92,18 @@ class EtcdStore:
                     yield [_entry(e["kv"], deleted=e.get("type") == "DELETE") for e in events]
 
     async def grant(self, seconds: int) -> int:
-        return int((await self._gateway.call("lease/grant", {"TTL": seconds}))["ID"])
+        return int((await self._etcd.call("lease/grant", {"TTL": seconds}))["ID"])
 
     async def renew(self, lease: int) -> bool:
-        answer = await self._gateway.call("lease/keepalive", {"ID": str(lease)})
+        answer = await self._etcd.call("lease/keepalive", {"ID": str(lease)})
         return int(answer.get("TTL", 0)) > 0
 
     async def revoke(self, lease: int) -> None:
         try:
-            await self._gateway.call("lease/revoke", {"ID": str(lease)})
+            await self._etcd.call("lease/revoke", {"ID": str(lease)})
         except RefusedError as error:
             if error.code != NOT_FOUND:
                 raise
 
     def close(self) -> None:
-        self._gateway.close()
+        self._etcd.close()

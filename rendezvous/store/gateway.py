@@ -1,41 +1,18 @@
-"""JSON over HTTP to the gateway that every etcd member serves, with failover between members."""
+"""JSON over HTTP, to the gateway that every etcd member serves."""
 
 import asyncio
 import contextlib
 import json
-import os
-import socket
 import ssl
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Sequence
 
 import h11
-import tenacity
 
 from rendezvous.aio import timeout
 from rendezvous.net import join_host_port, keep_alive
-from rendezvous.store import StoreError
+from rendezvous.store.transport import CALL_TIMEOUT, Json, failure
 
-Json = dict[str, Any]
-
-CALL_TIMEOUT = 3.0
 IDLE_CONNECTIONS = 2
-
-# gRPC status codes that say something about the request, so that no other member would do better.
-NOT_FOUND = 5
-_FINAL_CODES = {3, NOT_FOUND, 6, 7, 8, 9, 11, 16}
-
-
-class RefusedError(StoreError):
-    """etcd understood the request and said no."""
-
-    def __init__(self, message: str, code: int) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class _MemberError(StoreError):
-    """This member did not give an answer. Another might."""
 
 
 class _Connection:
@@ -51,7 +28,7 @@ class _Connection:
     def close(self) -> None:
         self._writer.transport.abort()
 
-    def send(self, path: str, body: bytes) -> None:
+    def send(self, path: str, body: bytes, token: str) -> None:
         if self._http.our_state is h11.DONE:
             self._http.start_next_cycle()
         headers = [
@@ -59,6 +36,7 @@ class _Connection:
             ("Content-Length", str(len(body))),
             # A member that is cut off from its cluster then fails the call, and does not sit on it.
             ("Grpc-Metadata-hasleader", "true"),
+            *([("Authorization", token)] if token else []),
         ]
         head = self._http.send(h11.Request(method="POST", target=f"/v3/{path}", headers=headers))
         self._writer.write(head + self._http.send(h11.Data(body)))
@@ -67,7 +45,10 @@ class _Connection:
     async def receive(self) -> bytes:
         """Return the next piece of the response's body, or nothing at its end."""
         while True:
-            event = self._http.next_event()
+            try:
+                event = self._http.next_event()
+            except h11.ProtocolError as error:
+                raise ValueError(f"the answer is not HTTP ({error})") from None
             if event is h11.NEED_DATA:
                 data = await self._reader.read(1 << 18)
                 if not data:
@@ -81,91 +62,70 @@ class _Connection:
 
 def _unwrap(raw: bytes) -> Json:
     """Return the answer in `raw`, or raise the error in it."""
+    stranger = f"the answer is not from etcd's v3 gateway: {raw[:120].decode(errors='replace')!r}"
     try:
         message = json.loads(raw)
         error = message.get("error") or ("code" in message and message)
         answer: Json = message.get("result", message)
     except (ValueError, AttributeError):
-        raise ValueError(f"the answer is not from etcd's v3 gateway: {raw[:60]!r}") from None
-    if not error:
-        if "header" not in answer:
-            raise ValueError(f"the answer is not from etcd's v3 gateway: {raw[:60]!r}")
-        return answer
-    details = error if isinstance(error, dict) else message
-    text, code = details.get("message", error), details.get("grpc_code", details.get("code"))
-    if code in _FINAL_CODES:
-        raise RefusedError(f"etcd refused a request: {text}", code)
-    raise ValueError(text)
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, asyncio.TimeoutError):
-        return f"no answer in {CALL_TIMEOUT:g} s"
-    if isinstance(error, socket.gaierror):
-        return "the name does not resolve"
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):
-        return os.strerror(error.errno).lower()
-    return str(error)
+        raise failure(stranger, None) from None
+    if error:
+        details = error if isinstance(error, dict) else message
+        code = details.get("grpc_code", details.get("code"))
+        raise failure(str(details.get("message", error)), code)
+    if not isinstance(answer, dict) or "header" not in answer:
+        raise ValueError(stranger)
+    return answer
 
 
 class Gateway:
-    def __init__(self, endpoints: Sequence[tuple[str, int]], tls: ssl.SSLContext | None) -> None:
-        self._endpoints = endpoints
-        self._tls = tls
-        self._turn = 0  # counts failovers, and so picks the member
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+        self._host, self._port, self._tls = host, port, tls
+        self.where = join_host_port(host, port)
         self._idle: list[_Connection] = []
         self._streams: set[_Connection] = set()
 
-    async def call(self, path: str, request: Json) -> Json:
-        """Send one request, to each member in turn until one answers."""
-        attempts = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_MemberError),
-            stop=tenacity.stop_after_attempt(len(self._endpoints)),
-            reraise=True,
-        )
-        return await attempts(self._call, path, json.dumps(request).encode())
-
-    async def stream(self, path: str, requests: Sequence[Json]) -> AsyncGenerator[Json, None]:
-        """Send `requests` on one stream, and yield its messages until it fails."""
-        turn = self._turn
-        with self._failing_over(turn):
-            async with timeout(CALL_TIMEOUT):
-                connection = await self._connect(turn)
-            self._streams.add(connection)
-            try:
-                connection.send(path, "".join(map(json.dumps, requests)).encode())
-                rest = bytearray()
-                while turn == self._turn and (piece := await connection.receive()):
-                    rest += piece
-                    if b"\n" in piece:
-                        *lines, rest = rest.split(b"\n")
-                        for line in lines:
-                            yield _unwrap(bytes(line))
-                if rest:
-                    _unwrap(bytes(rest))
-                raise ConnectionError("the stream ended")
-            finally:
-                self._streams.discard(connection)
+    async def call(self, path: str, request: Json, token: str) -> Json:
+        connection = self._reuse() or await self._connect()
+        try:
+            connection.send(path, json.dumps(request).encode(), token)
+            pieces = []
+            while piece := await connection.receive():
+                pieces.append(piece)
+        finally:
+            if connection.reusable and len(self._idle) < IDLE_CONNECTIONS:
+                self._idle.append(connection)
+            else:
                 connection.close()
+        return _unwrap(b"".join(pieces))
+
+    async def stream(
+        self, path: str, requests: Sequence[Json], token: str
+    ) -> AsyncGenerator[Json, None]:
+        async with timeout(CALL_TIMEOUT):
+            connection = await self._connect()
+        self._streams.add(connection)
+        try:
+            connection.send(path, "".join(map(json.dumps, requests)).encode(), token)
+            rest = bytearray()
+            while piece := await connection.receive():
+                rest += piece
+                if b"\n" in piece:
+                    *lines, rest = rest.split(b"\n")
+                    for line in lines:
+                        yield _unwrap(bytes(line))
+            if rest:
+                _unwrap(bytes(rest))
+            raise ConnectionError("the stream ended")
+        finally:
+            self._streams.discard(connection)
+            connection.close()
 
     def close(self) -> None:
         for connection in (*self._idle, *self._streams):
-            connection.close()
+            with contextlib.suppress(RuntimeError):  # Its loop has ended.
+                connection.close()
         self._idle.clear()
-
-    async def _call(self, path: str, body: bytes) -> Json:
-        turn = self._turn
-        with self._failing_over(turn):
-            async with timeout(CALL_TIMEOUT):
-                connection = self._reuse() or await self._connect(turn)
-                try:
-                    connection.send(path, body)
-                    pieces = []
-                    while piece := await connection.receive():
-                        pieces.append(piece)
-                finally:
-                    self._release(connection, turn)
-            return _unwrap(b"".join(pieces))
 
     def _reuse(self) -> _Connection | None:
         while self._idle:
@@ -175,28 +135,7 @@ class Gateway:
             connection.close()
         return None
 
-    def _release(self, connection: _Connection, turn: int) -> None:
-        if connection.reusable and turn == self._turn and len(self._idle) < IDLE_CONNECTIONS:
-            self._idle.append(connection)
-        else:
-            connection.close()
-
-    def _endpoint(self, turn: int) -> tuple[str, int]:
-        return self._endpoints[turn % len(self._endpoints)]
-
-    async def _connect(self, turn: int) -> _Connection:
-        host, port = self._endpoint(turn)
-        reader, writer = await asyncio.open_connection(host, port, ssl=self._tls)
+    async def _connect(self) -> _Connection:
+        reader, writer = await asyncio.open_connection(self._host, self._port, ssl=self._tls)
         keep_alive(writer)
-        return _Connection(reader, writer, join_host_port(host, port))
-
-    @contextlib.contextmanager
-    def _failing_over(self, turn: int) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, asyncio.TimeoutError, h11.ProtocolError) as error:
-            if turn == self._turn:
-                self._turn += 1
-                self.close()  # A watch on a frozen member would stay silent for ever.
-            where = join_host_port(*self._endpoint(turn))
-            raise _MemberError(f"cannot reach etcd at {where}: {_explain(error)}") from error
+        return _Connection(reader, writer, self.where)

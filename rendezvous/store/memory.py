@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 
 from rendezvous.aio import Bell
 from rendezvous.store import (
@@ -11,6 +11,7 @@ from rendezvous.store import (
     Change,
     Delete,
     Entry,
+    Expectations,
     LeaseLostError,
     Put,
     Snapshot,
@@ -39,17 +40,21 @@ class MemoryStore:
         found = (key for wanted in keys for key in self._matching(wanted)[: limit or None])
         return Snapshot(self._revision, {key: self._entries[key] for key in found})
 
-    async def write(self, changes: Sequence[Change], expect: Mapping[str, int]) -> int | None:
+    async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
         if len(changes) > MAX_CHANGES:
             raise StoreError("too many operations in one transaction")
         present = Snapshot(self._revision, self._entries)
-        if any(present.revision_of(key) != revision for key, revision in expect.items()):
-            return None
+        for key, expected in expect.items():
+            if expected not in (present.revision_of(key), present.value_of(key)):
+                return None
         leases = {change.lease for change in changes if isinstance(change, Put) and change.lease}
         if not leases <= self._lease_seconds.keys():
             raise LeaseLostError("the lease has ended")
         self._apply(changes)
         return self._revision
+
+    async def first_after(self, folder: str, key: str) -> str | None:
+        return next((k for k in self._matching(folder) if k > key and not _covers(key, k)), None)
 
     async def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         for revision in itertools.count(after + 1):

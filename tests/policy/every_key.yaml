@@ -25,7 +25,8 @@ timeouts:
   crash_grace: 0.5s
   health_check: 2m
 placement:
-  provider: spares
+  provider: command
+  command: [get-node]
   reuse_after: 1m
 health_check:
   - /opt/check

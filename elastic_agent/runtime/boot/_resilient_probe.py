@@ -31,7 +31,10 @@ _C10D = "torch.distributed.distributed_c10d"
 # The flight recorder's entries take milliseconds to read, so they are left until a long wait.
 _LONG_WAIT = 30.0
 
-beats = 0  # calls of `elastic_agent.heartbeat`
+# The rest of the runtime sets these.
+beats = 0  # calls of `heartbeat` and of `commit`
+step = 0  # the last that was committed
+enforces_timeouts = False  # NCCL's own watchdog has been turned off by us, not by the user
 
 
 def install() -> None:
@@ -56,6 +59,7 @@ class _Probe:
         self._in_torch = _thread.allocate_lock()
         self._counters: object = None
         self._unchanged_since = 0.0
+        self._own_imports = 0
         self._timeouts: list[float] | None = None  # of the collectives under way, once read
 
     def start(self) -> None:
@@ -85,11 +89,13 @@ class _Probe:
                 self._connection.sendall(f"\n{json.dumps(answer)}\n".encode(), socket.MSG_NOSIGNAL)
 
     def _answer(self, *, in_depth: bool) -> dict[str, Any]:
-        answer: dict[str, Any] = {"beats": beats, "modules": len(sys.modules)}
+        answer: dict[str, Any] = {"beats": beats, "step": step}
+        answer["modules"] = len(sys.modules) - self._own_imports  # Importing is progress.
         frames = sys._current_frames()
         answer["waiting"] = _is_in_c10d(frames.get(self._main))
         if in_depth:
             answer["stack"] = self._stacks(frames)
+            self._own_imports = len(sys.modules) - answer["modules"]
         del frames
         with self._in_torch, suppress(Exception):  # torch may be half imported, or not at all
             c10d = sys.modules[_C10D]
@@ -119,7 +125,7 @@ class _Probe:
             ]
         if self._timeouts:
             answer["waiting"] = True
-            if os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":
+            if enforces_timeouts or os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":
                 answer["timeout"] = max(self._timeouts)
 
     def _stacks(self, frames: dict[int, FrameType]) -> str:

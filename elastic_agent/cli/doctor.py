@@ -1,0 +1,207 @@
+"""`resilient doctor`. Each check returns what it found, or raises the cause and the fix."""
+
+import asyncio
+import contextlib
+import ipaddress
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import metadata
+
+from elastic_agent.cli.jobs import add_job_flags, endpoint_of
+from elastic_agent.placement.advice import NODE_NAME, advice
+from elastic_agent.placement.pod import this_pod
+from elastic_agent.policy.model import RestartPolicy, check_commands
+from elastic_agent.runtime.nccl import why_abort_is_unsafe
+from elastic_agent.tickets import size_of
+from rendezvous.aio import within
+from rendezvous.errors import ResilientError
+from rendezvous.net import join_host_port, listen, routable_address
+from rendezvous.settings import Settings, etcd_settings, parse_conf
+from rendezvous.store import Put, RefusedError, StoreError
+from rendezvous.text import printable
+
+
+class _Doubt(ResilientError):
+    """It may be as the user wants it."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_job_flags(parser)
+    for flag, metavar in (("restart-policy", "FILE"), ("local-addr", "ADDRESS")):
+        default = os.environ.get(f"PET_{flag.upper().replace('-', '_')}")
+        parser.add_argument(f"--{flag}", metavar=metavar, default=default, help="as for torchrun")
+
+
+def run(args: Namespace) -> int:
+    checks: dict[str, Callable[[Namespace], str]] = {
+        "torch": _torch,
+        "hook": _hook,
+        "nccl": _nccl,
+        "etcd": _etcd,
+        "store": _store,
+        "address": _address,
+        "policy": _policy,
+        "kubernetes": _kubernetes,
+    }
+    failed = False
+    for name, check in checks.items():
+        try:
+            mark, text = "ok", check(args)
+        except _Doubt as doubt:
+            mark, text = "warn", str(doubt)
+        except ResilientError as error:
+            mark, text, failed = "FAIL", str(error), True
+        for line in text.split("\n"):
+            print(f"{mark:<5}{name:<11}{printable(line)}", flush=True)
+    return int(failed)
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", text)[:3]))
+
+
+def _torch(args: Namespace) -> str:
+    try:
+        version = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        raise ResilientError("torch is not installed. Run: pip install torch") from None
+    if _version(version) < (2, 6):
+        raise ResilientError(f"torch {version} is too old. Run: pip install 'torch>=2.6'")
+    return f"torch {version} on Python {sys.version.split()[0]}"
+
+
+def _hook(args: Namespace) -> str:
+    found = shutil.which("torchrun")
+    torchrun = [found] if found else [sys.executable, "-m", "torch.distributed.run"]
+    # Only our hook knows that there is no such agent.
+    trial = subprocess.run(
+        [*torchrun, "--agent", "doctor", "script"], capture_output=True, check=False
+    )
+    if b"no agent named 'doctor'" not in trial.stderr:
+        raise ResilientError(
+            f"`{' '.join(torchrun)}` does not know --agent. Install torchrun-resilient into its "
+            "environment, or launch with `resilient run`, which needs no hook."
+        )
+    return f"`{' '.join(torchrun)}` takes --agent resilient"
+
+
+def _nccl(args: Namespace) -> str:
+    try:
+        import torch.distributed
+    except ImportError as error:
+        raise ResilientError(f"torch cannot be imported ({error}). Install it again.") from None
+    if not torch.distributed.is_nccl_available():
+        return "this torch has no NCCL, so jobs here use gloo"
+    version = torch.cuda.nccl.version()
+    if problem := why_abort_is_unsafe(version):
+        raise _Doubt(f"{problem}. Plain restarts do not need that.")
+    return f"NCCL {'.'.join(map(str, version))}"
+
+
+def _settings(args: Namespace) -> Settings:
+    conf = parse_conf(args.rdzv_conf)
+    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, {}, fallback_id="doctor")
+
+
+def _etcd(args: Namespace) -> str:
+    if not args.rdzv_endpoint:
+        binary = shutil.which("etcd") or shutil.which("etcd", path=os.path.dirname(sys.executable))
+        if not binary:
+            raise _Doubt(
+                "there is no etcd on PATH, which several nodes need unless they name a running "
+                "one. Run `apt-get install etcd-server` or `conda install -c conda-forge etcd`."
+            )
+        output = subprocess.run([binary, "--version"], capture_output=True, check=False).stdout
+        versions = {binary: ".".join(map(str, _version(output.decode(errors="replace"))))}
+    else:
+        versions = asyncio.run(_members(_settings(args)))
+    if old := [where for where, version in versions.items() if _version(version) < (3, 4)]:
+        raise ResilientError(f"the etcd at {old[0]} is too old. Install 3.4 or later.")
+    return ", ".join(f"etcd {version} at {where}" for where, version in versions.items())
+
+
+async def _members(settings: Settings) -> dict[str, str]:
+    versions = {}
+    for one in settings.endpoints:
+        with contextlib.closing(replace(settings, endpoints=(one,)).open_transport()) as etcd:
+            try:
+                answer = await etcd.call("maintenance/status", {})
+            except StoreError as error:
+                raise _store_problem(error) from None
+            versions[join_host_port(*one)] = answer["version"]
+    return versions
+
+
+def _store(args: Namespace) -> str:
+    if not args.rdzv_endpoint:
+        return "not checked: pass --rdzv-endpoint, if the job has an etcd of its own"
+    settings = _settings(args)
+    key = f"{settings.keys.root}doctor/{secrets.token_hex(4)}"
+
+    async def try_out() -> None:
+        with contextlib.closing(settings.open_store()) as store:
+            lease = await store.grant(10)
+            revision = await store.write([Put(key, b"{}", lease)], {})
+            async with contextlib.aclosing(store.watch(key, after=(revision or 1) - 1)) as changes:
+                if not await within(5, anext(changes)):
+                    raise StoreError("a watch stays silent, as behind a proxy that buffers")
+            await store.revoke(lease)
+
+    try:
+        asyncio.run(try_out())
+    except StoreError as error:
+        raise _store_problem(error) from None
+    return f"wrote, watched and removed a key under {settings.keys.root}"
+
+
+def _store_problem(error: StoreError) -> ResilientError:
+    fix = " Check --rdzv-endpoint, protocol= in --rdzv-conf, and that etcd is running."
+    return ResilientError(f"{error}.{'' if isinstance(error, RefusedError) else fix}")
+
+
+def _address(args: Namespace) -> str:
+    address = args.local_addr or routable_address(_settings(args).endpoints)
+    fix = "Pass --local-addr with an address of this node that the others can reach."
+    try:
+        with listen() as server:
+            port = server.getsockname()[1]
+            with socket.create_connection((address, port), 3) as connection:
+                reached = connection.getpeername()[0]
+    except OSError as error:
+        raise ResilientError(
+            f"this node cannot reach itself at {address}: {error}. {fix}"
+        ) from None
+    if ipaddress.ip_address(reached.partition("%")[0]).is_loopback:
+        raise _Doubt(f"{address} serves only agents on this machine. {fix}")
+    return f"agents here advertise {address}. Any port of it must be open to the other nodes"
+
+
+def _load_policy(args: Namespace) -> RestartPolicy:
+    return RestartPolicy.load(args.restart_policy) if args.restart_policy else RestartPolicy()
+
+
+def _policy(args: Namespace) -> str:
+    check_commands(_load_policy(args))
+    return f"{args.restart_policy} is sound" if args.restart_policy else "the default"
+
+
+def _kubernetes(args: Namespace) -> str:
+    pod = this_pod(os.environ, is_alone=False)
+    if pod is None:
+        return "not in a pod"
+    policy = RestartPolicy()
+    with contextlib.suppress(ResilientError):  # That has been reported.
+        policy = _load_policy(args)
+    problems = [] if pod.node or os.environ.get("NODE_NAME") else [NODE_NAME]
+    problems += advice(pod, size_of(os.environ.get("PET_NNODES", "1")), policy)
+    if problems:
+        raise ResilientError("\n".join(problems))
+    return f"pod {pod.name} has what it needs" if pod.job else "this pod is of no PyTorchJob"

@@ -1,0 +1,58 @@
+"""`resilient history`."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+
+from elastic_agent.cli.jobs import add_job_flags, client_for, clock, show, table
+from elastic_agent.cli.views import Json
+from rendezvous.text import duration
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_job_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--errors", action="store_true", help="show each cause's traceback")
+
+
+def run(args: Namespace) -> int:
+    history = client_for(args).history()
+    show(history, _lines(history, errors=args.errors), as_json=args.json)
+    return 0
+
+
+def _lines(history: Json, *, errors: bool) -> Iterator[str]:
+    yield f"job {history['job']}: {history['phase']}"
+    if history["goodput"] is not None:
+        lost, elapsed = duration(history["time_lost"]), duration(history["elapsed"])
+        yield f"  goodput {history['goodput']:.1%}: {lost} of {elapsed} lost to restarts"
+    if faults := history["faults_by_node"]:
+        yield "faults by node:"
+        rows = [
+            (node, ", ".join(f"{n} {kind}" for kind, n in faults[node].items())) for node in faults
+        ]
+        yield from (f"  {line}" for line in table(rows))
+
+    rounds = history["rounds"]
+    told = {(entry["ended"], entry["outcome"]) for entry in rounds}
+    story = [(entry["started"], [f"round {entry['round']} started."]) for entry in rounds]
+    story += [(entry["ended"], list(_end(entry, errors))) for entry in rounds if entry["ended"]]
+    story += [
+        (event["time"], [event["message"]])
+        for event in history["events"]
+        if event["type"] != "started" and (event["time"], event["message"]) not in told
+    ]
+    # One write may end a round and start the next.
+    for time, (first, *rest) in sorted(story, key=lambda e: (e[0], e[1][0].endswith(" started."))):
+        yield f"{clock(time)}  {first}"
+        yield from (f"    {line}" for line in rest)
+
+
+def _end(entry: Json, errors: bool) -> Iterator[str]:
+    yield entry["outcome"]
+    facts = f"it ran for {duration(entry['seconds'])}"
+    if entry["time_lost"] is not None:
+        phases = (f"{name.replace('_', ' ')} {duration(s)}" for name, s in entry["phases"].items())
+        facts += f", and {duration(entry['time_lost'])} were lost: {', '.join(phases)}"
+    yield facts
+    if errors and entry["cause"]:
+        yield from entry["cause"]["detail"].splitlines()

@@ -1,0 +1,153 @@
+"""Calls to an etcd cluster: failover between its members, and logging in.
+
+A `Wire` speaks to one member. `gateway` has the one for JSON over HTTP, and `grpc` the other.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import tenacity
+
+from rendezvous.aio import timeout
+from rendezvous.store import RefusedError, StoreError
+
+Json = dict[str, Any]
+
+CALL_TIMEOUT = 3.0
+
+# gRPC status codes that say something about the request, so that no other member would do better.
+NOT_FOUND = 5
+_FINAL_CODES = {3, NOT_FOUND, 6, 7, 8, 9, 11, 16}
+
+_LOGIN_AGAIN = ("invalid auth token", "user name is empty", "revision of auth store is old")
+_FIXES = {
+    "database space exceeded": "Compact and defragment it, then run `etcdctl alarm disarm`",
+    "user name is empty": "Add user= and password_file= to --rdzv-conf",
+    "authentication failed": "Check user= and password_file= in --rdzv-conf",
+    "permission denied": "Its user needs a role that may read and write under etcd_prefix",
+    "CommonName": "Add transport=grpc to --rdzv-conf",
+}
+
+
+@dataclass(frozen=True)
+class Login:
+    user: str
+    password: str = field(repr=False)
+
+
+class Wire(Protocol):
+    """Raises `OSError` or `ValueError` if the member gives no answer, and else `failure(...)`."""
+
+    where: str
+
+    async def call(self, path: str, request: Json, token: str) -> Json: ...
+
+    def stream(self, path: str, requests: Sequence[Json], token: str) -> AsyncGenerator[Json, None]:
+        """Send `requests` on one stream, and yield its messages until it fails."""
+
+    def close(self) -> None:
+        """End every stream. The wire can still be used."""
+
+
+def failure(text: str, code: object) -> Exception:
+    """What to raise for an error that etcd has sent."""
+    fix = next((f". {fix}" for sign, fix in _FIXES.items() if sign in text), "")
+    if fix or code in _FINAL_CODES:
+        return RefusedError(
+            f"etcd refused a request: {text}{fix}", code if isinstance(code, int) else 0
+        )
+    return ValueError(text)
+
+
+class _MemberError(StoreError):
+    """This member did not give an answer. Another might."""
+
+
+class _StaleTokenError(RefusedError):
+    """Nothing was done, and the call can be repeated after logging in again."""
+
+
+class Transport:
+    def __init__(self, wires: Sequence[Wire], login: Login | None = None) -> None:
+        self._wires = wires
+        self._login = login
+        self._token: str | None = None if login else ""
+        self._turn = 0  # counts failovers, and so picks the member
+
+    async def call(self, path: str, request: Json) -> Json:
+        """Send one request, to each member in turn until one answers."""
+        last_turn = self._turn + len(self._wires)
+        attempts = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type((_MemberError, _StaleTokenError)),
+            stop=tenacity.stop_any(
+                tenacity.stop_after_attempt(len(self._wires) + 1),
+                lambda _: self._turn >= last_turn,  # type: ignore[arg-type]
+            ),
+            reraise=True,
+        )
+        return await attempts(self._call, path, request)
+
+    async def stream(self, path: str, requests: Sequence[Json]) -> AsyncGenerator[Json, None]:
+        with self._member() as wire:
+            async with timeout(CALL_TIMEOUT):
+                token = await self._token_for(wire)
+            async with aclosing(wire.stream(path, requests, token)) as messages:
+                async for message in messages:
+                    yield message
+
+    def close(self) -> None:
+        for wire in self._wires:
+            wire.close()
+
+    async def _call(self, path: str, request: Json) -> Json:
+        with self._member() as wire:
+            async with timeout(CALL_TIMEOUT):
+                return await wire.call(path, request, await self._token_for(wire))
+
+    async def _token_for(self, wire: Wire) -> str:
+        if self._token is not None:
+            return self._token
+        assert self._login
+        request = {"name": self._login.user, "password": self._login.password}
+        try:
+            token = str((await wire.call("auth/authenticate", request, ""))["token"])
+        except RefusedError as error:
+            if "authentication is not enabled" not in str(error):
+                raise
+            token = ""
+        self._token = token
+        return token
+
+    @contextlib.contextmanager
+    def _member(self) -> Iterator[Wire]:
+        turn = self._turn
+        wire = self._wires[turn % len(self._wires)]
+        try:
+            yield wire
+        except RefusedError as error:
+            if self._login and any(sign in str(error) for sign in _LOGIN_AGAIN):
+                self._token = None
+                raise _StaleTokenError(str(error), error.code) from None
+            raise
+        except (OSError, ValueError, asyncio.TimeoutError) as error:
+            if turn == self._turn:
+                self._turn += 1
+                wire.close()  # A watch on a frozen member would stay silent for ever.
+            raise _MemberError(f"cannot reach etcd at {wire.where}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, asyncio.TimeoutError):
+        return f"no answer in {CALL_TIMEOUT:g} s"
+    if isinstance(error, socket.gaierror):
+        return "the name does not resolve"
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):
+        return os.strerror(error.errno).lower()
+    return str(error)

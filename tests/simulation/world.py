@@ -1,0 +1,244 @@
+"""Agents with make-believe workers, and the promises, which are checked as things happen."""
+
+import asyncio
+import itertools
+import time
+from functools import partial
+
+from elastic_agent.agent import Agent
+from elastic_agent.lifecycle import Lifecycle
+from elastic_agent.policy.diagnose import diagnose
+from elastic_agent.policy.judge import PolicyJudge
+from elastic_agent.vigil import Reading, Vigil
+from elastic_agent.workers import Ending
+from rendezvous.aio import Bell, forever, now
+from rendezvous.election import Candidate
+from rendezvous.errands import deliver_events, serve_requests
+from rendezvous.errors import ExcludedError
+from rendezvous.joining import Joining
+from rendezvous.keys import Keys
+from rendezvous.ledger import changes_for
+from rendezvous.member import Member
+from rendezvous.records import Job, Presence, Task, Terms
+from rendezvous.roster import Roster
+from tests.simulation.network import Etcd, Link
+
+KEYS = Keys("/sim", "job")
+
+
+class Worker:
+    """One seat's only worker."""
+
+    def __init__(self, process, assignment, on_ending):
+        self.process, self._on_ending = process, on_ending
+        self.round, self.rank = assignment.restarts + 1, assignment.seat
+        self.run, self.master = process.member.job.run, assignment.master
+        self.is_alive, self.has_finished, self.is_stuck = True, False, False
+
+    def end(self, **how):
+        if self.is_alive:
+            self.is_alive = False
+            ending = Ending(self.rank, 0, **how)
+            self.has_finished = ending.finished
+            self._on_ending(ending)
+
+    async def stop(self, number, grace):
+        random = self.process.world.random
+        await asyncio.sleep(min(grace, random.expovariate(3)))
+        self.end(stopped=True, **random.choice([{"signal": number}, {"exit_code": 0}]))
+        return True
+
+    async def recall(self, *, save):
+        pass
+
+    async def save(self, rank, name, text):
+        return None
+
+
+class Process:
+    """An agent's process. It is also its launcher, host, examiner, probes and beacon."""
+
+    port = 1
+    reached = 0
+
+    def __init__(self, world, node):
+        self.world, self.node = world, node
+        self.link = Link(world.etcd, world.random, world.trouble)
+        self.worker = self.departure = None
+        self.is_alive = self.is_reachable = True
+        self.disturbed_at = -1.0  # when it was last out of touch
+        self._begin_life()
+        self.task = asyncio.create_task(self._live())
+
+    def _begin_life(self):
+        world, policy = self.world, self.world.policy
+        self.id = f"agent{next(world.numbers)}"
+        me = Presence(
+            agent=self.id, node=self.node, address=self.id, task=Task(role="r", script="s")
+        )
+        self.member = member = Member(self.link, KEYS, me, policy.timeouts.node_lost)
+        self.agent = Agent(
+            member, policy, self, self, self, Vigil(member, self, policy.timeouts.hang)
+        )
+        terms = Terms(size=world.size, workers_per_seat=1, submission="one")
+        errands = [partial(deliver_events, world.notify)]
+        errands += [partial(serve_requests, world)] if world.has_provider else []
+        judge = PolicyJudge(policy, "command" if world.has_provider else "spares")
+        self._lifecycle = Lifecycle(
+            *(member, Joining(member, terms, 1e9), Candidate(member, judge, self, errands)),
+            *(self.agent, []),
+            notifies=True,
+            has_provider=world.has_provider,
+        )
+
+    async def _live(self):
+        try:
+            while (departure := await self._lifecycle.run()).rejoins:
+                self._begin_life()
+            self.departure = departure
+        except ExcludedError:
+            pass
+        except Exception as error:
+            self.world.broken.append(f"{self.id} raised {error!r}")
+            raise
+        finally:
+            self.is_alive = False
+            self.world.changed.ring()
+
+    def kill(self, *, silently):
+        self.is_alive, self.is_reachable = False, not silently
+        self.link.set_cut(True)
+        if self.worker:
+            self.worker.is_alive = False
+        self.task.cancel()
+        self.world.changed.ring()
+
+    async def start(self, assignment, on_ending):
+        await asyncio.sleep(self.world.random.expovariate(20))
+        worker = Worker(self, assignment, on_ending)
+        self.world.check_start(worker)
+        self.worker = worker
+        return worker
+
+    async def dismiss(self):
+        pass
+
+    async def reserve(self):
+        return next(self.world.numbers) % 65536
+
+    async def serve(self):
+        pass
+
+    retire = serve
+
+    def begin_round(self):
+        return {}
+
+    async def diagnose(self, ending, seat):
+        return diagnose(
+            ending, (), self.world.policy, agent=self.id, node=self.node, seat=seat.number
+        )
+
+    async def read(self):
+        worker, peers = self.worker, self.world.peers_of(self.worker)
+        hangs = any(peer.is_stuck for peer in peers)
+        state = "ended" if not worker.is_alive else "outside" if worker.is_stuck else "waiting"
+        counts = {"0": 8 if worker.is_stuck else 9}
+        return [Reading(worker.rank, hangs or now(), True, state, counts, stack="in train")]
+
+    inspect = read
+
+    async def until_refused(self, endpoint, agent):
+        peer = next((p for p in self.world.processes if p.id == agent), None)
+        if peer is None or not peer.is_alive:
+            await forever()  # There was no handshake.
+        await self.world.changed.until(lambda: not peer.is_alive and peer.is_reachable)
+
+
+class World:
+    def __init__(self, random, size, policy, *, trouble=0.0, has_provider=False):
+        self.random, self.size, self.policy = random, size, policy
+        self.trouble, self.has_provider = trouble, has_provider
+        self.etcd = Etcd(self._check_record)
+        self.numbers = itertools.count(1)
+        self.changed = Bell()
+        self.processes, self.workers = [], []
+        self.events, self.requests = [], []
+        self.broken = []
+        self.job = None  # the furthest that the store has shown
+        self.has_lost_data = False
+        self._revision_of_job = None
+
+    def start(self, node):
+        self.processes.append(Process(self, node))
+        return self.processes[-1]
+
+    @property
+    def living(self):
+        return [process for process in self.processes if process.is_alive]
+
+    @property
+    def running(self):
+        return [worker for worker in self.workers if worker.is_alive]
+
+    def peers_of(self, worker):
+        return [w for w in self.workers if (w.run, w.round) == (worker.run, worker.round)]
+
+    async def notify(self, job, event):
+        self.events.append(event)
+
+    async def shun(self, nodes):
+        self.shunned = nodes
+
+    async def fulfil(self, job, request):
+        self.requests.append(request)
+
+    async def order(self, decide):
+        """Do as `JobClient` does."""
+        roster = Roster(self.etcd, KEYS)
+        await roster.load()
+        if (job := roster.one(Job)) and (decision := decide(roster.gang(job))):
+            await self.etcd.write(changes_for(KEYS, job, decision, time.time()), {})
+
+    def require(self, condition, promise):
+        if not condition:
+            self.broken.append(f"at {now():.2f} s: {promise}")
+
+    def check_start(self, new):
+        peers = self.peers_of(new)
+        self.require(new.rank not in {w.rank for w in peers}, "a rank ran twice in one round")
+        self.require(all(w.master == new.master for w in peers), "a round had two stores")
+        others = (w for w in self.workers if w not in peers)
+        self.require(all(w.master != new.master for w in others), "two rounds had one store")
+        before = new.process.worker
+        if before and (before.run, before.round) == (new.run, new.round - 1):
+            self.require(before.rank == new.rank or self.has_lost_data, "a survivor's rank moved")
+        for old in self.running:
+            # Out of touch, or marked dead: nobody waits for such an agent.
+            is_zombie = old.process.disturbed_at > now() - 15 or self.has_lost_data
+            self.require(
+                old in peers or old.round > new.round or is_zombie, "two rounds overlapped"
+            )
+        self.workers.append(new)
+
+    def _check_record(self, entries):
+        entry = entries.get(KEYS.job)
+        if entry is None or entry is self._revision_of_job:
+            return
+        self._revision_of_job = entry
+        job, before = Job.decode(KEYS.job, entry.value), self.job
+        if before and not self.has_lost_data:
+            self.require(job.run == before.run, "one submission had two runs")
+            self.require(job.stage >= before.stage, "the job went back")
+            self.require(job.round <= before.round + 1, "a round was skipped")
+            self.require(job.tally.budget_used >= before.tally.budget_used, "the budget was reset")
+            self.require(before.verdict in (None, job.verdict), "the verdict changed")
+        if job.phase == "running" and not self.has_lost_data:
+            seats = [key for key in entries if key.startswith(KEYS.seats)]
+            self.require(len(seats) == self.size, "a round ran with an empty seat")
+        if job.phase == "succeeded":
+            done = {w.rank for w in self.workers if w.has_finished and w.round == job.round}
+            self.require(len(done) == self.size, "the job succeeded with work undone")
+        if before is None or job.stage >= before.stage:
+            self.job = job
+        self.changed.ring()
