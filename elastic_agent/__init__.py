@@ -12,14 +12,16 @@ if TYPE_CHECKING:
     from elastic_agent.cli.client import JobClient
     from elastic_agent.policy.model import RestartPolicy
     from elastic_agent.runtime.heartbeat import heartbeat
+    from elastic_agent.runtime.recoverable import recoverable
 
-__all__ = ["JobClient", "ResilientAgent", "RestartPolicy", "heartbeat"]
+__all__ = ["JobClient", "ResilientAgent", "RestartPolicy", "heartbeat", "recoverable"]
 
 _HOMES = {
     "JobClient": "elastic_agent.cli.client",
     "ResilientAgent": "elastic_agent.api",
     "RestartPolicy": "elastic_agent.policy.model",
     "heartbeat": "elastic_agent.runtime.heartbeat",
+    "recoverable": "elastic_agent.runtime.recoverable",
 }
 
 

@@ -15,8 +15,8 @@ from typing import Protocol
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.vigil import Vigil
 from elastic_agent.workers import Assignment, Ending, Launcher, Workers
-from rendezvous.aio import race, within
-from rendezvous.blame import worst
+from rendezvous.aio import now, race, within
+from rendezvous.blame import has_culprit, worst
 from rendezvous.master import Host
 from rendezvous.member import Member
 from rendezvous.records import Exclusion, Fault, Job, Seat, Verdict
@@ -75,7 +75,7 @@ class Agent:
         self._vigil = vigil
         # A job of one node may be suspended for as long as its user likes.
         self._silence_limit = policy.timeouts.node_lost if has_peers else math.inf
-        self._last_started = 0
+        self._last_started = self._reached = 0
         self.workers: Workers | None = None
         self.told_to_stop: int | None = None
 
@@ -92,13 +92,16 @@ class Agent:
         """Take part until the job ends or this agent must leave. No worker outlives the call."""
         member = self._member
         await member.flush()
-        while (outcome := self._outcome()) is None:
-            if self._must_get_ready():
-                await race(self._get_ready(), member.changed.until(self._outcome))
-            elif seat := self._seat_to_start():
-                await self._run_round(member.job, seat)
-            else:
-                await race(self._check_now_and_then(), member.changed.until(self._has_business))
+        try:
+            while (outcome := self._outcome()) is None:
+                if self._must_get_ready():
+                    await race(self._get_ready(), member.changed.until(self._outcome))
+                elif seat := self._seat_to_start():
+                    await self._run_round(member.job, seat)
+                else:
+                    await race(self._stand_by(), member.changed.until(self._has_business))
+        finally:
+            await self._launcher.dismiss()
         if isinstance(outcome, Signalled):
             self._say_leaving()
         await within(LEAVING_WAIT, member.flush())
@@ -128,13 +131,14 @@ class Agent:
         if not (member.seat and member.presence.ready_for):
             await self._check_health()
         port = await self._host.reserve()
-        member.announce_ready(member.job.live_round, port, self._vigil.reached)
+        member.announce_ready(member.job.live_round, port, self._reached)
 
-    async def _check_now_and_then(self) -> None:
+    async def _stand_by(self) -> None:
+        await self._member.changed.until(lambda: not self._member.seat)
+        await asyncio.shield(self._launcher.dismiss())
         while True:
             await asyncio.sleep(SPARE_CHECK_EVERY)
-            if not self._member.seat:
-                await self._check_health()
+            await self._check_health()
 
     async def _check_health(self) -> str | None:
         member = self._member
@@ -160,7 +164,12 @@ class Agent:
         env = self._vigil.begin_round()
         await (self._host.serve() if seat.number == 0 else self._host.retire())
         assignment = self._assignment(job, seat, env)
-        self.workers = workers = await self._launcher.start(assignment, endings.put_nowait)
+        self._reached = 0
+        starting = self._launcher.start(assignment, endings.put_nowait)
+        # A start can hang on a file system.
+        self.workers = workers = await race(starting, self._until_stopped(job.round))
+        if workers is None:
+            return
         witness = asyncio.create_task(self._witness(job.round, seat, endings))
         try:
             watching = self._vigil.watch(job.round, seat, workers)
@@ -168,8 +177,8 @@ class Agent:
             if self._may_have_hung(job.round):
                 await self._vigil.gather_evidence(job.round, workers)
         finally:
-            all_gone = await workers.stop(*self._how_to_stop(job.round))
-            self.workers = None
+            all_gone = await self._stop(workers, job.round)
+            self.workers, self._reached = None, workers.reached
             endings.put_nowait(None)
             fault = await witness
 
@@ -201,6 +210,17 @@ class Agent:
 
     def _say_leaving(self) -> None:
         self._member.tell(self._last_started, leaving=self.told_to_stop)
+
+    async def _stop(self, workers: Workers, round_: int) -> bool:
+        (number, grace), job = self._how_to_stop(round_), self._member.job
+        began = now()
+        try:
+            if job.phase == "restarting" and number != signal.SIGKILL:
+                await workers.recall(save_within=grace if job.stop.planned else None)
+        finally:
+            spent = now() - began if job.stop.planned else 0
+            all_gone = await workers.stop(number, max(0, grace - spent))
+        return all_gone
 
     def _how_to_stop(self, round_: int) -> tuple[int, float]:
         member, job, timeouts = self._member, self._member.job, self._policy.timeouts
@@ -253,5 +273,7 @@ class Agent:
             role_size=job.role_sizes[seat.task.role],
             master=job.master,
             env=env,
+            at_fault=job.cause.rank if job.cause and has_culprit(job.cause) else None,
+            reached=job.reached,
             silence_limit=self._silence_limit,
         )

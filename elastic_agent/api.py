@@ -30,6 +30,8 @@ from elastic_agent.policy.model import RestartPolicy, overridden, summary
 from elastic_agent.signals import STOCK_DEFAULT, stop_signals
 from elastic_agent.workers import Assignment, Ending, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
+from elastic_agent.workers.survivors import Survivors
+from elastic_agent.workers.warmer import Warmer
 from rendezvous import settings
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.handler import EtcdHandler
@@ -94,15 +96,17 @@ class ResilientAgent(ElasticAgent):
             policy=summary(self._policy),
         )
         signals = stop_signals(os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT))
+        warmer = Warmer(spec) if self._policy.warm_start else None
         launcher = ProcessLauncher(
             spec,
             self._logs_specs or DefaultLogsSpecs(),
             start_method=self._start_method,
             log_line_prefix_template=self._prefix_template,
+            warmer=warmer,
         )
         try:
             mirrored = _Mirror(launcher, self._group)
-            parts = Parts(ticket, terms, task, self._policy, mirrored, signals, pod=self._pod)
+            parts = Parts(ticket, terms, task, self._policy, mirrored, signals, warmer, self._pod)
             departure = asyncio.run(run_agent(parts))
             result = self._conclude(departure)
             if (
@@ -136,7 +140,7 @@ class _Mirror:
     """A launcher that keeps torch's `WorkerGroup` up to date."""
 
     def __init__(self, launcher: ProcessLauncher, group: WorkerGroup) -> None:
-        self._launcher, self._group = launcher, group
+        self._launcher, self._group = Survivors(launcher), group
         self.restarts: int | None = None  # of the last round that it started
 
     async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
@@ -152,6 +156,9 @@ class _Mirror:
             worker.role_world_size = assignment.role_size * each
         group.state = WorkerState.HEALTHY
         return await self._launcher.start(assignment, on_ending)
+
+    async def dismiss(self) -> None:
+        await self._launcher.dismiss()
 
 
 def _ticket(spec: WorkerSpec) -> Ticket:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +11,7 @@ from elastic_agent import placement
 from elastic_agent.agent import Agent
 from elastic_agent.etcd_child import hosting
 from elastic_agent.examiner import NodeExaminer
-from elastic_agent.lifecycle import Departure, Duty, Lifecycle
+from elastic_agent.lifecycle import Departure, Lifecycle
 from elastic_agent.narrator import narrate
 from elastic_agent.notifier import notify
 from elastic_agent.placement.pod import Pod
@@ -23,6 +22,7 @@ from elastic_agent.signals import signals_to
 from elastic_agent.vigil import Vigil
 from elastic_agent.workers import Launcher
 from elastic_agent.workers.orphans import reaping_as_init
+from elastic_agent.workers.warmer import Warmer
 from rendezvous.arbiter import Errand
 from rendezvous.beacon import TcpBeacon
 from rendezvous.election import Candidate
@@ -45,7 +45,7 @@ class Parts:
     policy: RestartPolicy
     launcher: Launcher
     stop_signals: set[signal.Signals]
-    duties: Sequence[Duty] = ()
+    warmer: Warmer | None = None
     pod: Pod | None = None
 
 
@@ -71,8 +71,8 @@ async def _one_life(parts: Parts) -> Departure:
         store = stack.enter_context(contextlib.closing(settings.open_store()))
         host = stack.enter_context(contextlib.closing(TcpStoreHost(ticket.store_port)))
         examiner = stack.enter_context(contextlib.closing(NodeExaminer(policy)))
-        probes = stack.enter_context(contextlib.closing(SocketProbes()))
-        await probes.open()
+        probes = SocketProbes()
+        await stack.enter_context(contextlib.closing(probes.server)).open()
         beacon = None
         if settings.endpoints:
             beacon = stack.enter_context(contextlib.closing(TcpBeacon(me.agent)))
@@ -93,7 +93,7 @@ async def _one_life(parts: Parts) -> Departure:
             Joining(member, parts.terms, settings.connect_timeout, even_if_excluded=idles),
             Candidate(member, PolicyJudge(policy, provider_name), beacon, errands),
             agent,
-            [narrate, *parts.duties],
+            [narrate, *([partial(parts.warmer.run, probes)] if parts.warmer else [])],
             notifies=bool(policy.notify),
             has_provider=provider is not None,
         ).run()

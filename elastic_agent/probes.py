@@ -2,33 +2,32 @@
 
 import asyncio
 import contextlib
-import secrets
-import socket
-import struct
 
 import psutil
 from pydantic import ValidationError
 
 from elastic_agent.runtime.boot._resilient_probe import STACK_SIGNAL, VARIABLE
 from elastic_agent.vigil import Reading
+from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
+from elastic_agent.workers.recipe import Recipe
 from rendezvous.aio import Bell, within
 from rendezvous.records import Part, State
 
 # A probe that takes longer than this to answer is silent: its process is stopped or holds the GIL.
 ANSWER_WAIT = 0.5
 DUMP_WAIT = 0.2
-LONGEST_LINE = 1 << 20
+IMPORTS_WAIT = 10.0
 
 
 class _Answer(Part):
     beats: int
     modules: int
-    step: int = 0
     waiting: bool
     counts: dict[str, int] | None = None
     statuses: tuple[tuple[int, int], ...] = ()
     timeout: float | None = None
     stack: str = ""
+    imports: Recipe | None = None
 
 
 class _Probe:
@@ -40,10 +39,11 @@ class _Probe:
         self.owes_answer = False
         self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
         self.dump = ""
+        self.imports: Recipe | None = None
         self.is_open = True
 
     def ask(self, question: bytes) -> None:
-        if self.is_open and (not self.owes_answer or question == b"!"):
+        if self.is_open and (not self.owes_answer or question != b"?"):
             self.owes_answer = True
             self._writer.write(question)
 
@@ -54,6 +54,7 @@ class _Probe:
             self.dump = (self.dump + line.decode(errors="replace"))[:LONGEST_LINE]
         else:
             self.owes_answer = False
+            self.imports = answer.imports or self.imports
             self.has_joined |= bool(answer.counts or answer.waiting or answer.beats)
 
     def reading(self, *, silent: bool = False) -> Reading:
@@ -71,7 +72,6 @@ class _Probe:
             has_joined=self.has_joined,
             counts=counts,
             state=self._state(silent),
-            step=answer.step,
             timeout=answer.timeout,
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
         )
@@ -83,35 +83,16 @@ class _Probe:
             return "stopped" if _is_stopped(self.process) else "silent"
         return "waiting" if self.answer.waiting else "outside"
 
-    def close(self) -> None:
-        self.is_open = False
-        self._writer.close()
-
 
 class SocketProbes:
-    """Listens on an abstract Unix socket, and talks only to those who know its token."""
-
     def __init__(self) -> None:
-        self._address = f"torchrun-resilient-{secrets.token_hex(8)}"
-        self._token = secrets.token_hex(16)
+        self.server = LocalServer(self._converse)
         self._probes: list[_Probe] = []
         self._changed = Bell()
-        self._server: asyncio.Server | None = None
-
-    async def open(self) -> None:
-        self._server = await asyncio.start_unix_server(
-            self._converse, f"\0{self._address}", limit=LONGEST_LINE
-        )
-
-    def close(self) -> None:
-        for probe in self._probes:
-            probe.close()
-        if self._server:
-            self._server.close()
 
     def begin_round(self) -> dict[str, str]:
         self._probes[:] = [probe for probe in self._probes if probe.is_open]  # The survivors.
-        return {VARIABLE: f"{self._address}:{self._token}"}
+        return {VARIABLE: self.server.variable}
 
     async def read(self) -> list[Reading]:
         probes = list(self._probes)
@@ -137,29 +118,44 @@ class SocketProbes:
             await asyncio.sleep(DUMP_WAIT)  # Nothing marks the end of faulthandler's output.
         return [probe.reading(silent=probe in silent()) for probe in probes]
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        failures = (OSError, ValueError, psutil.Error, asyncio.TimeoutError, asyncio.CancelledError)
-        with contextlib.closing(writer), contextlib.suppress(*failures):
-            token, rank = (await asyncio.wait_for(reader.readline(), 60)).split()
-            if not secrets.compare_digest(token, self._token.encode()):
-                return
-            probe = _Probe(int(rank), psutil.Process(_peer_pid(writer)), writer)
-            # A wrapper script may run many, one after another.
-            self._probes[:] = [p for p in self._probes if p.is_open or p.rank != probe.rank]
-            self._probes.append(probe)
-            try:
-                while line := await reader.readline():
-                    probe.take_in(line)
-                    self._changed.ring()
-            finally:
-                probe.is_open = False
+    def modules(self) -> tuple[list[tuple[int, int]], bool]:
+        """As last read: each process and how many it has loaded, and whether any is training."""
+        answers = [
+            (p.process.pid, p.answer) for p in self._probes if p.is_open and p.answer.modules
+        ]
+        is_training = any(a.beats or any((a.counts or {}).values()) for _, a in answers)
+        return [(pid, answer.modules) for pid, answer in answers], is_training
+
+    async def imports(self) -> list[Recipe]:
+        """What each worker has imported, by rank. Nothing unless all answer."""
+        probes = sorted((p for p in self._probes if p.is_open), key=lambda probe: probe.rank)
+        for probe in probes:
+            probe.imports = None
+            probe.ask(b"i")
+        answered = self._changed.until(lambda: all(p.imports or not p.is_open for p in probes))
+        await within(IMPORTS_WAIT, answered)
+        recipes = [probe.imports for probe in probes if probe.imports]
+        for probe in probes:
+            probe.imports = None
+        return recipes if len(recipes) == len(probes) else []
+
+    async def _converse(
+        self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        try:
+            probe = _Probe(rank, psutil.Process(pid), writer)
+        except psutil.Error:
+            return
+        # A wrapper script may run many, one after another.
+        self._probes[:] = [p for p in self._probes if p.is_open or p.rank != rank]
+        self._probes.append(probe)
+        try:
+            while line := await reader.readline():
+                probe.take_in(line)
                 self._changed.ring()
-
-
-def _peer_pid(writer: asyncio.StreamWriter) -> int:
-    connection = writer.get_extra_info("socket")
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int(struct.unpack("3i", credentials)[0])
+        finally:
+            probe.is_open = False
+            self._changed.ring()
 
 
 def _is_stopped(process: psutil.Process) -> bool:

@@ -41,7 +41,6 @@ class Reading:
     has_joined: bool  # it has been seen in torch.distributed, or to call heartbeat()
     state: State
     counts: Mapping[str, int] = field(default_factory=dict)
-    step: int = 0
     timeout: float | None = None  # of the collective that it has long been waiting in
     stack: str = ""
 
@@ -61,16 +60,15 @@ class Vigil:
         self._member, self._probes, self._hang = member, probes, hang
         self._pulse = Pulse(start=0)
         self._began = 0.0
-        self.reached = 0  # the last step that a worker has committed in the last round
 
     def begin_round(self) -> dict[str, str]:
-        self._began, self.reached = now(), 0
+        self._began = now()
         return self._probes.begin_round()
 
     async def watch(self, round_: int, seat: Seat, workers: Workers) -> None:
         """Run from the start of the workers until cancelled."""
         self._pulse = Pulse(start=round(now() - self._began, 3))
-        duties = [self._look(round_, seat), self._log_when_quiet(workers)]
+        duties = [self._look(round_, seat, workers), self._log_when_quiet(workers)]
         await race(*duties, *([self._publish(round_)] if seat.number == 0 else []))
 
     async def gather_evidence(self, round_: int, workers: Workers) -> None:
@@ -81,7 +79,7 @@ class Vigil:
         )
         self._member.tell(round_, standings=tuple(brief))
 
-    async def _look(self, round_: int, seat: Seat) -> None:
+    async def _look(self, round_: int, seat: Seat, workers: Workers) -> None:
         started = looked = now()
         before: list[object] = []
         idle, said = 0.0, (0.0, False)
@@ -93,7 +91,7 @@ class Vigil:
             # Time in which this agent was itself suspended does not count.
             idle = idle + min(now() - looked, 4 * LOOK_EVERY) if progress == before else 0.0
             before, looked = progress, now()
-            self._note(readings, now() - started)
+            self._note(readings, workers.reached, now() - started)
 
             limits = (self._hang or math.inf, hangs.QUIET_AFTER)
             passed = max((limit for limit in limits if idle >= limit), default=0.0)
@@ -104,17 +102,16 @@ class Vigil:
             if self._hang is None:
                 self._enforce_timeouts(round_, seat, readings, idle)
 
-    def _note(self, readings: Sequence[Reading], elapsed: float) -> None:
-        self.reached = max([self.reached, *(reading.step for reading in readings)])
+    def _note(self, readings: Sequence[Reading], step: int, elapsed: float) -> None:
         pulse = self._pulse
         collectives = max((sum(reading.counts.values()) for reading in readings), default=0)
-        if collectives > pulse.collectives or self.reached > pulse.step:
+        if collectives > pulse.collectives or step > pulse.step:
             self._pulse = pulse.but(
                 first_collective=pulse.first_collective or round(elapsed, 3),
                 collectives=max(collectives, pulse.collectives),
-                step=self.reached,
+                step=step,
             )
-            if pulse.first_collective is None or (not pulse.step and self.reached):
+            if pulse.first_collective is None or (step and not pulse.step):
                 self._member.changed.ring()
 
     def _enforce_timeouts(

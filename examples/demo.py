@@ -71,7 +71,7 @@ class Job:
 
     def kill_a_worker(self, node: str) -> None:
         descendants = psutil.Process(self.agents[node].pid).children(recursive=True)
-        next(process for process in descendants if str(TRAIN) in process.cmdline()).kill()
+        next(p for p in descendants if not p.name().startswith("resilient-")).kill()
 
     def kill_node(self, node: str) -> None:
         agent = self.agents.pop(node)

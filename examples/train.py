@@ -72,6 +72,9 @@ def parse_args() -> argparse.Namespace:
 def join_process_group() -> torch.device:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
+    if "RANK" not in os.environ:  # plain `python`
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return torch.device("cpu")
     if not torch.cuda.is_available():
         dist.init_process_group("gloo")
         return torch.device("cpu")

@@ -100,7 +100,7 @@ class Fault(Part):
     timed_out: bool = False  # it is a victim that waited for a collective in vain
     user_code: bool = False  # the script is wrong, not the node
     widespread: bool = False  # this error is known to hit every node at once
-    fatal: bool = False  # the stock agent has given up, and closes the job
+    fatal: bool = False  # no restart can help, or the stock agent has given up
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
     order: Order | None = None
     unnoticed: float = 0.0  # for about how long it had lasted when it came to light

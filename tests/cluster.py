@@ -1,6 +1,7 @@
 """A job on this machine: real agents, real workers and a real etcd, with names for nodes."""
 
 import contextlib
+import glob
 import io
 import json
 import os
@@ -16,9 +17,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import pytest
 import yaml
 
 from elastic_agent.cli.main import main as resilient
+from examples.local_etcd import FETCHED
 from tests.forked import ForkedTorchrun
 
 PATIENCE = 120
@@ -26,6 +29,8 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 PUPPET = ROOT / "tests" / "puppet.py"
 TRAIN = ROOT / "examples" / "train.py"
+
+needs_gpu = pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="there is no GPU")
 
 _MARK = "TEST_CLUSTER"
 _FOREIGN = ("PET_", "SLURM", "TORCHELASTIC_", "KUBERNETES_", "NODE_NAME")
@@ -107,6 +112,7 @@ class Cluster:
         self.script = [PUPPET]
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN)}
         self.env |= {_MARK: str(folder), "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
+        self.env["PATH"] = os.pathsep.join([str(BIN), os.environ["PATH"], str(FETCHED.parent)])
         self.has_zombies = False  # a frozen node's workers outlive their round
         self.agents = []
         (folder / "orders").mkdir(parents=True)
@@ -193,6 +199,9 @@ class Cluster:
     def journal(self, what):
         lines = (self.folder / "journal").read_text().split("\n")[:-1]
         return [SimpleNamespace(**e) for e in map(json.loads, lines) if e["what"] == what]
+
+    def until_noted(self, what, count=1):
+        return until(lambda: len(found := self.journal(what)) >= count and found, f"{count} {what}")
 
     def round(self, number):
         """Wait for every puppet of a round to start, and return them by rank."""

@@ -155,7 +155,8 @@ class JobClient:
             return View(keys.job_id, job, roster)
         if keys.job in roster.unreadable:
             raise roster.unreadable[keys.job]
-        there = f"Under {keys.all_jobs} this etcd has: {abridged(await self._jobs(store), 30) or 'no job'}."
+        others = abridged(await self._jobs(store), most=30) or "no job"
+        there = f"Under {keys.all_jobs} this etcd has: {others}."
         if not self._has_id:
             raise UsageError(f"say which job, with --rdzv-id or PET_RDZV_ID. {there}")
         raise ResilientError(f"there is no job {keys.job_id!r}. {there}")

@@ -128,4 +128,11 @@ def _allowed(tag: str) -> str:
     return f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(content).digest()).decode()}'"
 
 
-_POLICY = f"default-src 'none'; connect-src 'self'; img-src data:; {_allowed('script')}; {_allowed('style')}"
+_POLICY = "; ".join(
+    [
+        "default-src 'none'",
+        "connect-src 'self'",
+        "img-src data:",
+        *map(_allowed, ("script", "style")),
+    ]
+)

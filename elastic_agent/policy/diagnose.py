@@ -14,6 +14,7 @@ from rendezvous.text import printable
 MAX_ERROR = 240  # bytes
 MAX_DETAIL = 4096  # bytes
 _LAST_LINES = 20
+_STATE_LOST = "elastic_agent.runtime.state.StateLostError"
 # What an uncaught exception leads to, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
@@ -66,8 +67,15 @@ def diagnose(
         timed_out=finding.label == "timed_out",
         user_code=finding.label == "user_code",
         widespread=finding.label == "widespread",
+        fatal=finding.line.startswith(_STATE_LOST),
         matches=patterns.matching(wanted, searched),
     )
+
+
+def is_own_error(traceback: str) -> bool:
+    """Whether a lost peer cannot be the reason for it."""
+    _, finding = _examine(traceback, (), (), died_of_error=True)
+    return finding is None or finding.is_hardware or finding.label == "user_code"
 
 
 def _examine(

@@ -1,8 +1,9 @@
 """What NCCL needs for a communicator to be aborted, and the process to go on."""
 
+WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 # Without both of the dump variables, a group's destructor joins a watchdog that is asleep.
 FOR_ABORT = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    WATCHDOG: "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",

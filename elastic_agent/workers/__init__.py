@@ -1,6 +1,7 @@
 """The processes beside an agent. This is all that the agent knows of them.
 
-`launcher` provides it with real processes. The simulation provides it with none.
+`survivors`, on top of `launcher`, provides it with real processes.
+The simulation provides it with none.
 """
 
 import math
@@ -25,6 +26,8 @@ class Assignment:
     master: Endpoint
     env: Mapping[str, str] = field(default_factory=dict)  # more variables for every worker
     silence_limit: float = math.inf  # the workers are killed if the agent is frozen for this long
+    at_fault: int | None = None  # the rank that was blamed for the last round
+    reached: int = 0  # the last step that the job is known to have committed
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ class Ending:
 class Workers(Protocol):
     """One agent's workers of one round, with all their descendants."""
 
+    @property
+    def reached(self) -> int:
+        """The last step that a recoverable worker has committed."""
+
+    async def recall(self, *, save_within: float | None) -> None:
+        """Have recoverable workers unwind and wait for the next round, which `stop` lets them do.
+
+        In a planned stop they have those seconds to save, too. Either way the time is bounded.
+        """
+
     async def stop(self, signal: int, grace: float) -> bool:
         """Send `signal`, and SIGKILL after `grace` seconds. Return whether every process is gone.
 
@@ -76,3 +89,6 @@ class Launcher(Protocol):
 
         A worker that cannot be started ends at once, with a shell's exit code and the reason.
         """
+
+    async def dismiss(self) -> None:
+        """Stop the workers that wait for the next round."""

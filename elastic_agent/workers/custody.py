@@ -10,7 +10,7 @@ import subprocess
 import sys
 import uuid
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from rendezvous.aio import Bell, within
 KILL_TIMEOUT = 10.0
 BEAT_EVERY = 1.0
 
+_MAX_FDS = 250  # in one message
 _KEEPER = Path(__file__).with_name("keeper.py")
 
 
@@ -54,20 +55,30 @@ class Exit:
 class Custody:
     """Some programs and all their descendants. Call `stop` once, however they end."""
 
-    def __init__(self, programs: Sequence[Program], silence_limit: float = math.inf) -> None:
+    def __init__(
+        self,
+        programs: Sequence[Program],
+        silence_limit: float = math.inf,
+        forked: socket.socket | None = None,
+    ) -> None:
         """Start the programs. The caller may close their descriptors as soon as this returns.
 
-        They are killed if this event loop stands still for `silence_limit` seconds.
+        They are killed if this event loop stands still for `silence_limit` seconds. `forked` is the
+        channel to a keeper from the fork server, if one is to be used.
         """
         mark = uuid.uuid4().hex
         encoded = [_encode(program, mark) for program in programs]
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
-                keeper = _start_keeper(theirs, {fd for p in programs for fd in p.fds.values()})
-            except OSError:
-                ours.close()
-                raise
+        fds = sorted({fd for program in programs for fd in program.fds.values()})
+        with ExitStack() as unless_all_goes_well:
+            if forked:
+                keeper, ours = None, unless_all_goes_well.enter_context(forked)
+                _lend(ours, fds)
+            else:
+                ours, theirs = socket.socketpair()
+                unless_all_goes_well.enter_context(ours)
+                with theirs:
+                    keeper = _start_keeper(theirs, fds)
+            unless_all_goes_well.pop_all()
         self._channel = _Channel(ours)
         self._channel.send("start", encoded)
         self._count = len(programs)
@@ -121,8 +132,10 @@ class Custody:
         self._stopping = self._killed = True
         self._channel.hang_up()
 
-    async def _follow(self, keeper: subprocess.Popen[bytes], mark: str, limit: float) -> None:
-        reaped = in_thread(keeper.wait)
+    async def _follow(
+        self, keeper: subprocess.Popen[bytes] | None, mark: str, limit: float
+    ) -> None:
+        reaped = in_thread(keeper.wait) if keeper else asyncio.ensure_future(asyncio.sleep(0, 0))
         beating = asyncio.create_task(self._beat(limit))
         try:
             orderly = await self._listen()
@@ -238,6 +251,12 @@ def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Po
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _lend(channel: socket.socket, fds: Sequence[int]) -> None:
+    for start in range(0, len(fds), _MAX_FDS):
+        some = fds[start : start + _MAX_FDS]
+        socket.send_fds(channel, [json.dumps(["descriptors", some]).encode() + b"\n"], some)
 
 
 def _encode(program: Program, mark: str) -> dict[str, object]:

@@ -10,6 +10,7 @@ from torch.distributed.elastic.agent.server import WorkerSpec
 
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
+from rendezvous.records import Endpoint
 
 BOOT = str(Path(__file__).parents[1] / "runtime" / "boot")
 
@@ -71,6 +72,17 @@ def complete(own: Mapping[str, str]) -> dict[str, str]:
     env.pop("PET_AGENT", None)  # a torchrun that the worker runs is not ours
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
     return env
+
+
+def for_fork_server(spec: WorkerSpec) -> tuple[dict[str, str], set[str]]:
+    """The variables that every worker of every round has, and the names of the others."""
+    nowhere = Assignment("", 0, 0, 0, 1, 0, 1, Endpoint(address="", port=0))
+    own = variables(spec, nowhere, 0)
+    constant = {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"}
+    if own_devices(spec):
+        constant.remove("CUDA_VISIBLE_DEVICES")
+    per_worker = {*own, "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_TIMER_FILE"} - constant
+    return {k: v for k, v in complete(own).items() if k not in per_worker}, per_worker
 
 
 def arguments(args: Sequence[Any], local_rank: int) -> list[Any]:

@@ -1,10 +1,12 @@
-"""The parent of one round's workers. It outlives them all, and none of them outlives the agent.
+"""The parent of a worker or a command. Nothing that it starts outlives it, or the agent.
 
-Run as `python -I -S keeper.py CHANNEL AGENT_PID`, so it imports the standard library only. It is a
-child subreaper: whatever a worker starts stays below it, however that detaches itself, and so
-"the keeper has no children" means that everything is gone. `custody` is the agent's end.
+It is run as `python -I -S keeper.py CHANNEL AGENT_PID`, or forked from the fork server, so it
+imports the standard library only. It is a child subreaper: whatever a worker starts stays below it,
+however that detaches itself, and so "the keeper has no children" means that everything is gone.
+`custody` is the agent's end.
 
-The channel carries one JSON array per line.
+The channel carries one JSON array per line. A forked keeper inherits no descriptors from the agent,
+so it is first sent those that the programs need.
 
     from the agent                     to the agent
     ["start", [program, ...]]          ["started", index, pid]
@@ -12,10 +14,12 @@ The channel carries one JSON array per line.
     ["kill"]                           ["ended", index, returncode, stopped]
     ["send", signal]                   ["forsaken"]
     ["alive", seconds]                 ["empty"]
+    ["descriptors", [number, ...]]
 
 The end of the file means "kill". So does an "alive" that no other follows within its seconds.
 """
 
+import _socket
 import ctypes
 import fcntl
 import json
@@ -28,9 +32,11 @@ from contextlib import suppress
 
 TYPE_CHECKING = False  # importing `typing` would slow every round's start
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, NoReturn
 
 PR_SET_PDEATHSIG = 1
+PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
 PF_EXITING = 0x4
 PF_SIGNALED = 0x400
@@ -54,6 +60,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def prctl(option: int, value: int) -> None:
     if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def set_name(name: bytes) -> None:
+    """For `ps` and `top`."""
+    _libc.prctl(PR_SET_NAME, name, 0, 0, 0)
 
 
 def stats(directory: str) -> dict[int, list[bytes]]:
@@ -114,10 +125,34 @@ def raw(text: str) -> bytes:
     return text.encode("latin-1")
 
 
+def execute(program: "dict[str, Any]") -> "NoReturn":
+    for number in RESET:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    argv = [raw(word) for word in program["argv"]]
+    os.execvpe(argv[0], argv, {raw(k): raw(v) for k, v in program["env"].items()})
+
+
+def receive(channel: int) -> tuple[bytes, list[int]]:
+    """Read from a socket, with the descriptors that come along. `socket` is slow to import."""
+    connection = _socket.socket(fileno=channel)
+    try:
+        data, extras, _, _ = connection.recvmsg(1 << 20, 4096, _socket.MSG_CMSG_CLOEXEC)
+    finally:
+        connection.detach()
+    return data, [fd for _, _, fds in extras for fd in memoryview(fds).cast("i")]
+
+
 class Keeper:
-    def __init__(self, channel: int, agent: int) -> None:
+    def __init__(
+        self, channel: int, agent: int | None, launch: "Callable[[dict[str, Any]], NoReturn]"
+    ) -> None:
+        """`agent` is None in a forked keeper, which is below another that watches the agent."""
         self.channel = channel
         self.agent = agent
+        self.launch = launch
+        self.received: list[int] = []
+        self.descriptors: dict[int, int] = {}  # the agent's numbers to ours
         self.pid = os.getpid()
         self.unread = b""
         self.listening = True
@@ -136,6 +171,7 @@ class Keeper:
         # Schedulers signal every process of a job. Only the agent decides what that means.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
         prctl(PR_SET_CHILD_SUBREAPER, 1)
+        set_name(b"resilient-keep")
         # A fork of the agent would hold the channel open after the agent's death.
         prctl(PR_SET_PDEATHSIG, signal.SIGCHLD)
 
@@ -163,7 +199,7 @@ class Keeper:
 
     def tend(self) -> bool:
         """Do what the state of the children calls for. Return whether there is more to wait for."""
-        if self.listening and os.getppid() != self.agent:
+        if self.listening and self.agent not in (None, os.getppid()):
             self.lose_agent()
         if not self.reap():
             return not (self.started or self.killing)
@@ -182,12 +218,15 @@ class Keeper:
     def listen(self) -> bool:
         """Obey what has arrived. Return False at the end of the channel."""
         try:
-            data = os.read(self.channel, 1 << 20)
+            data, fds = receive(self.channel)
         except ConnectionError:
             return False
+        self.received += fds
         *lines, self.unread = (self.unread + data).split(b"\n")
         for line in lines:
             match json.loads(line):
+                case ["descriptors", numbers]:
+                    self.descriptors |= {number: self.received.pop(0) for number in numbers}
                 case ["start", programs]:
                     self.start(programs)
                 case ["stop", number]:
@@ -235,6 +274,8 @@ class Keeper:
 
     def start(self, programs: "list[dict[str, Any]]") -> None:
         self.started = True
+        for program in programs:
+            program["fds"] = [(to, self.descriptors.get(fd, fd)) for to, fd in program["fds"]]
         lent = {fd for program in programs for _, fd in program["fds"]}
         for fd in lent:
             os.set_inheritable(fd, False)
@@ -255,39 +296,35 @@ class Keeper:
         wait, proceed = os.pipe()
         try:
             pid = os.fork()
-            if pid == 0:
-                self.become(index, program, proceed)
-        finally:
+        except OSError:
+            os.close(wait)
             os.close(proceed)
+            raise
+        if pid == 0:
+            self.become(index, program, proceed)
+        os.close(proceed)
         os.read(wait, 1)
         os.close(wait)
         tie_to_my_life(pid)
         return pid
 
     def become(self, index: int, program: "dict[str, Any]", proceed: int) -> "NoReturn":
-        code = 126
         try:
             os.setsid()
             os.close(proceed)
             prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() != self.pid:
-                os._exit(code)
+                os._exit(126)
             for target, fd in program["fds"]:
                 os.dup2(fd, target)
                 os.set_inheritable(target, True)
             if program["cpus"]:
                 os.sched_setaffinity(0, program["cpus"])
-            for number in RESET:
-                signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            argv = [raw(word) for word in program["argv"]]
-            os.execvpe(argv[0], argv, {raw(k): raw(v) for k, v in program["env"].items()})
-        except (OSError, ValueError) as error:
-            code = 127 if isinstance(error, FileNotFoundError) else 126
+            self.launch(program)
+        except Exception as error:
             name = raw(program["argv"][0])[:200].decode(errors="replace")
             self.report("unrunnable", index, f"{name}: {getattr(error, 'strerror', error)}")
-        finally:
-            os._exit(code)
+            os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
 def main() -> None:
@@ -296,7 +333,7 @@ def main() -> None:
     # If the agent had a standard stream closed, one of our pipes would take its number.
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
-    Keeper(channel, agent).run()
+    Keeper(channel, agent, execute).run()
     os._exit(0)  # the agent is waiting, and there is nothing to clean up
 
 

@@ -1,24 +1,26 @@
-"""Workers as real processes, started afresh in every round."""
+"""Workers as real processes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
-from elastic_agent.workers import Assignment, Ending, Workers, environment, events, numa, watchdog
+from elastic_agent.workers import Assignment, Ending, environment, events, numa, watchdog
 from elastic_agent.workers.custody import KILL_TIMEOUT, Program
 from elastic_agent.workers.entrypoint import Entrypoint
 from elastic_agent.workers.logs import Logs
-from elastic_agent.workers.running import FalseStart, Plan, RunningWorkers
+from elastic_agent.workers.running import Crew, FalseStart, Plan, Terms
 from elastic_agent.workers.threads import in_thread
+from elastic_agent.workers.warmer import Warmer
 
 
 class ProcessLauncher:
-    """Starts the workers that `spec` describes, for one round at a time."""
+    """Starts the workers that `spec` describes."""
 
     def __init__(
         self,
@@ -28,6 +30,7 @@ class ProcessLauncher:
         start_method: str = "spawn",
         log_line_prefix_template: str | None = None,
         kill_timeout: float = KILL_TIMEOUT,
+        warmer: Warmer | None = None,
     ) -> None:
         """Raise `UsageError` if these workers could never be started.
 
@@ -40,40 +43,61 @@ class ProcessLauncher:
         self._entrypoint = Entrypoint(spec, start_method)
         self._logs = Logs(spec, logs_specs, log_line_prefix_template)
         self._kill_timeout = kill_timeout
-        self._workers: RunningWorkers | None = None
+        self._warmer = warmer
+        self._crews: list[Crew] = []
 
-    async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
-        """`on_ending` is not called before this returns. If it is cancelled, nothing runs."""
-        self.return_values = {}
+    async def start(
+        self,
+        assignment: Assignment,
+        on_ending: Callable[[Ending], None],
+        but_for: Collection[int] = (),
+    ) -> Crew:
+        """Start the seat's workers, `but_for` those ranks.
+
+        `on_ending` is not called before this returns. If it is cancelled, nothing runs.
+        """
+        self.return_values.clear()
         resources = ExitStack()
-        planning = in_thread(partial(self._plan, assignment, resources))
+        planning = in_thread(partial(self._plan, assignment, resources, but_for))
         try:
             plans = await asyncio.shield(planning)
+            if self._warmer and plans:
+                programs = [plan.program for plan in plans]
+                keepers = await self._warmer.keepers_for(programs, assignment.restarts)
+                for index, keeper in enumerate(keepers):
+                    plans[index] = replace(plans[index], keeper=keeper)
             record_event = partial(events.record, self._spec, assignment)
-            self._workers = RunningWorkers(
-                plans,
-                resources,
+            terms = Terms(
                 self._logs,
                 self._kill_timeout,
                 assignment.silence_limit,
+                self.return_values,
                 on_ending,
                 record_event,
             )
+            crew = Crew(plans, terms, resources)
         except asyncio.CancelledError:
             planning.add_done_callback(lambda _: in_thread(resources.close).cancel())
             raise
         except Exception as error:  # a custom LogsSpecs may raise anything
-            return FalseStart(self._refusals(assignment, error), resources, on_ending)
-        self.return_values = self._workers.return_values
-        return self._workers
+            refusals = [e for e in self._refusals(assignment, error) if e.rank not in but_for]
+            return FalseStart(refusals, resources, on_ending)
+        self._crews = [*(old for old in self._crews if old.ranks), crew]
+        return crew
+
+    def variables(self, assignment: Assignment, rank: int) -> dict[str, str]:
+        """What torchrun sets for one of the seat's ranks."""
+        return environment.variables(self._spec, assignment, rank % self._spec.local_world_size)
 
     def close(self) -> None:
         """Kill what was not stopped, and block until the output is written or has stalled."""
-        if self._workers:
-            self._workers.abandon()
+        for crew in self._crews:
+            crew.abandon()
         self._logs.close()
 
-    def _plan(self, assignment: Assignment, resources: ExitStack) -> list[Plan]:
+    def _plan(
+        self, assignment: Assignment, resources: ExitStack, but_for: Collection[int]
+    ) -> list[Plan]:
         """Do all the preparation that may block."""
         spec = self._spec
         timer = watchdog.start(assignment.job_id, resources)
@@ -81,14 +105,15 @@ class ProcessLauncher:
             local_rank: environment.variables(spec, assignment, local_rank) | timer
             for local_rank in range(spec.local_world_size)
         }
+        recording = self._warmer.variables if self._warmer else {}
         plans = []
         for local_rank, logs in enumerate(self._logs.open_round(envs, resources)):
-            invocation = self._entrypoint.invocation(local_rank, resources)
-            argv, cpus = numa.bind(spec, invocation.argv, local_rank)
-            env = environment.complete({**envs[local_rank], **assignment.env})
-            program = Program(argv, env, invocation.fds, cpus)
-            rank = environment.rank(spec, assignment, local_rank)
-            plans.append(Plan(rank, program, invocation, logs))
+            if (rank := environment.rank(spec, assignment, local_rank)) not in but_for:
+                invocation = self._entrypoint.invocation(local_rank, resources)
+                argv, cpus = numa.bind(spec, invocation.argv, local_rank)
+                env = environment.complete({**envs[local_rank], **assignment.env, **recording})
+                program = Program(argv, env, invocation.fds, cpus)
+                plans.append(Plan(rank, local_rank, program, invocation, logs))
         return plans
 
     def _refusals(self, assignment: Assignment, error: Exception) -> list[Ending]:

@@ -1,10 +1,11 @@
-"""One round's workers, from their start to their `Ending`s."""
+"""Workers that were started together, from their start to their `Ending`s."""
 
 import asyncio
 import logging
 import signal as signals
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import socket
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -29,9 +30,23 @@ class Plan:
     """All that it takes to start one worker."""
 
     rank: int
+    local_rank: int
     program: Program  # without its stdout and stderr
     invocation: Invocation
     logs: WorkerLogs
+    keeper: socket.socket | None = None  # one from the fork server, for a warm start
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What workers that are started together have in common."""
+
+    logs: Logs
+    kill_timeout: float
+    silence_limit: float
+    return_values: dict[int, Any]  # by rank
+    on_ending: Callable[[Ending], None]
+    record_event: Callable[[Ending], None]
 
 
 @dataclass(frozen=True)
@@ -42,33 +57,57 @@ class _LastWords:
 
 
 class _Worker:
-    def __init__(self, plan: Plan, streams: ExitStack) -> None:
-        self.plan = plan
-        self.stdout = plan.logs.stdout.open()
-        streams.callback(self.stdout.close)
-        self.stderr = plan.logs.stderr.open()
-        streams.callback(self.stderr.close)
-        self.before_stop: _LastWords | None = None
-
-    @property
-    def program(self) -> Program:
-        fds = {1: self.stdout.inlet, 2: self.stderr.inlet, **self.plan.program.fds}
-        return replace(self.plan.program, fds=fds)
+    def __init__(self, plan: Plan, terms: Terms) -> None:
+        self.plan, self._terms = plan, terms
+        with ExitStack() as streams:
+            self._stdout = streams.enter_context(closing(plan.logs.stdout.open()))
+            self._stderr = streams.enter_context(closing(plan.logs.stderr.open()))
+            fds = {1: self._stdout.inlet, 2: self._stderr.inlet, **plan.program.fds}
+            self.custody = Custody(
+                [replace(plan.program, fds=fds)], terms.silence_limit, plan.keeper
+            )
+            self._streams = streams.pop_all()
+        self._stdout.close_inlet()
+        self._stderr.close_inlet()
+        self._before_stop: _LastWords | None = None
+        self.ending: Ending | None = None
+        self._reporter = asyncio.create_task(self._report())
 
     async def recorded(self) -> str:
         return await _briefly(self.plan.logs.error_file.read, "")
 
-    def last_words(self, recorded: str) -> _LastWords:
-        return _LastWords(recorded, self.stdout.tail(), self.stderr.tail())
+    def note_last_words(self, recorded: str) -> None:
+        self._before_stop = self._last_words(recorded)
 
-    async def ending(self, ended: Exit) -> Ending:
-        if ended.stopped and self.before_stop:
-            words = self.before_stop
+    async def stop(self, signal: int, grace: float) -> bool:
+        gone = await self.custody.stop(signal, grace, self._terms.kill_timeout)
+        await self._reporter
+        return gone
+
+    def close(self) -> None:
+        self.custody.abandon()
+        self._streams.close()
+
+    def _last_words(self, recorded: str) -> _LastWords:
+        return _LastWords(recorded, self._stdout.tail(), self._stderr.tail())
+
+    async def _report(self) -> None:
+        async for ended in self.custody.exits():
+            ending = await self._ending(ended)
+            if ending.finished:
+                result = await in_thread(self.plan.invocation.result)
+                self._terms.return_values[ending.rank] = result
+            self.ending = ending
+            self._terms.on_ending(ending)
+
+    async def _ending(self, ended: Exit) -> Ending:
+        if ended.stopped and self._before_stop:
+            words = self._before_stop
         else:
-            words = replace(self.last_words(""), recorded=await self.recorded())
+            words = replace(self._last_words(""), recorded=await self.recorded())
         return Ending(
             rank=self.plan.rank,
-            local_rank=ended.index,
+            local_rank=self.plan.local_rank,
             pid=ended.pid,
             exit_code=ended.exit_code,
             signal=ended.signal,
@@ -81,83 +120,74 @@ class _Worker:
         )
 
 
-class RunningWorkers:
-    """The `Workers` of one round. Stopping them closes `resources`."""
+class Crew:
+    """Each worker has a keeper of its own, so that some can be stopped while others live on.
 
-    def __init__(
-        self,
-        plans: Sequence[Plan],
-        resources: ExitStack,
-        logs: Logs,
-        kill_timeout: float,
-        silence_limit: float,
-        on_ending: Callable[[Ending], None],
-        record_event: Callable[[Ending], None],
-    ) -> None:
-        with ExitStack() as streams:
-            self._workers = [_Worker(plan, streams) for plan in plans]
-            self._custody = Custody([worker.program for worker in self._workers], silence_limit)
-            self._streams = streams.pop_all()
-        for worker in self._workers:
-            worker.stdout.close_inlet()
-            worker.stderr.close_inlet()
-        self.return_values: dict[int, Any] = {}
-        self._resources = resources
-        self._logs = logs
-        self._kill_timeout = kill_timeout
-        self._record_event = record_event
-        self._endings: list[Ending] = []
-        self._reporter = asyncio.create_task(self._report(on_ending))
+    Stopping the last of them closes `resources`.
+    """
 
-    async def stop(self, signal: int, grace: float) -> bool:
+    def __init__(self, plans: Sequence[Plan], terms: Terms, resources: ExitStack) -> None:
+        self._terms, self._resources = terms, resources
+        self._workers: dict[int, _Worker] = {}
+        with ExitStack() as unless_all_start:
+            for plan in plans:
+                self._workers[plan.rank] = worker = _Worker(plan, terms)
+                unless_all_start.callback(worker.close)
+            unless_all_start.pop_all()
+
+    @property
+    def ranks(self) -> set[int]:
+        """Of the workers that have not been stopped."""
+        return set(self._workers)
+
+    async def stop(self, signal: int, grace: float, sparing: Collection[int] = ()) -> bool:
+        workers = [worker for rank, worker in self._workers.items() if rank not in sparing]
+        if self._workers and not workers:
+            return True
         try:
-            recorded = await asyncio.gather(*(worker.recorded() for worker in self._workers))
-            for worker, text in zip(self._workers, recorded, strict=True):
-                worker.before_stop = worker.last_words(text)
-            gone = await self._custody.stop(signal, grace, self._kill_timeout)
-            await self._reporter
+            recorded = await asyncio.gather(*(worker.recorded() for worker in workers))
+            for worker, text in zip(workers, recorded, strict=True):
+                worker.note_last_words(text)
+            gone = await asyncio.gather(*(worker.stop(signal, grace) for worker in workers))
         finally:
-            self.abandon()
-            self._streams.close()
-            await _briefly(self._tidy, None)
-        await within(_IO_TIMEOUT, self._logs.flushed())
-        return gone
+            for worker in workers:
+                worker.close()
+                del self._workers[worker.plan.rank]
+            await _briefly(partial(self._tidy, workers), None)
+        await within(_IO_TIMEOUT, self._terms.logs.flushed())
+        return all(gone)
 
     def kill(self) -> None:
-        self._custody.kill()
+        for worker in self._workers.values():
+            worker.custody.kill()
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
-        logs = next(
-            (worker.plan.logs for worker in self._workers if worker.plan.rank == rank), None
-        )
-        return await _briefly(partial(logs.save, name, text), None) if logs else None
+        worker = self._workers.get(rank)
+        return await _briefly(partial(worker.plan.logs.save, name, text), None) if worker else None
 
     def suspend(self) -> None:
-        self._custody.send(signals.SIGSTOP)  # SIGTSTP does nothing to a session without a terminal
+        self._send(signals.SIGSTOP)  # SIGTSTP does nothing to a session without a terminal.
 
     def resume(self) -> None:
-        self._custody.send(signals.SIGCONT)
+        self._send(signals.SIGCONT)
 
     def abandon(self) -> None:
         """Have everything killed, and do not wait. This needs no event loop."""
-        self._custody.abandon()
+        for worker in self._workers.values():
+            worker.custody.abandon()
 
-    async def _report(self, on_ending: Callable[[Ending], None]) -> None:
-        async for ended in self._custody.exits():
-            worker = self._workers[ended.index]
-            ending = await worker.ending(ended)
-            if ending.finished:
-                self.return_values[ending.rank] = await in_thread(worker.plan.invocation.result)
-            self._endings.append(ending)
-            on_ending(ending)
+    def _send(self, number: int) -> None:
+        for worker in self._workers.values():
+            worker.custody.send(number)
 
-    def _tidy(self) -> None:
-        with self._resources:
-            for ending in self._endings:
-                self._record_event(ending)
+    def _tidy(self, stopped: Sequence[_Worker]) -> None:
+        with ExitStack() if self._workers else self._resources:
+            for worker in stopped:
+                if worker.ending:
+                    self._terms.record_event(worker.ending)
 
 
-class FalseStart:
+class FalseStart(Crew):
     """Workers that could not be started."""
 
     def __init__(
@@ -168,23 +198,12 @@ class FalseStart:
                 on_ending(ending)
             await _briefly(resources.close, None)
 
+        self._workers = {}
         self._reporter = asyncio.create_task(report())
 
-    async def stop(self, signal: int, grace: float) -> bool:
+    async def stop(self, signal: int, grace: float, sparing: Collection[int] = ()) -> bool:
         await self._reporter
         return True
-
-    def kill(self) -> None:
-        pass
-
-    async def save(self, rank: int, name: str, text: str) -> str | None:
-        return None
-
-    def suspend(self) -> None:
-        pass
-
-    def resume(self) -> None:
-        pass
 
 
 async def _briefly(call: Callable[[], T], otherwise: T) -> T:

@@ -29,6 +29,8 @@ KEYS = Keys("/sim", "job")
 class Worker:
     """One seat's only worker."""
 
+    reached = 0
+
     def __init__(self, process, assignment, on_ending):
         self.process, self._on_ending = process, on_ending
         self.round, self.rank = assignment.restarts + 1, assignment.seat
@@ -48,7 +50,7 @@ class Worker:
         self.end(stopped=True, **random.choice([{"signal": number}, {"exit_code": 0}]))
         return True
 
-    async def recall(self, *, save):
+    async def recall(self, *, save_within):
         pass
 
     async def save(self, rank, name, text):
@@ -59,7 +61,6 @@ class Process:
     """An agent's process. It is also its launcher, host, examiner, probes and beacon."""
 
     port = 1
-    reached = 0
 
     def __init__(self, world, node):
         self.world, self.node = world, node

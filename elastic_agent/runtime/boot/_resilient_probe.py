@@ -1,8 +1,9 @@
 """Answers the agent's questions about this worker's progress, from a thread that sleeps otherwise.
 
-The agent sends one byte: `?` for the counters, or `!` for the stacks too. The answer is a line of
-JSON. A worker that holds the GIL cannot answer, so `STACK_SIGNAL` makes `faulthandler` write its
-stacks to the same socket. This reads private names of torch, and does without any that is missing.
+The agent sends one byte: `?` for the counters, `!` for the stacks too, `i` for the imports too. The
+answer is a line of JSON. A worker that holds the GIL cannot answer, so `STACK_SIGNAL` makes
+`faulthandler` write its stacks to the same socket. This reads private names of torch, and does
+without any that is missing.
 """
 
 from __future__ import annotations
@@ -25,20 +26,25 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "TORCHRUN_RESILIENT_PROBE"
+RECOVERY_VARIABLE = "TORCHRUN_RESILIENT_RECOVERY"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
 
+_RECORDER = "_resilient_warm.recorder"
 _C10D = "torch.distributed.distributed_c10d"
+_WAITING_IN = (_C10D, "elastic_agent.runtime.state", "elastic_agent.runtime.link")
 # The flight recorder's entries take milliseconds to read, so they are left until a long wait.
 _LONG_WAIT = 30.0
 
-# The rest of the runtime sets these.
+# The rest of the runtime uses these.
+recovery = ""  # where `@recoverable` reaches the agent
 beats = 0  # calls of `heartbeat` and of `commit`
-step = 0  # the last that was committed
 enforces_timeouts = False  # NCCL's own watchdog has been turned off by us, not by the user
 
 
 def install() -> None:
-    """The variable is taken away, so that no process that the worker starts has a probe."""
+    """The variables are taken away, so that no process that the worker starts passes for it."""
+    global recovery
+    recovery = os.environ.pop(RECOVERY_VARIABLE, "")
     address, _, token = os.environ.pop(VARIABLE, "").partition(":")
     if not token:
         return
@@ -86,13 +92,16 @@ class _Probe:
         with suppress(OSError):
             while questions := self._connection.recv(4096):
                 answer = self._answer(in_depth=b"!" in questions)
+                if b"i" in questions:
+                    with suppress(Exception):
+                        answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
                 self._connection.sendall(f"\n{json.dumps(answer)}\n".encode(), socket.MSG_NOSIGNAL)
 
     def _answer(self, *, in_depth: bool) -> dict[str, Any]:
-        answer: dict[str, Any] = {"beats": beats, "step": step}
+        answer: dict[str, Any] = {"beats": beats}
         answer["modules"] = len(sys.modules) - self._own_imports  # Importing is progress.
         frames = sys._current_frames()
-        answer["waiting"] = _is_in_c10d(frames.get(self._main))
+        answer["waiting"] = _waits_for_peers(frames.get(self._main))
         if in_depth:
             answer["stack"] = self._stacks(frames)
             self._own_imports = len(sys.modules) - answer["modules"]
@@ -139,9 +148,9 @@ class _Probe:
         )
 
 
-def _is_in_c10d(frame: FrameType | None) -> bool:
+def _waits_for_peers(frame: FrameType | None) -> bool:
     """This covers what no counter does: `init_process_group`, `recv`, `monitored_barrier`."""
-    while frame and frame.f_globals.get("__name__") != _C10D:
+    while frame and frame.f_globals.get("__name__") not in _WAITING_IN:
         frame = frame.f_back
     return frame is not None and not getattr(frame.f_globals["__spec__"], "_initializing", False)
 

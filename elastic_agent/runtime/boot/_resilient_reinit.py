@@ -21,17 +21,21 @@ _C10D = "torch.distributed.distributed_c10d"
 
 
 def install() -> None:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        groups = _Groups(os.environ.get("MASTER_PORT"), os.environ.get("WORLD_SIZE"))
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return
+    groups.begin_round()
+    if _C10D in sys.modules:  # in a warm worker
+        groups.patch(sys.modules[_C10D])
+    else:
         sys.meta_path.insert(0, _ImportHook(groups))
 
 
 class _Groups:
     """The process groups that this process has made on the agent's store."""
 
-    def __init__(self, port: str | None, world_size: str | None) -> None:
-        self._port = port
-        self._world_size = world_size
+    def begin_round(self) -> None:
+        self._port = os.environ.get("MASTER_PORT")
+        self._world_size = os.environ.get("WORLD_SIZE")
         self._made: dict[int, int] = {}  # by size, since only some ranks may join a smaller one
 
     def patch(self, c10d: Any) -> None:
@@ -58,6 +62,9 @@ class _Groups:
         return None if first else f"group/{size}/{self._made[size]}"
 
 
+groups = _Groups()
+
+
 class _ImportHook:
     """Waits for the script to import torch, which it may want to configure first."""
 
@@ -82,7 +89,7 @@ class _ImportHook:
         def exec_module(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == _C10D and self in sys.meta_path:
-                sys.meta_path.remove(self)
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
                 if hasattr(module, "rendezvous"):
                     self._groups.patch(module)
 

@@ -9,8 +9,13 @@ import os
 import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
+_recorder = _hatchling = None
 
 try:
+    if "TORCHRUN_RESILIENT_SERVER" in os.environ:
+        _hatchling = __import__("_resilient_warm.server").server.serve()
+    if "TORCHRUN_RESILIENT_RECORD" in os.environ:
+        _recorder = __import__("_resilient_warm.recorder").recorder
     if sys.hexversion >= 0x030900F0:  # no torch that we support runs on an older one
         __import__("_resilient_reinit").install()
         __import__("_resilient_probe").install()
@@ -26,6 +31,11 @@ finally:
         os.environ["PYTHONPATH"] = os.pathsep.join(_rest)
     else:
         os.environ.pop("PYTHONPATH", None)
+
+if _recorder:
+    _recorder.install(_hatchling.steps if _hatchling else [])
+if _hatchling:
+    _hatchling.hide()
 
 _this = sys.modules.pop("sitecustomize")
 try:

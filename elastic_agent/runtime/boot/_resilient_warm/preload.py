@@ -1,0 +1,161 @@
+"""Does a recipe's imports in the fork server, and finds the modules that cannot be shared.
+
+A module is tainted if importing it reads a variable that differs between workers, starts a thread,
+loads the user's own code, or fails. So is every module that imports a tainted one.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import sys
+import threading
+from contextlib import suppress
+
+from .recorder import changes, is_native, own_modules
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+# With this, `torch.cuda.is_available()` does not make CUDA unusable in every fork.
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_CUDA_NOT_INITIALIZED = 3
+
+
+class Unfit(Exception):
+    """No worker can be forked from this server."""
+
+
+class Stage:
+    """What one step of the recipe has loaded."""
+
+    def __init__(self, env: dict[str, str | None]) -> None:
+        self.env = env  # as the script is expected to have changed it by then
+        self.packages: set[str] = set()
+        self.written: dict[str, str | None] = {}  # by those packages themselves
+
+
+class Preloader:
+    def __init__(self) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.stages: list[Stage] = []
+        self.read: set[str] = set()  # variables
+        self.skipped: dict[str, str] = {}  # modules, with the reason
+        self._base = os.environ.copy()
+        self._own_at_start = set(own_modules())
+        self._varying: set[str] = set()
+        self._own: set[str] = set()
+        self._tainted: dict[str, str] = {}
+
+    def load(self, recipe: dict[str, Any]) -> dict[str, str]:
+        """Return the modules that turned out to be tainted, with the reason for each."""
+        self.steps, self._own = recipe["steps"], set(recipe["own"])
+        self.skipped |= recipe.get("skipped", {})
+        self._varying = {*recipe["varying"], *recipe["per_worker"]}
+        if native := sorted(filter(is_native, recipe["varying"])):
+            raise Unfit(f"workers differ in {native[0]}, which is read when torch is imported")
+        script_folder = (
+            os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0]))
+        )
+        sys.path.insert(0, script_folder)
+        sys.meta_path.insert(0, self)
+        try:
+            for step in self.steps:
+                if missing := [name for name in step["modules"] if name not in sys.modules]:
+                    self._take(step["env"], missing)
+        finally:
+            sys.meta_path.remove(self)
+            sys.path.remove(script_folder)
+        if self._tainted:
+            return self._tainted
+        if strays := sorted(set(own_modules()) - self._own_at_start):
+            raise Unfit(f"an installed module imports {strays[0]}, which is not installed")
+        if _has_poisoned_cuda():
+            raise Unfit("an import initializes CUDA, which does not survive a fork")
+        return {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in self._own:
+            self._taint(f"imports {name}, which is the user's own")
+
+    def _take(self, env: dict[str, str | None], names: list[str]) -> None:
+        stage = Stage(env)
+        wanted = self._base | {k: v for s in self.stages for k, v in s.written.items()} | env
+        wanted = {_NVML_CHECK: "1"} | wanted
+        os.environ.clear()
+        os.environ.update(
+            {k: v for k, v in wanted.items() if v is not None and k not in self._varying}
+        )
+        before, loaded = os.environ.copy(), _packages()
+        plain = type(os.environ)
+        os.environ.__class__ = self._watching(plain)
+        try:
+            for name in names:
+                self._import(name)
+        finally:
+            os.environ.__class__ = plain
+        stage.packages, stage.written = _packages() - loaded, changes(before)
+        self.stages.append(stage)
+
+    def _import(self, name: str) -> None:
+        parts = name.split(".")
+        lineage = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+        if name in sys.modules or any(ancestor in self.skipped for ancestor in lineage):
+            return
+        threads = threading.active_count()
+        try:
+            importlib.import_module(name)
+        except ImportError:
+            pass  # It was made at run time, or found on a path that the script adds.
+        except BaseException as error:
+            self._tainted.setdefault(name, f"importing {name} raises {error!r:.200}")
+        if threading.active_count() > threads:
+            self._tainted.setdefault(name, f"importing {name} starts a thread")
+
+    def _watching(self, plain: Any) -> Any:
+        def getitem(environ: Any, name: str) -> Any:
+            caller = sys._getframe(1)
+            if caller.f_code.co_name != "__iter__":  # To copy them all is not to depend on each.
+                self.read.add(name)
+                if name in self._varying:
+                    self._taint(f"reads {name}, which differs between workers")
+            return plain.__getitem__(environ, name)
+
+        def copy(environ: Any) -> dict[str, str]:
+            return dict(environ.items())
+
+        return type(plain.__name__, (plain,), {"__getitem__": getitem, "copy": copy})
+
+    def _taint(self, what: str) -> None:
+        """Taint every module that is being imported."""
+        frame: FrameType | None = sys._getframe()
+        names = []
+        while frame and frame.f_code is not Preloader._import.__code__:
+            if frame.f_code.co_name == "<module>" and "__name__" in frame.f_globals:
+                names.append(frame.f_globals["__name__"])
+            frame = frame.f_back
+        for name in [*names, *([frame.f_locals["name"]] if frame else [])]:
+            self._tainted.setdefault(name, f"{(names or [name])[0]} {what}")
+
+
+def _packages() -> set[str]:
+    return (
+        {name for name in sys.modules if "." not in name}
+        - sys.stdlib_module_names
+        - {"__mp_main__"}
+    )
+
+
+def _has_poisoned_cuda() -> bool:
+    """Nothing in this process shows it. Only a fork can tell."""
+    if (pid := os.fork()) == 0:
+        is_poisoned = False
+        with suppress(Exception):
+            is_poisoned = sys.modules["torch"].cuda._is_in_bad_fork()
+        with suppress(Exception):
+            is_poisoned |= ctypes.CDLL("libcuda.so.1").cuInit(0) == _CUDA_NOT_INITIALIZED
+        os._exit(is_poisoned)
+    return os.waitpid(pid, 0)[1] != 0

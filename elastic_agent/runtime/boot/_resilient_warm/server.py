@@ -1,0 +1,149 @@
+"""The fork server: a worker's own command line, held up before its script begins.
+
+`sitecustomize` calls `serve`, which does the script's imports and then waits. For each worker it
+forks a keeper, which forks the worker. There `serve` returns, and the interpreter goes on to open
+and run the script as it always does. So argv, `__main__`, tracebacks and exits need no imitation.
+
+Each order is a word with a descriptor: `learn` with a recipe's file, or `fork` with a keeper's
+channel. Each is answered with a JSON object.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+
+from .hatch import Hatchling
+from .preload import Preloader, Unfit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+VARIABLE = "TORCHRUN_RESILIENT_SERVER"  # the socket's descriptor, and after an exec a recipe's
+MAX_PASSES = 5
+
+_KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "..", "workers", "keeper.py")
+
+
+class _Hatched(BaseException):
+    """Unwinds a new worker out of its keeper's frames."""
+
+
+def serve() -> Hatchling:
+    """Returns only in a worker. The server itself must never get to run the script."""
+    try:
+        server = _Server()
+        try:
+            server.run()
+        except _Hatched as hatched:
+            return server.hatch(hatched.args[0])
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+class _Server:
+    def __init__(self) -> None:
+        self._environ, self._cwd = os.environ.copy(), os.getcwd()
+        channel, *self._pending = map(int, os.environ.pop(VARIABLE).split())
+        self._socket = socket.socket(fileno=channel)
+        self._socket.set_inheritable(False)
+        # By its path, as its package would import what the script may not want.
+        spec: Any = importlib.util.spec_from_file_location("_resilient_keeper", _KEEPER)
+        self._keeper: Any = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self._keeper)
+        with open("/proc/self/comm", "rb") as file:
+            self._name = file.read().strip()
+        self._keeper.set_name(b"resilient-warm")
+        self._preloader = Preloader()
+        self._kept_fds: set[int] = set()
+
+    def run(self) -> None:
+        for recipe in self._pending:
+            self._learn(recipe)
+        while True:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers report their own end.
+            order, fds, _, _ = socket.recv_fds(self._socket, 16, 1)
+            if order == b"learn":
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                self._learn(fds[0])
+            elif order == b"fork":
+                self._fork(fds[0])
+            else:
+                os._exit(0)
+
+    def hatch(self, program: dict[str, Any]) -> Hatchling:
+        """Undo what an exec would have."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for fd in _open_fds() - self._kept_fds - {target for target, _ in program["fds"]}:
+            os.close(fd)
+        self._keeper.set_name(self._name)
+        os.environb.clear()
+        os.environb.update(
+            {self._keeper.raw(k): self._keeper.raw(v) for k, v in program["env"].items()}
+        )
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        return Hatchling(self._preloader)
+
+    def _learn(self, fd: int) -> None:
+        with open(fd, "rb") as file:
+            file.seek(0)
+            recipe = json.load(file)
+        try:
+            if tainted := self._preloader.load(recipe):
+                self._begin_again(recipe, tainted)
+        except Unfit as error:
+            self._socket.send(json.dumps({"unfit": str(error)}).encode())
+            os._exit(0)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        gc.collect()
+        gc.freeze()  # Or each worker's collector would touch, and so copy, every page.
+        self._kept_fds = _open_fds() - {self._socket.fileno()}
+        answer = {"read": sorted(self._preloader.read), "skipped": self._preloader.skipped}
+        self._socket.send(json.dumps(answer).encode())
+
+    def _begin_again(self, recipe: dict[str, Any], tainted: dict[str, str]) -> NoReturn:
+        """A module cannot be unloaded."""
+        recipe = recipe | {"skipped": self._preloader.skipped | tainted}
+        recipe["passes"] = recipe.get("passes", 1) + 1
+        if "torch" in tainted or recipe["passes"] > MAX_PASSES:
+            raise Unfit(tainted.get("torch") or next(iter(tainted.values())))
+        fd = os.memfd_create("recipe", 0)
+        with open(fd, "w", closefd=False) as file:
+            json.dump(recipe, file)
+        self._socket.set_inheritable(True)
+        self._keeper.set_name(self._name)
+        os.chdir(self._cwd)
+        os.execve(
+            sys.executable,
+            sys.orig_argv,
+            self._environ | {VARIABLE: f"{self._socket.fileno()} {fd}"},
+        )
+
+    def _fork(self, channel: int) -> None:
+        def launch(program: dict[str, Any]) -> NoReturn:
+            raise _Hatched(program)
+
+        if os.fork() == 0:
+            self._socket.close()
+            os.setsid()
+            self._keeper.Keeper(channel, None, launch).run()
+            os._exit(0)
+        os.close(channel)
+        self._socket.send(b"{}")
+
+
+def _open_fds() -> set[int]:
+    names = os.listdir("/proc/self/fd")
+    return {int(name) for name in names if os.path.lexists(f"/proc/self/fd/{name}")}

@@ -1,0 +1,79 @@
+"""How the ranks agree, through the round's store. Each rank's cost does not depend on their number.
+
+Not through collectives: these run beside the script's own, and must not return garbage.
+"""
+
+import json
+import secrets
+from collections.abc import Collection
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+_LONG = timedelta(days=7)  # The process group's timeout, or the agent, ends a wait before this.
+
+
+class Council:
+    """Each has its own connection, which one thread at a time may use."""
+
+    def __init__(
+        self, where: tuple[str, int] | dist.Store, name: str, rank: int, size: int
+    ) -> None:
+        self._where, self.name, self.rank, self.size = where, name, rank, size
+        store = (
+            dist.TCPStore(*where, timeout=timedelta(seconds=5))
+            if isinstance(where, tuple)
+            else where
+        )
+        self._store = dist.PrefixStore(f"resilient/{name}", store)
+        self.patience = _LONG
+
+    @classmethod
+    def of_the_world(cls) -> "Council":
+        if not dist.is_initialized():
+            return cls(dist.HashStore(), secrets.token_hex(8), 0, 1)
+        name = [secrets.token_hex(8)]  # Other launchers use one store for several rounds.
+        dist.broadcast_object_list(name)
+        store = dist.distributed_c10d._get_default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        where = (store.host, store.port) if isinstance(store, dist.TCPStore) else store
+        return cls(where, name[0], dist.get_rank(), dist.get_world_size())
+
+    def another(self) -> "Council":
+        """For another thread, or for after an abort."""
+        return Council(self._where, self.name, self.rank, self.size)
+
+    def post(self, key: str, value: object) -> None:
+        self._store.set(key, json.dumps(value))
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+
+    def fetch(self, key: str) -> Any:
+        self._store.wait([key], self.patience)
+        return json.loads(self._store.get(key))
+
+    def arrive(self, topic: str) -> bool:
+        """Return whether this rank was the last."""
+        if is_last := self._store.add(f"{topic}/arrived", 1) == self.size:
+            self.post(f"{topic}/met", True)
+        return is_last
+
+    def await_all(self, topic: str) -> None:
+        self._store.wait([f"{topic}/met"], self.patience)
+
+    def meet(self, topic: str, following: str | None = None) -> None:
+        """Wait for every rank. All have then left the meeting that it is `following`."""
+        if self.arrive(topic) and following:
+            self.delete(f"{following}/arrived")
+            self.delete(f"{following}/met")
+        self.await_all(topic)
+
+    def common(self, topic: str, items: Collection[int]) -> set[int]:
+        """The items that every rank has named."""
+        for item in items:
+            self._store.add(f"{topic}/{item}", 1)
+        self.meet(topic)
+        return {item for item in items if self._store.add(f"{topic}/{item}", 0) == self.size}

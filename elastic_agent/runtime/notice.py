@@ -1,0 +1,8 @@
+"""What a worker must tell its user, however the script has set up `logging`."""
+
+import sys
+
+
+def notice(text: str) -> None:
+    sys.stderr.write(f"[resilient] {text}\n")
+    sys.stderr.flush()

@@ -1,0 +1,132 @@
+"""`elastic_agent.recoverable`."""
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+import torch
+
+from elastic_agent.runtime import link as links
+from elastic_agent.runtime import nccl
+from elastic_agent.runtime.disk import Disk
+from elastic_agent.runtime.groups import Groups
+from elastic_agent.runtime.link import Link
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.state import State
+from elastic_agent.runtime.vault import Vault
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Training = Callable[Concatenate[State, P], T]
+
+_calls = itertools.count()
+
+
+@overload
+def recoverable(function: Training[P, T], /) -> Callable[P, T]: ...
+@overload
+def recoverable(
+    *, checkpoint_dir: str | os.PathLike[str] | None = None, save_every: int = 100
+) -> Callable[[Training[P, T]], Callable[P, T]]: ...
+
+
+def recoverable(
+    function: Any = None,
+    /,
+    *,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    save_every: int = 100,
+) -> Any:
+    """Have `function` called again, in the same process, whenever a peer has failed.
+
+    It gets a `state` as its first argument, and must make its process groups, its model and all
+    else that refers to them itself. Call it on every rank, from the main thread. Under another
+    launcher it is called once, and only the checkpoints remain.
+
+    Args:
+        checkpoint_dir: A folder that every rank can reach. The last three checkpoints are kept.
+        save_every: The steps between checkpoints. Under the resilient agent, one is also saved in
+            a planned stop, and when the function returns.
+    """
+    if function is not None and not callable(function):
+        raise TypeError('recoverable takes keywords. Write recoverable(checkpoint_dir="...").')
+    if not isinstance(save_every, int) or save_every < 1:
+        raise ValueError(f"save_every is {save_every!r}. Give a number of steps, 1 or more.")
+
+    def decorate(function: Training[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def run(*args: P.args, **kwargs: P.kwargs) -> T:
+            disk = None if checkpoint_dir is None else Disk(checkpoint_dir, save_every)
+            return _run(lambda state: function(state, *args, **kwargs), disk)
+
+        return run
+
+    return decorate if function is None else decorate(function)
+
+
+def _run(function: Callable[[State], T], disk: Disk | None) -> T:
+    groups, vault = Groups(), Vault()
+    link = links.connect(groups)
+    if link is None:
+        with contextlib.closing(State(vault, disk, None)) as state:
+            result = function(state)
+            state._finish()
+            return result
+
+    if next(_calls):
+        link.close()
+        raise RuntimeError(
+            "a script may call one recoverable function, once: a newcomer would be in the first "
+            "call while the survivors are in the second. Put all of the training into one."
+        )
+    _prepare_nccl(link)
+    link.bequeath = vault.bequeath
+    if link.will:
+        vault.inherit(link.will)
+    with contextlib.closing(link), groups.tracked():
+        while True:
+            with contextlib.closing(State(vault, disk, link)) as state:
+                link.on_abort = state._cut_off
+                try:
+                    with link.interruptible():
+                        link.check()
+                        result = function(state)
+                        state._finish()
+                        link.check()  # It may have swallowed the abort, and returned garbage.
+                        return result
+                except BaseException as error:
+                    may_be_a_peers = link.is_aborted or isinstance(error, Exception)
+                    if not (may_be_a_peers and link.survives(traceback.format_exc())):
+                        raise
+                result = None  # type: ignore[assignment]  # It may refer to the old groups.
+                link.has_unwound()
+                state._end_round()
+                groups.forget()
+                if link.must_save:
+                    state._save_last()
+            link.park()
+            sys.modules["_resilient_reinit"].groups.begin_round()
+
+
+def _prepare_nccl(link: Link) -> None:
+    if not (torch.distributed.is_nccl_available() and torch.cuda.device_count()):
+        return
+    problems = [nccl.why_abort_is_unsafe(torch.cuda.nccl.version())]
+    for name, wanted in nccl.FOR_ABORT.items():
+        value = os.environ.get(name, wanted)
+        if name == nccl.WATCHDOG and value == "1" and name not in link.given:
+            value = wanted  # That was torchrun's doing.
+        os.environ[name] = value
+        problems.append(
+            f"{name} is {value}, and an abort needs {wanted}" if value != wanted else None
+        )
+    # With NCCL's watchdog off, the agent applies the process group's timeout.
+    vars(sys.modules["_resilient_probe"])["enforces_timeouts"] = nccl.WATCHDOG not in link.given
+    if os.environ["RANK"] == "0":
+        for problem in filter(None, problems):
+            notice(f"{problem}. Survivors may get new processes instead.")

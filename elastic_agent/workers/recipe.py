@@ -1,0 +1,122 @@
+"""What a fork server is to import: learned from workers, and passed on to spares."""
+
+import base64
+import contextlib
+import functools
+import hashlib
+import hmac
+import os
+import re
+import sys
+import zlib
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from rendezvous.records import Part, Record
+
+# Only such variables go into the store, where no secret may.
+_SHARED = re.compile(
+    r"(OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|CUDA|CUBLAS"
+    r"|NCCL|HF|TRANSFORMERS|TOKENIZERS|TF)_(?!.*(TOKEN|SECRET|KEY|PASS|CRED|AUTH|URL|ENDPOINT))"
+)
+
+
+class Step(Part):
+    env: dict[str, str | None]  # how the variables differed from those that the worker was given
+    modules: tuple[str, ...]
+
+
+class Recipe(Part):
+    steps: tuple[Step, ...]
+    own: tuple[str, ...] = ()  # the user's packages
+    sources: dict[str, str] = Field(default_factory=dict)  # their files, with a digest of each
+    libraries: tuple[str, ...] = ()  # the folders that installed modules are in
+    varying: tuple[str, ...] = ()  # variables that the script does not set alike in every worker
+
+    @property
+    def modules(self) -> set[str]:
+        return {name for step in self.steps for name in step.modules}
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """The standard library loads faster than a server pays for."""
+        return any(name.partition(".")[0] not in sys.stdlib_module_names for name in self.modules)
+
+    def extends(self, earlier: "Recipe") -> bool:
+        """Whether a server that has followed `earlier` can go on with this."""
+        envs = [step.env for step in self.steps]
+        return (
+            all(step.env in envs for step in earlier.steps)
+            and set(self.varying) <= set(earlier.varying)
+            and all(self.sources.get(path, old) == old for path, old in earlier.sources.items())
+        )
+
+    def edited_file(self) -> str | None:
+        """This blocks."""
+        return next((path for path, old in self.sources.items() if digest(path) != old), None)
+
+
+def combined(workers: Sequence[Recipe], varying: Sequence[str]) -> Recipe:
+    """The first worker's recipe, with what the others add to it. This blocks."""
+
+    common = set.intersection(*(recipe.modules for recipe in workers))
+
+    def settings(recipe: Recipe) -> set[tuple[str, str | None]]:
+        steps = (step for step in recipe.steps if not common.isdisjoint(step.modules))
+        return {pair for step in steps for pair in step.env.items()}
+
+    differing = {name for other in workers for name, _ in settings(other) ^ settings(workers[0])}
+    return workers[0].but(
+        own=tuple(sorted({name for recipe in workers for name in recipe.own})),
+        sources={path: digest(path) for recipe in workers for path in recipe.sources},
+        varying=tuple(sorted({*differing, *varying})),
+    )
+
+
+def digest(path: str) -> str:
+    """Empty if it is no readable file."""
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return _digest(path, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+    return ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(path: str, *version: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.sha256(file.read()).hexdigest()[:16]
+
+
+class SharedRecipe(Record):
+    """It names modules that a spare will import, so it is sealed.
+
+    The key is made of the script's text and arguments, which are not in the store.
+    """
+
+    packed: str
+    seal: str
+
+    @classmethod
+    def of(cls, recipe: Recipe, key: bytes) -> "SharedRecipe":
+        steps = tuple(
+            step.but(env={k: v for k, v in step.env.items() if _SHARED.match(k)})
+            for step in recipe.steps
+        )
+        text = recipe.but(steps=steps).model_dump_json().encode()
+        packed = base64.b64encode(zlib.compress(text)).decode()
+        return cls(packed=packed, seal=_seal(key, packed))
+
+    def opened(self, key: bytes) -> Recipe | None:
+        if not hmac.compare_digest(self.seal.encode(), _seal(key, self.packed).encode()):
+            return None
+        with contextlib.suppress(ValueError, zlib.error):
+            text = zlib.decompressobj().decompress(base64.b64decode(self.packed), 8 << 20)
+            recipe = Recipe.model_validate_json(text)
+            is_plain = all(_SHARED.match(name) for step in recipe.steps for name in step.env)
+            return recipe if is_plain else None
+        return None
+
+
+def _seal(key: bytes, text: str) -> str:
+    return hmac.new(key, text.encode(), "sha256").hexdigest()

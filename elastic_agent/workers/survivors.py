@@ -1,0 +1,203 @@
+"""Keeps recoverable workers alive from one round to the next. `runtime.link` is the other end.
+
+Any worker that does not unwind in time is stopped and started like any other.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+from typing import IO, Literal
+
+from elastic_agent.policy.diagnose import is_own_error
+from elastic_agent.runtime.boot._resilient_probe import RECOVERY_VARIABLE
+from elastic_agent.workers import Assignment, Ending, Workers
+from elastic_agent.workers.launcher import ProcessLauncher
+from elastic_agent.workers.local_server import LocalServer
+from elastic_agent.workers.running import Crew
+from rendezvous.aio import Bell, within
+from rendezvous.records import Count, Part
+from rendezvous.text import duration
+
+log = logging.getLogger(__name__)
+
+ANSWER_WAIT = 2.0  # for its side thread
+UNWIND_WAIT = 10.0  # for its main thread
+WILL_WAIT = 15.0  # for one that is stuck to hand its snapshots over
+
+Word = Literal["committed", "error", "aborting", "parked", "bequeathed"]
+
+
+class _Message(Part):
+    say: Word
+    step: Count = 0
+    text: str = ""
+
+
+class _Link:
+    def __init__(self, pid: int, writer: asyncio.StreamWriter) -> None:
+        self.pid, self._writer = pid, writer
+        self.said: set[Word] = set()  # in this round
+        self.is_open = True
+
+    def order(self, order: str, **details: object) -> None:
+        if self.is_open:
+            self._writer.write(json.dumps({"order": order, **details}).encode() + b"\n")
+
+
+class Survivors:
+    """A `Launcher`, and the `Workers` of its present round."""
+
+    def __init__(self, launcher: ProcessLauncher) -> None:
+        self._launcher = launcher
+        self._server = LocalServer(self._converse)
+        self._crews: list[Crew] = []
+        self._links: dict[int, _Link] = {}  # by rank
+        self._wills: dict[int, IO[bytes]] = {}
+        self._assignment: Assignment | None = None
+        self._on_ending: Callable[[Ending], None] | None = None
+        self._changed = Bell()
+        self._stopping = asyncio.Lock()
+        self.reached = 0
+
+    async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
+        await self._server.open()
+        before = self._assignment
+        if before and (before.seat, before.restarts + 1) != (assignment.seat, assignment.restarts):
+            await self.dismiss()
+        survivors = self._parked() - {assignment.at_fault}
+        await self._stop(signal.SIGKILL, 0, survivors)
+        env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable}
+        crew = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
+        self._crews.append(crew)
+        self._assignment, self._on_ending, self.reached = assignment, on_ending, 0
+        for rank in survivors:
+            if link := self._links.get(rank):
+                link.said.clear()
+                env = self._launcher.variables(assignment, rank)
+                link.order("enter", env=env, reached=assignment.reached)
+            else:  # It has died since.
+                asyncio.get_running_loop().call_soon(
+                    on_ending, Ending(rank, 0, signal=signal.SIGKILL)
+                )
+        return self
+
+    async def dismiss(self) -> None:
+        await self._stop(signal.SIGTERM, 1, set())
+        while self._wills:
+            self._wills.popitem()[1].close()
+
+    async def recall(self, *, save_within: float | None) -> None:
+        await asyncio.gather(
+            *(self._recall(r, link, save_within) for r, link in self._links.items())
+        )
+
+    async def stop(self, signal: int, grace: float) -> bool:
+        try:
+            return await self._stop(signal, grace, self._parked())
+        finally:
+            self._on_ending = None
+
+    def kill(self) -> None:
+        for crew in self._crews:
+            crew.kill()
+
+    async def save(self, rank: int, name: str, text: str) -> str | None:
+        crew = next((crew for crew in self._crews if rank in crew.ranks), None)
+        return await crew.save(rank, name, text) if crew else None
+
+    def suspend(self) -> None:
+        for crew in self._crews:
+            crew.suspend()
+
+    def resume(self) -> None:
+        for crew in self._crews:
+            crew.resume()
+
+    def _parked(self) -> set[int]:
+        return {rank for rank, link in self._links.items() if "parked" in link.said}
+
+    async def _stop(self, number: int, grace: float, sparing: set[int]) -> bool:
+        async with self._stopping:
+            gone = await asyncio.gather(
+                *(crew.stop(number, grace, sparing) for crew in self._crews)
+            )
+            self._crews = [crew for crew in self._crews if crew.ranks]
+        return all(gone)
+
+    def _end(self, ending: Ending) -> None:
+        self._links.pop(ending.rank, None)
+        if self._on_ending:
+            self._on_ending(ending)
+
+    async def _recall(self, rank: int, link: _Link, save_within: float | None) -> None:
+        async def says(word: Word, seconds: float) -> bool:
+            await within(
+                seconds, self._changed.until(lambda: word in link.said or not link.is_open)
+            )
+            return word in link.said
+
+        link.order("abort", save=save_within is not None)
+        patience = UNWIND_WAIT if save_within is None else save_within
+        if (
+            not await says("aborting", ANSWER_WAIT)
+            or await says("parked", patience)
+            or not link.is_open
+        ):
+            return
+        log.warning(
+            "rank %d has not unwound in %s, and gets a new process.", rank, duration(patience)
+        )
+        self._links.pop(rank, None)
+        with contextlib.ExitStack() as unless_it_is_written:
+            will = unless_it_is_written.enter_context(open(os.memfd_create("snapshots"), "rb"))
+            link.order("bequeath", path=_path(will))
+            if await says("bequeathed", WILL_WAIT):
+                self._forget_will(rank)
+                self._wills[rank] = will
+                unless_it_is_written.pop_all()
+
+    def _forget_will(self, rank: int) -> None:
+        if will := self._wills.pop(rank, None):
+            will.close()
+
+    async def _converse(
+        self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        if self._assignment is None:
+            return
+        self._links[rank] = link = _Link(pid, writer)
+        link.order(
+            "welcome",
+            reached=self._assignment.reached,
+            will=_path(self._wills[rank]) if rank in self._wills else None,
+            given=[name for name in os.environ if "NCCL" in name],  # by the user, not by torchrun
+        )
+        try:
+            while line := await reader.readline():
+                self._take_in(rank, link, _Message.model_validate_json(line))
+        finally:
+            link.is_open = False
+            if self._links.get(rank) is link:
+                del self._links[rank]
+            self._changed.ring()
+
+    def _take_in(self, rank: int, link: _Link, message: _Message) -> None:
+        link.said.add(message.say)
+        self.reached = max(self.reached, message.step)
+        if message.say == "committed":
+            self._forget_will(rank)
+        elif message.say == "error" and is_own_error(message.text):
+            link.order("raise")
+        elif message.say == "error" and self._on_ending:
+            # It lives on. This ends the round, in case no culprit does.
+            self._on_ending(Ending(rank, 0, link.pid, recorded=message.text))
+        self._changed.ring()
+
+
+def _path(file: IO[bytes]) -> str:
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"

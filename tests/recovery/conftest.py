@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import until
+
+TRAINEE = Path(__file__).with_name("trainee.py")
+
+
+class Training:
+    """A cluster whose workers run `trainee.py`."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.round = 0
+
+    def start(self, *flags, seats=2, workers=1, **policy):
+        cluster = self.cluster
+        cluster.size, cluster.workers, cluster.script = seats, workers, [TRAINEE, *flags]
+        cluster.policy(max_restarts="unlimited", placement={"reuse_after": 0}, **policy)
+        cluster.start_in_order(*(f"node{seat}" for seat in range(seats)))
+        self.ranks = self.next_round()
+        return self
+
+    def until_warm(self):
+        until(lambda: all(seat["warm"] for seat in self.cluster.status()["seats"]), "warm starts")
+
+    def committed(self, round_=None):
+        commits = self.cluster.journal("committed")
+        return max((c.step for c in commits if round_ in (None, c.round)), default=0)
+
+    def next_round(self, skipping=0):
+        """Wait until every rank has entered it and made some steps. Return them by rank."""
+        cluster, self.round = self.cluster, self.round + 1 + skipping
+
+        def is_training():
+            assert any(agent.is_running for agent in cluster.agents), "the job has ended"
+            commits = [c for c in cluster.journal("committed") if c.round >= self.round]
+            assert all(c.round == self.round for c in commits), "there was one restart too many"
+            return sum(c.since == 3 for c in commits) == cluster.size * cluster.workers
+
+        until(is_training, f"round {self.round}")
+        entries = [entry for entry in cluster.journal("entered") if entry.round == self.round]
+        return sorted(entries, key=lambda entry: entry.rank)
+
+    def order(self, rank, moment, code):
+        self.cluster.write(f"orders/{rank}-{moment}", code)
+
+    def recovers(self, *, replaced, skipping=0):
+        """Only those ranks get new processes, and at most one committed step is done again."""
+        before, round_ = self.ranks, self.round
+        self.ranks = self.next_round(skipping)
+        assert {
+            new.rank for old, new in zip(before, self.ranks, strict=True) if old.pid != new.pid
+        } == set(replaced)
+        [step] = {entry.step for entry in self.ranks}
+        assert step >= self.committed(round_) - 1
+
+    def results(self):
+        self.cluster.write("last", str(self.committed() + 20))
+        self.cluster.finish()
+        ended = self.cluster.journal("ended")
+        assert len(ended) == self.cluster.size * self.cluster.workers
+        return [entry.weights for entry in ended], [entry.undisturbed for entry in ended]
+
+    def ends_as_if_undisturbed(self):
+        weights, undisturbed = self.results()
+        assert weights == undisturbed
+
+
+@pytest.fixture
+def training(cluster):
+    return Training(cluster)

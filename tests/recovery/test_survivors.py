@@ -1,0 +1,126 @@
+"""Survivors keep their processes and their state, and the weights come out the same."""
+
+import os
+import random
+import signal
+import statistics
+
+import pytest
+
+from tests.cluster import needs_gpu
+
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
+
+
+def nccl(*values):
+    return pytest.param("nccl", *values, marks=[pytest.mark.gpu, needs_gpu])
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("backend", "flags", "seats"),
+    [
+        ("gloo", [], 4),
+        ("gloo", ["--sharded"], 2),
+        ("gloomy", [], 2),
+        ("gloomy", ["--sharded"], 4),
+        nccl([], 4),
+        nccl(["--sharded"], 4),
+    ],
+    ids=["gloo-ddp", "gloo-fsdp", "mimic-ddp", "mimic-fsdp", "nccl-ddp", "nccl-fsdp"],
+)
+def test_kills_and_freezes_at_any_moment(training, cluster, backend, flags, seats):
+    chance, workers = random.Random(f"{backend}{flags}"), 4 // seats
+    training.start("--backend", backend, *flags, seats=seats, workers=workers, timeouts={"hang": 5})
+    training.until_warm()
+    for moment, rank in zip(
+        ("collective", "optimizer", "commit"), chance.sample(range(4), 3), strict=True
+    ):
+        training.order(rank, moment, KILL)
+        training.recovers(replaced=[rank])
+
+    training.order(0, "restore", KILL)  # a second fault, before the first is overcome
+    os.kill(training.ranks[1].pid, signal.SIGKILL)
+    training.recovers(replaced=[0, 1], skipping=1)
+
+    rank = chance.randrange(4)
+    training.order(rank, chance.choice(["collective", "optimizer", "commit"]), FREEZE)
+    training.recovers(replaced=[rank])
+
+    lost = range(0, seats, 2)  # Each one's copies are in the next seat.
+    for seat in lost:
+        cluster.on(f"node{seat}").signal_node(signal.SIGKILL)
+    for seat in lost:
+        cluster.start(f"new{seat}")
+    training.recovers(replaced=[rank for rank in range(4) if rank // workers in lost])
+    training.ends_as_if_undisturbed()
+
+
+WITHOUT_THE_CHECK = """
+from elastic_agent.runtime import link, state
+state.State._check = lambda self: None
+link.INTERRUPT_EVERY = 2
+"""
+
+
+@pytest.mark.parametrize("is_checked", [True, False])
+def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
+    training, cluster, is_checked
+):
+    for rank in (0, 1):
+        training.order(rank, "start", "" if is_checked else WITHOUT_THE_CHECK)
+    training.start("--backend", "gloomy", seats=1, workers=2, warm_start=False)
+    # Rank 0 is aborted in the collective. Rank 1 enters it just after its own abort.
+    late = "note('late')\nwhile dist.is_initialized(): time.sleep(0.001)"
+    training.order(1, "collective", late)
+    cluster.until_noted("late")
+    assert cluster.resilient("restart")[0] == 0
+    training.recovers(replaced=[])
+    weights, undisturbed = training.results()
+    assert (weights == undisturbed) == is_checked
+
+
+def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(training, cluster):
+    """Each holds the other's copy, so without the hand-over nothing would be left."""
+    training.start("--swallow", "--backend", "gloomy", seats=1, workers=3, warm_start=False)
+    training.order(
+        1, "pause", "import mimic; mimic.Mimic.abort = lambda _: time.sleep(999); note('stuck')"
+    )
+    cluster.until_noted("stuck")
+    os.kill(training.ranks[2].pid, signal.SIGKILL)
+    training.recovers(replaced=[0, 1, 2])
+    for rank in (0, 1):  # One swallows every exception, and the other's abort never returns.
+        cluster.on("node0").says(f"rank {rank} has not unwound")
+    cluster.on("node0").says(r"restored step \d+ from memory")
+    training.ends_as_if_undisturbed()
+
+
+def test_the_policy_applies_to_an_error_of_the_ranks_own_and_not_to_its_victims(training, cluster):
+    training.start(
+        rules=[{"when": {"stderr": "fatal typo"}, "action": "fail_job"}], warm_start=False
+    )
+    training.order(1, "collective", "raise KeyError('lr')")
+    training.recovers(replaced=[1])
+    cluster.on("node0").says("rank 1 on node1 exited with code 1 .KeyError: 'lr'.. Restart 1")
+    training.order(0, "collective", "raise KeyError('fatal typo')")
+    assert [agent.wait() for agent in cluster.agents] == [1, 1]
+
+
+def test_fifty_recoveries_leak_nothing(training, cluster):
+    training.start("--sharded", seats=1, workers=2)
+    training.until_warm()
+    entries = []
+    for _ in range(50):
+        os.kill(training.ranks[1].pid, signal.SIGKILL)
+        training.recovers(replaced=[1])
+        entries.append(training.ranks[0])
+
+    def growth(name):
+        early, late = ([getattr(e, name) for e in some] for some in (entries[5:15], entries[-10:]))
+        return statistics.median(late) - statistics.median(early)
+
+    assert growth("threads") <= 0
+    assert growth("fds") <= 0
+    assert growth("memory") < 8 << 20
+    training.ends_as_if_undisturbed()

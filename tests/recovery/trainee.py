@@ -1,0 +1,158 @@
+"""A recoverable script that runs a test's orders at chosen moments.
+
+An order is the file `orders/RANK-MOMENT`, which is run once. It trains up to the step in the file
+`last`. Then it trains again, undisturbed and without the decorator, and notes both results.
+"""
+
+import argparse
+import contextlib
+import gc
+import hashlib
+import json
+import os
+import signal  # noqa: F401 (for orders)
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import mimic  # noqa: F401
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import elastic_agent
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--backend", default="gloo")
+parser.add_argument("--sharded", action="store_true")
+parser.add_argument("--swallow", action="store_true")
+parser.add_argument("--checkpoint-dir")
+args = parser.parse_args()
+RANK = int(os.environ.get("RANK", 0))
+is_disturbed = True
+
+
+def note(what, **details):
+    round_ = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1
+    entry = {"what": what, "rank": RANK, "round": round_, "pid": os.getpid(), **details}
+    with open("journal", "a") as journal:
+        journal.write(json.dumps(entry | {"node": os.environ.get("PET_NODE_NAME")}) + "\n")
+
+
+def at(moment):
+    order = Path("orders", f"{RANK}-{moment}")
+    if is_disturbed and order.exists():
+        code = order.read_text()
+        order.unlink()
+        exec(code, globals())
+
+
+class Loader:
+    """Its state is this rank's alone."""
+
+    def __init__(self):
+        self.position = 10**6 * RANK
+
+    def batch(self):
+        self.position += 1
+        return torch.randn(8, 16, generator=torch.Generator().manual_seed(self.position))
+
+    def state_dict(self):
+        at("commit")
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        at("restore")
+        assert state["position"] // 10**6 == RANK, "this is another rank's state"
+        self.position = state["position"]
+
+
+def join():
+    device = "cpu"
+    if args.backend == "nccl":
+        os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
+        device = "cuda"
+    dist.init_process_group(args.backend, timeout=timedelta(minutes=3))
+    return device
+
+
+def build(device):
+    torch.manual_seed(0)
+    layers = [nn.Linear(16, 30), nn.LayerNorm(30), nn.Dropout(0.3), nn.Linear(30, 16)]
+    net = nn.Sequential(*layers).to(device)
+    if args.sharded:
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(net, mesh=dist.device_mesh.init_device_mesh(device, (dist.get_world_size(),)))
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2)
+    optimizer.register_step_post_hook(lambda *_: at("optimizer"))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    torch.manual_seed(RANK)
+    return {"net": net, "optimizer": optimizer, "schedule": schedule, "loader": Loader()}
+
+
+def stepper(device, net, optimizer, schedule, loader):
+    model = net
+    if not args.sharded:
+        model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+
+    def step():
+        batch = loader.batch().to(device)
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(batch), batch.flip(1))
+        at("collective")  # The others are in the gradients' collective, or about to be.
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+
+    return step
+
+
+def digest(net):
+    tensors = (p.to_local() if args.sharded else p for p in net.parameters())
+    return hashlib.sha256(repr([t.tolist() for t in tensors]).encode()).hexdigest()
+
+
+def last_step():
+    return int(Path("last").read_text()) if os.path.exists("last") else 10**9
+
+
+@elastic_agent.recoverable(checkpoint_dir=args.checkpoint_dir, save_every=10)
+def train(state):
+    device = join()
+    objects = build(device)
+    done = first = state.restore(**objects)
+    step = stepper(device, **objects)
+    gc.collect()
+    me = psutil.Process()
+    note(
+        "entered",
+        step=done,
+        threads=me.num_threads(),
+        fds=me.num_fds(),
+        memory=me.memory_info().rss,
+    )
+    while done < last_step():
+        with contextlib.suppress(*[BaseException] if args.swallow and RANK == 0 else []):
+            step()
+            state.commit(done := done + 1)
+            note("committed", step=done, since=done - first)
+        time.sleep(0.03)
+        at("pause")
+    return digest(objects["net"]), done
+
+
+if __name__ == "__main__":
+    at("start")
+    weights, steps = train()
+    is_disturbed = False
+    dist.destroy_process_group()
+    device = join()
+    objects = build(device)
+    step = stepper(device, **objects)
+    for _ in range(steps):
+        step()
+    note("ended", weights=weights, undisturbed=digest(objects["net"]))
+    dist.barrier()
+    dist.destroy_process_group()
