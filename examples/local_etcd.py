@@ -1,12 +1,14 @@
 """A throw-away etcd on this machine, for the demo, the tests and the benchmarks."""
 
+import contextlib
 import random
 import shutil
 import socket
+import ssl
 import subprocess
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 FETCHED = Path(__file__).resolve().parent.parent / ".tools" / "bin" / "etcd"
@@ -25,18 +27,27 @@ def free_port() -> int:
 
 
 class LocalEtcd:
-    def __init__(self, folder: Path, *, host: str = "127.0.0.1", flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        host: str = "127.0.0.1",
+        flags: Sequence[str] = (),
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        """`tls` is what a client needs, if `flags` turn that on."""
         binary = shutil.which("etcd") or shutil.which(FETCHED)
         if binary is None:
             raise RuntimeError("there is no etcd on PATH. Run `make setup` to fetch one.")
         self.name = folder.name
         self.endpoint = f"{host}:{free_port()}"
         self.peer_url = f"http://127.0.0.1:{free_port()}"
+        self.folder, self._tls = folder, tls
+        self._url = f"{'https' if tls else 'http'}://{self.endpoint}"
         self._log = folder.with_suffix(".log")
         self._command = [
             *(binary, "--name", self.name, "--data-dir", str(folder)),
-            *("--listen-client-urls", f"http://{self.endpoint}"),
-            *("--advertise-client-urls", f"http://{self.endpoint}"),
+            *("--listen-client-urls", self._url, "--advertise-client-urls", self._url),
             *("--listen-peer-urls", self.peer_url, "--initial-advertise-peer-urls", self.peer_url),
             *flags,
         ]
@@ -49,11 +60,13 @@ class LocalEtcd:
             )
 
     def wait_until_ready(self) -> None:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=self._tls)
+        )
         deadline = time.monotonic() + 60
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
-                direct.open(f"http://{self.endpoint}/v3/kv/range", b'{"key": "AA=="}', 5).close()
+                direct.open(f"{self._url}/health", timeout=5).close()
                 return
             except OSError:
                 time.sleep(0.05)
@@ -74,3 +87,16 @@ class LocalEtcd:
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+
+
+@contextlib.contextmanager
+def etcd_cluster(folder: Path, *, host: str = "127.0.0.1") -> Iterator[list[LocalEtcd]]:
+    """Three members."""
+    members = [LocalEtcd(folder / f"etcd{number}", host=host) for number in range(3)]
+    with contextlib.ExitStack() as stack:
+        for member in members:
+            member.start(members)
+            stack.callback(member.kill)
+        for member in members:
+            member.wait_until_ready()
+        yield members

@@ -108,7 +108,7 @@ class Cluster:
         self.folder, self.endpoint = folder, endpoint
         self.job_id = f"job-{uuid.uuid4().hex[:8]}"
         self.size, self.workers = 2, 1
-        self.flags = []
+        self.flags, self.conf = [], ""
         self.script = [PUPPET]
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN)}
         self.env |= {_MARK: str(folder), "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
@@ -134,7 +134,14 @@ class Cluster:
 
     @property
     def job_flags(self):
-        return ["--rdzv-endpoint", self.endpoint, "--rdzv-id", self.job_id]
+        return [
+            "--rdzv-endpoint",
+            self.endpoint,
+            "--rdzv-id",
+            self.job_id,
+            "--rdzv-conf",
+            self.conf,
+        ]
 
     def arguments(self, *flags):
         return [
@@ -166,13 +173,12 @@ class Cluster:
         log, env = self._place(node, env)
         with log.open("ab") as file:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-            child = subprocess.Popen(
-                command, env=env, cwd=self.folder, start_new_session=True, **defaults | options
-            )
+            defaults["start_new_session"] = True
+            child = subprocess.Popen(command, env=env, cwd=self.folder, **defaults | options)
         return self._adopt(Agent(node, child, log))
 
     def _place(self, node, env):
-        log = self.folder / f"agent-{len(self.agents)}.log"
+        log = self.folder / f"agent-{uuid.uuid4().hex[:8]}.log"
         log.touch()
         return log, self.env | {"PET_NODE_NAME": node} | (env or {})
 

@@ -38,23 +38,14 @@ def configure(parser: ArgumentParser) -> None:
     for flag, metavar in (("restart-policy", "FILE"), ("local-addr", "ADDRESS")):
         default = os.environ.get(f"PET_{flag.upper().replace('-', '_')}")
         parser.add_argument(f"--{flag}", metavar=metavar, default=default, help="as for torchrun")
+    parser.add_argument("--only", nargs="+", choices=_CHECKS, help="run just these checks")
 
 
 def run(args: Namespace) -> int:
-    checks: dict[str, Callable[[Namespace], str]] = {
-        "torch": _torch,
-        "hook": _hook,
-        "nccl": _nccl,
-        "etcd": _etcd,
-        "store": _store,
-        "address": _address,
-        "policy": _policy,
-        "kubernetes": _kubernetes,
-    }
     failed = False
-    for name, check in checks.items():
+    for name in args.only or _CHECKS:
         try:
-            mark, text = "ok", check(args)
+            mark, text = "ok", _CHECKS[name](args)
         except _Doubt as doubt:
             mark, text = "warn", str(doubt)
         except ResilientError as error:
@@ -205,3 +196,15 @@ def _kubernetes(args: Namespace) -> str:
     if problems:
         raise ResilientError("\n".join(problems))
     return f"pod {pod.name} has what it needs" if pod.job else "this pod is of no PyTorchJob"
+
+
+_CHECKS: dict[str, Callable[[Namespace], str]] = {
+    "torch": _torch,
+    "hook": _hook,
+    "nccl": _nccl,
+    "etcd": _etcd,
+    "store": _store,
+    "address": _address,
+    "policy": _policy,
+    "kubernetes": _kubernetes,
+}

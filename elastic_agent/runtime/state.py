@@ -63,11 +63,11 @@ class State:
         self._account_for(snapshot, source, council)
         # Whatever is older stays until this is complete, in case another rank fails meanwhile.
         self._vault.forget(after=snapshot.step if snapshot else -1)
+        if self._link:  # First of all, as a newcomer holds no copy yet.
+            self._complete(snapshot or Draft(objects).finish(council.rank, 0), None)
         if snapshot:
             snapshots.apply(snapshot, objects)
             self._step = snapshot.step
-        if self._link:  # A newcomer holds no copy yet.
-            self._complete(snapshot or Draft(objects).finish(council.rank, 0), None)
         return self._step
 
     def commit(self, step: int) -> None:

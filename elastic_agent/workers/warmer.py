@@ -102,9 +102,7 @@ class Warmer:
     async def _own_recipe(self) -> Recipe | None:
         """What it has learned itself, unless the user's code has changed since."""
         recipe = self._recipe if self._is_own else None
-        if recipe is None or await in_thread(recipe.edited_file):
-            return None
-        return recipe
+        return None if recipe is None or await _is_stale(recipe) else recipe
 
     async def _announce(self, member: Member) -> None:
         while True:
@@ -170,7 +168,7 @@ class Warmer:
         try:
             while True:
                 await self._changed.until(is_worth_a_try)
-                if self._recipe and await in_thread(self._recipe.edited_file):
+                if self._recipe and await _is_stale(self._recipe):
                     await self._changed.next()
                     continue
                 server = ForkServer(self._argv, *environment.for_fork_server(self._spec))
@@ -210,6 +208,11 @@ class Warmer:
             log.warning("no warm start: %s.", error)
             self._set(None, str(error))
         return has_worked
+
+
+async def _is_stale(recipe: Recipe) -> bool:
+    path = await in_thread(recipe.edited_file)
+    return path is not None
 
 
 async def _publish(member: Member, key: str, secret: bytes, recipe: Recipe) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import importlib
 import os
+import warnings
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from rendezvous.store.transport import Json, failure
 # By the gateway's path: the method, and how the names of its two messages begin.
 _METHODS = {
     "kv/range": ("KV/Range", "Range"),
+    "kv/compaction": ("KV/Compact", "Compaction"),
     "kv/txn": ("KV/Txn", "Txn"),
     "watch": ("Watch/Watch", "Watch"),
     "lease/grant": ("Lease/LeaseGrant", "LeaseGrant"),
@@ -43,7 +45,9 @@ def load() -> list[Any]:
     os.environ.update(_FOR_IMPORT)
     try:
         names = ("grpc", "google.protobuf.json_format", "etcd3.etcdrpc.rpc_pb2")
-        return [importlib.import_module(name) for name in names]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return [importlib.import_module(name) for name in names]
     except ImportError as error:
         raise UsageError(
             f"transport=grpc needs more packages ({error}). "

@@ -31,7 +31,8 @@ _FIXES = {
     "database space exceeded": "Compact and defragment it, then run `etcdctl alarm disarm`",
     "user name is empty": "Add user= and password_file= to --rdzv-conf",
     "authentication failed": "Check user= and password_file= in --rdzv-conf",
-    "permission denied": "Its user needs a role that may read and write under etcd_prefix",
+    "permission denied": "--rdzv-conf needs user= and password_file=, and that user needs a role "
+    "that may read and write under etcd_prefix",
     "CommonName": "Add transport=grpc to --rdzv-conf",
 }
 

@@ -3,6 +3,7 @@
 It blocks when a peer is lost. Once it is aborted, every collective returns garbage at once.
 """
 
+import contextlib
 import queue
 import threading
 
@@ -29,10 +30,8 @@ class Mimic(dist.ProcessGroup):
         """`collective` returns the values of `outputs`, and touches neither them nor the inputs."""
 
         def try_to():
-            try:
+            with contextlib.suppress(RuntimeError):
                 self._outcomes.put(collective())
-            except RuntimeError:
-                pass
 
         if not self._is_aborted:
             threading.Thread(target=try_to, daemon=True).start()

@@ -82,7 +82,7 @@ def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
 
 
 def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(training, cluster):
-    """Each holds the other's copy, so without the hand-over nothing would be left."""
+    """Every rank gets a new process, so without the hand-over nothing would be left."""
     training.start("--swallow", "--backend", "gloomy", seats=1, workers=3, warm_start=False)
     training.order(
         1, "pause", "import mimic; mimic.Mimic.abort = lambda _: time.sleep(999); note('stuck')"

@@ -133,13 +133,16 @@ def train(state):
         fds=me.num_fds(),
         memory=me.memory_info().rss,
     )
+    swallowed = [BaseException] if args.swallow and RANK == 0 else []
     while done < last_step():
-        with contextlib.suppress(*[BaseException] if args.swallow and RANK == 0 else []):
-            step()
-            state.commit(done := done + 1)
-            note("committed", step=done, since=done - first)
-        time.sleep(0.03)
-        at("pause")
+        with contextlib.suppress(*swallowed):  # Twice, so that no line is left out.
+            while done < last_step():
+                with contextlib.suppress(*swallowed):
+                    step()
+                    state.commit(done := done + 1)
+                    note("committed", step=done, since=done - first)
+                    time.sleep(0.03)
+                    at("pause")
     return digest(objects["net"]), done
 
 

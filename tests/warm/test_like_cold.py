@@ -1,0 +1,189 @@
+"""A warm worker cannot be told from a cold one. Where it could, it starts cold, and says why."""
+
+import base64
+import json
+import os
+import shutil
+import signal
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+
+from elastic_agent.workers.recipe import Recipe, SharedRecipe, Step
+from tests.cluster import PUPPET, until
+from tests.etcd import stored
+
+BY_ROUND = (
+    "MASTER_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_ERROR_FILE",
+    "TORCHRUN_RESILIENT_KEEPER",
+)
+
+
+def until_warm(cluster, kind="seats"):
+    until(
+        lambda: (agents := cluster.status()[kind]) and all(a["warm"] for a in agents), "warm starts"
+    )
+
+
+def noted(cluster, what, round_):
+    cluster.round(round_)
+    return sorted((e for e in cluster.journal(what) if e.round == round_), key=lambda e: e.rank)
+
+
+def comparable(entry):
+    for name in (*BY_ROUND, "PET_NODE_NAME"):
+        assert entry.facts["env"].pop(name)
+    return entry.facts
+
+
+def test_a_script_cannot_tell_and_nor_can_its_user(cluster):
+    shutil.copy(PUPPET, cluster.folder)
+    shutil.copy(Path(__file__).with_name("witness.py"), cluster.folder)
+    cluster.write("own.py", "VERSION = 1")
+    cluster.size, cluster.workers, cluster.script = 1, 2, ["witness.py", "an argument"]
+    cluster.policy(max_restarts=9)
+    a, _ = cluster.start_in_order("a", "spare")
+    cold = noted(cluster, "facts", 1)
+    until_warm(cluster), until_warm(cluster, "spares")
+    assert "warm" in cluster.resilient("status")[1]
+    [shared] = (entry.value for key, entry in stored(cluster).items() if key.startswith("recipes/"))
+    assert b"hunter2" not in zlib.decompress(base64.b64decode(json.loads(shared)["packed"]))
+
+    cluster.order(cold[0], "1 / 0")  # The seat goes to the spare, which has never run the script.
+    borrowed = noted(cluster, "facts", 2)
+    cluster.on("spare").says("starts again, cold: it has another TORCH_SECRET")
+    cluster.order(borrowed[0], "sys.exit(3)")
+    warm = noted(cluster, "facts", 3)
+    assert [entry.is_warm for entry in (*cold, *warm)] == [False, False, True, True]
+    expected = list(map(comparable, cold))
+    assert list(map(comparable, warm)) == list(map(comparable, borrowed)) == expected
+    seeds = [seed for entry in (*cold, *warm) for seed in entry.seeds]
+    assert len(set(seeds)) == len(seeds)
+
+    cluster.on("spare").signal(signal.SIGTERM)
+    cluster.on("spare").wait()
+    cluster.order(warm[0], "1 / 0")
+    assert noted(cluster, "facts", 4)[0].is_warm
+    causes = [r["cause"] for r in json.loads(cluster.resilient("history", "--json")[1])["rounds"]]
+    assert causes[2] == causes[0]  # the exit code, and the traceback to the letter
+    assert {(e.round, e.rank) for e in cluster.journal("atexit")} >= {(1, 0), (3, 0)}
+
+    cluster.write("own.py", "VERSION = 22")
+    cluster.order(cluster.round(4)[0], "sys.exit(3)")
+    assert [entry.facts["own"] for entry in noted(cluster, "facts", 5)] == [22, 22]
+    a.says("workers start cold: .*own.py has changed")
+    cluster.finish(a)
+
+
+@pytest.fixture
+def library(cluster):
+    """Installs modules for a script that imports them, and no torch."""
+    version = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    folder = cluster.folder / "base" / "lib" / version / "site-packages"
+    folder.mkdir(parents=True)
+    cluster.env |= {"PYTHONUSERBASE": str(cluster.folder / "base"), "PYTHONPATH": str(folder)}
+    cluster.size, cluster.workers = 1, 2
+
+    def install(opening, **modules):
+        for name, text in modules.items():
+            (folder / f"{name}.py").write_text(f"import os\nPID = os.getpid()\n{text}")
+        facts = ", ".join(f"{name}={name}.PID != os.getpid()" for name in modules)
+        imports = f"import {', '.join(modules)}; __import__('elastic_agent').heartbeat()"
+        cluster.opening(f"{opening}\n{imports}\nnote('shared', {facts})")
+        return cluster.start("a")
+
+    return install
+
+
+def restart(cluster, round_):
+    cluster.until_noted("shared", 2 * round_)
+    os.kill(cluster.round(round_)[0].pid, signal.SIGKILL)
+    return cluster.until_noted("shared", 2 * round_ + 2)[-1]
+
+
+def test_modules_that_cannot_be_shared_are_imported_by_each_worker(cluster, library):
+    cluster.env["PYTHONPATH"] += f":{cluster.folder}"
+    cluster.write("plugin.py", "")
+    agent = library(
+        "os.environ['CACHE'] = f'/tmp/{RANK}'",
+        plain="os.environ.copy()",
+        ranked="os.environ.get('LOCAL_RANK')",
+        above="import ranked",
+        cached="os.getenv('CACHE')",
+        threaded="import threading; t = threading.Timer(99, int); t.daemon = True; t.start()",
+        host="import plugin",
+    )
+    agent.says("warm start is ready")
+    shared = vars(restart(cluster, 1))
+    assert [name for name, value in shared.items() if value is True] == ["plain"]
+    for why in (
+        "reads LOCAL_RANK",
+        "reads CACHE",
+        "starts a thread",
+        "imports plugin, which is the user's",
+    ):
+        agent.says(why)
+
+
+def test_a_server_that_dies_costs_one_cold_start_and_no_worker(cluster, library):
+    agent = library("", plain="")
+    agent.says("warm start is ready")
+    assert restart(cluster, 1).plain
+    [server] = (process for process in agent.family() if process.name() == "resilient-warm")
+    server.kill()
+    agent.says("no warm start: the fork server has died")
+    assert cluster.status()["restarts"] == 1
+    assert not restart(cluster, 2).plain
+    agent.says("workers start cold: the fork server has died")
+    until_warm(cluster)
+    assert restart(cluster, 3).plain
+    cluster.finish()
+
+
+def test_a_package_that_is_installed_between_rounds_is_seen(cluster, library):
+    agent = library("", plain="")
+    agent.says("warm start is ready")
+    Path(cluster.env["PYTHONPATH"], "new.py").touch()
+    assert not restart(cluster, 1).plain
+    agent.says("workers start cold: packages have been installed or removed")
+
+
+def test_a_variable_that_changes_from_round_to_round_still_has_its_effect(cluster, library):
+    agent = library("os.environ['MODE'] = str(ROUND)", moody="print('mode', os.environ['MODE'])")
+    agent.says("warm start is ready")
+    assert not restart(cluster, 1).moody
+    agent.says("starts again, cold: it has another MODE(.|\n)*mode 2")
+
+
+@pytest.mark.parametrize(
+    ("opening", "torch", "why"),
+    [
+        (
+            "",
+            "class cuda: _is_in_bad_fork = lambda: os.getpid() != PID",
+            "an import initializes CUDA",
+        ),
+        ("os.environ['OMP_PLACES'] = str(RANK)", "", "workers differ in OMP_PLACES"),
+    ],
+)
+def test_where_no_fork_would_do_workers_start_cold(cluster, library, opening, torch, why):
+    agent = library(opening, torch=torch)  # No GPU is needed to poison this torch.
+    agent.says(f"no warm start: {why}")
+    assert not restart(cluster, 1).torch
+    agent.says(f"workers start cold: {why}")
+
+
+def test_a_recipe_from_the_store_is_used_only_with_the_jobs_own_seal():
+    recipe = Recipe(
+        steps=[Step(env={"OMP_X": "1", "HF_TOKEN": "t", "LD_PRELOAD": "x"}, modules=["a"])]
+    )
+    shared = SharedRecipe.of(recipe, b"ours")
+    assert shared.opened(b"ours").steps[0].env == {"OMP_X": "1"}
+    assert shared.opened(b"theirs") is None
+    assert (
+        shared.but(packed=SharedRecipe.of(Recipe(steps=[]), b"ours").packed).opened(b"ours") is None
+    )
