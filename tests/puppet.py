@@ -16,7 +16,7 @@ from pathlib import Path
 
 RANK = int(os.environ["RANK"])
 ROUND = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
-NODE = os.environ.get("PET_NODE_NAME")
+NODE = os.environ.get("PET_NODE_NAME") or os.environ.get("ON_NODE")
 
 
 def note(what, **details):

@@ -157,6 +157,8 @@ def test_a_variable_that_changes_from_round_to_round_still_has_its_effect(cluste
     agent.says("warm start is ready")
     assert not restart(cluster, 1).moody
     agent.says("starts again, cold: it has another MODE(.|\n)*mode 2")
+    cluster.until_noted("started", 6)  # The price is that the lines before the import run twice.
+    cluster.write("journal", "")
 
 
 @pytest.mark.parametrize(

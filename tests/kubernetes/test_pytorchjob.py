@@ -1,0 +1,216 @@
+"""The shipped manifests and Role, under a real API server and a real scheduler."""
+
+import signal
+
+import pytest
+
+from tests.cluster import TRAIN, until
+from tests.kubernetes.conftest import manifest
+
+pytestmark = pytest.mark.kubernetes
+
+ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
+FAULTY_TRAIN = f"""
+import os, runpy, sys
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def fail_on_a(*_):
+    if os.environ["ON_NODE"] == "a" and os.path.exists("checkpoints/latest.pt"):
+        {ECC}
+
+register_optimizer_step_post_hook(fail_on_a)
+sys.argv += ["--steps", "60"]
+runpy.run_path({str(TRAIN)!r}, run_name="__main__")
+"""
+
+
+def on(cluster, node, round_=1):
+    return next(worker for worker in cluster.round(round_) if worker.node == node)
+
+
+def test_after_a_hardware_fault_the_pod_comes_back_on_another_node_and_the_weights_are_right(
+    rig, cluster
+):
+    rig.names["/workspace/train.py"] = str(cluster.write("faulty.py", FAULTY_TRAIN))
+    rig.add_nodes("abc")
+    rig.submit("quick-start")
+    assert rig.outcome() == "Succeeded"
+    [broken], [replacement] = rig.containers_on("a"), rig.containers_on("c")
+    assert (broken.wait(), broken.pod) == (200, replacement.pod)
+    assert rig.shunned() == {"a"}
+    output = "".join(agent.output for agent in cluster.agents)
+    assert "resuming at step 20" in output
+    assert "Set spec" not in output and "Role" not in output
+
+    line = [
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+        TRAIN,
+        "--steps",
+        60,
+    ]
+    assert (
+        cluster.torchrun(*line, "--checkpoint-dir", "calm").says("final weights: .*")[0] in output
+    )
+
+
+def test_with_the_provider_spares_it_lands_on_the_same_node_again(rig, cluster):
+    rig.add_nodes("abc")
+    rig.submit("production", placement={"provider": "spares"})
+    cluster.order(on(cluster, "a"), ECC)
+    until(lambda: len(rig.containers_on("a")) == 2)
+    assert [container.wait() for container in rig.containers_on("a")[:2]] == [200, 200]
+    assert (rig.containers_on("c"), cluster.status()["phase"]) == ([], "waiting")
+    rig.containers_on("b")[0].says("no replacement node may ever come")
+
+
+def test_a_deleted_master_takes_the_etcd_with_it_and_the_job_goes_on(rig, cluster):
+    rig.add_nodes("abc")
+    rig.submit("quick-start", placement={"reuse_after": 1})
+    cluster.order(cluster.round(1)[1], "sys.exit(1)")
+    master = cluster.on(cluster.round(2)[0].node)
+    rig.delete_pod("quick-start-master-0")
+    assert master.wait() == 143
+    cluster.round(3)
+    assert (cluster.status()["restarts"], cluster.status()["budget_used"]) == (2, 1)
+    assert rig.succeeds()
+
+
+def test_a_pod_that_is_stuck_on_a_dead_node_is_deleted_and_comes_back_elsewhere(rig, cluster):
+    cluster.has_zombies = True
+    rig.add_nodes("abc")
+    rig.submit("production", timeouts={"node_lost": 5})
+    cluster.round(1)
+    rig.kubelets.dead.add("a")
+    cluster.on("a").signal_node(signal.SIGSTOP)
+    rig.delete_pod(cluster.on("a").pod)  # as the node controller does, in the end
+    assert sorted(cluster.nodes(2)) == ["b", "c"]
+    assert rig.succeeds()
+
+
+def test_two_nodes_fail_at_once_and_one_is_revived(rig, cluster):
+    rig.add_nodes("abcde")
+    rig.submit("production", spares=1)
+    until(lambda: cluster.journal("started") and cluster.status()["spares"])
+    [spare] = cluster.status()["spares"]
+    bad = [cluster.round(1)[0].node, spare["node"]]
+    cluster.order(cluster.round(1)[0], ECC)
+    assert cluster.resilient("drain", bad[1])[0] == 0
+    until(
+        lambda: (
+            cluster.status()["phase"] == "running"
+            and cluster.status()["round"] > 1
+            and cluster.status()["spares"]
+        )
+    )
+    assert rig.shunned() == set(bad)
+    assert not {pod["spec"]["nodeName"] for pod in rig.pods()} & set(bad)
+    assert cluster.resilient("revive", bad[0])[0] == 0
+    until(lambda: rig.shunned() == {bad[1]})
+    assert rig.succeeds()
+
+
+def test_two_seated_nodes_die_at_once(rig, cluster):
+    cluster.size = 3
+    rig.add_nodes("abcde")
+
+    def three_seats(job):
+        job["spec"]["elasticPolicy"] |= {"minReplicas": 3, "maxReplicas": 3}
+
+    rig.submit("production", spares=1, edit=three_seats)
+    cluster.round(1)
+    rig.kubelets.dead |= {"a", "b"}
+    for node in "ab":
+        cluster.on(node).signal_node(signal.SIGKILL)
+    assert sorted(cluster.nodes(2)) == ["c", "d", "e"]
+    assert rig.succeeds()
+
+
+def test_recreate_all_then_fail_job_and_then_the_same_name_is_a_new_run(rig, cluster):
+    rules = [
+        {"when": {"exit_codes": 9}, "action": "recreate_all"},
+        {"when": {"exit_codes": 42}, "action": "fail_job"},
+    ]
+    rig.add_nodes("ab")
+    rig.submit("production", rules=rules)
+    cluster.order(cluster.round(1)[0], "sys.exit(9)")
+    second = cluster.round(2)
+    assert [agent.wait() for agent in cluster.agents[:2]] == [201, 201]
+    assert cluster.status()["budget_used"] == 1
+    cluster.order(second[1], "sys.exit(42)")
+    assert rig.outcome() == "Failed"
+    assert [agent.wait() for agent in cluster.agents[2:]] == [1, 1]
+
+    rig.delete_job()
+    rig.submit("production", rules=rules)
+    cluster.until_noted("started", 6)
+    assert cluster.status()["restarts"] == 0
+    assert rig.succeeds()
+
+
+def test_with_no_free_node_the_job_waits_and_resumes_when_one_comes(rig, cluster):
+    rig.add_nodes("ab")
+    rig.submit("production")
+    cluster.order(on(cluster, "a"), ECC)
+    until(
+        lambda: "the provider has been asked, with no time limit" in cluster.status()["waiting_for"]
+    )
+    until(lambda: any("nodeName" not in pod["spec"] for pod in rig.pods()))
+    assert len(cluster.on("b").family()) == 1
+    rig.add_nodes("c")
+    assert sorted(cluster.nodes(2)) == ["b", "c"]
+    assert rig.succeeds()
+
+
+def test_a_suspicion_lapses_and_so_never_strands_the_job(rig, cluster):
+    rig.add_nodes("ab")
+    rig.submit("production", placement={"reuse_after": 5})
+    for number in (1, 2):
+        cluster.order(on(cluster, "a", number), "os.abort()")
+    until(lambda: rig.shunned() == {"a"})
+    assert sorted(cluster.nodes(3)) == ["a", "b"]
+    assert (rig.shunned(), len(rig.containers_on("a"))) == (set(), 2)
+    assert rig.succeeds()
+
+
+def test_without_the_patch_verb_it_says_so_and_goes_on_with_its_spare(rig, cluster):
+    def careless(job):
+        job["spec"]["pytorchReplicaSpecs"]["Worker"]["restartPolicy"] = "OnFailure"
+
+    rig.rbac[1]["rules"][1]["verbs"] = ["get"]
+    rig.add_nodes("abc")
+    rig.submit("production", spares=1, edit=careless)
+    until(lambda: cluster.journal("started") and cluster.status()["spares"])
+    bad = cluster.round(1)[0]
+    cluster.on("a").says(r"resourceNames: \[production\], verbs: \[patch\]")
+    cluster.on("a").says("Set spec.pytorchReplicaSpecs.Worker.restartPolicy: ExitCode")
+    cluster.order(bad, ECC)
+    assert bad.node not in cluster.nodes(2)
+    until(lambda: "may not patch pytorchjobs" in str(cluster.status()["provider_problem"]))
+    assert rig.succeeds()
+
+
+def test_a_pod_that_comes_back_misconfigured_does_not_fail_the_job(rig, cluster):
+    rig.add_nodes("abc")
+    rig.submit("production", spares=1)
+    until(lambda: cluster.journal("started") and cluster.status()["spares"])
+    path = f"/api/v1/namespaces/{rig.namespace}/configmaps/restart-policy"
+    rig.api.request("PATCH", path, {"data": {"policy.yaml": "max_restart: 1"}})
+    rig.delete_pod(cluster.on(cluster.status()["spares"][0]["node"]).pod)
+    until(lambda: len(cluster.agents) == 4)
+    assert cluster.agents[3].wait() == 201
+    cluster.agents[3].says("Did you mean 'max_restarts'")
+    assert rig.succeeds()
+
+
+def test_the_api_server_accepts_the_other_manifests(rig):
+    for thing in manifest("etcd.yaml"):
+        assert rig.api.create(thing, rig.namespace)
+    job = manifest("trainer-v2.yaml")[0]["spec"]["template"]["spec"]["replicatedJobs"][0][
+        "template"
+    ]
+    job |= {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "node"}}
+    assert rig.api.create(job, rig.namespace)
