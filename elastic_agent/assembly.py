@@ -79,7 +79,7 @@ async def _one_life(parts: Parts) -> Departure:
             await beacon.open()
             me = me.but(beacon_port=beacon.port)
 
-        member = Member(store, settings.keys, me, policy.timeouts.node_lost)
+        member = Member(store, settings.keys, me, policy.timeouts.node_lost, ticket.size)
         agent = Agent(
             *(member, policy, parts.launcher, host, examiner),
             Vigil(member, probes, policy.timeouts.hang),

@@ -8,6 +8,7 @@ a warning. So it imports only the standard library.
 """
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -52,6 +53,7 @@ def hand_over(args: argparse.Namespace) -> int:
     elif sys.platform != "linux":
         problem = "--agent resilient needs Linux. Leave it out to use torchrun's own agent."
     else:
+        gc.freeze()  # A collection that goes through all of torch pauses for a tenth of a second.
         from elastic_agent.launch import launch
 
         return launch(args)

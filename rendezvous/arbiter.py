@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import islice
 
 from rendezvous.aio import forever, now, race, within
 from rendezvous.amnesia import is_behind
@@ -44,6 +45,7 @@ RESUMABLE_SECONDS = 30 * 60
 RECENT_RENEW_EVERY = 60
 # Housekeeping waits this long after any write, so that it is rarely in a restart's way.
 TIDY_AFTER = 0.5
+CALLS_AT_ONCE = 64  # to beacons
 
 
 class Office:
@@ -101,7 +103,7 @@ class Arbiter:
     @persistently
     async def _step(self) -> None:
         roster, timeline = self._roster, self._member.timeline
-        seen, seconds = roster.batches, math.inf
+        seen, seconds, began = roster.batches, math.inf, now()
         if job := self._office.job:
             gang = roster.gang(job)
             timeline.saw(job)
@@ -118,6 +120,8 @@ class Arbiter:
                     await self._write(chores)
                     return
                 seconds = min(seconds, due_in)
+        if (spent := now() - began) > 0.001:  # A large gang's changes are taken in by the batch.
+            await asyncio.sleep(min(3 * spent, seconds))
         await within(max(seconds, 0.001), roster.changed.until(lambda: roster.batches != seen))
 
     async def _write(self, changes: list[Change]) -> None:
@@ -150,13 +154,17 @@ class Arbiter:
         lookouts: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
-                await self._roster.changed.until(lambda: members.keys() - {me} != lookouts.keys())
+                # The pause keeps this, which looks at every member, out of a restart's way.
+                await asyncio.sleep(len(members) * 50e-6)
+                if members.keys() - {me} == lookouts.keys():
+                    await self._roster.changed.next()
                 for agent in [agent for agent in lookouts if agent not in members]:
                     lookouts.pop(agent).cancel()
-                for agent, peer in members.items():
-                    if agent != me and agent not in lookouts:
-                        endpoint = Endpoint(address=peer.address, port=peer.beacon_port)
-                        lookouts[agent] = asyncio.create_task(lookout(agent, endpoint))
+                for agent in islice(members.keys() - {me} - lookouts.keys(), CALLS_AT_ONCE):
+                    endpoint = Endpoint(
+                        address=members[agent].address, port=members[agent].beacon_port
+                    )
+                    lookouts[agent] = asyncio.create_task(lookout(agent, endpoint))
         finally:
             for task in lookouts.values():
                 task.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import secrets
 from collections.abc import Awaitable, Sequence
 
@@ -18,6 +19,10 @@ from rendezvous.store import Put, StoreError, persistently
 # Short whatever `node_lost` is: a needless election costs nothing, and a late one delays restarts.
 ELECTION_SECONDS = 3
 RENEW_EVERY = 1.0
+# Candidates wait a random share of this, per seat, so that a large gang does not stand all at once.
+STAGGER = 0.004
+LONGEST_STAGGER = 3.0
+LOOKOUTS = 32  # about this many agents try to keep an eye on the arbiter
 
 
 class Candidate:
@@ -46,25 +51,26 @@ class Candidate:
 
         duties: list[Awaitable[object]] = []
         if election is None:
-            await self._stand()
-            duties.append(asyncio.sleep(RENEW_EVERY))  # Then stand again, if nobody has won.
+            duties.append(self._stand())
         elif member.is_arbiter:
             duties.append(self._hold_office())
             office = Office(member, election)
             duties.append(Arbiter(office, self._judge, self._beacon, self._errands).run())
-        elif self._beacon:
+        elif self._beacon and random.random() * member.job.terms.size < LOOKOUTS:
             peer = (election.agent, election.beacon)
             duties.append(evict_when_dead(member.store, member.keys, self._beacon, *peer))
         await race(member.changed.until(is_over), *duties)
 
     async def _stand(self) -> None:
         member, key = self._member, self._member.keys.election
+        await asyncio.sleep(random.random() * min(STAGGER * member.job.terms.size, LONGEST_STAGGER))
         beacon = Endpoint(address=member.presence.address, port=member.presence.beacon_port)
         election = Election(agent=member.presence.agent, term=secrets.token_hex(4), beacon=beacon)
         with contextlib.suppress(StoreError):
             await self._lease.refresh()
             await member.store.write([Put(key, election.encode(), self._lease.id)], {key: 0})
         member.look_again()
+        await asyncio.sleep(RENEW_EVERY)  # Then stand again, if nobody has won.
 
     async def _hold_office(self) -> None:
         while True:

@@ -181,7 +181,7 @@ class _Standing:
         await beacon.open()
         me = me.but(beacon_port=beacon.port)
         self._member = member = Member(
-            settings.open_store(), settings.keys, me, self._limits.node_lost
+            settings.open_store(), settings.keys, me, self._limits.node_lost, self._ticket.size
         )
         terms = Terms(size=self._ticket.size, workers_per_seat=0, submission=settings.submission)
         if ended := await Joining(member, terms, settings.connect_timeout).run():

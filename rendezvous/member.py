@@ -2,7 +2,8 @@
 
 The agent only changes `presence` and `report`, and reads the other attributes. One loop makes the
 store agree with that, so no write is ever lost or out of order, whatever becomes of a connection.
-It touches a fixed number of keys, however large the gang.
+It touches a fixed number of keys, however large the gang. In most restarts it is sent two versions
+of the job's record, reads nothing, and writes once.
 """
 
 import asyncio
@@ -30,6 +31,7 @@ from rendezvous.records import (
 from rendezvous.store import (
     Change,
     Delete,
+    Entry,
     Put,
     RefusedError,
     Snapshot,
@@ -42,7 +44,11 @@ from rendezvous.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
-RENEW_EVERY = 2.0
+# A large gang renews less often, down to four times in `node_lost`, so as to spare etcd.
+RENEW_EVERY = 1.5
+RENEWALS_PER_SECOND = 256
+# Keepers kill a frozen agent's workers within this of `node_lost`, and so before its lease ends.
+FENCE_MARGIN = 0.5
 # Watches bring the news. This is for the day that one has silently stalled.
 REREAD_EVERY = 30.0
 REMIND_EVERY = 30.0
@@ -52,13 +58,15 @@ class Member:
     job: Job  # from `enter` on
     timeline: Timeline
 
-    def __init__(self, store: Store, keys: Keys, presence: Presence, node_lost: float) -> None:
+    def __init__(
+        self, store: Store, keys: Keys, presence: Presence, node_lost: float, size: int
+    ) -> None:
         self.store, self.keys = store, keys
         self.presence = presence
         self.report: Report | None = None
         self.changed = Bell()
 
-        # These and `job` are always of one revision.
+        # The first two are always those of `job`'s revision.
         self.seat: Seat | None = None
         self.exclusion: Exclusion | None = None
         self.election: Election | None = None
@@ -67,12 +75,15 @@ class Member:
         self.displaced = False  # and that run is one to join
 
         self._node_lost = node_lost
-        self._renew_every = min(RENEW_EVERY, node_lost / 4)
+        self._renew_every = min(max(RENEW_EVERY, size / RENEWALS_PER_SECOND), node_lost / 4)
+        self._reread_every = REREAD_EVERY * self._renew_every / RENEW_EVERY
         # A silence starts up to one renewal after the lease's time did.
-        self.lease = Lease(store, node_lost + self._renew_every)
+        self.lease = Lease(store, node_lost + self._renew_every + FENCE_MARGIN)
         self._backup = Backup(store, keys)
         self._registered_with = 0  # the lease that the member key was put with
         self._stale = True
+        self._is_reading = False
+        self._read_at = self._written_at = 0  # revisions: of the last read, and of the member key
         self._stored: tuple[Presence, Report | None] | None = None
         self._outage: tuple[float, float] | None = None  # when it began, and was last logged
 
@@ -96,7 +107,7 @@ class Member:
 
     def announce(self, **changes: Any) -> None:
         self.presence = self.presence.but(**changes)
-        self.look_again()
+        self.changed.ring()
 
     def announce_ready(self, round_: int, store_port: int, reached: int = 0) -> None:
         lasted = self.timeline.lasted(round_ - 1)
@@ -110,7 +121,7 @@ class Member:
         if report.round != round_:
             report = Report(run=report.run, round=round_, leaving=report.leaving)
         self.report = report.but(**changes)
-        self.look_again()
+        self.changed.ring()
 
     def look_again(self) -> None:
         self._stale = True
@@ -122,9 +133,11 @@ class Member:
 
     async def flush(self) -> None:
         """Wait, without limit, until the store has all that has been announced and told."""
-        await self.changed.until(
-            lambda: self.superseded or self._stored == (self.presence, self.report)
-        )
+        await self.changed.until(lambda: self.superseded or self._is_stored)
+
+    @property
+    def _is_stored(self) -> bool:
+        return self._stored == (self.presence, self.report)
 
     async def run(self) -> None:
         """Keep in step with the store until cancelled. Raises `RecordError` if it cannot."""
@@ -135,7 +148,9 @@ class Member:
 
     async def _keep_in_step(self) -> None:
         while not self.superseded:
-            await within(REREAD_EVERY, self.changed.until(lambda: self._stale))
+            has_work = self.changed.until(lambda: self._stale or not self._is_stored)
+            if not await within(self._reread_every, has_work):
+                self._stale = True
             await self._exchange()
 
     @persistently
@@ -148,10 +163,32 @@ class Member:
             self.look_again()
             # A seat changes hands for good only with the job record, so it needs no watch.
             async with aclosing(self.store.watch(*watched, after=after)) as changes:
-                async for _ in changes:
-                    self.look_again()
+                async for entries in changes:
+                    if self._stale or self._is_reading or not all(map(self._follow, entries)):
+                        self.look_again()
         finally:
             self.look_again()
+
+    def _follow(self, entry: Entry) -> bool:
+        """Take in a change that the watch has brought, if it says all. False if it needs a read."""
+        keys, known = self.keys, self.job
+        found = Snapshot(entry.revision, {entry.key: entry})
+        if entry.revision <= self._read_at:
+            return True
+        if entry.key == keys.election:
+            self.election = found.readable(keys.election, Election)
+            self.changed.ring()
+            return self.election is not None or entry.value is None
+        job = found.readable(keys.job, Job)
+        if job is None or job.restoring or known.restoring or self.presence.agent in job.moved:
+            return False
+        expected = (known.run, known.serial + 1, known.restored, known.exclusions)
+        if (job.run, job.serial, job.restored, job.exclusions) != expected:
+            return False
+        self.job, self.progress = job, ""
+        self.timeline.saw(job)
+        self.changed.ring()
+        return True
 
     async def _keep_lease(self) -> None:
         while True:
@@ -167,7 +204,7 @@ class Member:
             self._log_outage(error)
             raise
         self.timeline.reached_store(lease_held=held)
-        if self._outage and self._stored == (self.presence, self.report):
+        if self._outage and self._is_stored:
             log.info("etcd answers again, after %s.", duration(now() - self._outage[0]))
             self._outage = None
         if not held:
@@ -177,11 +214,29 @@ class Member:
     @persistently
     async def _exchange(self) -> None:
         try:
-            while not await self._read_and_write():
-                pass
-        except RefusedError as error:
-            self.note_refusal(error)
+            if self._stale or not await self._write_news():
+                while not await self._read_and_write():
+                    pass
+        except StoreError as error:
+            self._stale = True
+            if isinstance(error, RefusedError):
+                self.note_refusal(error)
             raise
+
+    async def _write_news(self) -> bool:
+        """Write what has been announced and told, trusting that the store is as it was left."""
+        keys, me, report = self.keys, self.presence, self.report
+        changes: list[Change] = [Put(keys.member(me.agent), me.encode(), self._registered_with)]
+        if report and (self._stored is None or self._stored[1] != report):
+            changes.append(Put(keys.report(me.agent), report.encode()))
+        revision = await self.store.write(changes, {keys.member(me.agent): self._written_at})
+        if revision:
+            self._note_stored(me, report, revision)
+        return bool(revision)
+
+    def _note_stored(self, me: Presence, report: Report | None, revision: int) -> None:
+        self._stored, self._written_at = (me, report), revision
+        self.changed.ring()
 
     async def _read_and_write(self) -> bool:
         """False if it has to be done again."""
@@ -190,6 +245,9 @@ class Member:
         own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
         shared = [keys.job, keys.election, keys.progress, keys.exclusion(me.node)]
         extra = [keys.exclusions] if self._backup.is_stale else []
+        self._is_reading = (
+            True  # The watch must not get ahead, or the answer would look like a loss.
+        )
         found = await self.store.read(*own, *self.claims(self.job.terms), *shared, *extra)
 
         job = _job_in(found, keys.job)
@@ -207,6 +265,7 @@ class Member:
         if not self._backup.take_in(job, found):
             return False  # Take in no record that could not be put back with its exclusions.
         self._take_in(job, found)
+        self._is_reading, self._read_at = False, found.revision
         return await self._write_own(found)
 
     def _take_in(self, job: Job, found: Snapshot) -> None:
@@ -242,15 +301,14 @@ class Member:
         if keys.election in found.entries and self.election is None:  # It is corrupt.
             changes.append(Delete(keys.election))
             expect[keys.election] = found.revision_of(keys.election)
-        lease = self.lease.id
+        lease, revision = self.lease.id, found.revision_of(own)
         if changes or found.value_of(own) != me.encode() or lease != self._registered_with:
             # Every write moves the member key on, so one that was delayed can no longer apply.
             changes.append(Put(own, me.encode(), lease))
-            if not await self.store.write(changes, expect):
+            if not (revision := await self.store.write(changes, expect) or 0):
                 return False
             self._registered_with = lease
-        self._stored = (me, report)
-        self.changed.ring()
+        self._note_stored(me, report, revision)
         return True
 
     def _log_outage(self, error: StoreError) -> None:

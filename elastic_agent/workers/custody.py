@@ -18,9 +18,9 @@ from typing import Any
 from elastic_agent.workers import orphans
 from elastic_agent.workers.threads import in_thread
 from rendezvous.aio import Bell, within
+from rendezvous.member import FENCE_MARGIN
 
 KILL_TIMEOUT = 10.0
-BEAT_EVERY = 1.0
 
 _MAX_FDS = 250  # in one message
 _KEEPER = Path(__file__).with_name("keeper.py")
@@ -152,7 +152,7 @@ class Custody:
 
     async def _beat(self, limit: float) -> None:
         while math.isfinite(limit):
-            pause = min(BEAT_EVERY, limit / 4)
+            pause = min(FENCE_MARGIN, limit / 4)
             self._channel.send("alive", limit + pause)
             await asyncio.sleep(pause)
 

@@ -77,7 +77,7 @@ class Process:
         me = Presence(
             agent=self.id, node=self.node, address=self.id, task=Task(role="r", script="s")
         )
-        self.member = member = Member(self.link, KEYS, me, policy.timeouts.node_lost)
+        self.member = member = Member(self.link, KEYS, me, policy.timeouts.node_lost, world.size)
         self.agent = Agent(
             member, policy, self, self, self, Vigil(member, self, policy.timeouts.hang)
         )

@@ -1,0 +1,1 @@
+"""`make bench`. Each module measures one table of docs/performance.md."""

@@ -1,0 +1,155 @@
+"""What the agent costs while all is well, and how soon a gang is stopped."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.launchers import Job
+from benchmarks.restart import STEP
+from tests.cluster import BIN, PUPPET, is_dead, until
+
+BUSY = """
+import json, os, statistics, time, torch
+torch.distributed.init_process_group("gloo")
+net = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
+optimizer = torch.optim.SGD(net.parameters(), lr=0)
+model, batch = torch.nn.parallel.DistributedDataParallel(net), torch.randn(128, 256)
+while True:
+    began = time.monotonic()
+    for _ in range(50):
+        model(batch).square().mean().backward()
+        optimizer.step()
+    entry = {"what": "steps", "node": os.environ["PET_NODE_NAME"], "time": began}
+    with open("journal", "a") as journal:
+        journal.write(json.dumps(entry | {"seconds": (time.monotonic() - began) / 50}) + "\\n")
+"""
+AGENTS = {"ours": ["--agent", "resilient"], "stock": []}
+
+
+def alone(job, name, workers, script):
+    line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(workers), script]
+    return job.execute(BIN / "torchrun", *AGENTS[name], *line, node=name)
+
+
+def megabytes(processes, kind="pss"):
+    return sum(getattr(process.memory_full_info(), kind) for process in processes) / 2**20
+
+
+def cpu_seconds(pid, thread=None):
+    """From the scheduler's own count, which is in nanoseconds."""
+    threads = [thread] if thread else os.listdir(f"/proc/{pid}/task")
+    return (
+        sum(int(Path(f"/proc/{pid}/task/{t}/schedstat").read_text().split()[0]) for t in threads)
+        / 1e9
+    )
+
+
+def share_of_a_core(runs, *whose):
+    def one():
+        before = cpu_seconds(*whose)
+        time.sleep(3)
+        return (cpu_seconds(*whose) - before) / 3
+
+    return median(one() for _ in range(runs))
+
+
+def versus(what, ours, stock, unit):
+    return (
+        what,
+        f"{ours:{unit[0]}} {unit[1]}",
+        f"{stock:{unit[0]}} {unit[1]}",
+        f"{ours / stock:.3f}",
+    )
+
+
+def step_times(folder, etcd, runs):
+    """Both run at once, each on a core, and they change cores. So they meet the same noise."""
+    found = {name: [] for name in AGENTS}
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    with Job(folder, etcd, "none") as job:
+        agents = {name: alone(job, name, 1, job.write("busy.py", BUSY)) for name in AGENTS}
+        agents["ours"].says("warm start is ready")
+        for _ in range(2 * runs):
+            cores.reverse()
+            for agent, core in zip(agents.values(), cores, strict=True):
+                for thread in (t for process in agent.family() for t in process.threads()):
+                    os.sched_setaffinity(thread.id, {core})
+            began = time.monotonic()
+            time.sleep(3)
+            for name, seconds in found.items():
+                seconds.append(
+                    median(
+                        e.seconds for e in job.journal("steps") if e.node == name and e.time > began
+                    )
+                )
+    return [1000 * median(map(sum, zip(s[::2], s[1::2], strict=True))) / 2 for s in found.values()]
+
+
+def measure(folder, etcd, runs):
+    yield "while all is well", "resilient", "stock torchrun", "ratio"
+    yield versus("a step of a busy worker", *step_times(folder, etcd, runs), (".3f", "ms"))
+
+    memory = {}
+    for name in AGENTS:
+        with Job(folder, etcd, "none") as job:
+            agent = alone(job, name, 4, STEP)
+            first = job.until_noted("stepped", 4)
+            if name == "ours":
+                agent.says("warm start is ready")
+            memory[name] = [median(megabytes(agent.family()) for _ in range(runs))]
+            memory[name].append(megabytes([agent.process], "rss"))
+            if name == "ours":
+                os.kill(first[0].pid, signal.SIGKILL)
+                job.until_noted("stepped", 8)
+                time.sleep(3)
+                warm = median(megabytes(agent.family()) for _ in range(runs))
+    (ours, our_agent), (stock, stock_agent) = memory.values()
+    yield versus("memory (PSS) of an agent, its helpers and 4 workers", ours, stock, (".0f", "MiB"))
+    yield versus("the same, after a warm restart", warm, stock, (".0f", "MiB"))
+    yield versus("memory (RSS) of the agent alone", our_agent, stock_agent, (".0f", "MiB"))
+
+    with Job(folder, etcd, "ours", STEP) as job:
+        job.add(), job.add()
+        worker = psutil.Process(job.until_noted("stepped", 2)[0].pid)
+        job.settle()
+        arbiter = job.on(job.status()["arbiter"]).process.pid
+        yield (
+            "CPU of a seated agent that is the arbiter",
+            f"{share_of_a_core(runs, arbiter):.2%} of a core",
+            "",
+            "",
+        )
+        probe = worker.threads()[1].id
+        yield (
+            "CPU of the probe in a worker",
+            f"{share_of_a_core(runs, worker.pid, probe):.2%} of a core",
+            "",
+            "",
+        )
+        seconds = median(
+            timed(subprocess.check_output, [BIN / "resilient", "status", *job.job_flags])
+            for _ in range(runs)
+        )
+        yield "`resilient status`, from start to exit", f"{seconds:.2f} s", "", ""
+
+    with Job(folder, etcd, "ours", PUPPET) as job:
+        job.workers = 2
+        job.add(), job.add()
+        seconds = median(seconds_to_stop(job, number + 1) for number in range(runs))
+        yield "a SIGKILL, to the end of the 3 other workers", f"{seconds:.2f} s", "", ""
+
+
+def timed(action, *args):
+    began = time.monotonic()
+    action(*args)
+    return time.monotonic() - began
+
+
+def seconds_to_stop(job, round_):
+    workers = [psutil.Process(worker.pid) for worker in job.round(round_)]
+    return timed(lambda: (workers[0].kill(), until(lambda: all(map(is_dead, workers)))))

@@ -1,0 +1,221 @@
+"""The real agent, member and arbiter against a real etcd, all in this process, with no workers."""
+
+import asyncio
+import gc
+import logging
+import random
+import resource
+import time
+import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+import psutil
+
+from elastic_agent.agent import Agent
+from elastic_agent.lifecycle import Lifecycle
+from elastic_agent.policy.judge import PolicyJudge
+from elastic_agent.policy.model import RestartPolicy
+from examples.local_etcd import free_port
+from rendezvous.aio import Bell, forever, now, within
+from rendezvous.beacon import TcpBeacon
+from rendezvous.election import Candidate
+from rendezvous.joining import Joining
+from rendezvous.member import Member
+from rendezvous.records import Task, Terms
+from rendezvous.settings import Ticket, etcd_settings
+from rendezvous.store import gateway
+
+SIZES = (32, 256, 1024, 2048)
+POLICY = RestartPolicy(max_restarts="unlimited")
+traffic = Counter()
+
+
+class Counting(gateway._Connection):
+    def send(self, path, body, token):
+        self._kind = "renewals" if path == "lease/keepalive" else "requests"
+        traffic[self._kind] += 1
+        traffic[f"bytes of {self._kind}"] += len(body)
+        super().send(path, body, token)
+
+    async def receive(self):
+        data = await super().receive()
+        traffic[f"bytes of {self._kind}"] += len(data)
+        return data
+
+
+class Node:
+    """An agent, with stand-ins for its launcher, workers, store host, examiner and vigil."""
+
+    reached = 0
+
+    def __init__(self, gang):
+        self._gang = gang
+        ticket = Ticket(gang.settings, gang.size, uuid.uuid4().hex[:12], "127.0.0.1")
+        me = ticket.presence(Task(role="default", script="train.py"))
+        self._store, self._beacon = gang.settings.open_store(), TcpBeacon(me.agent)
+        me = me.but(beacon_port=self._beacon.port)
+        self.member = Member(
+            self._store, gang.settings.keys, me, POLICY.timeouts.node_lost, gang.size
+        )
+        self._task = asyncio.create_task(self._live())
+
+    async def _live(self):
+        member = self.member
+        await self._beacon.open()
+        await Lifecycle(
+            member,
+            Joining(member, Terms(size=self._gang.size, workers_per_seat=8), 60),
+            Candidate(member, PolicyJudge(POLICY), self._beacon),
+            Agent(member, POLICY, self, self, self, self),
+            [],
+            notifies=False,
+            has_provider=False,
+        ).run()
+
+    def kill(self):
+        """As SIGKILL does: its connections close, and it says nothing more."""
+
+        async def silence(*_):
+            raise asyncio.CancelledError
+
+        self._store._etcd.call = silence
+        self._task.cancel()
+        self._store.close()
+        self._beacon.close()
+
+    async def start(self, assignment, on_ending):
+        self._gang.started[assignment.restarts] += 1
+        if self._gang.started[assignment.restarts] == self._gang.size:
+            self._gang.changed.ring()
+        return self
+
+    async def succeed(self, *_, **__):
+        return 1
+
+    async def watch(self, *_):
+        await forever()
+
+    def begin_round(self):
+        return {}
+
+    stop = recall = dismiss = reserve = serve = retire = succeed
+
+
+class Gang:
+    def __init__(self, endpoint, size):
+        self.settings, self.size = etcd_settings(endpoint, uuid.uuid4().hex, {}, {}), size
+        self.nodes, self.started, self.changed = [], Counter(), Bell()
+        self.restarts = 0
+
+    async def fill(self, spares):
+        while lacking := self.size + spares - len(self.nodes):
+            new = [Node(self) for _ in range(min(lacking, 64))]
+            self.nodes += new
+            for node in new:
+                await node.member.changed.until(lambda: node.member.presence.ready_for)  # noqa: B023
+                await node.member.flush()
+        await self._formed()
+        await asyncio.sleep(0.5 + self.size / 500)  # for the arbiter to call every beacon
+
+    async def lose(self, nodes):
+        """Return the seconds until every seat has started again, and the traffic per seat."""
+        traffic.clear()
+        began = now()
+        for node in nodes:
+            node.kill()
+            self.nodes.remove(node)
+        self.restarts += 1
+        await self._formed()
+        return (
+            now() - began,
+            traffic["requests"] / self.size,
+            traffic["bytes of requests"] / self.size,
+        )
+
+    def seated(self, count):
+        others = [n for n in self.nodes if n.member.seat and not n.member.is_arbiter]
+        return random.sample(others, count)
+
+    async def _formed(self):
+        assert await within(
+            120, self.changed.until(lambda: self.started[self.restarts] == self.size)
+        )
+
+
+async def one_size(etcd, size, runs):
+    gang, many = Gang(etcd.endpoint, size), round(size / 20)
+    server = psutil.Process(etcd.process.pid)
+    losses = {
+        "one": lambda: gang.seated(1),
+        "many": lambda: gang.seated(many),
+        "arbiter": lambda: [n for n in gang.nodes if n.member.is_arbiter],
+    }
+    found = {name: [] for name in losses}
+    for _ in range(runs):
+        for name, choose in losses.items():
+            await gang.fill(many)
+            while not (lost := choose())[0].member.seat:  # A spare is the arbiter.
+                lost[0].kill()
+                gang.nodes.remove(lost[0])
+                await gang.fill(many)
+            gc.collect()
+            cpu = sum(server.cpu_times()[:2])
+            found[name].append((*await gang.lose(lost), (sum(server.cpu_times()[:2]) - cpu) / size))
+            print(size, name, [round(figure, 4) for figure in found[name][-1]], flush=True)
+    cpu = sum(server.cpu_times()[:2])
+    await asyncio.sleep(10)
+    idle = (sum(server.cpu_times()[:2]) - cpu) / 10
+    memory = server.memory_info().rss
+    assert max(gang.started) == gang.restarts, "one loss was several restarts"
+    for node in gang.nodes:
+        node.kill()
+    await asyncio.wait([node._task for node in gang.nodes])
+    one, many, arbiter = (
+        [median(column) for column in zip(*rows, strict=True)] for rows in found.values()
+    )
+    return (
+        f"{size:,}",
+        *(f"{figures[0]:.2f} s" for figures in (one, many, arbiter)),
+        f"{one[1]:.1f}, {one[2] / 1000:.1f} kB, {1000 * one[3]:.1f} ms",
+        f"{idle:.2f} cores, {memory / 2**20:.0f} MiB",
+    )
+
+
+def c10d_seconds(size, runs):
+    """All of stock's handlers come back at once, so this leaves out its noticing the fault."""
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+
+    endpoint = f"127.0.0.1:{free_port()}"
+
+    def handler(number):
+        conf = {"is_host": number == 0, "last_call_timeout": 1, "local_addr": "127.0.0.1"}
+        return registry.get_rendezvous_handler(
+            RendezvousParameters("c10d", endpoint, "job", size, size, **conf)
+        )
+
+    handlers, seconds = [handler(number) for number in range(size)], []
+    with ThreadPoolExecutor(size) as threads:
+        for _ in range(runs + 1):
+            began = time.monotonic()
+            list(threads.map(lambda one: one.next_rendezvous(), handlers))
+            seconds.append(time.monotonic() - began)
+        list(threads.map(lambda one: one.shutdown(), handlers))
+    return median(seconds[1:])
+
+
+def measure(folder, etcd, runs):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    logging.disable(logging.WARNING)
+    gateway._Connection = Counting
+    yield (
+        *("seats", "one node lost", "5% lost at once", "the arbiter lost"),
+        *("one agent's requests, bytes and etcd CPU, per restart", "etcd at rest"),
+    )
+    gc.disable()  # One heap for thousands of agents would be collected in pauses that none has.
+    for size in SIZES:
+        yield asyncio.run(one_size(etcd, size, runs))
+    gc.enable()
+    yield "32, with c10d", f"{c10d_seconds(32, runs):.2f} s", "", "", "", ""
