@@ -160,7 +160,6 @@ async def one_size(etcd, size, runs):
                 lost[0].kill()
                 gang.nodes.remove(lost[0])
                 await gang.fill(many)
-            gc.collect()
             cpu = sum(server.cpu_times()[:2])
             found[name].append((*await gang.lose(lost), (sum(server.cpu_times()[:2]) - cpu) / size))
             print(size, name, [round(figure, 4) for figure in found[name][-1]], flush=True)

@@ -198,7 +198,7 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
     if isinstance(arrangement, Shortage):
         return _wait_for_agents(gang, arrangement, ages, limits)
     if len(arrangement) > MAX_MOVES:
-        return Decision(job, moves=tuple(arrangement[:MAX_MOVES]))
+        return Decision(job.but(reseating=True), moves=tuple(arrangement[:MAX_MOVES]))
     return _start_round(gang, arrangement, ages)
 
 
@@ -238,6 +238,7 @@ def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
         reason=reason,
         master=Endpoint(address=host.address, port=host.store_port),
         short_of_agents=False,
+        reseating=False,
         tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
         role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
         time_lost=job.time_lost + time_lost,

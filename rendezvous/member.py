@@ -180,7 +180,8 @@ class Member:
             self.changed.ring()
             return self.election is not None or entry.value is None
         job = found.readable(keys.job, Job)
-        if job is None or job.restoring or known.restoring or self.presence.agent in job.moved:
+        may_have_moved = known.restoring or known.reseating
+        if job is None or job.restoring or may_have_moved or self.presence.agent in job.moved:
             return False
         expected = (known.run, known.serial + 1, known.restored, known.exclusions)
         if (job.run, job.serial, job.restored, job.exclusions) != expected:

@@ -3,6 +3,7 @@
 That takes a tenth of a second in place of three. Tests of the launch itself do not use it.
 """
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -27,6 +28,9 @@ def _main(arguments, env, cwd, log):
     from torch.distributed.run import main
 
     os.setsid()
+    if namespace := env.get("TEST_NETWORK"):
+        with open(namespace) as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

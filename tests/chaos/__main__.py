@@ -1,0 +1,88 @@
+"""Hit a real job at random, check the promises, and compare its weights with an undisturbed run."""
+
+import argparse
+import contextlib
+import io
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from examples.local_etcd import etcd_cluster
+from tests.chaos import network as networks
+from tests.chaos.storm import Storm
+from tests.cluster import Cluster
+
+_INSIDE = "CHAOS_HAS_ITS_OWN_NETWORK"
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--duration", type=float, default=0, help="go on for at least these seconds"
+    )
+    parser.add_argument("--faults", type=int, default=0, help="and for at least this many faults")
+    args = parser.parse_args()
+    if _INSIDE not in os.environ and networks.is_allowed():
+        os.environ[_INSIDE] = "1"
+        os.execvp("unshare", ["unshare", "--net", *sys.orig_argv])
+
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    print(f"The logs are in {folder}, which is removed if all goes well.")
+    with contextlib.ExitStack() as stack:
+        network = None
+        if _INSIDE in os.environ:
+            network = stack.enter_context(contextlib.closing(networks.Network()))
+        else:
+            print("No partitions: they need `ip`, and the right to make network namespaces.")
+        members = stack.enter_context(
+            etcd_cluster(folder, host=networks.HUB if network else "127.0.0.1")
+        )
+        cluster = Cluster(folder / "job", ",".join(member.endpoint for member in members))
+        stack.callback(close_quietly, cluster)
+        storm = Storm(cluster, members, network, random.Random(args.seed))
+        storm.begin()
+        began = time.monotonic()
+        while time.monotonic() - began < args.duration or storm.faults.total() < max(
+            args.faults, 1
+        ):
+            storm.strike()
+        weights, calm = storm.end()
+        report(storm, cluster.status()["restarts"] - 1, time.monotonic() - began)
+
+    print(f"weights: {weights}\nwithout faults: {calm}")
+    assert weights == calm, "the weights differ"
+    if len(storm.samples) >= 40:
+        for name, (early, late) in storm.growth().items():
+            assert late <= 1.02 * early + 3, f"{name} grew"
+    shutil.rmtree(folder)
+
+
+def close_quietly(cluster):
+    with contextlib.redirect_stdout(io.StringIO()):
+        cluster.close()
+
+
+def report(storm, restarts, seconds):
+    faults = storm.faults.total()
+    print(
+        f"\n{faults} faults, {storm.in_restarts} of them in a restart: "
+        f"{restarts} restarts in {seconds:.0f} s"
+    )
+    for name, count in storm.faults.most_common():
+        times = storm.recoveries[name]
+        print(
+            f"  {name.replace('_', ' '):<20}{count:>4}"
+            + (f"   training after {median(times):.1f} s" if times else "")
+        )
+    for name, (early, late) in storm.growth().items() if len(storm.samples) > 1 else ():
+        print(f"{name}: {early:g} in the second quarter, {late:g} in the last")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,250 @@
+"""The faults, and what must be true after them."""
+
+import itertools
+import json
+import re
+import signal
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests.cluster import TRAIN, signal_all, until
+from tests.etcd import stored
+
+VETERAN = "veteran"  # Its agent is never killed, so that a leak would show in it.
+NODE_LOST = 5
+
+
+class Storm:
+    def __init__(self, cluster, members, network, chance):
+        self.cluster, self.members, self.network, self.chance = cluster, members, network, chance
+        self.faults, self.recoveries = Counter(), defaultdict(list)
+        self.in_restarts = 0
+        self.samples = []
+        self._names = (f"node{number}" for number in itertools.count())
+        self._may_overlap = set()  # rounds of which a part was frozen or cut off
+
+    def begin(self):
+        cluster = self.cluster
+        cluster.workers, cluster.has_zombies = 2, True
+        cluster.script = [Path(__file__).with_name("victim.py")]
+        cluster.write("steps", str(10**9))
+        cluster.policy(
+            max_restarts="unlimited",
+            timeouts={"node_lost": NODE_LOST, "hang": 6, "stop_grace": 2},
+            placement={"reuse_after": 0},
+        )
+        for node in (VETERAN, next(self._names), next(self._names)):
+            self._start(node)
+        self._until_training(1)
+        until(lambda: sum(s["warm"] for s in self._status()["seats"]) == 2)
+
+    def strike(self):
+        """One fault, or two with the second in the restart that the first has caused."""
+        kinds = dict(FAULTS) | ({Storm.partition: 2} if self.network else {})
+        status = self._status()
+        [fault] = self.chance.choices(list(kinds), list(kinds.values()))
+        began = time.monotonic()
+        restarts, afterwards = self._hit(fault, status)
+        if is_double := restarts and self.chance.random() < 0.25:
+            until(
+                lambda: (
+                    self._status()["round"] > status["round"]
+                    or self._status()["phase"] != "running"
+                )
+            )
+            second = self.chance.choice([Storm.kill_node, Storm.preempt, Storm.kill_etcd_member])
+            _, and_then = self._hit(second, self._status(), sparing=afterwards.node)
+            self.in_restarts += 1
+            and_then()
+        started = self._until_training(status["round"] + restarts)
+        if restarts and not is_double:
+            self.recoveries[fault.__name__].append(started - began)
+        afterwards()
+        until(lambda: self._status()["spares"], "a spare")
+        self._until_training(status["round"] + restarts)
+        self._sample()
+
+    def end(self):
+        """Return the final weights, and those of as many steps without faults."""
+        cluster = self.cluster
+        saved = max(map(int, re.findall(r"step (\d+): loss", self._output())))
+        cluster.write("steps", str(saved + 30))
+        assert cluster.resilient("restart")[0] == 0
+        cluster.finish()
+        until(lambda: not cluster.processes(), "every process to end")
+        self._check_promises()
+        [weights] = set(re.findall("final weights: (.*)", self._output()))
+        line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 4, TRAIN]
+        calm = cluster.torchrun(*line, "--steps", saved + 30, "--checkpoint-dir", "calm")
+        while calm.is_running:
+            time.sleep(0.5)
+        return weights, calm.says("final weights: (.*)")[1]
+
+    def growth(self):
+        """Of the veteran agent and of etcd: each measure in the second and in the last quarter."""
+        quarter = max(1, len(self.samples) // 4)
+        parts = (self.samples[quarter : 2 * quarter], self.samples[-quarter:])
+        return {name: [median(s[name] for s in part) for part in parts] for name in self.samples[0]}
+
+    # Each fault returns whether it must cause a restart, and what is to be done after that.
+
+    def kill_worker(self, agent, workers):
+        signal_all([self.chance.choice(workers)], signal.SIGKILL)
+        return True, lambda: None
+
+    def stop_worker(self, agent, workers):
+        signal_all([self.chance.choice(workers)], signal.SIGSTOP)
+        return True, lambda: None
+
+    def hang_worker(self, agent, workers):
+        self.cluster.order(self.chance.choice(workers), "")
+        return True, lambda: None
+
+    def kill_agent(self, agent, workers):
+        agent.signal(signal.SIGKILL)
+        return True, lambda: self._replace(agent)
+
+    def kill_node(self, agent, workers):
+        agent.signal_node(signal.SIGKILL)
+        return True, lambda: self._replace(agent)
+
+    def preempt(self, agent, workers):
+        agent.signal(signal.SIGTERM)
+        return True, lambda: self._replace(agent)
+
+    def freeze_node(self, agent, workers):
+        agent.signal_node(signal.SIGSTOP)
+        return True, lambda: agent.signal_node(signal.SIGCONT)
+
+    def freeze_agent(self, agent, workers):
+        agent.signal(signal.SIGSTOP)
+        return True, lambda: agent.signal(signal.SIGCONT)
+
+    def partition(self, agent, workers):
+        self.network.cut(agent.node)
+        return True, lambda: self.network.mend(agent.node)
+
+    def pause_node(self, agent, workers):
+        agent.signal_node(signal.SIGSTOP)
+        time.sleep(NODE_LOST / 3)
+        agent.signal_node(signal.SIGCONT)
+        return False, lambda: None
+
+    def kill_etcd_member(self, agent, workers):
+        member = self.chance.choice(self.members)
+        member.kill()
+        time.sleep(1)
+        return False, lambda: (member.start(self.members), member.wait_until_ready())
+
+    def freeze_etcd_member(self, agent, workers):
+        member = self.chance.choice(self.members)
+        member.process.send_signal(signal.SIGSTOP)
+        time.sleep(4)
+        return False, lambda: member.process.send_signal(signal.SIGCONT)
+
+    def _hit(self, fault, status, sparing=None):
+        is_fatal = fault in (Storm.kill_agent, Storm.kill_node, Storm.preempt)
+        nodes = [
+            s["node"] for s in status["seats"] if s["node"] not in (sparing, is_fatal and VETERAN)
+        ]
+        nodes = [node for node in nodes if self.cluster.on(node).is_running]
+        if not nodes:
+            return self._hit(Storm.kill_etcd_member, status)
+        agent = self.cluster.on(self.chance.choice(nodes))
+        print(
+            f"round {status['round']}: {fault.__name__.replace('_', ' ')} ({agent.node})",
+            flush=True,
+        )
+        workers = [p for p in agent.family()[1:] if not is_a_helper(p)]
+        if fault in (Storm.freeze_node, Storm.partition):
+            self._may_overlap.add(status["round"])
+        self.faults[fault.__name__] += 1
+        restarts, then = fault(self, agent, workers)
+        then.node = agent.node
+        return restarts, then
+
+    def _start(self, node):
+        if not self.network:
+            return self.cluster.start(node)
+        namespace, address = self.network.add(node)
+        env = {"TEST_NETWORK": namespace, "GLOO_SOCKET_IFNAME": "eth0"}
+        return self.cluster.start(node, "--local-addr", address, env=env)
+
+    def _replace(self, agent):
+        assert agent.wait() in (-signal.SIGKILL, 128 + signal.SIGTERM)
+        if self.network:
+            self.network.remove(agent.node)
+        self._start(next(self._names))
+
+    def _status(self):
+        def read():
+            code, output = self.cluster.resilient("status", "--json")
+            return code == 0 and json.loads(output)
+
+        return until(read, "etcd")
+
+    def _until_training(self, least):
+        """Return when the last rank of the present round took its steps."""
+
+        def is_training():
+            time.sleep(0.2)
+            status = self._status()
+            assert status["phase"] not in ("failed", "succeeded"), status["reason"]
+            ranks = [e for e in self.cluster.journal("training") if e.round == status["round"]]
+            is_whole = all(seat["state"] == "running" for seat in status["seats"])
+            return is_whole and status["round"] >= least and len(ranks) == 4 and ranks[-1].time
+
+        return until(is_training, f"round {least}")
+
+    def _sample(self):
+        veteran = self.cluster.on(VETERAN).process
+        keys = [key for key in stored(self.cluster) if not key.startswith(("events/", "pulses/"))]
+        is_seated = VETERAN in [seat["node"] for seat in self._status()["seats"]]
+        if is_seated:  # A spare has fewer descriptors.
+            self.samples.append({
+                "memory in MiB": round(veteran.memory_info().rss / 2**20),
+                "descriptors": veteran.num_fds(),
+                "keys besides the history": len(keys),
+            })  # fmt: skip
+
+    def _output(self):
+        return "".join(agent.output for agent in self.cluster.agents)
+
+    def _check_promises(self):
+        self.cluster.check_promises()
+        started = self.cluster.journal("started")
+        assert {worker.world_size for worker in started} == {4}
+        for worker in started:
+            assert set(worker.overlaps) <= self._may_overlap, f"an old round lived on: {worker}"
+        seats = {(worker.round, worker.node): worker.rank // 2 for worker in started}
+        for (round_, node), seat in seats.items():
+            assert seats.get((round_ + 1, node), seat) == seat, f"{node} moved after round {round_}"
+        harmless = sum(self.faults[name] for name in HARMLESS)
+        assert self._status()["restarts"] - 1 <= self.faults.total() - harmless, "too many restarts"
+
+
+def is_a_helper(process):
+    try:
+        return process.name().startswith("resilient-") or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+HARMLESS = ("pause_node", "kill_etcd_member", "freeze_etcd_member")
+FAULTS = {
+    Storm.kill_worker: 14,
+    Storm.stop_worker: 1,
+    Storm.hang_worker: 1,
+    Storm.kill_agent: 1,
+    Storm.kill_node: 1,
+    Storm.preempt: 1,
+    Storm.freeze_node: 2,
+    Storm.freeze_agent: 1,
+    Storm.pause_node: 2,
+    Storm.kill_etcd_member: 2,
+    Storm.freeze_etcd_member: 1,
+}

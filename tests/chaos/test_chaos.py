@@ -1,0 +1,12 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.cluster import ROOT
+
+
+@pytest.mark.timeout(500)
+def test_a_short_storm():
+    line = [sys.executable, "-m", "tests.chaos", "--seed", "5", "--faults", "10"]
+    assert subprocess.run(line, cwd=ROOT, check=False).returncode == 0

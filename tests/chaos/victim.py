@@ -1,0 +1,29 @@
+"""`examples/train.py`, with the puppet's journal. It hangs when it is told to."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "examples")]
+
+import puppet  # noqa: E402
+import train  # noqa: E402
+
+steps = 0
+
+
+def after_a_step(*_):
+    global steps
+    if (steps := steps + 1) == 2:
+        puppet.note("training")
+    while os.path.exists(f"orders/{os.getpid()}"):
+        time.sleep(1)
+
+
+puppet.arrive()
+register_optimizer_step_post_hook(after_a_step)
+sys.argv[1:] = ["--steps", Path("steps").read_text(), "--save-every", "3", "--pause", "0.2"]
+train.main()
