@@ -1,23 +1,39 @@
 PYTHON ?= python3
 # The release that CI runs. Any from 2.6 on may be given: make test TORCH=torch==2.6.0
 TORCH ?= torch==2.13.0
+SEED ?= 1
+DURATION ?= 300
 BIN := .venv/bin
+# Most tests spend much of their time waiting for processes.
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test test-kubernetes test-browser lint chaos bench setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest
+	$(PYTEST) -m "not kubernetes and not browser"
+
+test-kubernetes: setup
+	scripts/get-kubernetes
+	$(PYTEST) -m kubernetes tests/kubernetes
+
+test-browser: setup
+	$(BIN)/python -m pytest -m browser tests/operating
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+chaos: setup
+	$(BIN)/python -m tests.chaos --seed $(SEED) --duration $(DURATION) $(if $(FAULTS),--faults $(FAULTS))
+
 bench: setup
-	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	scripts/get-ft-launcher "$(TORCH)"
+	$(BIN)/python -m benchmarks $(TABLES)
 
 setup: .venv/installed
 	@scripts/get-etcd

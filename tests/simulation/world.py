@@ -30,6 +30,7 @@ class Worker:
     """One seat's only worker."""
 
     reached = 0
+    is_unkillable = False
 
     def __init__(self, process, assignment, on_ending):
         self.process, self._on_ending = process, on_ending
@@ -48,7 +49,7 @@ class Worker:
         random = self.process.world.random
         await asyncio.sleep(min(grace, random.expovariate(3)))
         self.end(stopped=True, **random.choice([{"signal": number}, {"exit_code": 0}]))
-        return True
+        return not self.is_unkillable
 
     async def recall(self, *, save_within):
         pass
@@ -140,6 +141,9 @@ class Process:
             ending, (), self.world.policy, agent=self.id, node=self.node, seat=seat.number
         )
 
+    async def check_health(self):
+        return self.world.sicknesses.get(self.node)
+
     async def read(self):
         worker, peers = self.worker, self.world.peers_of(self.worker)
         hangs = any(peer.is_stuck for peer in peers)
@@ -165,6 +169,7 @@ class World:
         self.changed = Bell()
         self.processes, self.workers = [], []
         self.events, self.requests = [], []
+        self.sicknesses = {}  # by node
         self.broken = []
         self.job = None  # the furthest that the store has shown
         self.has_lost_data = False
@@ -232,7 +237,8 @@ class World:
             self.require(job.run == before.run, "one submission had two runs")
             self.require(job.stage >= before.stage, "the job went back")
             self.require(job.round <= before.round + 1, "a round was skipped")
-            self.require(job.tally.budget_used >= before.tally.budget_used, "the budget was reset")
+            is_kept = job.tally.budget_used >= before.tally.budget_used
+            self.require(is_kept or now() > self.policy.reset_after, "the budget was reset")
             self.require(before.verdict in (None, job.verdict), "the verdict changed")
         if job.phase == "running" and not self.has_lost_data:
             seats = [key for key in entries if key.startswith(KEYS.seats)]

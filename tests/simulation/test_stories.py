@@ -1,0 +1,108 @@
+"""What takes too long, or cannot be brought about, with real processes."""
+
+import asyncio
+import itertools
+import random
+import time
+
+from elastic_agent.policy.model import RestartPolicy
+from rendezvous.aio import now
+from rendezvous.records import Exclusion
+from tests.simulation import clock
+from tests.simulation.world import World
+
+
+def story(nodes, size=2, **policy):
+    """The test gets a world in which the first round runs."""
+
+    def decorate(test):
+        async def main():
+            world = World(random.Random(0), size, RestartPolicy(**policy))
+            for node in nodes:
+                world.start(node)
+                await asyncio.sleep(0.2)
+            await asyncio.sleep(1)
+            await test(world)
+            assert world.broken == []
+
+        return lambda: clock.run(main())
+
+    return decorate
+
+
+def nodes_of(world):
+    return [worker.process.node for worker in sorted(world.running, key=lambda w: w.rank)]
+
+
+@story("abc")
+async def test_a_worker_that_outlives_sigkill_excludes_its_node(world):
+    a, b, _ = world.processes
+    b.worker.is_unkillable = True
+    a.worker.end(exit_code=1)
+    await asyncio.sleep(5)
+    assert isinstance(b.departure.outcome, Exclusion)
+    assert "outlived SIGKILL" in b.departure.outcome.reason
+    assert sorted(nodes_of(world)) == ["a", "c"]
+
+
+@story("abc", health_check=["check"])
+async def test_a_spare_that_falls_sick_is_found_before_it_is_needed(world):
+    world.sicknesses["c"] = "its GPU is gone"
+    await asyncio.sleep(310)
+    assert world.processes[2].departure.outcome.reason == "its GPU is gone"
+    assert world.job.restarts == 0
+
+
+@story("ab")
+async def test_by_default_a_long_quiet_is_announced_after_5_minutes_and_ends_nothing(world):
+    world.processes[0].worker.is_stuck = True
+    await asyncio.sleep(295)
+    assert [event.type for event in world.events] == ["started"]
+    await asyncio.sleep(1800)
+    assert [event.type for event in world.events] == ["started", "stalled"]
+
+
+@story("ab", timeouts={"hang": 5})
+async def test_a_hang_is_restarted_soon_after_its_timeout(world):
+    world.processes[1].worker.is_stuck, began = True, now()
+    await world.changed.until(lambda: world.job.restarts)
+    assert 5 <= now() - began < 8
+    assert (world.job.cause.kind, world.job.cause.rank) == ("hang", 1)
+
+
+@story("ab", max_restarts=2, backoff=10, reset_after=600)
+async def test_restarts_back_off_and_a_long_round_refills_the_budget(world):
+    async def seconds_to_restart():
+        began, round_ = now(), world.job.round
+        world.running[0].end(signal=11)
+        await world.changed.until(lambda: world.job.round > round_ and world.job.phase == "running")
+        await asyncio.sleep(1)
+        return (now() - began) // 10
+
+    assert [await seconds_to_restart(), await seconds_to_restart()] == [0, 1]
+    await asyncio.sleep(600)
+    assert await seconds_to_restart() == 0
+    assert (world.job.restarts, world.job.tally.budget_used) == (3, 1)
+
+
+def test_wall_clocks_play_no_part(monkeypatch):
+    @story("abc")
+    async def lose_a_node(world):
+        world.processes[1].kill(silently=True)
+        await asyncio.sleep(19)
+        assert world.job.restarts == 0
+        await asyncio.sleep(5)
+        assert nodes_of(world) == ["a", "c"]
+
+    monkeypatch.setattr(time, "time", itertools.cycle([0.0, 4e9, 1e9]).__next__)
+    lose_a_node()
+
+
+@story([f"n{number}" for number in range(150)], size=75)
+async def test_more_seats_move_at_once_than_one_transaction_holds(world):
+    survivors = {worker.rank: worker.process for worker in world.running[:10]}
+    for worker in world.running[10:]:
+        worker.process.kill(silently=False)
+    await asyncio.sleep(25)
+    assert (world.job.restarts, len(world.running)) == (1, 75)
+    assert all(process.worker.rank == rank for rank, process in survivors.items())
