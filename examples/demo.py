@@ -29,6 +29,7 @@ class Job:
     def __init__(self, name: str, etcd: LocalEtcd, folder: Path, pause: float) -> None:
         self._flags = ["--rdzv-endpoint", etcd.endpoint, "--rdzv-id", name]
         self._script = [TRAIN, "--checkpoint-dir", folder / name, "--pause", str(pause)]
+        self._script += ["--steps", "600", "--save-every", "40"]
         self._lines: queue.Queue[str] = queue.Queue()
         self._all_lines: list[str] = []
         self.agents: dict[str, subprocess.Popen[str]] = {}
@@ -109,7 +110,9 @@ def disturbed(job: Job) -> str:
     say("Now the same job on 3 nodes: two train, and one is a spare.")
     for node in ("node-a", "node-b", "node-c"):
         job.start(node)
-    job.show_until("step 60:")
+    for _ in job.agents:
+        job.show_until("warm start is ready")
+    job.show_until("saved")
 
     node = job.node_in_seat(1)
     say(f"SIGKILL to one worker on {node}.")

@@ -66,8 +66,7 @@ class Survivors:
 
     async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
         await self._server.open()
-        before = self._assignment
-        if before and (before.seat, before.restarts + 1) != (assignment.seat, assignment.restarts):
+        if self._assignment and self._assignment.seat != assignment.seat:
             await self.dismiss()
         survivors = self._parked() - {assignment.at_fault}
         await self._stop(signal.SIGKILL, 0, survivors)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from elastic_agent import JobClient
 from tests.cluster import TRAIN, needs_gpu, until
 
 
@@ -48,6 +49,8 @@ def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, 
             chance.choice(workers).kill()
     disturbed = weights(cluster)
     assert cluster.status()["restarts"] == 20
+    last_restart = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][-2]
+    assert list(last_restart["phases"]) == ["notice", "stop", "seat", "start", "first_collective"]
 
     cluster.agents.clear()
     cluster.job_id += "-calm"

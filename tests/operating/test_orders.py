@@ -11,7 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from elastic_agent import JobClient
+from rendezvous.records import Election, Endpoint, Job, Presence, Seat, Task, Terms
+from rendezvous.store import Put
 from tests.cluster import BIN, until
+from tests.etcd import keys_of, write
 
 SAVE_ON_SIGTERM = """
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.5), note("saved"), sys.exit(0)))
@@ -143,6 +146,26 @@ def test_history_tells_the_night_and_the_terminal_obeys_none_of_it(cluster):
     ):
         assert part in text
     assert "\x1b" not in text and "\x07" not in text
+
+
+def test_at_2048_seats_status_fits_on_a_screen_with_the_problems_first(cluster):
+    keys, task = keys_of(cluster), Task(role="r", script="s")
+    job = Job(run="r", terms=Terms(size=2048, workers_per_seat=8), phase="running")
+    election = Election(agent="0", beacon=Endpoint(address="x", port=1))
+    puts = [Put(keys.job, job.encode()), Put(keys.election, election.encode())]
+    for number in range(2048):
+        where = {"agent": str(number), "node": f"gpu-{number}-é", "address": "x", "task": task}
+        puts.append(
+            Put(keys.seat(str(number)), Seat(**where, number=number, role_index=0).encode())
+        )
+        if number != 1999:
+            puts.append(Put(keys.member(str(number)), Presence(**where, run="r").encode()))
+    for start in range(0, len(puts), 128):
+        write(cluster, *puts[start : start + 128])
+    line, env = [BIN / "resilient", "status", *cluster.job_flags], {"PYTHONIOENCODING": "ascii"}
+    lines = subprocess.check_output(line, env=env, text=True).splitlines()
+    assert len(lines) < 24
+    assert lines[1] == "seats (1 gone, 2047 running):" and "gpu-1999-" in lines[2]
 
 
 def test_status_watches_and_needs_no_torch(cluster):
