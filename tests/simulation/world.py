@@ -42,7 +42,7 @@ class Worker:
         if self.is_alive:
             self.is_alive = False
             ending = Ending(self.rank, 0, **how)
-            self.has_finished = ending.finished
+            self.has_finished = how == {"exit_code": 0}
             self._on_ending(ending)
 
     async def stop(self, number, grace):
