@@ -7,7 +7,8 @@ take that port in between, and workers that are early wait in its backlog and ne
 import asyncio
 import socket
 from datetime import timedelta
-from typing import TYPE_CHECKING, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rendezvous.errors import UsageError
 from rendezvous.net import listen
@@ -70,11 +71,10 @@ class TcpStoreHost:
 def _serve(listener: socket.socket) -> "TCPStore":
     from torch.distributed import TCPStore
 
-    return TCPStore(
-        "localhost",
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=STORE_TIMEOUT,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    options: dict[str, Any] = {"timeout": STORE_TIMEOUT, "wait_for_workers": False}
+    serve = partial(TCPStore, "localhost", port, is_master=True, master_listen_fd=descriptor)
+    try:
+        return serve(**options)
+    except NotImplementedError:  # In torch 2.6, only the older server takes a socket.
+        return serve(**options, use_libuv=False)
