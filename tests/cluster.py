@@ -13,6 +13,7 @@ import textwrap
 import time
 import uuid
 from collections import defaultdict
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,6 +32,9 @@ PUPPET = ROOT / "tests" / "puppet.py"
 TRAIN = ROOT / "examples" / "train.py"
 
 needs_gpu = pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="there is no GPU")
+needs_fsdp = pytest.mark.skipif(
+    metadata.version("torch").startswith("2.6."), reason="its FSDP2 does not run on CPUs"
+)
 
 _MARK = "TEST_CLUSTER"
 _FOREIGN = ("PET_", "SLURM", "TORCHELASTIC_", "KUBERNETES_", "NODE_NAME")

@@ -57,9 +57,8 @@ def main():
 
     print(f"weights: {weights}\nwithout faults: {calm}")
     assert weights == calm, "the weights differ"
-    if len(storm.samples) >= 40:
-        for name, (early, late) in storm.growth().items():
-            assert late <= 1.02 * early + 3, f"{name} grew"
+    for name, early, late in storm.growth():
+        assert late <= 1.02 * early + 3, f"{name} grew"
     shutil.rmtree(folder)
 
 
@@ -80,7 +79,7 @@ def report(storm, restarts, seconds):
             f"  {name.replace('_', ' '):<20}{count:>4}"
             + (f"   training after {median(times):.1f} s" if times else "")
         )
-    for name, (early, late) in storm.growth().items() if len(storm.samples) > 1 else ():
+    for name, early, late in storm.growth():
         print(f"{name}: {early:g} in the second quarter, {late:g} in the last")
 
 

@@ -85,10 +85,16 @@ class Storm:
         return weights, calm.says("final weights: (.*)")[1]
 
     def growth(self):
-        """Of the veteran agent and of etcd: each measure in the second and in the last quarter."""
+        """Of the veteran agent and of etcd: each measure in the second and in the last quarter.
+
+        Seat 0 and the arbiter have more to hold, so only its most frequent role is compared.
+        """
         quarter = max(1, len(self.samples) // 4)
         parts = (self.samples[quarter : 2 * quarter], self.samples[-quarter:])
-        return {name: [median(s[name] for s in part) for part in parts] for name in self.samples[0]}
+        early, late = (Counter(role for role, _ in part) for part in parts)
+        for role, count in (early & late).most_common(1):
+            for name in self.samples[0][1] if count >= 3 else ():
+                yield name, *(median(s[name] for r, s in part if r == role) for part in parts)
 
     # Each fault returns whether it must cause a restart, and what is to be done after that.
 
@@ -203,13 +209,14 @@ class Storm:
     def _sample(self):
         veteran = self.cluster.on(VETERAN).process
         keys = [key for key in stored(self.cluster) if not key.startswith(("events/", "pulses/"))]
-        is_seated = VETERAN in [seat["node"] for seat in self._status()["seats"]]
-        if is_seated:  # A spare has fewer descriptors.
-            self.samples.append({
-                "memory in MiB": round(veteran.memory_info().rss / 2**20),
-                "descriptors": veteran.num_fds(),
-                "keys besides the history": len(keys),
-            })  # fmt: skip
+        status = self._status()
+        seat = next((seat["seat"] for seat in status["seats"] if seat["node"] == VETERAN), None)
+        measures = {
+            "memory in MiB": round(veteran.memory_info().rss / 2**20),
+            "descriptors": veteran.num_fds(),
+            "keys besides the history": len(keys),
+        }
+        self.samples.append(((seat, status["arbiter"] == VETERAN), measures))
 
     def _output(self):
         return "".join(agent.output for agent in self.cluster.agents)

@@ -11,7 +11,7 @@ import elastic_agent
 from elastic_agent.runtime.council import Council
 from elastic_agent.runtime.disk import Disk
 from elastic_agent.runtime.snapshot import Draft
-from tests.cluster import ROOT, until
+from tests.cluster import ROOT, needs_fsdp, until
 
 
 def checkpoints(folder):
@@ -23,6 +23,7 @@ def kill_all(training):
         os.kill(entry.pid, signal.SIGKILL)
 
 
+@needs_fsdp
 def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, cluster):
     folder = cluster.folder / "ckpt"
     training.start("--sharded", "--checkpoint-dir", folder)
@@ -66,7 +67,9 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     assert cluster.status()["restarts"] == 3
 
 
-@pytest.mark.parametrize("example", ["recoverable_ddp.py", "recoverable_fsdp.py"])
+@pytest.mark.parametrize(
+    "example", ["recoverable_ddp.py", pytest.param("recoverable_fsdp.py", marks=needs_fsdp)]
+)
 def test_an_example_resumes_under_stock_torchrun_from_what_our_agent_saved(cluster, example):
     def run(*agent, folder, steps):
         script = [ROOT / "examples" / example, "--checkpoint-dir", folder, "--steps", steps]

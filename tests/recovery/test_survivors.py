@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from tests.cluster import needs_gpu
+from tests.cluster import needs_fsdp, needs_gpu
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
@@ -22,9 +22,9 @@ def nccl(*values):
     ("backend", "flags", "seats"),
     [
         ("gloo", [], 4),
-        ("gloo", ["--sharded"], 2),
+        pytest.param("gloo", ["--sharded"], 2, marks=needs_fsdp),
         ("gloomy", [], 2),
-        ("gloomy", ["--sharded"], 4),
+        pytest.param("gloomy", ["--sharded"], 4, marks=needs_fsdp),
         nccl([], 4),
         nccl(["--sharded"], 4),
     ],
@@ -107,6 +107,7 @@ def test_the_policy_applies_to_an_error_of_the_ranks_own_and_not_to_its_victims(
     assert [agent.wait() for agent in cluster.agents] == [1, 1]
 
 
+@needs_fsdp
 def test_fifty_recoveries_leak_nothing(training, cluster):
     training.start("--sharded", seats=1, workers=2)
     training.until_warm()
