@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from rendezvous.gang import Gang
 from rendezvous.records import Cause, Fault, Order, Seat
 
+# Short, because a challenge is only the last of three signs that a process has died.
+EVICTION_WAIT = 0.25
+
 _ORDER: dict[Cause, int] = {"node_lost": 0, "preempted": 0, "hardware": 1, "hang": 2, "crash": 3}
 _VICTIM = 4
 _EXCLUDED_AS: dict[Order | None, Cause] = {"mark-dead": "node_lost", "drain": "preempted"}
@@ -48,7 +51,9 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
             fault = _fault(_EXCLUDED_AS.get(exclusion.order, "hardware"), seat)
             faults.append(fault.but(error=exclusion.reason, order=exclusion.order))
     faults += [
-        _fault("node_lost", seat).but(unnoticed=0.0 if seat.agent in gang.evicted else node_lost)
+        _fault("node_lost", seat).but(
+            unnoticed=EVICTION_WAIT if seat.agent in gang.evicted else node_lost
+        )
         for seat in silent
         if not gang.has_finished(seat.agent)
     ]

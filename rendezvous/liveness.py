@@ -6,6 +6,7 @@ import logging
 
 from rendezvous.aio import within
 from rendezvous.beacon import Beacon
+from rendezvous.blame import EVICTION_WAIT
 from rendezvous.keys import Keys
 from rendezvous.records import Challenge, Claim, Election, Endpoint, Presence
 from rendezvous.store import Change, Delete, Put, Store, StoreError, persistently, read_until
@@ -13,8 +14,6 @@ from rendezvous.store import Change, Delete, Put, Store, StoreError, persistentl
 log = logging.getLogger(__name__)
 
 ANSWER_WAIT = 2.0
-# Short, because a challenge is only the last of three signs that a process has died.
-EVICTION_WAIT = 0.25
 
 
 async def answers(store: Store, keys: Keys, agent: str) -> bool:

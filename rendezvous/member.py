@@ -246,9 +246,8 @@ class Member:
         own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
         shared = [keys.job, keys.election, keys.progress, keys.exclusion(me.node)]
         extra = [keys.exclusions] if self._backup.is_stale else []
-        self._is_reading = (
-            True  # The watch must not get ahead, or the answer would look like a loss.
-        )
+        # The watch must not get ahead of this, or the answer would look like a loss of data.
+        self._is_reading = True
         found = await self.store.read(*own, *self.claims(self.job.terms), *shared, *extra)
 
         job = _job_in(found, keys.job)
