@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 # Workers have done their imports when they have loaded no module for this long.
 SETTLED_AFTER = 1.0
-SETTLED_WITHOUT_COLLECTIVES = 3.0
-# A restart waits this long for a server that is adding some imports.
-BUSY_WAIT = 1.0
+SETTLED_WITHOUT_COLLECTIVES = 15.0  # They may be loading a large library, or waiting for peers.
+# A restart waits this long for a server that is adding imports, which cold workers would do too.
+BUSY_WAIT = 30.0
 # Whatever ended one server, such as a lack of memory, may need a moment to pass.
 NEXT_SERVER_AFTER = 5.0
 

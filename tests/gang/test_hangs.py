@@ -126,3 +126,10 @@ def test_the_probe_leaves_a_workers_children_alone_and_a_heartbeat_elsewhere_doe
     agent = cluster.start("a")
     for line in ("child False 1", "fork 1", "threads 1 True"):
         agent.says(line)
+
+
+def test_a_request_for_stacks_does_not_kill_a_worker_that_is_exiting(cluster):
+    cluster.size = 1
+    cluster.opening("import faulthandler; faulthandler.unregister(61); os.kill(os.getpid(), 61)")
+    cluster.finish(cluster.start("a"))
+    assert cluster.status()["restarts"] == 0

@@ -45,7 +45,7 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
 
     cluster.on("node1").signal(signal.SIGTERM)  # a preemption notice
     assert cluster.on("node1").wait() == 143
-    assert checkpoints(folder)[-1] >= training.committed() - 1
+    assert checkpoints(folder)[-1] >= training.committed(2) - 1
     *_, whole, torn = checkpoints(folder)
     assert len(checkpoints(folder)) == 3
 

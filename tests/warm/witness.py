@@ -25,6 +25,8 @@ import puppet
 import torch
 import torch._inductor.config
 
+import elastic_agent
+
 
 class Squares(torch.utils.data.Dataset):
     def __len__(self):
@@ -76,5 +78,6 @@ if __name__ == "__main__":
     puppet.note(
         "facts", facts=facts(), seeds=seeds, is_warm="_resilient_warm.server" in sys.modules
     )
+    elastic_agent.heartbeat()
     puppet.arrive()
     puppet.obey()

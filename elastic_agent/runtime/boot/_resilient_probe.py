@@ -69,6 +69,8 @@ class _Probe:
         self._timeouts: list[float] | None = None  # of the collectives under way, once read
 
     def start(self) -> None:
+        # This is what `faulthandler` puts back at exit, when the signal must not kill the worker.
+        signal.signal(STACK_SIGNAL, signal.SIG_IGN)
         faulthandler.register(STACK_SIGNAL, self._connection.fileno())
         os.register_at_fork(after_in_child=self._leave_child_alone)
         atexit.register(self._keep_out_of_torch)
