@@ -136,6 +136,7 @@ class Agent:
     async def _stand_by(self) -> None:
         await self._member.changed.until(lambda: not self._member.seat)
         await asyncio.shield(self._launcher.dismiss())
+        await self._host.retire()
         while True:
             await asyncio.sleep(SPARE_CHECK_EVERY)
             await self._check_health()

@@ -55,6 +55,8 @@ async def serve_requests(provider: Provider, office: Office) -> None:
         if (job := office.job) is None or job.verdict:
             return None
         gang = office.roster.gang(job)
+        if not (job.tasks or gang.excluded):
+            return None  # It may have been begun in an empty etcd, and be about to give way.
         return supply.shunned(gang), [name for name, r in gang.requests.items() if not r.done]
 
     async def report(problem: str | None) -> None:

@@ -180,3 +180,18 @@ def test_a_gang_that_never_fills_says_so_and_fails_with_the_fix(cluster):
     a.says("1 of 2 seats filled; waiting since 5 s")
     a.says("Start at least 2 agents")
     assert cluster.journal("started") == []
+
+
+def test_an_agent_holds_as_many_descriptors_after_any_round(cluster):
+    """The seats go round, so that it is a spare after having had either."""
+    cluster.policy(max_restarts="unlimited")
+    _, _, c = cluster.start_in_order("a", "b", "c")
+    as_a_spare = []
+    for number in range(1, 31):
+        kill(cluster.round(number)[number // 5 % 2])
+        if "c" not in cluster.nodes(number + 1):
+            c.says(f"round {number + 1}: this agent is a spare")
+            as_a_spare.append(c.process.num_fds())
+    # Connections to etcd come and go. The workers' store alone would be more than that.
+    assert len(as_a_spare) >= 6
+    assert max(as_a_spare) - min(as_a_spare) <= 4, as_a_spare
