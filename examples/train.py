@@ -54,6 +54,7 @@ def main() -> None:
 
     if rank == 0:
         print(f"final weights: {fingerprint(net)}", flush=True)
+    del model  # On gloo, DDP can deadlock if it outlives its process group.
     dist.barrier()
     dist.destroy_process_group()
 

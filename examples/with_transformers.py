@@ -5,6 +5,7 @@ half written, and fails if there is none. So each checkpoint is marked when it i
 """
 
 import argparse
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -78,6 +79,8 @@ def main() -> None:
     trainer.train(resume_from_checkpoint=last)
     if trainer.is_world_process_zero():
         print(f"final weights: {fingerprint(trainer.model)}", flush=True)
+    del trainer  # On gloo, DDP can deadlock if it outlives its process group.
+    gc.collect()
     dist.barrier()
     dist.destroy_process_group()
 

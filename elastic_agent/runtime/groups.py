@@ -5,17 +5,21 @@ import gc
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 
+_DESTRUCTOR_WAIT = 0.1
+
 
 class Groups:
     def __init__(self) -> None:
         self._c10d: Any = distributed_c10d
         self._gloo_sockets: set[str] = set()
+        self._gloo_backends: dict[str, object] = {}  # by group name
         self._before_new_group: set[str] | None = None
         self._excepthook = sys.excepthook
 
@@ -31,16 +35,19 @@ class Groups:
                 return original(size, rank, ranks, backend, *args, **kwargs)
             self._before_new_group = before = set(_sockets())
             try:
-                return original(size, rank, ranks, backend, *args, **kwargs)
+                group, store = original(size, rank, ranks, backend, *args, **kwargs)
             finally:
                 self._gloo_sockets |= _sockets().keys() - before
                 self._before_new_group = None
+            self._hold_backend(group)
+            return group, store
 
         self._c10d._new_process_group_helper = helper
         try:
             yield
         finally:
             self._c10d._new_process_group_helper = original
+            self._gloo_backends.clear()
 
     def abort(self) -> None:
         """Free the threads that wait for a peer. Call it from any thread, as often as needed.
@@ -71,6 +78,22 @@ class Groups:
         sys.excepthook = self._excepthook  # Each init wraps it.
         _forget_meshes()
         gc.collect()
+        # A send that meets a closed socket waits out gloo's timeout, and so does the destructor.
+        backends, self._gloo_backends = self._gloo_backends, {}
+        undertaker = threading.Thread(target=backends.clear, name="resilient-gloo", daemon=True)
+        undertaker.start()
+        undertaker.join(_DESTRUCTOR_WAIT)
+
+    def _hold_backend(self, group: Any) -> None:
+        """Keep DDP from being the last to refer to it.
+
+        Whoever is last joins gloo's threads, which may need the GIL. DDP's reducer does that
+        without releasing it, and deadlocks. The backend's own Python object releases it.
+        """
+        live = set(self._c10d._world.pg_names.values())
+        self._gloo_backends = {name: b for name, b in self._gloo_backends.items() if name in live}
+        with contextlib.suppress(AttributeError, RuntimeError):  # No member, or not torch's own.
+            self._gloo_backends[group.group_name] = group._get_backend(torch.device("cpu"))
 
 
 def _forget_meshes() -> None:

@@ -124,7 +124,7 @@ class Link:
                     self._unwound.clear()
                 elif order["order"] == "bequeath":
                     self.bequeath(order["path"])
-                    self._say("bequeathed")
+                    self._say("bequeathed", text=_where_the_main_thread_is())
                 self._replies.put(order)
         self._replies.put({"order": "gone"})
 
@@ -152,6 +152,11 @@ class Link:
             frame = frame.f_back
         if self._is_inside and self.is_aborted:
             raise Interrupted
+
+
+def _where_the_main_thread_is() -> str:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
 
 
 def _changes_by_round(name: str) -> bool:

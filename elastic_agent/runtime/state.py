@@ -59,8 +59,11 @@ class State:
         self._objects = objects
         if self._link and council.size > 1:
             self._meet_holder(council)
-        snapshot, source = self._latest(council)
-        self._account_for(snapshot, source, council)
+        on_disk = self._steps_on_disk(council)
+        snapshot, source = self._latest(council, on_disk)
+        # A checkpoint that turned out torn still shows how far the job had got.
+        reached = max([self._link.reached if self._link else 0, *on_disk])
+        self._account_for(snapshot, source, reached, council)
         # Whatever is older stays until this is complete, in case another rank fails meanwhile.
         self._vault.forget(after=snapshot.step if snapshot else -1)
         if self._link:  # First of all, as a newcomer holds no copy yet.
@@ -105,14 +108,18 @@ class State:
         council.post(f"vault/{council.rank}", exchange.invitation(os.environ["MASTER_ADDR"]))
         exchange.connect(council.fetch(f"vault/{holder}"))
 
-    def _latest(self, council: Council) -> tuple[Snapshot | None, str]:
+    def _steps_on_disk(self, council: Council) -> list[int]:
+        if self._disk is None:
+            return []
+        if council.rank == 0:
+            self._disk.take_over(council)
+            council.post("on-disk", self._disk.steps())
+        return list(council.fetch("on-disk"))
+
+    def _latest(self, council: Council, on_disk: list[int]) -> tuple[Snapshot | None, str]:
         disk, exchange, rank = self._disk, self._exchange, council.rank
-        if disk and rank == 0:
-            disk.take_over(council)
-            council.post("on-disk", disk.steps())
         held = {*self._vault.steps(rank), *(exchange.steps_held() if exchange else ())}
         in_memory = max(council.common("held", held), default=-1)
-        on_disk: list[int] = council.fetch("on-disk") if disk else []
         self._saved = max((step for step in on_disk if step <= in_memory), default=0)
         for step in (step for step in on_disk if step > in_memory):
             assert disk
@@ -129,8 +136,9 @@ class State:
             )
         return None, ""
 
-    def _account_for(self, snapshot: Snapshot | None, source: str, council: Council) -> None:
-        reached = self._link.reached if self._link else 0
+    def _account_for(
+        self, snapshot: Snapshot | None, source: str, reached: int, council: Council
+    ) -> None:
         if snapshot is None and reached:
             where = (
                 f"{self._disk.folder} has no checkpoint"

@@ -21,7 +21,7 @@ from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.running import Crew
 from rendezvous.aio import Bell, within
 from rendezvous.records import Count, Part
-from rendezvous.text import duration
+from rendezvous.text import duration, printable
 
 log = logging.getLogger(__name__)
 
@@ -190,6 +190,8 @@ class Survivors:
         self.reached = max(self.reached, message.step)
         if message.say == "committed":
             self._forget_will(rank)
+        elif message.say == "bequeathed":
+            log.warning("rank %d was stuck at %s.", rank, printable(message.text))
         elif message.say == "error" and is_own_error(message.text):
             link.order("raise")
         elif message.say == "error" and self._on_ending:

@@ -1,3 +1,5 @@
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ class Training:
     def __init__(self, cluster):
         self.cluster = cluster
         self.round = 0
+        self._excused = Counter()
 
     def start(self, *flags, seats=2, workers=1, **policy):
         cluster = self.cluster
@@ -52,9 +55,18 @@ class Training:
         self.ranks = self.next_round(skipping)
         assert {
             new.rank for old, new in zip(before, self.ranks, strict=True) if old.pid != new.pid
-        } == set(replaced)
+        } == {*replaced, *self._newly_stuck_in_gloo()}
         [step] = {entry.step for entry in self.ranks}
         assert step >= self.committed(round_) - 1
+
+    def _newly_stuck_in_gloo(self):
+        """Nothing wakes a send of gloo's that has met a closed socket. No other has an excuse."""
+        if {"gloomy", "nccl"} & {*self.cluster.script}:
+            return []
+        output = "".join(agent.output for agent in self.cluster.agents)
+        stuck = Counter(map(int, re.findall(r"rank (\d) was stuck at \S*/torch/", output)))
+        new, self._excused = stuck - self._excused, stuck
+        return new
 
     def results(self):
         self.cluster.write("last", str(self.committed() + 20))

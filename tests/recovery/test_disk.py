@@ -133,7 +133,9 @@ def test_a_torn_checkpoint_is_passed_over_and_saved_again(tmp_path, capsys, name
         half = len(data) // 2
         file.write_bytes(data[:half] + (bytes(len(data) - half) if damage == "zeroed" else b""))
     assert count_to(4, tmp_path) == (2, undisturbed)
-    assert "is torn on rank 0" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "is torn on rank 0" in said
+    assert "2 steps are lost: the job had reached step 4." in said
     assert count_to(4, tmp_path) == (4, undisturbed)
 
 

@@ -92,6 +92,7 @@ def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(training
     training.recovers(replaced=[0, 1, 2])
     for rank in (0, 1):  # One swallows every exception, and the other's abort never returns.
         cluster.on("node0").says(f"rank {rank} has not unwound")
+    cluster.on("node0").says("rank 1 was stuck at .*(mimic|threading).py")
     cluster.on("node0").says(r"restored step \d+ from memory")
     training.ends_as_if_undisturbed()
 
@@ -113,7 +114,7 @@ def test_fifty_recoveries_leak_nothing(training, cluster):
     training.until_warm()
     entries = []
     for _ in range(50):
-        os.kill(training.ranks[1].pid, signal.SIGKILL)
+        training.order(1, "pause", KILL)
         training.recovers(replaced=[1])
         entries.append(training.ranks[0])
 

@@ -157,5 +157,6 @@ if __name__ == "__main__":
     for _ in range(steps):
         step()
     note("ended", weights=weights, undisturbed=digest(objects["net"]))
+    del step  # DDP must not outlive its group.
     dist.barrier()
     dist.destroy_process_group()
