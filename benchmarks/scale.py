@@ -5,25 +5,25 @@ import gc
 import logging
 import random
 import resource
-import time
 import uuid
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 import psutil
 
+from benchmarks import c10d
 from elastic_agent.agent import Agent
 from elastic_agent.lifecycle import Lifecycle
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from examples.local_etcd import free_port
+from elastic_agent.workers import Ending
 from rendezvous.aio import Bell, forever, now, within
 from rendezvous.beacon import TcpBeacon
 from rendezvous.election import Candidate
 from rendezvous.joining import Joining
 from rendezvous.member import Member
-from rendezvous.records import Task, Terms
+from rendezvous.pace import Pace
+from rendezvous.records import Fault, Task, Terms
 from rendezvous.settings import Ticket, etcd_settings
 from rendezvous.store import gateway
 
@@ -54,11 +54,10 @@ class Node:
         self._gang = gang
         ticket = Ticket(gang.settings, gang.size, uuid.uuid4().hex[:12], "127.0.0.1")
         me = ticket.presence(Task(role="default", script="train.py"))
-        self._store, self._beacon = gang.settings.open_store(), TcpBeacon(me.agent)
+        pace = Pace(gang.size, POLICY.timeouts.node_lost)
+        self._store, self._beacon = gang.settings.open_store(pace.patience), TcpBeacon(me.agent)
         me = me.but(beacon_port=self._beacon.port)
-        self.member = Member(
-            self._store, gang.settings.keys, me, POLICY.timeouts.node_lost, gang.size
-        )
+        self.member = Member(self._store, gang.settings.keys, me, pace)
         self._task = asyncio.create_task(self._live())
 
     async def _live(self):
@@ -74,6 +73,13 @@ class Node:
             has_provider=False,
         ).run()
 
+    @property
+    def is_watched(self):
+        return self.member.is_arbiter or bool(self._beacon._watchers)
+
+    def crash(self):
+        self._on_ending(Ending(self.member.seat.number, 0, exit_code=1))
+
     def kill(self):
         """As SIGKILL does: its connections close, and it says nothing more."""
 
@@ -84,12 +90,17 @@ class Node:
         self._task.cancel()
         self._store.close()
         self._beacon.close()
+        self._gang.nodes.remove(self)
 
     async def start(self, assignment, on_ending):
+        self._on_ending = on_ending
         self._gang.started[assignment.restarts] += 1
         if self._gang.started[assignment.restarts] == self._gang.size:
             self._gang.changed.ring()
         return self
+
+    async def diagnose(self, ending, seat):
+        return Fault(kind="crash", agent=seat.agent, node=seat.node, seat=seat.number)
 
     async def succeed(self, *_, **__):
         return 1
@@ -117,15 +128,16 @@ class Gang:
                 await node.member.changed.until(lambda: node.member.presence.ready_for)  # noqa: B023
                 await node.member.flush()
         await self._formed()
-        await asyncio.sleep(0.5 + self.size / 500)  # for the arbiter to call every beacon
+        await asyncio.sleep(1)  # for the arbiter's housekeeping
+        while not all(node.is_watched for node in self.nodes):
+            await asyncio.sleep(0.2)
 
-    async def lose(self, nodes):
+    async def recover(self, fault, nodes):
         """Return the seconds until every seat has started again, and the traffic per seat."""
         traffic.clear()
         began = now()
         for node in nodes:
-            node.kill()
-            self.nodes.remove(node)
+            fault(node)
         self.restarts += 1
         await self._formed()
         return (
@@ -133,6 +145,10 @@ class Gang:
             traffic["requests"] / self.size,
             traffic["bytes of requests"] / self.size,
         )
+
+    async def changed_arbiter(self):
+        while not any(node.member.is_arbiter for node in self.nodes):
+            await asyncio.sleep(0.2)
 
     def seated(self, count):
         others = [n for n in self.nodes if n.member.seat and not n.member.is_arbiter]
@@ -147,61 +163,44 @@ class Gang:
 async def one_size(etcd, size, runs):
     gang, many = Gang(etcd.endpoint, size), round(size / 20)
     server = psutil.Process(etcd.process.pid)
-    losses = {
-        "one": lambda: gang.seated(1),
-        "many": lambda: gang.seated(many),
-        "arbiter": lambda: [n for n in gang.nodes if n.member.is_arbiter],
+    faults = {
+        "worker": (Node.crash, lambda: gang.seated(1)),
+        "node": (Node.kill, lambda: gang.seated(1)),
+        "many": (Node.kill, lambda: gang.seated(many)),
+        "arbiter": (Node.kill, lambda: [n for n in gang.nodes if n.member.is_arbiter]),
     }
-    found = {name: [] for name in losses}
+    found = {name: [] for name in faults}
     for _ in range(runs):
-        for name, choose in losses.items():
+        for name, (fault, choose) in faults.items():
             await gang.fill(many)
-            while not (lost := choose())[0].member.seat:  # A spare is the arbiter.
-                lost[0].kill()
-                gang.nodes.remove(lost[0])
+            while not (hit := choose())[0].member.seat:  # A spare is the arbiter.
+                hit[0].kill()
+                await gang.changed_arbiter()
                 await gang.fill(many)
             cpu = sum(server.cpu_times()[:2])
-            found[name].append((*await gang.lose(lost), (sum(server.cpu_times()[:2]) - cpu) / size))
+            figures = await gang.recover(fault, hit)
+            found[name].append((*figures, (sum(server.cpu_times()[:2]) - cpu) / size))
             print(size, name, [round(figure, 4) for figure in found[name][-1]], flush=True)
+    await gang.fill(many)
     cpu = sum(server.cpu_times()[:2])
     await asyncio.sleep(10)
     idle = (sum(server.cpu_times()[:2]) - cpu) / 10
     memory = server.memory_info().rss
     assert max(gang.started) == gang.restarts, "one loss was several restarts"
-    for node in gang.nodes:
+    nodes = list(gang.nodes)
+    for node in nodes:
         node.kill()
-    await asyncio.wait([node._task for node in gang.nodes])
-    one, many, arbiter = (
-        [median(column) for column in zip(*rows, strict=True)] for rows in found.values()
-    )
+    await asyncio.wait([node._task for node in nodes])
+    medians = {
+        name: [median(column) for column in zip(*rows, strict=True)] for name, rows in found.items()
+    }
+    _, requests, sent, etcd_cpu = medians["node"]
     return (
         f"{size:,}",
-        *(f"{figures[0]:.2f} s" for figures in (one, many, arbiter)),
-        f"{one[1]:.1f}, {one[2] / 1000:.1f} kB, {1000 * one[3]:.1f} ms",
+        *(f"{figures[0]:.2f} s" for figures in medians.values()),
+        f"{requests:.1f}, {sent / 1000:.1f} kB, {1000 * etcd_cpu:.1f} ms",
         f"{idle:.2f} cores, {memory / 2**20:.0f} MiB",
     )
-
-
-def c10d_seconds(size, runs):
-    """All of stock's handlers come back at once, so this leaves out its noticing the fault."""
-    from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
-
-    endpoint = f"127.0.0.1:{free_port()}"
-
-    def handler(number):
-        conf = {"is_host": number == 0, "last_call_timeout": 1, "local_addr": "127.0.0.1"}
-        return registry.get_rendezvous_handler(
-            RendezvousParameters("c10d", endpoint, "job", size, size, **conf)
-        )
-
-    handlers, seconds = [handler(number) for number in range(size)], []
-    with ThreadPoolExecutor(size) as threads:
-        for _ in range(runs + 1):
-            began = time.monotonic()
-            list(threads.map(lambda one: one.next_rendezvous(), handlers))
-            seconds.append(time.monotonic() - began)
-        list(threads.map(lambda one: one.shutdown(), handlers))
-    return median(seconds[1:])
 
 
 def measure(folder, etcd, runs):
@@ -210,11 +209,12 @@ def measure(folder, etcd, runs):
     logging.disable(logging.WARNING)
     gateway._Connection = Counting
     yield (
-        *("seats", "one node lost", "5% lost at once", "the arbiter lost"),
-        *("one agent's requests, bytes and etcd CPU, per restart", "etcd at rest"),
+        *("seats", "a worker fails", "one node lost", "5% lost at once", "the arbiter lost"),
+        *("one agent's requests, bytes and etcd CPU, for one lost node", "etcd at rest"),
     )
     gc.disable()  # One heap for thousands of agents would be collected in pauses that none has.
     for size in SIZES:
         yield asyncio.run(one_size(etcd, size, runs))
     gc.enable()
-    yield "32, with c10d", f"{c10d_seconds(32, runs):.2f} s", "", "", "", ""
+
+    yield "32, with c10d", *(f"{s:.2f} s" for s in c10d.seconds(32, runs)), "", "", "", ""

@@ -31,6 +31,7 @@ from rendezvous.errors import UsageError
 from rendezvous.joining import Joining
 from rendezvous.master import TcpStoreHost
 from rendezvous.member import Member
+from rendezvous.pace import Pace
 from rendezvous.records import Task, Terms
 from rendezvous.settings import Ticket
 
@@ -67,8 +68,9 @@ async def _one_life(parts: Parts) -> Departure:
     if policy.notify:
         errands.append(partial(deliver_events, partial(notify, policy.notify, settings.job_id)))
 
+    pace = Pace(ticket.size, policy.timeouts.node_lost)
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(settings.open_store()))
+        store = stack.enter_context(contextlib.closing(settings.open_store(pace.patience)))
         host = stack.enter_context(contextlib.closing(TcpStoreHost(ticket.store_port)))
         examiner = stack.enter_context(contextlib.closing(NodeExaminer(policy)))
         probes = SocketProbes()
@@ -79,7 +81,7 @@ async def _one_life(parts: Parts) -> Departure:
             await beacon.open()
             me = me.but(beacon_port=beacon.port)
 
-        member = Member(store, settings.keys, me, policy.timeouts.node_lost, ticket.size)
+        member = Member(store, settings.keys, me, pace)
         agent = Agent(
             *(member, policy, parts.launcher, host, examiner),
             Vigil(member, probes, policy.timeouts.hang),

@@ -9,7 +9,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from itertools import islice
 
 from rendezvous.aio import forever, now, race, within
 from rendezvous.amnesia import is_behind
@@ -45,7 +44,9 @@ RESUMABLE_SECONDS = 30 * 60
 RECENT_RENEW_EVERY = 60
 # Housekeeping waits this long after any write, so that it is rarely in a restart's way.
 TIDY_AFTER = 0.5
-CALLS_AT_ONCE = 64  # to beacons
+# A new arbiter calls the beacons in batches, so that it goes on ruling meanwhile.
+CALLS_AT_ONCE = 64
+CALLS_EVERY = 0.02
 
 
 class Office:
@@ -160,11 +161,12 @@ class Arbiter:
                     await self._roster.changed.next()
                 for agent in [agent for agent in lookouts if agent not in members]:
                     lookouts.pop(agent).cancel()
-                for agent in islice(members.keys() - {me} - lookouts.keys(), CALLS_AT_ONCE):
-                    endpoint = Endpoint(
-                        address=members[agent].address, port=members[agent].beacon_port
-                    )
-                    lookouts[agent] = asyncio.create_task(lookout(agent, endpoint))
+                newcomers = [m for a, m in members.items() if a != me and a not in lookouts]
+                for count, member in enumerate(newcomers, start=1):
+                    endpoint = Endpoint(address=member.address, port=member.beacon_port)
+                    lookouts[member.agent] = asyncio.create_task(lookout(member.agent, endpoint))
+                    if count % CALLS_AT_ONCE == 0:
+                        await asyncio.sleep(CALLS_EVERY)
         finally:
             for task in lookouts.values():
                 task.cancel()

@@ -14,6 +14,7 @@ from rendezvous import amnesia, hangs, orders, supply
 from rendezvous.blame import cause_among, faults_of, has_culprit
 from rendezvous.gang import (
     MAX_EXCLUSIONS,
+    MAX_LISTED_MOVES,
     MAX_MOVES,
     Ages,
     Decision,
@@ -198,7 +199,8 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
     if isinstance(arrangement, Shortage):
         return _wait_for_agents(gang, arrangement, ages, limits)
     if len(arrangement) > MAX_MOVES:
-        return Decision(job.but(reseating=True), moves=tuple(arrangement[:MAX_MOVES]))
+        is_unlisted = job.reseating or len(arrangement) > MAX_LISTED_MOVES
+        return Decision(job.but(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES]))
     return _start_round(gang, arrangement, ages)
 
 

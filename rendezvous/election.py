@@ -16,8 +16,6 @@ from rendezvous.member import Member
 from rendezvous.records import Election, Endpoint
 from rendezvous.store import Put, StoreError, persistently
 
-# Short whatever `node_lost` is: a needless election costs nothing, and a late one delays restarts.
-ELECTION_SECONDS = 3
 RENEW_EVERY = 1.0
 # Candidates wait a random share of this, per seat, so that a large gang does not stand all at once.
 STAGGER = 0.004
@@ -31,7 +29,7 @@ class Candidate:
     ) -> None:
         self._member = member
         self._judge, self._beacon, self._errands = judge, beacon, errands
-        self._lease = Lease(member.store, ELECTION_SECONDS)
+        self._lease = Lease(member.store, member.pace.patience)
 
     async def run(self) -> None:
         """Run until cancelled, and then resign."""

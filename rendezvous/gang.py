@@ -21,6 +21,8 @@ from rendezvous.records import (
 # These keep a decision within one transaction.
 MAX_MOVES = 56
 MAX_EXCLUSIONS = 32
+# Beyond this many moves, it is cheaper for every agent to read its seat than to be sent the names.
+MAX_LISTED_MOVES = 4 * MAX_MOVES
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from rendezvous.gang import Limits, Ruling
 from rendezvous.joining import Joining
 from rendezvous.master import STORE_TIMEOUT, TcpStoreHost
 from rendezvous.member import Member
+from rendezvous.pace import Pace
 from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
 from rendezvous.settings import Ticket, etcd_settings, fixed_size, node_name
 
@@ -180,9 +181,8 @@ class _Standing:
         self._beacon = beacon = TcpBeacon(me.agent)
         await beacon.open()
         me = me.but(beacon_port=beacon.port)
-        self._member = member = Member(
-            settings.open_store(), settings.keys, me, self._limits.node_lost, self._ticket.size
-        )
+        pace = Pace(self._ticket.size, self._limits.node_lost)
+        self._member = member = Member(settings.open_store(pace.patience), settings.keys, me, pace)
         terms = Terms(size=self._ticket.size, workers_per_seat=0, submission=settings.submission)
         if ended := await Joining(member, terms, settings.connect_timeout).run():
             self._replayed = ended.verdict

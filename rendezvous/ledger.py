@@ -33,6 +33,7 @@ def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) 
         exclusions=before.exclusions + bool(decision.exclusions or decision.revivals),
     )
     moved = tuple(seat.agent for m in decision.moves for seat in (m.seat, m.former) if seat)
-    if job != before:  # Every agent wakes for this key.
+    is_listed = moved and not (job.reseating or job.restoring)
+    if job != before or is_listed:  # Every agent wakes for this key.
         changes.append(Put(keys.job, job.but(serial=before.serial + 1, moved=moved).encode()))
     return changes

@@ -8,6 +8,7 @@ of the job's record, reads nothing, and writes once.
 
 import asyncio
 import logging
+import random
 from contextlib import aclosing
 from typing import Any
 
@@ -17,6 +18,7 @@ from rendezvous.backup import Backup
 from rendezvous.errors import NewerFormatError, RecordError
 from rendezvous.keys import Keys
 from rendezvous.lease import Lease
+from rendezvous.pace import Pace
 from rendezvous.records import (
     Claim,
     Election,
@@ -44,13 +46,8 @@ from rendezvous.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
-# A large gang renews less often, down to four times in `node_lost`, so as to spare etcd.
-RENEW_EVERY = 1.5
-RENEWALS_PER_SECOND = 256
 # Keepers kill a frozen agent's workers within this of `node_lost`, and so before its lease ends.
 FENCE_MARGIN = 0.5
-# Watches bring the news. This is for the day that one has silently stalled.
-REREAD_EVERY = 30.0
 REMIND_EVERY = 30.0
 
 
@@ -58,10 +55,8 @@ class Member:
     job: Job  # from `enter` on
     timeline: Timeline
 
-    def __init__(
-        self, store: Store, keys: Keys, presence: Presence, node_lost: float, size: int
-    ) -> None:
-        self.store, self.keys = store, keys
+    def __init__(self, store: Store, keys: Keys, presence: Presence, pace: Pace) -> None:
+        self.store, self.keys, self.pace = store, keys, pace
         self.presence = presence
         self.report: Report | None = None
         self.changed = Bell()
@@ -74,11 +69,8 @@ class Member:
         self.superseded = False  # another run has taken the job's id
         self.displaced = False  # and that run is one to join
 
-        self._node_lost = node_lost
-        self._renew_every = min(max(RENEW_EVERY, size / RENEWALS_PER_SECOND), node_lost / 4)
-        self._reread_every = REREAD_EVERY * self._renew_every / RENEW_EVERY
         # A silence starts up to one renewal after the lease's time did.
-        self.lease = Lease(store, node_lost + self._renew_every + FENCE_MARGIN)
+        self.lease = Lease(store, pace.node_lost + pace.renew_every + FENCE_MARGIN)
         self._backup = Backup(store, keys)
         self._registered_with = 0  # the lease that the member key was put with
         self._stale = True
@@ -91,7 +83,7 @@ class Member:
         """Record that `presence` has been registered in `job`."""
         self.job, self.presence = job, presence
         self._registered_with = self.lease.id
-        self.timeline = Timeline(self._node_lost)
+        self.timeline = Timeline(self.pace.node_lost)
         self.timeline.saw(job)
 
     @property
@@ -149,7 +141,8 @@ class Member:
     async def _keep_in_step(self) -> None:
         while not self.superseded:
             has_work = self.changed.until(lambda: self._stale or not self._is_stored)
-            if not await within(self._reread_every, has_work):
+            # Not all at once, although the last restart woke all at once.
+            if not await within(self.pace.reread_every * random.uniform(0.5, 1), has_work):
                 self._stale = True
             await self._exchange()
 
@@ -193,7 +186,7 @@ class Member:
 
     async def _keep_lease(self) -> None:
         while True:
-            await asyncio.sleep(self._renew_every)
+            await asyncio.sleep(self.pace.renew_every)
             if not await self._renew():
                 self.look_again()
 

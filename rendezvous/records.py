@@ -178,7 +178,7 @@ class Job(Record):
     generation: Count = 0  # the runs before this one in its epoch
     serial: Count = 0  # the changes to this record
     moved: tuple[str, ...] = ()  # the agents that got or lost a seat in the last of them
-    reseating: bool = False  # more seats are moving than one transaction holds, and unlisted
+    reseating: bool = False  # so many seats are moving that `moved` leaves some out
     restored: Count = 0  # the times that it was put back after the store had lost it
     restoring: bool = False  # the seats have yet to be put back
     exclusions: Count = 0  # the changes to the exclusions

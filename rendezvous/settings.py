@@ -15,7 +15,7 @@ from rendezvous.errors import UsageError
 from rendezvous.keys import Keys
 from rendezvous.net import routable_address
 from rendezvous.records import Presence, Task
-from rendezvous.store import Store, grpc
+from rendezvous.store import CALL_TIMEOUT, Store, grpc
 from rendezvous.store.etcd import EtcdStore
 from rendezvous.store.gateway import Gateway
 from rendezvous.store.memory import MemoryStore
@@ -68,19 +68,19 @@ class Settings:
     def keys(self) -> Keys:
         return Keys(self.prefix, self.job_id)
 
-    def open_store(self) -> Store:
+    def open_store(self, patience: float = CALL_TIMEOUT) -> Store:
         if not self.endpoints:
             return MemoryStore(leases_expire=False)
-        return EtcdStore(self.open_transport())
+        return EtcdStore(self.open_transport(patience))
 
-    def open_transport(self) -> Transport:
+    def open_transport(self, patience: float = CALL_TIMEOUT) -> Transport:
         wires: list[Wire]
         if self.uses_grpc:
             wires = [grpc.Grpc(host, port, self.tls_files) for host, port in self.endpoints]
         else:
             tls = None if self.tls_files is None else _tls_context(self.tls_files)
             wires = [Gateway(host, port, tls) for host, port in self.endpoints]
-        return Transport(wires, self.login)
+        return Transport(wires, self.login, patience)
 
 
 @dataclass(frozen=True)

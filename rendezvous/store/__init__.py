@@ -3,19 +3,23 @@
 Wherever keys are read, watched or deleted, one that ends in a slash stands for all under it.
 """
 
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing
+import functools
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import tenacity
 
 from rendezvous.errors import RecordError, ResilientError
 from rendezvous.records import Record
 
+P = ParamSpec("P")
 R = TypeVar("R", bound=Record)
+T = TypeVar("T")
 
 MAX_CHANGES = 128  # etcd's default --max-txn-ops
+CALL_TIMEOUT = 3.0  # for one member to answer, unless the gang's `Pace` allows more
 
 
 class StoreError(ResilientError):
@@ -119,11 +123,22 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-# Decorates a coroutine that is safe to repeat, and that is to be tried until the store answers.
-persistently = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(StoreError),
-    wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
-)
+def persistently(
+    work: Callable[P, Coroutine[Any, Any, T]],
+) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Decorate work that is safe to repeat, and that is to be tried until the store answers."""
+
+    @functools.wraps(work)
+    async def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        with suppress(StoreError):  # Setting tenacity up costs half as much as a call to etcd.
+            return await work(*args, **kwargs)
+        attempts = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(StoreError),
+            wait=tenacity.wait_random_exponential(multiplier=0.05, max=1),
+        )
+        return await attempts(work, *args, **kwargs)
+
+    return run
 
 
 @persistently

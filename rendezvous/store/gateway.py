@@ -10,7 +10,8 @@ import h11
 
 from rendezvous.aio import timeout
 from rendezvous.net import join_host_port, keep_alive
-from rendezvous.store.transport import CALL_TIMEOUT, Json, failure
+from rendezvous.store import CALL_TIMEOUT
+from rendezvous.store.transport import Json, failure
 
 IDLE_CONNECTIONS = 2
 

@@ -13,14 +13,11 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import tenacity
-
 from rendezvous.aio import timeout
 from rendezvous.store import RefusedError, StoreError
+from rendezvous.text import duration
 
 Json = dict[str, Any]
-
-CALL_TIMEOUT = 3.0
 
 # gRPC status codes that say something about the request, so that no other member would do better.
 NOT_FOUND = 5
@@ -76,28 +73,25 @@ class _StaleTokenError(RefusedError):
 
 
 class Transport:
-    def __init__(self, wires: Sequence[Wire], login: Login | None = None) -> None:
-        self._wires = wires
-        self._login = login
+    def __init__(self, wires: Sequence[Wire], login: Login | None, patience: float) -> None:
+        self._wires, self._login, self._patience = wires, login, patience
         self._token: str | None = None if login else ""
         self._turn = 0  # counts failovers, and so picks the member
 
     async def call(self, path: str, request: Json) -> Json:
         """Send one request, to each member in turn until one answers."""
         last_turn = self._turn + len(self._wires)
-        attempts = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type((_MemberError, _StaleTokenError)),
-            stop=tenacity.stop_any(
-                tenacity.stop_after_attempt(len(self._wires) + 1),
-                lambda _: self._turn >= last_turn,  # type: ignore[arg-type]
-            ),
-            reraise=True,
-        )
-        return await attempts(self._call, path, request)
+        for _ in self._wires:  # Then once more, as one attempt may have gone on a stale token.
+            try:
+                return await self._call(path, request)
+            except (_MemberError, _StaleTokenError):
+                if self._turn >= last_turn:
+                    raise
+        return await self._call(path, request)
 
     async def stream(self, path: str, requests: Sequence[Json]) -> AsyncGenerator[Json, None]:
         with self._member() as wire:
-            async with timeout(CALL_TIMEOUT):
+            async with timeout(self._patience):
                 token = await self._token_for(wire)
             async with aclosing(wire.stream(path, requests, token)) as messages:
                 async for message in messages:
@@ -109,7 +103,7 @@ class Transport:
 
     async def _call(self, path: str, request: Json) -> Json:
         with self._member() as wire:
-            async with timeout(CALL_TIMEOUT):
+            async with timeout(self._patience):
                 return await wire.call(path, request, await self._token_for(wire))
 
     async def _token_for(self, wire: Wire) -> str:
@@ -141,12 +135,13 @@ class Transport:
             if turn == self._turn:
                 self._turn += 1
                 wire.close()  # A watch on a frozen member would stay silent for ever.
-            raise _MemberError(f"cannot reach etcd at {wire.where}: {_explain(error)}") from error
+            why = _explain(error, self._patience)
+            raise _MemberError(f"cannot reach etcd at {wire.where}: {why}") from error
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, patience: float) -> str:
     if isinstance(error, asyncio.TimeoutError):
-        return f"no answer in {CALL_TIMEOUT:g} s"
+        return f"no answer in {duration(patience)}"
     if isinstance(error, socket.gaierror):
         return "the name does not resolve"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):

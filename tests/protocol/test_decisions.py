@@ -10,11 +10,13 @@ from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous import amnesia, hangs
 from rendezvous.decide import decide
-from rendezvous.gang import Ages, Gang, Wait
+from rendezvous.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
 from rendezvous.keys import Keys
 from rendezvous.ledger import changes_for
+from rendezvous.pace import Pace
 from rendezvous.records import Fault, Job, Presence, Report, Seat, Standing, Task, Terms
 from rendezvous.store import MAX_CHANGES
+from rendezvous.timeline import OUTAGE_SHARE
 
 TASK = Task(role="r", script="s")
 JUDGE = PolicyJudge(RestartPolicy())
@@ -155,3 +157,33 @@ def test_two_agents_never_overwrite_each_other_in_turn(ours, theirs):
         put_back = amnesia.restored(ours, theirs)
         assert amnesia.compare(ours, put_back) == "current"
         assert amnesia.compare(theirs, put_back) in ("current", "displaced")
+
+
+@pytest.mark.parametrize("lost", [MAX_MOVES, 2 * MAX_MOVES + 1, MAX_LISTED_MOVES + 1])
+def test_an_agent_whose_seat_moves_is_named_in_the_record_or_else_all_are_told_to_read(lost):
+    names, spares = ([f"{kind}{number}" for number in range(lost)] for kind in "ns")
+    gang, keys = stopped(["survivor", *names], spares), Keys("/p", "j")
+    for name in names:
+        gang = replace(without(gang, name), evicted=set(names))
+    sent = []
+    while gang.job.phase != "running":
+        decision = decide(gang, Ages(), JUDGE)
+        changes = changes_for(keys, gang.job, decision, 0)
+        sent += [Job.decode(c.key, c.value) for c in changes if c.key == keys.job]
+        gone = {move.former.agent for move in decision.moves}
+        seats = {agent: seat for agent, seat in gang.seats.items() if agent not in gone}
+        seats |= {move.seat.agent: move.seat for move in decision.moves}
+        gang = replace(gang, job=sent[-1], seats=seats)
+    if lost <= MAX_LISTED_MOVES:
+        assert {agent for job in sent for agent in job.moved} == {*names, *spares}
+        assert not any(job.reseating for job in sent)
+    else:
+        assert [job.reseating for job in sent] == [True, False]
+
+
+@settings(derandomize=True, max_examples=200)
+@given(st.integers(1, 10**5), st.floats(9, 3600))
+def test_at_any_size_a_frozen_member_of_etcd_costs_no_lease_and_looks_like_no_outage(size, lost):
+    pace = Pace(size, lost)
+    assert pace.renew_every + pace.patience < OUTAGE_SHARE * lost
+    assert pace.patience == 3 if size <= 768 else pace.patience <= 10

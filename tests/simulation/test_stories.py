@@ -5,14 +5,17 @@ import itertools
 import random
 import time
 
+import pytest
+
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.aio import now
+from rendezvous.gang import MAX_LISTED_MOVES, MAX_MOVES
 from rendezvous.records import Exclusion
 from tests.simulation import clock
 from tests.simulation.world import World
 
 
-def story(nodes, size=2, **policy):
+def story(nodes, size=2, arriving_every=0.2, **policy):
     """The test gets a world in which the first round runs."""
 
     def decorate(test):
@@ -20,7 +23,7 @@ def story(nodes, size=2, **policy):
             world = World(random.Random(0), size, RestartPolicy(**policy))
             for node in nodes:
                 world.start(node)
-                await asyncio.sleep(0.2)
+                await asyncio.sleep(arriving_every)
             await asyncio.sleep(1)
             await test(world)
             assert world.broken == []
@@ -98,11 +101,18 @@ def test_wall_clocks_play_no_part(monkeypatch):
     lose_a_node()
 
 
-@story([f"n{number}" for number in range(150)], size=75)
-async def test_more_seats_move_at_once_than_one_transaction_holds(world):
-    survivors = {worker.rank: worker.process for worker in world.running[:10]}
-    for worker in world.running[10:]:
-        worker.process.kill(silently=False)
-    await asyncio.sleep(25)
-    assert (world.job.restarts, len(world.running)) == (1, 75)
-    assert all(process.worker.rank == rank for rank, process in survivors.items())
+@pytest.mark.parametrize("moves", [2 * MAX_MOVES + 1, MAX_LISTED_MOVES + 1])
+def test_more_seats_move_at_once_than_one_transaction_holds(moves):
+    size = moves + 10
+
+    @story([f"n{number}" for number in range(size + moves)], size=size, arriving_every=0.01)
+    async def lose_most_nodes(world):
+        survivors = {worker.rank: worker.process for worker in world.running[:10]}
+        for worker in world.running[10:]:
+            worker.process.kill(silently=False)
+        await world.changed.until(lambda: world.job.stage == (2, 1))
+        await asyncio.sleep(2)
+        assert (world.job.restarts, len(world.running)) == (1, size)
+        assert all(process.worker.rank == rank for rank, process in survivors.items())
+
+    lose_most_nodes()

@@ -19,6 +19,7 @@ from rendezvous.joining import Joining
 from rendezvous.keys import Keys
 from rendezvous.ledger import changes_for
 from rendezvous.member import Member
+from rendezvous.pace import Pace
 from rendezvous.records import Job, Presence, Task, Terms
 from rendezvous.roster import Roster
 from tests.simulation.network import Etcd, Link
@@ -78,7 +79,9 @@ class Process:
         me = Presence(
             agent=self.id, node=self.node, address=self.id, task=Task(role="r", script="s")
         )
-        self.member = member = Member(self.link, KEYS, me, policy.timeouts.node_lost, world.size)
+        self.member = member = Member(
+            self.link, KEYS, me, Pace(world.size, policy.timeouts.node_lost)
+        )
         self.agent = Agent(
             member, policy, self, self, self, Vigil(member, self, policy.timeouts.hang)
         )

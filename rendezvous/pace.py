@@ -1,0 +1,38 @@
+"""Pure: the times that stretch with the size of the gang, so that etcd can keep up with it."""
+
+from dataclasses import dataclass
+
+from rendezvous.store import CALL_TIMEOUT
+
+RENEW_EVERY = 1.5
+RENEWALS_PER_SECOND = 256
+RENEWALS_PER_REREAD = 20
+# In a restart every agent writes at once. A slow etcd is given a second for this many of them.
+WRITES_PER_SECOND = 256
+MOST_PATIENCE = 10.0
+
+
+@dataclass(frozen=True)
+class Pace:
+    size: int
+    node_lost: float
+
+    @property
+    def renew_every(self) -> float:
+        """At least four times in `node_lost`."""
+        return min(max(RENEW_EVERY, self.size / RENEWALS_PER_SECOND), self.node_lost / 4)
+
+    @property
+    def reread_every(self) -> float:
+        """Watches bring the news. This is for the day that one has silently stalled."""
+        return RENEWALS_PER_REREAD * self.renew_every
+
+    @property
+    def patience(self) -> float:
+        """How long a call to etcd may take, and how long a silent arbiter stays in office.
+
+        Giving up on either makes every agent read again, which an etcd that is merely busy does not
+        get over. It leaves time to renew a lease through another member within `node_lost`.
+        """
+        wanted = min(self.size / WRITES_PER_SECOND, MOST_PATIENCE, self.node_lost / 3)
+        return max(CALL_TIMEOUT, wanted)
