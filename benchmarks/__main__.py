@@ -9,7 +9,7 @@ from pathlib import Path
 from examples.local_etcd import LocalEtcd
 from tests.cluster import ROOT
 
-TABLES = ("restart", "overhead", "scale", "recovery")
+TABLES = ("restart", "steps", "overhead", "scale", "recovery")
 PAGE = ROOT / "docs" / "performance.md"
 
 

@@ -13,21 +13,6 @@ from benchmarks.launchers import Job
 from benchmarks.restart import STEP
 from tests.cluster import BIN, PUPPET, is_dead, until
 
-BUSY = """
-import json, os, statistics, time, torch
-torch.distributed.init_process_group("gloo")
-net = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4)))
-optimizer = torch.optim.SGD(net.parameters(), lr=0)
-model, batch = torch.nn.parallel.DistributedDataParallel(net), torch.randn(128, 256)
-while True:
-    began = time.monotonic()
-    for _ in range(50):
-        model(batch).square().mean().backward()
-        optimizer.step()
-    entry = {"what": "steps", "node": os.environ["PET_NODE_NAME"], "time": began}
-    with open("journal", "a") as journal:
-        journal.write(json.dumps(entry | {"seconds": (time.monotonic() - began) / 50}) + "\\n")
-"""
 AGENTS = {"ours": ["--agent", "resilient"], "stock": []}
 
 
@@ -67,32 +52,8 @@ def versus(what, ours, stock, unit):
     )
 
 
-def step_times(folder, etcd, runs):
-    """Both run at once, each on a core, and they change cores. So they meet the same noise."""
-    found = {name: [] for name in AGENTS}
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    with Job(folder, etcd, "none") as job:
-        agents = {name: alone(job, name, 1, job.write("busy.py", BUSY)) for name in AGENTS}
-        agents["ours"].says("warm start is ready")
-        for _ in range(2 * runs):
-            cores.reverse()
-            for agent, core in zip(agents.values(), cores, strict=True):
-                for thread in (t for process in agent.family() for t in process.threads()):
-                    os.sched_setaffinity(thread.id, {core})
-            began = time.monotonic()
-            time.sleep(3)
-            for name, seconds in found.items():
-                seconds.append(
-                    median(
-                        e.seconds for e in job.journal("steps") if e.node == name and e.time > began
-                    )
-                )
-    return [1000 * median(map(sum, zip(s[::2], s[1::2], strict=True))) / 2 for s in found.values()]
-
-
 def measure(folder, etcd, runs):
     yield "while all is well", "resilient", "stock torchrun", "ratio"
-    yield versus("a step of a busy worker", *step_times(folder, etcd, runs), (".3f", "ms"))
 
     memory = {}
     for name in AGENTS:

@@ -217,4 +217,4 @@ def measure(folder, etcd, runs):
         yield asyncio.run(one_size(etcd, size, runs))
     gc.enable()
 
-    yield "32, with c10d", *(f"{s:.2f} s" for s in c10d.seconds(32, runs)), "", "", "", ""
+    yield "32, with c10d", f"{c10d.seconds(32, runs):.2f} s", "", "", "", "", ""
