@@ -1,11 +1,15 @@
 """`--numa-binding`. This uses torch's private `SubprocessHandler._popen`."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+_ONLY_CPUS = re.compile(r"numactl --physcpubind=([0-9,-]+)")
+_PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 class _DryRun(SubprocessHandler):
@@ -19,11 +23,24 @@ class _DryRun(SubprocessHandler):
 def bind(spec: WorkerSpec, argv: Sequence[str], local_rank: int) -> tuple[list[str], set[int]]:
     """The command to run, and the CPUs to start it on if it is bound. This blocks.
 
-    Both are returned because torch may bind by wrapping the command, or through the affinity of
-    the thread that starts it.
+    torch binds through the affinity of the thread that starts a worker, or by wrapping its command
+    in `numactl`. Where that only sets the affinity, it is left out, so that a fork can do the same.
     """
     options = getattr(spec, "numa_options", None)
     if options is None:
         return list(argv), set()
     run = _DryRun(argv[0], tuple(argv[1:]), {}, None, None, local_rank, options)
+    if run.argv[2:] == list(argv) and (only := _ONLY_CPUS.fullmatch(" ".join(run.argv[:2]))):
+        spans = [[int(end) for end in span.split("-")] for span in only[1].split(",")]
+        return list(argv), {cpu for span in spans for cpu in range(span[0], span[-1] + 1)}
     return run.argv, run.cpus
+
+
+def why_not_after_a_fork(spec: WorkerSpec) -> str | None:
+    """OpenMP looks at the CPUs when torch is imported, which a fork server does unbound."""
+    if getattr(spec, "numa_options", None) is None:
+        return None
+    if "OMP_NUM_THREADS" not in os.environ:
+        return "torch would count the CPUs before NUMA binding. Set OMP_NUM_THREADS"
+    name = next((name for name in _PINNING if name in os.environ), None)
+    return name and f"{name} would place threads before NUMA binding"

@@ -16,7 +16,7 @@ from typing import Protocol
 from torch.distributed.elastic.agent.server import WorkerSpec
 
 from elastic_agent.runtime.boot._resilient_warm.recorder import VARIABLE
-from elastic_agent.workers import environment
+from elastic_agent.workers import environment, numa
 from elastic_agent.workers.custody import Program
 from elastic_agent.workers.fork_server import ColdError, ForkServer
 from elastic_agent.workers.recipe import Recipe, SharedRecipe, combined, digest
@@ -242,4 +242,4 @@ def _obstacle(spec: WorkerSpec) -> str | None:
         words, 1
     ):
         return "each has a command line of its own"
-    return None
+    return numa.why_not_after_a_fork(spec)

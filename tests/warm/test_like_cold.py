@@ -88,13 +88,13 @@ def library(cluster):
     cluster.env |= {"PYTHONUSERBASE": str(cluster.folder / "base"), "PYTHONPATH": str(folder)}
     cluster.size, cluster.workers = 1, 2
 
-    def install(opening, **modules):
+    def install(opening, start=lambda: cluster.start("a"), **modules):
         for name, text in modules.items():
             (folder / f"{name}.py").write_text(f"import os\nPID = os.getpid()\n{text}")
         facts = ", ".join(f"{name}={name}.PID != os.getpid()" for name in modules)
         imports = f"import {', '.join(modules)}; __import__('elastic_agent').heartbeat()"
         cluster.opening(f"{opening}\n{imports}\nnote('shared', {facts})")
-        return cluster.start("a")
+        return start()
 
     return install
 
@@ -177,6 +177,36 @@ def test_where_no_fork_would_do_workers_start_cold(cluster, library, opening, to
     agent.says(f"no warm start: {why}")
     assert not restart(cluster, 1).torch
     agent.says(f"workers start cold: {why}")
+
+
+# There is no GPU to be near to, so each worker is given a CPU.
+WITH_NUMA = """
+import os
+from torch.numa import binding
+from elastic_agent.cli.main import main
+cpus = sorted(os.sched_getaffinity(0))
+binding._get_validated_logical_cpus_to_bind_to = lambda gpu_index, **_: {cpus[-gpu_index]}
+raise SystemExit(main())
+"""
+
+
+@pytest.mark.parametrize("pinning", [{}, {"OMP_PROC_BIND": "false"}], ids=["warm", "cold"])
+def test_numa_binding_is_the_same_after_a_restart(cluster, library, pinning):
+    pytest.importorskip("torch.numa.binding")
+
+    def start():
+        arguments = map(str, cluster.arguments("--numa-binding", "node"))
+        return cluster.execute(sys.executable, "-c", WITH_NUMA, "run", *arguments, env=pinning)
+
+    agent = library("note('bound', cpus=list(os.sched_getaffinity(0)))", start, plain="")
+    if not pinning:
+        agent.says("warm start is ready")
+    assert restart(cluster, 1).plain == (not pinning)
+    cpus = sorted(os.sched_getaffinity(0))
+    for round_ in (1, 2):
+        assert [entry.cpus for entry in noted(cluster, "bound", round_)] == [cpus[:1], cpus[-1:]]
+    if pinning:
+        agent.says("workers start cold: OMP_PROC_BIND would place threads before NUMA binding")
 
 
 def test_a_recipe_from_the_store_is_used_only_with_the_jobs_own_seal():

@@ -4,11 +4,13 @@ import json
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.elastic.timer import FileTimerRequest
 
+from elastic_agent.workers import numa
 from elastic_agent.workers.orphans import MARKER
 from rendezvous.errors import UsageError
 from rendezvous.records import Endpoint
@@ -84,14 +86,15 @@ def test_with_virtual_local_ranks_each_worker_sees_one_gpu(job, monkeypatch):
 def test_numa_binding_is_what_torch_would_do(job, monkeypatch):
     binding = pytest.importorskip("torch.numa.binding")
     cpu = max(os.sched_getaffinity(0))
-    # There is no GPU to be near to, and perhaps no numactl.
+    # There is no GPU to be near to.
     monkeypatch.setattr(binding, "_get_validated_logical_cpus_to_bind_to", lambda **_: {cpu})
-    Path("numactl").write_text('#!/bin/sh\necho "$@"\n')
-    Path("numactl").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
     spec = {"numa_options": binding.NumaOptions(binding.AffinityMode.NODE)}
-    [ending] = job(command=["train", "--fast"], spec=spec).run()
-    assert ending.stdout == f"--physcpubind={cpu} train --fast\n"
+    [ending] = job("print(os.sched_getaffinity(0))", spec=spec).run()
+    assert ending.stdout == f"{{{cpu}}}\n"
+
+    cpus = {0, 1, 2, 5, 8, 9}
+    monkeypatch.setattr(binding, "_get_validated_logical_cpus_to_bind_to", lambda **_: cpus)
+    assert numa.bind(SimpleNamespace(**spec), ["train", "--fast"], 0) == (["train", "--fast"], cpus)
 
 
 def test_the_file_timer_kills_a_late_worker_and_spares_the_agent(job, monkeypatch):
