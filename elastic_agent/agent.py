@@ -1,8 +1,8 @@
 """The agent: it runs workers while the gang says so, and tells the gang what became of them.
 
 It decides nothing for the job. It does not even stop its workers when one fails: it reports, and
-the arbiter (`rendezvous.decide`) orders every agent to stop. All of it runs on one event loop, and
-wakes only when a worker ends, a signal arrives or the job's record changes.
+the arbiter (`rendezvous.decide`) orders every agent to stop. All of it runs on one event loop. A
+restart is driven by events alone: a worker ends, a signal arrives or the job's record changes.
 """
 
 import asyncio
@@ -141,10 +141,10 @@ class Agent:
             await asyncio.sleep(SPARE_CHECK_EVERY)
             await self._check_health()
 
-    async def _check_health(self) -> str | None:
+    async def _check_health(self) -> None:
         member = self._member
         if not self._policy.health_check or member.presence.unfit or member.exclusion:
-            return None
+            return
         member.announce(checking=True)
         try:
             problem = await self._examiner.check_health()
@@ -152,7 +152,6 @@ class Agent:
             member.announce(checking=False)
         if problem:
             self._declare_unfit(problem)
-        return problem
 
     def _declare_unfit(self, problem: str) -> None:
         log.error("this node is unfit: %s.", problem)

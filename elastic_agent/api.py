@@ -28,7 +28,7 @@ from elastic_agent.lifecycle import Departure
 from elastic_agent.placement.pod import Pod
 from elastic_agent.policy.model import RestartPolicy, overridden, summary
 from elastic_agent.signals import STOCK_DEFAULT, stop_signals
-from elastic_agent.workers import Assignment, Ending, Workers
+from elastic_agent.workers import Assignment, Ending, Launcher, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.warmer import Warmer
@@ -105,7 +105,7 @@ class ResilientAgent(ElasticAgent):
             warmer=warmer,
         )
         try:
-            mirrored = _Mirror(launcher, self._group)
+            mirrored = _Mirror(Survivors(launcher), self._group)
             parts = Parts(ticket, terms, task, self._policy, mirrored, signals, warmer, self._pod)
             departure = asyncio.run(run_agent(parts))
             result = self._conclude(departure)
@@ -139,8 +139,8 @@ class ResilientAgent(ElasticAgent):
 class _Mirror:
     """A launcher that keeps torch's `WorkerGroup` up to date."""
 
-    def __init__(self, launcher: ProcessLauncher, group: WorkerGroup) -> None:
-        self._launcher, self._group = Survivors(launcher), group
+    def __init__(self, launcher: Launcher, group: WorkerGroup) -> None:
+        self._launcher, self._group = launcher, group
         self.restarts: int | None = None  # of the last round that it started
 
     async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:

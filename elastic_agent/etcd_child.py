@@ -11,7 +11,6 @@ import os
 import shutil
 import signal
 import socket
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import tenacity
 
+from elastic_agent.etcd_binary import HOW_TO_GET_ETCD, find_etcd
 from elastic_agent.workers.custody import Custody, Program
 from elastic_agent.workers.streams import Stream
 from rendezvous.aio import Bell, race, within
@@ -35,12 +35,6 @@ START_WAIT = 60.0
 TAKE_OVER_EVERY = 1.0
 VERDICT_WAIT = 45.0  # for the other agents to read the verdict and leave
 RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
-
-_MISSING = (
-    "--nnodes above 1 needs etcd 3.4 or later, and there is no `etcd` on PATH for this agent to "
-    "run. Install it with `apt-get install etcd-server` or `conda install -c conda-forge etcd`, "
-    "or name a running one with --rdzv-backend etcd --rdzv-endpoint HOST:2379."
-)
 
 
 @contextlib.asynccontextmanager
@@ -150,9 +144,10 @@ class _Child:
 @contextlib.asynccontextmanager
 async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[asyncio.Task[None]]:
     """Run etcd meanwhile. Yields once it answers, a task that raises when it ends."""
-    search = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
-    if (binary := shutil.which("etcd", path=search)) is None:
-        raise UsageError(_MISSING)
+    if (binary := find_etcd()) is None:
+        raise UsageError(
+            f"this agent hosts the job's etcd, and there is no `etcd` on PATH. {HOW_TO_GET_ETCD}"
+        )
     argv = [
         *(binary, "--data-dir", folder, "--auto-compaction-retention", "1h"),
         *("--listen-client-urls", f"http://{address}"),
@@ -162,12 +157,11 @@ async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[
     ]
     env = {name: value for name, value in os.environ.items() if not name.startswith("ETCD_")}
     with contextlib.closing(Stream()) as output:
-        custody = Custody([Program(argv, env, {1: output.inlet, 2: output.inlet})])
+        custody = Custody(Program(argv, env, {1: output.inlet, 2: output.inlet}))
 
         async def until_it_ends() -> None:
-            await anext(custody.exits())
-            last_line = output.tail().strip().rpartition("\n")[2][-300:]
-            raise UsageError(f"the job's etcd has ended. It last said: {last_line}")
+            await custody.ended()
+            raise UsageError(f"the job's etcd has ended. It last said: {output.last_line()}")
 
         ended = asyncio.create_task(until_it_ends())
         try:

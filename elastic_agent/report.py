@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from rendezvous.records import Event, Job
-from rendezvous.text import counted, duration, printable
+from rendezvous.text import counted, duration, printable, shortened
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +46,5 @@ def publish(lines: Sequence[str], *, level: int) -> None:
     with contextlib.suppress(OSError):
         descriptor = os.open(TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)
         with open(descriptor, "wb") as file:
-            file.write(shortened("\n".join(map(printable, lines)) + "\n", TERMINATION_LOG_BYTES))
-
-
-def shortened(text: str, most: int) -> bytes:
-    """Keep the start, which has the verdict, and the end, which has the traceback's last frames."""
-    data, gap = text.encode(), b"\n[...]\n"
-    if len(data) <= most:
-        return data
-    half = (most - len(gap)) // 2
-    return (data[:half] + gap + data[-half:]).decode(errors="ignore").encode()
+            text = "".join(f"{printable(line)}\n" for line in lines)
+            file.write(shortened(text, TERMINATION_LOG_BYTES).encode())

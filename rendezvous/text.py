@@ -34,3 +34,13 @@ def abridged(items: Sequence[object], most: int = 4) -> str:
     """List the first few items, so that a message is as short for 2,000 seats as for 4."""
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def shortened(text: str, most: int, gap: str = "\n[...]\n") -> str:
+    """Cut the middle out, to leave `most` bytes. An error's start says where, and its end what."""
+    data = text.encode()
+    if len(data) <= most:
+        return text
+    head = (most - len(gap)) // 3
+    tail = most - len(gap) - head
+    return data[:head].decode(errors="ignore") + gap + data[-tail:].decode(errors="ignore")

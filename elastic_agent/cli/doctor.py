@@ -16,6 +16,7 @@ from dataclasses import replace
 from importlib import metadata
 
 from elastic_agent.cli.jobs import add_job_flags, endpoint_of
+from elastic_agent.etcd_binary import HOW_TO_GET_ETCD, find_etcd
 from elastic_agent.placement.advice import NODE_NAME, advice
 from elastic_agent.placement.pod import this_pod
 from elastic_agent.policy.model import RestartPolicy, check_commands
@@ -104,12 +105,8 @@ def _settings(args: Namespace) -> Settings:
 
 def _etcd(args: Namespace) -> str:
     if not args.rdzv_endpoint:
-        binary = shutil.which("etcd") or shutil.which("etcd", path=os.path.dirname(sys.executable))
-        if not binary:
-            raise _Doubt(
-                "there is no etcd on PATH, which several nodes need unless they name a running "
-                "one. Run `apt-get install etcd-server` or `conda install -c conda-forge etcd`."
-            )
+        if (binary := find_etcd()) is None:
+            raise _Doubt(f"there is no etcd on PATH, which several nodes need. {HOW_TO_GET_ETCD}")
         output = subprocess.run([binary, "--version"], capture_output=True, check=False).stdout
         versions = {binary: ".".join(map(str, _version(output.decode(errors="replace"))))}
     else:

@@ -37,9 +37,9 @@ class Api:
             self._call("list pods", method, self.namespace, label_selector=selector)["items"]
         )
 
-    def delete_pod(self, name: str, uid: str, *, at_once: bool) -> None:
-        """Names are reused, so the UID says which pod is meant. It may be gone already."""
-        body = {"preconditions": {"uid": uid}} | ({"gracePeriodSeconds": 0} if at_once else {})
+    def delete_pod(self, name: str, uid: str) -> None:
+        """At once, unless it is gone. Names are reused, so the UID says which pod is meant."""
+        body = {"preconditions": {"uid": uid}, "gracePeriodSeconds": 0}
         try:
             self._call(
                 "delete pods", self._core.delete_namespaced_pod, name, self.namespace, body=body

@@ -37,7 +37,7 @@ class KubernetesProvider:
         """Its workers are gone, or fenced off. A pod that waited for a dead node would never go."""
         name, _, uid = request.handle.partition("/")
         if request.evict and uid:
-            await in_thread(partial(self._api.delete_pod, name, uid, at_once=True))
+            await in_thread(partial(self._api.delete_pod, name, uid))
             log.info("pod %s has been deleted, for the operator to re-create.", name)
 
     def _shun(self, nodes: set[str]) -> None:
@@ -47,7 +47,7 @@ class KubernetesProvider:
         self._terminating = {uid: self._terminating.get(uid, time.monotonic()) for uid in ending}
         for pod in pods:
             if why := self._why_delete(pod, nodes):
-                self._api.delete_pod(pod["metadata"]["name"], pod["metadata"]["uid"], at_once=True)
+                self._api.delete_pod(pod["metadata"]["name"], pod["metadata"]["uid"])
                 log.info("pod %s has been deleted: %s.", pod["metadata"]["name"], why)
 
     @tenacity.retry(

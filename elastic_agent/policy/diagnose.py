@@ -9,7 +9,7 @@ from elastic_agent.policy.output import Error, Line
 from elastic_agent.policy.signatures import Finding
 from elastic_agent.workers import Ending
 from rendezvous.records import Fault
-from rendezvous.text import printable
+from rendezvous.text import printable, shortened
 
 MAX_ERROR = 240  # bytes
 MAX_DETAIL = 4096  # bytes
@@ -61,7 +61,7 @@ def diagnose(
         rank=ending.rank,
         exit_code=None if ending.stopped else ending.exit_code,
         signal=None if ending.stopped else ending.signal,
-        error=_shortened(printable(finding.line.strip()), MAX_ERROR, " ... "),
+        error=shortened(printable(finding.line.strip()), MAX_ERROR, " ... "),
         detail=_detail(error.text if error else output.joined(stderr[-_LAST_LINES:])),
         victim=finding.is_victim,
         timed_out=finding.label == "timed_out",
@@ -122,14 +122,4 @@ def _detail(text: str) -> str:
     lines = (printable(line.expandtabs(4)) for line in text.split("\n"))
     # A C++ stack would crowd out the message above it.
     kept = "\n".join(line for line in lines if not line.startswith("frame #"))
-    return _shortened(kept.strip("\n"), MAX_DETAIL, "\n[...]\n")
-
-
-def _shortened(text: str, most: int, gap: str) -> str:
-    """Cut out the middle: an error's start says where it happened, and its end says what."""
-    data = text.encode()
-    if len(data) <= most:
-        return text
-    head = (most - len(gap)) // 3
-    tail = most - len(gap) - head
-    return data[:head].decode(errors="ignore") + gap + data[-tail:].decode(errors="ignore")
+    return shortened(kept.strip("\n"), MAX_DETAIL)

@@ -11,8 +11,6 @@ from elastic_agent.workers.threads import in_thread
 from rendezvous.aio import within
 from rendezvous.text import duration, printable, signal_name
 
-_LONGEST_QUOTE = 200
-
 
 async def run_command(
     argv: Sequence[str], *, limit: float, stdin: bytes = b"", env: Mapping[str, str] | None = None
@@ -31,13 +29,13 @@ async def run_command(
             source = _pipe_of(stdin)
             stack.callback(os.close, source)
             fds = {0: source, 1: output.inlet, 2: output.inlet}
-            custody = Custody([Program(argv, {**os.environ, **(env or {})}, fds)])
+            custody = Custody(Program(argv, {**os.environ, **(env or {})}, fds))
         except (OSError, UnicodeError) as error:
             return f"cannot be run: {printable(str(error))}"
         try:
-            if not await within(limit, anext(custody.exits())):
+            if not await within(limit, custody.ended()):
                 return f"did not end within {duration(limit)}"
-            return _complaint(await anext(custody.exits()), output.tail())
+            return _complaint(await custody.ended(), output.last_line())
         finally:
             await custody.stop(signal.SIGKILL, 0)
 
@@ -53,7 +51,7 @@ def _pipe_of(data: bytes) -> int:
     return source
 
 
-def _complaint(ended: Exit, output: str) -> str | None:
+def _complaint(ended: Exit, last_line: str) -> str | None:
     if ended.unrunnable:
         return f"cannot be run: {printable(ended.unrunnable)}"
     if ended.exit_code == 0:
@@ -63,5 +61,4 @@ def _complaint(ended: Exit, output: str) -> str | None:
         if ended.signal
         else f"exited with code {ended.exit_code}"
     )
-    lines = output.strip().splitlines()
-    return f"{how}: {printable(lines[-1].strip())[:_LONGEST_QUOTE]}" if lines else how
+    return f"{how}: {last_line}" if last_line else how

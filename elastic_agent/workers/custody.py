@@ -1,4 +1,4 @@
-"""Programs run under a keeper: the agent's end of the conversation that `keeper` describes."""
+"""A program under a keeper: the agent's end of the conversation that `keeper` describes."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import uuid
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,6 @@ from rendezvous.member import FENCE_MARGIN
 
 KILL_TIMEOUT = 10.0
 
-_MAX_FDS = 250  # in one message
 _KEEPER = Path(__file__).with_name("keeper.py")
 
 
@@ -36,7 +35,6 @@ class Program:
 
 @dataclass(frozen=True)
 class Exit:
-    index: int  # of the program
     pid: int
     returncode: int | None  # as in `subprocess`; None if it outlived SIGKILL
     stopped: bool
@@ -53,22 +51,22 @@ class Exit:
 
 
 class Custody:
-    """Some programs and all their descendants. Call `stop` once, however they end."""
+    """A program and all its descendants. Call `stop` once, however it ends."""
 
     def __init__(
         self,
-        programs: Sequence[Program],
+        program: Program,
         silence_limit: float = math.inf,
         forked: socket.socket | None = None,
     ) -> None:
-        """Start the programs. The caller may close their descriptors as soon as this returns.
+        """Start the program. The caller may close its descriptors as soon as this returns.
 
-        They are killed if this event loop stands still for `silence_limit` seconds. `forked` is the
+        It is killed if this event loop stands still for `silence_limit` seconds. `forked` is the
         channel to a keeper from the fork server, if one is to be used.
         """
         mark = uuid.uuid4().hex
-        encoded = [_encode(program, mark) for program in programs]
-        fds = sorted({fd for program in programs for fd in program.fds.values()})
+        encoded = _encode(program, mark)
+        fds = sorted(set(program.fds.values()))
         with ExitStack() as unless_all_goes_well:
             if forked:
                 keeper, ours = None, unless_all_goes_well.enter_context(forked)
@@ -81,10 +79,9 @@ class Custody:
             unless_all_goes_well.pop_all()
         self._channel = _Channel(ours)
         self._channel.send("start", encoded)
-        self._count = len(programs)
-        self._pids: dict[int, int] = {}
-        self._unrunnable: dict[int, str] = {}
-        self._exits: dict[int, Exit] = {}  # in the order in which they ended
+        self._pid = 0
+        self._unrunnable = ""
+        self._exit: Exit | None = None
         self._stopping = False
         self._killed = False
         self._gone = False
@@ -92,17 +89,11 @@ class Custody:
         self._changed = Bell()
         self._follower = asyncio.create_task(self._follow(keeper, mark, silence_limit))
 
-    async def exits(self) -> AsyncIterator[Exit]:
-        """Each program's exit, as it happens. All have happened by the time `stop` returns."""
-        told = 0
-
-        def more() -> bool:
-            return len(self._exits) > told
-
-        while told < self._count:
-            await self._changed.until(more)
-            yield list(self._exits.values())[told]
-            told += 1
+    async def ended(self) -> Exit:
+        """It has happened by the time that `stop` returns."""
+        await self._changed.until(lambda: self._exit)
+        assert self._exit
+        return self._exit
 
     async def stop(self, number: int, grace: float, kill_timeout: float = KILL_TIMEOUT) -> bool:
         """Return whether everything is gone. If this is cancelled, everything is killed."""
@@ -116,7 +107,7 @@ class Custody:
         finally:
             self.abandon()
             self._follower.cancel()
-            self._end_the_rest(None)
+            self._end(None, self._stopping)
 
     def kill(self) -> None:
         self._stopping = self._killed = True
@@ -124,7 +115,7 @@ class Custody:
         self._changed.ring()
 
     def send(self, number: int) -> None:
-        """Signal each program's process group, without that counting as a stop."""
+        """Signal the program's process group, without that counting as a stop."""
         self._channel.send("send", number)
 
     def abandon(self) -> None:
@@ -141,8 +132,8 @@ class Custody:
             orderly = await self._listen()
             await reaped
             if not orderly:
-                self._end_the_rest(-signal.SIGKILL)
-                await orphans.sweep(mark, set(self._pids.values()))
+                self._end(-signal.SIGKILL, self._stopping)
+                await orphans.sweep(mark, {self._pid} - {0})
             self._gone = True
             self._changed.ring()
         finally:
@@ -160,29 +151,23 @@ class Custody:
         """Return whether the keeper saw its work through."""
         while message := await self._channel.receive():
             match message:
-                case ["started", index, pid]:
-                    self._pids[index] = pid
-                case ["unrunnable", index, reason]:
-                    self._unrunnable[index] = reason
-                case ["ended", index, returncode, stopped]:
-                    self._end(index, returncode, stopped)
+                case ["started", pid]:
+                    self._pid = pid
+                case ["unrunnable", reason]:
+                    self._unrunnable = reason
+                case ["ended", returncode, stopped]:
+                    self._end(returncode, stopped)
                 case ["forsaken"]:
                     self._forsaken = True
                 case ["empty"]:
                     return True
         return False
 
-    def _end(self, index: int, returncode: int | None, stopped: bool) -> None:
-        pid, reason = self._pids.get(index, 0), self._unrunnable.get(index, "")
-        self._exits[index] = Exit(
-            index, pid, returncode, stopped, reason, self._forsaken and stopped
-        )
-        self._changed.ring()
-
-    def _end_the_rest(self, returncode: int | None) -> None:
-        for index in range(self._count):
-            if index not in self._exits:
-                self._end(index, returncode, self._stopping)
+    def _end(self, returncode: int | None, stopped: bool) -> None:
+        if self._exit is None:
+            forsaken = self._forsaken and stopped
+            self._exit = Exit(self._pid, returncode, stopped, self._unrunnable, forsaken)
+            self._changed.ring()
 
 
 class _Channel:
@@ -254,9 +239,7 @@ def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Po
 
 
 def _lend(channel: socket.socket, fds: Sequence[int]) -> None:
-    for start in range(0, len(fds), _MAX_FDS):
-        some = fds[start : start + _MAX_FDS]
-        socket.send_fds(channel, [json.dumps(["descriptors", some]).encode() + b"\n"], some)
+    socket.send_fds(channel, [json.dumps(["descriptors", fds]).encode() + b"\n"], fds)
 
 
 def _encode(program: Program, mark: str) -> dict[str, object]:

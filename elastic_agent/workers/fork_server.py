@@ -43,7 +43,7 @@ class ForkServer:
         self._output = Stream()
         with theirs:
             fds = {1: self._output.inlet, 2: self._output.inlet, theirs.fileno(): theirs.fileno()}
-            self._custody = Custody([Program(argv, {**env, _VARIABLE: str(theirs.fileno())}, fds)])
+            self._custody = Custody(Program(argv, {**env, _VARIABLE: str(theirs.fileno())}, fds))
 
     async def learn(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -81,7 +81,7 @@ class ForkServer:
             await self.close()
 
     async def raise_when_it_ends(self) -> None:
-        await anext(self._custody.exits())
+        await self._custody.ended()
         raise self._ended()
 
     async def close(self) -> None:
@@ -95,8 +95,6 @@ class ForkServer:
     def _check(self, program: Program) -> None:
         if list(program.argv) != list(self._argv):
             raise ColdError("each worker has a command line of its own")
-        if program.cpus and "OMP_NUM_THREADS" not in program.env:
-            raise ColdError("torch counts the CPUs before NUMA binding. Set OMP_NUM_THREADS")
         for name in {*program.env, *self._env}:
             matters = name in self._read or is_native(name)
             if matters and program.env.get(name) != self._env.get(name):
@@ -126,7 +124,7 @@ class ForkServer:
         return answer
 
     def _ended(self) -> ColdError:
-        last_line = self._output.tail().strip().rpartition("\n")[2][:200]
+        last_line = self._output.last_line()
         return ColdError(
             "the fork server has died" + (f" (it last said: {last_line})" if last_line else "")
         )

@@ -6,12 +6,12 @@ however that detaches itself, and so "the keeper has no children" means that eve
 `custody` is the agent's end.
 
 The channel carries one JSON array per line. A forked keeper inherits no descriptors from the agent,
-so it is first sent those that the programs need.
+so it is first sent those that the program needs.
 
     from the agent                     to the agent
-    ["start", [program, ...]]          ["started", index, pid]
-    ["stop", signal]                   ["unrunnable", index, reason]
-    ["kill"]                           ["ended", index, returncode, stopped]
+    ["start", program]                 ["started", pid]
+    ["stop", signal]                   ["unrunnable", reason]
+    ["kill"]                           ["ended", returncode, stopped]
     ["send", signal]                   ["forsaken"]
     ["alive", seconds]                 ["empty"]
     ["descriptors", [number, ...]]
@@ -157,9 +157,9 @@ class Keeper:
         self.unread = b""
         self.listening = True
         self.started = False
-        self.workers: dict[int, int] = {}  # pid to index; not yet reaped, so the pid is still ours
-        self.signalled: set[int] = set()  # the workers whose groups have had the stop signal
-        self.stopped: set[int] = set()  # those among them that were not ending anyway
+        self.worker = 0  # its pid, until it is reaped and the number may be another's
+        self.signalled = 0  # its process group, once that has had the stop signal
+        self.stopped = False  # it was not ending anyway when it had that
         self.owed_to_strays: int | None = None  # the stop signal, until they have had it
         self.killing = False
         self.deadline: float | None = None  # for the agent's next sign of life
@@ -205,12 +205,12 @@ class Keeper:
             return not (self.started or self.killing)
         if self.killing:
             # A child forked during this pass is missed. Its parent's death brings us back here.
-            self.signal_workers(signal.SIGKILL)
+            self.signal_worker(signal.SIGKILL)
             for pid, _ in descendants():
                 send(pid, signal.SIGKILL)
-        elif self.owed_to_strays is not None and not self.workers:
+        elif self.owed_to_strays is not None and not self.worker:
             for pid, group in descendants():
-                if group not in self.signalled:
+                if group != self.signalled:
                     send(pid, self.owed_to_strays, signal.SIGCONT)
             self.owed_to_strays = None
         return True
@@ -227,19 +227,18 @@ class Keeper:
             match json.loads(line):
                 case ["descriptors", numbers]:
                     self.descriptors |= {number: self.received.pop(0) for number in numbers}
-                case ["start", programs]:
-                    self.start(programs)
+                case ["start", program]:
+                    self.start(program)
                 case ["stop", number]:
                     self.reap()
-                    self.signal_workers(number, signal.SIGCONT)
+                    self.signal_worker(number, signal.SIGCONT)
                     self.owed_to_strays = number
                 case ["kill"]:
                     self.killing = True
                 case ["alive", seconds]:
                     self.deadline = time.monotonic() + seconds
-                case ["send", number]:
-                    for pid in self.workers:
-                        send(-pid, number)
+                case ["send", number] if self.worker:
+                    send(-self.worker, number)
         return bool(data)
 
     def lose_agent(self) -> None:
@@ -253,7 +252,7 @@ class Keeper:
             os.write(self.channel, json.dumps(message).encode() + b"\n")
 
     def reap(self) -> bool:
-        """Report the workers that have ended. Return whether any child is left."""
+        """Report the worker's end, if it has come. Return whether any child is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -261,37 +260,33 @@ class Keeper:
                 return False
             if pid == 0:
                 return True
-            if pid in self.workers:
-                code = os.waitstatus_to_exitcode(status)
-                self.report("ended", self.workers.pop(pid), code, pid in self.stopped)
+            if pid == self.worker:
+                self.worker = 0
+                self.report("ended", os.waitstatus_to_exitcode(status), self.stopped)
 
-    def signal_workers(self, *signals: int) -> None:
-        # Judge all before signalling any: one's death may be the end of the next.
-        self.stopped.update(pid for pid in self.workers if not is_dying(pid))
-        self.signalled.update(self.workers)
-        for pid in self.workers:
-            send(-pid, *signals)
+    def signal_worker(self, *signals: int) -> None:
+        if self.worker:
+            self.stopped = self.stopped or not is_dying(self.worker)
+            self.signalled = self.worker
+            send(-self.worker, *signals)
 
-    def start(self, programs: "list[dict[str, Any]]") -> None:
+    def start(self, program: "dict[str, Any]") -> None:
         self.started = True
-        for program in programs:
-            program["fds"] = [(to, self.descriptors.get(fd, fd)) for to, fd in program["fds"]]
-        lent = {fd for program in programs for _, fd in program["fds"]}
+        program["fds"] = [(to, self.descriptors.get(fd, fd)) for to, fd in program["fds"]]
+        lent = {fd for _, fd in program["fds"]}
         for fd in lent:
             os.set_inheritable(fd, False)
-        for index, program in enumerate(programs):
-            try:
-                pid = self.fork(index, program)
-            except OSError as error:
-                self.report("unrunnable", index, f"cannot fork: {error.strerror}")
-                self.report("ended", index, 126, False)
-            else:
-                self.workers[pid] = index
-                self.report("started", index, pid)
+        try:
+            self.worker = self.fork(program)
+        except OSError as error:
+            self.report("unrunnable", f"cannot fork: {error.strerror}")
+            self.report("ended", 126, False)
+        else:
+            self.report("started", self.worker)
         for fd in lent:
             os.close(fd)
 
-    def fork(self, index: int, program: "dict[str, Any]") -> int:
+    def fork(self, program: "dict[str, Any]") -> int:
         """Return once the child leads a process group, without waiting for a slow exec."""
         wait, proceed = os.pipe()
         try:
@@ -301,14 +296,14 @@ class Keeper:
             os.close(proceed)
             raise
         if pid == 0:
-            self.become(index, program, proceed)
+            self.become(program, proceed)
         os.close(proceed)
         os.read(wait, 1)
         os.close(wait)
         tie_to_my_life(pid)
         return pid
 
-    def become(self, index: int, program: "dict[str, Any]", proceed: int) -> "NoReturn":
+    def become(self, program: "dict[str, Any]", proceed: int) -> "NoReturn":
         try:
             os.setsid()
             os.close(proceed)
@@ -323,7 +318,7 @@ class Keeper:
             self.launch(program)
         except Exception as error:
             name = raw(program["argv"][0])[:200].decode(errors="replace")
-            self.report("unrunnable", index, f"{name}: {getattr(error, 'strerror', error)}")
+            self.report("unrunnable", f"{name}: {getattr(error, 'strerror', error)}")
             os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 

@@ -63,9 +63,7 @@ class _Worker:
             self._stdout = streams.enter_context(closing(plan.logs.stdout.open()))
             self._stderr = streams.enter_context(closing(plan.logs.stderr.open()))
             fds = {1: self._stdout.inlet, 2: self._stderr.inlet, **plan.program.fds}
-            self.custody = Custody(
-                [replace(plan.program, fds=fds)], terms.silence_limit, plan.keeper
-            )
+            self.custody = Custody(replace(plan.program, fds=fds), terms.silence_limit, plan.keeper)
             self._streams = streams.pop_all()
         self._stdout.close_inlet()
         self._stderr.close_inlet()
@@ -92,13 +90,11 @@ class _Worker:
         return _LastWords(recorded, self._stdout.tail(), self._stderr.tail())
 
     async def _report(self) -> None:
-        async for ended in self.custody.exits():
-            ending = await self._ending(ended)
-            if ending.finished:
-                result = await in_thread(self.plan.invocation.result)
-                self._terms.return_values[ending.rank] = result
-            self.ending = ending
-            self._terms.on_ending(ending)
+        ending = await self._ending(await self.custody.ended())
+        if ending.finished:
+            self._terms.return_values[ending.rank] = await in_thread(self.plan.invocation.result)
+        self.ending = ending
+        self._terms.on_ending(ending)
 
     async def _ending(self, ended: Exit) -> Ending:
         if ended.stopped and self._before_stop:

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from elastic_agent.workers.sinks import Sink
+from rendezvous.text import printable, shortened
 
 TAIL_BYTES = 64 << 10
 TAIL_SECONDS = 300
 
 _CHUNK = 64 << 10
+_LONGEST_QUOTE = 200
 _HOLD = 0.02  # how long the start of a line waits for its end
 _TERMINAL_CAPACITY = 256 << 10  # more than a pseudo-terminal holds
 
@@ -115,6 +117,11 @@ class Stream:
         """The end of all that has been written up to now, even if the sinks are behind."""
         self._catch_up()
         return self._tail.text(self._loop.time())
+
+    def last_line(self) -> str:
+        """Fit to be quoted in a message."""
+        lines = self.tail().strip().splitlines() or [""]
+        return shortened(printable(lines[-1].strip()), _LONGEST_QUOTE, " ... ")
 
     def close(self) -> None:
         self.close_inlet()

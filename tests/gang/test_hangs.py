@@ -3,7 +3,10 @@
 import json
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
+
+import pytest
 
 from tests.cluster import until
 
@@ -79,8 +82,37 @@ def test_each_kind_of_hang_is_restarted_with_its_culprit_and_slow_work_is_not(cl
 
 def test_when_the_backends_own_timeout_fires_the_counters_still_name_the_culprit(cluster):
     cluster.workers = 2
-    [cause] = causes(cluster, [("sleep", 2)], group_timeout=15)
-    assert (cause["kind"], cause["rank"], cause["node"]) == ("hang", 2, "b")
+    found = causes(cluster, [("sleep", 2), ("init", 1)], group_timeout=15)
+    blamed = [(cause["kind"], cause["rank"], cause["node"]) for cause in found]
+    assert blamed == [("hang", 2, "b"), ("hang", 1, "a")]
+
+
+# As NCCL may, it leaves a collective that is past its timeout standing.
+SLOW_TO_TIME_OUT = """
+import os, sys, time
+import torch, torch.distributed as dist
+
+native, dump = torch._C._distributed_c10d, torch._C._distributed_c10d._dump_fr_trace_json
+native._dump_fr_trace_json = lambda *how: dump(*how).replace(b":1800000", b":4000")
+sys.modules["_resilient_probe"]._LONG_WAIT = 1
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+if os.environ["TORCHELASTIC_RESTART_COUNT"] + os.environ["RANK"] == "01":
+    time.sleep(999)
+dist.all_reduce(torch.ones(1))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(
+    metadata.version("torch").startswith(("2.6.", "2.7.")), reason="its gloo has no flight recorder"
+)
+def test_by_default_the_agent_applies_a_groups_timeout_that_the_backend_does_not(cluster):
+    cluster.script = [cluster.write("hang.py", SLOW_TO_TIME_OUT)]
+    a, b = cluster.start_in_order("a", "b")
+    a.says("stopping round 1: .*rank 0 waited .* in a collective")
+    a.says("round 1 ended: rank 1 on b hung")
+    assert [a.wait(), b.wait()] == [0, 0]
 
 
 def test_a_long_quiet_is_logged_with_the_stacks_and_notified_and_kills_nothing(cluster):

@@ -32,7 +32,10 @@ def test_the_answer_says_why_a_command_failed(argv, complaint):
 
 
 def test_the_answer_is_short():
-    assert run(python("sys.exit('x' * 1_000_000)")) == "exited with code 1: " + "x" * 200
+    assert (
+        run(python("sys.exit('x' * 1_000_000)"))
+        == "exited with code 1: " + "x" * 65 + " ... " + "x" * 130
+    )
 
 
 def test_a_command_gets_its_input_and_both_environments(monkeypatch):

@@ -20,9 +20,9 @@ sys.path.insert(0, {str(ROOT)!r})
 from elastic_agent.workers.custody import Custody, Program
 
 async def main():
-    custody = Custody([Program(sys.argv[1:], os.environ, {{1: os.dup(1)}})])
+    custody = Custody(Program(sys.argv[1:], os.environ, {{1: os.dup(1)}}))
     AFTER_START
-    ended = await anext(custody.exits())
+    ended = await custody.ended()
     print(ended.returncode, await custody.stop(signal.SIGTERM, 60))
     try:
         print(os.waitpid(-1, os.WNOHANG))
