@@ -9,7 +9,7 @@ from pathlib import Path
 from examples.local_etcd import LocalEtcd
 from tests.cluster import ROOT
 
-TABLES = ("restart", "steps", "overhead", "scale", "recovery")
+TABLES = ("restart", "hangs", "steps", "overhead", "scale", "recovery")
 PAGE = ROOT / "docs" / "performance.md"
 
 

@@ -14,6 +14,7 @@ import psutil
 from benchmarks import c10d
 from elastic_agent.agent import Agent
 from elastic_agent.lifecycle import Lifecycle
+from elastic_agent.narrator import narrate
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import Ending
@@ -68,7 +69,7 @@ class Node:
             Joining(member, Terms(size=self._gang.size, workers_per_seat=8), 60),
             Candidate(member, PolicyJudge(POLICY), self._beacon),
             Agent(member, POLICY, self, self, self, self),
-            [],
+            [narrate],
             notifies=False,
             has_provider=False,
         ).run()

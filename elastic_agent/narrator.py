@@ -65,7 +65,8 @@ async def _waits(member: Member) -> None:
 
 
 async def _remind(member: Member, wait: object) -> None:
-    began, pause = now(), FIRST_REMINDER
+    # Every agent reads for this, so it is left until a busy etcd has had its time.
+    began, pause = now(), max(FIRST_REMINDER, 1.5 * member.pace.patience)
     while not await within(pause, member.changed.until(lambda: _wait_of(member) != wait)):
         member.look_again()  # Nobody watches the arbiter's note.
         await asyncio.sleep(0.25)

@@ -19,7 +19,12 @@ import elastic_agent
 RANK, ROUND = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
 kind, culprit = [*json.loads(sys.argv[1]), ("healthy", -1)][ROUND - 1]
 
+def note(what):
+    with open("journal", "a") as journal:
+        journal.write(json.dumps({"what": what, "round": ROUND, "time": time.monotonic()}) + "\\n")
+
 def stuck_here(how):
+    note("last progress")
     if RANK != culprit and culprit is not None:
         return
     if how == "gil":
@@ -30,6 +35,7 @@ def stuck_here(how):
         os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(999)
 
+note("began")
 if kind == "init":
     stuck_here("sleep")
 dist.init_process_group("gloo", timeout=timedelta(seconds=int(sys.argv[2])))

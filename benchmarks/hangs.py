@@ -1,0 +1,38 @@
+"""From the last progress of a job that hangs, to its next round."""
+
+import json
+from statistics import median
+
+from benchmarks.launchers import Job
+from tests.gang.test_hangs import SCRIPT
+
+HANG = 5
+KINDS = {
+    "one rank sleeps": ("sleep", 1),
+    "one holds the GIL": ("gil", 2),
+    "one is stopped": ("stop", 3),
+    "one never reaches `init_process_group`": ("init", 0),
+    "one never exits": ("exit", 2),
+    "all are stuck outside a collective": ("sleep", None),
+}
+
+
+def measure(folder, etcd, runs):
+    hangs = [("sleep", 0), *[*KINDS.values()] * runs]  # The first gives the fork servers time.
+    with Job(folder, etcd, "ours", "hang.py", json.dumps(hangs), 600, 0, 0) as job:
+        job.write("hang.py", SCRIPT)
+        job.workers = 2
+        job.policy(timeouts={"hang": HANG}, max_restarts="unlimited")
+        agents = [job.add(), job.add()]
+        for number in range(len(hangs)):
+            agents[0].says(f"round {number + 1} ended")
+        assert [agent.wait() for agent in agents] == [0, 0]
+        stuck, began = (
+            {entry.round: entry.time for entry in job.journal(what)}
+            for what in ("last progress", "began")
+        )
+    yield f"with `hang: {HANG}s`", "until all ranks have started again", "at most"
+    for place, name in enumerate(KINDS):
+        rounds = range(2 + place, len(hangs) + 1, len(KINDS))
+        seconds = [began[round_ + 1] - stuck[round_] for round_ in rounds]
+        yield name, f"{median(seconds):.1f} s", f"{max(seconds):.1f} s"
