@@ -36,6 +36,10 @@ needs_fsdp = pytest.mark.skipif(
     metadata.version("torch").startswith("2.6."), reason="its FSDP2 does not run on CPUs"
 )
 
+# torch asks DNS for the name of each connection to a store. A resolver that drops some of a burst
+# would otherwise stall a round for 5 s, which the tests' timeouts take for a hang.
+os.environ.setdefault("RES_OPTIONS", "timeout:1")
+
 _MARK = "TEST_CLUSTER"
 _FOREIGN = ("PET_", "SLURM", "TORCHELASTIC_", "KUBERNETES_", "NODE_NAME")
 

@@ -12,6 +12,10 @@ from typing import Any
 import torch.distributed as dist
 
 _LONG = timedelta(days=7)  # The process group's timeout, or the agent, ends a wait before this.
+# Short, as no abort can end a wait for a store that has gone. But one that is there accepts ranks
+# one at a time, asking DNS for the name of each, and a large job overflows its backlog.
+CONNECT_WAIT = 5.0
+CONNECT_WAIT_PER_RANK = 0.01
 
 
 class Council:
@@ -21,11 +25,8 @@ class Council:
         self, where: tuple[str, int] | dist.Store, name: str, rank: int, size: int
     ) -> None:
         self._where, self.name, self.rank, self.size = where, name, rank, size
-        store = (
-            dist.TCPStore(*where, timeout=timedelta(seconds=5))
-            if isinstance(where, tuple)
-            else where
-        )
+        timeout = timedelta(seconds=CONNECT_WAIT + CONNECT_WAIT_PER_RANK * size)
+        store = dist.TCPStore(*where, timeout=timeout) if isinstance(where, tuple) else where
         self._store = dist.PrefixStore(f"resilient/{name}", store)
         self.patience = _LONG
 
