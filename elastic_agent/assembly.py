@@ -20,7 +20,7 @@ from elastic_agent.policy.model import RestartPolicy, check_commands
 from elastic_agent.probes import SocketProbes
 from elastic_agent.signals import signals_to
 from elastic_agent.vigil import Vigil
-from elastic_agent.workers import Launcher
+from elastic_agent.workers import Launcher, open_files
 from elastic_agent.workers.orphans import reaping_as_init
 from elastic_agent.workers.warmer import Warmer
 from rendezvous.arbiter import Errand
@@ -52,10 +52,11 @@ class Parts:
 
 async def run_agent(parts: Parts) -> Departure:
     _check(parts.policy, parts.ticket)
-    async with hosting(parts.ticket):
-        while (departure := await _one_life(parts)).rejoins:
-            log.warning("the run that etcd had lost has been put back. This agent joins it.")
-        return departure
+    with open_files.raised():
+        async with hosting(parts.ticket):
+            while (departure := await _one_life(parts)).rejoins:
+                log.warning("the run that etcd had lost has been put back. This agent joins it.")
+            return departure
 
 
 async def _one_life(parts: Parts) -> Departure:

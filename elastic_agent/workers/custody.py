@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elastic_agent.workers import orphans
+from elastic_agent.workers import open_files, orphans
 from elastic_agent.workers.threads import in_thread
 from rendezvous.aio import Bell, within
 from rendezvous.member import FENCE_MARGIN
@@ -251,4 +251,5 @@ def _encode(program: Program, mark: str) -> dict[str, object]:
         "env": {wire(k): wire(v) for k, v in {**program.env, orphans.MARKER: mark}.items()},
         "fds": list(program.fds.items()),
         "cpus": list(program.cpus),
+        "open_files": open_files.given(),
     }

@@ -24,6 +24,7 @@ import ctypes
 import fcntl
 import json
 import os
+import resource
 import select
 import signal
 import sys
@@ -129,6 +130,8 @@ def execute(program: "dict[str, Any]") -> "NoReturn":
     for number in RESET:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(program["open_files"], hard), hard))
     argv = [raw(word) for word in program["argv"]]
     os.execvpe(argv[0], argv, {raw(k): raw(v) for k, v in program["env"].items()})
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from elastic_agent.workers.recipe import Recipe, SharedRecipe, Step
-from tests.cluster import PUPPET, until
+from tests.cluster import BIN, PUPPET, until
 from tests.etcd import stored
 
 BY_ROUND = (
@@ -219,3 +220,16 @@ def test_a_recipe_from_the_store_is_used_only_with_the_jobs_own_seal():
     assert (
         shared.but(packed=SharedRecipe.of(Recipe(steps=[]), b"ours").packed).opened(b"ours") is None
     )
+
+
+def test_the_agent_has_the_hard_limit_on_files_and_its_workers_the_soft_one(cluster, library):
+    def start():
+        arguments = map(str, cluster.arguments())
+        return cluster.execute("prlimit", "--nofile=128:1024", BIN / "resilient", "run", *arguments)
+
+    opening = "import resource; note('limit', files=resource.getrlimit(resource.RLIMIT_NOFILE))"
+    agent = library(opening, start, plain="")
+    agent.says("warm start is ready")
+    assert agent.process.rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
+    assert restart(cluster, 1).plain
+    assert [entry.files for entry in cluster.journal("limit")] == [[128, 1024]] * 4
