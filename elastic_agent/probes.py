@@ -6,7 +6,7 @@ import contextlib
 import psutil
 from pydantic import ValidationError
 
-from elastic_agent.runtime.boot._resilient_probe import STACK_SIGNAL, VARIABLE
+from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.vigil import Reading
 from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
 from elastic_agent.workers.recipe import Recipe
@@ -40,6 +40,7 @@ class _Probe:
         self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
         self.dump = ""
         self.imports: Recipe | None = None
+        self.is_exiting = False
         self.is_open = True
 
     def ask(self, question: bytes) -> None:
@@ -48,6 +49,9 @@ class _Probe:
             self._writer.write(question)
 
     def take_in(self, line: bytes) -> None:
+        if line == EXITING:
+            self.is_exiting = True
+            return
         try:
             self.answer = answer = _Answer.model_validate_json(line)
         except ValidationError:
@@ -64,6 +68,8 @@ class _Probe:
             rank=self.rank,
             progress=(
                 self.process.pid,
+                self.is_exiting,
+                self.is_open,
                 answer.modules,
                 answer.beats,
                 *counts.values(),

@@ -28,7 +28,8 @@ _SUSPECTS: dict[tuple[State, bool], str] = {
 
 def idle_for(gang: Gang) -> float:
     """For how long no rank is known to have moved. 0 if none has ever shown how it moves."""
-    reports = [gang.report(agent) for agent in gang.seats if not gang.has_finished(agent)]
+    # To finish is to move. The agent says when that is long ago, unless it has gone since.
+    reports = [gang.report(a) for a in gang.seats if a in gang.members or not gang.has_finished(a)]
     has_joined = any(report.has_joined for report in map(gang.report, gang.seats) if report)
     return min((r.idle if r else 0.0 for r in reports), default=0.0) if has_joined else 0.0
 

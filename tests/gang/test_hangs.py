@@ -86,6 +86,30 @@ def test_each_kind_of_hang_is_restarted_with_its_culprit_and_slow_work_is_not(cl
     assert "all_reduce" in (saved.parent.parent / "0" / "stacks.txt").read_text()
 
 
+SLOW_TO_EXIT = """
+import elastic_agent
+class Context:
+    def __del__(self, sleep=time.sleep):
+        sleep(3)
+elastic_agent.heartbeat()
+if RANK == 0:
+    time.sleep(3)
+    context = Context()
+    elastic_agent.heartbeat()
+    sys.exit(0)
+"""
+
+
+def test_a_workers_last_step_and_its_exit_are_progress(cluster):
+    """Rank 0 exits too soon after its last step to be asked. Rank 1 is idle all along."""
+    cluster.opening(SLOW_TO_EXIT)
+    cluster.policy(timeouts={"hang": "5s"}, warm_start=False)
+    a, b = cluster.start_in_order("a", "b")
+    a.says("workers have finished")
+    cluster.finish(a, b)
+    assert "hung" not in a.output
+
+
 def test_when_the_backends_own_timeout_fires_the_counters_still_name_the_culprit(cluster):
     cluster.workers = 2
     found = causes(cluster, [("sleep", 2), ("init", 1)], group_timeout=15)

@@ -187,3 +187,13 @@ def test_at_any_size_a_frozen_member_of_etcd_costs_no_lease_and_looks_like_no_ou
     pace = Pace(size, lost)
     assert pace.renew_every + pace.patience < OUTAGE_SHARE * lost
     assert pace.patience == 3 if size <= 768 else pace.patience <= 10
+
+
+@pytest.mark.parametrize(
+    ("idle", "is_there", "is_hung"), [(0, True, False), (5, True, True), (0, False, True)]
+)
+def test_a_seat_that_has_just_finished_gives_the_others_their_full_time(idle, is_there, is_hung):
+    report = Report(run="r", round=1, has_joined=True)
+    reports = {"a": report.but(finished=True, idle=idle), "b": report.but(idle=5)}
+    gang = replace(stopped("ab"), reports=reports)
+    assert bool(hangs.hang(gang if is_there else without(gang, "a"), 5)) == is_hung

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 VARIABLE = "TORCHRUN_RESILIENT_PROBE"
 RECOVERY_VARIABLE = "TORCHRUN_RESILIENT_RECOVERY"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
+EXITING = b"exiting\n"  # the last line, sent unasked
 
 _RECORDER = "_resilient_warm.recorder"
 _C10D = "torch.distributed.distributed_c10d"
@@ -62,7 +63,7 @@ class _Probe:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._main = _thread.get_ident()
-        self._in_torch = _thread.allocate_lock()
+        self._answering = _thread.allocate_lock()
         self._counters: object = None
         self._unchanged_since = 0.0
         self._own_imports = 0
@@ -73,7 +74,7 @@ class _Probe:
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)
         faulthandler.register(STACK_SIGNAL, self._connection.fileno())
         os.register_at_fork(after_in_child=self._leave_child_alone)
-        atexit.register(self._keep_out_of_torch)
+        atexit.register(self._sign_off)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             _thread.start_new_thread(self._serve, ())  # so that `threading` does not list it
@@ -82,22 +83,29 @@ class _Probe:
 
     def _leave_child_alone(self) -> None:
         faulthandler.unregister(STACK_SIGNAL)
-        atexit.unregister(self._keep_out_of_torch)
+        atexit.unregister(self._sign_off)
         with suppress(OSError):
             self._connection.close()
 
-    def _keep_out_of_torch(self) -> None:
-        """A thread that is in torch's C++ when the interpreter ends makes the process abort."""
-        self._in_torch.acquire(timeout=1)
+    def _sign_off(self) -> None:
+        """Answer no more: a thread that is in torch's C++ at the end makes the process abort.
+
+        The exit can take seconds, which must not be added to those of the last step.
+        """
+        if self._answering.acquire(timeout=1):
+            with suppress(OSError):
+                self._connection.send(EXITING, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _serve(self) -> None:
         with suppress(OSError):
             while questions := self._connection.recv(4096):
-                answer = self._answer(in_depth=b"!" in questions)
-                if b"i" in questions:
-                    with suppress(Exception):
-                        answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
-                self._connection.sendall(f"\n{json.dumps(answer)}\n".encode(), socket.MSG_NOSIGNAL)
+                with self._answering:
+                    answer = self._answer(in_depth=b"!" in questions)
+                    if b"i" in questions:
+                        with suppress(Exception):
+                            answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
+                    line = f"\n{json.dumps(answer)}\n".encode()
+                    self._connection.sendall(line, socket.MSG_NOSIGNAL)
 
     def _answer(self, *, in_depth: bool) -> dict[str, Any]:
         answer: dict[str, Any] = {"beats": beats}
@@ -108,7 +116,7 @@ class _Probe:
             answer["stack"] = self._stacks(frames)
             self._own_imports = len(sys.modules) - answer["modules"]
         del frames
-        with self._in_torch, suppress(Exception):  # torch may be half imported, or not at all
+        with suppress(Exception):  # torch may be half imported, or not at all
             c10d = sys.modules[_C10D]
             answer["counts"] = _sequence_numbers(c10d)
             self._add_pending(answer, c10d.torch._C._distributed_c10d, in_depth=in_depth)
