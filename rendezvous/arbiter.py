@@ -110,6 +110,8 @@ class Arbiter:
             timeline.saw(job)
             if any(r.fault and r.round == job.round for r in gang.reports.values()):
                 timeline.saw_fault()
+            absent = gang.seats.keys() - gang.members.keys()
+            timeline.saw_vanished({a for a in absent if gang.has_vanished(gang.seats[a])})
             outcome = decide(gang, timeline.ages, self._judge)
             if isinstance(outcome, Decision):
                 await self._write(changes_for(self._keys, job, outcome, time.time()))

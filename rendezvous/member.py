@@ -42,11 +42,11 @@ from rendezvous.store import (
     persistently,
 )
 from rendezvous.text import duration
-from rendezvous.timeline import Timeline
+from rendezvous.timeline import RETURN_WAIT, Timeline
 
 log = logging.getLogger(__name__)
 
-# Keepers kill a frozen agent's workers within this of `node_lost`, and so before its lease ends.
+# Keepers kill a frozen agent's workers within this of `node_lost`, and so before it counts as lost.
 FENCE_MARGIN = 0.5
 REMIND_EVERY = 30.0
 
@@ -70,7 +70,7 @@ class Member:
         self.displaced = False  # and that run is one to join
 
         # A silence starts up to one renewal after the lease's time did.
-        self.lease = Lease(store, pace.node_lost + pace.renew_every + FENCE_MARGIN)
+        self.lease = Lease(store, pace.node_lost + pace.renew_every + FENCE_MARGIN - RETURN_WAIT)
         self._backup = Backup(store, keys)
         self._registered_with = 0  # the lease that the member key was put with
         self._stale = True
@@ -149,7 +149,8 @@ class Member:
     @persistently
     async def _watch(self) -> None:
         keys, me = self.keys, self.presence
-        watched = (keys.job, keys.election, keys.challenge(me.agent), keys.exclusion(me.node))
+        own = keys.member(me.agent)  # for its end alone: nobody else puts it
+        watched = (keys.job, keys.election, own, keys.challenge(me.agent), keys.exclusion(me.node))
         try:
             # Not the last revision that was read: a store that has lost data is no longer there.
             after = (await self.store.read(keys.election)).revision
@@ -157,7 +158,10 @@ class Member:
             # A seat changes hands for good only with the job record, so it needs no watch.
             async with aclosing(self.store.watch(*watched, after=after)) as changes:
                 async for entries in changes:
-                    if self._stale or self._is_reading or not all(map(self._follow, entries)):
+                    news = [e for e in entries if e.key != own or e.value is None]
+                    if news and (
+                        self._stale or self._is_reading or not all(map(self._follow, news))
+                    ):
                         self.look_again()
         finally:
             self.look_again()

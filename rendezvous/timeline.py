@@ -1,5 +1,7 @@
 """One agent's sense of time. Every agent keeps it, so that a new arbiter starts no wait afresh."""
 
+from collections.abc import Set
+
 from rendezvous.aio import now
 from rendezvous.gang import Ages
 from rendezvous.records import Job
@@ -8,6 +10,8 @@ from rendezvous.records import Job
 NEWCOMER_DOUBT = 5.0
 # A silence of the store that is this share of `node_lost` may have cost the others their leases.
 OUTAGE_SHARE = 0.75
+# etcd can revoke a live lease, as a stalled leader does. Its agent has this long to return.
+RETURN_WAIT = 1.0
 
 
 class Timeline:
@@ -19,6 +23,7 @@ class Timeline:
         self._first_fault: float | None = None
         self._down_since: float | None = now()
         self._last_run = (0, 0.0)  # a round, and how long it was seen to run
+        self._vanished: Set[str] = frozenset()
         self._last_contact = now()
         self._settled_at = now() + min(node_lost, NEWCOMER_DOUBT)
 
@@ -39,6 +44,11 @@ class Timeline:
     def saw_fault(self) -> None:
         if self._first_fault is None:
             self._first_fault = now()
+
+    def saw_vanished(self, agents: Set[str]) -> None:
+        if agents - self._vanished:
+            self._settled_at = max(self._settled_at, now() + RETURN_WAIT)
+        self._vanished = agents
 
     def reached_store(self, *, lease_held: bool) -> None:
         if self._cut_off or not lease_held:

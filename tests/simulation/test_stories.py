@@ -88,6 +88,18 @@ async def test_restarts_back_off_and_a_long_round_refills_the_budget(world):
     assert (world.job.restarts, world.job.tally.budget_used) == (3, 1)
 
 
+@story("abc")
+async def test_a_lease_that_etcd_revokes_by_mistake_costs_no_restart(world):
+    for process in world.processes:
+        await asyncio.sleep(30.1)
+        await world.etcd.revoke(process.member.lease.id)
+    await asyncio.sleep(30)
+    assert world.job.stage == (1, 1)
+    world.processes[1].kill(silently=True)
+    await asyncio.sleep(24)
+    assert nodes_of(world) == ["a", "c"]
+
+
 def test_wall_clocks_play_no_part(monkeypatch):
     @story("abc")
     async def lose_a_node(world):
