@@ -45,10 +45,11 @@ _FOREIGN = ("PET_", "SLURM", "TORCHELASTIC_", "KUBERNETES_", "NODE_NAME")
 
 
 def until(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, f"waited in vain for {what}"
+        time.sleep(min(0.02 + waited / 10, 0.3))  # Looking takes a core from what is awaited.
     return result
 
 

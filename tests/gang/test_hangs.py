@@ -27,10 +27,10 @@ def stuck_here(how):
     note("last progress")
     if RANK != culprit and culprit is not None:
         return
-    if how == "gil":
-        ctypes.PyDLL(None).pause()
+    if how == "gil":  # in a call that the signal for its stacks does not end
+        mutex = ctypes.create_string_buffer(64)
         while True:
-            ctypes.PyDLL(None).sleep(999)
+            ctypes.PyDLL(None).pthread_mutex_lock(mutex)
     if how == "stop":
         os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(999)

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import gc
 import hashlib
+import importlib
 import json
 import os
 import signal  # noqa: F401 (for orders)
@@ -141,13 +142,16 @@ def train(state):
                     step()
                     state.commit(done := done + 1)
                     note("committed", step=done, since=done - first)
-                    time.sleep(0.03)
+                    is_idling = done - first > 50 and not os.path.exists("last")
+                    time.sleep(0.25 if is_idling else 0.03)
                     at("pause")
     return digest(objects["net"]), done
 
 
 if __name__ == "__main__":
     at("start")
+    importlib.import_module("torch.distributed.fsdp" if args.sharded else "torch._dynamo")
+    gc.freeze()  # Each collection would go through all of torch.
     weights, steps = train()
     is_disturbed = False
     dist.destroy_process_group()
