@@ -59,6 +59,6 @@ async def _evict_unless_it_answers(store: Store, keys: Keys, agent: str) -> None
             if (claim := claims.readable(claim_key, Claim)) and claim.agent == agent:
                 changes.append(Delete(claim_key))
                 expect[claim_key] = claims.revision_of(claim_key)
+        log.info("the agent on %s has died.", presence.node)  # The write may cancel this task.
         if await store.write(changes, expect):
-            log.info("the agent on %s has died.", presence.node)
             return
