@@ -23,7 +23,7 @@ import yaml
 
 from elastic_agent.cli.main import main as resilient
 from examples.local_etcd import FETCHED
-from tests.forked import ForkedTorchrun
+from tests.forked import Forked
 
 PATIENCE = 120
 ROOT = Path(__file__).parent.parent
@@ -173,8 +173,12 @@ class Cluster:
         return agents
 
     def torchrun(self, *arguments, node="solo", env=None):
+        return self.fork("torchrun", *arguments, node=node, env=env)
+
+    def fork(self, *command, node="solo", env=None):
+        """Start `torchrun` or `resilient`, with its imports done."""
         log, env = self._place(node, env)
-        child = ForkedTorchrun([*map(str, arguments)], env=env, cwd=self.folder, log=log)
+        child = Forked([*map(str, command)], env=env, cwd=self.folder, log=log)
         return self._adopt(Agent(node, child, log))
 
     def execute(self, *command, node="solo", env=None, **options):

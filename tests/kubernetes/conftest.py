@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from examples.local_etcd import free_port
+from tests import forked
 from tests.cluster import PUPPET, ROOT, until
 from tests.kubernetes.control_plane import ControlPlane
 from tests.kubernetes.stand_in import Kubelets, Operator
@@ -116,6 +117,7 @@ class Rig:
 
 @pytest.fixture(scope="session")
 def api(tmp_path_factory):
+    forked.preload("kubernetes")
     with ControlPlane(tmp_path_factory.mktemp("kubernetes")).running() as running:
         yield running
 

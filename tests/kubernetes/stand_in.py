@@ -90,6 +90,7 @@ class Kubelets:
         self._api, self._namespace, self._cluster, self._names = api, namespace, cluster, names
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
         self.containers = {}  # by the pod's UID, each with the pod's name and node
+        self.run_command = cluster.fork
         self.dead = set()  # nodes
         self._told_to_stop = set()
 
@@ -170,6 +171,6 @@ class Kubelets:
             "PET_NODE_NAME": "",
             "ON_NODE": node,
         }
-        started = self._cluster.execute(*map(local, container["command"]), node=node, env=env)
+        started = self.run_command(*map(local, container["command"]), node=node, env=env)
         started.pod = name
         return started

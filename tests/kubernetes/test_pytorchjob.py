@@ -32,6 +32,7 @@ def test_after_a_hardware_fault_the_pod_comes_back_on_another_node_and_the_weigh
     rig, cluster
 ):
     rig.names["/workspace/train.py"] = str(cluster.write("faulty.py", FAULTY_TRAIN))
+    rig.kubelets.run_command = cluster.execute  # from the start, as in a container
     rig.add_nodes("abc")
     rig.submit("quick-start")
     assert rig.outcome() == "Succeeded"
