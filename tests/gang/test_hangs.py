@@ -182,6 +182,7 @@ def test_the_probe_leaves_a_workers_children_alone_and_a_heartbeat_elsewhere_doe
         if os.fork() == 0:
             print("fork", len(os.listdir("/proc/self/task")), flush=True)
             os._exit(0)
+        os.wait()
         print("threads", threading.active_count(), "_resilient_probe" in sys.modules)
     """)
     cluster.size = 1

@@ -69,7 +69,7 @@ def test_with_c10d_another_agent_on_the_host_takes_the_etcd_over(cluster, port):
     was_seated = host.node in cluster.nodes(1)
     host.signal(signal.SIGKILL)
     until(lambda: is_dead(etcd))
-    agents[0].says("have been put back")
+    until(lambda: any("has put back its copy" in agent.output for agent in agents))
     cluster.round(1 + was_seated)
     cluster.finish(*agents)
 
