@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.cluster import is_dead, until
+from tests.cluster import is_dead, signal_all, until
 
 
 def kill(worker):
@@ -40,8 +40,7 @@ def test_with_no_spare_the_seat_stays(cluster):
 def test_many_ranks_failing_at_once_are_one_restart(cluster):
     cluster.size, cluster.workers = 3, 2
     cluster.start_in_order("a", "b", "c")
-    for worker in cluster.round(1):
-        kill(worker)
+    signal_all([psutil.Process(worker.pid) for worker in cluster.round(1)], signal.SIGKILL)
     cluster.round(2)
     cluster.finish()
     assert cluster.status()["restarts"] == 1

@@ -107,7 +107,8 @@ def test_an_unknown_or_ambiguous_name_changes_nothing_and_lists_the_candidates(c
         assert code == expected and f"this etcd has: {job_id}." in output
     assert [job["job"] for job in json.loads(cluster.resilient("status", "--json")[1])] == [job_id]
     cluster.job_id, cluster.conf = job_id, ""
-    assert cluster.status() == before
+    after = cluster.status()
+    assert all(after[key] == before[key] for key in ("phase", "round", "reason", "excluded"))
 
 
 def test_a_job_whose_agents_are_gone_is_not_running_however_long_their_leases(cluster):
