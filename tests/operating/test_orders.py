@@ -93,6 +93,7 @@ def test_restart_and_stop_act_on_the_whole_job_and_can_be_repeated(cluster):
 
 
 def test_an_unknown_or_ambiguous_name_changes_nothing_and_lists_the_candidates(cluster):
+    cluster.policy(warm_start=False)
     cluster.start_in_order("gpu-1", "gpu-2")
     cluster.round(1)
     before, job_id = cluster.status(), cluster.job_id
@@ -107,8 +108,7 @@ def test_an_unknown_or_ambiguous_name_changes_nothing_and_lists_the_candidates(c
         assert code == expected and f"this etcd has: {job_id}." in output
     assert [job["job"] for job in json.loads(cluster.resilient("status", "--json")[1])] == [job_id]
     cluster.job_id, cluster.conf = job_id, ""
-    after = cluster.status()
-    assert all(after[key] == before[key] for key in ("phase", "round", "reason", "excluded"))
+    assert cluster.status() | {"progress": before["progress"]} == before  # That moves by itself.
 
 
 def test_a_job_whose_agents_are_gone_is_not_running_however_long_their_leases(cluster):
