@@ -130,6 +130,13 @@ def test_modules_that_cannot_be_shared_are_imported_by_each_worker(cluster, libr
         agent.says(why)
 
 
+def test_a_module_may_tune_the_garbage_collector(cluster, library):
+    opening = "import gc, tuned; note('collector', thresholds=gc.get_threshold())"
+    library(opening, tuned="import gc; gc.set_threshold(1234, 5, 6)").says("warm start is ready")
+    assert restart(cluster, 1).tuned
+    assert [entry.thresholds[:2] for entry in cluster.journal("collector")] == [[1234, 5]] * 4
+
+
 def test_a_server_that_dies_costs_one_cold_start_and_no_worker(cluster, library):
     agent = library("", plain="")
     agent.says("warm start is ready")

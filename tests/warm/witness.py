@@ -2,6 +2,7 @@
 # ruff: noqa: E402
 
 import atexit
+import gc
 import os
 import sys
 
@@ -62,6 +63,7 @@ def facts():
             if "fd/" not in path or ":" in path
         ),
         "threads": [threading.active_count(), torch.get_num_threads()],
+        "collector": [gc.isenabled(), gc.get_threshold()],
         "cpus": sorted(os.sched_getaffinity(0)),
         "read at import": [
             str(torch.distributed.get_debug_level()),

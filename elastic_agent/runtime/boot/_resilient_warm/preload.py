@@ -7,22 +7,25 @@ loads the user's own code, or fails. So is every module that imports a tainted o
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import os
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from .recorder import changes, is_native, own_modules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from types import FrameType
     from typing import Any
 
 # With this, `torch.cuda.is_available()` does not make CUDA unusable in every fork.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _CUDA_NOT_INITIALIZED = 3
+_ALLOCATIONS_PER_COLLECTION = 50_021  # a number that no module would choose
 
 
 class Unfit(Exception):
@@ -63,9 +66,10 @@ class Preloader:
         sys.path.insert(0, script_folder)
         sys.meta_path.insert(0, self)
         try:
-            for step in self.steps:
-                if missing := [name for name in step["modules"] if name not in sys.modules]:
-                    self._take(step["env"], missing)
+            with _collecting_seldom():
+                for step in self.steps:
+                    if missing := [name for name in step["modules"] if name not in sys.modules]:
+                        self._take(step["env"], missing)
         finally:
             sys.meta_path.remove(self)
             sys.path.remove(script_folder)
@@ -139,6 +143,18 @@ class Preloader:
             frame = frame.f_back
         for name in [*names, *([frame.f_locals["name"]] if frame else [])]:
             self._tainted.setdefault(name, f"{(names or [name])[0]} {what}")
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """The collector would take a quarter of the time that torch's import takes."""
+    usual = gc.get_threshold()[0]
+    gc.set_threshold(usual and _ALLOCATIONS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _ALLOCATIONS_PER_COLLECTION:  # A module's own choice stays.
+            gc.set_threshold(usual)
 
 
 def _packages() -> set[str]:
