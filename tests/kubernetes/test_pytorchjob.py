@@ -35,9 +35,14 @@ def test_after_a_hardware_fault_the_pod_comes_back_on_another_node_and_the_weigh
     rig.kubelets.run_command = cluster.execute  # from the start, as in a container
     rig.add_nodes("abc")
     rig.submit("quick-start")
+    [broken] = until(lambda: rig.containers_on("a"), "a pod on a")
+    broken.says("this agent has seat")
+    assert broken.wait() == 200
+    [replacement] = until(lambda: rig.containers_on("c"), "a pod on c")
+    replacement.says("this agent has seat")
     assert rig.outcome() == "Succeeded"
-    [broken], [replacement] = rig.containers_on("a"), rig.containers_on("c")
-    assert (broken.wait(), broken.pod) == (200, replacement.pod)
+    assert (rig.containers_on("a"), rig.containers_on("c")) == ([broken], [replacement])
+    assert broken.pod == replacement.pod
     assert rig.shunned() == {"a"}
     output = "".join(agent.output for agent in cluster.agents)
     assert "resuming at step 20" in output
