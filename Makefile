@@ -4,8 +4,9 @@ TORCH ?= torch==2.13.0
 SEED ?= 1
 DURATION ?= 300
 BIN := .venv/bin
-# Most tests spend much of their time waiting for processes.
-PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+PYTEST := $(BIN)/python -m pytest --dist worksteal
+# Or each of the thousands of processes that the tests start would compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-kubernetes test-browser lint chaos bench setup
 
@@ -13,11 +14,11 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) -m "not kubernetes and not browser"
+	$(PYTEST) --numprocesses 3 -m "not kubernetes and not browser"
 
 test-kubernetes: setup
 	scripts/get-kubernetes
-	$(PYTEST) -m kubernetes tests/kubernetes
+	$(PYTEST) --numprocesses 2 -m kubernetes tests/kubernetes
 
 test-browser: setup
 	$(BIN)/python -m pytest -m browser tests/operating
@@ -35,13 +36,16 @@ bench: setup
 	scripts/get-ft-launcher "$(TORCH)"
 	$(BIN)/python -m benchmarks $(TABLES)
 
-setup: .venv/installed
+setup: .venv/compiled
 	@scripts/get-etcd
+
+# pip would compile every module, and most are never imported.
+.venv/compiled: .venv/installed
+	$(BIN)/python -c "import elastic_agent.launch, torch._dynamo, torch.distributed.fsdp"
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
-	@# On every core, unlike pip, and without the bulk that is never imported.
-	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing/_internal|transformers/models)/' .venv/lib
 	touch $@
