@@ -1,9 +1,15 @@
 import contextlib
+import signal
 
 import pytest
 
 from examples.local_etcd import LocalEtcd
 from tests.cluster import Cluster
+
+# A shell's `&` and nohup ignore these. Agents would inherit that, and honour it.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
