@@ -41,7 +41,7 @@ setup: .venv/compiled
 
 # pip would compile every module, and most are never imported.
 .venv/compiled: .venv/installed
-	$(BIN)/python -c "import elastic_agent.launch, torch._dynamo, torch.distributed.fsdp"
+	-$(BIN)/python -c "import elastic_agent.launch, kubernetes, lightning, transformers.trainer"
 	touch $@
 
 .venv/installed: pyproject.toml
