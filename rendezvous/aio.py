@@ -4,17 +4,34 @@ import asyncio
 import contextlib
 import math
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
-
-if sys.version_info >= (3, 11):
-    from asyncio import timeout
-else:
-    from async_timeout import timeout
 
 __all__ = ["Bell", "forever", "now", "race", "timeout", "within"]
 
 T = TypeVar("T")
+
+timeout: Callable[[float | None], contextlib.AbstractAsyncContextManager[object]]
+
+if sys.version_info >= (3, 11):
+
+    @contextlib.asynccontextmanager
+    async def _mended_timeout(seconds: float | None) -> AsyncIterator[None]:
+        """Before Python 3.11.3, one that runs out in a cancelled task's cleanup cancels that."""
+        task = asyncio.current_task()
+        assert task
+        earlier = task.cancelling()
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                yield
+        except asyncio.CancelledError:
+            if limit.expired() and task.cancelling() <= earlier:
+                raise TimeoutError from None
+            raise
+
+    timeout = asyncio.timeout if sys.version_info >= (3, 11, 3) else _mended_timeout
+else:
+    from async_timeout import timeout
 
 
 def now() -> float:
