@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elastic_agent.policy.diagnose import diagnose
@@ -15,8 +15,7 @@ from elastic_agent.workers import Ending
 from rendezvous.errors import UsageError
 from rendezvous.records import Report
 from tests.policy import outputs
-
-seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+from tests.seeded import seeded
 
 CLEAN = Path(__file__).with_name("every_key.yaml").read_bytes()
 

@@ -17,6 +17,7 @@ from rendezvous.pace import Pace
 from rendezvous.records import Fault, Job, Presence, Report, Seat, Standing, Task, Terms
 from rendezvous.store import MAX_CHANGES
 from rendezvous.timeline import OUTAGE_SHARE
+from tests.seeded import seeded
 
 TASK = Task(role="r", script="s")
 JUDGE = PolicyJudge(RestartPolicy())
@@ -149,7 +150,7 @@ def records(run, epoch):
     )
 
 
-@settings(derandomize=True, max_examples=200)
+@settings(seeded, max_examples=200)
 @given(records("one", "e1"), records("one", "e1") | records("two", "e2"))
 def test_two_agents_never_overwrite_each_other_in_turn(ours, theirs):
     if amnesia.compare(ours, theirs) == "lost":
@@ -181,7 +182,7 @@ def test_an_agent_whose_seat_moves_is_named_in_the_record_or_else_all_are_told_t
         assert [job.reseating for job in sent] == [True, False]
 
 
-@settings(derandomize=True, max_examples=200)
+@settings(seeded, max_examples=200)
 @given(st.integers(1, 10**5), st.floats(9, 3600))
 def test_at_any_size_a_frozen_member_of_etcd_costs_no_lease_and_looks_like_no_outage(size, lost):
     pace = Pace(size, lost)
