@@ -4,17 +4,21 @@ TORCH ?= torch==2.13.0
 SEED ?= 1
 DURATION ?= 300
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install --quiet --no-compile
 PYTEST := $(BIN)/python -m pytest --dist worksteal
 # Or each of the thousands of processes that the tests start would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-kubernetes test-browser lint chaos bench setup
+.PHONY: demo test test-long test-kubernetes test-browser lint chaos bench setup
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) --numprocesses 3 -m "not kubernetes and not browser"
+	$(PYTEST) --numprocesses 3 -m "not (long or kubernetes or browser)"
+
+test-long: setup
+	$(BIN)/python -m pytest -m long
 
 test-kubernetes: setup
 	scripts/get-kubernetes
@@ -47,5 +51,5 @@ setup: .venv/compiled
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

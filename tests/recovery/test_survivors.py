@@ -22,8 +22,8 @@ def nccl(*values):
     ("backend", "flags", "seats"),
     [
         ("gloo", [], 4),
-        pytest.param("gloo", ["--sharded"], 2, marks=needs_fsdp),
-        ("gloomy", [], 2),
+        pytest.param("gloo", ["--sharded"], 2, marks=[needs_fsdp, pytest.mark.long]),
+        pytest.param("gloomy", [], 2, marks=pytest.mark.long),
         pytest.param("gloomy", ["--sharded"], 4, marks=needs_fsdp),
         nccl([], 4),
         nccl(["--sharded"], 4),
