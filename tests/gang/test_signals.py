@@ -71,8 +71,6 @@ def test_in_a_terminal_ctrl_c_stops_and_a_second_one_kills(cluster):
     agent = cluster.execute(
         "setsid",
         "-c",
-        "env",
-        "--default-signal",
         BIN / "resilient",
         "run",
         "--standalone",
