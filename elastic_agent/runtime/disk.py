@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import threading
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
@@ -41,6 +42,8 @@ class Disk:
         self.folder, self.save_every = Path(folder).absolute(), save_every
         self._dcp: Any = torch.distributed.checkpoint
         self._writer = self.folder / ".writer"  # names the only round that may publish
+        self._publishing = threading.Lock()  # The save before a stop may overtake a periodic one.
+        self._published = 0  # the latest step, in this round
         warnings.filterwarnings(
             "ignore", ".*assuming the intent is to (save|load) in a single process"
         )
@@ -63,6 +66,7 @@ class Disk:
         draft = self.folder / f".writer-{council.name}"
         draft.write_text(council.name)
         draft.replace(self._writer)
+        self._published = 0
         for stale in self.folder.glob(".partial-*"):
             self._remove(stale)
 
@@ -82,10 +86,11 @@ class Disk:
             council.await_all(topic)
             council.delete(f"{topic}/digests")
             try:
-                self._publish(partial, snapshot.step, council)
+                with self._publishing:
+                    self._publish(partial, snapshot.step, council)
             except OSError as error:
                 notice(f"step {snapshot.step} is not saved: {error}.")
-                self._remove(partial)
+            self._remove(partial)
 
     def load(self, step: int, rank: int, size: int) -> Snapshot | None:
         """None, after a warning, if this rank's part is torn."""
@@ -166,6 +171,8 @@ class Disk:
     def _publish(self, partial: Path, step: int, council: Council) -> None:
         if self._writer.exists() and self._writer.read_text() != council.name:
             raise OSError(f"another round or job has taken over {self.folder}")
+        if step <= self._published and self._folder_of(self._published).exists():
+            return
         for rank in range(council.size):
             if not (partial / f"rank-{rank}" / "index.json").exists():
                 raise OSError(
@@ -174,6 +181,7 @@ class Disk:
         final = self._folder_of(step)
         self._remove(final)  # It was torn, or it would have been restored.
         partial.rename(final)
+        self._published = step
         descriptor = os.open(self.folder, os.O_RDONLY)
         with contextlib.suppress(OSError):
             os.fsync(descriptor)

@@ -41,8 +41,8 @@ class Link:
         self.reached: int = welcome["reached"]  # the last step that the job is known to have got to
         self.will: str | None = welcome["will"]  # a file with the snapshots of its predecessor
         self.given: list[str] = welcome["given"]  # NCCL's variables that the user has set
-        self.must_save = False
         self.on_abort: Callable[[], None] = lambda: None
+        self.save: Callable[[], None] = lambda: None
         self.bequeath: Callable[[str], None] = lambda path: None
         self._groups = groups
         self._aborted, self._unwound = threading.Event(), threading.Event()
@@ -118,7 +118,7 @@ class Link:
         with contextlib.suppress(OSError):
             for order in map(json.loads, self._orders):
                 if order["order"] == "abort":
-                    self._begin_abort(order)
+                    self._begin_abort(order["save"])
                 elif order["order"] == "enter":
                     self._aborted.clear()
                     self._unwound.clear()
@@ -128,17 +128,21 @@ class Link:
                 self._replies.put(order)
         self._replies.put({"order": "gone"})
 
-    def _begin_abort(self, order: dict[str, Any]) -> None:
-        self.must_save = order["save"]
+    def _begin_abort(self, must_save: bool) -> None:
         # A thread of its own, as an abort may never return.
-        self._aborter = threading.Thread(target=self._abort, name="resilient-abort", daemon=True)
+        self._aborter = threading.Thread(
+            target=self._abort, args=[must_save], name="resilient-abort", daemon=True
+        )
         self._aborter.start()
         self._aborted.wait()
         self._say("aborting")
 
-    def _abort(self) -> None:
+    def _abort(self, must_save: bool) -> None:
         self._aborted.set()
         self.on_abort()
+        if must_save:  # Here and first, as neither the abort nor the function is sure to return.
+            self.save()
+            self._say("saved")
         self._groups.abort()
         while not self._unwound.wait(INTERRUPT_EVERY):
             self._groups.abort()  # It may have made another since.

@@ -91,7 +91,7 @@ def _run(function: Callable[[State], T], disk: Disk | None) -> T:
     with contextlib.closing(link), groups.tracked():
         while True:
             with contextlib.closing(State(vault, disk, link)) as state:
-                link.on_abort = state._cut_off
+                link.on_abort, link.save = state._cut_off, state._save_last
                 try:
                     with link.interruptible():
                         link.check()
@@ -107,8 +107,6 @@ def _run(function: Callable[[State], T], disk: Disk | None) -> T:
                 link.has_unwound()
                 state._end_round()
                 groups.forget()
-                if link.must_save:
-                    state._save_last()
             link.park()
             sys.modules["_resilient_reinit"].groups.begin_round()
 

@@ -22,7 +22,7 @@ from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.snapshot import Draft, Snapshot
 from elastic_agent.runtime.vault import Exchange, Vault
 
-# In a planned stop, for the other ranks to unwind and say what they hold.
+# In a planned stop, for the other ranks to get the order and say what they hold.
 LAST_SAVE_WAIT = timedelta(seconds=10)
 
 
@@ -118,7 +118,7 @@ class State:
 
     def _latest(self, council: Council, on_disk: list[int]) -> tuple[Snapshot | None, str]:
         disk, exchange, rank = self._disk, self._exchange, council.rank
-        held = {*self._vault.steps(rank), *(exchange.steps_held() if exchange else ())}
+        held = {*self._vault.of(rank), *(exchange.steps_held() if exchange else ())}
         in_memory = max(council.common("held", held), default=-1)
         self._saved = max((step for step in on_disk if step <= in_memory), default=0)
         for step in (step for step in on_disk if step > in_memory):
@@ -213,19 +213,22 @@ class State:
         self._cut_off()
         self._committing.exception()
         self._committing = _done()  # Its traceback refers to the snapshot.
+        self._council = None
 
     def _save_last(self) -> None:
+        """From a side thread, once cut off: no commit completes now, so all ranks share a step."""
         if not (self._disk and self._council):
             return
         rank = self._council.rank
+        held = self._vault.of(rank)
         try:
             council = self._council.another()
             council.patience = LAST_SAVE_WAIT
-            step = max(council.common("last", self._vault.steps(rank)), default=0)
-            if step and (snapshot := self._vault.get(rank, step)):
-                self._disk.save(snapshot, council, "last-save")
-        except RuntimeError as error:
-            notice(f"rank {rank} could not save before the stop: {str(error).splitlines()[0]}")
+            if step := max(council.common("last", held), default=0):
+                self._disk.save(held[step], council, "last-save")
+        except Exception as error:  # The abort must follow, whatever went wrong.
+            why = (str(error) or repr(error)).splitlines()[0]
+            notice(f"rank {rank} could not save before the stop: {why}")
 
 
 def _done() -> Future[None]:

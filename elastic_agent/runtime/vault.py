@@ -38,9 +38,10 @@ class Vault:
     def get(self, rank: int, step: int) -> Snapshot | None:
         return self._held.get((rank, step))
 
-    def steps(self, rank: int) -> list[int]:
+    def of(self, rank: int) -> dict[int, Snapshot]:
+        """By step."""
         with self.changed:
-            return [step for owner, step in self._held if owner == rank]
+            return {step: s for (owner, step), s in self._held.items() if owner == rank}
 
     def forget(self, *, before: int = 0, after: float = float("inf")) -> None:
         with self.changed:
@@ -155,7 +156,7 @@ class Exchange:
 
     def _answer(self, ward: IO[bytes], rank: int, question: str, *details: Any) -> None:
         if question == "steps":
-            _send(ward, self._vault.steps(rank))
+            _send(ward, list(self._vault.of(rank)))
         elif question == "deposit":
             self._take_deposit(ward, *details)
         elif snapshot := self._vault.get(rank, *details):

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import os
 import signal
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from elastic_agent.workers import Assignment, Ending, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.running import Crew
-from rendezvous.aio import Bell, within
+from rendezvous.aio import Bell, now, within
 from rendezvous.records import Count, Part
 from rendezvous.text import duration, printable
 
@@ -29,7 +30,7 @@ ANSWER_WAIT = 2.0  # for its side thread
 UNWIND_WAIT = 10.0  # for its main thread
 WILL_WAIT = 15.0  # for one that is stuck to hand its snapshots over
 
-Word = Literal["committed", "error", "aborting", "parked", "bequeathed"]
+Word = Literal["committed", "error", "aborting", "saved", "parked", "bequeathed"]
 
 
 class _Message(Part):
@@ -141,12 +142,15 @@ class Survivors:
             return word in link.said
 
         link.order("abort", save=save_within is not None)
-        patience = UNWIND_WAIT if save_within is None else save_within
-        if (
-            not await says("aborting", ANSWER_WAIT)
-            or await says("parked", patience)
-            or not link.is_open
-        ):
+        if not await says("aborting", ANSWER_WAIT):
+            return
+        deadline = math.inf
+        if save_within is not None:
+            deadline = now() + save_within
+            if not await says("saved", save_within) and link.is_open:
+                log.warning("rank %d has not saved in %s.", rank, duration(save_within))
+        patience = max(0, min(UNWIND_WAIT, deadline - now()))
+        if await says("parked", patience) or not link.is_open:
             return
         log.warning(
             "rank %d has not unwound in %s, and gets a new process.", rank, duration(patience)

@@ -19,8 +19,15 @@ def checkpoints(folder):
 
 
 def kill_all(training):
-    for entry in training.ranks:
-        os.kill(entry.pid, signal.SIGKILL)
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # None may see another die, and survive it.
+        for entry in training.ranks:
+            os.kill(entry.pid, number)
+
+
+def hold(training, name, rank=0, first="pass"):
+    """Keep a rank between two steps. Its peers then have no send under way, to be stuck in."""
+    training.order(rank, "pause", f"{first}; note({name!r}); time.sleep(999)")
+    training.cluster.until_noted(name)
 
 
 @needs_fsdp
@@ -31,8 +38,7 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     agent = cluster.on("node0")
 
     until(lambda: training.committed() > 45)
-    training.order(0, "pause", "while not os.path.exists('go'): note('held'); time.sleep(0.1)")
-    cluster.until_noted("held")
+    hold(training, "held for the kill")
     until(
         lambda: (
             checkpoints(folder)[-1] > training.committed() - 12
@@ -43,6 +49,7 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     training.ranks = training.next_round()
     assert {entry.step % 10 for entry in training.ranks} == {0}
 
+    hold(training, "held for the notice")
     cluster.on("node1").signal(signal.SIGTERM)  # a preemption notice
     assert cluster.on("node1").wait() == 143
     assert checkpoints(folder)[-1] >= training.committed(2) - 1
@@ -57,14 +64,31 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     newcomer.says(f"step-0*{torn} is torn on rank 1, and is passed over")
     agent.says(f"restored step {whole} from .*ckpt. {torn - whole} steps are lost")
 
-    training.order(0, "pause", "note('held again'); time.sleep(999)")
-    cluster.until_noted("held again")
+    hold(training, "held for the loss")
     until(lambda: not list(folder.glob(".partial-*")))
     shutil.rmtree(folder)
     kill_all(training)
     assert [agent.wait(), newcomer.wait()] == [1, 1]
     agent.says(r"the job failed: .*the job had reached step \d+, .* has no checkpoint")
     assert cluster.status()["restarts"] == 3
+
+
+def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, cluster):
+    folder = cluster.folder / "ckpt"
+    timeouts = {"stop_grace": 3600}  # which is not waited out, once the save is over
+    training.start(
+        "--checkpoint-dir", folder, "--save-every", 10**6, timeouts=timeouts, warm_start=False
+    )
+    deaf = "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTERM})"
+    hold(training, "stuck", rank=1, first=deaf)
+
+    cluster.on("node0").signal(signal.SIGTERM)
+    assert cluster.on("node0").wait() == 143
+    assert checkpoints(folder) in ([training.committed() - 1], [training.committed()])
+    [step] = checkpoints(folder)
+    assert [Disk(folder, 1).load(step, rank, 2).step for rank in (0, 1)] == [step, step]
+    cluster.on("node1").says("rank 1 has not unwound")
+    cluster.on("node1").says("round 2 waits for an agent")
 
 
 @pytest.mark.parametrize(
@@ -162,6 +186,18 @@ def test_a_zombie_of_an_old_round_cannot_publish(tmp_path, capsys):
     assert "another round or job has taken over" in capsys.readouterr().err
     disk.save(Draft({"counter": Counter()}).finish(0, 3), new, "save-3")
     assert sorted(path.name for path in tmp_path.iterdir()) == [".writer", "step-000000003"]
+
+
+@pytest.mark.parametrize("late", [3, 5])
+def test_a_save_that_ends_after_the_last_one_changes_nothing(tmp_path, capsys, late):
+    disk, council = Disk(tmp_path, 1), Council.of_the_world()
+    disk.take_over(council)
+    disk.save(Draft({"counter": Counter()}).finish(0, 5), council, "last-save")
+    published = (tmp_path / "step-000000005").stat().st_ino
+    disk.save(Draft({"counter": Counter()}).finish(0, late), council, f"save-{late}")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".writer", "step-000000005"]
+    assert (tmp_path / "step-000000005").stat().st_ino == published
+    assert capsys.readouterr().err == ""
 
 
 def test_a_folder_that_is_lost_while_training_is_made_again(tmp_path):

@@ -29,6 +29,7 @@ parser.add_argument("--backend", default="gloo")
 parser.add_argument("--sharded", action="store_true")
 parser.add_argument("--swallow", action="store_true")
 parser.add_argument("--checkpoint-dir")
+parser.add_argument("--save-every", type=int, default=10)
 args = parser.parse_args()
 RANK = int(os.environ.get("RANK", 0))
 is_disturbed = True
@@ -119,7 +120,7 @@ def last_step():
     return int(Path("last").read_text()) if os.path.exists("last") else 10**9
 
 
-@elastic_agent.recoverable(checkpoint_dir=args.checkpoint_dir, save_every=10)
+@elastic_agent.recoverable(checkpoint_dir=args.checkpoint_dir, save_every=args.save_every)
 def train(state):
     device = join()
     objects = build(device)
