@@ -7,6 +7,8 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 
+from rendezvous.aio import timeout
+
 LONGEST_LINE = 4 << 20
 
 # Is given the worker's rank and its pid.
@@ -40,7 +42,8 @@ class LocalServer:
         self._callers.add(writer)
         failures = (OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
         with contextlib.closing(writer), contextlib.suppress(*failures):
-            token, rank = (await asyncio.wait_for(reader.readline(), 60)).split()
+            async with timeout(60):
+                token, rank = (await reader.readline()).split()
             if secrets.compare_digest(token, self._token.encode()):
                 await self._handler(int(rank), _peer_pid(writer), reader, writer)
         self._callers.discard(writer)
