@@ -253,10 +253,11 @@ class JobClient:
         spares = [s for s in views.status(view)["spares"] if s["node"] != node]
         is_live = view.phase not in ("abandoned", "succeeded", "failed", "stopped")
         if is_live and len(spares) < len(seats) and node not in gang.excluded:
-            ready = "only 1 spare is" if len(spares) == 1 else f"only {len(spares)} spares are"
+            few = {0: "no spare is", 1: "only 1 spare is"}
+            ready = few.get(len(spares), f"only {len(spares)} spares are")
             log.warning(
                 "%s has %s, and %s ready. The job will wait for a new agent.",
-                *(printable(node), counted(len(seats), "seat"), ready if spares else "no spare is"),
+                *(printable(node), counted(len(seats), "seat"), ready),
             )
         exclusion = Exclusion(node=node, reason=_one_line(reason), order=order)
         if await self._order(store, view, lambda now: orders.take_out(now.gang, exclusion)):
