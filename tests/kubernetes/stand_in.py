@@ -98,11 +98,18 @@ class Kubelets:
         by_uid = {pod["metadata"]["uid"]: pod for pod in pods}
         for uid, pod in by_uid.items():
             node = pod["spec"].get("nodeName")
-            if node and node not in self.dead and uid not in self.containers:
+            is_due = node and node not in self.dead and uid not in self.containers
+            if is_due and not self._is_address_taken(pod["metadata"]["name"]):
                 self.containers[uid] = self._start(pod, node)
         for uid, container in self.containers.items():
             if container.node not in self.dead:
                 self._tend(uid, container, by_uid.get(uid))
+
+    def _is_address_taken(self, name):
+        """Pods share one address here. A master would join its predecessor's etcd as that ends."""
+        return name.endswith("-master-0") and any(
+            container.pod == name and container.is_running for container in self.containers.values()
+        )
 
     def _tend(self, uid, container, pod):
         is_deleted = pod is None or "deletionTimestamp" in pod["metadata"]

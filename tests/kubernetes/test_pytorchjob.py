@@ -80,7 +80,8 @@ def test_a_deleted_master_takes_the_etcd_with_it_and_the_job_goes_on(rig, cluste
     master = cluster.on(cluster.round(2)[0].node)
     rig.delete_pod("quick-start-master-0")
     assert master.wait() == 143
-    cluster.round(3)
+    successor = cluster.on(cluster.round(3)[0].node)
+    successor.says("(?s)this agent runs the job's etcd.*joined job")
     assert (cluster.status()["restarts"], cluster.status()["budget_used"]) == (2, 1)
     assert rig.succeeds()
 
