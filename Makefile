@@ -1,24 +1,36 @@
 PYTHON ?= python3
 # The release that CI runs. Any from 2.6 on may be given: make test TORCH=torch==2.6.0
 TORCH ?= torch==2.13.0
+# A CUDA 13 build, which runs on the stand-in in tests/nccl. Its venv takes 6 GB.
+TORCH_CUDA := torch==2.14.1
 SEED ?= 1
 DURATION ?= 300
 BIN := .venv/bin
-INSTALL ?= $(BIN)/pip install --quiet --no-compile
+# In the recipe for a venv, $(@D) is that venv.
+INSTALL ?= $(@D)/bin/pip install --quiet --no-compile
 PYTEST := $(BIN)/python -m pytest --dist worksteal
+PYTEST_NCCL := .venv-nccl/bin/python -m pytest tests/nccl tests/recovery tests/gang
 # Or each of the thousands of processes that the tests start would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-kubernetes test-browser lint chaos bench setup
+.PHONY: demo test test-nccl test-gpu test-long test-kubernetes test-browser lint chaos bench
+.PHONY: setup setup-nccl
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) --numprocesses 3 -m "not (long or kubernetes or browser)"
+	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or browser)"
 
-test-long: setup
-	$(BIN)/python -m pytest -m long
+test-nccl: setup-nccl
+	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "nccl and not long"
+
+test-gpu: setup-nccl
+	$(PYTEST_NCCL) -m gpu
+
+test-long: setup setup-nccl
+	$(BIN)/python -m pytest -m "long and not nccl"
+	$(PYTEST_NCCL) -m "long and nccl"
 
 test-kubernetes: setup
 	scripts/get-kubernetes
@@ -43,6 +55,9 @@ bench: setup
 setup: .venv/compiled
 	@scripts/get-etcd
 
+setup-nccl: .venv-nccl/standin
+	@scripts/get-etcd
+
 # pip would compile every module, and most are never imported.
 .venv/compiled: .venv/installed
 	-$(BIN)/python -c "import elastic_agent.launch, kubernetes, lightning, transformers.trainer"
@@ -52,4 +67,15 @@ setup: .venv/compiled
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-nccl/standin: .venv-nccl/installed scripts/build-standin $(wildcard tests/nccl/standin/*.*)
+	scripts/build-standin .venv-nccl/bin/python
+	touch $@
+
+.venv-nccl/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-nccl
+	.venv-nccl/bin/pip install --quiet --no-compile "$(TORCH_CUDA)"
+	$(INSTALL) --editable ".[test]" nvidia-nvml-dev
+	-.venv-nccl/bin/python -c "import elastic_agent.launch, torch._dynamo, torch.distributed.fsdp"
 	touch $@

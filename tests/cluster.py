@@ -1,7 +1,6 @@
 """A job on this machine: real agents, real workers and a real etcd, with names for nodes."""
 
 import contextlib
-import glob
 import io
 import json
 import os
@@ -31,7 +30,6 @@ BIN = Path(sys.executable).parent
 PUPPET = ROOT / "tests" / "puppet.py"
 TRAIN = ROOT / "examples" / "train.py"
 
-needs_gpu = pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="there is no GPU")
 needs_fsdp = pytest.mark.skipif(
     metadata.version("torch").startswith("2.6."), reason="its FSDP2 does not run on CPUs"
 )

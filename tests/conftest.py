@@ -5,6 +5,8 @@ import pytest
 
 from examples.local_etcd import LocalEtcd
 from tests.cluster import Cluster
+from tests.cuda import StandIn
+from tests.recovery.training import Training
 
 # A shell's `&` and nohup ignore these. Agents would inherit that, and honour it.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -23,3 +25,27 @@ def cluster(etcd, tmp_path):
     with contextlib.closing(Cluster(tmp_path / "job", etcd.endpoint)) as made:
         yield made
         made.check_promises()
+
+
+@pytest.fixture
+def standin(cluster):
+    """The cluster's processes get the stand-in for CUDA and NCCL."""
+    made = StandIn(cluster.folder / "standin")
+    cluster.env |= made.env
+    return made
+
+
+@pytest.fixture
+def platform(request, cluster):
+    """Set the cluster up for gloo, the stand-in or real GPUs, and return torch's backend."""
+    if request.param == "gloo":
+        cluster.env["CUDA_VISIBLE_DEVICES"] = ""
+        return "gloo"
+    if request.param == "standin":
+        request.getfixturevalue("standin")
+    return "nccl"
+
+
+@pytest.fixture
+def training(cluster):
+    return Training(cluster)

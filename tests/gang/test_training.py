@@ -5,7 +5,8 @@ import random
 import pytest
 
 from elastic_agent import JobClient
-from tests.cluster import TRAIN, needs_gpu, until
+from tests.cluster import TRAIN, until
+from tests.cuda import GLOO, GPU, STANDIN, long, on
 
 
 def weights(cluster):
@@ -17,12 +18,9 @@ def weights(cluster):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, needs_gpu])]
-)
-def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, backend):
+@on(GLOO, long(STANDIN), GPU)
+def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, platform):
     chance = random.Random(2)
-    cluster.env |= {"SHARE_GPUS": "1"} if backend == "nccl" else {"CUDA_VISIBLE_DEVICES": ""}
     cluster.workers = 2
     cluster.policy(max_restarts=20, placement={"reuse_after": 0})
     steps = ["--steps", 400, "--save-every", 5]
@@ -34,7 +32,7 @@ def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, 
 
     kinds = chance.sample(["node"] * 3 + ["worker"] * 17, 20)
     for number, kind in enumerate(kinds, start=1):
-        until(lambda: said(f"4 ranks on {backend}") == number, f"round {number}")  # noqa: B023
+        until(lambda: said(f"4 ranks on {platform}") == number, f"round {number}")  # noqa: B023
         saves = said("saved")
         if chance.random() < 0.5 or number == 1:
             until(lambda: said("saved") > saves)  # noqa: B023

@@ -7,30 +7,29 @@ import statistics
 
 import pytest
 
-from tests.cluster import needs_fsdp, needs_gpu
+from tests.cluster import needs_fsdp
+from tests.cuda import GLOO, GPU, STANDIN, long, on
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
 
 
-def nccl(*values):
-    return pytest.param("nccl", *values, marks=[pytest.mark.gpu, needs_gpu])
+@pytest.mark.timeout(600)
+@on(GLOO, long(STANDIN), GPU)
+def test_kills_and_freezes_at_any_moment_under_ddp(training, cluster, platform):
+    kill_and_freeze(training, cluster, platform, [], seats=4 if platform == "gloo" else 2)
 
 
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    ("backend", "flags", "seats"),
-    [
-        ("gloo", [], 4),
-        pytest.param("gloo", ["--sharded"], 2, marks=[needs_fsdp, pytest.mark.long]),
-        pytest.param("gloomy", [], 2, marks=pytest.mark.long),
-        pytest.param("gloomy", ["--sharded"], 4, marks=needs_fsdp),
-        nccl([], 4),
-        nccl(["--sharded"], 4),
-    ],
-    ids=["gloo-ddp", "gloo-fsdp", "mimic-ddp", "mimic-fsdp", "nccl-ddp", "nccl-fsdp"],
-)
-def test_kills_and_freezes_at_any_moment(training, cluster, backend, flags, seats):
+@pytest.mark.timeout(600)
+@needs_fsdp
+@on(long(GLOO), STANDIN, GPU)
+def test_kills_and_freezes_at_any_moment_under_fsdp(training, cluster, platform):
+    kill_and_freeze(
+        training, cluster, platform, ["--sharded"], seats=2 if platform == "gloo" else 4
+    )
+
+
+def kill_and_freeze(training, cluster, backend, flags, seats):
     chance, workers = random.Random(f"{backend}{flags}"), 4 // seats
     training.start("--backend", backend, *flags, seats=seats, workers=workers, timeouts={"hang": 5})
     training.until_warm()
@@ -62,37 +61,51 @@ from elastic_agent.runtime import link, state
 state.State._check = lambda self: None
 link.INTERRUPT_EVERY = 2
 """
+# The link loses this step's two collectives, and the rank says when it has entered both.
+LOSE_THE_GRADIENTS = """
+import threading
+def tell(count=dist.group.WORLD._get_sequence_number_for_group):
+    while count() < before + 2:
+        time.sleep(0.01)
+    note("waiting")
+torch.cuda.synchronize()
+if RANK == 1:
+    Path(os.environ["STANDIN_DIR"], "drop").touch()
+before = dist.group.WORLD._get_sequence_number_for_group()
+threading.Thread(target=tell).start()
+"""
 
 
+@pytest.mark.nccl
 @pytest.mark.parametrize("is_checked", [True, False])
 def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
-    training, cluster, is_checked
+    training, cluster, standin, is_checked
 ):
     for rank in (0, 1):
         training.order(rank, "start", "" if is_checked else WITHOUT_THE_CHECK)
-    training.start("--backend", "gloomy", seats=1, workers=2, warm_start=False)
-    # Rank 0 is aborted in the collective. Rank 1 enters it just after its own abort.
-    late = "note('late')\nwhile dist.is_initialized(): time.sleep(0.001)"
-    training.order(1, "collective", late)
-    cluster.until_noted("late")
+        training.order(rank, "step5", LOSE_THE_GRADIENTS)
+    training.start("--backend", "nccl", seats=1, workers=2, warm_start=False)
+    cluster.until_noted("waiting", 2)
     assert cluster.resilient("restart")[0] == 0
     training.recovers(replaced=[])
     weights, undisturbed = training.results()
     assert (weights == undisturbed) == is_checked
 
 
-def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(training, cluster):
+@on(STANDIN, GPU)
+def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(
+    training, cluster, platform
+):
     """Every rank gets a new process, so without the hand-over nothing would be left."""
-    training.start("--swallow", "--backend", "gloomy", seats=1, workers=3, warm_start=False)
-    training.order(
-        1, "pause", "import mimic; mimic.Mimic.abort = lambda _: time.sleep(999); note('stuck')"
-    )
+    training.start("--swallow", "--backend", platform, seats=1, workers=3, warm_start=False)
+    stuck = "dist.distributed_c10d._abort_process_group = lambda: time.sleep(999); note('stuck')"
+    training.order(1, "pause", stuck)
     cluster.until_noted("stuck")
     os.kill(training.ranks[2].pid, signal.SIGKILL)
     training.recovers(replaced=[0, 1, 2])
     for rank in (0, 1):  # One swallows every exception, and the other's abort never returns.
         cluster.on("node0").says(f"rank {rank} has not unwound")
-    cluster.on("node0").says("rank 1 was stuck at .*(mimic|threading).py")
+    cluster.on("node0").says("rank 1 was stuck at .*[.]py")
     cluster.on("node0").says(r"restored step \d+ from memory")
     training.ends_as_if_undisturbed()
 

@@ -13,10 +13,10 @@ import json
 import os
 import signal  # noqa: F401 (for orders)
 import time
+from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
-import mimic  # noqa: F401
 import psutil
 import torch
 import torch.distributed as dist
@@ -26,6 +26,9 @@ import elastic_agent
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--backend", default="gloo")
+parser.add_argument("--plain", action="store_true", help="with files in place of the decorator")
+parser.add_argument("--subgroups", action="store_true", help="pairs of ranks mix their batches")
+parser.add_argument("--bind", action="store_true", help="pass device_id=, and never set the device")
 parser.add_argument("--sharded", action="store_true")
 parser.add_argument("--swallow", action="store_true")
 parser.add_argument("--checkpoint-dir")
@@ -70,13 +73,43 @@ class Loader:
         self.position = state["position"]
 
 
+class Files:
+    """What a plain script has in place of `state`. Each rank saves each step by itself."""
+
+    def restore(self, **objects):
+        self._objects = objects
+        saved = Counter(int(path.stem.split("-")[0]) for path in Path().glob("*-rank*.pt"))
+        step = max((step for step in saved if saved[step] == dist.get_world_size()), default=0)
+        if step:
+            states, on_host, on_device = torch.load(f"{step}-rank{RANK}.pt")
+            for name, thing in objects.items():
+                thing.load_state_dict(states[name])
+            torch.set_rng_state(on_host)
+            torch.cuda.set_rng_state(on_device)
+        return step
+
+    def commit(self, step):
+        states = {name: thing.state_dict() for name, thing in self._objects.items()}
+        torch.save([states, torch.get_rng_state(), torch.cuda.get_rng_state()], f"draft-{RANK}")
+        os.replace(f"draft-{RANK}", f"{step}-rank{RANK}.pt")
+
+
 def join():
-    device = "cpu"
+    device = torch.device("cpu")
     if args.backend == "nccl":
-        os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
-        device = "cuda"
-    dist.init_process_group(args.backend, timeout=timedelta(minutes=3))
+        device = torch.device("cuda", RANK % torch.cuda.device_count())
+        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+            os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
+        if not args.bind:
+            torch.cuda.set_device(device)
+    bound = device if args.bind else None
+    dist.init_process_group(args.backend, timeout=timedelta(minutes=3), device_id=bound)
     return device
+
+
+def set_timeouts(seconds):
+    for group in list(dist.distributed_c10d._world.pg_map):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
 def build(device):
@@ -86,7 +119,8 @@ def build(device):
     if args.sharded:
         from torch.distributed.fsdp import fully_shard
 
-        fully_shard(net, mesh=dist.device_mesh.init_device_mesh(device, (dist.get_world_size(),)))
+        mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+        fully_shard(net, mesh=mesh)
     optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2)
     optimizer.register_step_post_hook(lambda *_: at("optimizer"))
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
@@ -98,9 +132,13 @@ def stepper(device, net, optimizer, schedule, loader):
     model = net
     if not args.sharded:
         model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
+    pair = dist.new_subgroups(2)[0] if args.subgroups else None
 
     def step():
         batch = loader.batch().to(device)
+        if pair:
+            at("subgroup")
+            dist.all_reduce(batch, group=pair)
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(model(batch), batch.flip(1))
         at("collective")  # The others are in the gradients' collective, or about to be.
@@ -120,7 +158,6 @@ def last_step():
     return int(Path("last").read_text()) if os.path.exists("last") else 10**9
 
 
-@elastic_agent.recoverable(checkpoint_dir=args.checkpoint_dir, save_every=args.save_every)
 def train(state):
     device = join()
     objects = build(device)
@@ -134,12 +171,14 @@ def train(state):
         threads=me.num_threads(),
         fds=me.num_fds(),
         memory=me.memory_info().rss,
+        reserved=torch.cuda.memory_reserved(device) if device.type == "cuda" else 0,
     )
     swallowed = [BaseException] if args.swallow and RANK == 0 else []
     while done < last_step():
         with contextlib.suppress(*swallowed):  # Twice, so that no line is left out.
             while done < last_step():
                 with contextlib.suppress(*swallowed):
+                    at(f"step{done}")
                     step()
                     state.commit(done := done + 1)
                     note("committed", step=done, since=done - first)
@@ -153,7 +192,10 @@ if __name__ == "__main__":
     at("start")
     importlib.import_module("torch.distributed.fsdp" if args.sharded else "torch._dynamo")
     gc.freeze()  # Each collection would go through all of torch.
-    weights, steps = train()
+    recoverable = elastic_agent.recoverable(
+        checkpoint_dir=args.checkpoint_dir, save_every=args.save_every
+    )
+    weights, steps = train(Files()) if args.plain else recoverable(train)()
     is_disturbed = False
     dist.destroy_process_group()
     device = join()

@@ -2,8 +2,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-import pytest
-
+from elastic_agent import JobClient
 from tests.cluster import until
 
 TRAINEE = Path(__file__).with_name("trainee.py")
@@ -26,7 +25,11 @@ class Training:
         return self
 
     def until_warm(self):
-        until(lambda: all(seat["warm"] for seat in self.cluster.status()["seats"]), "warm starts")
+        def are_warm():
+            status = self.cluster.status()
+            return all(agent["warm"] for agent in status["seats"] + status["spares"])
+
+        until(are_warm, "warm starts")
 
     def committed(self, round_=None):
         commits = self.cluster.journal("committed")
@@ -49,6 +52,13 @@ class Training:
     def order(self, rank, moment, code):
         self.cluster.write(f"orders/{rank}-{moment}", code)
 
+    def shorten_timeouts(self, seconds):
+        """Not from the start, when one rank may be that late on a busy machine."""
+        done = len(self.cluster.journal("shortened"))
+        for entry in self.ranks:
+            self.order(entry.rank, "pause", f"set_timeouts({seconds}); note('shortened')")
+        self.cluster.until_noted("shortened", done + len(self.ranks))
+
     def recovers(self, *, replaced, skipping=0):
         """Only those ranks get new processes, and at most one committed step is done again."""
         before, round_ = self.ranks, self.round
@@ -61,12 +71,17 @@ class Training:
 
     def _newly_stuck_in_gloo(self):
         """Nothing wakes a send of gloo's that has met a closed socket. No other has an excuse."""
-        if {"gloomy", "nccl"} & {*self.cluster.script}:
+        if "nccl" in self.cluster.script:
             return []
         output = "".join(agent.output for agent in self.cluster.agents)
         stuck = Counter(map(int, re.findall(r"rank (\d) was stuck at \S*/torch/", output)))
         new, self._excused = stuck - self._excused, stuck
         return new
+
+    def cause(self):
+        """Of the last restart."""
+        history = JobClient(self.cluster.endpoint, self.cluster.job_id).history()
+        return history["rounds"][-2]["cause"]
 
     def results(self):
         self.cluster.write("last", str(self.committed() + 20))
@@ -78,8 +93,3 @@ class Training:
     def ends_as_if_undisturbed(self):
         weights, undisturbed = self.results()
         assert weights == undisturbed
-
-
-@pytest.fixture
-def training(cluster):
-    return Training(cluster)
