@@ -14,7 +14,7 @@ from typing import Protocol
 
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.vigil import Vigil
-from elastic_agent.workers import Assignment, Ending, Launcher, Workers
+from elastic_agent.workers import SLOW_DEATH, Assignment, Ending, Launcher, Workers
 from rendezvous.aio import now, race, within
 from rendezvous.blame import has_culprit, worst
 from rendezvous.master import Host
@@ -51,6 +51,9 @@ class Examiner(Protocol):
     def begin_round(self) -> None: ...
 
     async def diagnose(self, ending: Ending, seat: Seat) -> Fault | None: ...
+
+    def diagnose_node(self, seat: Seat) -> Fault | None:
+        """A hardware fault that the kernel has logged in this round."""
 
     async def check_health(self) -> str | None:
         """Why the node is unfit, if it is."""
@@ -182,9 +185,13 @@ class Agent:
             endings.put_nowait(None)
             fault = await witness
 
+        if (logged := self._examiner.diagnose_node(seat)) and not self._outcome():
+            fault = worst([fault, logged] if fault else [logged])
+            self._member.tell(job.round, fault=fault)
         if not all_gone:
             self._declare_unfit("a worker's process has outlived SIGKILL")
-        elif fault and not self._outcome():
+        # After a hang any node may be the broken one, as its workers need not have failed.
+        elif (fault or self._may_have_hung(job.round)) and not self._outcome():
             await race(self._check_health(), self._member.changed.until(self._outcome))
         if fault and (problem := self._member.presence.unfit):
             blamed = fault.but(kind="hardware", victim=False, user_code=False, error=problem)
@@ -219,8 +226,15 @@ class Agent:
                 await workers.recall(save_within=grace if job.stop.planned else None)
         finally:
             spent = now() - began if job.stop.planned else 0
-            all_gone = await workers.stop(number, max(0, grace - spent))
+            grace = max(0, grace - spent)
+            all_gone = await race(workers.stop(number, grace), self._stop_waiting_to_leave(grace))
         return all_gone
+
+    async def _stop_waiting_to_leave(self, grace: float) -> bool:
+        """An agent that is leaving does not sit out a slow death, nor blame its node for one."""
+        await self._member.changed.until(lambda: self.told_to_stop)
+        await asyncio.sleep(grace + SLOW_DEATH)
+        return True
 
     def _how_to_stop(self, round_: int) -> tuple[int, float]:
         member, job, timeouts = self._member, self._member.job, self._policy.timeouts

@@ -1,4 +1,4 @@
-"""The agent's end of the probes in its workers (`runtime/boot/_resilient_probe.py`)."""
+"""The agent's end of the probes in its workers (`runtime/boot/_resilient_probe`)."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import psutil
 from pydantic import ValidationError
 
 from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
-from elastic_agent.vigil import Reading
+from elastic_agent.vigil import Failure, Reading
 from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
 from elastic_agent.workers.recipe import Recipe
 from rendezvous.aio import Bell, within
@@ -26,6 +26,11 @@ class _Answer(Part):
     counts: dict[str, int] | None = None
     statuses: tuple[tuple[int, int], ...] = ()
     timeout: float | None = None
+    failure: Failure | None = None
+    has_watchdog: bool = True
+    # These two, and the stack, only when it is inspected.
+    entered: dict[str, int] | None = None
+    device_stuck: bool = False
     stack: str = ""
     imports: Recipe | None = None
 
@@ -76,9 +81,12 @@ class _Probe:
                 *answer.statuses,
             ),
             has_joined=self.has_joined,
-            counts=counts,
+            counts=counts | (answer.entered or {}),
             state=self._state(silent),
             timeout=answer.timeout,
+            failure=answer.failure if self.is_open else None,
+            has_watchdog=answer.has_watchdog,
+            device_stuck=answer.device_stuck,
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
         )
 
@@ -87,7 +95,7 @@ class _Probe:
             return "ended"
         if silent:
             return "stopped" if _is_stopped(self.process) else "silent"
-        return "waiting" if self.answer.waiting else "outside"
+        return "waiting" if self.answer.waiting or self.answer.entered else "outside"
 
 
 class SocketProbes:
@@ -98,6 +106,8 @@ class SocketProbes:
 
     def begin_round(self) -> dict[str, str]:
         self._probes[:] = [probe for probe in self._probes if probe.is_open]  # The survivors.
+        for probe in self._probes:  # One that is late with its next answer has not failed again.
+            probe.answer = probe.answer.but(failure=None)
         return {VARIABLE: self.server.variable}
 
     async def read(self) -> list[Reading]:

@@ -12,13 +12,13 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
+from typing import Literal, Protocol
 
-from elastic_agent.workers import Workers
+from elastic_agent.workers import FailedCollective, Workers
 from rendezvous import hangs
 from rendezvous.aio import now, race
 from rendezvous.member import Member
-from rendezvous.records import Fault, Pulse, Seat, Standing, State
+from rendezvous.records import Pulse, Seat, Standing, State
 from rendezvous.store import Put, StoreError
 from rendezvous.text import duration, printable
 
@@ -31,6 +31,8 @@ _STACKS_REPORTED = 2
 _STACK_CHARACTERS = 4096
 _GROUPS_REPORTED = 32
 
+Failure = Literal["timeout", "error"]
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -40,8 +42,12 @@ class Reading:
     progress: object  # it changes whenever the worker gets on
     has_joined: bool  # it has been seen in torch.distributed, or to call heartbeat()
     state: State
+    # The collectives that it has entered, by group. Once inspected, those that its GPU has.
     counts: Mapping[str, int] = field(default_factory=dict)
     timeout: float | None = None  # of the collective that it has long been waiting in
+    failure: Failure | None = None  # NCCL has given a collective up
+    has_watchdog: bool = True  # NCCL's watchdog would end the process after that, in a minute or so
+    device_stuck: bool = False  # its GPU does not get to the collectives that it was given
     stack: str = ""
 
 
@@ -82,14 +88,15 @@ class Vigil:
     async def _look(self, round_: int, seat: Seat, workers: Workers) -> None:
         started = looked = now()
         before: list[object] = []
-        idle, said = 0.0, (0.0, False)
+        idle, said, has_given_up = 0.0, (0.0, False), False
         while True:
             is_timing = seat.number == 0 and self._pulse.first_collective is None
             await asyncio.sleep(min(LOOK_EVERY, 0.02 + (now() - started) / 10 if is_timing else 1))
             readings = await self._probes.read()
             progress = [reading.progress for reading in readings]
             # Time in which this agent was itself suspended does not count.
-            idle = idle + min(now() - looked, 4 * LOOK_EVERY) if progress == before else 0.0
+            waited = idle + min(now() - looked, 4 * LOOK_EVERY)
+            idle = waited if progress == before else 0.0
             before, looked = progress, now()
             self._note(readings, workers.reached, now() - started)
 
@@ -99,8 +106,10 @@ class Vigil:
             if news != said:
                 said = news
                 self._member.tell(round_, idle=news[0], has_joined=news[1])
-            if self._hang is None:
-                self._enforce_timeouts(round_, seat, readings, idle)
+            for reading in readings:
+                if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
+                    has_given_up = True
+                    workers.give_up(reading.rank, failed)
 
     def _note(self, readings: Sequence[Reading], step: int, elapsed: float) -> None:
         pulse = self._pulse
@@ -114,18 +123,23 @@ class Vigil:
             if pulse.first_collective is None or (step and not pulse.step):
                 self._member.changed.ring()
 
-    def _enforce_timeouts(
-        self, round_: int, seat: Seat, readings: Sequence[Reading], idle: float
-    ) -> None:
-        """NCCL can take minutes to act on its own timeout."""
-        report = self._member.report
-        if report and report.round == round_ and report.fault:
-            return
-        if late := next((r for r in readings if r.timeout and idle >= r.timeout), None):
-            error = f"rank {late.rank} waited {duration(idle)} in a collective"
-            where = {"agent": seat.agent, "node": seat.node, "seat": seat.number, "rank": late.rank}
-            fault = Fault(kind="hang", victim=True, timed_out=True, error=error, unnoticed=idle)
-            self._member.tell(round_, fault=fault.but(**where))
+    def _failed_collective(
+        self, reading: Reading, idle: float, waited: float
+    ) -> FailedCollective | None:
+        """NCCL's watchdog takes a minute or more to end a worker, and `@recoverable` turns it off.
+
+        `waited` is the idle time up to this reading, in which the failure may look like progress.
+        """
+        rank, is_left_to_nccl = reading.rank, self._hang == math.inf and reading.has_watchdog
+        if reading.failure == "error" and not is_left_to_nccl:
+            return FailedCollective("NCCL has reported an error", timed_out=False, waited=waited)
+        if reading.failure == "timeout" and not is_left_to_nccl:
+            error = f"a collective of rank {rank} has timed out"
+            return FailedCollective(error, timed_out=True, waited=waited)
+        if self._hang is None and reading.timeout and idle >= reading.timeout:
+            error = f"rank {rank} waited {duration(idle)} in a collective"
+            return FailedCollective(error, timed_out=True, waited=idle)
+        return None
 
     async def _publish(self, round_: int) -> None:
         member, written = self._member, None
@@ -172,6 +186,7 @@ async def _standing(reading: Reading, workers: Workers) -> Standing:
         rank=reading.rank,
         state=reading.state,
         counts=dict(islice(reading.counts.items(), _GROUPS_REPORTED)),
+        device_stuck=reading.device_stuck,
         stack=stack,
         saved=await workers.save(reading.rank, "stacks.txt", f"{stack}\n") if stack else None,
     )

@@ -7,6 +7,8 @@ from rendezvous.records import Cause, Fault, Order, Seat
 
 # Short, because a challenge is only the last of three signs that a process has died.
 EVICTION_WAIT = 0.25
+# A widespread fault on more nodes than this, and on most of them, is taken to be on all.
+FEW_NODES = 4
 
 _ORDER: dict[Cause, int] = {"node_lost": 0, "preempted": 0, "hardware": 1, "hang": 2, "crash": 3}
 _VICTIM = 4
@@ -43,7 +45,7 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
             faults.append(_fault("preempted", gang.seats[agent]).but(signal=report.leaving))
         if report.fault and report.round == gang.job.round:
             faults.append(report.fault)
-    faults = _unless_everywhere(faults, {seat.node for seat in gang.seats.values()})
+    faults = _unless_everywhere(faults, gang)
 
     unfinished = [seat for seat in gang.seats.values() if not gang.has_finished(seat.agent)]
     for seat in unfinished:
@@ -63,11 +65,18 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
     return faults
 
 
-def _unless_everywhere(faults: list[Fault], nodes: set[str]) -> list[Fault]:
-    """A hardware fault on every one of several nodes is not the fault of any of them."""
-    if len(nodes) < 2 or {fault.node for fault in faults if fault.kind == "hardware"} != nodes:
-        return faults
-    return [f.but(kind="crash", widespread=True) if f.kind == "hardware" else f for f in faults]
+def _unless_everywhere(faults: list[Fault], gang: Gang) -> list[Fault]:
+    """A hardware fault on every node is not the fault of any of them."""
+    nodes = {seat.node for seat in gang.seats.values()}
+    broken = {fault.node for fault in faults if fault.kind == "hardware"}
+    widespread = {fault.node for fault in faults if fault.kind == "hardware" and fault.widespread}
+    # In a large gang, some nodes are always too slow to have met the error yet.
+    if (len(nodes) > 1 and broken == nodes) or len(widespread) > max(FEW_NODES, len(nodes) / 2):
+        return [f.but(kind="crash", widespread=True) if f.kind == "hardware" else f for f in faults]
+    # With no second node to compare with, or to go on with, it is a crash like any other.
+    if widespread and len(nodes) == 1 and all(m.node in nodes for m in gang.members.values()):
+        return [f.but(kind="crash", widespread=False) if f.widespread else f for f in faults]
+    return faults
 
 
 def _fault(kind: Cause, seat: Seat) -> Fault:

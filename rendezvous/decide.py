@@ -32,6 +32,9 @@ from rendezvous.text import abridged, counted, duration
 
 # While only victims have reported, the stop waits this long for the culprit to die by itself.
 CULPRIT_WAIT = 2.0
+# A node whose GPUs do not work waits this long to be excluded, in case the others' do not either.
+# That shows at the start, which workers do not all get through at the same time.
+WIDESPREAD_WAIT = 10.0
 MAX_SUSPECTS = 16
 
 _SETTLING = "waiting for absent agents to register again, in case etcd was out of reach"
@@ -95,8 +98,10 @@ def _order_stop(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
         if seat.agent in gang.evicted or (gang.has_vanished(seat) and not ages.settling)
     ]
     cause = cause_among(faults_of(gang, lost, limits.node_lost))
-    if cause and (cause.victim or cause.widespread) and ages.first_fault < CULPRIT_WAIT:
-        return Wait("waiting for the culprit to show itself", CULPRIT_WAIT - ages.first_fault)
+    if cause and (cause.victim or cause.widespread):
+        wait = WIDESPREAD_WAIT if cause.kind == "hardware" else CULPRIT_WAIT
+        if ages.first_fault < wait:
+            return Wait("waiting for the culprit to show itself", wait - ages.first_fault)
     if cause is None and ages.settling and any(map(gang.has_vanished, absent)):
         return Wait(_SETTLING, ages.settling)
     cause = cause or hangs.hang(gang, limits.hang)

@@ -7,16 +7,17 @@ counts only serve to name the culprit.
 from collections.abc import Iterable, Mapping, Sequence
 
 from rendezvous.gang import Decision, Gang
-from rendezvous.records import Event, Fault, Standing, State
+from rendezvous.records import Event, Fault, Standing
 from rendezvous.text import duration
 
 # After this long without progress people are told, whatever the policy says.
 QUIET_AFTER = 300.0
 
 # The likeliest culprit first, by its state and whether it is behind another rank.
-_SUSPECTS: dict[tuple[State, bool], str] = {
+_SUSPECTS: dict[tuple[str, bool], str] = {
     ("stopped", True): "its process was stopped",
     ("stopped", False): "its process was stopped",
+    ("device stuck", True): "its GPU was stuck, and had not reached the next collective",
     ("silent", True): "it held the GIL, and was behind the others",
     ("outside", True): "the others waited for it in a collective",
     ("silent", False): "it held the GIL",
@@ -96,5 +97,7 @@ def _highest(standings: Iterable[Standing]) -> dict[str, int]:
     return most
 
 
-def _kind(standing: Standing, most: Mapping[str, int]) -> tuple[State, bool]:
+def _kind(standing: Standing, most: Mapping[str, int]) -> tuple[str, bool]:
+    if standing.device_stuck and standing.state in ("waiting", "outside"):
+        return "device stuck", True
     return standing.state, any(count < most[group] for group, count in standing.counts.items())

@@ -138,6 +138,7 @@ class Standing(Part):
     rank: Count
     state: State
     counts: dict[str, int] = Field(default_factory=dict)  # collectives entered, by process group
+    device_stuck: bool = False  # its GPU does not get to the collectives that it was given
     stack: str = ""
     saved: str | None = None  # the file, on its node, that has all its stacks
 

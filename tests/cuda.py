@@ -42,8 +42,3 @@ class StandIn:
     def order(self, *faults):
         for fault in faults:
             (self.folder / fault).touch()
-
-    def contexts(self):
-        """Every CUDA context that has been made: its `pid`, `rank`, `device`, `thread`, `call`."""
-        lines = (self.folder / "contexts").read_text().splitlines()
-        return [dict(word.split("=") for word in line.split()) for line in lines]

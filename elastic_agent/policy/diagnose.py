@@ -7,8 +7,8 @@ from elastic_agent.policy import output, patterns, signatures
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.policy.output import Error, Line
 from elastic_agent.policy.signatures import Finding
-from elastic_agent.workers import Ending
-from rendezvous.records import Fault
+from elastic_agent.workers import Ending, FailedCollective
+from rendezvous.records import Cause, Fault
 from rendezvous.text import printable, shortened
 
 MAX_ERROR = 240  # bytes
@@ -35,16 +35,19 @@ def diagnose(
         why = "its agent was frozen, so its workers were killed"
         return Fault(kind="node_lost", agent=agent, node=node, seat=seat, error=why)
     status = 128 + ending.signal if ending.signal else ending.exit_code
-    died_of_error = not ending.stopped and status in _ERROR_STATUSES
+    collective = ending.collective
+    died_of_error = bool(collective) or (not ending.stopped and status in _ERROR_STATUSES)
     stderr, stdout = output.lines_of(ending.stderr), output.lines_of(ending.stdout)
     error, finding = _examine(ending.recorded, stderr, stdout, died_of_error)
 
-    if ending.stopped:
+    if collective:
+        finding = _of_collective(collective, finding)
+    elif ending.stopped:
         if not (error and finding) or finding.is_victim:
             return None
-        if not (error.is_traceback or finding.is_hardware):
+        if not (error.is_traceback or finding.is_conclusive):
             return None
-    elif error and finding and not (died_of_error or error.is_certain or finding.is_hardware):
+    elif error and finding and not (died_of_error or error.is_certain or finding.is_conclusive):
         # Killed, or gone by its own choice: what it printed last need not be why.
         finding = Finding("ambiguous", "" if finding.is_victim else finding.line)
     if not (finding and finding.is_hardware):
@@ -53,23 +56,33 @@ def diagnose(
 
     searched = output.joined([*output.lines_of(ending.recorded), *stderr])
     wanted = {rule.when.stderr for rule in policy.rules if rule.when.stderr}
+    kind: Cause = "hang" if collective and finding.label == "timed_out" else "crash"
+    last_lines = [] if collective else stderr[-_LAST_LINES:]  # A stack will say more.
     return Fault(
-        kind="hardware" if finding.is_hardware else "crash",
+        kind="hardware" if finding.is_hardware else kind,
         agent=agent,
         node=node,
         seat=seat,
         rank=ending.rank,
         exit_code=None if ending.stopped else ending.exit_code,
         signal=None if ending.stopped else ending.signal,
-        error=shortened(printable(finding.line.strip()), MAX_ERROR, " ... "),
-        detail=_detail(error.text if error else output.joined(stderr[-_LAST_LINES:])),
+        error=_one_line(finding),
+        detail=_detail(error.text if error else output.joined(last_lines)),
         victim=finding.is_victim,
         timed_out=finding.label == "timed_out",
         user_code=finding.label == "user_code",
         widespread=finding.label == "widespread",
         fatal=finding.line.startswith(_STATE_LOST),
         matches=patterns.matching(wanted, searched),
+        unnoticed=collective.waited if collective else 0.0,
     )
+
+
+def diagnose_node(kernel_lines: Sequence[str], *, agent: str, node: str, seat: int) -> Fault | None:
+    """A fault that no worker need have noticed: one whose GPU has died often just hangs."""
+    if finding := signatures.find_xid(kernel_lines):
+        return Fault(kind="hardware", agent=agent, node=node, seat=seat, error=_one_line(finding))
+    return None
 
 
 def is_own_error(traceback: str) -> bool:
@@ -83,7 +96,7 @@ def _examine(
 ) -> tuple[Error, Finding] | tuple[None, None]:
     """The error that ended the worker, and what it means."""
     printed = output.last_error(stdout, died_of_error=died_of_error)
-    if printed and not (printed.is_traceback or _classify(printed).is_hardware):
+    if printed and not (printed.is_traceback or _is_about_the_node(_classify(printed))):
         printed = None
     candidates = (
         output.recorded_error(recorded),
@@ -99,13 +112,33 @@ def _examine(
     # NCCL logs a broken link, often on stdout, and then raises an error that blames the network.
     if before := signatures.find(error.prelude):
         examined.append((error, before))
-    return next((pair for pair in examined if pair[1].is_hardware), examined[0])
+    graver = (
+        pair for pair in examined if _is_about_the_node(pair[1]) and pair[1].row <= finding.row
+    )
+    return next(graver, examined[0])
+
+
+def _is_about_the_node(finding: Finding) -> bool:
+    """Whether a line that is no part of an exception can be believed to be the cause."""
+    is_nccls = finding.has_signature and "NCCL WARN" in finding.line
+    return finding.is_conclusive or (is_nccls and finding.label in ("widespread", "ambiguous"))
+
+
+def _of_collective(collective: FailedCollective, printed: Finding | None) -> Finding:
+    """The worker is a victim, unless NCCL has printed an error that points at this rank."""
+    label = "timed_out" if collective.timed_out else "victim"
+    if not (printed and printed.has_signature) or printed.label == "user_code":
+        return Finding(label, collective.error)
+    if collective.timed_out and not _is_about_the_node(printed):
+        return Finding(label, collective.error)
+    # Before the error, the watchdog's line has a line's worth about the collective.
+    return printed._replace(line=printed.line.rpartition("async exception: ")[2])
 
 
 def _classify(error: Error) -> Finding:
     everything = [line for message in error.messages for line in message]
     gravest = signatures.find([*everything, *error.aftermath])
-    if gravest and gravest.is_hardware:
+    if gravest and gravest.is_conclusive:
         return gravest
     # The first exception of a chain is what went wrong. The rest happened while handling it.
     if finding := signatures.find(error.messages[0]):
@@ -116,6 +149,10 @@ def _classify(error: Error) -> Finding:
     if later and not later.is_victim:
         return later
     return Finding("user_code", error.messages[0 if later else -1][0])
+
+
+def _one_line(finding: Finding) -> str:
+    return shortened(printable(finding.line.strip()), MAX_ERROR, " ... ")
 
 
 def _detail(text: str) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from elastic_agent.policy import patterns
 from elastic_agent.policy.fields import Action, ProviderName
 from elastic_agent.policy.model import RestartPolicy, When
+from elastic_agent.workers import KILL_TIMEOUT
 from rendezvous.blame import has_culprit
 from rendezvous.gang import Limits, Ruling
 from rendezvous.records import Fault, Tally
@@ -15,8 +16,8 @@ from rendezvous.text import counted, duration
 
 AUTO_JOIN = 1800.0
 MAX_BACKOFF = 300.0
-# What an agent may need beyond the grace period: 10 s for SIGKILL to work, and time to report.
-_STOP_MARGIN = 10.0 + 30.0
+# What an agent may need beyond the grace period: time for SIGKILL to work, and time to report.
+_STOP_MARGIN = KILL_TIMEOUT + 30.0
 
 
 class Choice(NamedTuple):

@@ -2,20 +2,33 @@
 
 import functools
 import re
+import sys
 from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
 _XID = re.compile(r"NVRM: Xid \([^)]*\): ([0-9]{1,4})\b")
+_HARMLESS_XID = re.compile(r"\bNonfatal\b| to 0x0 \(None\)")
+_NO_ROW = sys.maxsize
 
 
 class Finding(NamedTuple):
     label: str  # a class in signatures.txt
     line: str
+    row: int = _NO_ROW  # of the signature that matched
+
+    @property
+    def has_signature(self) -> bool:
+        return self.row != _NO_ROW
 
     @property
     def is_hardware(self) -> bool:
         return self.label in ("hardware", "widespread")
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Not so a GPU that cannot be used: programs say that, and go on with the CPU."""
+        return self.label == "hardware"
 
     @property
     def is_victim(self) -> bool:
@@ -32,17 +45,25 @@ def table() -> list[tuple[str, str]]:
 
 def find(lines: Sequence[str]) -> Finding | None:
     lowered = [line.lower() for line in lines]
-    for label, fragment in table():
-        wanted = fragment.lower()
+    for row, (label, fragment) in enumerate(table()):
+        parts = fragment.lower().split(" ... ")
         for line, candidate in zip(lines, lowered, strict=True):
-            if wanted in candidate and label != "xid":
-                return Finding(label, line)
+            if label != "xid" and _has_in_order(candidate, parts):
+                return Finding(label, line, row)
     return None
+
+
+def _has_in_order(text: str, parts: Sequence[str]) -> bool:
+    for part in parts:
+        _, found, text = text.partition(part)
+        if not found:
+            return False
+    return True
 
 
 def find_xid(kernel_lines: Sequence[str]) -> Finding | None:
     fatal = {xid for label, numbers in table() if label == "xid" for xid in numbers.split()}
     for line in kernel_lines:
-        if (match := _XID.search(line)) and match[1] in fatal:
+        if (match := _XID.search(line)) and match[1] in fatal and not _HARMLESS_XID.search(line):
             return Finding("hardware", line[match.start() :])
     return None

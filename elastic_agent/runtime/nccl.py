@@ -1,7 +1,10 @@
-"""What NCCL needs for a communicator to be aborted, and the process to go on."""
+"""The variables that NCCL and torch's backend for it need from us, and the versions that work."""
+
+from collections.abc import Collection
 
 WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# Without both of the dump variables, a group's destructor joins a watchdog that is asleep.
+# For a communicator to be aborted, and the process to go on. Without both of the dump variables,
+# a group's destructor joins a watchdog that is asleep.
 FOR_ABORT = {
     WATCHDOG: "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -9,6 +12,21 @@ FOR_ABORT = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "NCCL_NVLS_ENABLE": "0",
 }
+# The watchdog ends the process, and does not abort first, which would let garbage be committed.
+END_THE_PROCESS = "3"
+
+
+def for_the_probe(given: Collection[str], torch_version: str, has_nccl: bool) -> dict[str, str]:
+    """The variables that let the probe see collectives, unless the user has `given` them."""
+    wanted = {}
+    # Later releases record by default, and warn that this name is deprecated.
+    is_old = tuple(map(int, torch_version.split(".")[:2])) <= (2, 9)
+    if is_old and not {"TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"} & {*given}:
+        wanted["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
+    # An event at the start of each collective is all that tells a stuck GPU from one that waits.
+    if has_nccl and not {"TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"} & {*given}:
+        wanted["TORCH_NCCL_ENABLE_TIMING"] = "1"
+    return wanted
 
 
 def why_abort_is_unsafe(version: tuple[int, ...]) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import sys
@@ -114,8 +115,14 @@ def _run(function: Callable[[State], T], disk: Disk | None) -> T:
 def _prepare_nccl(link: Link) -> None:
     if not (torch.distributed.is_nccl_available() and torch.cuda.device_count()):
         return
+    # At its first error the watchdog imports this, which takes seconds, and an abort waits for it.
+    importlib.import_module("torch._inductor")
     problems = [nccl.why_abort_is_unsafe(torch.cuda.nccl.version())]
-    for name, wanted in nccl.FOR_ABORT.items():
+    # With the watchdog's handling off, the agent ends the round when `get_error` shows a failure.
+    # torch 2.6 has no such method, so there the watchdog must stay on.
+    can_take_over = hasattr(torch.distributed.ProcessGroupNCCL, "get_error")
+    variables = nccl.FOR_ABORT | ({} if can_take_over else {nccl.WATCHDOG: nccl.END_THE_PROCESS})
+    for name, wanted in variables.items():
         value = os.environ.get(name, wanted)
         if name == nccl.WATCHDOG and value == "1" and name not in link.given:
             value = wanted  # That was torchrun's doing.
@@ -123,7 +130,6 @@ def _prepare_nccl(link: Link) -> None:
         problems.append(
             f"{name} is {value}, and an abort needs {wanted}" if value != wanted else None
         )
-    # With NCCL's watchdog off, the agent applies the process group's timeout.
     vars(sys.modules["_resilient_probe"])["enforces_timeouts"] = nccl.WATCHDOG not in link.given
     if os.environ["RANK"] == "0":
         for problem in filter(None, problems):

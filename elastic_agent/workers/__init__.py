@@ -11,6 +11,11 @@ from typing import Protocol
 
 from rendezvous.records import Endpoint
 
+# A process that SIGKILL has not ended in this many seconds is slow to die.
+SLOW_DEATH = 10.0
+# A worker may be slow and not stuck: the driver has taken 26 s to free one's pinned memory.
+KILL_TIMEOUT = 120.0
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -31,6 +36,15 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class FailedCollective:
+    """One that will never end, in a worker that still runs."""
+
+    error: str
+    timed_out: bool
+    waited: float  # for about how long the worker had made no progress
+
+
+@dataclass(frozen=True)
 class Ending:
     """How one worker ended. If the agent stopped it, the texts are as they were before that."""
 
@@ -45,6 +59,7 @@ class Ending:
     recorded: str = ""  # the traceback that it wrote there
     stderr: str = ""  # the end of its output: bounded, and recent
     stdout: str = ""
+    collective: FailedCollective | None = None  # it has not ended, but its round must
 
     @property
     def finished(self) -> bool:
@@ -71,6 +86,9 @@ class Workers(Protocol):
         Call it once in every round, also when the workers have ended by themselves. It returns
         after every worker's `Ending` has been passed on, and in bounded time if `grace` is finite.
         """
+
+    def give_up(self, rank: int, collective: FailedCollective) -> None:
+        """Pass on an `Ending` for a worker that still runs. Another follows when it does end."""
 
     def kill(self) -> None:
         """Cut a grace period short."""

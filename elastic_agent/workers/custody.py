@@ -15,12 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elastic_agent.workers import open_files, orphans
+from elastic_agent.workers import SLOW_DEATH, open_files, orphans
 from elastic_agent.workers.threads import in_thread
 from rendezvous.aio import Bell, within
 from rendezvous.member import FENCE_MARGIN
-
-KILL_TIMEOUT = 10.0
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 
@@ -95,7 +93,7 @@ class Custody:
         assert self._exit
         return self._exit
 
-    async def stop(self, number: int, grace: float, kill_timeout: float = KILL_TIMEOUT) -> bool:
+    async def stop(self, number: int, grace: float, kill_timeout: float = SLOW_DEATH) -> bool:
         """Return whether everything is gone. If this is cancelled, everything is killed."""
         try:
             self._stopping = True

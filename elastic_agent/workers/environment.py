@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.distributed.elastic.agent.server import WorkerSpec
 
+from elastic_agent.runtime import nccl
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
 from rendezvous.records import Endpoint
@@ -67,8 +69,9 @@ def own_devices(spec: WorkerSpec) -> list[str]:
 
 
 def complete(own: Mapping[str, str]) -> dict[str, str]:
-    """A worker's whole environment: the agent's, its `own` variables, and the boot module."""
+    """A worker's whole environment: the agent's, its `own` variables, and the probe's needs."""
     env = {**os.environ, **own}
+    env |= nccl.for_the_probe(env, torch.__version__, torch.distributed.is_nccl_available())
     env.pop("PET_AGENT", None)  # a torchrun that the worker runs is not ours
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
     return env

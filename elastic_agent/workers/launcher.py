@@ -10,8 +10,16 @@ from typing import Any
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
-from elastic_agent.workers import Assignment, Ending, environment, events, numa, watchdog
-from elastic_agent.workers.custody import KILL_TIMEOUT, Program
+from elastic_agent.workers import (
+    KILL_TIMEOUT,
+    Assignment,
+    Ending,
+    environment,
+    events,
+    numa,
+    watchdog,
+)
+from elastic_agent.workers.custody import Program
 from elastic_agent.workers.entrypoint import Entrypoint
 from elastic_agent.workers.logs import Logs
 from elastic_agent.workers.running import Crew, FalseStart, Plan, Terms

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from elastic_agent.workers import Ending
+from elastic_agent.workers import SLOW_DEATH, Ending
 from elastic_agent.workers.custody import Custody, Exit, Program
 from elastic_agent.workers.entrypoint import Invocation
 from elastic_agent.workers.logs import Logs, WorkerLogs
 from elastic_agent.workers.threads import in_thread
 from rendezvous.aio import within
+from rendezvous.text import duration
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +78,26 @@ class _Worker:
     def note_last_words(self, recorded: str) -> None:
         self._before_stop = self._last_words(recorded)
 
+    def clear_tails(self) -> None:
+        self._stdout.clear_tail()
+        self._stderr.clear_tail()
+
+    def as_if_ended(self) -> Ending:
+        rank, local_rank = self.plan.rank, self.plan.local_rank
+        return Ending(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
+
     async def stop(self, signal: int, grace: float) -> bool:
-        gone = await self.custody.stop(signal, grace, self._terms.kill_timeout)
+        warning = asyncio.get_running_loop().call_later(
+            grace + SLOW_DEATH,
+            log.warning,
+            "rank %d is slow to die of SIGKILL, as when it frees pinned memory. It has %s in all.",
+            self.plan.rank,
+            duration(self._terms.kill_timeout),
+        )
+        try:
+            gone = await self.custody.stop(signal, grace, self._terms.kill_timeout)
+        finally:
+            warning.cancel()
         await self._reporter
         return gone
 
@@ -156,6 +175,15 @@ class Crew:
     def kill(self) -> None:
         for worker in self._workers.values():
             worker.custody.kill()
+
+    def begin_another_round(self) -> None:
+        """What survivors have printed so far, such as NCCL's errors, is not why that one ends."""
+        for worker in self._workers.values():
+            worker.clear_tails()
+
+    def as_if_ended(self, rank: int) -> Ending:
+        """Of a worker that still runs, with what it has printed so far."""
+        return self._workers[rank].as_if_ended()
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
         worker = self._workers.get(rank)

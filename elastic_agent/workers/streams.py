@@ -118,6 +118,10 @@ class Stream:
         self._catch_up()
         return self._tail.text(self._loop.time())
 
+    def clear_tail(self) -> None:
+        self._catch_up()
+        self._tail = Tail()
+
     def last_line(self) -> str:
         """Fit to be quoted in a message."""
         lines = self.tail().strip().splitlines() or [""]

@@ -16,7 +16,7 @@ from typing import IO, Literal
 
 from elastic_agent.policy.diagnose import is_own_error
 from elastic_agent.runtime.boot._resilient_probe import RECOVERY_VARIABLE
-from elastic_agent.workers import Assignment, Ending, Workers
+from elastic_agent.workers import Assignment, Ending, FailedCollective, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.running import Crew
@@ -73,6 +73,8 @@ class Survivors:
         await self._stop(signal.SIGKILL, 0, survivors)
         env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable}
         crew = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
+        for older in self._crews:
+            older.begin_another_round()
         self._crews.append(crew)
         self._assignment, self._on_ending, self.reached = assignment, on_ending, 0
         for rank in survivors:
@@ -102,12 +104,16 @@ class Survivors:
         finally:
             self._on_ending = None
 
+    def give_up(self, rank: int, collective: FailedCollective) -> None:
+        if self._on_ending and (crew := self._crew_of(rank)):
+            self._on_ending(replace(crew.as_if_ended(rank), collective=collective))
+
     def kill(self) -> None:
         for crew in self._crews:
             crew.kill()
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
-        crew = next((crew for crew in self._crews if rank in crew.ranks), None)
+        crew = self._crew_of(rank)
         return await crew.save(rank, name, text) if crew else None
 
     def suspend(self) -> None:
@@ -117,6 +123,9 @@ class Survivors:
     def resume(self) -> None:
         for crew in self._crews:
             crew.resume()
+
+    def _crew_of(self, rank: int) -> Crew | None:
+        return next((crew for crew in self._crews if rank in crew.ranks), None)
 
     def _parked(self) -> set[int]:
         return {rank for rank, link in self._links.items() if "parked" in link.said}

@@ -4,8 +4,10 @@ import json
 import re
 
 import pytest
+import torch
 from torch.distributed.run import get_args_parser
 
+from elastic_agent.runtime.nccl import for_the_probe
 from tests.cluster import until
 
 SHOW = """
@@ -17,6 +19,7 @@ os.write(2, f"err {os.environ['RANK']}\\n".encode())
 """
 # Their values differ from one run of stock to the next.
 RANDOM = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+FOR_THE_PROBE = for_the_probe([], torch.__version__, torch.distributed.is_nccl_available())
 FLAGS = set(get_args_parser()._option_string_actions)
 
 
@@ -35,7 +38,8 @@ def observe(cluster, agent, flags, env):
     workers = [json.loads((cluster.folder / f"seen-{rank}").read_text()) for rank in range(2)]
     for worker in workers:
         worker["env"] |= {name: bool(worker["env"][name]) for name in RANDOM}
-        worker["env"].pop("TORCHRUN_RESILIENT_KEEPER", None)
+        for name in ("TORCHRUN_RESILIENT_KEEPER", *FOR_THE_PROBE):
+            worker["env"].pop(name, None)
     [logs] = (cluster.folder / "logs").iterdir()
     files = {
         str(path.relative_to(logs)): sorted(path.read_text().splitlines())

@@ -8,7 +8,7 @@ from elastic_agent.policy import signatures
 from elastic_agent.policy.diagnose import diagnose
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.workers import Ending
+from elastic_agent.workers import Ending, FailedCollective
 from rendezvous.records import Fault
 from tests.policy.outputs import (
     AT_EXIT,
@@ -179,6 +179,134 @@ def test_a_worker_that_was_killed_or_chose_its_exit_code_is_a_plain_crash(stderr
 )
 def test_stdout_is_read_for_hardware_errors_and_tracebacks(expected, stderr, stdout):
     assert label(fault_of(stderr, stdout=stdout, exit_code=1)) == expected
+
+
+DIST = "torch.distributed.DistBackendError"
+QP = "async fatal event on QP (0x7f) qpn=9: {}"
+REAL_ERRORS = {
+    "widespread": [
+        "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable",
+        "RuntimeError: CUDA error: all CUDA-capable devices are busy or unavailable",
+        "RuntimeError: No CUDA GPUs are available",
+        "RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.",
+        "RuntimeError: CUDA unknown error - this may be due to an incorrectly set up environment",
+        "torch.AcceleratorError: CUDA error: system not yet initialized",
+        "ValueError: ProcessGroupNCCL is only supported with GPUs, no GPUs found!",
+        "RuntimeError: NVML_SUCCESS == DriverAPI::get()->nvmlInit_v2_() INTERNAL ASSERT FAILED",
+        f"{DIST}: unhandled cuda error\nLast error:\nFailed to bind NVLink SHARP (NVLS) Multicast",
+    ],
+    "crash": [
+        "RuntimeError: CUDA error: unspecified launch failure",
+        "RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink",
+        "RuntimeError: CUDA error: the launch timed out and was terminated",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx(...)`",
+        f"{DIST}: NCCL error\nncclInternalError: Internal check failed.",
+        "OSError: [Errno 5] Input/output error: 'shard-7'",
+        "ImportError: libcudnn.so.9: cannot read file data: Input/output error",
+        "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.",
+        f"{DIST}: NET/IB: Got completion with status=IBV_WC_RETRY_EXC_ERR(12) opcode=SEND(0)",
+    ],
+    "timed_out": ["RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 2000 ms"],
+    "victim": [
+        "RuntimeError: [gloo/transport/tcp/pair.cc:525] Read error: Connection reset by peer",
+        "vault.PeerLostError: the rank is gone: [Errno 104] Connection reset by peer",
+    ],
+    "user_code": [
+        "ConnectionResetError: [Errno 104] Connection reset by peer",
+        "ConnectionError: ('Aborted.', ConnectionResetError(104, 'Connection reset by peer'))",
+        "urllib.error.URLError: <urlopen error [Errno 104] Connection reset by peer>",
+        "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.",
+        "HTTPError: 503 Server busy or unavailable",
+        "RuntimeError: CUDA error: no kernel image is available for execution on the device",
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("expected", "error"), [(key, error) for key in REAL_ERRORS for error in REAL_ERRORS[key]]
+)
+def test_errors_as_the_libraries_word_them(expected, error):
+    assert label(fault_of(ranked(traceback(error)))) == expected
+
+
+def test_a_gpu_that_hangs_under_rocm_is_the_nodes_fault():
+    stderr = "HW Exception by GPU node-2 (Agent handle: 0x55d0) reason :GPU Hang\n"
+    assert label(fault_of(stderr, **ABORTED)) == "widespread"
+
+
+@pytest.mark.parametrize("where", ["stdout", "stderr", "exception"])
+@pytest.mark.parametrize(
+    ("expected", "event"),
+    [
+        ("crash", QP.format("invalid request local work queue error")),
+        ("crash", QP.format("local access violation work queue error")),
+        ("hardware", QP.format("local work queue catastrophic error")),
+        ("hardware", "Got async event : local catastrophic error"),
+        ("hardware", "async fatal event: local catastrophic error"),
+        ("crash", "Got async event : port error"),
+        ("crash", "Got non-fatal async event: port error(10)"),
+        ("victim", "Got non-fatal async event: client reregistration(17)"),
+    ],
+)
+def test_what_the_network_card_reported_decides_about_a_remote_error(expected, event, where):
+    warning = LINK_DOWN.format(event)
+    last_error = f"\nLast error:\nNET/IB : mlx5_0:1 {event}" if where == "exception" else ""
+    stderr = (warning if where == "stderr" else "") + ranked(traceback(REMOTE + last_error))
+    assert label(fault_of(stderr, stdout=warning * (where == "stdout"), exit_code=1)) == expected
+
+
+NO_GPU = "E0000 cuda_driver.cc:51] failed call to cuInit: no CUDA-capable device is detected\n"
+
+
+@pytest.mark.parametrize(
+    ("expected", "stderr", "how"),
+    [
+        (None, NO_GPU, STOPPED),
+        ("crash", NO_GPU, KILLED),
+        ("user_code", ranked(traceback(TYPO)) + NO_GPU, EXIT_1),
+        ("victim", NO_GPU + traceback(PEER_GONE), EXIT_1),
+        ("victim", traceback(PEER_GONE), EXIT_1 | {"stdout": NO_GPU}),
+    ],
+)
+def test_a_library_that_finds_no_gpu_and_goes_on_does_not_condemn_the_node(expected, stderr, how):
+    assert label(fault_of(stderr, **how)) == expected
+
+
+@pytest.mark.parametrize(
+    ("expected", "timed_out", "stderr", "stdout"),
+    [
+        ("victim", False, "", ""),
+        ("victim", False, traceback(TYPO), ""),
+        ("crash", False, "[E501 x.cpp:657] NCCL error: unhandled cuda error\n", ""),
+        ("timed_out", True, PROGRESS, ""),
+        ("timed_out", True, "upload failed: Connection reset by peer\n", ""),
+        ("hardware", True, "", LINK_DOWN.format("async fatal event: local catastrophic error")),
+    ],
+)
+def test_a_worker_whose_collective_has_failed_is_a_victim_unless_nccl_says_otherwise(
+    expected, timed_out, stderr, stdout
+):
+    collective = FailedCollective("it has failed", timed_out, waited=7)
+    fault = fault_of(stderr, stdout=stdout, collective=collective)
+    assert (label(fault), fault.unnoticed) == (expected, 7)
+
+
+@pytest.mark.parametrize(
+    ("expected", "report"),
+    [
+        ("hardware", "145, RLW_RXPIPE Fatal XC0 i0 Link 13 (0x0409a0c2)"),
+        ("victim", "145, RLW_RXPIPE Nonfatal XC0 i0 Link 13 (0x0409a0c2)"),
+        (
+            "hardware",
+            "154, GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)",
+        ),
+        ("victim", "154, GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)"),
+        ("victim", "45, pid=7, name=python, Ch 00000002 caused by previous Xid 145"),
+    ],
+)
+def test_some_xids_say_themselves_whether_they_are_fatal(expected, report):
+    kernel = [f"NVRM: Xid (PCI:0018:01:00): {report}"]
+    assert label(fault_of(traceback(PEER_GONE), kernel=kernel)) == expected
 
 
 def test_the_recorded_error_beats_the_output():

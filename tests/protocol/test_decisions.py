@@ -72,6 +72,29 @@ def test_the_cause_is_the_earliest_of_the_gravest(faults, node, kind):
     assert [e.node for e in decision.exclusions] == ([node] if kind == "hardware" else [])
 
 
+NO_GPU = {"kind": "hardware", "widespread": True}
+
+
+@pytest.mark.parametrize(
+    ("seated", "spares", "broken", "excluded"),
+    [
+        ("abc", "", "b", "b"),
+        ("abc", "", "ab", "ab"),
+        ("abc", "d", "abc", ""),
+        ("abcdefghij", "", "abcde", "abcde"),
+        ("abcdefghij", "", "abcdef", ""),  # The rest have not got as far.
+        ("a", "b", "a", "a"),
+        ("a", "", "a", ""),
+        ("aA", "", "aA", ""),
+    ],
+)
+def test_a_node_whose_gpus_do_not_work_is_excluded_unless_that_is_so_everywhere(
+    seated, spares, broken, excluded
+):
+    gang = reporting(stopped(seated, spares), **dict.fromkeys(broken, NO_GPU))
+    assert sorted(e.node for e in decide(gang, Ages(), JUDGE).exclusions) == list(excluded)
+
+
 def test_a_lost_node_is_graver_than_any_report():
     gang = without(reporting(stopped("abc"), a=CRASH), "c")
     assert decide(gang, Ages(), JUDGE).job.cause.kind == "node_lost"
@@ -135,6 +158,15 @@ def test_the_culprit_of_a_hang(ranks, culprit):
     }
     cause = hangs.with_culprit(replace(gang, reports=reports), Fault(kind="hang", victim=True))
     assert (None if cause.victim else cause.rank) == culprit
+
+
+def test_a_stuck_gpu_is_blamed_before_a_rank_that_was_only_late_to_answer():
+    standings = [
+        Standing(rank=0, state="silent", counts={"0": 30}),
+        Standing(rank=1, state="waiting", counts={"0": 9}),
+        Standing(rank=2, state="waiting", counts={"0": 8}, device_stuck=True),
+    ]
+    assert hangs.by_suspicion(standings)[0].rank == 2
 
 
 def records(run, epoch):

@@ -73,6 +73,57 @@ async def test_a_hang_is_restarted_soon_after_its_timeout(world):
     assert (world.job.cause.kind, world.job.cause.rank) == ("hang", 1)
 
 
+@story("abc", timeouts={"hang": 5}, health_check=["check"])
+async def test_after_a_hang_every_seat_runs_its_health_check(world):
+    world.processes[1].worker.is_stuck = True
+    world.sicknesses["a"] = "its GPU is gone"  # Its rank only waits, and is not the one named.
+    await asyncio.sleep(10)
+    assert (world.job.cause.kind, world.job.cause.node) == ("hardware", "a")
+    assert (world.job.restarts, nodes_of(world)) == (1, ["c", "b"])
+
+
+@story("abc", timeouts={"hang": 5})
+async def test_after_a_hang_an_xid_makes_it_a_hardware_fault(world):
+    world.processes[1].worker.is_stuck = True
+    world.kernel_logs["b"] = ["NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus."]
+    await asyncio.sleep(10)
+    assert "Xid (PCI:0000:3b:00): 79" in world.processes[1].departure.outcome.reason
+    assert (world.job.restarts, nodes_of(world)) == (1, ["a", "c"])
+
+
+NO_GPU = {"exit_code": 1, "recorded": "RuntimeError: No CUDA GPUs are available"}
+
+
+@story("abc")
+async def test_a_node_without_gpus_is_excluded_only_if_the_others_turn_out_to_have_theirs(world):
+    for worker in world.running:
+        worker.end(**NO_GPU)
+        await asyncio.sleep(8)
+    assert (world.job.restarts, len(world.living)) == (1, 3)
+    broken = world.running[0].process
+    broken.worker.end(**NO_GPU)
+    await asyncio.sleep(15)
+    assert isinstance(broken.departure.outcome, Exclusion)
+
+
+@story("ab")
+async def test_an_agent_that_is_told_to_stop_does_not_sit_out_a_slow_death(world):
+    leaving = world.processes[1]
+    leaving.worker.takes_to_die = 100
+    leaving.agent.stop(15)
+    await asyncio.sleep(45)
+    assert leaving.departure.outcome.signal == 15
+
+
+@story("abc")
+async def test_the_gang_waits_for_a_worker_that_is_slow_to_die(world):
+    a, b, _ = world.processes
+    b.worker.takes_to_die = 100
+    a.worker.end(exit_code=1)
+    await asyncio.sleep(110)
+    assert (world.job.cause.kind, nodes_of(world)) == ("crash", ["c", "b"])
+
+
 @story("ab", max_restarts=2, backoff=10, reset_after=600)
 async def test_restarts_back_off_and_a_long_round_refills_the_budget(world):
     async def seconds_to_restart():

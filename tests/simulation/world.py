@@ -7,7 +7,7 @@ from functools import partial
 
 from elastic_agent.agent import Agent
 from elastic_agent.lifecycle import Lifecycle
-from elastic_agent.policy.diagnose import diagnose
+from elastic_agent.policy.diagnose import diagnose, diagnose_node
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.vigil import Reading, Vigil
 from elastic_agent.workers import Ending
@@ -32,6 +32,7 @@ class Worker:
 
     reached = 0
     is_unkillable = False
+    takes_to_die = 0  # after SIGKILL
 
     def __init__(self, process, assignment, on_ending):
         self.process, self._on_ending = process, on_ending
@@ -48,7 +49,7 @@ class Worker:
 
     async def stop(self, number, grace):
         random = self.process.world.random
-        await asyncio.sleep(min(grace, random.expovariate(3)))
+        await asyncio.sleep(min(grace, random.expovariate(3)) + self.takes_to_die)
         self.end(stopped=True, **random.choice([{"signal": number}, {"exit_code": 0}]))
         return not self.is_unkillable
 
@@ -144,6 +145,10 @@ class Process:
             ending, (), self.world.policy, agent=self.id, node=self.node, seat=seat.number
         )
 
+    def diagnose_node(self, seat):
+        lines = self.world.kernel_logs.pop(self.node, ())
+        return diagnose_node(lines, agent=self.id, node=self.node, seat=seat.number)
+
     async def check_health(self):
         return self.world.sicknesses.get(self.node)
 
@@ -173,6 +178,7 @@ class World:
         self.processes, self.workers = [], []
         self.events, self.requests = [], []
         self.sicknesses = {}  # by node
+        self.kernel_logs = {}
         self.broken = []
         self.job = None  # the furthest that the store has shown
         self.has_lost_data = False

@@ -7,9 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.elastic.timer import FileTimerRequest
 
+from elastic_agent.runtime.nccl import for_the_probe
 from elastic_agent.workers import numa
 from elastic_agent.workers.orphans import MARKER
 from rendezvous.errors import UsageError
@@ -33,6 +35,7 @@ def test_a_worker_gets_torchruns_variables_and_the_agents(job, monkeypatch):
     del seen[MARKER]
     assert seen == {
         **{name: value for name, value in os.environ.items() if name != "PET_AGENT"},
+        **for_the_probe(os.environ, torch.__version__, torch.distributed.is_nccl_available()),
         "RANK": "5",
         "LOCAL_RANK": "1",
         "GROUP_RANK": "2",
@@ -51,6 +54,26 @@ def test_a_worker_gets_torchruns_variables_and_the_agents(job, monkeypatch):
         "TORCHELASTIC_ERROR_FILE": ending.error_file,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     }
+
+
+BUFFER, TIMING = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_NCCL_ENABLE_TIMING"
+
+
+@pytest.mark.parametrize(
+    ("version", "has_nccl", "given", "added"),
+    [
+        ("2.6.0+cu124", True, [], {BUFFER, TIMING}),
+        ("2.9.0a0+git1234", False, [], {BUFFER}),
+        ("2.10.0", True, [], {TIMING}),
+        ("2.13.0+cpu", False, [], set()),
+        ("2.9.1", True, [BUFFER, TIMING], set()),
+        ("2.9.1", True, ["TORCH_FR_BUFFER_SIZE", "NCCL_ENABLE_TIMING"], set()),
+    ],
+)
+def test_the_flight_recorder_is_turned_on_unless_the_user_has_chosen(
+    version, has_nccl, given, added
+):
+    assert for_the_probe(given, version, has_nccl).keys() == added
 
 
 def test_arguments_change_only_where_they_name_the_local_rank(job):

@@ -98,6 +98,15 @@ def test_a_worker_that_outlives_sigkill_is_given_up(job):
     assert (ending.exit_code, ending.signal, ending.stopped) == (None, None, True)
 
 
+def test_a_worker_that_is_slow_to_die_of_sigkill_is_waited_for(job, caplog):
+    running = job(DEAF).start()
+    with unkillable(announced("worker0").pid):
+        stopping = running.begin_stop(grace=0)
+        until(lambda: "rank 0 is slow to die" in caplog.text or stopping.done())
+        assert not stopping.done()
+    assert stopping.result(PATIENCE)
+
+
 def test_a_descendant_that_outlives_sigkill_is_not_overlooked(job):
     running = job("child('stray', detach=True)", kill_timeout=0.2).start()
     assert running.ending().finished

@@ -2,8 +2,7 @@
 
 The agent sends one byte: `?` for the counters, `!` for the stacks too, `i` for the imports too. The
 answer is a line of JSON. A worker that holds the GIL cannot answer, so `STACK_SIGNAL` makes
-`faulthandler` write its stacks to the same socket. This reads private names of torch, and does
-without any that is missing.
+`faulthandler` write its stacks to the same socket.
 """
 
 from __future__ import annotations
@@ -20,6 +19,8 @@ import time
 import traceback
 from contextlib import suppress
 
+from . import collectives
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
@@ -31,6 +32,7 @@ STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
 EXITING = b"exiting\n"  # the last line, sent unasked
 
 _RECORDER = "_resilient_warm.recorder"
+_WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _C10D = "torch.distributed.distributed_c10d"
 _WAITING_IN = (_C10D, "elastic_agent.runtime.state", "elastic_agent.runtime.link")
 # The flight recorder's entries take milliseconds to read, so they are left until a long wait.
@@ -118,17 +120,18 @@ class _Probe:
         del frames
         with suppress(Exception):  # torch may be half imported, or not at all
             c10d = sys.modules[_C10D]
-            answer["counts"] = _sequence_numbers(c10d)
-            self._add_pending(answer, c10d.torch._C._distributed_c10d, in_depth=in_depth)
+            answer["counts"] = collectives.sequence_numbers(c10d)
+            self._add_pending(answer, c10d, in_depth=in_depth)
+            # With 0 or 2, torch leaves it to the script to deal with a failure.
+            if enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2"):
+                answer["failure"] = collectives.nccl_failure(c10d)
+                answer["has_watchdog"] = not enforces_timeouts
+            if in_depth:
+                answer["entered"], answer["device_stuck"] = collectives.device_position(c10d)
         return answer
 
-    def _add_pending(self, answer: dict[str, Any], native: Any, *, in_depth: bool) -> None:
-        statuses = [
-            (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
-            for dump in _flight_records(native, entries=False)
-            for status in dump.get("pg_status", {}).values()
-        ]
-        answer["statuses"] = statuses
+    def _add_pending(self, answer: dict[str, Any], c10d: Any, *, in_depth: bool) -> None:
+        answer["statuses"] = statuses = collectives.statuses(c10d)
         if statuses != self._counters:
             self._counters, self._unchanged_since, self._timeouts = statuses, time.monotonic(), None
         if all(enqueued <= completed for enqueued, completed in statuses):
@@ -136,15 +139,10 @@ class _Probe:
         # That may only mean that two collectives ended out of order. The entries say for sure.
         is_long = time.monotonic() - self._unchanged_since > _LONG_WAIT
         if self._timeouts is None and (in_depth or is_long):
-            self._timeouts = [
-                entry["timeout_ms"] / 1000
-                for dump in _flight_records(native, entries=True)
-                for entry in dump.get("entries", ())
-                if not entry["retired"] and entry["state"] != "completed"
-            ]
+            self._timeouts = collectives.pending_timeouts(c10d)
         if self._timeouts:
             answer["waiting"] = True
-            if enforces_timeouts or os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":
+            if enforces_timeouts or os.environ.get(_WATCHDOG) != "0":
                 answer["timeout"] = max(self._timeouts)
 
     def _stacks(self, frames: dict[int, FrameType]) -> str:
@@ -163,17 +161,3 @@ def _waits_for_peers(frame: FrameType | None) -> bool:
     while frame and frame.f_globals.get("__name__") not in _WAITING_IN:
         frame = frame.f_back
     return frame is not None and not getattr(frame.f_globals["__spec__"], "_initializing", False)
-
-
-def _sequence_numbers(c10d: Any) -> dict[str, int]:
-    counts = {}
-    for group, name in list(c10d._world.pg_names.items()):
-        counts[name] = 0
-        with suppress(RuntimeError):  # Not every backend counts.
-            counts[name] = group._get_sequence_number_for_group()
-    return counts
-
-
-def _flight_records(native: Any, *, entries: bool) -> list[dict[str, Any]]:
-    names = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
-    return [json.loads(getattr(native, n)(entries, True)) for n in names if hasattr(native, n)]
