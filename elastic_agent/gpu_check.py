@@ -4,24 +4,20 @@ It asks the driver about each visible device, and then has the device compute a 
 """
 
 import argparse
-import ctypes
+import itertools
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from elastic_agent.nvml import Nvml, Unhealthy, open_nvml
 from rendezvous.text import counted, printable
 
-# From nvml.h.
-_SUCCESS = 0
-_CANNOT_TELL = (3, 4)  # NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_NO_PERMISSION
-_NOT_FOUND = 6
-_UNCORRECTED = 1  # nvmlMemoryErrorType_t
-_VOLATILE = 0  # nvmlEccCounterType_t
-
-
-class Unhealthy(Exception):
-    """Its message is one line that says why."""
+# For the matrices and for cuBLAS, which fails in ways of its own when it lacks memory.
+_NEEDED_MEMORY = 512 << 20
+_NAMES_A_GPU = re.compile(r"\s*([0-9]|GPU-)")
 
 
 class Device(NamedTuple):
@@ -29,86 +25,56 @@ class Device(NamedTuple):
     uuid: str
 
 
-class Nvml:
-    """The few questions that we put to NVIDIA's management library."""
-
-    def __init__(self, library: Any) -> None:
-        self._library = library
-
-    def inspect(self, uuid: str) -> None:
-        """Raise `Unhealthy` if the driver knows of anything wrong with this device."""
-        handle = self._handle(uuid)
-        if handle is None:
-            return
-        errors = ctypes.c_ulonglong()
-        self._ask("nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _VOLATILE, errors)
-        correctable, uncorrectable, pending, failed, retiring = (ctypes.c_uint() for _ in range(5))
-        self._ask("nvmlDeviceGetRemappedRows", handle, correctable, uncorrectable, pending, failed)
-        self._ask("nvmlDeviceGetRetiredPagesPendingStatus", handle, retiring)
-        if failed.value:
-            raise Unhealthy("a faulty memory row could not be remapped. Replace the GPU")
-        if errors.value:
-            count = counted(errors.value, "uncorrectable ECC error")
-            raise Unhealthy(f"{count} since the driver was loaded. Reset the GPU")
-        if pending.value:
-            raise Unhealthy("a faulty memory row waits to be remapped. Reset the GPU")
-        if retiring.value:
-            raise Unhealthy("a faulty memory page waits to be retired. Reset the GPU")
-
-    @contextmanager
-    def session(self) -> Iterator[None]:
-        if (status := self._library.nvmlInit_v2()) != _SUCCESS:
-            raise Unhealthy(f"the NVIDIA driver does not answer ({self._describe(status)})")
-        try:
-            yield
-        finally:
-            self._library.nvmlShutdown()
-
-    def _handle(self, uuid: str) -> ctypes.c_void_p | None:
-        """None for a MIG instance, which has no memory counters of its own."""
-        handle, find = ctypes.c_void_p(), self._library.nvmlDeviceGetHandleByUUID
-        status = find(f"GPU-{uuid}".encode(), ctypes.pointer(handle))
-        if status == _SUCCESS:
-            return handle
-        if (
-            status == _NOT_FOUND
-            and find(f"MIG-{uuid}".encode(), ctypes.pointer(handle)) == _SUCCESS
-        ):
-            return None
-        raise Unhealthy(f"the driver cannot reach it ({self._describe(status)})")
-
-    def _ask(self, name: str, handle: ctypes.c_void_p, *arguments: Any) -> None:
-        """Fill in the ctypes values among `arguments`. They stay 0 if this GPU cannot tell."""
-        function = getattr(self._library, name, None)  # An older driver lacks the newer ones.
-        if function is None:
-            return
-        status = function(
-            handle, *(a if isinstance(a, int) else ctypes.pointer(a) for a in arguments)
-        )
-        if status != _SUCCESS and status not in _CANNOT_TELL:
-            raise Unhealthy(f"{name} failed ({self._describe(status)})")
-
-    def _describe(self, status: int) -> str:
-        self._library.nvmlErrorString.restype = ctypes.c_char_p
-        return f"NVML error {status}: {self._library.nvmlErrorString(status).decode()}"
-
-
 def check(
-    nvml: Nvml, find_devices: Callable[[], Sequence[Device]], compute: Callable[[str], None]
+    nvml: Nvml,
+    find_devices: Callable[[], Sequence[Device]],
+    compute: Callable[[str], None],
+    *,
+    expected: int = 0,
 ) -> int:
     """Return how many devices were checked, or raise `Unhealthy` for the first bad one."""
     with nvml.session():
+        known, source = _known_gpus(nvml)
         with _blaming("CUDA does not start"):
             devices = find_devices()
         if not devices:
             raise Unhealthy(
                 "no GPU is visible. Check CUDA_VISIBLE_DEVICES and the container's GPUs"
             )
+        for count, who in ((expected, "--expect"), (known, source)):
+            if len(devices) < count:
+                raise Unhealthy(
+                    f"a GPU is missing: CUDA finds {len(devices)}, and {who} has {count}. "
+                    "Compare that with `nvidia-smi -L`"
+                )
         for device in devices:
             with _blaming(f"GPU {device.number} (GPU-{device.uuid})"):
                 nvml.inspect(device.uuid)
-                compute(f"cuda:{device.number}")
+                _compute_unless_in_use(nvml, device, compute)
     return len(devices)
+
+
+def _known_gpus(nvml: Nvml) -> tuple[int, str]:
+    """How many CUDA should find, and who says so. It passes over a lost one without a word."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return nvml.count_whole_gpus(), "the driver"
+    # CUDA stops at an entry such as -1, and does not show a process every MIG instance.
+    entries = itertools.takewhile(_NAMES_A_GPU.match, listed.split(","))
+    return len(list(entries)), "CUDA_VISIBLE_DEVICES"
+
+
+def _compute_unless_in_use(nvml: Nvml, device: Device, compute: Callable[[str], None]) -> None:
+    """A device is not broken because others use it, as a recoverable job's survivors do."""
+    try:
+        compute(f"cuda:{device.number}")
+    except RuntimeError as error:
+        is_full = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+        is_taken = "busy or unavailable" in str(error) and nvml.is_exclusive(device.uuid)
+        if not (is_full or is_taken):
+            raise
+        why = "its memory is full" if is_full else "another process has it to itself"
+        print(f"GPU {device.number} did not compute, as {why}. The driver knows of no fault.")
 
 
 @contextmanager
@@ -125,6 +91,7 @@ def visible_devices() -> list[Device]:
 
     if torch.version.cuda is None:
         raise Unhealthy(f"torch {torch.__version__} is built without it. Install a CUDA build")
+    torch.cuda.init()  # Until then, torch has the count from NVML.
     # Found by UUID, as NVML numbers all of a node's devices, and in another order.
     return [
         Device(number, str(torch.cuda.get_device_properties(number).uuid))
@@ -136,6 +103,8 @@ def multiply(device: str, size: int = 1024) -> None:
     """Have `device` multiply two matrices, and compare its result with the processor's."""
     import torch
 
+    if device != "cpu" and torch.cuda.mem_get_info(device)[0] < _NEEDED_MEMORY:
+        raise torch.OutOfMemoryError("out of memory")
     # Every partial sum is an integer of at most `size`, which even float16 holds exactly.
     generator = torch.Generator().manual_seed(0)
     left, right = torch.randint(-1, 2, (2, size, size), generator=generator).float()
@@ -146,26 +115,24 @@ def multiply(device: str, size: int = 1024) -> None:
             raise Unhealthy(f"a matrix product in {dtype} has {counted(wrong, 'wrong value')}")
 
 
-def open_nvml(name: str = "libnvidia-ml.so.1") -> Nvml:
-    try:
-        return Nvml(ctypes.CDLL(name))
-    except OSError:
-        raise Unhealthy(
-            f"there is no NVIDIA driver ({name} cannot be loaded). "
-            "Install it, or give the container its GPUs"
-        ) from None
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Check each visible GPU: the driver's record of memory faults, and a small computation. "
-        "Exits 1 if one is unhealthy, or if there is none. Meant for a policy's health_check."
+        "Check each visible GPU: the driver's record of its faults, and a small computation. "
+        "Exits 1 if one is unhealthy or missing, or if there is none. "
+        "Meant for a policy's health_check."
+    )
+    parser.add_argument(
+        "--expect",
+        type=int,
+        default=0,
+        metavar="N",
+        help="fail with fewer GPUs; only this shows one that the driver has never seen",
     )
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        count = check(open_nvml(), visible_devices, multiply)
+        count = check(open_nvml(), visible_devices, multiply, expected=args.expect)
     except Unhealthy as error:
         print(printable(f"{error}."), file=sys.stderr)
         return 1

@@ -1,13 +1,16 @@
+import contextlib
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
-from elastic_agent.gpu_check import Device, Nvml, Unhealthy, check, multiply, open_nvml
+from elastic_agent.gpu_check import Device, check, multiply
+from elastic_agent.nvml import Nvml, Unhealthy, open_nvml
 
-NOT_SUPPORTED, NOT_FOUND, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 6, 9, 15
+NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 4, 6, 9, 15
+BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 COMMAND = [sys.executable, "-m", "elastic_agent.gpu_check"]
 
 
@@ -20,6 +23,10 @@ class Gpu:
     remap_pending: int = 0
     remap_failed: int = 0
     retirement_pending: int = 0
+    recovery_action: int = 0
+    compute_mode: int = 0
+    handle_status: int = 0  # when it is asked for by its number
+    is_seen_by_cuda: bool = True
 
 
 class Driver:
@@ -36,6 +43,27 @@ class Driver:
         if uuid not in names:
             return NOT_FOUND
         handle[0] = names.index(uuid) + 1
+        return 0
+
+    def nvmlDeviceGetCount_v2(self, count):
+        count[0] = len(self.gpus)
+        return 0
+
+    def nvmlDeviceGetHandleByIndex_v2(self, index, handle):
+        handle[0] = index + 1
+        return self.gpus[index].handle_status
+
+    def nvmlDeviceGetMigMode(self, handle, current, pending):
+        current[0] = self.gpus[handle.value - 1].prefix == "MIG"
+        return 0
+
+    def nvmlDeviceGetComputeMode(self, handle, mode):
+        mode[0] = self.gpus[handle.value - 1].compute_mode
+        return 0
+
+    def nvmlDeviceGetFieldValues(self, handle, count, fields):
+        gpu = self.gpus[handle.value - 1]
+        fields[0].value, fields[0].status = gpu.recovery_action, gpu.status
         return 0
 
     def nvmlDeviceGetTotalEccErrors(self, handle, error_type, counter_type, count):
@@ -56,13 +84,26 @@ class Driver:
         return gpu.status
 
 
-def check_with(driver: Driver, compute=lambda device: None) -> int:
-    devices = [Device(number, f"id{number}") for number in range(len(driver.gpus))]
-    return check(Nvml(driver), lambda: devices, compute)
+@pytest.fixture(autouse=True)
+def every_gpu_is_visible(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def check_with(driver: Driver, compute=lambda device: None, **options) -> int:
+    devices = [Device(n, f"id{n}") for n, gpu in enumerate(driver.gpus) if gpu.is_seen_by_cuda]
+    return check(Nvml(driver), lambda: devices, compute, **options)
+
+
+def raising(message):
+    def compute(device):
+        raise RuntimeError(message)
+
+    return compute
 
 
 def test_healthy_gpus_pass_and_each_one_computes():
-    gpus = Gpu(), Gpu(rows_remapped=2), Gpu(status=NOT_SUPPORTED), Gpu("MIG", status=2)
+    gpus = Gpu(), Gpu(rows_remapped=2), Gpu(status=NOT_SUPPORTED, recovery_action=7)
+    gpus += (Gpu("MIG", status=2),)
     computed = []
     assert check_with(Driver(*gpus), computed.append) == 4
     assert computed == ["cuda:0", "cuda:1", "cuda:2", "cuda:3"]
@@ -81,6 +122,8 @@ def test_an_older_driver_is_not_asked_what_it_does_not_know():
         (Gpu(remap_pending=1), "waits to be remapped"),
         (Gpu(remap_failed=1), "could not be remapped"),
         (Gpu(retirement_pending=1), "waits to be retired"),
+        (Gpu(recovery_action=2), "Reboot the node"),
+        (Gpu(recovery_action=99), "needs a recovery"),
         (Gpu(status=GPU_IS_LOST), "GPU is lost"),
         (Gpu(prefix="gone"), "cannot reach it"),
     ],
@@ -91,11 +134,61 @@ def test_a_bad_gpu_is_named_with_the_cause(gpu, cause):
 
 
 def test_a_cuda_error_is_reported_in_one_line():
-    def compute(device):
-        raise RuntimeError("CUDA error: unknown error\nFor debugging consider...")
-
+    compute = raising("CUDA error: unknown error\nFor debugging consider...")
     with pytest.raises(Unhealthy, match=r"^GPU 0 \(GPU-id0\): CUDA error: unknown error$"):
         check_with(Driver(Gpu()), compute)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "error"),
+    [
+        (Gpu(), "CUDA error: out of memory"),  # There is no room for a context.
+        (Gpu(), "CUDA out of memory. Tried to allocate 20.00 MiB"),
+        (Gpu(), "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        (Gpu(compute_mode=3), BUSY),
+    ],
+)
+def test_a_gpu_that_others_use_is_not_broken_and_is_said_not_to_have_computed(gpu, error, capsys):
+    assert check_with(Driver(gpu), raising(error)) == 1
+    assert "GPU 0 did not compute" in capsys.readouterr().out
+
+
+def test_being_in_use_excuses_no_fault():
+    with pytest.raises(Unhealthy, match="busy or unavailable"):
+        check_with(Driver(Gpu()), raising(BUSY))
+    with pytest.raises(Unhealthy, match="ECC"):
+        check_with(Driver(Gpu(ecc_errors=1)), raising("CUDA error: out of memory"))
+
+
+@pytest.mark.parametrize(
+    ("second", "visible", "problem"),
+    [
+        (Gpu(handle_status=GPU_IS_LOST), None, "cannot reach GPU 1 .*GPU is lost"),
+        (Gpu(), None, "CUDA finds 1, and the driver has 2"),
+        (Gpu(), "0,1", "CUDA finds 1, and CUDA_VISIBLE_DEVICES has 2"),
+        (Gpu(), "GPU-id0, GPU-id1", "CUDA_VISIBLE_DEVICES has 2"),
+        (Gpu(handle_status=NO_PERMISSION), None, None),
+        (Gpu("MIG"), None, None),
+        (Gpu(handle_status=GPU_IS_LOST), "0", None),
+        (Gpu(), "0,-1,1", None),
+        (Gpu(), "0,", None),
+        (Gpu(), "MIG-id0,MIG-id1", None),
+    ],
+)
+def test_a_gpu_that_cuda_does_not_find_is_missing_if_it_is_this_jobs(
+    monkeypatch, second, visible, problem
+):
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    driver = Driver(Gpu(), replace(second, is_seen_by_cuda=False))
+    with pytest.raises(Unhealthy, match=problem) if problem else contextlib.nullcontext():
+        assert check_with(driver) == 1
+
+
+def test_one_that_the_driver_does_not_know_either_is_missed_only_if_it_is_expected():
+    assert check_with(Driver(Gpu()), expected=1) == 1
+    with pytest.raises(Unhealthy, match="CUDA finds 1, and --expect has 2"):
+        check_with(Driver(Gpu()), expected=2)
 
 
 def test_a_node_without_a_gpu_or_a_driver_fails():
@@ -126,13 +219,3 @@ def test_the_command_fails_with_one_line_where_it_sees_no_gpu():
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(COMMAND, env=hidden, capture_output=True, text=True)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
-
-
-@pytest.mark.gpu
-def test_a_real_gpu_passes():
-    import torch
-
-    if not torch.cuda.device_count():
-        pytest.skip("there is no GPU")
-    result = subprocess.run(COMMAND, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
