@@ -3,6 +3,7 @@
 Not through collectives: these run beside the script's own, and must not return garbage.
 """
 
+import contextlib
 import json
 import secrets
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-_LONG = timedelta(days=7)  # The process group's timeout, or the agent, ends a wait before this.
+NO_LIMIT = timedelta(days=7)  # The store wants a number.
 # Short, as no abort can end a wait for a store that has gone. But one that is there accepts ranks
 # one at a time, asking DNS for the name of each, and a large job overflows its backlog.
 CONNECT_WAIT = 5.0
@@ -28,7 +29,7 @@ class Council:
         timeout = timedelta(seconds=CONNECT_WAIT + CONNECT_WAIT_PER_RANK * size)
         store = dist.TCPStore(*where, timeout=timeout) if isinstance(where, tuple) else where
         self._store = dist.PrefixStore(f"resilient/{name}", store)
-        self.patience = _LONG
+        self.patience = NO_LIMIT  # for each wait
 
     @classmethod
     def of_the_world(cls) -> "Council":
@@ -40,10 +41,12 @@ class Council:
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         where = (store.host, store.port) if isinstance(store, dist.TCPStore) else store
-        return cls(where, name[0], dist.get_rank(), dist.get_world_size())
+        council = cls(where, name[0], dist.get_rank(), dist.get_world_size())
+        council.patience = _timeout_of_the_world()
+        return council
 
     def another(self) -> "Council":
-        """For another thread, or for after an abort."""
+        """For another thread, or for after an abort. Its waits have no limit."""
         return Council(self._where, self.name, self.rank, self.size)
 
     def post(self, key: str, value: object) -> None:
@@ -78,3 +81,16 @@ class Council:
             self._store.add(f"{topic}/{item}", 1)
         self.meet(topic)
         return {item for item in items if self._store.add(f"{topic}/{item}", 0) == self.size}
+
+
+def _timeout_of_the_world() -> timedelta:
+    """The longest of its backends'. No collective is pending while ranks wait for each other here.
+
+    So neither torch nor the agent would ever time such a wait out.
+    """
+    world: Any = dist.group.WORLD
+    timeouts = []
+    for device in world._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):  # It is not torch's own backend.
+            timeouts.append(world._get_backend(device).options._timeout)
+    return max(timeouts, default=dist.default_pg_timeout)

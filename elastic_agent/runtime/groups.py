@@ -71,13 +71,16 @@ class Groups:
         self.abort()
         if self._c10d.is_initialized():
             self._c10d.destroy_process_group()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        for gpu in _gpus_in_use():
+            torch.cuda.synchronize(gpu)
         self._c10d._world.group_count = 0  # Groups are named by counting, in newcomers too.
         self._gloo_sockets.clear()
         sys.excepthook = self._excepthook  # Each init wraps it.
         _forget_meshes()
         gc.collect()
+        # Cached blocks belong to the stream that they were made on, and FSDP takes new streams in
+        # each round. A health check or a newcomer may need the room too.
+        torch.cuda.empty_cache()
         # A send that meets a closed socket waits out gloo's timeout, and so does the destructor.
         backends, self._gloo_backends = self._gloo_backends, {}
         undertaker = threading.Thread(target=backends.clear, name="resilient-gloo", daemon=True)
@@ -94,6 +97,13 @@ class Groups:
         self._gloo_backends = {name: b for name, b in self._gloo_backends.items() if name in live}
         with contextlib.suppress(AttributeError, RuntimeError):  # No member, or not torch's own.
             self._gloo_backends[group.group_name] = group._get_backend(torch.device("cpu"))
+
+
+def _gpus_in_use() -> list[int]:
+    """Not simply the current one: the script may never have set it, and it has no context then."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    native: Any = torch._C
+    return [gpu for gpu in range(count) if native._cuda_hasPrimaryContext(gpu)]
 
 
 def _forget_meshes() -> None:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import xxhash
 
+from elastic_agent.runtime.devices import to_host
+
 SKELETON = "skeleton"  # the pickle of all that is not a tensor, as a tensor of bytes
 
 
@@ -36,7 +38,10 @@ def digest_of(tensor: torch.Tensor) -> str:
 
 
 class Draft:
-    """Making one does not wait for a device. `finish` does, and may be called from any thread."""
+    """Making one does not wait for a device. `finish` does, and may be called from any thread.
+
+    The rank's own GPU must be current when it is made, as that one's random generator is taken.
+    """
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         state = {name: _state_of(thing) for name, thing in objects.items()}
@@ -54,9 +59,10 @@ class Draft:
     def finish(self, rank: int, step: int) -> Snapshot:
         """When this returns, all the device's work behind the snapshot has ended."""
         for event in self._copied:
-            event.synchronize()
+            with torch.cuda.device(event.device):
+                event.synchronize()
         for name, tensor in self._tensors.items():
-            self._tensors[name] = _to_host(tensor)  # which frees the device's copy
+            self._tensors[name] = to_host(tensor)  # which frees the device's copy
         digests = {name: digest_of(tensor) for name, tensor in self._tensors.items()}
         return Snapshot(rank, step, self._tensors, digests)
 
@@ -90,7 +96,7 @@ class _Pickler(pickle.Pickler):
 
 
 def apply(snapshot: Snapshot, objects: Mapping[str, Any]) -> None:
-    """Load it into `objects` and the random generators."""
+    """Load it into `objects` and the random generators. The rank's own GPU must be current."""
     meshes: dict[object, Any] = {}
 
     def mesh_like(description: object) -> Any:
@@ -153,14 +159,6 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
 
 def _describe(mesh: Any) -> object:
     return mesh.device_type, mesh.mesh_dim_names, tuple(mesh.shape)
-
-
-def _to_host(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_cuda:
-        return tensor.cpu()
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    with torch.cuda.stream(torch.cuda.Stream(tensor.device)):  # beside the next step's kernels
-        return host.copy_(tensor)
 
 
 def _generators() -> dict[str, Any]:

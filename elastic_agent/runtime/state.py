@@ -13,8 +13,11 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
+
 from elastic_agent.runtime import snapshot as snapshots
-from elastic_agent.runtime.council import Council
+from elastic_agent.runtime.council import NO_LIMIT, Council
+from elastic_agent.runtime.devices import NO_GPU, own_gpu
 from elastic_agent.runtime.disk import Disk
 from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.link import Link
@@ -39,6 +42,7 @@ class State:
         self._council: Council | None = None
         self._exchange: Exchange | None = None
         self._step = self._saved = 0
+        self._gpu = NO_GPU
         self._committing = self._saving = _done()
 
     def restore(self, **objects: Any) -> int:
@@ -54,6 +58,40 @@ class State:
                 raise TypeError(f"restore({name}=...) needs state_dict() and load_state_dict().")
         if self._council:
             raise RuntimeError("restore() has been called already. Give it all objects at once.")
+        self._gpu = own_gpu(objects.values())
+        with torch.cuda.device(self._gpu):
+            return self._restore(objects)
+
+    def commit(self, step: int) -> None:
+        """Say that the objects given to `restore` are ready to run `step`.
+
+        It copies them, and returns without waiting for a GPU. Commit less often to pay less. A
+        commit waits for the other ranks as a collective does, up to the process group's timeout.
+        """
+        if self._council is None:
+            raise RuntimeError("call state.restore(...) before state.commit().")
+        if not isinstance(step, int) or step <= self._step:
+            raise ValueError(
+                f"commit({step!r}) follows step {self._step}. Give the step to run next."
+            )
+        heartbeat()
+        self._committing.result()
+        self._check()
+        before, self._step = self._step, step
+        if self._link or self._is_due(step):  # With no agent, only a checkpoint has use for it.
+            with torch.cuda.device(self._gpu):
+                draft = Draft(self._objects)
+            self._committing = _in_thread(partial(self._commit, draft, step, before))
+
+    def close(self) -> None:
+        if self._exchange:
+            self._exchange.close()
+
+    def _check(self) -> None:
+        if self._link:
+            self._link.check()
+
+    def _restore(self, objects: dict[str, Any]) -> int:
         self._council = council = Council.of_the_world()
         self._check()
         self._objects = objects
@@ -73,37 +111,11 @@ class State:
             self._step = snapshot.step
         return self._step
 
-    def commit(self, step: int) -> None:
-        """Say that the objects given to `restore` are ready to run `step`.
-
-        It copies them, and returns without waiting for a GPU. Commit less often to pay less.
-        """
-        if self._council is None:
-            raise RuntimeError("call state.restore(...) before state.commit().")
-        if not isinstance(step, int) or step <= self._step:
-            raise ValueError(
-                f"commit({step!r}) follows step {self._step}. Give the step to run next."
-            )
-        heartbeat()
-        self._committing.result()
-        self._check()
-        before, self._step = self._step, step
-        if self._link or self._is_due(step):  # With no agent, only a checkpoint has use for it.
-            self._committing = _in_thread(partial(self._commit, Draft(self._objects), step, before))
-
-    def close(self) -> None:
-        if self._exchange:
-            self._exchange.close()
-
-    def _check(self) -> None:
-        if self._link:
-            self._link.check()
-
     def _meet_holder(self, council: Council) -> None:
         """Our copy is on the same local rank of the next seat. With one seat, on the next rank."""
         per_seat = int(os.environ["LOCAL_WORLD_SIZE"])
         holder = (council.rank + (per_seat if per_seat < council.size else 1)) % council.size
-        self._exchange = exchange = Exchange(self._vault, council.rank)
+        self._exchange = exchange = Exchange(self._vault, council.rank, council.patience)
         self._check()  # An abort before this has not cut it off.
         council.post(f"vault/{council.rank}", exchange.invitation(os.environ["MASTER_ADDR"]))
         exchange.connect(council.fetch(f"vault/{holder}"))
@@ -201,6 +213,7 @@ class State:
             self._save(last)
         self._saving.result()
         if self._link:
+            self._council.patience = NO_LIMIT  # A rank may have work of its own after the loop.
             self._council.meet("finished")
 
     def _cut_off(self) -> None:

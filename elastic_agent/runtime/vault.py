@@ -10,6 +10,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import IO, Any
 
 import torch
@@ -62,8 +63,8 @@ class Vault:
 class Exchange:
     """One round's dealings with the rank that holds our copy, and with the one whose we hold."""
 
-    def __init__(self, vault: Vault, rank: int) -> None:
-        self._vault, self._rank = vault, rank
+    def __init__(self, vault: Vault, rank: int, patience: timedelta) -> None:
+        self._vault, self._rank, self._patience = vault, rank, patience
         self._token = secrets.token_hex(16)
         family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         self._listener = socket.create_server(
@@ -86,7 +87,8 @@ class Exchange:
     def connect(self, invitation: list[Any]) -> None:
         address, port, token = invitation
         with _as_peer_lost():
-            self._holder = self._open(socket.create_connection((address, port), 5))
+            connection = socket.create_connection((address, port), 5)
+            self._holder = self._open(connection, self._patience.total_seconds())
             _send(self._holder, token)
 
     def steps_held(self) -> list[int]:
@@ -127,12 +129,12 @@ class Exchange:
             _send(self._holder, [self._rank, *question])
             yield self._holder
 
-    def _open(self, connection: socket.socket) -> IO[bytes]:
+    def _open(self, connection: socket.socket, timeout: float | None) -> IO[bytes]:
         with self._vault.changed:
             self._sockets.append(connection)
             if self._is_cut_off:
                 raise ConnectionError("the round is over")
-        connection.settimeout(None)
+        connection.settimeout(timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection.makefile("rwb")  # type: ignore[return-value]
 
@@ -150,7 +152,7 @@ class Exchange:
                         break
                 connection.close()
             self._listener.shutdown(socket.SHUT_RDWR)
-            with self._open(connection) as ward:
+            with self._open(connection, None) as ward:
                 while True:
                     self._answer(ward, *_receive(ward))
 
@@ -181,6 +183,8 @@ class Exchange:
 def _as_peer_lost() -> Iterator[None]:
     try:
         yield
+    except TimeoutError:
+        raise PeerLostError("the rank that holds this one's copy has not answered") from None
     except OSError as error:
         raise PeerLostError(f"the rank that holds this one's copy is gone: {error}") from None
 

@@ -107,6 +107,10 @@ def join():
     return device
 
 
+def gpus_with_a_context():
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+
+
 def set_timeouts(seconds):
     for group in list(dist.distributed_c10d._world.pg_map):
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
@@ -171,6 +175,8 @@ def train(state):
         threads=me.num_threads(),
         fds=me.num_fds(),
         memory=me.memory_info().rss,
+        gpu=device.index,
+        contexts=gpus_with_a_context() if device.type == "cuda" else [],
         reserved=torch.cuda.memory_reserved(device) if device.type == "cuda" else 0,
     )
     swallowed = [BaseException] if args.swallow and RANK == 0 else []

@@ -1,0 +1,106 @@
+"""What `@recoverable` does to a GPU: its contexts, its streams and its memory."""
+
+import os
+import signal
+
+import pytest
+
+from tests.cuda import GPU, STANDIN, on
+
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+
+
+@on(STANDIN, GPU)
+def test_no_thread_of_a_rank_makes_a_context_on_another_gpu(training, cluster, platform):
+    saving = ["--checkpoint-dir", "ckpt", "--save-every", 2]
+    training.start("--backend", platform, *saving, seats=1, workers=3, warm_start=False)
+    training.order(2, "collective", KILL)
+    training.recovers(replaced=[2])
+    for rank in range(3):
+        training.order(rank, "pause", "note('later', contexts=gpus_with_a_context())")
+    for entry in cluster.until_noted("later", 3):
+        assert entry.contexts == [training.ranks[entry.rank].gpu]
+    training.ends_as_if_undisturbed()
+
+
+@on(STANDIN, GPU)
+def test_a_script_that_binds_its_group_to_a_gpu_need_not_make_it_current(training, platform):
+    """Dropout draws from the generator of the rank's own GPU, so that is the one to restore."""
+    training.start("--backend", platform, "--bind", seats=1, workers=2, warm_start=False)
+    training.order(1, "collective", KILL)
+    training.recovers(replaced=[1])
+    newcomer = training.ranks[1]
+    assert newcomer.contexts == [newcomer.gpu]  # Later, torch's optimizer makes one on GPU 0.
+    training.ends_as_if_undisturbed()
+
+
+BESIDE_A_COLLECTIVE = """
+import os, threading, time
+import torch, torch.distributed as dist
+from elastic_agent.runtime.snapshot import Draft
+
+RANK = int(os.environ["RANK"])
+torch.cuda.set_device(RANK % torch.cuda.device_count())
+os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
+dist.init_process_group("nccl")
+urgent = dist.new_group(pg_options=dist.ProcessGroupNCCL.Options(is_high_priority_stream=True))
+layers = torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(40)).cuda()
+for group in (None, urgent):
+    dist.all_reduce(torch.ones(1).cuda(), group=group)
+torch.cuda.synchronize()
+
+draft = Draft({"layers": layers})
+if RANK == 1:
+    while not os.path.exists("copied"):
+        time.sleep(0.05)
+works = [dist.all_reduce(torch.ones(1).cuda(), group=g, async_op=True) for g in (None, urgent)]
+if RANK == 0:
+    copying = threading.Thread(target=draft.finish, args=(0, 1))
+    copying.start()
+    copying.join(60)
+    print("the copy", "waits" if copying.is_alive() else "has ended", flush=True)
+    open("copied", "w").close()
+for work in works:
+    work.wait()
+torch.cuda.synchronize()
+dist.destroy_process_group()
+"""
+
+
+@on(STANDIN, GPU)
+def test_a_snapshots_copy_does_not_queue_behind_a_collective(cluster, platform):
+    cluster.size, cluster.workers = 1, 2
+    cluster.script = [cluster.write("beside.py", BESIDE_A_COLLECTIVE)]
+    agent = cluster.start("a")
+    assert agent.says("the copy (waits|has ended)")[1] == "has ended"
+    assert agent.wait() == 0
+
+
+@pytest.mark.timeout(600)
+@on(STANDIN, GPU)
+def test_reserved_memory_does_not_grow_with_each_fsdp_recovery(training, cluster, platform):
+    training.start("--backend", platform, "--sharded", seats=1, workers=2)
+    training.until_warm()
+    reserved = []
+    for _ in range(5):
+        os.kill(training.ranks[1].pid, signal.SIGKILL)
+        training.recovers(replaced=[1])
+        reserved.append(training.ranks[0].reserved)
+    assert 0 < reserved[-1] <= reserved[0]
+    training.ends_as_if_undisturbed()
+
+
+@on(STANDIN, GPU)
+def test_a_survivor_in_a_half_made_communicator_gets_a_new_process_and_its_old_state(
+    training, cluster, platform
+):
+    for rank, then in enumerate(["dist.all_reduce(torch.ones(1).cuda(), group=new)", KILL]):
+        # Rank 1 dies once rank 0 is about to make the communicator, which needs them both.
+        wait = "while RANK and not os.path.exists('making'): time.sleep(0.05)"
+        making = "Path('making').touch(); time.sleep(RANK)"
+        training.order(rank, "step5", f"new = dist.new_group()\n{wait}\n{making}\n{then}")
+    training.start("--backend", platform, seats=1, workers=2, warm_start=False)
+    training.recovers(replaced=[0, 1])
+    cluster.on("node0").says("rank 0 has not unwound")
+    cluster.on("node0").says(r"restored step [45] from memory")
+    training.ends_as_if_undisturbed()

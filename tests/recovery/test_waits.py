@@ -1,0 +1,54 @@
+"""Ranks wait for each other in `commit` and `restore` with no collective pending."""
+
+import pytest
+
+from elastic_agent import JobClient
+
+SCRIPT = """
+import os, signal, sys, time
+from datetime import timedelta
+import torch, torch.distributed as dist
+import elastic_agent
+
+RANK = int(os.environ["RANK"])
+
+class Counter:
+    def state_dict(self):
+        if (RANK, os.environ["TORCHELASTIC_RESTART_COUNT"], step) == (1, "0", int(sys.argv[1])):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return {}
+    def load_state_dict(self, state):
+        pass
+
+@elastic_agent.recoverable
+def train(state):
+    global step
+    step = 0
+    dist.init_process_group("gloo")
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
+    for step in range(state.restore(counter=Counter()) + 1, 6):
+        state.commit(step)  # as between the steps of an accumulation, which have no collective
+    if RANK == 0:
+        time.sleep(float(sys.argv[2]))
+
+train()
+"""
+
+
+def run(cluster, *, freezes_at=-1, last_work=0):
+    cluster.size, cluster.workers = 1, 3
+    cluster.script = [cluster.write("train.py", SCRIPT), freezes_at, last_work]
+    cluster.policy(warm_start=False)
+    assert cluster.start("a").wait() == 0
+    rounds = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"]
+    return [(entry["cause"]["kind"], entry["cause"]["rank"]) for entry in rounds[:-1]]
+
+
+@pytest.mark.parametrize("step", [0, 3], ids=["restore", "commit"])
+def test_a_rank_that_freezes_there_is_a_hang_at_the_groups_timeout(cluster, step):
+    assert run(cluster, freezes_at=step) == [("hang", 1)]
+
+
+def test_a_rank_may_take_longer_than_that_over_its_own_work_after_the_last_commit(cluster):
+    assert run(cluster, last_work=7) == []
