@@ -81,11 +81,26 @@ def join_process_group() -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    if os.environ.get("SHARE_GPUS"):
-        # For trials on one machine: NCCL lets ranks share a GPU if they seem to be on other hosts.
-        os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
+    let_ranks_share_gpus()
     dist.init_process_group("nccl", device_id=device)
     return device
+
+
+def let_ranks_share_gpus() -> None:
+    """For trials with more ranks than GPUs, or with several agents on one machine.
+
+    NCCL refuses two ranks on one GPU, unless they seem to be on different hosts. They then talk
+    through sockets, which is slow. A job with a GPU for each rank is left as it is.
+    """
+    env = os.environ
+    is_one_machine = env["MASTER_ADDR"] in ("127.0.0.1", "::1", "localhost") or env.get(
+        "SHARE_GPUS"
+    )
+    has_too_few = int(env["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count()
+    if has_too_few or (is_one_machine and int(env["GROUP_WORLD_SIZE"]) > 1):
+        env["NCCL_HOSTID"] = f"rank-{env['RANK']}"
+        if is_one_machine:
+            env.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def load_text() -> torch.Tensor:

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
-from train import BATCH, CONTEXT, build_model, fingerprint, load_text
+from train import BATCH, CONTEXT, build_model, fingerprint, let_ranks_share_gpus, load_text
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -50,10 +50,14 @@ def main() -> None:
 
     torch.manual_seed(0)
     model = Model()
+    let_ranks_share_gpus()
+    workers = int(os.environ["LOCAL_WORLD_SIZE"])
     trainer = lightning.Trainer(
+        # Lightning never gives two workers of a node the same GPU.
+        accelerator="gpu" if torch.cuda.device_count() >= workers else "cpu",
         max_steps=args.steps,
         num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
-        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        devices=workers,
         strategy=DDPStrategy(find_unused_parameters=True),  # for bit-identical weights
         plugins=[AtomicCheckpointIO()],
         callbacks=[

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from train import ALPHABET, fingerprint, load_text
+from train import ALPHABET, fingerprint, let_ranks_share_gpus, load_text
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("--checkpoint-dir", default="checkpoints")
     args = parser.parse_args()
 
+    let_ranks_share_gpus()
     arguments = TrainingArguments(
         args.checkpoint_dir,
         max_steps=args.steps,
