@@ -9,7 +9,7 @@ BIN := .venv/bin
 # In the recipe for a venv, $(@D) is that venv.
 INSTALL ?= $(@D)/bin/pip install --quiet --no-compile
 PYTEST := $(BIN)/python -m pytest --dist worksteal
-PYTEST_NCCL := .venv-nccl/bin/python -m pytest tests/nccl tests/recovery tests/gang
+PYTEST_NCCL := .venv-nccl/bin/python -m pytest tests/nccl tests/recovery tests/gang tests/selftest
 # Or each of the thousands of processes that the tests start would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 

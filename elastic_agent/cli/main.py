@@ -25,6 +25,7 @@ COMMANDS = {
     "stop": ("cli.orders", "end the job with a planned stop"),
     "dashboard": ("cli.dashboard", "serve a live page, and Prometheus metrics"),
     "doctor": ("cli.doctor", "check what goes wrong on a first day"),
+    "selftest": ("cli.selftest", "kill, freeze and hang a small job here, and see it recover"),
     "check-policy": ("cli.check_policy", "check a restart policy, and try an error against it"),
     "check-gpus": ("gpu_check", "check this node's GPUs; made for a policy's health_check"),
 }

@@ -1,0 +1,80 @@
+"""`resilient selftest`."""
+
+import contextlib
+import shutil
+import tempfile
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from elastic_agent.cli.jobs import table
+from elastic_agent.etcd_binary import find_etcd
+from elastic_agent.selftest.local_etcd import LocalEtcd
+from elastic_agent.selftest.trials import FAULTS, NODE_KILLED, SCRIPTS, Trial, Trials
+from elastic_agent.signals import exit_on_stop_signals
+from rendezvous.errors import UsageError
+from rendezvous.text import duration, printable
+
+_LONGEST_HANG_TIMEOUT = 240  # It must pass while the selftest still waits for the job.
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.description = (
+        "Kill, freeze and hang a small job on this machine, as a plain script and as a recoverable "
+        "one, and compare its weights with those of an undisturbed run. It uses NCCL if there is "
+        "a GPU, and else gloo. It takes a few minutes, and exits 1 if anything did not recover."
+    )
+    parser.add_argument(
+        "--hang-timeout",
+        type=float,
+        default=10.0,
+        metavar="SECONDS",
+        help="the job's timeouts.hang; raise it if NCCL takes longer to start (default: 10)",
+    )
+
+
+def run(args: Namespace) -> int:
+    if not 1 <= args.hang_timeout <= _LONGEST_HANG_TIMEOUT:
+        raise UsageError(f"--hang-timeout: give 1 to {_LONGEST_HANG_TIMEOUT} seconds.")
+    exit_on_stop_signals()  # So that the job's processes are killed on the way out.
+    folder = Path(tempfile.mkdtemp(prefix="resilient-selftest-"))
+    binary = find_etcd()
+    with LocalEtcd(binary, folder / "etcd") if binary else contextlib.nullcontext() as etcd:
+        trials = Trials(folder, etcd.endpoint if etcd else None, args.hang_timeout)
+        results = trials.run(SCRIPTS, [fault for fault in FAULTS if etcd or fault != NODE_KILLED])
+
+    assert trials.setup, "the undisturbed run has reported it"
+    lines = [
+        f"torchrun-resilient {metadata.version('torchrun-resilient')}, {trials.setup.software}",
+        f"Two ranks of DDP, with {trials.setup.backend}.",
+        "",
+        *table(list(_rows(results))),
+        "",
+        f"A freeze or a hang takes the hang timeout to notice, which was "
+        f"{duration(args.hang_timeout)}.",
+    ]
+    if not binary:
+        lines.append("No node was killed, as that needs an `etcd` on PATH.")
+    has_passed = all(trial.has_passed for trial in results)
+    if has_passed:
+        shutil.rmtree(folder)
+    lines.append("Passed." if has_passed else f"FAILED. The jobs' logs are in {folder}.")
+    print("\n".join(map(printable, lines)))
+    return 0 if has_passed else 1
+
+
+def _rows(trials: Sequence[Trial]) -> Iterator[Sequence[str]]:
+    yield "script", "fault", "recovered", "seconds lost", "weights", "the other rank"
+    for trial in trials:
+        if trial.seconds_lost is None:
+            yield trial.script, trial.fault, "NO", "", "", ""
+            continue
+        yield (
+            trial.script,
+            trial.fault,
+            "yes" if trial.has_recovered else f"after {trial.restarts} restarts",
+            f"{trial.seconds_lost:.2f}",
+            "identical" if trial.is_identical else "DIFFERENT",
+            "kept its process" if trial.kept_survivor else "was restarted",
+        )

@@ -1,0 +1,91 @@
+"""`resilient selftest` and the demo."""
+
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.cluster import BIN, ROOT, until
+from tests.cuda import GLOO, GPU, STANDIN, on
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def rows_of(output):
+    return [re.split(r"  +", row) for row in re.findall(r"(?m)^(?:plain|recoverable)  .*", output)]
+
+
+@on(GLOO, STANDIN, GPU)
+def test_every_fault_is_recovered_from_and_nothing_is_left(cluster, platform):
+    # One GPU is enough, and a scheduler's variables are not for the selftest's own agents.
+    cluster.env |= {"STANDIN_DEVICES": "1", "PET_NNODES": "64", "SLURM_JOB_ID": "7"}
+    selftest = cluster.execute(BIN / "resilient", "selftest", "--hang-timeout", "6")
+    for script in ("plain", "recoverable"):
+        selftest.says(f"starting a {script} script")
+        selftest.says(f"{script} script: worker killed")
+        selftest.says(f"{script} script: node killed")
+    assert selftest.wait() == 0
+    rows = rows_of(selftest.output)
+    assert [(row[2], row[4]) for row in rows] == [("yes", "identical")] * 8
+    assert all(float(row[3]) >= 6 for row in rows if row[1] in ("worker frozen", "worker hung"))
+    if platform == "nccl":  # On gloo a survivor now and then gets stuck in a send.
+        assert [row[5] for row in rows] == ["was restarted"] * 4 + ["kept its process"] * 4
+    assert re.search(f"(?i)with {platform} on", selftest.output)
+    assert not list(cluster.folder.glob("resilient-selftest-*"))
+
+
+# After the first restart the checkpoint is wrong, and after the second no worker starts.
+SABOTAGE = """
+import os
+restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+if restarts == 1 and os.environ["RANK"] == "0":
+    import torch
+    step, states = torch.load("checkpoint.pt")
+    states["net"]["0.bias"] += 1e-6
+    torch.save([step, states], "wrong.pt")
+    os.replace("wrong.pt", "checkpoint.pt")
+if restarts > 1:
+    os._exit(3)
+"""
+SHORTER = """
+from elastic_agent.cli import main, selftest
+selftest.SCRIPTS, selftest.FAULTS = ["plain"], ["worker killed", "worker killed", "node killed"]
+raise SystemExit(main.main())
+"""
+
+
+def test_it_fails_if_the_weights_differ_or_the_job_does_not_recover_and_needs_no_etcd(cluster):
+    cluster.write("sitecustomize.py", SABOTAGE)
+    env = {"PYTHONPATH": str(cluster.folder), "PATH": str(BIN), "CUDA_VISIBLE_DEVICES": ""}
+    selftest = cluster.execute(sys.executable, "-c", SHORTER, "selftest", env=env)
+    assert selftest.wait() == 1
+    different, lost = rows_of(selftest.output)
+    assert (different[2], different[4], lost[2]) == ("yes", "DIFFERENT", "NO")
+    assert "No node was killed" in selftest.output
+    [kept] = cluster.folder.glob("resilient-selftest-*")
+    assert f"FAILED. The jobs' logs are in {kept}" in selftest.output
+    assert "exited with code 3" in (kept / "job-1" / "log").read_text()
+
+
+def test_a_signal_ends_it_with_all_that_it_has_started(cluster):
+    selftest = cluster.execute(BIN / "resilient", "selftest")
+    until(lambda: len(selftest.family()) >= 5, "etcd and three agents")
+    selftest.signal(signal.SIGTERM)
+    assert selftest.wait() == 143
+    until(lambda: not cluster.processes(), "every process to end")
+
+
+@pytest.mark.parametrize("seconds", ["0", "nan", "1e9"])
+def test_a_hang_timeout_that_cannot_work_is_refused(cluster, seconds):
+    selftest = cluster.execute(BIN / "resilient", "selftest", "--hang-timeout", seconds)
+    assert (selftest.wait(), selftest.output[:22]) == (2, "error: --hang-timeout:")
+
+
+@pytest.mark.long
+def test_the_demo_ends_with_the_same_weights(cluster):
+    demo = cluster.execute(sys.executable, ROOT / "examples" / "demo.py")
+    demo.says("Now the same job")
+    demo.says("SIGKILL to every process")
+    assert demo.wait() == 0
+    assert "The weights are bit-identical." in demo.output
