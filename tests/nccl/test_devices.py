@@ -57,7 +57,7 @@ works = [dist.all_reduce(torch.ones(1).cuda(), group=g, async_op=True) for g in 
 if RANK == 0:
     copying = threading.Thread(target=draft.finish, args=(0, 1))
     copying.start()
-    copying.join(60)
+    copying.join(30)
     print("the copy", "waits" if copying.is_alive() else "has ended", flush=True)
     open("copied", "w").close()
 for work in works:

@@ -36,6 +36,9 @@ def register():
 def _copy(native, keys, to, source, non_blocking=False):
     is_alike = (to.dtype, to.shape) == (source.dtype, source.shape)
     if is_alike and to.is_contiguous() and source.is_contiguous():
+        if to.is_cuda != source.is_cuda and not non_blocking:
+            # The copy would wait for this too, but with the GIL held, as torch's own does not.
+            torch.cuda.current_stream((to if to.is_cuda else source).device).synchronize()
         return native.call_boxed(keys, to, source, non_blocking)  # a cudaMemcpyAsync
     return _compute(torch.ops.aten.copy_.default, to, source)
 
