@@ -110,7 +110,7 @@ def _forget_meshes() -> None:
     """DTensor caches its plans by mesh, and an old mesh equals a new one but has the old groups."""
     if (tensor := sys.modules.get("torch.distributed.tensor")) is None:
         return
-    tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+    tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
     planning = sys.modules["torch.distributed.tensor._redistribute"]
     planning._gen_transform_infos.cache_clear()

@@ -19,10 +19,11 @@ END_THE_PROCESS = "3"
 def for_the_probe(given: Collection[str], torch_version: str, has_nccl: bool) -> dict[str, str]:
     """The variables that let the probe see collectives, unless the user has `given` them."""
     wanted = {}
-    # Later releases record by default, and warn that this name is deprecated.
-    is_old = tuple(map(int, torch_version.split(".")[:2])) <= (2, 9)
-    if is_old and not {"TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"} & {*given}:
-        wanted["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
+    release = tuple(map(int, torch_version.split(".")[:2]))
+    old_name, new_name = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
+    # Later releases record by default. From 2.8 on, the old name gets a warning.
+    if release <= (2, 9) and old_name not in given and new_name not in given:
+        wanted[new_name if release >= (2, 8) else old_name] = "2000"
     # An event at the start of each collective is all that tells a stuck GPU from one that waits.
     if has_nccl and not {"TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"} & {*given}:
         wanted["TORCH_NCCL_ENABLE_TIMING"] = "1"

@@ -63,7 +63,7 @@ BUFFER, TIMING = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_NCCL_ENABLE_TIMING"
     ("version", "has_nccl", "given", "added"),
     [
         ("2.6.0+cu124", True, [], {BUFFER, TIMING}),
-        ("2.9.0a0+git1234", False, [], {BUFFER}),
+        ("2.9.0a0+git1234", False, [], {"TORCH_FR_BUFFER_SIZE"}),
         ("2.10.0", True, [], {TIMING}),
         ("2.13.0+cpu", False, [], set()),
         ("2.9.1", True, [BUFFER, TIMING], set()),
