@@ -131,7 +131,7 @@ def _of_collective(collective: FailedCollective, printed: Finding | None) -> Fin
         return Finding(label, collective.error)
     if collective.timed_out and not _is_about_the_node(printed):
         return Finding(label, collective.error)
-    # Before the error, the watchdog's line has a line's worth about the collective.
+    # The watchdog describes the collective first, at a length that would crowd out the error.
     return printed._replace(line=printed.line.rpartition("async exception: ")[2])
 
 

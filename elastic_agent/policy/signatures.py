@@ -27,7 +27,10 @@ class Finding(NamedTuple):
 
     @property
     def is_conclusive(self) -> bool:
-        """Not so a GPU that cannot be used: programs say that, and go on with the CPU."""
+        """Whether the line shows a fault even if the worker did not die of it.
+
+        That a GPU cannot be used does not: programs print that, and go on with the CPU.
+        """
         return self.label == "hardware"
 
     @property

@@ -37,7 +37,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class FailedCollective:
-    """One that will never end, in a worker that still runs."""
+    """A collective that NCCL has given up on, in a worker that is still alive."""
 
     error: str
     timed_out: bool
