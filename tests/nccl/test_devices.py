@@ -94,11 +94,10 @@ def test_reserved_memory_does_not_grow_with_each_fsdp_recovery(training, cluster
 def test_a_survivor_in_a_half_made_communicator_gets_a_new_process_and_its_old_state(
     training, cluster, platform
 ):
-    for rank, then in enumerate(["dist.all_reduce(torch.ones(1).cuda(), group=new)", KILL]):
-        # Rank 1 dies once rank 0 is about to make the communicator, which needs them both.
-        wait = "while RANK and not os.path.exists('making'): time.sleep(0.05)"
-        making = "Path('making').touch(); time.sleep(RANK)"
-        training.order(rank, "step5", f"new = dist.new_group()\n{wait}\n{making}\n{then}")
+    # Rank 0 publishes NCCL's id when it begins to make the communicator, which needs both ranks.
+    await_the_id = "dist.distributed_c10d._get_process_group_store(new).wait(['cuda//0'])"
+    training.order(0, "step5", "dist.all_reduce(torch.ones(1).cuda(), group=dist.new_group())")
+    training.order(1, "step5", f"new = dist.new_group()\n{await_the_id}\n{KILL}")
     training.start("--backend", platform, seats=1, workers=2, warm_start=False)
     training.recovers(replaced=[0, 1])
     cluster.on("node0").says("rank 0 has not unwound")
