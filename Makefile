@@ -29,8 +29,8 @@ test-gpu: setup-nccl
 	$(PYTEST_NCCL) -m gpu
 
 test-long: setup setup-nccl
-	$(BIN)/python -m pytest -m "long and not nccl"
-	$(PYTEST_NCCL) -m "long and nccl"
+	$(PYTEST) --numprocesses 2 -m "long and not nccl"
+	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "long and nccl"
 
 test-kubernetes: setup
 	scripts/get-kubernetes

@@ -6,6 +6,7 @@ import pytest
 from tests.cluster import ROOT
 
 
+@pytest.mark.long
 @pytest.mark.timeout(500)
 def test_a_short_storm():
     line = [sys.executable, "-m", "tests.chaos", "--seed", "5", "--faults", "10"]

@@ -121,6 +121,7 @@ def test_the_policy_applies_to_an_error_of_the_ranks_own_and_not_to_its_victims(
     assert [agent.wait() for agent in cluster.agents] == [1, 1]
 
 
+@pytest.mark.long
 @needs_fsdp
 def test_fifty_recoveries_leak_nothing(training, cluster):
     training.start("--sharded", seats=1, workers=2)

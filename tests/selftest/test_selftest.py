@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.cluster import BIN, ROOT, until
-from tests.cuda import GLOO, GPU, STANDIN, on
+from tests.cuda import GLOO, GPU, STANDIN, long, on
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -16,7 +16,7 @@ def rows_of(output):
     return [re.split(r"  +", row) for row in re.findall(r"(?m)^(?:plain|recoverable)  .*", output)]
 
 
-@on(GLOO, STANDIN, GPU)
+@on(long(GLOO), STANDIN, GPU)
 def test_every_fault_is_recovered_from_and_nothing_is_left(cluster, platform):
     # One GPU is enough, and a scheduler's variables are not for the selftest's own agents.
     cluster.env |= {"STANDIN_DEVICES": "1", "PET_NNODES": "64", "SLURM_JOB_ID": "7"}

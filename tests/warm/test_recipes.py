@@ -30,6 +30,7 @@ runpy.run_path(example, run_name="__main__")
 """
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("example", ["with_transformers.py", "with_lightning.py"])
 def test_it_resumes_from_the_last_whole_checkpoint_with_the_same_weights(cluster, example):
