@@ -60,7 +60,7 @@ setup-nccl: .venv-nccl/standin
 
 # pip would compile every module, and most are never imported.
 .venv/compiled: .venv/installed
-	-$(BIN)/python -c "import elastic_agent.launch, kubernetes, lightning, transformers.trainer"
+	-$(BIN)/python -c "import elastic_agent.launch.main, kubernetes, lightning, transformers.trainer"
 	touch $@
 
 .venv/installed: pyproject.toml
@@ -77,5 +77,5 @@ setup-nccl: .venv-nccl/standin
 	$(PYTHON) -m venv .venv-nccl
 	.venv-nccl/bin/pip install --quiet --no-compile "$(TORCH_CUDA)"
 	$(INSTALL) --editable ".[test]" nvidia-nvml-dev
-	-.venv-nccl/bin/python -c "import elastic_agent.launch, torch._dynamo, torch.distributed.fsdp"
+	-.venv-nccl/bin/python -c "import elastic_agent.launch.main, torch._dynamo, torch.distributed.fsdp"
 	touch $@

@@ -12,21 +12,21 @@ from statistics import median
 import psutil
 
 from benchmarks import c10d
-from elastic_agent.agent import Agent
-from elastic_agent.lifecycle import Lifecycle
-from elastic_agent.narrator import narrate
+from elastic_agent.agent.agent import Agent
+from elastic_agent.agent.lifecycle import Lifecycle
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.reporting.job_log import narrate
 from elastic_agent.workers import Ending
-from rendezvous.aio import Bell, forever, now, within
-from rendezvous.beacon import TcpBeacon
-from rendezvous.election import Candidate
-from rendezvous.joining import Joining
-from rendezvous.member import Member
-from rendezvous.pace import Pace
+from rendezvous.arbiter.election import Candidate
+from rendezvous.core.timing import Pace
+from rendezvous.liveness.beacon import TcpBeacon
+from rendezvous.member.joining import Joining
+from rendezvous.member.member import Member
 from rendezvous.records import Fault, Task, Terms
 from rendezvous.settings import Ticket, etcd_settings
 from rendezvous.store import gateway
+from rendezvous.util.aio import Bell, forever, now, within
 
 SIZES = (32, 256, 1024, 2048)
 POLICY = RestartPolicy(max_restarts="unlimited")

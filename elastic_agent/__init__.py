@@ -8,8 +8,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from elastic_agent.api import ResilientAgent
-    from elastic_agent.cli.client import JobClient
+    from elastic_agent.agent.api import ResilientAgent
+    from elastic_agent.client.job_client import JobClient
     from elastic_agent.policy.model import RestartPolicy
     from elastic_agent.runtime.heartbeat import heartbeat
     from elastic_agent.runtime.recoverable import recoverable
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 __all__ = ["JobClient", "ResilientAgent", "RestartPolicy", "heartbeat", "recoverable"]
 
 _HOMES = {
-    "JobClient": "elastic_agent.cli.client",
-    "ResilientAgent": "elastic_agent.api",
+    "JobClient": "elastic_agent.client.job_client",
+    "ResilientAgent": "elastic_agent.agent.api",
     "RestartPolicy": "elastic_agent.policy.model",
     "heartbeat": "elastic_agent.runtime.heartbeat",
     "recoverable": "elastic_agent.runtime.recoverable",

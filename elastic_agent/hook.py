@@ -39,7 +39,7 @@ class ArgumentParser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         argv = list(sys.argv[1:] if args is None else args)
         if _may_name_an_agent(argv) and _called_by_main(sys._getframe(1)):
-            from elastic_agent import flags
+            from elastic_agent.launch import flags
 
             parsed = flags.parse(self, argv)
             if parsed.agent is not None:
@@ -54,7 +54,7 @@ def hand_over(args: argparse.Namespace) -> int:
         problem = "--agent resilient needs Linux. Leave it out to use torchrun's own agent."
     else:
         gc.freeze()  # A collection that goes through all of torch pauses for a tenth of a second.
-        from elastic_agent.launch import launch
+        from elastic_agent.launch.main import launch
 
         return launch(args)
     print(f"torchrun: error: {problem}", file=sys.stderr)

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from elastic_agent.etcd_binary import find_etcd
+from elastic_agent.embedded_etcd.binary import find_etcd
 from elastic_agent.selftest import local_etcd
 from elastic_agent.selftest.local_etcd import free_port
 

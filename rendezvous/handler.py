@@ -18,16 +18,16 @@ from torch.distributed import PrefixStore, TCPStore
 from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from rendezvous.aio import race, within
-from rendezvous.beacon import TcpBeacon
-from rendezvous.election import Candidate
-from rendezvous.gang import Limits, Ruling
-from rendezvous.joining import Joining
-from rendezvous.master import STORE_TIMEOUT, TcpStoreHost
-from rendezvous.member import Member
-from rendezvous.pace import Pace
+from rendezvous.arbiter.election import Candidate
+from rendezvous.core.gang import Limits, Ruling
+from rendezvous.core.timing import Pace
+from rendezvous.liveness.beacon import TcpBeacon
+from rendezvous.member.joining import Joining
+from rendezvous.member.member import Member
+from rendezvous.member.round_store import STORE_TIMEOUT, TcpStoreHost
 from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
 from rendezvous.settings import Ticket, etcd_settings, fixed_size, node_name
+from rendezvous.util.aio import race, within
 
 T = TypeVar("T")
 

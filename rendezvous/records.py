@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rendezvous.errors import NewerFormatError, RecordError
-from rendezvous.text import signal_name
+from rendezvous.util.text import signal_name
 
 FORMAT = 1
 

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from rendezvous.errors import UsageError
 from rendezvous.keys import Keys
-from rendezvous.net import routable_address
 from rendezvous.records import Presence, Task
 from rendezvous.store import CALL_TIMEOUT, Store, grpc
 from rendezvous.store.etcd import EtcdStore
 from rendezvous.store.gateway import Gateway
 from rendezvous.store.memory import MemoryStore
 from rendezvous.store.transport import Login, Transport, Wire
+from rendezvous.util.net import routable_address
 
 log = logging.getLogger(__name__)
 

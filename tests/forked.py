@@ -17,7 +17,9 @@ _POLLING = threading.Lock()  # An exit code can be read only once, and a start r
 
 def preload(*modules):
     """It has no effect after the first fork."""
-    _CONTEXT.set_forkserver_preload([*_MAINS.values(), "elastic_agent.launch", __name__, *modules])
+    _CONTEXT.set_forkserver_preload(
+        [*_MAINS.values(), "elastic_agent.launch.main", __name__, *modules]
+    )
 
 
 preload()

@@ -16,18 +16,18 @@ from dataclasses import replace
 from importlib import metadata
 
 from elastic_agent.cli.jobs import add_job_flags, endpoint_of
-from elastic_agent.etcd_binary import HOW_TO_GET_ETCD, find_etcd
-from elastic_agent.placement.advice import NODE_NAME, advice
-from elastic_agent.placement.pod import this_pod
+from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD, find_etcd
+from elastic_agent.launch.join_request import size_of
+from elastic_agent.platforms.kubernetes.advice import NODE_NAME, advice
+from elastic_agent.platforms.kubernetes.pod import this_pod
 from elastic_agent.policy.model import RestartPolicy, check_commands
-from elastic_agent.runtime.nccl import why_abort_is_unsafe
-from elastic_agent.tickets import size_of
-from rendezvous.aio import within
+from elastic_agent.runtime.recovery.nccl import why_abort_is_unsafe
 from rendezvous.errors import ResilientError
-from rendezvous.net import join_host_port, listen, routable_address
 from rendezvous.settings import Settings, etcd_settings, parse_conf
 from rendezvous.store import Put, RefusedError, StoreError
-from rendezvous.text import printable
+from rendezvous.util.aio import within
+from rendezvous.util.net import join_host_port, listen, routable_address
+from rendezvous.util.text import printable
 
 
 class _Doubt(ResilientError):

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
 from elastic_agent.cli.jobs import add_job_flags, client_for, clock, show, table
-from elastic_agent.cli.views import Json
-from rendezvous.text import duration
+from elastic_agent.client.views import Json
+from rendezvous.util.text import duration
 
 
 def configure(parser: ArgumentParser) -> None:

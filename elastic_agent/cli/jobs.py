@@ -6,9 +6,9 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
 
-from elastic_agent.cli.client import JobClient
-from rendezvous.net import join_host_port
-from rendezvous.text import printable
+from elastic_agent.client.job_client import JobClient
+from rendezvous.util.net import join_host_port
+from rendezvous.util.text import printable
 
 
 def add_job_flags(parser: ArgumentParser) -> None:

@@ -8,11 +8,12 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from elastic_agent import flags, hook
-from elastic_agent.logs import logging_to_stderr
-from elastic_agent.signals import exit_on_stop_signals
+from elastic_agent import hook
+from elastic_agent.agent.signals import exit_on_stop_signals
+from elastic_agent.launch import flags
+from elastic_agent.reporting.logs import logging_to_stderr
 from rendezvous.errors import ResilientError, UsageError
-from rendezvous.text import printable
+from rendezvous.util.text import printable
 
 # A command's module is imported only when it is used.
 COMMANDS = {
@@ -23,11 +24,14 @@ COMMANDS = {
     "revive": ("cli.orders", "let an excluded node be used again"),
     "restart": ("cli.orders", "restart the gang after a planned stop, free of charge"),
     "stop": ("cli.orders", "end the job with a planned stop"),
-    "dashboard": ("cli.dashboard", "serve a live page, and Prometheus metrics"),
+    "dashboard": ("cli.dashboard.server", "serve a live page, and Prometheus metrics"),
     "doctor": ("cli.doctor", "check what goes wrong on a first day"),
     "selftest": ("cli.selftest", "kill, freeze and hang a small job here, and see it recover"),
     "check-policy": ("cli.check_policy", "check a restart policy, and try an error against it"),
-    "check-gpus": ("gpu_check", "check this node's GPUs; made for a policy's health_check"),
+    "check-gpus": (
+        "diagnosis.gpu_check",
+        "check this node's GPUs; made for a policy's health_check",
+    ),
 }
 
 

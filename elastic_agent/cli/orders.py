@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from elastic_agent.cli.jobs import add_job_flags, client_for
-from rendezvous.text import printable
+from rendezvous.util.text import printable
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
+from elastic_agent.agent.signals import exit_on_stop_signals
 from elastic_agent.cli.jobs import table
-from elastic_agent.etcd_binary import find_etcd
+from elastic_agent.embedded_etcd.binary import find_etcd
 from elastic_agent.selftest.local_etcd import LocalEtcd
 from elastic_agent.selftest.trials import FAULTS, NODE_KILLED, SCRIPTS, Trial, Trials
-from elastic_agent.signals import exit_on_stop_signals
 from rendezvous.errors import UsageError
-from rendezvous.text import duration, printable
+from rendezvous.util.text import duration, printable
 
 _LONGEST_HANG_TIMEOUT = 240  # It must pass while the selftest still waits for the job.
 

@@ -7,11 +7,11 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from elastic_agent.cli.client import JobClient
 from elastic_agent.cli.jobs import add_job_flags, client_for, clock, show, table
-from elastic_agent.cli.views import Json
+from elastic_agent.client.job_client import JobClient
+from elastic_agent.client.views import Json
 from rendezvous.errors import RecordError, ResilientError
-from rendezvous.text import counted
+from rendezvous.util.text import counted
 
 WATCH_EVERY = 1.0
 _ROWS = 16  # of each kind, unless all are asked for

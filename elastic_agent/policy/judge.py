@@ -9,10 +9,10 @@ from elastic_agent.policy import patterns
 from elastic_agent.policy.fields import Action, ProviderName
 from elastic_agent.policy.model import RestartPolicy, When
 from elastic_agent.workers import KILL_TIMEOUT
-from rendezvous.blame import has_culprit
-from rendezvous.gang import Limits, Ruling
+from rendezvous.core.blame import has_culprit
+from rendezvous.core.gang import Limits, Ruling
 from rendezvous.records import Fault, Tally
-from rendezvous.text import counted, duration
+from rendezvous.util.text import counted, duration
 
 AUTO_JOIN = 1800.0
 MAX_BACKOFF = 300.0

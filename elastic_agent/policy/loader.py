@@ -8,7 +8,7 @@ from elastic_agent.policy.decoding import decode
 from elastic_agent.policy.document import parse
 from elastic_agent.policy.mistakes import BadLine, explain
 from rendezvous.errors import UsageError
-from rendezvous.text import counted, printable
+from rendezvous.util.text import counted, printable
 
 MAX_SIZE = 1_000_000
 _MAX_SHOWN = 10

@@ -12,14 +12,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import torch
 
-from elastic_agent.runtime import link as links
-from elastic_agent.runtime import nccl
-from elastic_agent.runtime.disk import Disk
-from elastic_agent.runtime.groups import Groups
-from elastic_agent.runtime.link import Link
 from elastic_agent.runtime.notice import notice
-from elastic_agent.runtime.state import State
-from elastic_agent.runtime.vault import Vault
+from elastic_agent.runtime.recovery import link as links
+from elastic_agent.runtime.recovery import nccl
+from elastic_agent.runtime.recovery.groups import Groups
+from elastic_agent.runtime.recovery.link import Link
+from elastic_agent.runtime.state.disk import Disk
+from elastic_agent.runtime.state.replicas import Vault
+from elastic_agent.runtime.state.state import State
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from rendezvous.errors import ResilientError
-from rendezvous.text import duration, printable
+from rendezvous.util.text import duration, printable
 
 PATIENCE = 300.0
 _LINES_QUOTED = 15

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.elastic.agent.server import WorkerSpec
 
-from elastic_agent.runtime import nccl
+from elastic_agent.runtime.recovery import nccl
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
 from rendezvous.records import Endpoint

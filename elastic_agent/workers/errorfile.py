@@ -5,7 +5,7 @@ import os
 import stat
 from contextlib import suppress
 
-from elastic_agent.workers.streams import TAIL_BYTES
+from elastic_agent.process.streams import TAIL_BYTES
 
 _LARGEST = 4 << 20
 

@@ -10,6 +10,8 @@ from typing import Any
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
+from elastic_agent.process.kept_process import Program
+from elastic_agent.process.threads import in_thread
 from elastic_agent.workers import (
     KILL_TIMEOUT,
     Assignment,
@@ -19,12 +21,10 @@ from elastic_agent.workers import (
     numa,
     watchdog,
 )
-from elastic_agent.workers.custody import Program
 from elastic_agent.workers.entrypoint import Entrypoint
 from elastic_agent.workers.logs import Logs
-from elastic_agent.workers.running import Crew, FalseStart, Plan, Terms
-from elastic_agent.workers.threads import in_thread
-from elastic_agent.workers.warmer import Warmer
+from elastic_agent.workers.warm.warmer import Warmer
+from elastic_agent.workers.worker_set import Crew, FalseStart, Plan, Terms
 
 
 class ProcessLauncher:

@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 
-from rendezvous.aio import timeout
+from rendezvous.util.aio import timeout
 
 LONGEST_LINE = 4 << 20
 

@@ -10,9 +10,9 @@ from string import Template
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
 
+from elastic_agent.process.sinks import Sink, open_console, open_file
+from elastic_agent.process.streams import FilteredOutlet, Outlet, Stream
 from elastic_agent.workers.errorfile import ErrorFile
-from elastic_agent.workers.sinks import Sink, open_console, open_file
-from elastic_agent.workers.streams import FilteredOutlet, Outlet, Stream
 
 _RUN_ID = "TORCHELASTIC_RUN_ID"
 _PATIENCE = 5.0

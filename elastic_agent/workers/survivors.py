@@ -14,15 +14,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Literal
 
-from elastic_agent.policy.diagnose import is_own_error
+from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.runtime.boot._resilient_probe import RECOVERY_VARIABLE
 from elastic_agent.workers import Assignment, Ending, FailedCollective, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
-from elastic_agent.workers.running import Crew
-from rendezvous.aio import Bell, now, within
+from elastic_agent.workers.worker_set import Crew
 from rendezvous.records import Count, Part
-from rendezvous.text import duration, printable
+from rendezvous.util.aio import Bell, now, within
+from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, Sequence
 
 import h11
 
-from rendezvous.aio import timeout
-from rendezvous.net import join_host_port, keep_alive
 from rendezvous.store import CALL_TIMEOUT
 from rendezvous.store.transport import Json, failure
+from rendezvous.util.aio import timeout
+from rendezvous.util.net import join_host_port, keep_alive
 
 IDLE_CONNECTIONS = 2
 

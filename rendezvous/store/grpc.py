@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from rendezvous.errors import UsageError
-from rendezvous.net import join_host_port
 from rendezvous.store.transport import Json, failure
+from rendezvous.util.net import join_host_port
 
 # By the gateway's path: the method, and how the names of its two messages begin.
 _METHODS = {

@@ -5,7 +5,6 @@ import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 
-from rendezvous.aio import Bell
 from rendezvous.store import (
     MAX_CHANGES,
     Change,
@@ -17,6 +16,7 @@ from rendezvous.store import (
     Snapshot,
     StoreError,
 )
+from rendezvous.util.aio import Bell
 
 
 def _covers(wanted: str, key: str) -> bool:

@@ -13,9 +13,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rendezvous.aio import timeout
 from rendezvous.store import RefusedError, StoreError
-from rendezvous.text import duration
+from rendezvous.util.aio import timeout
+from rendezvous.util.text import duration
 
 Json = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from elastic_agent.placement.affinity import patch_for
+from elastic_agent.platforms.kubernetes.affinity import patch_for
 
 ZONE = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["x"]}]}
 NOT_A = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["a"]}]}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from elastic_agent.preflight import cpu_quotas
+from elastic_agent.launch.argument_checks import cpu_quotas
 from examples.local_etcd import LocalEtcd
 from tests.cluster import PUPPET
 

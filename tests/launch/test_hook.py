@@ -39,7 +39,12 @@ def test_without_the_flag_torchrun_is_stock_and_loads_only_the_hook(cluster):
     assert agent.wait() == 0
     assert "[resilient" not in agent.output
     ours = {line.split()[-1] for line in agent.output.splitlines() if " elastic_agent" in line}
-    assert ours <= {"elastic_agent", "elastic_agent.hook", "elastic_agent.flags"}
+    assert ours <= {
+        "elastic_agent",
+        "elastic_agent.hook",
+        "elastic_agent.launch",
+        "elastic_agent.launch.flags",
+    }
     assert "--agent" not in subprocess.getoutput(f"{BIN}/torchrun --help")
 
 

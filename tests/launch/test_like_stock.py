@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.distributed.run import get_args_parser
 
-from elastic_agent.runtime.nccl import for_the_probe
+from elastic_agent.runtime.recovery.nccl import for_the_probe
 from tests.cluster import until
 
 SHOW = """

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent.policy import signatures
+from elastic_agent.diagnosis import signatures
 from tests.cluster import BIN, until
 from tests.cuda import GPU, STANDIN, on
 

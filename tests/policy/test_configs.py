@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from elastic_agent.policy.diagnose import diagnose
+from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy, as_written
 from elastic_agent.policy.schema import json_schema

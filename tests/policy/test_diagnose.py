@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from elastic_agent.policy import signatures
-from elastic_agent.policy.diagnose import diagnose
+from elastic_agent.diagnosis import signatures
+from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import Ending, FailedCollective

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from elastic_agent.gpu_check import Device, check, multiply
-from elastic_agent.nvml import Nvml, Unhealthy, open_nvml
+from elastic_agent.diagnosis.gpu_check import Device, check, multiply
+from elastic_agent.diagnosis.nvml import Nvml, Unhealthy, open_nvml
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 4, 6, 9, 15
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"

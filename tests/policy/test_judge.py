@@ -4,7 +4,7 @@ import pytest
 
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.gang import Limits, Ruling
+from rendezvous.core.gang import Limits, Ruling
 from rendezvous.records import Fault, Tally
 
 

@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_agent.policy.diagnose import diagnose
+from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy, as_written
 from elastic_agent.workers import Ending
 from rendezvous.errors import UsageError

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rendezvous.aio import forever, within
+from rendezvous.util.aio import forever, within
 
 
 async def cancelled(work):

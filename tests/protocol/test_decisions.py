@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous import amnesia, hangs
-from rendezvous.decide import decide
-from rendezvous.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
+from rendezvous.core import hangs, store_loss
+from rendezvous.core.decide import decide
+from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
+from rendezvous.core.timing import Pace
+from rendezvous.core.writes import changes_for
 from rendezvous.keys import Keys
-from rendezvous.ledger import changes_for
-from rendezvous.pace import Pace
+from rendezvous.member.timeline import OUTAGE_SHARE
 from rendezvous.records import Fault, Job, Presence, Report, Seat, Standing, Task, Terms
 from rendezvous.store import MAX_CHANGES
-from rendezvous.timeline import OUTAGE_SHARE
 from tests.seeded import seeded
 
 TASK = Task(role="r", script="s")
@@ -185,11 +185,11 @@ def records(run, epoch):
 @settings(seeded, max_examples=200)
 @given(records("one", "e1"), records("one", "e1") | records("two", "e2"))
 def test_two_agents_never_overwrite_each_other_in_turn(ours, theirs):
-    if amnesia.compare(ours, theirs) == "lost":
+    if store_loss.compare(ours, theirs) == "lost":
         assert ours.stage >= theirs.stage
-        put_back = amnesia.restored(ours, theirs)
-        assert amnesia.compare(ours, put_back) == "current"
-        assert amnesia.compare(theirs, put_back) in ("current", "displaced")
+        put_back = store_loss.restored(ours, theirs)
+        assert store_loss.compare(ours, put_back) == "current"
+        assert store_loss.compare(theirs, put_back) in ("current", "displaced")
 
 
 @pytest.mark.parametrize("lost", [MAX_MOVES, 2 * MAX_MOVES + 1, MAX_LISTED_MOVES + 1])

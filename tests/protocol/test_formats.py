@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from elastic_agent import JobClient
-from elastic_agent.workers.recipe import SharedRecipe
+from elastic_agent.workers.warm.recipe import SharedRecipe
 from rendezvous import records
 from rendezvous.store import Put
 from tests.etcd import keys_of, write

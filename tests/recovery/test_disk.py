@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import elastic_agent
-from elastic_agent.runtime.council import Council
-from elastic_agent.runtime.disk import Disk
-from elastic_agent.runtime.snapshot import Draft
+from elastic_agent.runtime.state.agreement import Council
+from elastic_agent.runtime.state.disk import Disk
+from elastic_agent.runtime.state.snapshot import Draft
 from tests.cluster import ROOT, needs_fsdp, until
 
 

@@ -9,7 +9,7 @@ import torch
 import torch._dynamo  # Imported later, by DDP, it would keep the first group in default arguments.
 import torch.distributed as dist
 
-from elastic_agent.runtime.groups import Groups
+from elastic_agent.runtime.recovery.groups import Groups
 from tests.cluster import until
 
 

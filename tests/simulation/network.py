@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from contextlib import aclosing
 
-from rendezvous.aio import Bell, race
 from rendezvous.store import StoreError
 from rendezvous.store.memory import MemoryStore
+from rendezvous.util.aio import Bell, race
 
 
 class Etcd(MemoryStore):

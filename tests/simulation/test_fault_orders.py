@@ -8,9 +8,9 @@ import random
 import pytest
 
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous import orders
-from rendezvous.aio import now, within
+from rendezvous.core import orders
 from rendezvous.records import Exclusion, Verdict
+from rendezvous.util.aio import now, within
 from tests.policy import outputs
 from tests.simulation import clock
 from tests.simulation.world import World

@@ -8,9 +8,9 @@ import time
 import pytest
 
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.aio import now
-from rendezvous.gang import MAX_LISTED_MOVES, MAX_MOVES
+from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES
 from rendezvous.records import Exclusion
+from rendezvous.util.aio import now
 from tests.simulation import clock
 from tests.simulation.world import World
 

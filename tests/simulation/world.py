@@ -5,23 +5,23 @@ import itertools
 import time
 from functools import partial
 
-from elastic_agent.agent import Agent
-from elastic_agent.lifecycle import Lifecycle
-from elastic_agent.policy.diagnose import diagnose, diagnose_node
+from elastic_agent.agent.agent import Agent
+from elastic_agent.agent.lifecycle import Lifecycle
+from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
+from elastic_agent.monitor.progress import Reading, Vigil
 from elastic_agent.policy.judge import PolicyJudge
-from elastic_agent.vigil import Reading, Vigil
 from elastic_agent.workers import Ending
-from rendezvous.aio import Bell, forever, now
-from rendezvous.election import Candidate
-from rendezvous.errands import deliver_events, serve_requests
+from rendezvous.arbiter.dispatch import deliver_events, serve_requests
+from rendezvous.arbiter.election import Candidate
+from rendezvous.arbiter.roster import Roster
+from rendezvous.core.timing import Pace
+from rendezvous.core.writes import changes_for
 from rendezvous.errors import ExcludedError
-from rendezvous.joining import Joining
 from rendezvous.keys import Keys
-from rendezvous.ledger import changes_for
-from rendezvous.member import Member
-from rendezvous.pace import Pace
+from rendezvous.member.joining import Joining
+from rendezvous.member.member import Member
 from rendezvous.records import Job, Presence, Task, Terms
-from rendezvous.roster import Roster
+from rendezvous.util.aio import Bell, forever, now
 from tests.simulation.network import Etcd, Link
 
 KEYS = Keys("/sim", "job")

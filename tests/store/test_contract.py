@@ -6,10 +6,10 @@ import uuid
 
 import pytest
 
-from rendezvous.aio import within
 from rendezvous.keys import Keys
 from rendezvous.store import MAX_CHANGES, Delete, LeaseLostError, Put, StoreError, read_until
 from rendezvous.store.memory import MemoryStore
+from rendezvous.util.aio import within
 from tests.etcd import settings_for
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent.workers.recipe import Recipe, SharedRecipe, Step
+from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, Step
 from tests.cluster import BIN, PUPPET, until
 from tests.etcd import stored
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from elastic_agent.workers.command import run_command
+from elastic_agent.process.command import run_command
 from tests.workers.harness import PATIENCE, ROOT, announced, is_dead, python, until
 
 
@@ -68,5 +68,5 @@ def test_a_command_leaves_no_descendants(loop, tmp_path, cancelled):
 
 
 def test_commands_do_not_need_torch():
-    check = "import sys, elastic_agent.workers.command; sys.exit('torch' in sys.modules)"
+    check = "import sys, elastic_agent.process.command; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)

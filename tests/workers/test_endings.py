@@ -9,8 +9,8 @@ import pytest
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import record
 
+from elastic_agent.process.streams import TAIL_BYTES, TAIL_SECONDS, Tail
 from elastic_agent.workers.errorfile import ErrorFile
-from elastic_agent.workers.streams import TAIL_BYTES, TAIL_SECONDS, Tail
 from tests.workers.harness import announced
 
 

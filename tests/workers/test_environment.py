@@ -11,9 +11,9 @@ import torch
 from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.elastic.timer import FileTimerRequest
 
-from elastic_agent.runtime.nccl import for_the_probe
+from elastic_agent.process.orphans import MARKER
+from elastic_agent.runtime.recovery.nccl import for_the_probe
 from elastic_agent.workers import numa
-from elastic_agent.workers.orphans import MARKER
 from rendezvous.errors import UsageError
 from rendezvous.records import Endpoint
 from tests.workers.harness import announced, until

@@ -17,7 +17,7 @@ FAMILY = "child('child'); child('stray', detach=True); announce(); idle()"
 AGENT = f"""
 import asyncio, os, signal, sys
 sys.path.insert(0, {str(ROOT)!r})
-from elastic_agent.workers.custody import Custody, Program
+from elastic_agent.process.kept_process import Custody, Program
 
 async def main():
     custody = Custody(Program(sys.argv[1:], os.environ, {{1: os.dup(1)}}))

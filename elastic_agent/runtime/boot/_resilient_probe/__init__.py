@@ -34,7 +34,7 @@ EXITING = b"exiting\n"  # the last line, sent unasked
 _RECORDER = "_resilient_warm.recorder"
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _C10D = "torch.distributed.distributed_c10d"
-_WAITING_IN = (_C10D, "elastic_agent.runtime.state", "elastic_agent.runtime.link")
+_WAITING_IN = (_C10D, "elastic_agent.runtime.state.state", "elastic_agent.runtime.recovery.link")
 # The flight recorder's entries take milliseconds to read, so they are left until a long wait.
 _LONG_WAIT = 30.0
 

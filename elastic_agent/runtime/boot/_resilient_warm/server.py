@@ -20,7 +20,7 @@ import sys
 import traceback
 from contextlib import suppress
 
-from .hatch import Hatchling
+from .fresh_start import Hatchling
 from .preload import Preloader, Unfit
 
 TYPE_CHECKING = False
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 VARIABLE = "TORCHRUN_RESILIENT_SERVER"  # the socket's descriptor, and after an exec a recipe's
 MAX_PASSES = 5
 
-_KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "..", "workers", "keeper.py")
+_KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "..", "process", "keeper.py")
 
 
 class _Hatched(BaseException):

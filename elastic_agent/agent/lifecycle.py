@@ -1,0 +1,115 @@
+"""An agent from its arrival to its departure: join, take part, see the events out, leave."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from elastic_agent.agent.agent import Agent, Dismissed, Outcome, Signalled
+from rendezvous.arbiter.election import Candidate
+from rendezvous.core import replacements
+from rendezvous.member.joining import Joining
+from rendezvous.member.member import Member
+from rendezvous.records import Delivered, Event, Job, Request, Verdict
+from rendezvous.store import Snapshot, StoreError, read_until
+from rendezvous.util.aio import race, within
+
+# How long agents stay for `notify`: after the verdict, and when only this one is leaving.
+LAST_EVENTS_WAIT = 30.0
+LEAVER_EVENTS_WAIT = 3.0
+# How long an agent that is out stays for the provider, so that it is not re-created on this node.
+PROVIDER_WAIT = 30.0
+REPORTED_EVENTS = 64
+
+# Work that goes on beside the agent, from when it has joined until it is cancelled.
+Duty = Callable[[Member], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Departure:
+    outcome: Outcome
+    job: Job | None = None  # None if the agent never joined
+    events: tuple[Event, ...] = ()  # the last of them
+    rejoins: bool = False  # its run has given way to an earlier one, which etcd had lost
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        member: Member,
+        joining: Joining,
+        candidate: Candidate,
+        agent: Agent,
+        duties: Sequence[Duty],
+        *,
+        notifies: bool,
+        has_provider: bool,
+    ) -> None:
+        self._member, self._joining, self._candidate = member, joining, candidate
+        self.agent = agent
+        self._duties = duties
+        self._notifies, self._has_provider = notifies, has_provider
+
+    async def run(self) -> Departure:
+        member = self._member
+        try:
+            if replayed := await race(self._joining.run(), self._signalled()):
+                assert replayed.verdict
+                return Departure(replayed.verdict, replayed, await self._last_events(replayed))
+            if self.agent.told_to_stop:
+                return Departure(Signalled(self.agent.told_to_stop))
+            duties: list[Awaitable[Any]] = [member.run(), self._candidate.run()]
+            duties += [duty(member) for duty in self._duties]
+            departure: Departure = await race(self._take_part(), *duties)
+            return departure
+        finally:
+            await member.lease.release()
+
+    async def _signalled(self) -> None:
+        await self._member.changed.until(lambda: self.agent.told_to_stop)
+
+    async def _take_part(self) -> Departure:
+        outcome = await self.agent.run()
+        member = self._member
+        if member.superseded:
+            return Departure(
+                outcome, member.job, rejoins=member.displaced and not self.agent.told_to_stop
+            )
+        if not isinstance(outcome, Verdict):
+            if self._has_provider and not isinstance(outcome, Signalled):
+                name = replacements.ALL if isinstance(outcome, Dismissed) else member.presence.agent
+                await race(within(PROVIDER_WAIT, self._request_served(name)), self._signalled())
+            if member.is_arbiter:
+                await within(LEAVER_EVENTS_WAIT, self._events_delivered())
+            return Departure(outcome, member.job)
+        # Every agent stays, so that there is always one left to take over as arbiter.
+        await race(within(LAST_EVENTS_WAIT, self._events_delivered()), self._signalled())
+        return Departure(outcome, member.job, await self._last_events(member.job))
+
+    async def _events_delivered(self) -> None:
+        member, key = self._member, self._member.keys.delivered
+
+        def is_done(found: Snapshot) -> bool:
+            return (
+                found.readable(key, Delivered) or Delivered(events=0)
+            ).events >= member.job.events
+
+        if self._notifies:
+            await read_until(member.store, key, wanted=is_done)
+
+    async def _request_served(self, name: str) -> None:
+        keys = self._member.keys
+
+        def is_over(found: Snapshot) -> bool:
+            request = found.readable(keys.request(name), Request)
+            return bool(request and request.done) or keys.trouble in found.entries
+
+        await read_until(self._member.store, keys.request(name), keys.trouble, wanted=is_over)
+
+    async def _last_events(self, job: Job) -> tuple[Event, ...]:
+        member = self._member
+        keys = [member.keys.event(number + 1) for number in range(job.events)[-REPORTED_EVENTS:]]
+        with contextlib.suppress(StoreError):
+            found = await member.store.read(*keys)
+            return tuple(event for key in keys if (event := found.readable(key, Event)))
+        return ()

@@ -1,0 +1,310 @@
+"""`JobClient`: see and steer a job from outside. It needs only the store, and no torch."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+from urllib.parse import unquote
+
+import tenacity
+
+from elastic_agent.client import views
+from elastic_agent.client.views import Json, View
+from elastic_agent.reporting.events import event_json
+from rendezvous.arbiter.roster import Roster
+from rendezvous.core import orders
+from rendezvous.core.gang import Decision
+from rendezvous.core.writes import changes_for
+from rendezvous.errors import ResilientError, UsageError
+from rendezvous.records import Election, Event, Exclusion, Job, Order, Presence
+from rendezvous.settings import etcd_settings, parse_conf
+from rendezvous.store import Delete, RefusedError, Store, StoreError, persistently, read_until
+from rendezvous.util.aio import race, within
+from rendezvous.util.text import abridged, counted, duration, printable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A job that has agents is without an arbiter for a moment at most.
+ELECTION_WAIT = 1.5
+WRITE_WAIT = 15.0
+_LONGEST_REASON = 500
+
+
+class JobClient:
+    """One job in etcd. Every method blocks, and raises `RuntimeError` with the cause and the fix.
+
+    Args:
+        endpoint, job_id, conf: As `--rdzv-endpoint`, `--rdzv-id` and `--rdzv-conf`. Only `jobs`
+            works without an id. A bad one raises `ValueError`.
+
+    Orders are safe to repeat, and return a sentence that says what they did. With `wait`, they
+    return once that has taken effect: `True` waits without a limit, and a number for those seconds.
+    A node is given by its name, its address, or the id of an agent on it.
+    """
+
+    def __init__(
+        self,
+        endpoint: str = "localhost:2379",
+        job_id: str | None = None,
+        conf: str | Mapping[str, object] = "",
+    ) -> None:
+        options = parse_conf(conf) if isinstance(conf, str) else conf
+        self._settings = etcd_settings(endpoint, job_id, options, {}, fallback_id="unnamed")
+        self._has_id = bool(job_id)
+
+    def jobs(self) -> list[str]:
+        """The ids of all jobs in the store."""
+        return self._call(self._jobs)
+
+    def status(self) -> Json:
+        """What `resilient status --json` prints."""
+        return views.status(self._call(self._view))
+
+    def history(self) -> Json:
+        """What `resilient history --json` prints."""
+        return views.history(self._call(self._view), time.time())
+
+    def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Json]:
+        """Yield the run's events from number `after` + 1, as `notify` gets them.
+
+        With `follow`, go on until the run has ended, through any outage of the store.
+        """
+        view = self._call(self._view)
+        run, job, events = view.job.run, view.job, view.events
+        while job.run == run:
+            yield from (event_json(view.job_id, run, e) for e in events if e.number > after)
+            after = max(after, job.events)
+            if job.verdict or not follow:
+                return
+            job, events = self._call(lambda store: self._next_events(store, run, after))  # noqa: B023
+
+    def mark_dead(self, node: str, reason: str = "", *, wait: bool | float = False) -> str:
+        """Exclude the node and move its seats at once, without waiting for its agents."""
+        return self._call(lambda store: self._take_out(store, "mark-dead", node, reason, wait))
+
+    def drain(self, node: str, reason: str = "", *, wait: bool | float = False) -> str:
+        """Exclude the node after a planned stop, which is not charged to the budget."""
+        return self._call(lambda store: self._take_out(store, "drain", node, reason, wait))
+
+    def revive(self, node: str, *, wait: bool | float = False) -> str:
+        """Let an excluded node be used again. `wait` is for an agent to join from there."""
+        return self._call(lambda store: self._revive(store, node, wait))
+
+    def restart(self, reason: str = "", *, wait: bool | float = False) -> str:
+        """End the round with a planned stop and start another. It is not charged to the budget."""
+        return self._call(lambda store: self._restart(store, _one_line(reason), wait))
+
+    def stop(self, reason: str = "", *, wait: bool | float = False) -> str:
+        """End the job with a planned stop. Its agents exit 1."""
+        return self._call(lambda store: self._stop(store, _one_line(reason), wait))
+
+    def _of(self, job_id: str) -> "JobClient":
+        other = object.__new__(JobClient)
+        other._settings, other._has_id = replace(self._settings, job_id=job_id), True
+        return other
+
+    def _call(self, work: Callable[[Store], Awaitable[T]]) -> T:
+        async def run() -> T:
+            with contextlib.closing(self._settings.open_store()) as store:
+                try:
+                    return await work(store)
+                except RefusedError as error:
+                    raise ResilientError(f"{error}.") from None
+                except StoreError as error:
+                    fix = "Check --rdzv-endpoint, and that etcd is running"
+                    raise ResilientError(f"{error}. {fix}.") from None
+
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:  # as in a notebook
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, run()).result()
+        return asyncio.run(run())
+
+    async def _jobs(self, store: Store) -> list[str]:
+        top, found = self._settings.keys.all_jobs, []
+        last = top + "\0"
+        while key := await store.first_after(top, last):
+            name, slash, _ = key.removeprefix(top).partition("/")
+            last = top + name + slash
+            if slash and (await store.read(last + "job")).entries:
+                found.append(unquote(name))
+        return sorted(found)
+
+    async def _view(self, store: Store) -> View:
+        keys = self._settings.keys
+        roster = Roster(store, keys)
+        if self._has_id:
+            await roster.load()
+        job = roster.one(Job)
+        if job and not job.verdict and roster.all(Presence) and not roster.one(Election):
+            await within(
+                ELECTION_WAIT, read_until(store, keys.election, wanted=lambda f: f.entries)
+            )
+            await roster.load()
+        if job := roster.one(Job):
+            return View(keys.job_id, job, roster)
+        if keys.job in roster.unreadable:
+            raise roster.unreadable[keys.job]
+        others = abridged(await self._jobs(store), most=30) or "no job"
+        there = f"Under {keys.all_jobs} this etcd has: {others}."
+        if not self._has_id:
+            raise UsageError(f"say which job, with --rdzv-id or PET_RDZV_ID. {there}")
+        raise ResilientError(f"there is no job {keys.job_id!r}. {there}")
+
+    async def _next_events(self, store: Store, run: str, after: int) -> tuple[Job, list[Event]]:
+        keys = self._settings.keys
+
+        def is_news(job: Job | None) -> bool:
+            return job is not None and (job.events > after or job.run != run or bool(job.verdict))
+
+        @persistently
+        async def read() -> tuple[Job, list[Event]]:
+            found = await read_until(
+                store, keys.job, wanted=lambda f: is_news(f.readable(keys.job, Job))
+            )
+            job = found.get(keys.job, Job)
+            assert job
+            found = await store.read(keys.events)
+            wanted = (keys.event(number + 1) for number in range(after, job.events))
+            return job, [event for key in wanted if (event := found.readable(key, Event))]
+
+        return await read()
+
+    async def _order(
+        self, store: Store, view: View, decide: Callable[[View], Decision | None]
+    ) -> bool:
+        """Write what `decide` makes of the job as it then is. Return whether it had a change."""
+        keys, tried = self._settings.keys, False
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type(StoreError),
+            wait=tenacity.wait_random_exponential(multiplier=0.02, max=1),
+            stop=tenacity.stop_after_delay(WRITE_WAIT),
+            reraise=True,
+        )
+        async def attempt() -> bool:
+            nonlocal tried
+            now = await self._view(store) if tried else view
+            if (decision := decide(now)) is None:
+                return tried
+            tried = True
+            changes = changes_for(keys, now.job, decision, time.time())
+            expect = {keys.job: now.roster.revision_of(keys.job)}
+            election = now.roster.one(Election)
+            arbiter = now.gang.members.get(election.agent) if election else None
+            dead = {e.node for e in decision.exclusions if e.order == "mark-dead"}
+            if arbiter and arbiter.node in dead:  # Do not wait for its lease either.
+                changes.append(Delete(keys.election))
+                expect[keys.election] = now.roster.revision_of(keys.election)
+            if not await store.write(changes, expect):
+                raise StoreError("the job kept changing")
+            return True
+
+        return await attempt()
+
+    async def _await(
+        self, view: View, wait: bool | float, is_done: Callable[[View], object]
+    ) -> str:
+        """Return a sentence, with a space before it, on how the job stands once `is_done`."""
+        if wait is False:
+            return ""
+        seconds, roster = math.inf if wait is True else wait, view.roster
+        limit = "without a limit" if wait is True else f"for up to {duration(seconds)}"
+        log.info("waiting for the order to take effect, %s.", limit)
+        await roster.load()
+
+        def latest() -> View:
+            return View(view.job_id, roster.one(Job) or view.job, roster)
+
+        async def until_abandoned() -> None:
+            while True:
+                await roster.changed.until(lambda: not roster.one(Election))
+                if not await within(
+                    4 * ELECTION_WAIT, roster.changed.until(lambda: roster.one(Election))
+                ):
+                    return
+
+        over = roster.changed.until(lambda: is_done(latest()) or latest().job.verdict)
+        in_time = await within(seconds, race(roster.follow(), over, until_abandoned()))
+        view = latest()
+        if is_done(view) or view.phase == "succeeded":
+            return f" Now {view.phase}: {view.job.reason}"
+        late = "" if in_time else f" after {duration(seconds)}"
+        raise ResilientError(
+            f"the order stands, but{late} the job is {view.phase}: {view.job.reason}"
+        )
+
+    async def _take_out(
+        self, store: Store, order: Order, name: str, reason: str, wait: bool | float
+    ) -> str:
+        view = await self._view(store)
+        node, gang = view.node_named(name), view.gang
+        seats = sorted(seat.number for seat in gang.seats.values() if seat.node == node)
+        spares = [s for s in views.status(view)["spares"] if s["node"] != node]
+        is_live = view.phase not in ("abandoned", "succeeded", "failed", "stopped")
+        if is_live and len(spares) < len(seats) and node not in gang.excluded:
+            few = {0: "no spare is", 1: "only 1 spare is"}
+            ready = few.get(len(spares), f"only {len(spares)} spares are")
+            log.warning(
+                "%s has %s, and %s ready. The job will wait for a new agent.",
+                *(printable(node), counted(len(seats), "seat"), ready),
+            )
+        exclusion = Exclusion(node=node, reason=_one_line(reason), order=order)
+        if await self._order(store, view, lambda now: orders.take_out(now.gang, exclusion)):
+            said = f"node {node} is {'marked dead' if order == 'mark-dead' else 'drained'}."
+            said += f" Seats that move: {abridged(seats)}." if seats and is_live else ""
+        else:
+            said = f"node {node} is already excluded: {gang.excluded[node].why}."
+
+        def has_moved(now: View) -> bool:
+            seated = {seat.node for seat in now.gang.seats.values()}
+            return now.job.phase == "running" and node not in seated
+
+        return said + await self._await(view, is_live and wait, has_moved)
+
+    async def _revive(self, store: Store, name: str, wait: bool | float) -> str:
+        view = await self._view(store)
+        node = view.node_named(name)
+        said = f"node {node} is not excluded."
+        if await self._order(store, view, lambda now: orders.revive(now.gang, node)):
+            said = f"node {node} may be used again, by any agent that starts there."
+        return said + await self._await(
+            view, wait, lambda now: any(m.node == node for m in now.gang.members.values())
+        )
+
+    async def _restart(self, store: Store, reason: str, wait: bool | float) -> str:
+        view = await self._view(store)
+        round_, live_round = view.job.round, view.job.live_round
+        if view.phase not in ("running", "restarting", "waiting"):
+            raise ResilientError(
+                f"job {view.job_id} is {view.phase}. To run it again, start agents."
+            )
+        said = f"no round is running: job {view.job_id} is {view.phase}."
+        if await self._order(store, view, lambda now: orders.restart(now.gang, round_, reason)):
+            said, live_round = f"round {round_} is being stopped, for a restart.", round_ + 1
+        return said + await self._await(
+            view, wait, lambda now: now.job.phase == "running" and now.job.round >= live_round
+        )
+
+    async def _stop(self, store: Store, reason: str, wait: bool | float) -> str:
+        view = await self._view(store)
+        said = f"job {view.job_id} is already being stopped."
+        if view.job.verdict:
+            return f"job {view.job_id} has already ended: {view.job.reason}"
+        if await self._order(store, view, lambda now: orders.stop(now.gang, reason)):
+            said = f"job {view.job_id} is being stopped."
+        return said + await self._await(view, wait, lambda now: now.job.verdict)
+
+
+def _one_line(reason: str) -> str:
+    return printable(" ".join(reason.split()))[:_LONGEST_REASON]

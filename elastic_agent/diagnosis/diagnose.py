@@ -1,0 +1,163 @@
+"""Pure: from how a worker ended to the fault that its agent reports."""
+
+import signal
+from collections.abc import Sequence
+
+from elastic_agent.diagnosis import output, signatures
+from elastic_agent.diagnosis.output import Error, Line
+from elastic_agent.diagnosis.signatures import Finding
+from elastic_agent.policy import patterns
+from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.workers import Ending, FailedCollective
+from rendezvous.records import Cause, Fault
+from rendezvous.util.text import printable, shortened
+
+MAX_ERROR = 240  # bytes
+MAX_DETAIL = 4096  # bytes
+_LAST_LINES = 20
+_STATE_LOST = "elastic_agent.runtime.state.state.StateLostError"
+# What an uncaught exception leads to, in Python and in C++.
+_ERROR_STATUSES = (1, 128 + signal.SIGABRT)
+
+
+def diagnose(
+    ending: Ending,
+    kernel_lines: Sequence[str],
+    policy: RestartPolicy,
+    *,
+    agent: str,
+    node: str,
+    seat: int,
+) -> Fault | None:
+    """The worker's fault, or None if it finished or was stopped with no error of its own."""
+    if ending.finished:
+        return None
+    if ending.forsaken:
+        why = "its agent was frozen, so its workers were killed"
+        return Fault(kind="node_lost", agent=agent, node=node, seat=seat, error=why)
+    status = 128 + ending.signal if ending.signal else ending.exit_code
+    collective = ending.collective
+    died_of_error = bool(collective) or (not ending.stopped and status in _ERROR_STATUSES)
+    stderr, stdout = output.lines_of(ending.stderr), output.lines_of(ending.stdout)
+    error, finding = _examine(ending.recorded, stderr, stdout, died_of_error)
+
+    if collective:
+        finding = _of_collective(collective, finding)
+    elif ending.stopped:
+        if not (error and finding) or finding.is_victim:
+            return None
+        if not (error.is_traceback or finding.is_conclusive):
+            return None
+    elif error and finding and not (died_of_error or error.is_certain or finding.is_conclusive):
+        # Killed, or gone by its own choice: what it printed last need not be why.
+        finding = Finding("ambiguous", "" if finding.is_victim else finding.line)
+    if not (finding and finding.is_hardware):
+        finding = signatures.find_xid(kernel_lines) or finding
+    finding = finding or Finding("ambiguous", "")
+
+    searched = output.joined([*output.lines_of(ending.recorded), *stderr])
+    wanted = {rule.when.stderr for rule in policy.rules if rule.when.stderr}
+    kind: Cause = "hang" if collective and finding.label == "timed_out" else "crash"
+    last_lines = [] if collective else stderr[-_LAST_LINES:]  # A stack will say more.
+    return Fault(
+        kind="hardware" if finding.is_hardware else kind,
+        agent=agent,
+        node=node,
+        seat=seat,
+        rank=ending.rank,
+        exit_code=None if ending.stopped else ending.exit_code,
+        signal=None if ending.stopped else ending.signal,
+        error=_one_line(finding),
+        detail=_detail(error.text if error else output.joined(last_lines)),
+        victim=finding.is_victim,
+        timed_out=finding.label == "timed_out",
+        user_code=finding.label == "user_code",
+        widespread=finding.label == "widespread",
+        fatal=finding.line.startswith(_STATE_LOST),
+        matches=patterns.matching(wanted, searched),
+        unnoticed=collective.waited if collective else 0.0,
+    )
+
+
+def diagnose_node(kernel_lines: Sequence[str], *, agent: str, node: str, seat: int) -> Fault | None:
+    """A fault that no worker need have noticed: one whose GPU has died often just hangs."""
+    if finding := signatures.find_xid(kernel_lines):
+        return Fault(kind="hardware", agent=agent, node=node, seat=seat, error=_one_line(finding))
+    return None
+
+
+def is_own_error(traceback: str) -> bool:
+    """Whether a lost peer cannot be the reason for it."""
+    _, finding = _examine(traceback, (), (), died_of_error=True)
+    return finding is None or finding.is_hardware or finding.label == "user_code"
+
+
+def _examine(
+    recorded: str, stderr: Sequence[Line], stdout: Sequence[Line], died_of_error: bool
+) -> tuple[Error, Finding] | tuple[None, None]:
+    """The error that ended the worker, and what it means."""
+    printed = output.last_error(stdout, died_of_error=died_of_error)
+    if printed and not (printed.is_traceback or _is_about_the_node(_classify(printed))):
+        printed = None
+    candidates = (
+        output.recorded_error(recorded),
+        output.last_error(stderr, died_of_error=died_of_error),
+        printed,
+    )
+    examined = [(error, _classify(error)) for error in candidates if error]
+    if not examined:
+        return None, None
+    error, finding = examined[0]
+    if finding.label == "user_code":
+        return error, finding
+    # NCCL logs a broken link, often on stdout, and then raises an error that blames the network.
+    if before := signatures.find(error.prelude):
+        examined.append((error, before))
+    graver = (
+        pair for pair in examined if _is_about_the_node(pair[1]) and pair[1].row <= finding.row
+    )
+    return next(graver, examined[0])
+
+
+def _is_about_the_node(finding: Finding) -> bool:
+    """Whether a line that is no part of an exception can be believed to be the cause."""
+    is_nccls = finding.has_signature and "NCCL WARN" in finding.line
+    return finding.is_conclusive or (is_nccls and finding.label in ("widespread", "ambiguous"))
+
+
+def _of_collective(collective: FailedCollective, printed: Finding | None) -> Finding:
+    """The worker is a victim, unless NCCL has printed an error that points at this rank."""
+    label = "timed_out" if collective.timed_out else "victim"
+    if not (printed and printed.has_signature) or printed.label == "user_code":
+        return Finding(label, collective.error)
+    if collective.timed_out and not _is_about_the_node(printed):
+        return Finding(label, collective.error)
+    # The watchdog describes the collective first, at a length that would crowd out the error.
+    return printed._replace(line=printed.line.rpartition("async exception: ")[2])
+
+
+def _classify(error: Error) -> Finding:
+    everything = [line for message in error.messages for line in message]
+    gravest = signatures.find([*everything, *error.aftermath])
+    if gravest and gravest.is_conclusive:
+        return gravest
+    # The first exception of a chain is what went wrong. The rest happened while handling it.
+    if finding := signatures.find(error.messages[0]):
+        return finding
+    if not error.is_traceback:
+        return Finding("ambiguous", everything[-1])
+    later = signatures.find(everything)
+    if later and not later.is_victim:
+        return later
+    return Finding("user_code", error.messages[0 if later else -1][0])
+
+
+def _one_line(finding: Finding) -> str:
+    return shortened(printable(finding.line.strip()), MAX_ERROR, " ... ")
+
+
+def _detail(text: str) -> str:
+    lines = (printable(line.expandtabs(4)) for line in text.split("\n"))
+    # A C++ stack would crowd out the message above it.
+    kept = "\n".join(line for line in lines if not line.startswith("frame #"))
+    return shortened(kept.strip("\n"), MAX_DETAIL)

@@ -1,0 +1,103 @@
+"""The NVIDIA driver's Xid reports in the kernel log, where this process may read it."""
+
+import os
+import re
+import threading
+from collections.abc import Iterable
+
+from elastic_agent.diagnosis.signatures import find_xid
+
+PATH = "/dev/kmsg"
+
+_MAX_LINES = 64
+_MAX_READS = 10_000  # in one call, as a kernel that floods its log must not hold up a restart
+_RECORD_SIZE = 8192  # /dev/kmsg refuses a read that is smaller than its next record
+_ADDRESS = re.compile(r"([0-9a-f]+):([0-9a-f]{2}):([0-9a-f]{2})", re.IGNORECASE)
+
+
+class KernelLog:
+    """Never blocks or raises, and may be used from any thread."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self._lock = threading.Lock()
+        self._lines: dict[tuple[str, bool], str] = {}  # the first of each kind
+        self._partial = b""
+        self._gpus: set[tuple[int, ...] | None] = set()
+        self._fd: int | None
+        try:
+            self._fd = os.open(path or PATH, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            self._fd = None
+        self.mark()
+
+    @property
+    def is_readable(self) -> bool:
+        return self._fd is not None
+
+    def limit_to(self, addresses: Iterable[str]) -> None:
+        """Ignore all GPUs but those at these PCI addresses, if there are any.
+
+        The log is the whole node's, and has the faults of other jobs' GPUs too.
+        """
+        self._gpus = set(map(_numbers_of, addresses))
+
+    def mark(self) -> None:
+        """Forget all that has been logged so far. Call it when a round starts."""
+        with self._lock:
+            self._lines.clear()
+            self._partial = b""
+            if self._fd is not None:
+                try:
+                    os.lseek(self._fd, 0, os.SEEK_END)
+                except OSError:
+                    self._close()  # Old reports could not be told from new ones.
+
+    def lines(self) -> list[str]:
+        """The Xid lines since the mark, without repeats. Reading them does not use them up."""
+        with self._lock:
+            for _ in range(_MAX_READS):
+                if not self._read():
+                    break
+            return list(self._lines.values())
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+    def _close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _read(self) -> bool:
+        """Take in one record, and return whether there may be more."""
+        if self._fd is None:
+            return False
+        try:
+            data = os.read(self._fd, _RECORD_SIZE)
+        except BrokenPipeError:
+            return True  # The kernel overwrote records that we had not read.
+        except OSError:
+            return False
+        *records, partial = (self._partial + data).split(b"\n")
+        self._partial = partial[-_RECORD_SIZE:]
+        for record in records:
+            self._keep(record.decode(errors="replace"))
+        return bool(data)
+
+    def _keep(self, record: str) -> None:
+        _, marker, report = record.partition("NVRM: Xid")
+        line, gpu = marker + report, _numbers_of(report.partition(")")[0])
+        if not marker or (gpu and self._gpus and gpu not in self._gpus):
+            return
+        # One bad kernel launch logs the same harmless Xid hundreds of times. And a number that has
+        # been harmless can come again as fatal.
+        device_and_number, is_fatal = line.partition(",")[0], find_xid([line]) is not None
+        if len(self._lines) < _MAX_LINES:
+            self._lines.setdefault((device_and_number, is_fatal), line)
+
+
+def _numbers_of(address: str) -> tuple[int, ...] | None:
+    """The domain, the bus and the device. CUDA and the kernel write them differently."""
+    match = _ADDRESS.search(address)
+    return tuple(int(part, 16) for part in match.groups()) if match else None

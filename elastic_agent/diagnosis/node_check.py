@@ -1,0 +1,50 @@
+"""Looks at this node for the agent: why a worker ended, and whether the node is fit."""
+
+import asyncio
+import threading
+
+import torch
+
+from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
+from elastic_agent.diagnosis.gpu_addresses import visible_gpu_addresses
+from elastic_agent.diagnosis.kernel_log import KernelLog
+from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.process.command import run_command
+from elastic_agent.workers import Ending
+from rendezvous.records import Fault, Seat
+
+
+class NodeExaminer:
+    def __init__(self, policy: RestartPolicy) -> None:
+        self._policy = policy
+        self._kernel = KernelLog()
+        if self._kernel.is_readable and torch.version.cuda:
+            # Now, as a GPU that has fallen off the bus is no longer listed.
+            threading.Thread(target=self._find_gpus, name="resilient-gpus", daemon=True).start()
+
+    def begin_round(self) -> None:
+        self._kernel.mark()
+
+    async def diagnose(self, ending: Ending, seat: Seat) -> Fault | None:
+        return await asyncio.to_thread(
+            diagnose,
+            *(ending, self._kernel.lines(), self._policy),
+            agent=seat.agent,
+            node=seat.node,
+            seat=seat.number,
+        )
+
+    def diagnose_node(self, seat: Seat) -> Fault | None:
+        lines = self._kernel.lines()
+        return diagnose_node(lines, agent=seat.agent, node=seat.node, seat=seat.number)
+
+    async def check_health(self) -> str | None:
+        policy = self._policy
+        problem = await run_command(policy.health_check, limit=policy.timeouts.health_check)
+        return problem and f"its health check {problem}"
+
+    def close(self) -> None:
+        self._kernel.close()
+
+    def _find_gpus(self) -> None:
+        self._kernel.limit_to(visible_gpu_addresses())

@@ -1,0 +1,221 @@
+"""Pure: finds the error that a worker's output ends in, among all else that it printed."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from elastic_agent.diagnosis import signatures
+
+_MAX_TEXT = 256 * 1024
+_MAX_LINE = 4096
+# How many lines of unknown meaning may follow the error of a worker that has died.
+_AFTER_TRACEBACK = 8
+_AFTER_MESSAGE = 2
+_MAX_MESSAGE_LINES = 40
+
+_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
+_RANK = re.compile(r"\[rank[0-9]+\]: ?")
+_GROUP_MARGIN = re.compile(r"^ {2,}(\| ?|\+ (?=Exception Group))")
+_HEADER = re.compile(r"(Exception Group |Original )?Traceback \(most recent call last\):$")
+_CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct")
+_OUTERMOST_FRAME = re.compile(r'File ".*", line [0-9]+, in (<module>|_run_module_as_main)$')
+_NOT_FATAL = re.compile(r"Exception (ignored|in thread)|Error in atexit|--- Logging error")
+_LOGGED = re.compile(r"\b(ERROR|CRITICAL)\b")
+_NATIVE = re.compile(r"\[[EF][0-9 ]|terminate called|Fatal Python error|what\(\):|.*\bNCCL WARN\b")
+_HANDLED = re.compile(
+    r"^\[W[0-9 ]|^W[0-9]{4} |Warning: |\b(DEBUG|INFO)\b"
+    r"|(?i:(?<!NCCL )\bwarn(ing)?\b"
+    r"|\b(retrying|will retry|ignoring|recovered|handled|continuing)\b)"
+)
+_PROGRESS = re.compile(
+    r"(?i)(^|[]|:-] ?|^rank \d+ )(global.)?(step|epoch|iter|iteration|batch)\b[ :=#\[]*[0-9]"
+    r"|\bloss\b[ :='\"]+[0-9]"
+)
+_PROGRESS_BAR = re.compile(r"[0-9]%\||[0-9](it/s|s/it)\b")
+# A progress bar leaves its line open, so a traceback may begin in the middle of one.
+_END_OF_BAR = re.compile(r"(?<=[]|])(?=(?:\[rank[0-9]+\]: )?Traceback \(most)")
+_ERROR = re.compile(r"(?i)error|exception|fail|fatal|abort|terminat|what\(\)|timeout|NCCL WARN")
+# What libraries print after an error, and on the way out.
+_NOISE = re.compile(
+    r"\s*$|frame #[0-9]|Exception raised from |C\+\+ CapturedTraceback|#[0-9]+ \S| *\+-[-+]"
+    r"|CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE_CUDA_DSA"
+    r"|Search for `cudaError|Device-side assertion|wandb: |Last error:|.*\bNCCL INFO\b"
+    r"|\[W[0-9 ]|.*CUDA warning: |.*destroy_process_group\(\) was not called|.*resource_tracker"
+    r"|.*\(core dumped\)|Aborted$|Killed$|Extension modules: |(Current t|T)hread 0x"
+)
+
+
+class Line(NamedTuple):
+    text: str
+    ranked: bool  # it began with `[rank3]: `, as torch prints an uncaught exception
+
+
+@dataclass(frozen=True)
+class Error:
+    """A traceback, or lines that read like an error."""
+
+    messages: tuple[tuple[str, ...], ...]  # one for each exception of a chain, the first one first
+    text: str
+    is_traceback: bool = False
+    is_certain: bool = False  # it is known that nothing caught it
+    aftermath: tuple[str, ...] = ()  # what was printed after it, but for warnings
+    prelude: tuple[str, ...] = ()  # errors that C++ code printed just before it
+
+
+def lines_of(output: str) -> list[Line]:
+    """The end of `output` without colours and rank prefixes."""
+    lines = []
+    for raw in _ESCAPE.sub("", output[-_MAX_TEXT:]).splitlines():
+        for part in _END_OF_BAR.split(raw):
+            rank = _RANK.match(part)
+            text = _GROUP_MARGIN.sub("", part[rank.end() if rank else 0 :][:_MAX_LINE])
+            lines.append(Line(text.rstrip(), ranked=bool(rank)))
+    return lines
+
+
+def joined(lines: Sequence[Line]) -> str:
+    return "\n".join(line.text for line in lines).strip("\n")
+
+
+def recorded_error(recorded: str) -> Error | None:
+    """The error in the traceback that `@record` wrote."""
+    lines = [Line(line.text, ranked=True) for line in lines_of(recorded)]
+    if not joined(lines):
+        return None
+    start = _start_of_last_traceback(lines)
+    messages = () if start is None else _read_traceback(lines, start)[0]
+    messages = messages or (tuple(line.text for line in lines if line.text),)
+    return Error(messages, joined(lines), is_traceback=True, is_certain=True)
+
+
+def last_error(lines: Sequence[Line], *, died_of_error: bool) -> Error | None:
+    """The error that the output ends in, or None if the worker went on after its last one.
+
+    Unless the way it ended shows that it `died_of_error`, a doubtful error counts as handled.
+    """
+    lines = _without_ignored_exceptions(lines)
+    start = _start_of_last_traceback(lines)
+    if start is None:
+        return _last_message(lines, died_of_error)
+    messages, end = _read_traceback(lines, start)
+    after = [line.text for line in lines[end:]]
+    if messages and _is_last_word(lines, start, messages[-1], after, died_of_error):
+        return Error(
+            messages,
+            joined(lines[start:end]),
+            is_traceback=True,
+            is_certain=lines[start].ranked,
+            aftermath=tuple(text for text in after if not _HANDLED.search(text)),
+            prelude=_native_errors(lines[:start]),
+        )
+    return _last_message(lines[end:], died_of_error)
+
+
+def _is_last_word(
+    lines: Sequence[Line], start: int, message: Sequence[str], after: list[str], died: bool
+) -> bool:
+    rest = [text for text in (*message[1:], *after) if not _NOISE.match(text)]
+    if any(_PROGRESS.search(t) and not _PROGRESS_BAR.search(t) for t in rest if t[0] != " "):
+        return False
+    if lines[start].ranked:
+        return True
+    unknown = [text for text in rest if not (text[0].isspace() or _ERROR.search(text))]
+    # A traceback reaches only as far out as its exception did.
+    reaches_the_top = any(_OUTERMOST_FRAME.search(line.text) for line in lines[start:])
+    if died and reaches_the_top:
+        return len(unknown) <= _AFTER_TRACEBACK
+    above = lines[start - 1].text if start and "INFO" not in lines[start - 1].text else ""
+    if any(map(_HANDLED.search, [above, *rest])):
+        return False
+    if died:  # It logged the exception, and then gave up.
+        return len(unknown) <= _AFTER_MESSAGE
+    went_on = unknown or any(map(_PROGRESS_BAR.search, rest))
+    return reaches_the_top and not went_on and not _LOGGED.search(above)
+
+
+def _native_errors(lines: Sequence[Line]) -> tuple[str, ...]:
+    error = _last_message(lines, died=False)
+    return tuple(filter(_NATIVE.match, error.messages[0])) if error else ()
+
+
+def _without_ignored_exceptions(lines: Sequence[Line]) -> list[Line]:
+    """Drop the tracebacks of threads, destructors and exit hooks, which end no process."""
+    kept, index = [], 0
+    while index < len(lines):
+        if not _NOT_FATAL.match(lines[index].text):
+            kept.append(lines[index])
+            index += 1
+            continue
+        index += 1
+        if index < len(lines) and _HEADER.match(lines[index].text):
+            index = _end_of_frames(lines, index) + 1
+    return kept
+
+
+def _end_of_frames(lines: Sequence[Line], header: int) -> int:
+    after = range(header + 1, len(lines))
+    return next((i for i in after if lines[i].text[:1] not in ("", " ")), len(lines))
+
+
+def _start_of_last_traceback(lines: Sequence[Line]) -> int | None:
+    """The header of the first exception in the last chain."""
+    start, is_linked = None, False
+    for index, (text, _) in enumerate(lines):
+        if _HEADER.match(text):
+            if start is None or not (is_linked or text.startswith("Original")):
+                start = index
+            is_linked = False
+        elif _CHAINED.match(text):
+            is_linked = True
+    return start
+
+
+def _read_traceback(lines: Sequence[Line], start: int) -> tuple[tuple[tuple[str, ...], ...], int]:
+    """The messages of the chain at `start`, without the source that it quotes, and its end."""
+    headers = [i for i in range(start, len(lines)) if _HEADER.match(lines[i].text)]
+    messages: list[tuple[str, ...]] = []
+    end = start
+    for header, limit in zip(headers, [*headers[1:], len(lines)], strict=True):
+        first = _end_of_frames(lines, header)
+        if first >= limit:
+            continue
+        end = first + 1
+        while end < limit and _continues(lines[end], lines[header].ranked):
+            end += 1
+        message = tuple(line.text for line in lines[first:end] if line.text)
+        if messages and lines[header].text.startswith("Original"):
+            messages.pop()  # A data loader's wrapper around the real exception.
+        messages.append(message)
+    return tuple(messages), end
+
+
+def _continues(line: Line, ranked: bool) -> bool:
+    if _CHAINED.match(line.text) or _NATIVE.match(line.text) or line.text.startswith("[W"):
+        return False
+    return line.ranked if ranked else not _HANDLED.search(line.text)
+
+
+def _last_message(lines: Sequence[Line], died: bool) -> Error | None:
+    """The run of error lines at the very end, as from C++ code or a script's own `print`."""
+    found: list[str] = []
+    first, patience = len(lines), _AFTER_MESSAGE if died else 0
+    for index in reversed(range(len(lines))):
+        text = lines[index].text
+        if _NOISE.match(text) or text.startswith("  File "):
+            continue
+        is_error = _ERROR.search(text) or signatures.find([text])
+        if is_error and not _HANDLED.search(text):
+            found.insert(0, text.strip())
+            first = index
+        elif patience and not _PROGRESS.search(text):
+            patience -= 1
+        else:
+            break
+        if len(found) == _MAX_MESSAGE_LINES:
+            break
+    if not found:
+        # These repeat an error that has killed the CUDA context, and can crowd out its message.
+        found = [line.text for line in lines[-3:] if died and "CUDA warning: " in line.text]
+        first = max(len(lines) - 3, 0)
+    return Error((tuple(found),), joined(lines[first:])) if found else None

@@ -1,0 +1,180 @@
+"""The agent's end of the probes in its workers (`runtime/boot/_resilient_probe`)."""
+
+import asyncio
+import contextlib
+
+import psutil
+from pydantic import ValidationError
+
+from elastic_agent.monitor.progress import Failure, Reading
+from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
+from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
+from elastic_agent.workers.warm.recipe import Recipe
+from rendezvous.records import Part, State
+from rendezvous.util.aio import Bell, within
+
+# A probe that takes longer than this to answer is silent: its process is stopped or holds the GIL.
+ANSWER_WAIT = 0.5
+DUMP_WAIT = 0.2
+IMPORTS_WAIT = 10.0
+
+
+class _Answer(Part):
+    beats: int
+    modules: int
+    waiting: bool
+    counts: dict[str, int] | None = None
+    statuses: tuple[tuple[int, int], ...] = ()
+    timeout: float | None = None
+    failure: Failure | None = None
+    has_watchdog: bool = True
+    # These two, and the stack, only when it is inspected.
+    entered: dict[str, int] | None = None
+    device_stuck: bool = False
+    stack: str = ""
+    imports: Recipe | None = None
+
+
+class _Probe:
+    """One Python process. A wrapper script may start several for one rank."""
+
+    def __init__(self, rank: int, process: psutil.Process, writer: asyncio.StreamWriter) -> None:
+        self.rank, self.process, self._writer = rank, process, writer
+        self.answer = _Answer(beats=0, modules=0, waiting=False)
+        self.owes_answer = False
+        self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
+        self.dump = ""
+        self.imports: Recipe | None = None
+        self.is_exiting = False
+        self.is_open = True
+
+    def ask(self, question: bytes) -> None:
+        if self.is_open and (not self.owes_answer or question != b"?"):
+            self.owes_answer = True
+            self._writer.write(question)
+
+    def take_in(self, line: bytes) -> None:
+        if line == EXITING:
+            self.is_exiting = True
+            return
+        try:
+            self.answer = answer = _Answer.model_validate_json(line)
+        except ValidationError:
+            self.dump = (self.dump + line.decode(errors="replace"))[:LONGEST_LINE]
+        else:
+            self.owes_answer = False
+            self.imports = answer.imports or self.imports
+            self.has_joined |= bool(answer.counts or answer.waiting or answer.beats)
+
+    def reading(self, *, silent: bool = False) -> Reading:
+        answer = self.answer
+        counts = answer.counts or {}
+        return Reading(
+            rank=self.rank,
+            progress=(
+                self.process.pid,
+                self.is_exiting,
+                self.is_open,
+                answer.modules,
+                answer.beats,
+                *counts.values(),
+                *answer.statuses,
+            ),
+            has_joined=self.has_joined,
+            counts=counts | (answer.entered or {}),
+            state=self._state(silent),
+            timeout=answer.timeout,
+            failure=answer.failure if self.is_open else None,
+            has_watchdog=answer.has_watchdog,
+            device_stuck=answer.device_stuck,
+            stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
+        )
+
+    def _state(self, silent: bool) -> State:
+        if not self.is_open:
+            return "ended"
+        if silent:
+            return "stopped" if _is_stopped(self.process) else "silent"
+        return "waiting" if self.answer.waiting or self.answer.entered else "outside"
+
+
+class SocketProbes:
+    def __init__(self) -> None:
+        self.server = LocalServer(self._converse)
+        self._probes: list[_Probe] = []
+        self._changed = Bell()
+
+    def begin_round(self) -> dict[str, str]:
+        self._probes[:] = [probe for probe in self._probes if probe.is_open]  # The survivors.
+        for probe in self._probes:  # One that is late with its next answer has not failed again.
+            probe.answer = probe.answer.but(failure=None)
+        return {VARIABLE: self.server.variable}
+
+    async def read(self) -> list[Reading]:
+        probes = list(self._probes)
+        for probe in probes:
+            probe.ask(b"?")
+        answered = self._changed.until(lambda: not any(p.is_open and p.owes_answer for p in probes))
+        await within(ANSWER_WAIT, answered)
+        return [probe.reading() for probe in probes]
+
+    async def inspect(self) -> list[Reading]:
+        probes = list(self._probes)
+        for probe in probes:
+            probe.answer, probe.dump = probe.answer.but(stack=""), ""
+            probe.ask(b"!")
+
+        def silent() -> list[_Probe]:
+            return [probe for probe in probes if probe.is_open and not probe.answer.stack]
+
+        if not await within(ANSWER_WAIT, self._changed.until(lambda: not silent())):
+            for probe in silent():
+                with contextlib.suppress(psutil.Error):
+                    probe.process.send_signal(STACK_SIGNAL)
+            await asyncio.sleep(DUMP_WAIT)  # Nothing marks the end of faulthandler's output.
+        return [probe.reading(silent=probe in silent()) for probe in probes]
+
+    def modules(self) -> tuple[list[tuple[int, int]], bool]:
+        """As last read: each process and how many it has loaded, and whether any is training."""
+        answers = [
+            (p.process.pid, p.answer) for p in self._probes if p.is_open and p.answer.modules
+        ]
+        is_training = any(a.beats or any((a.counts or {}).values()) for _, a in answers)
+        return [(pid, answer.modules) for pid, answer in answers], is_training
+
+    async def imports(self) -> list[Recipe]:
+        """What each worker has imported, by rank. Nothing unless all answer."""
+        probes = sorted((p for p in self._probes if p.is_open), key=lambda probe: probe.rank)
+        for probe in probes:
+            probe.imports = None
+            probe.ask(b"i")
+        answered = self._changed.until(lambda: all(p.imports or not p.is_open for p in probes))
+        await within(IMPORTS_WAIT, answered)
+        recipes = [probe.imports for probe in probes if probe.imports]
+        for probe in probes:
+            probe.imports = None
+        return recipes if len(recipes) == len(probes) else []
+
+    async def _converse(
+        self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        try:
+            probe = _Probe(rank, psutil.Process(pid), writer)
+        except psutil.Error:
+            return
+        # A wrapper script may run many, one after another.
+        self._probes[:] = [p for p in self._probes if p.is_open or p.rank != rank]
+        self._probes.append(probe)
+        try:
+            while line := await reader.readline():
+                probe.take_in(line)
+                self._changed.ring()
+        finally:
+            probe.is_open = False
+            self._changed.ring()
+
+
+def _is_stopped(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False

@@ -1,0 +1,37 @@
+"""The provider `command`: the user's program gets each request as JSON on its standard input."""
+
+import json
+from collections.abc import Sequence
+
+from elastic_agent.process.command import run_command
+from rendezvous.errors import ProviderError
+from rendezvous.records import Job, Request
+from rendezvous.settings import Settings
+from rendezvous.util.net import join_host_port
+
+COMMAND_LIMIT = 120.0
+
+
+class CommandProvider:
+    def __init__(self, argv: Sequence[str], settings: Settings) -> None:
+        self._argv, self._settings = argv, settings
+        self._shunned: Sequence[str] = ()
+
+    async def shun(self, nodes: Sequence[str]) -> None:
+        self._shunned = nodes
+
+    async def fulfil(self, job: Job, request: Request) -> None:
+        fields = {
+            "id": f"{job.run}-{request.round}-{request.agent or 'all'}",
+            "action": request.action,
+            "node": request.node or None,
+            "reason": request.reason,
+            "avoid": list(self._shunned),
+            "job": self._settings.job_id,
+            "submission": job.terms.submission,
+            "endpoint": ",".join(join_host_port(*one) for one in self._settings.endpoints),
+            "size": job.terms.size,
+        }
+        text = json.dumps(fields) + "\n"
+        if problem := await run_command(self._argv, limit=COMMAND_LIMIT, stdin=text.encode()):
+            raise ProviderError(f"the provider's command {problem}")

@@ -1,0 +1,54 @@
+"""Pure: keeping nodes out of a PyTorchJob's pod templates, beside the user's own affinity."""
+
+from collections.abc import Collection
+
+from elastic_agent.platforms.kubernetes.api import Json
+
+# Says which requirements are ours. It is on the template, and so on each pod that is made from it.
+ANNOTATION = "torchrun-resilient/shunned-nodes"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+def shunned_by(template_or_pod: Json) -> set[str]:
+    annotations = (template_or_pod.get("metadata") or {}).get("annotations") or {}
+    return set(filter(None, annotations.get(ANNOTATION, "").split(",")))
+
+
+def patch_for(job: Json, nodes: Collection[str]) -> Json | None:
+    """A merge patch to shun exactly `nodes`. It fails if the job has changed meanwhile."""
+    replicas = {
+        kind: {"template": _template_patch(replica["template"], nodes)}
+        for kind, replica in job["spec"]["pytorchReplicaSpecs"].items()
+        if shunned_by(replica["template"]) != set(nodes)
+    }
+    version = {"resourceVersion": job["metadata"]["resourceVersion"]}
+    return {"metadata": version, "spec": {"pytorchReplicaSpecs": replicas}} if replicas else None
+
+
+def _template_patch(template: Json, nodes: Collection[str]) -> Json:
+    affinity = (template["spec"].get("affinity") or {}).get("nodeAffinity") or {}
+    terms = (affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms") or []
+    theirs = [_without(term, shunned_by(template)) for term in terms]
+    # Terms are alternatives, so each needs all our requirements. An empty one matches no node.
+    ours = [_requirement(node) for node in sorted(nodes)]
+    terms = [
+        term | {"matchFields": fields} if (fields := term.get("matchFields", []) + ours) else term
+        for term in [term for term in theirs if term] or [{}]
+    ]
+    required = {"nodeSelectorTerms": terms} if any(terms) else None
+    return {
+        "metadata": {"annotations": {ANNOTATION: ",".join(sorted(nodes)) or None}},
+        "spec": {"affinity": {"nodeAffinity": {_REQUIRED: required}}},
+    }
+
+
+def _without(term: Json, nodes: Collection[str]) -> Json:
+    fields = list(term.get("matchFields") or ())
+    for ours in map(_requirement, nodes):
+        if ours in fields:
+            fields.remove(ours)  # Once: the user may have written the same.
+    return {key: value for key, value in (term | {"matchFields": fields}).items() if value}
+
+
+def _requirement(node: str) -> Json:
+    return {"key": "metadata.name", "operator": "NotIn", "values": [node]}  # It takes one value.

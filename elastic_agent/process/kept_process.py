@@ -1,0 +1,254 @@
+"""A program under a keeper: the agent's end of the conversation that `keeper` describes."""
+
+import asyncio
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elastic_agent.process import open_files, orphans
+from elastic_agent.process.threads import in_thread
+from elastic_agent.workers import SLOW_DEATH
+from rendezvous.member.member import FENCE_MARGIN
+from rendezvous.util.aio import Bell, within
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+
+
+@dataclass(frozen=True)
+class Program:
+    argv: Sequence[str]
+    env: Mapping[str, str]  # all of it
+    fds: Mapping[int, int]  # its descriptor to ours: 0, 1, 2 or the same number. Stdin is inherited
+    cpus: Collection[int] = ()  # if it is to be bound
+
+
+@dataclass(frozen=True)
+class Exit:
+    pid: int
+    returncode: int | None  # as in `subprocess`; None if it outlived SIGKILL
+    stopped: bool
+    unrunnable: str = ""  # why it could not be started
+    forsaken: bool = False
+
+    @property
+    def exit_code(self) -> int | None:
+        return None if self.returncode is None or self.returncode < 0 else self.returncode
+
+    @property
+    def signal(self) -> int | None:
+        return None if self.returncode is None or self.returncode >= 0 else -self.returncode
+
+
+class Custody:
+    """A program and all its descendants. Call `stop` once, however it ends."""
+
+    def __init__(
+        self,
+        program: Program,
+        silence_limit: float = math.inf,
+        forked: socket.socket | None = None,
+    ) -> None:
+        """Start the program. The caller may close its descriptors as soon as this returns.
+
+        It is killed if this event loop stands still for `silence_limit` seconds. `forked` is the
+        channel to a keeper from the fork server, if one is to be used.
+        """
+        mark = uuid.uuid4().hex
+        encoded = _encode(program, mark)
+        fds = sorted(set(program.fds.values()))
+        with ExitStack() as unless_all_goes_well:
+            if forked:
+                keeper, ours = None, unless_all_goes_well.enter_context(forked)
+                _lend(ours, fds)
+            else:
+                ours, theirs = socket.socketpair()
+                unless_all_goes_well.enter_context(ours)
+                with theirs:
+                    keeper = _start_keeper(theirs, fds)
+            unless_all_goes_well.pop_all()
+        self._channel = _Channel(ours)
+        self._channel.send("start", encoded)
+        self._pid = 0
+        self._unrunnable = ""
+        self._exit: Exit | None = None
+        self._stopping = False
+        self._killed = False
+        self._gone = False
+        self._forsaken = False
+        self._changed = Bell()
+        self._follower = asyncio.create_task(self._follow(keeper, mark, silence_limit))
+
+    async def ended(self) -> Exit:
+        """It has happened by the time that `stop` returns."""
+        await self._changed.until(lambda: self._exit)
+        assert self._exit
+        return self._exit
+
+    async def stop(self, number: int, grace: float, kill_timeout: float = SLOW_DEATH) -> bool:
+        """Return whether everything is gone. If this is cancelled, everything is killed."""
+        try:
+            self._stopping = True
+            self._channel.send("stop", number)
+            await within(grace, self._changed.until(lambda: self._gone or self._killed))
+            self.kill()
+            await within(kill_timeout, self._changed.until(lambda: self._gone))
+            return self._gone
+        finally:
+            self.abandon()
+            self._follower.cancel()
+            self._end(None, self._stopping)
+
+    def kill(self) -> None:
+        self._stopping = self._killed = True
+        self._channel.send("kill")
+        self._changed.ring()
+
+    def send(self, number: int) -> None:
+        """Signal the program's process group, without that counting as a stop."""
+        self._channel.send("send", number)
+
+    def abandon(self) -> None:
+        """Have everything killed, and do not wait. This needs no event loop."""
+        self._stopping = self._killed = True
+        self._channel.hang_up()
+
+    async def _follow(
+        self, keeper: subprocess.Popen[bytes] | None, mark: str, limit: float
+    ) -> None:
+        reaped = in_thread(keeper.wait) if keeper else asyncio.ensure_future(asyncio.sleep(0, 0))
+        beating = asyncio.create_task(self._beat(limit))
+        try:
+            orderly = await self._listen()
+            await reaped
+            if not orderly:
+                self._end(-signal.SIGKILL, self._stopping)
+                await orphans.sweep(mark, {self._pid} - {0})
+            self._gone = True
+            self._changed.ring()
+        finally:
+            reaped.cancel()
+            beating.cancel()
+            self._channel.close()
+
+    async def _beat(self, limit: float) -> None:
+        while math.isfinite(limit):
+            pause = min(FENCE_MARGIN, limit / 4)
+            self._channel.send("alive", limit + pause)
+            await asyncio.sleep(pause)
+
+    async def _listen(self) -> bool:
+        """Return whether the keeper saw its work through."""
+        while message := await self._channel.receive():
+            match message:
+                case ["started", pid]:
+                    self._pid = pid
+                case ["unrunnable", reason]:
+                    self._unrunnable = reason
+                case ["ended", returncode, stopped]:
+                    self._end(returncode, stopped)
+                case ["forsaken"]:
+                    self._forsaken = True
+                case ["empty"]:
+                    return True
+        return False
+
+    def _end(self, returncode: int | None, stopped: bool) -> None:
+        if self._exit is None:
+            forsaken = self._forsaken and stopped
+            self._exit = Exit(self._pid, returncode, stopped, self._unrunnable, forsaken)
+            self._changed.ring()
+
+
+class _Channel:
+    """JSON lines on a socket.
+
+    Not asyncio's streams: when a write fails, they discard what has not been read yet, and an order
+    that crosses the keeper's exit would lose its last reports.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self._loop = asyncio.get_running_loop()
+        self._unsent = b""
+        self._unread = b""
+
+    def send(self, *message: object) -> None:
+        if self._socket.fileno() >= 0:
+            self._unsent += json.dumps(message).encode() + b"\n"
+            self._push()
+
+    async def receive(self) -> list[Any] | None:
+        while b"\n" not in self._unread:
+            try:
+                data = await self._loop.sock_recv(self._socket, 1 << 16)
+            except ConnectionError:
+                return None
+            if not data:
+                return None
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return list(json.loads(line))
+
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        self._socket.close()
+
+    def _push(self) -> None:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent = b""
+        if self._unsent:
+            self._loop.add_writer(self._socket, self._push)
+        else:
+            self._loop.remove_writer(self._socket)
+
+
+def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Popen[bytes]:
+    # It inherits the mask, and so is safe from signals before it has run a line.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", _KEEPER, str(channel.fileno()), str(os.getpid())],
+            stdout=subprocess.DEVNULL,
+            pass_fds=[channel.fileno(), *fds],
+            start_new_session=True,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _lend(channel: socket.socket, fds: Sequence[int]) -> None:
+    socket.send_fds(channel, [json.dumps(["descriptors", fds]).encode() + b"\n"], fds)
+
+
+def _encode(program: Program, mark: str) -> dict[str, object]:
+    def wire(text: str) -> str:
+        return os.fsencode(text).decode("latin-1")
+
+    return {
+        "argv": [wire(word) for word in program.argv],
+        "env": {wire(k): wire(v) for k, v in {**program.env, orphans.MARKER: mark}.items()},
+        "fds": list(program.fds.items()),
+        "cpus": list(program.cpus),
+        "open_files": open_files.given(),
+    }

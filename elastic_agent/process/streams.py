@@ -1,0 +1,224 @@
+"""One stream of a process's output: read as it comes, passed on, and its end remembered."""
+
+import asyncio
+import fcntl
+import os
+import termios
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+from elastic_agent.process.sinks import Sink
+from rendezvous.util.text import printable, shortened
+
+TAIL_BYTES = 64 << 10
+TAIL_SECONDS = 300
+
+_CHUNK = 64 << 10
+_LONGEST_QUOTE = 200
+_HOLD = 0.02  # how long the start of a line waits for its end
+_TERMINAL_CAPACITY = 256 << 10  # more than a pseudo-terminal holds
+
+
+class Tail:
+    """The recent end of a stream. What was printed an hour before a failure is not its cause."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[tuple[int, bytearray]] = deque(maxlen=TAIL_SECONDS + 1)
+
+    def add(self, data: bytes, now: float) -> None:
+        if not self._seconds or self._seconds[-1][0] != int(now):
+            self._trim()
+            self._seconds.append((int(now), bytearray()))
+        latest = self._seconds[-1][1]
+        latest += data
+        del latest[:-TAIL_BYTES]
+
+    def text(self, now: float) -> str:
+        recent = b"".join(data for second, data in self._seconds if now - second <= TAIL_SECONDS)
+        return recent[-TAIL_BYTES:].decode(errors="replace")
+
+    def _trim(self) -> None:
+        size = sum(len(data) for _, data in self._seconds)
+        while self._seconds and size - len(self._seconds[0][1]) >= TAIL_BYTES:
+            size -= len(self._seconds.popleft()[1])
+
+
+class Outlet:
+    """Passes a stream to a sink, with `prefix` before each line."""
+
+    def __init__(self, sink: Sink, prefix: bytes = b"") -> None:
+        self.sink = sink
+        self._prefix = prefix
+        self._mid_line = False
+
+    def write(self, data: bytes) -> None:
+        if self._prefix:
+            lead = b"" if self._mid_line else self._prefix
+            self._mid_line = not data.endswith(b"\n")
+            data = lead + data[:-1].replace(b"\n", b"\n" + self._prefix) + data[-1:]
+        self.sink.write(data)
+
+    def finish(self) -> None:
+        """The stream has ended."""
+
+
+class FilteredOutlet(Outlet):
+    """Passes on only the lines that contain one of `needles`."""
+
+    def __init__(self, sink: Sink, prefix: bytes, needles: Sequence[bytes]) -> None:
+        super().__init__(sink, prefix)
+        self._needles = needles
+        self._line = b""
+
+    def write(self, data: bytes) -> None:
+        *lines, self._line = (self._line + data).split(b"\n")
+        self._pass(lines)
+        if len(self._line) > _CHUNK:
+            self.finish()
+
+    def finish(self) -> None:
+        if self._line:
+            self._pass([self._line])
+            self._line = b""
+
+    def _pass(self, lines: list[bytes]) -> None:
+        whole = (line + b"\n" for line in lines)
+        if kept := b"".join(line for line in whole if any(n in line for n in self._needles)):
+            super().write(kept)
+
+
+class Stream:
+    """A process writes to `inlet`. While a sink is full nothing is read, so the process waits."""
+
+    def __init__(self, outlets: Sequence[Outlet] = (), terminal: int | None = None) -> None:
+        """With `terminal`, the process sees a terminal of the same size as that one."""
+        self._loop = asyncio.get_running_loop()
+        self._outlets = outlets
+        self._terminal = terminal
+        self._fd, self.inlet = os.pipe() if terminal is None else _pseudo_terminal()
+        self._inlet_open = True
+        self._open = True
+        self._tail = Tail()
+        self._held = b""
+        self._hold: asyncio.TimerHandle | None = None
+        self._pause: asyncio.Task[None] | None = None
+        self._match_window()
+        os.set_blocking(self._fd, False)
+        self._loop.add_reader(self._fd, self._on_readable)
+
+    def close_inlet(self) -> None:
+        """Call this once the process has its own copy."""
+        if self._inlet_open:
+            self._inlet_open = False
+            os.close(self.inlet)
+
+    def tail(self) -> str:
+        """The end of all that has been written up to now, even if the sinks are behind."""
+        self._catch_up()
+        return self._tail.text(self._loop.time())
+
+    def clear_tail(self) -> None:
+        self._catch_up()
+        self._tail = Tail()
+
+    def last_line(self) -> str:
+        """Fit to be quoted in a message."""
+        lines = self.tail().strip().splitlines() or [""]
+        return shortened(printable(lines[-1].strip()), _LONGEST_QUOTE, " ... ")
+
+    def close(self) -> None:
+        self.close_inlet()
+        self._catch_up()
+        self._shut()
+
+    def _on_readable(self) -> None:
+        self._read()
+        if self._open and any(outlet.sink.full for outlet in self._outlets):
+            self._loop.remove_reader(self._fd)
+            self._pause = self._loop.create_task(self._resume_when_flushed())
+
+    async def _resume_when_flushed(self) -> None:
+        for outlet in self._outlets:
+            await outlet.sink.flushed()
+        self._pause = None
+        self._loop.add_reader(self._fd, self._on_readable)
+        self._restart_hold()
+
+    def _catch_up(self) -> None:
+        """Read what is waiting and no more, since another process may go on writing for ever."""
+        if self._open:
+            try:
+                left = fcntl.fcntl(self._fd, fcntl.F_GETPIPE_SZ)
+            except OSError:
+                left = _TERMINAL_CAPACITY
+            while left > 0 and (count := self._read()):
+                left -= count
+
+    def _read(self) -> int:
+        try:
+            data = os.read(self._fd, _CHUNK)
+        except BlockingIOError:
+            return 0
+        except OSError:  # a pseudo-terminal's way to say "end of file"
+            data = b""
+        if not data:
+            self._shut()
+            return 0
+        self._tail.add(data, self._loop.time())
+        self._match_window()
+        lines, newline, self._held = (self._held + data).rpartition(b"\n")
+        self._pass(lines + newline)
+        if len(self._held) > _CHUNK:
+            self._release()
+        elif newline or self._hold is None:
+            self._restart_hold()
+        return len(data)
+
+    def _restart_hold(self) -> None:
+        if self._hold:
+            self._hold.cancel()
+        self._hold = self._loop.call_later(_HOLD, self._on_hold_over) if self._held else None
+
+    def _on_hold_over(self) -> None:
+        self._hold = None
+        if self._pause is None:  # else the rest of the line is probably waiting to be read
+            self._release()
+
+    def _release(self) -> None:
+        self._pass(self._held)
+        self._held = b""
+        self._restart_hold()
+
+    def _pass(self, data: bytes) -> None:
+        if data:
+            for outlet in self._outlets:
+                outlet.write(data)
+
+    def _match_window(self) -> None:
+        if self._terminal is not None:
+            with suppress(OSError):
+                size = fcntl.ioctl(self._terminal, termios.TIOCGWINSZ, bytes(8))
+                fcntl.ioctl(self._fd, termios.TIOCSWINSZ, size)
+
+    def _shut(self) -> None:
+        if self._open:
+            self._open = False
+            if self._pause:
+                self._pause.cancel()
+            self._release()
+            for outlet in self._outlets:
+                outlet.finish()
+            self._loop.remove_reader(self._fd)
+            os.close(self._fd)
+
+
+def _pseudo_terminal() -> tuple[int, int]:
+    try:
+        ours, theirs = os.openpty()
+    except OSError:  # none is left, or the container has no /dev/pts
+        return os.pipe()
+    modes = termios.tcgetattr(theirs)
+    modes[1] &= ~termios.OPOST  # the real terminal adds the carriage returns
+    termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    return ours, theirs

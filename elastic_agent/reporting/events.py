@@ -1,0 +1,24 @@
+"""A job's events as JSON, for `notify`, `resilient history` and `JobClient`."""
+
+from typing import Any
+
+from rendezvous.core.blame import has_culprit
+from rendezvous.records import Event, Fault
+
+# Users' programs read these, so they are chosen here and not by what happens to be stored.
+_EVENT_FIELDS = {"number", "time", "type", "round", "message", "rule", "node", "time_lost"}
+_CAUSE_FIELDS = {"kind", "node", "seat", "rank", "exit_code", "signal", "error", "detail", "order"}
+
+
+def cause_json(cause: Fault) -> dict[str, Any]:
+    fields = cause.model_dump(include=_CAUSE_FIELDS)
+    if not has_culprit(cause):
+        fields |= {"node": None, "seat": None, "rank": None}
+    return fields | {"text": str(cause)}
+
+
+def event_json(job_id: str, run: str, event: Event) -> dict[str, Any]:
+    fields = event.model_dump(include=_EVENT_FIELDS, exclude_none=True)
+    if event.cause:
+        fields["cause"] = cause_json(event.cause)
+    return {"id": f"{run}-{event.number}", "job": job_id, "run": run, **fields}

@@ -1,0 +1,91 @@
+"""What an agent logs as the job goes on: each decision, its own place, and what it waits for."""
+
+import asyncio
+import logging
+
+from rendezvous.member.member import Member
+from rendezvous.util.aio import now, race, within
+from rendezvous.util.text import counted, duration
+
+log = logging.getLogger(__name__)
+
+FIRST_REMINDER = 5.0
+LONGEST_SILENCE = 60.0
+
+
+async def narrate(member: Member) -> None:
+    """Run until cancelled."""
+    terms = member.job.terms
+    log.info(
+        "joined job %s: %s of %s.",
+        *(
+            member.keys.job_id,
+            counted(terms.size, "seat"),
+            counted(terms.workers_per_seat, "worker"),
+        ),
+    )
+    await member.flush()
+    await race(_decisions(member), _places(member), _waits(member))
+
+
+async def _decisions(member: Member) -> None:
+    said = member.job.reason if member.job.phase == "running" else ""
+    while True:
+        # The verdict is the final report's to tell.
+        if member.job.reason != said and not member.job.verdict:
+            said = member.job.reason
+            log.info("%s", said)
+        await member.changed.next()
+
+
+async def _places(member: Member) -> None:
+    said = 0
+    while True:
+        job, seat = member.job, member.seat
+        if job.phase == "running" and job.round > said:
+            said = job.round
+            if seat:
+                first = seat.number * job.terms.workers_per_seat
+                last = first + job.terms.workers_per_seat - 1
+                ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
+                log.info("round %d: this agent has seat %d (%s).", said, seat.number, ranks)
+            elif member.exclusion:
+                log.warning("%s", member.exclusion.explained(member.keys.job_id))
+            else:
+                log.info(
+                    "round %d: this agent is a spare, until it is needed or the job ends.", said
+                )
+        await member.changed.next()
+
+
+async def _waits(member: Member) -> None:
+    while True:
+        await member.changed.until(lambda: _wait_of(member))
+        await _remind(member, _wait_of(member))
+
+
+async def _remind(member: Member, wait: object) -> None:
+    # Every agent reads for this, so it is left until a busy etcd has had its time.
+    began, pause = now(), max(FIRST_REMINDER, 1.5 * member.pace.patience)
+    while not await within(pause, member.changed.until(lambda: _wait_of(member) != wait)):
+        member.look_again()  # Nobody watches the arbiter's note.
+        await asyncio.sleep(0.25)
+        if _wait_of(member) == wait:
+            log.info("%s; waiting since %s.", _what_for(member), duration(round(now() - began)))
+        pause = min(2 * pause, LONGEST_SILENCE)
+
+
+def _wait_of(member: Member) -> tuple[int, str] | None:
+    job, report = member.job, member.report
+    has_reported = report and report.round == job.round and (report.finished or report.fault)
+    if job.verdict or (job.phase == "running" and not has_reported):
+        return None
+    return job.round, job.phase
+
+
+def _what_for(member: Member) -> str:
+    if member.progress:
+        return member.progress
+    if member.job.phase == "running" and member.report and member.report.finished:
+        return "other seats' workers are still running, which has no time limit"
+    return "no word from an arbiter"

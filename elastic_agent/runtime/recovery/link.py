@@ -1,0 +1,176 @@
+"""A recoverable worker's line to its agent, and the side thread that aborts on its order.
+
+`workers.survivors` is the other end. Each line is a JSON object.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from elastic_agent.runtime.recovery.groups import Groups
+
+INTERRUPT_SIGNAL = 60  # a real-time signal that nothing well known uses
+# A function that does not notice the abort by itself is interrupted this often.
+INTERRUPT_EVERY = 0.25
+REPORT_EVERY = 0.1
+
+_NOT_INTERRUPTED = ("importlib._bootstrap", "elastic_agent.runtime.state.state", "logging")
+
+
+class Interrupted(BaseException):
+    """The round is over. It is no `Exception`, so that `except Exception` lets it through."""
+
+
+class Link:
+    def __init__(self, where: str, groups: Groups) -> None:
+        address, _, token = where.partition(":")
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(f"\0{address}")
+        self._socket.sendall(f"{token} {os.environ['RANK']}\n".encode())
+        self._orders = self._socket.makefile("rb")
+        welcome = json.loads(self._orders.readline())
+        self.reached: int = welcome["reached"]  # the last step that the job is known to have got to
+        self.will: str | None = welcome["will"]  # a file with the snapshots of its predecessor
+        self.given: list[str] = welcome["given"]  # NCCL's variables that the user has set
+        self.on_abort: Callable[[], None] = lambda: None
+        self.save: Callable[[], None] = lambda: None
+        self.bequeath: Callable[[str], None] = lambda path: None
+        self._groups = groups
+        self._aborted, self._unwound = threading.Event(), threading.Event()
+        self._is_inside = False
+        self._aborter: threading.Thread | None = None
+        self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._sending = threading.Lock()
+        self._step, self._reported_at = 0, -REPORT_EVERY
+        self._listener = threading.Thread(target=self._listen, name="resilient-link", daemon=True)
+        self._listener.start()
+
+    @property
+    def is_aborted(self) -> bool:
+        """True before any communicator is touched. So if it is false now, no result was garbage."""
+        return self._aborted.is_set()
+
+    def check(self) -> None:
+        if self.is_aborted:
+            raise Interrupted
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(INTERRUPT_SIGNAL, self._interrupt)
+            self._is_inside = True
+        try:
+            yield
+        finally:
+            self._is_inside = False
+
+    def committed(self, step: int) -> None:
+        is_first, self._step = not self._step, step
+        if is_first or time.monotonic() - self._reported_at > REPORT_EVERY:
+            self._reported_at = time.monotonic()
+            self._say("committed")
+
+    def survives(self, traceback: str) -> bool:
+        """Whether the agent puts an error down to a lost peer. If so, wait for the abort."""
+        if self.is_aborted:
+            return True
+        self._say("error", text=traceback[-32768:])
+        return bool(self._replies.get()["order"] == "abort")
+
+    def has_unwound(self) -> None:
+        """Call this after an abort. From then on, no socket is shut down."""
+        self._unwound.set()
+        if self._aborter:
+            self._aborter.join()
+
+    def park(self) -> None:
+        """Wait for the next round, and take on its variables."""
+        self._say("parked")
+        while (order := self._replies.get())["order"] != "enter":
+            if order["order"] == "gone":
+                raise SystemExit(1)
+        ours = {name: value for name, value in order["env"].items() if _changes_by_round(name)}
+        os.environ.update(ours)
+        self.reached, self._step = order["reached"], 0
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._listener.join()
+        self._orders.close()
+        self._socket.close()
+
+    def _say(self, word: str, **details: object) -> None:
+        line = json.dumps({"say": word, "step": self._step, **details}).encode() + b"\n"
+        with self._sending, contextlib.suppress(OSError):
+            self._socket.sendall(line)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError):
+            for order in map(json.loads, self._orders):
+                if order["order"] == "abort":
+                    self._begin_abort(order["save"])
+                elif order["order"] == "enter":
+                    self._aborted.clear()
+                    self._unwound.clear()
+                elif order["order"] == "bequeath":
+                    self.bequeath(order["path"])
+                    self._say("bequeathed", text=_where_the_main_thread_is())
+                self._replies.put(order)
+        self._replies.put({"order": "gone"})
+
+    def _begin_abort(self, must_save: bool) -> None:
+        # A thread of its own, as an abort may never return.
+        self._aborter = threading.Thread(
+            target=self._abort, args=[must_save], name="resilient-abort", daemon=True
+        )
+        self._aborter.start()
+        self._aborted.wait()
+        self._say("aborting")
+
+    def _abort(self, must_save: bool) -> None:
+        self._aborted.set()
+        self.on_abort()
+        if must_save:  # Here and first, as neither the abort nor the function is sure to return.
+            self.save()
+            self._say("saved")
+        self._groups.abort()
+        while not self._unwound.wait(INTERRUPT_EVERY):
+            self._groups.abort()  # It may have made another since.
+            if self._is_inside:
+                signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        while frame:
+            if frame.f_globals.get("__name__", "").startswith(_NOT_INTERRUPTED):
+                return
+            frame = frame.f_back
+        if self._is_inside and self.is_aborted:
+            raise Interrupted
+
+
+def _where_the_main_thread_is() -> str:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
+
+
+def _changes_by_round(name: str) -> bool:
+    """The others are as they were, or as the script has set them."""
+    return name.startswith(("MASTER_", "TORCHELASTIC_"))
+
+
+def connect(groups: Groups) -> Link | None:
+    """None under another launcher."""
+    where = getattr(sys.modules.get("_resilient_probe"), "recovery", "")
+    with contextlib.suppress(OSError, ValueError):
+        return Link(where, groups) if where else None
+    return None

@@ -1,0 +1,134 @@
+"""The agent's end of a fork server (`runtime/boot/_resilient_warm/server.py`)."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from elastic_agent.process.kept_process import Custody, Program
+from elastic_agent.process.streams import Stream
+from elastic_agent.process.threads import in_thread
+from elastic_agent.runtime.boot._resilient_warm.recorder import is_native
+from elastic_agent.workers.warm.recipe import Recipe
+from rendezvous.util.aio import timeout
+
+IMPORT_LIMIT = 900.0
+FORK_LIMIT = 5.0
+
+_VARIABLE = "TORCHRUN_RESILIENT_SERVER"
+
+
+class ColdError(Exception):
+    """Why workers cannot be forked."""
+
+
+class ForkServer:
+    """After any `ColdError` it is of no further use. Call `close` however it ends."""
+
+    def __init__(
+        self, argv: Sequence[str], env: Mapping[str, str], per_worker: Collection[str]
+    ) -> None:
+        self.recipe: Recipe | None = None  # the last that it was given
+        self.skipped: dict[str, str] = {}  # modules that each worker imports itself, and why
+        self._argv, self._env, self._per_worker = argv, env, per_worker
+        self._read: set[str] = set()
+        self._installed: list[int] = []
+        self._channels: list[socket.socket] = []  # to its keepers, and closed when those end
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)
+        self._output = Stream()
+        with theirs:
+            fds = {1: self._output.inlet, 2: self._output.inlet, theirs.fileno(): theirs.fileno()}
+            self._custody = Custody(Program(argv, {**env, _VARIABLE: str(theirs.fileno())}, fds))
+
+    async def learn(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._installed = self._installed or await in_thread(lambda: _changed_at(recipe.libraries))
+        with open(os.memfd_create("recipe"), "w") as file:
+            json.dump(recipe.model_dump() | {"per_worker": list(self._per_worker)}, file)
+            file.flush()
+            answer = await self._ask(b"learn", file.fileno(), IMPORT_LIMIT)
+        self._read, self.skipped = set(answer["read"]), answer["skipped"]
+
+    async def keepers_for(self, programs: Sequence[Program]) -> list[socket.socket]:
+        """Return the channels to new keepers, whose workers will be as good as cold ones."""
+        for program in programs:
+            self._check(program)
+        channels = []
+        with contextlib.ExitStack() as unless_all_goes_well:
+            checking = in_thread(self._check_files)
+            checking.add_done_callback(lambda done: done.cancelled() or done.exception())
+            for _ in programs:
+                ours, theirs = socket.socketpair()
+                channels.append(unless_all_goes_well.enter_context(ours))
+                with theirs:
+                    await self._ask(b"fork", theirs.fileno(), FORK_LIMIT)
+            await checking
+            unless_all_goes_well.pop_all()
+        self._channels = [*(c for c in self._channels if c.fileno() >= 0), *channels]
+        return channels
+
+    async def retire(self) -> None:
+        """Close it once its workers are gone."""
+        try:
+            while any(channel.fileno() >= 0 for channel in self._channels):
+                await asyncio.sleep(1)
+        finally:
+            await self.close()
+
+    async def raise_when_it_ends(self) -> None:
+        await self._custody.ended()
+        raise self._ended()
+
+    async def close(self) -> None:
+        """This kills the workers that were forked from it, too."""
+        try:
+            await self._custody.stop(signal.SIGKILL, 0)
+        finally:
+            self._socket.close()
+            self._output.close()
+
+    def _check(self, program: Program) -> None:
+        if list(program.argv) != list(self._argv):
+            raise ColdError("each worker has a command line of its own")
+        for name in {*program.env, *self._env}:
+            matters = name in self._read or is_native(name)
+            if matters and program.env.get(name) != self._env.get(name):
+                raise ColdError(f"{name} is read at import, and workers have another value for it")
+
+    def _check_files(self) -> None:
+        assert self.recipe
+        if path := self.recipe.edited_file():
+            raise ColdError(f"{path} has changed")
+        if _changed_at(self.recipe.libraries) != self._installed:
+            raise ColdError("packages have been installed or removed")
+
+    async def _ask(self, order: bytes, fd: int, limit: float) -> dict[str, Any]:
+        try:
+            socket.send_fds(self._socket, [order], [fd])
+            async with timeout(limit):
+                data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 18)
+        except asyncio.TimeoutError:
+            raise ColdError("the fork server does not answer") from None
+        except OSError:
+            data = b""
+        if not data:
+            raise self._ended()
+        answer: dict[str, Any] = json.loads(data)
+        if "unfit" in answer:
+            raise ColdError(answer["unfit"])
+        return answer
+
+    def _ended(self) -> ColdError:
+        last_line = self._output.last_line()
+        return ColdError(
+            "the fork server has died" + (f" (it last said: {last_line})" if last_line else "")
+        )
+
+
+def _changed_at(folders: Sequence[str]) -> list[int]:
+    return [os.stat(folder).st_mtime_ns for folder in folders if os.path.isdir(folder)]

@@ -1,0 +1,245 @@
+"""Warm start: keeps a fork server that has done the script's imports, on spares too.
+
+The first round is cold, and shows what the script imports. Seat 0 passes that on through the store.
+Whenever a forked worker could differ from a new one, the round starts cold, and the log says why.
+"""
+
+import asyncio
+import hashlib
+import logging
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+from torch.distributed.elastic.agent.server import WorkerSpec
+
+from elastic_agent.process.kept_process import Program
+from elastic_agent.process.threads import in_thread
+from elastic_agent.runtime.boot._resilient_warm.recorder import VARIABLE
+from elastic_agent.workers import environment, numa
+from elastic_agent.workers.warm.fork_server import ColdError, ForkServer
+from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, combined, digest
+from rendezvous.member.member import Member
+from rendezvous.store import Put, persistently, read_until
+from rendezvous.util.aio import Bell, forever, now, race, within
+from rendezvous.util.text import counted, duration
+
+log = logging.getLogger(__name__)
+
+# Workers have done their imports when they have loaded no module for this long.
+SETTLED_AFTER = 1.0
+SETTLED_WITHOUT_COLLECTIVES = 15.0  # They may be loading a large library, or waiting for peers.
+# A restart waits this long for a server that is adding imports, which cold workers would do too.
+BUSY_WAIT = 30.0
+# Whatever ended one server, such as a lack of memory, may need a moment to pass.
+NEXT_SERVER_AFTER = 5.0
+
+_NOT_YET = "the fork server is not ready yet"
+
+
+class Imports(Protocol):
+    def modules(self) -> tuple[list[tuple[int, int]], bool]: ...
+
+    async def imports(self) -> list[Recipe]: ...
+
+
+class Warmer:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._argv = [str(word) for word in (spec.entrypoint, *environment.arguments(spec.args, 0))]
+        self._obstacle = _obstacle(spec)
+        self.variables = {} if self._obstacle else {VARIABLE: ""}  # for every worker
+        self._why_cold = self._obstacle
+        self._recipe: Recipe | None = None
+        self._is_own = False  # it was learned from this agent's workers
+        self._ready: ForkServer | None = None
+        self._talking = asyncio.Lock()
+        self._changed = Bell()
+
+    async def keepers_for(self, programs: Sequence[Program], restarts: int) -> list[socket.socket]:
+        """The channel to a keeper for each, if they can be forked. If not, none."""
+        if self._ready and await within(BUSY_WAIT, self._talking.acquire()):
+            try:
+                if self._ready:
+                    return await self._ready.keepers_for(programs)
+            except ColdError as error:
+                self._set(None, str(error))
+            except asyncio.CancelledError:  # Its answer would be taken for that to the next order.
+                self._set(None, _NOT_YET)
+                raise
+            finally:
+                self._talking.release()
+        if restarts and (self._why_cold or self._ready):
+            log.info("workers start cold: %s.", self._why_cold or _NOT_YET)
+        return []
+
+    async def run(self, probes: Imports, member: Member) -> None:
+        """Run until cancelled."""
+        if self._obstacle:
+            await forever()
+        secret = await in_thread(self._secret)
+        key = member.keys.recipe(hashlib.sha256(b"name" + secret).hexdigest()[:16])
+        await race(
+            self._learn(probes, partial(_publish, member, key, secret), member),
+            self._adopt(member, key, secret),
+            self._keep_servers(),
+            self._announce(member),
+        )
+
+    def _secret(self) -> bytes:
+        return hashlib.sha256(ascii([digest(self._argv[2]), self._argv[2:]]).encode()).digest()
+
+    def _set(self, ready: ForkServer | None, why_cold: str | None) -> None:
+        self._ready, self._why_cold = ready, why_cold
+        self._changed.ring()
+
+    def _use(self, recipe: Recipe, *, is_own: bool) -> None:
+        self._recipe, self._is_own = recipe, is_own
+        self._changed.ring()
+
+    async def _own_recipe(self) -> Recipe | None:
+        """What it has learned itself, unless the user's code has changed since."""
+        recipe = self._recipe if self._is_own else None
+        return None if recipe is None or await _is_stale(recipe) else recipe
+
+    async def _announce(self, member: Member) -> None:
+        while True:
+            await self._changed.until(lambda: bool(self._ready) != member.presence.warm)
+            member.announce(warm=bool(self._ready))
+
+    async def _learn(
+        self, probes: Imports, publish: Callable[[Recipe], Awaitable[None]], member: Member
+    ) -> None:
+        learned = seen = probes.modules()[0]
+        since = now()
+        while True:
+            await member.changed.until(lambda: member.seat and member.job.phase == "running")
+            await asyncio.sleep(SETTLED_AFTER / 2)
+            modules, is_training = probes.modules()
+            if modules != seen:
+                seen, since = modules, now()
+            patience = SETTLED_AFTER if is_training else SETTLED_WITHOUT_COLLECTIVES
+            if modules != learned and now() - since >= patience:
+                learned = modules
+                if workers := await probes.imports():
+                    # With a borrowed recipe, a start may have gone wrong for want of a variable.
+                    before = await self._own_recipe()
+                    varying = (
+                        [name for r in (before, *workers) for name in r.varying] if before else []
+                    )
+                    recipe = await in_thread(partial(combined, workers, varying))
+                    if recipe != before:
+                        self._use(recipe, is_own=True)
+                        await publish(recipe)
+
+    async def _adopt(self, member: Member, key: str, secret: bytes) -> None:
+        """A spare has no workers to learn from."""
+        revision = 0
+
+        async def next_recipe() -> None:
+            nonlocal revision
+            found = await read_until(
+                member.store, key, wanted=lambda f: f.revision_of(key) != revision
+            )
+            shared = found.readable(key, SharedRecipe)
+            if (recipe := shared and shared.opened(secret)) and not await self._own_recipe():
+                self._use(recipe, is_own=False)
+            revision = found.revision_of(key)
+
+        def is_spare() -> bool:
+            return bool(member.job.tasks) and not member.seat
+
+        while True:
+            await member.changed.until(is_spare)
+            await race(next_recipe(), member.changed.until(lambda: not is_spare()))
+
+    async def _keep_servers(self) -> None:
+        """A server that could not work is followed by another only for another recipe."""
+        hopeless: Recipe | None = None
+        retiring: list[asyncio.Task[None]] = []
+
+        def is_worth_a_try() -> bool:
+            recipe = self._recipe
+            is_same = hopeless and recipe and recipe.extends(hopeless) and hopeless.extends(recipe)
+            return bool(recipe and recipe.is_worthwhile and not is_same)
+
+        try:
+            while True:
+                await self._changed.until(is_worth_a_try)
+                if self._recipe and await _is_stale(self._recipe):
+                    await self._changed.next()
+                    continue
+                server = ForkServer(self._argv, *environment.for_fork_server(self._spec))
+                try:
+                    hopeless = None if await self._keep(server) else server.recipe
+                finally:
+                    self._set(None, self._why_cold or _NOT_YET)
+                    retiring = [task for task in retiring if not task.done()]
+                    retiring.append(asyncio.create_task(server.retire()))
+                await asyncio.sleep(NEXT_SERVER_AFTER)
+        finally:
+            await asyncio.sleep(0)  # A task that is cancelled before it starts cleans nothing up.
+            for task in retiring:
+                task.cancel()
+            await asyncio.gather(*retiring, return_exceptions=True)
+
+    async def _keep(self, server: ForkServer) -> bool:
+        """Return once it is of no more use, and whether it ever was."""
+        began, has_worked = now(), False
+        self._why_cold = self._why_cold or _NOT_YET
+
+        def has_news() -> bool:
+            return self._recipe is not server.recipe or not self._ready
+
+        try:
+            while (recipe := self._recipe) and recipe.extends(server.recipe or recipe):
+                async with self._talking:
+                    await server.learn(recipe)
+                if not has_worked:
+                    has_worked = True
+                    self._set(server, None)
+                    _say_ready(server, recipe, now() - began)
+                await race(self._changed.until(has_news), server.raise_when_it_ends())
+                if not self._ready:
+                    break
+        except ColdError as error:
+            log.warning("no warm start: %s.", error)
+            self._set(None, str(error))
+        return has_worked
+
+
+async def _is_stale(recipe: Recipe) -> bool:
+    path = await in_thread(recipe.edited_file)
+    return path is not None
+
+
+async def _publish(member: Member, key: str, secret: bytes, recipe: Recipe) -> None:
+    if member.seat and member.seat.role_index == 0 and recipe.is_worthwhile:
+        await persistently(member.store.write)(
+            [Put(key, SharedRecipe.of(recipe, secret).encode())], {}
+        )
+
+
+def _say_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
+    log.info(
+        "warm start is ready: %s imported in %s.",
+        counted(len(recipe.modules), "module"),
+        duration(seconds),
+    )
+    for why in dict.fromkeys(server.skipped.values()):
+        log.info("each worker still imports some itself, because %s.", why)
+
+
+def _obstacle(spec: WorkerSpec) -> str | None:
+    """The server is the worker's own command line, so it must be one that is sure to be held up."""
+    words = [str(word) for word in spec.args]
+    is_script = words[:1] == ["-u"] and len(words) > 1 and (words[1] == "-m" or words[1][:1] != "-")
+    if spec.entrypoint != sys.executable or not is_script:
+        return "they are not a script or a module that is run by the agent's own Python"
+    if spec.local_world_size > 1 and environment.arguments(words, 0) != environment.arguments(
+        words, 1
+    ):
+        return "each has a command line of its own"
+    return numa.why_not_after_a_fork(spec)

@@ -1,0 +1,240 @@
+"""Workers that were started together, from their start to their `Ending`s."""
+
+import asyncio
+import logging
+import signal as signals
+import socket
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from elastic_agent.process.kept_process import Custody, Exit, Program
+from elastic_agent.process.threads import in_thread
+from elastic_agent.workers import SLOW_DEATH, Ending
+from elastic_agent.workers.entrypoint import Invocation
+from elastic_agent.workers.logs import Logs, WorkerLogs
+from rendezvous.util.aio import within
+from rendezvous.util.text import duration
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# How long a restart waits for a file system or a console that may never answer.
+_IO_TIMEOUT = 0.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that it takes to start one worker."""
+
+    rank: int
+    local_rank: int
+    program: Program  # without its stdout and stderr
+    invocation: Invocation
+    logs: WorkerLogs
+    keeper: socket.socket | None = None  # one from the fork server, for a warm start
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What workers that are started together have in common."""
+
+    logs: Logs
+    kill_timeout: float
+    silence_limit: float
+    return_values: dict[int, Any]  # by rank
+    on_ending: Callable[[Ending], None]
+    record_event: Callable[[Ending], None]
+
+
+@dataclass(frozen=True)
+class _LastWords:
+    recorded: str
+    stdout: str
+    stderr: str
+
+
+class _Worker:
+    def __init__(self, plan: Plan, terms: Terms) -> None:
+        self.plan, self._terms = plan, terms
+        with ExitStack() as streams:
+            self._stdout = streams.enter_context(closing(plan.logs.stdout.open()))
+            self._stderr = streams.enter_context(closing(plan.logs.stderr.open()))
+            fds = {1: self._stdout.inlet, 2: self._stderr.inlet, **plan.program.fds}
+            self.custody = Custody(replace(plan.program, fds=fds), terms.silence_limit, plan.keeper)
+            self._streams = streams.pop_all()
+        self._stdout.close_inlet()
+        self._stderr.close_inlet()
+        self._before_stop: _LastWords | None = None
+        self.ending: Ending | None = None
+        self._reporter = asyncio.create_task(self._report())
+
+    async def recorded(self) -> str:
+        return await _briefly(self.plan.logs.error_file.read, "")
+
+    def note_last_words(self, recorded: str) -> None:
+        self._before_stop = self._last_words(recorded)
+
+    def clear_tails(self) -> None:
+        self._stdout.clear_tail()
+        self._stderr.clear_tail()
+
+    def as_if_ended(self) -> Ending:
+        rank, local_rank = self.plan.rank, self.plan.local_rank
+        return Ending(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
+
+    async def stop(self, signal: int, grace: float) -> bool:
+        warning = asyncio.get_running_loop().call_later(
+            grace + SLOW_DEATH,
+            log.warning,
+            "rank %d is slow to die of SIGKILL, as when it frees pinned memory. It has %s in all.",
+            self.plan.rank,
+            duration(self._terms.kill_timeout),
+        )
+        try:
+            gone = await self.custody.stop(signal, grace, self._terms.kill_timeout)
+        finally:
+            warning.cancel()
+        await self._reporter
+        return gone
+
+    def close(self) -> None:
+        self.custody.abandon()
+        self._streams.close()
+
+    def _last_words(self, recorded: str) -> _LastWords:
+        return _LastWords(recorded, self._stdout.tail(), self._stderr.tail())
+
+    async def _report(self) -> None:
+        ending = await self._ending(await self.custody.ended())
+        if ending.finished:
+            self._terms.return_values[ending.rank] = await in_thread(self.plan.invocation.result)
+        self.ending = ending
+        self._terms.on_ending(ending)
+
+    async def _ending(self, ended: Exit) -> Ending:
+        if ended.stopped and self._before_stop:
+            words = self._before_stop
+        else:
+            words = replace(self._last_words(""), recorded=await self.recorded())
+        return Ending(
+            rank=self.plan.rank,
+            local_rank=self.plan.local_rank,
+            pid=ended.pid,
+            exit_code=ended.exit_code,
+            signal=ended.signal,
+            stopped=ended.stopped,
+            forsaken=ended.forsaken,
+            error_file=self.plan.logs.error_file.path,
+            recorded=words.recorded,
+            stdout=words.stdout,
+            stderr=f"cannot run {ended.unrunnable}\n" if ended.unrunnable else words.stderr,
+        )
+
+
+class Crew:
+    """Each worker has a keeper of its own, so that some can be stopped while others live on.
+
+    Stopping the last of them closes `resources`.
+    """
+
+    def __init__(self, plans: Sequence[Plan], terms: Terms, resources: ExitStack) -> None:
+        self._terms, self._resources = terms, resources
+        self._workers: dict[int, _Worker] = {}
+        with ExitStack() as unless_all_start:
+            for plan in plans:
+                self._workers[plan.rank] = worker = _Worker(plan, terms)
+                unless_all_start.callback(worker.close)
+            unless_all_start.pop_all()
+
+    @property
+    def ranks(self) -> set[int]:
+        """Of the workers that have not been stopped."""
+        return set(self._workers)
+
+    async def stop(self, signal: int, grace: float, sparing: Collection[int] = ()) -> bool:
+        workers = [worker for rank, worker in self._workers.items() if rank not in sparing]
+        if self._workers and not workers:
+            return True
+        try:
+            recorded = await asyncio.gather(*(worker.recorded() for worker in workers))
+            for worker, text in zip(workers, recorded, strict=True):
+                worker.note_last_words(text)
+            gone = await asyncio.gather(*(worker.stop(signal, grace) for worker in workers))
+        finally:
+            for worker in workers:
+                worker.close()
+                del self._workers[worker.plan.rank]
+            await _briefly(partial(self._tidy, workers), None)
+        await within(_IO_TIMEOUT, self._terms.logs.flushed())
+        return all(gone)
+
+    def kill(self) -> None:
+        for worker in self._workers.values():
+            worker.custody.kill()
+
+    def begin_another_round(self) -> None:
+        """What survivors have printed so far, such as NCCL's errors, is not why that one ends."""
+        for worker in self._workers.values():
+            worker.clear_tails()
+
+    def as_if_ended(self, rank: int) -> Ending:
+        """Of a worker that still runs, with what it has printed so far."""
+        return self._workers[rank].as_if_ended()
+
+    async def save(self, rank: int, name: str, text: str) -> str | None:
+        worker = self._workers.get(rank)
+        return await _briefly(partial(worker.plan.logs.save, name, text), None) if worker else None
+
+    def suspend(self) -> None:
+        self._send(signals.SIGSTOP)  # SIGTSTP does nothing to a session without a terminal.
+
+    def resume(self) -> None:
+        self._send(signals.SIGCONT)
+
+    def abandon(self) -> None:
+        """Have everything killed, and do not wait. This needs no event loop."""
+        for worker in self._workers.values():
+            worker.custody.abandon()
+
+    def _send(self, number: int) -> None:
+        for worker in self._workers.values():
+            worker.custody.send(number)
+
+    def _tidy(self, stopped: Sequence[_Worker]) -> None:
+        with ExitStack() if self._workers else self._resources:
+            for worker in stopped:
+                if worker.ending:
+                    self._terms.record_event(worker.ending)
+
+
+class FalseStart(Crew):
+    """Workers that could not be started."""
+
+    def __init__(
+        self, endings: Sequence[Ending], resources: ExitStack, on_ending: Callable[[Ending], None]
+    ) -> None:
+        async def report() -> None:
+            for ending in endings:
+                on_ending(ending)
+            await _briefly(resources.close, None)
+
+        self._workers = {}
+        self._reporter = asyncio.create_task(report())
+
+    async def stop(self, signal: int, grace: float, sparing: Collection[int] = ()) -> bool:
+        await self._reporter
+        return True
+
+
+async def _briefly(call: Callable[[], T], otherwise: T) -> T:
+    """Make a blocking call that must neither hold up a restart nor take the place of its cause."""
+    outcome = in_thread(call)
+    try:
+        return outcome.result() if await within(_IO_TIMEOUT, outcome) else otherwise
+    except Exception as error:
+        log.warning("a step in stopping the workers failed, and is skipped: %r", error)
+        return otherwise

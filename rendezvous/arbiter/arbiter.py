@@ -1,0 +1,186 @@
+"""The I/O of `decide`, for one term of office.
+
+Every write is guarded by the election key, so a deposed arbiter changes nothing. It is also guarded
+by the keys that each decision moves on, so one that is delayed or repeated applies at most once.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from rendezvous.arbiter.roster import Roster
+from rendezvous.core.decide import decide
+from rendezvous.core.gang import Decision, Gang, Judge, Wait
+from rendezvous.core.store_loss import is_behind
+from rendezvous.core.writes import changes_for
+from rendezvous.liveness.beacon import Beacon
+from rendezvous.liveness.challenge import evict_when_dead
+from rendezvous.member.lease import Lease
+from rendezvous.member.member import Member
+from rendezvous.records import (
+    Challenge,
+    Election,
+    Endpoint,
+    Job,
+    Presence,
+    Progress,
+    Recent,
+    Report,
+)
+from rendezvous.store import (
+    MAX_CHANGES,
+    Change,
+    Delete,
+    Expectations,
+    Put,
+    RefusedError,
+    persistently,
+)
+from rendezvous.util.aio import forever, now, race, within
+
+RESUMABLE_SECONDS = 30 * 60
+RECENT_RENEW_EVERY = 60
+# Housekeeping waits this long after any write, so that it is rarely in a restart's way.
+TIDY_AFTER = 0.5
+# A new arbiter calls the beacons in batches, so that it goes on ruling meanwhile.
+CALLS_AT_ONCE = 64
+CALLS_EVERY = 0.02
+
+
+class Office:
+    """What the arbiter knows, and its right to write."""
+
+    def __init__(self, member: Member, election: Election) -> None:
+        self.member, self.keys = member, member.keys
+        self.roster = Roster(member.store, member.keys)
+        self._election = election
+
+    @property
+    def job(self) -> Job | None:
+        """None until the roster shows this term, and all that the agent itself has seen."""
+        job, known = self.roster.one(Job), self.member.job
+        if job is None or job.run != known.run or is_behind(job, known):
+            return None
+        return job if self.roster.one(Election) == self._election else None
+
+    async def write(self, changes: Sequence[Change], expect: Expectations) -> None:
+        guards = {self.keys.election: self._election.encode(), **expect}
+        try:
+            await self.member.store.write(changes, guards)
+        except RefusedError as error:
+            self.member.note_refusal(error)
+            raise
+
+
+# Work that only the arbiter does, from its election until it is cancelled.
+Errand = Callable[[Office], Awaitable[None]]
+
+
+class Arbiter:
+    def __init__(
+        self, office: Office, judge: Judge, beacon: Beacon | None, errands: Sequence[Errand]
+    ) -> None:
+        self._office, self._member, self._roster = office, office.member, office.roster
+        self._store, self._keys = office.member.store, office.keys
+        self._judge, self._beacon, self._errands = judge, beacon, errands
+        self._last_write = now()
+
+    async def run(self) -> None:
+        """Run until cancelled."""
+        await race(
+            self._roster.follow(),
+            self._rule(),
+            self._watch_members(),
+            self._mark_recent(),
+            *(errand(self._office) for errand in self._errands),
+        )
+
+    async def _rule(self) -> None:
+        while True:
+            await self._step()
+
+    @persistently
+    async def _step(self) -> None:
+        roster, timeline = self._roster, self._member.timeline
+        seen, seconds, began = roster.batches, math.inf, now()
+        if job := self._office.job:
+            gang = roster.gang(job)
+            timeline.saw(job)
+            if any(r.fault and r.round == job.round for r in gang.reports.values()):
+                timeline.saw_fault()
+            absent = gang.seats.keys() - gang.members.keys()
+            timeline.saw_vanished({a for a in absent if gang.has_vanished(gang.seats[a])})
+            outcome = decide(gang, timeline.ages, self._judge)
+            if isinstance(outcome, Decision):
+                await self._write(changes_for(self._keys, job, outcome, time.time()))
+                return
+            seconds = outcome.seconds
+            if chores := self._chores(gang, outcome):
+                due_in = self._last_write + TIDY_AFTER - now()
+                if due_in <= 0:
+                    await self._write(chores)
+                    return
+                seconds = min(seconds, due_in)
+        if (spent := now() - began) > 0.001:  # A large gang's changes are taken in by the batch.
+            await asyncio.sleep(min(3 * spent, seconds))
+        await within(max(seconds, 0.001), roster.changed.until(lambda: roster.batches != seen))
+
+    async def _write(self, changes: list[Change]) -> None:
+        """Write, and wait until the roster shows that, or whatever has prevented it."""
+        keys, roster = self._keys, self._roster
+        expect = {key: roster.revision_of(key) for key in (keys.election, keys.job, keys.progress)}
+        self._last_write = now()
+        await self._office.write(changes, {key: expect[key] for key in (keys.job, keys.progress)})
+        await roster.changed.until(lambda: any(roster.revision_of(k) != expect[k] for k in expect))
+
+    def _chores(self, gang: Gang, wait: Wait) -> list[Change]:
+        """Say what is being waited for, and drop what is left of agents that have gone."""
+        keys, roster = self._keys, self._roster
+        leftovers = [
+            Delete(key(agent))
+            for kind, key in ((Report, keys.report), (Challenge, keys.challenge))
+            for agent in roster.all(kind)
+            if agent not in gang.seats and agent not in roster.all(Presence)
+        ]
+        progress = Progress(note=wait.reason)
+        if not leftovers and progress == (roster.one(Progress) or Progress()):
+            return []
+        return [Put(keys.progress, progress.encode()), *leftovers[: MAX_CHANGES - 1]]
+
+    async def _watch_members(self) -> None:
+        if self._beacon is None:
+            return await forever()
+        lookout = partial(evict_when_dead, self._store, self._keys, self._beacon)
+        members, me = self._roster.all(Presence), self._member.presence.agent
+        lookouts: dict[str, asyncio.Task[None]] = {}
+        try:
+            while True:
+                # The pause keeps this, which looks at every member, out of a restart's way.
+                await asyncio.sleep(len(members) * 50e-6)
+                if members.keys() - {me} == lookouts.keys():
+                    await self._roster.changed.next()
+                for agent in [agent for agent in lookouts if agent not in members]:
+                    lookouts.pop(agent).cancel()
+                newcomers = [m for a, m in members.items() if a != me and a not in lookouts]
+                for count, member in enumerate(newcomers, start=1):
+                    endpoint = Endpoint(address=member.address, port=member.beacon_port)
+                    lookouts[member.agent] = asyncio.create_task(lookout(member.agent, endpoint))
+                    if count % CALLS_AT_ONCE == 0:
+                        await asyncio.sleep(CALLS_EVERY)
+        finally:
+            for task in lookouts.values():
+                task.cancel()
+
+    async def _mark_recent(self) -> None:
+        lease = Lease(self._store, RESUMABLE_SECONDS + RECENT_RENEW_EVERY)
+
+        @persistently
+        async def mark() -> None:
+            await lease.refresh()
+            await self._store.write([Put(self._keys.recent, Recent().encode(), lease.id)], {})
+
+        while True:
+            await mark()
+            await asyncio.sleep(RECENT_RENEW_EVERY)

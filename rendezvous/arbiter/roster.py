@@ -1,0 +1,124 @@
+"""All of a job's records, decoded once each. Only the arbiter and operators read this much."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from rendezvous.core.gang import Gang
+from rendezvous.errors import RecordError
+from rendezvous.keys import Keys
+from rendezvous.records import (
+    Challenge,
+    Delivered,
+    Election,
+    Event,
+    Exclusion,
+    Job,
+    Presence,
+    Progress,
+    Pulse,
+    Record,
+    Report,
+    Request,
+    Seat,
+    Trouble,
+)
+from rendezvous.store import Entry, Store, persistently
+from rendezvous.util.aio import Bell
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Record)
+
+
+class Roster:
+    def __init__(self, store: Store, keys: Keys) -> None:
+        self._store, self._keys = store, keys
+        self._kinds: dict[str, type[Record]] = {
+            keys.job: Job,
+            keys.election: Election,
+            keys.progress: Progress,
+            keys.delivered: Delivered,
+            keys.members: Presence,
+            keys.seats: Seat,
+            keys.reports: Report,
+            keys.challenges: Challenge,
+            keys.exclusions: Exclusion,
+            keys.events: Event,
+            keys.pulses: Pulse,
+            keys.requests: Request,
+            keys.trouble: Trouble,
+        }
+        self._records: dict[type[Record], dict[str, Any]] = {k: {} for k in self._kinds.values()}
+        self._revisions: dict[str, int] = {}
+        self.revision = 0
+        self.batches = 0  # of changes taken in. Unlike the revision, this never falls
+        self.unreadable: dict[str, RecordError] = {}  # by key
+        self.changed = Bell()
+
+    def all(self, kind: type[R]) -> dict[str, R]:
+        """The records of one kind by name, the earliest written first."""
+        return self._records[kind]
+
+    def one(self, kind: type[R]) -> R | None:
+        return next(iter(self.all(kind).values()), None)
+
+    def revision_of(self, key: str) -> int:
+        return self._revisions.get(key, 0)
+
+    def pulse(self, round_: int) -> Pulse | None:
+        return self.all(Pulse).get(self._keys.split(self._keys.pulse(round_))[1])
+
+    def gang(self, job: Job) -> Gang:
+        """Good until the next change is taken in, which is not before the caller awaits."""
+        return Gang(
+            job=job,
+            members={
+                a: member for a, member in self.all(Presence).items() if member.run == job.run
+            },
+            seats=self.all(Seat),
+            reports={a: report for a, report in self.all(Report).items() if report.run == job.run},
+            evicted={agent for agent, challenge in self.all(Challenge).items() if challenge.failed},
+            excluded=self.all(Exclusion),
+            requests=self.all(Request),
+            provider_fails=bool(self.all(Trouble)),
+            pulse=self.pulse(job.round),
+        )
+
+    async def load(self) -> None:
+        found = await self._store.read(self._keys.root)
+        self._revisions.clear()
+        self.unreadable.clear()
+        for records in self._records.values():
+            records.clear()
+        self._take_in(sorted(found.entries.values(), key=lambda e: e.revision), found.revision)
+
+    @persistently
+    async def follow(self) -> None:
+        """Keep up with the store until cancelled."""
+        await self.load()
+        async with aclosing(self._store.watch(self._keys.root, after=self.revision)) as changes:
+            async for entries in changes:
+                self._take_in(entries, entries[-1].revision)
+
+    def _take_in(self, entries: Iterable[Entry], revision: int) -> None:
+        for entry in entries:
+            folder, name = self._keys.split(entry.key)
+            if kind := self._kinds.get(entry.key) or self._kinds.get(folder):
+                self._records[kind].pop(name, None)
+                self._revisions.pop(entry.key, None)
+                self.unreadable.pop(entry.key, None)
+                if entry.value is not None:
+                    self._revisions[entry.key] = entry.revision
+                    self._decode(kind, name, entry.key, entry.value)
+        self.revision = revision
+        self.batches += 1
+        self.changed.ring()
+
+    def _decode(self, kind: type[Record], name: str, key: str, value: bytes) -> None:
+        try:
+            self._records[kind][name] = kind.decode(key, value)
+        except RecordError as error:
+            self.unreadable[key] = error
+            log.warning("passing over a record: %s", error)

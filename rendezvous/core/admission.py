@@ -1,0 +1,146 @@
+"""Pure: what becomes of an agent that arrives at a job id."""
+
+from dataclasses import dataclass
+
+from rendezvous.records import Claim, Job, Presence, Task, Terms
+from rendezvous.util.text import abridged, counted
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a newcomer finds. None of it grows with the gang."""
+
+    job: Job | None = None
+    has_members: bool = False
+    is_recent: bool = False
+    arbiter: str | None = None
+    claim: Claim | None = None  # on the seat that the newcomer asks for
+
+
+@dataclass(frozen=True)
+class Join:
+    job: Job
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Resume(Join):
+    """Take up a run that all its agents have left."""
+
+
+@dataclass(frozen=True)
+class Begin(Join):
+    """Clear away the last run, and start another."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """This very submission has already run, and its verdict stands."""
+
+    job: Job
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """The newcomer waits for this to go, unless `witness` is alive and so shows that it will not.
+
+    Agents that were killed stay registered for a while, and must not cause a refusal.
+    """
+
+    problem: str
+    fix: str
+    witness: str | None = None
+
+
+def admit(scene: Scene, terms: Terms, newcomer: Presence) -> Join | Replay | Obstacle:
+    job = scene.job
+    fresh = Job(run=newcomer.agent, epoch=newcomer.agent, terms=terms)
+    if job is None:
+        return Begin(fresh)
+    fresh = fresh.but(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
+    if job.verdict:
+        if terms.submission and _same(job.terms, terms, "submission", "command"):
+            return Replay(job)
+        if scene.has_members:
+            return Obstacle("the agents of its last run are still there", _ANOTHER_ID)
+        return Begin(fresh, f"its last run has ended ({job.phase}), so this begins a new run")
+    if scene.has_members:
+        return _obstacle(scene, job, terms, newcomer) or Join(job, _warning(job, terms))
+    if _may_resume(scene, job, terms, newcomer.task):
+        remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
+        return Resume(job.but(terms=terms), remark)
+    why = "too long ago" if job.terms == terms else "by another command or submission"
+    return Begin(fresh, f"its last run was left unfinished {why}, so this begins a new run")
+
+
+_ANOTHER_ID = "If this is another job, give it another --rdzv-id."
+
+
+def _obstacle(scene: Scene, job: Job, terms: Terms, newcomer: Presence) -> Obstacle | None:
+    if job.terms.submission != terms.submission:
+        # No witness: a scheduler often starts the next submission while the last is being stopped.
+        theirs, ours = (t.submission or "none" for t in (job.terms, terms))
+        return Obstacle(
+            f"it is in use by another submission ({theirs}; this agent's is {ours})",
+            f"To join that one, pass the same --rdzv-conf submission=. {_ANOTHER_ID}",
+        )
+    if problem := _difference(job, terms, newcomer.task):
+        fix = f"Start every agent of a job alike. {_ANOTHER_ID}"
+        return Obstacle(problem, fix, scene.arbiter)
+    if scene.claim:
+        return Obstacle(
+            f"an agent on {scene.claim.node} has already asked for seat {newcomer.asks_for}",
+            "Give each agent its own --node-rank, or leave that flag out.",
+            scene.claim.agent,
+        )
+    return None
+
+
+def _difference(job: Job, ours: Terms, task: Task) -> str | None:
+    theirs = job.terms
+    if theirs.size != ours.size:
+        return f"it has --nnodes {theirs.size}, and this agent has --nnodes {ours.size}"
+    if bool(theirs.workers_per_seat) != bool(ours.workers_per_seat):
+        return "it would mix stock torchrun's agent with --agent resilient"
+    if theirs.workers_per_seat != ours.workers_per_seat:
+        return (
+            f"it has --nproc-per-node {theirs.workers_per_seat}, "
+            f"and this agent has --nproc-per-node {ours.workers_per_seat}"
+        )
+    # A key that only one side has comes from another version, and is not the user's doing.
+    if differences := [
+        f"{key} is {value} in the job and {ours.policy[key]} here"
+        for key, value in theirs.policy.items()
+        if ours.policy.get(key, value) != value
+    ]:
+        return f"it has another restart policy ({abridged(differences, most=8)})"
+    if job.tasks and task not in job.tasks:
+        running = abridged([_describe(task) for task in job.tasks])
+        return f"it runs {running}, and this agent would run {_describe(task)}"
+    return None
+
+
+def _warning(job: Job, terms: Terms) -> str:
+    if _same(job.terms, terms, "command"):
+        return ""
+    return "this agent's script or arguments are not those of the agent that began the run"
+
+
+def _may_resume(scene: Scene, job: Job, terms: Terms, task: Task) -> bool:
+    if not _same(job.terms, terms, "submission", "size", "workers_per_seat"):
+        return False
+    if job.tasks and task not in job.tasks:
+        return False
+    return bool(terms.submission) or (scene.is_recent and _same(job.terms, terms, "command"))
+
+
+def _same(theirs: Terms, ours: Terms, *fields: str) -> bool:
+    return all(getattr(theirs, field) == getattr(ours, field) for field in fields)
+
+
+def _describe(task: Task) -> str:
+    return f"{task.script} as role {task.role}"
+
+
+def _restarts(job: Job) -> str:
+    return counted(job.restarts, "restart")

@@ -1,0 +1,278 @@
+"""Pure: what the arbiter does next. No I/O and no clock; time is passed in.
+
+    waiting --all seats filled--> running --a fault--> restarting --all stopped--> waiting
+
+Any of the three can end in `succeeded`, `failed` or `stopped`. Each decision stands alone, so a new
+arbiter needs only what is in the store.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from rendezvous.core import hangs, orders, replacements, store_loss
+from rendezvous.core.blame import cause_among, faults_of, has_culprit
+from rendezvous.core.gang import (
+    MAX_EXCLUSIONS,
+    MAX_LISTED_MOVES,
+    MAX_MOVES,
+    Ages,
+    Decision,
+    Gang,
+    Judge,
+    Limits,
+    Move,
+    Wait,
+    announce,
+    exclude,
+)
+from rendezvous.core.seating import Shortage, arrange
+from rendezvous.records import Endpoint, Event, Exclusion, Fault, Job, Stop
+from rendezvous.util.text import abridged, counted, duration
+
+# While only victims have reported, the stop waits this long for the culprit to die by itself.
+CULPRIT_WAIT = 2.0
+# A node whose GPUs do not work waits this long to be excluded, in case the others' do not either.
+# That shows at the start, which workers do not all get through at the same time.
+WIDESPREAD_WAIT = 10.0
+MAX_SUSPECTS = 16
+
+_SETTLING = "waiting for absent agents to register again, in case etcd was out of reach"
+
+
+def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+    job, limits = gang.job, judge.limits
+    if job.verdict:
+        return Wait()
+    if job.restoring:
+        return store_loss.reinstate(gang, ages)
+    excluding = _exclude(gang, {m.node: m.unfit for m in gang.members.values() if m.unfit})
+    if excluding.exclusions:
+        return excluding
+    if asking := replacements.replace_excluded(gang, limits):
+        return asking
+
+    outcome = _advance(gang, ages, judge)
+    if isinstance(outcome, Decision):
+        return outcome
+    if (seconds := replacements.until_lapse(gang, ages, limits)) > 0:
+        outcome = Wait(outcome.reason, min(outcome.seconds, seconds))
+    return replacements.lapse(gang, ages, limits) or outcome
+
+
+def _advance(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+    job = gang.job
+    if job.phase == "waiting":
+        return _fill_seats(gang, ages, judge.limits)
+    if _has_succeeded(gang, judge.limits):
+        reason = (
+            f"the job succeeded in round {job.round}, after {counted(job.restarts, 'restart')}."
+        )
+        return announce(job.but(phase="succeeded", reason=reason, cause=None, rule=None))
+    if job.phase == "running":
+        return _order_stop(gang, ages, judge.limits)
+    return _await_stop(gang, ages, judge)
+
+
+def _has_succeeded(gang: Gang, limits: Limits) -> bool:
+    if all(gang.has_finished(agent) for agent in gang.seats):
+        return len(gang.seats) == gang.job.terms.size
+    if not limits.rank0_is_enough or gang.job.phase != "running":
+        return False
+    # Rank 0 may have left early because a peer had failed or was told to stop, so it must be first.
+    for agent in filter(gang.seats.__contains__, gang.reports):
+        report = gang.report(agent)
+        if report and report.rank0_finished:
+            return True
+        if gang.is_leaving(agent) or (report and report.fault and not report.fault.victim):
+            break
+    return False
+
+
+def _order_stop(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
+    """While the round runs: stop it at its first fault."""
+    absent = [seat for seat in gang.seats.values() if seat.agent not in gang.members]
+    lost = [
+        seat
+        for seat in absent
+        if seat.agent in gang.evicted or (gang.has_vanished(seat) and not ages.settling)
+    ]
+    cause = cause_among(faults_of(gang, lost, limits.node_lost))
+    if cause and (cause.victim or cause.widespread):
+        wait = WIDESPREAD_WAIT if cause.kind == "hardware" else CULPRIT_WAIT
+        if ages.first_fault < wait:
+            return Wait("waiting for the culprit to show itself", wait - ages.first_fault)
+    if cause is None and ages.settling and any(map(gang.has_vanished, absent)):
+        return Wait(_SETTLING, ages.settling)
+    cause = cause or hangs.hang(gang, limits.hang)
+    if cause is None:
+        return hangs.notice_quiet(gang) or Wait()
+
+    stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
+    reason = f"stopping round {gang.job.round}: {cause}."
+    return Decision(gang.job.but(phase="restarting", stop=stop, cause=cause, reason=reason))
+
+
+def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+    """While the workers are being stopped: wait until every agent that is there says they are."""
+    job, seats, limits = gang.job, gang.seats.values(), judge.limits
+    stopping = [
+        seat
+        for seat in seats
+        if seat.agent in gang.members
+        and gang.members[seat.agent].ready_for <= job.round
+        and not gang.is_marked_dead(seat)
+    ]
+    if stopping and (seconds := max(limits.stop - ages.phase, ages.settling)) > 0:
+        return Wait(
+            f"waiting for the workers on {abridged([seat.node for seat in stopping])} to stop",
+            seconds,
+        )
+    vanished = [seat for seat in seats if gang.has_vanished(seat)]
+    if vanished and ages.settling:
+        return Wait(_SETTLING, ages.settling)
+    if job.ordered_to_stop is not None:
+        return orders.stopped(job)
+
+    evicted = [s for s in seats if s.agent in gang.evicted and s.agent not in gang.members]
+    faults = faults_of(gang, [*evicted, *vanished, *stopping], limits.node_lost)
+    first = job.cause
+    if first and (first.kind in ("node_lost", "hang") or first.order or not faults):
+        faults.insert(0, first)  # It may have passed, but the round ended because of it.
+    if (cause := cause_among(faults)) and cause.kind == "hang" and cause.victim:
+        faults.insert(0, hangs.with_culprit(gang, cause))
+    return _end_round(gang, faults, ages, judge)
+
+
+def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Decision:
+    """Once every worker is gone: pick the cause, ask the policy, and go on or give up."""
+    job, limits = gang.job, judge.limits
+    cause = cause_among(faults)
+    assert cause, "a round is only ever stopped for a cause"
+    condemned = [cause, *(fault for fault in faults if fault.kind == "hardware")]
+    excluding = _exclude(gang, {f.node: str(f) for f in reversed(condemned) if judge.excludes(f)})
+    if len(excluding.exclusions) == MAX_EXCLUSIONS:
+        return excluding  # There may be more.
+
+    witnesses = [m for m in gang.members.values() if m.ready_for == job.live_round]
+    ruling = judge.rule(cause, job.tally, max((m.last_round_lasted for m in witnesses), default=0))
+    ended = f"round {job.round} ended: {cause}. {ruling.sentence}"
+    job = job.but(cause=cause, rule=ruling.rule, tally=ruling.tally, ruling=ended, master=None)
+    if not ruling.restart:
+        return excluding.then(announce(job.but(phase="failed", reason=f"the job failed: {ended}.")))
+
+    notice = cause.unnoticed + max(0, ages.downtime - ages.phase)
+    event = Event(
+        type="restarting",
+        round=job.round,
+        message=f"{ended}.",
+        cause=cause,
+        rule=ruling.rule,
+        phases={"notice": round(notice, 3), "stop": round(ages.phase, 3)},
+    )
+    steps = [gang.pulse.step if gang.pulse else 0, *(m.reached for m in witnesses)]
+    job = job.but(
+        phase="waiting",
+        round=job.round + 1,
+        reason=event.message,
+        pause=ruling.pause,
+        quiet=False,
+        fresh_from=job.round + 1 if ruling.recreate_all else job.fresh_from,
+        reached=max(steps) or job.reached,
+        blamed=replacements.blamed_node(cause),
+        suspects=_suspects(job, cause),
+    )
+    requests = replacements.after_round(gang, cause, limits, recreate=ruling.recreate_all)
+    restart = Decision(job, events=(event,), requests=requests)
+    if excluding.exclusions or requests:
+        return excluding.then(restart)
+    # Go straight on to the seats: with luck, the same write starts the next round.
+    seating = _fill_seats(replace(gang, job=job), Ages(downtime=ages.downtime), limits)
+    return restart if isinstance(seating, Wait) else restart.then(seating)
+
+
+def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
+    """While no workers run: start the round as soon as every seat has a ready agent."""
+    job = gang.job
+    if job.ordered_to_stop is not None:
+        return orders.stopped(job)
+    if asking := replacements.replace_lost(gang, ages, limits):
+        return asking
+    if ages.phase < job.pause:
+        return Wait(f"backing off for {duration(job.pause)}", job.pause - ages.phase)
+    arrangement = arrange(gang, ages, limits)
+    if isinstance(arrangement, Shortage):
+        return _wait_for_agents(gang, arrangement, ages, limits)
+    if len(arrangement) > MAX_MOVES:
+        is_unlisted = job.reseating or len(arrangement) > MAX_LISTED_MOVES
+        return Decision(job.but(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES]))
+    return _start_round(gang, arrangement, ages)
+
+
+def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) -> Decision | Wait:
+    job, wait = gang.job, short.wait
+    if not short.lacks_agents:
+        return wait
+    left = max(limits.join + job.pause - ages.phase, ages.settling)
+    if limits.waits_for_provider and job.restarts and not gang.provider_fails:
+        wait = Wait(f"{wait.reason}; the provider has been asked, with no time limit", wait.seconds)
+        left = math.inf
+    if left <= 0:
+        before = f" Before that, {job.ruling}." if job.ruling else ""
+        reason = (
+            f"the job failed: {wait.reason} after {duration(limits.join)}. Start at least "
+            f"{counted(job.terms.size, 'agent')} with the same --rdzv-id and --rdzv-endpoint, "
+            f"or allow more time with the policy's timeouts.join.{before}"
+        )
+        return announce(job.but(phase="failed", reason=reason))
+    if job.restarts and not job.short_of_agents:
+        reason = f"round {job.round} waits for an agent: {wait.reason}."
+        return announce(job.but(reason=reason, short_of_agents=True))
+    return Wait(wait.reason, min(wait.seconds, left))
+
+
+def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
+    job = gang.job
+    seats = {seat.number: seat for seat in (*gang.seats.values(), *(m.seat for m in moves))}
+    host = gang.members[seats[0].agent]
+    reason, time_lost = f"all {counted(job.terms.size, 'seat')} filled.", 0.0
+    if job.restarts:
+        changes = abridged([_describe(move) for move in moves]) or "every seat stays"
+        reason = f"{job.ruling}: {changes}."
+        time_lost = round(ages.downtime + (job.cause.unnoticed if job.cause else 0), 3)
+    job = job.but(
+        phase="running",
+        reason=reason,
+        master=Endpoint(address=host.address, port=host.store_port),
+        short_of_agents=False,
+        reseating=False,
+        tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
+        role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
+        time_lost=job.time_lost + time_lost,
+    )
+    event = Event(
+        type="started",
+        round=job.round,
+        message=reason,
+        time_lost=time_lost,
+        phases={"seat": round(ages.phase, 3)},
+    )
+    return Decision(job, moves=tuple(moves), events=(event,))
+
+
+def _describe(move: Move) -> str:
+    if move.former and move.former.node == move.seat.node:
+        return f"seat {move.seat.number} goes to another agent on {move.seat.node}"
+    return f"seat {move.seat.number} moves to {move.seat.node}"
+
+
+def _suspects(job: Job, cause: Fault) -> tuple[str, ...]:
+    if not has_culprit(cause):
+        return job.suspects
+    others = (node for node in job.suspects if node != cause.node)
+    return (*others, cause.node)[-MAX_SUSPECTS:]
+
+
+def _exclude(gang: Gang, reasons: dict[str, str]) -> Decision:
+    new = [Exclusion(node=n, reason=why) for n, why in reasons.items() if n not in gang.excluded]
+    return exclude(gang, new[:MAX_EXCLUSIONS])

@@ -1,0 +1,103 @@
+"""Pure: whether the gang has stopped making progress, and which rank the others wait for.
+
+Point-to-point traffic skews the counts of collectives. So a hang is "no progress anywhere", and the
+counts only serve to name the culprit.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from rendezvous.core.gang import Decision, Gang
+from rendezvous.records import Event, Fault, Standing
+from rendezvous.util.text import duration
+
+# After this long without progress people are told, whatever the policy says.
+QUIET_AFTER = 300.0
+
+# The likeliest culprit first, by its state and whether it is behind another rank.
+_SUSPECTS: dict[tuple[str, bool], str] = {
+    ("stopped", True): "its process was stopped",
+    ("stopped", False): "its process was stopped",
+    ("device stuck", True): "its GPU was stuck, and had not reached the next collective",
+    ("silent", True): "it held the GIL, and was behind the others",
+    ("outside", True): "the others waited for it in a collective",
+    ("silent", False): "it held the GIL",
+    ("outside", False): "it was in no collective, and made no progress",
+    ("ended", True): "it had exited, and the others waited for it",
+    ("waiting", True): "it had entered fewer collectives than the others",
+}
+
+
+def idle_for(gang: Gang) -> float:
+    """For how long no rank is known to have moved. 0 if none has ever shown how it moves."""
+    # To finish is to move. The agent says when that is long ago, unless it has gone since.
+    reports = [gang.report(a) for a in gang.seats if a in gang.members or not gang.has_finished(a)]
+    has_joined = any(report.has_joined for report in map(gang.report, gang.seats) if report)
+    return min((r.idle if r else 0.0 for r in reports), default=0.0) if has_joined else 0.0
+
+
+def hang(gang: Gang, limit: float) -> Fault | None:
+    if idle_for(gang) < limit:
+        return None
+    error = f"no rank made progress for {duration(limit)}"
+    return Fault(kind="hang", victim=True, timed_out=True, error=error, unnoticed=limit)
+
+
+def notice_quiet(gang: Gang) -> Decision | None:
+    """Announce the start of a long quiet, or its end."""
+    job, quiet = gang.job, idle_for(gang) >= QUIET_AFTER
+    if quiet == job.quiet:
+        return None
+    reason = f"round {job.round} makes progress again."
+    if quiet:
+        reason = f"round {job.round}: no rank has made progress for {duration(QUIET_AFTER)}."
+    event = Event(type="stalled" if quiet else "resumed", round=job.round, message=reason)
+    return Decision(job.but(quiet=quiet, reason=reason), events=(event,))
+
+
+def by_suspicion(standings: Sequence[Standing]) -> list[Standing]:
+    """The likeliest culprit first."""
+    most, order = _highest(standings), list(_SUSPECTS)
+
+    def place(standing: Standing) -> tuple[int, int]:
+        kind = _kind(standing, most)
+        return order.index(kind) if kind in order else len(order) + (
+            kind[0] == "ended"
+        ), standing.rank
+
+    return sorted(standings, key=place)
+
+
+def with_culprit(gang: Gang, cause: Fault) -> Fault:
+    """Return the hang `cause` as the fault of the rank that held up the others, if there is one."""
+    reports = {agent: report for agent in gang.seats if (report := gang.report(agent))}
+    owners = {s.rank: agent for agent, report in reports.items() for s in report.standings}
+    standings = by_suspicion([s for report in reports.values() for s in report.standings])
+    if not standings:
+        return cause
+    first, most = standings[0], _highest(standings)
+    seat, why = gang.seats[owners[first.rank]], _SUSPECTS.get(_kind(first, most))
+    saved = f"\nAll its threads' stacks are in {first.saved}" if first.saved else ""
+    shown = cause.but(
+        agent=seat.agent,
+        node=seat.node,
+        seat=seat.number,
+        rank=first.rank,
+        detail=first.stack + saved,
+    )
+    if why is None or _kind(first, most) == _kind(standings[-1], most):  # All are alike.
+        return cause if cause.detail else shown
+    return shown.but(victim=False, timed_out=False, exit_code=None, signal=None, error=why)
+
+
+def _highest(standings: Iterable[Standing]) -> dict[str, int]:
+    most: dict[str, int] = {}
+    for standing in standings:
+        for group, count in standing.counts.items():
+            most[group] = max(count, most.get(group, 0))
+    return most
+
+
+def _kind(standing: Standing, most: Mapping[str, int]) -> tuple[str, bool]:
+    if standing.device_stuck and standing.state in ("waiting", "outside"):
+        return "device stuck", True
+    return standing.state, any(count < most[group] for group, count in standing.counts.items())

@@ -1,0 +1,58 @@
+"""Pure: what an operator's orders change. The arbiter does the rest, as after any fault.
+
+Each returns None if the job is already as the order wants it.
+"""
+
+from rendezvous.core.gang import Decision, Gang, announce, exclude
+from rendezvous.records import Event, Exclusion, Fault, Job, Order, Stop
+
+
+def take_out(gang: Gang, exclusion: Exclusion) -> Decision | None:
+    """`mark-dead` or `drain`. The first goes further than any other exclusion, and replaces it."""
+    before = gang.excluded.get(exclusion.node)
+    if before and (exclusion.order == "drain" or before.order == "mark-dead"):
+        return None
+    return exclude(gang, [exclusion])
+
+
+def revive(gang: Gang, node: str) -> Decision | None:
+    if node not in gang.excluded:
+        return None
+    event = Event(
+        type="revived",
+        round=gang.job.round,
+        message=f"node {node} was revived by an operator.",
+        node=node,
+        aliases=gang.excluded[node].aliases,
+    )
+    suspects = tuple(suspect for suspect in gang.job.suspects if suspect != node)
+    return Decision(gang.job.but(suspects=suspects), revivals=(node,), events=(event,))
+
+
+def restart(gang: Gang, round_: int, reason: str) -> Decision | None:
+    """End `round_` and no later one, so that a repeated write is not a second restart."""
+    if (gang.job.phase, gang.job.round) != ("running", round_):
+        return None
+    return Decision(_stopping(gang.job, "restart", reason))
+
+
+def stop(gang: Gang, reason: str) -> Decision | None:
+    job = gang.job
+    if job.verdict or (job.ordered_to_stop is not None and gang.members):
+        return None
+    job = job.but(ordered_to_stop=reason)
+    if not gang.members:  # There is no arbiter to see it through.
+        return stopped(job)
+    return Decision(_stopping(job, "stop", reason) if job.phase == "running" else job)
+
+
+def stopped(job: Job) -> Decision:
+    why = f" ({job.ordered_to_stop})" if job.ordered_to_stop else ""
+    reason = f"the job was stopped by an operator in round {job.round}{why}."
+    return announce(job.but(phase="stopped", reason=reason, cause=None, rule=None, master=None))
+
+
+def _stopping(job: Job, order: Order, reason: str) -> Job:
+    cause = Fault(kind="preempted", order=order, error=reason)
+    reason = f"stopping round {job.round}: {cause}."
+    return job.but(phase="restarting", stop=Stop(planned=True), cause=cause, reason=reason)

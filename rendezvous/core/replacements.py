@@ -1,0 +1,105 @@
+"""Pure: what to ask of the provider. There is one request for each agent that needs replacing."""
+
+from itertools import islice
+
+from rendezvous.core.gang import Ages, Decision, Gang, Limits
+from rendezvous.records import Fault, Presence, Request, Seat
+
+ALL = "all"  # the name of a request to re-create every agent
+MAX_REQUESTS = 64  # in one transaction
+# A node that has lost an agent is shunned until a round has run for this long.
+SUSPICION_LASTS = 600.0
+# A request that could not be served is dropped after this many rounds.
+KEPT_ROUNDS = 16
+
+
+def replace_excluded(gang: Gang, limits: Limits) -> Decision | None:
+    if not (limits.has_provider and gang.excluded):
+        return None
+    everyone: list[Seat | Presence] = [*gang.seats.values(), *gang.members.values()]
+    requests = {
+        one.agent: _request(gang, one, f"node {one.node} is excluded: {exclusion.why}").but(
+            evict=limits.provider_evicts and exclusion.order == "mark-dead"
+        )
+        for one in everyone
+        if (exclusion := gang.excluded.get(one.node))
+    }
+    return _new(gang, requests)
+
+
+def replace_lost(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
+    """Call this only while no workers run: an agent that is evicted gets no grace."""
+    if not limits.has_provider or gang.job.round == gang.job.fresh_from:  # All were told to go.
+        return None
+    requests = {
+        seat.agent: _request(gang, seat, f"seat {seat.number} has lost its agent").but(
+            evict=limits.provider_evicts, shuns=True
+        )
+        for seat in gang.seats.values()
+        if gang.is_leaving(seat.agent)
+        or (seat.agent not in gang.members and not (ages.settling and gang.has_vanished(seat)))
+    }
+    return _new(gang, requests)
+
+
+def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> dict[str, Request]:
+    """What the end of the present round asks for, besides agents in place of those that went."""
+    if not limits.has_provider:
+        return {}
+    if recreate:
+        return {ALL: Request(action="recreate_all", round=gang.job.round, reason=str(cause))}
+    before, seat = gang.job.blamed, gang.seats.get(cause.agent)
+    if seat and before and before == blamed_node(cause) and seat.agent not in gang.requests:
+        request = _request(gang, seat, f"node {seat.node} was blamed twice running: {cause}")
+        return {seat.agent: request.but(evict=limits.provider_evicts, shuns=True)}
+    return {}
+
+
+def blamed_node(cause: Fault) -> str:
+    """The node, if a second such cause in a row would be a reason to replace it."""
+    is_nodes = cause.kind in ("crash", "hang") and not (cause.user_code or cause.widespread)
+    return cause.node if is_nodes and not cause.victim else ""
+
+
+def until_lapse(gang: Gang, ages: Ages, limits: Limits) -> float:
+    """A job that finds no other node takes a suspect one, so suspicions do not strand it."""
+    job = gang.job
+    if job.phase == "restarting" or not gang.requests:
+        return float("inf")
+    lasts = job.pause + limits.reuse_after if job.phase == "waiting" else SUSPICION_LASTS
+    return lasts - ages.phase
+
+
+def lapse(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
+    is_due = until_lapse(gang, ages, limits) <= 0
+    changes: dict[str, Request | None] = {}
+    for name, request in gang.requests.items():
+        is_stale = request.round + KEPT_ROUNDS <= gang.job.round
+        is_gone = request.agent not in gang.seats and request.agent not in gang.members
+        if is_gone and (is_stale or (is_due and request.done)):
+            changes[name] = None
+        elif request.shuns and (is_stale or is_due):
+            changes[name] = request.but(shuns=False)
+    return _decision(gang, changes)
+
+
+def shunned(gang: Gang) -> list[str]:
+    """The nodes on which no new agent should be put."""
+    return sorted({*gang.excluded, *(r.node for r in gang.requests.values() if r.shuns)})
+
+
+def _request(gang: Gang, one: Seat | Presence, reason: str) -> Request:
+    return Request(
+        round=gang.job.round, reason=reason, agent=one.agent, node=one.node, handle=one.handle
+    )
+
+
+def _new(gang: Gang, requests: dict[str, Request]) -> Decision | None:
+    return _decision(
+        gang, {a: request for a, request in requests.items() if a not in gang.requests}
+    )
+
+
+def _decision(gang: Gang, changes: dict[str, Request | None]) -> Decision | None:
+    batch = dict(islice(changes.items(), MAX_REQUESTS))
+    return Decision(gang.job, requests=batch) if batch else None

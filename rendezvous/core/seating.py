@@ -1,0 +1,166 @@
+"""Pure: who gets the empty seats. Survivors keep theirs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from rendezvous.core.blame import has_culprit
+from rendezvous.core.gang import Ages, Gang, Limits, Move, Wait
+from rendezvous.records import Presence, Seat, Task
+from rendezvous.util.text import abridged, duration
+
+# How long a spare that is there has to say that it is ready, before it is passed over.
+SPARE_WAIT = 1.0
+# How long a seat of the first round is kept for an agent that may yet ask for it.
+ASKER_WAIT = 5.0
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Why the round cannot start, and in how long that changes if no agent comes."""
+
+    wait: Wait
+    lacks_agents: bool
+
+
+def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
+    """Return the moves that fill every seat, lowest seat first. No seat moves unless all can."""
+    job = gang.job
+    usable = sorted(filter(gang.is_usable, gang.members.values()), key=lambda m: m.arrival)
+    ready = {member.agent: member for member in usable if member.ready_for == job.round}
+    seats = {seat.number: seat for seat in gang.seats.values()}
+    empty = [n for n in range(job.terms.size) if n not in seats or seats[n].agent not in ready]
+    blamed = _blamed_seat(gang, ready)
+    if not empty and not blamed:
+        return []
+
+    vacated = {seats[number].node for number in empty if number in seats}
+    doubted = _doubted(gang, usable, vacated) if ages.phase < limits.reuse_after else set()
+    suspicion = {node: rank for rank, node in enumerate(job.suspects, start=1)}
+    wanted = set(empty)
+    unseated = [member for member in ready.values() if member.agent not in gang.seats]
+    spares = sorted(
+        (member for member in unseated if member.node not in doubted),
+        key=lambda m: (
+            m.node in vacated,
+            suspicion.get(m.node, 0),
+            _keenness(m, wanted),
+            not m.warm,
+        ),
+    )
+    takers = _match(empty, seats, spares)
+    missing = [number for number in empty if number not in takers]
+    taken = {member.agent for member in takers.values()}
+    if blamed and not missing:
+        elsewhere = (m for m in spares if m.node != blamed.node and m.task == blamed.task)
+        if spare := next((m for m in elsewhere if m.agent not in taken), None):
+            takers[blamed.number] = spare
+
+    filled = f"{job.terms.size - len(missing)} of {job.terms.size} seats filled"
+    could_be_better = (
+        missing
+        or (blamed and blamed.number not in takers)
+        or any(member.node in vacated for member in takers.values())
+    )
+    if could_be_better and (seconds := _patience(usable, ready.keys(), ages, limits)) > 0:
+        return Shortage(Wait(filled, seconds), lacks_agents=False)
+    if missing and (held := sorted({m.node for m in unseated} & doubted)):
+        why = (
+            f"{filled}; a seat goes back to {abridged(held)} only if no other node comes "
+            f"within {duration(limits.reuse_after)}"
+        )
+        return Shortage(Wait(why, limits.reuse_after - ages.phase), lacks_agents=True)
+    if missing:
+        return Shortage(Wait(filled), lacks_agents=True)
+    if not seats and ages.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
+        why = f"{filled}; some are kept a moment for agents that may ask for them"
+        return Shortage(Wait(why, ASKER_WAIT - ages.phase), lacks_agents=False)
+    return _moves(takers, seats)
+
+
+def _blamed_seat(gang: Gang, ready: dict[str, Presence]) -> Seat | None:
+    """The culprit's seat, if the culprit is ready to go on. It moves only if it can at once."""
+    cause = gang.job.cause
+    if cause and has_culprit(cause) and cause.agent in ready:
+        return gang.seats.get(cause.agent)
+    return None
+
+
+def _doubted(gang: Gang, usable: list[Presence], vacated: set[str]) -> set[str]:
+    """The nodes that lost a seat, and where no agent lived through that to show them sound."""
+    sound = {m.node for m in usable if m.first_round < gang.job.round}
+    return vacated - sound if sound else set()  # If the whole gang went, no node is to blame.
+
+
+def _keenness(member: Presence, empty: set[int]) -> int:
+    if member.asks_for is None:
+        return 1
+    return 0 if member.asks_for in empty else 2
+
+
+def _patience(usable: list[Presence], ready: Iterable[str], ages: Ages, limits: Limits) -> float:
+    """How much longer to wait for agents that are there, but have not said that they are ready."""
+    answered = set(ready)
+    waits = (
+        SPARE_WAIT + (limits.health_check if member.checking else 0)
+        for member in usable
+        if member.agent not in answered
+    )
+    return max(waits, default=0) - ages.phase
+
+
+def _match(empty: list[int], seats: dict[int, Seat], spares: list[Presence]) -> dict[int, Presence]:
+    """Fill the `empty` seats with the first `spares` that have the right task."""
+    by_task: dict[Task | None, list[int]] = defaultdict(list)
+    for number in empty:
+        by_task[seats[number].task if number in seats else None].append(number)
+
+    takers: dict[int, Presence] = {}
+    for task in sorted(by_task, key=lambda task: task is None):
+        taken = {member.agent for member in takers.values()}
+        fitting = [m for m in spares if m.agent not in taken and task in (None, m.task)]
+        takers |= _place(fitting[: len(by_task[task])], by_task[task], seats)
+    return takers
+
+
+def _place(
+    chosen: list[Presence], numbers: list[int], seats: dict[int, Seat]
+) -> dict[int, Presence]:
+    """Give each agent the seat that it asks for, or one that its node had, or the lowest left."""
+    free = set(numbers)
+    had = {seats[number].node: number for number in reversed(numbers) if number in seats}
+    wishes = [(m.asks_for, m) for m in chosen] + [(had.get(m.node), m) for m in chosen]
+    unplaced = {member.agent: member for member in chosen}
+    placed = {}
+    for number, member in wishes:
+        if number is not None and number in free and member.agent in unplaced:
+            free.remove(number)
+            placed[number] = unplaced.pop(member.agent)
+    return placed | dict(zip(sorted(free), unplaced.values(), strict=False))
+
+
+def _mixes_askers_and_others(takers: dict[int, Presence]) -> bool:
+    return any(m.asks_for is not None for m in takers.values()) and any(
+        m.asks_for != number for number, m in takers.items()
+    )
+
+
+def _moves(takers: dict[int, Presence], seats: dict[int, Seat]) -> list[Move]:
+    taken = {(seat.task.role, seat.role_index) for seat in seats.values()}
+    indices: dict[str, Iterator[int]] = defaultdict(count)
+    moves = []
+    for number, member in sorted(takers.items()):
+        former, role = seats.get(number), member.task.role
+        free = (index for index in indices[role] if (role, index) not in taken)
+        seat = Seat(
+            number=number,
+            agent=member.agent,
+            node=member.node,
+            address=member.address,
+            handle=member.handle,
+            task=member.task,
+            role_index=former.role_index if former else next(free),
+        )
+        moves.append(Move(seat, former))
+    return moves

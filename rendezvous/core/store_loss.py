@@ -1,0 +1,75 @@
+"""Pure: what to do when the store has come back empty, or from an older snapshot.
+
+Every agent remembers the job's record, the exclusions and its own seat. Whoever remembers more than
+the store has puts the record back (`backup` does that), and the arbiter then collects the seats.
+"""
+
+from typing import Literal
+
+from rendezvous.core.gang import MAX_MOVES, Ages, Decision, Gang, Move, Wait
+from rendezvous.records import Event, Job, Seat
+
+# lost: put the known record back. superseded: the run is over, and another has its id.
+# displaced: an earlier run has been put back in its place, and this agent should join that one.
+Comparison = Literal["current", "lost", "superseded", "displaced"]
+
+
+def compare(known: Job, stored: Job | None) -> Comparison:
+    """Of any two records one wins, for every agent alike, so restoring comes to an end."""
+    if stored is None:
+        return "lost"
+    if stored.run == known.run:
+        return "lost" if is_behind(stored, known) else "current"
+    if stored.epoch == known.epoch and stored.generation < known.generation:
+        return "lost"
+    if known.verdict or stored.terms.submission != known.terms.submission:
+        return "superseded"
+    if stored.epoch == known.epoch and stored.generation > known.generation:
+        # After a long outage, a newcomer may get in first and take the run for abandoned.
+        is_hasty = not (stored.previous or stored.tasks) and stored.terms == known.terms
+        return "lost" if is_hasty and known.tasks and not stored.verdict else "superseded"
+    return "lost" if (known.stage, known.run) > (stored.stage, stored.run) else "displaced"
+
+
+def is_behind(one: Job, other: Job) -> bool:
+    def progress(job: Job) -> tuple[object, ...]:
+        return job.verdict is not None, job.stage, job.restored, job.serial
+
+    return progress(one) < progress(other)
+
+
+def restored(known: Job, stored: Job | None) -> Job:
+    """The record to put back."""
+    times = max(known.restored, stored.restored if stored else 0) + 1
+    return known.but(restored=times, restoring=bool(known.tasks) and not known.verdict)
+
+
+def still_holds(seen: Job, job: Job) -> bool:
+    """Whether a seat that an agent had in `seen` is its own in `job`: no round began between."""
+    last_started = job.round - (job.phase == "waiting")
+    return seen.stage >= job.but(round=last_started, phase="running").stage
+
+
+def reinstate(gang: Gang, ages: Ages) -> Decision | Wait:
+    """Put the seats back. One that nobody remembers stays empty, which ends the round."""
+    job = gang.job
+    seats: dict[int, Seat] = {}
+    for member in gang.members.values():
+        if member.held and member.held_in == job.restored:
+            seats.setdefault(member.held.number, member.held)
+    seats |= {seat.number: seat for seat in gang.seats.values()}
+    # An agent that asks for a seat and does not hold it has come in place of the one that did.
+    asked = {m.asks_for for m in gang.members.values() if m.held_in == job.restored}
+    missing = set(range(job.terms.size)) - seats.keys() - asked
+    if missing and ages.settling:
+        return Wait("etcd has lost data: waiting for the agents to say their seats", ages.settling)
+
+    moves = [Move(seat, None) for seat in seats.values() if seat.agent not in gang.seats]
+    if len(moves) > MAX_MOVES:
+        return Decision(job, moves=tuple(moves[:MAX_MOVES]))
+    reason = (
+        f"etcd had lost data. The job's record and {len(seats)} of {job.terms.size} seats "
+        "have been put back."
+    )
+    event = Event(type="restored", round=job.round, message=reason)
+    return Decision(job.but(restoring=False, reason=reason), moves=tuple(moves), events=(event,))

@@ -1,0 +1,39 @@
+"""Pure: a decision as changes to the store."""
+
+from rendezvous.core.gang import Decision
+from rendezvous.keys import Keys
+from rendezvous.records import Job, Progress
+from rendezvous.store import Change, Delete, Put
+
+KEPT_EVENTS = 256
+KEPT_PULSES = KEPT_EVENTS // 2
+
+
+def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) -> list[Change]:
+    """They always include the progress key, so that it can guard against a repeat."""
+    changes: list[Change] = [Put(keys.progress, Progress().encode())]
+    for move in decision.moves:
+        changes.append(Put(keys.seat(move.seat.agent), move.seat.encode()))
+        if move.former:
+            changes.append(Delete(keys.seat(move.former.agent)))
+    changes += [Put(keys.exclusion(e.node), e.encode()) for e in decision.exclusions]
+    changes += [Delete(keys.exclusion(node)) for node in decision.revivals]
+    for name, request in decision.requests.items():
+        key = keys.request(name)
+        changes.append(Put(key, request.encode()) if request else Delete(key))
+    for number, event in enumerate(decision.events, start=before.events + 1):
+        changes.append(Put(keys.event(number), event.but(number=number, time=wall_clock).encode()))
+        if number > KEPT_EVENTS:
+            changes.append(Delete(keys.event(number - KEPT_EVENTS)))
+    if decision.job.round > max(before.round, KEPT_PULSES):
+        changes.append(Delete(keys.pulse(decision.job.round - KEPT_PULSES)))
+
+    job = decision.job.but(
+        events=before.events + len(decision.events),
+        exclusions=before.exclusions + bool(decision.exclusions or decision.revivals),
+    )
+    moved = tuple(seat.agent for m in decision.moves for seat in (m.seat, m.former) if seat)
+    is_listed = moved and not (job.reseating or job.restoring)
+    if job != before or is_listed:  # Every agent wakes for this key.
+        changes.append(Put(keys.job, job.but(serial=before.serial + 1, moved=moved).encode()))
+    return changes

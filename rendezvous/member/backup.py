@@ -1,0 +1,59 @@
+"""The I/O of `amnesia`: an agent's copy of what the store must not lose, and putting it back."""
+
+import logging
+
+from rendezvous.core import store_loss
+from rendezvous.keys import Keys
+from rendezvous.records import Delivered, Job
+from rendezvous.store import MAX_CHANGES, Change, Delete, Put, Snapshot, Store
+
+log = logging.getLogger(__name__)
+
+
+class Backup:
+    def __init__(self, store: Store, keys: Keys) -> None:
+        self._store, self._keys = store, keys
+        self._exclusions: dict[str, bytes] = {}
+        self._edition = 0
+        self.is_stale = True  # the next read is to include the exclusions
+
+    def take_in(self, job: Job, found: Snapshot) -> bool:
+        """Return whether the copy of the exclusions now goes with `job`."""
+        if self.is_stale:
+            self._edition, self._exclusions = job.exclusions, self._exclusions_in(found)
+        self.is_stale = self._edition != job.exclusions
+        return not self.is_stale
+
+    async def restore(self, known: Job, stored: Job | None, revision: int, presence: Put) -> None:
+        """Put `known` back, unless the job's key has moved on from `revision`.
+
+        The agent's `presence` goes with it, so that no newcomer takes the run for abandoned.
+        """
+        keys, guard = self._keys, {self._keys.job: revision}
+        there = self._exclusions_in(await self._store.read(keys.exclusions))
+        mending: list[Change] = [
+            Put(key, value) for key, value in self._exclusions.items() if there.get(key) != value
+        ]
+        if not self.is_stale:
+            mending += map(Delete, there.keys() - self._exclusions.keys())
+        for start in range(0, len(mending), MAX_CHANGES):
+            await self._store.write(mending[start : start + MAX_CHANGES], guard)
+
+        stale = {keys.election, *keys.of_one_run} - {keys.delivered}
+        if stored is None or stored.run == known.run:
+            stale -= {keys.events, keys.pulses, keys.recipes, keys.requests}
+        changes: list[Change] = [
+            Put(keys.job, store_loss.restored(known, stored).encode()),
+            Put(keys.delivered, Delivered(events=known.events).encode()),
+            presence,
+            *map(Delete, sorted(stale)),
+        ]
+        if await self._store.write(changes, guard):
+            log.warning(
+                "the job's record in etcd was missing, corrupt or out of date. This agent has put "
+                "back its copy, of round %d.",
+                known.round,
+            )
+
+    def _exclusions_in(self, found: Snapshot) -> dict[str, bytes]:
+        return {key: found.value_of(key) or b"" for key in found.under(self._keys.exclusions)}

@@ -1,0 +1,143 @@
+"""The I/O of `admission`: look at the job, and register if that is what it decides."""
+
+import asyncio
+import logging
+
+import tenacity
+
+from rendezvous.core.admission import Begin, Join, Obstacle, Replay, Resume, Scene, admit
+from rendezvous.errors import ExcludedError, UnreachableError, UsageError
+from rendezvous.liveness.challenge import answers
+from rendezvous.member.member import Member
+from rendezvous.records import Claim, Election, Exclusion, Job, Presence, Terms
+from rendezvous.store import Change, Delete, Put, RefusedError, Snapshot, StoreError
+from rendezvous.util.aio import now
+from rendezvous.util.text import duration
+
+log = logging.getLogger(__name__)
+
+# For another run's agents to go, on top of the time that their leases take to end.
+OBSTACLE_WAIT = 40.0
+LOOK_AGAIN = 0.25
+REFUSAL_WAIT = 3.0
+
+
+class Joining:
+    def __init__(
+        self,
+        member: Member,
+        terms: Terms,
+        connect_timeout: float,
+        *,
+        even_if_excluded: bool = False,
+    ) -> None:
+        self._member = member
+        self._store, self._keys = member.store, member.keys
+        self._terms = terms
+        self._connect_timeout = connect_timeout
+        self._even_if_excluded = even_if_excluded
+        self._obstacle: Obstacle | None = None
+
+    async def run(self) -> Job | None:
+        """Register the member, or return a run that has ended and need not be repeated.
+
+        Raises `UsageError` if the store does not answer or the job will not have this agent.
+        """
+        attempt = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(StoreError),
+            wait=tenacity.wait_random_exponential(multiplier=0.1, max=1),
+            stop=self._gives_up,
+            before_sleep=lambda state: _say_unreachable(state, self._connect_timeout),
+            retry_error_callback=_give_up,
+        )
+        patience = OBSTACLE_WAIT + min(self._member.lease.seconds, 600)
+        deadline = now() + patience
+        while True:
+            outcome: Join | Replay | Obstacle | None = await attempt(self._try)
+            if isinstance(outcome, Replay):
+                log.info("this submission has already run, and is not run again.")
+                return outcome.job
+            if isinstance(outcome, Join):
+                if outcome.remark:
+                    log.warning("job %s: %s.", self._keys.job_id, outcome.remark)
+                return None
+            if outcome:
+                await self._wait_out(outcome, deadline)
+
+    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
+        is_refused = state.outcome and isinstance(state.outcome.exception(), RefusedError)
+        patience = min(REFUSAL_WAIT, self._connect_timeout) if is_refused else self._connect_timeout
+        return (state.seconds_since_start or 0) >= patience
+
+    async def _try(self) -> Join | Replay | Obstacle | None:
+        """None if somebody else was quicker."""
+        keys, member = self._keys, self._member
+        me = member.presence
+        claims = member.claims(self._terms)
+        mine = [keys.member(me.agent), keys.exclusion(me.node), *claims]
+        found = await self._store.read(
+            keys.job, keys.members, keys.recent, keys.election, *mine, limit=1
+        )
+        job = found.get(keys.job, Job)
+        if job and (registered := found.get(keys.member(me.agent), Presence)):
+            member.enter(job, registered)  # An earlier attempt got through after all.
+            return Join(job)
+
+        election = found.readable(keys.election, Election)
+        scene = Scene(
+            job=job,
+            has_members=bool(found.under(keys.members)),
+            is_recent=keys.recent in found.entries,
+            arbiter=election.agent if election else None,
+            claim=next((found.readable(key, Claim) for key in claims), None),
+        )
+        outcome = admit(scene, self._terms, me)
+        exclusion = found.get(keys.exclusion(me.node), Exclusion)
+        if exclusion and not self._even_if_excluded and not isinstance(outcome, Replay):
+            raise ExcludedError(exclusion.explained(keys.job_id))
+        if isinstance(outcome, Join) and not await self._register(outcome, found, claims):
+            return None
+        return outcome
+
+    async def _register(self, join: Join, found: Snapshot, claims: dict[str, Claim]) -> bool:
+        keys, member, job = self._keys, self._member, join.job
+        me = member.presence.but(run=job.run, arrival=found.revision, first_round=job.live_round)
+        await member.lease.refresh()
+        changes: list[Change] = [Put(keys.member(me.agent), me.encode(), member.lease.id)]
+        changes += [Put(key, claim.encode(), member.lease.id) for key, claim in claims.items()]
+        if isinstance(join, Begin):
+            changes += map(Delete, keys.of_one_run)
+        if isinstance(join, Begin | Resume):
+            changes += [Put(keys.job, job.encode()), Delete(keys.election)]
+        guards = (keys.job, keys.member(me.agent), *claims)
+        if not await self._store.write(changes, {key: found.revision_of(key) for key in guards}):
+            return False
+        member.enter(job, me)
+        return True
+
+    async def _wait_out(self, obstacle: Obstacle, deadline: float) -> None:
+        job_id, witness = self._keys.job_id, obstacle.witness
+        if now() > deadline or (witness and await answers(self._store, self._keys, witness)):
+            raise UsageError(f"cannot join job {job_id}: {obstacle.problem}. {obstacle.fix}")
+        if not self._obstacle or self._obstacle.problem != obstacle.problem:
+            log.info(
+                "cannot join job %s yet: %s. Waiting up to %s for that to change.",
+                *(job_id, obstacle.problem, duration(deadline - now())),
+            )
+        self._obstacle = obstacle
+        await asyncio.sleep(LOOK_AGAIN)  # To watch the members would cost O(N) an agent.
+
+
+def _say_unreachable(state: tenacity.RetryCallState, seconds: float) -> None:
+    if state.attempt_number == 1 and state.outcome:
+        log.warning("%s. Trying for up to %s.", state.outcome.exception(), duration(seconds))
+
+
+def _give_up(state: tenacity.RetryCallState) -> None:
+    assert state.outcome
+    if isinstance(error := state.outcome.exception(), RefusedError):
+        raise UsageError(f"{error}.")
+    raise UnreachableError(
+        f"{error}. Check that etcd 3.4 or later is running, that "
+        "--rdzv-endpoint names its client port, and that --rdzv-conf protocol= matches it."
+    )

@@ -1,0 +1,330 @@
+"""An agent's standing in the store: what it says of itself, and what it is told.
+
+The agent only changes `presence` and `report`, and reads the other attributes. One loop makes the
+store agree with that, so no write is ever lost or out of order, whatever becomes of a connection.
+It touches a fixed number of keys, however large the gang. In most restarts it is sent two versions
+of the job's record, reads nothing, and writes once.
+"""
+
+import asyncio
+import logging
+import random
+from contextlib import aclosing
+from typing import Any
+
+from rendezvous.core import store_loss
+from rendezvous.core.timing import Pace
+from rendezvous.errors import NewerFormatError, RecordError
+from rendezvous.keys import Keys
+from rendezvous.member.backup import Backup
+from rendezvous.member.lease import Lease
+from rendezvous.member.timeline import RETURN_WAIT, Timeline
+from rendezvous.records import (
+    Claim,
+    Election,
+    Exclusion,
+    Job,
+    Presence,
+    Progress,
+    Report,
+    Seat,
+    Terms,
+)
+from rendezvous.store import (
+    Change,
+    Delete,
+    Entry,
+    Put,
+    RefusedError,
+    Snapshot,
+    Store,
+    StoreError,
+    persistently,
+)
+from rendezvous.util.aio import Bell, forever, now, race, within
+from rendezvous.util.text import duration
+
+log = logging.getLogger(__name__)
+
+# Keepers kill a frozen agent's workers within this of `node_lost`, and so before it counts as lost.
+FENCE_MARGIN = 0.5
+REMIND_EVERY = 30.0
+
+
+class Member:
+    job: Job  # from `enter` on
+    timeline: Timeline
+
+    def __init__(self, store: Store, keys: Keys, presence: Presence, pace: Pace) -> None:
+        self.store, self.keys, self.pace = store, keys, pace
+        self.presence = presence
+        self.report: Report | None = None
+        self.changed = Bell()
+
+        # The first two are always those of `job`'s revision.
+        self.seat: Seat | None = None
+        self.exclusion: Exclusion | None = None
+        self.election: Election | None = None
+        self.progress = ""
+        self.superseded = False  # another run has taken the job's id
+        self.displaced = False  # and that run is one to join
+
+        # A silence starts up to one renewal after the lease's time did.
+        self.lease = Lease(store, pace.node_lost + pace.renew_every + FENCE_MARGIN - RETURN_WAIT)
+        self._backup = Backup(store, keys)
+        self._registered_with = 0  # the lease that the member key was put with
+        self._stale = True
+        self._is_reading = False
+        self._read_at = self._written_at = 0  # revisions: of the last read, and of the member key
+        self._stored: tuple[Presence, Report | None] | None = None
+        self._outage: tuple[float, float] | None = None  # when it began, and was last logged
+
+    def enter(self, job: Job, presence: Presence) -> None:
+        """Record that `presence` has been registered in `job`."""
+        self.job, self.presence = job, presence
+        self._registered_with = self.lease.id
+        self.timeline = Timeline(self.pace.node_lost)
+        self.timeline.saw(job)
+
+    @property
+    def is_arbiter(self) -> bool:
+        return self.election is not None and self.election.agent == self.presence.agent
+
+    def claims(self, terms: Terms) -> dict[str, Claim]:
+        """By key: its claim on the seat that it asks for, if it asks for one that exists."""
+        me = self.presence
+        if me.asks_for is None or me.asks_for >= terms.size:
+            return {}
+        return {self.keys.claim(me.asks_for): Claim(agent=me.agent, node=me.node)}
+
+    def announce(self, **changes: Any) -> None:
+        self.presence = self.presence.but(**changes)
+        self.changed.ring()
+
+    def announce_ready(self, round_: int, store_port: int, reached: int = 0) -> None:
+        lasted = self.timeline.lasted(round_ - 1)
+        self.announce(
+            ready_for=round_, store_port=store_port, last_round_lasted=lasted, reached=reached
+        )
+
+    def tell(self, round_: int, **changes: Any) -> None:
+        """Add to the report on `round_`, which replaces that on an earlier one."""
+        report = self.report or Report(run=self.presence.run)
+        if report.round != round_:
+            report = Report(run=report.run, round=round_, leaving=report.leaving)
+        self.report = report.but(**changes)
+        self.changed.ring()
+
+    def look_again(self) -> None:
+        self._stale = True
+        self.changed.ring()
+
+    def note_refusal(self, error: RefusedError) -> None:
+        self.timeline.doubt()  # The others cannot write either.
+        self._log_outage(error)
+
+    async def flush(self) -> None:
+        """Wait, without limit, until the store has all that has been announced and told."""
+        await self.changed.until(lambda: self.superseded or self._is_stored)
+
+    @property
+    def _is_stored(self) -> bool:
+        return self._stored == (self.presence, self.report)
+
+    async def run(self) -> None:
+        """Keep in step with the store until cancelled. Raises `RecordError` if it cannot."""
+        await self._exchange()
+        await race(self._keep_lease(), self._watch(), self._keep_in_step())
+        await self.lease.release()
+        await forever()
+
+    async def _keep_in_step(self) -> None:
+        while not self.superseded:
+            has_work = self.changed.until(lambda: self._stale or not self._is_stored)
+            # Not all at once, although the last restart woke all at once.
+            if not await within(self.pace.reread_every * random.uniform(0.5, 1), has_work):
+                self._stale = True
+            await self._exchange()
+
+    @persistently
+    async def _watch(self) -> None:
+        keys, me = self.keys, self.presence
+        own = keys.member(me.agent)  # for its end alone: nobody else puts it
+        watched = (keys.job, keys.election, own, keys.challenge(me.agent), keys.exclusion(me.node))
+        try:
+            # Not the last revision that was read: a store that has lost data is no longer there.
+            after = (await self.store.read(keys.election)).revision
+            self.look_again()
+            # A seat changes hands for good only with the job record, so it needs no watch.
+            async with aclosing(self.store.watch(*watched, after=after)) as changes:
+                async for entries in changes:
+                    news = [e for e in entries if e.key != own or e.value is None]
+                    if news and (
+                        self._stale or self._is_reading or not all(map(self._follow, news))
+                    ):
+                        self.look_again()
+        finally:
+            self.look_again()
+
+    def _follow(self, entry: Entry) -> bool:
+        """Take in a change that the watch has brought, if it says all. False if it needs a read."""
+        keys, known = self.keys, self.job
+        found = Snapshot(entry.revision, {entry.key: entry})
+        if entry.revision <= self._read_at:
+            return True
+        if entry.key == keys.election:
+            self.election = found.readable(keys.election, Election)
+            self.changed.ring()
+            return self.election is not None or entry.value is None
+        job = found.readable(keys.job, Job)
+        may_have_moved = known.restoring or known.reseating
+        if job is None or job.restoring or may_have_moved or self.presence.agent in job.moved:
+            return False
+        expected = (known.run, known.serial + 1, known.restored, known.exclusions)
+        if (job.run, job.serial, job.restored, job.exclusions) != expected:
+            return False
+        self.job, self.progress = job, ""
+        self.timeline.saw(job)
+        self.changed.ring()
+        return True
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(self.pace.renew_every)
+            if not await self._renew():
+                self.look_again()
+
+    @persistently
+    async def _renew(self) -> bool:
+        try:
+            held = await self.lease.refresh()
+        except StoreError as error:
+            self._log_outage(error)
+            raise
+        self.timeline.reached_store(lease_held=held)
+        if self._outage and self._is_stored:
+            log.info("etcd answers again, after %s.", duration(now() - self._outage[0]))
+            self._outage = None
+        if not held:
+            log.warning("this agent's lease had ended. It registers again.")
+        return held
+
+    @persistently
+    async def _exchange(self) -> None:
+        try:
+            if self._stale or not await self._write_news():
+                while not await self._read_and_write():
+                    pass
+        except StoreError as error:
+            self._stale = True
+            if isinstance(error, RefusedError):
+                self.note_refusal(error)
+            raise
+
+    async def _write_news(self) -> bool:
+        """Write what has been announced and told, trusting that the store is as it was left."""
+        keys, me, report = self.keys, self.presence, self.report
+        changes: list[Change] = [Put(keys.member(me.agent), me.encode(), self._registered_with)]
+        if report and (self._stored is None or self._stored[1] != report):
+            changes.append(Put(keys.report(me.agent), report.encode()))
+        revision = await self.store.write(changes, {keys.member(me.agent): self._written_at})
+        if revision:
+            self._note_stored(me, report, revision)
+        return bool(revision)
+
+    def _note_stored(self, me: Presence, report: Report | None, revision: int) -> None:
+        self._stored, self._written_at = (me, report), revision
+        self.changed.ring()
+
+    async def _read_and_write(self) -> bool:
+        """False if it has to be done again."""
+        keys, me = self.keys, self.presence
+        self._stale = False
+        own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
+        shared = [keys.job, keys.election, keys.progress, keys.exclusion(me.node)]
+        extra = [keys.exclusions] if self._backup.is_stale else []
+        # The watch must not get ahead of this, or the answer would look like a loss of data.
+        self._is_reading = True
+        found = await self.store.read(*own, *self.claims(self.job.terms), *shared, *extra)
+
+        job = _job_in(found, keys.job)
+        comparison = store_loss.compare(self.job, job)
+        if job is None or comparison == "lost":
+            await self._renew()
+            presence = Put(keys.member(me.agent), self.presence.encode(), self.lease.id)
+            await self._backup.restore(self.job, job, found.revision_of(keys.job), presence)
+            return False
+        if comparison != "current":
+            self.superseded, self.displaced = True, comparison == "displaced"
+            self.job = self.job.superseded_by(job)
+            self.changed.ring()
+            return True
+        if not self._backup.take_in(job, found):
+            return False  # Take in no record that could not be put back with its exclusions.
+        self._take_in(job, found)
+        self._is_reading, self._read_at = False, found.revision
+        return await self._write_own(found)
+
+    def _take_in(self, job: Job, found: Snapshot) -> None:
+        keys, me = self.keys, self.presence
+        if not job.restoring:
+            self.seat = found.readable(keys.seat(me.agent), Seat)
+        elif not store_loss.still_holds(self.job, job):
+            self.seat = None
+        self.presence = me.but(held=self.seat if job.restoring else None, held_in=job.restored)
+        self.job = job
+        self.exclusion = found.readable(keys.exclusion(me.node), Exclusion)
+        self.election = found.readable(keys.election, Election)
+        self.progress = (found.readable(keys.progress, Progress) or Progress()).note
+        self.timeline.saw(job)
+        self.changed.ring()
+
+    async def _write_own(self, found: Snapshot) -> bool:
+        """Write whatever `found` lacks. False if it was out of date."""
+        keys, me, report = self.keys, self.presence, self.report
+        own, challenge = keys.member(me.agent), keys.challenge(me.agent)
+        expect = {own: found.revision_of(own)}
+        changes: list[Change] = []
+        if own not in found.entries:
+            await self._renew()
+        if report and found.value_of(keys.report(me.agent)) != report.encode():
+            changes.append(Put(keys.report(me.agent), report.encode()))
+        if challenge in found.entries:
+            changes.append(Delete(challenge))
+        for key, claim in self.claims(self.job.terms).items():
+            if key not in found.entries:
+                changes.append(Put(key, claim.encode(), self.lease.id))
+                expect[key] = 0
+        if keys.election in found.entries and self.election is None:  # It is corrupt.
+            changes.append(Delete(keys.election))
+            expect[keys.election] = found.revision_of(keys.election)
+        lease, revision = self.lease.id, found.revision_of(own)
+        if changes or found.value_of(own) != me.encode() or lease != self._registered_with:
+            # Every write moves the member key on, so one that was delayed can no longer apply.
+            changes.append(Put(own, me.encode(), lease))
+            if not (revision := await self.store.write(changes, expect) or 0):
+                return False
+            self._registered_with = lease
+        self._note_stored(me, report, revision)
+        return True
+
+    def _log_outage(self, error: StoreError) -> None:
+        if self._outage and now() - self._outage[1] < REMIND_EVERY:
+            return
+        began = self._outage[0] if self._outage else now()
+        self._outage = (began, now())
+        since = f" (since {duration(now() - began)})" if began < now() - 1 else ""
+        log.warning(
+            "%s%s. Running workers go on; restarts and the verdict wait for it, without limit.",
+            *(error, since),
+        )
+
+
+def _job_in(found: Snapshot, key: str) -> Job | None:
+    """None if it is corrupt, too."""
+    try:
+        return found.get(key, Job)
+    except NewerFormatError:
+        raise
+    except RecordError:
+        return None

@@ -1,0 +1,80 @@
+"""The TCPStore of a round, which seat 0's agent hosts.
+
+Any agent may come to have seat 0, so each holds a port before it says that it is ready. Nobody can
+take that port in between, and workers that are early wait in its backlog and need not back off.
+"""
+
+import asyncio
+import socket
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+from rendezvous.errors import UsageError
+from rendezvous.util.net import listen
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+STORE_TIMEOUT = timedelta(seconds=300)
+
+
+class Host(Protocol):
+    async def reserve(self) -> int:
+        """Hold a port for the next round. The last round's store stays up for slower peers."""
+
+    async def serve(self) -> None:
+        """Serve a new, empty store on the port that was last reserved."""
+
+    async def retire(self) -> None:
+        """Close the store of a round whose workers are all gone."""
+
+
+class TcpStoreHost:
+    def __init__(self, fixed_port: int = 0) -> None:
+        self._fixed_port = fixed_port
+        self._socket: socket.socket | None = None
+        self.store: TCPStore | None = None
+
+    async def reserve(self) -> int:
+        if self._socket:
+            self._socket.close()
+        if self._fixed_port:
+            await self.retire()
+        try:
+            self._socket = listen(self._fixed_port)
+        except OSError as error:
+            raise UsageError(
+                f"cannot listen on port {self._fixed_port} for the workers' store: "
+                f"{error.strerror}. Give another --master-port, or none to have one picked."
+            ) from None
+        port: int = self._socket.getsockname()[1]
+        return port
+
+    async def serve(self) -> None:
+        assert self._socket, "serve() follows reserve()"
+        listener, self._socket = self._socket, None
+        await self.retire()
+        self.store = await asyncio.to_thread(_serve, listener)
+
+    async def retire(self) -> None:
+        last_reference = [self.store]
+        self.store = None
+        await asyncio.to_thread(last_reference.clear)  # Its destructor joins a thread.
+
+    def close(self) -> None:
+        self.store = None
+        if self._socket:
+            self._socket.close()
+
+
+def _serve(listener: socket.socket) -> "TCPStore":
+    from torch.distributed import TCPStore
+
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    options: dict[str, Any] = {"timeout": STORE_TIMEOUT, "wait_for_workers": False}
+    serve = partial(TCPStore, "localhost", port, is_master=True, master_listen_fd=descriptor)
+    try:
+        return serve(**options)
+    except NotImplementedError:  # In torch 2.6, only the older server takes a socket.
+        return serve(**options, use_libuv=False)

@@ -1,0 +1,76 @@
+"""One agent's sense of time. Every agent keeps it, so that a new arbiter starts no wait afresh."""
+
+from collections.abc import Set
+
+from rendezvous.core.gang import Ages
+from rendezvous.records import Job
+from rendezvous.util.aio import now
+
+# A newcomer cannot know whether the store has just been out of reach for the others.
+NEWCOMER_DOUBT = 5.0
+# A silence of the store that is this share of `node_lost` may have cost the others their leases.
+OUTAGE_SHARE = 0.75
+# etcd can revoke a live lease, as a stalled leader does. Its agent has this long to return.
+RETURN_WAIT = 1.0
+
+
+class Timeline:
+    def __init__(self, node_lost: float) -> None:
+        self._node_lost = node_lost
+        self._stage = (0, 0)
+        self._restored = 0
+        self._stage_began = now()
+        self._first_fault: float | None = None
+        self._down_since: float | None = now()
+        self._last_run = (0, 0.0)  # a round, and how long it was seen to run
+        self._vanished: Set[str] = frozenset()
+        self._last_contact = now()
+        self._settled_at = now() + min(node_lost, NEWCOMER_DOUBT)
+
+    def saw(self, job: Job) -> None:
+        """Call this with every job record that is read, in any order."""
+        if job.restoring and job.restored > self._restored:
+            self._restored = job.restored
+            self.doubt()
+        if job.stage <= self._stage:
+            return
+        if self._down_since is None:
+            self._last_run = (self._stage[0], now() - self._stage_began)
+            self._down_since = now() if self._first_fault is None else self._first_fault
+        if job.phase == "running":
+            self._down_since = None
+        self._stage, self._stage_began, self._first_fault = job.stage, now(), None
+
+    def saw_fault(self) -> None:
+        if self._first_fault is None:
+            self._first_fault = now()
+
+    def saw_vanished(self, agents: Set[str]) -> None:
+        if agents - self._vanished:
+            self._settled_at = max(self._settled_at, now() + RETURN_WAIT)
+        self._vanished = agents
+
+    def reached_store(self, *, lease_held: bool) -> None:
+        if self._cut_off or not lease_held:
+            self.doubt()
+        self._last_contact = now()
+
+    def doubt(self) -> None:
+        """The store has had trouble, so for a while an absence proves nothing."""
+        self._settled_at = now() + self._node_lost
+
+    def lasted(self, round_: int) -> float:
+        return self._last_run[1] if self._last_run[0] == round_ else 0.0
+
+    @property
+    def ages(self) -> Ages:
+        return Ages(
+            phase=now() - self._stage_began,
+            first_fault=0.0 if self._first_fault is None else now() - self._first_fault,
+            downtime=0.0 if self._down_since is None else now() - self._down_since,
+            settling=self._node_lost if self._cut_off else max(0.0, self._settled_at - now()),
+        )
+
+    @property
+    def _cut_off(self) -> bool:
+        return now() - self._last_contact > OUTAGE_SHARE * self._node_lost
