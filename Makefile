@@ -9,7 +9,7 @@ BIN := .venv/bin
 # In the recipe for a venv, $(@D) is that venv.
 INSTALL ?= $(@D)/bin/pip install --quiet --no-compile
 PYTEST := $(BIN)/python -m pytest --dist worksteal
-PYTEST_NCCL := .venv-nccl/bin/python -m pytest tests/nccl tests/recovery tests/gang tests/selftest
+PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent recovery selftest)
 # Or each of the thousands of processes that the tests start would compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -37,7 +37,7 @@ test-kubernetes: setup
 	$(PYTEST) --numprocesses 2 -m kubernetes tests/kubernetes
 
 test-browser: setup
-	$(BIN)/python -m pytest -m browser tests/operating
+	$(BIN)/python -m pytest -m browser tests/cli
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from examples.local_etcd import LocalEtcd
-from tests.cluster import ROOT
+from tests.support.cluster import ROOT
 
 TABLES = ("restart", "hangs", "steps", "overhead", "scale", "recovery")
 PAGE = ROOT / "docs" / "performance.md"

@@ -4,7 +4,7 @@ import json
 from statistics import median
 
 from benchmarks.launchers import Job
-from tests.gang.test_hangs import SCRIPT
+from tests.monitor.test_hangs import SCRIPT
 
 HANG = 5
 KINDS = {

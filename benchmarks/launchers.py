@@ -8,7 +8,7 @@ import time
 import uuid
 
 from examples.local_etcd import free_port
-from tests.cluster import BIN, ROOT, Cluster, signal_all, until
+from tests.support.cluster import BIN, ROOT, Cluster, signal_all, until
 
 FT_PYTHON = ROOT / ".tools" / "ft" / "bin" / "python"
 NODE_LOST = 5

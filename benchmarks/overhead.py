@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.launchers import Job
 from benchmarks.restart import STEP
-from tests.cluster import BIN, PUPPET, is_dead, until
+from tests.support.cluster import BIN, PUPPET, is_dead, until
 
 AGENTS = {"ours": ["--agent", "resilient"], "stock": []}
 

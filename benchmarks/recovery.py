@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.launchers import Job
-from tests.cluster import until
+from tests.support.cluster import until
 
 HEAVY = Path(__file__).with_name("heavy.py")
 JOBS = {

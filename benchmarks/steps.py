@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from benchmarks.launchers import Job
-from tests.cluster import BIN
+from tests.support.cluster import BIN
 
 BUSY = Path(__file__).with_name("busy.py")
 FLAGS = {

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.cluster", "tests.recovery.training")
+pytest.register_assert_rewrite("tests.support")

@@ -4,9 +4,9 @@ import signal
 import pytest
 
 from examples.local_etcd import LocalEtcd
-from tests.cluster import Cluster
-from tests.cuda import StandIn
-from tests.recovery.training import Training
+from tests.support.cluster import Cluster
+from tests.support.gpus import StandIn
+from tests.support.training import Training
 
 # A shell's `&` and nohup ignore these. Agents would inherit that, and honour it.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -49,3 +49,15 @@ def platform(request, cluster):
 @pytest.fixture
 def training(cluster):
     return Training(cluster)
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes text or bytes to a policy file, and returns its path."""
+
+    def write(content):
+        path = tmp_path / "policy.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write

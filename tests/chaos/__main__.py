@@ -15,7 +15,7 @@ from statistics import median
 from examples.local_etcd import etcd_cluster
 from tests.chaos import network as networks
 from tests.chaos.storm import Storm
-from tests.cluster import Cluster
+from tests.support.cluster import Cluster
 
 _INSIDE = "CHAOS_HAS_ITS_OWN_NETWORK"
 

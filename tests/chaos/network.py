@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 
-from tests.cluster import until
+from tests.support.cluster import until
 
 HUB = "10.77.0.1"
 

@@ -11,8 +11,8 @@ from statistics import median
 
 import psutil
 
-from tests.cluster import TRAIN, signal_all, until
-from tests.etcd import stored
+from tests.support.cluster import TRAIN, signal_all, until
+from tests.support.etcd import stored
 
 VETERAN = "veteran"  # Its agent is never killed, so that a leak would show in it.
 NODE_LOST = 5

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.cluster import ROOT
+from tests.support.cluster import ROOT
 
 
 @pytest.mark.long

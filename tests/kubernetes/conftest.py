@@ -5,10 +5,10 @@ import pytest
 import yaml
 
 from examples.local_etcd import free_port
-from tests import forked
-from tests.cluster import PUPPET, ROOT, until
 from tests.kubernetes.control_plane import ControlPlane
 from tests.kubernetes.stand_in import Kubelets, Operator
+from tests.support import forked
+from tests.support.cluster import PUPPET, ROOT, until
 
 MANIFESTS = ROOT / "examples" / "kubernetes"
 

@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 
 from examples.local_etcd import LocalEtcd, free_port
-from tests.cluster import ROOT, until
+from tests.support.cluster import ROOT, until
 
 TOOLS = ROOT / ".tools" / "kubernetes" / "bin"
 ADMIN = "admin-token"

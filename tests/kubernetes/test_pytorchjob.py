@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.cluster import TRAIN, until
 from tests.kubernetes.conftest import manifest
+from tests.support.cluster import TRAIN, until
 
 pytestmark = pytest.mark.kubernetes
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.cluster import BIN
+from tests.support.cluster import BIN
 
 ARGV = """
 import json, os, sys

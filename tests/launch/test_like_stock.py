@@ -8,7 +8,7 @@ import torch
 from torch.distributed.run import get_args_parser
 
 from elastic_agent.runtime.recovery.nccl import for_the_probe
-from tests.cluster import until
+from tests.support.cluster import until
 
 SHOW = """
 import json, os, sys

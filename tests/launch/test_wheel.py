@@ -2,7 +2,7 @@ import subprocess
 import sys
 import zipfile
 
-from tests.cluster import ROOT
+from tests.support.cluster import ROOT
 
 
 def test_the_wheel_has_every_file_of_both_packages_and_the_hook(tmp_path):

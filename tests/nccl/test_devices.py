@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.cuda import GPU, STANDIN, on
+from tests.support.gpus import GPU, STANDIN, on
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 

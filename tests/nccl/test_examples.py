@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.cluster import ROOT
-from tests.cuda import GPU, STANDIN, on
+from tests.support.cluster import ROOT
+from tests.support.gpus import GPU, STANDIN, on
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from elastic_agent import JobClient
-from tests.cuda import GPU, STANDIN, on
+from tests.support.gpus import GPU, STANDIN, on
 
 AHEAD = Path(__file__).with_name("ahead.py")
 STUCK = "its GPU was stuck, and had not reached the next collective"

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from elastic_agent.diagnosis import signatures
-from tests.cluster import BIN, until
-from tests.cuda import GPU, STANDIN, on
+from tests.support.cluster import BIN, until
+from tests.support.gpus import GPU, STANDIN, on
 
 
 def check_gpus(cluster, **env):

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.cuda import GPU, STANDIN, on
+from tests.support.gpus import GPU, STANDIN, on
 
 SLEEP = "time.sleep(999)"
 EVERYONE = range(4)

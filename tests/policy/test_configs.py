@@ -13,7 +13,7 @@ from elastic_agent.policy.model import RestartPolicy, as_written
 from elastic_agent.policy.schema import json_schema
 from elastic_agent.workers import Ending
 from rendezvous.records import Fault
-from tests.policy import outputs
+from tests.support import outputs
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"

@@ -14,8 +14,8 @@ from elastic_agent.policy.model import RestartPolicy, as_written
 from elastic_agent.workers import Ending
 from rendezvous.errors import UsageError
 from rendezvous.records import Report
-from tests.policy import outputs
-from tests.seeded import seeded
+from tests.support import outputs
+from tests.support.seeded import seeded
 
 CLEAN = Path(__file__).with_name("every_key.yaml").read_bytes()
 

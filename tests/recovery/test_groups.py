@@ -10,7 +10,7 @@ import torch._dynamo  # Imported later, by DDP, it would keep the first group in
 import torch.distributed as dist
 
 from elastic_agent.runtime.recovery.groups import Groups
-from tests.cluster import until
+from tests.support.cluster import until
 
 
 def gloo_workers():

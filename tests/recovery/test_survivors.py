@@ -7,8 +7,8 @@ import statistics
 
 import pytest
 
-from tests.cluster import needs_fsdp
-from tests.cuda import GLOO, GPU, STANDIN, long, on
+from tests.support.cluster import needs_fsdp
+from tests.support.gpus import GLOO, GPU, STANDIN, long, on
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"

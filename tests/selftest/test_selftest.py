@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.cluster import BIN, ROOT, until
-from tests.cuda import GLOO, GPU, STANDIN, long, on
+from tests.support.cluster import BIN, ROOT, until
+from tests.support.gpus import GLOO, GPU, STANDIN, long, on
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -11,9 +11,9 @@ from elastic_agent.policy.model import RestartPolicy
 from rendezvous.core import orders
 from rendezvous.records import Exclusion, Verdict
 from rendezvous.util.aio import now, within
-from tests.policy import outputs
 from tests.simulation import clock
 from tests.simulation.world import World
+from tests.support import outputs
 
 ORDERS = int(os.environ.get("SIMULATED_ORDERS", 2000))
 BATCHES = 8

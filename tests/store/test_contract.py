@@ -10,7 +10,7 @@ from rendezvous.keys import Keys
 from rendezvous.store import MAX_CHANGES, Delete, LeaseLostError, Put, StoreError, read_until
 from rendezvous.store.memory import MemoryStore
 from rendezvous.util.aio import within
-from tests.etcd import settings_for
+from tests.support.etcd import settings_for
 
 
 def on_every_store(test):

@@ -13,8 +13,8 @@ import pytest
 
 from examples.local_etcd import LocalEtcd, etcd_cluster
 from rendezvous.store import Delete, Put, RefusedError
-from tests.cluster import Cluster, is_dead, until
-from tests.etcd import call, keys_of, post, stored, write
+from tests.support.cluster import Cluster, is_dead, until
+from tests.support.etcd import call, keys_of, post, stored, write
 
 NODE_LOST = 6
 

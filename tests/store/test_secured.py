@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from examples.local_etcd import LocalEtcd
-from tests.cluster import until
-from tests.etcd import call
+from tests.support.cluster import until
+from tests.support.etcd import call
 
 PASSWORD = "correct horse, battery=staple"
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, Step
-from tests.cluster import BIN, PUPPET, until
-from tests.etcd import stored
+from tests.support.cluster import BIN, PUPPET, until
+from tests.support.etcd import stored
 
 BY_ROUND = (
     "MASTER_PORT",

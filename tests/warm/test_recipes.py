@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cluster import ROOT
+from tests.support.cluster import ROOT
 
 # Runs an example. In round 1, the second checkpoint's first file is left half written.
 SABOTEUR = """

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rendezvous.errors import UsageError
-from tests.workers.harness import PATIENCE, ROOT
+from tests.support.launcher import PATIENCE, ROOT
 
 
 def train(label, size):

@@ -11,7 +11,7 @@ from torch.distributed.elastic.multiprocessing.errors import record
 
 from elastic_agent.process.streams import TAIL_BYTES, TAIL_SECONDS, Tail
 from elastic_agent.workers.errorfile import ErrorFile
-from tests.workers.harness import announced
+from tests.support.launcher import announced
 
 
 def test_each_worker_is_reported_as_it_ends(job):

@@ -16,7 +16,7 @@ from elastic_agent.runtime.recovery.nccl import for_the_probe
 from elastic_agent.workers import numa
 from rendezvous.errors import UsageError
 from rendezvous.records import Endpoint
-from tests.workers.harness import announced, until
+from tests.support.launcher import announced, until
 
 SHOW = "print(json.dumps(dict(os.environ)))"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.elastic.multiprocessing import Std
 
-from tests.workers.harness import announced, until
+from tests.support.launcher import announced, until
 
 GREET = "print('out', LOCAL_RANK); print('err', LOCAL_RANK, file=sys.stderr)"
 

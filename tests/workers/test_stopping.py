@@ -7,8 +7,8 @@ import psutil
 import pytest
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 
-from tests.workers.harness import ALONE, PATIENCE, announced, is_dead, until
-from tests.workers.unkillable import unkillable
+from tests.support.launcher import ALONE, PATIENCE, announced, is_dead, until
+from tests.support.unkillable import unkillable
 
 DEAF = "signal.signal(signal.SIGTERM, signal.SIG_IGN); announce(); idle()"
 

@@ -1,0 +1,117 @@
+"""Launch lines for c10d's store or a static one work unchanged, with an etcd child."""
+
+import os
+import signal
+import socket
+
+import pytest
+
+from examples.local_etcd import free_port
+from tests.support.cluster import PUPPET, is_dead, until
+
+
+@pytest.fixture
+def port(cluster):
+    port = free_port()
+    cluster.endpoint, cluster.job_id = f"127.0.0.1:{port}", "default"
+    cluster.policy(timeouts={"node_lost": 5}, placement={"reuse_after": 0})
+    return port
+
+
+def static(cluster, port, rank, node, *flags, env=None):
+    line = ["--master-addr", "127.0.0.1", "--master-port", port, "--nnodes", 2, "--node-rank", rank]
+    return cluster.torchrun("--agent", "resilient", *line, *flags, PUPPET, node=node, env=env)
+
+
+def etcd_of(agent):
+    return next((process for process in agent.family() if process.name() == "etcd"), None)
+
+
+def test_a_static_launch_survives_a_kill_on_any_node_and_of_node_0(cluster, port):
+    b = static(cluster, port, 1, "b")  # It is early, and waits for the host.
+    a = static(cluster, port, 0, "a")
+    a.says(f"Port {port} is open, to anyone who can reach it")
+    b.says("While that host is down, restarts wait for it")
+    os.kill(cluster.round(1)[1].pid, signal.SIGKILL)
+    os.kill(cluster.round(2)[0].pid, signal.SIGKILL)
+    cluster.round(3)
+    b.kill_node()
+    c = static(cluster, port, 1, "c")
+    assert cluster.nodes(4) == ["a", "c"]
+    assert cluster.resilient("mark-dead", "b")[0] == 0
+
+    etcd_of(a).kill()
+    a.says("the job's etcd has ended(.|\n)*etcd answers again|It is started again")
+    until(lambda: cluster.resilient("status")[0] == 0)
+    assert cluster.resilient("restart", "--wait")[0] == 0
+    cluster.round(5)
+
+    a.kill_node()
+    d = static(cluster, port, 0, "d")
+    assert cluster.nodes(6) == ["d", "c"]
+    status = cluster.status()
+    assert (status["restarts"], status["budget_used"]) == (5, 4)
+    assert [entry["node"] for entry in status["excluded"]] == ["b"]
+    cluster.finish(c, d)
+    assert list(cluster.folder.glob("torchrun-resilient-etcd-*")) == []
+
+
+def test_with_c10d_another_agent_on_the_host_takes_the_etcd_over(cluster, port):
+    line = ["--agent", "resilient", "--nnodes", 2, "--rdzv-backend", "c10d"]
+    agents = [
+        cluster.torchrun(*line, "--rdzv-endpoint", cluster.endpoint, PUPPET, node=n) for n in "abc"
+    ]
+    for agent in agents:
+        agent.says("round 1: this agent")
+    [host] = filter(etcd_of, agents)
+    etcd = etcd_of(host)
+    agents.remove(host)
+    was_seated = host.node in cluster.nodes(1)
+    host.signal(signal.SIGKILL)
+    until(lambda: is_dead(etcd))
+    until(lambda: any("has put back its copy" in agent.output for agent in agents))
+    cluster.round(1 + was_seated)
+    cluster.finish(*agents)
+
+
+def test_the_host_stays_until_a_slow_agent_has_read_the_verdict(cluster, port):
+    cluster.policy(timeouts={"node_lost": 60})
+    a, b = (static(cluster, port, rank, node) for rank, node in enumerate("ab"))
+    cluster.round(1)
+    spare = static(cluster, port, 2, "c")
+    spare.says("is a spare")
+    spare.signal(signal.SIGSTOP)
+    cluster.finish(b)
+    assert a.is_running
+    spare.signal(signal.SIGCONT)
+    assert [spare.wait(), a.wait()] == [0, 0]
+
+
+def test_a_shared_secret_keeps_others_out(cluster, port):
+    cluster.write("secret", "open sesame")
+    conf = ["--rdzv-conf", "password_file=secret"]
+    a, _ = (static(cluster, port, rank, node, *conf) for rank, node in enumerate("ab"))
+    a.says("wants the password")
+    cluster.round(1)
+    stranger = static(cluster, port, 2, "c")
+    assert stranger.wait() == 2
+    stranger.says("password_file=")
+    assert "sesame" not in str([etcd_of(a).cmdline(), etcd_of(a).environ()])
+    cluster.finish()
+
+
+def test_a_missing_binary_or_a_taken_port_is_named(cluster, port):
+    agent = static(cluster, port, 0, "a", env={"PATH": str(cluster.folder)})
+    assert agent.wait() == 2
+    agent.says("apt-get install etcd-server.*conda install")
+    with socket.create_server(("", port)):
+        agent = static(cluster, port, 0, "a")
+        assert agent.wait() == 2
+        agent.says(f"cannot listen on port {port} for etcd")
+
+
+def test_recreate_all_is_refused_without_an_etcd_of_its_own(cluster, port):
+    cluster.policy(rules=[{"when": {"cause": "hang"}, "action": "recreate_all"}])
+    agent = static(cluster, port, 0, "a")
+    assert agent.wait() == 2
+    agent.says("recreate_all ends every agent, so the job's record needs an etcd outside them")

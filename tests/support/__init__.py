@@ -1,0 +1,1 @@
+"""What the tests of several folders share: local jobs, scripted workers and sample output."""
