@@ -16,17 +16,17 @@ from elastic_agent.agent.agent import Agent
 from elastic_agent.agent.lifecycle import Lifecycle
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.reporting.job_log import narrate
+from elastic_agent.reporting.job_log import log_job
 from elastic_agent.workers import Ending
 from rendezvous.arbiter.election import Candidate
-from rendezvous.core.timing import Pace
+from rendezvous.core.timing import Timing
 from rendezvous.liveness.beacon import TcpBeacon
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
 from rendezvous.records import Fault, Task, Terms
-from rendezvous.settings import Ticket, etcd_settings
+from rendezvous.settings import JoinRequest, etcd_settings
 from rendezvous.store import gateway
-from rendezvous.util.aio import Bell, forever, now, within
+from rendezvous.util.aio import Condition, forever, now, within
 
 SIZES = (32, 256, 1024, 2048)
 POLICY = RestartPolicy(max_restarts="unlimited")
@@ -53,12 +53,15 @@ class Node:
 
     def __init__(self, gang):
         self._gang = gang
-        ticket = Ticket(gang.settings, gang.size, uuid.uuid4().hex[:12], "127.0.0.1")
-        me = ticket.presence(Task(role="default", script="train.py"))
-        pace = Pace(gang.size, POLICY.timeouts.node_lost)
-        self._store, self._beacon = gang.settings.open_store(pace.patience), TcpBeacon(me.agent)
-        me = me.but(beacon_port=self._beacon.port)
-        self.member = Member(self._store, gang.settings.keys, me, pace)
+        request = JoinRequest(gang.settings, gang.size, uuid.uuid4().hex[:12], "127.0.0.1")
+        me = request.presence(Task(role="default", script="train.py"))
+        timing = Timing(gang.size, POLICY.timeouts.node_lost)
+        self._store, self._beacon = (
+            gang.settings.open_store(timing.call_timeout),
+            TcpBeacon(me.agent),
+        )
+        me = me.replace(beacon_port=self._beacon.port)
+        self.member = Member(self._store, gang.settings.keys, me, timing)
         self._task = asyncio.create_task(self._live())
 
     async def _live(self):
@@ -69,7 +72,7 @@ class Node:
             Joining(member, Terms(size=self._gang.size, workers_per_seat=8), 60),
             Candidate(member, PolicyJudge(POLICY), self._beacon),
             Agent(member, POLICY, self, self, self, self),
-            [narrate],
+            [log_job],
             notifies=False,
             has_provider=False,
         ).run()
@@ -97,7 +100,7 @@ class Node:
         self._on_ending = on_ending
         self._gang.started[assignment.restarts] += 1
         if self._gang.started[assignment.restarts] == self._gang.size:
-            self._gang.changed.ring()
+            self._gang.changed.notify()
         return self
 
     async def diagnose(self, ending, seat):
@@ -118,7 +121,7 @@ class Node:
 class Gang:
     def __init__(self, endpoint, size):
         self.settings, self.size = etcd_settings(endpoint, uuid.uuid4().hex, {}, {}), size
-        self.nodes, self.started, self.changed = [], Counter(), Bell()
+        self.nodes, self.started, self.changed = [], Counter(), Condition()
         self.restarts = 0
 
     async def fill(self, spares):

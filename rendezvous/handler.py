@@ -20,48 +20,48 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from rendezvous.arbiter.election import Candidate
 from rendezvous.core.gang import Limits, Ruling
-from rendezvous.core.timing import Pace
+from rendezvous.core.timing import Timing
 from rendezvous.liveness.beacon import TcpBeacon
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
-from rendezvous.member.round_store import STORE_TIMEOUT, TcpStoreHost
+from rendezvous.member.round_store import STORE_TIMEOUT, TcpRoundStore
 from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
-from rendezvous.settings import Ticket, etcd_settings, fixed_size, node_name
+from rendezvous.settings import JoinRequest, etcd_settings, fixed_size, node_name
 from rendezvous.util.aio import race, within
 
 T = TypeVar("T")
 
-PARTING_WAIT = 10.0
+LEAVING_WAIT = 10.0
 
 
 def create(params: elastic.RendezvousParameters) -> "EtcdHandler":
     settings = etcd_settings(params.endpoint, params.run_id, params.config, os.environ)
     size = fixed_size(params.min_nodes, params.max_nodes)
     node = node_name(os.environ.get("PET_NODE_NAME"), os.environ)
-    return EtcdHandler(Ticket(settings, size, node, params.local_addr))
+    return EtcdHandler(JoinRequest(settings, size, node, params.local_addr))
 
 
 class EtcdHandler(elastic.RendezvousHandler):
-    def __init__(self, ticket: Ticket) -> None:
-        self.ticket = ticket
+    def __init__(self, request: JoinRequest) -> None:
+        self.request = request
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._standing: _Standing | None = None
+        self._agent: _StockAgent | None = None
 
     def get_backend(self) -> str:
         return "etcd-v3"
 
     def get_run_id(self) -> str:
-        return self.ticket.settings.job_id
+        return self.request.settings.job_id
 
     @property
     def use_agent_store(self) -> bool:
         return True
 
     def next_rendezvous(self) -> elastic.RendezvousInfo:
-        if self._standing is None:
-            self._standing = _Standing(self.ticket)
-            atexit.register(self._part, None)  # The stock agent calls nothing after a signal.
-        outcome = self._call(self._standing.next_round())
+        if self._agent is None:
+            self._agent = _StockAgent(self.request)
+            atexit.register(self._leave, None)  # The stock agent calls nothing after a signal.
+        outcome = self._call(self._agent.next_round())
         if isinstance(outcome, Verdict):
             if outcome.succeeded:
                 raise SystemExit(0)  # The only way for a spare to tell torchrun that all is well.
@@ -75,24 +75,24 @@ class EtcdHandler(elastic.RendezvousHandler):
 
     def num_nodes_waiting(self) -> int:
         """Not the spares: any number above 0 makes the stock agent restart its workers."""
-        return int(self._standing is not None and self._standing.round_is_over)
+        return int(self._agent is not None and self._agent.round_is_over)
 
     def is_closed(self) -> bool:
-        return self._standing is not None and self._standing.verdict is not None
+        return self._agent is not None and self._agent.verdict is not None
 
     def set_closed(self) -> None:
-        self._part(False)
+        self._leave(False)
 
     def shutdown(self) -> bool:
         """torch calls this from a `finally`, and only the exception says how the workers did."""
         error = sys.exc_info()[1]
-        self._part(False if isinstance(error, ChildFailedError) else None if error else True)
+        self._leave(False if isinstance(error, ChildFailedError) else None if error else True)
         return True
 
-    def _part(self, succeeded: bool | None) -> None:
-        atexit.unregister(self._part)
-        if self._standing and self._loop:
-            self._call(self._standing.part(succeeded))
+    def _leave(self, succeeded: bool | None) -> None:
+        atexit.unregister(self._leave)
+        if self._agent and self._loop:
+            self._call(self._agent.leave(succeeded))
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop = None
 
@@ -120,19 +120,19 @@ class _StockJudge:
         return False
 
 
-class _Standing:
+class _StockAgent:
     """A stock agent's place in the gang. Its coroutines run on the handler's thread."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        settings = ticket.settings
-        self._ticket = ticket
+    def __init__(self, request: JoinRequest) -> None:
+        settings = request.settings
+        self._request = request
         self._limits = Limits(
             node_lost=settings.node_lost or Limits.node_lost,
             join=settings.join_timeout or Limits.join,
             stop=math.inf,  # It may be in torch's exit barrier.
             reuse_after=0,
         )
-        self._host = TcpStoreHost()
+        self._round_store = TcpRoundStore()
         self._member: Member | None = None
         self._beacon: TcpBeacon | None = None
         self._background: asyncio.Task[None] | None = None
@@ -160,30 +160,32 @@ class _Standing:
         outcome: tuple[Job, Seat] | Verdict = await race(asyncio.shield(self._background), work)
         return outcome
 
-    async def part(self, succeeded: bool | None) -> None:
+    async def leave(self, succeeded: bool | None) -> None:
         """Leave. With None, the job goes on without this agent."""
         if (member := self._member) is None:
             return
         if self._background:
-            await within(PARTING_WAIT, self._last_words(member, succeeded))
+            await within(LEAVING_WAIT, self._report_result(member, succeeded))
             self._background.cancel()
             await asyncio.gather(self._background, return_exceptions=True)
             self._replayed, self._background = member.job.verdict, None
         await member.lease.release()
         member.store.close()
-        self._host.close()
+        self._round_store.close()
         if self._beacon:
             self._beacon.close()
 
     async def _join(self) -> Member:
-        settings = self._ticket.settings
-        me = self._ticket.presence(Task(role="", script="stock torchrun"))
+        settings = self._request.settings
+        me = self._request.presence(Task(role="", script="stock torchrun"))
         self._beacon = beacon = TcpBeacon(me.agent)
         await beacon.open()
-        me = me.but(beacon_port=beacon.port)
-        pace = Pace(self._ticket.size, self._limits.node_lost)
-        self._member = member = Member(settings.open_store(pace.patience), settings.keys, me, pace)
-        terms = Terms(size=self._ticket.size, workers_per_seat=0, submission=settings.submission)
+        me = me.replace(beacon_port=beacon.port)
+        timing = Timing(self._request.size, self._limits.node_lost)
+        self._member = member = Member(
+            settings.open_store(timing.call_timeout), settings.keys, me, timing
+        )
+        terms = Terms(size=self._request.size, workers_per_seat=0, submission=settings.submission)
         if ended := await Joining(member, terms, settings.connect_timeout).run():
             self._replayed = ended.verdict
         else:
@@ -197,27 +199,29 @@ class _Standing:
             if job.verdict:
                 return job.verdict
             if member.presence.ready_for < job.live_round:
-                member.announce_ready(job.live_round, await self._host.reserve())
+                member.mark_ready(job.live_round, await self._round_store.reserve())
             elif seat and job.phase == "running" and job.round > self._round:
                 self._round = job.round
-                await (self._host.serve() if seat.number == 0 else self._host.retire())
+                await (
+                    self._round_store.serve() if seat.number == 0 else self._round_store.retire()
+                )
                 return job, seat
             else:
                 await member.changed.next()
 
-    async def _last_words(self, member: Member, succeeded: bool | None) -> None:
+    async def _report_result(self, member: Member, succeeded: bool | None) -> None:
         if succeeded is None or not member.seat or member.job.verdict:
-            member.tell(self._round, leaving=int(signal.SIGTERM))
+            member.update_report(self._round, leaving=int(signal.SIGTERM))
             return await member.flush()
         if succeeded:
-            member.tell(self._round, finished=True)
+            member.update_report(self._round, finished=True)
         else:
             self._report_fault(member, fatal=True)
-            member.announce_ready(self._round + 1, 0)
+            member.mark_ready(self._round + 1, 0)
         return await member.changed.until(lambda: member.job.verdict)
 
     def _report_fault(self, member: Member, *, fatal: bool) -> None:
         if seat := member.seat:
             fault = Fault(kind="crash", agent=seat.agent, node=seat.node, seat=seat.number)
             error = "its agent has no restarts left" if fatal else ""
-            member.tell(self._round, fault=fault.but(fatal=fatal, error=error))
+            member.update_report(self._round, fault=fault.replace(fatal=fatal, error=error))

@@ -14,10 +14,10 @@ class Keys:
         self.root = f"{self.all_jobs}{_segment(job_id)}/"
         self.job = self.root + "job"
         self.election = self.root + "arbiter"
-        self.progress = self.root + "progress"
+        self.wait_reason = self.root + "progress"
         self.recent = self.root + "recent"
         self.delivered = self.root + "delivered"
-        self.trouble = self.root + "trouble"
+        self.provider_problem = self.root + "trouble"
         self.members = self.root + "members/"
         self.seats = self.root + "seats/"
         self.claims = self.root + "claims/"
@@ -27,10 +27,16 @@ class Keys:
         self.events = self.root + "events/"
         self.requests = self.root + "requests/"
         self.recipes = self.root + "recipes/"
-        self.pulses = self.root + "pulses/"
+        self.all_progress = self.root + "pulses/"
         self.of_one_run = (
             *(self.seats, self.reports, self.challenges, self.recipes, self.requests),
-            *(self.events, self.pulses, self.delivered, self.progress, self.trouble),
+            *(
+                self.events,
+                self.all_progress,
+                self.delivered,
+                self.wait_reason,
+                self.provider_problem,
+            ),
         )
 
     def member(self, agent: str) -> str:
@@ -57,8 +63,8 @@ class Keys:
     def recipe(self, name: str) -> str:
         return self.recipes + _segment(name)
 
-    def pulse(self, round_: int) -> str:
-        return f"{self.pulses}{round_:010d}"
+    def round_progress(self, round_: int) -> str:
+        return f"{self.all_progress}{round_:010d}"
 
     def event(self, number: int) -> str:
         return f"{self.events}{number:010d}"

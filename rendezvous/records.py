@@ -24,20 +24,20 @@ Count = Annotated[int, Field(ge=0)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Signal = Annotated[int, Field(ge=1, le=64)]
 
-P = TypeVar("P", bound="Part")
+P = TypeVar("P", bound="FrozenModel")
 R = TypeVar("R", bound="Record")
 
 
-class Part(BaseModel):
+class FrozenModel(BaseModel):
     """A piece of a record."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
-    def but(self: P, **changes: Any) -> P:
+    def replace(self: P, **changes: Any) -> P:
         return self.model_copy(update=changes)
 
 
-class Record(Part):
+class Record(FrozenModel):
     """The value of one key."""
 
     format: Annotated[int, Field(ge=FORMAT, le=FORMAT)] = FORMAT
@@ -67,14 +67,14 @@ def _why_unreadable(key: str, value: bytes, error: ValidationError) -> RecordErr
     )
 
 
-class Task(Part):
+class Task(FrozenModel):
     """What an agent runs. A seat passes only between agents with the same task."""
 
     role: str
     script: str
 
 
-class Terms(Part):
+class Terms(FrozenModel):
     """What a run was launched with."""
 
     size: Annotated[int, Field(ge=1)]
@@ -84,7 +84,7 @@ class Terms(Part):
     policy: dict[str, str] = Field(default_factory=dict)  # to compare; never to act on
 
 
-class Fault(Part):
+class Fault(FrozenModel):
     """One agent's report, or its disappearance."""
 
     kind: Cause
@@ -132,7 +132,7 @@ class Fault(Part):
         return f"{what} ({self.error})" if self.error else what
 
 
-class Standing(Part):
+class RankState(FrozenModel):
     """Where one rank was when its round seemed to hang."""
 
     rank: Count
@@ -143,7 +143,7 @@ class Standing(Part):
     saved: str | None = None  # the file, on its node, that has all its stacks
 
 
-class Tally(Part):
+class Tally(FrozenModel):
     """What the restart policy remembers from one round to the next."""
 
     budget_used: Count = 0
@@ -152,19 +152,19 @@ class Tally(Part):
     repeats: Count = 0  # the rounds in a row that it has ended
 
 
-class Endpoint(Part):
+class Endpoint(FrozenModel):
     address: str
     port: Port
 
 
-class Stop(Part):
+class Stop(FrozenModel):
     """How the workers of a round are to be stopped."""
 
     signal: Signal = 15
     planned: bool = False
 
 
-class Verdict(Part):
+class Verdict(FrozenModel):
     run: str
     succeeded: bool
     reason: str
@@ -233,7 +233,9 @@ class Job(Record):
             reason = "the job failed: this agent was out of touch, and a new run has taken its id."
             verdict = Verdict(run=self.run, succeeded=False, reason=reason)
         phase = "succeeded" if verdict.succeeded else "failed"
-        return self if self.verdict else self.but(phase=phase, reason=verdict.reason, cause=None)
+        return (
+            self if self.verdict else self.replace(phase=phase, reason=verdict.reason, cause=None)
+        )
 
 
 class Seat(Record):
@@ -284,7 +286,7 @@ class Report(Record):
     fault: Fault | None = None
     idle: float = 0.0  # no worker has made progress for at least this long. Seldom written
     has_joined: bool = False  # one had been in torch.distributed by then, or called heartbeat()
-    standings: tuple[Standing, ...] = ()
+    standings: tuple[RankState, ...] = ()
     leaving: Signal | None = None  # the agent was told to stop; holds for every round
 
 
@@ -309,13 +311,13 @@ class Challenge(Record):
     failed: bool = False  # it did not, and it was evicted
 
 
-class Progress(Record):
+class WaitReason(Record):
     """What the arbiter is waiting for. Nobody watches it, so it may change often."""
 
     note: str = ""
 
 
-class Pulse(Record):
+class RoundProgress(Record):
     """How a round is getting on, as seat 0 sees it. Written a few times a minute at most."""
 
     start: float  # the seconds that it took to start the workers
@@ -339,7 +341,7 @@ class Request(Record):
     done: bool = False
 
 
-class Trouble(Record):
+class ProviderProblem(Record):
     """The key exists while the provider fails."""
 
     problem: str

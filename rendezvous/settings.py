@@ -68,23 +68,23 @@ class Settings:
     def keys(self) -> Keys:
         return Keys(self.prefix, self.job_id)
 
-    def open_store(self, patience: float = CALL_TIMEOUT) -> Store:
+    def open_store(self, call_timeout: float = CALL_TIMEOUT) -> Store:
         if not self.endpoints:
             return MemoryStore(leases_expire=False)
-        return EtcdStore(self.open_transport(patience))
+        return EtcdStore(self.open_transport(call_timeout))
 
-    def open_transport(self, patience: float = CALL_TIMEOUT) -> Transport:
+    def open_transport(self, call_timeout: float = CALL_TIMEOUT) -> Transport:
         wires: list[Wire]
         if self.uses_grpc:
             wires = [grpc.Grpc(host, port, self.tls_files) for host, port in self.endpoints]
         else:
             tls = None if self.tls_files is None else _tls_context(self.tls_files)
             wires = [Gateway(host, port, tls) for host, port in self.endpoints]
-        return Transport(wires, self.login, patience)
+        return Transport(wires, self.login, call_timeout)
 
 
 @dataclass(frozen=True)
-class Ticket:
+class JoinRequest:
     """What an agent asks of the rendezvous."""
 
     settings: Settings

@@ -12,12 +12,12 @@ import signal
 from dataclasses import dataclass
 from typing import Protocol
 
-from elastic_agent.monitor.progress import Vigil
+from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import SLOW_DEATH, Assignment, Ending, Launcher, Workers
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
-from rendezvous.member.round_store import Host
+from rendezvous.member.round_store import RoundStore
 from rendezvous.records import Exclusion, Fault, Job, Seat, Verdict
 from rendezvous.util.aio import now, race, within
 from rendezvous.util.text import duration, signal_name
@@ -36,16 +36,16 @@ class Signalled:
 
 
 @dataclass(frozen=True)
-class Dismissed:
+class Recreate:
     """The policy wants every agent re-created."""
 
     reason: str
 
 
-Outcome = Verdict | Signalled | Exclusion | Dismissed
+Outcome = Verdict | Signalled | Exclusion | Recreate
 
 
-class Examiner(Protocol):
+class NodeChecker(Protocol):
     """Says what is wrong with this node's workers, or with the node."""
 
     def begin_round(self) -> None: ...
@@ -65,28 +65,28 @@ class Agent:
         member: Member,
         policy: RestartPolicy,
         launcher: Launcher,
-        host: Host,
-        examiner: Examiner,
-        vigil: Vigil,
+        round_store: RoundStore,
+        checker: NodeChecker,
+        monitor: ProgressMonitor,
         *,
         idles_when_excluded: bool = False,
         has_peers: bool = True,
     ) -> None:
         self._member, self._policy = member, policy
-        self._launcher, self._host, self._examiner = launcher, host, examiner
+        self._launcher, self._round_store, self._checker = launcher, round_store, checker
         self._idles_when_excluded = idles_when_excluded
-        self._vigil = vigil
+        self._monitor = monitor
         # A job of one node may be suspended for as long as its user likes.
         self._silence_limit = policy.timeouts.node_lost if has_peers else math.inf
         self._last_started = self._reached = 0
         self.workers: Workers | None = None
-        self.told_to_stop: int | None = None
+        self.stop_signal: int | None = None
 
     def stop(self, number: int) -> None:
         """Leave the gang because of a signal. The job goes on without this agent."""
-        if self.told_to_stop is None:
-            self.told_to_stop = number
-            self._member.changed.ring()
+        if self.stop_signal is None:
+            self.stop_signal = number
+            self._member.changed.notify()
         elif number == signal.SIGINT and self.workers:
             log.warning("interrupted again: killing the workers.")
             self.workers.kill()
@@ -102,21 +102,21 @@ class Agent:
                 elif seat := self._seat_to_start():
                     await self._run_round(member.job, seat)
                 else:
-                    await race(self._stand_by(), member.changed.until(self._has_business))
+                    await race(self._wait_as_spare(), member.changed.until(self._has_work))
         finally:
-            await self._launcher.dismiss()
+            await self._launcher.stop_parked()
         if isinstance(outcome, Signalled):
-            self._say_leaving()
+            self._report_leaving()
         await within(LEAVING_WAIT, member.flush())
         return outcome
 
     def _outcome(self) -> Outcome | None:
-        if self.told_to_stop:
-            return Signalled(self.told_to_stop)
+        if self.stop_signal:
+            return Signalled(self.stop_signal)
         member, job = self._member, self._member.job
         exclusion = None if self._idles_when_excluded else member.exclusion
-        is_dismissed = member.presence.first_round < job.fresh_from
-        return job.verdict or exclusion or (Dismissed(job.ruling) if is_dismissed else None)
+        must_be_recreated = member.presence.first_round < job.fresh_from
+        return job.verdict or exclusion or (Recreate(job.ruling) if must_be_recreated else None)
 
     def _must_get_ready(self) -> bool:
         return self._member.presence.ready_for < self._member.job.live_round
@@ -126,20 +126,20 @@ class Agent:
         is_new = job.phase == "running" and job.round > self._last_started
         return self._member.seat if is_new else None
 
-    def _has_business(self) -> object:
+    def _has_work(self) -> object:
         return self._outcome() or self._must_get_ready() or self._seat_to_start()
 
     async def _get_ready(self) -> None:
         member = self._member
         if not (member.seat and member.presence.ready_for):
             await self._check_health()
-        port = await self._host.reserve()
-        member.announce_ready(member.job.live_round, port, self._reached)
+        port = await self._round_store.reserve()
+        member.mark_ready(member.job.live_round, port, self._reached)
 
-    async def _stand_by(self) -> None:
+    async def _wait_as_spare(self) -> None:
         await self._member.changed.until(lambda: not self._member.seat)
-        await asyncio.shield(self._launcher.dismiss())
-        await self._host.retire()
+        await asyncio.shield(self._launcher.stop_parked())
+        await self._round_store.retire()
         while True:
             await asyncio.sleep(SPARE_CHECK_EVERY)
             await self._check_health()
@@ -148,24 +148,24 @@ class Agent:
         member = self._member
         if not self._policy.health_check or member.presence.unfit or member.exclusion:
             return
-        member.announce(checking=True)
+        member.update_presence(checking=True)
         try:
-            problem = await self._examiner.check_health()
+            problem = await self._checker.check_health()
         finally:
-            member.announce(checking=False)
+            member.update_presence(checking=False)
         if problem:
             self._declare_unfit(problem)
 
     def _declare_unfit(self, problem: str) -> None:
         log.error("this node is unfit: %s.", problem)
-        self._member.announce(unfit=problem)
+        self._member.update_presence(unfit=problem)
 
     async def _run_round(self, job: Job, seat: Seat) -> None:
         self._last_started = job.round
         endings: asyncio.Queue[Ending | None] = asyncio.Queue()
-        self._examiner.begin_round()
-        env = self._vigil.begin_round()
-        await (self._host.serve() if seat.number == 0 else self._host.retire())
+        self._checker.begin_round()
+        env = self._monitor.begin_round()
+        await (self._round_store.serve() if seat.number == 0 else self._round_store.retire())
         assignment = self._assignment(job, seat, env)
         self._reached = 0
         starting = self._launcher.start(assignment, endings.put_nowait)
@@ -173,29 +173,29 @@ class Agent:
         self.workers = workers = await race(starting, self._until_stopped(job.round))
         if workers is None:
             return
-        witness = asyncio.create_task(self._witness(job.round, seat, endings))
+        reporter = asyncio.create_task(self._report_endings(job.round, seat, endings))
         try:
-            watching = self._vigil.watch(job.round, seat, workers)
-            await race(self._until_stopped(job.round), watching, asyncio.shield(witness))
+            watching = self._monitor.watch(job.round, seat, workers)
+            await race(self._until_stopped(job.round), watching, asyncio.shield(reporter))
             if self._may_have_hung(job.round):
-                await self._vigil.gather_evidence(job.round, workers)
+                await self._monitor.gather_evidence(job.round, workers)
         finally:
             all_gone = await self._stop(workers, job.round)
             self.workers, self._reached = None, workers.reached
             endings.put_nowait(None)
-            fault = await witness
+            fault = await reporter
 
-        if (logged := self._examiner.diagnose_node(seat)) and not self._outcome():
+        if (logged := self._checker.diagnose_node(seat)) and not self._outcome():
             fault = worst([fault, logged] if fault else [logged])
-            self._member.tell(job.round, fault=fault)
+            self._member.update_report(job.round, fault=fault)
         if not all_gone:
             self._declare_unfit("a worker's process has outlived SIGKILL")
         # After a hang any node may be the broken one, as its workers need not have failed.
         elif (fault or self._may_have_hung(job.round)) and not self._outcome():
             await race(self._check_health(), self._member.changed.until(self._outcome))
         if fault and (problem := self._member.presence.unfit):
-            blamed = fault.but(kind="hardware", victim=False, user_code=False, error=problem)
-            self._member.tell(job.round, fault=blamed)
+            blamed = fault.replace(kind="hardware", victim=False, user_code=False, error=problem)
+            self._member.update_report(job.round, fault=blamed)
 
     async def _until_stopped(self, round_: int) -> None:
         member = self._member
@@ -203,10 +203,10 @@ class Agent:
         def ordered() -> bool:
             return (member.job.phase, member.job.round) != ("running", round_) or not member.seat
 
-        await member.changed.until(lambda: ordered() or self.told_to_stop)
-        if self.told_to_stop:
+        await member.changed.until(lambda: ordered() or self.stop_signal)
+        if self.stop_signal:
             # Recorded first, so that all ranks get the signal together and can save as a group.
-            self._say_leaving()
+            self._report_leaving()
             await within(LEAVING_WAIT, member.changed.until(ordered))
 
     def _may_have_hung(self, round_: int) -> bool:
@@ -215,15 +215,15 @@ class Agent:
             job.cause and job.cause.victim
         )
 
-    def _say_leaving(self) -> None:
-        self._member.tell(self._last_started, leaving=self.told_to_stop)
+    def _report_leaving(self) -> None:
+        self._member.update_report(self._last_started, leaving=self.stop_signal)
 
     async def _stop(self, workers: Workers, round_: int) -> bool:
         (number, grace), job = self._how_to_stop(round_), self._member.job
         began = now()
         try:
             if job.phase == "restarting" and number != signal.SIGKILL:
-                await workers.recall(save_within=grace if job.stop.planned else None)
+                await workers.park(save_within=grace if job.stop.planned else None)
         finally:
             spent = now() - began if job.stop.planned else 0
             grace = max(0, grace - spent)
@@ -232,7 +232,7 @@ class Agent:
 
     async def _stop_waiting_to_leave(self, grace: float) -> bool:
         """An agent that is leaving does not sit out a slow death, nor blame its node for one."""
-        await self._member.changed.until(lambda: self.told_to_stop)
+        await self._member.changed.until(lambda: self.stop_signal)
         await asyncio.sleep(grace + SLOW_DEATH)
         return True
 
@@ -242,16 +242,16 @@ class Agent:
         if job.round != round_ or member.superseded or is_marked_dead or not member.seat:
             log.warning("round %d ended without this agent: killing its workers.", round_)
             return signal.SIGKILL, 0
-        if self.told_to_stop or job.phase != "restarting":
-            number, grace = self.told_to_stop or signal.SIGTERM, timeouts.stop_grace
+        if self.stop_signal or job.phase != "restarting":
+            number, grace = self.stop_signal or signal.SIGTERM, timeouts.stop_grace
         else:
             number = job.stop.signal
             grace = timeouts.stop_grace if job.stop.planned else timeouts.crash_grace
-        if self.told_to_stop or (job.phase == "restarting" and job.stop.planned):
+        if self.stop_signal or (job.phase == "restarting" and job.stop.planned):
             log.info("workers get %s, and %s to exit.", signal_name(number), duration(grace))
         return number, grace
 
-    async def _witness(
+    async def _report_endings(
         self, round_: int, seat: Seat, endings: asyncio.Queue[Ending | None]
     ) -> Fault | None:
         """Report on each worker as it ends. Return the gravest of their faults."""
@@ -259,19 +259,19 @@ class Agent:
         faults: list[Fault] = []
         finished = 0
         while ending := await endings.get():
-            if self.told_to_stop:
+            if self.stop_signal:
                 continue  # Schedulers signal workers too, so this may not be its own doing.
             if ending.finished:
                 finished += 1
                 if ending.rank == 0 and not faults and self._policy.success == "rank0":
-                    member.tell(round_, rank0_finished=True)
+                    member.update_report(round_, rank0_finished=True)
                 if finished == member.job.terms.workers_per_seat:
                     log.info("this agent's workers have finished.")
-                    member.tell(round_, finished=True)
-            elif fault := await self._examiner.diagnose(ending, seat):
+                    member.update_report(round_, finished=True)
+            elif fault := await self._checker.diagnose(ending, seat):
                 log.warning("%s.", fault)
                 faults.append(fault)
-                member.tell(round_, fault=worst(faults))
+                member.update_report(round_, fault=worst(faults))
         return worst(faults)
 
     def _assignment(self, job: Job, seat: Seat, env: dict[str, str]) -> Assignment:

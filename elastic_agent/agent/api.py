@@ -21,9 +21,9 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
-from elastic_agent.agent.agent import Dismissed, Signalled
+from elastic_agent.agent.agent import Recreate, Signalled
 from elastic_agent.agent.assembly import Parts, run_agent
-from elastic_agent.agent.lifecycle import Departure
+from elastic_agent.agent.lifecycle import AgentResult
 from elastic_agent.agent.signals import STOCK_DEFAULT, stop_signals
 from elastic_agent.platforms.kubernetes.pod import Pod
 from elastic_agent.policy.model import RestartPolicy, overridden, summary
@@ -36,7 +36,7 @@ from rendezvous import settings
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.handler import EtcdHandler
 from rendezvous.records import Exclusion, Job, Task, Terms
-from rendezvous.settings import Settings, Ticket, name_text
+from rendezvous.settings import JoinRequest, Settings, name_text
 from rendezvous.util.text import signal_name
 
 
@@ -61,14 +61,14 @@ class ResilientAgent(ElasticAgent):
         restart_policy: RestartPolicy | None = None,
         node_name: str | None = None,
     ) -> None:
-        ticket = _ticket(spec)
+        request = _request(spec)
         if node_name:
-            ticket = replace(ticket, node=settings.node_name(node_name, os.environ))
-        self._ticket = replace(ticket, address=ticket.address or spec.local_addr)
+            request = replace(request, node=settings.node_name(node_name, os.environ))
+        self._request = replace(request, address=request.address or spec.local_addr)
         self._policy = overridden(
             restart_policy or RestartPolicy(max_restarts=spec.max_restarts),
-            join=ticket.settings.join_timeout,
-            node_lost=ticket.settings.node_lost,
+            join=request.settings.join_timeout,
+            node_lost=request.settings.node_lost,
         )
         self._group = WorkerGroup(spec)
         self._logs_specs = logs_specs
@@ -86,12 +86,12 @@ class ResilientAgent(ElasticAgent):
         `SignalException` after a signal, and `ValueError` if the job will not have this agent.
         Call it from the main thread for signals to be handled, and from outside any event loop.
         """
-        spec, ticket = self._group.spec, self._ticket
+        spec, request = self._group.spec, self._request
         task, command = _task(spec)
         terms = Terms(
-            size=ticket.size,
+            size=request.size,
             workers_per_seat=spec.local_world_size,
-            submission=ticket.settings.submission,
+            submission=request.settings.submission,
             command=command,
             policy=summary(self._policy),
         )
@@ -105,38 +105,34 @@ class ResilientAgent(ElasticAgent):
             warmer=warmer,
         )
         try:
-            mirrored = _Mirror(Survivors(launcher), self._group)
-            parts = Parts(ticket, terms, task, self._policy, mirrored, signals, warmer, self._pod)
-            departure = asyncio.run(run_agent(parts))
-            result = self._conclude(departure)
-            if (
-                departure.job
-                and departure.job.restarts == mirrored.restarts
-                and not result.failures
-            ):
+            updater = _GroupUpdater(Survivors(launcher), self._group)
+            parts = Parts(request, terms, task, self._policy, updater, signals, warmer, self._pod)
+            ended = asyncio.run(run_agent(parts))
+            result = self._conclude(ended)
+            if ended.job and ended.job.restarts == updater.restarts and not result.failures:
                 result.return_values = launcher.return_values
             return result
         finally:
             launcher.close()
 
-    def _conclude(self, departure: Departure) -> RunResult:
-        outcome, job, group = departure.outcome, departure.job, self._group
+    def _conclude(self, result: AgentResult) -> RunResult:
+        outcome, job, group = result.outcome, result.job, self._group
         group.state = WorkerState.STOPPED
         if isinstance(outcome, Signalled):
             message = f"this agent was stopped by {signal_name(outcome.signal)}."
             raise SignalException(message, signal.Signals(outcome.signal))
         if isinstance(outcome, Exclusion):
-            raise ExcludedError(outcome.explained(self._ticket.settings.job_id))
-        if isinstance(outcome, Dismissed):
+            raise ExcludedError(outcome.explained(self._request.settings.job_id))
+        if isinstance(outcome, Recreate):
             raise RecreateError(f"{outcome.reason}. This agent exits, to be re-created.")
         assert job
         level = logging.INFO if outcome.succeeded else logging.ERROR
-        report.publish(report.final_report(job, departure.events), level=level)
+        report.publish(report.final_report(job, result.events), level=level)
         group.state = WorkerState.SUCCEEDED if outcome.succeeded else WorkerState.FAILED
         return RunResult(group.state, failures={} if outcome.succeeded else _failures(job))
 
 
-class _Mirror:
+class _GroupUpdater:
     """A launcher that keeps torch's `WorkerGroup` up to date."""
 
     def __init__(self, launcher: Launcher, group: WorkerGroup) -> None:
@@ -157,14 +153,14 @@ class _Mirror:
         group.state = WorkerState.HEALTHY
         return await self._launcher.start(assignment, on_ending)
 
-    async def dismiss(self) -> None:
-        await self._launcher.dismiss()
+    async def stop_parked(self) -> None:
+        await self._launcher.stop_parked()
 
 
-def _ticket(spec: WorkerSpec) -> Ticket:
+def _request(spec: WorkerSpec) -> JoinRequest:
     handler = spec.rdzv_handler
     if isinstance(handler, EtcdHandler):
-        return handler.ticket
+        return handler.request
     # torch's dynamic handlers have the first, and its static one has the second.
     size = getattr(getattr(handler, "settings", None), "max_nodes", None)
     if handler is not None and (size or getattr(handler, "world_size", None)) != 1:
@@ -173,7 +169,7 @@ def _ticket(spec: WorkerSpec) -> Ticket:
             'Make one with RendezvousParameters(backend="etcd-v3", ...).'
         )
     job_id = handler.get_run_id() if handler else str(uuid.uuid4())
-    return Ticket(Settings(job_id), 1, settings.node_name(None, os.environ))
+    return JoinRequest(Settings(job_id), 1, settings.node_name(None, os.environ))
 
 
 def _task(spec: WorkerSpec) -> tuple[Task, str]:

@@ -9,39 +9,39 @@ from functools import partial
 
 from elastic_agent import platforms
 from elastic_agent.agent.agent import Agent
-from elastic_agent.agent.lifecycle import Departure, Lifecycle
+from elastic_agent.agent.lifecycle import AgentResult, Lifecycle
 from elastic_agent.agent.signals import signals_to
-from elastic_agent.diagnosis.node_check import NodeExaminer
+from elastic_agent.diagnosis.node_check import LocalNodeChecker
 from elastic_agent.embedded_etcd.supervisor import hosting
 from elastic_agent.monitor.probes import SocketProbes
-from elastic_agent.monitor.progress import Vigil
+from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.platforms.kubernetes.pod import Pod
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy, check_commands
 from elastic_agent.process import open_files
 from elastic_agent.process.orphans import reaping_as_init
-from elastic_agent.reporting.job_log import narrate
+from elastic_agent.reporting.job_log import log_job
 from elastic_agent.reporting.notifier import notify
 from elastic_agent.workers import Launcher
 from elastic_agent.workers.warm.warmer import Warmer
-from rendezvous.arbiter.arbiter import Errand
+from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.dispatch import deliver_events, serve_requests
 from rendezvous.arbiter.election import Candidate
-from rendezvous.core.timing import Pace
+from rendezvous.core.timing import Timing
 from rendezvous.errors import UsageError
 from rendezvous.liveness.beacon import TcpBeacon
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
-from rendezvous.member.round_store import TcpStoreHost
+from rendezvous.member.round_store import TcpRoundStore
 from rendezvous.records import Task, Terms
-from rendezvous.settings import Ticket
+from rendezvous.settings import JoinRequest
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Parts:
-    ticket: Ticket
+    request: JoinRequest
     terms: Terms
     task: Task
     policy: RestartPolicy
@@ -51,42 +51,44 @@ class Parts:
     pod: Pod | None = None
 
 
-async def run_agent(parts: Parts) -> Departure:
-    _check(parts.policy, parts.ticket)
+async def run_agent(parts: Parts) -> AgentResult:
+    _check(parts.policy, parts.request)
     with open_files.raised():
-        async with hosting(parts.ticket):
-            while (departure := await _one_life(parts)).rejoins:
+        async with hosting(parts.request):
+            while (result := await _join_and_run(parts)).rejoins:
                 log.warning("the run that etcd had lost has been put back. This agent joins it.")
-            return departure
+            return result
 
 
-async def _one_life(parts: Parts) -> Departure:
-    ticket, policy, settings = parts.ticket, parts.policy, parts.ticket.settings
-    me = ticket.presence(parts.task)
+async def _join_and_run(parts: Parts) -> AgentResult:
+    request, policy, settings = parts.request, parts.policy, parts.request.settings
+    me = request.presence(parts.task)
     # Nothing re-creates an agent under Slurm, and srun may end the whole step when one exits.
     idles = "SLURM_JOB_ID" in os.environ and bool(settings.endpoints)
-    provider_name, provider = platforms.choose(policy, ticket, parts.pod)
-    errands: list[Errand] = [partial(serve_requests, provider)] if provider else []
+    provider_name, provider = platforms.choose(policy, request, parts.pod)
+    arbiter_tasks: list[ArbiterTask] = [partial(serve_requests, provider)] if provider else []
     if policy.notify:
-        errands.append(partial(deliver_events, partial(notify, policy.notify, settings.job_id)))
+        arbiter_tasks.append(
+            partial(deliver_events, partial(notify, policy.notify, settings.job_id))
+        )
 
-    pace = Pace(ticket.size, policy.timeouts.node_lost)
+    timing = Timing(request.size, policy.timeouts.node_lost)
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(contextlib.closing(settings.open_store(pace.patience)))
-        host = stack.enter_context(contextlib.closing(TcpStoreHost(ticket.store_port)))
-        examiner = stack.enter_context(contextlib.closing(NodeExaminer(policy)))
+        store = stack.enter_context(contextlib.closing(settings.open_store(timing.call_timeout)))
+        round_store = stack.enter_context(contextlib.closing(TcpRoundStore(request.store_port)))
+        checker = stack.enter_context(contextlib.closing(LocalNodeChecker(policy)))
         probes = SocketProbes()
         await stack.enter_context(contextlib.closing(probes.server)).open()
         beacon = None
         if settings.endpoints:
             beacon = stack.enter_context(contextlib.closing(TcpBeacon(me.agent)))
             await beacon.open()
-            me = me.but(beacon_port=beacon.port)
+            me = me.replace(beacon_port=beacon.port)
 
-        member = Member(store, settings.keys, me, pace)
+        member = Member(store, settings.keys, me, timing)
         agent = Agent(
-            *(member, policy, parts.launcher, host, examiner),
-            Vigil(member, probes, policy.timeouts.hang),
+            *(member, policy, parts.launcher, round_store, checker),
+            ProgressMonitor(member, probes, policy.timeouts.hang),
             idles_when_excluded=idles,
             has_peers=bool(settings.endpoints),
         )
@@ -95,18 +97,18 @@ async def _one_life(parts: Parts) -> Departure:
         return await Lifecycle(
             member,
             Joining(member, parts.terms, settings.connect_timeout, even_if_excluded=idles),
-            Candidate(member, PolicyJudge(policy, provider_name), beacon, errands),
+            Candidate(member, PolicyJudge(policy, provider_name), beacon, arbiter_tasks),
             agent,
-            [narrate, *([partial(parts.warmer.run, probes)] if parts.warmer else [])],
+            [log_job, *([partial(parts.warmer.run, probes)] if parts.warmer else [])],
             notifies=bool(policy.notify),
             has_provider=provider is not None,
         ).run()
 
 
-def _check(policy: RestartPolicy, ticket: Ticket) -> None:
+def _check(policy: RestartPolicy, request: JoinRequest) -> None:
     check_commands(policy)
     recreates = any(rule.action == "recreate_all" for rule in policy.rules)
-    if recreates and (ticket.settings.is_child or not ticket.settings.endpoints):
+    if recreates and (request.settings.is_child or not request.settings.endpoints):
         raise UsageError(
             "the policy's action recreate_all ends every agent, so the job's record needs an etcd "
             "outside them. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or use restart."

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from elastic_agent.agent.agent import Agent, Dismissed, Outcome, Signalled
+from elastic_agent.agent.agent import Agent, Outcome, Recreate, Signalled
 from rendezvous.arbiter.election import Candidate
 from rendezvous.core import replacements
 from rendezvous.member.joining import Joining
@@ -22,11 +22,11 @@ PROVIDER_WAIT = 30.0
 REPORTED_EVENTS = 64
 
 # Work that goes on beside the agent, from when it has joined until it is cancelled.
-Duty = Callable[[Member], Awaitable[None]]
+OptionalTask = Callable[[Member], Awaitable[None]]
 
 
 @dataclass(frozen=True)
-class Departure:
+class AgentResult:
     outcome: Outcome
     job: Job | None = None  # None if the agent never joined
     events: tuple[Event, ...] = ()  # the last of them
@@ -40,51 +40,51 @@ class Lifecycle:
         joining: Joining,
         candidate: Candidate,
         agent: Agent,
-        duties: Sequence[Duty],
+        tasks: Sequence[OptionalTask],
         *,
         notifies: bool,
         has_provider: bool,
     ) -> None:
         self._member, self._joining, self._candidate = member, joining, candidate
         self.agent = agent
-        self._duties = duties
+        self._tasks = tasks
         self._notifies, self._has_provider = notifies, has_provider
 
-    async def run(self) -> Departure:
+    async def run(self) -> AgentResult:
         member = self._member
         try:
             if replayed := await race(self._joining.run(), self._signalled()):
                 assert replayed.verdict
-                return Departure(replayed.verdict, replayed, await self._last_events(replayed))
-            if self.agent.told_to_stop:
-                return Departure(Signalled(self.agent.told_to_stop))
-            duties: list[Awaitable[Any]] = [member.run(), self._candidate.run()]
-            duties += [duty(member) for duty in self._duties]
-            departure: Departure = await race(self._take_part(), *duties)
-            return departure
+                return AgentResult(replayed.verdict, replayed, await self._last_events(replayed))
+            if self.agent.stop_signal:
+                return AgentResult(Signalled(self.agent.stop_signal))
+            tasks: list[Awaitable[Any]] = [member.run(), self._candidate.run()]
+            tasks += [task(member) for task in self._tasks]
+            result: AgentResult = await race(self._take_part(), *tasks)
+            return result
         finally:
             await member.lease.release()
 
     async def _signalled(self) -> None:
-        await self._member.changed.until(lambda: self.agent.told_to_stop)
+        await self._member.changed.until(lambda: self.agent.stop_signal)
 
-    async def _take_part(self) -> Departure:
+    async def _take_part(self) -> AgentResult:
         outcome = await self.agent.run()
         member = self._member
         if member.superseded:
-            return Departure(
-                outcome, member.job, rejoins=member.displaced and not self.agent.told_to_stop
+            return AgentResult(
+                outcome, member.job, rejoins=member.displaced and not self.agent.stop_signal
             )
         if not isinstance(outcome, Verdict):
             if self._has_provider and not isinstance(outcome, Signalled):
-                name = replacements.ALL if isinstance(outcome, Dismissed) else member.presence.agent
+                name = replacements.ALL if isinstance(outcome, Recreate) else member.presence.agent
                 await race(within(PROVIDER_WAIT, self._request_served(name)), self._signalled())
             if member.is_arbiter:
                 await within(LEAVER_EVENTS_WAIT, self._events_delivered())
-            return Departure(outcome, member.job)
+            return AgentResult(outcome, member.job)
         # Every agent stays, so that there is always one left to take over as arbiter.
         await race(within(LAST_EVENTS_WAIT, self._events_delivered()), self._signalled())
-        return Departure(outcome, member.job, await self._last_events(member.job))
+        return AgentResult(outcome, member.job, await self._last_events(member.job))
 
     async def _events_delivered(self) -> None:
         member, key = self._member, self._member.keys.delivered
@@ -102,9 +102,11 @@ class Lifecycle:
 
         def is_over(found: Snapshot) -> bool:
             request = found.readable(keys.request(name), Request)
-            return bool(request and request.done) or keys.trouble in found.entries
+            return bool(request and request.done) or keys.provider_problem in found.entries
 
-        await read_until(self._member.store, keys.request(name), keys.trouble, wanted=is_over)
+        await read_until(
+            self._member.store, keys.request(name), keys.provider_problem, wanted=is_over
+        )
 
     async def _last_events(self, job: Job) -> tuple[Event, ...]:
         member = self._member

@@ -30,7 +30,7 @@ from rendezvous.util.net import join_host_port, listen, routable_address
 from rendezvous.util.text import printable
 
 
-class _Doubt(ResilientError):
+class _Warning(ResilientError):
     """It may be as the user wants it."""
 
 
@@ -47,8 +47,8 @@ def run(args: Namespace) -> int:
     for name in args.only or _CHECKS:
         try:
             mark, text = "ok", _CHECKS[name](args)
-        except _Doubt as doubt:
-            mark, text = "warn", str(doubt)
+        except _Warning as warning:
+            mark, text = "warn", str(warning)
         except ResilientError as error:
             mark, text, failed = "FAIL", str(error), True
         for line in text.split("\n"):
@@ -94,7 +94,7 @@ def _nccl(args: Namespace) -> str:
         return "this torch has no NCCL, so jobs here use gloo"
     version = torch.cuda.nccl.version()
     if problem := why_abort_is_unsafe(version):
-        raise _Doubt(f"{problem}. Plain restarts do not need that.")
+        raise _Warning(f"{problem}. Plain restarts do not need that.")
     return f"NCCL {'.'.join(map(str, version))}"
 
 
@@ -106,7 +106,7 @@ def _settings(args: Namespace) -> Settings:
 def _etcd(args: Namespace) -> str:
     if not args.rdzv_endpoint:
         if (binary := find_etcd()) is None:
-            raise _Doubt(f"there is no etcd on PATH, which several nodes need. {HOW_TO_GET_ETCD}")
+            raise _Warning(f"there is no etcd on PATH, which several nodes need. {HOW_TO_GET_ETCD}")
         output = subprocess.run([binary, "--version"], capture_output=True, check=False).stdout
         versions = {binary: ".".join(map(str, _version(output.decode(errors="replace"))))}
     else:
@@ -168,7 +168,7 @@ def _address(args: Namespace) -> str:
             f"this node cannot reach itself at {address}: {error}. {fix}"
         ) from None
     if ipaddress.ip_address(reached.partition("%")[0]).is_loopback:
-        raise _Doubt(f"{address} serves only agents on this machine. {fix}")
+        raise _Warning(f"{address} serves only agents on this machine. {fix}")
     return f"agents here advertise {address}. Any port of it must be open to the other nodes"
 
 

@@ -23,7 +23,14 @@ from rendezvous.core.writes import changes_for
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.records import Election, Event, Exclusion, Job, Order, Presence
 from rendezvous.settings import etcd_settings, parse_conf
-from rendezvous.store import Delete, RefusedError, Store, StoreError, persistently, read_until
+from rendezvous.store import (
+    Delete,
+    RefusedError,
+    Store,
+    StoreError,
+    read_until,
+    retry_until_answered,
+)
 from rendezvous.util.aio import race, within
 from rendezvous.util.text import abridged, counted, duration, printable
 
@@ -167,7 +174,7 @@ class JobClient:
         def is_news(job: Job | None) -> bool:
             return job is not None and (job.events > after or job.run != run or bool(job.verdict))
 
-        @persistently
+        @retry_until_answered
         async def read() -> tuple[Job, list[Event]]:
             found = await read_until(
                 store, keys.job, wanted=lambda f: is_news(f.readable(keys.job, Job))

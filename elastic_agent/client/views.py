@@ -9,7 +9,7 @@ from rendezvous.arbiter.roster import Roster
 from rendezvous.core.blame import has_culprit
 from rendezvous.core.gang import Gang
 from rendezvous.errors import ResilientError
-from rendezvous.records import Election, Event, Job, Progress, Seat, Trouble
+from rendezvous.records import Election, Event, Job, ProviderProblem, Seat, WaitReason
 from rendezvous.util.text import abridged
 
 Json = dict[str, Any]
@@ -62,10 +62,10 @@ class View:
 
 def status(view: View) -> Json:
     job, gang, roster = view.job, view.gang, view.roster
-    election, trouble = roster.one(Election), roster.one(Trouble)
+    election, problem = roster.one(Election), roster.one(ProviderProblem)
     arbiter = gang.members.get(election.agent) if election else None
     spares = (m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m))
-    pulse = gang.pulse
+    progress = gang.progress
     return {
         "job": view.job_id,
         "run": job.run,
@@ -75,15 +75,15 @@ def status(view: View) -> Json:
         "budget_used": job.tally.budget_used,
         "size": job.terms.size,
         "reason": job.reason,
-        "waiting_for": (roster.one(Progress) or Progress()).note if arbiter else "",
+        "waiting_for": (roster.one(WaitReason) or WaitReason()).note if arbiter else "",
         "arbiter": arbiter.node if arbiter else None,
         "progress": {
             "stalled": job.quiet,
-            "collectives": pulse.collectives if pulse else None,
-            "step": (pulse and pulse.step) or job.reached or None,
-            "time": pulse.time if pulse else None,
+            "collectives": progress.collectives if progress else None,
+            "step": (progress and progress.step) or job.reached or None,
+            "time": progress.time if progress else None,
         },
-        "provider_problem": trouble.problem if trouble else None,
+        "provider_problem": problem.problem if problem else None,
         "unreadable": [str(error) for error in roster.unreadable.values()],
         "seats": [
             _seat(gang, seat) for seat in sorted(gang.seats.values(), key=lambda s: s.number)
@@ -136,8 +136,8 @@ def history(view: View, now: float) -> Json:
         if e.type in ("restarting", "succeeded", "failed", "stopped")
     }
     if view.phase == "abandoned" or view.job.verdict:
-        pulse = view.gang.pulse
-        now = max([pulse.time if pulse else 0, *(event.time for event in events)])
+        progress = view.gang.progress
+        now = max([progress.time if progress else 0, *(event.time for event in events)])
     rounds = [
         _round(view, start, ends.get(n), starts.get(n + 1), now) for n, start in starts.items()
     ]
@@ -169,10 +169,10 @@ def _round(
     """A round, with the restart that followed it."""
     phases, time_lost = dict(end.phases) if end else {}, None
     if following:
-        pulse = view.roster.pulse(following.round)
+        progress = view.roster.progress(following.round)
         warm_up = (
-            pulse.model_dump(include={"start", "first_collective"}, exclude_none=True)
-            if pulse
+            progress.model_dump(include={"start", "first_collective"}, exclude_none=True)
+            if progress
             else {}
         )
         phases |= following.phases | warm_up

@@ -32,7 +32,7 @@ def diagnose(
     """The worker's fault, or None if it finished or was stopped with no error of its own."""
     if ending.finished:
         return None
-    if ending.forsaken:
+    if ending.agent_frozen:
         why = "its agent was frozen, so its workers were killed"
         return Fault(kind="node_lost", agent=agent, node=node, seat=seat, error=why)
     status = 128 + ending.signal if ending.signal else ending.exit_code

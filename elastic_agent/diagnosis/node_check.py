@@ -14,7 +14,7 @@ from elastic_agent.workers import Ending
 from rendezvous.records import Fault, Seat
 
 
-class NodeExaminer:
+class LocalNodeChecker:
     def __init__(self, policy: RestartPolicy) -> None:
         self._policy = policy
         self._kernel = KernelLog()

@@ -100,7 +100,7 @@ def last_error(lines: Sequence[Line], *, died_of_error: bool) -> Error | None:
         return _last_message(lines, died_of_error)
     messages, end = _read_traceback(lines, start)
     after = [line.text for line in lines[end:]]
-    if messages and _is_last_word(lines, start, messages[-1], after, died_of_error):
+    if messages and _is_final_error(lines, start, messages[-1], after, died_of_error):
         return Error(
             messages,
             joined(lines[start:end]),
@@ -112,7 +112,7 @@ def last_error(lines: Sequence[Line], *, died_of_error: bool) -> Error | None:
     return _last_message(lines[end:], died_of_error)
 
 
-def _is_last_word(
+def _is_final_error(
     lines: Sequence[Line], start: int, message: Sequence[str], after: list[str], died: bool
 ) -> bool:
     rest = [text for text in (*message[1:], *after) if not _NOISE.match(text)]
@@ -199,7 +199,7 @@ def _continues(line: Line, ranked: bool) -> bool:
 def _last_message(lines: Sequence[Line], died: bool) -> Error | None:
     """The run of error lines at the very end, as from C++ code or a script's own `print`."""
     found: list[str] = []
-    first, patience = len(lines), _AFTER_MESSAGE if died else 0
+    first, lines_to_skip = len(lines), _AFTER_MESSAGE if died else 0
     for index in reversed(range(len(lines))):
         text = lines[index].text
         if _NOISE.match(text) or text.startswith("  File "):
@@ -208,8 +208,8 @@ def _last_message(lines: Sequence[Line], died: bool) -> Error | None:
         if is_error and not _HANDLED.search(text):
             found.insert(0, text.strip())
             first = index
-        elif patience and not _PROGRESS.search(text):
-            patience -= 1
+        elif lines_to_skip and not _PROGRESS.search(text):
+            lines_to_skip -= 1
         else:
             break
         if len(found) == _MAX_MESSAGE_LINES:

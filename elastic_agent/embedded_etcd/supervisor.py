@@ -19,14 +19,14 @@ from pathlib import Path
 import tenacity
 
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD, find_etcd
-from elastic_agent.process.kept_process import Custody, Program
+from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from rendezvous.errors import UsageError
 from rendezvous.records import Job
-from rendezvous.settings import Settings, Ticket
-from rendezvous.store import RefusedError, Snapshot, StoreError, persistently, read_until
+from rendezvous.settings import JoinRequest, Settings
+from rendezvous.store import RefusedError, Snapshot, StoreError, read_until, retry_until_answered
 from rendezvous.store.transport import Login
-from rendezvous.util.aio import Bell, race, within
+from rendezvous.util.aio import Condition, race, within
 from rendezvous.util.net import listen
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,9 @@ RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
 
 
 @contextlib.asynccontextmanager
-async def hosting(ticket: Ticket) -> AsyncIterator[None]:
+async def hosting(request: JoinRequest) -> AsyncIterator[None]:
     """Run the etcd child meanwhile, if it is this agent's to run."""
-    settings = ticket.settings
+    settings = request.settings
     if settings.is_child:
         log.info(
             "the job's record is in an etcd that the agent on %s runs. While that host is down, "
@@ -48,28 +48,28 @@ async def hosting(ticket: Ticket) -> AsyncIterator[None]:
             "and the record outlives the agents.",
             settings.endpoints[0][0],
         )
-    if not ticket.hosts_etcd:
+    if not request.hosts_etcd:
         yield
         return
-    child = _Child(settings)
-    supervisor = asyncio.create_task(child.supervise())
+    supervisor = _Supervisor(settings)
+    task = asyncio.create_task(supervisor.supervise())
     try:
-        await race(asyncio.shield(supervisor), child.changed.until(lambda: child.is_settled))
+        await race(asyncio.shield(task), supervisor.changed.until(lambda: supervisor.is_settled))
         yield
-        if child.is_running:
-            await _see_the_others_off(child.local)
+        if supervisor.is_running:
+            await _wait_for_other_agents(supervisor.local)
     finally:
-        supervisor.cancel()
-        await asyncio.gather(supervisor, return_exceptions=True)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
-class _Child:
+class _Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._port = settings.endpoints[0][1]
         self.local = _on_loopback(settings, self._port)
         self.is_running = False
         self.is_settled = False  # an etcd runs here, or another agent sees to that
-        self.changed = Bell()
+        self.changed = Condition()
 
     async def supervise(self) -> None:
         """Run until cancelled. Raises `UsageError` if etcd cannot be started the first time."""
@@ -79,8 +79,8 @@ class _Child:
                 await asyncio.sleep(TAKE_OVER_EVERY)
             with _data_folder(self._port) as folder:
                 if login := self.local.login:
-                    await self._require(login, folder)
-                await self._keep_up(folder)
+                    await self._enable_passwords(login, folder)
+                await self._keep_running(folder)
 
     async def _is_port_free(self) -> bool:
         """False if an etcd has it."""
@@ -95,7 +95,7 @@ class _Child:
             ) from None
         return True
 
-    async def _require(self, login: Login, folder: str) -> None:
+    async def _enable_passwords(self, login: Login, folder: str) -> None:
         """Turn passwords on while only this machine can connect."""
         with contextlib.closing(listen()) as probe:
             port = probe.getsockname()[1]
@@ -108,7 +108,7 @@ class _Child:
                     await etcd.call("auth/user/grant", {"user": user, "role": "root"})
                 await etcd.call("auth/enable", {})
 
-    async def _keep_up(self, folder: str) -> None:
+    async def _keep_running(self, folder: str) -> None:
         def again(state: tenacity.RetryCallState) -> bool:
             error = state.outcome and state.outcome.exception()
             if self.is_settled and isinstance(error, UsageError):
@@ -138,7 +138,7 @@ class _Child:
 
     def _settle(self) -> None:
         self.is_settled = True
-        self.changed.ring()
+        self.changed.notify()
 
 
 @contextlib.asynccontextmanager
@@ -157,10 +157,10 @@ async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[
     ]
     env = {name: value for name, value in os.environ.items() if not name.startswith("ETCD_")}
     with contextlib.closing(Stream()) as output:
-        custody = Custody(Program(argv, env, {1: output.inlet, 2: output.inlet}))
+        process = KeptProcess(Program(argv, env, {1: output.inlet, 2: output.inlet}))
 
         async def until_it_ends() -> None:
-            await custody.ended()
+            await process.ended()
             raise UsageError(f"the job's etcd has ended. It last said: {output.last_line()}")
 
         ended = asyncio.create_task(until_it_ends())
@@ -172,7 +172,7 @@ async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[
             yield ended
         finally:
             ended.cancel()
-            await custody.stop(signal.SIGKILL, 0)
+            await process.stop(signal.SIGKILL, 0)
 
 
 async def _until_it_answers(settings: Settings) -> None:
@@ -186,7 +186,7 @@ async def _until_it_answers(settings: Settings) -> None:
     await ask()
 
 
-async def _see_the_others_off(settings: Settings) -> None:
+async def _wait_for_other_agents(settings: Settings) -> None:
     keys = settings.keys
 
     def is_decided(found: Snapshot) -> bool:
@@ -194,11 +194,11 @@ async def _see_the_others_off(settings: Settings) -> None:
         return not (job and job.phase == "restarting")
 
     async def wait() -> None:
-        job = (await persistently(store.read)(keys.job)).readable(keys.job, Job)
+        job = (await retry_until_answered(store.read)(keys.job)).readable(keys.job, Job)
         if job and job.verdict:
-            while (await persistently(store.read)(keys.members, limit=1)).entries:
+            while (await retry_until_answered(store.read)(keys.members, limit=1)).entries:
                 await asyncio.sleep(0.1)  # To watch would cost a read of N for each of N.
-        elif (await persistently(store.read)(keys.members, limit=1)).entries:
+        elif (await retry_until_answered(store.read)(keys.members, limit=1)).entries:
             await within(RULING_WAIT, read_until(store, keys.job, wanted=is_decided))
             await asyncio.sleep(1)  # Agents do not acknowledge a ruling.
 

@@ -1,4 +1,4 @@
-"""From torchrun's rendezvous flags, and the pod if there is one, to a `Ticket`."""
+"""From torchrun's rendezvous flags, and the pod if there is one, to a `JoinRequest`."""
 
 import logging
 import os
@@ -12,8 +12,8 @@ from elastic_agent.platforms.kubernetes.pod import Pod
 from rendezvous.errors import UsageError
 from rendezvous.settings import (
     ETCD_BACKENDS,
+    JoinRequest,
     Settings,
-    Ticket,
     etcd_settings,
     fixed_size,
     node_name,
@@ -38,14 +38,14 @@ def size_of(nnodes: str) -> int:
     return fixed_size(least, most)
 
 
-def ticket_for(args: Namespace, pod: Pod | None) -> Ticket:
+def request_for(args: Namespace, pod: Pod | None) -> JoinRequest:
     size = size_of(args.nnodes)
     if args.node_rank is not None and args.node_rank < 0:
         raise UsageError(f"--node-rank is {args.node_rank}. Seats are numbered from 0.")
     node, handle = _node(args, pod), pod.handle if pod else ""
     if args.rdzv_backend in ETCD_BACKENDS and not args.standalone:
         settings = _settings(args, args.rdzv_endpoint, pod, None)
-        return Ticket(settings, size, node, args.local_addr, args.node_rank, handle=handle)
+        return JoinRequest(settings, size, node, args.local_addr, args.node_rank, handle=handle)
     # A second replica of a job of one seat is a spare, and must not run the job again.
     if size == 1 and (args.standalone or not (pod and pod.job)):
         return replace(_alone(args, node), handle=handle)
@@ -63,7 +63,7 @@ def ticket_for(args: Namespace, pod: Pod | None) -> Ticket:
         )
     if "read_timeout" not in parse_conf(args.rdzv_conf):
         settings = replace(settings, connect_timeout=settings.join_timeout or CHILD_WAIT)
-    return Ticket(
+    return JoinRequest(
         *(replace(settings, is_child=True), size, node, args.local_addr, args.node_rank),
         handle=handle,
         hosts_etcd=_is_host(args, host, pod),
@@ -88,13 +88,13 @@ def _settings(args: Namespace, endpoint: str, pod: Pod | None, fallback_id: str 
     )
 
 
-def _alone(args: Namespace, node: str) -> Ticket:
+def _alone(args: Namespace, node: str) -> JoinRequest:
     is_named = args.rdzv_id != "none" and not args.standalone
     settings = Settings(args.rdzv_id if is_named else str(uuid.uuid4()))
     if args.rdzv_backend != "static" or args.standalone:
-        return Ticket(settings, 1, node, args.local_addr)
+        return JoinRequest(settings, 1, node, args.local_addr)
     address, port = _named_endpoint(args)
-    return Ticket(settings, 1, node, address, store_port=port)
+    return JoinRequest(settings, 1, node, address, store_port=port)
 
 
 def _named_endpoint(args: Namespace) -> tuple[str, int]:

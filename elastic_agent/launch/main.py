@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from elastic_agent.agent.api import ResilientAgent
 from elastic_agent.agent.signals import exit_on_stop_signals
 from elastic_agent.launch import argument_checks
-from elastic_agent.launch.join_request import size_of, ticket_for
+from elastic_agent.launch.join_request import request_for, size_of
 from elastic_agent.platforms.kubernetes.advice import advice
 from elastic_agent.platforms.kubernetes.pod import Pod, this_pod
 from elastic_agent.policy.model import RestartPolicy, overridden
@@ -33,7 +33,7 @@ from rendezvous.errors import (
 )
 from rendezvous.handler import EtcdHandler
 from rendezvous.records import Job
-from rendezvous.settings import Settings, Ticket, node_name
+from rendezvous.settings import JoinRequest, Settings, node_name
 from rendezvous.store import RefusedError, StoreError
 
 log = logging.getLogger(__name__)
@@ -52,15 +52,15 @@ def launch(args: Namespace) -> int:
     node = socket.gethostname()
     with contextlib.suppress(UsageError):  # It is raised again below, where it can be logged.
         node = node_name(args.node_name, os.environ)
-    pod = ticket = None
+    pod = request = None
     began = time.monotonic()
     with logging_to_stderr(node) as rename:
         try:
             is_alone = size_of(args.nnodes) == 1 and not args.rdzv_backend.startswith("etcd")
             pod = this_pod(os.environ, is_alone=is_alone)
-            ticket = ticket_for(args, pod)
-            rename(ticket.node)
-            result = _agent(args, ticket, pod).run()
+            request = request_for(args, pod)
+            rename(request.node)
+            result = _agent(args, request, pod).run()
         except SignalException as stop:
             log.info("%s", stop)
             return 128 + stop.sigval
@@ -68,7 +68,7 @@ def launch(args: Namespace) -> int:
             if not isinstance(error, ResilientError):
                 log.exception("this agent has met a bug of torchrun-resilient. Please report it.")
             report.publish([f"error: {error}"], level=logging.ERROR)
-            code = _exit_code(error, ticket if pod and pod.job else None)
+            code = _exit_code(error, request if pod and pod.job else None)
             if pod and code in (EXIT_EXCLUDED, EXIT_RECREATE):
                 time.sleep(max(0, POD_PAUSE - (time.monotonic() - began)))
             return code
@@ -76,7 +76,7 @@ def launch(args: Namespace) -> int:
         return EXIT_FAILED if result.is_failed() else 0
 
 
-def _exit_code(error: Exception, replica: Ticket | None) -> int:
+def _exit_code(error: Exception, replica: JoinRequest | None) -> int:
     """A `replica` of a PyTorchJob that exits below 128 fails the whole job."""
     if isinstance(error, ExcludedError):
         return EXIT_EXCLUDED
@@ -104,18 +104,18 @@ async def _is_under_way(settings: Settings) -> bool:
     return bool(job and job.tasks and job.terms.submission == settings.submission)
 
 
-def _agent(args: Namespace, ticket: Ticket, pod: Pod | None) -> ResilientAgent:
+def _agent(args: Namespace, request: JoinRequest, pod: Pod | None) -> ResilientAgent:
     policy = _policy(args)
-    for text in advice(pod, ticket.size, policy) if pod else ():
+    for text in advice(pod, request.size, policy) if pod else ():
         log.warning("%s", text)
     argument_checks.check_script(args)
     try:
-        config, entrypoint, arguments = torchrun.config_from_args(_for_torch(args, ticket))
+        config, entrypoint, arguments = torchrun.config_from_args(_for_torch(args, request))
         # The two classes share their field names, so this follows whichever torch is installed.
         shared = {f.name for f in dataclasses.fields(WorkerSpec)} & vars(config).keys()
         spec = WorkerSpec(
             local_world_size=config.nproc_per_node,
-            rdzv_handler=EtcdHandler(ticket),
+            rdzv_handler=EtcdHandler(request),
             entrypoint=entrypoint,
             args=tuple(arguments),
             **{name: getattr(config, name) for name in shared},
@@ -137,12 +137,12 @@ def _agent(args: Namespace, ticket: Ticket, pod: Pod | None) -> ResilientAgent:
     return agent
 
 
-def _for_torch(args: Namespace, ticket: Ticket) -> Namespace:
+def _for_torch(args: Namespace, request: JoinRequest) -> Namespace:
     """The arguments, less those of the rendezvous, about which torch would give wrong warnings."""
     if args.monitor_interval <= 0:
         raise UsageError(f"--monitor-interval is {args.monitor_interval}. Give a number above 0.")
     ours = {
-        "nnodes": str(ticket.size),
+        "nnodes": str(request.size),
         "nproc_per_node": argument_checks.workers_per_node(args.nproc_per_node),
         "max_restarts": args.max_restarts or 0,
         "rdzv_backend": "static",

@@ -10,8 +10,8 @@ from elastic_agent.monitor.progress import Failure, Reading
 from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
-from rendezvous.records import Part, State
-from rendezvous.util.aio import Bell, within
+from rendezvous.records import FrozenModel, State
+from rendezvous.util.aio import Condition, within
 
 # A probe that takes longer than this to answer is silent: its process is stopped or holds the GIL.
 ANSWER_WAIT = 0.5
@@ -19,7 +19,7 @@ DUMP_WAIT = 0.2
 IMPORTS_WAIT = 10.0
 
 
-class _Answer(Part):
+class _Answer(FrozenModel):
     beats: int
     modules: int
     waiting: bool
@@ -53,7 +53,7 @@ class _Probe:
             self.owes_answer = True
             self._writer.write(question)
 
-    def take_in(self, line: bytes) -> None:
+    def update(self, line: bytes) -> None:
         if line == EXITING:
             self.is_exiting = True
             return
@@ -100,14 +100,14 @@ class _Probe:
 
 class SocketProbes:
     def __init__(self) -> None:
-        self.server = LocalServer(self._converse)
+        self.server = LocalServer(self._serve)
         self._probes: list[_Probe] = []
-        self._changed = Bell()
+        self._changed = Condition()
 
     def begin_round(self) -> dict[str, str]:
         self._probes[:] = [probe for probe in self._probes if probe.is_open]  # The survivors.
         for probe in self._probes:  # One that is late with its next answer has not failed again.
-            probe.answer = probe.answer.but(failure=None)
+            probe.answer = probe.answer.replace(failure=None)
         return {VARIABLE: self.server.variable}
 
     async def read(self) -> list[Reading]:
@@ -121,7 +121,7 @@ class SocketProbes:
     async def inspect(self) -> list[Reading]:
         probes = list(self._probes)
         for probe in probes:
-            probe.answer, probe.dump = probe.answer.but(stack=""), ""
+            probe.answer, probe.dump = probe.answer.replace(stack=""), ""
             probe.ask(b"!")
 
         def silent() -> list[_Probe]:
@@ -155,7 +155,7 @@ class SocketProbes:
             probe.imports = None
         return recipes if len(recipes) == len(probes) else []
 
-    async def _converse(
+    async def _serve(
         self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         try:
@@ -167,11 +167,11 @@ class SocketProbes:
         self._probes.append(probe)
         try:
             while line := await reader.readline():
-                probe.take_in(line)
-                self._changed.ring()
+                probe.update(line)
+                self._changed.notify()
         finally:
             probe.is_open = False
-            self._changed.ring()
+            self._changed.notify()
 
 
 def _is_stopped(process: psutil.Process) -> bool:

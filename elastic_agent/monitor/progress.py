@@ -17,15 +17,15 @@ from typing import Literal, Protocol
 from elastic_agent.workers import FailedCollective, Workers
 from rendezvous.core import hangs
 from rendezvous.member.member import Member
-from rendezvous.records import Pulse, Seat, Standing, State
+from rendezvous.records import RankState, RoundProgress, Seat, State
 from rendezvous.store import Put, StoreError
 from rendezvous.util.aio import now, race
 from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY = 0.5
-PULSE_EVERY = 15.0
+POLL_EVERY = 0.5
+PUBLISH_EVERY = 15.0
 # These keep a report small.
 _STACKS_REPORTED = 2
 _STACK_CHARACTERS = 4096
@@ -61,10 +61,10 @@ class Probes(Protocol):
         """Read them with their stacks. This takes under a second."""
 
 
-class Vigil:
+class ProgressMonitor:
     def __init__(self, member: Member, probes: Probes, hang: float | None) -> None:
         self._member, self._probes, self._hang = member, probes, hang
-        self._pulse = Pulse(start=0)
+        self._progress = RoundProgress(start=0)
         self._began = 0.0
 
     def begin_round(self) -> dict[str, str]:
@@ -73,55 +73,55 @@ class Vigil:
 
     async def watch(self, round_: int, seat: Seat, workers: Workers) -> None:
         """Run from the start of the workers until cancelled."""
-        self._pulse = Pulse(start=round(now() - self._began, 3))
-        duties = [self._look(round_, seat, workers), self._log_when_quiet(workers)]
-        await race(*duties, *([self._publish(round_)] if seat.number == 0 else []))
+        self._progress = RoundProgress(start=round(now() - self._began, 3))
+        tasks = [self._poll(round_, seat, workers), self._log_when_quiet(workers)]
+        await race(*tasks, *([self._publish(round_)] if seat.number == 0 else []))
 
     async def gather_evidence(self, round_: int, workers: Workers) -> None:
-        standings = hangs.by_suspicion(await self._standings(workers))
+        ranks = hangs.by_suspicion(await self._rank_states(workers))
         brief = (
-            s.but(stack=s.stack[-_STACK_CHARACTERS:] if place < _STACKS_REPORTED else "")
-            for place, s in enumerate(standings)
+            s.replace(stack=s.stack[-_STACK_CHARACTERS:] if place < _STACKS_REPORTED else "")
+            for place, s in enumerate(ranks)
         )
-        self._member.tell(round_, standings=tuple(brief))
+        self._member.update_report(round_, standings=tuple(brief))
 
-    async def _look(self, round_: int, seat: Seat, workers: Workers) -> None:
+    async def _poll(self, round_: int, seat: Seat, workers: Workers) -> None:
         started = looked = now()
         before: list[object] = []
         idle, said, has_given_up = 0.0, (0.0, False), False
         while True:
-            is_timing = seat.number == 0 and self._pulse.first_collective is None
-            await asyncio.sleep(min(LOOK_EVERY, 0.02 + (now() - started) / 10 if is_timing else 1))
+            is_timing = seat.number == 0 and self._progress.first_collective is None
+            await asyncio.sleep(min(POLL_EVERY, 0.02 + (now() - started) / 10 if is_timing else 1))
             readings = await self._probes.read()
             progress = [reading.progress for reading in readings]
             # Time in which this agent was itself suspended does not count.
-            waited = idle + min(now() - looked, 4 * LOOK_EVERY)
+            waited = idle + min(now() - looked, 4 * POLL_EVERY)
             idle = waited if progress == before else 0.0
             before, looked = progress, now()
-            self._note(readings, workers.reached, now() - started)
+            self._record_progress(readings, workers.reached, now() - started)
 
             limits = (self._hang or math.inf, hangs.QUIET_AFTER)
             passed = max((limit for limit in limits if idle >= limit), default=0.0)
             news = (passed, bool(passed) and any(reading.has_joined for reading in readings))
             if news != said:
                 said = news
-                self._member.tell(round_, idle=news[0], has_joined=news[1])
+                self._member.update_report(round_, idle=news[0], has_joined=news[1])
             for reading in readings:
                 if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
                     has_given_up = True
                     workers.give_up(reading.rank, failed)
 
-    def _note(self, readings: Sequence[Reading], step: int, elapsed: float) -> None:
-        pulse = self._pulse
+    def _record_progress(self, readings: Sequence[Reading], step: int, elapsed: float) -> None:
+        progress = self._progress
         collectives = max((sum(reading.counts.values()) for reading in readings), default=0)
-        if collectives > pulse.collectives or step > pulse.step:
-            self._pulse = pulse.but(
-                first_collective=pulse.first_collective or round(elapsed, 3),
-                collectives=max(collectives, pulse.collectives),
+        if collectives > progress.collectives or step > progress.step:
+            self._progress = progress.replace(
+                first_collective=progress.first_collective or round(elapsed, 3),
+                collectives=max(collectives, progress.collectives),
                 step=step,
             )
-            if pulse.first_collective is None or (step and not pulse.step):
-                self._member.changed.ring()
+            if progress.first_collective is None or (step and not progress.step):
+                self._member.changed.notify()
 
     def _failed_collective(
         self, reading: Reading, idle: float, waited: float
@@ -145,44 +145,44 @@ class Vigil:
         member, written = self._member, None
 
         def has_milestone() -> bool:
-            pulse = self._pulse
-            return (bool(pulse.collectives), bool(pulse.step)) != milestones
+            progress = self._progress
+            return (bool(progress.collectives), bool(progress.step)) != milestones
 
         milestones = (False, False)
         while True:
-            await race(asyncio.sleep(PULSE_EVERY), member.changed.until(has_milestone))
-            pulse = self._pulse
-            milestones = (bool(pulse.collectives), bool(pulse.step))
-            if pulse != written:
+            await race(asyncio.sleep(PUBLISH_EVERY), member.changed.until(has_milestone))
+            progress = self._progress
+            milestones = (bool(progress.collectives), bool(progress.step))
+            if progress != written:
                 with contextlib.suppress(StoreError):  # The next one will do.
-                    value = pulse.but(time=time.time()).encode()
-                    await member.store.write([Put(member.keys.pulse(round_), value)], {})
-                    written = pulse
+                    value = progress.replace(time=time.time()).encode()
+                    await member.store.write([Put(member.keys.round_progress(round_), value)], {})
+                    written = progress
 
     async def _log_when_quiet(self, workers: Workers) -> None:
         member = self._member
         while True:
             await member.changed.until(lambda: member.job.quiet)
-            for standing in await self._standings(workers):
+            for rank_state in await self._rank_states(workers):
                 for line in [
-                    f"rank {standing.rank} is {standing.state}:",
-                    *standing.stack.split("\n"),
+                    f"rank {rank_state.rank} is {rank_state.state}:",
+                    *rank_state.stack.split("\n"),
                 ]:
                     log.warning("%s", line)
             await member.changed.until(lambda: not member.job.quiet)
 
-    async def _standings(self, workers: Workers) -> list[Standing]:
+    async def _rank_states(self, workers: Workers) -> list[RankState]:
         # A wrapper script may run several Pythons for one rank.
         readings = sorted(
             await self._probes.inspect(), key=lambda r: (r.state != "ended", r.has_joined)
         )
         by_rank = {reading.rank: reading for reading in readings}
-        return await asyncio.gather(*(_standing(r, workers) for _, r in sorted(by_rank.items())))
+        return await asyncio.gather(*(_rank_state(r, workers) for _, r in sorted(by_rank.items())))
 
 
-async def _standing(reading: Reading, workers: Workers) -> Standing:
+async def _rank_state(reading: Reading, workers: Workers) -> RankState:
     stack = "\n".join(map(printable, reading.stack.splitlines()))
-    return Standing(
+    return RankState(
         rank=reading.rank,
         state=reading.state,
         counts=dict(islice(reading.counts.items(), _GROUPS_REPORTED)),

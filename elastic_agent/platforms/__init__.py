@@ -10,7 +10,7 @@ from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import UsageError
-from rendezvous.settings import Ticket
+from rendezvous.settings import JoinRequest
 
 
 def name_of(policy: RestartPolicy, pod: Pod | None) -> ProviderName:
@@ -21,11 +21,11 @@ def name_of(policy: RestartPolicy, pod: Pod | None) -> ProviderName:
 
 
 def choose(
-    policy: RestartPolicy, ticket: Ticket, pod: Pod | None
+    policy: RestartPolicy, request: JoinRequest, pod: Pod | None
 ) -> tuple[ProviderName, Provider | None]:
     name = name_of(policy, pod)
     if name == "command":
-        return name, CommandProvider(policy.placement.command, ticket.settings)
+        return name, CommandProvider(policy.placement.command, request.settings)
     if name == "spares":
         return name, None
     if not (pod and pod.job):

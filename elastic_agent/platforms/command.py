@@ -15,10 +15,10 @@ COMMAND_LIMIT = 120.0
 class CommandProvider:
     def __init__(self, argv: Sequence[str], settings: Settings) -> None:
         self._argv, self._settings = argv, settings
-        self._shunned: Sequence[str] = ()
+        self._avoided: Sequence[str] = ()
 
-    async def shun(self, nodes: Sequence[str]) -> None:
-        self._shunned = nodes
+    async def avoid(self, nodes: Sequence[str]) -> None:
+        self._avoided = nodes
 
     async def fulfil(self, job: Job, request: Request) -> None:
         fields = {
@@ -26,7 +26,7 @@ class CommandProvider:
             "action": request.action,
             "node": request.node or None,
             "reason": request.reason,
-            "avoid": list(self._shunned),
+            "avoid": list(self._avoided),
             "job": self._settings.job_id,
             "submission": job.terms.submission,
             "endpoint": ",".join(join_host_port(*one) for one in self._settings.endpoints),

@@ -60,7 +60,7 @@ class PolicyJudge:
 
         # A preemption says nothing about whether the next round will last.
         is_setback = cause.kind != "preempted"
-        tally = tally.but(
+        tally = tally.replace(
             budget_used=tally.budget_used + choice.counts, in_a_row=tally.in_a_row + is_setback
         )
         pause = self._backoff(tally.in_a_row) if is_setback else 0.0
@@ -70,10 +70,10 @@ class PolicyJudge:
     def _remember(self, cause: Fault, tally: Tally, round_lasted: float) -> Tally:
         error = _fingerprint(cause)
         if error and error == tally.last_error:
-            return tally.but(repeats=tally.repeats + 1)
+            return tally.replace(repeats=tally.repeats + 1)
         if round_lasted >= self._policy.reset_after:
             tally = Tally()
-        return tally.but(last_error=error, repeats=1 if error else 0)
+        return tally.replace(last_error=error, repeats=1 if error else 0)
 
     def _why_not_restart(self, cause: Fault, choice: Choice, tally: Tally) -> str | None:
         budget, max_repeats = self._policy.max_restarts, self._policy.max_repeats

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from elastic_agent.process.kept_process import Custody, Exit, Program
+from elastic_agent.process.kept_process import Exit, KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from elastic_agent.process.threads import in_thread
 from rendezvous.util.aio import within
@@ -29,15 +29,15 @@ async def run_command(
             source = _pipe_of(stdin)
             stack.callback(os.close, source)
             fds = {0: source, 1: output.inlet, 2: output.inlet}
-            custody = Custody(Program(argv, {**os.environ, **(env or {})}, fds))
+            process = KeptProcess(Program(argv, {**os.environ, **(env or {})}, fds))
         except (OSError, UnicodeError) as error:
             return f"cannot be run: {printable(str(error))}"
         try:
-            if not await within(limit, custody.ended()):
+            if not await within(limit, process.ended()):
                 return f"did not end within {duration(limit)}"
-            return _complaint(await custody.ended(), output.last_line())
+            return _describe_failure(await process.ended(), output.last_line())
         finally:
-            await custody.stop(signal.SIGKILL, 0)
+            await process.stop(signal.SIGKILL, 0)
 
 
 def _pipe_of(data: bytes) -> int:
@@ -51,7 +51,7 @@ def _pipe_of(data: bytes) -> int:
     return source
 
 
-def _complaint(ended: Exit, last_line: str) -> str | None:
+def _describe_failure(ended: Exit, last_line: str) -> str | None:
     if ended.unrunnable:
         return f"cannot be run: {printable(ended.unrunnable)}"
     if ended.exit_code == 0:

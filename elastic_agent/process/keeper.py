@@ -12,7 +12,7 @@ so it is first sent those that the program needs.
     ["start", program]                 ["started", pid]
     ["stop", signal]                   ["unrunnable", reason]
     ["kill"]                           ["ended", returncode, stopped]
-    ["send", signal]                   ["forsaken"]
+    ["send", signal]                   ["agent frozen"]
     ["alive", seconds]                 ["empty"]
     ["descriptors", [number, ...]]
 
@@ -86,10 +86,10 @@ def descendants() -> list[tuple[int, int]]:
     children: dict[int, list[tuple[int, int]]] = {}
     for pid, fields in stats("/proc").items():
         children.setdefault(int(fields[PARENT]), []).append((pid, int(fields[GROUP])))
-    family = children.pop(os.getpid(), [])
-    for pid, _ in family:
-        family.extend(children.pop(pid, ()))
-    return family
+    found = children.pop(os.getpid(), [])
+    for pid, _ in found:
+        found.extend(children.pop(pid, ()))
+    return found
 
 
 def is_dying(pid: int) -> bool:
@@ -108,7 +108,7 @@ def send(target: int, *signals: int) -> None:
             os.kill(target, number)
 
 
-def tie_to_my_life(group: int) -> None:
+def kill_group_on_exit(group: int) -> None:
     """Have the kernel SIGKILL a process group when this process ends, even by SIGKILL.
 
     Closing one end of a pipe raises the other end's I/O signal, and both are closed at our death.
@@ -163,7 +163,7 @@ class Keeper:
         self.worker = 0  # its pid, until it is reaped and the number may be another's
         self.signalled = 0  # its process group, once that has had the stop signal
         self.stopped = False  # it was not ending anyway when it had that
-        self.owed_to_strays: int | None = None  # the stop signal, until they have had it
+        self.pending_signal: int | None = None  # the stop signal, until they have had it
         self.killing = False
         self.deadline: float | None = None  # for the agent's next sign of life
 
@@ -181,11 +181,13 @@ class Keeper:
         events = select.poll()
         events.register(woken, select.POLLIN)
         events.register(self.channel, select.POLLIN)
-        while self.tend():
-            ready = dict(events.poll(self.patience()))
-            if self.patience() == 0:  # even if it has spoken since: the gang has gone on without us
+        while self.update():
+            ready = dict(events.poll(self.time_left()))
+            if (
+                self.time_left() == 0
+            ):  # even if it has spoken since: the gang has gone on without us
                 self.reap()
-                self.report("forsaken")
+                self.report("agent frozen")
                 self.killing = True
             if woken in ready:
                 os.read(woken, 4096)
@@ -194,13 +196,13 @@ class Keeper:
                 self.lose_agent()
         self.report("empty")
 
-    def patience(self) -> float | None:
+    def time_left(self) -> float | None:
         """The milliseconds that the agent has left to show that it is not frozen."""
         if self.deadline is None or self.killing:
             return None
         return 1000 * min(max(0, self.deadline - time.monotonic()), 3600)
 
-    def tend(self) -> bool:
+    def update(self) -> bool:
         """Do what the state of the children calls for. Return whether there is more to wait for."""
         if self.listening and self.agent not in (None, os.getppid()):
             self.lose_agent()
@@ -211,11 +213,11 @@ class Keeper:
             self.signal_worker(signal.SIGKILL)
             for pid, _ in descendants():
                 send(pid, signal.SIGKILL)
-        elif self.owed_to_strays is not None and not self.worker:
+        elif self.pending_signal is not None and not self.worker:
             for pid, group in descendants():
                 if group != self.signalled:
-                    send(pid, self.owed_to_strays, signal.SIGCONT)
-            self.owed_to_strays = None
+                    send(pid, self.pending_signal, signal.SIGCONT)
+            self.pending_signal = None
         return True
 
     def listen(self) -> bool:
@@ -235,7 +237,7 @@ class Keeper:
                 case ["stop", number]:
                     self.reap()
                     self.signal_worker(number, signal.SIGCONT)
-                    self.owed_to_strays = number
+                    self.pending_signal = number
                 case ["kill"]:
                     self.killing = True
                 case ["alive", seconds]:
@@ -276,8 +278,8 @@ class Keeper:
     def start(self, program: "dict[str, Any]") -> None:
         self.started = True
         program["fds"] = [(to, self.descriptors.get(fd, fd)) for to, fd in program["fds"]]
-        lent = {fd for _, fd in program["fds"]}
-        for fd in lent:
+        borrowed = {fd for _, fd in program["fds"]}
+        for fd in borrowed:
             os.set_inheritable(fd, False)
         try:
             self.worker = self.fork(program)
@@ -286,7 +288,7 @@ class Keeper:
             self.report("ended", 126, False)
         else:
             self.report("started", self.worker)
-        for fd in lent:
+        for fd in borrowed:
             os.close(fd)
 
     def fork(self, program: "dict[str, Any]") -> int:
@@ -299,14 +301,14 @@ class Keeper:
             os.close(proceed)
             raise
         if pid == 0:
-            self.become(program, proceed)
+            self.run_child(program, proceed)
         os.close(proceed)
         os.read(wait, 1)
         os.close(wait)
-        tie_to_my_life(pid)
+        kill_group_on_exit(pid)
         return pid
 
-    def become(self, program: "dict[str, Any]", proceed: int) -> "NoReturn":
+    def run_child(self, program: "dict[str, Any]", proceed: int) -> "NoReturn":
         try:
             os.setsid()
             os.close(proceed)

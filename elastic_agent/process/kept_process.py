@@ -19,7 +19,7 @@ from elastic_agent.process import open_files, orphans
 from elastic_agent.process.threads import in_thread
 from elastic_agent.workers import SLOW_DEATH
 from rendezvous.member.member import FENCE_MARGIN
-from rendezvous.util.aio import Bell, within
+from rendezvous.util.aio import Condition, within
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 
@@ -38,7 +38,7 @@ class Exit:
     returncode: int | None  # as in `subprocess`; None if it outlived SIGKILL
     stopped: bool
     unrunnable: str = ""  # why it could not be started
-    forsaken: bool = False
+    agent_frozen: bool = False
 
     @property
     def exit_code(self) -> int | None:
@@ -49,7 +49,7 @@ class Exit:
         return None if self.returncode is None or self.returncode >= 0 else -self.returncode
 
 
-class Custody:
+class KeptProcess:
     """A program and all its descendants. Call `stop` once, however it ends."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Custody:
         with ExitStack() as unless_all_goes_well:
             if forked:
                 keeper, ours = None, unless_all_goes_well.enter_context(forked)
-                _lend(ours, fds)
+                _send_descriptors(ours, fds)
             else:
                 ours, theirs = socket.socketpair()
                 unless_all_goes_well.enter_context(ours)
@@ -84,8 +84,8 @@ class Custody:
         self._stopping = False
         self._killed = False
         self._gone = False
-        self._forsaken = False
-        self._changed = Bell()
+        self._agent_frozen = False
+        self._changed = Condition()
         self._follower = asyncio.create_task(self._follow(keeper, mark, silence_limit))
 
     async def ended(self) -> Exit:
@@ -111,7 +111,7 @@ class Custody:
     def kill(self) -> None:
         self._stopping = self._killed = True
         self._channel.send("kill")
-        self._changed.ring()
+        self._changed.notify()
 
     def send(self, number: int) -> None:
         """Signal the program's process group, without that counting as a stop."""
@@ -126,7 +126,7 @@ class Custody:
         self, keeper: subprocess.Popen[bytes] | None, mark: str, limit: float
     ) -> None:
         reaped = in_thread(keeper.wait) if keeper else asyncio.ensure_future(asyncio.sleep(0, 0))
-        beating = asyncio.create_task(self._beat(limit))
+        heartbeats = asyncio.create_task(self._send_heartbeats(limit))
         try:
             orderly = await self._listen()
             await reaped
@@ -134,13 +134,13 @@ class Custody:
                 self._end(-signal.SIGKILL, self._stopping)
                 await orphans.sweep(mark, {self._pid} - {0})
             self._gone = True
-            self._changed.ring()
+            self._changed.notify()
         finally:
             reaped.cancel()
-            beating.cancel()
+            heartbeats.cancel()
             self._channel.close()
 
-    async def _beat(self, limit: float) -> None:
+    async def _send_heartbeats(self, limit: float) -> None:
         while math.isfinite(limit):
             pause = min(FENCE_MARGIN, limit / 4)
             self._channel.send("alive", limit + pause)
@@ -156,17 +156,17 @@ class Custody:
                     self._unrunnable = reason
                 case ["ended", returncode, stopped]:
                     self._end(returncode, stopped)
-                case ["forsaken"]:
-                    self._forsaken = True
+                case ["agent frozen"]:
+                    self._agent_frozen = True
                 case ["empty"]:
                     return True
         return False
 
     def _end(self, returncode: int | None, stopped: bool) -> None:
         if self._exit is None:
-            forsaken = self._forsaken and stopped
-            self._exit = Exit(self._pid, returncode, stopped, self._unrunnable, forsaken)
-            self._changed.ring()
+            agent_frozen = self._agent_frozen and stopped
+            self._exit = Exit(self._pid, returncode, stopped, self._unrunnable, agent_frozen)
+            self._changed.notify()
 
 
 class _Channel:
@@ -237,7 +237,7 @@ def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Po
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _lend(channel: socket.socket, fds: Sequence[int]) -> None:
+def _send_descriptors(channel: socket.socket, fds: Sequence[int]) -> None:
     socket.send_fds(channel, [json.dumps(["descriptors", fds]).encode() + b"\n"], fds)
 
 

@@ -32,7 +32,7 @@ class Sink:
         self._queue = queue.SimpleQueue()
         self._accepted = 0  # bytes; only the event loop changes it
         self._done = 0  # bytes; only the thread changes it
-        self._complained = False
+        self._has_warned = False
         self._thread = threading.Thread(target=self._run, name=f"write {name}", daemon=True)
         self._thread.start()
 
@@ -61,12 +61,12 @@ class Sink:
     def closed(self) -> bool:
         return not self._thread.is_alive()
 
-    def join(self, patience: float) -> None:
+    def join(self, stall_timeout: float) -> None:
         """Block until it is closed, or has made no progress for `patience` seconds."""
         done = -1
         while not self.closed and self._done > done:
             done = self._done
-            self._thread.join(patience)
+            self._thread.join(stall_timeout)
 
     def _run(self) -> None:
         while (item := self._queue.get()) is not None:
@@ -78,7 +78,7 @@ class Sink:
         try:
             os.close(self.fd)
         except OSError as error:  # this is when NFS tells of a full disk
-            self._complain(error)
+            self._warn_once(error)
 
     def _put(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -90,12 +90,12 @@ class Sink:
                 writable.register(self.fd, select.POLLOUT)
                 writable.poll()
             except OSError as error:
-                self._complain(error)
+                self._warn_once(error)
                 return
 
-    def _complain(self, error: OSError) -> None:
-        if not self._complained:
-            self._complained = True
+    def _warn_once(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             log.warning(
                 "cannot write to %s: %s. Workers go on; that output is lost while this lasts.",
                 self._name,

@@ -13,7 +13,7 @@ FIRST_REMINDER = 5.0
 LONGEST_SILENCE = 60.0
 
 
-async def narrate(member: Member) -> None:
+async def log_job(member: Member) -> None:
     """Run until cancelled."""
     terms = member.job.terms
     log.info(
@@ -66,9 +66,9 @@ async def _waits(member: Member) -> None:
 
 async def _remind(member: Member, wait: object) -> None:
     # Every agent reads for this, so it is left until a busy etcd has had its time.
-    began, pause = now(), max(FIRST_REMINDER, 1.5 * member.pace.patience)
+    began, pause = now(), max(FIRST_REMINDER, 1.5 * member.timing.call_timeout)
     while not await within(pause, member.changed.until(lambda: _wait_of(member) != wait)):
-        member.look_again()  # Nobody watches the arbiter's note.
+        member.request_read()  # Nobody watches the arbiter's note.
         await asyncio.sleep(0.25)
         if _wait_of(member) == wait:
             log.info("%s; waiting since %s.", _what_for(member), duration(round(now() - began)))
@@ -84,8 +84,8 @@ def _wait_of(member: Member) -> tuple[int, str] | None:
 
 
 def _what_for(member: Member) -> str:
-    if member.progress:
-        return member.progress
+    if member.wait_reason:
+        return member.wait_reason
     if member.job.phase == "running" and member.report and member.report.finished:
         return "other seats' workers are still running, which has no time limit"
     return "no word from an arbiter"

@@ -18,7 +18,7 @@ from elastic_agent.runtime.recovery import nccl
 from elastic_agent.runtime.recovery.groups import Groups
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.state.disk import Disk
-from elastic_agent.runtime.state.replicas import Vault
+from elastic_agent.runtime.state.replicas import Replicas
 from elastic_agent.runtime.state.state import State
 
 P = ParamSpec("P")
@@ -71,10 +71,10 @@ def recoverable(
 
 
 def _run(function: Callable[[State], T], disk: Disk | None) -> T:
-    groups, vault = Groups(), Vault()
+    groups, replicas = Groups(), Replicas()
     link = links.connect(groups)
     if link is None:
-        with contextlib.closing(State(vault, disk, None)) as state:
+        with contextlib.closing(State(replicas, disk, None)) as state:
             result = function(state)
             state._finish()
             return result
@@ -86,12 +86,12 @@ def _run(function: Callable[[State], T], disk: Disk | None) -> T:
             "call while the survivors are in the second. Put all of the training into one."
         )
     _prepare_nccl(link)
-    link.bequeath = vault.bequeath
-    if link.will:
-        vault.inherit(link.will)
+    link.dump = replicas.dump
+    if link.dump_path:
+        replicas.load(link.dump_path)
     with contextlib.closing(link), groups.tracked():
         while True:
-            with contextlib.closing(State(vault, disk, link)) as state:
+            with contextlib.closing(State(replicas, disk, link)) as state:
                 link.on_abort, link.save = state._cut_off, state._save_last
                 try:
                     with link.interruptible():

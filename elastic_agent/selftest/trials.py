@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from elastic_agent.selftest.local_job import JobError, LocalJob
-from rendezvous.records import Part
+from rendezvous.records import FrozenModel
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ _PAUSE = 0.1  # after each step, so that the undisturbed run has few to catch up
 _STEPS_BETWEEN_FAULTS = 7
 
 
-class Setup(Part):
+class Setup(FrozenModel):
     """What the workers run on, in their own words."""
 
     software: str
     backend: str
 
 
-class Step(Part):
+class Step(FrozenModel):
     number: int
     round: int
     rank: int
@@ -152,14 +152,14 @@ class Trials:
             seats=seats,
             workers=len(_RANKS) // seats,
             policy=policy,
-            on_line=self._take_in,
+            on_line=self._update,
         )
         with contextlib.closing(job):
             for node in nodes:
                 job.start(node)
             yield job
 
-    def _take_in(self, line: str) -> None:
+    def _update(self, line: str) -> None:
         if facts := line.partition("selftest step ")[2]:
             self._steps.append(step := Step.model_validate_json(facts))
             self._latest[step.rank] = step

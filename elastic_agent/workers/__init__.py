@@ -54,7 +54,7 @@ class Ending:
     exit_code: int | None = None
     signal: int | None = None  # neither is set for a worker that outlived SIGKILL
     stopped: bool = False  # the agent had signalled it
-    forsaken: bool = False  # it was killed because the agent was frozen
+    agent_frozen: bool = False  # it was killed because the agent was frozen
     error_file: str | None = None  # where `@record` was told to write
     recorded: str = ""  # the traceback that it wrote there
     stderr: str = ""  # the end of its output: bounded, and recent
@@ -74,7 +74,7 @@ class Workers(Protocol):
     def reached(self) -> int:
         """The last step that a recoverable worker has committed."""
 
-    async def recall(self, *, save_within: float | None) -> None:
+    async def park(self, *, save_within: float | None) -> None:
         """Have recoverable workers unwind and wait for the next round, which `stop` lets them do.
 
         In a planned stop they have those seconds to save, too. Either way the time is bounded.
@@ -108,5 +108,5 @@ class Launcher(Protocol):
         A worker that cannot be started ends at once, with a shell's exit code and the reason.
         """
 
-    async def dismiss(self) -> None:
+    async def stop_parked(self) -> None:
         """Stop the workers that wait for the next round."""

@@ -24,7 +24,7 @@ from elastic_agent.workers import (
 from elastic_agent.workers.entrypoint import Entrypoint
 from elastic_agent.workers.logs import Logs
 from elastic_agent.workers.warm.warmer import Warmer
-from elastic_agent.workers.worker_set import Crew, FalseStart, Plan, Terms
+from elastic_agent.workers.worker_set import FailedStart, Plan, SharedOptions, WorkerSet
 
 
 class ProcessLauncher:
@@ -52,21 +52,21 @@ class ProcessLauncher:
         self._logs = Logs(spec, logs_specs, log_line_prefix_template)
         self._kill_timeout = kill_timeout
         self._warmer = warmer
-        self._crews: list[Crew] = []
+        self._worker_sets: list[WorkerSet] = []
 
     async def start(
         self,
         assignment: Assignment,
         on_ending: Callable[[Ending], None],
-        but_for: Collection[int] = (),
-    ) -> Crew:
+        except_ranks: Collection[int] = (),
+    ) -> WorkerSet:
         """Start the seat's workers, `but_for` those ranks.
 
         `on_ending` is not called before this returns. If it is cancelled, nothing runs.
         """
         self.return_values.clear()
         resources = ExitStack()
-        planning = in_thread(partial(self._plan, assignment, resources, but_for))
+        planning = in_thread(partial(self._plan, assignment, resources, except_ranks))
         try:
             plans = await asyncio.shield(planning)
             if self._warmer and plans:
@@ -75,7 +75,7 @@ class ProcessLauncher:
                 for index, keeper in enumerate(keepers):
                     plans[index] = replace(plans[index], keeper=keeper)
             record_event = partial(events.record, self._spec, assignment)
-            terms = Terms(
+            options = SharedOptions(
                 self._logs,
                 self._kill_timeout,
                 assignment.silence_limit,
@@ -83,15 +83,17 @@ class ProcessLauncher:
                 on_ending,
                 record_event,
             )
-            crew = Crew(plans, terms, resources)
+            worker_set = WorkerSet(plans, options, resources)
         except asyncio.CancelledError:
             planning.add_done_callback(lambda _: in_thread(resources.close).cancel())
             raise
         except Exception as error:  # a custom LogsSpecs may raise anything
-            refusals = [e for e in self._refusals(assignment, error) if e.rank not in but_for]
-            return FalseStart(refusals, resources, on_ending)
-        self._crews = [*(old for old in self._crews if old.ranks), crew]
-        return crew
+            failures = [
+                e for e in self._start_failures(assignment, error) if e.rank not in except_ranks
+            ]
+            return FailedStart(failures, resources, on_ending)
+        self._worker_sets = [*(old for old in self._worker_sets if old.ranks), worker_set]
+        return worker_set
 
     def variables(self, assignment: Assignment, rank: int) -> dict[str, str]:
         """What torchrun sets for one of the seat's ranks."""
@@ -99,12 +101,12 @@ class ProcessLauncher:
 
     def close(self) -> None:
         """Kill what was not stopped, and block until the output is written or has stalled."""
-        for crew in self._crews:
-            crew.abandon()
+        for worker_set in self._worker_sets:
+            worker_set.abandon()
         self._logs.close()
 
     def _plan(
-        self, assignment: Assignment, resources: ExitStack, but_for: Collection[int]
+        self, assignment: Assignment, resources: ExitStack, except_ranks: Collection[int]
     ) -> list[Plan]:
         """Do all the preparation that may block."""
         spec = self._spec
@@ -116,7 +118,7 @@ class ProcessLauncher:
         recording = self._warmer.variables if self._warmer else {}
         plans = []
         for local_rank, logs in enumerate(self._logs.open_round(envs, resources)):
-            if (rank := environment.rank(spec, assignment, local_rank)) not in but_for:
+            if (rank := environment.rank(spec, assignment, local_rank)) not in except_ranks:
                 invocation = self._entrypoint.invocation(local_rank, resources)
                 argv, cpus = numa.bind(spec, invocation.argv, local_rank)
                 env = environment.complete({**envs[local_rank], **assignment.env, **recording})
@@ -124,7 +126,7 @@ class ProcessLauncher:
                 plans.append(Plan(rank, local_rank, program, invocation, logs))
         return plans
 
-    def _refusals(self, assignment: Assignment, error: Exception) -> list[Ending]:
+    def _start_failures(self, assignment: Assignment, error: Exception) -> list[Ending]:
         reason = f"cannot start the worker: {type(error).__name__}: {error}\n"
         return [
             Ending(environment.rank(self._spec, assignment, i), i, exit_code=126, stderr=reason)

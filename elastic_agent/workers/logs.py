@@ -15,7 +15,7 @@ from elastic_agent.process.streams import FilteredOutlet, Outlet, Stream
 from elastic_agent.workers.errorfile import ErrorFile
 
 _RUN_ID = "TORCHELASTIC_RUN_ID"
-_PATIENCE = 5.0
+_STALL_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Logs:
         """Block until all is written, giving up on any sink that stalls."""
         for sink in (*self._files, *dict.fromkeys(self._consoles.values())):
             sink.close()
-            sink.join(_PATIENCE)
+            sink.join(_STALL_TIMEOUT)
 
     def _reify(self, envs: dict[int, dict[str, str]]) -> LogsDest:
         # A LogsSpecs makes a directory of the id as it is, and an id may be any text.

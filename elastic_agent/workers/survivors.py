@@ -19,21 +19,21 @@ from elastic_agent.runtime.boot._resilient_probe import RECOVERY_VARIABLE
 from elastic_agent.workers import Assignment, Ending, FailedCollective, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
-from elastic_agent.workers.worker_set import Crew
-from rendezvous.records import Count, Part
-from rendezvous.util.aio import Bell, now, within
+from elastic_agent.workers.worker_set import WorkerSet
+from rendezvous.records import Count, FrozenModel
+from rendezvous.util.aio import Condition, now, within
 from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
 
 ANSWER_WAIT = 2.0  # for its side thread
 UNWIND_WAIT = 10.0  # for its main thread
-WILL_WAIT = 15.0  # for one that is stuck to hand its snapshots over
+DUMP_WAIT = 15.0  # for one that is stuck to hand its snapshots over
 
-Word = Literal["committed", "error", "aborting", "saved", "parked", "bequeathed"]
+Word = Literal["committed", "error", "aborting", "saved", "parked", "dumped"]
 
 
-class _Message(Part):
+class _Message(FrozenModel):
     say: Word
     step: Count = 0
     text: str = ""
@@ -55,27 +55,27 @@ class Survivors:
 
     def __init__(self, launcher: ProcessLauncher) -> None:
         self._launcher = launcher
-        self._server = LocalServer(self._converse)
-        self._crews: list[Crew] = []
+        self._server = LocalServer(self._serve)
+        self._worker_sets: list[WorkerSet] = []
         self._links: dict[int, _Link] = {}  # by rank
-        self._wills: dict[int, IO[bytes]] = {}
+        self._dumps: dict[int, IO[bytes]] = {}
         self._assignment: Assignment | None = None
         self._on_ending: Callable[[Ending], None] | None = None
-        self._changed = Bell()
+        self._changed = Condition()
         self._stopping = asyncio.Lock()
         self.reached = 0
 
     async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
         await self._server.open()
         if self._assignment and self._assignment.seat != assignment.seat:
-            await self.dismiss()
+            await self.stop_parked()
         survivors = self._parked() - {assignment.at_fault}
         await self._stop(signal.SIGKILL, 0, survivors)
         env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable}
-        crew = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
-        for older in self._crews:
+        worker_set = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
+        for older in self._worker_sets:
             older.begin_another_round()
-        self._crews.append(crew)
+        self._worker_sets.append(worker_set)
         self._assignment, self._on_ending, self.reached = assignment, on_ending, 0
         for rank in survivors:
             if link := self._links.get(rank):
@@ -88,15 +88,13 @@ class Survivors:
                 )
         return self
 
-    async def dismiss(self) -> None:
+    async def stop_parked(self) -> None:
         await self._stop(signal.SIGTERM, 1, set())
-        while self._wills:
-            self._wills.popitem()[1].close()
+        while self._dumps:
+            self._dumps.popitem()[1].close()
 
-    async def recall(self, *, save_within: float | None) -> None:
-        await asyncio.gather(
-            *(self._recall(r, link, save_within) for r, link in self._links.items())
-        )
+    async def park(self, *, save_within: float | None) -> None:
+        await asyncio.gather(*(self._park(r, link, save_within) for r, link in self._links.items()))
 
     async def stop(self, signal: int, grace: float) -> bool:
         try:
@@ -105,27 +103,29 @@ class Survivors:
             self._on_ending = None
 
     def give_up(self, rank: int, collective: FailedCollective) -> None:
-        if self._on_ending and (crew := self._crew_of(rank)):
-            self._on_ending(replace(crew.as_if_ended(rank), collective=collective))
+        if self._on_ending and (worker_set := self._worker_set_of(rank)):
+            self._on_ending(replace(worker_set.as_if_ended(rank), collective=collective))
 
     def kill(self) -> None:
-        for crew in self._crews:
-            crew.kill()
+        for worker_set in self._worker_sets:
+            worker_set.kill()
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
-        crew = self._crew_of(rank)
-        return await crew.save(rank, name, text) if crew else None
+        worker_set = self._worker_set_of(rank)
+        return await worker_set.save(rank, name, text) if worker_set else None
 
     def suspend(self) -> None:
-        for crew in self._crews:
-            crew.suspend()
+        for worker_set in self._worker_sets:
+            worker_set.suspend()
 
     def resume(self) -> None:
-        for crew in self._crews:
-            crew.resume()
+        for worker_set in self._worker_sets:
+            worker_set.resume()
 
-    def _crew_of(self, rank: int) -> Crew | None:
-        return next((crew for crew in self._crews if rank in crew.ranks), None)
+    def _worker_set_of(self, rank: int) -> WorkerSet | None:
+        return next(
+            (worker_set for worker_set in self._worker_sets if rank in worker_set.ranks), None
+        )
 
     def _parked(self) -> set[int]:
         return {rank for rank, link in self._links.items() if "parked" in link.said}
@@ -133,9 +133,9 @@ class Survivors:
     async def _stop(self, number: int, grace: float, sparing: set[int]) -> bool:
         async with self._stopping:
             gone = await asyncio.gather(
-                *(crew.stop(number, grace, sparing) for crew in self._crews)
+                *(worker_set.stop(number, grace, sparing) for worker_set in self._worker_sets)
             )
-            self._crews = [crew for crew in self._crews if crew.ranks]
+            self._worker_sets = [worker_set for worker_set in self._worker_sets if worker_set.ranks]
         return all(gone)
 
     def _end(self, ending: Ending) -> None:
@@ -143,7 +143,7 @@ class Survivors:
         if self._on_ending:
             self._on_ending(ending)
 
-    async def _recall(self, rank: int, link: _Link, save_within: float | None) -> None:
+    async def _park(self, rank: int, link: _Link, save_within: float | None) -> None:
         async def says(word: Word, seconds: float) -> bool:
             await within(
                 seconds, self._changed.until(lambda: word in link.said or not link.is_open)
@@ -166,18 +166,18 @@ class Survivors:
         )
         self._links.pop(rank, None)
         with contextlib.ExitStack() as unless_it_is_written:
-            will = unless_it_is_written.enter_context(open(os.memfd_create("snapshots"), "rb"))
-            link.order("bequeath", path=_path(will))
-            if await says("bequeathed", WILL_WAIT):
-                self._forget_will(rank)
-                self._wills[rank] = will
+            dump = unless_it_is_written.enter_context(open(os.memfd_create("snapshots"), "rb"))
+            link.order("dump", path=_path(dump))
+            if await says("dumped", DUMP_WAIT):
+                self._forget_dump(rank)
+                self._dumps[rank] = dump
                 unless_it_is_written.pop_all()
 
-    def _forget_will(self, rank: int) -> None:
-        if will := self._wills.pop(rank, None):
-            will.close()
+    def _forget_dump(self, rank: int) -> None:
+        if dump := self._dumps.pop(rank, None):
+            dump.close()
 
-    async def _converse(
+    async def _serve(
         self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         if self._assignment is None:
@@ -186,31 +186,31 @@ class Survivors:
         link.order(
             "welcome",
             reached=self._assignment.reached,
-            will=_path(self._wills[rank]) if rank in self._wills else None,
+            dump=_path(self._dumps[rank]) if rank in self._dumps else None,
             given=[name for name in os.environ if "NCCL" in name],  # by the user, not by torchrun
         )
         try:
             while line := await reader.readline():
-                self._take_in(rank, link, _Message.model_validate_json(line))
+                self._update(rank, link, _Message.model_validate_json(line))
         finally:
             link.is_open = False
             if self._links.get(rank) is link:
                 del self._links[rank]
-            self._changed.ring()
+            self._changed.notify()
 
-    def _take_in(self, rank: int, link: _Link, message: _Message) -> None:
+    def _update(self, rank: int, link: _Link, message: _Message) -> None:
         link.said.add(message.say)
         self.reached = max(self.reached, message.step)
         if message.say == "committed":
-            self._forget_will(rank)
-        elif message.say == "bequeathed":
+            self._forget_dump(rank)
+        elif message.say == "dumped":
             log.warning("rank %d was stuck at %s.", rank, printable(message.text))
         elif message.say == "error" and is_own_error(message.text):
             link.order("raise")
         elif message.say == "error" and self._on_ending:
             # It lives on. This ends the round, in case no culprit does.
             self._on_ending(Ending(rank, 0, link.pid, recorded=message.text))
-        self._changed.ring()
+        self._changed.notify()
 
 
 def _path(file: IO[bytes]) -> str:

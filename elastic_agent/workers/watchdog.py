@@ -28,11 +28,11 @@ def start(job_id: str, stack: ExitStack) -> dict[str, str]:
     server = _Server(path, job_id, max_interval=0.1, daemon=True)
     server.start()
     stack.callback(server.stop)
-    stack.callback(_knock, path)
+    stack.callback(_wake_server, path)
     return {_FILE: path}
 
 
-def _knock(path: str) -> None:
+def _wake_server(path: str) -> None:
     """The server's thread waits for its first client for ever, even when it has been stopped."""
     with suppress(OSError):
         os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))

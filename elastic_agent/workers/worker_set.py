@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from elastic_agent.process.kept_process import Custody, Exit, Program
+from elastic_agent.process.kept_process import Exit, KeptProcess, Program
 from elastic_agent.process.threads import in_thread
 from elastic_agent.workers import SLOW_DEATH, Ending
 from elastic_agent.workers.entrypoint import Invocation
@@ -39,7 +39,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Terms:
+class SharedOptions:
     """What workers that are started together have in common."""
 
     logs: Logs
@@ -51,32 +51,34 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class _LastWords:
+class _FinalOutput:
     recorded: str
     stdout: str
     stderr: str
 
 
 class _Worker:
-    def __init__(self, plan: Plan, terms: Terms) -> None:
-        self.plan, self._terms = plan, terms
+    def __init__(self, plan: Plan, options: SharedOptions) -> None:
+        self.plan, self._options = plan, options
         with ExitStack() as streams:
             self._stdout = streams.enter_context(closing(plan.logs.stdout.open()))
             self._stderr = streams.enter_context(closing(plan.logs.stderr.open()))
             fds = {1: self._stdout.inlet, 2: self._stderr.inlet, **plan.program.fds}
-            self.custody = Custody(replace(plan.program, fds=fds), terms.silence_limit, plan.keeper)
+            self.process = KeptProcess(
+                replace(plan.program, fds=fds), options.silence_limit, plan.keeper
+            )
             self._streams = streams.pop_all()
         self._stdout.close_inlet()
         self._stderr.close_inlet()
-        self._before_stop: _LastWords | None = None
+        self._before_stop: _FinalOutput | None = None
         self.ending: Ending | None = None
         self._reporter = asyncio.create_task(self._report())
 
     async def recorded(self) -> str:
-        return await _briefly(self.plan.logs.error_file.read, "")
+        return await _call_briefly(self.plan.logs.error_file.read, "")
 
-    def note_last_words(self, recorded: str) -> None:
-        self._before_stop = self._last_words(recorded)
+    def capture_output(self, recorded: str) -> None:
+        self._before_stop = self._final_output(recorded)
 
     def clear_tails(self) -> None:
         self._stdout.clear_tail()
@@ -92,34 +94,34 @@ class _Worker:
             log.warning,
             "rank %d is slow to die of SIGKILL, as when it frees pinned memory. It has %s in all.",
             self.plan.rank,
-            duration(self._terms.kill_timeout),
+            duration(self._options.kill_timeout),
         )
         try:
-            gone = await self.custody.stop(signal, grace, self._terms.kill_timeout)
+            gone = await self.process.stop(signal, grace, self._options.kill_timeout)
         finally:
             warning.cancel()
         await self._reporter
         return gone
 
     def close(self) -> None:
-        self.custody.abandon()
+        self.process.abandon()
         self._streams.close()
 
-    def _last_words(self, recorded: str) -> _LastWords:
-        return _LastWords(recorded, self._stdout.tail(), self._stderr.tail())
+    def _final_output(self, recorded: str) -> _FinalOutput:
+        return _FinalOutput(recorded, self._stdout.tail(), self._stderr.tail())
 
     async def _report(self) -> None:
-        ending = await self._ending(await self.custody.ended())
+        ending = await self._ending(await self.process.ended())
         if ending.finished:
-            self._terms.return_values[ending.rank] = await in_thread(self.plan.invocation.result)
+            self._options.return_values[ending.rank] = await in_thread(self.plan.invocation.result)
         self.ending = ending
-        self._terms.on_ending(ending)
+        self._options.on_ending(ending)
 
     async def _ending(self, ended: Exit) -> Ending:
         if ended.stopped and self._before_stop:
-            words = self._before_stop
+            output = self._before_stop
         else:
-            words = replace(self._last_words(""), recorded=await self.recorded())
+            output = replace(self._final_output(""), recorded=await self.recorded())
         return Ending(
             rank=self.plan.rank,
             local_rank=self.plan.local_rank,
@@ -127,26 +129,26 @@ class _Worker:
             exit_code=ended.exit_code,
             signal=ended.signal,
             stopped=ended.stopped,
-            forsaken=ended.forsaken,
+            agent_frozen=ended.agent_frozen,
             error_file=self.plan.logs.error_file.path,
-            recorded=words.recorded,
-            stdout=words.stdout,
-            stderr=f"cannot run {ended.unrunnable}\n" if ended.unrunnable else words.stderr,
+            recorded=output.recorded,
+            stdout=output.stdout,
+            stderr=f"cannot run {ended.unrunnable}\n" if ended.unrunnable else output.stderr,
         )
 
 
-class Crew:
+class WorkerSet:
     """Each worker has a keeper of its own, so that some can be stopped while others live on.
 
     Stopping the last of them closes `resources`.
     """
 
-    def __init__(self, plans: Sequence[Plan], terms: Terms, resources: ExitStack) -> None:
-        self._terms, self._resources = terms, resources
+    def __init__(self, plans: Sequence[Plan], options: SharedOptions, resources: ExitStack) -> None:
+        self._options, self._resources = options, resources
         self._workers: dict[int, _Worker] = {}
         with ExitStack() as unless_all_start:
             for plan in plans:
-                self._workers[plan.rank] = worker = _Worker(plan, terms)
+                self._workers[plan.rank] = worker = _Worker(plan, options)
                 unless_all_start.callback(worker.close)
             unless_all_start.pop_all()
 
@@ -162,19 +164,19 @@ class Crew:
         try:
             recorded = await asyncio.gather(*(worker.recorded() for worker in workers))
             for worker, text in zip(workers, recorded, strict=True):
-                worker.note_last_words(text)
+                worker.capture_output(text)
             gone = await asyncio.gather(*(worker.stop(signal, grace) for worker in workers))
         finally:
             for worker in workers:
                 worker.close()
                 del self._workers[worker.plan.rank]
-            await _briefly(partial(self._tidy, workers), None)
-        await within(_IO_TIMEOUT, self._terms.logs.flushed())
+            await _call_briefly(partial(self._clean_up, workers), None)
+        await within(_IO_TIMEOUT, self._options.logs.flushed())
         return all(gone)
 
     def kill(self) -> None:
         for worker in self._workers.values():
-            worker.custody.kill()
+            worker.process.kill()
 
     def begin_another_round(self) -> None:
         """What survivors have printed so far, such as NCCL's errors, is not why that one ends."""
@@ -187,7 +189,11 @@ class Crew:
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
         worker = self._workers.get(rank)
-        return await _briefly(partial(worker.plan.logs.save, name, text), None) if worker else None
+        return (
+            await _call_briefly(partial(worker.plan.logs.save, name, text), None)
+            if worker
+            else None
+        )
 
     def suspend(self) -> None:
         self._send(signals.SIGSTOP)  # SIGTSTP does nothing to a session without a terminal.
@@ -198,20 +204,20 @@ class Crew:
     def abandon(self) -> None:
         """Have everything killed, and do not wait. This needs no event loop."""
         for worker in self._workers.values():
-            worker.custody.abandon()
+            worker.process.abandon()
 
     def _send(self, number: int) -> None:
         for worker in self._workers.values():
-            worker.custody.send(number)
+            worker.process.send(number)
 
-    def _tidy(self, stopped: Sequence[_Worker]) -> None:
+    def _clean_up(self, stopped: Sequence[_Worker]) -> None:
         with ExitStack() if self._workers else self._resources:
             for worker in stopped:
                 if worker.ending:
-                    self._terms.record_event(worker.ending)
+                    self._options.record_event(worker.ending)
 
 
-class FalseStart(Crew):
+class FailedStart(WorkerSet):
     """Workers that could not be started."""
 
     def __init__(
@@ -220,7 +226,7 @@ class FalseStart(Crew):
         async def report() -> None:
             for ending in endings:
                 on_ending(ending)
-            await _briefly(resources.close, None)
+            await _call_briefly(resources.close, None)
 
         self._workers = {}
         self._reporter = asyncio.create_task(report())
@@ -230,7 +236,7 @@ class FalseStart(Crew):
         return True
 
 
-async def _briefly(call: Callable[[], T], otherwise: T) -> T:
+async def _call_briefly(call: Callable[[], T], otherwise: T) -> T:
     """Make a blocking call that must neither hold up a restart nor take the place of its cause."""
     outcome = in_thread(call)
     try:

@@ -25,9 +25,9 @@ from rendezvous.records import (
     Endpoint,
     Job,
     Presence,
-    Progress,
     Recent,
     Report,
+    WaitReason,
 )
 from rendezvous.store import (
     MAX_CHANGES,
@@ -36,20 +36,20 @@ from rendezvous.store import (
     Expectations,
     Put,
     RefusedError,
-    persistently,
+    retry_until_answered,
 )
 from rendezvous.util.aio import forever, now, race, within
 
 RESUMABLE_SECONDS = 30 * 60
 RECENT_RENEW_EVERY = 60
 # Housekeeping waits this long after any write, so that it is rarely in a restart's way.
-TIDY_AFTER = 0.5
+HOUSEKEEPING_DELAY = 0.5
 # A new arbiter calls the beacons in batches, so that it goes on ruling meanwhile.
 CALLS_AT_ONCE = 64
 CALLS_EVERY = 0.02
 
 
-class Office:
+class Leadership:
     """What the arbiter knows, and its right to write."""
 
     def __init__(self, member: Member, election: Election) -> None:
@@ -75,37 +75,45 @@ class Office:
 
 
 # Work that only the arbiter does, from its election until it is cancelled.
-Errand = Callable[[Office], Awaitable[None]]
+ArbiterTask = Callable[[Leadership], Awaitable[None]]
 
 
 class Arbiter:
     def __init__(
-        self, office: Office, judge: Judge, beacon: Beacon | None, errands: Sequence[Errand]
+        self,
+        leadership: Leadership,
+        judge: Judge,
+        beacon: Beacon | None,
+        arbiter_tasks: Sequence[ArbiterTask],
     ) -> None:
-        self._office, self._member, self._roster = office, office.member, office.roster
-        self._store, self._keys = office.member.store, office.keys
-        self._judge, self._beacon, self._errands = judge, beacon, errands
+        self._leadership, self._member, self._roster = (
+            leadership,
+            leadership.member,
+            leadership.roster,
+        )
+        self._store, self._keys = leadership.member.store, leadership.keys
+        self._judge, self._beacon, self._arbiter_tasks = judge, beacon, arbiter_tasks
         self._last_write = now()
 
     async def run(self) -> None:
         """Run until cancelled."""
         await race(
             self._roster.follow(),
-            self._rule(),
+            self._decide_forever(),
             self._watch_members(),
             self._mark_recent(),
-            *(errand(self._office) for errand in self._errands),
+            *(task(self._leadership) for task in self._arbiter_tasks),
         )
 
-    async def _rule(self) -> None:
+    async def _decide_forever(self) -> None:
         while True:
             await self._step()
 
-    @persistently
+    @retry_until_answered
     async def _step(self) -> None:
         roster, timeline = self._roster, self._member.timeline
         seen, seconds, began = roster.batches, math.inf, now()
-        if job := self._office.job:
+        if job := self._leadership.job:
             gang = roster.gang(job)
             timeline.saw(job)
             if any(r.fault and r.round == job.round for r in gang.reports.values()):
@@ -117,10 +125,10 @@ class Arbiter:
                 await self._write(changes_for(self._keys, job, outcome, time.time()))
                 return
             seconds = outcome.seconds
-            if chores := self._chores(gang, outcome):
-                due_in = self._last_write + TIDY_AFTER - now()
+            if housekeeping := self._housekeeping(gang, outcome):
+                due_in = self._last_write + HOUSEKEEPING_DELAY - now()
                 if due_in <= 0:
-                    await self._write(chores)
+                    await self._write(housekeeping)
                     return
                 seconds = min(seconds, due_in)
         if (spent := now() - began) > 0.001:  # A large gang's changes are taken in by the batch.
@@ -130,12 +138,16 @@ class Arbiter:
     async def _write(self, changes: list[Change]) -> None:
         """Write, and wait until the roster shows that, or whatever has prevented it."""
         keys, roster = self._keys, self._roster
-        expect = {key: roster.revision_of(key) for key in (keys.election, keys.job, keys.progress)}
+        expect = {
+            key: roster.revision_of(key) for key in (keys.election, keys.job, keys.wait_reason)
+        }
         self._last_write = now()
-        await self._office.write(changes, {key: expect[key] for key in (keys.job, keys.progress)})
+        await self._leadership.write(
+            changes, {key: expect[key] for key in (keys.job, keys.wait_reason)}
+        )
         await roster.changed.until(lambda: any(roster.revision_of(k) != expect[k] for k in expect))
 
-    def _chores(self, gang: Gang, wait: Wait) -> list[Change]:
+    def _housekeeping(self, gang: Gang, wait: Wait) -> list[Change]:
         """Say what is being waited for, and drop what is left of agents that have gone."""
         keys, roster = self._keys, self._roster
         leftovers = [
@@ -144,39 +156,39 @@ class Arbiter:
             for agent in roster.all(kind)
             if agent not in gang.seats and agent not in roster.all(Presence)
         ]
-        progress = Progress(note=wait.reason)
-        if not leftovers and progress == (roster.one(Progress) or Progress()):
+        wait_reason = WaitReason(note=wait.reason)
+        if not leftovers and wait_reason == (roster.one(WaitReason) or WaitReason()):
             return []
-        return [Put(keys.progress, progress.encode()), *leftovers[: MAX_CHANGES - 1]]
+        return [Put(keys.wait_reason, wait_reason.encode()), *leftovers[: MAX_CHANGES - 1]]
 
     async def _watch_members(self) -> None:
         if self._beacon is None:
             return await forever()
-        lookout = partial(evict_when_dead, self._store, self._keys, self._beacon)
+        watch = partial(evict_when_dead, self._store, self._keys, self._beacon)
         members, me = self._roster.all(Presence), self._member.presence.agent
-        lookouts: dict[str, asyncio.Task[None]] = {}
+        watchers: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
                 # The pause keeps this, which looks at every member, out of a restart's way.
                 await asyncio.sleep(len(members) * 50e-6)
-                if members.keys() - {me} == lookouts.keys():
+                if members.keys() - {me} == watchers.keys():
                     await self._roster.changed.next()
-                for agent in [agent for agent in lookouts if agent not in members]:
-                    lookouts.pop(agent).cancel()
-                newcomers = [m for a, m in members.items() if a != me and a not in lookouts]
+                for agent in [agent for agent in watchers if agent not in members]:
+                    watchers.pop(agent).cancel()
+                newcomers = [m for a, m in members.items() if a != me and a not in watchers]
                 for count, member in enumerate(newcomers, start=1):
                     endpoint = Endpoint(address=member.address, port=member.beacon_port)
-                    lookouts[member.agent] = asyncio.create_task(lookout(member.agent, endpoint))
+                    watchers[member.agent] = asyncio.create_task(watch(member.agent, endpoint))
                     if count % CALLS_AT_ONCE == 0:
                         await asyncio.sleep(CALLS_EVERY)
         finally:
-            for task in lookouts.values():
+            for task in watchers.values():
                 task.cancel()
 
     async def _mark_recent(self) -> None:
         lease = Lease(self._store, RESUMABLE_SECONDS + RECENT_RENEW_EVERY)
 
-        @persistently
+        @retry_until_answered
         async def mark() -> None:
             await lease.refresh()
             await self._store.write([Put(self._keys.recent, Recent().encode(), lease.id)], {})

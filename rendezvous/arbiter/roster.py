@@ -16,16 +16,16 @@ from rendezvous.records import (
     Exclusion,
     Job,
     Presence,
-    Progress,
-    Pulse,
+    ProviderProblem,
     Record,
     Report,
     Request,
+    RoundProgress,
     Seat,
-    Trouble,
+    WaitReason,
 )
-from rendezvous.store import Entry, Store, persistently
-from rendezvous.util.aio import Bell
+from rendezvous.store import Entry, Store, retry_until_answered
+from rendezvous.util.aio import Condition
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Roster:
         self._kinds: dict[str, type[Record]] = {
             keys.job: Job,
             keys.election: Election,
-            keys.progress: Progress,
+            keys.wait_reason: WaitReason,
             keys.delivered: Delivered,
             keys.members: Presence,
             keys.seats: Seat,
@@ -46,16 +46,16 @@ class Roster:
             keys.challenges: Challenge,
             keys.exclusions: Exclusion,
             keys.events: Event,
-            keys.pulses: Pulse,
+            keys.all_progress: RoundProgress,
             keys.requests: Request,
-            keys.trouble: Trouble,
+            keys.provider_problem: ProviderProblem,
         }
         self._records: dict[type[Record], dict[str, Any]] = {k: {} for k in self._kinds.values()}
         self._revisions: dict[str, int] = {}
         self.revision = 0
         self.batches = 0  # of changes taken in. Unlike the revision, this never falls
         self.unreadable: dict[str, RecordError] = {}  # by key
-        self.changed = Bell()
+        self.changed = Condition()
 
     def all(self, kind: type[R]) -> dict[str, R]:
         """The records of one kind by name, the earliest written first."""
@@ -67,8 +67,8 @@ class Roster:
     def revision_of(self, key: str) -> int:
         return self._revisions.get(key, 0)
 
-    def pulse(self, round_: int) -> Pulse | None:
-        return self.all(Pulse).get(self._keys.split(self._keys.pulse(round_))[1])
+    def progress(self, round_: int) -> RoundProgress | None:
+        return self.all(RoundProgress).get(self._keys.split(self._keys.round_progress(round_))[1])
 
     def gang(self, job: Job) -> Gang:
         """Good until the next change is taken in, which is not before the caller awaits."""
@@ -82,8 +82,8 @@ class Roster:
             evicted={agent for agent, challenge in self.all(Challenge).items() if challenge.failed},
             excluded=self.all(Exclusion),
             requests=self.all(Request),
-            provider_fails=bool(self.all(Trouble)),
-            pulse=self.pulse(job.round),
+            provider_fails=bool(self.all(ProviderProblem)),
+            progress=self.progress(job.round),
         )
 
     async def load(self) -> None:
@@ -92,17 +92,17 @@ class Roster:
         self.unreadable.clear()
         for records in self._records.values():
             records.clear()
-        self._take_in(sorted(found.entries.values(), key=lambda e: e.revision), found.revision)
+        self._update(sorted(found.entries.values(), key=lambda e: e.revision), found.revision)
 
-    @persistently
+    @retry_until_answered
     async def follow(self) -> None:
         """Keep up with the store until cancelled."""
         await self.load()
         async with aclosing(self._store.watch(self._keys.root, after=self.revision)) as changes:
             async for entries in changes:
-                self._take_in(entries, entries[-1].revision)
+                self._update(entries, entries[-1].revision)
 
-    def _take_in(self, entries: Iterable[Entry], revision: int) -> None:
+    def _update(self, entries: Iterable[Entry], revision: int) -> None:
         for entry in entries:
             folder, name = self._keys.split(entry.key)
             if kind := self._kinds.get(entry.key) or self._kinds.get(folder):
@@ -114,7 +114,7 @@ class Roster:
                     self._decode(kind, name, entry.key, entry.value)
         self.revision = revision
         self.batches += 1
-        self.changed.ring()
+        self.changed.notify()
 
     def _decode(self, kind: type[Record], name: str, key: str, value: bytes) -> None:
         try:

@@ -7,7 +7,7 @@ from rendezvous.util.text import abridged, counted
 
 
 @dataclass(frozen=True)
-class Scene:
+class Observed:
     """What a newcomer finds. None of it grows with the gang."""
 
     job: Job | None = None
@@ -49,26 +49,26 @@ class Obstacle:
 
     problem: str
     fix: str
-    witness: str | None = None
+    blocker: str | None = None
 
 
-def admit(scene: Scene, terms: Terms, newcomer: Presence) -> Join | Replay | Obstacle:
-    job = scene.job
+def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay | Obstacle:
+    job = observed.job
     fresh = Job(run=newcomer.agent, epoch=newcomer.agent, terms=terms)
     if job is None:
         return Begin(fresh)
-    fresh = fresh.but(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
+    fresh = fresh.replace(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
     if job.verdict:
         if terms.submission and _same(job.terms, terms, "submission", "command"):
             return Replay(job)
-        if scene.has_members:
+        if observed.has_members:
             return Obstacle("the agents of its last run are still there", _ANOTHER_ID)
         return Begin(fresh, f"its last run has ended ({job.phase}), so this begins a new run")
-    if scene.has_members:
-        return _obstacle(scene, job, terms, newcomer) or Join(job, _warning(job, terms))
-    if _may_resume(scene, job, terms, newcomer.task):
+    if observed.has_members:
+        return _obstacle(observed, job, terms, newcomer) or Join(job, _warning(job, terms))
+    if _may_resume(observed, job, terms, newcomer.task):
         remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
-        return Resume(job.but(terms=terms), remark)
+        return Resume(job.replace(terms=terms), remark)
     why = "too long ago" if job.terms == terms else "by another command or submission"
     return Begin(fresh, f"its last run was left unfinished {why}, so this begins a new run")
 
@@ -76,7 +76,7 @@ def admit(scene: Scene, terms: Terms, newcomer: Presence) -> Join | Replay | Obs
 _ANOTHER_ID = "If this is another job, give it another --rdzv-id."
 
 
-def _obstacle(scene: Scene, job: Job, terms: Terms, newcomer: Presence) -> Obstacle | None:
+def _obstacle(observed: Observed, job: Job, terms: Terms, newcomer: Presence) -> Obstacle | None:
     if job.terms.submission != terms.submission:
         # No witness: a scheduler often starts the next submission while the last is being stopped.
         theirs, ours = (t.submission or "none" for t in (job.terms, terms))
@@ -86,12 +86,12 @@ def _obstacle(scene: Scene, job: Job, terms: Terms, newcomer: Presence) -> Obsta
         )
     if problem := _difference(job, terms, newcomer.task):
         fix = f"Start every agent of a job alike. {_ANOTHER_ID}"
-        return Obstacle(problem, fix, scene.arbiter)
-    if scene.claim:
+        return Obstacle(problem, fix, observed.arbiter)
+    if observed.claim:
         return Obstacle(
-            f"an agent on {scene.claim.node} has already asked for seat {newcomer.asks_for}",
+            f"an agent on {observed.claim.node} has already asked for seat {newcomer.asks_for}",
             "Give each agent its own --node-rank, or leave that flag out.",
-            scene.claim.agent,
+            observed.claim.agent,
         )
     return None
 
@@ -126,12 +126,12 @@ def _warning(job: Job, terms: Terms) -> str:
     return "this agent's script or arguments are not those of the agent that began the run"
 
 
-def _may_resume(scene: Scene, job: Job, terms: Terms, task: Task) -> bool:
+def _may_resume(observed: Observed, job: Job, terms: Terms, task: Task) -> bool:
     if not _same(job.terms, terms, "submission", "size", "workers_per_seat"):
         return False
     if job.tasks and task not in job.tasks:
         return False
-    return bool(terms.submission) or (scene.is_recent and _same(job.terms, terms, "command"))
+    return bool(terms.submission) or (observed.is_recent and _same(job.terms, terms, "command"))
 
 
 def _same(theirs: Terms, ours: Terms, *fields: str) -> bool:

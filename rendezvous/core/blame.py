@@ -27,7 +27,7 @@ def worst(faults: Iterable[Fault]) -> Fault | None:
 def cause_among(faults: Sequence[Fault]) -> Fault | None:
     cause = next((fault for fault in faults if fault.fatal), None) or worst(faults)
     if cause and cause.timed_out:
-        return cause.but(kind="hang")  # It stays a victim until `hangs` names the culprit.
+        return cause.replace(kind="hang")  # It stays a victim until `hangs` names the culprit.
     return cause
 
 
@@ -42,7 +42,7 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         if agent not in gang.seats or gang.has_finished(agent):
             continue
         if report.leaving:
-            faults.append(_fault("preempted", gang.seats[agent]).but(signal=report.leaving))
+            faults.append(_fault("preempted", gang.seats[agent]).replace(signal=report.leaving))
         if report.fault and report.round == gang.job.round:
             faults.append(report.fault)
     faults = _unless_everywhere(faults, gang)
@@ -51,9 +51,9 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
     for seat in unfinished:
         if exclusion := gang.excluded.get(seat.node):
             fault = _fault(_EXCLUDED_AS.get(exclusion.order, "hardware"), seat)
-            faults.append(fault.but(error=exclusion.reason, order=exclusion.order))
+            faults.append(fault.replace(error=exclusion.reason, order=exclusion.order))
     faults += [
-        _fault("node_lost", seat).but(
+        _fault("node_lost", seat).replace(
             unnoticed=EVICTION_WAIT if seat.agent in gang.evicted else node_lost
         )
         for seat in silent
@@ -72,10 +72,12 @@ def _unless_everywhere(faults: list[Fault], gang: Gang) -> list[Fault]:
     widespread = {fault.node for fault in faults if fault.kind == "hardware" and fault.widespread}
     # In a large gang, some nodes are always too slow to have met the error yet.
     if (len(nodes) > 1 and broken == nodes) or len(widespread) > max(FEW_NODES, len(nodes) / 2):
-        return [f.but(kind="crash", widespread=True) if f.kind == "hardware" else f for f in faults]
+        return [
+            f.replace(kind="crash", widespread=True) if f.kind == "hardware" else f for f in faults
+        ]
     # With no second node to compare with, or to go on with, it is a crash like any other.
     if widespread and len(nodes) == 1 and all(m.node in nodes for m in gang.members.values()):
-        return [f.but(kind="crash", widespread=False) if f.widespread else f for f in faults]
+        return [f.replace(kind="crash", widespread=False) if f.widespread else f for f in faults]
     return faults
 
 

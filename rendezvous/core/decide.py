@@ -45,12 +45,12 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if job.verdict:
         return Wait()
     if job.restoring:
-        return store_loss.reinstate(gang, ages)
+        return store_loss.restore_seats(gang, ages)
     excluding = _exclude(gang, {m.node: m.unfit for m in gang.members.values() if m.unfit})
     if excluding.exclusions:
         return excluding
-    if asking := replacements.replace_excluded(gang, limits):
-        return asking
+    if requesting := replacements.replace_excluded(gang, limits):
+        return requesting
 
     outcome = _advance(gang, ages, judge)
     if isinstance(outcome, Decision):
@@ -68,7 +68,7 @@ def _advance(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         reason = (
             f"the job succeeded in round {job.round}, after {counted(job.restarts, 'restart')}."
         )
-        return announce(job.but(phase="succeeded", reason=reason, cause=None, rule=None))
+        return announce(job.replace(phase="succeeded", reason=reason, cause=None, rule=None))
     if job.phase == "running":
         return _order_stop(gang, ages, judge.limits)
     return _await_stop(gang, ages, judge)
@@ -110,7 +110,7 @@ def _order_stop(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
 
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
     reason = f"stopping round {gang.job.round}: {cause}."
-    return Decision(gang.job.but(phase="restarting", stop=stop, cause=cause, reason=reason))
+    return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
 
 
 def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
@@ -149,17 +149,21 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
     job, limits = gang.job, judge.limits
     cause = cause_among(faults)
     assert cause, "a round is only ever stopped for a cause"
-    condemned = [cause, *(fault for fault in faults if fault.kind == "hardware")]
-    excluding = _exclude(gang, {f.node: str(f) for f in reversed(condemned) if judge.excludes(f)})
+    candidates = [cause, *(fault for fault in faults if fault.kind == "hardware")]
+    excluding = _exclude(gang, {f.node: str(f) for f in reversed(candidates) if judge.excludes(f)})
     if len(excluding.exclusions) == MAX_EXCLUSIONS:
         return excluding  # There may be more.
 
-    witnesses = [m for m in gang.members.values() if m.ready_for == job.live_round]
-    ruling = judge.rule(cause, job.tally, max((m.last_round_lasted for m in witnesses), default=0))
+    stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
+    ruling = judge.rule(
+        cause, job.tally, max((m.last_round_lasted for m in stopped_agents), default=0)
+    )
     ended = f"round {job.round} ended: {cause}. {ruling.sentence}"
-    job = job.but(cause=cause, rule=ruling.rule, tally=ruling.tally, ruling=ended, master=None)
+    job = job.replace(cause=cause, rule=ruling.rule, tally=ruling.tally, ruling=ended, master=None)
     if not ruling.restart:
-        return excluding.then(announce(job.but(phase="failed", reason=f"the job failed: {ended}.")))
+        return excluding.then(
+            announce(job.replace(phase="failed", reason=f"the job failed: {ended}."))
+        )
 
     notice = cause.unnoticed + max(0, ages.downtime - ages.phase)
     event = Event(
@@ -170,8 +174,8 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
         rule=ruling.rule,
         phases={"notice": round(notice, 3), "stop": round(ages.phase, 3)},
     )
-    steps = [gang.pulse.step if gang.pulse else 0, *(m.reached for m in witnesses)]
-    job = job.but(
+    steps = [gang.progress.step if gang.progress else 0, *(m.reached for m in stopped_agents)]
+    job = job.replace(
         phase="waiting",
         round=job.round + 1,
         reason=event.message,
@@ -196,8 +200,8 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
     job = gang.job
     if job.ordered_to_stop is not None:
         return orders.stopped(job)
-    if asking := replacements.replace_lost(gang, ages, limits):
-        return asking
+    if requesting := replacements.replace_lost(gang, ages, limits):
+        return requesting
     if ages.phase < job.pause:
         return Wait(f"backing off for {duration(job.pause)}", job.pause - ages.phase)
     arrangement = arrange(gang, ages, limits)
@@ -205,7 +209,7 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
         return _wait_for_agents(gang, arrangement, ages, limits)
     if len(arrangement) > MAX_MOVES:
         is_unlisted = job.reseating or len(arrangement) > MAX_LISTED_MOVES
-        return Decision(job.but(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES]))
+        return Decision(job.replace(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES]))
     return _start_round(gang, arrangement, ages)
 
 
@@ -224,10 +228,10 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
             f"{counted(job.terms.size, 'agent')} with the same --rdzv-id and --rdzv-endpoint, "
             f"or allow more time with the policy's timeouts.join.{before}"
         )
-        return announce(job.but(phase="failed", reason=reason))
+        return announce(job.replace(phase="failed", reason=reason))
     if job.restarts and not job.short_of_agents:
         reason = f"round {job.round} waits for an agent: {wait.reason}."
-        return announce(job.but(reason=reason, short_of_agents=True))
+        return announce(job.replace(reason=reason, short_of_agents=True))
     return Wait(wait.reason, min(wait.seconds, left))
 
 
@@ -240,7 +244,7 @@ def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
         changes = abridged([_describe(move) for move in moves]) or "every seat stays"
         reason = f"{job.ruling}: {changes}."
         time_lost = round(ages.downtime + (job.cause.unnoticed if job.cause else 0), 3)
-    job = job.but(
+    job = job.replace(
         phase="running",
         reason=reason,
         master=Endpoint(address=host.address, port=host.store_port),

@@ -11,9 +11,9 @@ from rendezvous.records import (
     Fault,
     Job,
     Presence,
-    Pulse,
     Report,
     Request,
+    RoundProgress,
     Seat,
     Tally,
 )
@@ -37,7 +37,7 @@ class Gang:
     excluded: Mapping[str, Exclusion] = field(default_factory=dict)  # by node
     requests: Mapping[str, Request] = field(default_factory=dict)
     provider_fails: bool = False
-    pulse: Pulse | None = None  # of the present round
+    progress: RoundProgress | None = None  # of the present round
 
     def report(self, agent: str) -> Report | None:
         """The agent's report on the present round."""
@@ -161,11 +161,11 @@ class Decision:
 def announce(job: Job) -> Decision:
     """Write `job`, with an event that is named after its phase."""
     event = Event(type=job.phase, round=job.round, message=job.reason)
-    return Decision(job, events=(event.but(cause=job.cause, rule=job.rule),))
+    return Decision(job, events=(event.replace(cause=job.cause, rule=job.rule),))
 
 
 def exclude(gang: Gang, exclusions: Iterable[Exclusion]) -> Decision:
-    new = tuple(e.but(aliases=e.aliases or gang.aliases(e.node)) for e in exclusions)
+    new = tuple(e.replace(aliases=e.aliases or gang.aliases(e.node)) for e in exclusions)
     events = (
         Event(
             type="excluded",

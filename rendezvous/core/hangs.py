@@ -7,7 +7,7 @@ counts only serve to name the culprit.
 from collections.abc import Iterable, Mapping, Sequence
 
 from rendezvous.core.gang import Decision, Gang
-from rendezvous.records import Event, Fault, Standing
+from rendezvous.records import Event, Fault, RankState
 from rendezvous.util.text import duration
 
 # After this long without progress people are told, whatever the policy says.
@@ -51,53 +51,53 @@ def notice_quiet(gang: Gang) -> Decision | None:
     if quiet:
         reason = f"round {job.round}: no rank has made progress for {duration(QUIET_AFTER)}."
     event = Event(type="stalled" if quiet else "resumed", round=job.round, message=reason)
-    return Decision(job.but(quiet=quiet, reason=reason), events=(event,))
+    return Decision(job.replace(quiet=quiet, reason=reason), events=(event,))
 
 
-def by_suspicion(standings: Sequence[Standing]) -> list[Standing]:
+def by_suspicion(ranks: Sequence[RankState]) -> list[RankState]:
     """The likeliest culprit first."""
-    most, order = _highest(standings), list(_SUSPECTS)
+    most, order = _highest(ranks), list(_SUSPECTS)
 
-    def place(standing: Standing) -> tuple[int, int]:
-        kind = _kind(standing, most)
+    def place(rank_state: RankState) -> tuple[int, int]:
+        kind = _kind(rank_state, most)
         return order.index(kind) if kind in order else len(order) + (
             kind[0] == "ended"
-        ), standing.rank
+        ), rank_state.rank
 
-    return sorted(standings, key=place)
+    return sorted(ranks, key=place)
 
 
 def with_culprit(gang: Gang, cause: Fault) -> Fault:
     """Return the hang `cause` as the fault of the rank that held up the others, if there is one."""
     reports = {agent: report for agent in gang.seats if (report := gang.report(agent))}
     owners = {s.rank: agent for agent, report in reports.items() for s in report.standings}
-    standings = by_suspicion([s for report in reports.values() for s in report.standings])
-    if not standings:
+    ranks = by_suspicion([s for report in reports.values() for s in report.standings])
+    if not ranks:
         return cause
-    first, most = standings[0], _highest(standings)
+    first, most = ranks[0], _highest(ranks)
     seat, why = gang.seats[owners[first.rank]], _SUSPECTS.get(_kind(first, most))
     saved = f"\nAll its threads' stacks are in {first.saved}" if first.saved else ""
-    shown = cause.but(
+    shown = cause.replace(
         agent=seat.agent,
         node=seat.node,
         seat=seat.number,
         rank=first.rank,
         detail=first.stack + saved,
     )
-    if why is None or _kind(first, most) == _kind(standings[-1], most):  # All are alike.
+    if why is None or _kind(first, most) == _kind(ranks[-1], most):  # All are alike.
         return cause if cause.detail else shown
-    return shown.but(victim=False, timed_out=False, exit_code=None, signal=None, error=why)
+    return shown.replace(victim=False, timed_out=False, exit_code=None, signal=None, error=why)
 
 
-def _highest(standings: Iterable[Standing]) -> dict[str, int]:
+def _highest(ranks: Iterable[RankState]) -> dict[str, int]:
     most: dict[str, int] = {}
-    for standing in standings:
-        for group, count in standing.counts.items():
+    for rank_state in ranks:
+        for group, count in rank_state.counts.items():
             most[group] = max(count, most.get(group, 0))
     return most
 
 
-def _kind(standing: Standing, most: Mapping[str, int]) -> tuple[str, bool]:
-    if standing.device_stuck and standing.state in ("waiting", "outside"):
+def _kind(rank_state: RankState, most: Mapping[str, int]) -> tuple[str, bool]:
+    if rank_state.device_stuck and rank_state.state in ("waiting", "outside"):
         return "device stuck", True
-    return standing.state, any(count < most[group] for group, count in standing.counts.items())
+    return rank_state.state, any(count < most[group] for group, count in rank_state.counts.items())

@@ -26,7 +26,7 @@ def revive(gang: Gang, node: str) -> Decision | None:
         aliases=gang.excluded[node].aliases,
     )
     suspects = tuple(suspect for suspect in gang.job.suspects if suspect != node)
-    return Decision(gang.job.but(suspects=suspects), revivals=(node,), events=(event,))
+    return Decision(gang.job.replace(suspects=suspects), revivals=(node,), events=(event,))
 
 
 def restart(gang: Gang, round_: int, reason: str) -> Decision | None:
@@ -40,7 +40,7 @@ def stop(gang: Gang, reason: str) -> Decision | None:
     job = gang.job
     if job.verdict or (job.ordered_to_stop is not None and gang.members):
         return None
-    job = job.but(ordered_to_stop=reason)
+    job = job.replace(ordered_to_stop=reason)
     if not gang.members:  # There is no arbiter to see it through.
         return stopped(job)
     return Decision(_stopping(job, "stop", reason) if job.phase == "running" else job)
@@ -49,10 +49,10 @@ def stop(gang: Gang, reason: str) -> Decision | None:
 def stopped(job: Job) -> Decision:
     why = f" ({job.ordered_to_stop})" if job.ordered_to_stop else ""
     reason = f"the job was stopped by an operator in round {job.round}{why}."
-    return announce(job.but(phase="stopped", reason=reason, cause=None, rule=None, master=None))
+    return announce(job.replace(phase="stopped", reason=reason, cause=None, rule=None, master=None))
 
 
 def _stopping(job: Job, order: Order, reason: str) -> Job:
     cause = Fault(kind="preempted", order=order, error=reason)
     reason = f"stopping round {job.round}: {cause}."
-    return job.but(phase="restarting", stop=Stop(planned=True), cause=cause, reason=reason)
+    return job.replace(phase="restarting", stop=Stop(planned=True), cause=cause, reason=reason)

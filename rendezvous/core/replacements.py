@@ -18,7 +18,7 @@ def replace_excluded(gang: Gang, limits: Limits) -> Decision | None:
         return None
     everyone: list[Seat | Presence] = [*gang.seats.values(), *gang.members.values()]
     requests = {
-        one.agent: _request(gang, one, f"node {one.node} is excluded: {exclusion.why}").but(
+        one.agent: _request(gang, one, f"node {one.node} is excluded: {exclusion.why}").replace(
             evict=limits.provider_evicts and exclusion.order == "mark-dead"
         )
         for one in everyone
@@ -32,7 +32,7 @@ def replace_lost(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
     if not limits.has_provider or gang.job.round == gang.job.fresh_from:  # All were told to go.
         return None
     requests = {
-        seat.agent: _request(gang, seat, f"seat {seat.number} has lost its agent").but(
+        seat.agent: _request(gang, seat, f"seat {seat.number} has lost its agent").replace(
             evict=limits.provider_evicts, shuns=True
         )
         for seat in gang.seats.values()
@@ -51,7 +51,7 @@ def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> 
     before, seat = gang.job.blamed, gang.seats.get(cause.agent)
     if seat and before and before == blamed_node(cause) and seat.agent not in gang.requests:
         request = _request(gang, seat, f"node {seat.node} was blamed twice running: {cause}")
-        return {seat.agent: request.but(evict=limits.provider_evicts, shuns=True)}
+        return {seat.agent: request.replace(evict=limits.provider_evicts, shuns=True)}
     return {}
 
 
@@ -79,11 +79,11 @@ def lapse(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
         if is_gone and (is_stale or (is_due and request.done)):
             changes[name] = None
         elif request.shuns and (is_stale or is_due):
-            changes[name] = request.but(shuns=False)
+            changes[name] = request.replace(shuns=False)
     return _decision(gang, changes)
 
 
-def shunned(gang: Gang) -> list[str]:
+def nodes_to_avoid(gang: Gang) -> list[str]:
     """The nodes on which no new agent should be put."""
     return sorted({*gang.excluded, *(r.node for r in gang.requests.values() if r.shuns)})
 

@@ -36,16 +36,16 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
         return []
 
     vacated = {seats[number].node for number in empty if number in seats}
-    doubted = _doubted(gang, usable, vacated) if ages.phase < limits.reuse_after else set()
+    doubtful = _doubtful_nodes(gang, usable, vacated) if ages.phase < limits.reuse_after else set()
     suspicion = {node: rank for rank, node in enumerate(job.suspects, start=1)}
     wanted = set(empty)
     unseated = [member for member in ready.values() if member.agent not in gang.seats]
     spares = sorted(
-        (member for member in unseated if member.node not in doubted),
+        (member for member in unseated if member.node not in doubtful),
         key=lambda m: (
             m.node in vacated,
             suspicion.get(m.node, 0),
-            _keenness(m, wanted),
+            _seat_preference(m, wanted),
             not m.warm,
         ),
     )
@@ -63,9 +63,9 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
         or (blamed and blamed.number not in takers)
         or any(member.node in vacated for member in takers.values())
     )
-    if could_be_better and (seconds := _patience(usable, ready.keys(), ages, limits)) > 0:
+    if could_be_better and (seconds := _time_left_to_wait(usable, ready.keys(), ages, limits)) > 0:
         return Shortage(Wait(filled, seconds), lacks_agents=False)
-    if missing and (held := sorted({m.node for m in unseated} & doubted)):
+    if missing and (held := sorted({m.node for m in unseated} & doubtful)):
         why = (
             f"{filled}; a seat goes back to {abridged(held)} only if no other node comes "
             f"within {duration(limits.reuse_after)}"
@@ -87,19 +87,21 @@ def _blamed_seat(gang: Gang, ready: dict[str, Presence]) -> Seat | None:
     return None
 
 
-def _doubted(gang: Gang, usable: list[Presence], vacated: set[str]) -> set[str]:
+def _doubtful_nodes(gang: Gang, usable: list[Presence], vacated: set[str]) -> set[str]:
     """The nodes that lost a seat, and where no agent lived through that to show them sound."""
     sound = {m.node for m in usable if m.first_round < gang.job.round}
     return vacated - sound if sound else set()  # If the whole gang went, no node is to blame.
 
 
-def _keenness(member: Presence, empty: set[int]) -> int:
+def _seat_preference(member: Presence, empty: set[int]) -> int:
     if member.asks_for is None:
         return 1
     return 0 if member.asks_for in empty else 2
 
 
-def _patience(usable: list[Presence], ready: Iterable[str], ages: Ages, limits: Limits) -> float:
+def _time_left_to_wait(
+    usable: list[Presence], ready: Iterable[str], ages: Ages, limits: Limits
+) -> float:
     """How much longer to wait for agents that are there, but have not said that they are ready."""
     answered = set(ready)
     waits = (

@@ -26,8 +26,8 @@ def compare(known: Job, stored: Job | None) -> Comparison:
         return "superseded"
     if stored.epoch == known.epoch and stored.generation > known.generation:
         # After a long outage, a newcomer may get in first and take the run for abandoned.
-        is_hasty = not (stored.previous or stored.tasks) and stored.terms == known.terms
-        return "lost" if is_hasty and known.tasks and not stored.verdict else "superseded"
+        began_too_soon = not (stored.previous or stored.tasks) and stored.terms == known.terms
+        return "lost" if began_too_soon and known.tasks and not stored.verdict else "superseded"
     return "lost" if (known.stage, known.run) > (stored.stage, stored.run) else "displaced"
 
 
@@ -41,16 +41,16 @@ def is_behind(one: Job, other: Job) -> bool:
 def restored(known: Job, stored: Job | None) -> Job:
     """The record to put back."""
     times = max(known.restored, stored.restored if stored else 0) + 1
-    return known.but(restored=times, restoring=bool(known.tasks) and not known.verdict)
+    return known.replace(restored=times, restoring=bool(known.tasks) and not known.verdict)
 
 
 def still_holds(seen: Job, job: Job) -> bool:
     """Whether a seat that an agent had in `seen` is its own in `job`: no round began between."""
     last_started = job.round - (job.phase == "waiting")
-    return seen.stage >= job.but(round=last_started, phase="running").stage
+    return seen.stage >= job.replace(round=last_started, phase="running").stage
 
 
-def reinstate(gang: Gang, ages: Ages) -> Decision | Wait:
+def restore_seats(gang: Gang, ages: Ages) -> Decision | Wait:
     """Put the seats back. One that nobody remembers stays empty, which ends the round."""
     job = gang.job
     seats: dict[int, Seat] = {}
@@ -72,4 +72,6 @@ def reinstate(gang: Gang, ages: Ages) -> Decision | Wait:
         "have been put back."
     )
     event = Event(type="restored", round=job.round, message=reason)
-    return Decision(job.but(restoring=False, reason=reason), moves=tuple(moves), events=(event,))
+    return Decision(
+        job.replace(restoring=False, reason=reason), moves=tuple(moves), events=(event,)
+    )

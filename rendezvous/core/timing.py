@@ -9,11 +9,11 @@ RENEWALS_PER_SECOND = 256
 RENEWALS_PER_REREAD = 20
 # In a restart every agent writes at once. A slow etcd is given a second for this many of them.
 WRITES_PER_SECOND = 256
-MOST_PATIENCE = 10.0
+LONGEST_CALL_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timing:
     size: int
     node_lost: float
 
@@ -28,11 +28,11 @@ class Pace:
         return RENEWALS_PER_REREAD * self.renew_every
 
     @property
-    def patience(self) -> float:
+    def call_timeout(self) -> float:
         """How long a call to etcd may take, and how long a silent arbiter stays in office.
 
         Giving up on either makes every agent read again, which an etcd that is merely busy does not
         get over. It leaves time to renew a lease through another member within `node_lost`.
         """
-        wanted = min(self.size / WRITES_PER_SECOND, MOST_PATIENCE, self.node_lost / 3)
+        wanted = min(self.size / WRITES_PER_SECOND, LONGEST_CALL_TIMEOUT, self.node_lost / 3)
         return max(CALL_TIMEOUT, wanted)

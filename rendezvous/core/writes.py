@@ -2,16 +2,16 @@
 
 from rendezvous.core.gang import Decision
 from rendezvous.keys import Keys
-from rendezvous.records import Job, Progress
+from rendezvous.records import Job, WaitReason
 from rendezvous.store import Change, Delete, Put
 
 KEPT_EVENTS = 256
-KEPT_PULSES = KEPT_EVENTS // 2
+KEPT_PROGRESS_RECORDS = KEPT_EVENTS // 2
 
 
 def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) -> list[Change]:
     """They always include the progress key, so that it can guard against a repeat."""
-    changes: list[Change] = [Put(keys.progress, Progress().encode())]
+    changes: list[Change] = [Put(keys.wait_reason, WaitReason().encode())]
     for move in decision.moves:
         changes.append(Put(keys.seat(move.seat.agent), move.seat.encode()))
         if move.former:
@@ -22,18 +22,20 @@ def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) 
         key = keys.request(name)
         changes.append(Put(key, request.encode()) if request else Delete(key))
     for number, event in enumerate(decision.events, start=before.events + 1):
-        changes.append(Put(keys.event(number), event.but(number=number, time=wall_clock).encode()))
+        changes.append(
+            Put(keys.event(number), event.replace(number=number, time=wall_clock).encode())
+        )
         if number > KEPT_EVENTS:
             changes.append(Delete(keys.event(number - KEPT_EVENTS)))
-    if decision.job.round > max(before.round, KEPT_PULSES):
-        changes.append(Delete(keys.pulse(decision.job.round - KEPT_PULSES)))
+    if decision.job.round > max(before.round, KEPT_PROGRESS_RECORDS):
+        changes.append(Delete(keys.round_progress(decision.job.round - KEPT_PROGRESS_RECORDS)))
 
-    job = decision.job.but(
+    job = decision.job.replace(
         events=before.events + len(decision.events),
         exclusions=before.exclusions + bool(decision.exclusions or decision.revivals),
     )
     moved = tuple(seat.agent for m in decision.moves for seat in (m.seat, m.former) if seat)
     is_listed = moved and not (job.reseating or job.restoring)
     if job != before or is_listed:  # Every agent wakes for this key.
-        changes.append(Put(keys.job, job.but(serial=before.serial + 1, moved=moved).encode()))
+        changes.append(Put(keys.job, job.replace(serial=before.serial + 1, moved=moved).encode()))
     return changes

@@ -50,7 +50,7 @@ class TcpBeacon:
             transport.close()
 
     async def until_refused(self, endpoint: Endpoint, agent: str) -> None:
-        shaken = False
+        was_reached = False
 
         @tenacity.retry(
             retry=tenacity.retry_if_exception_type((OSError, EOFError, asyncio.TimeoutError)),
@@ -61,14 +61,14 @@ class TcpBeacon:
             try:
                 await _stay_connected(endpoint, _greeting(agent))
             except ConnectionRefusedError:
-                if shaken:
+                if was_reached:
                     return False
                 raise  # It may be a firewall, or a wrong address.
             return True
 
         async with self._calls:
             while await call():
-                shaken = True
+                was_reached = True
 
 
 def _greeting(agent: str) -> bytes:

@@ -8,7 +8,15 @@ from rendezvous.core.blame import EVICTION_WAIT
 from rendezvous.keys import Keys
 from rendezvous.liveness.beacon import Beacon
 from rendezvous.records import Challenge, Claim, Election, Endpoint, Presence
-from rendezvous.store import Change, Delete, Put, Store, StoreError, persistently, read_until
+from rendezvous.store import (
+    Change,
+    Delete,
+    Put,
+    Store,
+    StoreError,
+    read_until,
+    retry_until_answered,
+)
 from rendezvous.util.aio import within
 
 log = logging.getLogger(__name__)
@@ -36,7 +44,7 @@ async def evict_when_dead(
         await _evict_unless_it_answers(store, keys, agent)
 
 
-@persistently
+@retry_until_answered
 async def _evict_unless_it_answers(store: Store, keys: Keys, agent: str) -> None:
     key, member = keys.challenge(agent), keys.member(agent)
     await store.write([Put(key, Challenge().encode())], {key: 0})

@@ -14,14 +14,14 @@ class Backup:
     def __init__(self, store: Store, keys: Keys) -> None:
         self._store, self._keys = store, keys
         self._exclusions: dict[str, bytes] = {}
-        self._edition = 0
+        self._version = 0
         self.is_stale = True  # the next read is to include the exclusions
 
-    def take_in(self, job: Job, found: Snapshot) -> bool:
+    def update(self, job: Job, found: Snapshot) -> bool:
         """Return whether the copy of the exclusions now goes with `job`."""
         if self.is_stale:
-            self._edition, self._exclusions = job.exclusions, self._exclusions_in(found)
-        self.is_stale = self._edition != job.exclusions
+            self._version, self._exclusions = job.exclusions, self._exclusions_in(found)
+        self.is_stale = self._version != job.exclusions
         return not self.is_stale
 
     async def restore(self, known: Job, stored: Job | None, revision: int, presence: Put) -> None:
@@ -31,17 +31,17 @@ class Backup:
         """
         keys, guard = self._keys, {self._keys.job: revision}
         there = self._exclusions_in(await self._store.read(keys.exclusions))
-        mending: list[Change] = [
+        repairs: list[Change] = [
             Put(key, value) for key, value in self._exclusions.items() if there.get(key) != value
         ]
         if not self.is_stale:
-            mending += map(Delete, there.keys() - self._exclusions.keys())
-        for start in range(0, len(mending), MAX_CHANGES):
-            await self._store.write(mending[start : start + MAX_CHANGES], guard)
+            repairs += map(Delete, there.keys() - self._exclusions.keys())
+        for start in range(0, len(repairs), MAX_CHANGES):
+            await self._store.write(repairs[start : start + MAX_CHANGES], guard)
 
         stale = {keys.election, *keys.of_one_run} - {keys.delivered}
         if stored is None or stored.run == known.run:
-            stale -= {keys.events, keys.pulses, keys.recipes, keys.requests}
+            stale -= {keys.events, keys.all_progress, keys.recipes, keys.requests}
         changes: list[Change] = [
             Put(keys.job, store_loss.restored(known, stored).encode()),
             Put(keys.delivered, Delivered(events=known.events).encode()),

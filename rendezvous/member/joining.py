@@ -5,7 +5,7 @@ import logging
 
 import tenacity
 
-from rendezvous.core.admission import Begin, Join, Obstacle, Replay, Resume, Scene, admit
+from rendezvous.core.admission import Begin, Join, Observed, Obstacle, Replay, Resume, admit
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
 from rendezvous.member.member import Member
@@ -50,8 +50,8 @@ class Joining:
             before_sleep=lambda state: _say_unreachable(state, self._connect_timeout),
             retry_error_callback=_give_up,
         )
-        patience = OBSTACLE_WAIT + min(self._member.lease.seconds, 600)
-        deadline = now() + patience
+        limit = OBSTACLE_WAIT + min(self._member.lease.seconds, 600)
+        deadline = now() + limit
         while True:
             outcome: Join | Replay | Obstacle | None = await attempt(self._try)
             if isinstance(outcome, Replay):
@@ -62,12 +62,12 @@ class Joining:
                     log.warning("job %s: %s.", self._keys.job_id, outcome.remark)
                 return None
             if outcome:
-                await self._wait_out(outcome, deadline)
+                await self._wait_for(outcome, deadline)
 
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
         is_refused = state.outcome and isinstance(state.outcome.exception(), RefusedError)
-        patience = min(REFUSAL_WAIT, self._connect_timeout) if is_refused else self._connect_timeout
-        return (state.seconds_since_start or 0) >= patience
+        limit = min(REFUSAL_WAIT, self._connect_timeout) if is_refused else self._connect_timeout
+        return (state.seconds_since_start or 0) >= limit
 
     async def _try(self) -> Join | Replay | Obstacle | None:
         """None if somebody else was quicker."""
@@ -84,14 +84,14 @@ class Joining:
             return Join(job)
 
         election = found.readable(keys.election, Election)
-        scene = Scene(
+        observed = Observed(
             job=job,
             has_members=bool(found.under(keys.members)),
             is_recent=keys.recent in found.entries,
             arbiter=election.agent if election else None,
             claim=next((found.readable(key, Claim) for key in claims), None),
         )
-        outcome = admit(scene, self._terms, me)
+        outcome = admit(observed, self._terms, me)
         exclusion = found.get(keys.exclusion(me.node), Exclusion)
         if exclusion and not self._even_if_excluded and not isinstance(outcome, Replay):
             raise ExcludedError(exclusion.explained(keys.job_id))
@@ -101,7 +101,9 @@ class Joining:
 
     async def _register(self, join: Join, found: Snapshot, claims: dict[str, Claim]) -> bool:
         keys, member, job = self._keys, self._member, join.job
-        me = member.presence.but(run=job.run, arrival=found.revision, first_round=job.live_round)
+        me = member.presence.replace(
+            run=job.run, arrival=found.revision, first_round=job.live_round
+        )
         await member.lease.refresh()
         changes: list[Change] = [Put(keys.member(me.agent), me.encode(), member.lease.id)]
         changes += [Put(key, claim.encode(), member.lease.id) for key, claim in claims.items()]
@@ -115,9 +117,9 @@ class Joining:
         member.enter(job, me)
         return True
 
-    async def _wait_out(self, obstacle: Obstacle, deadline: float) -> None:
-        job_id, witness = self._keys.job_id, obstacle.witness
-        if now() > deadline or (witness and await answers(self._store, self._keys, witness)):
+    async def _wait_for(self, obstacle: Obstacle, deadline: float) -> None:
+        job_id, blocker = self._keys.job_id, obstacle.blocker
+        if now() > deadline or (blocker and await answers(self._store, self._keys, blocker)):
             raise UsageError(f"cannot join job {job_id}: {obstacle.problem}. {obstacle.fix}")
         if not self._obstacle or self._obstacle.problem != obstacle.problem:
             log.info(

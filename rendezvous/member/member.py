@@ -13,7 +13,7 @@ from contextlib import aclosing
 from typing import Any
 
 from rendezvous.core import store_loss
-from rendezvous.core.timing import Pace
+from rendezvous.core.timing import Timing
 from rendezvous.errors import NewerFormatError, RecordError
 from rendezvous.keys import Keys
 from rendezvous.member.backup import Backup
@@ -25,10 +25,10 @@ from rendezvous.records import (
     Exclusion,
     Job,
     Presence,
-    Progress,
     Report,
     Seat,
     Terms,
+    WaitReason,
 )
 from rendezvous.store import (
     Change,
@@ -39,9 +39,9 @@ from rendezvous.store import (
     Snapshot,
     Store,
     StoreError,
-    persistently,
+    retry_until_answered,
 )
-from rendezvous.util.aio import Bell, forever, now, race, within
+from rendezvous.util.aio import Condition, forever, now, race, within
 from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
@@ -55,22 +55,24 @@ class Member:
     job: Job  # from `enter` on
     timeline: Timeline
 
-    def __init__(self, store: Store, keys: Keys, presence: Presence, pace: Pace) -> None:
-        self.store, self.keys, self.pace = store, keys, pace
+    def __init__(self, store: Store, keys: Keys, presence: Presence, timing: Timing) -> None:
+        self.store, self.keys, self.timing = store, keys, timing
         self.presence = presence
         self.report: Report | None = None
-        self.changed = Bell()
+        self.changed = Condition()
 
         # The first two are always those of `job`'s revision.
         self.seat: Seat | None = None
         self.exclusion: Exclusion | None = None
         self.election: Election | None = None
-        self.progress = ""
+        self.wait_reason = ""
         self.superseded = False  # another run has taken the job's id
         self.displaced = False  # and that run is one to join
 
         # A silence starts up to one renewal after the lease's time did.
-        self.lease = Lease(store, pace.node_lost + pace.renew_every + FENCE_MARGIN - RETURN_WAIT)
+        self.lease = Lease(
+            store, timing.node_lost + timing.renew_every + FENCE_MARGIN - RETURN_WAIT
+        )
         self._backup = Backup(store, keys)
         self._registered_with = 0  # the lease that the member key was put with
         self._stale = True
@@ -83,7 +85,7 @@ class Member:
         """Record that `presence` has been registered in `job`."""
         self.job, self.presence = job, presence
         self._registered_with = self.lease.id
-        self.timeline = Timeline(self.pace.node_lost)
+        self.timeline = Timeline(self.timing.node_lost)
         self.timeline.saw(job)
 
     @property
@@ -97,30 +99,30 @@ class Member:
             return {}
         return {self.keys.claim(me.asks_for): Claim(agent=me.agent, node=me.node)}
 
-    def announce(self, **changes: Any) -> None:
-        self.presence = self.presence.but(**changes)
-        self.changed.ring()
+    def update_presence(self, **changes: Any) -> None:
+        self.presence = self.presence.replace(**changes)
+        self.changed.notify()
 
-    def announce_ready(self, round_: int, store_port: int, reached: int = 0) -> None:
+    def mark_ready(self, round_: int, store_port: int, reached: int = 0) -> None:
         lasted = self.timeline.lasted(round_ - 1)
-        self.announce(
+        self.update_presence(
             ready_for=round_, store_port=store_port, last_round_lasted=lasted, reached=reached
         )
 
-    def tell(self, round_: int, **changes: Any) -> None:
+    def update_report(self, round_: int, **changes: Any) -> None:
         """Add to the report on `round_`, which replaces that on an earlier one."""
         report = self.report or Report(run=self.presence.run)
         if report.round != round_:
             report = Report(run=report.run, round=round_, leaving=report.leaving)
-        self.report = report.but(**changes)
-        self.changed.ring()
+        self.report = report.replace(**changes)
+        self.changed.notify()
 
-    def look_again(self) -> None:
+    def request_read(self) -> None:
         self._stale = True
-        self.changed.ring()
+        self.changed.notify()
 
     def note_refusal(self, error: RefusedError) -> None:
-        self.timeline.doubt()  # The others cannot write either.
+        self.timeline.distrust_absences()  # The others cannot write either.
         self._log_outage(error)
 
     async def flush(self) -> None:
@@ -133,20 +135,20 @@ class Member:
 
     async def run(self) -> None:
         """Keep in step with the store until cancelled. Raises `RecordError` if it cannot."""
-        await self._exchange()
-        await race(self._keep_lease(), self._watch(), self._keep_in_step())
+        await self._sync()
+        await race(self._keep_lease(), self._watch(), self._sync_forever())
         await self.lease.release()
         await forever()
 
-    async def _keep_in_step(self) -> None:
+    async def _sync_forever(self) -> None:
         while not self.superseded:
             has_work = self.changed.until(lambda: self._stale or not self._is_stored)
             # Not all at once, although the last restart woke all at once.
-            if not await within(self.pace.reread_every * random.uniform(0.5, 1), has_work):
+            if not await within(self.timing.reread_every * random.uniform(0.5, 1), has_work):
                 self._stale = True
-            await self._exchange()
+            await self._sync()
 
-    @persistently
+    @retry_until_answered
     async def _watch(self) -> None:
         keys, me = self.keys, self.presence
         own = keys.member(me.agent)  # for its end alone: nobody else puts it
@@ -154,7 +156,7 @@ class Member:
         try:
             # Not the last revision that was read: a store that has lost data is no longer there.
             after = (await self.store.read(keys.election)).revision
-            self.look_again()
+            self.request_read()
             # A seat changes hands for good only with the job record, so it needs no watch.
             async with aclosing(self.store.watch(*watched, after=after)) as changes:
                 async for entries in changes:
@@ -162,9 +164,9 @@ class Member:
                     if news and (
                         self._stale or self._is_reading or not all(map(self._follow, news))
                     ):
-                        self.look_again()
+                        self.request_read()
         finally:
-            self.look_again()
+            self.request_read()
 
     def _follow(self, entry: Entry) -> bool:
         """Take in a change that the watch has brought, if it says all. False if it needs a read."""
@@ -174,7 +176,7 @@ class Member:
             return True
         if entry.key == keys.election:
             self.election = found.readable(keys.election, Election)
-            self.changed.ring()
+            self.changed.notify()
             return self.election is not None or entry.value is None
         job = found.readable(keys.job, Job)
         may_have_moved = known.restoring or known.reseating
@@ -183,18 +185,18 @@ class Member:
         expected = (known.run, known.serial + 1, known.restored, known.exclusions)
         if (job.run, job.serial, job.restored, job.exclusions) != expected:
             return False
-        self.job, self.progress = job, ""
+        self.job, self.wait_reason = job, ""
         self.timeline.saw(job)
-        self.changed.ring()
+        self.changed.notify()
         return True
 
     async def _keep_lease(self) -> None:
         while True:
-            await asyncio.sleep(self.pace.renew_every)
+            await asyncio.sleep(self.timing.renew_every)
             if not await self._renew():
-                self.look_again()
+                self.request_read()
 
-    @persistently
+    @retry_until_answered
     async def _renew(self) -> bool:
         try:
             held = await self.lease.refresh()
@@ -209,10 +211,10 @@ class Member:
             log.warning("this agent's lease had ended. It registers again.")
         return held
 
-    @persistently
-    async def _exchange(self) -> None:
+    @retry_until_answered
+    async def _sync(self) -> None:
         try:
-            if self._stale or not await self._write_news():
+            if self._stale or not await self._write_changes():
                 while not await self._read_and_write():
                     pass
         except StoreError as error:
@@ -221,7 +223,7 @@ class Member:
                 self.note_refusal(error)
             raise
 
-    async def _write_news(self) -> bool:
+    async def _write_changes(self) -> bool:
         """Write what has been announced and told, trusting that the store is as it was left."""
         keys, me, report = self.keys, self.presence, self.report
         changes: list[Change] = [Put(keys.member(me.agent), me.encode(), self._registered_with)]
@@ -234,14 +236,14 @@ class Member:
 
     def _note_stored(self, me: Presence, report: Report | None, revision: int) -> None:
         self._stored, self._written_at = (me, report), revision
-        self.changed.ring()
+        self.changed.notify()
 
     async def _read_and_write(self) -> bool:
         """False if it has to be done again."""
         keys, me = self.keys, self.presence
         self._stale = False
         own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
-        shared = [keys.job, keys.election, keys.progress, keys.exclusion(me.node)]
+        shared = [keys.job, keys.election, keys.wait_reason, keys.exclusion(me.node)]
         extra = [keys.exclusions] if self._backup.is_stale else []
         # The watch must not get ahead of this, or the answer would look like a loss of data.
         self._is_reading = True
@@ -257,27 +259,27 @@ class Member:
         if comparison != "current":
             self.superseded, self.displaced = True, comparison == "displaced"
             self.job = self.job.superseded_by(job)
-            self.changed.ring()
+            self.changed.notify()
             return True
-        if not self._backup.take_in(job, found):
+        if not self._backup.update(job, found):
             return False  # Take in no record that could not be put back with its exclusions.
-        self._take_in(job, found)
+        self._update(job, found)
         self._is_reading, self._read_at = False, found.revision
         return await self._write_own(found)
 
-    def _take_in(self, job: Job, found: Snapshot) -> None:
+    def _update(self, job: Job, found: Snapshot) -> None:
         keys, me = self.keys, self.presence
         if not job.restoring:
             self.seat = found.readable(keys.seat(me.agent), Seat)
         elif not store_loss.still_holds(self.job, job):
             self.seat = None
-        self.presence = me.but(held=self.seat if job.restoring else None, held_in=job.restored)
+        self.presence = me.replace(held=self.seat if job.restoring else None, held_in=job.restored)
         self.job = job
         self.exclusion = found.readable(keys.exclusion(me.node), Exclusion)
         self.election = found.readable(keys.election, Election)
-        self.progress = (found.readable(keys.progress, Progress) or Progress()).note
+        self.wait_reason = (found.readable(keys.wait_reason, WaitReason) or WaitReason()).note
         self.timeline.saw(job)
-        self.changed.ring()
+        self.changed.notify()
 
     async def _write_own(self, found: Snapshot) -> bool:
         """Write whatever `found` lacks. False if it was out of date."""

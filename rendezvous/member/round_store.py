@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 STORE_TIMEOUT = timedelta(seconds=300)
 
 
-class Host(Protocol):
+class RoundStore(Protocol):
     async def reserve(self) -> int:
         """Hold a port for the next round. The last round's store stays up for slower peers."""
 
@@ -30,7 +30,7 @@ class Host(Protocol):
         """Close the store of a round whose workers are all gone."""
 
 
-class TcpStoreHost:
+class TcpRoundStore:
     def __init__(self, fixed_port: int = 0) -> None:
         self._fixed_port = fixed_port
         self._socket: socket.socket | None = None

@@ -7,7 +7,7 @@ from rendezvous.records import Job
 from rendezvous.util.aio import now
 
 # A newcomer cannot know whether the store has just been out of reach for the others.
-NEWCOMER_DOUBT = 5.0
+NEWCOMER_WAIT = 5.0
 # A silence of the store that is this share of `node_lost` may have cost the others their leases.
 OUTAGE_SHARE = 0.75
 # etcd can revoke a live lease, as a stalled leader does. Its agent has this long to return.
@@ -25,13 +25,13 @@ class Timeline:
         self._last_run = (0, 0.0)  # a round, and how long it was seen to run
         self._vanished: Set[str] = frozenset()
         self._last_contact = now()
-        self._settled_at = now() + min(node_lost, NEWCOMER_DOUBT)
+        self._settled_at = now() + min(node_lost, NEWCOMER_WAIT)
 
     def saw(self, job: Job) -> None:
         """Call this with every job record that is read, in any order."""
         if job.restoring and job.restored > self._restored:
             self._restored = job.restored
-            self.doubt()
+            self.distrust_absences()
         if job.stage <= self._stage:
             return
         if self._down_since is None:
@@ -52,10 +52,10 @@ class Timeline:
 
     def reached_store(self, *, lease_held: bool) -> None:
         if self._cut_off or not lease_held:
-            self.doubt()
+            self.distrust_absences()
         self._last_contact = now()
 
-    def doubt(self) -> None:
+    def distrust_absences(self) -> None:
         """The store has had trouble, so for a while an absence proves nothing."""
         self._settled_at = now() + self._node_lost
 

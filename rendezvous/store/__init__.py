@@ -19,7 +19,7 @@ R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 
 MAX_CHANGES = 128  # etcd's default --max-txn-ops
-CALL_TIMEOUT = 3.0  # for one member to answer, unless the gang's `Pace` allows more
+CALL_TIMEOUT = 3.0  # for one member to answer, unless the gang's `Timing` allows more
 
 
 class StoreError(ResilientError):
@@ -123,7 +123,7 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-def persistently(
+def retry_until_answered(
     work: Callable[P, Coroutine[Any, Any, T]],
 ) -> Callable[P, Coroutine[Any, Any, T]]:
     """Decorate work that is safe to repeat, and that is to be tried until the store answers."""
@@ -141,7 +141,7 @@ def persistently(
     return run
 
 
-@persistently
+@retry_until_answered
 async def read_until(store: Store, *keys: str, wanted: Callable[[Snapshot], object]) -> Snapshot:
     """Read `keys` each time that they change, until they are as `wanted`."""
     while not wanted(snapshot := await store.read(*keys)):

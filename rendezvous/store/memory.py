@@ -16,7 +16,7 @@ from rendezvous.store import (
     Snapshot,
     StoreError,
 )
-from rendezvous.util.aio import Bell
+from rendezvous.util.aio import Condition
 
 
 def _covers(wanted: str, key: str) -> bool:
@@ -30,7 +30,7 @@ class MemoryStore:
         self._revision = 1
         self._entries: dict[str, Entry] = {}
         self._history: deque[list[Entry]] = deque(maxlen=history)  # one item per revision
-        self._changed = Bell()
+        self._changed = Condition()
         self._lease_ids = itertools.count(1)
         self._lease_seconds: dict[int, int] = {}
         self._expiries: dict[int, asyncio.TimerHandle] = {}
@@ -119,4 +119,4 @@ class MemoryStore:
         if batch:
             self._revision = revision
             self._history.append(batch)
-            self._changed.ring()
+            self._changed.notify()

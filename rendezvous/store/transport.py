@@ -73,8 +73,8 @@ class _StaleTokenError(RefusedError):
 
 
 class Transport:
-    def __init__(self, wires: Sequence[Wire], login: Login | None, patience: float) -> None:
-        self._wires, self._login, self._patience = wires, login, patience
+    def __init__(self, wires: Sequence[Wire], login: Login | None, call_timeout: float) -> None:
+        self._wires, self._login, self._call_timeout = wires, login, call_timeout
         self._token: str | None = None if login else ""
         self._turn = 0  # counts failovers, and so picks the member
 
@@ -91,7 +91,7 @@ class Transport:
 
     async def stream(self, path: str, requests: Sequence[Json]) -> AsyncGenerator[Json, None]:
         with self._member() as wire:
-            async with timeout(self._patience):
+            async with timeout(self._call_timeout):
                 token = await self._token_for(wire)
             async with aclosing(wire.stream(path, requests, token)) as messages:
                 async for message in messages:
@@ -103,7 +103,7 @@ class Transport:
 
     async def _call(self, path: str, request: Json) -> Json:
         with self._member() as wire:
-            async with timeout(self._patience):
+            async with timeout(self._call_timeout):
                 return await wire.call(path, request, await self._token_for(wire))
 
     async def _token_for(self, wire: Wire) -> str:
@@ -135,13 +135,13 @@ class Transport:
             if turn == self._turn:
                 self._turn += 1
                 wire.close()  # A watch on a frozen member would stay silent for ever.
-            why = _explain(error, self._patience)
+            why = _explain(error, self._call_timeout)
             raise _MemberError(f"cannot reach etcd at {wire.where}: {why}") from error
 
 
-def _explain(error: Exception, patience: float) -> str:
+def _explain(error: Exception, call_timeout: float) -> str:
     if isinstance(error, asyncio.TimeoutError):
-        return f"no answer in {duration(patience)}"
+        return f"no answer in {duration(call_timeout)}"
     if isinstance(error, socket.gaierror):
         return "the name does not resolve"
     if isinstance(error, OSError) and error.errno and not isinstance(error, ssl.SSLError):

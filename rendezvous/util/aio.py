@@ -7,7 +7,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-__all__ = ["Bell", "forever", "now", "race", "timeout", "within"]
+__all__ = ["Condition", "forever", "now", "race", "timeout", "within"]
 
 T = TypeVar("T")
 
@@ -64,13 +64,13 @@ async def forever() -> None:
     await asyncio.Event().wait()
 
 
-class Bell:
+class Condition:
     """Says that something changed. Waiters look for themselves, so no change is ever missed."""
 
     def __init__(self) -> None:
         self._rung = asyncio.Event()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self._rung.set()
         self._rung = asyncio.Event()
 

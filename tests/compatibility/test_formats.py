@@ -25,10 +25,10 @@ KINDS = {
     "reports": records.Report,
     "excluded": records.Exclusion,
     "events": records.Event,
-    "pulses": records.Pulse,
+    "pulses": records.RoundProgress,
     "requests": records.Request,
     "recipes": SharedRecipe,
-    "progress": records.Progress,
+    "progress": records.WaitReason,
     "delivered": records.Delivered,
     "recent": records.Recent,
 }

@@ -11,11 +11,11 @@ from elastic_agent.policy.model import RestartPolicy
 from rendezvous.core import hangs, store_loss
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
-from rendezvous.core.timing import Pace
+from rendezvous.core.timing import Timing
 from rendezvous.core.writes import changes_for
 from rendezvous.keys import Keys
 from rendezvous.member.timeline import OUTAGE_SHARE
-from rendezvous.records import Fault, Job, Presence, Report, Seat, Standing, Task, Terms
+from rendezvous.records import Fault, Job, Presence, RankState, Report, Seat, Task, Terms
 from rendezvous.store import MAX_CHANGES
 from tests.support.seeded import seeded
 
@@ -102,7 +102,7 @@ def test_a_lost_node_is_graver_than_any_report():
 
 def test_no_round_starts_while_an_agent_that_is_there_has_not_stopped():
     gang = reporting(stopped("ab"), a=CRASH)
-    gang = replace(gang, members=gang.members | {"b": gang.members["b"].but(ready_for=1)})
+    gang = replace(gang, members=gang.members | {"b": gang.members["b"].replace(ready_for=1)})
     assert decide(gang, Ages(), JUDGE).reason == "waiting for the workers on b to stop"
 
 
@@ -117,7 +117,7 @@ def test_a_lost_seat_goes_to_another_node_and_to_a_suspect_last(spares, suspects
 
 def test_after_an_outage_an_absence_is_not_believed_at_once():
     gang = replace(without(stopped("ab", "c"), "b"), evicted=set())
-    gang = replace(gang, job=gang.job.but(phase="running"))
+    gang = replace(gang, job=gang.job.replace(phase="running"))
     assert isinstance(decide(gang, Ages(settling=5), JUDGE), Wait)
     assert decide(gang, Ages(), JUDGE).job.phase == "restarting"
 
@@ -152,7 +152,7 @@ def test_the_culprit_of_a_hang(ranks, culprit):
     gang = stopped("abc"[: len(ranks)])
     reports = {
         agent: Report(
-            run="r", round=1, standings=[Standing(rank=rank, state=state, counts={"0": count})]
+            run="r", round=1, standings=[RankState(rank=rank, state=state, counts={"0": count})]
         )
         for rank, (agent, (state, count)) in enumerate(zip(gang.seats, ranks, strict=True))
     }
@@ -162,9 +162,9 @@ def test_the_culprit_of_a_hang(ranks, culprit):
 
 def test_a_stuck_gpu_is_blamed_before_a_rank_that_was_only_late_to_answer():
     standings = [
-        Standing(rank=0, state="silent", counts={"0": 30}),
-        Standing(rank=1, state="waiting", counts={"0": 9}),
-        Standing(rank=2, state="waiting", counts={"0": 8}, device_stuck=True),
+        RankState(rank=0, state="silent", counts={"0": 30}),
+        RankState(rank=1, state="waiting", counts={"0": 9}),
+        RankState(rank=2, state="waiting", counts={"0": 8}, device_stuck=True),
     ]
     assert hangs.by_suspicion(standings)[0].rank == 2
 
@@ -217,9 +217,9 @@ def test_an_agent_whose_seat_moves_is_named_in_the_record_or_else_all_are_told_t
 @settings(seeded, max_examples=200)
 @given(st.integers(1, 10**5), st.floats(9, 3600))
 def test_at_any_size_a_frozen_member_of_etcd_costs_no_lease_and_looks_like_no_outage(size, lost):
-    pace = Pace(size, lost)
-    assert pace.renew_every + pace.patience < OUTAGE_SHARE * lost
-    assert pace.patience == 3 if size <= 768 else pace.patience <= 10
+    timing = Timing(size, lost)
+    assert timing.renew_every + timing.call_timeout < OUTAGE_SHARE * lost
+    assert timing.call_timeout == 3 if size <= 768 else timing.call_timeout <= 10
 
 
 @pytest.mark.parametrize(
@@ -227,6 +227,6 @@ def test_at_any_size_a_frozen_member_of_etcd_costs_no_lease_and_looks_like_no_ou
 )
 def test_a_seat_that_has_just_finished_gives_the_others_their_full_time(idle, is_there, is_hung):
     report = Report(run="r", round=1, has_joined=True)
-    reports = {"a": report.but(finished=True, idle=idle), "b": report.but(idle=5)}
+    reports = {"a": report.replace(finished=True, idle=idle), "b": report.replace(idle=5)}
     gang = replace(stopped("ab"), reports=reports)
     assert bool(hangs.hang(gang if is_there else without(gang, "a"), 5)) == is_hung

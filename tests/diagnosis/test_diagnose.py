@@ -209,7 +209,7 @@ REAL_ERRORS = {
     "timed_out": ["RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 2000 ms"],
     "victim": [
         "RuntimeError: [gloo/transport/tcp/pair.cc:525] Read error: Connection reset by peer",
-        "vault.PeerLostError: the rank is gone: [Errno 104] Connection reset by peer",
+        "replicas.PeerLostError: the rank is gone: [Errno 104] Connection reset by peer",
     ],
     "user_code": [
         "ConnectionResetError: [Errno 104] Connection reset by peer",

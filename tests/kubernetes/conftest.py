@@ -87,7 +87,7 @@ class Rig:
     def pods(self):
         return self.api.request("GET", f"/api/v1/namespaces/{self.namespace}/pods")["items"]
 
-    def shunned(self):
+    def nodes_to_avoid(self):
         template = self.api.request("GET", self._job)["spec"]["pytorchReplicaSpecs"]["Worker"][
             "template"
         ]

@@ -14,7 +14,7 @@ def job_with(template):
     return {"metadata": {"resourceVersion": "7"}, "spec": {"pytorchReplicaSpecs": replicas}}
 
 
-def shun(template, nodes):
+def avoid(template, nodes):
     patch = patch_for(job_with(template), nodes)
     assert patch["metadata"] == {"resourceVersion": "7"}
     return patch["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]
@@ -25,11 +25,11 @@ def test_every_alternative_gets_every_node_and_in_the_end_is_as_it_was(terms):
     spec = {
         "affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms} if terms else None}}
     }
-    shunning = shun({"spec": spec}, {"a", "b"})
-    after = shunning["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
+    avoiding = avoid({"spec": spec}, {"a", "b"})
+    after = avoiding["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
     assert len(after) == max(len(terms), 1)
     assert all(
         [field["values"] for field in term["matchFields"]][-2:] == [["a"], ["b"]] for term in after
     )
-    assert patch_for(job_with(shunning), {"b", "a"}) is None
-    assert shun(shunning, set())["spec"] == spec
+    assert patch_for(job_with(avoiding), {"b", "a"}) is None
+    assert avoid(avoiding, set())["spec"] == spec

@@ -43,7 +43,7 @@ def test_after_a_hardware_fault_the_pod_comes_back_on_another_node_and_the_weigh
     assert rig.outcome() == "Succeeded"
     assert (rig.containers_on("a"), rig.containers_on("c")) == ([broken], [replacement])
     assert broken.pod == replacement.pod
-    assert rig.shunned() == {"a"}
+    assert rig.nodes_to_avoid() == {"a"}
     output = "".join(agent.output for agent in cluster.agents)
     assert "resuming at step 20" in output
     assert "Set spec" not in output and "Role" not in output
@@ -113,10 +113,10 @@ def test_two_nodes_fail_at_once_and_one_is_revived(rig, cluster):
             and cluster.status()["spares"]
         )
     )
-    assert rig.shunned() == set(bad)
+    assert rig.nodes_to_avoid() == set(bad)
     assert not {pod["spec"]["nodeName"] for pod in rig.pods()} & set(bad)
     assert cluster.resilient("revive", bad[0])[0] == 0
-    until(lambda: rig.shunned() == {bad[1]})
+    until(lambda: rig.nodes_to_avoid() == {bad[1]})
     assert rig.succeeds()
 
 
@@ -177,9 +177,9 @@ def test_a_suspicion_lapses_and_so_never_strands_the_job(rig, cluster):
     rig.submit("production", placement={"reuse_after": 5})
     for number in (1, 2):
         cluster.order(on(cluster, "a", number), "os.abort()")
-    until(lambda: rig.shunned() == {"a"})
+    until(lambda: rig.nodes_to_avoid() == {"a"})
     assert sorted(cluster.nodes(3)) == ["a", "b"]
-    assert (rig.shunned(), len(rig.containers_on("a"))) == (set(), 2)
+    assert (rig.nodes_to_avoid(), len(rig.containers_on("a"))) == (set(), 2)
     assert rig.succeeds()
 
 

@@ -37,7 +37,7 @@ def test_a_script_that_binds_its_group_to_a_gpu_need_not_make_it_current(trainin
 BESIDE_A_COLLECTIVE = """
 import os, threading, time
 import torch, torch.distributed as dist
-from elastic_agent.runtime.snapshot import Draft
+from elastic_agent.runtime.state.snapshot import Draft
 
 RANK = int(os.environ["RANK"])
 torch.cuda.set_device(RANK % torch.cuda.device_count())

@@ -8,7 +8,7 @@ SCRIPT = """
 import os, time
 from pathlib import Path
 import torch, torch.distributed as dist
-from elastic_agent.runtime.nccl import FOR_ABORT
+from elastic_agent.runtime.recovery.nccl import FOR_ABORT
 
 os.environ.update(FOR_ABORT)
 RANK = int(os.environ["RANK"])

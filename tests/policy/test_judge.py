@@ -32,7 +32,7 @@ def restarts(judge: PolicyJudge, *causes: Fault, lasted: float = 1.0) -> list[bo
 CRASH = fault(exit_code=1)
 PREEMPTED = fault("preempted", signal=15)
 TYPO = fault(exit_code=1, user_code=True, error="NameError: name 'x' is not defined")
-BAD_KEY = TYPO.but(error="KeyError: 'lr'")
+BAD_KEY = TYPO.replace(error="KeyError: 'lr'")
 
 
 def test_the_budget_runs_out():
@@ -113,7 +113,7 @@ def test_the_same_error_in_a_row_fails_early():
 
 def test_an_error_is_the_same_whatever_numbers_it_gives():
     sizes = ("20.00 MiB at 0x7f1a", "1.5 GiB at 0x55bc")
-    causes = (TYPO.but(error=f"CUDA out of memory. Tried to allocate {size}") for size in sizes)
+    causes = (TYPO.replace(error=f"CUDA out of memory. Tried to allocate {size}") for size in sizes)
     assert restarts(judge(max_repeats=2), *causes) == [True, False]
 
 
@@ -136,7 +136,7 @@ def test_backoff_also_slows_a_loop_of_restarts_that_do_not_count():
 
 
 def test_a_fatal_fault_fails_the_job():
-    assert restarts(judge(), CRASH.but(fatal=True)) == [False]
+    assert restarts(judge(), CRASH.replace(fatal=True)) == [False]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_a_fatal_fault_fails_the_job():
         ("replace_node", TYPO, True),
         ("replace_node", fault("hang"), True),
         ("replace_node", fault("hang", victim=True, timed_out=True), False),
-        ("replace_node", CRASH.but(widespread=True), False),
+        ("replace_node", CRASH.replace(widespread=True), False),
     ],
 )
 def test_which_nodes_are_excluded(action, cause, excluded):

@@ -17,13 +17,13 @@ FAMILY = "child('child'); child('stray', detach=True); announce(); idle()"
 AGENT = f"""
 import asyncio, os, signal, sys
 sys.path.insert(0, {str(ROOT)!r})
-from elastic_agent.process.kept_process import Custody, Program
+from elastic_agent.process.kept_process import KeptProcess, Program
 
 async def main():
-    custody = Custody(Program(sys.argv[1:], os.environ, {{1: os.dup(1)}}))
+    process = KeptProcess(Program(sys.argv[1:], os.environ, {{1: os.dup(1)}}))
     AFTER_START
-    ended = await custody.ended()
-    print(ended.returncode, await custody.stop(signal.SIGTERM, 60))
+    ended = await process.ended()
+    print(ended.returncode, await process.stop(signal.SIGTERM, 60))
     try:
         print(os.waitpid(-1, os.WNOHANG))
     except ChildProcessError:

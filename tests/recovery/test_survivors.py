@@ -57,7 +57,8 @@ def kill_and_freeze(training, cluster, backend, flags, seats):
 
 
 WITHOUT_THE_CHECK = """
-from elastic_agent.runtime import link, state
+from elastic_agent.runtime.recovery import link
+from elastic_agent.runtime.state import state
 state.State._check = lambda self: None
 link.INTERRUPT_EVERY = 2
 """

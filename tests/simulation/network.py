@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from rendezvous.store import StoreError
 from rendezvous.store.memory import MemoryStore
-from rendezvous.util.aio import Bell, race
+from rendezvous.util.aio import Condition, race
 
 
 class Etcd(MemoryStore):
@@ -15,7 +15,7 @@ class Etcd(MemoryStore):
         self._on_change = on_change
         self.is_down = False
         self.restarts = 0
-        self.disturbed = Bell()
+        self.disturbed = Condition()
 
     def _apply(self, changes):
         super()._apply(changes)
@@ -23,7 +23,7 @@ class Etcd(MemoryStore):
 
     def set_down(self, is_down):
         self.is_down = is_down
-        self.disturbed.ring()
+        self.disturbed.notify()
 
     def snapshot(self):
         return self._revision, dict(self._entries), dict(self._lease_of), dict(self._lease_seconds)
@@ -37,7 +37,7 @@ class Etcd(MemoryStore):
         for lease in self._lease_seconds:
             await self.renew(lease)
         self.restarts += 1
-        self.disturbed.ring()
+        self.disturbed.notify()
 
 
 class Link:
@@ -50,7 +50,7 @@ class Link:
 
     def set_cut(self, is_cut):
         self.is_cut = is_cut
-        self._etcd.disturbed.ring()
+        self._etcd.disturbed.notify()
 
     @property
     def _is_broken(self):

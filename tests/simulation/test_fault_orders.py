@@ -64,7 +64,7 @@ class Story:
             await asyncio.sleep(0.5)
         world.require(not world.living, "the job never ended")
         world.require(not world.running, "a worker outlived the job")
-        outcomes = [p.departure.outcome for p in world.processes if p.departure]
+        outcomes = [p.result.outcome for p in world.processes if p.result]
         verdicts = {outcome for outcome in outcomes if isinstance(outcome, Verdict)}
         world.require(len(verdicts) <= 1, f"the verdicts differ: {verdicts}")
         if world.job:

@@ -43,8 +43,8 @@ async def test_a_worker_that_outlives_sigkill_excludes_its_node(world):
     b.worker.is_unkillable = True
     a.worker.end(exit_code=1)
     await asyncio.sleep(5)
-    assert isinstance(b.departure.outcome, Exclusion)
-    assert "outlived SIGKILL" in b.departure.outcome.reason
+    assert isinstance(b.result.outcome, Exclusion)
+    assert "outlived SIGKILL" in b.result.outcome.reason
     assert sorted(nodes_of(world)) == ["a", "c"]
 
 
@@ -52,7 +52,7 @@ async def test_a_worker_that_outlives_sigkill_excludes_its_node(world):
 async def test_a_spare_that_falls_sick_is_found_before_it_is_needed(world):
     world.sicknesses["c"] = "its GPU is gone"
     await asyncio.sleep(310)
-    assert world.processes[2].departure.outcome.reason == "its GPU is gone"
+    assert world.processes[2].result.outcome.reason == "its GPU is gone"
     assert world.job.restarts == 0
 
 
@@ -87,7 +87,7 @@ async def test_after_a_hang_an_xid_makes_it_a_hardware_fault(world):
     world.processes[1].worker.is_stuck = True
     world.kernel_logs["b"] = ["NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus."]
     await asyncio.sleep(10)
-    assert "Xid (PCI:0000:3b:00): 79" in world.processes[1].departure.outcome.reason
+    assert "Xid (PCI:0000:3b:00): 79" in world.processes[1].result.outcome.reason
     assert (world.job.restarts, nodes_of(world)) == (1, ["a", "c"])
 
 
@@ -103,7 +103,7 @@ async def test_a_node_without_gpus_is_excluded_only_if_the_others_turn_out_to_ha
     broken = world.running[0].process
     broken.worker.end(**NO_GPU)
     await asyncio.sleep(15)
-    assert isinstance(broken.departure.outcome, Exclusion)
+    assert isinstance(broken.result.outcome, Exclusion)
 
 
 @story("ab")
@@ -112,7 +112,7 @@ async def test_an_agent_that_is_told_to_stop_does_not_sit_out_a_slow_death(world
     leaving.worker.takes_to_die = 100
     leaving.agent.stop(15)
     await asyncio.sleep(45)
-    assert leaving.departure.outcome.signal == 15
+    assert leaving.result.outcome.signal == 15
 
 
 @story("abc")

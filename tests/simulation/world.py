@@ -8,20 +8,20 @@ from functools import partial
 from elastic_agent.agent.agent import Agent
 from elastic_agent.agent.lifecycle import Lifecycle
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
-from elastic_agent.monitor.progress import Reading, Vigil
+from elastic_agent.monitor.progress import ProgressMonitor, Reading
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.workers import Ending
 from rendezvous.arbiter.dispatch import deliver_events, serve_requests
 from rendezvous.arbiter.election import Candidate
 from rendezvous.arbiter.roster import Roster
-from rendezvous.core.timing import Pace
+from rendezvous.core.timing import Timing
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import ExcludedError
 from rendezvous.keys import Keys
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
 from rendezvous.records import Job, Presence, Task, Terms
-from rendezvous.util.aio import Bell, forever, now
+from rendezvous.util.aio import Condition, forever, now
 from tests.simulation.network import Etcd, Link
 
 KEYS = Keys("/sim", "job")
@@ -53,7 +53,7 @@ class Worker:
         self.end(stopped=True, **random.choice([{"signal": number}, {"exit_code": 0}]))
         return not self.is_unkillable
 
-    async def recall(self, *, save_within):
+    async def park(self, *, save_within):
         pass
 
     async def save(self, rank, name, text):
@@ -68,7 +68,7 @@ class Process:
     def __init__(self, world, node):
         self.world, self.node = world, node
         self.link = Link(world.etcd, world.random, world.trouble)
-        self.worker = self.departure = None
+        self.worker = self.result = None
         self.is_alive = self.is_reachable = True
         self.disturbed_at = -1.0  # when it was last out of touch
         self._begin_life()
@@ -81,17 +81,17 @@ class Process:
             agent=self.id, node=self.node, address=self.id, task=Task(role="r", script="s")
         )
         self.member = member = Member(
-            self.link, KEYS, me, Pace(world.size, policy.timeouts.node_lost)
+            self.link, KEYS, me, Timing(world.size, policy.timeouts.node_lost)
         )
         self.agent = Agent(
-            member, policy, self, self, self, Vigil(member, self, policy.timeouts.hang)
+            member, policy, self, self, self, ProgressMonitor(member, self, policy.timeouts.hang)
         )
         terms = Terms(size=world.size, workers_per_seat=1, submission="one")
-        errands = [partial(deliver_events, world.notify)]
-        errands += [partial(serve_requests, world)] if world.has_provider else []
+        arbiter_tasks = [partial(deliver_events, world.notify)]
+        arbiter_tasks += [partial(serve_requests, world)] if world.has_provider else []
         judge = PolicyJudge(policy, "command" if world.has_provider else "spares")
         self._lifecycle = Lifecycle(
-            *(member, Joining(member, terms, 1e9), Candidate(member, judge, self, errands)),
+            *(member, Joining(member, terms, 1e9), Candidate(member, judge, self, arbiter_tasks)),
             *(self.agent, []),
             notifies=True,
             has_provider=world.has_provider,
@@ -99,9 +99,9 @@ class Process:
 
     async def _live(self):
         try:
-            while (departure := await self._lifecycle.run()).rejoins:
+            while (result := await self._lifecycle.run()).rejoins:
                 self._begin_life()
-            self.departure = departure
+            self.result = result
         except ExcludedError:
             pass
         except Exception as error:
@@ -109,7 +109,7 @@ class Process:
             raise
         finally:
             self.is_alive = False
-            self.world.changed.ring()
+            self.world.changed.notify()
 
     def kill(self, *, silently):
         self.is_alive, self.is_reachable = False, not silently
@@ -117,7 +117,7 @@ class Process:
         if self.worker:
             self.worker.is_alive = False
         self.task.cancel()
-        self.world.changed.ring()
+        self.world.changed.notify()
 
     async def start(self, assignment, on_ending):
         await asyncio.sleep(self.world.random.expovariate(20))
@@ -126,7 +126,7 @@ class Process:
         self.worker = worker
         return worker
 
-    async def dismiss(self):
+    async def stop_parked(self):
         pass
 
     async def reserve(self):
@@ -174,7 +174,7 @@ class World:
         self.trouble, self.has_provider = trouble, has_provider
         self.etcd = Etcd(self._check_record)
         self.numbers = itertools.count(1)
-        self.changed = Bell()
+        self.changed = Condition()
         self.processes, self.workers = [], []
         self.events, self.requests = [], []
         self.sicknesses = {}  # by node
@@ -202,8 +202,8 @@ class World:
     async def notify(self, job, event):
         self.events.append(event)
 
-    async def shun(self, nodes):
-        self.shunned = nodes
+    async def avoid(self, nodes):
+        self.nodes_to_avoid = nodes
 
     async def fulfil(self, job, request):
         self.requests.append(request)
@@ -257,4 +257,4 @@ class World:
             self.require(len(done) == self.size, "the job succeeded with work undone")
         if before is None or job.stage >= before.stage:
             self.job = job
-        self.changed.ring()
+        self.changed.notify()

@@ -21,8 +21,8 @@ def test_a_rank_of_a_large_job_waits_its_turn_at_a_store_whose_backlog_is_full(m
     with socket.create_connection(where):  # It fills the backlog.
         late.start()
         try:
-            member = agreement.Council(where, "round", rank=0, size=10_000)
+            member = agreement.Agreement(where, "round", rank=0, size=10_000)
         finally:
             late.join()
-    member.post("step", 7)
-    assert member.fetch("step") == 7
+    member.put("step", 7)
+    assert member.get("step") == 7

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import elastic_agent
-from elastic_agent.runtime.state.agreement import Council
+from elastic_agent.runtime.state.agreement import Agreement
 from elastic_agent.runtime.state.disk import Disk
 from elastic_agent.runtime.state.snapshot import Draft
 from tests.support.cluster import ROOT, needs_fsdp, until
@@ -179,7 +179,7 @@ def test_a_checkpoint_of_other_objects_or_another_size_is_refused(tmp_path):
 
 
 def test_a_zombie_of_an_old_round_cannot_publish(tmp_path, capsys):
-    disk, old, new = Disk(tmp_path, 1), Council.of_the_world(), Council.of_the_world()
+    disk, old, new = Disk(tmp_path, 1), Agreement.for_default_group(), Agreement.for_default_group()
     disk.take_over(old)
     disk.take_over(new)
     disk.save(Draft({"counter": Counter()}).finish(0, 5), old, "save-5")
@@ -190,21 +190,21 @@ def test_a_zombie_of_an_old_round_cannot_publish(tmp_path, capsys):
 
 @pytest.mark.parametrize("late", [3, 5])
 def test_a_save_that_ends_after_the_last_one_changes_nothing(tmp_path, capsys, late):
-    disk, council = Disk(tmp_path, 1), Council.of_the_world()
-    disk.take_over(council)
-    disk.save(Draft({"counter": Counter()}).finish(0, 5), council, "last-save")
+    disk, agreement = Disk(tmp_path, 1), Agreement.for_default_group()
+    disk.take_over(agreement)
+    disk.save(Draft({"counter": Counter()}).finish(0, 5), agreement, "last-save")
     published = (tmp_path / "step-000000005").stat().st_ino
-    disk.save(Draft({"counter": Counter()}).finish(0, late), council, f"save-{late}")
+    disk.save(Draft({"counter": Counter()}).finish(0, late), agreement, f"save-{late}")
     assert sorted(path.name for path in tmp_path.iterdir()) == [".writer", "step-000000005"]
     assert (tmp_path / "step-000000005").stat().st_ino == published
     assert capsys.readouterr().err == ""
 
 
 def test_a_folder_that_is_lost_while_training_is_made_again(tmp_path):
-    disk, council = Disk(tmp_path / "ckpt", 1), Council.of_the_world()
-    disk.take_over(council)
+    disk, agreement = Disk(tmp_path / "ckpt", 1), Agreement.for_default_group()
+    disk.take_over(agreement)
     shutil.rmtree(disk.folder)
-    disk.save(Draft({"counter": Counter()}).finish(0, 3), council, "save-3")
+    disk.save(Draft({"counter": Counter()}).finish(0, 3), agreement, "save-3")
     assert disk.load(3, 0, 1).step == 3
 
 

@@ -225,7 +225,8 @@ def test_a_recipe_from_the_store_is_used_only_with_the_jobs_own_seal():
     assert shared.opened(b"ours").steps[0].env == {"OMP_X": "1"}
     assert shared.opened(b"theirs") is None
     assert (
-        shared.but(packed=SharedRecipe.of(Recipe(steps=[]), b"ours").packed).opened(b"ours") is None
+        shared.replace(packed=SharedRecipe.of(Recipe(steps=[]), b"ours").packed).opened(b"ours")
+        is None
     )
 
 

@@ -9,7 +9,7 @@ ANNOTATION = "torchrun-resilient/shunned-nodes"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def shunned_by(template_or_pod: Json) -> set[str]:
+def avoided_by(template_or_pod: Json) -> set[str]:
     annotations = (template_or_pod.get("metadata") or {}).get("annotations") or {}
     return set(filter(None, annotations.get(ANNOTATION, "").split(",")))
 
@@ -19,7 +19,7 @@ def patch_for(job: Json, nodes: Collection[str]) -> Json | None:
     replicas = {
         kind: {"template": _template_patch(replica["template"], nodes)}
         for kind, replica in job["spec"]["pytorchReplicaSpecs"].items()
-        if shunned_by(replica["template"]) != set(nodes)
+        if avoided_by(replica["template"]) != set(nodes)
     }
     version = {"resourceVersion": job["metadata"]["resourceVersion"]}
     return {"metadata": version, "spec": {"pytorchReplicaSpecs": replicas}} if replicas else None
@@ -28,7 +28,7 @@ def patch_for(job: Json, nodes: Collection[str]) -> Json | None:
 def _template_patch(template: Json, nodes: Collection[str]) -> Json:
     affinity = (template["spec"].get("affinity") or {}).get("nodeAffinity") or {}
     terms = (affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms") or []
-    theirs = [_without(term, shunned_by(template)) for term in terms]
+    theirs = [_without(term, avoided_by(template)) for term in terms]
     # Terms are alternatives, so each needs all our requirements. An empty one matches no node.
     ours = [_requirement(node) for node in sorted(nodes)]
     terms = [

@@ -30,8 +30,8 @@ class KubernetesProvider:
         self._api, self._job, self._job_uid = pod.api, pod.job, pod.job_uid
         self._terminating: dict[str, float] = {}  # by UID: when it was first seen so
 
-    async def shun(self, nodes: Sequence[str]) -> None:
-        await in_thread(partial(self._shun, set(filter(_NODE_NAME.fullmatch, nodes))))
+    async def avoid(self, nodes: Sequence[str]) -> None:
+        await in_thread(partial(self._avoid, set(filter(_NODE_NAME.fullmatch, nodes))))
 
     async def fulfil(self, job: Job, request: Request) -> None:
         """Its workers are gone, or fenced off. A pod that waited for a dead node would never go."""
@@ -40,7 +40,7 @@ class KubernetesProvider:
             await in_thread(partial(self._api.delete_pod, name, uid))
             log.info("pod %s has been deleted, for the operator to re-create.", name)
 
-    def _shun(self, nodes: set[str]) -> None:
+    def _avoid(self, nodes: set[str]) -> None:
         self._patch(nodes)
         pods = self._api.pods(f"{_JOB_LABEL}={self._job}")
         ending = [pod["metadata"]["uid"] for pod in pods if "deletionTimestamp" in pod["metadata"]]
@@ -69,6 +69,6 @@ class KubernetesProvider:
         if since := self._terminating.get(metadata["uid"]):
             limit = metadata.get("deletionGracePeriodSeconds", 30) + STUCK_AFTER
             return "it was stuck, terminating" if time.monotonic() - since > limit else None
-        if not pod["spec"].get("nodeName") and affinity.shunned_by(pod) - nodes:
+        if not pod["spec"].get("nodeName") and affinity.avoided_by(pod) - nodes:
             return "it had no node, and may now have one that it was kept off"
         return None

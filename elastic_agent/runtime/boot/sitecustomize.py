@@ -9,11 +9,11 @@ import os
 import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
-_recorder = _hatchling = None
+_recorder = _fresh_start = None
 
 try:
     if "TORCHRUN_RESILIENT_SERVER" in os.environ:
-        _hatchling = __import__("_resilient_warm.server").server.serve()
+        _fresh_start = __import__("_resilient_warm.server").server.serve()
     if "TORCHRUN_RESILIENT_RECORD" in os.environ:
         _recorder = __import__("_resilient_warm.recorder").recorder
     if sys.hexversion >= 0x030900F0:  # no torch that we support runs on an older one
@@ -33,9 +33,9 @@ finally:
         os.environ.pop("PYTHONPATH", None)
 
 if _recorder:
-    _recorder.install(_hatchling.steps if _hatchling else [])
-if _hatchling:
-    _hatchling.hide()
+    _recorder.install(_fresh_start.steps if _fresh_start else [])
+if _fresh_start:
+    _fresh_start.hide()
 
 _this = sys.modules.pop("sitecustomize")
 try:

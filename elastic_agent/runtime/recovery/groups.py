@@ -83,9 +83,9 @@ class Groups:
         torch.cuda.empty_cache()
         # A send that meets a closed socket waits out gloo's timeout, and so does the destructor.
         backends, self._gloo_backends = self._gloo_backends, {}
-        undertaker = threading.Thread(target=backends.clear, name="resilient-gloo", daemon=True)
-        undertaker.start()
-        undertaker.join(_DESTRUCTOR_WAIT)
+        destructor = threading.Thread(target=backends.clear, name="resilient-gloo", daemon=True)
+        destructor.start()
+        destructor.join(_DESTRUCTOR_WAIT)
 
     def _hold_backend(self, group: Any) -> None:
         """Keep DDP from being the last to refer to it.

@@ -39,11 +39,11 @@ class Link:
         self._orders = self._socket.makefile("rb")
         welcome = json.loads(self._orders.readline())
         self.reached: int = welcome["reached"]  # the last step that the job is known to have got to
-        self.will: str | None = welcome["will"]  # a file with the snapshots of its predecessor
+        self.dump_path: str | None = welcome["dump"]  # a file with the snapshots of its predecessor
         self.given: list[str] = welcome["given"]  # NCCL's variables that the user has set
         self.on_abort: Callable[[], None] = lambda: None
         self.save: Callable[[], None] = lambda: None
-        self.bequeath: Callable[[str], None] = lambda path: None
+        self.dump: Callable[[str], None] = lambda path: None
         self._groups = groups
         self._aborted, self._unwound = threading.Event(), threading.Event()
         self._is_inside = False
@@ -122,9 +122,9 @@ class Link:
                 elif order["order"] == "enter":
                     self._aborted.clear()
                     self._unwound.clear()
-                elif order["order"] == "bequeath":
-                    self.bequeath(order["path"])
-                    self._say("bequeathed", text=_where_the_main_thread_is())
+                elif order["order"] == "dump":
+                    self.dump(order["path"])
+                    self._say("dumped", text=_where_the_main_thread_is())
                 self._replies.put(order)
         self._replies.put({"order": "gone"})
 

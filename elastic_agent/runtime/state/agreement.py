@@ -19,7 +19,7 @@ CONNECT_WAIT = 5.0
 CONNECT_WAIT_PER_RANK = 0.01
 
 
-class Council:
+class Agreement:
     """Each has its own connection, which one thread at a time may use."""
 
     def __init__(
@@ -29,10 +29,10 @@ class Council:
         timeout = timedelta(seconds=CONNECT_WAIT + CONNECT_WAIT_PER_RANK * size)
         store = dist.TCPStore(*where, timeout=timeout) if isinstance(where, tuple) else where
         self._store = dist.PrefixStore(f"resilient/{name}", store)
-        self.patience = NO_LIMIT  # for each wait
+        self.timeout = NO_LIMIT  # for each wait
 
     @classmethod
-    def of_the_world(cls) -> "Council":
+    def for_default_group(cls) -> "Agreement":
         if not dist.is_initialized():
             return cls(dist.HashStore(), secrets.token_hex(8), 0, 1)
         name = [secrets.token_hex(8)]  # Other launchers use one store for several rounds.
@@ -41,49 +41,49 @@ class Council:
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         where = (store.host, store.port) if isinstance(store, dist.TCPStore) else store
-        council = cls(where, name[0], dist.get_rank(), dist.get_world_size())
-        council.patience = _timeout_of_the_world()
-        return council
+        agreement = cls(where, name[0], dist.get_rank(), dist.get_world_size())
+        agreement.timeout = _timeout_of_default_group()
+        return agreement
 
-    def another(self) -> "Council":
+    def clone(self) -> "Agreement":
         """For another thread, or for after an abort. Its waits have no limit."""
-        return Council(self._where, self.name, self.rank, self.size)
+        return Agreement(self._where, self.name, self.rank, self.size)
 
-    def post(self, key: str, value: object) -> None:
+    def put(self, key: str, value: object) -> None:
         self._store.set(key, json.dumps(value))
 
     def delete(self, key: str) -> None:
         self._store.delete_key(key)
 
-    def fetch(self, key: str) -> Any:
-        self._store.wait([key], self.patience)
+    def get(self, key: str) -> Any:
+        self._store.wait([key], self.timeout)
         return json.loads(self._store.get(key))
 
     def arrive(self, topic: str) -> bool:
         """Return whether this rank was the last."""
         if is_last := self._store.add(f"{topic}/arrived", 1) == self.size:
-            self.post(f"{topic}/met", True)
+            self.put(f"{topic}/met", True)
         return is_last
 
-    def await_all(self, topic: str) -> None:
-        self._store.wait([f"{topic}/met"], self.patience)
+    def wait_for_all(self, topic: str) -> None:
+        self._store.wait([f"{topic}/met"], self.timeout)
 
-    def meet(self, topic: str, following: str | None = None) -> None:
+    def barrier(self, topic: str, following: str | None = None) -> None:
         """Wait for every rank. All have then left the meeting that it is `following`."""
         if self.arrive(topic) and following:
             self.delete(f"{following}/arrived")
             self.delete(f"{following}/met")
-        self.await_all(topic)
+        self.wait_for_all(topic)
 
-    def common(self, topic: str, items: Collection[int]) -> set[int]:
+    def intersection(self, topic: str, items: Collection[int]) -> set[int]:
         """The items that every rank has named."""
         for item in items:
             self._store.add(f"{topic}/{item}", 1)
-        self.meet(topic)
+        self.barrier(topic)
         return {item for item in items if self._store.add(f"{topic}/{item}", 0) == self.size}
 
 
-def _timeout_of_the_world() -> timedelta:
+def _timeout_of_default_group() -> timedelta:
     """The longest of its backends'. No collective is pending while ranks wait for each other here.
 
     So neither torch nor the agent would ever time such a wait out.

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from elastic_agent.runtime.notice import notice
-from elastic_agent.runtime.state.agreement import Council
+from elastic_agent.runtime.state.agreement import Agreement
 from elastic_agent.runtime.state.snapshot import Snapshot, digest_of
 
 FORMAT = 1
@@ -60,34 +60,34 @@ class Disk:
         names = os.listdir(self.folder) if self.folder.is_dir() else []
         return sorted((int(m[1]) for name in names if (m := _STEP.fullmatch(name))), reverse=True)
 
-    def take_over(self, council: Council) -> None:
+    def take_over(self, agreement: Agreement) -> None:
         """On rank 0, before it lists the steps: from now on no earlier round can publish."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f".writer-{council.name}"
-        draft.write_text(council.name)
+        draft = self.folder / f".writer-{agreement.name}"
+        draft.write_text(agreement.name)
         draft.replace(self._writer)
         self._published = 0
         for stale in self.folder.glob(".partial-*"):
             self._remove(stale)
 
-    def save(self, snapshot: Snapshot, council: Council, topic: str) -> None:
+    def save(self, snapshot: Snapshot, agreement: Agreement, topic: str) -> None:
         """On every rank. It ends on rank 0 last, as the store may go with that rank's node."""
-        partial = self.folder / f".partial-{council.name}-{topic}"
+        partial = self.folder / f".partial-{agreement.name}-{topic}"
         if snapshot.rank == 0:
-            council.post(f"{topic}/digests", snapshot.digests)
+            agreement.put(f"{topic}/digests", snapshot.digests)
         try:
-            borrowable = council.fetch(f"{topic}/digests") if snapshot.rank else {}
-            self._write(partial / f"rank-{snapshot.rank}", snapshot, borrowable, council.size)
+            borrowable = agreement.get(f"{topic}/digests") if snapshot.rank else {}
+            self._write(partial / f"rank-{snapshot.rank}", snapshot, borrowable, agreement.size)
         except (OSError, self._dcp.CheckpointException) as error:
             notice(f"rank {snapshot.rank} cannot save step {snapshot.step}: {_last_line(error)}")
-        council.arrive(topic)
+        agreement.arrive(topic)
         if snapshot.rank == 0:
-            council.patience = timedelta(days=1)
-            council.await_all(topic)
-            council.delete(f"{topic}/digests")
+            agreement.timeout = timedelta(days=1)
+            agreement.wait_for_all(topic)
+            agreement.delete(f"{topic}/digests")
             try:
                 with self._publishing:
-                    self._publish(partial, snapshot.step, council)
+                    self._publish(partial, snapshot.step, agreement)
             except OSError as error:
                 notice(f"step {snapshot.step} is not saved: {error}.")
             self._remove(partial)
@@ -168,12 +168,12 @@ class Disk:
         is_new = "no_dist" in inspect.signature(function).parameters
         return function if is_new else getattr(self._dcp, f"{verb}_state_dict")
 
-    def _publish(self, partial: Path, step: int, council: Council) -> None:
-        if self._writer.exists() and self._writer.read_text() != council.name:
+    def _publish(self, partial: Path, step: int, agreement: Agreement) -> None:
+        if self._writer.exists() and self._writer.read_text() != agreement.name:
             raise OSError(f"another round or job has taken over {self.folder}")
         if step <= self._published and self._folder_of(self._published).exists():
             return
-        for rank in range(council.size):
+        for rank in range(agreement.size):
             if not (partial / f"rank-{rank}" / "index.json").exists():
                 raise OSError(
                     f"rank {rank}'s part is missing. Can every node write to {self.folder}?"
@@ -191,10 +191,10 @@ class Disk:
 
     def _remove(self, folder: Path) -> None:
         """It loses its name first, so that nobody takes what is left of it for whole."""
-        doomed = self.folder / f".partial-{os.urandom(8).hex()}"
+        renamed = self.folder / f".partial-{os.urandom(8).hex()}"
         with contextlib.suppress(OSError):
-            folder.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+            folder.rename(renamed)
+        shutil.rmtree(renamed, ignore_errors=True)
 
 
 def _last_line(error: BaseException) -> str:

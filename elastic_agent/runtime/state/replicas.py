@@ -24,7 +24,7 @@ class PeerLostError(ConnectionError):
     """The rank that holds this one's copy does not answer."""
 
 
-class Vault:
+class Replicas:
     """It outlives the rounds."""
 
     def __init__(self) -> None:
@@ -48,23 +48,23 @@ class Vault:
         with self.changed:
             self._held = {key: s for key, s in self._held.items() if before <= s.step <= after}
 
-    def bequeath(self, path: str) -> None:
+    def dump(self, path: str) -> None:
         with self.changed, open(path, "wb") as file:
             _send(file, len(self._held))
             for snapshot in self._held.values():
                 _write(file, snapshot, list(snapshot.tensors))
 
-    def inherit(self, path: str) -> None:
+    def load(self, path: str) -> None:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             for _ in range(_receive(file)):
                 self.keep(_read(file, {}))
 
 
-class Exchange:
+class Replicator:
     """One round's dealings with the rank that holds our copy, and with the one whose we hold."""
 
-    def __init__(self, vault: Vault, rank: int, patience: timedelta) -> None:
-        self._vault, self._rank, self._patience = vault, rank, patience
+    def __init__(self, replicas: Replicas, rank: int, timeout: timedelta) -> None:
+        self._replicas, self._rank, self._timeout = replicas, rank, timeout
         self._token = secrets.token_hex(16)
         family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
         self._listener = socket.create_server(
@@ -74,21 +74,21 @@ class Exchange:
         self._sockets = [self._listener]
         self._is_cut_off = False
         self._holder: IO[bytes] | None = None
-        self._thread = threading.Thread(target=self._accept, name="resilient-vault", daemon=True)
+        self._thread = threading.Thread(target=self._accept, name="resilient-replicas", daemon=True)
         self._thread.start()
 
-    def invitation(self, toward: str) -> list[Any]:
+    def contact(self, toward: str) -> list[Any]:
         """What `connect` needs, with the address from which this node reaches `toward`."""
         family, kind, _, _, peer = socket.getaddrinfo(toward, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(peer)
             return [probe.getsockname()[0], self._listener.getsockname()[1], self._token]
 
-    def connect(self, invitation: list[Any]) -> None:
-        address, port, token = invitation
+    def connect(self, contact: list[Any]) -> None:
+        address, port, token = contact
         with _as_peer_lost():
             connection = socket.create_connection((address, port), 5)
-            self._holder = self._open(connection, self._patience.total_seconds())
+            self._holder = self._open(connection, self._timeout.total_seconds())
             _send(self._holder, token)
 
     def steps_held(self) -> list[int]:
@@ -99,16 +99,16 @@ class Exchange:
         with self._asking("fetch", step) as holder:
             return _read(holder, {})
 
-    def deposit(self, snapshot: Snapshot) -> None:
+    def send_copy(self, snapshot: Snapshot) -> None:
         with self._asking("deposit", snapshot.step, snapshot.digests) as holder:
             _write(holder, snapshot, _receive(holder))
             _receive(holder)
 
     def cut_off(self) -> None:
         """Free every thread that waits here. Any thread may call this."""
-        with self._vault.changed:
+        with self._replicas.changed:
             self._is_cut_off = True
-            self._vault.changed.notify_all()
+            self._replicas.changed.notify_all()
             for connection in self._sockets:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
@@ -130,7 +130,7 @@ class Exchange:
             yield self._holder
 
     def _open(self, connection: socket.socket, timeout: float | None) -> IO[bytes]:
-        with self._vault.changed:
+        with self._replicas.changed:
             self._sockets.append(connection)
             if self._is_cut_off:
                 raise ConnectionError("the round is over")
@@ -152,31 +152,31 @@ class Exchange:
                         break
                 connection.close()
             self._listener.shutdown(socket.SHUT_RDWR)
-            with self._open(connection, None) as ward:
+            with self._open(connection, None) as owner:
                 while True:
-                    self._answer(ward, *_receive(ward))
+                    self._answer(owner, *_receive(owner))
 
-    def _answer(self, ward: IO[bytes], rank: int, question: str, *details: Any) -> None:
+    def _answer(self, owner: IO[bytes], rank: int, question: str, *details: Any) -> None:
         if question == "steps":
-            _send(ward, list(self._vault.of(rank)))
+            _send(owner, list(self._replicas.of(rank)))
         elif question == "deposit":
-            self._take_deposit(ward, *details)
-        elif snapshot := self._vault.get(rank, *details):
-            _write(ward, snapshot, list(snapshot.tensors))
+            self._receive_copy(owner, *details)
+        elif snapshot := self._replicas.get(rank, *details):
+            _write(owner, snapshot, list(snapshot.tensors))
 
-    def _take_deposit(self, ward: IO[bytes], step: int, digests: dict[str, str]) -> None:
-        vault = self._vault
-        with vault.changed:
-            vault.changed.wait_for(lambda: self._is_cut_off or vault.get(self._rank, step))
-            own = vault.get(self._rank, step)
+    def _receive_copy(self, owner: IO[bytes], step: int, digests: dict[str, str]) -> None:
+        replicas = self._replicas
+        with replicas.changed:
+            replicas.changed.wait_for(lambda: self._is_cut_off or replicas.get(self._rank, step))
+            own = replicas.get(self._rank, step)
         if own is None:
             raise ConnectionError("the round is over")
         same = {
             name: own.tensors[name] for name in digests if own.digests.get(name) == digests[name]
         }
-        _send(ward, [name for name in digests if name not in same])
-        vault.keep(_read(ward, same))
-        _send(ward, "kept")
+        _send(owner, [name for name in digests if name not in same])
+        replicas.keep(_read(owner, same))
+        _send(owner, "kept")
 
 
 @contextlib.contextmanager

@@ -19,10 +19,10 @@ from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.state import snapshot as snapshots
-from elastic_agent.runtime.state.agreement import NO_LIMIT, Council
+from elastic_agent.runtime.state.agreement import NO_LIMIT, Agreement
 from elastic_agent.runtime.state.devices import NO_GPU, own_gpu
 from elastic_agent.runtime.state.disk import Disk
-from elastic_agent.runtime.state.replicas import Exchange, Vault
+from elastic_agent.runtime.state.replicas import Replicas, Replicator
 from elastic_agent.runtime.state.snapshot import Draft, Snapshot
 
 # In a planned stop, for the other ranks to get the order and say what they hold.
@@ -36,11 +36,11 @@ class StateLostError(RuntimeError):
 class State:
     """One round's. Call its methods on every rank, at the same steps, from the training thread."""
 
-    def __init__(self, vault: Vault, disk: Disk | None, link: Link | None) -> None:
-        self._vault, self._disk, self._link = vault, disk, link
+    def __init__(self, replicas: Replicas, disk: Disk | None, link: Link | None) -> None:
+        self._replicas, self._disk, self._link = replicas, disk, link
         self._objects: dict[str, Any] = {}
-        self._council: Council | None = None
-        self._exchange: Exchange | None = None
+        self._agreement: Agreement | None = None
+        self._replicator: Replicator | None = None
         self._step = self._saved = 0
         self._gpu = NO_GPU
         self._committing = self._saving = _done()
@@ -56,7 +56,7 @@ class State:
         for name, thing in objects.items():
             if not snapshots.is_stateful(thing):
                 raise TypeError(f"restore({name}=...) needs state_dict() and load_state_dict().")
-        if self._council:
+        if self._agreement:
             raise RuntimeError("restore() has been called already. Give it all objects at once.")
         self._gpu = own_gpu(objects.values())
         with torch.cuda.device(self._gpu):
@@ -68,7 +68,7 @@ class State:
         It copies them, and returns without waiting for a GPU. Commit less often to pay less. A
         commit waits for the other ranks as a collective does, up to the process group's timeout.
         """
-        if self._council is None:
+        if self._agreement is None:
             raise RuntimeError("call state.restore(...) before state.commit().")
         if not isinstance(step, int) or step <= self._step:
             raise ValueError(
@@ -84,72 +84,74 @@ class State:
             self._committing = _in_thread(partial(self._commit, draft, step, before))
 
     def close(self) -> None:
-        if self._exchange:
-            self._exchange.close()
+        if self._replicator:
+            self._replicator.close()
 
     def _check(self) -> None:
         if self._link:
             self._link.check()
 
     def _restore(self, objects: dict[str, Any]) -> int:
-        self._council = council = Council.of_the_world()
+        self._agreement = agreement = Agreement.for_default_group()
         self._check()
         self._objects = objects
-        if self._link and council.size > 1:
-            self._meet_holder(council)
-        on_disk = self._steps_on_disk(council)
-        snapshot, source = self._latest(council, on_disk)
+        if self._link and agreement.size > 1:
+            self._connect_to_holder(agreement)
+        on_disk = self._steps_on_disk(agreement)
+        snapshot, source = self._latest(agreement, on_disk)
         # A checkpoint that turned out torn still shows how far the job had got.
         reached = max([self._link.reached if self._link else 0, *on_disk])
-        self._account_for(snapshot, source, reached, council)
+        self._report_restore(snapshot, source, reached, agreement)
         # Whatever is older stays until this is complete, in case another rank fails meanwhile.
-        self._vault.forget(after=snapshot.step if snapshot else -1)
+        self._replicas.forget(after=snapshot.step if snapshot else -1)
         if self._link:  # First of all, as a newcomer holds no copy yet.
-            self._complete(snapshot or Draft(objects).finish(council.rank, 0), None)
+            self._complete(snapshot or Draft(objects).finish(agreement.rank, 0), None)
         if snapshot:
             snapshots.apply(snapshot, objects)
             self._step = snapshot.step
         return self._step
 
-    def _meet_holder(self, council: Council) -> None:
+    def _connect_to_holder(self, agreement: Agreement) -> None:
         """Our copy is on the same local rank of the next seat. With one seat, on the next rank."""
         per_seat = int(os.environ["LOCAL_WORLD_SIZE"])
-        holder = (council.rank + (per_seat if per_seat < council.size else 1)) % council.size
-        self._exchange = exchange = Exchange(self._vault, council.rank, council.patience)
+        holder = (agreement.rank + (per_seat if per_seat < agreement.size else 1)) % agreement.size
+        self._replicator = replicator = Replicator(
+            self._replicas, agreement.rank, agreement.timeout
+        )
         self._check()  # An abort before this has not cut it off.
-        council.post(f"vault/{council.rank}", exchange.invitation(os.environ["MASTER_ADDR"]))
-        exchange.connect(council.fetch(f"vault/{holder}"))
+        agreement.put(f"vault/{agreement.rank}", replicator.contact(os.environ["MASTER_ADDR"]))
+        replicator.connect(agreement.get(f"vault/{holder}"))
 
-    def _steps_on_disk(self, council: Council) -> list[int]:
+    def _steps_on_disk(self, agreement: Agreement) -> list[int]:
         if self._disk is None:
             return []
-        if council.rank == 0:
-            self._disk.take_over(council)
-            council.post("on-disk", self._disk.steps())
-        return list(council.fetch("on-disk"))
+        if agreement.rank == 0:
+            self._disk.take_over(agreement)
+            agreement.put("on-disk", self._disk.steps())
+        return list(agreement.get("on-disk"))
 
-    def _latest(self, council: Council, on_disk: list[int]) -> tuple[Snapshot | None, str]:
-        disk, exchange, rank = self._disk, self._exchange, council.rank
-        held = {*self._vault.of(rank), *(exchange.steps_held() if exchange else ())}
-        in_memory = max(council.common("held", held), default=-1)
+    def _latest(self, agreement: Agreement, on_disk: list[int]) -> tuple[Snapshot | None, str]:
+        disk, replicator, rank = self._disk, self._replicator, agreement.rank
+        held = {*self._replicas.of(rank), *(replicator.steps_held() if replicator else ())}
+        in_memory = max(agreement.intersection("held", held), default=-1)
         self._saved = max((step for step in on_disk if step <= in_memory), default=0)
         for step in (step for step in on_disk if step > in_memory):
             assert disk
-            loaded = disk.load(step, rank, council.size)
-            if council.common(f"load/{step}", [step] if loaded else []):
+            loaded = disk.load(step, rank, agreement.size)
+            if agreement.intersection(f"load/{step}", [step] if loaded else []):
                 self._saved = step
                 return loaded, str(disk.folder)
         if in_memory >= 0:
-            own = self._vault.get(rank, in_memory)
-            return own or (exchange.fetch(in_memory) if exchange else None), "memory"
+            own = self._replicas.get(rank, in_memory)
+            return own or (replicator.fetch(in_memory) if replicator else None), "memory"
         if on_disk and disk:
             raise StateLostError(
                 f"every checkpoint in {disk.folder} is torn. To start from step 0, remove them."
             )
         return None, ""
 
-    def _account_for(
-        self, snapshot: Snapshot | None, source: str, reached: int, council: Council
+    def _report_restore(
+        self, snapshot: Snapshot | None, source: str, reached: int, agreement: Agreement
     ) -> None:
         if snapshot is None and reached:
             where = (
@@ -161,7 +163,7 @@ class State:
                 f"the job had reached step {reached}, but a rank's state was lost with its "
                 f"copy, and {where}. To start from step 0, run the job again."
             )
-        if council.rank != 0:
+        if agreement.rank != 0:
             return
         if snapshot is None:
             notice("there is nothing to restore: starting at step 0.")
@@ -172,8 +174,8 @@ class State:
             notice(f"restored step {snapshot.step} from {source}.")
 
     def _commit(self, draft: Draft, step: int, before: int) -> None:
-        assert self._council
-        snapshot = draft.finish(self._council.rank, step)
+        assert self._agreement
+        snapshot = draft.finish(self._agreement.rank, step)
         # An aborted collective returns garbage and raises nothing, and the optimizer applies it.
         # The device's work is over, so if no abort has begun by now, none has touched this.
         self._check()
@@ -183,12 +185,14 @@ class State:
             self._save(snapshot)
 
     def _complete(self, snapshot: Snapshot, before: int | None) -> None:
-        assert self._council and self._link
-        self._vault.keep(snapshot)
-        if self._exchange:
-            self._exchange.deposit(snapshot)
-        self._council.meet(f"step/{snapshot.step}", None if before is None else f"step/{before}")
-        self._vault.forget(before=snapshot.step)
+        assert self._agreement and self._link
+        self._replicas.keep(snapshot)
+        if self._replicator:
+            self._replicator.send_copy(snapshot)
+        self._agreement.barrier(
+            f"step/{snapshot.step}", None if before is None else f"step/{before}"
+        )
+        self._replicas.forget(before=snapshot.step)
         self._link.committed(snapshot.step)
 
     def _is_due(self, step: int) -> bool:
@@ -197,28 +201,28 @@ class State:
         )
 
     def _save(self, snapshot: Snapshot) -> None:
-        assert self._disk and self._council
+        assert self._disk and self._agreement
         self._saving.result()
         self._saved = snapshot.step
-        save = partial(self._disk.save, snapshot, self._council.another(), f"save-{snapshot.step}")
+        save = partial(self._disk.save, snapshot, self._agreement.clone(), f"save-{snapshot.step}")
         self._saving = _in_thread(save)
 
     def _finish(self) -> None:
         """The function has returned. No rank leaves with a copy while another may still need it."""
-        if self._council is None:
+        if self._agreement is None:
             return
         self._committing.result()
-        last = self._vault.get(self._council.rank, self._step)
+        last = self._replicas.get(self._agreement.rank, self._step)
         if self._disk and last and self._step > self._saved:
             self._save(last)
         self._saving.result()
         if self._link:
-            self._council.patience = NO_LIMIT  # A rank may have work of its own after the loop.
-            self._council.meet("finished")
+            self._agreement.timeout = NO_LIMIT  # A rank may have work of its own after the loop.
+            self._agreement.barrier("finished")
 
     def _cut_off(self) -> None:
-        if self._exchange:
-            self._exchange.cut_off()
+        if self._replicator:
+            self._replicator.cut_off()
 
     def _end_round(self) -> None:
         """The function has unwound. A save that is under way can no longer be published."""
@@ -226,19 +230,19 @@ class State:
         self._cut_off()
         self._committing.exception()
         self._committing = _done()  # Its traceback refers to the snapshot.
-        self._council = None
+        self._agreement = None
 
     def _save_last(self) -> None:
         """From a side thread, once cut off: no commit completes now, so all ranks share a step."""
-        if not (self._disk and self._council):
+        if not (self._disk and self._agreement):
             return
-        rank = self._council.rank
-        held = self._vault.of(rank)
+        rank = self._agreement.rank
+        held = self._replicas.of(rank)
         try:
-            council = self._council.another()
-            council.patience = LAST_SAVE_WAIT
-            if step := max(council.common("last", held), default=0):
-                self._disk.save(held[step], council, "last-save")
+            agreement = self._agreement.clone()
+            agreement.timeout = LAST_SAVE_WAIT
+            if step := max(agreement.intersection("last", held), default=0):
+                self._disk.save(held[step], agreement, "last-save")
         except Exception as error:  # The abort must follow, whatever went wrong.
             why = (str(error) or repr(error)).splitlines()[0]
             notice(f"rank {rank} could not save before the stop: {why}")

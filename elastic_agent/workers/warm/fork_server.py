@@ -9,7 +9,7 @@ import socket
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from elastic_agent.process.kept_process import Custody, Program
+from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.boot._resilient_warm.recorder import is_native
@@ -43,7 +43,9 @@ class ForkServer:
         self._output = Stream()
         with theirs:
             fds = {1: self._output.inlet, 2: self._output.inlet, theirs.fileno(): theirs.fileno()}
-            self._custody = Custody(Program(argv, {**env, _VARIABLE: str(theirs.fileno())}, fds))
+            self._process = KeptProcess(
+                Program(argv, {**env, _VARIABLE: str(theirs.fileno())}, fds)
+            )
 
     async def learn(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -81,13 +83,13 @@ class ForkServer:
             await self.close()
 
     async def raise_when_it_ends(self) -> None:
-        await self._custody.ended()
+        await self._process.ended()
         raise self._ended()
 
     async def close(self) -> None:
         """This kills the workers that were forked from it, too."""
         try:
-            await self._custody.stop(signal.SIGKILL, 0)
+            await self._process.stop(signal.SIGKILL, 0)
         finally:
             self._socket.close()
             self._output.close()

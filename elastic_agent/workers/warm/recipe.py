@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from rendezvous.records import Part, Record
+from rendezvous.records import FrozenModel, Record
 
 # Only such variables go into the store, where no secret may.
 _SHARED = re.compile(
@@ -22,12 +22,12 @@ _SHARED = re.compile(
 )
 
 
-class Step(Part):
+class Step(FrozenModel):
     env: dict[str, str | None]  # how the variables differed from those that the worker was given
     modules: tuple[str, ...]
 
 
-class Recipe(Part):
+class Recipe(FrozenModel):
     steps: tuple[Step, ...]
     own: tuple[str, ...] = ()  # the user's packages
     sources: dict[str, str] = Field(default_factory=dict)  # their files, with a digest of each
@@ -67,7 +67,7 @@ def combined(workers: Sequence[Recipe], varying: Sequence[str]) -> Recipe:
         return {pair for step in steps for pair in step.env.items()}
 
     differing = {name for other in workers for name, _ in settings(other) ^ settings(workers[0])}
-    return workers[0].but(
+    return workers[0].replace(
         own=tuple(sorted({name for recipe in workers for name in recipe.own})),
         sources={path: digest(path) for recipe in workers for path in recipe.sources},
         varying=tuple(sorted({*differing, *varying})),
@@ -100,10 +100,10 @@ class SharedRecipe(Record):
     @classmethod
     def of(cls, recipe: Recipe, key: bytes) -> "SharedRecipe":
         steps = tuple(
-            step.but(env={k: v for k, v in step.env.items() if _SHARED.match(k)})
+            step.replace(env={k: v for k, v in step.env.items() if _SHARED.match(k)})
             for step in recipe.steps
         )
-        text = recipe.but(steps=steps).model_dump_json().encode()
+        text = recipe.replace(steps=steps).model_dump_json().encode()
         packed = base64.b64encode(zlib.compress(text)).decode()
         return cls(packed=packed, seal=_seal(key, packed))
 

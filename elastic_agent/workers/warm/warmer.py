@@ -22,8 +22,8 @@ from elastic_agent.workers import environment, numa
 from elastic_agent.workers.warm.fork_server import ColdError, ForkServer
 from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, combined, digest
 from rendezvous.member.member import Member
-from rendezvous.store import Put, persistently, read_until
-from rendezvous.util.aio import Bell, forever, now, race, within
+from rendezvous.store import Put, read_until, retry_until_answered
+from rendezvous.util.aio import Condition, forever, now, race, within
 from rendezvous.util.text import counted, duration
 
 log = logging.getLogger(__name__)
@@ -55,12 +55,12 @@ class Warmer:
         self._recipe: Recipe | None = None
         self._is_own = False  # it was learned from this agent's workers
         self._ready: ForkServer | None = None
-        self._talking = asyncio.Lock()
-        self._changed = Bell()
+        self._server_lock = asyncio.Lock()
+        self._changed = Condition()
 
     async def keepers_for(self, programs: Sequence[Program], restarts: int) -> list[socket.socket]:
         """The channel to a keeper for each, if they can be forked. If not, none."""
-        if self._ready and await within(BUSY_WAIT, self._talking.acquire()):
+        if self._ready and await within(BUSY_WAIT, self._server_lock.acquire()):
             try:
                 if self._ready:
                     return await self._ready.keepers_for(programs)
@@ -70,7 +70,7 @@ class Warmer:
                 self._set(None, _NOT_YET)
                 raise
             finally:
-                self._talking.release()
+                self._server_lock.release()
         if restarts and (self._why_cold or self._ready):
             log.info("workers start cold: %s.", self._why_cold or _NOT_YET)
         return []
@@ -93,11 +93,11 @@ class Warmer:
 
     def _set(self, ready: ForkServer | None, why_cold: str | None) -> None:
         self._ready, self._why_cold = ready, why_cold
-        self._changed.ring()
+        self._changed.notify()
 
     def _use(self, recipe: Recipe, *, is_own: bool) -> None:
         self._recipe, self._is_own = recipe, is_own
-        self._changed.ring()
+        self._changed.notify()
 
     async def _own_recipe(self) -> Recipe | None:
         """What it has learned itself, unless the user's code has changed since."""
@@ -107,7 +107,7 @@ class Warmer:
     async def _announce(self, member: Member) -> None:
         while True:
             await self._changed.until(lambda: bool(self._ready) != member.presence.warm)
-            member.announce(warm=bool(self._ready))
+            member.update_presence(warm=bool(self._ready))
 
     async def _learn(
         self, probes: Imports, publish: Callable[[Recipe], Awaitable[None]], member: Member
@@ -120,8 +120,8 @@ class Warmer:
             modules, is_training = probes.modules()
             if modules != seen:
                 seen, since = modules, now()
-            patience = SETTLED_AFTER if is_training else SETTLED_WITHOUT_COLLECTIVES
-            if modules != learned and now() - since >= patience:
+            settle_time = SETTLED_AFTER if is_training else SETTLED_WITHOUT_COLLECTIVES
+            if modules != learned and now() - since >= settle_time:
                 learned = modules
                 if workers := await probes.imports():
                     # With a borrowed recipe, a start may have gone wrong for want of a variable.
@@ -157,12 +157,17 @@ class Warmer:
 
     async def _keep_servers(self) -> None:
         """A server that could not work is followed by another only for another recipe."""
-        hopeless: Recipe | None = None
+        failed_recipe: Recipe | None = None
         retiring: list[asyncio.Task[None]] = []
 
         def is_worth_a_try() -> bool:
             recipe = self._recipe
-            is_same = hopeless and recipe and recipe.extends(hopeless) and hopeless.extends(recipe)
+            is_same = (
+                failed_recipe
+                and recipe
+                and recipe.extends(failed_recipe)
+                and failed_recipe.extends(recipe)
+            )
             return bool(recipe and recipe.is_worthwhile and not is_same)
 
         try:
@@ -173,7 +178,7 @@ class Warmer:
                     continue
                 server = ForkServer(self._argv, *environment.for_fork_server(self._spec))
                 try:
-                    hopeless = None if await self._keep(server) else server.recipe
+                    failed_recipe = None if await self._keep(server) else server.recipe
                 finally:
                     self._set(None, self._why_cold or _NOT_YET)
                     retiring = [task for task in retiring if not task.done()]
@@ -190,18 +195,18 @@ class Warmer:
         began, has_worked = now(), False
         self._why_cold = self._why_cold or _NOT_YET
 
-        def has_news() -> bool:
+        def has_changed() -> bool:
             return self._recipe is not server.recipe or not self._ready
 
         try:
             while (recipe := self._recipe) and recipe.extends(server.recipe or recipe):
-                async with self._talking:
+                async with self._server_lock:
                     await server.learn(recipe)
                 if not has_worked:
                     has_worked = True
                     self._set(server, None)
-                    _say_ready(server, recipe, now() - began)
-                await race(self._changed.until(has_news), server.raise_when_it_ends())
+                    _log_ready(server, recipe, now() - began)
+                await race(self._changed.until(has_changed), server.raise_when_it_ends())
                 if not self._ready:
                     break
         except ColdError as error:
@@ -217,12 +222,12 @@ async def _is_stale(recipe: Recipe) -> bool:
 
 async def _publish(member: Member, key: str, secret: bytes, recipe: Recipe) -> None:
     if member.seat and member.seat.role_index == 0 and recipe.is_worthwhile:
-        await persistently(member.store.write)(
+        await retry_until_answered(member.store.write)(
             [Put(key, SharedRecipe.of(recipe, secret).encode())], {}
         )
 
 
-def _say_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
+def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
     log.info(
         "warm start is ready: %s imported in %s.",
         counted(len(recipe.modules), "module"),

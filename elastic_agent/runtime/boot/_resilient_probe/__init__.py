@@ -75,21 +75,21 @@ class _Probe:
         # This is what `faulthandler` puts back at exit, when the signal must not kill the worker.
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)
         faulthandler.register(STACK_SIGNAL, self._connection.fileno())
-        os.register_at_fork(after_in_child=self._leave_child_alone)
-        atexit.register(self._sign_off)
+        os.register_at_fork(after_in_child=self._detach_in_child)
+        atexit.register(self._stop_answering)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             _thread.start_new_thread(self._serve, ())  # so that `threading` does not list it
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _leave_child_alone(self) -> None:
+    def _detach_in_child(self) -> None:
         faulthandler.unregister(STACK_SIGNAL)
-        atexit.unregister(self._sign_off)
+        atexit.unregister(self._stop_answering)
         with suppress(OSError):
             self._connection.close()
 
-    def _sign_off(self) -> None:
+    def _stop_answering(self) -> None:
         """Answer no more: a thread that is in torch's C++ at the end makes the process abort.
 
         The exit can take seconds, which must not be added to those of the last step.

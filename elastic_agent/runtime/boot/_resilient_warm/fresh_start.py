@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .preload import Preloader, Stage
 
 
-class Hatchling:
+class FreshStart:
     def __init__(self, preloader: Preloader) -> None:
         self.steps = preloader.steps
         self._stages, self._read = list(preloader.stages), preloader.read
@@ -97,14 +97,14 @@ class Hatchling:
 class _Revealing:
     """A loader. Somebody who only looks at the spec finds the real one's methods on it."""
 
-    def __init__(self, hatchling: Hatchling, real: object) -> None:
-        self._hatchling, self._real = hatchling, real
+    def __init__(self, fresh_start: FreshStart, real: object) -> None:
+        self._fresh_start, self._real = fresh_start, real
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, stand_in: ModuleType) -> None:
-        self._hatchling.on_import(stand_in.__name__)
+        self._fresh_start.on_import(stand_in.__name__)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)

@@ -20,7 +20,7 @@ import sys
 import traceback
 from contextlib import suppress
 
-from .fresh_start import Hatchling
+from .fresh_start import FreshStart
 from .preload import Preloader, Unfit
 
 TYPE_CHECKING = False
@@ -33,18 +33,18 @@ MAX_PASSES = 5
 _KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "..", "process", "keeper.py")
 
 
-class _Hatched(BaseException):
+class _InWorker(BaseException):
     """Unwinds a new worker out of its keeper's frames."""
 
 
-def serve() -> Hatchling:
+def serve() -> FreshStart:
     """Returns only in a worker. The server itself must never get to run the script."""
     try:
         server = _Server()
         try:
             server.run()
-        except _Hatched as hatched:
-            return server.hatch(hatched.args[0])
+        except _InWorker as forked:
+            return server.become_worker(forked.args[0])
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -80,7 +80,7 @@ class _Server:
             else:
                 os._exit(0)
 
-    def hatch(self, program: dict[str, Any]) -> Hatchling:
+    def become_worker(self, program: dict[str, Any]) -> FreshStart:
         """Undo what an exec would have."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -92,7 +92,7 @@ class _Server:
             {self._keeper.raw(k): self._keeper.raw(v) for k, v in program["env"].items()}
         )
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        return Hatchling(self._preloader)
+        return FreshStart(self._preloader)
 
     def _learn(self, fd: int) -> None:
         with open(fd, "rb") as file:
@@ -133,7 +133,7 @@ class _Server:
 
     def _fork(self, channel: int) -> None:
         def launch(program: dict[str, Any]) -> NoReturn:
-            raise _Hatched(program)
+            raise _InWorker(program)
 
         if os.fork() == 0:
             self._socket.close()
