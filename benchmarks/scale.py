@@ -12,17 +12,12 @@ from statistics import median
 import psutil
 
 from benchmarks import c10d
-from elastic_agent.agent.agent import Agent
-from elastic_agent.agent.lifecycle import Lifecycle
-from elastic_agent.policy.judge import PolicyJudge
+from elastic_agent.agent.assembly import assemble
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.reporting.job_log import log_job
 from elastic_agent.workers import Ending
-from rendezvous.arbiter.election import Candidate
-from rendezvous.core.timing import Timing
-from rendezvous.liveness.beacon import TcpBeacon
-from rendezvous.member.joining import Joining
-from rendezvous.member.member import Member
+from rendezvous.options import Conf
+from rendezvous.participant import connect
 from rendezvous.records import Fault, Task, Terms
 from rendezvous.settings import JoinRequest, etcd_settings
 from rendezvous.store import gateway
@@ -47,35 +42,35 @@ class Counting(gateway._Connection):
 
 
 class Node:
-    """An agent, with stand-ins for its launcher, workers, store host, examiner and vigil."""
+    """An agent, with stand-ins for its launcher, workers, round store, checker and probes."""
 
     reached = 0
 
     def __init__(self, gang):
         self._gang = gang
-        request = JoinRequest(gang.settings, gang.size, uuid.uuid4().hex[:12], "127.0.0.1")
-        me = request.presence(Task(role="default", script="train.py"))
-        timing = Timing(gang.size, POLICY.timeouts.node_lost)
-        self._store, self._beacon = (
-            gang.settings.open_store(timing.call_timeout),
-            TcpBeacon(me.agent),
-        )
-        me = me.replace(beacon_port=self._beacon.port)
-        self.member = Member(self._store, gang.settings.keys, me, timing)
+        self.is_assembled = asyncio.Event()
         self._task = asyncio.create_task(self._live())
 
     async def _live(self):
-        member = self.member
-        await self._beacon.open()
-        await Lifecycle(
-            member,
-            Joining(member, Terms(size=self._gang.size, workers_per_seat=8), 60),
-            Candidate(member, PolicyJudge(POLICY), self._beacon),
-            Agent(member, POLICY, self, self, self, self),
-            [log_job],
-            notifies=False,
-            has_provider=False,
-        ).run()
+        gang = self._gang
+        request = JoinRequest(gang.settings, gang.size, uuid.uuid4().hex[:12], "127.0.0.1")
+        async with connect(request, POLICY.timeouts.node_lost) as connections:
+            self._store, self._beacon = connections.store, connections.beacon
+            lifecycle = assemble(
+                request,
+                connections,
+                task=Task(role="default", script="train.py"),
+                terms=Terms(size=gang.size, workers_per_seat=8),
+                policy=POLICY,
+                launcher=self,
+                round_store=self,
+                checker=self,
+                probes=self,
+                optional_tasks={"the log": log_job},
+            )
+            self.member = lifecycle.member
+            self.is_assembled.set()
+            await lifecycle.run()
 
     @property
     def is_watched(self):
@@ -109,18 +104,22 @@ class Node:
     async def succeed(self, *_, **__):
         return 1
 
-    async def watch(self, *_):
-        await forever()
+    def diagnose_node(self, seat):
+        return None
+
+    async def read(self):
+        await forever()  # Each agent polls its own probes, which is no load on etcd.
 
     def begin_round(self):
         return {}
 
-    stop = recall = dismiss = reserve = serve = retire = succeed
+    stop = park = stop_parked = reserve = serve = retire = succeed
 
 
 class Gang:
     def __init__(self, endpoint, size):
-        self.settings, self.size = etcd_settings(endpoint, uuid.uuid4().hex, {}, {}), size
+        self.settings = etcd_settings(endpoint, uuid.uuid4().hex, Conf(read_timeout=60))
+        self.size = size
         self.nodes, self.started, self.changed = [], Counter(), Condition()
         self.restarts = 0
 
@@ -129,6 +128,7 @@ class Gang:
             new = [Node(self) for _ in range(min(lacking, 64))]
             self.nodes += new
             for node in new:
+                await node.is_assembled.wait()
                 await node.member.changed.until(lambda: node.member.presence.ready_for)  # noqa: B023
                 await node.member.flush()
         await self._formed()

@@ -28,9 +28,9 @@ def register() -> Callable[[Any], Any]:
 
 
 def _create_handler(params: Any) -> Any:
-    from rendezvous.handler import create
+    from elastic_agent.launch.join_request import handler_for
 
-    return create(params)
+    return handler_for(params)
 
 
 class ArgumentParser(argparse.ArgumentParser):

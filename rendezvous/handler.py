@@ -1,13 +1,13 @@
 """The rendezvous as a torch `RendezvousHandler`, which is `--rdzv-backend etcd-v3`.
 
-Stock torchrun's agent drives it through torch's interface. `ResilientAgent` only takes its ticket,
-so nothing is opened until `next_rendezvous` is called.
+Stock torchrun's agent drives it through torch's interface. `ResilientAgent` only reads its
+`request`, which is why nothing is opened until `next_rendezvous` is called.
 """
 
 import asyncio
 import atexit
+import contextlib
 import math
-import os
 import signal
 import sys
 import threading
@@ -18,27 +18,17 @@ from torch.distributed import PrefixStore, TCPStore
 from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from rendezvous.arbiter.election import Candidate
 from rendezvous.core.gang import Limits, Ruling
-from rendezvous.core.timing import Timing
-from rendezvous.liveness.beacon import TcpBeacon
-from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import STORE_TIMEOUT, TcpRoundStore
+from rendezvous.participant import Participant, connect
 from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
-from rendezvous.settings import JoinRequest, etcd_settings, fixed_size, node_name
+from rendezvous.settings import JoinRequest
 from rendezvous.util.aio import race, within
 
 T = TypeVar("T")
 
 LEAVING_WAIT = 10.0
-
-
-def create(params: elastic.RendezvousParameters) -> "EtcdHandler":
-    settings = etcd_settings(params.endpoint, params.run_id, params.config, os.environ)
-    size = fixed_size(params.min_nodes, params.max_nodes)
-    node = node_name(os.environ.get("PET_NODE_NAME"), os.environ)
-    return EtcdHandler(JoinRequest(settings, size, node, params.local_addr))
 
 
 class EtcdHandler(elastic.RendezvousHandler):
@@ -74,7 +64,7 @@ class EtcdHandler(elastic.RendezvousHandler):
         return elastic.RendezvousInfo(store, seat.number, job.terms.size, bootstrap)
 
     def num_nodes_waiting(self) -> int:
-        """Not the spares: any number above 0 makes the stock agent restart its workers."""
+        """Spares are not counted, as any number above 0 makes the stock agent restart."""
         return int(self._agent is not None and self._agent.round_is_over)
 
     def is_closed(self) -> bool:
@@ -108,7 +98,7 @@ class EtcdHandler(elastic.RendezvousHandler):
 
 
 class _StockJudge:
-    """Each stock agent counts its own restarts, and says so when it has none left."""
+    """Always restarts, until a stock agent reports that its own budget is spent."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -129,12 +119,13 @@ class _StockAgent:
         self._limits = Limits(
             node_lost=settings.node_lost or Limits.node_lost,
             join=settings.join_timeout or Limits.join,
-            stop=math.inf,  # It may be in torch's exit barrier.
+            stop=math.inf,  # A stock agent may sit in torch's exit barrier for minutes.
             reuse_after=0,
         )
         self._round_store = TcpRoundStore()
+        self._opened = contextlib.AsyncExitStack()
+        self._opened.callback(self._round_store.close)
         self._member: Member | None = None
-        self._beacon: TcpBeacon | None = None
         self._background: asyncio.Task[None] | None = None
         self._round = 0
         self._replayed: Verdict | None = None
@@ -161,7 +152,7 @@ class _StockAgent:
         return outcome
 
     async def leave(self, succeeded: bool | None) -> None:
-        """Leave. With None, the job goes on without this agent."""
+        """Report how the workers did, and leave. With None, the job goes on without this agent."""
         if (member := self._member) is None:
             return
         if self._background:
@@ -169,29 +160,26 @@ class _StockAgent:
             self._background.cancel()
             await asyncio.gather(self._background, return_exceptions=True)
             self._replayed, self._background = member.job.verdict, None
-        await member.lease.release()
-        member.store.close()
-        self._round_store.close()
-        if self._beacon:
-            self._beacon.close()
+        await self._opened.aclose()
 
     async def _join(self) -> Member:
-        settings = self._request.settings
-        me = self._request.presence(Task(role="", script="stock torchrun"))
-        self._beacon = beacon = TcpBeacon(me.agent)
-        await beacon.open()
-        me = me.replace(beacon_port=beacon.port)
-        timing = Timing(self._request.size, self._limits.node_lost)
-        self._member = member = Member(
-            settings.open_store(timing.call_timeout), settings.keys, me, timing
+        request = self._request
+        participant = Participant(
+            request,
+            await self._opened.enter_async_context(connect(request, self._limits.node_lost)),
+            task=Task(role="", script="stock torchrun"),
+            terms=Terms(
+                size=request.size, workers_per_seat=0, submission=request.settings.submission
+            ),
+            judge=_StockJudge(self._limits),
         )
-        terms = Terms(size=self._request.size, workers_per_seat=0, submission=settings.submission)
-        if ended := await Joining(member, terms, settings.connect_timeout).run():
+        self._opened.push_async_callback(participant.leave)
+        self._member = participant.member
+        if ended := await participant.join():
             self._replayed = ended.verdict
         else:
-            candidate = Candidate(member, _StockJudge(self._limits), beacon)
-            self._background = asyncio.create_task(race(member.run(), candidate.run()))
-        return member
+            self._background = asyncio.create_task(participant.run())
+        return participant.member
 
     async def _until_seated(self, member: Member) -> tuple[Job, Seat] | Verdict:
         while True:

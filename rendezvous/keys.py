@@ -28,15 +28,18 @@ class Keys:
         self.requests = self.root + "requests/"
         self.recipes = self.root + "recipes/"
         self.all_progress = self.root + "pulses/"
+        # What a new run clears away. Exclusions outlive a run, and the rest go with their leases.
         self.of_one_run = (
-            *(self.seats, self.reports, self.challenges, self.recipes, self.requests),
-            *(
-                self.events,
-                self.all_progress,
-                self.delivered,
-                self.wait_reason,
-                self.provider_problem,
-            ),
+            self.seats,
+            self.reports,
+            self.challenges,
+            self.recipes,
+            self.requests,
+            self.events,
+            self.all_progress,
+            self.delivered,
+            self.wait_reason,
+            self.provider_problem,
         )
 
     def member(self, agent: str) -> str:

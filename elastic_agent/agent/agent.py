@@ -7,19 +7,20 @@ restart is driven by events alone: a worker ends, a signal arrives or the job's 
 
 import asyncio
 import logging
-import math
 import signal
 from dataclasses import dataclass
 from typing import Protocol
 
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.workers import SLOW_DEATH, Assignment, Ending, Launcher, Workers
+from elastic_agent.process import SLOW_DEATH
+from elastic_agent.workers import Assignment, Ending, Launcher, Workers
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
 from rendezvous.records import Exclusion, Fault, Job, Seat, Verdict
 from rendezvous.util.aio import now, race, within
+from rendezvous.util.optional import optional, warning_on_failure
 from rendezvous.util.text import duration, signal_name
 
 log = logging.getLogger(__name__)
@@ -64,20 +65,20 @@ class Agent:
         self,
         member: Member,
         policy: RestartPolicy,
+        *,
         launcher: Launcher,
         round_store: RoundStore,
         checker: NodeChecker,
         monitor: ProgressMonitor,
-        *,
-        idles_when_excluded: bool = False,
-        has_peers: bool = True,
+        idles_when_excluded: bool,
+        silence_limit: float,
     ) -> None:
+        """The workers are killed if this agent is frozen for `silence_limit` seconds."""
         self._member, self._policy = member, policy
         self._launcher, self._round_store, self._checker = launcher, round_store, checker
         self._idles_when_excluded = idles_when_excluded
         self._monitor = monitor
-        # A job of one node may be suspended for as long as its user likes.
-        self._silence_limit = policy.timeouts.node_lost if has_peers else math.inf
+        self._silence_limit = silence_limit
         self._last_started = self._reached = 0
         self.workers: Workers | None = None
         self.stop_signal: int | None = None
@@ -175,10 +176,11 @@ class Agent:
             return
         reporter = asyncio.create_task(self._report_endings(job.round, seat, endings))
         try:
-            watching = self._monitor.watch(job.round, seat, workers)
+            watching = optional("watching for hangs", self._monitor.watch(job.round, seat, workers))
             await race(self._until_stopped(job.round), watching, asyncio.shield(reporter))
             if self._may_have_hung(job.round):
-                await self._monitor.gather_evidence(job.round, workers)
+                with warning_on_failure("gathering the workers' stacks"):
+                    await self._monitor.gather_evidence(job.round, workers)
         finally:
             all_gone = await self._stop(workers, job.round)
             self.workers, self._reached = None, workers.reached

@@ -1,18 +1,18 @@
 """An agent from its arrival to its departure: join, take part, see the events out, leave."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from elastic_agent.agent.agent import Agent, Outcome, Recreate, Signalled
-from rendezvous.arbiter.election import Candidate
 from rendezvous.core import replacements
-from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
+from rendezvous.participant import Participant
 from rendezvous.records import Delivered, Event, Job, Request, Verdict
 from rendezvous.store import Snapshot, StoreError, read_until
 from rendezvous.util.aio import race, within
+from rendezvous.util.optional import optional
 
 # How long agents stay for `notify`: after the verdict, and when only this one is leaving.
 LAST_EVENTS_WAIT = 30.0
@@ -36,41 +36,40 @@ class AgentResult:
 class Lifecycle:
     def __init__(
         self,
-        member: Member,
-        joining: Joining,
-        candidate: Candidate,
+        participant: Participant,
         agent: Agent,
-        tasks: Sequence[OptionalTask],
+        optional_tasks: Mapping[str, OptionalTask],
         *,
         notifies: bool,
         has_provider: bool,
     ) -> None:
-        self._member, self._joining, self._candidate = member, joining, candidate
-        self.agent = agent
-        self._tasks = tasks
+        """The keys of `optional_tasks` name them in the warning that one has failed."""
+        self.agent, self.member = agent, participant.member
+        self._participant, self._optional_tasks = participant, optional_tasks
         self._notifies, self._has_provider = notifies, has_provider
 
     async def run(self) -> AgentResult:
-        member = self._member
         try:
-            if replayed := await race(self._joining.run(), self._signalled()):
+            if replayed := await race(self._participant.join(), self._signalled()):
                 assert replayed.verdict
                 return AgentResult(replayed.verdict, replayed, await self._last_events(replayed))
             if self.agent.stop_signal:
                 return AgentResult(Signalled(self.agent.stop_signal))
-            tasks: list[Awaitable[Any]] = [member.run(), self._candidate.run()]
-            tasks += [task(member) for task in self._tasks]
-            result: AgentResult = await race(self._take_part(), *tasks)
+            background: list[Awaitable[Any]] = [
+                self._participant.run(),
+                *(optional(what, task(self.member)) for what, task in self._optional_tasks.items()),
+            ]
+            result: AgentResult = await race(self._take_part(), *background)
             return result
         finally:
-            await member.lease.release()
+            await self._participant.leave()
 
     async def _signalled(self) -> None:
-        await self._member.changed.until(lambda: self.agent.stop_signal)
+        await self.member.changed.until(lambda: self.agent.stop_signal)
 
     async def _take_part(self) -> AgentResult:
         outcome = await self.agent.run()
-        member = self._member
+        member = self.member
         if member.superseded:
             return AgentResult(
                 outcome, member.job, rejoins=member.displaced and not self.agent.stop_signal
@@ -87,7 +86,7 @@ class Lifecycle:
         return AgentResult(outcome, member.job, await self._last_events(member.job))
 
     async def _events_delivered(self) -> None:
-        member, key = self._member, self._member.keys.delivered
+        member, key = self.member, self.member.keys.delivered
 
         def is_done(found: Snapshot) -> bool:
             return (
@@ -98,18 +97,18 @@ class Lifecycle:
             await read_until(member.store, key, wanted=is_done)
 
     async def _request_served(self, name: str) -> None:
-        keys = self._member.keys
+        keys = self.member.keys
 
         def is_over(found: Snapshot) -> bool:
             request = found.readable(keys.request(name), Request)
             return bool(request and request.done) or keys.provider_problem in found.entries
 
         await read_until(
-            self._member.store, keys.request(name), keys.provider_problem, wanted=is_over
+            self.member.store, keys.request(name), keys.provider_problem, wanted=is_over
         )
 
     async def _last_events(self, job: Job) -> tuple[Event, ...]:
-        member = self._member
+        member = self.member
         keys = [member.keys.event(number + 1) for number in range(job.events)[-REPORTED_EVENTS:]]
         with contextlib.suppress(StoreError):
             found = await member.store.read(*keys)

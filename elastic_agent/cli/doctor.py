@@ -15,15 +15,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib import metadata
 
-from elastic_agent.cli.jobs import add_job_flags, endpoint_of
+from elastic_agent.cli.job_flags import add_job_flags, endpoint_of
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD, find_etcd
-from elastic_agent.launch.join_request import size_of
-from elastic_agent.platforms.kubernetes.advice import NODE_NAME, advice
-from elastic_agent.platforms.kubernetes.pod import this_pod
+from elastic_agent.platforms.detection import detect
+from elastic_agent.platforms.kubernetes.advice import NODE_NAME
+from elastic_agent.platforms.kubernetes.platform import Kubernetes
 from elastic_agent.policy.model import RestartPolicy, check_commands
 from elastic_agent.runtime.recovery.nccl import why_abort_is_unsafe
 from rendezvous.errors import ResilientError
-from rendezvous.settings import Settings, etcd_settings, parse_conf
+from rendezvous.options import parse_conf, parse_nnodes
+from rendezvous.settings import Settings, etcd_settings
 from rendezvous.store import Put, RefusedError, StoreError
 from rendezvous.util.aio import within
 from rendezvous.util.net import join_host_port, listen, routable_address
@@ -100,7 +101,7 @@ def _nccl(args: Namespace) -> str:
 
 def _settings(args: Namespace) -> Settings:
     conf = parse_conf(args.rdzv_conf)
-    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, {}, fallback_id="doctor")
+    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, fallback_id="doctor")
 
 
 def _etcd(args: Namespace) -> str:
@@ -182,14 +183,15 @@ def _policy(args: Namespace) -> str:
 
 
 def _kubernetes(args: Namespace) -> str:
-    pod = this_pod(os.environ, is_alone=False)
-    if pod is None:
-        return "not in a pod"
+    platform = detect(os.environ)
+    if not isinstance(platform, Kubernetes):
+        return "not in a pod, or in one of Slurm's"
+    pod = platform.pod
     policy = RestartPolicy()
     with contextlib.suppress(ResilientError):  # That has been reported.
         policy = _load_policy(args)
     problems = [] if pod.node or os.environ.get("NODE_NAME") else [NODE_NAME]
-    problems += advice(pod, size_of(os.environ.get("PET_NNODES", "1")), policy)
+    problems += platform.advice(parse_nnodes(os.environ.get("PET_NNODES", "1")), policy)
     if problems:
         raise ResilientError("\n".join(problems))
     return f"pod {pod.name} has what it needs" if pod.job else "this pod is of no PyTorchJob"

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from elastic_agent.cli.jobs import add_job_flags, client_for, clock, show, table
+from elastic_agent.cli.job_flags import add_job_flags, client_for
+from elastic_agent.cli.output import clock, show, table
 from elastic_agent.client.views import Json
 from rendezvous.util.text import duration
 

@@ -17,19 +17,19 @@ from rendezvous.util.text import printable
 
 # A command's module is imported only when it is used.
 COMMANDS = {
-    "status": ("cli.status", "show a job's seats, spares and exclusions, or list all jobs"),
-    "history": ("cli.history", "show each round, its cause and the time lost"),
-    "mark-dead": ("cli.orders", "exclude a node and move its seats, without waiting for it"),
-    "drain": ("cli.orders", "exclude a node after a planned stop, free of charge"),
-    "revive": ("cli.orders", "let an excluded node be used again"),
-    "restart": ("cli.orders", "restart the gang after a planned stop, free of charge"),
-    "stop": ("cli.orders", "end the job with a planned stop"),
-    "dashboard": ("cli.dashboard.server", "serve a live page, and Prometheus metrics"),
-    "doctor": ("cli.doctor", "check what goes wrong on a first day"),
-    "selftest": ("cli.selftest", "kill, freeze and hang a small job here, and see it recover"),
-    "check-policy": ("cli.check_policy", "check a restart policy, and try an error against it"),
+    "status": ("status", "show a job's seats, spares and exclusions, or list all jobs"),
+    "history": ("history", "show each round, its cause and the time lost"),
+    "mark-dead": ("orders", "exclude a node and move its seats, without waiting for it"),
+    "drain": ("orders", "exclude a node after a planned stop, free of charge"),
+    "revive": ("orders", "let an excluded node be used again"),
+    "restart": ("orders", "restart the gang after a planned stop, free of charge"),
+    "stop": ("orders", "end the job with a planned stop"),
+    "dashboard": ("dashboard.server", "serve a live page, and Prometheus metrics"),
+    "doctor": ("doctor", "check what goes wrong on a first day"),
+    "selftest": ("selftest", "kill, freeze and hang a small job here, and see it recover"),
+    "check-policy": ("check_policy", "check a restart policy, and try an error against it"),
     "check-gpus": (
-        "diagnosis.gpu_check",
+        "check_gpus",
         "check this node's GPUs; made for a policy's health_check",
     ),
 }
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, (module_name, text) in COMMANDS.items():
         command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         if words[:1] == [name]:
-            module = importlib.import_module(f"elastic_agent.{module_name}")
+            module = importlib.import_module(f"{__package__}.{module_name}")
             command.set_defaults(command=name, run=module.run)
             module.configure(command)
     args = parser.parse_args(words)

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from elastic_agent.cli.jobs import add_job_flags, client_for
+from elastic_agent.cli.job_flags import add_job_flags, client_for
 from rendezvous.util.text import printable
 
 

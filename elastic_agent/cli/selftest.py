@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from elastic_agent.agent.signals import exit_on_stop_signals
-from elastic_agent.cli.jobs import table
+from elastic_agent.cli.output import table
 from elastic_agent.embedded_etcd.binary import find_etcd
 from elastic_agent.selftest.local_etcd import LocalEtcd
 from elastic_agent.selftest.trials import FAULTS, NODE_KILLED, SCRIPTS, Trial, Trials

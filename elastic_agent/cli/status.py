@@ -7,7 +7,8 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from elastic_agent.cli.jobs import add_job_flags, client_for, clock, show, table
+from elastic_agent.cli.job_flags import add_job_flags, client_for
+from elastic_agent.cli.output import clock, show, table
 from elastic_agent.client.job_client import JobClient
 from elastic_agent.client.views import Json
 from rendezvous.errors import RecordError, ResilientError

@@ -21,8 +21,9 @@ from rendezvous.core import orders
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import ResilientError, UsageError
+from rendezvous.options import parse_conf
 from rendezvous.records import Election, Event, Exclusion, Job, Order, Presence
-from rendezvous.settings import etcd_settings, parse_conf
+from rendezvous.settings import etcd_settings
 from rendezvous.store import (
     Delete,
     RefusedError,
@@ -62,8 +63,7 @@ class JobClient:
         job_id: str | None = None,
         conf: str | Mapping[str, object] = "",
     ) -> None:
-        options = parse_conf(conf) if isinstance(conf, str) else conf
-        self._settings = etcd_settings(endpoint, job_id, options, {}, fallback_id="unnamed")
+        self._settings = etcd_settings(endpoint, job_id, parse_conf(conf), fallback_id="unnamed")
         self._has_id = bool(job_id)
 
     def jobs(self) -> list[str]:
@@ -264,7 +264,9 @@ class JobClient:
             ready = few.get(len(spares), f"only {len(spares)} spares are")
             log.warning(
                 "%s has %s, and %s ready. The job will wait for a new agent.",
-                *(printable(node), counted(len(seats), "seat"), ready),
+                printable(node),
+                counted(len(seats), "seat"),
+                ready,
             )
         exclusion = Exclusion(node=node, reason=_one_line(reason), order=order)
         if await self._order(store, view, lambda now: orders.take_out(now.gang, exclusion)):

@@ -15,7 +15,7 @@ from rendezvous.util.text import printable, shortened
 MAX_ERROR = 240  # bytes
 MAX_DETAIL = 4096  # bytes
 _LAST_LINES = 20
-_STATE_LOST = "elastic_agent.runtime.state.state.StateLostError"
+_STATE_LOST = "elastic_agent.runtime.state.StateLostError"
 # What an uncaught exception leads to, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 

@@ -1,19 +1,17 @@
-"""A health check for NVIDIA GPUs: `resilient check-gpus`, or `python -m elastic_agent.gpu_check`.
+"""The health check for NVIDIA GPUs that `resilient check-gpus` runs.
 
 It asks the driver about each visible device, and then has the device compute a known result.
 """
 
-import argparse
 import itertools
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from elastic_agent.diagnosis.nvml import Nvml, Unhealthy, open_nvml
-from rendezvous.util.text import counted, printable
+from elastic_agent.diagnosis.nvml import Nvml, Unhealthy
+from rendezvous.util.text import counted
 
 # For the matrices and for cuBLAS, which fails in ways of its own when it lacks memory.
 _NEEDED_MEMORY = 512 << 20
@@ -113,34 +111,3 @@ def multiply(device: str, size: int = 1024) -> None:
         result = (left.to(device, dtype) @ right.to(device, dtype)).float().cpu()
         if wrong := int((result != expected).sum()):
             raise Unhealthy(f"a matrix product in {dtype} has {counted(wrong, 'wrong value')}")
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.description = (
-        "Check each visible GPU: the driver's record of its faults, and a small computation. "
-        "Exits 1 if one is unhealthy or missing, or if there is none. "
-        "Meant for a policy's health_check."
-    )
-    parser.add_argument(
-        "--expect",
-        type=int,
-        default=0,
-        metavar="N",
-        help="fail with fewer GPUs; only this shows one that the driver has never seen",
-    )
-
-
-def run(args: argparse.Namespace) -> int:
-    try:
-        count = check(open_nvml(), visible_devices, multiply, expected=args.expect)
-    except Unhealthy as error:
-        print(printable(f"{error}."), file=sys.stderr)
-        return 1
-    print(f"{counted(count, 'GPU')} passed.")
-    return 0
-
-
-if __name__ == "__main__":
-    command_line = argparse.ArgumentParser(prog="python -m elastic_agent.gpu_check")
-    configure(command_line)
-    sys.exit(run(command_line.parse_args()))

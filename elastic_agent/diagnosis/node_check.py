@@ -28,7 +28,9 @@ class LocalNodeChecker:
     async def diagnose(self, ending: Ending, seat: Seat) -> Fault | None:
         return await asyncio.to_thread(
             diagnose,
-            *(ending, self._kernel.lines(), self._policy),
+            ending,
+            kernel_lines=self._kernel.lines(),
+            policy=self._policy,
             agent=seat.agent,
             node=seat.node,
             seat=seat.number,

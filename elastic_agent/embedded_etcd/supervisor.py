@@ -41,7 +41,7 @@ RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
 async def hosting(request: JoinRequest) -> AsyncIterator[None]:
     """Run the etcd child meanwhile, if it is this agent's to run."""
     settings = request.settings
-    if settings.is_child:
+    if settings.is_embedded:
         log.info(
             "the job's record is in an etcd that the agent on %s runs. While that host is down, "
             "restarts wait for it. With --rdzv-backend etcd and an etcd of your own they do not, "

@@ -1,120 +1,147 @@
-"""From torchrun's rendezvous flags, and the pod if there is one, to a `JoinRequest`."""
+"""From torchrun's rendezvous flags and the platform to a `JoinRequest`."""
 
-import logging
 import os
-import secrets
 import uuid
 from argparse import Namespace
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from elastic_agent.platforms.kubernetes import advice
-from elastic_agent.platforms.kubernetes.pod import Pod
+from torch.distributed.elastic.rendezvous import RendezvousParameters
+
+from elastic_agent.platforms.detection import detect_locally
+from elastic_agent.platforms.plain import Platform
 from rendezvous.errors import UsageError
-from rendezvous.settings import (
-    ETCD_BACKENDS,
-    JoinRequest,
-    Settings,
-    etcd_settings,
-    fixed_size,
-    node_name,
-    parse_conf,
-    parse_endpoint,
-)
-from rendezvous.util.net import is_local, join_host_port
+from rendezvous.handler import EtcdHandler
+from rendezvous.options import fixed_size, parse_conf, parse_endpoint, parse_job_id, parse_nnodes
+from rendezvous.settings import JoinRequest, Settings, etcd_settings
+from rendezvous.util.net import join_host_port
 
-log = logging.getLogger(__name__)
-
+ETCD_BACKENDS = ("etcd", "etcd-v2", "etcd-v3")
 STOCK_PORTS = {"static": 29500, "c10d": 29400}
-# The endpoint's host may be scheduled long after the others.
-CHILD_WAIT = 1800.0
+# The host of an embedded etcd may be scheduled long after the other agents.
+EMBEDDED_ETCD_WAIT = 1800.0
 
 
-def size_of(nnodes: str) -> int:
-    bounds = nnodes.split(":")
-    try:
-        least, most = map(int, bounds * 2 if len(bounds) == 1 else bounds)
-    except ValueError:
-        raise UsageError(f"--nnodes is {nnodes!r}. Give the gang's size, as N or N:N.") from None
-    return fixed_size(least, most)
+@dataclass(frozen=True)
+class RendezvousFlags:
+    size: int
+    backend: str
+    standalone: bool
+    endpoint: str
+    job_id: str | None
+    conf: str  # parsed only where an etcd is used, so that a job of one node accepts any
+    node_name: str | None
+    node_rank: int | None
+    local_addr: str | None
+    master_addr: str
+    master_port: int
+
+    @classmethod
+    def parse(cls, args: Namespace) -> "RendezvousFlags":
+        size = parse_nnodes(args.nnodes)
+        if args.node_rank is not None and args.node_rank < 0:
+            raise UsageError(f"--node-rank is {args.node_rank}. Seats are numbered from 0.")
+        return cls(
+            size=size,
+            backend=args.rdzv_backend,
+            standalone=args.standalone,
+            endpoint=args.rdzv_endpoint,
+            job_id=parse_job_id(args.rdzv_id),
+            conf=args.rdzv_conf,
+            node_name=args.node_name,
+            node_rank=args.node_rank,
+            local_addr=args.local_addr,
+            master_addr=args.master_addr.strip("[]"),
+            master_port=args.master_port or 0,
+        )
+
+    @property
+    def expects_peers(self) -> bool:
+        return self.size > 1 or self.backend in ETCD_BACKENDS
 
 
-def request_for(args: Namespace, pod: Pod | None) -> JoinRequest:
-    size = size_of(args.nnodes)
-    if args.node_rank is not None and args.node_rank < 0:
-        raise UsageError(f"--node-rank is {args.node_rank}. Seats are numbered from 0.")
-    node, handle = _node(args, pod), pod.handle if pod else ""
-    if args.rdzv_backend in ETCD_BACKENDS and not args.standalone:
-        settings = _settings(args, args.rdzv_endpoint, pod, None)
-        return JoinRequest(settings, size, node, args.local_addr, args.node_rank, handle=handle)
-    # A second replica of a job of one seat is a spare, and must not run the job again.
-    if size == 1 and (args.standalone or not (pod and pod.job)):
-        return replace(_alone(args, node), handle=handle)
-    if args.standalone or args.rdzv_backend not in STOCK_PORTS:
-        given = "--standalone" if args.standalone else f"--rdzv-backend {args.rdzv_backend}"
+def request_for(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
+    """Choose the job's store: an etcd of the user's, one in memory, or an embedded etcd."""
+    if flags.backend in ETCD_BACKENDS and not flags.standalone:
+        return _with_external_etcd(flags, platform)
+    if flags.size == 1 and (flags.standalone or not platform.may_start_spares):
+        return _in_memory(flags, platform)
+    if flags.standalone or flags.backend not in STOCK_PORTS:
+        given = "--standalone" if flags.standalone else f"--rdzv-backend {flags.backend}"
         raise UsageError(
-            f"--nnodes {size} needs etcd, and this is {given}. Pass "
+            f"--nnodes {flags.size} needs etcd, and this is {given}. Pass "
             "--rdzv-backend etcd --rdzv-endpoint HOST:2379 --rdzv-id NAME instead."
         )
-    host, port = _child_endpoint(args)
-    settings = _settings(args, join_host_port(host, port), pod, "default")
+    return _with_embedded_etcd(flags, platform)
+
+
+def handler_for(params: RendezvousParameters) -> EtcdHandler:
+    """Make the backend "etcd-v3", for stock torchrun's agent or a `ResilientAgent` in Python."""
+    platform = detect_locally(os.environ)
+    conf = parse_conf(params.config)
+    request = JoinRequest(
+        etcd_settings(params.endpoint, params.run_id, conf, submission=platform.submission),
+        size=fixed_size(params.min_nodes, params.max_nodes),
+        node=platform.node_name(os.environ.get("PET_NODE_NAME")),
+        address=params.local_addr,
+    )
+    return EtcdHandler(request)
+
+
+def _with_external_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
+    job_id, conf = flags.job_id or platform.job_id, parse_conf(flags.conf)
+    settings = etcd_settings(flags.endpoint, job_id, conf, submission=platform.submission)
+    return _request(settings, flags, platform)
+
+
+def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
+    (host, port), conf = _stock_endpoint(flags), parse_conf(flags.conf)
+    settings = etcd_settings(
+        join_host_port(host, port or STOCK_PORTS["static"]),
+        flags.job_id or platform.job_id,
+        conf,
+        submission=platform.submission,
+        fallback_id="default",
+    )
     if settings.tls_files is not None:
         raise UsageError(
             "the etcd that an agent runs has no TLS. Use --rdzv-backend etcd for that."
         )
-    if "read_timeout" not in parse_conf(args.rdzv_conf):
-        settings = replace(settings, connect_timeout=settings.join_timeout or CHILD_WAIT)
+    wait = conf.read_timeout or conf.join_timeout or EMBEDDED_ETCD_WAIT
+    settings = replace(settings, is_embedded=True, connect_timeout=wait)
+    if conf.is_host is not None:
+        is_host = conf.is_host
+    elif flags.backend == "static" and flags.node_rank is not None:
+        is_host = flags.node_rank == 0
+    else:
+        is_host = platform.is_this_host(host)
+    return replace(_request(settings, flags, platform), hosts_etcd=is_host)
+
+
+def _in_memory(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
+    job_id = None if flags.standalone else flags.job_id
+    settings = Settings(job_id or str(uuid.uuid4()))
+    request = replace(_request(settings, flags, platform), asks_for=None)
+    if flags.backend != "static" or flags.standalone:
+        return request
+    address, port = _stock_endpoint(flags)
+    return replace(request, address=address, store_port=port)
+
+
+def _request(settings: Settings, flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     return JoinRequest(
-        *(replace(settings, is_child=True), size, node, args.local_addr, args.node_rank),
-        handle=handle,
-        hosts_etcd=_is_host(args, host, pod),
+        settings,
+        size=flags.size,
+        node=platform.node_name(flags.node_name),
+        address=flags.local_addr,
+        asks_for=flags.node_rank,
+        handle=platform.handle,
     )
 
 
-def _node(args: Namespace, pod: Pod | None) -> str:
-    given = args.node_name or os.environ.get("NODE_NAME") or (pod.node if pod else None)
-    if pod and not given:
-        log.warning("%s", advice.NODE_NAME)
-        given = f"{pod.name}/{secrets.token_hex(3)}"
-    return node_name(given, os.environ)
-
-
-def _settings(args: Namespace, endpoint: str, pod: Pod | None, fallback_id: str | None) -> Settings:
-    job_id = args.rdzv_id
-    if pod and pod.job and job_id in ("", "none"):
-        job_id = f"{pod.api.namespace}/{pod.job}"
-    conf, submission = parse_conf(args.rdzv_conf), pod.job_uid if pod else None
-    return etcd_settings(
-        endpoint, job_id, conf, os.environ, submission=submission, fallback_id=fallback_id
-    )
-
-
-def _alone(args: Namespace, node: str) -> JoinRequest:
-    is_named = args.rdzv_id != "none" and not args.standalone
-    settings = Settings(args.rdzv_id if is_named else str(uuid.uuid4()))
-    if args.rdzv_backend != "static" or args.standalone:
-        return JoinRequest(settings, 1, node, args.local_addr)
-    address, port = _named_endpoint(args)
-    return JoinRequest(settings, 1, node, address, store_port=port)
-
-
-def _named_endpoint(args: Namespace) -> tuple[str, int]:
-    """Port 0 if the flags do not say."""
-    if args.rdzv_endpoint or args.rdzv_backend == "c10d":
-        return parse_endpoint(args.rdzv_endpoint or "localhost", STOCK_PORTS[args.rdzv_backend])[1]
-    if not 0 <= (port := args.master_port or 0) < 65536:
-        raise UsageError(f"--master-port is {port}. Give a port below 65536.")
-    return args.master_addr.strip("[]"), port
-
-
-def _child_endpoint(args: Namespace) -> tuple[str, int]:
-    host, port = _named_endpoint(args)
-    return host, port or STOCK_PORTS["static"]
-
-
-def _is_host(args: Namespace, host: str, pod: Pod | None) -> bool:
-    said = parse_conf(args.rdzv_conf).get("is_host")
-    if said is not None:
-        return said.lower() in ("1", "true", "t", "yes", "y")
-    if args.rdzv_backend == "static" and args.node_rank is not None:
-        return bool(args.node_rank == 0)
-    return bool(pod and pod.name == host.partition(".")[0]) or is_local(host)
+def _stock_endpoint(flags: RendezvousFlags) -> tuple[str, int]:
+    """Where stock torchrun would put its store. The port is 0 if the flags do not give one."""
+    if flags.endpoint or flags.backend == "c10d":
+        return parse_endpoint(flags.endpoint or "localhost", STOCK_PORTS[flags.backend])[1]
+    if not 0 <= flags.master_port < 65536:
+        raise UsageError(f"--master-port is {flags.master_port}. Give a port below 65536.")
+    return flags.master_addr, flags.master_port

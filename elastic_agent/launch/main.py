@@ -1,6 +1,5 @@
 """torchrun's arguments in, an exit code out."""
 
-import asyncio
 import contextlib
 import dataclasses
 import json
@@ -11,56 +10,41 @@ import time
 from argparse import Namespace
 
 from torch.distributed import run as torchrun
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.multiprocessing import SignalException
 
-from elastic_agent.agent.api import ResilientAgent
+from elastic_agent.agent.runner import AgentConfig, run_agent
 from elastic_agent.agent.signals import exit_on_stop_signals
 from elastic_agent.launch import argument_checks
-from elastic_agent.launch.join_request import request_for, size_of
-from elastic_agent.platforms.kubernetes.advice import advice
-from elastic_agent.platforms.kubernetes.pod import Pod, this_pod
+from elastic_agent.launch.join_request import RendezvousFlags, request_for
+from elastic_agent.platforms.detection import detect
+from elastic_agent.platforms.plain import EXIT_FAILED, Platform
 from elastic_agent.policy.model import RestartPolicy, overridden
 from elastic_agent.reporting import report
 from elastic_agent.reporting.logs import logging_to_stderr
-from rendezvous.errors import (
-    ExcludedError,
-    RecordError,
-    RecreateError,
-    ResilientError,
-    UnreachableError,
-    UsageError,
-)
+from rendezvous.errors import ResilientError, UsageError
 from rendezvous.handler import EtcdHandler
-from rendezvous.records import Job
-from rendezvous.settings import JoinRequest, Settings, node_name
-from rendezvous.store import RefusedError, StoreError
+from rendezvous.settings import JoinRequest
 
 log = logging.getLogger(__name__)
-
-EXIT_FAILED = 1
-EXIT_USAGE = 2
-EXIT_EXCLUDED = 200
-EXIT_RECREATE = 201
-# The operator re-creates a pod at once, so one that cannot work would do so in a tight loop.
-POD_PAUSE = 10.0
 
 
 def launch(args: Namespace) -> int:
     """Run an agent for the output of `flags.parse`."""
     exit_on_stop_signals()
-    node = socket.gethostname()
-    with contextlib.suppress(UsageError):  # It is raised again below, where it can be logged.
-        node = node_name(args.node_name, os.environ)
-    pod = request = None
     began = time.monotonic()
+    # These stand in for the real ones, for an error that comes before those are known.
+    platform, settings, node = Platform(os.environ), None, socket.gethostname()
+    with contextlib.suppress(UsageError):  # It is raised again below, where it can be logged.
+        node = platform.node_name(args.node_name)
     with logging_to_stderr(node) as rename:
         try:
-            is_alone = size_of(args.nnodes) == 1 and not args.rdzv_backend.startswith("etcd")
-            pod = this_pod(os.environ, is_alone=is_alone)
-            request = request_for(args, pod)
+            flags = RendezvousFlags.parse(args)
+            platform = detect(os.environ, any_pod=flags.expects_peers)
+            request = request_for(flags, platform)
+            settings = request.settings
             rename(request.node)
-            result = _agent(args, request, pod).run()
+            result = run_agent(_config(args, request, platform))
         except SignalException as stop:
             log.info("%s", stop)
             return 128 + stop.sigval
@@ -68,77 +52,46 @@ def launch(args: Namespace) -> int:
             if not isinstance(error, ResilientError):
                 log.exception("this agent has met a bug of torchrun-resilient. Please report it.")
             report.publish([f"error: {error}"], level=logging.ERROR)
-            code = _exit_code(error, request if pod and pod.job else None)
-            if pod and code in (EXIT_EXCLUDED, EXIT_RECREATE):
-                time.sleep(max(0, POD_PAUSE - (time.monotonic() - began)))
+            code = platform.exit_code(error, settings)
+            time.sleep(max(0, began + platform.least_lifetime(code) - time.monotonic()))
             return code
         _record_failure(result)
         return EXIT_FAILED if result.is_failed() else 0
 
 
-def _exit_code(error: Exception, replica: JoinRequest | None) -> int:
-    """A `replica` of a PyTorchJob that exits below 128 fails the whole job."""
-    if isinstance(error, ExcludedError):
-        return EXIT_EXCLUDED
-    if isinstance(error, RecreateError):
-        return EXIT_RECREATE
-    if replica and (
-        isinstance(error, UnreachableError) or asyncio.run(_is_under_way(replica.settings))
-    ):
-        return EXIT_RECREATE
-    return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
-
-
-async def _is_under_way(settings: Settings) -> bool:
-    """Whether this submission has started a round. If that cannot be told, it may have."""
-    key = settings.keys.job
-    with contextlib.closing(settings.open_store()) as store:
-        try:
-            job = (await store.read(key)).get(key, Job)
-        except RefusedError:
-            return False
-        except RecordError:
-            return True
-        except StoreError:
-            return not settings.is_child  # A child that is not there has most likely never been.
-    return bool(job and job.tasks and job.terms.submission == settings.submission)
-
-
-def _agent(args: Namespace, request: JoinRequest, pod: Pod | None) -> ResilientAgent:
-    policy = _policy(args)
-    for text in advice(pod, request.size, policy) if pod else ():
-        log.warning("%s", text)
+def _config(args: Namespace, request: JoinRequest, platform: Platform) -> AgentConfig:
+    policy = _policy(args, request)
     argument_checks.check_script(args)
     try:
-        config, entrypoint, arguments = torchrun.config_from_args(_for_torch(args, request))
+        stock, entrypoint, arguments = torchrun.config_from_args(_for_torch(args, request))
         # The two classes share their field names, so this follows whichever torch is installed.
-        shared = {f.name for f in dataclasses.fields(WorkerSpec)} & vars(config).keys()
+        shared = {f.name for f in dataclasses.fields(WorkerSpec)} & vars(stock).keys()
         spec = WorkerSpec(
-            local_world_size=config.nproc_per_node,
+            local_world_size=stock.nproc_per_node,
             rdzv_handler=EtcdHandler(request),
             entrypoint=entrypoint,
             args=tuple(arguments),
-            **{name: getattr(config, name) for name in shared},
+            **{name: getattr(stock, name) for name in shared},
         )
     except UsageError:
         raise
     except (ValueError, OSError) as error:
         raise UsageError(f"{str(error).rstrip('.')}. See torchrun --help.") from None
-    if signals := getattr(config, "signals_to_handle", None):
+    if signals := getattr(stock, "signals_to_handle", None):
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = signals  # as stock does
-    agent = ResilientAgent(
-        spec,
-        config.logs_specs,
-        config.start_method,
-        log_line_prefix_template=config.log_line_prefix_template,
-        restart_policy=policy,
+    return AgentConfig(
+        group=WorkerGroup(spec),
+        request=request,
+        platform=platform,
+        policy=policy,
+        logs_specs=stock.logs_specs,
+        start_method=stock.start_method,
+        log_line_prefix_template=stock.log_line_prefix_template,
     )
-    agent._pod = pod
-    return agent
 
 
 def _for_torch(args: Namespace, request: JoinRequest) -> Namespace:
-    """The arguments, less those of the rendezvous, about which torch would give wrong warnings."""
+    """Replace the rendezvous flags by neutral ones, as torch would warn wrongly about ours."""
     if args.monitor_interval <= 0:
         raise UsageError(f"--monitor-interval is {args.monitor_interval}. Give a number above 0.")
     ours = {
@@ -152,7 +105,7 @@ def _for_torch(args: Namespace, request: JoinRequest) -> Namespace:
     return Namespace(**vars(args) | ours)
 
 
-def _policy(args: Namespace) -> RestartPolicy:
+def _policy(args: Namespace, request: JoinRequest) -> RestartPolicy:
     policy = RestartPolicy.load(args.restart_policy) if args.restart_policy else RestartPolicy()
     grace = getattr(args, "shutdown_timeout", None)
     if grace is None:
@@ -161,6 +114,8 @@ def _policy(args: Namespace) -> RestartPolicy:
         policy,
         max_restarts=argument_checks.count("--max-restarts", args.max_restarts),
         shutdown_timeout=argument_checks.count("--shutdown-timeout", grace),
+        join=request.settings.join_timeout,
+        node_lost=request.settings.node_lost,
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from elastic_agent.policy import patterns
 from elastic_agent.policy.fields import Action, ProviderName
 from elastic_agent.policy.model import RestartPolicy, When
-from elastic_agent.workers import KILL_TIMEOUT
+from elastic_agent.process import KILL_TIMEOUT
 from rendezvous.core.blame import has_culprit
 from rendezvous.core.gang import Limits, Ruling
 from rendezvous.records import Fault, Tally

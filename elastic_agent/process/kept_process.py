@@ -15,10 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elastic_agent.process import open_files, orphans
+from elastic_agent.process import SLOW_DEATH, open_files, orphans
 from elastic_agent.process.threads import in_thread
-from elastic_agent.workers import SLOW_DEATH
-from rendezvous.member.member import FENCE_MARGIN
+from rendezvous.core.timing import FENCE_MARGIN
 from rendezvous.util.aio import Condition, within
 
 _KEEPER = Path(__file__).with_name("keeper.py")

@@ -16,14 +16,8 @@ LONGEST_SILENCE = 60.0
 async def log_job(member: Member) -> None:
     """Run until cancelled."""
     terms = member.job.terms
-    log.info(
-        "joined job %s: %s of %s.",
-        *(
-            member.keys.job_id,
-            counted(terms.size, "seat"),
-            counted(terms.workers_per_seat, "worker"),
-        ),
-    )
+    seats, workers = counted(terms.size, "seat"), counted(terms.workers_per_seat, "worker")
+    log.info("joined job %s: %s of %s.", member.keys.job_id, seats, workers)
     await member.flush()
     await race(_decisions(member), _places(member), _waits(member))
 

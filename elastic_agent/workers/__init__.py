@@ -11,11 +11,6 @@ from typing import Protocol
 
 from rendezvous.records import Endpoint
 
-# A process that SIGKILL has not ended in this many seconds is slow to die.
-SLOW_DEATH = 10.0
-# A worker may be slow and not stuck: the driver has taken 26 s to free one's pinned memory.
-KILL_TIMEOUT = 120.0
-
 
 @dataclass(frozen=True)
 class Assignment:

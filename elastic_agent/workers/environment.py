@@ -79,8 +79,17 @@ def complete(own: Mapping[str, str]) -> dict[str, str]:
 
 def for_fork_server(spec: WorkerSpec) -> tuple[dict[str, str], set[str]]:
     """The variables that every worker of every round has, and the names of the others."""
-    nowhere = Assignment("", 0, 0, 0, 1, 0, 1, Endpoint(address="", port=0))
-    own = variables(spec, nowhere, 0)
+    placeholder = Assignment(
+        job_id="",
+        restarts=0,
+        max_restarts=0,
+        seat=0,
+        size=1,
+        role_index=0,
+        role_size=1,
+        master=Endpoint(address="", port=0),
+    )
+    own = variables(spec, placeholder, 0)
     constant = {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"}
     if own_devices(spec):
         constant.remove("CUDA_VISIBLE_DEVICES")

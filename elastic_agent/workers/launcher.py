@@ -10,10 +10,10 @@ from typing import Any
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
+from elastic_agent.process import KILL_TIMEOUT
 from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
 from elastic_agent.workers import (
-    KILL_TIMEOUT,
     Assignment,
     Ending,
     environment,
@@ -76,12 +76,12 @@ class ProcessLauncher:
                     plans[index] = replace(plans[index], keeper=keeper)
             record_event = partial(events.record, self._spec, assignment)
             options = SharedOptions(
-                self._logs,
-                self._kill_timeout,
-                assignment.silence_limit,
-                self.return_values,
-                on_ending,
-                record_event,
+                logs=self._logs,
+                kill_timeout=self._kill_timeout,
+                silence_limit=assignment.silence_limit,
+                return_values=self.return_values,
+                on_ending=on_ending,
+                record_event=record_event,
             )
             worker_set = WorkerSet(plans, options, resources)
         except asyncio.CancelledError:

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Literal
 
-from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.runtime.boot._resilient_probe import RECOVERY_VARIABLE
 from elastic_agent.workers import Assignment, Ending, FailedCollective, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
@@ -53,8 +52,9 @@ class _Link:
 class Survivors:
     """A `Launcher`, and the `Workers` of its present round."""
 
-    def __init__(self, launcher: ProcessLauncher) -> None:
-        self._launcher = launcher
+    def __init__(self, launcher: ProcessLauncher, is_own_error: Callable[[str], bool]) -> None:
+        """`is_own_error` says whether a traceback is the worker's fault, and not a peer's."""
+        self._launcher, self._is_own_error = launcher, is_own_error
         self._server = LocalServer(self._serve)
         self._worker_sets: list[WorkerSet] = []
         self._links: dict[int, _Link] = {}  # by rank
@@ -205,7 +205,7 @@ class Survivors:
             self._forget_dump(rank)
         elif message.say == "dumped":
             log.warning("rank %d was stuck at %s.", rank, printable(message.text))
-        elif message.say == "error" and is_own_error(message.text):
+        elif message.say == "error" and self._is_own_error(message.text):
             link.order("raise")
         elif message.say == "error" and self._on_ending:
             # It lives on. This ends the round, in case no culprit does.

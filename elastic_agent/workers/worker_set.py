@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from elastic_agent.process import SLOW_DEATH
 from elastic_agent.process.kept_process import Exit, KeptProcess, Program
 from elastic_agent.process.threads import in_thread
-from elastic_agent.workers import SLOW_DEATH, Ending
+from elastic_agent.workers import Ending
 from elastic_agent.workers.entrypoint import Invocation
 from elastic_agent.workers.logs import Logs, WorkerLogs
 from rendezvous.util.aio import within

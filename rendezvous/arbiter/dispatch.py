@@ -17,15 +17,18 @@ from rendezvous.errors import ProviderError
 from rendezvous.records import Delivered, Event, Job, ProviderProblem, Request
 from rendezvous.store import Change, Delete, Put, retry_until_answered
 from rendezvous.util.aio import within
+from rendezvous.util.optional import warning_on_failure
 
 log = logging.getLogger(__name__)
 
 REFRESH_EVERY = 30.0
 
 
-async def deliver_events(
-    notify: Callable[[Job, Event], Awaitable[None]], leadership: Leadership
-) -> None:
+Notify = Callable[[Job, Event], Awaitable[None]]
+
+
+async def deliver_events(notify: Notify, leadership: Leadership) -> None:
+    """Pass each event on, in order. One that cannot be passed on is skipped."""
     roster, done = leadership.roster, 0
 
     def next_event() -> Event | None:
@@ -37,7 +40,8 @@ async def deliver_events(
         await roster.changed.until(lambda: leadership.job and next_event())
         job, event = leadership.job, next_event()
         assert job and event
-        await notify(job, event)
+        with warning_on_failure(f"the notification of event {event.number}"):
+            await notify(job, event)
         done = event.number
         cursor = Put(leadership.keys.delivered, Delivered(events=done).encode())
         await retry_until_answered(leadership.write)([cursor], {})
@@ -60,9 +64,8 @@ async def serve_requests(provider: Provider, leadership: Leadership) -> None:
         gang = leadership.roster.gang(job)
         if not (job.tasks or gang.excluded):
             return None  # It may have been begun in an empty etcd, and be about to give way.
-        return replacements.nodes_to_avoid(gang), [
-            name for name, r in gang.requests.items() if not r.done
-        ]
+        unserved = [name for name, request in gang.requests.items() if not request.done]
+        return replacements.nodes_to_avoid(gang), unserved
 
     async def report(problem: str | None) -> None:
         record = ProviderProblem(problem=problem) if problem else None
@@ -74,7 +77,7 @@ async def serve_requests(provider: Provider, leadership: Leadership) -> None:
             await retry_until_answered(leadership.write)([change], {})
 
     @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(ProviderError),
+        retry=tenacity.retry_if_exception_type(Exception),
         wait=tenacity.wait_exponential(min=1, max=60),
     )
     async def serve() -> list[str]:
@@ -88,8 +91,9 @@ async def serve_requests(provider: Provider, leadership: Leadership) -> None:
             )
             for error in filter(None, outcomes):
                 raise error
-        except ProviderError as error:
-            await report(str(error))
+        except Exception as error:  # Even a bug in the provider must not end the arbiter.
+            is_explained = isinstance(error, ProviderError)
+            await report(str(error) if is_explained else f"the provider has failed: {error!r}")
             raise
         await report(None)
         return nodes_to_avoid

@@ -124,7 +124,9 @@ class Joining:
         if not self._obstacle or self._obstacle.problem != obstacle.problem:
             log.info(
                 "cannot join job %s yet: %s. Waiting up to %s for that to change.",
-                *(job_id, obstacle.problem, duration(deadline - now())),
+                job_id,
+                obstacle.problem,
+                duration(deadline - now()),
             )
         self._obstacle = obstacle
         await asyncio.sleep(LOOK_AGAIN)  # To watch the members would cost O(N) an agent.

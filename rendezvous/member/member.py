@@ -13,7 +13,7 @@ from contextlib import aclosing
 from typing import Any
 
 from rendezvous.core import store_loss
-from rendezvous.core.timing import Timing
+from rendezvous.core.timing import FENCE_MARGIN, Timing
 from rendezvous.errors import NewerFormatError, RecordError
 from rendezvous.keys import Keys
 from rendezvous.member.backup import Backup
@@ -46,8 +46,6 @@ from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
 
-# Keepers kill a frozen agent's workers within this of `node_lost`, and so before it counts as lost.
-FENCE_MARGIN = 0.5
 REMIND_EVERY = 30.0
 
 
@@ -318,7 +316,8 @@ class Member:
         since = f" (since {duration(now() - began)})" if began < now() - 1 else ""
         log.warning(
             "%s%s. Running workers go on; restarts and the verdict wait for it, without limit.",
-            *(error, since),
+            error,
+            since,
         )
 
 

@@ -29,7 +29,9 @@ class Story:
             placement={"reuse_after": chance.choice([0, 3])},
         )
         self.world = World(
-            *(chance, chance.choice([1, 2, 2, 3]), policy),
+            chance,
+            size=chance.choice([1, 2, 2, 3]),
+            policy=policy,
             trouble=chance.choice([0, 0.03, 0.1]),
             has_provider=chance.random() < 0.3,
         )
@@ -156,15 +158,17 @@ class Story:
 
 
 FAULTS = [
-    *(Story.crash, Story.crash, Story.hang, Story.finish_early, Story.kill_agent),
-    *(
-        Story.kill_arbiter,
-        Story.preempt,
-        Story.cut_off,
-        Story.outage,
-        Story.lose_data,
-        Story.operate,
-    ),
+    Story.crash,
+    Story.crash,
+    Story.hang,
+    Story.finish_early,
+    Story.kill_agent,
+    Story.kill_arbiter,
+    Story.preempt,
+    Story.cut_off,
+    Story.outage,
+    Story.lose_data,
+    Story.operate,
 ]
 
 

@@ -3,28 +3,22 @@
 import asyncio
 import itertools
 import time
-from functools import partial
 
-from elastic_agent.agent.agent import Agent
-from elastic_agent.agent.lifecycle import Lifecycle
+from elastic_agent.agent.assembly import assemble
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
-from elastic_agent.monitor.progress import ProgressMonitor, Reading
-from elastic_agent.policy.judge import PolicyJudge
+from elastic_agent.monitor.progress import Reading
 from elastic_agent.workers import Ending
-from rendezvous.arbiter.dispatch import deliver_events, serve_requests
-from rendezvous.arbiter.election import Candidate
 from rendezvous.arbiter.roster import Roster
-from rendezvous.core.timing import Timing
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import ExcludedError
-from rendezvous.keys import Keys
-from rendezvous.member.joining import Joining
-from rendezvous.member.member import Member
-from rendezvous.records import Job, Presence, Task, Terms
+from rendezvous.participant import Connections
+from rendezvous.records import Job, Task, Terms
+from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import Condition, forever, now
 from tests.simulation.network import Etcd, Link
 
-KEYS = Keys("/sim", "job")
+SETTINGS = Settings("job", endpoints=(("simulated", 0),), connect_timeout=1e9)
+KEYS = SETTINGS.keys
 
 
 class Worker:
@@ -61,7 +55,7 @@ class Worker:
 
 
 class Process:
-    """An agent's process. It is also its launcher, host, examiner, probes and beacon."""
+    """An agent's process. It is also its launcher, round store, checker, probes and beacon."""
 
     port = 1
 
@@ -75,27 +69,25 @@ class Process:
         self.task = asyncio.create_task(self._live())
 
     def _begin_life(self):
-        world, policy = self.world, self.world.policy
+        world = self.world
         self.id = f"agent{next(world.numbers)}"
-        me = Presence(
-            agent=self.id, node=self.node, address=self.id, task=Task(role="r", script="s")
+        self._lifecycle = assemble(
+            JoinRequest(SETTINGS, size=world.size, node=self.node, address=self.id),
+            Connections(self.id, store=self.link, beacon=self),
+            task=Task(role="r", script="s"),
+            terms=Terms(size=world.size, workers_per_seat=1, submission="one"),
+            policy=world.policy,
+            launcher=self,
+            round_store=self,
+            checker=self,
+            probes=self,
+            provider=world if world.has_provider else None,
+            provider_name="command" if world.has_provider else "spares",
+            notify=world.notify,
+            optional_tasks=world.optional_tasks,
+            idles_when_excluded=world.idles_when_excluded,
         )
-        self.member = member = Member(
-            self.link, KEYS, me, Timing(world.size, policy.timeouts.node_lost)
-        )
-        self.agent = Agent(
-            member, policy, self, self, self, ProgressMonitor(member, self, policy.timeouts.hang)
-        )
-        terms = Terms(size=world.size, workers_per_seat=1, submission="one")
-        arbiter_tasks = [partial(deliver_events, world.notify)]
-        arbiter_tasks += [partial(serve_requests, world)] if world.has_provider else []
-        judge = PolicyJudge(policy, "command" if world.has_provider else "spares")
-        self._lifecycle = Lifecycle(
-            *(member, Joining(member, terms, 1e9), Candidate(member, judge, self, arbiter_tasks)),
-            *(self.agent, []),
-            notifies=True,
-            has_provider=world.has_provider,
-        )
+        self.member, self.agent = self._lifecycle.member, self._lifecycle.agent
 
     async def _live(self):
         try:
@@ -169,9 +161,12 @@ class Process:
 
 
 class World:
-    def __init__(self, random, size, policy, *, trouble=0.0, has_provider=False):
+    def __init__(
+        self, random, size, policy, *, trouble=0.0, has_provider=False, idles_when_excluded=False
+    ):
         self.random, self.size, self.policy = random, size, policy
         self.trouble, self.has_provider = trouble, has_provider
+        self.idles_when_excluded, self.optional_tasks = idles_when_excluded, {}
         self.etcd = Etcd(self._check_record)
         self.numbers = itertools.count(1)
         self.changed = Condition()

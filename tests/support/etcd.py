@@ -5,11 +5,12 @@ import contextlib
 import json
 import urllib.request
 
+from rendezvous.options import parse_conf
 from rendezvous.settings import etcd_settings
 
 
 def settings_for(endpoint, job_id="job", **conf):
-    return etcd_settings(endpoint, job_id, conf, {})
+    return etcd_settings(endpoint, job_id, parse_conf(conf))
 
 
 def call(endpoint, path, request, **conf):

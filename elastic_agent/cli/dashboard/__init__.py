@@ -1,0 +1,1 @@
+"""`resilient dashboard`: a `server`, its `metrics`, and the three files of its page."""

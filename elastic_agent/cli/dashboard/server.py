@@ -1,8 +1,6 @@
 """`resilient dashboard`: one page, its data and metrics. It never writes to the store."""
 
-import base64
 import contextlib
-import hashlib
 import ipaddress
 import json
 import re
@@ -18,7 +16,7 @@ from urllib.parse import parse_qs, urlsplit
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from elastic_agent.cli.dashboard import metrics
-from elastic_agent.cli.jobs import add_job_flags, client_for
+from elastic_agent.cli.job_flags import add_job_flags, client_for
 from elastic_agent.cli.status import all_jobs
 from elastic_agent.client import views
 from elastic_agent.client.job_client import JobClient
@@ -26,7 +24,14 @@ from elastic_agent.client.views import Json
 from rendezvous.errors import RecordError, ResilientError, UsageError
 from rendezvous.util.net import join_host_port
 
-_PAGE = resources.files(__package__).joinpath("index.html").read_bytes()
+_FILES = {  # by path: the file's name and its type
+    "/": ("index.html", "text/html"),
+    "/style.css": ("style.css", "text/css"),
+    "/script.js": ("script.js", "text/javascript"),
+}
+_CONTENT_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'self'; style-src 'self'"
+)
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -65,8 +70,10 @@ class _Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         if self._is_rebound():
             self._send(403, "text/plain", b"Open this page as localhost, or by its address.\n")
-        elif url.path == "/":
-            self._send(200, "text/html; charset=utf-8", _PAGE)
+        elif url.path in _FILES:
+            name, kind = _FILES[url.path]
+            body = resources.files(__package__).joinpath(name).read_bytes()
+            self._send(200, f"{kind}; charset=utf-8", body)
         elif url.path == "/state":
             job_id = self._job_id or parse_qs(url.query).get("job", [""])[0]
             self._send(200, "application/json", json.dumps(self._state(job_id)).encode())
@@ -103,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
         return views.status(view), views.history(view, time.time())
 
     def _is_rebound(self) -> bool:
-        """Whether another site has pointed its name at loopback, to read this through a browser."""
+        """Detect DNS rebinding: a site that points its name at loopback to read this page."""
         name = re.sub(r":[0-9]*$", "", self.headers.get("Host", "localhost")).strip("[]")
         try:
             ipaddress.ip_address(name)
@@ -117,23 +124,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
-        self.send_header("Content-Security-Policy", _POLICY)
+        self.send_header("Content-Security-Policy", _CONTENT_POLICY)
         self.send_header("X-Content-Type-Options", "nosniff")
         self.end_headers()
         with contextlib.suppress(ConnectionError):
             self.wfile.write(body)
-
-
-def _allowed(tag: str) -> str:
-    content = _PAGE.partition(f"<{tag}>".encode())[2].partition(f"</{tag}>".encode())[0]
-    return f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(content).digest()).decode()}'"
-
-
-_POLICY = "; ".join(
-    [
-        "default-src 'none'",
-        "connect-src 'self'",
-        "img-src data:",
-        *map(_allowed, ("script", "style")),
-    ]
-)

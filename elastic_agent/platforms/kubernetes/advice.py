@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from elastic_agent.platforms import name_of
 from elastic_agent.platforms.kubernetes.api import ApiError, Json
 from elastic_agent.platforms.kubernetes.pod import Pod
-from elastic_agent.policy.model import RestartPolicy
 
 NODE_NAME = (
     "this pod does not know its node, so a bad node cannot be kept out: only this pod can. Add to "
@@ -13,11 +11,9 @@ NODE_NAME = (
 )
 
 
-def advice(pod: Pod, size: int, policy: RestartPolicy) -> Iterator[str]:
-    """This blocks."""
-    has_provider = name_of(policy, pod) == "kubernetes"
-    if pod.job is None:
-        return
+def for_job(pod: Pod, size: int, stop_grace: float, *, moves_pods: bool) -> Iterator[str]:
+    """`moves_pods` says whether the provider `kubernetes` is in use. This blocks."""
+    assert pod.job
     if pod.problem:
         yield (
             f"the job's UID is unknown, so a re-submitted job may resume this run: {pod.problem}. "
@@ -26,7 +22,7 @@ def advice(pod: Pod, size: int, policy: RestartPolicy) -> Iterator[str]:
         yield _NO_REPLACEMENT
         return
     try:
-        lacking = [need for need in _needs(pod.job) if has_provider and not pod.api.may(*need)]
+        lacking = [need for need in _needs(pod.job) if moves_pods and not pod.api.may(*need)]
         for need in lacking:
             yield f"pods cannot be moved off a bad node. Add to their Role's rules: {_rule(*need)}"
         replicas = pod.api.job(pod.job)["spec"]["pytorchReplicaSpecs"]
@@ -34,10 +30,10 @@ def advice(pod: Pod, size: int, policy: RestartPolicy) -> Iterator[str]:
         yield f"the PyTorchJob could not be checked: {error}."
         return
     for kind, replica in replicas.items():
-        yield from _about(f"spec.pytorchReplicaSpecs.{kind}", replica, policy.timeouts.stop_grace)
+        yield from _about(f"spec.pytorchReplicaSpecs.{kind}", replica, stop_grace)
     has_spares = sum(replica.get("replicas", 1) for replica in replicas.values()) > size
     is_pinned = all(_is_pinned(replica["template"]["spec"]) for replica in replicas.values())
-    if not has_spares and (lacking or is_pinned or not has_provider):
+    if not has_spares and (lacking or is_pinned or not moves_pods):
         yield _NO_REPLACEMENT
 
 

@@ -20,7 +20,7 @@ class ApiError(ProviderError):
         self.status = status  # HTTP's, or 0 if there was no request
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         return self.status in (409, 429) or self.status >= 500
 
 

@@ -38,15 +38,16 @@ def is_in_a_pod(environ: Mapping[str, str]) -> bool:
     return "KUBERNETES_SERVICE_HOST" in environ
 
 
-def this_pod(environ: Mapping[str, str], *, is_alone: bool) -> Pod | None:
-    """Look the pod up. A job of one node that is no PyTorchJob has no use for that."""
-    name = environ.get("POD_NAME") or environ.get("HOSTNAME") or socket.gethostname()
-    replica = _REPLICA.fullmatch(name) if "PET_NNODES" in environ else None
-    if not is_in_a_pod(environ) or (is_alone and not replica):
-        return None
+def looks_like_a_replica(environ: Mapping[str, str]) -> bool:
+    return _replica_name(environ) is not None
+
+
+def this_pod(environ: Mapping[str, str]) -> Pod:
+    """Look this agent's pod up in the API server. This blocks."""
+    name, replica = _pod_name(environ), _replica_name(environ)
     pod = Pod(name, Api(_namespace(environ)), job=replica[1] if replica else None)
     attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.may_pass),
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.is_transient),
         wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
         stop=tenacity.stop_after_delay(LOOK_UP_WAIT if replica else 0),
         reraise=True,
@@ -54,7 +55,8 @@ def this_pod(environ: Mapping[str, str], *, is_alone: bool) -> Pod | None:
     try:
         found = attempts(pod.api.pod, name)
     except ApiError as error:
-        if error.may_pass and replica:  # Its peers may know the job's UID, and would not have it.
+        # Its peers may know the job's UID, and would refuse an agent that does not.
+        if error.is_transient and replica:
             raise RecreateError(f"{error}.") from None
         return replace(pod, problem=str(error))
     owners = found["metadata"].get("ownerReferences", ())
@@ -66,6 +68,14 @@ def this_pod(environ: Mapping[str, str], *, is_alone: bool) -> Pod | None:
         node=found["spec"].get("nodeName"),
         job_uid=owner.get("uid"),
     )
+
+
+def _pod_name(environ: Mapping[str, str]) -> str:
+    return environ.get("POD_NAME") or environ.get("HOSTNAME") or socket.gethostname()
+
+
+def _replica_name(environ: Mapping[str, str]) -> re.Match[str] | None:
+    return _REPLICA.fullmatch(_pod_name(environ)) if "PET_NNODES" in environ else None
 
 
 def _namespace(environ: Mapping[str, str]) -> str:

@@ -18,6 +18,7 @@ import torch
 from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
+from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state import snapshot as snapshots
 from elastic_agent.runtime.state.agreement import NO_LIMIT, Agreement
 from elastic_agent.runtime.state.devices import NO_GPU, own_gpu
@@ -27,10 +28,6 @@ from elastic_agent.runtime.state.snapshot import Draft, Snapshot
 
 # In a planned stop, for the other ranks to get the order and say what they hold.
 LAST_SAVE_WAIT = timedelta(seconds=10)
-
-
-class StateLostError(RuntimeError):
-    """The job has made progress, and none of it can be restored."""
 
 
 class State:

@@ -56,6 +56,7 @@ class Warmer:
         self._is_own = False  # it was learned from this agent's workers
         self._ready: ForkServer | None = None
         self._server_lock = asyncio.Lock()
+        self._retiring: list[asyncio.Task[None]] = []  # each closes a server that is out of use
         self._changed = Condition()
 
     async def keepers_for(self, programs: Sequence[Program], restarts: int) -> list[socket.socket]:
@@ -64,9 +65,10 @@ class Warmer:
             try:
                 if self._ready:
                     return await self._ready.keepers_for(programs)
-            except ColdError as error:
+            except Exception as error:  # Whatever has gone wrong, a cold start still works.
                 self._set(None, str(error))
-            except asyncio.CancelledError:  # Its answer would be taken for that to the next order.
+            except asyncio.CancelledError:
+                # The server's answer is still to come, and would be mistaken for a later one.
                 self._set(None, _NOT_YET)
                 raise
             finally:
@@ -76,17 +78,29 @@ class Warmer:
         return []
 
     async def run(self, probes: Imports, member: Member) -> None:
-        """Run until cancelled."""
+        """Run until cancelled. However this ends, forked workers live on until `close_servers`."""
         if self._obstacle:
             await forever()
-        secret = await in_thread(self._secret)
-        key = member.keys.recipe(hashlib.sha256(b"name" + secret).hexdigest()[:16])
-        await race(
-            self._learn(probes, partial(_publish, member, key, secret), member),
-            self._adopt(member, key, secret),
-            self._keep_servers(),
-            self._announce(member),
-        )
+        try:
+            secret = await in_thread(self._secret)
+            key = member.keys.recipe(hashlib.sha256(b"name" + secret).hexdigest()[:16])
+            await race(
+                self._learn(probes, partial(_publish, member, key, secret), member),
+                self._adopt(member, key, secret),
+                self._keep_servers(),
+                self._announce(member),
+            )
+        except Exception as error:
+            self._set(None, f"warm start has failed ({error!r})")
+            member.update_presence(warm=False)
+            raise
+
+    async def close_servers(self) -> None:
+        """Call this after `run` has ended. It kills every worker that was forked, too."""
+        await asyncio.sleep(0)  # A task that is cancelled before it starts cleans nothing up.
+        for task in self._retiring:
+            task.cancel()
+        await asyncio.gather(*self._retiring, return_exceptions=True)
 
     def _secret(self) -> bytes:
         return hashlib.sha256(ascii([digest(self._argv[2]), self._argv[2:]]).encode()).digest()
@@ -156,39 +170,39 @@ class Warmer:
             await race(next_recipe(), member.changed.until(lambda: not is_spare()))
 
     async def _keep_servers(self) -> None:
-        """A server that could not work is followed by another only for another recipe."""
-        failed_recipe: Recipe | None = None
-        retiring: list[asyncio.Task[None]] = []
+        """Start a server, and another whenever the last one is of no more use."""
+        failed: Recipe | None = None  # No server could be made from it, so it is not tried again.
 
         def is_worth_a_try() -> bool:
             recipe = self._recipe
-            is_same = (
-                failed_recipe
-                and recipe
-                and recipe.extends(failed_recipe)
-                and failed_recipe.extends(recipe)
-            )
+            is_same = failed and recipe and recipe.extends(failed) and failed.extends(recipe)
             return bool(recipe and recipe.is_worthwhile and not is_same)
 
+        while True:
+            await self._changed.until(is_worth_a_try)
+            if self._recipe and await _is_stale(self._recipe):
+                await self._changed.next()
+                continue
+            try:
+                failed = await self._run_one_server()
+            except OSError as error:  # A lack of memory, processes or descriptors may pass.
+                self._warn_cold(str(error))
+            await asyncio.sleep(NEXT_SERVER_AFTER)
+
+    async def _run_one_server(self) -> Recipe | None:
+        """Return once the server is of no more use, with its recipe if it has never worked."""
+        server = ForkServer(self._argv, *environment.for_fork_server(self._spec))
         try:
-            while True:
-                await self._changed.until(is_worth_a_try)
-                if self._recipe and await _is_stale(self._recipe):
-                    await self._changed.next()
-                    continue
-                server = ForkServer(self._argv, *environment.for_fork_server(self._spec))
-                try:
-                    failed_recipe = None if await self._keep(server) else server.recipe
-                finally:
-                    self._set(None, self._why_cold or _NOT_YET)
-                    retiring = [task for task in retiring if not task.done()]
-                    retiring.append(asyncio.create_task(server.retire()))
-                await asyncio.sleep(NEXT_SERVER_AFTER)
+            return None if await self._keep(server) else server.recipe
         finally:
-            await asyncio.sleep(0)  # A task that is cancelled before it starts cleans nothing up.
-            for task in retiring:
-                task.cancel()
-            await asyncio.gather(*retiring, return_exceptions=True)
+            self._set(None, self._why_cold or _NOT_YET)
+            self._retiring = [task for task in self._retiring if not task.done()]
+            self._retiring.append(asyncio.create_task(server.retire()))
+
+    def _warn_cold(self, why: str) -> None:
+        if why != self._why_cold:
+            log.warning("no warm start: %s.", why)
+        self._set(None, why)
 
     async def _keep(self, server: ForkServer) -> bool:
         """Return once it is of no more use, and whether it ever was."""
@@ -210,8 +224,7 @@ class Warmer:
                 if not self._ready:
                     break
         except ColdError as error:
-            log.warning("no warm start: %s.", error)
-            self._set(None, str(error))
+            self._warn_cold(str(error))
         return has_worked
 
 

@@ -1,14 +1,10 @@
-"""What the commands that act on a job share."""
+"""The flags that say which job a command acts on."""
 
-import json
 import os
-import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Sequence
 
 from elastic_agent.client.job_client import JobClient
 from rendezvous.util.net import join_host_port
-from rendezvous.util.text import printable
 
 
 def add_job_flags(parser: ArgumentParser) -> None:
@@ -32,18 +28,3 @@ def endpoint_of(args: Namespace) -> str:
 
 def client_for(args: Namespace) -> JobClient:
     return JobClient(endpoint_of(args), args.rdzv_id, args.rdzv_conf)
-
-
-def show(data: object, lines: Iterable[str], *, as_json: bool) -> None:
-    """Names and workers' output are shown, and never obeyed, by the terminal."""
-    print(json.dumps(data, indent=2) if as_json else "\n".join(map(printable, lines)), flush=True)
-
-
-def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [min(40, max(map(len, column))) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def clock(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

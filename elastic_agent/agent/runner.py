@@ -1,0 +1,188 @@
+"""Runs an agent with its real parts: processes, sockets, signals and a store."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import signal
+from dataclasses import dataclass
+from functools import partial
+
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsSpecs, SignalException
+
+from elastic_agent.agent.agent import Recreate, Signalled
+from elastic_agent.agent.assembly import assemble
+from elastic_agent.agent.lifecycle import AgentResult, OptionalTask
+from elastic_agent.agent.signals import STOCK_DEFAULT, signals_to, stop_signals
+from elastic_agent.agent.worker_group import GroupUpdater, failures_of
+from elastic_agent.diagnosis.diagnose import is_own_error
+from elastic_agent.diagnosis.node_check import LocalNodeChecker
+from elastic_agent.embedded_etcd.supervisor import hosting
+from elastic_agent.monitor.probes import SocketProbes
+from elastic_agent.platforms.plain import Platform
+from elastic_agent.policy.model import RestartPolicy, check_commands, summary
+from elastic_agent.process import open_files
+from elastic_agent.process.orphans import reaping_as_init
+from elastic_agent.reporting import report
+from elastic_agent.reporting.job_log import log_job
+from elastic_agent.reporting.notifier import notify
+from elastic_agent.workers import Launcher
+from elastic_agent.workers.launcher import ProcessLauncher
+from elastic_agent.workers.survivors import Survivors
+from elastic_agent.workers.warm.warmer import Warmer
+from rendezvous.arbiter.dispatch import Provider
+from rendezvous.errors import ExcludedError, RecreateError, UsageError
+from rendezvous.member.round_store import TcpRoundStore
+from rendezvous.options import parse_name
+from rendezvous.participant import connect
+from rendezvous.records import Exclusion, Task, Terms
+from rendezvous.settings import JoinRequest
+from rendezvous.util.text import signal_name
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    """All that the command line, or the caller of `ResilientAgent`, has decided."""
+
+    group: WorkerGroup  # has the workers' spec, and is kept up to date as the job goes on
+    request: JoinRequest
+    platform: Platform
+    policy: RestartPolicy
+    logs_specs: LogsSpecs | None
+    start_method: str
+    log_line_prefix_template: str | None
+
+
+def run_agent(config: AgentConfig) -> RunResult:
+    """Take part until the job has its verdict. Raises if this agent must leave before that."""
+    for text in config.platform.advice(config.request.size, config.policy):
+        log.warning("%s", text)
+    _check_policy(config)
+    warmer = Warmer(config.group.spec) if config.policy.warm_start else None
+    processes = ProcessLauncher(
+        config.group.spec,
+        config.logs_specs or DefaultLogsSpecs(),
+        start_method=config.start_method,
+        log_line_prefix_template=config.log_line_prefix_template,
+        warmer=warmer,
+    )
+    with contextlib.closing(processes):
+        launcher = GroupUpdater(Survivors(processes, is_own_error), config.group)
+        ended = asyncio.run(_Runner(config, launcher, warmer).run())
+        result = _conclude(config, ended)
+        if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
+            result.return_values = processes.return_values
+        return result
+
+
+class _Runner:
+    def __init__(self, config: AgentConfig, launcher: Launcher, warmer: Warmer | None) -> None:
+        """A mistake in the configuration is raised here, before anything is started."""
+        spec, request, policy = config.group.spec, config.request, config.policy
+        self._config, self._launcher, self._warmer = config, launcher, warmer
+        self._provider: Provider | None = config.platform.provider(policy, request.settings)
+        self._signals = stop_signals(
+            os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
+        )
+        self._task, command = _task_of(spec)
+        self._terms = Terms(
+            size=request.size,
+            workers_per_seat=spec.local_world_size,
+            submission=request.settings.submission,
+            command=command,
+            policy=summary(policy),
+        )
+
+    async def run(self) -> AgentResult:
+        with open_files.raised():
+            async with hosting(self._config.request):
+                while (result := await self._join_and_run()).rejoins:
+                    log.warning(
+                        "the run that etcd had lost has been put back. This agent joins it."
+                    )
+                return result
+
+    async def _join_and_run(self) -> AgentResult:
+        request, policy, platform = self._config.request, self._config.policy, self._config.platform
+        settings = request.settings
+        async with contextlib.AsyncExitStack() as stack:
+            connections = await stack.enter_async_context(
+                connect(request, policy.timeouts.node_lost)
+            )
+            probes = SocketProbes()
+            await stack.enter_context(contextlib.closing(probes.server)).open()
+            optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
+            if self._warmer:
+                optional_tasks["warm start"] = partial(self._warmer.run, probes)
+            lifecycle = assemble(
+                request,
+                connections,
+                task=self._task,
+                terms=self._terms,
+                policy=policy,
+                launcher=self._launcher,
+                round_store=stack.enter_context(
+                    contextlib.closing(TcpRoundStore(request.store_port))
+                ),
+                checker=stack.enter_context(contextlib.closing(LocalNodeChecker(policy))),
+                probes=probes,
+                provider=self._provider,
+                provider_name=platform.provider_name(policy),
+                notify=partial(notify, policy.notify, settings.job_id) if policy.notify else None,
+                optional_tasks=optional_tasks,
+                # With a store in memory, nobody could revive the node.
+                idles_when_excluded=platform.idles_when_excluded and bool(settings.endpoints),
+            )
+            stack.enter_context(signals_to(lifecycle.agent, self._signals))
+            stack.enter_context(reaping_as_init())
+            if self._warmer:
+                stack.push_async_callback(self._warmer.close_servers)
+            return await lifecycle.run()
+
+
+def _check_policy(config: AgentConfig) -> None:
+    policy, settings = config.policy, config.request.settings
+    check_commands(policy)
+    recreates = any(rule.action == "recreate_all" for rule in policy.rules)
+    if recreates and (settings.is_embedded or not settings.endpoints):
+        raise UsageError(
+            "the policy's action recreate_all ends every agent, so the job's record needs an etcd "
+            "outside them. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or use restart."
+        )
+
+
+def _task_of(spec: WorkerSpec) -> tuple[Task, str]:
+    """Return the task, and a digest of the command. Neither depends on where Python is."""
+    words = [str(a) if isinstance(a, str | int | float) else type(a).__name__ for a in spec.args]
+    name = spec.get_entrypoint_name()
+    if words[:1] == ["-u"] or name == "run_script_path":
+        name = next((word for word in words if word not in ("-u", "-m")), name)
+    script = parse_name("the script's name", os.path.basename(name.rstrip("/"))[-255:])
+    digest = hashlib.sha256(ascii([script, *words]).encode()).hexdigest()[:32]
+    return Task(role=parse_name("--role", spec.role), script=script), digest
+
+
+def _conclude(config: AgentConfig, ended: AgentResult) -> RunResult:
+    outcome, job, group = ended.outcome, ended.job, config.group
+    group.state = WorkerState.STOPPED
+    if isinstance(outcome, Signalled):
+        message = f"this agent was stopped by {signal_name(outcome.signal)}."
+        raise SignalException(message, signal.Signals(outcome.signal))
+    if isinstance(outcome, Exclusion):
+        raise ExcludedError(outcome.explained(config.request.settings.job_id))
+    if isinstance(outcome, Recreate):
+        raise RecreateError(f"{outcome.reason}. This agent exits, to be re-created.")
+    assert job
+    level = logging.INFO if outcome.succeeded else logging.ERROR
+    report.publish(report.final_report(job, ended.events), level=level)
+    group.state = WorkerState.SUCCEEDED if outcome.succeeded else WorkerState.FAILED
+    return RunResult(group.state, failures={} if outcome.succeeded else failures_of(job))

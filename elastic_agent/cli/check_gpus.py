@@ -1,0 +1,33 @@
+"""`resilient check-gpus`."""
+
+import argparse
+import sys
+
+from elastic_agent.diagnosis.gpu_check import check, multiply, visible_devices
+from elastic_agent.diagnosis.nvml import Unhealthy, open_nvml
+from rendezvous.util.text import counted, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Check each visible GPU: the driver's record of its faults, and a small computation. "
+        "Exits 1 if one is unhealthy or missing, or if there is none. "
+        "Meant for a policy's health_check."
+    )
+    parser.add_argument(
+        "--expect",
+        type=int,
+        default=0,
+        metavar="N",
+        help="fail with fewer GPUs; only this shows one that the driver has never seen",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        count = check(open_nvml(), visible_devices, multiply, expected=args.expect)
+    except Unhealthy as error:
+        print(printable(f"{error}."), file=sys.stderr)
+        return 1
+    print(f"{counted(count, 'GPU')} passed.")
+    return 0

@@ -1,0 +1,27 @@
+"""Finds out which platform this agent is on."""
+
+from collections.abc import Mapping
+
+from elastic_agent.platforms.kubernetes.platform import Kubernetes, PyTorchJob
+from elastic_agent.platforms.kubernetes.pod import is_in_a_pod, looks_like_a_replica, this_pod
+from elastic_agent.platforms.plain import Platform
+from elastic_agent.platforms.slurm import Slurm
+
+
+def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:
+    """In a pod this asks the API server, and raises `RecreateError` if a replica cannot reach it.
+
+    Without `any_pod`, only a pod that looks like a replica of a PyTorchJob is looked up.
+    """
+    platform = detect_locally(environ)
+    # Slurm may itself run on Kubernetes. The nodes that a job has are then Slurm's.
+    may_be_scheduled = any_pod and not isinstance(platform, Slurm)
+    if not (is_in_a_pod(environ) and (may_be_scheduled or looks_like_a_replica(environ))):
+        return platform
+    pod = this_pod(environ)
+    return PyTorchJob(environ, pod) if pod.job else Kubernetes(environ, pod)
+
+
+def detect_locally(environ: Mapping[str, str]) -> Platform:
+    """Go by the variables alone, and ask no server. A pod counts as a plain machine."""
+    return Slurm(environ) if environ.get("SLURM_JOB_ID") else Platform(environ)

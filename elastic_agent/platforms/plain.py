@@ -1,0 +1,76 @@
+"""The questions that a platform answers, with the answers for a machine that has no scheduler."""
+
+import socket
+from collections.abc import Iterable, Mapping
+
+from elastic_agent.platforms.command import CommandProvider
+from elastic_agent.policy.fields import ProviderName
+from elastic_agent.policy.model import RestartPolicy
+from rendezvous.arbiter.dispatch import Provider
+from rendezvous.errors import ExcludedError, RecreateError, UsageError
+from rendezvous.options import parse_name
+from rendezvous.settings import Settings
+from rendezvous.util.net import is_local
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_EXCLUDED = 200
+EXIT_RECREATE = 201
+
+
+class Platform:
+    """A subclass overrides what its scheduler does differently. Methods may block."""
+
+    job_id: str | None = None  # for a job that was given no --rdzv-id
+    submission: str | None = None  # tells one submission of a job from the next
+    handle = ""  # what the platform's provider knows this agent by
+    default_provider: ProviderName = "spares"
+    # An agent on an excluded node stays, without a seat, where it would otherwise exit.
+    idles_when_excluded = False
+    # The scheduler may start more agents than --nnodes, so even a job of one seat needs an etcd.
+    may_start_spares = False
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+
+    def node_name(self, given: str | None) -> str:
+        """`given` is the user's choice, which comes first."""
+        name = given or self._environ.get("NODE_NAME") or self._default_node_name()
+        return parse_name("the node name", name)
+
+    def is_this_host(self, host: str) -> bool:
+        return is_local(host)
+
+    def provider_name(self, policy: RestartPolicy) -> ProviderName:
+        placement = policy.placement
+        return "command" if placement.command else placement.provider or self.default_provider
+
+    def provider(self, policy: RestartPolicy, settings: Settings) -> Provider | None:
+        """Return what gets the job new nodes, or None if it has only its spares."""
+        name = self.provider_name(policy)
+        if name == "kubernetes":
+            raise UsageError(
+                "the policy's provider is kubernetes, and this is not a pod of a PyTorchJob. Write "
+                "'provider: auto', or in such a pod set POD_NAME from the field metadata.name."
+            )
+        return CommandProvider(policy.placement.command, settings) if name == "command" else None
+
+    def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
+        """Say what the job's set-up lacks for recovery to work, with the fix for each thing."""
+        return ()
+
+    def exit_code(self, error: Exception, settings: Settings | None) -> int:
+        """Return the code for an agent that `error` ends. `settings` are None if not yet known."""
+        if isinstance(error, ExcludedError):
+            return EXIT_EXCLUDED
+        if isinstance(error, RecreateError):
+            return EXIT_RECREATE
+        return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
+
+    def least_lifetime(self, exit_code: int) -> float:
+        """The seconds from its start that an agent must let pass before it exits with this code."""
+        return 0.0
+
+    def _default_node_name(self) -> str:
+        # A container may be given Slurm's name for the node and none of its other variables.
+        return self._environ.get("SLURMD_NODENAME") or socket.gethostname()

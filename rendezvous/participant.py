@@ -1,0 +1,93 @@
+"""Wires one agent's side of the rendezvous: joining, its member, and its candidacy for arbiter.
+
+Our agent, stock torchrun's agent, the simulation and the scale benchmark all take part through it.
+"""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from rendezvous.arbiter.arbiter import ArbiterTask
+from rendezvous.arbiter.election import Candidate
+from rendezvous.core.gang import Judge
+from rendezvous.core.timing import Timing
+from rendezvous.liveness.beacon import Beacon, TcpBeacon
+from rendezvous.member.joining import Joining
+from rendezvous.member.member import Member
+from rendezvous.records import Job, Presence, Task, Terms
+from rendezvous.settings import JoinRequest
+from rendezvous.store import Store
+from rendezvous.util.aio import race
+from rendezvous.util.net import routable_address
+
+
+@dataclass(frozen=True)
+class Connections:
+    """How one agent reaches the others. `connect` opens real ones."""
+
+    agent: str  # its id, which its beacon gives to whoever calls
+    store: Store
+    beacon: Beacon | None  # None in a job of one node, where nobody would call
+
+
+@contextlib.asynccontextmanager
+async def connect(request: JoinRequest, node_lost: float) -> AsyncIterator[Connections]:
+    """Open the connections of a new agent, with a new id."""
+    agent, settings = secrets.token_hex(6), request.settings
+    with contextlib.ExitStack() as stack:
+        store = settings.open_store(Timing(request.size, node_lost).call_timeout)
+        stack.callback(store.close)
+        beacon = None
+        if settings.endpoints:
+            beacon = stack.enter_context(contextlib.closing(TcpBeacon(agent)))
+            await beacon.open()
+        yield Connections(agent, store, beacon)
+
+
+class Participant:
+    """Call `join`, then `run` for as long as the agent takes part, and always `leave`."""
+
+    def __init__(
+        self,
+        request: JoinRequest,
+        connections: Connections,
+        *,
+        task: Task,
+        terms: Terms,
+        judge: Judge,
+        arbiter_tasks: Sequence[ArbiterTask] = (),
+        even_if_excluded: bool = False,
+    ) -> None:
+        settings, beacon = request.settings, connections.beacon
+        presence = Presence(
+            agent=connections.agent,
+            node=request.node,
+            address=request.address or _own_address(request),
+            handle=request.handle,
+            task=task,
+            asks_for=request.asks_for,
+            beacon_port=beacon.port if beacon else 0,
+        )
+        timing = Timing(request.size, judge.limits.node_lost)
+        self.member = member = Member(connections.store, settings.keys, presence, timing)
+        self._joining = Joining(
+            member, terms, settings.connect_timeout, even_if_excluded=even_if_excluded
+        )
+        self._candidate = Candidate(member, judge, beacon, arbiter_tasks)
+
+    async def join(self) -> Job | None:
+        """Register in the job. If this submission has already run, return its record instead."""
+        return await self._joining.run()
+
+    async def run(self) -> None:
+        """Stay registered, and be the arbiter when elected, until cancelled."""
+        await race(self.member.run(), self._candidate.run())
+
+    async def leave(self) -> None:
+        await self.member.lease.release()
+
+
+def _own_address(request: JoinRequest) -> str:
+    endpoints = request.settings.endpoints
+    return routable_address(endpoints) if endpoints else "localhost"

@@ -1,0 +1,24 @@
+"""Work that a job can do without, such as a log or warm start. Its failure is only a warning."""
+
+import contextlib
+import logging
+from collections.abc import Awaitable, Iterator
+
+from rendezvous.util.aio import forever
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def warning_on_failure(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s has failed (%r). The job goes on without it.", what, error)
+
+
+async def optional(what: str, work: Awaitable[object]) -> None:
+    """Run `work`, and never return, so that however it ends it cannot end a `race`."""
+    with warning_on_failure(what):
+        await work
+    await forever()
