@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 
 import psutil
 from pydantic import ValidationError
@@ -13,6 +14,8 @@ from elastic_agent.workers.warm.recipe import Recipe
 from rendezvous.records import FrozenModel, State
 from rendezvous.util.aio import Condition, within
 
+log = logging.getLogger(__name__)
+
 # A probe that takes longer than this to answer is silent: its process is stopped or holds the GIL.
 ANSWER_WAIT = 0.5
 DUMP_WAIT = 0.2
@@ -21,18 +24,21 @@ IMPORTS_WAIT = 10.0
 
 class _Answer(FrozenModel):
     beats: int
-    modules: int
-    waiting: bool
+    modules: int = 0
+    waiting: bool = False
+    blind: str | None = None  # the error that keeps it from reading the collectives
     counts: dict[str, int] | None = None
     statuses: tuple[tuple[int, int], ...] = ()
     timeout: float | None = None
     failure: Failure | None = None
     has_watchdog: bool = True
-    # These two, and the stack, only when it is inspected.
+    # These three, only when it is inspected.
     entered: dict[str, int] | None = None
     device_stuck: bool = False
     stack: str = ""
+    # These two, only when it is asked for its imports.
     imports: Recipe | None = None
+    imports_error: str | None = None
 
 
 class _Probe:
@@ -40,7 +46,7 @@ class _Probe:
 
     def __init__(self, rank: int, process: psutil.Process, writer: asyncio.StreamWriter) -> None:
         self.rank, self.process, self._writer = rank, process, writer
-        self.answer = _Answer(beats=0, modules=0, waiting=False)
+        self.answer = _Answer(beats=0)
         self.owes_answer = False
         self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
         self.dump = ""
@@ -58,13 +64,20 @@ class _Probe:
             self.is_exiting = True
             return
         try:
-            self.answer = answer = _Answer.model_validate_json(line)
-        except ValidationError:
-            self.dump = (self.dump + line.decode(errors="replace"))[:LONGEST_LINE]
-        else:
-            self.owes_answer = False
-            self.imports = answer.imports or self.imports
-            self.has_joined |= bool(answer.counts or answer.waiting or answer.beats)
+            answer = _Answer.model_validate_json(line)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            if not problem["loc"]:  # It is no JSON object, so it is part of faulthandler's dump.
+                self.dump = (self.dump + line.decode(errors="replace"))[:LONGEST_LINE]
+                return
+            answer = _Answer(beats=0, blind=f"{problem['loc'][0]}: {problem['msg']}")
+        self.answer, self.owes_answer = answer, False
+        self.imports = answer.imports or self.imports
+        self.has_joined |= bool(answer.counts or answer.waiting or answer.beats)
+        if answer.imports_error:
+            log.warning(
+                "no warm start: a worker cannot list its imports (%s).", answer.imports_error
+            )
 
     def reading(self, *, silent: bool = False) -> Reading:
         answer = self.answer
@@ -87,6 +100,7 @@ class _Probe:
             failure=answer.failure if self.is_open else None,
             has_watchdog=answer.has_watchdog,
             device_stuck=answer.device_stuck,
+            blind=answer.blind if self.is_open else None,
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
         )
 

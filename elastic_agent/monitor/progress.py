@@ -49,6 +49,7 @@ class Reading:
     has_watchdog: bool = True  # NCCL's watchdog would end the process after that, in a minute or so
     device_stuck: bool = False  # its GPU does not get to the collectives that it was given
     stack: str = ""
+    blind: str | None = None  # why the probe cannot tell whether the worker makes progress
 
 
 class Probes(Protocol):
@@ -66,6 +67,7 @@ class ProgressMonitor:
         self._member, self._probes, self._hang = member, probes, hang
         self._progress = RoundProgress(start=0)
         self._began = 0.0
+        self._has_warned_of_blindness = False
 
     def begin_round(self) -> dict[str, str]:
         self._began = now()
@@ -96,7 +98,8 @@ class ProgressMonitor:
             progress = [reading.progress for reading in readings]
             # Time in which this agent was itself suspended does not count.
             waited = idle + min(now() - looked, 4 * POLL_EVERY)
-            idle = waited if progress == before else 0.0
+            is_blind = self._is_blind(readings)
+            idle = waited if progress == before and not is_blind else 0.0
             before, looked = progress, now()
             self._record_progress(readings, workers.reached, now() - started)
 
@@ -110,6 +113,19 @@ class ProgressMonitor:
                 if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
                     has_given_up = True
                     workers.give_up(reading.rank, failed)
+
+    def _is_blind(self, readings: Sequence[Reading]) -> bool:
+        """A seat that is blind is never idle, and the gang hangs only if every seat is."""
+        blind = next((reading for reading in readings if reading.blind), None)
+        if blind and not self._has_warned_of_blindness:
+            self._has_warned_of_blindness = True
+            log.warning(
+                "the probe in rank %d is blind: it cannot read torch's collectives (%s). While "
+                "that lasts, no hang is reported. A newer torchrun-resilient may know this torch.",
+                blind.rank,
+                blind.blind,
+            )
+        return blind is not None
 
     def _record_progress(self, readings: Sequence[Reading], step: int, elapsed: float) -> None:
         progress = self._progress

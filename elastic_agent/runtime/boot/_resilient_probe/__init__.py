@@ -3,6 +3,9 @@
 The agent sends one byte: `?` for the counters, `!` for the stacks too, `i` for the imports too. The
 answer is a line of JSON. A worker that holds the GIL cannot answer, so `STACK_SIGNAL` makes
 `faulthandler` write its stacks to the same socket.
+
+If the collectives cannot be read, as when torch has changed a private name, the answer says that
+the probe is `blind`. Counters that stood still for that reason would look like a hang.
 """
 
 from __future__ import annotations
@@ -17,12 +20,13 @@ import socket
 import sys
 import time
 import traceback
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from . import collectives
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from types import FrameType
     from typing import Any
 
@@ -102,14 +106,14 @@ class _Probe:
         with suppress(OSError):
             while questions := self._connection.recv(4096):
                 with self._answering:
-                    answer = self._answer(in_depth=b"!" in questions)
-                    if b"i" in questions:
-                        with suppress(Exception):
-                            answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
-                    line = f"\n{json.dumps(answer)}\n".encode()
-                    self._connection.sendall(line, socket.MSG_NOSIGNAL)
+                    try:
+                        line = json.dumps(self._answer(questions))
+                    except Exception as error:  # With no answer, this worker would look hung.
+                        line = json.dumps({"beats": beats, "blind": _describe(error)})
+                    self._connection.sendall(f"\n{line}\n".encode(), socket.MSG_NOSIGNAL)
 
-    def _answer(self, *, in_depth: bool) -> dict[str, Any]:
+    def _answer(self, questions: bytes) -> dict[str, Any]:
+        in_depth = b"!" in questions
         answer: dict[str, Any] = {"beats": beats}
         answer["modules"] = len(sys.modules) - self._own_imports  # Importing is progress.
         frames = sys._current_frames()
@@ -118,17 +122,26 @@ class _Probe:
             answer["stack"] = self._stacks(frames)
             self._own_imports = len(sys.modules) - answer["modules"]
         del frames
-        with suppress(Exception):  # torch may be half imported, or not at all
-            c10d = sys.modules[_C10D]
+        if b"i" in questions:
+            with _noting_errors(answer, "imports_error"):
+                answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
+        if _is_imported("torch") and _is_imported(_C10D):
+            self._add_collectives(answer, sys.modules[_C10D], in_depth=in_depth)
+        return answer
+
+    def _add_collectives(self, answer: dict[str, Any], c10d: Any, *, in_depth: bool) -> None:
+        """The parts fail separately: NCCL's own verdict counts even if the counters are lost."""
+        with _noting_errors(answer, "blind"):
             answer["counts"] = collectives.sequence_numbers(c10d)
             self._add_pending(answer, c10d, in_depth=in_depth)
+        with _noting_errors(answer, "blind"):
             # With 0 or 2, torch leaves it to the script to deal with a failure.
             if enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2"):
                 answer["failure"] = collectives.nccl_failure(c10d)
                 answer["has_watchdog"] = not enforces_timeouts
-            if in_depth:
+        if in_depth:
+            with _noting_errors(answer, "blind"):
                 answer["entered"], answer["device_stuck"] = collectives.device_position(c10d)
-        return answer
 
     def _add_pending(self, answer: dict[str, Any], c10d: Any, *, in_depth: bool) -> None:
         answer["statuses"] = statuses = collectives.statuses(c10d)
@@ -156,8 +169,26 @@ class _Probe:
         )
 
 
+@contextmanager
+def _noting_errors(answer: dict[str, Any], key: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        answer[key] = _describe(error)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:200]
+
+
+def _is_imported(name: str) -> bool:
+    """False while the module is still being imported, when it lacks some of its names."""
+    module = sys.modules.get(name)
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
 def _waits_for_peers(frame: FrameType | None) -> bool:
     """This covers what no counter does: `init_process_group`, `recv`, `monitored_barrier`."""
     while frame and frame.f_globals.get("__name__") not in _WAITING_IN:
         frame = frame.f_back
-    return frame is not None and not getattr(frame.f_globals["__spec__"], "_initializing", False)
+    return frame is not None and _is_imported(frame.f_globals["__name__"])
