@@ -1,23 +1,22 @@
 """Checks of torchrun's arguments that stock leaves to a traceback, or to the workers."""
 
 import contextlib
-import importlib.util
 import os
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 from torch.distributed.run import determine_local_world_size
 
+from elastic_agent.workers.main_file import find_top_level
 from rendezvous.errors import UsageError
 
 
 def check_script(args: Namespace) -> None:
     script = args.training_script
     if args.module and not args.run_path:
-        if not args.no_python and "PYTHON_EXEC" not in os.environ and not _is_module(script):
+        if not args.no_python and "PYTHON_EXEC" not in os.environ and not find_top_level(script):
             raise UsageError(
                 f"there is no module {script!r} here. Install it, or check the spelling and the "
                 "working directory."
@@ -33,12 +32,6 @@ def check_script(args: Namespace) -> None:
             f"the script {script!r} does not exist (looked in {os.getcwd()}). Check the path, "
             "and that it is there on every node."
         )
-
-
-def _is_module(name: str) -> bool:
-    """Only the first part is looked for, as finding the rest would run the user's code."""
-    top = name.partition(".")[0]
-    return bool(top and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)))
 
 
 def count(flag: str, value: int | str | None) -> int | None:

@@ -152,6 +152,69 @@ def test_a_server_that_dies_costs_one_cold_start_and_no_worker(cluster, library)
     cluster.finish()
 
 
+def test_under_python_m_a_change_to_the_module_is_seen(cluster, library):
+    def recipes():
+        return {key for key in stored(cluster) if key.startswith("recipes/")}
+
+    (cluster.folder / "project").mkdir()
+    module = Path(shutil.copy(PUPPET, cluster.folder / "project" / "train.py"))
+    cluster.script = ["-m", "project.train"]
+    agent = library("", plain="")
+    agent.says("warm start is ready")
+    assert restart(cluster, 1).plain
+    module.write_text(f"{module.read_text()}# edited\n")
+    assert not restart(cluster, 2).plain
+    agent.says("workers start cold: .*train.py has changed")
+
+    cluster.start("b").says("is a spare")  # Its code is not what the recipe was sealed for.
+    agent.signal(signal.SIGTERM)
+    until(lambda: len(recipes()) == 2, "a recipe under another key")
+
+
+# While the file `broken` exists, the agent cannot make the file in which it passes a recipe on.
+WITH_AN_ERROR = """
+import os
+from elastic_agent.cli.main import main
+real = os.memfd_create
+def memfd_create(name):
+    if os.path.exists("broken"):
+        raise {}("no room")
+    return real(name)
+os.memfd_create = memfd_create
+raise SystemExit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("error", "warning"),
+    [("OSError", "no warm start: no room"), ("KeyError", "warm start has failed .KeyError")],
+)
+def test_an_error_in_warm_start_ends_neither_the_agent_nor_its_forked_workers(
+    cluster, library, error, warning
+):
+    def start():
+        program, arguments = WITH_AN_ERROR.format(error), map(str, cluster.arguments())
+        return cluster.execute(sys.executable, "-c", program, "run", *arguments)
+
+    agent = library("", start, plain="")
+    agent.says("warm start is ready")
+    assert restart(cluster, 1).plain
+    broken = cluster.write("broken", "")
+    cluster.order(cluster.round(2)[0], "import colorsys")  # The server is to import it too.
+    agent.says(warning)
+    until(lambda: not cluster.status()["seats"][0]["warm"])
+    for worker in cluster.round(2):
+        cluster.order(worker, "note('alive')")
+    cluster.until_noted("alive", 2)
+    assert cluster.status()["restarts"] == 1
+
+    broken.unlink()
+    if error == "OSError":
+        until_warm(cluster)
+    assert restart(cluster, 2).plain == (error == "OSError")
+    cluster.finish(agent)
+
+
 def test_a_package_that_is_installed_between_rounds_is_seen(cluster, library):
     agent = library("", plain="")
     agent.says("warm start is ready")

@@ -19,6 +19,7 @@ from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.boot._resilient_warm.recorder import VARIABLE
 from elastic_agent.workers import environment, numa
+from elastic_agent.workers.main_file import main_file
 from elastic_agent.workers.warm.fork_server import ColdError, ForkServer
 from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, combined, digest
 from rendezvous.member.member import Member
@@ -103,7 +104,10 @@ class Warmer:
         await asyncio.gather(*self._retiring, return_exceptions=True)
 
     def _secret(self) -> bytes:
-        return hashlib.sha256(ascii([digest(self._argv[2]), self._argv[2:]]).encode()).digest()
+        """Agents share a recipe only if their script's text and arguments are the same."""
+        arguments = self._argv[2:]  # after `python -u`
+        text = digest(main_file(arguments) or "")
+        return hashlib.sha256(ascii([text, arguments]).encode()).digest()
 
     def _set(self, ready: ForkServer | None, why_cold: str | None) -> None:
         self._ready, self._why_cold = ready, why_cold

@@ -1,0 +1,29 @@
+"""Finds the file that a worker's Python will run, without running any of the user's code."""
+
+import importlib.util
+import os
+from importlib.machinery import ModuleSpec, PathFinder
+
+
+def find_top_level(module: str) -> ModuleSpec | None:
+    """Find the first part of a dotted name, where `python -m` would."""
+    top = module.partition(".")[0]
+    if not top:
+        return None
+    local = PathFinder.find_spec(top, [os.getcwd()])
+    # A folder without an __init__.py gives way to an installed package of the same name.
+    return local if local and local.origin else importlib.util.find_spec(top) or local
+
+
+def main_file(arguments: list[str]) -> str | None:
+    """`arguments` are Python's, from the script's name or from `-m` on. This blocks."""
+    script, *rest = arguments
+    if script != "-m":
+        return os.path.join(script, "__main__.py") if os.path.isdir(script) else script
+    module = rest[0] if rest else ""
+    # `importlib.util.find_spec` would import the packages on the way, so each is searched instead.
+    spec = find_top_level(module)
+    for part in [*module.split(".")[1:], "__main__"]:
+        if spec and spec.submodule_search_locations:
+            spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec.origin if spec else None
