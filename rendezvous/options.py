@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rendezvous.core.timing import LEAST_NODE_LOST
 from rendezvous.errors import UsageError
 from rendezvous.store import grpc
 from rendezvous.store.transport import Login
@@ -164,7 +165,21 @@ def _node_lost(options: Mapping[str, str]) -> float | None:
     if not options.keys() & {"keep_alive_interval", "keep_alive_max_attempt"}:
         return None
     interval = _number(options, "keep_alive_interval") or 5
-    return interval * (_number(options, "keep_alive_max_attempt") or 3)
+    seconds = interval * (_number(options, "keep_alive_max_attempt") or 3)
+    return workable_node_lost(seconds, "--rdzv-conf: keep_alive_interval times its attempts")
+
+
+def workable_node_lost(seconds: float, source: str) -> float:
+    """Raise a `node_lost` that cannot work to the least that can, with a warning."""
+    if seconds < LEAST_NODE_LOST:
+        log.warning(
+            "%s is %g s, in which a healthy node would count as lost. Using %g s, the least that "
+            "can work.",
+            source,
+            seconds,
+            LEAST_NODE_LOST,
+        )
+    return max(seconds, LEAST_NODE_LOST)
 
 
 def _login(options: Mapping[str, str]) -> Login | None:

@@ -10,6 +10,7 @@ from pydantic.json_schema import JsonSchemaValue
 
 from elastic_agent.policy import patterns, values
 from elastic_agent.policy.mistakes import Mistake
+from rendezvous.options import workable_node_lost
 from rendezvous.records import Cause
 
 Action = Literal["restart", "replace_node", "recreate_all", "fail_job"]
@@ -66,7 +67,7 @@ def _silence(value: object) -> float:
     if not 0 < seconds < math.inf:
         effect = "stall the job for ever" if seconds else "not be told from a busy one"
         raise Mistake(f"a dead node would {effect}. Write a duration such as 20s.")
-    return seconds
+    return workable_node_lost(seconds, "timeouts.node_lost")
 
 
 def _is_auto(value: object) -> bool:

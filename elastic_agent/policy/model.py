@@ -119,7 +119,7 @@ class Timeouts(_Section):
         "auto: 30m, or no limit while a provider is asked for a node.",
     )
     node_lost: fields.Silence = Field(
-        default=20.0, description="The silence after which a node is lost."
+        default=20.0, description="The silence after which a node is lost. At least 1s."
     )
     hang: fields.AutoTimeout = Field(
         default=None,

@@ -7,6 +7,8 @@ from rendezvous.store import CALL_TIMEOUT
 # A frozen agent's keepers kill its workers at most this long after `node_lost` has passed. Its
 # lease allows for that, so the workers are gone before the agent counts as lost.
 FENCE_MARGIN = 0.5
+# etcd grants leases in whole seconds, and keepers would take any short pause for a frozen agent.
+LEAST_NODE_LOST = 1.0
 RENEW_EVERY = 1.5
 RENEWALS_PER_SECOND = 256
 RENEWALS_PER_REREAD = 20

@@ -48,3 +48,15 @@ def test_a_frozen_arbiter_holds_nothing_up_whatever_node_lost_is(cluster):
     cluster.on("spare").signal(signal.SIGSTOP)
     os.kill(first[0].pid, signal.SIGKILL)
     assert cluster.nodes(2) == ["a", "b"]
+
+
+@pytest.mark.parametrize("source", ["policy", "flag"])
+def test_with_a_node_lost_that_is_too_short_the_job_runs_and_says_so(cluster, source):
+    if source == "policy":
+        cluster.policy(timeouts={"node_lost": "1ms"})
+    else:
+        cluster.flags = ["--rdzv-conf", "keep_alive_interval=0.001,keep_alive_max_attempt=1"]
+    agents = cluster.start_in_order("a", "b")
+    cluster.round(1)
+    cluster.finish(*agents)
+    assert [agent.output.count("is 0.001 s, in which a healthy") for agent in agents] == [1, 1]

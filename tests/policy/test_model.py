@@ -134,3 +134,10 @@ def test_an_agent_with_no_policy_file_imports_no_parser():
         "print(*{'yaml', 'regex', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+@pytest.mark.parametrize(("written", "used"), [("1ms", 1), ("0.99s", 1), ("1s", 1), ("1.5s", 1.5)])
+def test_a_node_lost_that_cannot_work_is_raised_with_one_warning(caplog, written, used):
+    policy = overridden(RestartPolicy(timeouts={"node_lost": written}), max_restarts=1)
+    assert policy.timeouts.node_lost == used
+    assert caplog.text.count("the least that can work") == (written in ("1ms", "0.99s"))
