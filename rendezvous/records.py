@@ -34,6 +34,9 @@ class FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
     def replace(self: P, **changes: Any) -> P:
+        """Return a copy with these fields changed. The values are not validated."""
+        if unknown := changes.keys() - type(self).model_fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {unknown.pop()!r}")
         return self.model_copy(update=changes)
 
 
@@ -273,7 +276,8 @@ class Presence(Record):
     held_in: Count = 0  # the value of `Job.restored` for which it says so
     warm: bool = False  # it can start its workers without importing anything
     checking: bool = False  # its health check is running
-    unfit: str | None = None  # why its node must be excluded
+    unfit: str | None = None  # why its node must be excluded; cleared once that has been done
+    needs_check: bool = False  # its node is or was excluded, and it has not checked it since
 
 
 class Report(Record):

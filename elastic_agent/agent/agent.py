@@ -30,6 +30,8 @@ LEAVING_WAIT = 2.0
 SPARE_CHECK_EVERY = 300.0
 UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
 
+_UNKILLABLE = "a worker's process has outlived SIGKILL"
+
 
 @dataclass(frozen=True)
 class Signalled:
@@ -98,14 +100,18 @@ class Agent:
         await member.flush()
         try:
             while (outcome := self._outcome()) is None:
-                if self._must_get_ready():
+                self._note_exclusion()
+                if self._was_revived():
+                    await race(self._check_after_revival(), member.changed.until(self._outcome))
+                elif self._must_get_ready():
                     await race(self._get_ready(), member.changed.until(self._outcome))
                 elif seat := self._seat_to_start():
                     await self._run_round(member.job, seat)
                 else:
                     await race(self._wait_as_spare(), member.changed.until(self._has_work))
         finally:
-            await self._launcher.stop_parked()
+            await self._stop_parked()
+        self._note_exclusion()
         if isinstance(outcome, Signalled):
             self._report_leaving()
         await within(LEAVING_WAIT, member.flush())
@@ -128,7 +134,26 @@ class Agent:
         return self._member.seat if is_new else None
 
     def _has_work(self) -> object:
-        return self._outcome() or self._must_get_ready() or self._seat_to_start()
+        member = self._member
+        exclusion_has_changed = bool(member.exclusion) != member.presence.needs_check
+        return (
+            self._outcome()
+            or exclusion_has_changed
+            or self._must_get_ready()
+            or self._seat_to_start()
+        )
+
+    def _note_exclusion(self) -> None:
+        """The exclusion now holds the reason. If `unfit` stayed, it would undo a revival."""
+        if self._member.exclusion:
+            self._member.update_presence(unfit=None, needs_check=True)
+
+    def _was_revived(self) -> bool:
+        return self._member.presence.needs_check and not self._member.exclusion
+
+    async def _check_after_revival(self) -> None:
+        await self._check_health()
+        self._member.update_presence(needs_check=False)
 
     async def _get_ready(self) -> None:
         member = self._member
@@ -139,7 +164,7 @@ class Agent:
 
     async def _wait_as_spare(self) -> None:
         await self._member.changed.until(lambda: not self._member.seat)
-        await asyncio.shield(self._launcher.stop_parked())
+        await asyncio.shield(self._stop_parked())
         await self._round_store.retire()
         while True:
             await asyncio.sleep(SPARE_CHECK_EVERY)
@@ -159,7 +184,15 @@ class Agent:
 
     def _declare_unfit(self, problem: str) -> None:
         log.error("this node is unfit: %s.", problem)
-        self._member.update_presence(unfit=problem)
+        if not self._member.exclusion:
+            self._member.update_presence(unfit=problem)
+
+    async def _stop_parked(self, unless_in: Assignment | None = None) -> bool:
+        """Return whether those that had to go are gone. If not, the node is unfit."""
+        stopping = self._launcher.stop_parked(unless_in)
+        if not (all_gone := await race(stopping, self._stop_waiting_to_leave(0))):
+            self._declare_unfit(_UNKILLABLE)
+        return all_gone
 
     async def _run_round(self, job: Job, seat: Seat) -> None:
         self._last_started = job.round
@@ -168,6 +201,8 @@ class Agent:
         env = self._monitor.begin_round()
         await (self._round_store.serve() if seat.number == 0 else self._round_store.retire())
         assignment = self._assignment(job, seat, env)
+        if not await self._stop_parked(unless_in=assignment):
+            return  # The arbiter excludes this node, which ends the round.
         self._reached = 0
         starting = self._launcher.start(assignment, endings.put_nowait)
         # A start can hang on a file system.
@@ -191,7 +226,7 @@ class Agent:
             fault = worst([fault, logged] if fault else [logged])
             self._member.update_report(job.round, fault=fault)
         if not all_gone:
-            self._declare_unfit("a worker's process has outlived SIGKILL")
+            self._declare_unfit(_UNKILLABLE)
         # After a hang any node may be the broken one, as its workers need not have failed.
         elif (fault or self._may_have_hung(job.round)) and not self._outcome():
             await race(self._check_health(), self._member.changed.until(self._outcome))

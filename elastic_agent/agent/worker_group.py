@@ -32,8 +32,8 @@ class GroupUpdater:
         group.state = WorkerState.HEALTHY
         return await self._launcher.start(assignment, on_ending)
 
-    async def stop_parked(self) -> None:
-        await self._launcher.stop_parked()
+    async def stop_parked(self, unless_in: Assignment | None = None) -> bool:
+        return await self._launcher.stop_parked(unless_in)
 
 
 def failures_of(job: Job) -> dict[int, ProcessFailure]:

@@ -103,5 +103,8 @@ class Launcher(Protocol):
         A worker that cannot be started ends at once, with a shell's exit code and the reason.
         """
 
-    async def stop_parked(self) -> None:
-        """Stop the workers that wait for the next round."""
+    async def stop_parked(self, unless_in: Assignment | None = None) -> bool:
+        """Stop the workers that wait for the next round, and return whether they are gone.
+
+        Before each `start`, call it with that assignment: the workers that can go on in it stay.
+        """

@@ -59,6 +59,7 @@ class Survivors:
         self._worker_sets: list[WorkerSet] = []
         self._links: dict[int, _Link] = {}  # by rank
         self._dumps: dict[int, IO[bytes]] = {}
+        self._survivors: set[int] = set()  # the ranks that `stop_parked` has last spared
         self._assignment: Assignment | None = None
         self._on_ending: Callable[[Ending], None] | None = None
         self._changed = Condition()
@@ -67,10 +68,7 @@ class Survivors:
 
     async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
         await self._server.open()
-        if self._assignment and self._assignment.seat != assignment.seat:
-            await self.stop_parked()
-        survivors = self._parked() - {assignment.at_fault}
-        await self._stop(signal.SIGKILL, 0, survivors)
+        survivors = self._survivors
         env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable}
         worker_set = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
         for older in self._worker_sets:
@@ -88,10 +86,14 @@ class Survivors:
                 )
         return self
 
-    async def stop_parked(self) -> None:
-        await self._stop(signal.SIGTERM, 1, set())
+    async def stop_parked(self, unless_in: Assignment | None = None) -> bool:
+        if unless_in and self._assignment and unless_in.seat == self._assignment.seat:
+            self._survivors = self._parked() - {unless_in.at_fault}
+            return await self._stop(signal.SIGKILL, 0, self._survivors)
+        self._survivors = set()
         while self._dumps:
             self._dumps.popitem()[1].close()
+        return await self._stop(signal.SIGTERM, 1, set())
 
     async def park(self, *, save_within: float | None) -> None:
         await asyncio.gather(*(self._park(r, link, save_within) for r, link in self._links.items()))

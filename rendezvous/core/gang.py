@@ -55,6 +55,7 @@ class Gang:
         request = self.requests.get(member.agent)
         return not (
             member.unfit
+            or member.needs_check
             or member.node in self.excluded
             or member.first_round < self.job.fresh_from
             or self.is_leaving(member.agent)

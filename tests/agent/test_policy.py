@@ -72,6 +72,22 @@ def test_under_slurm_an_excluded_agent_idles_and_has_the_jobs_verdict(cluster):
     cluster.finish(*agents)
 
 
+def test_a_node_that_failed_its_health_check_stays_in_once_it_is_mended_and_revived(cluster):
+    cluster.env["SLURM_JOB_ID"] = "7"
+    cluster.policy(health_check=["sh", "-c", 'test ! -e "sick-$PET_NODE_NAME"'])
+    sick = cluster.write("sick-b", "")
+    agents = cluster.start_in_order("a", "b")
+    until(lambda: cluster.status()["excluded"] and b'"unfit"' not in presences(cluster))
+    sick.unlink()
+    assert cluster.resilient("revive", "b")[0] == 0
+    assert cluster.nodes(1) == ["a", "b"]
+    cluster.finish(*agents)
+
+
+def presences(cluster):
+    return b"".join(e.value for key, e in stored(cluster).items() if key.startswith("members/"))
+
+
 def test_recreate_all_ends_every_agent_and_keeps_the_budget_and_the_exclusions(cluster):
     cluster.policy(
         rules=[{"when": {"exit_codes": 9}, "action": "recreate_all"}],

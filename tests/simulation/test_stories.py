@@ -8,19 +8,23 @@ import time
 import pytest
 
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES
+from rendezvous.core import orders
+from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, exclude
 from rendezvous.records import Exclusion
 from rendezvous.util.aio import now
 from tests.simulation import clock
 from tests.simulation.world import World
+from tests.support import outputs
 
 
-def story(nodes, size=2, arriving_every=0.2, **policy):
+def story(nodes, size=2, arriving_every=0.2, idles=False, **policy):
     """The test gets a world in which the first round runs."""
 
     def decorate(test):
         async def main():
-            world = World(random.Random(0), size, RestartPolicy(**policy))
+            world = World(
+                random.Random(0), size, RestartPolicy(**policy), idles_when_excluded=idles
+            )
             for node in nodes:
                 world.start(node)
                 await asyncio.sleep(arriving_every)
@@ -46,6 +50,88 @@ async def test_a_worker_that_outlives_sigkill_excludes_its_node(world):
     assert isinstance(b.result.outcome, Exclusion)
     assert "outlived SIGKILL" in b.result.outcome.reason
     assert sorted(nodes_of(world)) == ["a", "c"]
+
+
+@story("ab")
+async def test_a_survivor_that_outlives_sigkill_before_the_next_round_excludes_its_node(world):
+    a, b = world.processes
+    b.has_unkillable_survivor = True
+    a.worker.end(exit_code=1)
+    await asyncio.sleep(5)
+    assert "outlived SIGKILL" in b.result.outcome.reason
+    assert b.worker.round == 1
+    world.start("c")
+    await asyncio.sleep(5)
+    assert nodes_of(world) == ["a", "c"]
+
+
+@story("abc")
+async def test_a_survivor_that_outlives_sigkill_when_its_seat_has_moved_excludes_its_node(world):
+    b = world.processes[1]
+    b.has_unkillable_survivor = True
+    b.worker.end(signal=9)
+    await asyncio.sleep(5)
+    assert "outlived SIGKILL" in b.result.outcome.reason
+    assert (world.job.restarts, nodes_of(world)) == (1, ["a", "c"])
+
+
+@story("ab", idles=True, health_check=["check"])
+async def test_a_revived_node_is_checked_again_and_gets_a_seat_only_if_it_passes(world):
+    async def revive():
+        world.health_checks.clear()
+        await world.order(lambda gang: orders.revive(gang, "b"))
+        await asyncio.sleep(5)
+        assert world.health_checks == ["b"]
+
+    world.sicknesses["b"] = "its GPU is gone"
+    world.processes[1].worker.end(signal=9)
+    await asyncio.sleep(5)
+
+    world.sicknesses["b"] = "its other GPU is gone"
+    await revive()
+    assert world.processes[1].member.exclusion.reason == "its other GPU is gone"
+    assert world.job.stage == (2, 0)
+
+    del world.sicknesses["b"]
+    await revive()
+    assert (world.job.restarts, nodes_of(world)) == (1, ["a", "b"])
+
+
+@story("ab", idles=True, health_check=["check"])
+async def test_an_agent_that_came_to_an_excluded_node_checks_it_when_it_is_revived(world):
+    await world.order(lambda gang: exclude(gang, [Exclusion(node="c", reason="", order="drain")]))
+    world.sicknesses["c"] = "its GPU is gone"
+    c = world.start("c")
+    await asyncio.sleep(5)
+    await world.order(lambda gang: orders.revive(gang, "c"))
+    await asyncio.sleep(5)
+    assert c.member.exclusion.reason == "its GPU is gone"
+
+
+@story("ab")
+async def test_work_that_is_optional_can_fail_and_the_job_goes_on(world):
+    async def fail(*_):
+        raise ZeroDivisionError
+
+    async def end_early(member):
+        pass
+
+    for process in world.processes:
+        process.agent.stop(15)
+    world.optional_tasks = {"one task": fail, "another": end_early}
+    world.notify = world.avoid = fail
+    world.has_provider = True
+    newcomers = [world.start(node) for node in "cd"]
+    for process in newcomers:
+        process.read = process.inspect = fail
+    await asyncio.sleep(10)
+    newcomers[0].worker.end(exit_code=1, stderr=outputs.traceback(outputs.PEER_GONE))
+    await asyncio.sleep(10)
+    for worker in world.running:
+        worker.end(exit_code=0)
+    await asyncio.sleep(5)
+    assert [process.result.outcome.succeeded for process in newcomers] == [True, True]
+    assert world.job.restarts == 2
 
 
 @story("abc", health_check=["check"])

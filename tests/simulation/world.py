@@ -58,6 +58,7 @@ class Process:
     """An agent's process. It is also its launcher, round store, checker, probes and beacon."""
 
     port = 1
+    has_unkillable_survivor = False
 
     def __init__(self, world, node):
         self.world, self.node = world, node
@@ -118,8 +119,9 @@ class Process:
         self.worker = worker
         return worker
 
-    async def stop_parked(self):
-        pass
+    async def stop_parked(self, unless_in=None):
+        is_stuck, self.has_unkillable_survivor = self.has_unkillable_survivor, False
+        return not is_stuck
 
     async def reserve(self):
         return next(self.world.numbers) % 65536
@@ -142,6 +144,8 @@ class Process:
         return diagnose_node(lines, agent=self.id, node=self.node, seat=seat.number)
 
     async def check_health(self):
+        self.world.health_checks.append(self.node)
+        await asyncio.sleep(0.1)
         return self.world.sicknesses.get(self.node)
 
     async def read(self):
@@ -173,6 +177,7 @@ class World:
         self.processes, self.workers = [], []
         self.events, self.requests = [], []
         self.sicknesses = {}  # by node
+        self.health_checks = []  # the node of each
         self.kernel_logs = {}
         self.broken = []
         self.job = None  # the furthest that the store has shown
