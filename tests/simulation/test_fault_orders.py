@@ -34,6 +34,7 @@ class Story:
             policy=policy,
             trouble=chance.choice([0, 0.03, 0.1]),
             has_provider=chance.random() < 0.3,
+            idles_when_excluded=chance.random() < 0.3,
         )
         self.incidents = 0  # each may cost one restart
         self.snapshots = [None]
@@ -57,7 +58,7 @@ class Story:
         """With the faults over, and nodes to be had, the job must come to one verdict."""
         world, deadline = self.world, now() + 120
         while (world.living or not (world.job and world.job.verdict)) and now() < deadline:
-            lacks_agents = len(world.living) < world.size + 1
+            lacks_agents = sum(not p.member.exclusion for p in world.living) < world.size + 1
             if lacks_agents and not (world.job and world.job.verdict):
                 world.start(f"new{next(world.numbers)}")
             for worker in world.running:
@@ -66,6 +67,7 @@ class Story:
             await asyncio.sleep(0.5)
         world.require(not world.living, "the job never ended")
         world.require(not world.running, "a worker outlived the job")
+        world.require(not world.has_lost_data, "the job's record was never put back")
         outcomes = [p.result.outcome for p in world.processes if p.result]
         verdicts = {outcome for outcome in outcomes if isinstance(outcome, Verdict)}
         world.require(len(verdicts) <= 1, f"the verdicts differ: {verdicts}")
@@ -132,8 +134,7 @@ class Story:
         world = self.world
         knows = [p for p in world.living if getattr(p.member, "job", None) == world.job]
         if world.job and len(knows) == len(world.living) and not self.mendings:
-            world.has_lost_data = True
-            await world.etcd.go_back_to(self.random.choice(self.snapshots))
+            await world.lose_data(self.random.choice(self.snapshots))
             self.snapshots = [None]
             budget, seen = world.job.tally.budget_used, world.job.stage
             await asyncio.sleep(3)
@@ -141,6 +142,10 @@ class Story:
                 world.require(
                     job.stage >= seen and job.tally.budget_used >= budget, "the job forgot"
                 )
+
+    async def revive(self, process):
+        """It is no incident."""
+        await self.world.order(lambda gang: orders.revive(gang, next(iter(gang.excluded), "")))
 
     async def operate(self, process):
         self.incidents += 1
@@ -169,6 +174,7 @@ FAULTS = [
     Story.outage,
     Story.lose_data,
     Story.operate,
+    Story.revive,
 ]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 
 from elastic_agent.agent.assembly import assemble
@@ -9,6 +10,7 @@ from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
 from elastic_agent.monitor.progress import Reading
 from elastic_agent.workers import Ending
 from rendezvous.arbiter.roster import Roster
+from rendezvous.core.store_loss import is_behind
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import ExcludedError
 from rendezvous.participant import Connections
@@ -65,7 +67,7 @@ class Process:
         self.link = Link(world.etcd, world.random, world.trouble)
         self.worker = self.result = None
         self.is_alive = self.is_reachable = True
-        self.disturbed_at = -1.0  # when it was last out of touch
+        self.disturbed_at = -math.inf  # when it was last out of touch
         self._begin_life()
         self.task = asyncio.create_task(self._live())
 
@@ -103,6 +105,11 @@ class Process:
         finally:
             self.is_alive = False
             self.world.changed.notify()
+
+    @property
+    def is_out_of_touch(self):
+        """It was lately cut off or marked dead. Nobody waits for such an agent."""
+        return self.disturbed_at > now() - 15
 
     def kill(self, *, silently):
         self.is_alive, self.is_reachable = False, not silently
@@ -181,7 +188,7 @@ class World:
         self.kernel_logs = {}
         self.broken = []
         self.job = None  # the furthest that the store has shown
-        self.has_lost_data = False
+        self.has_lost_data = False  # and its job record has not been put back yet
         self._revision_of_job = None
 
     def start(self, node):
@@ -215,22 +222,27 @@ class World:
         if (job := roster.one(Job)) and (decision := decide(roster.gang(job))):
             await self.etcd.write(changes_for(KEYS, job, decision, time.time()), {})
 
+    async def lose_data(self, snapshot):
+        """Put the store back to a snapshot, or empty it."""
+        self.has_lost_data = True
+        await self.etcd.go_back_to(snapshot)
+
     def require(self, condition, promise):
         if not condition:
             self.broken.append(f"at {now():.2f} s: {promise}")
 
     def check_start(self, new):
         peers = self.peers_of(new)
+        self.require(new.run == self.job.run, "workers started in a second run")
         self.require(new.rank not in {w.rank for w in peers}, "a rank ran twice in one round")
         self.require(all(w.master == new.master for w in peers), "a round had two stores")
         others = (w for w in self.workers if w not in peers)
         self.require(all(w.master != new.master for w in others), "two rounds had one store")
         before = new.process.worker
         if before and (before.run, before.round) == (new.run, new.round - 1):
-            self.require(before.rank == new.rank or self.has_lost_data, "a survivor's rank moved")
+            self.require(before.rank == new.rank, "a survivor's rank moved")
         for old in self.running:
-            # Out of touch, or marked dead: nobody waits for such an agent.
-            is_zombie = old.process.disturbed_at > now() - 15 or self.has_lost_data
+            is_zombie = old.process.is_out_of_touch
             self.require(
                 old in peers or old.round > new.round or is_zombie, "two rounds overlapped"
             )
@@ -242,19 +254,31 @@ class World:
             return
         self._revision_of_job = entry
         job, before = Job.decode(KEYS.job, entry.value), self.job
-        if before and not self.has_lost_data:
+        if self.has_lost_data:
+            if job.run != before.run or is_behind(job, before):
+                return  # No agent may act on it, which `check_start` sees to.
+            self.has_lost_data = False
+        if before:
             self.require(job.run == before.run, "one submission had two runs")
             self.require(job.stage >= before.stage, "the job went back")
             self.require(job.round <= before.round + 1, "a round was skipped")
             is_kept = job.tally.budget_used >= before.tally.budget_used
             self.require(is_kept or now() > self.policy.reset_after, "the budget was reset")
             self.require(before.verdict in (None, job.verdict), "the verdict changed")
-        if job.phase == "running" and not self.has_lost_data:
-            seats = [key for key in entries if key.startswith(KEYS.seats)]
-            self.require(len(seats) == self.size, "a round ran with an empty seat")
+        if job.phase == "running" and not job.restoring:
+            self._check_seats(job, before, entries)
         if job.phase == "succeeded":
             done = {w.rank for w in self.workers if w.has_finished and w.round == job.round}
             self.require(len(done) == self.size, "the job succeeded with work undone")
         if before is None or job.stage >= before.stage:
             self.job = job
         self.changed.notify()
+
+    def _check_seats(self, job, before, entries):
+        seats = [key for key in entries if key.startswith(KEYS.seats)]
+        if not job.restored or job.stage > before.stage:
+            self.require(len(seats) == self.size, "a round ran with an empty seat")
+        # After a loss of data, a seat stays empty only if its agent was not there to remember it.
+        for worker in self.running:
+            if worker.round == job.round and not worker.process.is_out_of_touch:
+                self.require(KEYS.seat(worker.process.id) in seats, "a live agent lost its seat")
