@@ -8,9 +8,10 @@ DURATION ?= 300
 BIN := .venv/bin
 # In the recipe for a venv, $(@D) is that venv.
 INSTALL ?= $(@D)/bin/pip install --quiet --no-compile
+INSTALL_GC_SETTING = cp tests/support/collect_seldom.pth $(@D)/lib/python*/site-packages/
 PYTEST := $(BIN)/python -m pytest --dist worksteal
 PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent recovery selftest)
-# Or each of the thousands of processes that the tests start would compile its modules anew.
+# With this set, each of the thousands of processes that the tests start would compile its modules.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-nccl test-gpu test-long test-kubernetes test-browser lint chaos bench
@@ -29,11 +30,13 @@ test-gpu: setup-nccl
 	$(PYTEST_NCCL) -m gpu
 
 test-long: setup setup-nccl
+	$(BIN)/python -c "import lightning, transformers.trainer"
 	$(PYTEST) --numprocesses 2 -m "long and not nccl"
 	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "long and nccl"
 
 test-kubernetes: setup
 	scripts/get-kubernetes
+	$(BIN)/python -c "import kubernetes"
 	$(PYTEST) --numprocesses 2 -m kubernetes tests/kubernetes
 
 test-browser: setup
@@ -59,15 +62,16 @@ setup: .venv/compiled
 setup-nccl: .venv-nccl/standin
 	@scripts/get-etcd
 
-# pip would compile every module, and most are never imported.
+# Importing compiles the modules that are used. pip would compile all of them, which takes longer.
 .venv/compiled: .venv/installed
-	-$(BIN)/python -c "import elastic_agent.launch.main, kubernetes, lightning, transformers.trainer"
+	-$(BIN)/python -c "import elastic_agent.launch.main, torch._dynamo"
 	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
 	$(INSTALL) --editable ".[dev]"
+	$(INSTALL_GC_SETTING)
 	touch $@
 
 .venv-nccl/standin: .venv-nccl/installed scripts/build-standin $(wildcard tests/nccl/standin/*.*)
@@ -78,5 +82,6 @@ setup-nccl: .venv-nccl/standin
 	$(PYTHON) -m venv .venv-nccl
 	.venv-nccl/bin/pip install --quiet --no-compile "$(TORCH_CUDA)"
 	$(INSTALL) --editable ".[test]" nvidia-nvml-dev
+	$(INSTALL_GC_SETTING)
 	-.venv-nccl/bin/python -c "import elastic_agent.launch.main, torch._dynamo, torch.distributed.fsdp"
 	touch $@

@@ -105,13 +105,14 @@ def test_recreate_all_ends_every_agent_and_keeps_the_budget_and_the_exclusions(c
     cluster.finish()
 
 
-def test_the_culprit_is_blamed_50_times_of_50(cluster):
+@pytest.mark.parametrize("times", [6, pytest.param(50, marks=pytest.mark.long)])
+def test_the_culprit_is_blamed_every_time(cluster, times):
     """In every other round its victims report first, and it takes a while to die."""
     chance = random.Random(0)
     cluster.workers = 2
     cluster.policy(max_restarts="unlimited")
     cluster.start_in_order("a", "b")
-    culprits = [chance.randrange(4) for _ in range(50)]
+    culprits = [chance.randrange(4) for _ in range(times)]
     for number, rank in enumerate(culprits, start=1):
         victims = cluster.round(number)
         culprit = victims.pop(rank)
@@ -122,8 +123,8 @@ def test_the_culprit_is_blamed_50_times_of_50(cluster):
         if not number % 2:
             until(lambda: has_report(cluster, number))  # noqa: B023
             cluster.order(culprit, "time.sleep(0.05); sys.exit(3)")
-    cluster.round(51)
-    rounds = json.loads(cluster.resilient("history", "--json")[1])["rounds"][:50]
+    cluster.round(times + 1)
+    rounds = json.loads(cluster.resilient("history", "--json")[1])["rounds"][:times]
     assert [(r["cause"]["rank"], r["cause"]["exit_code"]) for r in rounds] == [
         (c, 3) for c in culprits
     ]

@@ -72,6 +72,14 @@ def causes(cluster, hangs, *, group_timeout=600, step=0, beats=0):
     return [entry["cause"] for entry in rounds[:-1]]
 
 
+def test_a_rank_that_holds_the_gil_is_named_with_its_stack(cluster):
+    cluster.policy(timeouts={"hang": "5s"})
+    [cause] = causes(cluster, [("gil", 1)])
+    assert (cause["kind"], cause["rank"], cause["node"]) == ("hang", 1, "b")
+    assert "held the GIL" in cause["error"] and "stuck_here" in cause["detail"]
+
+
+@pytest.mark.long
 def test_each_kind_of_hang_is_restarted_with_its_culprit_and_slow_work_is_not(cluster):
     hangs = [("sleep", 1), ("gil", 2), ("stop", 3), ("init", 0), ("exit", 2), ("sleep", None)]
     cluster.workers = 2
@@ -110,6 +118,7 @@ def test_a_workers_last_step_and_its_exit_are_progress(cluster):
     assert "hung" not in a.output
 
 
+@pytest.mark.long
 def test_when_the_backends_own_timeout_fires_the_counters_still_name_the_culprit(cluster):
     cluster.workers = 2
     found = causes(cluster, [("sleep", 2), ("init", 1)], group_timeout=15)

@@ -183,7 +183,9 @@ def broken_promises(seed):
     return clock.run(Story(seed).run())
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
+@pytest.mark.parametrize(
+    "batch", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, BATCHES))]
+)
 def test_the_promises_hold_in_any_order_of_faults(batch, caplog):
     seeds = [int(os.environ["SEED"])] if "SEED" in os.environ else range(batch, ORDERS, BATCHES)
     caplog.set_level(logging.INFO if "SEED" in os.environ else logging.CRITICAL)

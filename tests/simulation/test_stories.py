@@ -250,7 +250,9 @@ def test_wall_clocks_play_no_part(monkeypatch):
     lose_a_node()
 
 
-@pytest.mark.parametrize("moves", [2 * MAX_MOVES + 1, MAX_LISTED_MOVES + 1])
+@pytest.mark.parametrize(
+    "moves", [2 * MAX_MOVES + 1, pytest.param(MAX_LISTED_MOVES + 1, marks=pytest.mark.long)]
+)
 def test_more_seats_move_at_once_than_one_transaction_holds(moves):
     size = moves + 10
 

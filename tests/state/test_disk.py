@@ -92,7 +92,11 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
 
 
 @pytest.mark.parametrize(
-    "example", ["recoverable_ddp.py", pytest.param("recoverable_fsdp.py", marks=needs_fsdp)]
+    "example",
+    [
+        "recoverable_ddp.py",
+        pytest.param("recoverable_fsdp.py", marks=[needs_fsdp, pytest.mark.long]),
+    ],
 )
 def test_an_example_resumes_under_stock_torchrun_from_what_our_agent_saved(cluster, example):
     def run(*agent, folder, steps):

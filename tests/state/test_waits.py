@@ -45,7 +45,9 @@ def run(cluster, *, freezes_at=-1, last_work=0):
     return [(entry["cause"]["kind"], entry["cause"]["rank"]) for entry in rounds[:-1]]
 
 
-@pytest.mark.parametrize("step", [0, 3], ids=["restore", "commit"])
+@pytest.mark.parametrize(
+    "step", [pytest.param(0, marks=pytest.mark.long), 3], ids=["restore", "commit"]
+)
 def test_a_rank_that_freezes_there_is_a_hang_at_the_groups_timeout(cluster, step):
     assert run(cluster, freezes_at=step) == [("hang", 1)]
 

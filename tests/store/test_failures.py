@@ -75,7 +75,9 @@ def is_undisturbed(cluster):
     return cluster.status()["restarts"] == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGKILL, marks=pytest.mark.long), signal.SIGSTOP]
+)
 def test_losing_the_leader_which_agents_talk_to_causes_no_restart(cluster, etcd, number):
     leader = etcd.leader()
     members = sorted(etcd.members, key=lambda member: member is not leader)
@@ -86,7 +88,7 @@ def test_losing_the_leader_which_agents_talk_to_causes_no_restart(cluster, etcd,
     assert is_undisturbed(cluster)
 
 
-@pytest.mark.parametrize("how", ["killed", "frozen"])
+@pytest.mark.parametrize("how", ["killed", pytest.param("frozen", marks=pytest.mark.long)])
 def test_an_outage_longer_than_every_lease_stops_nothing_and_nor_does_its_end(cluster, etcd, how):
     workers = running(cluster, "a", "b", "c")
     etcd.kill() if how == "killed" else etcd.signal(signal.SIGSTOP)

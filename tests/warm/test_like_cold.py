@@ -41,11 +41,12 @@ def comparable(entry):
     return entry.facts
 
 
+@pytest.mark.long
 def test_a_script_cannot_tell_and_nor_can_its_user(cluster):
     shutil.copy(PUPPET, cluster.folder)
-    shutil.copy(Path(__file__).with_name("witness.py"), cluster.folder)
+    shutil.copy(Path(__file__).with_name("observer.py"), cluster.folder)
     cluster.write("own.py", "VERSION = 1")
-    cluster.size, cluster.workers, cluster.script = 1, 2, ["witness.py", "an argument"]
+    cluster.size, cluster.workers, cluster.script = 1, 2, ["observer.py", "an argument"]
     cluster.policy(max_restarts=9)
     a, _ = cluster.start_in_order("a", "spare")
     cold = noted(cluster, "facts", 1)
