@@ -53,7 +53,8 @@ def hand_over(args: argparse.Namespace) -> int:
     elif sys.platform != "linux":
         problem = "--agent resilient needs Linux. Leave it out to use torchrun's own agent."
     else:
-        gc.freeze()  # A collection that goes through all of torch pauses for a tenth of a second.
+        # Otherwise each full collection goes through all of torch, and pauses the agent for 0.1 s.
+        gc.freeze()
         from elastic_agent.launch.main import launch
 
         return launch(args)

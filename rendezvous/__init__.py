@@ -1,6 +1,6 @@
-"""Who is in the gang. Knows nothing of processes, YAML or Kubernetes. All of it is private.
+"""Who is in the gang. This package knows nothing of processes, YAML or schedulers, and is private.
 
-`records` is what is stored. `admission` and `decide` are the pure decisions, and `decide` draws on
-`blame`, `seating`, `hangs`, `supply`, `amnesia` and `orders`. `joining`, `member` and `arbiter` do
-their I/O against a `store`. docs/protocol.md tells the story.
+`records` defines what is stored, and `core` makes every decision about it without any I/O. `member`
+and `arbiter` do that I/O against a `store`, and `participant` wires them for one agent.
+docs/protocol.md describes the protocol.
 """

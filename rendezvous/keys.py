@@ -1,4 +1,7 @@
-"""Where a job's records live. A key that ends in a slash stands for all the keys under it."""
+"""Where a job's records live. A key that ends in a slash stands for all the keys under it.
+
+The keys are part of the stored format, so some differ from the names that the code has for them.
+"""
 
 from urllib.parse import quote, unquote
 

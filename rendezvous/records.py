@@ -18,7 +18,8 @@ FORMAT = 1
 Phase = Literal["waiting", "running", "restarting", "succeeded", "failed", "stopped"]
 Cause = Literal["crash", "hang", "node_lost", "preempted", "hardware"]
 Order = Literal["mark-dead", "drain", "restart", "stop"]  # an operator's
-# Of a worker: by SIGSTOP; holding the GIL; running, but not in a collective; in one; gone.
+# A worker is "stopped" by SIGSTOP, "silent" as it holds the GIL, "outside" any collective,
+# "waiting" in one, or has "ended".
 State = Literal["stopped", "silent", "outside", "waiting", "ended"]
 Count = Annotated[int, Field(ge=0)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -29,7 +30,7 @@ R = TypeVar("R", bound="Record")
 
 
 class FrozenModel(BaseModel):
-    """A piece of a record."""
+    """The base of a record, and of the parts that it is made of."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
@@ -83,15 +84,16 @@ class Terms(FrozenModel):
     size: Annotated[int, Field(ge=1)]
     workers_per_seat: Count  # 0 under the stock agent, which does not say
     submission: str | None = None
-    command: str = ""  # a digest of the script and its arguments, which may hold secrets
-    policy: dict[str, str] = Field(default_factory=dict)  # to compare; never to act on
+    command: str = ""  # a digest, because the script's arguments may hold secrets
+    # A summary of the policy. It is only compared with a newcomer's, and never acted on.
+    policy: dict[str, str] = Field(default_factory=dict)
 
 
 class Fault(FrozenModel):
     """One agent's report, or its disappearance."""
 
     kind: Cause
-    agent: str = ""  # these three are not given if it is nobody's in particular
+    agent: str = ""  # this, `node` and `seat` are unset if no seat in particular failed
     node: str = ""
     seat: Count = 0
     rank: Count | None = None
@@ -106,7 +108,7 @@ class Fault(FrozenModel):
     fatal: bool = False  # no restart can help, or the stock agent has given up
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
     order: Order | None = None
-    unnoticed: float = 0.0  # for about how long it had lasted when it came to light
+    unnoticed: float = 0.0  # about how many seconds it had lasted when it was noticed
 
     def __str__(self) -> str:
         if self.order in ("restart", "stop"):
@@ -150,7 +152,7 @@ class Tally(FrozenModel):
     """What the restart policy remembers from one round to the next."""
 
     budget_used: Count = 0
-    in_a_row: Count = 0  # counted restarts since a round last lasted long
+    in_a_row: Count = 0  # restarts since a round last lasted long, preemptions aside
     last_error: str = ""  # names the user-code error that ended the last round, if one did
     repeats: Count = 0  # the rounds in a row that it has ended
 
@@ -180,12 +182,12 @@ class Job(Record):
     terms: Terms
     epoch: str = ""  # random, and new whenever a run begins in an empty store
     generation: Count = 0  # the runs before this one in its epoch
-    serial: Count = 0  # the changes to this record
-    moved: tuple[str, ...] = ()  # the agents that got or lost a seat in the last of them
+    serial: Count = 0  # how often this record has changed
+    moved: tuple[str, ...] = ()  # the agents that got or lost a seat in its last change
     reseating: bool = False  # so many seats are moving that `moved` leaves some out
     restored: Count = 0  # the times that it was put back after the store had lost it
     restoring: bool = False  # the seats have yet to be put back
-    exclusions: Count = 0  # the changes to the exclusions
+    exclusions: Count = 0  # how often the exclusions have changed
     phase: Phase = "waiting"
     round: Annotated[int, Field(ge=1)] = 1  # while waiting, the round that is to start
     reason: str = ""  # the last decision, as a sentence for the log
@@ -196,18 +198,19 @@ class Job(Record):
     rule: str | None = None
     tally: Tally = Tally()
     pause: float = 0.0  # seconds to wait before this round starts
-    short_of_agents: bool = False  # that has been announced for this round
+    short_of_agents: bool = False  # the wait for an agent has been announced for this round
     quiet: bool = False  # it has been announced that no rank makes progress
     ordered_to_stop: str | None = None  # the operator's reason, which may be empty
     fresh_from: Count = 0  # agents from before this round are to be re-created
     reached: Count = 0  # the last step that a recoverable script is known to have committed
     blamed: str = ""  # the node that the last round failed on, unless the script was at fault
-    suspects: tuple[str, ...] = ()  # the latest last
+    suspects: tuple[str, ...] = ()  # nodes, the most recently blamed last
     tasks: tuple[Task, ...] = ()  # known once the first round has started
     role_sizes: dict[str, int] = Field(default_factory=dict)  # in seats
     events: Count = 0  # how many there have been
     time_lost: float = 0.0
-    previous: Verdict | None = None  # for an agent that slept through the end of its run
+    # How the last run ended, for an agent that was out of touch then.
+    previous: Verdict | None = None
 
     @property
     def restarts(self) -> int:
@@ -215,7 +218,7 @@ class Job(Record):
 
     @property
     def stage(self) -> tuple[int, int]:
-        """It never falls."""
+        """A value that only rises as the run goes on, by which two of its records are ordered."""
         return self.round, get_args(Phase).index(self.phase)
 
     @property
@@ -265,15 +268,15 @@ class Presence(Record):
     run: str = ""
     beacon_port: Port = 0
     arrival: Count = 0  # the store's revision when it joined
-    first_round: Count = 0  # the first round whose end it can have witnessed
-    # It has no worker left of any round before this one, and will start none. It holds
-    # `store_port`, which no such round has been told of.
+    first_round: Count = 0  # the first round whose end this agent can have seen
+    # The agent has no worker left of any round before this one, and will start none. It holds
+    # `store_port` open for this round's TCPStore.
     ready_for: Count = 0
     store_port: Port = 0
-    last_round_lasted: float = 0.0  # the round before `ready_for`, as far as it saw
+    last_round_lasted: float = 0.0  # how long it saw the round before `ready_for` run
     reached: Count = 0  # the last step that its workers committed in that round
     held: Seat | None = None  # while the job is restoring: the seat that it remembers
-    held_in: Count = 0  # the value of `Job.restored` for which it says so
+    held_in: Count = 0  # the value of `Job.restored` that `held` is the answer to
     warm: bool = False  # it can start its workers without importing anything
     checking: bool = False  # its health check is running
     unfit: str | None = None  # why its node must be excluded; cleared once that has been done
@@ -288,10 +291,11 @@ class Report(Record):
     finished: bool = False  # every worker exited 0 by itself
     rank0_finished: bool = False
     fault: Fault | None = None
-    idle: float = 0.0  # no worker has made progress for at least this long. Seldom written
-    has_joined: bool = False  # one had been in torch.distributed by then, or called heartbeat()
+    idle: float = 0.0  # no worker has made progress for at least this many seconds
+    has_joined: bool = False  # a worker has entered torch.distributed, or called heartbeat()
     standings: tuple[RankState, ...] = ()
-    leaving: Signal | None = None  # the agent was told to stop; holds for every round
+    # The signal that told the agent to stop. It stays set in the reports on later rounds.
+    leaving: Signal | None = None
 
 
 class Election(Record):
@@ -312,7 +316,7 @@ class Claim(Record):
 class Challenge(Record):
     """Asks an agent to show that it is alive, by deleting this key."""
 
-    failed: bool = False  # it did not, and it was evicted
+    failed: bool = False  # it did not answer in time, and was evicted
 
 
 class WaitReason(Record):
@@ -325,10 +329,10 @@ class RoundProgress(Record):
     """How a round is getting on, as seat 0 sees it. Written a few times a minute at most."""
 
     start: float  # the seconds that it took to start the workers
-    first_collective: float | None = None  # and from then on
+    first_collective: float | None = None  # the seconds from then until the first collective
     collectives: Count = 0
     step: Count = 0  # the last that a recoverable script has committed
-    time: float = 0.0  # its wall clock; for people only
+    time: float = 0.0  # the agent's wall clock, which is only shown to people
 
 
 class Request(Record):
@@ -337,7 +341,7 @@ class Request(Record):
     action: Literal["replace_node", "recreate_all"] = "replace_node"
     round: Count
     reason: str
-    agent: str = ""  # these three are not given for recreate_all
+    agent: str = ""  # this, `node` and `handle` are unset for recreate_all
     node: str = ""
     handle: str = ""
     evict: bool = False  # the provider is to end that agent

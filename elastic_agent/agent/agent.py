@@ -1,8 +1,8 @@
 """The agent: it runs workers while the gang says so, and tells the gang what became of them.
 
 It decides nothing for the job. It does not even stop its workers when one fails: it reports, and
-the arbiter (`rendezvous.decide`) orders every agent to stop. All of it runs on one event loop. A
-restart is driven by events alone: a worker ends, a signal arrives or the job's record changes.
+the arbiter (`rendezvous.core.decide`) orders every agent to stop. All of it runs on one event loop.
+A restart is driven by events alone: a worker ends, a signal arrives or the job's record changes.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from rendezvous.util.text import duration, signal_name
 
 log = logging.getLogger(__name__)
 
-# An agent that is told to stop waits this long for the store, so that the gang stops with it.
+# An agent that is told to stop waits this long for the arbiter to order the whole gang to stop.
 LEAVING_WAIT = 2.0
 SPARE_CHECK_EVERY = 300.0
 UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
@@ -144,7 +144,7 @@ class Agent:
         )
 
     def _note_exclusion(self) -> None:
-        """The exclusion now holds the reason. If `unfit` stayed, it would undo a revival."""
+        """Withdraw `unfit` once the node is excluded, or it would undo a later revival."""
         if self._member.exclusion:
             self._member.update_presence(unfit=None, needs_check=True)
 
@@ -205,7 +205,7 @@ class Agent:
             return  # The arbiter excludes this node, which ends the round.
         self._reached = 0
         starting = self._launcher.start(assignment, endings.put_nowait)
-        # A start can hang on a file system.
+        # Starting can hang on a file system, so an order to stop must be able to cancel it.
         self.workers = workers = await race(starting, self._until_stopped(job.round))
         if workers is None:
             return
@@ -242,7 +242,8 @@ class Agent:
 
         await member.changed.until(lambda: ordered() or self.stop_signal)
         if self.stop_signal:
-            # Recorded first, so that all ranks get the signal together and can save as a group.
+            # Wait for the arbiter's order, so that all ranks are signalled together and can save as
+            # a group.
             self._report_leaving()
             await within(LEAVING_WAIT, member.changed.until(ordered))
 
@@ -268,7 +269,7 @@ class Agent:
         return all_gone
 
     async def _stop_waiting_to_leave(self, grace: float) -> bool:
-        """An agent that is leaving does not sit out a slow death, nor blame its node for one."""
+        """Give up on a slow death soon if this agent is told to stop, without blaming its node."""
         await self._member.changed.until(lambda: self.stop_signal)
         await asyncio.sleep(grace + SLOW_DEATH)
         return True
@@ -297,7 +298,7 @@ class Agent:
         finished = 0
         while ending := await endings.get():
             if self.stop_signal:
-                continue  # Schedulers signal workers too, so this may not be its own doing.
+                continue  # A scheduler signals the workers too, so this ending need not be a fault.
             if ending.finished:
                 finished += 1
                 if ending.rank == 0 and not faults and self._policy.success == "rank0":

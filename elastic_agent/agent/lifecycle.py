@@ -1,4 +1,4 @@
-"""An agent from its arrival to its departure: join, take part, see the events out, leave."""
+"""The steps around the agent's main loop: joining, and what must be finished before it exits."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
@@ -14,10 +14,12 @@ from rendezvous.store import Snapshot, StoreError, read_until
 from rendezvous.util.aio import race, within
 from rendezvous.util.optional import optional
 
-# How long agents stay for `notify`: after the verdict, and when only this one is leaving.
+# How long agents stay so that `notify` gets the last events: after the verdict, and when only the
+# arbiter is leaving.
 LAST_EVENTS_WAIT = 30.0
 LEAVER_EVENTS_WAIT = 3.0
-# How long an agent that is out stays for the provider, so that it is not re-created on this node.
+# An agent that must exit waits this long for the provider to act. Otherwise its scheduler could
+# re-create it on the same node.
 PROVIDER_WAIT = 30.0
 REPORTED_EVENTS = 64
 
@@ -29,7 +31,7 @@ OptionalTask = Callable[[Member], Awaitable[None]]
 class AgentResult:
     outcome: Outcome
     job: Job | None = None  # None if the agent never joined
-    events: tuple[Event, ...] = ()  # the last of them
+    events: tuple[Event, ...] = ()  # the job's last events, for the final report
     rejoins: bool = False  # its run has given way to an earlier one, which etcd had lost
 
 

@@ -27,7 +27,7 @@ def stop_signals(to_handle: str = STOCK_DEFAULT) -> set[signal.Signals]:
 
 
 def exit_on_stop_signals() -> None:
-    """For the time before the agent runs, and after. PID 1 gets no default action to rely on."""
+    """Exit on a stop signal while no agent is running. As PID 1, the default is to ignore it."""
 
     def leave(number: int, frame: FrameType | None) -> None:
         sys.exit(128 + number)

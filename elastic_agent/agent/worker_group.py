@@ -42,6 +42,7 @@ def failures_of(job: Job) -> dict[int, ProcessFailure]:
     rank = 0 if cause is None else cause.seat * each if cause.rank is None else cause.rank
     code = 1 if cause is None else -cause.signal if cause.signal else cause.exit_code or 1
     failure = ProcessFailure(local_rank=rank % each, pid=0, exitcode=1, error_file="")
-    failure.exitcode = code  # Afterwards, as the constructor knows only the signals with a name.
+    # It is set afterwards, because the constructor rejects a signal that has no name.
+    failure.exitcode = code
     failure.message = "\n".join(report.final_report(job, ()))
     return {rank: failure}

@@ -1,1 +1,1 @@
-"""The `resilient` command. Only `resilient run` imports torch."""
+"""The `resilient` command. Only `run`, `doctor` and `check-gpus` import torch."""

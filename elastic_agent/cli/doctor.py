@@ -32,7 +32,7 @@ from rendezvous.util.text import printable
 
 
 class _Warning(ResilientError):
-    """It may be as the user wants it."""
+    """Something that may be a mistake, or may be what the user wants."""
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -74,7 +74,7 @@ def _torch(args: Namespace) -> str:
 def _hook(args: Namespace) -> str:
     found = shutil.which("torchrun")
     torchrun = [found] if found else [sys.executable, "-m", "torch.distributed.run"]
-    # Only our hook knows that there is no such agent.
+    # Only our hook gives the error "no agent named", so that error shows that it is installed.
     trial = subprocess.run(
         [*torchrun, "--agent", "doctor", "script"], capture_output=True, check=False
     )
@@ -188,7 +188,7 @@ def _kubernetes(args: Namespace) -> str:
         return "not in a pod, or in one of Slurm's"
     pod = platform.pod
     policy = RestartPolicy()
-    with contextlib.suppress(ResilientError):  # That has been reported.
+    with contextlib.suppress(ResilientError):  # The check named policy reports a bad file.
         policy = _load_policy(args)
     problems = [] if pod.node or os.environ.get("NODE_NAME") else [NODE_NAME]
     problems += platform.advice(parse_nnodes(os.environ.get("PET_NNODES", "1")), policy)

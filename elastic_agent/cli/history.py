@@ -42,7 +42,7 @@ def _lines(history: Json, *, errors: bool) -> Iterator[str]:
         for event in history["events"]
         if event["type"] != "started" and (event["time"], event["message"]) not in told
     ]
-    # One write may end a round and start the next.
+    # A round's end and the next one's start may have the same time. The start goes last.
     for time, (first, *rest) in sorted(story, key=lambda e: (e[0], e[1][0].endswith(" started."))):
         yield f"{clock(time)}  {first}"
         yield from (f"    {line}" for line in rest)

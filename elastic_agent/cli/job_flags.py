@@ -20,7 +20,7 @@ def add_job_flags(parser: ArgumentParser) -> None:
 
 
 def endpoint_of(args: Namespace) -> str:
-    """In a pod of a PyTorchJob with a Master, that is where the job's etcd child is."""
+    """Without the flag, use a PyTorchJob's Master, which runs the job's embedded etcd."""
     host, port = os.environ.get("PET_MASTER_ADDR"), os.environ.get("PET_MASTER_PORT", "")
     master = join_host_port(host, int(port)) if host and port.isdecimal() else ""
     return str(args.rdzv_endpoint or master)

@@ -53,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
     args = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Names may be beyond the locale.
+        # A name may have characters that the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with logging_to_stderr(None):
             return int(args.run(args))
@@ -63,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        sys.stderr.close()  # Or Python complains when it flushes stdout at exit.
+        sys.stderr.close()  # Otherwise Python prints an error when it flushes stdout at exit.
         return 128 + signal.SIGPIPE
 
 

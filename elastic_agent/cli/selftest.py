@@ -16,7 +16,8 @@ from elastic_agent.selftest.trials import FAULTS, NODE_KILLED, SCRIPTS, Trial, T
 from rendezvous.errors import UsageError
 from rendezvous.util.text import duration, printable
 
-_LONGEST_HANG_TIMEOUT = 240  # It must pass while the selftest still waits for the job.
+# A hang must be noticed before the selftest gives up waiting for the job.
+_LONGEST_HANG_TIMEOUT = 240
 
 
 def configure(parser: ArgumentParser) -> None:

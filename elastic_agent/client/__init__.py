@@ -1,0 +1,1 @@
+"""`JobClient`, and the JSON that it makes of a job's records. It loads no torch."""

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A job that has agents is without an arbiter for a moment at most.
+# A job with live agents elects an arbiter within about this time.
 ELECTION_WAIT = 1.5
 WRITE_WAIT = 15.0
 _LONGEST_REASON = 500
@@ -132,7 +132,7 @@ class JobClient:
             asyncio.get_running_loop()
         except RuntimeError:
             pass
-        else:  # as in a notebook
+        else:  # This thread already runs an event loop, as in a notebook.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(asyncio.run, run()).result()
         return asyncio.run(run())
@@ -210,7 +210,8 @@ class JobClient:
             election = now.roster.one(Election)
             arbiter = now.gang.members.get(election.agent) if election else None
             dead = {e.node for e in decision.exclusions if e.order == "mark-dead"}
-            if arbiter and arbiter.node in dead:  # Do not wait for its lease either.
+            # If the arbiter is on that node, end its term now, so that nobody waits for its lease.
+            if arbiter and arbiter.node in dead:
                 changes.append(Delete(keys.election))
                 expect[keys.election] = now.roster.revision_of(keys.election)
             if not await store.write(changes, expect):

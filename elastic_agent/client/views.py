@@ -23,7 +23,10 @@ class View:
 
     @property
     def gang(self) -> Gang:
-        """Killed agents stay registered until their leases end. Live ones would have an arbiter."""
+        """The gang, without its members if there is no arbiter.
+
+        Killed agents stay registered until their leases end, but live ones would have elected one.
+        """
         gang = self.roster.gang(self.job)
         return gang if self.roster.one(Election) else replace(gang, members={})
 

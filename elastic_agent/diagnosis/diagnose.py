@@ -49,7 +49,7 @@ def diagnose(
         if not (error.is_traceback or finding.is_conclusive):
             return None
     elif error and finding and not (died_of_error or error.is_certain or finding.is_conclusive):
-        # Killed, or gone by its own choice: what it printed last need not be why.
+        # The worker was killed or chose to exit, so the last error that it printed need not be why.
         finding = Finding("ambiguous", "" if finding.is_victim else finding.line)
     if not (finding and finding.is_hardware):
         finding = signatures.find_xid(kernel_lines) or finding
@@ -58,7 +58,8 @@ def diagnose(
     searched = output.joined([*output.lines_of(ending.recorded), *stderr])
     wanted = {rule.when.stderr for rule in policy.rules if rule.when.stderr}
     kind: Cause = "hang" if collective and finding.label == "timed_out" else "crash"
-    last_lines = [] if collective else stderr[-_LAST_LINES:]  # A stack will say more.
+    # After a failed collective the detail is left empty, for the worker's stack to fill.
+    last_lines = [] if collective else stderr[-_LAST_LINES:]
     return Fault(
         kind="hardware" if finding.is_hardware else kind,
         agent=agent,
@@ -87,7 +88,7 @@ def diagnose_node(kernel_lines: Sequence[str], *, agent: str, node: str, seat: i
 
 
 def is_own_error(traceback: str) -> bool:
-    """Whether a lost peer cannot be the reason for it."""
+    """Whether a traceback shows the worker's own fault, which a lost peer cannot have caused."""
     _, finding = _examine(traceback, (), (), died_of_error=True)
     return finding is None or finding.is_hardware or finding.label == "user_code"
 

@@ -53,7 +53,7 @@ def check(
 
 
 def _known_gpus(nvml: Nvml) -> tuple[int, str]:
-    """How many CUDA should find, and who says so. It passes over a lost one without a word."""
+    """Return how many GPUs CUDA should find, and who says so. CUDA silently omits a lost one."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return nvml.count_whole_gpus(), "the driver"
@@ -63,7 +63,7 @@ def _known_gpus(nvml: Nvml) -> tuple[int, str]:
 
 
 def _compute_unless_in_use(nvml: Nvml, device: Device, compute: Callable[[str], None]) -> None:
-    """A device is not broken because others use it, as a recoverable job's survivors do."""
+    """Compute on the device, but do not fail it for being in use, as by a job's survivors."""
     try:
         compute(f"cuda:{device.number}")
     except RuntimeError as error:
@@ -89,7 +89,7 @@ def visible_devices() -> list[Device]:
 
     if torch.version.cuda is None:
         raise Unhealthy(f"torch {torch.__version__} is built without it. Install a CUDA build")
-    torch.cuda.init()  # Until then, torch has the count from NVML.
+    torch.cuda.init()  # Before this, torch takes the count from NVML and not from CUDA.
     # Found by UUID, as NVML numbers all of a node's devices, and in another order.
     return [
         Device(number, str(torch.cuda.get_device_properties(number).uuid))

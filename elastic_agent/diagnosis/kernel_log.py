@@ -90,8 +90,8 @@ class KernelLog:
         line, gpu = marker + report, _numbers_of(report.partition(")")[0])
         if not marker or (gpu and self._gpus and gpu not in self._gpus):
             return
-        # One bad kernel launch logs the same harmless Xid hundreds of times. And a number that has
-        # been harmless can come again as fatal.
+        # Keep one line for each GPU and Xid, as one bad kernel launch logs the same one hundreds of
+        # times. An Xid that was harmless can come again as fatal, so that counts as another.
         device_and_number, is_fatal = line.partition(",")[0], find_xid([line]) is not None
         if len(self._lines) < _MAX_LINES:
             self._lines.setdefault((device_and_number, is_fatal), line)

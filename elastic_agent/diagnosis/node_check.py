@@ -19,7 +19,7 @@ class LocalNodeChecker:
         self._policy = policy
         self._kernel = KernelLog()
         if self._kernel.is_readable and torch.version.cuda:
-            # Now, as a GPU that has fallen off the bus is no longer listed.
+            # List the GPUs before any fault, because one that has fallen off the bus is not listed.
             threading.Thread(target=self._find_gpus, name="resilient-gpus", daemon=True).start()
 
     def begin_round(self) -> None:

@@ -121,7 +121,7 @@ def _is_final_error(
     if lines[start].ranked:
         return True
     unknown = [text for text in rest if not (text[0].isspace() or _ERROR.search(text))]
-    # A traceback reaches only as far out as its exception did.
+    # A traceback has the outermost frame only if nothing caught its exception on the way.
     reaches_the_top = any(_OUTERMOST_FRAME.search(line.text) for line in lines[start:])
     if died and reaches_the_top:
         return len(unknown) <= _AFTER_TRACEBACK

@@ -29,7 +29,7 @@ class Finding(NamedTuple):
     def is_conclusive(self) -> bool:
         """Whether the line shows a fault even if the worker did not die of it.
 
-        That a GPU cannot be used does not: programs print that, and go on with the CPU.
+        A message that no GPU can be used does not: programs print that, and go on with the CPU.
         """
         return self.label == "hardware"
 

@@ -39,7 +39,7 @@ RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
 
 @contextlib.asynccontextmanager
 async def hosting(request: JoinRequest) -> AsyncIterator[None]:
-    """Run the etcd child meanwhile, if it is this agent's to run."""
+    """Run the embedded etcd during the block, if this agent is its host."""
     settings = request.settings
     if settings.is_embedded:
         log.info(
@@ -83,7 +83,7 @@ class _Supervisor:
                 await self._keep_running(folder)
 
     async def _is_port_free(self) -> bool:
-        """False if an etcd has it."""
+        """Return False if an etcd already has the port. Raise if something else has."""
         try:
             listen(self._port).close()
         except OSError as error:
@@ -143,7 +143,7 @@ class _Supervisor:
 
 @contextlib.asynccontextmanager
 async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[asyncio.Task[None]]:
-    """Run etcd meanwhile. Yields once it answers, a task that raises when it ends."""
+    """Run etcd during the block. Once it answers, yield a task that raises if it ends."""
     if (binary := find_etcd()) is None:
         raise UsageError(
             f"this agent hosts the job's etcd, and there is no `etcd` on PATH. {HOW_TO_GET_ETCD}"
@@ -197,10 +197,12 @@ async def _wait_for_other_agents(settings: Settings) -> None:
         job = (await retry_until_answered(store.read)(keys.job)).readable(keys.job, Job)
         if job and job.verdict:
             while (await retry_until_answered(store.read)(keys.members, limit=1)).entries:
-                await asyncio.sleep(0.1)  # To watch would cost a read of N for each of N.
+                # Poll, because a watch would wake once for each of the N agents that leave.
+                await asyncio.sleep(0.1)
         elif (await retry_until_answered(store.read)(keys.members, limit=1)).entries:
             await within(RULING_WAIT, read_until(store, keys.job, wanted=is_decided))
-            await asyncio.sleep(1)  # Agents do not acknowledge a ruling.
+            # Agents do not acknowledge a decision, so give them a moment to read it.
+            await asyncio.sleep(1)
 
     with contextlib.closing(settings.open_store()) as store:
         await within(VERDICT_WAIT, wait())
@@ -211,7 +213,7 @@ def _on_loopback(settings: Settings, port: int) -> Settings:
 
 
 def _acquire(lock: socket.socket, port: int) -> bool:
-    """An abstract socket's name is held by one process of a network namespace, until it dies."""
+    """Take a lock that the kernel frees when its holder dies, by binding an abstract socket."""
     with contextlib.suppress(OSError):
         lock.bind(f"\0torchrun-resilient-etcd-{port}")
     return bool(lock.getsockname())
@@ -219,7 +221,7 @@ def _acquire(lock: socket.socket, port: int) -> bool:
 
 @contextlib.contextmanager
 def _data_folder(port: int) -> Iterator[str]:
-    """A new folder. It also removes those that killed agents have left, which nobody has locked."""
+    """Yield a new folder, after removing those that killed agents left, which are not locked."""
     prefix = f"torchrun-resilient-etcd-{port}-"
     for old in Path(tempfile.gettempdir()).glob(f"{prefix}*/lock"):
         with contextlib.suppress(OSError), old.open() as file:

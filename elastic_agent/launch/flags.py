@@ -22,7 +22,8 @@ class _Parser(ArgumentParser):
 def parse(stock: ArgumentParser, argv: Sequence[str]) -> Namespace:
     """Parse as `stock` would, but show argparse nothing that follows the script's name.
 
-    It drops a `--` there, and stops at anything that looks like an ambiguous abbreviation.
+    Among the script's arguments, argparse would drop a `--`, and fail on anything that looks like
+    an ambiguous abbreviation of one of torchrun's flags.
     """
     parser = _extended(stock)
     complaint = "the following arguments are required: training_script"

@@ -119,8 +119,11 @@ class SocketProbes:
         self._changed = Condition()
 
     def begin_round(self) -> dict[str, str]:
-        self._probes[:] = [probe for probe in self._probes if probe.is_open]  # The survivors.
-        for probe in self._probes:  # One that is late with its next answer has not failed again.
+        # Only the probes of recoverable workers that have survived the last round are still open.
+        self._probes[:] = [probe for probe in self._probes if probe.is_open]
+        # Clear the last round's failure, or a survivor that is slow to answer would report it
+        # again.
+        for probe in self._probes:
             probe.answer = probe.answer.replace(failure=None)
         return {VARIABLE: self.server.variable}
 
@@ -149,7 +152,7 @@ class SocketProbes:
         return [probe.reading(silent=probe in silent()) for probe in probes]
 
     def modules(self) -> tuple[list[tuple[int, int]], bool]:
-        """As last read: each process and how many it has loaded, and whether any is training."""
+        """Return each process's pid and count of modules, and whether any process is training."""
         answers = [
             (p.process.pid, p.answer) for p in self._probes if p.is_open and p.answer.modules
         ]
@@ -157,7 +160,7 @@ class SocketProbes:
         return [(pid, answer.modules) for pid, answer in answers], is_training
 
     async def imports(self) -> list[Recipe]:
-        """What each worker has imported, by rank. Nothing unless all answer."""
+        """Return what each worker has imported, sorted by rank, or nothing unless all answer."""
         probes = sorted((p for p in self._probes if p.is_open), key=lambda probe: probe.rank)
         for probe in probes:
             probe.imports = None
@@ -176,7 +179,7 @@ class SocketProbes:
             probe = _Probe(rank, psutil.Process(pid), writer)
         except psutil.Error:
             return
-        # A wrapper script may run many, one after another.
+        # A wrapper script may run one Python after another. Forget this rank's earlier ones.
         self._probes[:] = [p for p in self._probes if p.is_open or p.rank != rank]
         self._probes.append(probe)
         try:

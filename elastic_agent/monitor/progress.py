@@ -1,7 +1,7 @@
 """Watches this agent's workers for progress, and gathers evidence when a round has hung.
 
-It writes to the store only when they have been idle for long, and when they move again. Whether the
-gang hangs, and because of whom, is for `rendezvous.hangs` to say.
+It reports only when they have been idle for long, and when they move again. Whether the gang hangs,
+and because of whom, is for `rendezvous.core.hangs` to say.
 """
 
 import asyncio
@@ -115,7 +115,7 @@ class ProgressMonitor:
                     workers.give_up(reading.rank, failed)
 
     def _is_blind(self, readings: Sequence[Reading]) -> bool:
-        """A seat that is blind is never idle, and the gang hangs only if every seat is."""
+        """A seat with a blind probe never counts as idle, so the gang is never taken to hang."""
         blind = next((reading for reading in readings if reading.blind), None)
         if blind and not self._has_warned_of_blindness:
             self._has_warned_of_blindness = True
@@ -142,8 +142,9 @@ class ProgressMonitor:
     def _failed_collective(
         self, reading: Reading, idle: float, waited: float
     ) -> FailedCollective | None:
-        """NCCL's watchdog takes a minute or more to end a worker, and `@recoverable` turns it off.
+        """Return the failure that should end the round now, if there is one.
 
+        NCCL's watchdog takes a minute or more to end a worker, and `@recoverable` turns it off.
         `waited` is the idle time up to this reading, in which the failure may look like progress.
         """
         rank, is_left_to_nccl = reading.rank, self._hang == math.inf and reading.has_watchdog
@@ -170,7 +171,7 @@ class ProgressMonitor:
             progress = self._progress
             milestones = (bool(progress.collectives), bool(progress.step))
             if progress != written:
-                with contextlib.suppress(StoreError):  # The next one will do.
+                with contextlib.suppress(StoreError):  # It is written again at the next turn.
                     value = progress.replace(time=time.time()).encode()
                     await member.store.write([Put(member.keys.round_progress(round_), value)], {})
                     written = progress

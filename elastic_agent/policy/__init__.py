@@ -1,6 +1,5 @@
-"""The restart policy: what the user asked for, what went wrong, and what follows from the two.
+"""The restart policy: the file, and what its rules make of a round's cause.
 
-file -> document -> loader -> model      with the forms of a value in `values`
-a worker's output -> output, signatures, kernel_log -> diagnose -> a fault
-a round's cause -> judge -> a ruling
+`loader` reads a file through `decoding` and `document` into the `model`, whose `fields` accept the
+forms in `values`. `judge` applies the model to a cause.
 """

@@ -17,7 +17,8 @@ _FENCE = re.compile(r"(?m)^```\w* *$")  # pasted along from Markdown
 def decode(data: bytes) -> str:
     text = data.decode(json.detect_encoding(data), errors="replace")
     text = re.sub("\r{1,2}\n|\r", "\n", text.rstrip("\x1a"))
-    text = re.sub("(?m)^\ufeff+", "", text)  # Files that were joined have a mark at each seam.
+    # Files that were concatenated have a byte order mark at the start of each part.
+    text = re.sub("(?m)^\ufeff+", "", text)
     if control := _CONTROL.search(text):
         raise BadLine(
             text.count("\n", 0, control.start()) + 1,

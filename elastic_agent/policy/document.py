@@ -1,7 +1,9 @@
 """Pure: from YAML or JSON text to a tree of strings that remembers its line numbers.
 
-It is built from the parser's events. So no tag constructs anything, no scalar is given a type,
-and an alias is weighed before it is expanded.
+The tree is built from the parser's events, so no tag constructs anything, no scalar is given a
+type, and an alias counts towards the size limit before it is expanded. PyYAML's composer cannot do
+that job: it refuses an anchor that is defined twice, which YAML allows, accepts an alias that
+contains itself, drops the line of an alias, and has no limit on depth or size.
 """
 
 from collections.abc import Iterator
@@ -170,7 +172,7 @@ def _scalar(event: yaml.ScalarEvent, line: int, may_be_null: bool) -> str:
 
 def _bad_syntax(error: yaml.MarkedYAMLError, text: str) -> BadLine:
     problem, context = error.problem or "", error.context or ""
-    # Something that was never closed is noticed far below the line that opened it.
+    # The parser notices an unclosed quote or bracket far below it, so point to where it opened.
     is_unclosed = "simple key" in context or "end of stream" in problem or "stream end" in problem
     mark = (is_unclosed and error.context_mark) or error.problem_mark
     line = min(mark.line if mark else 0, text.rstrip("\n").count("\n")) + 1

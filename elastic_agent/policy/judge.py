@@ -39,7 +39,8 @@ class PolicyJudge:
         return self._limits
 
     def choose(self, fault: Fault) -> Choice:
-        if fault.order and fault.kind == "preempted":  # The operator has already chosen.
+        # An operator's order is not subject to rules.
+        if fault.order and fault.kind == "preempted":
             return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
             if _holds(rule.when, fault):

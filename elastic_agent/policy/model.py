@@ -214,7 +214,8 @@ class RestartPolicy(_Section):
         default=True, description="Fork workers from a process that has already done their imports."
     )
 
-    if TYPE_CHECKING:  # They would otherwise accept only the attributes' types as arguments.
+    # Type checkers would otherwise accept only the attributes' types, and not "5s" for a duration.
+    if TYPE_CHECKING:
 
         def __init__(self, /, **keys: object) -> None: ...
 
@@ -285,7 +286,9 @@ def overridden(
     if max_restarts is not None:
         keys["max_restarts"] = max_restarts
     if join is not None and join <= policy.placement.reuse_after < math.inf:
-        placement.pop("reuse_after", None)  # The flag beats the file here too.
+        # The flag wins over the file, so a reuse_after that no longer fits goes back to its
+        # default.
+        placement.pop("reuse_after", None)
     try:
         return RestartPolicy(**keys)
     except ValidationError as error:
@@ -324,7 +327,10 @@ def check_commands(policy: RestartPolicy) -> None:
 
 
 def summary(policy: RestartPolicy) -> dict[str, str]:
-    """A few kilobytes at most that tell policies apart, and give away no command's arguments."""
+    """Describe the policy in a few kilobytes, enough to tell it from another.
+
+    This goes into the store, so a command's arguments, which may hold secrets, are only a digest.
+    """
     keys = as_written(policy)
     rules = [_flow(rule) for rule in keys.pop("rules")]
     for section in ("timeouts", "placement"):

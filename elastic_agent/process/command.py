@@ -47,7 +47,7 @@ def _pipe_of(data: bytes) -> int:
         with suppress(BrokenPipeError), open(inlet, "wb") as file:
             file.write(data)
 
-    in_thread(fill).cancel()  # it ends by itself when the pipe is closed
+    in_thread(fill).cancel()  # Nobody waits for the thread, which ends when the pipe is closed.
     return source
 
 

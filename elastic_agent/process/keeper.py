@@ -3,7 +3,7 @@
 It is run as `python -I -S keeper.py CHANNEL AGENT_PID`, or forked from the fork server, so it
 imports the standard library only. It is a child subreaper: whatever a worker starts stays below it,
 however that detaches itself, and so "the keeper has no children" means that everything is gone.
-`custody` is the agent's end.
+`kept_process` is the agent's end.
 
 The channel carries one JSON array per line. A forked keeper inherits no descriptors from the agent,
 so it is first sent those that the program needs.
@@ -45,8 +45,8 @@ PF_SIGNALED = 0x400
 # Fields of /proc/PID/stat, counted from the one after the command's name.
 PARENT, GROUP, FLAGS, PENDING = 1, 2, 6, 28
 
-# Python changes the first three for itself. The ways to ask for a stop must work even if the agent
-# was started in the background, where a shell ignores some of them.
+# The signals that a program gets with their default action. Python changes the first three for
+# itself, and a shell ignores some of the rest in an agent that it starts in the background.
 RESET = (
     signal.SIGPIPE,
     signal.SIGXFSZ,
@@ -73,7 +73,7 @@ def stats(directory: str) -> dict[int, list[bytes]]:
     found = {}
     with suppress(OSError):
         if os.readlink("/proc/self") != str(os.getpid()):
-            return {}  # another PID namespace's /proc: its numbers would name strangers
+            return {}  # This /proc is another PID namespace's, so its pids are not our processes.
         for name in filter(str.isdigit, os.listdir(directory)):
             with suppress(OSError), open(f"{directory}/{name}/stat", "rb") as file:
                 if fields := file.read().rpartition(b")")[2].split():
@@ -93,7 +93,7 @@ def descendants() -> list[tuple[int, int]]:
 
 
 def is_dying(pid: int) -> bool:
-    """Whether its end is already settled. A core dump or a GPU's release can take many seconds."""
+    """Whether it is already exiting. A core dump or the release of a GPU can take many seconds."""
     threads = stats(f"/proc/{pid}/task").values()
     return bool(threads) and all(
         int(fields[FLAGS]) & (PF_EXITING | PF_SIGNALED)
@@ -150,7 +150,7 @@ class Keeper:
     def __init__(
         self, channel: int, agent: int | None, launch: "Callable[[dict[str, Any]], NoReturn]"
     ) -> None:
-        """`agent` is None in a forked keeper, which is below another that watches the agent."""
+        """`agent` is its pid, or None in a forked keeper, where the server's keeper watches it."""
         self.channel = channel
         self.agent = agent
         self.launch = launch
@@ -162,8 +162,9 @@ class Keeper:
         self.started = False
         self.worker = 0  # its pid, until it is reaped and the number may be another's
         self.signalled = 0  # its process group, once that has had the stop signal
-        self.stopped = False  # it was not ending anyway when it had that
-        self.pending_signal: int | None = None  # the stop signal, until they have had it
+        self.stopped = False  # the worker was signalled while it was not already exiting
+        # The stop signal, until descendants outside the worker's group have had it too.
+        self.pending_signal: int | None = None
         self.killing = False
         self.deadline: float | None = None  # for the agent's next sign of life
 
@@ -175,7 +176,8 @@ class Keeper:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
         prctl(PR_SET_CHILD_SUBREAPER, 1)
         set_name(b"resilient-keep")
-        # A fork of the agent would hold the channel open after the agent's death.
+        # The channel alone does not show the agent's death, since a fork of the agent holds it
+        # open.
         prctl(PR_SET_PDEATHSIG, signal.SIGCHLD)
 
         events = select.poll()
@@ -183,9 +185,8 @@ class Keeper:
         events.register(self.channel, select.POLLIN)
         while self.update():
             ready = dict(events.poll(self.time_left()))
-            if (
-                self.time_left() == 0
-            ):  # even if it has spoken since: the gang has gone on without us
+            # This holds even if the agent has just spoken again: the gang has gone on without it.
+            if self.time_left() == 0:
                 self.reap()
                 self.report("agent frozen")
                 self.killing = True
@@ -249,7 +250,8 @@ class Keeper:
     def lose_agent(self) -> None:
         self.listening = False
         self.killing = True
-        # If a child cannot be killed we linger, and must not hold up whoever reads the agent.
+        # This process stays as long as an unkillable child does. It must not keep the agent's
+        # stderr open meanwhile, or whoever reads that would never see its end.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
     def report(self, *message: object) -> None:

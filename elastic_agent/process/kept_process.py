@@ -27,7 +27,8 @@ _KEEPER = Path(__file__).with_name("keeper.py")
 class Program:
     argv: Sequence[str]
     env: Mapping[str, str]  # all of it
-    fds: Mapping[int, int]  # its descriptor to ours: 0, 1, 2 or the same number. Stdin is inherited
+    # Maps each of its descriptors to one of ours. Stdin is inherited unless it is given.
+    fds: Mapping[int, int]
     cpus: Collection[int] = ()  # if it is to be bound
 
 
@@ -88,7 +89,7 @@ class KeptProcess:
         self._follower = asyncio.create_task(self._follow(keeper, mark, silence_limit))
 
     async def ended(self) -> Exit:
-        """It has happened by the time that `stop` returns."""
+        """Wait for the program's end. That has always come by the time that `stop` returns."""
         await self._changed.until(lambda: self._exit)
         assert self._exit
         return self._exit
@@ -146,7 +147,7 @@ class KeptProcess:
             await asyncio.sleep(pause)
 
     async def _listen(self) -> bool:
-        """Return whether the keeper saw its work through."""
+        """Return True if the keeper reported that all is gone, and False if it died before that."""
         while message := await self._channel.receive():
             match message:
                 case ["started", pid]:
@@ -223,7 +224,7 @@ class _Channel:
 
 
 def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Popen[bytes]:
-    # It inherits the mask, and so is safe from signals before it has run a line.
+    # The keeper inherits this mask, so no signal can kill it before it has set itself up.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         return subprocess.Popen(

@@ -41,7 +41,8 @@ def _kill(mark: str, groups: Collection[int], seen: set[psutil.Process]) -> bool
                 if process.environ().get(MARKER) == mark:
                     seen.add(process)
                     process.kill()
-            # A group's number may have passed to a stranger, so it is no ground for a signal.
+            # A process in one of `groups` is waited for but not killed, because the group's number
+            # may have been reused by a process that is not ours.
             if process not in seen and os.getpgid(pid) not in groups:
                 continue
             if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:

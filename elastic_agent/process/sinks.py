@@ -12,15 +12,16 @@ import threading
 log = logging.getLogger(__name__)
 
 _FULL = 256 << 10
-# Workers that have ended cannot be held back. Over many rounds, their last words would add up.
+# A full sink holds back live workers, but not the last output of those that have ended. That would
+# add up over many rounds, so beyond this many bytes it is dropped.
 _OVERFLOWING = 16 << 20
 
 
 class Sink:
     """A descriptor, and a thread that writes to it. No method but `join` blocks.
 
-    A thread it has to be: files are never "not ready", and making a console non-blocking would do
-    so for every process that shares it.
+    The event loop cannot do the writing: a write to a file may block although `poll` calls it
+    ready, and making a console non-blocking would do so for every process that shares it.
     """
 
     def __init__(self, fd: int, name: str) -> None:
@@ -62,7 +63,7 @@ class Sink:
         return not self._thread.is_alive()
 
     def join(self, stall_timeout: float) -> None:
-        """Block until it is closed, or has made no progress for `patience` seconds."""
+        """Block until it is closed, or has made no progress for `stall_timeout` seconds."""
         done = -1
         while not self.closed and self._done > done:
             done = self._done

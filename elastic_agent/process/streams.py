@@ -123,7 +123,7 @@ class Stream:
         self._tail = Tail()
 
     def last_line(self) -> str:
-        """Fit to be quoted in a message."""
+        """Return the last line, shortened and escaped so that a message can quote it."""
         lines = self.tail().strip().splitlines() or [""]
         return shortened(printable(lines[-1].strip()), _LONGEST_QUOTE, " ... ")
 

@@ -25,7 +25,7 @@ async def log_job(member: Member) -> None:
 async def _decisions(member: Member) -> None:
     said = member.job.reason if member.job.phase == "running" else ""
     while True:
-        # The verdict is the final report's to tell.
+        # The final report logs the verdict.
         if member.job.reason != said and not member.job.verdict:
             said = member.job.reason
             log.info("%s", said)
@@ -59,10 +59,10 @@ async def _waits(member: Member) -> None:
 
 
 async def _remind(member: Member, wait: object) -> None:
-    # Every agent reads for this, so it is left until a busy etcd has had its time.
+    # Each reminder costs every agent a read, so the first waits until a busy etcd has caught up.
     began, pause = now(), max(FIRST_REMINDER, 1.5 * member.timing.call_timeout)
     while not await within(pause, member.changed.until(lambda: _wait_of(member) != wait)):
-        member.request_read()  # Nobody watches the arbiter's note.
+        member.request_read()  # The reason for a wait is not watched, so it must be read.
         await asyncio.sleep(0.25)
         if _wait_of(member) == wait:
             log.info("%s; waiting since %s.", _what_for(member), duration(round(now() - began)))

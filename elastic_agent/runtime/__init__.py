@@ -1,7 +1,5 @@
 """What runs inside a worker.
 
-`boot` is loaded into every one. The rest is for scripts that ask for it:
-
-    recoverable   calls the function again in each round    link, groups, nccl
-    state         commit and restore                        snapshot, vault, council, disk
+`boot` is loaded into every worker. The rest is for scripts that use `heartbeat` or `recoverable`,
+which calls a function again in each round with the help of `recovery`, and gives it its `state`.
 """

@@ -98,7 +98,7 @@ def _run(function: Callable[[State], T], disk: Disk | None) -> T:
                         link.check()
                         result = function(state)
                         state._finish()
-                        link.check()  # It may have swallowed the abort, and returned garbage.
+                        link.check()  # The function may have caught the abort and returned garbage.
                         return result
                 except BaseException as error:
                     may_be_a_peers = link.is_aborted or isinstance(error, Exception)
@@ -125,7 +125,7 @@ def _prepare_nccl(link: Link) -> None:
     for name, wanted in variables.items():
         value = os.environ.get(name, wanted)
         if name == nccl.WATCHDOG and value == "1" and name not in link.given:
-            value = wanted  # That was torchrun's doing.
+            value = wanted  # torchrun has set that value, not the user.
         os.environ[name] = value
         problems.append(
             f"{name} is {value}, and an abort needs {wanted}" if value != wanted else None

@@ -13,7 +13,7 @@ from rendezvous.errors import ResilientError
 
 
 def free_port() -> int:
-    """One below the kernel's own range, so that no outgoing connection takes it meanwhile."""
+    """Pick a port below the kernel's ephemeral range, so that no outgoing connection takes it."""
     while True:
         port = random.SystemRandom().randrange(20000, 32000)
         with socket.socket() as probe:

@@ -119,7 +119,7 @@ class LocalJob:
         self.read_until(lambda: count() >= len(self.agents), "a warm start on every node")
 
     def workers_on(self, node: str) -> list[psutil.Process]:
-        """Its keepers and its fork server have names of their own."""
+        """Return the agent's descendants, other than its keepers and its fork server."""
         workers = []
         for process in self._descendants(node):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,7 +1,7 @@
-"""The processes beside an agent. This is all that the agent knows of them.
+"""A round's workers. This file has the interfaces, which are all that the agent knows of them.
 
-`survivors`, on top of `launcher`, provides it with real processes.
-The simulation provides it with none.
+`survivors`, on top of `launcher`, implements them with real processes. The simulation implements
+them with none.
 """
 
 import math
@@ -54,7 +54,8 @@ class Ending:
     recorded: str = ""  # the traceback that it wrote there
     stderr: str = ""  # the end of its output: bounded, and recent
     stdout: str = ""
-    collective: FailedCollective | None = None  # it has not ended, but its round must
+    # Set if the worker still runs, but a failed collective must end its round.
+    collective: FailedCollective | None = None
 
     @property
     def finished(self) -> bool:

@@ -24,12 +24,13 @@ def main() -> None:
         file.seek(0)
         file.truncate()
 
-        from torch.distributed.elastic.multiprocessing.errors import record  # on the agent's path
+        # Import this only now, when `prepare` has put the agent's `sys.path` in place.
+        from torch.distributed.elastic.multiprocessing.errors import record
 
         @record
         def call() -> None:
             result = function(*args)
-            if os.getpid() == worker:  # and not a fork that returned here too
+            if os.getpid() == worker:  # A process that the function has forked may return here too.
                 pickle.dump(result, file)
 
         call()

@@ -60,7 +60,7 @@ class ProcessLauncher:
         on_ending: Callable[[Ending], None],
         except_ranks: Collection[int] = (),
     ) -> WorkerSet:
-        """Start the seat's workers, `but_for` those ranks.
+        """Start the seat's workers, other than `except_ranks`.
 
         `on_ending` is not called before this returns. If it is cancelled, nothing runs.
         """

@@ -11,7 +11,7 @@ from rendezvous.util.aio import timeout
 
 LONGEST_LINE = 4 << 20
 
-# Is given the worker's rank and its pid.
+# A handler is given the worker's rank, its pid and the connection.
 Handler = Callable[[int, int, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 

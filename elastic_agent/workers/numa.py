@@ -37,7 +37,10 @@ def bind(spec: WorkerSpec, argv: Sequence[str], local_rank: int) -> tuple[list[s
 
 
 def why_not_after_a_fork(spec: WorkerSpec) -> str | None:
-    """OpenMP looks at the CPUs when torch is imported, which a fork server does unbound."""
+    """Say why a forked worker cannot be bound, if so.
+
+    OpenMP looks at the CPUs when torch is imported, and the fork server imports it without binding.
+    """
     if getattr(spec, "numa_options", None) is None:
         return None
     if "OMP_NUM_THREADS" not in os.environ:

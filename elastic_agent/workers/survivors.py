@@ -1,6 +1,7 @@
-"""Keeps recoverable workers alive from one round to the next. `runtime.link` is the other end.
+"""Keeps recoverable workers alive from one round to the next.
 
-Any worker that does not unwind in time is stopped and started like any other.
+A worker that has unwound is parked until the next round. One that does not unwind in time is
+stopped and started like any other. `runtime.recovery.link` is the other end.
 """
 
 import asyncio
@@ -25,8 +26,8 @@ from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
 
-ANSWER_WAIT = 2.0  # for its side thread
-UNWIND_WAIT = 10.0  # for its main thread
+ANSWER_WAIT = 2.0  # for a worker's side thread to acknowledge an abort
+UNWIND_WAIT = 10.0  # for its main thread to leave the recoverable function
 DUMP_WAIT = 15.0  # for one that is stuck to hand its snapshots over
 
 Word = Literal["committed", "error", "aborting", "saved", "parked", "dumped"]
@@ -80,7 +81,7 @@ class Survivors:
                 link.said.clear()
                 env = self._launcher.variables(assignment, rank)
                 link.order("enter", env=env, reached=assignment.reached)
-            else:  # It has died since.
+            else:  # It has died since it was spared.
                 asyncio.get_running_loop().call_soon(
                     on_ending, Ending(rank, 0, signal=signal.SIGKILL)
                 )
@@ -210,7 +211,8 @@ class Survivors:
         elif message.say == "error" and self._is_own_error(message.text):
             link.order("raise")
         elif message.say == "error" and self._on_ending:
-            # It lives on. This ends the round, in case no culprit does.
+            # The worker lives on. Report it as a victim, so that the round ends even if no culprit
+            # shows itself.
             self._on_ending(Ending(rank, 0, link.pid, recorded=message.text))
         self._changed.notify()
 

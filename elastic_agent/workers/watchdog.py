@@ -16,7 +16,7 @@ _FILE = "TORCHELASTIC_TIMER_FILE"
 
 class _Server(FileTimerServer):
     def _reap_worker(self, worker_pid: int, signal: int) -> bool:
-        """After the worker, torch kills the agent too. Here the agent restarts the gang."""
+        """After the worker, torch would kill the agent too. Skip that, so that it can restart."""
         return worker_pid == os.getpid() or super()._reap_worker(worker_pid, signal)
 
 
@@ -33,6 +33,6 @@ def start(job_id: str, stack: ExitStack) -> dict[str, str]:
 
 
 def _wake_server(path: str) -> None:
-    """The server's thread waits for its first client for ever, even when it has been stopped."""
+    """Connect once, because even a stopped server's thread waits for its first client."""
     with suppress(OSError):
         os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))

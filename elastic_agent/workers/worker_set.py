@@ -180,12 +180,12 @@ class WorkerSet:
             worker.process.kill()
 
     def begin_another_round(self) -> None:
-        """What survivors have printed so far, such as NCCL's errors, is not why that one ends."""
+        """Forget what survivors have printed, so that it is not taken for a later fault's cause."""
         for worker in self._workers.values():
             worker.clear_tails()
 
     def as_if_ended(self, rank: int) -> Ending:
-        """Of a worker that still runs, with what it has printed so far."""
+        """Return an `Ending` for a worker that still runs, with what it has printed so far."""
         return self._workers[rank].as_if_ended()
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
@@ -238,7 +238,10 @@ class FailedStart(WorkerSet):
 
 
 async def _call_briefly(call: Callable[[], T], otherwise: T) -> T:
-    """Make a blocking call that must neither hold up a restart nor take the place of its cause."""
+    """Make a blocking call, but give up soon, and only warn if it fails.
+
+    It must neither hold up a restart, nor hide the restart's cause behind an error of its own.
+    """
     outcome = in_thread(call)
     try:
         return outcome.result() if await within(_IO_TIMEOUT, outcome) else otherwise

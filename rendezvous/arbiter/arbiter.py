@@ -1,7 +1,8 @@
-"""The I/O of `decide`, for one term of office.
+"""Calls `decide` whenever the job's records change, and writes what it returns, for one term.
 
-Every write is guarded by the election key, so a deposed arbiter changes nothing. It is also guarded
-by the keys that each decision moves on, so one that is delayed or repeated applies at most once.
+Every write is conditional on the election key, so an arbiter that has been replaced changes
+nothing. It is also conditional on the revisions of keys that every decision changes, so a write
+that is delayed or repeated applies at most once.
 """
 
 import asyncio
@@ -44,13 +45,13 @@ RESUMABLE_SECONDS = 30 * 60
 RECENT_RENEW_EVERY = 60
 # Housekeeping waits this long after any write, so that it is rarely in a restart's way.
 HOUSEKEEPING_DELAY = 0.5
-# A new arbiter calls the beacons in batches, so that it goes on ruling meanwhile.
+# A new arbiter connects to the beacons in batches, so that it can go on deciding meanwhile.
 CALLS_AT_ONCE = 64
 CALLS_EVERY = 0.02
 
 
 class Leadership:
-    """What the arbiter knows, and its right to write."""
+    """An arbiter's view of the job, and its means to write for as long as it is the arbiter."""
 
     def __init__(self, member: Member, election: Election) -> None:
         self.member, self.keys = member, member.keys
@@ -59,7 +60,10 @@ class Leadership:
 
     @property
     def job(self) -> Job | None:
-        """None until the roster shows this term, and all that the agent itself has seen."""
+        """The job's record, or None if the roster is too far behind to decide on.
+
+        It must show this term's election, and all that this agent has already seen of the job.
+        """
         job, known = self.roster.one(Job), self.member.job
         if job is None or job.run != known.run or is_behind(job, known):
             return None
@@ -131,12 +135,13 @@ class Arbiter:
                     await self._write(housekeeping)
                     return
                 seconds = min(seconds, due_in)
-        if (spent := now() - began) > 0.001:  # A large gang's changes are taken in by the batch.
+        # In a large gang a decision is slow. Pausing lets many changes be handled by the next one.
+        if (spent := now() - began) > 0.001:
             await asyncio.sleep(min(3 * spent, seconds))
         await within(max(seconds, 0.001), roster.changed.until(lambda: roster.batches != seen))
 
     async def _write(self, changes: list[Change]) -> None:
-        """Write, and wait until the roster shows that, or whatever has prevented it."""
+        """Write, and wait until the roster shows this write or the one that made it fail."""
         keys, roster = self._keys, self._roster
         expect = {
             key: roster.revision_of(key) for key in (keys.election, keys.job, keys.wait_reason)
@@ -148,7 +153,7 @@ class Arbiter:
         await roster.changed.until(lambda: any(roster.revision_of(k) != expect[k] for k in expect))
 
     def _housekeeping(self, gang: Gang, wait: Wait) -> list[Change]:
-        """Say what is being waited for, and drop what is left of agents that have gone."""
+        """Publish what the job waits for, and delete the records of agents that have gone."""
         keys, roster = self._keys, self._roster
         leftovers = [
             Delete(key(agent))
@@ -169,7 +174,7 @@ class Arbiter:
         watchers: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
-                # The pause keeps this, which looks at every member, out of a restart's way.
+                # This loop looks at every member. The pause keeps it from slowing a restart down.
                 await asyncio.sleep(len(members) * 50e-6)
                 if members.keys() - {me} == watchers.keys():
                     await self._roster.changed.next()

@@ -1,6 +1,6 @@
-"""The arbiter's dealings with the outside. Each runs beside the decisions, and delays none.
+"""Passes events to `notify` and requests to the provider, without ever delaying a decision.
 
-What has been done is recorded in the store afterwards, so a successor repeats at most the last.
+Each is marked as done in the store afterwards, so the next arbiter repeats at most the last one.
 """
 
 import asyncio
@@ -51,10 +51,13 @@ class Provider(Protocol):
     """Gets new nodes. Its methods end in bounded time, and may raise `ProviderError`."""
 
     async def avoid(self, nodes: Sequence[str]) -> None:
-        """Keep new agents off exactly these nodes. It is also called now and then."""
+        """Keep new agents off exactly these nodes.
+
+        This is called regularly, even with no change.
+        """
 
     async def fulfil(self, job: Job, request: Request) -> None:
-        """It may be called again with a request that it has already served."""
+        """Serve a request. After a change of arbiter, the same one may come again."""
 
 
 async def serve_requests(provider: Provider, leadership: Leadership) -> None:
@@ -63,7 +66,9 @@ async def serve_requests(provider: Provider, leadership: Leadership) -> None:
             return None
         gang = leadership.roster.gang(job)
         if not (job.tasks or gang.excluded):
-            return None  # It may have been begun in an empty etcd, and be about to give way.
+            # This run may have been begun in an etcd that had lost its data. It would then give way
+            # to the old run, whose nodes to avoid must not be cleared meanwhile.
+            return None
         unserved = [name for name, request in gang.requests.items() if not request.done]
         return replacements.nodes_to_avoid(gang), unserved
 
@@ -112,7 +117,8 @@ async def _fulfil(provider: Provider, leadership: Leadership, name: str) -> None
     if not (job and request):
         return
     await provider.fulfil(job, request)
-    # Its suspicion may lapse meanwhile, which must neither be undone nor have it served again.
+    # The arbiter may change the request while it is being served. Mark its latest version as done,
+    # so that the change is kept and the request is not served twice.
     while (latest := roster.all(Request).get(name)) and latest.round == request.round:
         if latest.done:
             return

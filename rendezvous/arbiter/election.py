@@ -1,4 +1,4 @@
-"""Every agent stands by to be the arbiter, and keeps an eye on the one that is."""
+"""Every agent campaigns when there is no arbiter, and watches the arbiter when there is one."""
 
 import asyncio
 import contextlib
@@ -17,10 +17,10 @@ from rendezvous.store import Put, StoreError, retry_until_answered
 from rendezvous.util.aio import race
 
 RENEW_EVERY = 1.0
-# Candidates wait a random share of this, per seat, so that a large gang does not stand all at once.
+# A candidate waits a random time, up to this much per seat, so that not all campaign at once.
 STAGGER = 0.004
 LONGEST_STAGGER = 3.0
-ARBITER_WATCHERS = 32  # about this many agents try to keep an eye on the arbiter
+ARBITER_WATCHERS = 32  # about this many agents try to watch the arbiter's beacon
 
 
 class Candidate:
@@ -72,7 +72,7 @@ class Candidate:
             await self._lease.refresh()
             await member.store.write([Put(key, election.encode(), self._lease.id)], {key: 0})
         member.request_read()
-        await asyncio.sleep(RENEW_EVERY)  # Then stand again, if nobody has won.
+        await asyncio.sleep(RENEW_EVERY)  # The caller campaigns again if nobody has won.
 
     async def _renew_lease(self) -> None:
         while True:

@@ -53,7 +53,9 @@ class Roster:
         self._records: dict[type[Record], dict[str, Any]] = {k: {} for k in self._kinds.values()}
         self._revisions: dict[str, int] = {}
         self.revision = 0
-        self.batches = 0  # of changes taken in. Unlike the revision, this never falls
+        # How often changes have been applied. The revision cannot tell that, as it falls when etcd
+        # loses data.
+        self.batches = 0
         self.unreadable: dict[str, RecordError] = {}  # by key
         self.changed = Condition()
 
@@ -71,7 +73,7 @@ class Roster:
         return self.all(RoundProgress).get(self._keys.split(self._keys.round_progress(round_))[1])
 
     def gang(self, job: Job) -> Gang:
-        """Good until the next change is taken in, which is not before the caller awaits."""
+        """The result shares this roster's dictionaries, so it is valid until the caller awaits."""
         return Gang(
             job=job,
             members={

@@ -8,7 +8,7 @@ from rendezvous.util.text import abridged, counted
 
 @dataclass(frozen=True)
 class Observed:
-    """What a newcomer finds. None of it grows with the gang."""
+    """What a newcomer reads from the store. Its size does not depend on the size of the gang."""
 
     job: Job | None = None
     has_members: bool = False
@@ -42,9 +42,10 @@ class Replay:
 
 @dataclass(frozen=True)
 class Obstacle:
-    """The newcomer waits for this to go, unless `witness` is alive and so shows that it will not.
+    """A reason not to join yet. The newcomer waits for it to pass.
 
-    Agents that were killed stay registered for a while, and must not cause a refusal.
+    An agent that was killed stays registered until its lease ends, and must not cause a refusal. So
+    the newcomer gives up early only if the agent `blocker` shows that it is alive.
     """
 
     problem: str
@@ -78,7 +79,8 @@ _ANOTHER_ID = "If this is another job, give it another --rdzv-id."
 
 def _obstacle(observed: Observed, job: Job, terms: Terms, newcomer: Presence) -> Obstacle | None:
     if job.terms.submission != terms.submission:
-        # No witness: a scheduler often starts the next submission while the last is being stopped.
+        # There is no blocker here, because live agents are no reason to give up: a scheduler often
+        # starts the next submission while the last is still being stopped.
         theirs, ours = (t.submission or "none" for t in (job.terms, terms))
         return Obstacle(
             f"it is in use by another submission ({theirs}; this agent's is {ours})",

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from rendezvous.core.gang import Gang
 from rendezvous.records import Cause, Fault, Order, Seat
 
-# Short, because a challenge is only the last of three signs that a process has died.
+# The time that an agent has to answer a challenge. It can be short, because by then the agent's
+# beacon has already closed a connection and refused another.
 EVICTION_WAIT = 0.25
 # A widespread fault on more nodes than this, and on most of them, is taken to be on all.
 FEW_NODES = 4
@@ -16,7 +17,10 @@ _EXCLUDED_AS: dict[Order | None, Cause] = {"mark-dead": "node_lost", "drain": "p
 
 
 def worst(faults: Iterable[Fault]) -> Fault | None:
-    """The fault to blame: the first of the gravest class. A timeout is the first of the victims."""
+    """Return the earliest fault of the gravest kind.
+
+    Among victims, one that timed out comes first.
+    """
     return min(
         faults,
         key=lambda f: (_VICTIM, not f.timed_out) if f.victim else (_ORDER[f.kind], False),

@@ -32,8 +32,8 @@ from rendezvous.util.text import abridged, counted, duration
 
 # While only victims have reported, the stop waits this long for the culprit to die by itself.
 CULPRIT_WAIT = 2.0
-# A node whose GPUs do not work waits this long to be excluded, in case the others' do not either.
-# That shows at the start, which workers do not all get through at the same time.
+# A node whose GPUs do not work is excluded only after this long, in case that is so on every node.
+# Such an error comes when a worker starts, and not all workers start at the same moment.
 WIDESPREAD_WAIT = 10.0
 MAX_SUSPECTS = 16
 
@@ -79,7 +79,8 @@ def _has_succeeded(gang: Gang, limits: Limits) -> bool:
         return len(gang.seats) == gang.job.terms.size
     if not limits.rank0_is_enough or gang.job.phase != "running":
         return False
-    # Rank 0 may have left early because a peer had failed or was told to stop, so it must be first.
+    # Rank 0 may exit 0 early because a peer has failed or was told to stop. So its finish counts
+    # only if it was reported before any such thing.
     for agent in filter(gang.seats.__contains__, gang.reports):
         report = gang.report(agent)
         if report and report.rank0_finished:
@@ -138,7 +139,9 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     faults = faults_of(gang, [*evicted, *vanished, *stopping], limits.node_lost)
     first = job.cause
     if first and (first.kind in ("node_lost", "hang") or first.order or not faults):
-        faults.insert(0, first)  # It may have passed, but the round ended because of it.
+        # The fault that stopped the round may have passed, as when a lost agent has come back. It
+        # is still the cause.
+        faults.insert(0, first)
     if (cause := cause_among(faults)) and cause.kind == "hang" and cause.victim:
         faults.insert(0, hangs.with_culprit(gang, cause))
     return _end_round(gang, faults, ages, judge)
@@ -152,7 +155,7 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
     candidates = [cause, *(fault for fault in faults if fault.kind == "hardware")]
     excluding = _exclude(gang, {f.node: str(f) for f in reversed(candidates) if judge.excludes(f)})
     if len(excluding.exclusions) == MAX_EXCLUSIONS:
-        return excluding  # There may be more.
+        return excluding  # One transaction holds no more. The next decision goes on from here.
 
     stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
     ruling = judge.rule(
@@ -190,7 +193,7 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
     restart = Decision(job, events=(event,), requests=requests)
     if excluding.exclusions or requests:
         return excluding.then(restart)
-    # Go straight on to the seats: with luck, the same write starts the next round.
+    # If the seats can be filled at once, the same write starts the next round.
     seating = _fill_seats(replace(gang, job=job), Ages(downtime=ages.downtime), limits)
     return restart if isinstance(seating, Wait) else restart.then(seating)
 

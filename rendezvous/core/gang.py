@@ -53,15 +53,14 @@ class Gang:
 
     def is_usable(self, member: Presence) -> bool:
         request = self.requests.get(member.agent)
+        is_being_evicted = request and request.evict and request.shuns and not self.provider_fails
         return not (
             member.unfit
             or member.needs_check
             or member.node in self.excluded
             or member.first_round < self.job.fresh_from
             or self.is_leaving(member.agent)
-            or (
-                request and request.evict and request.shuns and not self.provider_fails
-            )  # soon gone
+            or is_being_evicted
         )
 
     def aliases(self, node: str) -> tuple[str, ...]:
@@ -74,7 +73,7 @@ class Gang:
         return seat.node in self.excluded and self.excluded[seat.node].order == "mark-dead"
 
     def has_vanished(self, seat: Seat) -> bool:
-        """Whether its holder is gone without a word. An outage of the store can look like that."""
+        """Whether its agent is gone for no known reason. An etcd outage can look like that."""
         return not (
             seat.agent in self.members
             or seat.agent in self.evicted
@@ -90,7 +89,7 @@ class Ages:
     phase: float = 0.0  # since the job came to this phase of this round
     first_fault: float = 0.0  # since a fault of this round was first seen
     downtime: float = 0.0  # since the workers last ran
-    settling: float = 0.0  # still to pass before an absence is believed, after an outage
+    settling: float = 0.0  # the time left until an absent agent counts as lost, after an outage
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Limits:
     node_lost: float = 20.0
     join: float = 1800.0
     reuse_after: float = 30.0
-    stop: float = 120.0  # for an agent that is still there to confirm that its workers are gone
+    stop: float = 120.0  # how long a live agent has to confirm that its workers are gone
     health_check: float = 0.0
     hang: float = math.inf
     rank0_is_enough: bool = False

@@ -28,8 +28,9 @@ _SUSPECTS: dict[tuple[str, bool], str] = {
 
 
 def idle_for(gang: Gang) -> float:
-    """For how long no rank is known to have moved. 0 if none has ever shown how it moves."""
-    # To finish is to move. The agent says when that is long ago, unless it has gone since.
+    """Return for how long no rank has made progress. It is 0 until some rank can show progress."""
+    # A seat that has finished counts too, since finishing is progress, and its agent reports when
+    # that is long ago. If the agent has left, it never will, so it is left out.
     reports = [gang.report(a) for a in gang.seats if a in gang.members or not gang.has_finished(a)]
     has_joined = any(report.has_joined for report in map(gang.report, gang.seats) if report)
     return min((r.idle if r else 0.0 for r in reports), default=0.0) if has_joined else 0.0
@@ -43,7 +44,7 @@ def hang(gang: Gang, limit: float) -> Fault | None:
 
 
 def notice_quiet(gang: Gang) -> Decision | None:
-    """Announce the start of a long quiet, or its end."""
+    """Announce that no rank has made progress for long, or that they do again."""
     job, quiet = gang.job, idle_for(gang) >= QUIET_AFTER
     if quiet == job.quiet:
         return None
@@ -60,9 +61,8 @@ def by_suspicion(ranks: Sequence[RankState]) -> list[RankState]:
 
     def place(rank_state: RankState) -> tuple[int, int]:
         kind = _kind(rank_state, most)
-        return order.index(kind) if kind in order else len(order) + (
-            kind[0] == "ended"
-        ), rank_state.rank
+        unlisted = len(order) + (kind[0] == "ended")
+        return order.index(kind) if kind in order else unlisted, rank_state.rank
 
     return sorted(ranks, key=place)
 
@@ -84,7 +84,8 @@ def with_culprit(gang: Gang, cause: Fault) -> Fault:
         rank=first.rank,
         detail=first.stack + saved,
     )
-    if why is None or _kind(first, most) == _kind(ranks[-1], most):  # All are alike.
+    # With all ranks in the same state, none stands out as the culprit.
+    if why is None or _kind(first, most) == _kind(ranks[-1], most):
         return cause if cause.detail else shown
     return shown.replace(victim=False, timed_out=False, exit_code=None, signal=None, error=why)
 

@@ -8,7 +8,10 @@ from rendezvous.records import Event, Exclusion, Fault, Job, Order, Stop
 
 
 def take_out(gang: Gang, exclusion: Exclusion) -> Decision | None:
-    """`mark-dead` or `drain`. The first goes further than any other exclusion, and replaces it."""
+    """Apply `mark-dead` or `drain`.
+
+    Only `mark-dead` replaces an exclusion that is already there.
+    """
     before = gang.excluded.get(exclusion.node)
     if before and (exclusion.order == "drain" or before.order == "mark-dead"):
         return None
@@ -41,7 +44,7 @@ def stop(gang: Gang, reason: str) -> Decision | None:
     if job.verdict or (job.ordered_to_stop is not None and gang.members):
         return None
     job = job.replace(ordered_to_stop=reason)
-    if not gang.members:  # There is no arbiter to see it through.
+    if not gang.members:  # With no agent left, no arbiter would complete the stop.
         return stopped(job)
     return Decision(_stopping(job, "stop", reason) if job.phase == "running" else job)
 

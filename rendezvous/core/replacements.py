@@ -7,7 +7,7 @@ from rendezvous.records import Fault, Presence, Request, Seat
 
 ALL = "all"  # the name of a request to re-create every agent
 MAX_REQUESTS = 64  # in one transaction
-# A node that has lost an agent is shunned until a round has run for this long.
+# New agents are kept off a node that has lost one, until a round has run for this long.
 SUSPICION_LASTS = 600.0
 # A request that could not be served is dropped after this many rounds.
 KEPT_ROUNDS = 16
@@ -29,7 +29,8 @@ def replace_excluded(gang: Gang, limits: Limits) -> Decision | None:
 
 def replace_lost(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
     """Call this only while no workers run: an agent that is evicted gets no grace."""
-    if not limits.has_provider or gang.job.round == gang.job.fresh_from:  # All were told to go.
+    # After recreate_all every agent leaves on purpose, and one request covers them all.
+    if not limits.has_provider or gang.job.round == gang.job.fresh_from:
         return None
     requests = {
         seat.agent: _request(gang, seat, f"seat {seat.number} has lost its agent").replace(
@@ -43,7 +44,7 @@ def replace_lost(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
 
 
 def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> dict[str, Request]:
-    """What the end of the present round asks for, besides agents in place of those that went."""
+    """Return the requests that follow from the round's cause. `replace_lost` covers lost agents."""
     if not limits.has_provider:
         return {}
     if recreate:
@@ -56,13 +57,16 @@ def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> 
 
 
 def blamed_node(cause: Fault) -> str:
-    """The node, if a second such cause in a row would be a reason to replace it."""
+    """Return the cause's node, if being blamed like this twice in a row should replace it."""
     is_nodes = cause.kind in ("crash", "hang") and not (cause.user_code or cause.widespread)
     return cause.node if is_nodes and not cause.victim else ""
 
 
 def until_lapse(gang: Gang, ages: Ages, limits: Limits) -> float:
-    """A job that finds no other node takes a suspect one, so suspicions do not strand it."""
+    """Return the seconds until nodes that are only suspect may be used again.
+
+    Without that limit, a job that finds no other node would wait for ever.
+    """
     job = gang.job
     if job.phase == "restarting" or not gang.requests:
         return float("inf")

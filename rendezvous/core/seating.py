@@ -80,7 +80,10 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
 
 
 def _blamed_seat(gang: Gang, ready: dict[str, Presence]) -> Seat | None:
-    """The culprit's seat, if the culprit is ready to go on. It moves only if it can at once."""
+    """Return the culprit's seat if its agent is still ready.
+
+    It moves only if a spare is at hand.
+    """
     cause = gang.job.cause
     if cause and has_culprit(cause) and cause.agent in ready:
         return gang.seats.get(cause.agent)
@@ -88,7 +91,7 @@ def _blamed_seat(gang: Gang, ready: dict[str, Presence]) -> Seat | None:
 
 
 def _doubtful_nodes(gang: Gang, usable: list[Presence], vacated: set[str]) -> set[str]:
-    """The nodes that lost a seat, and where no agent lived through that to show them sound."""
+    """Return the nodes that lost a seat, unless an agent there survived and so shows them sound."""
     sound = {m.node for m in usable if m.first_round < gang.job.round}
     return vacated - sound if sound else set()  # If the whole gang went, no node is to blame.
 

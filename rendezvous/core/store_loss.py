@@ -9,13 +9,14 @@ from typing import Literal
 from rendezvous.core.gang import MAX_MOVES, Ages, Decision, Gang, Move, Wait
 from rendezvous.records import Event, Job, Seat
 
-# lost: put the known record back. superseded: the run is over, and another has its id.
-# displaced: an earlier run has been put back in its place, and this agent should join that one.
+# How the stored record compares with the one that an agent knows. If it is "lost", the agent puts
+# its own back. If the agent's run is "superseded", that run is over and another has its id. If it
+# is "displaced", an earlier run has been put back in its place, and the agent joins that one.
 Comparison = Literal["current", "lost", "superseded", "displaced"]
 
 
 def compare(known: Job, stored: Job | None) -> Comparison:
-    """Of any two records one wins, for every agent alike, so restoring comes to an end."""
+    """Of any two records all agents prefer the same, so they never overwrite each other in turn."""
     if stored is None:
         return "lost"
     if stored.run == known.run:
@@ -45,7 +46,7 @@ def restored(known: Job, stored: Job | None) -> Job:
 
 
 def still_holds(seen: Job, job: Job) -> bool:
-    """Whether a seat that an agent had in `seen` is its own in `job`: no round began between."""
+    """Whether a seat that an agent had in `seen` is still its own: no round has begun since."""
     last_started = job.round - (job.phase == "waiting")
     return seen.stage >= job.replace(round=last_started, phase="running").stage
 

@@ -24,20 +24,21 @@ class Timing:
 
     @property
     def renew_every(self) -> float:
-        """At least four times in `node_lost`."""
+        """A lease is renewed at least four times within `node_lost`."""
         return min(max(RENEW_EVERY, self.size / RENEWALS_PER_SECOND), self.node_lost / 4)
 
     @property
     def reread_every(self) -> float:
-        """Watches bring the news. This is for the day that one has silently stalled."""
+        """How often a member reads its keys unprompted, in case its watch has silently stalled."""
         return RENEWALS_PER_REREAD * self.renew_every
 
     @property
     def call_timeout(self) -> float:
-        """How long a call to etcd may take, and how long a silent arbiter stays in office.
+        """How long a call to etcd may take, and how long a silent arbiter stays elected.
 
-        Giving up on either makes every agent read again, which an etcd that is merely busy does not
-        get over. It leaves time to renew a lease through another member within `node_lost`.
+        When either runs out, every agent reads again, and an etcd that was only busy never catches
+        up. So this grows with the gang, but leaves time to renew a lease through another etcd
+        member before `node_lost` has passed.
         """
         wanted = min(self.size / WRITES_PER_SECOND, LONGEST_CALL_TIMEOUT, self.node_lost / 3)
         return max(CALL_TIMEOUT, wanted)

@@ -10,7 +10,11 @@ KEPT_PROGRESS_RECORDS = KEPT_EVENTS // 2
 
 
 def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) -> list[Change]:
-    """They always include the progress key, so that it can guard against a repeat."""
+    """Return the changes that store `decision`.
+
+    They always rewrite the wait reason. The arbiter makes its write conditional on that key's
+    revision, so that a repeated write fails even if the job's record did not change.
+    """
     changes: list[Change] = [Put(keys.wait_reason, WaitReason().encode())]
     for move in decision.moves:
         changes.append(Put(keys.seat(move.seat.agent), move.seat.encode()))
@@ -36,6 +40,7 @@ def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) 
     )
     moved = tuple(seat.agent for m in decision.moves for seat in (m.seat, m.former) if seat)
     is_listed = moved and not (job.reseating or job.restoring)
-    if job != before or is_listed:  # Every agent wakes for this key.
+    # Every agent watches the job's key, so it is written only if they need to know.
+    if job != before or is_listed:
         changes.append(Put(keys.job, job.replace(serial=before.serial + 1, moved=moved).encode()))
     return changes

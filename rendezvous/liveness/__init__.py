@@ -1,0 +1,1 @@
+"""Noticing that an agent's process has died, long before its lease ends."""

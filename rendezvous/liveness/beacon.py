@@ -1,7 +1,7 @@
 """A port that is open for as long as an agent's process lives.
 
-The kernel closes a dead process's connections at once, long before its lease ends. A beacon says
-its agent's id and then nothing, and it reads no orders, so it can only make a verdict come sooner.
+The kernel closes a dead process's connections at once, long before its lease ends. A beacon sends
+its agent's id and reads nothing, so whoever connects to it cannot influence the job.
 """
 
 import asyncio
@@ -15,10 +15,11 @@ from rendezvous.records import Endpoint
 from rendezvous.util.aio import timeout
 from rendezvous.util.net import keep_alive, listen
 
-# Every agent tries to watch the arbiter. A few are enough.
+# Many agents try to watch the arbiter's beacon. It accepts this many, which is enough.
 MAX_WATCHERS = 16
 HANDSHAKE_TIMEOUT = 10.0
-# File descriptors that the arbiter does not spend on watching. Unwatched agents have their leases.
+# The arbiter keeps this many descriptors for other uses. If that leaves too few to watch every
+# agent, the deaths of the rest are noticed by their leases.
 RESERVED_FILES = 512
 
 
@@ -26,7 +27,7 @@ class Beacon(Protocol):
     port: int
 
     async def until_refused(self, endpoint: Endpoint, agent: str) -> None:
-        """Return once `agent` has shaken hands at `endpoint`, hung up, and refused another call."""
+        """Return once `agent` has answered at `endpoint`, and later refuses a new connection."""
 
 
 class TcpBeacon:
@@ -63,7 +64,8 @@ class TcpBeacon:
             except ConnectionRefusedError:
                 if was_reached:
                     return False
-                raise  # It may be a firewall, or a wrong address.
+                # A port that has never answered may be behind a firewall, so this shows no death.
+                raise
             return True
 
         async with self._calls:

@@ -38,7 +38,7 @@ async def answers(store: Store, keys: Keys, agent: str) -> bool:
 async def evict_when_dead(
     store: Store, keys: Keys, beacon: Beacon, agent: str, endpoint: Endpoint
 ) -> None:
-    """Watch `agent` until cancelled. If its process dies, do what the end of its leases would."""
+    """Watch `agent` until cancelled. If it dies, delete its keys without waiting for its leases."""
     while True:
         await beacon.until_refused(endpoint, agent)
         await _evict_unless_it_answers(store, keys, agent)
@@ -67,6 +67,7 @@ async def _evict_unless_it_answers(store: Store, keys: Keys, agent: str) -> None
             if (claim := claims.readable(claim_key, Claim)) and claim.agent == agent:
                 changes.append(Delete(claim_key))
                 expect[claim_key] = claims.revision_of(claim_key)
-        log.info("the agent on %s has died.", presence.node)  # The write may cancel this task.
+        # Log before writing, because deleting the agent's keys gets this task cancelled.
+        log.info("the agent on %s has died.", presence.node)
         if await store.write(changes, expect):
             return

@@ -1,0 +1,1 @@
+"""The I/O that every agent does: joining, holding its lease, and updating its own records."""

@@ -1,4 +1,7 @@
-"""The I/O of `amnesia`: an agent's copy of what the store must not lose, and putting it back."""
+"""An agent's copy of the job's exclusions, and the writes that undo a loss of data in etcd.
+
+`core.store_loss` decides when data has been lost.
+"""
 
 import logging
 
@@ -18,7 +21,7 @@ class Backup:
         self.is_stale = True  # the next read is to include the exclusions
 
     def update(self, job: Job, found: Snapshot) -> bool:
-        """Return whether the copy of the exclusions now goes with `job`."""
+        """Refresh the copy of the exclusions. Return False if they must first be read again."""
         if self.is_stale:
             self._version, self._exclusions = job.exclusions, self._exclusions_in(found)
         self.is_stale = self._version != job.exclusions

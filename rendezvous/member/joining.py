@@ -16,7 +16,7 @@ from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
 
-# For another run's agents to go, on top of the time that their leases take to end.
+# How long to wait for another run's agents to leave, on top of the time that their leases last.
 OBSTACLE_WAIT = 40.0
 LOOK_AGAIN = 0.25
 REFUSAL_WAIT = 3.0
@@ -70,7 +70,7 @@ class Joining:
         return (state.seconds_since_start or 0) >= limit
 
     async def _try(self) -> Join | Replay | Obstacle | None:
-        """None if somebody else was quicker."""
+        """Make one attempt to join. Return None if another agent's write got in between."""
         keys, member = self._keys, self._member
         me = member.presence
         claims = member.claims(self._terms)
@@ -129,7 +129,8 @@ class Joining:
                 duration(deadline - now()),
             )
         self._obstacle = obstacle
-        await asyncio.sleep(LOOK_AGAIN)  # To watch the members would cost O(N) an agent.
+        # Poll, because a watch on the members would send every newcomer the changes of all N.
+        await asyncio.sleep(LOOK_AGAIN)
 
 
 def _say_unreachable(state: tenacity.RetryCallState, seconds: float) -> None:

@@ -1,7 +1,7 @@
-"""An agent's standing in the store: what it says of itself, and what it is told.
+"""Keeps one agent's records in the store current, and its view of the job.
 
-The agent only changes `presence` and `report`, and reads the other attributes. One loop makes the
-store agree with that, so no write is ever lost or out of order, whatever becomes of a connection.
+The agent changes only `presence` and `report`, and reads the other attributes. One loop makes the
+store agree with those two, so no write is lost or out of order, whatever becomes of a connection.
 It touches a fixed number of keys, however large the gang. In most restarts it is sent two versions
 of the job's record, reads nothing, and writes once.
 """
@@ -59,7 +59,7 @@ class Member:
         self.report: Report | None = None
         self.changed = Condition()
 
-        # The first two are always those of `job`'s revision.
+        # `seat` and `exclusion` are always as they were at the revision that `job` was read at.
         self.seat: Seat | None = None
         self.exclusion: Exclusion | None = None
         self.election: Election | None = None
@@ -67,7 +67,9 @@ class Member:
         self.superseded = False  # another run has taken the job's id
         self.displaced = False  # and that run is one to join
 
-        # A silence starts up to one renewal after the lease's time did.
+        # The lease must outlast `node_lost` even if the agent falls silent just before a renewal,
+        # and give its keepers time to kill its workers. The arbiter adds RETURN_WAIT after the
+        # lease has ended, so that much is taken off here.
         self.lease = Lease(
             store, timing.node_lost + timing.renew_every + FENCE_MARGIN - RETURN_WAIT
         )
@@ -91,7 +93,7 @@ class Member:
         return self.election is not None and self.election.agent == self.presence.agent
 
     def claims(self, terms: Terms) -> dict[str, Claim]:
-        """By key: its claim on the seat that it asks for, if it asks for one that exists."""
+        """Return this agent's claim on the seat that it asks for, by key, or nothing."""
         me = self.presence
         if me.asks_for is None or me.asks_for >= terms.size:
             return {}
@@ -124,7 +126,7 @@ class Member:
         self._log_outage(error)
 
     async def flush(self) -> None:
-        """Wait, without limit, until the store has all that has been announced and told."""
+        """Wait, without a limit, until the store has the present `presence` and `report`."""
         await self.changed.until(lambda: self.superseded or self._is_stored)
 
     @property
@@ -141,7 +143,8 @@ class Member:
     async def _sync_forever(self) -> None:
         while not self.superseded:
             has_work = self.changed.until(lambda: self._stale or not self._is_stored)
-            # Not all at once, although the last restart woke all at once.
+            # A restart wakes all agents together. The jitter keeps them from reading together
+            # later.
             if not await within(self.timing.reread_every * random.uniform(0.5, 1), has_work):
                 self._stale = True
             await self._sync()
@@ -149,13 +152,14 @@ class Member:
     @retry_until_answered
     async def _watch(self) -> None:
         keys, me = self.keys, self.presence
-        own = keys.member(me.agent)  # for its end alone: nobody else puts it
+        # Only the deletion of this key is news, since nobody else writes it.
+        own = keys.member(me.agent)
         watched = (keys.job, keys.election, own, keys.challenge(me.agent), keys.exclusion(me.node))
         try:
-            # Not the last revision that was read: a store that has lost data is no longer there.
+            # Ask for the revision afresh: after a loss of data it is lower than the one last read.
             after = (await self.store.read(keys.election)).revision
             self.request_read()
-            # A seat changes hands for good only with the job record, so it needs no watch.
+            # The seat's key needs no watch, because the job's record changes whenever a seat moves.
             async with aclosing(self.store.watch(*watched, after=after)) as changes:
                 async for entries in changes:
                     news = [e for e in entries if e.key != own or e.value is None]
@@ -167,7 +171,7 @@ class Member:
             self.request_read()
 
     def _follow(self, entry: Entry) -> bool:
-        """Take in a change that the watch has brought, if it says all. False if it needs a read."""
+        """Apply a change that the watch has brought. Return False if that takes a full read."""
         keys, known = self.keys, self.job
         found = Snapshot(entry.revision, {entry.key: entry})
         if entry.revision <= self._read_at:
@@ -222,7 +226,7 @@ class Member:
             raise
 
     async def _write_changes(self) -> bool:
-        """Write what has been announced and told, trusting that the store is as it was left."""
+        """Write without reading first. Return False if the member key has changed meanwhile."""
         keys, me, report = self.keys, self.presence, self.report
         changes: list[Change] = [Put(keys.member(me.agent), me.encode(), self._registered_with)]
         if report and (self._stored is None or self._stored[1] != report):
@@ -237,13 +241,17 @@ class Member:
         self.changed.notify()
 
     async def _read_and_write(self) -> bool:
-        """False if it has to be done again."""
+        """Read this agent's keys and write what they lack.
+
+        Return False if that must be repeated.
+        """
         keys, me = self.keys, self.presence
         self._stale = False
         own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
         shared = [keys.job, keys.election, keys.wait_reason, keys.exclusion(me.node)]
         extra = [keys.exclusions] if self._backup.is_stale else []
-        # The watch must not get ahead of this, or the answer would look like a loss of data.
+        # Until this read is applied, the watch applies nothing. If it applied a newer record, this
+        # read would look older than what is known, and so like a loss of data.
         self._is_reading = True
         found = await self.store.read(*own, *self.claims(self.job.terms), *shared, *extra)
 
@@ -260,7 +268,8 @@ class Member:
             self.changed.notify()
             return True
         if not self._backup.update(job, found):
-            return False  # Take in no record that could not be put back with its exclusions.
+            # Read the exclusions first. The record could not be put back without them.
+            return False
         self._update(job, found)
         self._is_reading, self._read_at = False, found.revision
         return await self._write_own(found)
@@ -300,7 +309,8 @@ class Member:
             expect[keys.election] = found.revision_of(keys.election)
         lease, revision = self.lease.id, found.revision_of(own)
         if changes or found.value_of(own) != me.encode() or lease != self._registered_with:
-            # Every write moves the member key on, so one that was delayed can no longer apply.
+            # Every write changes the member key's revision and depends on it, so an earlier write
+            # that was delayed can no longer apply.
             changes.append(Put(own, me.encode(), lease))
             if not (revision := await self.store.write(changes, expect) or 0):
                 return False
@@ -322,7 +332,7 @@ class Member:
 
 
 def _job_in(found: Snapshot, key: str) -> Job | None:
-    """None if it is corrupt, too."""
+    """Return None if the record is missing or corrupt. Either way it is put back."""
     try:
         return found.get(key, Job)
     except NewerFormatError:

@@ -60,7 +60,8 @@ class TcpRoundStore:
     async def retire(self) -> None:
         last_reference = [self.store]
         self.store = None
-        await asyncio.to_thread(last_reference.clear)  # Its destructor joins a thread.
+        # The TCPStore's destructor waits for a thread, so it must not run on the event loop.
+        await asyncio.to_thread(last_reference.clear)
 
     def close(self) -> None:
         self.store = None

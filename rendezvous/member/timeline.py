@@ -1,4 +1,7 @@
-"""One agent's sense of time. Every agent keeps it, so that a new arbiter starts no wait afresh."""
+"""Measures the times that decisions need.
+
+Every agent does so, not only the arbiter, so that a change of arbiter starts no wait afresh.
+"""
 
 from collections.abc import Set
 
@@ -6,7 +9,7 @@ from rendezvous.core.gang import Ages
 from rendezvous.records import Job
 from rendezvous.util.aio import now
 
-# A newcomer cannot know whether the store has just been out of reach for the others.
+# A newcomer counts nobody as lost for this long, since it may have missed an outage of the store.
 NEWCOMER_WAIT = 5.0
 # A silence of the store that is this share of `node_lost` may have cost the others their leases.
 OUTAGE_SHARE = 0.75
@@ -56,7 +59,7 @@ class Timeline:
         self._last_contact = now()
 
     def distrust_absences(self) -> None:
-        """The store has had trouble, so for a while an absence proves nothing."""
+        """Give absent agents time to return, as the store's trouble may have cost their leases."""
         self._settled_at = now() + self._node_lost
 
     def lasted(self, round_: int) -> float:

@@ -51,7 +51,7 @@ class Snapshot:
     entries: Mapping[str, Entry]
 
     def revision_of(self, key: str) -> int:
-        """What to expect of `key` in a write, for that to fail if the key has changed since."""
+        """Return the revision to expect in a write that must fail if `key` has changed since."""
         entry = self.entries.get(key)
         return entry.revision if entry else 0
 
@@ -107,7 +107,7 @@ class Store(Protocol):
         """The first key under `folder` that sorts after `key`, and after all that is under it."""
 
     def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
-        """Yield the changes since revision `after`. Only those of one of `keys` are in order.
+        """Yield the changes since revision `after`. Those of different `keys` may be out of order.
 
         Raises `StoreError` if it is cut off or changes were compacted away: read and watch again.
         """
@@ -130,7 +130,9 @@ def retry_until_answered(
 
     @functools.wraps(work)
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        with suppress(StoreError):  # Setting tenacity up costs half as much as a call to etcd.
+        # The first attempt goes without tenacity, whose set-up costs half as much as a call to
+        # etcd.
+        with suppress(StoreError):
             return await work(*args, **kwargs)
         attempts = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(StoreError),

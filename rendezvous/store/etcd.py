@@ -24,7 +24,7 @@ def _text(data: bytes) -> str:
 def _span(key: str) -> Json:
     span = {"key": _text(key.encode())}
     if key.endswith("/"):
-        span["range_end"] = _text(key[:-1].encode() + b"0")  # "0" follows "/"
+        span["range_end"] = _text(key[:-1].encode() + b"0")  # "0" is the byte after "/".
     return span
 
 

@@ -35,7 +35,7 @@ class _Connection:
         headers = [
             ("Host", self._host),
             ("Content-Length", str(len(body))),
-            # A member that is cut off from its cluster then fails the call, and does not sit on it.
+            # With this, a member that has lost its leader fails the call instead of blocking it.
             ("Grpc-Metadata-hasleader", "true"),
             *([("Authorization", token)] if token else []),
         ]
@@ -124,7 +124,7 @@ class Gateway:
 
     def close(self) -> None:
         for connection in (*self._idle, *self._streams):
-            with contextlib.suppress(RuntimeError):  # Its loop has ended.
+            with contextlib.suppress(RuntimeError):  # The event loop may already be closed.
                 connection.close()
         self._idle.clear()
 

@@ -81,7 +81,9 @@ class Transport:
     async def call(self, path: str, request: Json) -> Json:
         """Send one request, to each member in turn until one answers."""
         last_turn = self._turn + len(self._wires)
-        for _ in self._wires:  # Then once more, as one attempt may have gone on a stale token.
+        # There is one more attempt than there are members, since one may have been spent on a token
+        # that had expired.
+        for _ in self._wires:
             try:
                 return await self._call(path, request)
             except (_MemberError, _StaleTokenError):
@@ -134,7 +136,8 @@ class Transport:
         except (OSError, ValueError, asyncio.TimeoutError) as error:
             if turn == self._turn:
                 self._turn += 1
-                wire.close()  # A watch on a frozen member would stay silent for ever.
+                # End this member's watches too. If it is frozen, they would stay silent for ever.
+                wire.close()
             why = _explain(error, self._call_timeout)
             raise _MemberError(f"cannot reach etcd at {wire.where}: {why}") from error
 

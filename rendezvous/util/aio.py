@@ -17,7 +17,11 @@ if sys.version_info >= (3, 11):
 
     @contextlib.asynccontextmanager
     async def _mended_timeout(seconds: float | None) -> AsyncIterator[None]:
-        """Before Python 3.11.3, one that runs out in a cancelled task's cleanup cancels that."""
+        """`asyncio.timeout`, with a bug of Python 3.11.0 to 3.11.2 mended.
+
+        There, a timeout that expires while a cancelled task cleans up raises `CancelledError` in
+        place of `TimeoutError`, which cuts the clean-up short.
+        """
         task = asyncio.current_task()
         assert task
         earlier = task.cancelling()
@@ -40,7 +44,7 @@ def now() -> float:
 
 
 async def race(*contenders: Awaitable[T]) -> T:
-    """Return or raise what the first to end does, once the others have been cancelled."""
+    """Return or raise what the first one to end does, after cancelling the others."""
     tasks = [asyncio.ensure_future(contender) for contender in contenders]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -65,7 +69,10 @@ async def forever() -> None:
 
 
 class Condition:
-    """Says that something changed. Waiters look for themselves, so no change is ever missed."""
+    """Wakes tasks when something may have changed, like `asyncio.Condition` without the lock.
+
+    `until` tests its condition before it waits, so it cannot miss an earlier change.
+    """
 
     def __init__(self) -> None:
         self._rung = asyncio.Event()

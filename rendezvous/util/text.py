@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """Return `text` as one line that a terminal shows and does not obey."""
+    """Return `text` as one line, with control characters escaped for a terminal's safety."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -37,7 +37,7 @@ def abridged(items: Sequence[object], most: int = 4) -> str:
 
 
 def shortened(text: str, most: int, gap: str = "\n[...]\n") -> str:
-    """Cut the middle out, to leave `most` bytes. An error's start says where, and its end what."""
+    """Cut the middle out, to leave `most` bytes. The start and end of an error say the most."""
     data = text.encode()
     if len(data) <= most:
         return text

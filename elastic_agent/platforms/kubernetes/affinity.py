@@ -15,7 +15,7 @@ def avoided_by(template_or_pod: Json) -> set[str]:
 
 
 def patch_for(job: Json, nodes: Collection[str]) -> Json | None:
-    """A merge patch to shun exactly `nodes`. It fails if the job has changed meanwhile."""
+    """Return a merge patch that avoids exactly `nodes`. It fails if the job changes meanwhile."""
     replicas = {
         kind: {"template": _template_patch(replica["template"], nodes)}
         for kind, replica in job["spec"]["pytorchReplicaSpecs"].items()
@@ -46,9 +46,10 @@ def _without(term: Json, nodes: Collection[str]) -> Json:
     fields = list(term.get("matchFields") or ())
     for ours in map(_requirement, nodes):
         if ours in fields:
-            fields.remove(ours)  # Once: the user may have written the same.
+            fields.remove(ours)  # Remove only one, since the user may have written the same.
     return {key: value for key, value in (term | {"matchFields": fields}).items() if value}
 
 
 def _requirement(node: str) -> Json:
-    return {"key": "metadata.name", "operator": "NotIn", "values": [node]}  # It takes one value.
+    # In matchFields, Kubernetes allows only one value for each requirement.
+    return {"key": "metadata.name", "operator": "NotIn", "values": [node]}

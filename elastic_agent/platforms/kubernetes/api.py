@@ -38,7 +38,10 @@ class Api:
         )
 
     def delete_pod(self, name: str, uid: str) -> None:
-        """At once, unless it is gone. Names are reused, so the UID says which pod is meant."""
+        """Delete it without grace, unless it is gone.
+
+        Names are reused, so the UID must match too.
+        """
         body = {"preconditions": {"uid": uid}, "gracePeriodSeconds": 0}
         try:
             self._call(
@@ -82,7 +85,7 @@ class Api:
             raise ApiError(
                 f"cannot {what}: {error.status} {error.reason}", error.status or 503
             ) from None
-        except Exception as error:  # The client lets those of its HTTP library through.
+        except Exception as error:  # The client lets its HTTP library's errors through.
             raise ApiError(f"cannot {what}: {error}", 503) from None
 
     @cached_property

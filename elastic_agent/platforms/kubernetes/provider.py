@@ -34,7 +34,10 @@ class KubernetesProvider:
         await in_thread(partial(self._avoid, set(filter(_NODE_NAME.fullmatch, nodes))))
 
     async def fulfil(self, job: Job, request: Request) -> None:
-        """Its workers are gone, or fenced off. A pod that waited for a dead node would never go."""
+        """Delete the agent's pod by force, as one on a dead node never finishes terminating.
+
+        That is safe because its workers are gone, or can no longer join a round.
+        """
         name, _, uid = request.handle.partition("/")
         if request.evict and uid:
             await in_thread(partial(self._api.delete_pod, name, uid))

@@ -54,7 +54,7 @@ class _Groups:
         return str(getattr(store, "port", "")) == self._port
 
     def _next_prefix(self, size: int) -> str | None:
-        """A first group has none, so that it can include a process that lacks this hook."""
+        """The first group gets no prefix, so that it can include a process that lacks this hook."""
         if size == 1:
             return f"alone/{os.urandom(8).hex()}"
         first = not self._made or (size not in self._made and str(size) == self._world_size)

@@ -63,8 +63,10 @@ class Groups:
                     if connection.getpeername()[1] == store_port or is_gloos:
                         connection.shutdown(socket.SHUT_RDWR)
         if self._c10d.is_initialized():
-            with contextlib.suppress(Exception):  # The main thread may be destroying them.
-                self._c10d._abort_process_group()  # With no destroy before or after it.
+            # The main thread may be destroying the groups at this moment.
+            with contextlib.suppress(Exception):
+                # This also forgets the groups, so they must not be destroyed before or after it.
+                self._c10d._abort_process_group()
 
     def forget(self) -> None:
         """Leave torch as it was before the first group. Raises if the CUDA context is dead."""
@@ -73,41 +75,44 @@ class Groups:
             self._c10d.destroy_process_group()
         for gpu in _gpus_in_use():
             torch.cuda.synchronize(gpu)
-        self._c10d._world.group_count = 0  # Groups are named by counting, in newcomers too.
+        # Groups are named by counting, so a survivor must count from 0 as a newcomer does.
+        self._c10d._world.group_count = 0
         self._gloo_sockets.clear()
-        sys.excepthook = self._excepthook  # Each init wraps it.
+        sys.excepthook = self._excepthook  # Each `init_process_group` wraps the hook once more.
         _forget_meshes()
         gc.collect()
         # Cached blocks belong to the stream that they were made on, and FSDP takes new streams in
         # each round. A health check or a newcomer may need the room too.
         torch.cuda.empty_cache()
-        # A send that meets a closed socket waits out gloo's timeout, and so does the destructor.
+        # A send that meets a closed socket waits out gloo's timeout, and the backend's destructor
+        # waits for that send. So the destructor runs in a thread that is not waited for long.
         backends, self._gloo_backends = self._gloo_backends, {}
         destructor = threading.Thread(target=backends.clear, name="resilient-gloo", daemon=True)
         destructor.start()
         destructor.join(_DESTRUCTOR_WAIT)
 
     def _hold_backend(self, group: Any) -> None:
-        """Keep DDP from being the last to refer to it.
+        """Hold the group's gloo backend, so that DDP is not the last to refer to it.
 
         Whoever is last joins gloo's threads, which may need the GIL. DDP's reducer does that
-        without releasing it, and deadlocks. The backend's own Python object releases it.
+        without releasing the GIL, and deadlocks. The backend's own Python object releases it.
         """
         live = set(self._c10d._world.pg_names.values())
         self._gloo_backends = {name: b for name, b in self._gloo_backends.items() if name in live}
-        with contextlib.suppress(AttributeError, RuntimeError):  # No member, or not torch's own.
+        # This rank may not be in the group, or the backend may not be one of torch's own.
+        with contextlib.suppress(AttributeError, RuntimeError):
             self._gloo_backends[group.group_name] = group._get_backend(torch.device("cpu"))
 
 
 def _gpus_in_use() -> list[int]:
-    """Not simply the current one: the script may never have set it, and it has no context then."""
+    """Return the GPUs that have a context. The current one has none if the script never set it."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     native: Any = torch._C
     return [gpu for gpu in range(count) if native._cuda_hasPrimaryContext(gpu)]
 
 
 def _forget_meshes() -> None:
-    """DTensor caches its plans by mesh, and an old mesh equals a new one but has the old groups."""
+    """Clear DTensor's caches. An old mesh equals a new one, so they would yield the old groups."""
     if (tensor := sys.modules.get("torch.distributed.tensor")) is None:
         return
     tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
@@ -129,7 +134,10 @@ def _sockets() -> dict[str, int]:
 
 @contextlib.contextmanager
 def _borrowed(fd: int) -> Iterator[socket.socket]:
-    """Wrapping a socket makes it non-blocking, if the script has set a default timeout."""
+    """Use a descriptor as a socket, without closing it or changing whether it blocks.
+
+    Wrapping it makes it non-blocking if the script has set a default timeout for sockets.
+    """
     was_blocking = os.get_blocking(fd)
     connection = socket.socket(fileno=fd)
     try:

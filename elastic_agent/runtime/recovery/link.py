@@ -1,4 +1,4 @@
-"""A recoverable worker's line to its agent, and the side thread that aborts on its order.
+"""A recoverable worker's connection to its agent, and the thread that aborts on its order.
 
 `workers.survivors` is the other end. Each line is a JSON object.
 """
@@ -56,7 +56,7 @@ class Link:
 
     @property
     def is_aborted(self) -> bool:
-        """True before any communicator is touched. So if it is false now, no result was garbage."""
+        """This turns true before any abort begins, so no result is garbage while it is false."""
         return self._aborted.is_set()
 
     def check(self) -> None:
@@ -140,12 +140,13 @@ class Link:
     def _abort(self, must_save: bool) -> None:
         self._aborted.set()
         self.on_abort()
-        if must_save:  # Here and first, as neither the abort nor the function is sure to return.
+        # Save here and first, as neither the abort nor the function is sure to return.
+        if must_save:
             self.save()
             self._say("saved")
         self._groups.abort()
         while not self._unwound.wait(INTERRUPT_EVERY):
-            self._groups.abort()  # It may have made another since.
+            self._groups.abort()  # The function may have made another group since.
             if self._is_inside:
                 signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
@@ -164,12 +165,12 @@ def _where_the_main_thread_is() -> str:
 
 
 def _changes_by_round(name: str) -> bool:
-    """The others are as they were, or as the script has set them."""
+    """Other variables stay as they were, or as the script has set them."""
     return name.startswith(("MASTER_", "TORCHELASTIC_"))
 
 
 def connect(groups: Groups) -> Link | None:
-    """None under another launcher."""
+    """Return None if this worker was not started by our agent."""
     where = getattr(sys.modules.get("_resilient_probe"), "recovery", "")
     with contextlib.suppress(OSError, ValueError):
         return Link(where, groups) if where else None

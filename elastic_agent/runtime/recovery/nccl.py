@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# For a communicator to be aborted, and the process to go on. Without both of the dump variables,
-# a group's destructor joins a watchdog that is asleep.
+# With these, a communicator can be aborted and the process goes on. Unless both of the dump
+# variables are 0, a group's destructor waits for a watchdog that is asleep.
 FOR_ABORT = {
     WATCHDOG: "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -12,7 +12,8 @@ FOR_ABORT = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "NCCL_NVLS_ENABLE": "0",
 }
-# The watchdog ends the process, and does not abort first, which would let garbage be committed.
+# With this value the watchdog ends the process without aborting the communicator first. An abort
+# would let the script commit garbage.
 END_THE_PROCESS = "3"
 
 

@@ -1,6 +1,7 @@
-"""How the ranks agree, through the round's store. Each rank's cost does not depend on their number.
+"""Lets the ranks agree through the round's store, at a cost that does not grow with their number.
 
-Not through collectives: these run beside the script's own, and must not return garbage.
+Collectives cannot serve for this: they would interleave with the script's own, and return garbage
+after an abort.
 """
 
 import contextlib
@@ -12,15 +13,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-NO_LIMIT = timedelta(days=7)  # The store wants a number.
-# Short, as no abort can end a wait for a store that has gone. But one that is there accepts ranks
-# one at a time, asking DNS for the name of each, and a large job overflows its backlog.
+NO_LIMIT = timedelta(days=7)  # The store has no value for "no timeout".
+# The time to connect is short, because no abort can end the wait for a store that has gone. It
+# grows with the job, because the store accepts ranks one at a time, asking DNS for the name of
+# each, and a large job overflows its backlog.
 CONNECT_WAIT = 5.0
 CONNECT_WAIT_PER_RANK = 0.01
 
 
 class Agreement:
-    """Each has its own connection, which one thread at a time may use."""
+    """One rank's connection to the store. Only one thread at a time may use it."""
 
     def __init__(
         self, where: tuple[str, int] | dist.Store, name: str, rank: int, size: int
@@ -35,7 +37,8 @@ class Agreement:
     def for_default_group(cls) -> "Agreement":
         if not dist.is_initialized():
             return cls(dist.HashStore(), secrets.token_hex(8), 0, 1)
-        name = [secrets.token_hex(8)]  # Other launchers use one store for several rounds.
+        # The keys need a prefix of their own, as other launchers use one store for several rounds.
+        name = [secrets.token_hex(8)]
         dist.broadcast_object_list(name)
         store = dist.distributed_c10d._get_default_store()
         while isinstance(store, dist.PrefixStore):
@@ -46,7 +49,7 @@ class Agreement:
         return agreement
 
     def clone(self) -> "Agreement":
-        """For another thread, or for after an abort. Its waits have no limit."""
+        """Return another connection, for another thread or after an abort. It has no timeout."""
         return Agreement(self._where, self.name, self.rank, self.size)
 
     def put(self, key: str, value: object) -> None:
@@ -69,7 +72,7 @@ class Agreement:
         self._store.wait([f"{topic}/met"], self.timeout)
 
     def barrier(self, topic: str, following: str | None = None) -> None:
-        """Wait for every rank. All have then left the meeting that it is `following`."""
+        """Wait for every rank. Delete the keys of the barrier that this one is `following`."""
         if self.arrive(topic) and following:
             self.delete(f"{following}/arrived")
             self.delete(f"{following}/met")
@@ -84,9 +87,10 @@ class Agreement:
 
 
 def _timeout_of_default_group() -> timedelta:
-    """The longest of its backends'. No collective is pending while ranks wait for each other here.
+    """Return the longest timeout of the default group's backends.
 
-    So neither torch nor the agent would ever time such a wait out.
+    Our waits need one of their own: no collective is pending during them, so neither torch nor the
+    agent would ever time them out.
     """
     world: Any = dist.group.WORLD
     timeouts = []

@@ -1,7 +1,7 @@
-"""The GPU of this rank, and copies from it. A script need not have made that GPU the current one.
+"""Finds the GPU of this rank, and copies tensors from it.
 
-Nor is it current in a new thread. A CUDA call there would make a context on GPU 0, which costs that
-GPU hundreds of megabytes for each rank of the node.
+That GPU need not be the current one, and in a new thread never is. A CUDA call there would make a
+context on GPU 0, which costs that GPU hundreds of megabytes for each rank of the node.
 """
 
 import functools
@@ -34,7 +34,7 @@ def own_gpu(objects: Iterable[object]) -> int:
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy it beside the next step's kernels. All work on it must have ended."""
+    """Copy it on a side stream, beside the next step's kernels. All work on it must have ended."""
     if not tensor.is_cuda:
         return tensor.cpu()
     with torch.cuda.device(tensor.device), torch.cuda.stream(_copy_stream(tensor.device)):

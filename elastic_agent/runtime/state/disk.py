@@ -37,7 +37,8 @@ class MismatchError(ValueError):
 
 class Disk:
     def __init__(self, folder: str | os.PathLike[str], save_every: int) -> None:
-        import torch.distributed.checkpoint  # now, and not from a side thread
+        # Import it here, so that the first save does not import it from a side thread.
+        import torch.distributed.checkpoint
 
         self.folder, self.save_every = Path(folder).absolute(), save_every
         self._dcp: Any = torch.distributed.checkpoint
@@ -61,7 +62,7 @@ class Disk:
         return sorted((int(m[1]) for name in names if (m := _STEP.fullmatch(name))), reverse=True)
 
     def take_over(self, agreement: Agreement) -> None:
-        """On rank 0, before it lists the steps: from now on no earlier round can publish."""
+        """Keep earlier rounds from publishing. Call this on rank 0, before it lists the steps."""
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / f".writer-{agreement.name}"
         draft.write_text(agreement.name)
@@ -71,7 +72,10 @@ class Disk:
             self._remove(stale)
 
     def save(self, snapshot: Snapshot, agreement: Agreement, topic: str) -> None:
-        """On every rank. It ends on rank 0 last, as the store may go with that rank's node."""
+        """Call this on every rank. Rank 0 publishes the checkpoint once all parts are written.
+
+        It is rank 0 because its node hosts the store, which the others may find gone.
+        """
         partial = self.folder / f".partial-{agreement.name}-{topic}"
         if snapshot.rank == 0:
             agreement.put(f"{topic}/digests", snapshot.digests)
@@ -93,7 +97,7 @@ class Disk:
             self._remove(partial)
 
     def load(self, step: int, rank: int, size: int) -> Snapshot | None:
-        """None, after a warning, if this rank's part is torn."""
+        """Return None, after a warning, if this rank's part is damaged or incomplete."""
         folder = self._folder_of(step)
         try:
             index = json.loads((folder / "rank-0" / "index.json").read_text())
@@ -179,7 +183,8 @@ class Disk:
                     f"rank {rank}'s part is missing. Can every node write to {self.folder}?"
                 )
         final = self._folder_of(step)
-        self._remove(final)  # It was torn, or it would have been restored.
+        # An older folder for this step must be damaged, or it would have been restored.
+        self._remove(final)
         partial.rename(final)
         self._published = step
         descriptor = os.open(self.folder, os.O_RDONLY)
@@ -190,7 +195,7 @@ class Disk:
             self._remove(self._folder_of(old))
 
     def _remove(self, folder: Path) -> None:
-        """It loses its name first, so that nobody takes what is left of it for whole."""
+        """Rename before deleting, so that a half-deleted folder is never taken for a checkpoint."""
         renamed = self.folder / f".partial-{os.urandom(8).hex()}"
         with contextlib.suppress(OSError):
             folder.rename(renamed)

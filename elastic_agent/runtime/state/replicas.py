@@ -1,7 +1,8 @@
 """The snapshots that a worker holds: its own, and a copy of one other rank's.
 
 A copy shares every tensor that is the same on both ranks, so under DDP it costs almost nothing.
-Copies travel on connections of their own, which no abort of a collective can garble.
+Copies travel on connections of their own, which no abort of a collective can garble. A replacement
+node may run a later release than its peers, so the words on those connections must not change.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ class PeerLostError(ConnectionError):
 
 
 class Replicas:
-    """It outlives the rounds."""
+    """The snapshots in this process's memory, which are kept from one round to the next."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -40,7 +41,7 @@ class Replicas:
         return self._held.get((rank, step))
 
     def of(self, rank: int) -> dict[int, Snapshot]:
-        """By step."""
+        """Return the snapshots of one rank, by step."""
         with self.changed:
             return {step: s for (owner, step), s in self._held.items() if owner == rank}
 
@@ -61,7 +62,7 @@ class Replicas:
 
 
 class Replicator:
-    """One round's dealings with the rank that holds our copy, and with the one whose we hold."""
+    """One round's two connections: to the holder of our copy, and from the rank whose we hold."""
 
     def __init__(self, replicas: Replicas, rank: int, timeout: timedelta) -> None:
         self._replicas, self._rank, self._timeout = replicas, rank, timeout

@@ -27,7 +27,7 @@ class Snapshot:
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Of a contiguous tensor in host memory, which the caller must keep alive."""
+    """View a contiguous tensor in host memory as bytes. The caller must keep the tensor alive."""
     size = tensor.numel() * tensor.element_size()
     array = (ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else bytearray()
     return memoryview(array).cast("B")
@@ -38,9 +38,10 @@ def digest_of(tensor: torch.Tensor) -> str:
 
 
 class Draft:
-    """Making one does not wait for a device. `finish` does, and may be called from any thread.
+    """A snapshot whose tensors may still be on the GPU.
 
-    The rank's own GPU must be current when it is made, as that one's random generator is taken.
+    Making one does not wait for the device. `finish` does, and may be called from any thread. The
+    rank's own GPU must be current when it is made, as that one's random generator is taken.
     """
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
@@ -71,7 +72,8 @@ class Draft:
             return None
         is_sharded = _is_dtensor(thing)
         if not is_sharded and type(thing) not in (torch.Tensor, torch.nn.Parameter):
-            return None  # It pickles itself, and its inner tensors come here.
+            # A tensor subclass pickles itself, and its inner tensors come here one by one.
+            return None
         name = self._names.get(id(thing), "tensor")
         name = f"{name}#{len(self._tensors)}" if name in self._tensors or name == SKELETON else name
         whole: Any = thing
@@ -100,7 +102,7 @@ def apply(snapshot: Snapshot, objects: Mapping[str, Any]) -> None:
     meshes: dict[object, Any] = {}
 
     def mesh_like(description: object) -> Any:
-        """The old mesh has the old process groups."""
+        """Find this round's mesh of that shape. The snapshot's own had the old process groups."""
         for thing in sorted(objects.values(), key=lambda t: not isinstance(t, torch.nn.Module)):
             if description in meshes:
                 break

@@ -26,12 +26,15 @@ from elastic_agent.runtime.state.disk import Disk
 from elastic_agent.runtime.state.replicas import Replicas, Replicator
 from elastic_agent.runtime.state.snapshot import Draft, Snapshot
 
-# In a planned stop, for the other ranks to get the order and say what they hold.
+# In a planned stop, how long to wait for the other ranks to say which steps they hold.
 LAST_SAVE_WAIT = timedelta(seconds=10)
 
 
 class State:
-    """One round's. Call its methods on every rank, at the same steps, from the training thread."""
+    """The state of one round.
+
+    Call its methods on every rank, at the same steps, from one thread.
+    """
 
     def __init__(self, replicas: Replicas, disk: Disk | None, link: Link | None) -> None:
         self._replicas, self._disk, self._link = replicas, disk, link
@@ -99,9 +102,11 @@ class State:
         # A checkpoint that turned out torn still shows how far the job had got.
         reached = max([self._link.reached if self._link else 0, *on_disk])
         self._report_restore(snapshot, source, reached, agreement)
-        # Whatever is older stays until this is complete, in case another rank fails meanwhile.
+        # Older snapshots stay until this restore is complete, in case another rank fails meanwhile.
         self._replicas.forget(after=snapshot.step if snapshot else -1)
-        if self._link:  # First of all, as a newcomer holds no copy yet.
+        # Replicate before training goes on, because a newcomer holds no copy of its peer's state
+        # yet.
+        if self._link:
             self._complete(snapshot or Draft(objects).finish(agreement.rank, 0), None)
         if snapshot:
             snapshots.apply(snapshot, objects)
@@ -115,7 +120,8 @@ class State:
         self._replicator = replicator = Replicator(
             self._replicas, agreement.rank, agreement.timeout
         )
-        self._check()  # An abort before this has not cut it off.
+        self._check()  # An abort that came before the replicator existed has not cut it off.
+        # Peers that run an earlier release look for this key, so it cannot be renamed.
         agreement.put(f"vault/{agreement.rank}", replicator.contact(os.environ["MASTER_ADDR"]))
         replicator.connect(agreement.get(f"vault/{holder}"))
 
@@ -205,7 +211,7 @@ class State:
         self._saving = _in_thread(save)
 
     def _finish(self) -> None:
-        """The function has returned. No rank leaves with a copy while another may still need it."""
+        """Save after the function has returned, and stay while a rank may need our copy."""
         if self._agreement is None:
             return
         self._committing.result()
@@ -226,11 +232,15 @@ class State:
         self._objects = {}
         self._cut_off()
         self._committing.exception()
-        self._committing = _done()  # Its traceback refers to the snapshot.
+        # Drop the future, whose traceback would keep the snapshot alive.
+        self._committing = _done()
         self._agreement = None
 
     def _save_last(self) -> None:
-        """From a side thread, once cut off: no commit completes now, so all ranks share a step."""
+        """Save in a planned stop. Call this from a side thread, after `_cut_off`.
+
+        No commit can complete any more, so there is a step that all ranks hold.
+        """
         if not (self._disk and self._agreement):
             return
         rank = self._agreement.rank
@@ -252,7 +262,7 @@ def _done() -> Future[None]:
 
 
 def _in_thread(work: Callable[[], None]) -> Future[None]:
-    """Not an executor's thread, which the interpreter would wait for when the script has failed."""
+    """Run `work` in a daemon thread. Python would wait for an executor's if the script failed."""
     future: Future[None] = Future()
 
     def run() -> None:

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from rendezvous.records import FrozenModel, Record
 
-# Only such variables go into the store, where no secret may.
+# Only variables that match this are shared through the store, which must hold no secret.
 _SHARED = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|CUDA|CUBLAS"
     r"|NCCL|HF|TRANSFORMERS|TOKENIZERS|TF)_(?!.*(TOKEN|SECRET|KEY|PASS|CRED|AUTH|URL|ENDPOINT))"
@@ -40,7 +40,7 @@ class Recipe(FrozenModel):
 
     @property
     def is_worthwhile(self) -> bool:
-        """The standard library loads faster than a server pays for."""
+        """A server is not worth its memory for the standard library alone, which loads quickly."""
         return any(name.partition(".")[0] not in sys.stdlib_module_names for name in self.modules)
 
     def extends(self, earlier: "Recipe") -> bool:
@@ -53,7 +53,7 @@ class Recipe(FrozenModel):
         )
 
     def edited_file(self) -> str | None:
-        """This blocks."""
+        """Return one of the user's files that has changed, if any has. This blocks."""
         return next((path for path, old in self.sources.items() if digest(path) != old), None)
 
 
@@ -89,7 +89,7 @@ def _digest(path: str, *version: int) -> str:
 
 
 class SharedRecipe(Record):
-    """It names modules that a spare will import, so it is sealed.
+    """A recipe in the store. It names modules that a spare will import, so it has an HMAC.
 
     The key is made of the script's text and arguments, which are not in the store.
     """

@@ -61,7 +61,7 @@ class Warmer:
         self._changed = Condition()
 
     async def keepers_for(self, programs: Sequence[Program], restarts: int) -> list[socket.socket]:
-        """The channel to a keeper for each, if they can be forked. If not, none."""
+        """Return a channel to a forked keeper for each program, or none if they must start cold."""
         if self._ready and await within(BUSY_WAIT, self._server_lock.acquire()):
             try:
                 if self._ready:
@@ -142,7 +142,8 @@ class Warmer:
             if modules != learned and now() - since >= settle_time:
                 learned = modules
                 if workers := await probes.imports():
-                    # With a borrowed recipe, a start may have gone wrong for want of a variable.
+                    # A variable counts as varying only if this agent's own recipe got it wrong. A
+                    # recipe from the store leaves some variables out on purpose.
                     before = await self._own_recipe()
                     varying = (
                         [name for r in (before, *workers) for name in r.varying] if before else []
@@ -153,7 +154,7 @@ class Warmer:
                         await publish(recipe)
 
     async def _adopt(self, member: Member, key: str, secret: bytes) -> None:
-        """A spare has no workers to learn from."""
+        """Use the recipe in the store while this agent is a spare, with no workers of its own."""
         revision = 0
 
         async def next_recipe() -> None:
@@ -209,7 +210,7 @@ class Warmer:
         self._set(None, why)
 
     async def _keep(self, server: ForkServer) -> bool:
-        """Return once it is of no more use, and whether it ever was."""
+        """Keep the server up to date until it is of no more use. Return whether it ever worked."""
         began, has_worked = now(), False
         self._why_cold = self._why_cold or _NOT_YET
 
@@ -255,7 +256,11 @@ def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
 
 
 def _obstacle(spec: WorkerSpec) -> str | None:
-    """The server is the worker's own command line, so it must be one that is sure to be held up."""
+    """Say why these workers can never be forked, if so.
+
+    The server is started with the worker's own command line, and our `sitecustomize` must hold it
+    up. With any other program, that would run the user's job.
+    """
     words = [str(word) for word in spec.args]
     is_script = words[:1] == ["-u"] and len(words) > 1 and (words[1] == "-m" or words[1][:1] != "-")
     if spec.entrypoint != sys.executable or not is_script:

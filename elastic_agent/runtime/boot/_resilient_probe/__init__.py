@@ -49,7 +49,7 @@ enforces_timeouts = False  # NCCL's own watchdog has been turned off by us, not 
 
 
 def install() -> None:
-    """The variables are taken away, so that no process that the worker starts passes for it."""
+    """Start the probe. Its variables are removed, so that the worker's children start none."""
     global recovery
     recovery = os.environ.pop(RECOVERY_VARIABLE, "")
     address, _, token = os.environ.pop(VARIABLE, "").partition(":")
@@ -76,7 +76,8 @@ class _Probe:
         self._timeouts: list[float] | None = None  # of the collectives under way, once read
 
     def start(self) -> None:
-        # This is what `faulthandler` puts back at exit, when the signal must not kill the worker.
+        # At exit `faulthandler` puts the earlier action back, and the default would kill the
+        # worker.
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)
         faulthandler.register(STACK_SIGNAL, self._connection.fileno())
         os.register_at_fork(after_in_child=self._detach_in_child)
@@ -94,9 +95,9 @@ class _Probe:
             self._connection.close()
 
     def _stop_answering(self) -> None:
-        """Answer no more: a thread that is in torch's C++ at the end makes the process abort.
+        """Stop answering at exit, since a thread inside torch's C++ then makes the process abort.
 
-        The exit can take seconds, which must not be added to those of the last step.
+        The agent is told, so that it counts the exit, which can take seconds, as progress.
         """
         if self._answering.acquire(timeout=1):
             with suppress(OSError):
@@ -149,7 +150,8 @@ class _Probe:
             self._counters, self._unchanged_since, self._timeouts = statuses, time.monotonic(), None
         if all(enqueued <= completed for enqueued, completed in statuses):
             return
-        # That may only mean that two collectives ended out of order. The entries say for sure.
+        # The counters also differ when two collectives have ended out of order. Only the flight
+        # recorder's entries show whether one is really pending.
         is_long = time.monotonic() - self._unchanged_since > _LONG_WAIT
         if self._timeouts is None and (in_depth or is_long):
             self._timeouts = collectives.pending_timeouts(c10d)
@@ -188,7 +190,7 @@ def _is_imported(name: str) -> bool:
 
 
 def _waits_for_peers(frame: FrameType | None) -> bool:
-    """This covers what no counter does: `init_process_group`, `recv`, `monitored_barrier`."""
+    """Whether the stack is in a wait that no counter shows, such as `init_process_group`."""
     while frame and frame.f_globals.get("__name__") not in _WAITING_IN:
         frame = frame.f_back
     return frame is not None and _is_imported(frame.f_globals["__name__"])

@@ -97,7 +97,7 @@ def _nccl_backends(c10d: Any) -> Iterator[Any]:
 
 
 def _dumps(c10d: Any, *, entries: bool) -> list[dict[str, Any]]:
-    """Of gloo's flight recorder and of NCCL's. Entries that have ended are left out."""
+    """Read gloo's flight recorder and NCCL's, without the entries that have ended."""
     native, names = (
         c10d.torch._C._distributed_c10d,
         ("_dump_fr_trace_json", "_dump_nccl_trace_json"),

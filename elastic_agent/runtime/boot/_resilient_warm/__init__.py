@@ -1,4 +1,5 @@
-"""Warm start, inside a worker's interpreter. Standard library only, and outside our package.
+"""Warm start, inside a worker's interpreter.
 
-`recorder` learns the imports, `preload` repeats them, `server` forks, and `hatch` hides the traces.
+`recorder` learns the imports, `preload` repeats them, `server` forks workers, and `fresh_start`
+makes each look like a new process.
 """

@@ -42,7 +42,8 @@ class FreshStart:
                 modules[name] = sys.modules.pop(name)
         self._packages = {name: modules[name] for name, modules in self._hidden.items()}
         sys.meta_path.insert(0, self)
-        atexit.register(self._reveal, len(self._stages))  # Their own exit hooks come after this.
+        # The hidden packages' own exit hooks run after this one, and need to find their modules.
+        atexit.register(self._reveal, len(self._stages))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         module = self._hidden.get(name, {}).get(name)
@@ -60,7 +61,8 @@ class FreshStart:
         if os.getpid() == self._pid and (wrong := self._differences(self._stages[count - 1])):
             self._start_cold(name, wrong)
         has_torch = any("torch" in stage.packages for stage in self._stages[:count])
-        self._reveal(len(self._stages) if has_torch else count)  # Its parts refer to the rest.
+        # Some of torch's modules were loaded in later stages, and refer to those stages' packages.
+        self._reveal(len(self._stages) if has_torch else count)
 
     def _reveal(self, count: int) -> None:
         for stage in self._stages[:count]:
@@ -95,7 +97,7 @@ class FreshStart:
 
 
 class _Revealing:
-    """A loader. Somebody who only looks at the spec finds the real one's methods on it."""
+    """A loader that reveals a hidden package. Other attributes are those of the real loader."""
 
     def __init__(self, fresh_start: FreshStart, real: object) -> None:
         self._fresh_start, self._real = fresh_start, real
@@ -111,7 +113,7 @@ class _Revealing:
 
 
 def _reseed() -> None:
-    """Python does this for `random` alone."""
+    """Give this worker random state of its own. After a fork, Python reseeds only `random`."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):

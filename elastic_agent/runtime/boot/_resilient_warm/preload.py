@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 # With this, `torch.cuda.is_available()` does not make CUDA unusable in every fork.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _CUDA_NOT_INITIALIZED = 3
-_ALLOCATIONS_PER_COLLECTION = 50_021  # a number that no module would choose
+# An odd number, so that it shows if a module has set a threshold of its own.
+_ALLOCATIONS_PER_COLLECTION = 50_021
 
 
 class Unfit(Exception):
@@ -113,7 +114,7 @@ class Preloader:
         try:
             importlib.import_module(name)
         except ImportError:
-            pass  # It was made at run time, or found on a path that the script adds.
+            pass  # The module was made at run time, or is on a path that the script adds.
         except BaseException as error:
             self._tainted.setdefault(name, f"importing {name} raises {error!r:.200}")
         if threading.active_count() > threads:
@@ -122,7 +123,8 @@ class Preloader:
     def _watching(self, plain: Any) -> Any:
         def getitem(environ: Any, name: str) -> Any:
             caller = sys._getframe(1)
-            if caller.f_code.co_name != "__iter__":  # To copy them all is not to depend on each.
+            # A module that copies the whole environment does not depend on each variable.
+            if caller.f_code.co_name != "__iter__":
                 self.read.add(name)
                 if name in self._varying:
                     self._taint(f"reads {name}, which differs between workers")
@@ -166,7 +168,7 @@ def _packages() -> set[str]:
 
 
 def _has_poisoned_cuda() -> bool:
-    """Nothing in this process shows it. Only a fork can tell."""
+    """Whether an import has initialized CUDA, which only shows in a forked child."""
     if (pid := os.fork()) == 0:
         is_poisoned = False
         with suppress(Exception):

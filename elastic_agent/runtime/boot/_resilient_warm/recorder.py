@@ -60,7 +60,7 @@ def libraries() -> list[str]:
 
 
 def file_of(module: object) -> str | None:
-    """A lazy module would import more to answer `getattr`."""
+    """Return a module's path, without `getattr`, which would make a lazy module import more."""
     try:
         names = object.__getattribute__(module, "__dict__")
         path = names.get("__file__") or next(iter(names.get("__path__", ())), None)
@@ -92,7 +92,8 @@ class Recorder:
         if name in self._noted:
             return
         self._noted.add(name)
-        raw = vars(os.environ).get("_data", os.environ)  # Comparing that is 30 times as fast.
+        # Comparing the private dictionary is 30 times as fast as comparing `os.environ`.
+        raw = vars(os.environ).get("_data", os.environ)
         if raw != self._last_seen:
             self._last_seen = dict(raw)
             self._steps.append({"env": changes(self._initial), "modules": []})

@@ -56,7 +56,8 @@ class _Server:
         channel, *self._pending = map(int, os.environ.pop(VARIABLE).split())
         self._socket = socket.socket(fileno=channel)
         self._socket.set_inheritable(False)
-        # By its path, as its package would import what the script may not want.
+        # Load the keeper by its path. Importing it would load our package, which the script may
+        # not.
         spec: Any = importlib.util.spec_from_file_location("_resilient_keeper", _KEEPER)
         self._keeper: Any = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._keeper)
@@ -81,7 +82,7 @@ class _Server:
                 os._exit(0)
 
     def become_worker(self, program: dict[str, Any]) -> FreshStart:
-        """Undo what an exec would have."""
+        """Reset what an exec would have reset: signals, descriptors, the name and the variables."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for fd in _open_fds() - self._kept_fds - {target for target, _ in program["fds"]}:
@@ -108,13 +109,14 @@ class _Server:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         gc.collect()
-        gc.freeze()  # Or each worker's collector would touch, and so copy, every page.
+        # Otherwise each worker's garbage collector would write to, and so copy, every shared page.
+        gc.freeze()
         self._kept_fds = _open_fds() - {self._socket.fileno()}
         answer = {"read": sorted(self._preloader.read), "skipped": self._preloader.skipped}
         self._socket.send(json.dumps(answer).encode())
 
     def _begin_again(self, recipe: dict[str, Any], tainted: dict[str, str]) -> NoReturn:
-        """A module cannot be unloaded."""
+        """Start this server anew without the tainted modules, since a module cannot be unloaded."""
         recipe = recipe | {"skipped": self._preloader.skipped | tainted}
         recipe["passes"] = recipe.get("passes", 1) + 1
         if "torch" in tainted or recipe["passes"] > MAX_PASSES:
