@@ -1,4 +1,4 @@
-"""Launch lines for c10d's store or a static one work unchanged, with an etcd child."""
+"""Launch lines for c10d's store or a static one work unchanged, with an embedded etcd."""
 
 import os
 import signal

@@ -1,11 +1,12 @@
 """The shipped manifests and Role, under a real API server and a real scheduler."""
 
 import signal
+import sys
 
 import pytest
 
 from tests.kubernetes.conftest import manifest
-from tests.support.cluster import TRAIN, until
+from tests.support.cluster import PUPPET, TRAIN, until
 
 pytestmark = pytest.mark.kubernetes
 
@@ -61,6 +62,38 @@ def test_after_a_hardware_fault_the_pod_comes_back_on_another_node_and_the_weigh
     assert (
         cluster.torchrun(*line, "--checkpoint-dir", "calm").says("final weights: .*")[0] in output
     )
+
+
+FROM_PYTHON = """
+import sys
+from torch.distributed.elastic.agent.server import WorkerSpec
+from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+from elastic_agent import ResilientAgent
+
+endpoint, job_id, script = sys.argv[1:]
+parameters = RendezvousParameters("etcd-v3", endpoint, job_id, 2, 2, "127.0.0.1")
+handler = registry.get_rendezvous_handler(parameters)
+spec = WorkerSpec("r", 1, handler, entrypoint=sys.executable, args=(script,), max_restarts=1)
+try:
+    sys.exit(ResilientAgent(spec).run().is_failed())
+except RuntimeError:
+    sys.exit(200)
+"""
+
+
+def test_an_agent_that_is_made_in_python_moves_its_pod_too(rig, cluster):
+    def from_python(job):
+        [container] = job["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
+        arguments = [cluster.endpoint, f"{rig.namespace}/production", str(PUPPET)]
+        container["command"] = [sys.executable, "-c", FROM_PYTHON, *arguments]
+
+    rig.kubelets.run_command = cluster.execute
+    rig.add_nodes("abc")
+    rig.submit("production", edit=from_python)
+    cluster.order(on(cluster, "a"), ECC)
+    assert sorted(cluster.nodes(2)) == ["b", "c"]
+    assert rig.nodes_to_avoid() == {"a"}
+    assert rig.succeeds()
 
 
 def test_with_the_provider_spares_it_lands_on_the_same_node_again(rig, cluster):

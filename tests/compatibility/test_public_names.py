@@ -1,0 +1,41 @@
+"""What a release has offered is still there, under the same name."""
+
+import importlib
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+
+import elastic_agent
+
+ARGUMENTS = {
+    "JobClient": "endpoint job_id conf",
+    "ResilientAgent": "spec logs_specs start_method log_line_prefix_template restart_policy"
+    " node_name",
+    "heartbeat": "",
+    "recoverable": "function checkpoint_dir save_every",
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_each_public_name_takes_its_released_arguments_in_their_order(name):
+    released = ARGUMENTS[name].split()
+    assert (
+        list(inspect.signature(getattr(elastic_agent, name)).parameters)[: len(released)]
+        == released
+    )
+
+
+def test_the_modules_that_users_run_are_at_their_released_paths():
+    def run(*words):
+        return subprocess.check_output([sys.executable, "-m", *words], text=True)
+
+    assert "--expect N" in run("elastic_agent.gpu_check", "--help")
+    assert "max_restarts" in json.loads(run("elastic_agent.policy.schema"))["properties"]
+
+
+def test_a_lost_state_has_its_released_name_in_tracebacks():
+    error = importlib.import_module("elastic_agent.runtime.state").StateLostError
+    assert error.__module__ == "elastic_agent.runtime.state"
