@@ -41,7 +41,7 @@ async def main():
     from torch.distributed.elastic.agent.server import WorkerSpec
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from elastic_agent.workers.launcher import ProcessLauncher
-    from tests.workers.harness import ALONE
+    from tests.support.launcher import ALONE
 
     launcher = ProcessLauncher(WorkerSpec("r", 1, None, entrypoint=train), DefaultLogsSpecs("logs"))
     endings = asyncio.Queue()
