@@ -1,4 +1,4 @@
-"""`runtime.groups` rests on torch's private names. These fail if torch changes them."""
+"""`runtime.recovery.groups` rests on torch's private names. These fail if torch changes them."""
 
 import contextlib
 import gc
