@@ -8,7 +8,8 @@ import time
 import uuid
 
 from examples.local_etcd import free_port
-from tests.support.cluster import BIN, ROOT, Cluster, signal_all, until
+from tests.support.cluster import BIN, ROOT, Cluster, until
+from tests.support.processes import signal_all
 
 FT_PYTHON = ROOT / ".tools" / "ft" / "bin" / "python"
 NODE_LOST = 5

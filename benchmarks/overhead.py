@@ -11,7 +11,8 @@ import psutil
 
 from benchmarks.launchers import Job
 from benchmarks.restart import STEP
-from tests.support.cluster import BIN, PUPPET, is_dead, until
+from tests.support.cluster import BIN, PUPPET, until
+from tests.support.processes import is_dead
 
 AGENTS = {"ours": ["--agent", "resilient"], "stock": []}
 

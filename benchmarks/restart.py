@@ -10,7 +10,8 @@ from statistics import median
 from matplotlib import pyplot
 
 from benchmarks.launchers import NODE_LOST, Job
-from tests.support.cluster import ROOT, signal_all
+from tests.support.cluster import ROOT
+from tests.support.processes import signal_all
 
 STEP = Path(__file__).with_name("step.py")
 NAMES = {"ours": "resilient", "stock": "stock torchrun", "ft": "ft_launcher"}

@@ -37,7 +37,6 @@ from elastic_agent.workers import Launcher
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.warm.warmer import Warmer
-from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.round_store import TcpRoundStore
 from rendezvous.options import parse_name
@@ -89,7 +88,7 @@ class _Runner:
         """A mistake in the configuration is raised here, before anything is started."""
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
-        self._provider: Provider | None = config.platform.provider(policy, request.settings)
+        self._provider = config.platform.provider(policy, request.settings)
         self._signals = stop_signals(
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
         )

@@ -6,7 +6,8 @@ import signal
 import psutil
 import pytest
 
-from tests.support.cluster import is_dead, signal_all, until
+from tests.support.cluster import until
+from tests.support.processes import is_dead, signal_all
 
 
 def kill(worker):

@@ -9,7 +9,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support.cluster import BIN, PUPPET, is_dead, until
+from tests.support.cluster import BIN, PUPPET, until
+from tests.support.processes import is_dead
 
 NOTE_SIGNALS = """
 for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):

@@ -11,8 +11,9 @@ from statistics import median
 
 import psutil
 
-from tests.support.cluster import TRAIN, signal_all, until
+from tests.support.cluster import TRAIN, until
 from tests.support.etcd import stored
+from tests.support.processes import signal_all
 
 VETERAN = "veteran"  # Its agent is never killed, so that a leak would show in it.
 NODE_LOST = 5

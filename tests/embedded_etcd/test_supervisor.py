@@ -7,7 +7,8 @@ import socket
 import pytest
 
 from examples.local_etcd import free_port
-from tests.support.cluster import PUPPET, is_dead, until
+from tests.support.cluster import PUPPET, until
+from tests.support.processes import is_dead
 
 
 @pytest.fixture

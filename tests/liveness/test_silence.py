@@ -7,7 +7,8 @@ import signal
 import psutil
 import pytest
 
-from tests.support.cluster import is_dead, until
+from tests.support.cluster import until
+from tests.support.processes import is_dead
 
 
 @pytest.mark.parametrize("frozen", ["a", "b"], ids=["the arbiter", "another"])

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from elastic_agent.process.command import run_command
-from tests.support.launcher import PATIENCE, ROOT, announced, is_dead, python, until
+from tests.support.launcher import PATIENCE, ROOT, announced, python, until
+from tests.support.processes import is_dead
 
 
 def run(argv, limit=PATIENCE, **options):

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.support.launcher import PATIENCE, ROOT, announced, is_dead, python, until
+from tests.support.launcher import PATIENCE, ROOT, announced, python, until
+from tests.support.processes import is_dead
 
 FAMILY = "child('child'); child('stray', detach=True); announce(); idle()"
 

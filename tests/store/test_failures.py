@@ -13,8 +13,9 @@ import pytest
 
 from examples.local_etcd import LocalEtcd, etcd_cluster
 from rendezvous.store import Delete, Put, RefusedError
-from tests.support.cluster import Cluster, is_dead, until
+from tests.support.cluster import Cluster, until
 from tests.support.etcd import call, keys_of, post, stored, write
+from tests.support.processes import is_dead
 
 NODE_LOST = 6
 

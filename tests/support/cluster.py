@@ -23,6 +23,7 @@ import yaml
 from elastic_agent.cli.main import main as resilient
 from examples.local_etcd import FETCHED
 from tests.support.forked import Forked
+from tests.support.processes import signal_all
 
 PATIENCE = 120
 ROOT = Path(__file__).parents[2]
@@ -49,19 +50,6 @@ def until(condition, what="the condition"):
         assert waited < PATIENCE, f"waited in vain for {what}"
         time.sleep(min(0.02 + waited / 10, 0.3))  # Looking takes a core from what is awaited.
     return result
-
-
-def is_dead(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def signal_all(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 class Agent:

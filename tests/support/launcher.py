@@ -73,13 +73,6 @@ def announced(name):
     return psutil.Process(int(path.read_text()))
 
 
-def is_dead(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @contextmanager
 def standard_streams(stdout, stderr):
     saved = os.dup(1), os.dup(2)

@@ -7,7 +7,8 @@ import psutil
 import pytest
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 
-from tests.support.launcher import ALONE, PATIENCE, announced, is_dead, until
+from tests.support.launcher import ALONE, PATIENCE, announced, until
+from tests.support.processes import is_dead
 from tests.support.unkillable import unkillable
 
 DEAF = "signal.signal(signal.SIGTERM, signal.SIG_IGN); announce(); idle()"

@@ -24,7 +24,7 @@ from elastic_agent.workers.warm.fork_server import ColdError, ForkServer
 from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, combined, digest
 from rendezvous.member.member import Member
 from rendezvous.store import Put, read_until, retry_until_answered
-from rendezvous.util.aio import Condition, forever, now, race, within
+from rendezvous.util.aio import Condition, now, race, within
 from rendezvous.util.text import counted, duration
 
 log = logging.getLogger(__name__)
@@ -79,9 +79,9 @@ class Warmer:
         return []
 
     async def run(self, probes: Imports, member: Member) -> None:
-        """Run until cancelled. However this ends, forked workers live on until `close_servers`."""
+        """Keep a server ready. However this ends, forked workers live on until `close_servers`."""
         if self._obstacle:
-            await forever()
+            return
         try:
             secret = await in_thread(self._secret)
             key = member.keys.recipe(hashlib.sha256(b"name" + secret).hexdigest()[:16])
