@@ -9,7 +9,7 @@ from pathlib import Path
 from examples.local_etcd import LocalEtcd
 from tests.support.cluster import ROOT
 
-TABLES = ("restart", "hangs", "steps", "overhead", "scale", "recovery")
+TABLES = ("restart", "hangs", "steps", "overhead", "scale", "recovery", "snapshots", "goodput")
 PAGE = ROOT / "docs" / "performance.md"
 
 

@@ -1,7 +1,7 @@
-"""A script with 500 MB of state and steps of 0.1 s: `recoverable`, or checkpoints of its own."""
+"""A script with 500 MB of state on each rank, and steps of 0.1 s. It never ends."""
 
+import argparse
 import os
-import sys
 import time
 
 import torch
@@ -10,53 +10,81 @@ from step import note
 
 STEP_SECONDS = 0.1
 
-
-class Ballast:
-    def __init__(self, is_sharded):
-        self.parts = [
-            torch.full((6_250_000,), float(is_sharded * dist.get_rank())) for _ in range(20)
-        ]
-
-    def state_dict(self):
-        return {"parts": self.parts}
-
-    def load_state_dict(self, state):
-        self.parts = state["parts"]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("kind", choices=["checkpoints", "state", "recoverable"])
+parser.add_argument("--sharded", action="store_true", help="no two ranks have the same tensor")
+parser.add_argument("--save-every", type=int, help="without it, nothing is saved")
+parser.add_argument("--bare-copies", action="store_true", help="time one after each snapshot")
+args = parser.parse_args()
 
 
-def train(first, after_step):
-    for step in range(first, 10**9):
+def build():
+    net = torch.nn.Module()
+    for part in range(20):
+        value = part + 100 * args.sharded * dist.get_rank()
+        net.register_buffer(f"part{part}", torch.full((6_250_000,), float(value)))
+    return net
+
+
+def train(net, first, commit):
+    spare_copy = [tensor.clone() for tensor in net.buffers()] if args.bare_copies else []
+    note("began", rank=dist.get_rank())
+    for step in range(first + 1, 10**9):
         began = time.monotonic()
         time.sleep(STEP_SECONDS)  # as a host does while its GPU works
         dist.all_reduce(torch.ones(1))
-        after_step(step + 1)
+        for tensor in net.buffers():
+            tensor[0] += 1  # so that no tensor is as it was in the last snapshot
+        computed = time.monotonic()
+        commit(step)
+        ended = time.monotonic()
+        times = {"seconds": ended - began, "commit": ended - computed}
+        if spare_copy and times["commit"] > 0.01:
+            time.sleep(1.5)  # A snapshot's copy has no transfer beside it, so this has none.
+            dist.barrier()
+            times["bare"] = timed_copy(net, spare_copy)
         if dist.get_rank() == 1:
-            note("step", step=step + 1, first=first, seconds=time.monotonic() - began)
+            note("step", step=step, first=first, **times)
+
+
+def timed_copy(net, places):
+    began = time.monotonic()
+    for place, tensor in zip(places, net.buffers(), strict=True):
+        place.copy_(tensor)
+    return time.monotonic() - began
 
 
 def with_checkpoints():
+    """As scripts do today: rank 0 saves what all ranks have, and they map its file to resume."""
     dist.init_process_group("gloo")
-    ballast, first = Ballast(False), 0
+    net, first = build(), 0
     if os.path.exists("latest.pt"):
-        ballast.load_state_dict(saved := torch.load("latest.pt"))
+        saved = torch.load("latest.pt", mmap=True)
+        net.load_state_dict(saved["net"])
         first = saved["step"]
+        del saved
 
     def save(step):
-        if step % 100 == 0 and dist.get_rank() == 0:
-            torch.save(ballast.state_dict() | {"step": step}, "partial.pt")
+        if args.save_every and step % args.save_every == 0 and dist.get_rank() == 0:
+            torch.save({"net": net.state_dict(), "step": step}, "partial.pt")
             os.replace("partial.pt", "latest.pt")
 
-    train(first, save)
+    train(net, first, save)
 
 
-def in_memory(state):
+def with_state(state):
     dist.init_process_group("gloo")
-    train(state.restore(ballast=Ballast("sharded" in sys.argv)), state.commit)
+    net = build()
+    train(net, state.restore(net=net), state.commit)
 
 
-if "checkpoints" in sys.argv:
+if args.kind == "checkpoints":
     with_checkpoints()
 else:
     import elastic_agent
 
-    elastic_agent.recoverable(in_memory)()
+    saving = {"checkpoint_dir": "ckpt", "save_every": args.save_every} if args.save_every else {}
+    if args.kind == "state":
+        with_state(elastic_agent.State(**saving))
+    else:
+        elastic_agent.recoverable(**saving)(with_state)()

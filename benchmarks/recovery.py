@@ -1,50 +1,86 @@
-"""What a fault costs a job with 500 MB of state on each of two ranks, and what `commit` costs."""
+"""What a fault costs a job with 500 MB of state on each of two ranks, and what a step does."""
 
 import os
 import signal
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from benchmarks.launchers import Job
 from tests.support.cluster import until
 
 HEAVY = Path(__file__).with_name("heavy.py")
 JOBS = {
-    "stock, with a checkpoint every 100 steps": ("stock", "checkpoints"),
-    "`recoverable`, the same state on both ranks (DDP)": ("ours", "replicated"),
-    "`recoverable`, each rank its own (FSDP)": ("ours", "sharded"),
+    "stock, with a checkpoint every 100 steps": ("stock", "checkpoints", "--save-every", "100"),
+    "`State`, the same state on both ranks (DDP)": ("ours", "state"),
+    "`State`, each rank its own (FSDP)": ("ours", "state", "--sharded"),
+    "`recoverable` at every step (DDP)": ("ours", "recoverable"),
+    "`recoverable` at every step (FSDP)": ("ours", "recoverable", "--sharded"),
 }
+SECONDS = 40
+
+
+def past(job, step):
+    return until(lambda: next((e for e in job.journal("step") if e.step > step), None))
+
+
+def start(job):
+    """Return once two agents train, and nothing is left of their start."""
+    job.add(), job.add()
+    past(job, 10)
+    if job.launcher == "ours":
+        until(lambda: all(seat["warm"] for seat in job.status()["seats"]))
+
+
+def steps_at_rest(job, seconds=SECONDS):
+    began = time.monotonic()
+    time.sleep(seconds)
+    return [entry for entry in job.journal("step") if entry.time - entry.seconds > began]
 
 
 def one_fault(job, at):
     """Kill rank 1 at that step. Return the seconds until the job is past it, and the steps lost."""
-
-    def past(step):
-        return until(lambda: next((e for e in job.journal("step") if e.step > step), None))
-
-    past(at - 1)
+    past(job, at - 1)
     last = job.journal("step")[-1]
     os.kill(last.pid, signal.SIGKILL)
     killed = time.monotonic()
-    again = past(last.step + 1)
+    again = past(job, last.step + 1)
     return again.time - killed, max(0, last.step - again.first)
 
 
 def measure(folder, etcd, runs):
-    yield "500 MB of state", "a kill, to new progress", "steps done again", "a step of 0.1 s takes"
-    for title, (launcher, kind) in JOBS.items():
-        with Job(folder, etcd, launcher, HEAVY, kind) as job:
-            job.add(), job.add()
-            job.until_noted("step")
-            if launcher == "ours":
-                until(lambda: all(seat["warm"] for seat in job.status()["seats"]))
-            now = job.journal("step")[-1].step
-            # For stock, the faults are spread evenly between two checkpoints.
-            points = [
-                100 + 100 * (2 * n + 1) // (2 * runs) if launcher == "stock" else now + 8 * (n + 1)
-                for n in range(runs)
-            ]
-            seconds, steps = zip(*(one_fault(job, at) for at in points), strict=True)
-            step = median(entry.seconds for entry in job.journal("step") if entry.step > now)
-        yield title, f"{median(seconds):.1f} s", f"{median(steps):g}", f"{step:.2f} s"
+    yield (
+        "500 MB of state",
+        "a kill, to new progress",
+        "stock's / this",
+        "steps done again",
+        "a step of 0.1 s takes",
+        "of stock's with no saves",
+    )
+    with Job(folder, etcd, "stock", HEAVY, "checkpoints") as job:
+        start(job)
+        bare_step = mean(entry.seconds for entry in steps_at_rest(job))
+    stocks = None
+    for title, (launcher, *flags) in JOBS.items():
+        with Job(folder, etcd, launcher, HEAVY, *flags) as job:
+            start(job)
+            steps = steps_at_rest(job)
+            step, now = mean(entry.seconds for entry in steps), steps[-1].step
+            # For stock, the faults are spread evenly between two checkpoints. For `State` they are
+            # several snapshots apart, at no particular point between two.
+            if launcher == "stock":
+                saved = now - now % 100 + 100
+                points = [saved + 100 * (2 * n + 1) // (2 * runs) for n in range(runs)]
+            else:
+                gap = 8 if "recoverable" in flags else 87
+                points = [now + gap * n + n * n * 3 for n in range(1, runs + 1)]
+            seconds, lost = zip(*(one_fault(job, at) for at in points), strict=True)
+        stocks = stocks or median(seconds)
+        yield (
+            title,
+            f"{median(seconds):.1f} s",
+            f"{stocks / median(seconds):.1f}",
+            f"{median(lost):g}",
+            f"{step:.3f} s",
+            f"{step / bare_step:.3f}",
+        )

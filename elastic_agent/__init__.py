@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from elastic_agent.policy.model import RestartPolicy
     from elastic_agent.runtime.heartbeat import heartbeat
     from elastic_agent.runtime.recoverable import recoverable
+    from elastic_agent.runtime.state.state import State
 
-__all__ = ["JobClient", "ResilientAgent", "RestartPolicy", "heartbeat", "recoverable"]
+__all__ = ["JobClient", "ResilientAgent", "RestartPolicy", "State", "heartbeat", "recoverable"]
 
 _HOMES = {
     "JobClient": "elastic_agent.client.job_client",
     "ResilientAgent": "elastic_agent.agent.api",
     "RestartPolicy": "elastic_agent.policy.model",
+    "State": "elastic_agent.runtime.state.state",
     "heartbeat": "elastic_agent.runtime.heartbeat",
     "recoverable": "elastic_agent.runtime.recoverable",
 }

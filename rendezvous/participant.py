@@ -68,6 +68,7 @@ class Participant:
             task=task,
             asks_for=request.asks_for,
             beacon_port=beacon.port if beacon else 0,
+            secret=secrets.token_hex(16),
         )
         timing = Timing(request.size, judge.limits.node_lost)
         self.member = member = Member(connections.store, settings.keys, presence, timing)

@@ -1,7 +1,8 @@
 """Everything that is stored, as validated JSON.
 
 Readers ignore fields that they do not know, so a field with a default can be added without
-changing `FORMAT`. Any other change needs a new format, and a migration from this one.
+changing `FORMAT`. So can a type of event, as an event that cannot be read is passed over. Any other
+change needs a new format, and a migration from this one.
 """
 
 import json
@@ -202,7 +203,11 @@ class Job(Record):
     quiet: bool = False  # it has been announced that no rank makes progress
     ordered_to_stop: str | None = None  # the operator's reason, which may be empty
     fresh_from: Count = 0  # agents from before this round are to be re-created
-    reached: Count = 0  # the last step that a recoverable script is known to have committed
+    reached: Count = 0  # the last step that the script is known to have committed
+    failed_saves: Count = 0  # of the script's checkpoints, in all rounds
+    failed_saves_of_round: Count = 0  # those of them that are in the present round's reports
+    # Nodes sign the snapshots that they send each other with it. The first round's start sets it.
+    secret: str = Field(default="", repr=False)
     blamed: str = ""  # the node that the last round failed on, unless the script was at fault
     suspects: tuple[str, ...] = ()  # nodes, the most recently blamed last
     tasks: tuple[Task, ...] = ()  # known once the first round has started
@@ -254,6 +259,7 @@ class Seat(Record):
     handle: str = ""
     task: Task
     role_index: Count  # its place among the seats of its role
+    predecessor: Endpoint | None = None  # where the seat's last holder serves its snapshots
 
 
 class Presence(Record):
@@ -267,6 +273,8 @@ class Presence(Record):
     asks_for: Count | None = None  # a seat
     run: str = ""
     beacon_port: Port = 0
+    snapshot_port: Port = 0  # once its workers have had a `State`
+    secret: str = Field(default="", repr=False)  # random; the job takes that of its first seat 0
     arrival: Count = 0  # the store's revision when it joined
     first_round: Count = 0  # the first round whose end this agent can have seen
     # The agent has no worker left of any round before this one, and will start none. It holds
@@ -294,6 +302,8 @@ class Report(Record):
     idle: float = 0.0  # no worker has made progress for at least this many seconds
     has_joined: bool = False  # a worker has entered torch.distributed, or called heartbeat()
     standings: tuple[RankState, ...] = ()
+    failed_saves: Count = 0
+    save_error: str = ""  # of the last of those
     # The signal that told the agent to stop. It stays set in the reports on later rounds.
     leaving: Signal | None = None
 
@@ -331,7 +341,7 @@ class RoundProgress(Record):
     start: float  # the seconds that it took to start the workers
     first_collective: float | None = None  # the seconds from then until the first collective
     collectives: Count = 0
-    step: Count = 0  # the last that a recoverable script has committed
+    step: Count = 0  # the last that the script has committed
     time: float = 0.0  # the agent's wall clock, which is only shown to people
 
 
@@ -385,7 +395,9 @@ class Exclusion(Record):
 class Event(Record):
     """One entry of the run's history."""
 
-    type: Literal[Phase, "started", "excluded", "revived", "stalled", "resumed", "restored"]
+    type: Literal[
+        Phase, "started", "excluded", "revived", "stalled", "resumed", "restored", "save_failed"
+    ]
     round: Count
     message: str
     cause: Fault | None = None

@@ -327,5 +327,9 @@ class Agent:
             env=env,
             at_fault=job.cause.rank if job.cause and has_culprit(job.cause) else None,
             reached=job.reached,
+            run=job.run,
+            secret=job.secret,
+            address=self._member.presence.address,
+            predecessor=seat.predecessor,
             silence_limit=self._silence_limit,
         )

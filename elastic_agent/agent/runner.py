@@ -34,6 +34,7 @@ from elastic_agent.reporting import report
 from elastic_agent.reporting.job_log import log_job
 from elastic_agent.reporting.notifier import notify
 from elastic_agent.workers import Launcher
+from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.warm.warmer import Warmer
@@ -74,9 +75,12 @@ def run_agent(config: AgentConfig) -> RunResult:
         log_line_prefix_template=config.log_line_prefix_template,
         warmer=warmer,
     )
+    # If rank 0's end is the job's, the other ranks need never end, and so never join a last save.
+    patience = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
+    holder = HolderProcess(config.group.spec.local_world_size, last_save_patience=patience)
     with contextlib.closing(processes):
-        launcher = GroupUpdater(Survivors(processes, is_own_error), config.group)
-        ended = asyncio.run(_Runner(config, launcher, warmer).run())
+        launcher = GroupUpdater(Survivors(processes, holder, is_own_error), config.group)
+        ended = asyncio.run(_Runner(config, launcher, holder, warmer).run())
         result = _conclude(config, ended)
         if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
             result.return_values = processes.return_values
@@ -84,10 +88,13 @@ def run_agent(config: AgentConfig) -> RunResult:
 
 
 class _Runner:
-    def __init__(self, config: AgentConfig, launcher: Launcher, warmer: Warmer | None) -> None:
+    def __init__(
+        self, config: AgentConfig, launcher: Launcher, holder: HolderProcess, warmer: Warmer | None
+    ) -> None:
         """A mistake in the configuration is raised here, before anything is started."""
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
+        self._holder = holder
         self._provider = config.platform.provider(policy, request.settings)
         self._signals = stop_signals(
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
@@ -120,6 +127,7 @@ class _Runner:
             probes = SocketProbes()
             await stack.enter_context(contextlib.closing(probes.server)).open()
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
+            optional_tasks["reporting on the snapshots"] = self._holder.report
             if self._warmer:
                 optional_tasks["warm start"] = partial(self._warmer.run, probes)
             lifecycle = assemble(
@@ -143,6 +151,7 @@ class _Runner:
             )
             stack.enter_context(signals_to(lifecycle.agent, self._signals))
             stack.enter_context(reaping_as_init())
+            stack.push_async_callback(self._holder.close)
             if self._warmer:
                 stack.push_async_callback(self._warmer.close_servers)
             return await lifecycle.run()

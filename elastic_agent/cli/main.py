@@ -25,6 +25,7 @@ COMMANDS = {
     "restart": ("orders", "restart the gang after a planned stop, free of charge"),
     "stop": ("orders", "end the job with a planned stop"),
     "dashboard": ("dashboard.server", "serve a live page, and Prometheus metrics"),
+    "export": ("export", "write a checkpoint's weights as one file for torch.load"),
     "doctor": ("doctor", "check what goes wrong on a first day"),
     "selftest": ("selftest", "kill, freeze and hang a small job here, and see it recover"),
     "check-policy": ("check_policy", "check a restart policy, and try an error against it"),

@@ -86,6 +86,7 @@ def status(view: View) -> Json:
             "step": (progress and progress.step) or job.reached or None,
             "time": progress.time if progress else None,
         },
+        "failed_saves": job.failed_saves,
         "provider_problem": problem.problem if problem else None,
         "unreadable": [str(error) for error in roster.unreadable.values()],
         "seats": [

@@ -15,7 +15,12 @@ from rendezvous.util.text import printable, shortened
 MAX_ERROR = 240  # bytes
 MAX_DETAIL = 4096  # bytes
 _LAST_LINES = 20
-_STATE_LOST = "elastic_agent.runtime.state.StateLostError"
+# No restart can help with these.
+_FATAL = (
+    "elastic_agent.runtime.state.StateLostError",
+    "elastic_agent.runtime.errors.NoRoomError",
+    "elastic_agent.runtime.errors.SaveError",
+)
 # What an uncaught exception leads to, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
@@ -35,6 +40,11 @@ def diagnose(
     if ending.agent_frozen:
         why = "its agent was frozen, so its workers were killed"
         return Fault(kind="node_lost", agent=agent, node=node, seat=seat, error=why)
+    if ending.unsaved:
+        why = _one_line(Finding("ambiguous", f"the last save has failed: {ending.unsaved}"))
+        return Fault(
+            kind="crash", agent=agent, node=node, seat=seat, rank=ending.rank, error=why, fatal=True
+        )
     status = 128 + ending.signal if ending.signal else ending.exit_code
     collective = ending.collective
     died_of_error = bool(collective) or (not ending.stopped and status in _ERROR_STATUSES)
@@ -74,7 +84,7 @@ def diagnose(
         timed_out=finding.label == "timed_out",
         user_code=finding.label == "user_code",
         widespread=finding.label == "widespread",
-        fatal=finding.line.startswith(_STATE_LOST),
+        fatal=finding.line.startswith(_FATAL),
         matches=patterns.matching(wanted, searched),
         unnoticed=collective.waited if collective else 0.0,
     )

@@ -7,7 +7,8 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import torch
@@ -17,9 +18,8 @@ from elastic_agent.runtime.recovery import link as links
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.runtime.recovery.groups import Groups
 from elastic_agent.runtime.recovery.link import Link
-from elastic_agent.runtime.state.disk import Disk
-from elastic_agent.runtime.state.replicas import Replicas
-from elastic_agent.runtime.state.state import State
+from elastic_agent.runtime.state.settings import CheckpointDir, Settings
+from elastic_agent.runtime.state.state import RecoverableState, State
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +32,11 @@ _calls = itertools.count()
 def recoverable(function: Training[P, T], /) -> Callable[P, T]: ...
 @overload
 def recoverable(
-    *, checkpoint_dir: str | os.PathLike[str] | None = None, save_every: int = 100
+    *,
+    checkpoint_dir: CheckpointDir = None,
+    save_every: int = 100,
+    keep: int = 3,
+    overhead: float | None = None,
 ) -> Callable[[Training[P, T]], Callable[P, T]]: ...
 
 
@@ -40,43 +44,43 @@ def recoverable(
     function: Any = None,
     /,
     *,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_dir: CheckpointDir = None,
     save_every: int = 100,
+    keep: int = 3,
+    overhead: float | None = None,
 ) -> Any:
     """Have `function` called again, in the same process, whenever a peer has failed.
 
-    It gets a `state` as its first argument, and must make its process groups, its model and all
+    It gets a `State` as its first argument, and must make its process groups, its model and all
     else that refers to them itself. Call it on every rank, from the main thread. Under another
     launcher it is called once, and only the checkpoints remain.
 
-    Args:
-        checkpoint_dir: A folder that every rank can reach. The last three checkpoints are kept.
-        save_every: The steps between checkpoints. Under the resilient agent, one is also saved in
-            a planned stop, and when the function returns.
+    The arguments are those of `State`, but here every commit takes a snapshot by default.
     """
     if function is not None and not callable(function):
         raise TypeError('recoverable takes keywords. Write recoverable(checkpoint_dir="...").')
-    if not isinstance(save_every, int) or save_every < 1:
-        raise ValueError(f"save_every is {save_every!r}. Give a number of steps, 1 or more.")
+    settings = Settings(checkpoint_dir, save_every, keep, overhead)
 
     def decorate(function: Training[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            disk = None if checkpoint_dir is None else Disk(checkpoint_dir, save_every)
-            return _run(lambda state: function(state, *args, **kwargs), disk)
+            # The function may change the directory, and be called again after that.
+            folder = settings.folder
+            fixed = replace(settings, checkpoint_dir=folder.path) if folder else settings
+            return _run(lambda state: function(state, *args, **kwargs), fixed)
 
         return run
 
     return decorate if function is None else decorate(function)
 
 
-def _run(function: Callable[[State], T], disk: Disk | None) -> T:
-    groups, replicas = Groups(), Replicas()
+def _run(function: Callable[[State], T], settings: Settings) -> T:
+    groups = Groups()
     link = links.connect(groups)
     if link is None:
-        with contextlib.closing(State(replicas, disk, None)) as state:
+        with _state_for_one_call(settings, None) as state:
             result = function(state)
-            state._finish()
+            state.finish()
             return result
 
     if next(_calls):
@@ -86,18 +90,15 @@ def _run(function: Callable[[State], T], disk: Disk | None) -> T:
             "call while the survivors are in the second. Put all of the training into one."
         )
     _prepare_nccl(link)
-    link.dump = replicas.dump
-    if link.dump_path:
-        replicas.load(link.dump_path)
     with contextlib.closing(link), groups.tracked():
         while True:
-            with contextlib.closing(State(replicas, disk, link)) as state:
-                link.on_abort, link.save = state._cut_off, state._save_last
+            with _state_for_one_call(settings, link) as state:
+                link.on_abort = state.cut_off
                 try:
                     with link.interruptible():
                         link.check()
                         result = function(state)
-                        state._finish()
+                        state.finish()
                         link.check()  # The function may have caught the abort and returned garbage.
                         return result
                 except BaseException as error:
@@ -106,10 +107,20 @@ def _run(function: Callable[[State], T], disk: Disk | None) -> T:
                         raise
                 result = None  # type: ignore[assignment]  # It may refer to the old groups.
                 link.has_unwound()
-                state._end_round()
-                groups.forget()
+            groups.forget()
             link.park()
             sys.modules["_resilient_reinit"].groups.begin_round()
+
+
+@contextlib.contextmanager
+def _state_for_one_call(settings: Settings, link: Link | None) -> Iterator[RecoverableState]:
+    state = RecoverableState(settings, link)
+    try:
+        yield state
+    except BaseException:
+        state.abandon()
+        raise
+    state.release()
 
 
 def _prepare_nccl(link: Link) -> None:

@@ -28,6 +28,11 @@ class Assignment:
     silence_limit: float = math.inf  # the workers are killed if the agent is frozen for this long
     at_fault: int | None = None  # the rank that was blamed for the last round
     reached: int = 0  # the last step that the job is known to have committed
+    # For the holder of the seat's snapshots.
+    run: str = ""
+    secret: str = field(default="", repr=False)
+    address: str = ""  # at which the other nodes reach this one
+    predecessor: Endpoint | None = None  # the holder on the node that had the seat before
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,12 @@ class Ending:
     stdout: str = ""
     # Set if the worker still runs, but a failed collective must end its round.
     collective: FailedCollective | None = None
+    unsaved: str = ""  # It exited 0, and this is why its state's last save has failed.
 
     @property
     def finished(self) -> bool:
         """Whether it did all its work. Exiting 0 when told to stop is not that."""
-        return self.exit_code == 0 and not self.stopped
+        return self.exit_code == 0 and not (self.stopped or self.unsaved)
 
 
 class Workers(Protocol):
@@ -68,12 +74,13 @@ class Workers(Protocol):
 
     @property
     def reached(self) -> int:
-        """The last step that a recoverable worker has committed."""
+        """The last step that a worker has committed to its `State`."""
 
     async def park(self, *, save_within: float | None) -> None:
         """Have recoverable workers unwind and wait for the next round, which `stop` lets them do.
 
-        In a planned stop they have those seconds to save, too. Either way the time is bounded.
+        In a planned stop, the workers' state is first saved within those seconds.
+        Either way the time is bounded.
         """
 
     async def stop(self, signal: int, grace: float) -> bool:

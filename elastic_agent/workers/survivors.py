@@ -5,22 +5,21 @@ stopped and started like any other. `runtime.recovery.link` is the other end.
 """
 
 import asyncio
-import contextlib
 import json
 import logging
-import math
 import os
 import signal
 from collections.abc import Callable
 from dataclasses import replace
-from typing import IO, Literal
+from typing import Literal
 
-from elastic_agent.runtime.boot._resilient_probe import RECOVERY_VARIABLE
+from elastic_agent.runtime.boot._resilient_probe import HOLDER_VARIABLE, RECOVERY_VARIABLE
 from elastic_agent.workers import Assignment, Ending, FailedCollective, Workers
+from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.worker_set import WorkerSet
-from rendezvous.records import Count, FrozenModel
+from rendezvous.records import FrozenModel
 from rendezvous.util.aio import Condition, now, within
 from rendezvous.util.text import duration, printable
 
@@ -28,14 +27,12 @@ log = logging.getLogger(__name__)
 
 ANSWER_WAIT = 2.0  # for a worker's side thread to acknowledge an abort
 UNWIND_WAIT = 10.0  # for its main thread to leave the recoverable function
-DUMP_WAIT = 15.0  # for one that is stuck to hand its snapshots over
 
-Word = Literal["committed", "error", "aborting", "saved", "parked", "dumped"]
+Word = Literal["error", "aborting", "parked", "located"]
 
 
 class _Message(FrozenModel):
     say: Word
-    step: Count = 0
     text: str = ""
 
 
@@ -53,34 +50,39 @@ class _Link:
 class Survivors:
     """A `Launcher`, and the `Workers` of its present round."""
 
-    def __init__(self, launcher: ProcessLauncher, is_own_error: Callable[[str], bool]) -> None:
+    def __init__(
+        self, launcher: ProcessLauncher, holder: HolderProcess, is_own_error: Callable[[str], bool]
+    ) -> None:
         """`is_own_error` says whether a traceback is the worker's fault, and not a peer's."""
-        self._launcher, self._is_own_error = launcher, is_own_error
+        self._launcher, self._holder, self._is_own_error = launcher, holder, is_own_error
         self._server = LocalServer(self._serve)
         self._worker_sets: list[WorkerSet] = []
         self._links: dict[int, _Link] = {}  # by rank
-        self._dumps: dict[int, IO[bytes]] = {}
         self._survivors: set[int] = set()  # the ranks that `stop_parked` has last spared
         self._assignment: Assignment | None = None
         self._on_ending: Callable[[Ending], None] | None = None
         self._changed = Condition()
         self._stopping = asyncio.Lock()
-        self.reached = 0
+
+    @property
+    def reached(self) -> int:
+        return self._holder.reached
 
     async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
         await self._server.open()
         survivors = self._survivors
-        env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable}
+        holder = self._holder.begin_round(assignment)
+        env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable, HOLDER_VARIABLE: holder}
         worker_set = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
         for older in self._worker_sets:
             older.begin_another_round()
         self._worker_sets.append(worker_set)
-        self._assignment, self._on_ending, self.reached = assignment, on_ending, 0
+        self._assignment, self._on_ending = assignment, on_ending
         for rank in survivors:
             if link := self._links.get(rank):
                 link.said.clear()
                 env = self._launcher.variables(assignment, rank)
-                link.order("enter", env=env, reached=assignment.reached)
+                link.order("enter", env=env, holder=holder)
             else:  # It has died since it was spared.
                 asyncio.get_running_loop().call_soon(
                     on_ending, Ending(rank, 0, signal=signal.SIGKILL)
@@ -92,14 +94,19 @@ class Survivors:
             self._survivors = self._parked() - {unless_in.at_fault}
             return await self._stop(signal.SIGKILL, 0, self._survivors)
         self._survivors = set()
-        while self._dumps:
-            self._dumps.popitem()[1].close()
         return await self._stop(signal.SIGTERM, 1, set())
 
     async def park(self, *, save_within: float | None) -> None:
-        await asyncio.gather(*(self._park(r, link, save_within) for r, link in self._links.items()))
+        patience = UNWIND_WAIT
+        if save_within is not None:
+            # Save first, as neither an abort nor a worker's function is sure to return.
+            deadline = now() + save_within
+            await self._holder.save_before_stop(save_within)
+            patience = max(0, min(patience, deadline - now()))
+        await asyncio.gather(*(self._park(r, link, patience) for r, link in self._links.items()))
 
     async def stop(self, signal: int, grace: float) -> bool:
+        self._holder.end_round()
         try:
             return await self._stop(signal, grace, self._parked())
         finally:
@@ -110,6 +117,7 @@ class Survivors:
             self._on_ending(replace(worker_set.as_if_ended(rank), collective=collective))
 
     def kill(self) -> None:
+        self._holder.end_round()
         for worker_set in self._worker_sets:
             worker_set.kill()
 
@@ -144,41 +152,26 @@ class Survivors:
     def _end(self, ending: Ending) -> None:
         self._links.pop(ending.rank, None)
         if self._on_ending:
-            self._on_ending(ending)
+            self._holder.after_last_save(ending, self._on_ending)
 
-    async def _park(self, rank: int, link: _Link, save_within: float | None) -> None:
+    async def _park(self, rank: int, link: _Link, patience: float) -> None:
         async def says(word: Word, seconds: float) -> bool:
             await within(
                 seconds, self._changed.until(lambda: word in link.said or not link.is_open)
             )
             return word in link.said
 
-        link.order("abort", save=save_within is not None)
+        link.order("abort")
         if not await says("aborting", ANSWER_WAIT):
             return
-        deadline = math.inf
-        if save_within is not None:
-            deadline = now() + save_within
-            if not await says("saved", save_within) and link.is_open:
-                log.warning("rank %d has not saved in %s.", rank, duration(save_within))
-        patience = max(0, min(UNWIND_WAIT, deadline - now()))
         if await says("parked", patience) or not link.is_open:
             return
         log.warning(
             "rank %d has not unwound in %s, and gets a new process.", rank, duration(patience)
         )
         self._links.pop(rank, None)
-        with contextlib.ExitStack() as unless_it_is_written:
-            dump = unless_it_is_written.enter_context(open(os.memfd_create("snapshots"), "rb"))
-            link.order("dump", path=_path(dump))
-            if await says("dumped", DUMP_WAIT):
-                self._forget_dump(rank)
-                self._dumps[rank] = dump
-                unless_it_is_written.pop_all()
-
-    def _forget_dump(self, rank: int) -> None:
-        if dump := self._dumps.pop(rank, None):
-            dump.close()
+        link.order("locate")
+        await says("located", ANSWER_WAIT)
 
     async def _serve(
         self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -186,12 +179,8 @@ class Survivors:
         if self._assignment is None:
             return
         self._links[rank] = link = _Link(pid, writer)
-        link.order(
-            "welcome",
-            reached=self._assignment.reached,
-            dump=_path(self._dumps[rank]) if rank in self._dumps else None,
-            given=[name for name in os.environ if "NCCL" in name],  # by the user, not by torchrun
-        )
+        given = [name for name in os.environ if "NCCL" in name]  # by the user, not by torchrun
+        link.order("welcome", given=given)
         try:
             while line := await reader.readline():
                 self._update(rank, link, _Message.model_validate_json(line))
@@ -203,10 +192,7 @@ class Survivors:
 
     def _update(self, rank: int, link: _Link, message: _Message) -> None:
         link.said.add(message.say)
-        self.reached = max(self.reached, message.step)
-        if message.say == "committed":
-            self._forget_dump(rank)
-        elif message.say == "dumped":
+        if message.say == "located":
             log.warning("rank %d was stuck at %s.", rank, printable(message.text))
         elif message.say == "error" and self._is_own_error(message.text):
             link.order("raise")
@@ -215,7 +201,3 @@ class Survivors:
             # shows itself.
             self._on_ending(Ending(rank, 0, link.pid, recorded=message.text))
         self._changed.notify()
-
-
-def _path(file: IO[bytes]) -> str:
-    return f"/proc/{os.getpid()}/fd/{file.fileno()}"

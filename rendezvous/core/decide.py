@@ -52,12 +52,27 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if requesting := replacements.replace_excluded(gang, limits):
         return requesting
 
+    if announcing := _announce_failed_saves(gang):
+        return announcing
+
     outcome = _advance(gang, ages, judge)
     if isinstance(outcome, Decision):
         return outcome
     if (seconds := replacements.until_lapse(gang, ages, limits)) > 0:
         outcome = Wait(outcome.reason, min(outcome.seconds, seconds))
     return replacements.lapse(gang, ages, limits) or outcome
+
+
+def _announce_failed_saves(gang: Gang) -> Decision | None:
+    job = gang.job
+    reports = [r for r in gang.reports.values() if r.failed_saves and r.round == job.round]
+    total = sum(report.failed_saves for report in reports)
+    if total <= job.failed_saves_of_round:
+        return None
+    new = total - job.failed_saves_of_round
+    event = Event(type="save_failed", round=job.round, message=f"{reports[-1].save_error}.")
+    job = job.replace(failed_saves=job.failed_saves + new, failed_saves_of_round=total)
+    return Decision(job, events=(event,))
 
 
 def _advance(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
@@ -184,6 +199,7 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
         reason=event.message,
         pause=ruling.pause,
         quiet=False,
+        failed_saves_of_round=0,
         fresh_from=job.round + 1 if ruling.recreate_all else job.fresh_from,
         reached=max(steps) or job.reached,
         blamed=replacements.blamed_node(cause),
@@ -251,6 +267,7 @@ def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
         phase="running",
         reason=reason,
         master=Endpoint(address=host.address, port=host.store_port),
+        secret=job.secret or host.secret,
         short_of_agents=False,
         reseating=False,
         tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),

@@ -7,7 +7,7 @@ from itertools import count
 
 from rendezvous.core.blame import has_culprit
 from rendezvous.core.gang import Ages, Gang, Limits, Move, Wait
-from rendezvous.records import Presence, Seat, Task
+from rendezvous.records import Endpoint, Presence, Seat, Task
 from rendezvous.util.text import abridged, duration
 
 # How long a spare that is there has to say that it is ready, before it is passed over.
@@ -76,7 +76,7 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     if not seats and ages.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
         why = f"{filled}; some are kept a moment for agents that may ask for them"
         return Shortage(Wait(why, ASKER_WAIT - ages.phase), lacks_agents=False)
-    return _moves(takers, seats)
+    return _moves(takers, seats, ready)
 
 
 def _blamed_seat(gang: Gang, ready: dict[str, Presence]) -> Seat | None:
@@ -151,7 +151,9 @@ def _mixes_askers_and_others(takers: dict[int, Presence]) -> bool:
     )
 
 
-def _moves(takers: dict[int, Presence], seats: dict[int, Seat]) -> list[Move]:
+def _moves(
+    takers: dict[int, Presence], seats: dict[int, Seat], ready: dict[str, Presence]
+) -> list[Move]:
     taken = {(seat.task.role, seat.role_index) for seat in seats.values()}
     indices: dict[str, Iterator[int]] = defaultdict(count)
     moves = []
@@ -166,6 +168,13 @@ def _moves(takers: dict[int, Presence], seats: dict[int, Seat]) -> list[Move]:
             handle=member.handle,
             task=member.task,
             role_index=former.role_index if former else next(free),
+            predecessor=_snapshots_of(ready.get(former.agent)) if former else None,
         )
         moves.append(Move(seat, former))
     return moves
+
+
+def _snapshots_of(member: Presence | None) -> Endpoint | None:
+    if member and member.snapshot_port:
+        return Endpoint(address=member.address, port=member.snapshot_port)
+    return None

@@ -6,11 +6,11 @@ import signal
 
 import pytest
 import torch
-
-import elastic_agent
 from elastic_agent.runtime.state.agreement import Agreement
 from elastic_agent.runtime.state.disk import Disk
 from elastic_agent.runtime.state.snapshot import Draft
+
+import elastic_agent
 from tests.support.cluster import ROOT, needs_fsdp, until
 
 

@@ -50,6 +50,7 @@ def _samples(status: Json, history: Json) -> Iterator[tuple[str, str, dict[str, 
     yield "spares", "Agents that could take a seat.", {}, len(status["spares"])
     yield "excluded_nodes", "Nodes that are excluded.", {}, len(status["excluded"])
     yield "stalled", "1 after 5 minutes without progress.", {}, status["progress"]["stalled"]
+    yield "failed_saves_total", "Checkpoints that could not be saved.", {}, status["failed_saves"]
     yield "provider_failing", "1 while the provider fails.", {}, bool(status["provider_problem"])
     yield "time_lost_seconds", "Lost in the rounds that are kept.", {}, history["time_lost"]
     if history["goodput"] is not None:

@@ -11,7 +11,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -21,7 +20,6 @@ from elastic_agent.runtime.recovery.groups import Groups
 INTERRUPT_SIGNAL = 60  # a real-time signal that nothing well known uses
 # A function that does not notice the abort by itself is interrupted this often.
 INTERRUPT_EVERY = 0.25
-REPORT_EVERY = 0.1
 
 _NOT_INTERRUPTED = ("importlib._bootstrap", "elastic_agent.runtime.state.state", "logging")
 
@@ -38,19 +36,14 @@ class Link:
         self._socket.sendall(f"{token} {os.environ['RANK']}\n".encode())
         self._orders = self._socket.makefile("rb")
         welcome = json.loads(self._orders.readline())
-        self.reached: int = welcome["reached"]  # the last step that the job is known to have got to
-        self.dump_path: str | None = welcome["dump"]  # a file with the snapshots of its predecessor
         self.given: list[str] = welcome["given"]  # NCCL's variables that the user has set
         self.on_abort: Callable[[], None] = lambda: None
-        self.save: Callable[[], None] = lambda: None
-        self.dump: Callable[[str], None] = lambda path: None
         self._groups = groups
         self._aborted, self._unwound = threading.Event(), threading.Event()
         self._is_inside = False
         self._aborter: threading.Thread | None = None
         self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._sending = threading.Lock()
-        self._step, self._reported_at = 0, -REPORT_EVERY
         self._listener = threading.Thread(target=self._listen, name="resilient-link", daemon=True)
         self._listener.start()
 
@@ -73,12 +66,6 @@ class Link:
         finally:
             self._is_inside = False
 
-    def committed(self, step: int) -> None:
-        is_first, self._step = not self._step, step
-        if is_first or time.monotonic() - self._reported_at > REPORT_EVERY:
-            self._reported_at = time.monotonic()
-            self._say("committed")
-
     def survives(self, traceback: str) -> bool:
         """Whether the agent puts an error down to a lost peer. If so, wait for the abort."""
         if self.is_aborted:
@@ -100,7 +87,7 @@ class Link:
                 raise SystemExit(1)
         ours = {name: value for name, value in order["env"].items() if _changes_by_round(name)}
         os.environ.update(ours)
-        self.reached, self._step = order["reached"], 0
+        vars(sys.modules["_resilient_probe"])["holder"] = order["holder"]
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -110,7 +97,7 @@ class Link:
         self._socket.close()
 
     def _say(self, word: str, **details: object) -> None:
-        line = json.dumps({"say": word, "step": self._step, **details}).encode() + b"\n"
+        line = json.dumps({"say": word, **details}).encode() + b"\n"
         with self._sending, contextlib.suppress(OSError):
             self._socket.sendall(line)
 
@@ -118,32 +105,25 @@ class Link:
         with contextlib.suppress(OSError):
             for order in map(json.loads, self._orders):
                 if order["order"] == "abort":
-                    self._begin_abort(order["save"])
+                    self._begin_abort()
                 elif order["order"] == "enter":
                     self._aborted.clear()
                     self._unwound.clear()
-                elif order["order"] == "dump":
-                    self.dump(order["path"])
-                    self._say("dumped", text=_where_the_main_thread_is())
+                elif order["order"] == "locate":
+                    self._say("located", text=_where_the_main_thread_is())
                 self._replies.put(order)
         self._replies.put({"order": "gone"})
 
-    def _begin_abort(self, must_save: bool) -> None:
+    def _begin_abort(self) -> None:
         # A thread of its own, as an abort may never return.
-        self._aborter = threading.Thread(
-            target=self._abort, args=[must_save], name="resilient-abort", daemon=True
-        )
+        self._aborter = threading.Thread(target=self._abort, name="resilient-abort", daemon=True)
         self._aborter.start()
         self._aborted.wait()
         self._say("aborting")
 
-    def _abort(self, must_save: bool) -> None:
+    def _abort(self) -> None:
         self._aborted.set()
         self.on_abort()
-        # Save here and first, as neither the abort nor the function is sure to return.
-        if must_save:
-            self.save()
-            self._say("saved")
         self._groups.abort()
         while not self._unwound.wait(INTERRUPT_EVERY):
             self._groups.abort()  # The function may have made another group since.

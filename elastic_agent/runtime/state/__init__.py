@@ -1,7 +1,7 @@
-"""The training state of a recoverable script: `state` commits and restores it.
+"""A script's training state: `state` has the class that restores and commits it.
 
-A commit takes a `snapshot`, keeps it in `replicas` on this rank and one other, and now and then
-saves it to `disk`. The ranks pick the step to restore through an `agreement`.
+The `committer` takes a snapshot when the `schedule` or a `planned_stop` says so, by way of a
+`draft`. `sources` finds the step to restore, which `loading` or `resharding` puts into the objects.
 """
 
 

@@ -11,6 +11,9 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
+from elastic_agent.runtime.boot._resilient_probe import collectives
+from elastic_agent.runtime.notice import notice
+
 # torch hands out streams in turn from one pool for each priority. NCCL takes its own from the
 # lowest or the highest, 0 and -3, and FSDP from -1. A copy on one of those would wait for their
 # collectives.
@@ -33,12 +36,44 @@ def own_gpu(objects: Iterable[object]) -> int:
     return current if current in used else min(used, default=current)
 
 
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
+def copy_to_host(to: torch.Tensor, tensor: torch.Tensor) -> None:
     """Copy it on a side stream, beside the next step's kernels. All work on it must have ended."""
-    if not tensor.is_cuda:
-        return tensor.cpu()
     with torch.cuda.device(tensor.device), torch.cuda.stream(_copy_stream(tensor.device)):
-        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        to.copy_(tensor)
+
+
+class PinnedMemory:
+    """Lets a GPU write straight to some memory, which is faster and does not hold up the CPU.
+
+    Do not pin on the training thread: CUDA would raise a failure again at its next kernel.
+    """
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+        self._pinned: list[torch.Tensor] = []
+
+    def pin(self, memories: Iterable[memoryview]) -> None:
+        """Pin these in place of those before."""
+        self.unpin()
+        for memory in memories if self._gpu != NO_GPU else ():
+            tensor = torch.frombuffer(memory, dtype=torch.uint8)
+            with torch.cuda.device(self._gpu):
+                error = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), len(memory), 0)
+            if int(error):
+                notice(f"warning: snapshots are slower, as CUDA cannot pin their memory ({error}).")
+                return
+            self._pinned.append(tensor)
+
+    def unpin(self) -> None:
+        while self._pinned:
+            tensor = self._pinned.pop()
+            with torch.cuda.device(self._gpu):
+                torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+
+
+def has_nccl_failed() -> bool:
+    """NCCL's watchdog notes a failure before it aborts, which makes collectives return garbage."""
+    return collectives.nccl_failure(dist.distributed_c10d) is not None
 
 
 @functools.cache

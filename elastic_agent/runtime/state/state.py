@@ -1,277 +1,268 @@
-"""The `state` that a recoverable function is given.
+"""`elastic_agent.State`. The probe takes a thread in this module to be waiting for its peers."""
 
-A commit is complete once every rank has its snapshot, and another rank has a copy of each. That
-happens beside the next step, and the next commit waits for it. So each rank holds two snapshots at
-most, and a fault costs at most one committed step.
-"""
-
+import atexit
+import contextlib
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from datetime import timedelta
-from functools import partial
-from typing import Any
+import sys
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 
+from elastic_agent.runtime.agreement import NO_LIMIT, Agreement
+from elastic_agent.runtime.errors import LATE_RANKS, NoRoomError, SaveError, last_line
 from elastic_agent.runtime.heartbeat import heartbeat
+from elastic_agent.runtime.holder.client import Attachment, attach
+from elastic_agent.runtime.holder.saves import SaveOrder
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
-from elastic_agent.runtime.state import StateLostError
-from elastic_agent.runtime.state import snapshot as snapshots
-from elastic_agent.runtime.state.agreement import NO_LIMIT, Agreement
+from elastic_agent.runtime.state import objects as stateful
+from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import NO_GPU, own_gpu
-from elastic_agent.runtime.state.disk import Disk
-from elastic_agent.runtime.state.replicas import Replicas, Replicator
-from elastic_agent.runtime.state.snapshot import Draft, Snapshot
+from elastic_agent.runtime.state.settings import CheckpointDir, Settings
+from elastic_agent.runtime.state.sources import Restored, Sources
 
-# In a planned stop, how long to wait for the other ranks to say which steps they hold.
-LAST_SAVE_WAIT = timedelta(seconds=10)
+# Under another launcher, how long a rank that exits waits for the others to join the last save.
+EXIT_WAIT = 10.0
 
 
 class State:
-    """The state of one round.
+    """A script's training state, which outlives its workers.
 
-    Call its methods on every rank, at the same steps, from one thread.
+    Call its methods on every rank, at the same steps, from one thread. Under the resilient agent
+    it is restored from the agents' memory. Under another launcher only the checkpoints remain.
+
+    Args:
+        checkpoint_dir: A folder that every node can reach, for `torch.distributed.checkpoint`s.
+        save_every: The steps between checkpoints. One is also saved at the end, and in a planned
+            stop.
+        keep: How many checkpoints are kept.
+        overhead: The share of the training's time that snapshots may take. With None, every commit
+            takes one, and waits until the one before has its copy on another node.
     """
 
-    def __init__(self, replicas: Replicas, disk: Disk | None, link: Link | None) -> None:
-        self._replicas, self._disk, self._link = replicas, disk, link
-        self._objects: dict[str, Any] = {}
+    _open: ClassVar["State | None"] = None  # A rank's buffers serve one at a time.
+
+    def __init__(
+        self,
+        checkpoint_dir: CheckpointDir = None,
+        save_every: int = 100,
+        keep: int = 3,
+        overhead: float | None = 0.02,
+    ) -> None:
+        self._settings = Settings(checkpoint_dir, save_every, keep, overhead)
+        self._folder = self._settings.folder  # The script may change its directory later.
         self._agreement: Agreement | None = None
-        self._replicator: Replicator | None = None
-        self._step = self._saved = 0
+        self._attachment: Attachment | None = None
+        self._committer: Committer | None = None
+        self._has_restored = False
         self._gpu = NO_GPU
-        self._committing = self._saving = _done()
 
     def restore(self, **objects: Any) -> int:
         """Load the latest step that every rank can have into `objects`, and return its number.
 
         That is the step to run next, and 0 at the very start. Call this once, after
         `init_process_group` and before wrapping a model in DDP. An object is anything with
-        `state_dict` and `load_state_dict`, or a `torch.Generator`. The global random generators of
-        Python, NumPy and torch are restored too.
+        `state_dict` and `load_state_dict`, a `torch.Generator`, or a dict, which is changed in
+        place. The global random generators of Python, NumPy and torch are restored too.
         """
         for name, thing in objects.items():
-            if not snapshots.is_stateful(thing):
-                raise TypeError(f"restore({name}=...) needs state_dict() and load_state_dict().")
-        if self._agreement:
+            stateful.check(name, thing)
+        if self._has_restored:
             raise RuntimeError("restore() has been called already. Give it all objects at once.")
+        self._open_up()
+        self._has_restored = True
         self._gpu = own_gpu(objects.values())
-        with torch.cuda.device(self._gpu):
+        with self._working():
             return self._restore(objects)
 
     def commit(self, step: int) -> None:
-        """Say that the objects given to `restore` are ready to run `step`.
+        """Say that the objects given to `restore` are ready to run `step`. Call it at every step.
 
-        It copies them, and returns without waiting for a GPU. Commit less often to pay less. A
-        commit waits for the other ranks as a collective does, up to the process group's timeout.
+        Now and then it copies them, as `overhead` allows. It never waits for a GPU.
         """
-        if self._agreement is None:
-            raise RuntimeError("call state.restore(...) before state.commit().")
-        if not isinstance(step, int) or step <= self._step:
+        if self._committer is None:
+            raise RuntimeError(
+                "this State is closed, by close() or by another one's restore(). Give all objects "
+                "to one State."
+                if self._has_restored
+                else "call state.restore(...) before state.commit()."
+            )
+        if not isinstance(step, int) or step <= self._committer.step:
             raise ValueError(
-                f"commit({step!r}) follows step {self._step}. Give the step to run next."
+                f"commit({step!r}) follows step {self._committer.step}. Give the step to run next."
             )
         heartbeat()
-        self._committing.result()
-        self._check()
-        before, self._step = self._step, step
-        if self._link or self._is_due(step):  # With no agent, only a checkpoint has use for it.
-            with torch.cuda.device(self._gpu):
-                draft = Draft(self._objects)
-            self._committing = _in_thread(partial(self._commit, draft, step, before))
+        with self._working():
+            self._committer.commit(step)
 
     def close(self) -> None:
-        if self._replicator:
-            self._replicator.close()
+        """Save the last commit, and wait for that. It happens at exit otherwise.
+
+        Call it right after the loop if the script goes on to change the objects, or needs the
+        checkpoint. It waits for the other ranks, without a limit, and raises if the save fails.
+        """
+        if self._committer:
+            self._save_last()
+        self._release()
+
+    def _open_up(self) -> None:
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise RuntimeError(
+                "call init_process_group() before state.restore(), so that all ranks can agree on "
+                "one step."
+            )
+        if State._open:
+            State._open.close()
+        State._open, self._pid = self, os.getpid()
+        atexit.register(self._at_exit)
+
+    def _restore(self, objects: dict[str, Any]) -> int:
+        self._agreement = agreement = Agreement.for_default_group()
+        self._attachment = attachment = attach(agreement.timeout.total_seconds())
+        self._check()  # An abort that came before the attachment existed has not cut it off.
+        restored = Sources(attachment, self._folder, agreement).restore(objects)
+        self._prepare_saves(attachment, agreement, restored)
+        self._committer = Committer(
+            objects,
+            self._settings,
+            attachment,
+            agreement,
+            restored,
+            gpu=self._gpu,
+            is_aborted=self._is_aborted,
+        )
+        self._committer.start()
+        return restored.step
+
+    def _prepare_saves(
+        self, attachment: Attachment, agreement: Agreement, restored: Restored
+    ) -> None:
+        if self._folder is None:
+            return
+        store: Any = agreement.where
+        if attachment.is_the_agents:  # The agent's store is the one that outlives the workers.
+            address = [os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])]
+            store = address if agreement.size > 1 else None
+        order = SaveOrder(
+            folder=str(self._folder.path),
+            keep=self._settings.keep,
+            writers=restored.writers,
+            saved=restored.saved,
+            store=store,
+            session=f"{agreement.name}-saves",
+            rank=agreement.rank,
+            size=agreement.size,
+        )
+        # A restart does not wait for the holder's imports. A launch does, to be in time for a save.
+        attachment.holder.prepare_saves(list(order), restored.version is None)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        self._check()
+        try:
+            with torch.cuda.device(self._gpu):
+                yield
+        except NoRoomError as error:
+            # That error ends the job. If the state has fitted before, another node may do.
+            if self._attachment and self._attachment.reached:
+                raise MemoryError(str(error)) from None
+            raise
+        self._check()
+
+    def _is_aborted(self) -> bool:
+        return False
+
+    def _check(self) -> None:
+        """Raise if the round is over."""
+
+    def _save_last(self, *, takes_a_snapshot: bool = True) -> None:
+        assert self._committer and self._attachment
+        with self._working():
+            self._committer.wait()
+            if self._folder and takes_a_snapshot:
+                self._committer.take_last(at_exit=False)
+            self._check()
+            if problem := self._attachment.holder.save_last(False, None):
+                raise SaveError(f"the last save has failed: {problem}")
+
+    def _at_exit(self) -> None:
+        committer, attachment = self._committer, self._attachment
+        if not (committer and attachment) or os.getpid() != self._pid:
+            return
+        has_failed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception.
+        if not committer.stop_waiting(1 if has_failed else None) or has_failed or not self._folder:
+            return
+        try:
+            with torch.cuda.device(self._gpu):
+                committer.take_last(at_exit=True)
+        except Exception as error:
+            notice(
+                f"warning: no snapshot could be taken at exit ({last_line(error)}), so the last "
+                "checkpoint is of an earlier step. Call state.close() right after the loop."
+            )
+        # Our agent has the last save made once it has seen this process exit with 0.
+        if attachment.is_the_agents:
+            return
+        # A rank that is late may have failed, and is then the one for the launcher to report.
+        if attachment.holder.save_last(True, EXIT_WAIT) not in (None, LATE_RANKS):
+            sys.stdout.flush()
+            os._exit(1)  # An exception here would leave the exit code as it is.
+
+    def _release(self) -> None:
+        committer, attachment = self._committer, self._attachment
+        self._committer = self._attachment = self._agreement = None
+        if committer:
+            committer.close()
+        if attachment:
+            attachment.close()
+        if State._open is self:
+            State._open = None
+            atexit.unregister(self._at_exit)
+
+
+class RecoverableState(State):
+    """The state of one call of a recoverable function. With no agent, it has no `link`."""
+
+    def __init__(self, settings: Settings, link: Link | None) -> None:
+        super().__init__(**vars(settings))
+        self._link = link
+
+    def finish(self) -> None:
+        """Call this when the function has returned."""
+        if self._committer and self._agreement:
+            self._save_last(takes_a_snapshot=self._link is not None)
+            if self._link:
+                # If a rank fails from here on, the others are still there to go on with it.
+                self._agreement.timeout = NO_LIMIT
+                self._agreement.barrier("finished")
+
+    def close(self) -> None:
+        self.finish()
+        self._release()
+
+    def cut_off(self) -> None:
+        """Free every thread that waits in the state. Any thread may call this."""
+        for part in (self._committer, self._attachment):
+            if part:
+                part.cut_off()
+
+    def release(self) -> None:
+        """Call this after `finish`, or after an abort."""
+        self._release()
+
+    def abandon(self) -> None:
+        """Call this if the function has failed by itself. It waits for no other rank."""
+        if self._committer:
+            self._committer.stop_waiting(1)
+
+    def _open_up(self) -> None:
+        """`recoverable` ends this state itself, and has always allowed ranks without a group."""
+
+    def _is_aborted(self) -> bool:
+        return self._link is not None and self._link.is_aborted
 
     def _check(self) -> None:
         if self._link:
             self._link.check()
-
-    def _restore(self, objects: dict[str, Any]) -> int:
-        self._agreement = agreement = Agreement.for_default_group()
-        self._check()
-        self._objects = objects
-        if self._link and agreement.size > 1:
-            self._connect_to_holder(agreement)
-        on_disk = self._steps_on_disk(agreement)
-        snapshot, source = self._latest(agreement, on_disk)
-        # A checkpoint that turned out torn still shows how far the job had got.
-        reached = max([self._link.reached if self._link else 0, *on_disk])
-        self._report_restore(snapshot, source, reached, agreement)
-        # Older snapshots stay until this restore is complete, in case another rank fails meanwhile.
-        self._replicas.forget(after=snapshot.step if snapshot else -1)
-        # Replicate before training goes on, because a newcomer holds no copy of its peer's state
-        # yet.
-        if self._link:
-            self._complete(snapshot or Draft(objects).finish(agreement.rank, 0), None)
-        if snapshot:
-            snapshots.apply(snapshot, objects)
-            self._step = snapshot.step
-        return self._step
-
-    def _connect_to_holder(self, agreement: Agreement) -> None:
-        """Our copy is on the same local rank of the next seat. With one seat, on the next rank."""
-        per_seat = int(os.environ["LOCAL_WORLD_SIZE"])
-        holder = (agreement.rank + (per_seat if per_seat < agreement.size else 1)) % agreement.size
-        self._replicator = replicator = Replicator(
-            self._replicas, agreement.rank, agreement.timeout
-        )
-        self._check()  # An abort that came before the replicator existed has not cut it off.
-        # Peers that run an earlier release look for this key, so it cannot be renamed.
-        agreement.put(f"vault/{agreement.rank}", replicator.contact(os.environ["MASTER_ADDR"]))
-        replicator.connect(agreement.get(f"vault/{holder}"))
-
-    def _steps_on_disk(self, agreement: Agreement) -> list[int]:
-        if self._disk is None:
-            return []
-        if agreement.rank == 0:
-            self._disk.take_over(agreement)
-            agreement.put("on-disk", self._disk.steps())
-        return list(agreement.get("on-disk"))
-
-    def _latest(self, agreement: Agreement, on_disk: list[int]) -> tuple[Snapshot | None, str]:
-        disk, replicator, rank = self._disk, self._replicator, agreement.rank
-        held = {*self._replicas.of(rank), *(replicator.steps_held() if replicator else ())}
-        in_memory = max(agreement.intersection("held", held), default=-1)
-        self._saved = max((step for step in on_disk if step <= in_memory), default=0)
-        for step in (step for step in on_disk if step > in_memory):
-            assert disk
-            loaded = disk.load(step, rank, agreement.size)
-            if agreement.intersection(f"load/{step}", [step] if loaded else []):
-                self._saved = step
-                return loaded, str(disk.folder)
-        if in_memory >= 0:
-            own = self._replicas.get(rank, in_memory)
-            return own or (replicator.fetch(in_memory) if replicator else None), "memory"
-        if on_disk and disk:
-            raise StateLostError(
-                f"every checkpoint in {disk.folder} is torn. To start from step 0, remove them."
-            )
-        return None, ""
-
-    def _report_restore(
-        self, snapshot: Snapshot | None, source: str, reached: int, agreement: Agreement
-    ) -> None:
-        if snapshot is None and reached:
-            where = (
-                f"{self._disk.folder} has no checkpoint"
-                if self._disk
-                else "there is no checkpoint_dir"
-            )
-            raise StateLostError(
-                f"the job had reached step {reached}, but a rank's state was lost with its "
-                f"copy, and {where}. To start from step 0, run the job again."
-            )
-        if agreement.rank != 0:
-            return
-        if snapshot is None:
-            notice("there is nothing to restore: starting at step 0.")
-        elif reached > snapshot.step:
-            lost = f"{reached - snapshot.step} steps are lost: the job had reached step {reached}"
-            notice(f"restored step {snapshot.step} from {source}. {lost}.")
-        else:
-            notice(f"restored step {snapshot.step} from {source}.")
-
-    def _commit(self, draft: Draft, step: int, before: int) -> None:
-        assert self._agreement
-        snapshot = draft.finish(self._agreement.rank, step)
-        # An aborted collective returns garbage and raises nothing, and the optimizer applies it.
-        # The device's work is over, so if no abort has begun by now, none has touched this.
-        self._check()
-        if self._link:
-            self._complete(snapshot, before)
-        if self._is_due(step):
-            self._save(snapshot)
-
-    def _complete(self, snapshot: Snapshot, before: int | None) -> None:
-        assert self._agreement and self._link
-        self._replicas.keep(snapshot)
-        if self._replicator:
-            self._replicator.send_copy(snapshot)
-        self._agreement.barrier(
-            f"step/{snapshot.step}", None if before is None else f"step/{before}"
-        )
-        self._replicas.forget(before=snapshot.step)
-        self._link.committed(snapshot.step)
-
-    def _is_due(self, step: int) -> bool:
-        return bool(
-            self._disk and step // self._disk.save_every > self._saved // self._disk.save_every
-        )
-
-    def _save(self, snapshot: Snapshot) -> None:
-        assert self._disk and self._agreement
-        self._saving.result()
-        self._saved = snapshot.step
-        save = partial(self._disk.save, snapshot, self._agreement.clone(), f"save-{snapshot.step}")
-        self._saving = _in_thread(save)
-
-    def _finish(self) -> None:
-        """Save after the function has returned, and stay while a rank may need our copy."""
-        if self._agreement is None:
-            return
-        self._committing.result()
-        last = self._replicas.get(self._agreement.rank, self._step)
-        if self._disk and last and self._step > self._saved:
-            self._save(last)
-        self._saving.result()
-        if self._link:
-            self._agreement.timeout = NO_LIMIT  # A rank may have work of its own after the loop.
-            self._agreement.barrier("finished")
-
-    def _cut_off(self) -> None:
-        if self._replicator:
-            self._replicator.cut_off()
-
-    def _end_round(self) -> None:
-        """The function has unwound. A save that is under way can no longer be published."""
-        self._objects = {}
-        self._cut_off()
-        self._committing.exception()
-        # Drop the future, whose traceback would keep the snapshot alive.
-        self._committing = _done()
-        self._agreement = None
-
-    def _save_last(self) -> None:
-        """Save in a planned stop. Call this from a side thread, after `_cut_off`.
-
-        No commit can complete any more, so there is a step that all ranks hold.
-        """
-        if not (self._disk and self._agreement):
-            return
-        rank = self._agreement.rank
-        held = self._replicas.of(rank)
-        try:
-            agreement = self._agreement.clone()
-            agreement.timeout = LAST_SAVE_WAIT
-            if step := max(agreement.intersection("last", held), default=0):
-                self._disk.save(held[step], agreement, "last-save")
-        except Exception as error:  # The abort must follow, whatever went wrong.
-            why = (str(error) or repr(error)).splitlines()[0]
-            notice(f"rank {rank} could not save before the stop: {why}")
-
-
-def _done() -> Future[None]:
-    future: Future[None] = Future()
-    future.set_result(None)
-    return future
-
-
-def _in_thread(work: Callable[[], None]) -> Future[None]:
-    """Run `work` in a daemon thread. Python would wait for an executor's if the script failed."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    threading.Thread(target=run, name="resilient-state", daemon=True).start()
-    return future

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "TORCHRUN_RESILIENT_PROBE"
 RECOVERY_VARIABLE = "TORCHRUN_RESILIENT_RECOVERY"
+HOLDER_VARIABLE = "TORCHRUN_RESILIENT_HOLDER"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
 EXITING = b"exiting\n"  # the last line, sent unasked
 
@@ -44,14 +45,16 @@ _LONG_WAIT = 30.0
 
 # The rest of the runtime uses these.
 recovery = ""  # where `@recoverable` reaches the agent
+holder = ""  # where a `State` reaches this round's holder of its snapshots
 beats = 0  # calls of `heartbeat` and of `commit`
 enforces_timeouts = False  # NCCL's own watchdog has been turned off by us, not by the user
 
 
 def install() -> None:
     """Start the probe. Its variables are removed, so that the worker's children start none."""
-    global recovery
+    global recovery, holder
     recovery = os.environ.pop(RECOVERY_VARIABLE, "")
+    holder = os.environ.pop(HOLDER_VARIABLE, "")
     address, _, token = os.environ.pop(VARIABLE, "").partition(":")
     if not token:
         return

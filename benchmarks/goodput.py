@@ -1,0 +1,88 @@
+"""The time that the job with 500 MB of state loses to ten minutes of faults, under each launcher."""
+
+import math
+import os
+import random
+import signal
+import time
+from statistics import mean, median
+
+from benchmarks.launchers import Job
+from benchmarks.recovery import HEAVY, past, start, steps_at_rest
+from benchmarks.restart import NAMES
+from tests.support.cluster import until
+
+SECONDS = 600
+BETWEEN_FAULTS = 60
+SEED = 1
+OUR_SAVE_EVERY = 600  # steps
+
+
+def faults():
+    """One at a random moment of each minute's middle half, and whether it takes the node."""
+    chance = random.Random(SEED)
+    for number in range(SECONDS // BETWEEN_FAULTS):
+        yield BETWEEN_FAULTS * (number + chance.uniform(0.25, 0.75)), number % 4 == 1
+
+
+def calibrate(folder, etcd):
+    """Under stock: the seconds of a step with no save, and the steps between saves that lose least.
+
+    That is Young's interval, the root of twice a save's cost times the time between faults.
+    """
+    with Job(folder, etcd, "stock", HEAVY, "checkpoints", "--save-every", "50") as job:
+        start(job)
+        steps = steps_at_rest(job)
+    # Rank 1 notes the steps, and waits for rank 0's save in the step after it.
+    step = mean(entry.seconds for entry in steps if entry.step % 50 != 1)
+    save = median(entry.seconds for entry in steps if entry.step % 50 == 1) - step
+    return step, round(math.sqrt(2 * save * BETWEEN_FAULTS) / step)
+
+
+def cause_a_fault(job, takes_the_node):
+    """It never hits the first node, as the other launchers do not survive the loss of their store."""
+    began = time.monotonic()
+    until(lambda: job.journal("step")[-1].time > began, "the job to train")
+    worker = next(entry for entry in job.journal("began")[-2:] if entry.node != "node0")
+    if takes_the_node:
+        job.on(worker.node).kill_node()
+    else:
+        os.kill(worker.pid, signal.SIGKILL)
+
+
+def steps_gained(job):
+    start(job)
+    job.add()
+    job.settle()
+    first, began = past(job, job.journal("step")[-1].step), time.monotonic()
+    for moment, takes_the_node in faults():
+        time.sleep(max(0, began + moment - time.monotonic()))
+        reached = job.journal("step")[-1].step
+        cause_a_fault(job, takes_the_node)
+        if takes_the_node:
+            past(job, reached + 5)  # The new spare's imports would slow the restart on two cores.
+            job.add()
+    time.sleep(max(0, began + SECONDS - time.monotonic()))
+    steps = [entry.step for entry in job.journal("step") if entry.time <= first.time + SECONDS]
+    return max(steps) - first.step
+
+
+def measure(folder, etcd, runs):
+    step, best = calibrate(folder, etcd)
+    lost = {}
+    for launcher in NAMES:
+        kind, every = ("state", OUR_SAVE_EVERY) if launcher == "ours" else ("checkpoints", best)
+        with Job(folder, etcd, launcher, HEAVY, kind, "--save-every", str(every)) as job:
+            lost[launcher] = every, SECONDS - step * steps_gained(job)
+        print(f"{NAMES[launcher]}: {lost[launcher][1]:.0f} s lost", flush=True)
+    better = min(seconds for launcher, (_, seconds) in lost.items() if launcher != "ours")
+    yield (
+        "ten minutes, ten faults",
+        "steps between saves",
+        "time lost",
+        "goodput",
+        "of the better peer's loss",
+    )
+    for launcher, (every, seconds) in lost.items():
+        cells = f"{seconds:.0f} s", f"{1 - seconds / SECONDS:.1%}", f"{seconds / better:.2f}"
+        yield NAMES[launcher], str(every), *cells

@@ -1,0 +1,148 @@
+"""Lets the ranks agree through the round's store, at a cost that does not grow with their number.
+
+Collectives cannot serve for this: they would interleave with the script's own, and return garbage
+after an abort.
+"""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from elastic_agent.runtime.errors import Cancelled
+
+NO_LIMIT = timedelta(days=7)  # The store has no value for "no timeout".
+# The time to connect is short, because no abort can end the wait for a store that has gone. It
+# grows with the job, because the store accepts ranks one at a time, asking DNS for the name of
+# each, and a large job overflows its backlog.
+CONNECT_WAIT = 5.0
+CONNECT_WAIT_PER_RANK = 0.01
+
+
+class Agreement:
+    """One rank's connection to the store. Only one thread at a time may use it, but for `cancel`.
+
+    All ranks must go through the same topics in the same order, and use each once.
+    """
+
+    def __init__(
+        self, where: tuple[str, int] | dist.Store | None, name: str, rank: int, size: int
+    ) -> None:
+        """A rank that is alone needs no store."""
+        where = dist.HashStore() if where is None else where
+        self.where, self.name, self.rank, self.size = where, name, rank, size
+        timeout = timedelta(seconds=CONNECT_WAIT + CONNECT_WAIT_PER_RANK * size)
+        store = dist.TCPStore(*where, timeout=timeout) if isinstance(where, tuple) else where
+        self._store = dist.PrefixStore(f"resilient/{name}", store)
+        self.timeout = NO_LIMIT  # for each wait
+        self.cancels_at_timeout = False  # so that a rank that comes later does not go on alone
+        # Without torchrun rank 0 serves the store, which must outlast its process group.
+        self._default_store: dist.Store | None = None
+        self._last_topic: str | None = None
+        self._awaited: str | None = None
+        self._is_cancelled = False
+
+    @classmethod
+    def for_default_group(cls) -> "Agreement":
+        if not dist.is_initialized():
+            return cls(None, secrets.token_hex(8), 0, 1)
+        # The keys need a prefix of their own, as other launchers use one store for several rounds.
+        name = [secrets.token_hex(8)]
+        dist.broadcast_object_list(name)
+        store = dist.distributed_c10d._get_default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        where = (store.host, store.port) if isinstance(store, dist.TCPStore) else store
+        agreement = cls(where, name[0], dist.get_rank(), dist.get_world_size())
+        agreement.timeout = _timeout_of_default_group()
+        agreement._default_store = store
+        return agreement
+
+    def clone(self) -> "Agreement":
+        """Return another connection, for another thread. It has no timeout."""
+        return Agreement(self.where, self.name, self.rank, self.size)
+
+    def put(self, key: str, value: object) -> None:
+        self._store.set(key, json.dumps(value))
+
+    def put_if_new(self, key: str, value: object) -> Any:
+        """Return the value that was put first."""
+        return json.loads(self._store.compare_set(key, "", json.dumps(value)))
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+
+    def get(self, key: str) -> Any:
+        """Wait for a value."""
+        self._awaited = key  # before the flag is read, as `cancel` does the two in the other order
+        try:
+            if self._is_cancelled:
+                self.put_if_new(key, None)
+            self._store.wait([key], self.timeout)
+        except dist.DistStoreError:
+            if not self.cancels_at_timeout:
+                raise
+            self.put_if_new(key, None)
+        finally:
+            self._awaited = None
+        if (value := json.loads(self._store.get(key))) is None:
+            raise Cancelled
+        return value
+
+    def cancel(self) -> None:
+        """End the present wait and all later ones, for every rank. Any thread may call this.
+
+        A wait that has been met stays so. Either way, all ranks see the same outcome.
+        """
+        self._is_cancelled = True
+        if key := self._awaited:
+            with contextlib.suppress(dist.DistError):  # Then the wait has failed too.
+                self.clone().put_if_new(key, None)
+
+    def maximum(self, topic: str, numbers: Sequence[int]) -> list[int]:
+        """Wait for every rank, and return the highest that any has named in each place."""
+        key, stored = f"{topic}/highest", ""
+        highest = list(numbers)
+        while numbers and stored != json.dumps(highest):
+            stored = self._store.compare_set(key, stored, json.dumps(highest)).decode()
+            highest = list(map(max, highest, json.loads(stored)))
+        last_topic, self._last_topic = self._last_topic, topic
+        if self._store.add(f"{topic}/arrived", 1) == self.size:
+            self.put_if_new(f"{topic}/met", self.get(key) if numbers else [])
+            # Every rank has come here, so none needs the keys of the topic before.
+            for name in ("highest", "arrived", "met") if last_topic else ():
+                self.delete(f"{last_topic}/{name}")
+        return list(self.get(f"{topic}/met"))
+
+    def barrier(self, topic: str) -> None:
+        self.maximum(topic, [])
+
+    def counts(self, topic: str, items: Mapping[str, bool]) -> dict[str, int]:
+        """Wait for every rank, and return how many of them say that each item is true."""
+        for item in filter(items.get, items):
+            self._store.add(f"{topic}/count/{item}", 1)
+        self.barrier(topic)
+        return {item: self._store.add(f"{topic}/count/{item}", 0) for item in items}
+
+    def intersection(self, topic: str, items: Iterable[str]) -> set[str]:
+        """The items that every rank has named."""
+        counts = self.counts(topic, dict.fromkeys(items, True))
+        return {item for item, count in counts.items() if count == self.size}
+
+
+def _timeout_of_default_group() -> timedelta:
+    """Return the longest timeout of the default group's backends.
+
+    Our waits need one of their own: no collective is pending during them, so neither torch nor the
+    agent would ever time them out.
+    """
+    world: Any = dist.group.WORLD
+    timeouts = []
+    for device in world._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):  # It is not torch's own backend.
+            timeouts.append(world._get_backend(device).options._timeout)
+    return max(timeouts, default=dist.default_pg_timeout)

@@ -1,0 +1,89 @@
+"""Writes a checkpoint's weights as one file, for `torch.load(weights_only=True)`."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elastic_agent.runtime.checkpoints.folder import Folder
+from elastic_agent.runtime.checkpoints.merged import merge
+from elastic_agent.runtime.checkpoints.outline import Reference, is_plain
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part, index_file
+from elastic_agent.runtime.errors import last_line
+from rendezvous.errors import ResilientError, UsageError
+from rendezvous.util.text import abridged
+
+
+def export(source: Path, target: Path, warn: Callable[[str], None]) -> tuple[Path, list[str]]:
+    """Return the step's folder that was exported, and the names in the file."""
+    folder = Folder(source)
+    is_one_step = os.path.exists(index_file(source, 0))
+    steps = [source] if is_one_step else [folder.of(step) for step in folder.steps()]
+    if not steps:
+        raise UsageError(
+            f"{source} has no checkpoint. Give a job's checkpoint_dir, or a step-N folder in it."
+        )
+    if target.is_dir() or not target.parent.is_dir():
+        raise UsageError(f"cannot write {target}. Give the name of a file in a folder that exists.")
+    for step in steps:
+        try:
+            weights = _weights(Checkpoint(step), warn)
+        except MismatchError as error:
+            raise ResilientError(str(error)) from None
+        except Exception as error:
+            warn(f"{step} is torn, and is passed over: {last_line(error)}")
+        else:
+            _write(weights, target)
+            return step, list(weights)
+    raise ResilientError(f"every checkpoint in {source} is torn. Nothing was written.")
+
+
+def _weights(checkpoint: Checkpoint, warn: Callable[[str], None]) -> dict[str, Any]:
+    tensors = merge(checkpoint)
+    differing: list[str] = []
+    left_out: list[str] = []
+
+    def filled(part: Part, value: Any, path: str) -> Any:
+        if isinstance(value, Reference):
+            tensor = tensors[part.paths.get(value.name, value.name)]
+            differing.extend([path] if tensor.others else [])
+            return tensor.read()
+        if isinstance(value, Mapping) and is_plain(list(value)):
+            return {key: filled(part, item, f"{path}.{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(filled(part, item, f"{path}.{n}") for n, item in enumerate(value))
+        if is_plain(value):
+            return value
+        left_out.append(path)
+        return None
+
+    weights: dict[str, Any] = {}
+    for part in map(checkpoint.part, range(checkpoint.size)):
+        for name, state in part.outline.items():
+            if isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys():
+                continue  # An optimizer's state is twice as large as the weights, and is none.
+            if name not in weights:
+                weights[name] = filled(part, state, name)
+            elif isinstance(weights[name], dict):  # A later stage of a pipeline has other layers.
+                new = {key: item for key, item in state.items() if key not in weights[name]}
+                weights[name] |= filled(part, new, name)
+    if differing:
+        warn(f"the ranks differ in {abridged(differing)}. The file has the lowest rank's")
+    if left_out:
+        warn(f"{abridged(left_out)} would need the script's own classes, and became None")
+    return weights
+
+
+def _write(weights: dict[str, Any], target: Path) -> None:
+    """A file that is there already is replaced only by a whole one."""
+    draft = target.with_name(f".partial-{os.urandom(8).hex()}")
+    try:
+        with open(draft, "wb") as file:
+            torch.save(weights, file)
+        draft.replace(target)
+    except (OSError, RuntimeError) as error:
+        raise ResilientError(f"cannot write {target}: {last_line(error)}.") from None
+    finally:
+        draft.unlink(missing_ok=True)

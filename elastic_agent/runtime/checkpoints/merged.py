@@ -1,0 +1,88 @@
+"""All ranks' parts of a checkpoint as one state, whose sharded tensors are whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from elastic_agent.runtime.checkpoints.outline import SKELETON, KeyPath
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
+from elastic_agent.runtime.checkpoints.tensors import dtype_of
+from elastic_agent.runtime.snapshots.buffer import Entry
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One rank's tensor, which may be all of a whole one."""
+
+    part: Part
+    name: str
+
+    @property
+    def entry(self) -> Entry:
+        return self.part.entries[self.name]
+
+    @property
+    def digest(self) -> str:
+        return self.part.digests[self.name]
+
+    @property
+    def whole(self) -> list[int]:
+        return self.entry.shape if self.entry.whole is None else self.entry.whole
+
+    @property
+    def start(self) -> tuple[int, ...]:
+        return tuple(self.entry.start or [0] * len(self.entry.shape))
+
+
+@dataclass
+class WholeTensor:
+    first: Chunk  # that of the lowest rank
+    chunks: dict[tuple[int, ...], Chunk] = field(default_factory=dict)  # by their starts
+    # Other ranks have something else in the same place: a batch norm's statistics, say.
+    others: list[Chunk] = field(default_factory=list)
+
+    def add(self, chunk: Chunk) -> None:
+        is_alike = (chunk.entry.dtype, chunk.whole) == (self.first.entry.dtype, self.first.whole)
+        if is_alike and not chunk.entry.size and all(chunk.whole):
+            return  # An uneven split leaves some ranks nothing.
+        if not is_alike or self.chunks.setdefault(chunk.start, chunk).digest != chunk.digest:
+            self.others.append(chunk)
+
+    def read(
+        self, start: Sequence[int] | None = None, shape: Sequence[int] | None = None
+    ) -> torch.Tensor:
+        """Read a region, or all of it. Only the chunks that overlap it are loaded."""
+        if start is None or shape is None:
+            start, shape = [0] * len(self.first.whole), self.first.whole
+        region = torch.empty(list(shape), dtype=dtype_of(self.first.entry), device="cpu")
+        filled = 0
+        for chunk in self.chunks.values():
+            spans = [
+                range(max(ours, theirs), min(ours + size, theirs + their_size))
+                for ours, size, theirs, their_size in zip(
+                    start, shape, chunk.start, chunk.entry.shape, strict=True
+                )
+            ]
+            if all(spans):
+                overlap = chunk.part.read(chunk.name)[_slices(spans, chunk.start)]
+                region[_slices(spans, start)] = overlap
+                filled += overlap.numel()
+        if filled != region.numel():
+            raise MismatchError(f"the saved shards of {self.first.name} do not make up one tensor.")
+        return region
+
+
+def merge(checkpoint: Checkpoint) -> dict[KeyPath | str, WholeTensor]:
+    """Return every tensor by its path, or by its name if it has none."""
+    tensors: dict[KeyPath | str, WholeTensor] = {}
+    for part in map(checkpoint.part, range(checkpoint.size)):
+        for name in part.entries:
+            if name != SKELETON:
+                chunk = Chunk(part, name)
+                tensors.setdefault(part.paths.get(name, name), WholeTensor(chunk)).add(chunk)
+    return tensors
+
+
+def _slices(spans: Sequence[range], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(spans, origin, strict=True))

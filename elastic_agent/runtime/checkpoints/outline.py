@@ -1,0 +1,93 @@
+"""Reads a snapshot's skeleton without running any code that it names.
+
+The skeleton is the pickle of all that is not a tensor. It may name the script's own classes, which
+only its workers have. Here they become inert stand-ins, and each tensor becomes a `Reference`.
+"""
+
+import collections
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+SKELETON = "skeleton"  # its name among a snapshot's tensors, where it is a tensor of bytes
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    device: str
+    sharding: Any  # None, or a DTensor's mesh, placements, shape and stride
+
+
+class Opaque:
+    """Stands for an object of any other class, and notes all that the pickle tells it."""
+
+    parts: list[Any]
+
+    def __new__(cls, *args: object, **kwargs: object) -> "Opaque":
+        self = super().__new__(cls)
+        self.parts = [args, kwargs]
+        return self
+
+    def __call__(self, *args: object) -> "Opaque":
+        self.parts.append(args)
+        return self
+
+    __setstate__ = __setitem__ = append = extend = add = __call__
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{self.parts}"
+
+
+def outline(skeleton: bytes | memoryview) -> dict[str, Any]:
+    """Return the state of each object that was given to `restore`, by its name."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module == "collections" and name in ("OrderedDict", "defaultdict", "Counter"):
+                return getattr(collections, name)
+            return type(name, (Opaque,), {})
+
+        def persistent_load(self, reference: Any) -> Reference:
+            return Reference(*reference)
+
+    state: dict[str, Any] = Unpickler(io.BytesIO(skeleton)).load()[0]
+    return state
+
+
+def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Flatten it as `torch.distributed.checkpoint` does: a list of plain data stays whole."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*path, str(key)))
+    elif isinstance(value, list | tuple) and _has_branches(value):
+        for index, item in enumerate(value):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, value
+
+
+def paths_of(state: Mapping[str, Any]) -> dict[str, KeyPath]:
+    """Where each tensor is in the state. One inside an object of the script's own has no path."""
+    return {leaf.name: path for path, leaf in leaves(state) if isinstance(leaf, Reference)}
+
+
+def is_plain(value: object) -> bool:
+    """Whether `torch.load(weights_only=True)` can read it."""
+    if isinstance(value, Mapping):
+        return all(map(is_plain, value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return isinstance(value, int | float | str | bytes | None)
+
+
+def _has_branches(items: list[Any] | tuple[Any, ...]) -> bool:
+    return any(
+        isinstance(item, Mapping | Reference)
+        or (isinstance(item, list | tuple) and _has_branches(item))
+        for item in items
+    )

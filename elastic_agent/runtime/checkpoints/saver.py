@@ -1,0 +1,172 @@
+"""Saves one rank's part of a checkpoint. Rank 0 publishes it once all parts are written."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.checkpoints import parts
+from elastic_agent.runtime.checkpoints.folder import Folder, synced
+from elastic_agent.runtime.checkpoints.metadata import write_metadata
+from elastic_agent.runtime.checkpoints.outline import SKELETON, outline, paths_of
+from elastic_agent.runtime.checkpoints.tensors import as_tensor
+from elastic_agent.runtime.errors import LATE_RANKS, Cancelled, SaveError, last_line
+from elastic_agent.runtime.snapshots.buffer import digest_of
+from elastic_agent.runtime.snapshots.buffers import Snapshot
+
+_LONGEST_SAVE = timedelta(days=1)
+
+
+class Saver:
+    def __init__(self, folder: Folder, keep: int, writers: list[str], agreement: Agreement) -> None:
+        """It publishes only while the folder's writer is one of `writers`."""
+        self._folder, self._keep, self._writers = folder, keep, writers
+        self.agreement = agreement
+
+    def agree_on_last(
+        self, versions: list[str], began: int, patience: float | None
+    ) -> tuple["Saver", str | None]:
+        """Return a saver for the last save, and the newest version that every rank has.
+
+        `began` is the step of the last save that this rank has begun, which may still be running.
+        """
+        with _unless_the_store_is_gone():
+            agreement = self.agreement.clone()
+            if patience is not None:
+                agreement.timeout, agreement.cancels_at_timeout = timedelta(seconds=patience), True
+            try:
+                common = agreement.intersection("last", [*versions, f"began {began}"])
+            except Cancelled:
+                if agreement.rank:
+                    raise
+                raise SaveError(LATE_RANKS) from None
+        if f"began {began}" not in common:
+            self.agreement.cancel()  # A worker ended before it had ordered its part of that save.
+        agreement.timeout = _LONGEST_SAVE
+        last = Saver(self._folder, self._keep, self._writers, agreement)
+        return last, max(common & {*versions}, default=None)
+
+    def is_newer(self, step: int, than: int) -> bool:
+        """Whether `step` is later than what any rank says is saved."""
+        with _unless_the_store_is_gone():
+            return step > self.agreement.maximum("saved", [than])[0]
+
+    def save(self, topic: str, step: int, snapshot: Snapshot | Exception) -> None:
+        """Call this on every rank, with the snapshot or with why there is none.
+
+        It raises `SaveError` on rank 0 if any rank has failed.
+        """
+        self.agreement.timeout = _LONGEST_SAVE
+        with _unless_the_store_is_gone():
+            self._save(topic, step, snapshot)
+
+    def _save(self, topic: str, step: int, snapshot: Snapshot | Exception) -> None:
+        agreement, rank = self.agreement, self.agreement.rank
+        partial = self._folder.partial(f"{agreement.name}-{topic}")
+        digests = {}
+        if isinstance(snapshot, Snapshot):
+            digests = {
+                name: digest_of(e, snapshot.data[name]) for name, e in snapshot.entries.items()
+            }
+        if rank == 0:
+            agreement.put(f"{topic}/digests", list(digests.values()))
+        elsewhere = set(agreement.get(f"{topic}/digests") if rank else ())
+        # Ranks with the same shards, as under HSDP, are twins. The first to come writes them.
+        shards = {} if isinstance(snapshot, Exception) else _shards(snapshot, digests, elsewhere)
+        claim = f"{topic}/twin/{xxhash.xxh3_128_hexdigest(json.dumps(shards).encode())}"
+        twin = agreement.put_if_new(claim, rank) if shards and rank else rank
+        if twin != rank:
+            elsewhere |= set(shards.values())
+
+        try:
+            if isinstance(snapshot, Exception):
+                raise snapshot
+            if rank == 0:
+                self._folder.check_writer(self._writers)
+                self._folder.remove_partials(sparing=partial)
+            self._write(partial, snapshot, digests, elsewhere, twin)
+        except Exception as error:
+            agreement.put_if_new(f"{topic}/error", f"on rank {rank}, {last_line(error)}")
+        agreement.barrier(topic)
+        agreement.delete(claim)
+        if rank == 0:
+            problem = agreement.put_if_new(f"{topic}/error", "")
+            for name in ("digests", "error"):
+                agreement.delete(f"{topic}/{name}")
+            problem = problem or self._publish(partial, step)
+            self._folder.remove(partial)
+            if problem:
+                raise SaveError(f"step {step} is not saved in {self._folder.path}: {problem}")
+
+    def _write(
+        self,
+        partial: Path,
+        snapshot: Snapshot,
+        digests: Mapping[str, str],
+        elsewhere: set[str],
+        twin: int,
+    ) -> None:
+        stored: dict[str, tuple[int, int]] = {}
+        with synced(partial / parts.data_file(self.agreement.rank)) as file:
+            for name, digest in digests.items():
+                if digest not in elsewhere and digest not in stored:
+                    offset = file.tell()
+                    torch.save(as_tensor(snapshot.entries[name], snapshot.data[name]), file)
+                    stored[digest] = offset, file.tell() - offset
+        snapshot.check()
+        index = {
+            "format": parts.FORMAT,
+            "size": self.agreement.size,
+            "digests": digests,
+            "entries": snapshot.entries,
+            "paths": paths_of(outline(snapshot.data[SKELETON])),
+            "stored": stored,
+            "twin": twin,
+        }
+        _write_index(partial, self.agreement.rank, index)
+
+    def _publish(self, partial: Path, step: int) -> str | None:
+        """Return what went wrong, if anything did."""
+        for rank in range(self.agreement.size):
+            if not os.path.exists(parts.index_file(partial, rank)):
+                return f"rank {rank}'s part is missing. Can every node write to that folder?"
+        try:
+            checkpoint = parts.Checkpoint(partial)
+            write_metadata(checkpoint)
+            digest = parts.digest_of_metadata(partial)
+            _write_index(partial, 0, checkpoint.part(0).index | {"metadata": digest})
+            self._folder.check_writer(self._writers)
+            self._folder.publish(partial, step, self._keep)
+        except Exception as error:
+            return last_line(error)
+        return None
+
+
+@contextlib.contextmanager
+def _unless_the_store_is_gone() -> Iterator[None]:
+    """The store goes with its round, and a save that a restart cuts short has not failed."""
+    try:
+        yield
+    except dist.DistError:
+        raise Cancelled from None
+
+
+def _shards(snapshot: Snapshot, digests: Mapping[str, str], without: set[str]) -> dict[str, str]:
+    return {
+        name: digest
+        for name, digest in digests.items()
+        if snapshot.entries[name].whole and digest not in without
+    }
+
+
+def _write_index(partial: Path, rank: int, index: Mapping[str, Any]) -> None:
+    with synced(parts.index_file(partial, rank)) as file:
+        file.write(json.dumps(index).encode())

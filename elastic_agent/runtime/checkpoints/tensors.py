@@ -1,0 +1,29 @@
+"""Tensors as bytes, and bytes as tensors, without a copy."""
+
+import ctypes
+
+import torch
+
+from elastic_agent.runtime.snapshots.buffer import Entry
+
+
+def entry_of(tensor: torch.Tensor) -> Entry:
+    return Entry(str(tensor.dtype), list(tensor.shape), tensor.numel() * tensor.element_size())
+
+
+def dtype_of(entry: Entry) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, entry.dtype.removeprefix("torch."))
+    return dtype
+
+
+def as_tensor(entry: Entry, data: memoryview) -> torch.Tensor:
+    if not entry.size:
+        return torch.empty(entry.shape, dtype=dtype_of(entry), device="cpu")
+    return torch.frombuffer(data, dtype=dtype_of(entry)).view(entry.shape)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """For a contiguous tensor in host memory. The caller must keep the tensor alive."""
+    size = tensor.numel() * tensor.element_size()
+    array = (ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else bytearray()
+    return memoryview(array).cast("B")

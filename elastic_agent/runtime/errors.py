@@ -1,0 +1,37 @@
+"""What can go wrong with a job's state. `diagnose` and its signatures match these by name."""
+
+LATE_RANKS = (
+    "the ranks did not all come to the last save in time. If they end far apart, call "
+    "state.close() right after the loop"
+)
+
+
+class Cancelled(Exception):
+    """A rank has given up what this one was waiting for, as it does when it exits."""
+
+
+class PeerLostError(ConnectionError):
+    """The node that has this rank's copy does not answer."""
+
+
+class NoRoomError(RuntimeError):
+    """The snapshots do not fit into memory."""
+
+
+class UnfitNodeError(RuntimeError):
+    """This node lacks something that the job's state needs, and that other nodes have had."""
+
+
+class SaveError(RuntimeError):
+    """A checkpoint could not be saved."""
+
+
+class HolderLostError(RuntimeError):
+    """The agent's child that keeps the snapshots has died, or does not answer."""
+
+
+def last_line(error: BaseException) -> str:
+    # torch.save hides a full disk behind an error of its own about a position in the file.
+    if type(error) is RuntimeError and isinstance(error.__context__, OSError):
+        error = error.__context__
+    return (str(error).strip() or repr(error)).splitlines()[-1]

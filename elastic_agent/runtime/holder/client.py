@@ -1,0 +1,159 @@
+"""A worker's way to its holder, which is in the agent's child, or else in the worker itself."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, cast
+
+from elastic_agent.runtime.errors import HolderLostError, NoRoomError, PeerLostError
+from elastic_agent.runtime.holder.holder import Holder
+from elastic_agent.runtime.holder.messages import LONGEST, send
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.snapshots.buffers import Buffers
+from elastic_agent.runtime.snapshots.memory import Memory
+
+STEP_BYTES = 8  # Each local rank has so many in the memory from which the agent reads its step.
+
+_ERRORS = {error.__name__: error for error in (NoRoomError, PeerLostError)}
+# These wait for a disk, which may take longer than any rank would wait for another.
+_UNLIMITED = ("attach", "save", "save_last", "listen")
+
+
+class Attachment:
+    """One `State`'s buffers and holder, under another launcher."""
+
+    is_the_agents = False
+    series = ""
+    reached = 0  # the last step that the job is known to have committed
+    contact: list[Any] | None = None  # where other nodes reach the holder
+
+    def __init__(self) -> None:
+        self.rank = 0
+        self._own([os.memfd_create("snapshot") for _ in range(2)])
+        self.buffers = Buffers(self._fds)
+        self.holder = Holder(
+            self.buffers,
+            Memory(self.buffers.all),
+            self.series,
+            self.rank,
+            on_failed_save=lambda text: notice(f"warning: {text}."),
+        )
+
+    def committed(self, step: int) -> None:
+        """Let the agent know, even if this process is killed at once."""
+
+    def cut_off(self) -> None:
+        """Free every thread that waits for the holder. Any thread may call this."""
+
+    def close(self) -> None:
+        self.buffers.unmap()
+        self._close_descriptors()
+
+    def _own(self, fds: list[int]) -> None:
+        """They are also closed if a failed `State` is just dropped, but not yet at exit."""
+        self._fds = fds
+        self._close_descriptors = weakref.finalize(self, lambda: list(map(os.close, fds)))
+        self._close_descriptors.atexit = False
+
+
+class AgentAttachment(Attachment):
+    is_the_agents = True
+
+    def __init__(self, where: str, timeout: float) -> None:
+        self._address, _, self._token = where.partition(":")
+        self.rank, self._timeout = int(os.environ["RANK"]), timeout
+        self._lock = threading.Lock()
+        self._connections: set[socket.socket] = set()
+        self._is_cut_off = False
+        self._own([])
+        self.holder = cast(Holder, _Proxy(self._call))
+
+    def attach(self) -> None:
+        """Raise `ConnectionRefusedError` if the agent cannot be reached from this process."""
+        welcome = self._call("attach", os.path.basename(sys.argv[0])[-255:])
+        self.series, self.contact, self.reached = (
+            welcome[name] for name in ("series", "contact", "reached")
+        )
+        self._step_at = STEP_BYTES * welcome["local_rank"]
+        self.buffers = Buffers(self._fds[1:])
+
+    def committed(self, step: int) -> None:
+        os.pwrite(self._fds[0], step.to_bytes(STEP_BYTES, "big"), self._step_at)
+
+    def listen(self) -> socket.socket:
+        """Return the connection on which the orders for a planned stop come."""
+        with self._connect() as connection:
+            self._ask(connection, "listen")
+            return connection.dup()
+
+    def cut_off(self) -> None:
+        with self._lock:
+            self._is_cut_off = True
+            for connection in self._connections:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        with self._connect() as connection:
+            return self._ask(connection, method, *arguments)
+
+    @contextlib.contextmanager
+    def _connect(self) -> Iterator[socket.socket]:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.settimeout(None)  # The script may have set a default.
+            connection.connect(f"\0{self._address}")
+            with self._lock:
+                if self._is_cut_off:
+                    raise HolderLostError("the round is over")
+                self._connections.add(connection)
+            try:
+                yield connection
+            finally:
+                with self._lock:
+                    self._connections.remove(connection)
+
+    def _ask(self, connection: socket.socket, method: str, *arguments: object) -> Any:
+        # The holder's own wait for a peer ends first, and has the better message.
+        connection.settimeout(None if method in _UNLIMITED else 2 * self._timeout + 60)
+        try:
+            send(connection, [self._token, self.rank, method, *arguments])
+            data, fds, _, _ = socket.recv_fds(connection, LONGEST, 3)
+        except OSError as error:
+            raise HolderLostError(f"the agent's snapshot holder has failed ({error})") from None
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        self._fds.extend(fds)
+        if not data:
+            raise HolderLostError("the agent's snapshot holder has died. The agent's log says how")
+        answer = json.loads(data)
+        if "error" in answer:
+            raise _ERRORS.get(answer["error"], HolderLostError)(answer["text"])
+        return answer["result"]
+
+
+class _Proxy:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
+
+
+def attach(timeout: float) -> Attachment:
+    if where := getattr(sys.modules.get("_resilient_probe"), "holder", ""):
+        attachment = AgentAttachment(where, timeout)
+        try:
+            attachment.attach()
+        except (
+            ConnectionRefusedError
+        ):  # A wrapper has put this worker in another network namespace.
+            notice("warning: this worker cannot reach its agent, so only checkpoints outlive it.")
+        else:
+            return attachment
+    return Attachment()

@@ -1,0 +1,100 @@
+"""What a worker asks for its snapshots. Arguments and results are such as JSON has."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from elastic_agent.runtime.errors import PeerLostError
+from elastic_agent.runtime.holder.saves import SaveOrder, Saves
+from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
+from elastic_agent.runtime.snapshots.memory import Memory
+from elastic_agent.runtime.snapshots.peers import Peer
+
+# The seat's last node has just been given up, so it may well be broken.
+_PREDECESSOR_WAIT = 2.0
+
+
+class Holder:
+    """One rank's, for one `State`. The worker makes one call at a time."""
+
+    def __init__(
+        self,
+        buffers: Buffers,
+        memory: Memory,
+        series: str,
+        rank: int,
+        *,
+        on_failed_save: Callable[[str], None],
+        secret: str = "",
+        predecessor: tuple[str, int] | None = None,
+    ) -> None:
+        self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
+        self._on_failed_save, self._secret, self._predecessor = on_failed_save, secret, predecessor
+        self._neighbour: Peer | None = None
+        self._sources: dict[str, tuple[str, int]] = {}  # other nodes, by the versions they have
+        self._timeout = 0.0
+        self._saves: Saves | None = None
+
+    def versions(self, neighbour: tuple[str, int] | None, timeout: float) -> list[str]:
+        """Return the versions that this rank can have. Its copies are to go to `neighbour`."""
+        self._timeout = timeout
+        if self._predecessor:
+            with contextlib.suppress(PeerLostError):
+                peer = self._connect(self._predecessor, _PREDECESSOR_WAIT)
+                with contextlib.closing(peer):
+                    self._sources |= dict.fromkeys(peer.versions(), self._predecessor)
+        if neighbour:
+            self._neighbour = self._connect(neighbour, timeout)
+            self._sources |= dict.fromkeys(self._neighbour.versions(), neighbour)
+        own = self._buffers.versions(self._series, self._rank, self._buffers.own)
+        return [*own, *self._sources]
+
+    def fetch(self, version: str) -> None:
+        """Get one of those versions into one of the rank's own buffers, unless it is there."""
+        own = self._buffers.own
+        if version not in self._buffers.versions(self._series, self._rank, own):
+            with contextlib.closing(self._connect(self._sources[version], self._timeout)) as peer:
+                peer.fetch(version, free_of(own, keeping=None), self._memory)
+
+    def reserve(self, size: int) -> None:
+        """Have both of the rank's own buffers be that large."""
+        self._memory.grow(self._buffers.own, size, f"rank {self._rank}'s two snapshots")
+
+    def send_copy(self, version: str, keeping: str | None) -> None:
+        """Return when another node has it, beside the version `keeping`."""
+        if self._neighbour:
+            snapshot = self._buffers.read(self._series, self._rank, version)
+            digests = self._buffers.offer(self._rank, version, snapshot)
+            self._neighbour.send_copy(version, keeping, snapshot, digests)
+
+    def prepare_saves(self, order: list[Any], wait: bool) -> None:
+        """Call this before the other methods for saves. It imports torch, which takes seconds."""
+        self._saves = Saves(
+            SaveOrder._make(order),
+            self._buffers,
+            self._memory,
+            self._series,
+            self._rank,
+            self._on_failed_save,
+        )
+        if wait:
+            self._saves.wait_until_ready()
+
+    def is_saving(self) -> bool:
+        return self._saves is not None and self._saves.is_busy()
+
+    def save(self, version: str) -> None:
+        """Return once the last save has ended, and this one no longer needs the buffer."""
+        assert self._saves
+        self._saves.begin(version)
+
+    def save_last(self, has_exited: bool, patience: float | None) -> str | None:
+        """Save the newest version that every rank has. Return what went wrong, if anything did.
+
+        The other ranks have `patience` seconds to call this too. A second call saves nothing more.
+        """
+        return self._saves.save_last(has_exited, patience) if self._saves else None
+
+    def _connect(self, address: tuple[str, int], timeout: float) -> Peer:
+        host, port = address
+        return Peer((host, port), self._secret, self._series, self._rank, timeout)

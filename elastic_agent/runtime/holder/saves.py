@@ -1,0 +1,140 @@
+"""Runs one rank's saves in a thread, one at a time."""
+
+import mmap
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from elastic_agent.runtime.checkpoints.folder import Folder
+from elastic_agent.runtime.errors import Cancelled, SaveError, last_line
+from elastic_agent.runtime.snapshots.buffer import Layout, copy_bytes, step_of
+from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
+from elastic_agent.runtime.snapshots.memory import Memory
+from elastic_agent.runtime.threads import done, in_thread
+from rendezvous.util.text import duration
+
+if TYPE_CHECKING:
+    from elastic_agent.runtime.checkpoints.saver import Saver
+
+# A save that holds up the next, and has taken this long, is reported as failed.
+OVERDUE_AFTER = 600.0
+
+
+class SaveOrder(NamedTuple):
+    folder: str
+    keep: int
+    writers: list[str]  # the rounds that the folder may name as its writer
+    saved: int  # the step that is there already
+    # For the ranks' `Agreement`.
+    store: Any
+    session: str
+    rank: int
+    size: int
+
+
+class Saves:
+    def __init__(
+        self,
+        order: SaveOrder,
+        buffers: Buffers,
+        memory: Memory,
+        series: str,
+        rank: int,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._order, self._buffers, self._memory = order, buffers, memory
+        self._series, self._rank, self._on_failure = series, rank, on_failure
+        self._saver = in_thread(self._connect)
+        self._running: Future[Any] = done()
+        self._began = self._saved = order.saved  # steps; only rank 0 learns what is saved
+        self._overdue_at = 0.0
+        self._last = threading.Lock()
+        self._last_outcome: list[str | None] = []
+
+    def wait_until_ready(self) -> None:
+        self._saver.exception()
+
+    def is_busy(self) -> bool:
+        if self._running.done():
+            return False
+        if self._order.rank == 0 and time.monotonic() > self._overdue_at:
+            self._overdue_at = time.monotonic() + OVERDUE_AFTER
+            self._on_failure(
+                f"step {self._began} is still not saved in {self._order.folder} after more than "
+                f"{duration(OVERDUE_AFTER)}, and later saves are left out"
+            )
+        return True
+
+    def begin(self, version: str) -> None:
+        self._running.result()
+        self._began = step = step_of(version)
+        self._overdue_at = time.monotonic() + OVERDUE_AFTER
+        snapshot = self._read(version, as_copy=True)
+        self._running = in_thread(
+            lambda: self._attempt(lambda saver: self._save(saver, f"save-{step}", step, snapshot))
+        )
+
+    def save_last(self, has_exited: bool, patience: float | None) -> str | None:
+        with self._last:
+            if not self._last_outcome:
+                outcome = self._attempt(lambda saver: self._save_last(saver, has_exited, patience))
+                self._last_outcome.append(outcome)
+            return self._last_outcome[0]
+
+    def _connect(self) -> "Saver":
+        from elastic_agent.runtime.agreement import Agreement
+        from elastic_agent.runtime.checkpoints.saver import Saver
+
+        order = self._order
+        store = tuple(order.store) if isinstance(order.store, list) else order.store
+        agreement = Agreement(store, order.session, order.rank, order.size)
+        return Saver(Folder(order.folder), order.keep, order.writers, agreement)
+
+    def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
+        """Report what goes wrong, and return it."""
+        try:
+            work(self._saver.result())
+        except Cancelled:
+            return None  # The round is over, and the next will save what it restores.
+        except Exception as error:
+            problem = (
+                str(error)
+                if isinstance(error, SaveError)
+                else f"a save has failed: {last_line(error)}"
+            )
+            self._on_failure(problem)
+            return problem
+        return None
+
+    def _save(self, saver: "Saver", topic: str, step: int, snapshot: Snapshot | Exception) -> None:
+        saver.save(topic, step, snapshot)
+        self._saved = step if self._order.rank == 0 else 0
+
+    def _save_last(self, saver: "Saver", has_exited: bool, patience: float | None) -> None:
+        buffers = self._buffers
+        versions = buffers.versions(self._series, self._rank, buffers.own, at_exit=has_exited)
+        last, version = saver.agree_on_last(versions, self._began, patience)
+        self._running.result()
+        if version and last.is_newer(step_of(version), than=self._saved):
+            self._save(last, "last-save", step_of(version), self._read(version, as_copy=False))
+
+    def _read(self, version: str, *, as_copy: bool) -> Snapshot | Exception:
+        """Return an error in its place, as the other ranks wait for this one's part either way."""
+        try:
+            snapshot = self._buffers.read(self._series, self._rank, version)
+            return self._copy_of(snapshot) if as_copy else snapshot
+        except Exception as error:
+            return error
+
+    def _copy_of(self, snapshot: Snapshot) -> Snapshot:
+        """With a copy, snapshots can go on for as long as the disk takes."""
+        layout = Layout(snapshot.entries)
+        self._memory.check(layout.size, "a copy to save")
+        private = mmap.mmap(-1, layout.size, mmap.MAP_PRIVATE)
+        data = layout.views(memoryview(private))
+        for name, view in data.items():
+            copy_bytes(view, snapshot.data[name])
+        snapshot.check()
+        return Snapshot(snapshot.entries, data, sources={})

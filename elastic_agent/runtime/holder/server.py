@@ -1,0 +1,173 @@
+"""The agent's child that has the holders of one seat, for one round.
+
+It keeps nothing of its own: the buffers are the agent's, and say by themselves what they hold. So
+it is simply killed when the agent starts another round. Until then it answers other nodes, also
+after its seat has moved. `workers.holder` is the agent's end, and `client` a worker's.
+
+    from the agent                  to the agent
+    a `Setup`                       ["grown", bytes]
+    ["stop", seconds]               ["saves", rank]
+    ["release"]                     ["failed save", text]
+    ["exited", rank, patience]      ["stopped"]
+                                    ["last save", rank, error]
+"""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from elastic_agent.runtime.holder.holder import Holder
+from elastic_agent.runtime.holder.messages import receive, send
+from elastic_agent.runtime.snapshots import peers
+from elastic_agent.runtime.snapshots.buffers import Buffers
+from elastic_agent.runtime.snapshots.memory import Memory
+from elastic_agent.runtime.threads import in_thread
+
+# In a planned stop, how late other seats may come to the last save, beyond their workers' limit.
+_LAST_SAVE_WAIT = 10.0
+_LONGEST_STOP_WAIT = 60.0
+
+
+class Setup(NamedTuple):
+    run: str
+    secret: str  # for other nodes
+    token: str  # for this node's workers
+    address: str
+    predecessor: tuple[str, int] | None
+    reached: int
+    # Descriptors.
+    for_workers: int
+    for_peers: int
+    steps: int
+    buffers: list[list[int]]  # by local rank
+
+
+class Server:
+    def __init__(self, agent: socket.socket, setup: Setup) -> None:
+        self._agent, self._setup = agent, setup
+        self._for_workers = socket.socket(fileno=setup.for_workers)
+        self._for_peers = socket.socket(fileno=setup.for_peers)
+        self._buffers = [Buffers(fds) for fds in setup.buffers]
+        everything = [buffer for buffers in self._buffers for buffer in buffers.all]
+        self._memory = Memory(everything, partial(self._tell, "grown"))
+        self._holders: dict[int, Holder] = {}  # by rank
+        self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
+        self._listeners: dict[int, socket.socket] = {}  # the workers that wait for orders
+
+    def run(self) -> None:
+        serve_peer = partial(
+            peers.serve, secret=self._setup.secret, ranks=self._buffers, memory=self._memory
+        )
+        in_thread(partial(_accept, self._for_peers, serve_peer))
+        in_thread(partial(_accept, self._for_workers, self._serve_worker))
+        while message := receive(self._agent):
+            match message:
+                case ["stop", seconds]:
+                    in_thread(partial(self._stop, seconds))
+                case ["release"]:
+                    self._order("release")
+                case ["exited", rank, patience]:
+                    in_thread(partial(self._after_exit, rank, patience))
+
+    def _tell(self, *message: object) -> None:
+        send(self._agent, message)
+
+    def _serve_worker(self, connection: socket.socket) -> None:
+        """Each call has a connection of its own."""
+        token, rank, method, *arguments = receive(connection)
+        if not secrets.compare_digest(token, self._setup.token):
+            return
+        if method == "listen":
+            self._listeners[rank] = connection.dup()
+            send(connection, {"result": None})
+            return
+        try:
+            if method == "attach":
+                welcome, fds = self._attach(rank, *arguments)
+                send(connection, {"result": welcome}, fds)
+                return
+            answer = {"result": getattr(self._holders[rank], method)(*arguments)}
+        except Exception as error:
+            answer = {"error": type(error).__name__, "text": str(error)}
+        if method == "prepare_saves":
+            self._tell("saves", rank)
+        send(connection, answer)
+
+    def _attach(self, rank: int, script: str) -> tuple[dict[str, Any], list[int]]:
+        """A rank may have one `State` after another. None must be given another's snapshots."""
+        setup, local_rank = self._setup, rank % len(self._buffers)
+        if earlier := self._holders.get(rank):
+            earlier.save_last(True, _LAST_SAVE_WAIT)
+        self._states[rank, script] += 1
+        series = f"{setup.run}/{script}/{self._states[rank, script]}"
+        buffers = self._buffers[local_rank]
+        self._holders[rank] = Holder(
+            buffers,
+            self._memory,
+            series,
+            rank,
+            on_failed_save=partial(self._tell, "failed save"),
+            secret=setup.secret,
+            predecessor=setup.predecessor,
+        )
+        welcome = {
+            "series": series,
+            "contact": [setup.address, self._for_peers.getsockname()[1]],
+            "reached": 0 if earlier else setup.reached,
+            "local_rank": local_rank,
+        }
+        return welcome, [setup.steps, *(buffer.fd for buffer in buffers.own)]
+
+    def _order(self, *order: object) -> list[socket.socket]:
+        listeners = list(self._listeners.values())
+        for listener in listeners:
+            with contextlib.suppress(OSError):
+                send(listener, order)
+        return listeners
+
+    def _stop(self, seconds: float) -> None:
+        """Half of the time is for the workers to take a last snapshot, and the rest to save it."""
+        for_workers = min(seconds / 2, _LONGEST_STOP_WAIT)
+        deadline = time.monotonic() + for_workers
+        for listener in self._order("stop", for_workers):
+            with contextlib.suppress(OSError):
+                listener.settimeout(max(0, deadline - time.monotonic()))
+                receive(listener)
+        patience = for_workers + _LAST_SAVE_WAIT
+        saves = [in_thread(partial(h.save_last, False, patience)) for h in self._holders.values()]
+        for save in saves:
+            save.exception()
+        self._tell("stopped")
+
+    def _after_exit(self, rank: int, patience: float | None) -> None:
+        self._tell("last save", rank, self._holders[rank].save_last(True, patience))
+
+
+def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
+    def serve_and_close(connection: socket.socket) -> None:
+        with connection:
+            serve(connection)
+
+    while True:
+        try:
+            in_thread(partial(serve_and_close, listener.accept()[0]))
+        except (OSError, RuntimeError):  # Descriptors or threads have run out for the moment.
+            time.sleep(0.1)
+
+
+def main(channel: int) -> None:
+    # Schedulers signal every process of a job, and that is when the last save must be made.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text("resilient-hold")  # for `ps` and `top`
+    agent = socket.socket(fileno=channel)
+    Server(agent, Setup._make(receive(agent))).run()
+    os._exit(0)  # A thread that is inside torch would abort an ordinary exit.

@@ -1,0 +1,136 @@
+"""A piece of shared memory with one snapshot in it, which says by itself what it holds.
+
+    label     JSON in a fixed space, all zeros unless the snapshot is whole
+    manifest  its length, and then JSON with an `Entry` for each tensor
+    tensors   in the manifest's order, each aligned
+
+A writer clears the label first and writes it last. So a process may be killed at any moment, and
+whoever opens the buffer next finds a whole snapshot or none.
+"""
+
+import json
+import mmap
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import xxhash
+
+_LABEL_SPACE = 4096
+_ALIGNMENT = 64
+_AT_ONCE = 4 << 20  # bytes that are copied or hashed with the GIL held
+
+
+class Entry(NamedTuple):
+    """One tensor."""
+
+    dtype: str  # such as "torch.float32"
+    shape: list[int]
+    size: int  # in bytes
+    # If it is a shard: the shape of the whole tensor, and where in that it starts.
+    whole: list[int] | None = None
+    start: list[int] | None = None
+    is_borrowed: bool = False  # Its bytes are those of the same name in the lender's snapshot.
+
+
+class Label(NamedTuple):
+    series: str  # Which `State` of which run it is from.
+    rank: int
+    version: str
+    at_exit: bool = False  # It counts only if the worker that took it went on to exit 0.
+    lender: int | None = None  # the rank whose snapshot of this version has the borrowed tensors
+
+
+def version_of(step: int, session: str) -> str:
+    """Name a snapshot. A step that is run again may come out differently, so the session counts.
+
+    Versions sort by their steps.
+    """
+    return f"{step:020d}-{session}"
+
+
+def step_of(version: str) -> int:
+    return int(version.partition("-")[0])
+
+
+def digest_of(entry: Entry, data: memoryview) -> str:
+    """Equal digests show which tensors are the same on two ranks. Checkpoints store them too."""
+    digest = xxhash.xxh3_128()
+    for offset in range(0, len(data), _AT_ONCE):
+        digest.update(data[offset : offset + _AT_ONCE])
+    return f"{entry.dtype}{entry.shape}{digest.hexdigest()}"
+
+
+def copy_bytes(to: memoryview, source: memoryview) -> None:
+    """In pieces, so that other threads get the GIL in between."""
+    for offset in range(0, len(to), _AT_ONCE):
+        to[offset : offset + _AT_ONCE] = source[offset : offset + _AT_ONCE]
+
+
+class Layout:
+    """Where a snapshot's tensors go in a buffer, and how large that must be."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self.entries = entries
+        self.manifest = json.dumps(entries).encode()
+        self.size = _LABEL_SPACE + 8 + len(self.manifest)
+        self._places: dict[str, slice] = {}
+        for name, entry in entries.items():
+            if not entry.is_borrowed:
+                offset = self.size + -self.size % _ALIGNMENT
+                self.size = offset + entry.size
+                self._places[name] = slice(offset, self.size)
+
+    @classmethod
+    def of(cls, manifest: Mapping[str, list[object]]) -> "Layout":
+        """From the entries as JSON has them."""
+        return cls({name: Entry._make(fields) for name, fields in manifest.items()})
+
+    def views(self, memory: memoryview) -> dict[str, memoryview]:
+        return {name: memory[place] for name, place in self._places.items()}
+
+
+class Buffer:
+    """One process's access to a buffer. It does not own the descriptor."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._mapped = memoryview(b"")
+
+    @property
+    def label(self) -> Label | None:
+        try:
+            return Label._make(json.loads(os.pread(self.fd, _LABEL_SPACE, 0).rstrip(b"\0")))
+        except ValueError:  # It is blank, or is being written at this moment.
+            return None
+
+    @property
+    def capacity(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def mapped(self) -> memoryview:
+        """All of it. Its pages are mapped at once, which is three times as fast as one by one."""
+        if len(self._mapped) != (capacity := self.capacity):
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            self._mapped = memoryview(mmap.mmap(self.fd, capacity, flags))
+        return self._mapped
+
+    def unmap(self) -> None:
+        self._mapped = memoryview(b"")
+
+    def clear(self) -> None:
+        os.pwrite(self.fd, bytes(_LABEL_SPACE), 0)
+
+    def begin(self, layout: Layout) -> dict[str, memoryview]:
+        """Give up the snapshot that is here, and return where to write each tensor of the next."""
+        self.clear()
+        os.pwrite(self.fd, len(layout.manifest).to_bytes(8, "big") + layout.manifest, _LABEL_SPACE)
+        return layout.views(self.mapped())
+
+    def seal(self, label: Label) -> None:
+        os.pwrite(self.fd, json.dumps(label).encode(), 0)
+
+    def read(self) -> tuple[Layout, dict[str, memoryview]]:
+        length = int.from_bytes(os.pread(self.fd, 8, _LABEL_SPACE), "big")
+        layout = Layout.of(json.loads(os.pread(self.fd, length, _LABEL_SPACE + 8)))
+        return layout, layout.views(self.mapped())

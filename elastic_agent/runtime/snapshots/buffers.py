@@ -1,0 +1,105 @@
+"""The four buffers of one of a seat's ranks, which bound the memory that its snapshots take.
+
+Two are for its own snapshots, and two for copies of those of a rank in the seat before. Of each
+pair, one has the last complete snapshot while the next is written to the other. A copy borrows the
+tensors that are the same on both ranks, so under DDP it takes almost nothing.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from elastic_agent.runtime.snapshots.buffer import Buffer, Entry, Label, digest_of
+
+PER_RANK = 4
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It is read in place, so `check` it after reading."""
+
+    entries: Mapping[str, Entry]
+    data: Mapping[str, memoryview]
+    sources: Mapping[Buffer, Label]
+
+    def check(self) -> None:
+        if any(buffer.label != label for buffer, label in self.sources.items()):
+            raise LookupError("the snapshot was overwritten while it was read")
+
+
+class Buffers:
+    def __init__(self, fds: Sequence[int]) -> None:
+        self.all = [Buffer(fd) for fd in fds]
+        self.own, self.copies = self.all[:2], self.all[2:]
+        self._offered = threading.Condition()
+        self._lendable: tuple[str, int, dict[str, str]] = ("", 0, {})  # version, rank, digests
+
+    def versions(
+        self, series: str, rank: int, among: Sequence[Buffer], *, at_exit: bool = False
+    ) -> list[str]:
+        """The versions of that rank's snapshots that are whole in those buffers."""
+        labels = [label for label in (buffer.label for buffer in among) if label]
+        return [
+            label.version
+            for label in labels
+            if (at_exit or not label.at_exit) and self._sources(series, rank, label.version, among)
+        ]
+
+    def read(self, series: str, rank: int, version: str) -> Snapshot:
+        """Raise `LookupError` if it is not here."""
+        if not (sources := self._sources(series, rank, version, self.all)):
+            raise LookupError(f"rank {rank}'s snapshot has been overwritten")
+        (layout, data), *lenders = (buffer.read() for buffer in sources)
+        data = (lenders[0][1] if lenders else {}) | data
+        entries = {name: e._replace(is_borrowed=False) for name, e in layout.entries.items()}
+        return Snapshot(entries, {name: data[name] for name in entries}, sources)
+
+    def offer(self, rank: int, version: str, snapshot: Snapshot) -> dict[str, str]:
+        """Let a copy of this version borrow from the rank's own. Return the tensors' digests."""
+        digests = {name: digest_of(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
+        with self._offered:
+            self._lendable = version, rank, digests
+            self._offered.notify_all()
+        return digests
+
+    def wait_for_offer(self, version: str) -> tuple[int, dict[str, str]]:
+        """Return the rank that makes it, and its digests."""
+        with self._offered:
+            self._offered.wait_for(lambda: self._lendable[0] == version)
+            return self._lendable[1:]
+
+    def unmap(self) -> None:
+        for buffer in self.all:
+            buffer.unmap()
+
+    def _sources(
+        self, series: str, rank: int, version: str, among: Sequence[Buffer]
+    ) -> dict[Buffer, Label]:
+        """The buffer with that snapshot and any that it borrows from, or nothing."""
+        found = _find(among, series, rank, version)
+        for label in found.values():
+            if label.lender is not None:
+                lent = _find(self.own, None, label.lender, version)
+                return found | lent if lent else {}
+        return found
+
+
+def free_of(pair: Sequence[Buffer], keeping: str | None) -> Buffer:
+    """Return the buffer to write to next: not the one with the version `keeping`."""
+
+    def worth(buffer: Buffer) -> tuple[bool, str]:
+        label = buffer.label
+        return (label.version == keeping, label.version) if label else (False, "")
+
+    return min(pair, key=worth)
+
+
+def _find(
+    buffers: Sequence[Buffer], series: str | None, rank: int, version: str
+) -> dict[Buffer, Label]:
+    """The first buffer that has that snapshot, with its label, or nothing."""
+    for buffer in buffers:
+        label = buffer.label
+        if label and label[1:3] == (rank, version) and series in (None, label.series):
+            return {buffer: label}
+    return {}

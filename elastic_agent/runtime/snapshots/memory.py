@@ -1,0 +1,98 @@
+"""Grows buffers, unless that would get the job killed for lack of memory.
+
+The kernel does not refuse shared memory at a cgroup's limit. It kills a process instead.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from elastic_agent.runtime.errors import NoRoomError
+from elastic_agent.runtime.snapshots.buffer import Buffer
+from rendezvous.util.text import amount
+
+# A snapshot's size varies a little from step to step, with what is pickled.
+_HEADROOM = 1 << 20
+# By controller, which is "" in cgroup v2: the limit's file, the usage's, and the page cache's rows.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def available(root: Path = Path("/")) -> tuple[int, str]:
+    """Return the bytes that this process can still get, and the name of what limits that."""
+    machine = _rows(root / "proc/meminfo")["MemAvailable:"] << 10
+    return min([(machine, "this machine"), *_cgroups(root)])
+
+
+class Memory:
+    """The memory of all buffers on this node."""
+
+    def __init__(
+        self, buffers: Sequence[Buffer], on_growth: Callable[[int], None] = lambda total: None
+    ) -> None:
+        self._buffers, self._on_growth = buffers, on_growth
+        self._lock = threading.Lock()
+
+    def grow(self, buffers: Sequence[Buffer], size: int, what: str) -> None:
+        """Give each at least `size` bytes, with its content kept. Or raise `NoRoomError`."""
+        with self._lock:
+            if small := [buffer for buffer in buffers if buffer.capacity < size]:
+                self._check(sum(size + _HEADROOM - buffer.capacity for buffer in small), what)
+                for buffer in small:
+                    os.ftruncate(buffer.fd, size + _HEADROOM)
+                self._on_growth(sum(buffer.capacity for buffer in self._buffers))
+        # Outside the lock, as it takes seconds, and a node's ranks all come here together.
+        for buffer in small:
+            os.posix_fallocate(buffer.fd, 0, size + _HEADROOM)
+
+    def resize(self, buffer: Buffer, size: int, what: str) -> None:
+        """Like `grow`, but also give back what is far too much. Nobody may be reading it."""
+        buffer.clear()
+        if buffer.capacity > 2 * (size + _HEADROOM):
+            os.ftruncate(buffer.fd, size + _HEADROOM)
+        self.grow([buffer], size, what)
+
+    def check(self, size: int, what: str) -> None:
+        with self._lock:
+            self._check(size, what)
+
+    def _check(self, size: int, what: str) -> None:
+        files = [os.fstat(buffer.fd) for buffer in self._buffers]
+        promised = sum(max(0, file.st_size - 512 * file.st_blocks) for file in files)
+        room, limit = available()
+        if size > room - promised:
+            raise NoRoomError(
+                f"{what} would take {amount(size)} more, and {limit} has "
+                f"{amount(max(0, room - promised))} left. Give the job more memory, or give "
+                "restore() less state"
+            )
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, str]]:
+    """What is left in each cgroup that this process is in. The page cache counts as left."""
+    mounts = root / "sys/fs/cgroup"
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, usage, cache = _CGROUP_FILES[controller]
+        # In a container, only the root of this path may exist, and is then its own cgroup.
+        for group in (Path(path), *Path(path).parents):
+            folder = mounts / controller / group.relative_to("/")
+            with contextlib.suppress(OSError, ValueError):  # There is no limit, or it is "max".
+                most, used = (int((folder / name).read_text()) for name in (limit, usage))
+                rows = _rows(folder / "memory.stat")
+                left = most - used + sum(rows.get(name, 0) for name in cache)
+                yield left, f"the cgroup {group}, with its limit of {amount(most)},"
+
+
+def _rows(file: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, file.read_text().splitlines())}

@@ -1,0 +1,233 @@
+"""Takes a rank's snapshots, and sees each through to where it is complete.
+
+A snapshot is complete once every rank has it, and another node has a copy of each. That happens
+beside the next steps. Until then the one before is kept, so there is always a step that all ranks
+can restore.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.errors import Cancelled
+from elastic_agent.runtime.holder.client import AgentAttachment, Attachment
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout, step_of, version_of
+from elastic_agent.runtime.snapshots.buffers import free_of
+from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
+from elastic_agent.runtime.state.draft import Draft
+from elastic_agent.runtime.state.planned_stop import PlannedStop
+from elastic_agent.runtime.state.schedule import Plan, Schedule
+from elastic_agent.runtime.state.settings import Settings
+from elastic_agent.runtime.state.sources import Restored
+from elastic_agent.runtime.threads import done, in_thread
+
+
+class Committer:
+    """Its methods are for the training thread, with the rank's GPU current, but for `cut_off`."""
+
+    def __init__(
+        self,
+        things: Mapping[str, Any],
+        settings: Settings,
+        attachment: Attachment,
+        agreement: Agreement,
+        restored: Restored,
+        *,
+        gpu: int,
+        is_aborted: Callable[[], bool],
+    ) -> None:
+        """`is_aborted` must turn true before any abort of ours begins."""
+        self._things, self._attachment, self._agreement = things, attachment, agreement
+        self._holder, self._is_aborted = attachment.holder, is_aborted
+        self._every_time = settings.overhead is None
+        self._save_every = settings.save_every if settings.folder else None
+        self.step, self._saved = restored.step, restored.saved
+        self._sealed = restored.step  # the step of the last snapshot that is whole on this rank
+        self._complete = restored.version
+        self._had_group = dist.is_initialized()
+        self._schedule = Schedule(
+            restored.step,
+            overhead=settings.overhead,
+            save_every=self._save_every,
+            only_to_save=not attachment.is_the_agents,
+        )
+        self._stop: PlannedStop | None = None
+        self._pinned, self._capacity = PinnedMemory(gpu), 0
+        self._shard_starts: dict[object, list[int]] = {}
+        self._sealing: futures.Future[Any] = done()
+        self._pending = done()
+        self._deciding = threading.Lock()  # It is held while the side thread uses the store.
+        modules = [t for t in things.values() if isinstance(t, torch.nn.Module)]
+        self._parameters = [p for m in modules if settings.folder for p in m.parameters()]
+        self._changes = self._count_changes()
+
+    def start(self) -> None:
+        """See that the restored step is in memory, and that a new neighbour has its copy."""
+        attachment = self._attachment
+        if not isinstance(attachment, AgentAttachment):
+            return
+        if self._complete:
+            self._schedule.taken()
+            self._pending = in_thread(partial(self._complete_restored, self._complete))
+        else:
+            self._take()
+            self._pending.result()
+        attachment.committed(self.step)
+        self._stop = PlannedStop(attachment.listen(), self._agreement, self._patience_in_a_stop)
+
+    def commit(self, step: int) -> None:
+        if self._every_time or self._pending.done():
+            self._pending.result()
+        must_stop = self._stop is not None and self._stop.is_due()
+        is_due = self._schedule.is_due(step) or must_stop
+        if is_due:
+            self._pending.result()  # Unless it must stop, that is all but over.
+        self.step = step
+        self._changes = self._count_changes()
+        if is_due:
+            self._take()
+        if not self._is_aborted():
+            self._attachment.committed(step)
+        if self._stop and must_stop:
+            self._stop.wait(self._pending)
+
+    def wait(self) -> None:
+        """Wait for the snapshot that is under way, and so for the other ranks."""
+        self._pending.result()
+
+    def stop_waiting(self, timeout: float | None) -> bool:
+        """At exit: give up the snapshot under way unless it is complete, on all ranks alike.
+
+        This waits for no other rank, as this one may be failing. No thread is left inside torch,
+        where its return would abort the interpreter's exit. Return whether that was done in time.
+        """
+        if self._stop:
+            self._stop.close()
+        self._agreement.cancel()
+        is_sealed = bool(futures.wait([self._sealing], timeout).done)
+        return self._deciding.acquire(timeout=-1 if timeout is None else timeout) and is_sealed
+
+    def take_last(self, *, at_exit: bool) -> None:
+        """Take the last commit's snapshot now, if it has none. It stays on this node."""
+        if self._sealed == self.step:
+            return
+        if self._count_changes() != self._changes:
+            notice(
+                f"warning: rank {self._agreement.rank}'s weights have changed since "
+                f"commit({self.step}), so the last checkpoint is of an earlier step. "
+                "Call state.close() right after the loop."
+            )
+            return
+        draft = Draft(self._things, self._shard_starts)
+        self._holder.reserve(draft.layout.size)
+        buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
+        draft.copy(buffer.begin(draft.layout), by_way_of_clones=False)
+        self._seal(draft, buffer, self._label(at_exit=at_exit), needs_group=False)
+
+    def cut_off(self) -> None:
+        if self._stop:
+            self._stop.cut_off()
+
+    def close(self) -> None:
+        """Call this once nothing can keep the side thread waiting."""
+        if self._stop:
+            self._stop.close()
+        futures.wait([self._pending])
+        self._pinned.unpin()
+
+    def _take(self) -> None:
+        began = time.perf_counter()
+        self._schedule.taken()
+        draft = Draft(self._things, self._shard_starts)
+        if draft.layout.size > self._capacity:
+            paused = time.perf_counter()
+            in_thread(partial(self._grow, draft.layout.size)).result()
+            began += time.perf_counter() - paused  # It happens once, so it is not the cost.
+        buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
+        draft.copy(buffer.begin(draft.layout), by_way_of_clones=self._every_time)
+        label = self._label()
+        seal = partial(self._seal, draft, buffer, label, needs_group=self._had_group)
+        # From the CPU it counts at once, even if the script fails in its next line.
+        self._sealing = sealing = in_thread(seal) if draft.is_on_a_gpu else done(seal())
+        cost = time.perf_counter() - began
+
+        def complete() -> None:
+            if (on_the_gpu := sealing.result()) is not None:
+                self._holder.send_copy(label.version, self._complete)
+                self._agree(label.version, cost + on_the_gpu)
+
+        self._pending = in_thread(complete)
+
+    def _grow(self, size: int) -> None:
+        self._holder.reserve(size)
+        memories = [buffer.mapped() for buffer in self._attachment.buffers.own]
+        self._pinned.pin(memories)
+        self._capacity = min(map(len, memories))
+
+    def _label(self, *, at_exit: bool = False) -> Label:
+        version = version_of(self.step, self._agreement.name)
+        return Label(self._attachment.series, self._attachment.rank, version, at_exit)
+
+    def _seal(self, draft: Draft, buffer: Buffer, label: Label, needs_group: bool) -> float | None:
+        """Return the seconds that it took of the GPU, or None if it does not count."""
+        seconds = draft.finish()
+        if self._may_be_garbage(needs_group):
+            return None
+        buffer.seal(label)
+        self._sealed = step_of(label.version)
+        return seconds
+
+    def _may_be_garbage(self, needs_group: bool) -> bool:
+        """An aborted collective returns garbage and raises nothing, and the optimizer applies it.
+
+        The device's work is over, so if no abort has begun by now, none has touched the snapshot.
+        A group that is gone can no longer tell whether it was aborted.
+        """
+        return (
+            self._is_aborted() or has_nccl_failed() or (needs_group and not dist.is_initialized())
+        )
+
+    def _complete_restored(self, version: str) -> None:
+        attachment = self._attachment
+        self._holder.send_copy(version, None)
+        snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
+        self._grow(Layout(snapshot.entries).size)
+        self._agree(version, None)
+
+    def _agree(self, version: str, cost: float | None) -> None:
+        """With the other ranks: that it is complete, whether to save it, and when the next is."""
+        step, every, began = step_of(version), self._save_every, time.thread_time()
+        wants_save = every is not None and step // every > self._saved // every
+        is_saving = wants_save and not self._every_time and self._holder.is_saving()
+        with self._deciding, contextlib.suppress(Cancelled):
+            [any_is_saving] = self._agreement.maximum(f"step/{step}", [int(is_saving)])
+            self._complete = version
+            cost = cost and cost + time.thread_time() - began  # That holds the GIL, too.
+            if wants_save and not any_is_saving:
+                self._saved = step
+                self._holder.save(version)
+            if not self._every_time:
+                plan, proposal = None, self._schedule.propose(cost)
+                try:
+                    plan = Plan(*self._agreement.maximum(f"plan/{step}", proposal))
+                finally:
+                    self._schedule.agree(plan)
+
+    def _patience_in_a_stop(self) -> float:
+        """If every commit has a snapshot, none is lost by giving up on a rank that is stuck."""
+        pace = self._schedule.seconds_a_commit
+        return 1 + 3 * (pace if math.isfinite(pace) else 0) if self._every_time else math.inf
+
+    def _count_changes(self) -> int:
+        """torch counts the changes that are made to each tensor in place."""
+        return sum(parameter._version for parameter in self._parameters)

@@ -1,0 +1,93 @@
+"""In a planned stop, has all ranks take a snapshot at their next commit, and wait there."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.errors import Cancelled
+from elastic_agent.runtime.holder.messages import receive, send
+from elastic_agent.runtime.threads import in_thread
+
+# A rank that has not named a commit by then is dead or frozen.
+AGREEMENT_WAIT = timedelta(seconds=5)
+
+
+class PlannedStop:
+    def __init__(
+        self, orders: socket.socket, agreement: Agreement, patience: Callable[[], float]
+    ) -> None:
+        """`patience` gives the seconds for which the next commit is worth waiting for."""
+        self._orders, self._patience = orders, patience
+        self._connect = agreement.clone
+        self._agreement: Agreement | None = None
+        self._changed = threading.Condition()
+        self._commits = 0
+        self._is_agreeing = self._is_released = False
+        self._at: int | None = None  # the commit to stop at
+        self._snapshot: Future[None] | None = None
+        self._listening = in_thread(self._listen)
+
+    def is_due(self) -> bool:
+        """Call this at every commit. If it is true, take a snapshot and `wait`."""
+        with self._changed:
+            self._commits += 1
+            self._changed.wait_for(lambda: self._is_released or not self._is_agreeing)
+            return self._commits == self._at
+
+    def wait(self, snapshot: Future[None]) -> None:
+        """Wait until the workers have been signalled, as any further step would be lost."""
+        with self._changed:
+            self._snapshot = snapshot
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._is_released)
+
+    def cut_off(self) -> None:
+        """Any thread may call this."""
+        self._release()
+        with contextlib.suppress(OSError):
+            self._orders.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.cut_off()
+        if self._agreement:
+            self._agreement.cancel()
+        futures.wait([self._listening], timeout=1)
+
+    def _listen(self) -> None:
+        try:
+            with self._orders, contextlib.suppress(OSError):
+                while (order := receive(self._orders)) and order[0] == "stop":
+                    with contextlib.suppress(Cancelled, dist.DistError):
+                        self._take_last_snapshot(order[1])
+                    send(self._orders, "stopped")
+        finally:
+            self._release()
+
+    def _take_last_snapshot(self, seconds: float) -> None:
+        self._agreement = agreement = self._connect()
+        agreement.timeout, agreement.cancels_at_timeout = AGREEMENT_WAIT, True
+        with self._changed:
+            self._is_agreeing, proposal = True, self._commits + 1
+        try:
+            [self._at] = agreement.maximum("stop", [proposal])
+        finally:
+            with self._changed:
+                self._is_agreeing = False
+                self._changed.notify_all()
+        with self._changed:
+            patience = min(seconds, self._patience())
+            self._changed.wait_for(lambda: self._snapshot or self._is_released, patience)
+        if self._snapshot:
+            futures.wait([self._snapshot], seconds)
+
+    def _release(self) -> None:
+        with self._changed:
+            self._is_released = True
+            self._changed.notify_all()

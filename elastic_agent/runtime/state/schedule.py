@@ -1,0 +1,102 @@
+"""Decides at which commits a snapshot is taken, so that they are the same on all ranks.
+
+Once a snapshot is complete, every rank proposes two commits that it has not come to yet, and the
+latest of each are the plan. A rank that comes to its own proposal before it knows the plan waits
+there. So no rank has passed a planned commit, and none ever waits for a transfer.
+"""
+
+import math
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+_NEVER = 2**62
+# A pace that was measured over a few commits is trusted for only so many times as many.
+_TRUST = 8
+
+
+class Plan(NamedTuple):
+    """Commits, counted from the restore."""
+
+    free: int  # From this one on, every rank has a buffer free.
+    due: int  # From this one on, a snapshot keeps within the overhead.
+
+
+class Schedule:
+    def __init__(
+        self,
+        step: int,
+        *,
+        overhead: float | None,
+        save_every: int | None,
+        only_to_save: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._overhead, self._save_every = overhead, save_every
+        self._only_to_save, self._clock = only_to_save, clock
+        self._changed = threading.Condition()
+        self._commits, self._step = 0, step
+        self._taken = 0, step, clock()  # the last snapshot's commit, step and time
+        self._pace = 0, math.inf  # the commits between the last two snapshots, and their seconds
+        self._costs: deque[float] = deque(maxlen=3)
+        self._proposal: Plan | None = None
+        self._plan: Plan | None = Plan(1, _NEVER)
+
+    @property
+    def seconds_a_commit(self) -> float:
+        commits, seconds = self._pace
+        return seconds / commits if commits else math.inf
+
+    def is_due(self, step: int) -> bool:
+        """Call this at every commit."""
+        with self._changed:
+            self._commits += 1
+            stride, self._step = step - self._step, step
+            if self._overhead is None:
+                return not self._only_to_save or self._is_past_a_save
+            self._changed.wait_for(lambda: not (self._proposal and self._allows(self._proposal)))
+            if not (self._plan and self._allows(self._plan)):
+                return False
+            if self._is_past_a_save or not self._save_every:
+                return True
+            # A snapshot just before a save would still be under way then, and make the save late.
+            under_way = self._plan.free - self._taken[0]
+            return -step % self._save_every > 2 * under_way * stride
+
+    def taken(self) -> None:
+        """Say that this commit takes a snapshot. No other is due until `agree`."""
+        with self._changed:
+            commit, _, then = self._taken
+            self._taken = self._commits, self._step, (now := self._clock())
+            self._pace = self._commits - commit, now - then
+            self._plan = None
+
+    def propose(self, cost: float | None) -> Plan:
+        """Call this once the snapshot is complete, with the seconds that it took from training."""
+        assert self._overhead
+        if cost is not None:
+            self._costs.append(cost)
+        with self._changed:
+            # The median, so that one pause of the whole process does not put the next far off.
+            seconds = statistics.median_low(self._costs or [0]) / self._overhead
+            commits = min(seconds / max(self.seconds_a_commit, 1e-9), _TRUST * self._pace[0])
+            due = _NEVER if self._only_to_save else self._taken[0] + math.ceil(commits)
+            self._proposal = Plan(self._commits + 1, max(self._commits + 1, due))
+            return self._proposal
+
+    def agree(self, plan: Plan | None) -> None:
+        """Always call this after `propose`. With no plan, no snapshot is ever due again."""
+        with self._changed:
+            self._proposal, self._plan = None, plan
+            self._changed.notify_all()
+
+    @property
+    def _is_past_a_save(self) -> bool:
+        every = self._save_every
+        return every is not None and self._step // every > self._taken[1] // every
+
+    def _allows(self, plan: Plan) -> bool:
+        return self._commits >= (plan.free if self._is_past_a_save else plan.due)

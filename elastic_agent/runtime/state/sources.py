@@ -1,0 +1,207 @@
+"""Finds the latest step that every rank can have, in memory or on disk, and restores it."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.checkpoints.folder import Folder
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.checkpoints.tensors import as_tensor
+from elastic_agent.runtime.errors import UnfitNodeError, last_line
+from elastic_agent.runtime.holder.client import Attachment
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.snapshots.buffer import step_of
+from elastic_agent.runtime.state import StateLostError
+from elastic_agent.runtime.state.loading import load
+from elastic_agent.runtime.state.resharding import Resharded
+from elastic_agent.runtime.threads import in_thread
+from rendezvous.util.text import abridged, counted
+
+T = TypeVar("T")
+
+# A file system that takes longer to list a folder must not keep a job from its state in memory.
+LISTING_WAIT = 60.0
+
+
+@dataclass
+class Restored:
+    step: int = 0
+    version: str | None = None  # if it is from memory
+    saved: int = 0  # the latest step on disk that is not past it
+    writers: list[str] = field(default_factory=list)  # This round may publish in place of these.
+
+
+class Sources:
+    """Every rank must use one at the same time."""
+
+    def __init__(self, attachment: Attachment, folder: Folder | None, agreement: Agreement) -> None:
+        self._attachment, self._folder, self._agreement = attachment, folder, agreement
+        self._on_disk: list[int] = []
+        self._writers = [agreement.name]
+        self._unreadable: Exception | None = None  # why there may be more on disk than that
+
+    def restore(self, things: Mapping[str, Any]) -> Restored:
+        version = self._newest_in_memory()
+        in_memory = step_of(version) if version else -1
+        if self._folder:
+            self._survey(self._folder)
+            for step in (step for step in self._on_disk if step > in_memory):
+                if self._restore_from_disk(self._folder, step, things):
+                    return Restored(step, None, step, self._writers)
+        if not version:
+            self._refuse_to_start_afresh()
+            self._say("there is nothing to restore: starting at step 0.")
+            return Restored(writers=self._writers)
+
+        attachment = self._attachment
+        attachment.holder.fetch(version)
+        snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
+        tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
+        load(things, in_memory, tensors, is_shared=True)
+        self._report(in_memory, "memory")
+        saved = max((step for step in self._on_disk if step <= in_memory), default=0)
+        return Restored(in_memory, version, saved, self._writers)
+
+    @property
+    def _reached(self) -> int:
+        """A checkpoint that turned out torn still shows how far the job had got."""
+        return max([self._attachment.reached, *self._on_disk])
+
+    def _newest_in_memory(self) -> str | None:
+        attachment, agreement, neighbour = self._attachment, self._agreement, None
+        if not attachment.is_the_agents:
+            return None
+        per_seat = int(os.environ["LOCAL_WORLD_SIZE"])
+        if per_seat < agreement.size == int(os.environ["WORLD_SIZE"]):
+            # A rank's copy is with the same local rank of the next seat.
+            agreement.put(f"holder/{attachment.rank}", attachment.contact)
+            neighbour = agreement.get(f"holder/{(attachment.rank + per_seat) % agreement.size}")
+        versions = attachment.holder.versions(neighbour, agreement.timeout.total_seconds())
+        return max(agreement.intersection("held", versions), default=None)
+
+    def _survey(self, folder: Folder) -> None:
+        """List the checkpoints, and raise on a node that cannot see what the others do."""
+        agreement = self._agreement
+        if agreement.rank == 0:
+            found, problem = _attempt(partial(self._take_over, folder))
+            agreement.put("on disk", [found or ["", []], problem])
+        (writer, self._on_disk), problem = agreement.get("on disk")
+        self._writers.append(writer)
+        if problem:
+            self._say(f"warning: cannot use checkpoint_dir {folder.path}: {problem}.")
+            self._unreadable = ValueError(
+                f"checkpoint_dir {folder.path} cannot be made or read: {problem}. "
+                "Give a folder that every rank can write to."
+            )
+        if agreement.size > 1:
+            self._compare_views(folder)
+
+    def _take_over(self, folder: Folder) -> tuple[str, list[int]]:
+        """Return the round that was the folder's writer, and the steps in it."""
+        writer = folder.writer()
+        try:
+            folder.take_over(self._agreement.name)
+        except OSError as error:
+            if not folder.path.is_dir():
+                raise
+            notice(f"warning: cannot write to checkpoint_dir {folder.path}: {error.strerror}.")
+        return writer, folder.steps()
+
+    def _compare_views(self, folder: Folder) -> None:
+        agreement, size = self._agreement, self._agreement.size
+
+        def look() -> dict[str, bool]:
+            # Either of the first two shows that some round's nodes all had this very folder.
+            is_known = bool(folder.steps()) or folder.is_shared()
+            return {"known": is_known, "current": folder.writer() == agreement.name}
+
+        view = _attempt(look)[0] or {"known": False, "current": False}
+        counts = agreement.counts("folder", view)
+        if size / 2 <= counts["known"] < size:
+            if not view["known"]:
+                raise UnfitNodeError(
+                    f"this node cannot see checkpoint_dir {folder.path}, which the job's other "
+                    "nodes share. Mount it here."
+                )
+            agreement.barrier("never met")  # The round ends with that node's error.
+        elif 0 < counts["known"] < size:
+            text = f"only {counts['known']} of {size} ranks can see what is in {folder.path}"
+            self._say(f"warning: {text}.")
+            self._on_disk = []
+            self._unreadable = StateLostError(f"{text}. Mount it on every node.")
+        elif counts["current"] == size and agreement.rank == 0:
+            _attempt(folder.mark_as_shared)
+
+    def _restore_from_disk(self, folder: Folder, step: int, things: Mapping[str, Any]) -> bool:
+        """Return False, with nothing changed, if any rank's part is damaged."""
+        agreement = self._agreement
+        tensors, resharded = {}, None
+        try:
+            checkpoint = Checkpoint(folder.of(step))
+            if agreement.rank == 0:
+                checkpoint.check_metadata()
+            if checkpoint.size == agreement.size:
+                part = checkpoint.part(agreement.rank)
+                tensors = {name: part.read(name) for name in part.digests}
+            else:
+                resharded = Resharded(checkpoint, step, things)
+        except MismatchError:
+            raise
+        except Exception as error:
+            notice(
+                f"warning: {folder.of(step)} is torn on rank {agreement.rank}, and is passed "
+                f"over: {last_line(error)}"
+            )
+        if not agreement.intersection(f"load/{step}", ["whole"] if tensors or resharded else []):
+            return False
+        if resharded:
+            reset = abridged(resharded.load(), most=12)
+            ranks = counted(checkpoint.size, "rank")
+            self._say(
+                f"step {step} was saved by {ranks}, and this job has {agreement.size}. "
+                f"What was each rank's own is reset: {reset}."
+            )
+        else:
+            load(things, step, tensors, is_shared=False)
+        self._report(step, str(folder.path))
+        return True
+
+    def _refuse_to_start_afresh(self) -> None:
+        if self._unreadable:
+            raise self._unreadable
+        if self._folder and self._on_disk:
+            raise StateLostError(
+                f"every checkpoint in {self._folder.path} is torn or cannot be read, as the "
+                "warnings above say. To start from step 0, give another checkpoint_dir."
+            )
+        if self._reached:
+            where = "there is no checkpoint_dir"
+            if self._folder:
+                where = f"{self._folder.path} has no checkpoint"
+            raise StateLostError(
+                f"the job had reached step {self._reached}, but a rank's state was lost with its "
+                f"copy, and {where}. To start from step 0, run the job again."
+            )
+
+    def _report(self, step: int, source: str) -> None:
+        text = f"restored step {step} from {source}."
+        if (lost := self._reached - step) > 0:
+            steps = "1 step is" if lost == 1 else f"{lost} steps are"
+            text += f" {steps} lost: the job had reached step {self._reached}."
+        self._say(text)
+
+    def _say(self, text: str) -> None:
+        if self._agreement.rank == 0:
+            notice(text)
+
+
+def _attempt(work: Callable[[], T]) -> tuple[T | None, str]:
+    """Return what some work on a file system returns, or else what is wrong."""
+    future = in_thread(work)
+    try:
+        return future.result(LISTING_WAIT), ""
+    except Exception as error:
+        return None, last_line(error) if future.done() else "it does not answer"
