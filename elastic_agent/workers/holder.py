@@ -23,11 +23,12 @@ from elastic_agent.runtime.holder import messages
 from elastic_agent.runtime.holder.client import STEP_BYTES
 from elastic_agent.runtime.holder.server import Setup
 from elastic_agent.runtime.snapshots.buffers import PER_RANK
+from elastic_agent.runtime.snapshots.memory import amount
 from elastic_agent.workers import Assignment, Ending
 from rendezvous.member.member import Member
 from rendezvous.util.aio import Condition, within
 from rendezvous.util.net import listen
-from rendezvous.util.text import amount, duration, printable, shortened
+from rendezvous.util.text import duration, printable, shortened
 
 log = logging.getLogger(__name__)
 

@@ -150,9 +150,7 @@ def attach(timeout: float) -> Attachment:
         attachment = AgentAttachment(where, timeout)
         try:
             attachment.attach()
-        except (
-            ConnectionRefusedError
-        ):  # A wrapper has put this worker in another network namespace.
+        except ConnectionRefusedError:  # A wrapper has put it in another network namespace.
             notice("warning: this worker cannot reach its agent, so only checkpoints outlive it.")
         else:
             return attachment

@@ -13,7 +13,6 @@ from elastic_agent.runtime.snapshots.buffer import Layout, copy_bytes, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
 from elastic_agent.runtime.snapshots.memory import Memory
 from elastic_agent.runtime.threads import done, in_thread
-from rendezvous.util.text import duration
 
 if TYPE_CHECKING:
     from elastic_agent.runtime.checkpoints.saver import Saver
@@ -63,7 +62,7 @@ class Saves:
             self._overdue_at = time.monotonic() + OVERDUE_AFTER
             self._on_failure(
                 f"step {self._began} is still not saved in {self._order.folder} after more than "
-                f"{duration(OVERDUE_AFTER)}, and later saves are left out"
+                f"{OVERDUE_AFTER / 60:g} min, and later saves are left out"
             )
         return True
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from elastic_agent.runtime.errors import NoRoomError
 from elastic_agent.runtime.snapshots.buffer import Buffer
-from rendezvous.util.text import amount
 
 # A snapshot's size varies a little from step to step, with what is pickled.
 _HEADROOM = 1 << 20
@@ -24,6 +23,10 @@ _CGROUP_FILES = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
+
+
+def amount(size: int) -> str:
+    return f"{size / 2**20:.0f} MiB" if size < 10 << 30 else f"{size / 2**30:.0f} GiB"
 
 
 def available(root: Path = Path("/")) -> tuple[int, str]:

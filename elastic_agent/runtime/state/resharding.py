@@ -32,7 +32,7 @@ class Resharded:
 
     def load(self) -> list[str]:
         """Return what was each rank's own, and so is reset."""
-        reset = []
+        reset = ["the global random generators"]
         for name, thing in self._things.items():
             state, differing = self._state[name], self._differing[name]
             if isinstance(thing, torch.nn.Module | torch.optim.Optimizer):
@@ -45,7 +45,7 @@ class Resharded:
                 reset.append(name)
                 continue
             objects.set_state(thing, state)
-        return [*reset, "the global random generators"]
+        return reset
 
     def _differences(self, name: str) -> list[Any]:
         """The keys of an object's state whose values are not the same on all ranks."""

@@ -1,6 +1,7 @@
 """Finds the latest step that every rank can have, in memory or on disk, and restores it."""
 
 import os
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,12 +19,12 @@ from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.resharding import Resharded
 from elastic_agent.runtime.threads import in_thread
-from rendezvous.util.text import abridged, counted
 
 T = TypeVar("T")
 
 # A file system that takes longer to list a folder must not keep a job from its state in memory.
 LISTING_WAIT = 60.0
+_LONGEST_LIST = 500  # characters
 
 
 @dataclass
@@ -158,8 +159,8 @@ class Sources:
         if not agreement.intersection(f"load/{step}", ["whole"] if tensors or resharded else []):
             return False
         if resharded:
-            reset = abridged(resharded.load(), most=12)
-            ranks = counted(checkpoint.size, "rank")
+            reset = textwrap.shorten(", ".join(resharded.load()), _LONGEST_LIST)
+            ranks = "1 rank" if checkpoint.size == 1 else f"{checkpoint.size} ranks"
             self._say(
                 f"step {step} was saved by {ranks}, and this job has {agreement.size}. "
                 f"What was each rank's own is reset: {reset}."
