@@ -15,6 +15,7 @@ from tests.support.cluster import until
 SECONDS = 600
 BETWEEN_FAULTS = 60
 SEED = 1
+SPARES_LEAD = 20  # seconds, in which it does its imports
 OUR_SAVE_EVERY = 600  # steps
 
 
@@ -51,18 +52,21 @@ def cause_a_fault(job, takes_the_node):
 
 
 def steps_gained(job):
+    """A spare comes only for a node's fault: with one, a worker's puts stock in a restart loop."""
     start(job)
-    job.add()
     job.settle()
     first, began = past(job, job.journal("step")[-1].step), time.monotonic()
-    for moment, takes_the_node in faults():
+
+    def sleep_until(moment):
         time.sleep(max(0, began + moment - time.monotonic()))
-        reached = job.journal("step")[-1].step
-        cause_a_fault(job, takes_the_node)
+
+    for moment, takes_the_node in faults():
         if takes_the_node:
-            past(job, reached + 5)  # The new spare's imports would slow the restart on two cores.
+            sleep_until(moment - SPARES_LEAD)
             job.add()
-    time.sleep(max(0, began + SECONDS - time.monotonic()))
+        sleep_until(moment)
+        cause_a_fault(job, takes_the_node)
+    sleep_until(SECONDS)
     steps = [entry.step for entry in job.journal("step") if entry.time <= first.time + SECONDS]
     return max(steps) - first.step
 

@@ -18,6 +18,7 @@ JOBS = {
     "`recoverable` at every step (FSDP)": ("ours", "recoverable", "--sharded"),
 }
 SECONDS = 40
+SNAPSHOT = 0.01  # A commit that takes longer has taken one.
 
 
 def past(job, step):
@@ -36,6 +37,18 @@ def steps_at_rest(job, seconds=SECONDS):
     began = time.monotonic()
     time.sleep(seconds)
     return [entry for entry in job.journal("step") if entry.time - entry.seconds > began]
+
+
+def step_between_snapshots(job, share):
+    """Wait for the third snapshot from now. Return the step that is so far on to the next."""
+    now = job.journal("step")[-1].time
+
+    def snapshots():
+        steps = [e.step for e in job.journal("step") if e.time > now and e.commit > SNAPSHOT]
+        return len(steps) >= 3 and steps
+
+    *_, before, last = until(snapshots)
+    return last + round(share * (last - before))
 
 
 def one_fault(job, at):
@@ -66,14 +79,12 @@ def measure(folder, etcd, runs):
             start(job)
             steps = steps_at_rest(job)
             step, now = mean(entry.seconds for entry in steps), steps[-1].step
-            # For stock, the faults are spread evenly between two checkpoints. For `State` they are
-            # several snapshots apart, at no particular point between two.
+            # The faults are spread evenly between two checkpoints, or between two snapshots.
+            shares = [(2 * n + 1) / (2 * runs) for n in range(runs)]
             if launcher == "stock":
-                saved = now - now % 100 + 100
-                points = [saved + 100 * (2 * n + 1) // (2 * runs) for n in range(runs)]
+                points = (now - now % 100 + 100 + round(100 * share) for share in shares)
             else:
-                gap = 8 if "recoverable" in flags else 87
-                points = [now + gap * n + n * n * 3 for n in range(1, runs + 1)]
+                points = (step_between_snapshots(job, share) for share in shares)
             seconds, lost = zip(*(one_fault(job, at) for at in points), strict=True)
         stocks = stocks or median(seconds)
         yield (

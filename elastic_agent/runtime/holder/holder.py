@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 from elastic_agent.runtime.errors import PeerLostError
@@ -67,8 +68,8 @@ class Holder:
             digests = self._buffers.offer(self._rank, version, snapshot)
             self._neighbour.send_copy(version, keeping, snapshot, digests)
 
-    def prepare_saves(self, order: list[Any], wait: bool) -> None:
-        """Call this before the other methods for saves. It imports torch, which takes seconds."""
+    def prepare_saves(self, order: list[Any]) -> None:
+        """Call this before the other methods for saves."""
         self._saves = Saves(
             SaveOrder._make(order),
             self._buffers,
@@ -77,8 +78,11 @@ class Holder:
             self._rank,
             self._on_failed_save,
         )
-        if wait:
-            self._saves.wait_until_ready()
+
+    def load_saver(self, wait: bool) -> None:
+        """Import torch now, and not in the first save."""
+        if self._saves:
+            futures.wait([self._saves.load_saver()], None if wait else 0)
 
     def is_saving(self) -> bool:
         return self._saves is not None and self._saves.is_busy()

@@ -45,15 +45,18 @@ class Saves:
     ) -> None:
         self._order, self._buffers, self._memory = order, buffers, memory
         self._series, self._rank, self._on_failure = series, rank, on_failure
-        self._saver = in_thread(self._connect)
+        self._saver: Future[Saver] | None = None
+        self._loading = threading.Lock()
         self._running: Future[Any] = done()
         self._began = self._saved = order.saved  # steps; only rank 0 learns what is saved
         self._overdue_at = 0.0
         self._last = threading.Lock()
         self._last_outcome: list[str | None] = []
 
-    def wait_until_ready(self) -> None:
-        self._saver.exception()
+    def load_saver(self) -> "Future[Saver]":
+        with self._loading:
+            self._saver = self._saver or in_thread(self._connect)
+            return self._saver
 
     def is_busy(self) -> bool:
         if self._running.done():
@@ -94,7 +97,7 @@ class Saves:
     def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
         """Report what goes wrong, and return it."""
         try:
-            work(self._saver.result())
+            work(self.load_saver().result())
         except Cancelled:
             return None  # The round is over, and the next will save what it restores.
         except Exception as error:

@@ -9,12 +9,13 @@ whoever opens the buffer next finds a whole snapshot or none.
 """
 
 import json
-import mmap
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import xxhash
+
+from elastic_agent.runtime.snapshots import pages
 
 _LABEL_SPACE = 4096
 _ALIGNMENT = 64
@@ -39,6 +40,7 @@ class Label(NamedTuple):
     version: str
     at_exit: bool = False  # It counts only if the worker that took it went on to exit 0.
     lender: int | None = None  # the rank whose snapshot of this version has the borrowed tensors
+    interval: int = 0  # the commits since the snapshot before, for a restart to go on at that pace
 
 
 def version_of(step: int, session: str) -> str:
@@ -109,10 +111,8 @@ class Buffer:
         return os.fstat(self.fd).st_size
 
     def mapped(self) -> memoryview:
-        """All of it. Its pages are mapped at once, which is three times as fast as one by one."""
         if len(self._mapped) != (capacity := self.capacity):
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            self._mapped = memoryview(mmap.mmap(self.fd, capacity, flags))
+            self._mapped = pages.mapped(self.fd, capacity)
         return self._mapped
 
     def unmap(self) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from elastic_agent.runtime.errors import NoRoomError
+from elastic_agent.runtime.snapshots import pages
 from elastic_agent.runtime.snapshots.buffer import Buffer
 
 # A snapshot's size varies a little from step to step, with what is pickled.
@@ -47,14 +48,14 @@ class Memory:
     def grow(self, buffers: Sequence[Buffer], size: int, what: str) -> None:
         """Give each at least `size` bytes, with its content kept. Or raise `NoRoomError`."""
         with self._lock:
-            if small := [buffer for buffer in buffers if buffer.capacity < size]:
-                self._check(sum(size + _HEADROOM - buffer.capacity for buffer in small), what)
+            if small := {buffer: buffer.capacity for buffer in buffers if buffer.capacity < size}:
+                self._check(sum(size + _HEADROOM - had for had in small.values()), what)
                 for buffer in small:
                     os.ftruncate(buffer.fd, size + _HEADROOM)
                 self._on_growth(sum(buffer.capacity for buffer in self._buffers))
         # Outside the lock, as it takes seconds, and a node's ranks all come here together.
-        for buffer in small:
-            os.posix_fallocate(buffer.fd, 0, size + _HEADROOM)
+        for buffer, had in small.items():
+            pages.allocate(buffer.fd, had, size + _HEADROOM)
 
     def resize(self, buffer: Buffer, size: int, what: str) -> None:
         """Like `grow`, but also give back what is far too much. Nobody may be reading it."""

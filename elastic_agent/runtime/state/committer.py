@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -60,10 +60,13 @@ class Committer:
             overhead=settings.overhead,
             save_every=self._save_every,
             only_to_save=not attachment.is_the_agents,
+            first_interval=restored.interval,
         )
         self._stop: PlannedStop | None = None
         self._pinned, self._capacity = PinnedMemory(gpu), 0
         self._shard_starts: dict[object, list[int]] = {}
+        # After a restart, seconds of imports would slow the fetches and the first snapshot.
+        self._load_saver = cache(partial(self._holder.load_saver, False))
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
         self._deciding = threading.Lock()  # It is held while the side thread uses the store.
@@ -165,6 +168,7 @@ class Committer:
             if (on_the_gpu := sealing.result()) is not None:
                 self._holder.send_copy(label.version, self._complete)
                 self._agree(label.version, cost + on_the_gpu)
+                self._load_saver()
 
         self._pending = in_thread(complete)
 
@@ -176,7 +180,8 @@ class Committer:
 
     def _label(self, *, at_exit: bool = False) -> Label:
         version = version_of(self.step, self._agreement.name)
-        return Label(self._attachment.series, self._attachment.rank, version, at_exit)
+        series, rank = self._attachment.series, self._attachment.rank
+        return Label(series, rank, version, at_exit, interval=self._schedule.interval)
 
     def _seal(self, draft: Draft, buffer: Buffer, label: Label, needs_group: bool) -> float | None:
         """Return the seconds that it took of the GPU, or None if it does not count."""

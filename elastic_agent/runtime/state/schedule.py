@@ -33,17 +33,24 @@ class Schedule:
         overhead: float | None,
         save_every: int | None,
         only_to_save: bool,
+        first_interval: int = 0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._overhead, self._save_every = overhead, save_every
         self._only_to_save, self._clock = only_to_save, clock
+        self._first_interval = first_interval
         self._changed = threading.Condition()
         self._commits, self._step = 0, step
         self._taken = 0, step, clock()  # the last snapshot's commit, step and time
         self._pace = 0, math.inf  # the commits between the last two snapshots, and their seconds
-        self._costs: deque[float] = deque(maxlen=3)
+        self._costs: deque[float] = deque(maxlen=7)
         self._proposal: Plan | None = None
         self._plan: Plan | None = Plan(1, _NEVER)
+
+    @property
+    def interval(self) -> int:
+        """The commits between the last two snapshots."""
+        return self._pace[0]
 
     @property
     def seconds_a_commit(self) -> float:
@@ -75,14 +82,18 @@ class Schedule:
             self._plan = None
 
     def propose(self, cost: float | None) -> Plan:
-        """Call this once the snapshot is complete, with the seconds that it took from training."""
+        """Call this once the snapshot is complete, with the seconds that it took from training.
+
+        One that was restored has no cost.
+        """
         assert self._overhead
-        if cost is not None:
-            self._costs.append(cost)
         with self._changed:
-            # The median, so that one pause of the whole process does not put the next far off.
-            seconds = statistics.median_low(self._costs or [0]) / self._overhead
-            commits = min(seconds / max(self.seconds_a_commit, 1e-9), _TRUST * self._pace[0])
+            commits: float = self._first_interval
+            if cost is not None:
+                self._costs.append(cost)
+                # The median, so that one pause of the process does not put the next far off.
+                seconds = statistics.median_low(self._costs) / self._overhead
+                commits = min(seconds / max(self.seconds_a_commit, 1e-9), _TRUST * self.interval)
             due = _NEVER if self._only_to_save else self._taken[0] + math.ceil(commits)
             self._proposal = Plan(self._commits + 1, max(self._commits + 1, due))
             return self._proposal

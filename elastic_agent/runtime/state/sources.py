@@ -33,6 +33,7 @@ class Restored:
     version: str | None = None  # if it is from memory
     saved: int = 0  # the latest step on disk that is not past it
     writers: list[str] = field(default_factory=list)  # This round may publish in place of these.
+    interval: int = 0  # the commits between its snapshot and the one before, if that is known
 
 
 class Sources:
@@ -64,7 +65,8 @@ class Sources:
         load(things, in_memory, tensors, is_shared=True)
         self._report(in_memory, "memory")
         saved = max((step for step in self._on_disk if step <= in_memory), default=0)
-        return Restored(in_memory, version, saved, self._writers)
+        [label] = snapshot.sources.values()
+        return Restored(in_memory, version, saved, self._writers, label.interval)
 
     @property
     def _reached(self) -> int:

@@ -155,8 +155,9 @@ class State:
             rank=agreement.rank,
             size=agreement.size,
         )
-        # A restart does not wait for the holder's imports. A launch does, to be in time for a save.
-        attachment.holder.prepare_saves(list(order), restored.version is None)
+        attachment.holder.prepare_saves(list(order))
+        if restored.version is None:  # A restart from memory does it later, beside the training.
+            attachment.holder.load_saver(True)
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

@@ -1,0 +1,50 @@
+"""Gives shared memory huge pages, where the kernel can.
+
+With small pages, a process takes 0.1 s for each GB to map it, and as long again to die. Every
+restart would wait for both.
+"""
+
+import ctypes
+import mmap
+import os
+
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25  # It came with Linux 6.1, and needs no setting of the machine's.
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def allocate(fd: int, start: int, end: int) -> None:
+    """Put memory behind that part of a file."""
+    for offset in range(start, end, _HUGE_PAGE):
+        os.posix_fallocate(fd, offset, 1)  # The kernel makes no huge page where there is none.
+    memory = _map(fd, end, 0)
+    start -= start % _HUGE_PAGE
+    _libc.madvise(_address_of(memory) + start, end - start, _MADV_COLLAPSE)
+    os.posix_fallocate(fd, 0, end)  # Small pages fill in wherever that has failed.
+
+
+def mapped(fd: int, size: int) -> memoryview:
+    """Its pages are mapped at once, which is three times as fast as one by one."""
+    return _map(fd, size, mmap.MAP_POPULATE)
+
+
+def _map(fd: int, size: int, flags: int) -> memoryview:
+    """A huge page needs an address that is a multiple of its size, which Python cannot ask for.
+
+    So the file is mapped over part of a larger area, and goes when Python unmaps that.
+    """
+    area = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE))
+    memory = area[-_address_of(area) % _HUGE_PAGE :][:size]
+    address, access = _address_of(memory), mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc.mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED | flags, fd, 0) != address:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return memory
+
+
+def _address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
