@@ -1,4 +1,4 @@
-"""The time that the job with 500 MB of state loses to ten minutes of faults, under each launcher."""
+"""What the job with 500 MB of state loses to ten minutes of faults, under each launcher."""
 
 import math
 import os
@@ -41,7 +41,7 @@ def calibrate(folder, etcd):
 
 
 def cause_a_fault(job, takes_the_node):
-    """It never hits the first node, as the other launchers do not survive the loss of their store."""
+    """It spares the first node, as the other launchers do not survive the loss of their store."""
     began = time.monotonic()
     until(lambda: job.journal("step")[-1].time > began, "the job to train")
     worker = next(entry for entry in job.journal("began")[-2:] if entry.node != "node0")

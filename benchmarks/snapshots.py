@@ -1,4 +1,4 @@
-"""What one snapshot of 500 MB takes from the training thread, and the memory that snapshots take."""
+"""What one snapshot of 500 MB takes from the training thread, and the memory that it all takes."""
 
 import os
 import time

@@ -42,3 +42,8 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.job_id }} cannot get new nodes. `resilient status` says why."
+      - alert: SavesFail
+        expr: increase(resilient_failed_saves_total[1h]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.job_id }} cannot save its checkpoints. `resilient history` says why."

@@ -88,6 +88,8 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
         status["provider_problem"],
         *status["unreadable"],
     ]
+    if failed := status["failed_saves"]:
+        notes.append(f"{counted(failed, 'checkpoint')} could not be saved: see `resilient history`")
     if status["phase"] == "abandoned":
         notes.insert(0, "all its agents are gone. The last that happened:")
     yield from (f"  {note}" for note in notes if note)

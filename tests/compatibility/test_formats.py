@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic_agent import JobClient
+from elastic_agent import JobClient, State
+from elastic_agent.cli.main import main as resilient
 from elastic_agent.workers.warm.recipe import SharedRecipe
 from rendezvous import records
 from rendezvous.store import Put
-from tests.state.test_disk import count_to
+from tests.checkpoints.test_one_rank import count_to
 from tests.support.etcd import keys_of, write
 
 STORED = Path(__file__).with_name("stored")
@@ -60,7 +61,32 @@ def test_a_stored_job_is_shown_and_resumed(cluster):
     assert cluster.status()["budget_used"] == 2
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote it")
-def test_a_stored_checkpoint_is_resumed(tmp_path):
-    shutil.copytree(STORED / "checkpoint-1", tmp_path / "ckpt")
+written_by_torch_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="it needs that torch")
+SHARDED = {"weight": [[-1, -1], [1, 1], [3, 3]], "bias": [-1, 0, 1]}
+
+
+def as_lists(tensors):
+    return {name: tensor.tolist() for name, tensor in tensors.items()}
+
+
+@written_by_torch_2_13
+@pytest.mark.parametrize("sample", ["checkpoint-1", "checkpoint-2"])
+def test_a_stored_checkpoint_is_resumed(tmp_path, sample):
+    shutil.copytree(STORED / sample, tmp_path / "ckpt")
     assert count_to(5, tmp_path / "ckpt") == (2, count_to(5, None)[1])
+
+
+@written_by_torch_2_13
+@pytest.mark.parametrize("sample", ["checkpoint-1-sharded", "checkpoint-2-sharded"])
+def test_a_stored_checkpoint_of_two_ranks_is_exported_and_restored_on_one(tmp_path, sample):
+    assert resilient(["export", str(STORED / sample), str(tmp_path / "net.pt")]) == 0
+    exported = torch.load(tmp_path / "net.pt", weights_only=True)
+    assert {name: as_lists(tensors) for name, tensors in exported.items()} == {"net": SHARDED}
+
+    state, net = State(shutil.copytree(STORED / sample, tmp_path / "ckpt")), torch.nn.Linear(2, 3)
+    optimizer = torch.optim.SGD(net.parameters())
+    assert state.restore(net=net, optimizer=optimizer) == 1
+    state.close()
+    assert as_lists(net.state_dict()) == SHARDED
+    assert optimizer.param_groups[0]["momentum"] == 0.5
+    assert optimizer.state[net.bias]["momentum_buffer"].tolist() == [1, 1, 1]

@@ -14,8 +14,9 @@ ARGUMENTS = {
     "JobClient": "endpoint job_id conf",
     "ResilientAgent": "spec logs_specs start_method log_line_prefix_template restart_policy"
     " node_name",
+    "State": "checkpoint_dir save_every keep overhead",
     "heartbeat": "",
-    "recoverable": "function checkpoint_dir save_every",
+    "recoverable": "function checkpoint_dir save_every keep overhead",
 }
 
 

@@ -230,3 +230,16 @@ def test_a_seat_that_has_just_finished_gives_the_others_their_full_time(idle, is
     reports = {"a": report.replace(finished=True, idle=idle), "b": report.replace(idle=5)}
     gang = replace(stopped("ab"), reports=reports)
     assert bool(hangs.hang(gang if is_there else without(gang, "a"), 5)) == is_hung
+
+
+def test_each_failed_save_is_counted_once_whoever_is_the_arbiter():
+    report = Report(run="r", round=1, failed_saves=2, save_error="step 20 is not saved")
+    gang = replace(stopped("ab", failed_saves=5, failed_saves_of_round=1), reports={"a": report})
+    decision = decide(gang, Ages(), JUDGE)
+    assert [(e.type, e.message) for e in decision.events] == [
+        ("save_failed", "step 20 is not saved.")
+    ]
+    assert decision.job.failed_saves == 6
+    gang = replace(reporting(gang, b=CRASH), job=decision.job)
+    job = decide(replace(gang, reports={**gang.reports, "a": report}), Ages(), JUDGE).job
+    assert (job.round, job.failed_saves, job.failed_saves_of_round) == (2, 6, 0)

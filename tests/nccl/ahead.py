@@ -22,6 +22,7 @@ import elastic_agent
 parser = argparse.ArgumentParser()
 parser.add_argument("faults", type=json.loads)
 parser.add_argument("--recoverable", action="store_true")
+parser.add_argument("--state", action="store_true", help="with a snapshot at every step")
 parser.add_argument("--timeout", type=float, default=600, help="of the group, from the first step")
 args = parser.parse_args()
 RANK, STEPS, FAULT_AT = int(os.environ["RANK"]), 12, 5
@@ -68,7 +69,7 @@ def train(state=None):
     first = state.restore(net=net) if state else 0
     dist.barrier()
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=args.timeout))
-    note("entered", round=round_ + 1)
+    note("entered", round=round_ + 1, step=first)
     for step in range(first, STEPS):
         if (RANK, step) == (1, max(first, FAULT_AT)):
             fail(fault)
@@ -82,5 +83,7 @@ def train(state=None):
 
 if args.recoverable:
     sys.meta_path.insert(0, SlowInOtherThreads())
-(elastic_agent.recoverable(train) if args.recoverable else train)()
+    elastic_agent.recoverable(train)()
+else:
+    train(elastic_agent.State(overhead=None) if args.state else None)
 dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""What `@recoverable` does to a GPU: its contexts, its streams and its memory."""
+"""What `State` and `@recoverable` do to a GPU: its contexts, its streams and its memory."""
 
 import os
 import signal
@@ -10,12 +10,13 @@ from tests.support.gpus import GPU, STANDIN, on
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
 
+@pytest.mark.parametrize("script", [[], ["--state"]], ids=["recoverable", "state"])
 @on(STANDIN, GPU)
-def test_no_thread_of_a_rank_makes_a_context_on_another_gpu(training, cluster, platform):
-    saving = ["--checkpoint-dir", "ckpt", "--save-every", 2]
+def test_no_thread_of_a_rank_makes_a_context_on_another_gpu(training, cluster, platform, script):
+    saving = [*script, "--checkpoint-dir", "ckpt", "--save-every", 2]
     training.start("--backend", platform, *saving, seats=1, workers=3, warm_start=False)
     training.order(2, "collective", KILL)
-    training.recovers(replaced=[2])
+    training.restarts() if script else training.recovers(replaced=[2])
     for rank in range(3):
         training.order(rank, "pause", "note('later', contexts=gpus_with_a_context())")
     for entry in cluster.until_noted("later", 3):
@@ -37,7 +38,7 @@ def test_a_script_that_binds_its_group_to_a_gpu_need_not_make_it_current(trainin
 BESIDE_A_COLLECTIVE = """
 import os, threading, time
 import torch, torch.distributed as dist
-from elastic_agent.runtime.state.snapshot import Draft
+from elastic_agent.runtime.state.draft import Draft
 
 RANK = int(os.environ["RANK"])
 torch.cuda.set_device(RANK % torch.cuda.device_count())
@@ -49,13 +50,14 @@ for group in (None, urgent):
     dist.all_reduce(torch.ones(1).cuda(), group=group)
 torch.cuda.synchronize()
 
-draft = Draft({"layers": layers})
+draft = Draft({"layers": layers}, {})
+draft.copy(draft.layout.views(memoryview(bytearray(draft.layout.size))), by_way_of_clones=True)
 if RANK == 1:
     while not os.path.exists("copied"):
         time.sleep(0.05)
 works = [dist.all_reduce(torch.ones(1).cuda(), group=g, async_op=True) for g in (None, urgent)]
 if RANK == 0:
-    copying = threading.Thread(target=draft.finish, args=(0, 1))
+    copying = threading.Thread(target=draft.finish)
     copying.start()
     copying.join(30)
     print("the copy", "waits" if copying.is_alive() else "has ended", flush=True)

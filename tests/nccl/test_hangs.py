@@ -91,3 +91,13 @@ def test_with_hang_never_a_plain_script_is_left_to_nccls_watchdog(cluster, stand
     cluster.env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"  # With 1, garbage races the exit.
     [cause] = causes(cluster, [("cut", [])], timeouts={"hang": "never"})
     assert cause["signal"] == 6
+
+
+@pytest.mark.nccl
+def test_garbage_from_the_watchdogs_abort_gets_into_no_snapshot(cluster, standin):
+    """The CPU has ordered the copy before the abort, and the process lives on after it."""
+    cluster.env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"
+    cluster.env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # It aborts, and ends no process.
+    causes(cluster, [("cut", [])], "--state")
+    [step] = {entry.step for entry in cluster.journal("entered") if entry.round == 2}
+    assert 0 < step <= 5

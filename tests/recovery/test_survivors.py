@@ -58,8 +58,9 @@ def kill_and_freeze(training, cluster, backend, flags, seats):
 
 WITHOUT_THE_CHECK = """
 from elastic_agent.runtime.recovery import link
-from elastic_agent.runtime.state import state
-state.State._check = lambda self: None
+from elastic_agent.runtime.state import committer, state
+state.RecoverableState._check = lambda self: None
+committer.Committer._may_be_garbage = lambda self, needs_group: False
 link.INTERRUPT_EVERY = 2
 """
 # The link loses this step's two collectives, and the rank says when it has entered both.
@@ -97,7 +98,7 @@ def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
 def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(
     training, cluster, platform
 ):
-    """Every rank gets a new process, so without the hand-over nothing would be left."""
+    """Every rank gets a new process, so only the agent has the state."""
     training.start("--swallow", "--backend", platform, seats=1, workers=3, warm_start=False)
     stuck = "dist.distributed_c10d._abort_process_group = lambda: time.sleep(999); note('stuck')"
     training.order(1, "pause", stuck)

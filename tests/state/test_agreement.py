@@ -3,7 +3,7 @@ import threading
 
 import torch.distributed as dist
 
-from elastic_agent.runtime.state import agreement
+from elastic_agent.runtime import agreement
 from rendezvous.util.net import listen
 
 

@@ -1,27 +1,24 @@
-"""Checkpoints, and what happens when memory does not have the state."""
+"""What becomes of a job when memory does not have its state, and when its disk is bad."""
 
 import os
 import shutil
 import signal
 
 import pytest
-import torch
-from elastic_agent.runtime.state.agreement import Agreement
-from elastic_agent.runtime.state.disk import Disk
-from elastic_agent.runtime.state.snapshot import Draft
 
-import elastic_agent
-from tests.support.cluster import ROOT, needs_fsdp, until
+from elastic_agent import JobClient
+from elastic_agent.cli.dashboard import metrics
+from tests.support.cluster import BIN, ROOT, needs_fsdp, until
+from tests.support.training import COUNTER, checkpoints
 
 
-def checkpoints(folder):
-    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
-
-
-def kill_all(training):
-    for number in (signal.SIGSTOP, signal.SIGKILL):  # None may see another die, and survive it.
-        for entry in training.ranks:
-            os.kill(entry.pid, number)
+def replace_all(cluster, *nodes):
+    """Kill every node at once, and start these."""
+    agents = [agent for agent in cluster.agents if agent.is_running]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for agent in agents:
+            agent.signal_node(number)
+    return [cluster.start(node) for node in nodes]
 
 
 def hold(training, name, rank=0, first="pass"):
@@ -30,47 +27,30 @@ def hold(training, name, rank=0, first="pass"):
     training.cluster.until_noted(name)
 
 
-@needs_fsdp
 def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, cluster):
     folder = cluster.folder / "ckpt"
-    training.start("--sharded", "--checkpoint-dir", folder)
-    training.until_warm()
-    agent = cluster.on("node0")
-
-    until(lambda: training.committed() > 45)
-    hold(training, "held for the kill")
-    until(
-        lambda: (
-            checkpoints(folder)[-1] > training.committed() - 12
-            and not list(folder.glob(".partial-*"))
-        )
-    )
-    kill_all(training)
-    training.ranks = training.next_round()
-    assert {entry.step % 10 for entry in training.ranks} == {0}
-
-    hold(training, "held for the notice")
+    training.start("--checkpoint-dir", folder, script=COUNTER, warm_start=False)
+    until(lambda: checkpoints(folder)[:1] > [10])
     cluster.on("node1").signal(signal.SIGTERM)  # a preemption notice
     assert cluster.on("node1").wait() == 143
-    assert checkpoints(folder)[-1] >= training.committed(2) - 1
-    *_, whole, torn = checkpoints(folder)
-    assert len(checkpoints(folder)) == 3
+    _, whole, torn = checkpoints(folder)
+    assert torn == training.committed()
 
-    [part] = folder.glob(f"step-*{torn}/rank-1/*.distcp")
+    part = folder / f"step-{torn:09d}" / "__1_0.distcp"
     part.write_bytes(part.read_bytes()[:-100])
-    os.kill(training.ranks[0].pid, signal.SIGKILL)  # It has rank 1's copy.
-    newcomer = cluster.start("node2")
-    training.ranks = training.next_round()
-    newcomer.says(f"step-0*{torn} is torn on rank 1, and is passed over")
-    agent.says(f"restored step {whole} from .*ckpt. {torn - whole} steps are lost")
+    agents = replace_all(cluster, "node2", "node3")
+    assert training.restarts() == whole
+    output = "".join(agent.output for agent in agents)
+    assert f"{torn} is torn on rank 1, and is passed over" in output
+    assert f"lost: the job had reached step {torn}." in output
 
-    hold(training, "held for the loss")
-    until(lambda: not list(folder.glob(".partial-*")))
+    assert cluster.resilient("restart", "--wait")[0] == 0  # The job's record now has its step.
+    training.restarts()
+    replace_all(cluster)
     shutil.rmtree(folder)
-    kill_all(training)
-    assert [agent.wait(), newcomer.wait()] == [1, 1]
-    agent.says(r"the job failed: .*the job had reached step \d+, .* has no checkpoint")
-    assert cluster.status()["restarts"] == 3
+    agents = [cluster.start("node4"), cluster.start("node5")]
+    assert [agent.wait() for agent in agents] == [1, 1]
+    agents[0].says(r"the job failed: .*the job had reached step \d+, .* has no checkpoint")
 
 
 def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, cluster):
@@ -85,8 +65,7 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
     cluster.on("node0").signal(signal.SIGTERM)
     assert cluster.on("node0").wait() == 143
     assert checkpoints(folder) in ([training.committed() - 1], [training.committed()])
-    [step] = checkpoints(folder)
-    assert [Disk(folder, 1).load(step, rank, 2).step for rank in (0, 1)] == [step, step]
+    assert cluster.fork("resilient", "export", folder, "whole.pt").wait() == 0
     cluster.on("node1").says("rank 1 has not unwound")
     cluster.on("node1").says("round 2 waits for an agent")
 
@@ -94,7 +73,8 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
 @pytest.mark.parametrize(
     "example",
     [
-        "recoverable_ddp.py",
+        "with_state.py",
+        pytest.param("recoverable_ddp.py", marks=pytest.mark.long),
         pytest.param("recoverable_fsdp.py", marks=[needs_fsdp, pytest.mark.long]),
     ],
 )
@@ -115,112 +95,79 @@ def test_an_example_resumes_under_stock_torchrun_from_what_our_agent_saved(clust
     assert stock.says("final weights: .*")[0] == ours.says("final weights: .*")[0]
 
 
-class Counter:
-    def __init__(self):
-        self.count = torch.zeros(3, dtype=torch.bfloat16)
-
-    def state_dict(self):
-        return {"count": self.count, "nested": [{"empty": torch.zeros(0)}]}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
+def with_a_mount(cluster, node, options):
+    """Start an agent that has a file system of its own at `disk`."""
+    (cluster.folder / "disk").mkdir(exist_ok=True)
+    mount = f'mount -t tmpfs -o {options} none disk && exec "$@"'
+    torchrun = [BIN / "torchrun", *map(str, cluster.arguments())]
+    return cluster.execute("unshare", "-rm", "sh", "-c", mount, "sh", *torchrun, node=node)
 
 
-def count_to(steps, folder, name="counter"):
-    """Under plain Python. Return the first step, and the counter with a random number added."""
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("damage", "error"),
+    [
+        ("os.system('cat /dev/zero > disk/filler')", "No space left on device"),
+        ("while os.system('mount -o remount,ro disk'): pass", "Read-only file system"),
+    ],
+    ids=["full", "read-only"],
+)
+def test_a_killed_worker_goes_on_from_memory_however_bad_the_disk(training, cluster, damage, error):
+    training.prepare(
+        "--checkpoint-dir", "disk/ckpt", script=COUNTER, seats=1, workers=2, warm_start=False
+    )
+    training.order(0, "step5", damage)
+    agent = with_a_mount(cluster, "node0", "size=1m")
+    training.ranks = training.next_round()
+    agent.says(f"is not saved in .*ckpt: .*{error}")
+    os.kill(training.ranks[1].pid, signal.SIGKILL)
+    assert training.restarts() >= 10
+    agent.says(r"restored step \d+ from memory")
 
-    @elastic_agent.recoverable(checkpoint_dir=folder, save_every=2)
-    def train(state):
-        torch.manual_seed(1)
-        counter = Counter()
-        first = state.restore(**{name: counter})
-        for step in range(first, steps):
-            counter.count += torch.rand(3)
-            state.commit(step + 1)
-        return first, counter.count.tolist()
-
-    return train()
-
-
-def test_under_plain_python_it_resumes_with_its_random_state(tmp_path, capsys):
-    _, undisturbed = count_to(9, None)
-    assert count_to(9, tmp_path) == (0, undisturbed)
-    assert "starting at step 0" in capsys.readouterr().err
-    assert checkpoints(tmp_path) == [4, 6, 8]
-    assert count_to(9, tmp_path) == (8, undisturbed)
-
-
-@pytest.mark.parametrize("name", ["index.json", ".metadata", "__0_0.distcp"])
-@pytest.mark.parametrize("damage", ["removed", "cut short", "zeroed"])
-def test_a_torn_checkpoint_is_passed_over_and_saved_again(tmp_path, capsys, name, damage):
-    _, undisturbed = count_to(4, tmp_path)
-    file = tmp_path / "step-000000004" / "rank-0" / name
-    data = file.read_bytes()
-    file.unlink()
-    if damage != "removed":
-        half = len(data) // 2
-        file.write_bytes(data[:half] + (bytes(len(data) - half) if damage == "zeroed" else b""))
-    assert count_to(4, tmp_path) == (2, undisturbed)
-    said = capsys.readouterr().err
-    assert "is torn on rank 0" in said
-    assert "2 steps are lost: the job had reached step 4." in said
-    assert count_to(4, tmp_path) == (4, undisturbed)
-
-
-def test_with_only_torn_checkpoints_it_does_not_start_from_step_0(tmp_path):
-    count_to(2, tmp_path)
-    (tmp_path / "step-000000002" / "rank-0" / ".metadata").unlink()
-    with pytest.raises(RuntimeError, match=r"every checkpoint in .* is torn"):
-        count_to(4, tmp_path)
-
-
-def test_a_checkpoint_of_other_objects_or_another_size_is_refused(tmp_path):
-    count_to(2, tmp_path)
-    with pytest.raises(ValueError, match="has counter, but no model"):
-        count_to(4, tmp_path, name="model")
-    with pytest.raises(ValueError, match="saved by 1 ranks, and this job has 8"):
-        Disk(tmp_path, 1).load(2, 0, 8)
-
-
-def test_a_zombie_of_an_old_round_cannot_publish(tmp_path, capsys):
-    disk, old, new = Disk(tmp_path, 1), Agreement.for_default_group(), Agreement.for_default_group()
-    disk.take_over(old)
-    disk.take_over(new)
-    disk.save(Draft({"counter": Counter()}).finish(0, 5), old, "save-5")
-    assert "another round or job has taken over" in capsys.readouterr().err
-    disk.save(Draft({"counter": Counter()}).finish(0, 3), new, "save-3")
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".writer", "step-000000003"]
-
-
-@pytest.mark.parametrize("late", [3, 5])
-def test_a_save_that_ends_after_the_last_one_changes_nothing(tmp_path, capsys, late):
-    disk, agreement = Disk(tmp_path, 1), Agreement.for_default_group()
-    disk.take_over(agreement)
-    disk.save(Draft({"counter": Counter()}).finish(0, 5), agreement, "last-save")
-    published = (tmp_path / "step-000000005").stat().st_ino
-    disk.save(Draft({"counter": Counter()}).finish(0, late), agreement, f"save-{late}")
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".writer", "step-000000005"]
-    assert (tmp_path / "step-000000005").stat().st_ino == published
-    assert capsys.readouterr().err == ""
-
-
-def test_a_folder_that_is_lost_while_training_is_made_again(tmp_path):
-    disk, agreement = Disk(tmp_path / "ckpt", 1), Agreement.for_default_group()
-    disk.take_over(agreement)
-    shutil.rmtree(disk.folder)
-    disk.save(Draft({"counter": Counter()}).finish(0, 3), agreement, "save-3")
-    assert disk.load(3, 0, 1).step == 3
+    (cluster.folder / "finish").touch()
+    assert agent.wait() == 1
+    agent.says(f"the job failed: .*the last save has failed: .*{error}")
 
 
 @pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        (lambda state: state.commit(1), r"call state.restore\(...\) before"),
-        (lambda state: state.restore(steps=3), r"restore\(steps=...\) needs state_dict"),
-        (lambda state: state.commit(state.restore()), r"commit\(0\) follows step 0"),
-        (lambda state: (state.restore(), state.restore()), "called already"),
-    ],
+    "ending", ["exit", *(pytest.param(e, marks=pytest.mark.long) for e in ("close", "return"))]
 )
-def test_a_mistake_in_using_the_state_is_named(body, message):
-    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
-        elastic_agent.recoverable(body)()
+def test_a_failed_save_is_an_event_and_a_metric_and_the_last_fails_the_job(
+    training, cluster, ending
+):
+    disk = cluster.folder / "disk"
+    flags = ["--checkpoint-dir", disk / "ckpt", "--ending", ending]
+    training.order(0, "step5", "os.rename('disk', 'gone'); Path('disk').touch()")
+    training.start(*flags, script=COUNTER, warm_start=False)
+    client = JobClient(cluster.endpoint, cluster.job_id)
+    event = next(event for event in client.events() if event["type"] == "save_failed")
+    assert f"is not saved in {disk}/ckpt: on rank" in event["message"]
+    assert "checkpoint" in cluster.resilient("status")[1]
+
+    (cluster.folder / "finish").touch()
+    assert [agent.wait() for agent in cluster.agents] == [1, 1]
+    cluster.on("node1").says("the job failed: .*the last save has failed: .*Not a directory")
+    status = client.status()
+    assert status["restarts"] == 0
+    samples = {name: value for name, _, _, value in metrics._samples(status, client.history())}
+    assert samples["failed_saves_total"] >= 1
+
+
+@pytest.mark.parametrize("seat", [0, pytest.param(1, marks=pytest.mark.long)])
+def test_a_spare_that_lacks_the_mount_is_at_fault_and_another_takes_the_seat(
+    training, cluster, seat
+):
+    folder = cluster.folder / "ckpt"
+    training.start("--checkpoint-dir", folder, script=COUNTER, warm_start=False)
+    until(lambda: checkpoints(folder))
+    unfit = cluster.start("unfit", env={"MOUNTED_AT": str(cluster.folder / "bare")})
+    unfit.says("is a spare")
+    cluster.on(f"node{seat}").kill_node()
+    assert unfit.wait() == 200
+    [exclusion] = cluster.status()["excluded"]
+    assert exclusion["node"] == "unfit"
+    assert "this node cannot see checkpoint_dir" in exclusion["reason"]
+
+    cluster.start("fit")
+    assert training.next_round(skipping=1)[seat].step >= 10
+    cluster.finish()

@@ -1,4 +1,4 @@
-"""A recoverable script that runs a test's orders at chosen moments.
+"""A script, recoverable by default, that runs a test's orders at chosen moments.
 
 An order is the file `orders/RANK-MOMENT`, which is run once. It trains up to the step in the file
 `last`. Then it trains again, undisturbed and without the decorator, and notes both results.
@@ -11,7 +11,7 @@ import hashlib
 import importlib
 import json
 import os
-import signal  # noqa: F401 (for orders)
+import signal
 import time
 from collections import Counter
 from datetime import timedelta
@@ -27,6 +27,7 @@ import elastic_agent
 parser = argparse.ArgumentParser()
 parser.add_argument("--backend", default="gloo")
 parser.add_argument("--plain", action="store_true", help="with files in place of the decorator")
+parser.add_argument("--state", action="store_true", help="with a State in place of the decorator")
 parser.add_argument("--subgroups", action="store_true", help="pairs of ranks mix their batches")
 parser.add_argument("--bind", action="store_true", help="pass device_id=, and never set the device")
 parser.add_argument("--sharded", action="store_true")
@@ -53,6 +54,20 @@ def at(moment):
         exec(code, globals())
 
 
+class DeathInACopy(torch.overrides.TorchFunctionMode):
+    """Entered at the moment "commit", it kills this process when so many tensors are copied."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self._left = tensors
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self._left -= function is torch.Tensor.copy_
+        if self._left < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return function(*args, **kwargs or {})
+
+
 class Loader:
     """Its state is this rank's alone."""
 
@@ -65,6 +80,7 @@ class Loader:
 
     def state_dict(self):
         at("commit")
+        note("snapshot")
         return {"position": self.position}
 
     def load_state_dict(self, state):
@@ -198,10 +214,14 @@ if __name__ == "__main__":
     at("start")
     importlib.import_module("torch.distributed.fsdp" if args.sharded else "torch._dynamo")
     gc.freeze()  # Each collection would go through all of torch.
-    recoverable = elastic_agent.recoverable(
-        checkpoint_dir=args.checkpoint_dir, save_every=args.save_every
-    )
-    weights, steps = train(Files()) if args.plain else recoverable(train)()
+    saving = {"checkpoint_dir": args.checkpoint_dir, "save_every": args.save_every}
+    if args.state:
+        weights, steps = train(state := elastic_agent.State(**saving))
+        state.close()
+    else:
+        weights, steps = (
+            train(Files()) if args.plain else elastic_agent.recoverable(**saving)(train)()
+        )
     is_disturbed = False
     dist.destroy_process_group()
     device = join()

@@ -6,21 +6,29 @@ from elastic_agent import JobClient
 from tests.support.cluster import until
 
 TRAINEE = Path(__file__).with_name("trainee.py")
+COUNTER = Path(__file__).with_name("counter.py")
+
+
+def checkpoints(folder):
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
 
 
 class Training:
-    """A cluster whose workers run `trainee.py`."""
+    """A cluster whose workers run `trainee.py`, or else `counter.py`."""
 
     def __init__(self, cluster):
         self.cluster = cluster
         self.round = 0
         self._excused = Counter()
 
-    def start(self, *flags, seats=2, workers=1, **policy):
+    def prepare(self, *flags, script=TRAINEE, seats=2, workers=1, **policy):
         cluster = self.cluster
-        cluster.size, cluster.workers, cluster.script = seats, workers, [TRAINEE, *flags]
+        cluster.size, cluster.workers, cluster.script = seats, workers, [script, *flags]
         cluster.policy(max_restarts="unlimited", placement={"reuse_after": 0}, **policy)
-        cluster.start_in_order(*(f"node{seat}" for seat in range(seats)))
+
+    def start(self, *flags, **options):
+        self.prepare(*flags, **options)
+        self.cluster.start_in_order(*(f"node{seat}" for seat in range(self.cluster.size)))
         self.ranks = self.next_round()
         return self
 
@@ -58,6 +66,21 @@ class Training:
         for entry in self.ranks:
             self.order(entry.rank, "pause", f"set_timeouts({seconds}); note('shortened')")
         self.cluster.until_noted("shortened", done + len(self.ranks))
+
+    def restarts(self):
+        """Wait for the next round, and return the step that all its ranks have restored."""
+        self.ranks = self.next_round()
+        [step] = {entry.step for entry in self.ranks}
+        return step
+
+    def until_complete(self):
+        """Wait until a snapshot of this round has its copies, which a third one shows."""
+        taken = len(self.cluster.journal("snapshot"))
+        self.cluster.until_noted("snapshot", taken + 3 * len(self.ranks))
+
+    def holder(self, node):
+        [holder] = [p for p in self.cluster.on(node).family() if p.name() == "resilient-hold"]
+        return holder
 
     def recovers(self, *, replaced, skipping=0):
         """Only those ranks get new processes, and at most one committed step is done again."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.survivors import Survivors
 from tests.support.launcher import ALONE, PATIENCE, announced
 from tests.support.unkillable import unkillable
@@ -30,7 +31,8 @@ for order in map(json.loads, link.makefile()):
 )
 def test_a_parked_worker_that_outlives_sigkill_is_reported(job, next_round):
     made = job(PARKS, kill_timeout=0.2)
-    survivors = Survivors(made.launcher, is_own_error=lambda traceback: False)
+    holder = HolderProcess(1)
+    survivors = Survivors(made.launcher, holder, is_own_error=lambda traceback: False)
 
     def call(work):
         return made.submit(work).result(PATIENCE)
@@ -42,3 +44,4 @@ def test_a_parked_worker_that_outlives_sigkill_is_reported(job, next_round):
     assert call(survivors.stop_parked(ALONE)) and worker.is_running()
     with unkillable(worker.pid):
         assert not call(survivors.stop_parked(next_round))
+    call(holder.close())

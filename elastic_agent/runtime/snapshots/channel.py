@@ -1,16 +1,19 @@
 """A connection between two nodes, on which every byte is authenticated. Nothing is encrypted.
 
-Each direction has one running HMAC-SHA256, keyed with the job's secret and both ends' nonces. Every
-message ends with the HMAC of all that has been sent so far. So the bytes of tensors are vouched for
+Each direction has one running BLAKE3 hash, keyed with the job's secret and both ends' nonces. Every
+message ends with the hash of all that has been sent so far. So the bytes of tensors are vouched for
 by the message after them, and nothing can be replayed, left out or reordered.
+
+HMAC-SHA256 would take four times as long, and so most of a transfer's time.
 """
 
-import hmac
 import json
 import secrets
 import socket
 from collections.abc import Iterable
 from typing import Any
+
+from blake3 import blake3
 
 _NONCE = 16
 _LONGEST_MESSAGE = 256 << 20
@@ -24,9 +27,10 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(ours := secrets.token_bytes(_NONCE))
         theirs = self._read(_NONCE)
-        # The role is part of the key, so that an end cannot be answered with its own words.
-        self._sent = hmac.new(secret.encode(), bytes([is_caller]) + ours + theirs, "sha256")
-        self._received = hmac.new(secret.encode(), bytes([not is_caller]) + theirs + ours, "sha256")
+        key = blake3(secret.encode(), derive_key_context="torchrun-resilient snapshots").digest()
+        # The role is hashed too, so that an end cannot be answered with its own words.
+        self._sent = blake3(bytes([is_caller]) + ours + theirs, key=key)
+        self._received = blake3(bytes([not is_caller]) + theirs + ours, key=key)
         connection.sendall(self._sent.digest())
         self._verify()
 
@@ -56,7 +60,8 @@ class Channel:
             self._received.update(chunk)
 
     def _verify(self) -> None:
-        if not hmac.compare_digest(self._read(self._received.digest_size), self._received.digest()):
+        expected = self._received.digest()
+        if not secrets.compare_digest(self._read(len(expected)), expected):
             raise ConnectionError("its bytes are not signed with this job's secret")
 
     def _read(self, size: int) -> bytes:

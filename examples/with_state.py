@@ -1,0 +1,48 @@
+"""`train.py` with a `State` in place of its checkpoints: a fault costs only seconds of work."""
+
+import argparse
+import math
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from train import BATCH, CONTEXT, build_model, fingerprint, join_process_group, load_text
+
+import elastic_agent
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=300)
+parser.add_argument("--checkpoint-dir", help="without one, the state is only in the agents' memory")
+args = parser.parse_args()
+
+text = load_text()
+device = join_process_group()
+torch.manual_seed(0)
+net = build_model().to(device)
+optimizer = torch.optim.AdamW(net.parameters(), lr=2e-3)
+progress = {"best_loss": math.inf}
+torch.manual_seed(dist.get_rank())  # Each rank's generators are restored with its state.
+
+state = elastic_agent.State(args.checkpoint_dir, save_every=100)
+first_step = state.restore(net=net, optimizer=optimizer, progress=progress)
+model = DistributedDataParallel(net, find_unused_parameters=True)
+
+for step in range(first_step, args.steps):
+    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+    windows = text[starts + torch.arange(CONTEXT + 1)].to(device)
+    loss = nn.functional.cross_entropy(model(windows[:, :-1]), windows[:, -1])
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    if dist.get_rank() == 0 and (step + 1) % 20 == 0:
+        progress["best_loss"] = min(progress["best_loss"], loss.item())
+        print(f"step {step + 1}: loss {loss.item():.3f}, best {progress['best_loss']:.3f}")
+    state.commit(step + 1)
+state.close()
+
+weights = fingerprint(net)
+if dist.get_rank() == 0:
+    print(f"final weights: {weights}", flush=True)
+del model  # With gloo, DDP must not outlive its process group.
+dist.destroy_process_group()

@@ -1,0 +1,170 @@
+"""Checkpoints under plain Python, with no agent."""
+
+import os
+import shutil
+from fractions import Fraction
+
+import pytest
+import torch
+
+import elastic_agent
+from elastic_agent.runtime.checkpoints.folder import Folder
+from tests.support.training import checkpoints
+
+
+class Counter:
+    def __init__(self):
+        self.count = torch.zeros(3, dtype=torch.bfloat16)
+
+    def state_dict(self):
+        return {"count": self.count, "nested": [{"empty": torch.zeros(0)}]}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def count_to(steps, folder, name="counter"):
+    """Under plain Python. Return the first step, and the counter with a random number added."""
+
+    @elastic_agent.recoverable(checkpoint_dir=folder, save_every=2)
+    def train(state):
+        torch.manual_seed(1)
+        counter = Counter()
+        first = state.restore(**{name: counter})
+        for step in range(first, steps):
+            counter.count += torch.rand(3)
+            state.commit(step + 1)
+        return first, counter.count.tolist()
+
+    return train()
+
+
+def test_under_plain_python_it_resumes_with_its_random_state(tmp_path, capsys):
+    _, undisturbed = count_to(9, None)
+    assert count_to(9, tmp_path) == (0, undisturbed)
+    assert "starting at step 0" in capsys.readouterr().err
+    assert checkpoints(tmp_path) == [4, 6, 8]
+    assert count_to(9, tmp_path) == (8, undisturbed)
+
+
+@pytest.mark.parametrize("name", ["rank-0/index.json", ".metadata", "__0_0.distcp"])
+@pytest.mark.parametrize("damage", ["removed", "cut short", "zeroed"])
+def test_a_torn_checkpoint_is_passed_over_and_saved_again(tmp_path, capsys, name, damage):
+    _, undisturbed = count_to(4, tmp_path)
+    file = tmp_path / "step-000000004" / name
+    data = file.read_bytes()
+    file.unlink()
+    if damage != "removed":
+        half = len(data) // 2
+        file.write_bytes(data[:half] + (bytes(len(data) - half) if damage == "zeroed" else b""))
+    assert count_to(4, tmp_path) == (2, undisturbed)
+    said = capsys.readouterr().err
+    assert "is torn on rank 0" in said
+    assert "2 steps are lost: the job had reached step 4." in said
+    assert count_to(4, tmp_path) == (4, undisturbed)
+
+
+def test_with_only_torn_checkpoints_it_does_not_start_from_step_0(tmp_path):
+    count_to(2, tmp_path)
+    (tmp_path / "step-000000002" / ".metadata").unlink()
+    with pytest.raises(RuntimeError, match=r"every checkpoint in .* is torn"):
+        count_to(4, tmp_path)
+
+
+def test_a_checkpoint_of_other_objects_is_refused(tmp_path):
+    count_to(2, tmp_path)
+    with pytest.raises(ValueError, match="has counter, but no model"):
+        count_to(4, tmp_path, name="model")
+
+
+def test_a_zombie_of_an_old_round_cannot_publish(tmp_path):
+    state = elastic_agent.State(tmp_path)
+    state.commit(state.restore(counter=Counter()) + 5)
+    Folder(tmp_path).take_over("a later round")
+    with pytest.raises(RuntimeError, match="another round or job has taken over"):
+        state.close()
+    assert os.listdir(tmp_path) == [".writer"]
+
+
+def test_a_folder_that_is_lost_while_training_is_made_again(tmp_path):
+    state = elastic_agent.State(tmp_path / "ckpt")
+    state.restore(counter=Counter())
+    shutil.rmtree(tmp_path / "ckpt")
+    state.commit(3)
+    state.close()
+    assert checkpoints(tmp_path / "ckpt") == [3]
+
+
+def test_only_as_many_are_kept_as_asked_for(tmp_path):
+    state = elastic_agent.State(tmp_path, save_every=1, keep=2, overhead=None)
+    for step in range(state.restore(counter=Counter()), 5):
+        state.commit(step + 1)
+    state.close()
+    assert checkpoints(tmp_path) == [4, 5]
+
+
+def test_a_plain_dict_is_changed_in_place(tmp_path):
+    saved = {"epoch": 3, "best": torch.tensor(0.5), "seen": {Fraction(1, 3)}}
+    state = elastic_agent.State(tmp_path)
+    state.commit(state.restore(progress=saved) + 1)
+    progress = {"epoch": 0, "stale": True}
+    assert (state := elastic_agent.State(tmp_path)).restore(progress=progress) == 1
+    state.close()
+    assert progress == saved
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.complex64, torch.int64])
+def test_tensors_of_any_type_and_layout_come_back_as_they_were(tmp_path, dtype):
+    table = torch.arange(12).reshape(3, 4).to(dtype)
+    saved = {"table": table, "turned": table.T, "row": table[1], "one": table[0, 1], "a.b": table}
+    saved |= {"a": {"b": table[2]}, "none": table[:0]}
+    state = elastic_agent.State(tmp_path)
+    state.commit(state.restore(tensors=saved) + 1)
+    (state := elastic_agent.State(tmp_path)).restore(tensors=(restored := {}))
+    state.close()
+    torch.testing.assert_close(restored, saved, rtol=0, atol=0)
+
+
+def test_weights_that_have_changed_since_the_last_commit_are_not_saved_as_that_step(
+    tmp_path, capsys
+):
+    state, net = elastic_agent.State(tmp_path), torch.nn.Linear(1, 1)
+    state.commit(state.restore(net=net) + 1)
+    torch.nn.init.zeros_(net.weight)
+    state.close()
+    assert "weights have changed since commit(1)" in capsys.readouterr().err
+    assert checkpoints(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        {"checkpoint_dir": 3},
+        {"save_every": 0},
+        {"keep": 0},
+        {"overhead": 0},
+        {"overhead": 2},
+        {"overhead": "2%"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("taker", [elastic_agent.State, elastic_agent.recoverable])
+def test_a_bad_argument_is_named_at_once(taker, argument):
+    [name] = argument
+    with pytest.raises((TypeError, ValueError), match=f"{name} is .*Give"):
+        taker(**argument)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda state: state.commit(1), r"call state.restore\(...\) before"),
+        (lambda state: state.restore(steps=3), r"restore\(steps=...\) needs state_dict"),
+        (lambda state: state.restore(all={"one": Counter()}), "under a name of its own"),
+        (lambda state: state.commit(state.restore()), r"commit\(0\) follows step 0"),
+        (lambda state: (state.restore(), state.restore()), "called already"),
+    ],
+)
+def test_a_mistake_in_using_the_state_is_named(body, message):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        elastic_agent.recoverable(body)()

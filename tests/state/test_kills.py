@@ -1,0 +1,98 @@
+"""A script with a `State` ends with the weights of an undisturbed run, whenever it is killed."""
+
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.support.cluster import needs_fsdp, until
+from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.training import checkpoints
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@on(GLOO, long(STANDIN), GPU)
+def test_under_ddp(training, cluster, platform):
+    Kills(training, cluster, "--backend", platform).run()
+
+
+@needs_fsdp
+@on(long(GLOO), STANDIN, GPU)
+def test_under_fsdp(training, cluster, platform):
+    Kills(training, cluster, "--backend", platform, "--sharded").run()
+
+
+class Kills:
+    def __init__(self, training, cluster, *flags):
+        self._training, self._cluster, self._chance = training, cluster, random.Random(str(flags))
+        self._folder = cluster.folder / "ckpt"
+        training.start("--state", "--checkpoint-dir", self._folder, "--save-every", 3, *flags)
+        training.until_warm()
+
+    def run(self):
+        training = self._training
+        for fault in (
+            self._in_a_copy,
+            self._of_an_agent_in_a_transfer,
+            self._of_a_holder_in_a_save,
+            self._of_a_worker_in_a_save,
+            self._of_a_worker_at_any_moment,
+        ):
+            training.until_complete()
+            until(lambda: checkpoints(self._folder)[-1:] > [training.ranks[0].step])
+            saved = checkpoints(self._folder)[-1]
+            fault(self._chance.choice(training.ranks))
+            assert training.restarts() >= saved, fault
+        output = "".join(agent.output for agent in self._cluster.agents)
+        assert output.count("from memory") == 5
+        assert "torn" not in output
+        training.ends_as_if_undisturbed()
+        assert checkpoints(self._folder)[-1] == training.committed()
+        assert self._cluster.status()["failed_saves"] == 0
+
+    def _in_a_copy(self, rank):
+        tensors = self._chance.randint(1, 20)
+        self._training.order(rank.rank, "commit", f"DeathInACopy({tensors}).__enter__()")
+
+    def _of_an_agent_in_a_transfer(self, rank):
+        """No transfer to a frozen holder ends, and the training does not wait for it."""
+        self._training.holder(rank.node).suspend()
+        committed = self._training.committed()
+        until(lambda: self._training.committed() > committed + 10, "ten more steps")
+        self._cluster.on(rank.node).signal(signal.SIGKILL)
+        self._cluster.start("newcomer")
+
+    def _of_a_holder_in_a_save(self, rank):
+        self._frozen_in_a_save(rank).kill()
+
+    def _of_a_worker_in_a_save(self, rank):
+        self._frozen_in_a_save(rank)
+        psutil.Process(rank.pid).kill()
+
+    def _of_a_worker_at_any_moment(self, rank):
+        time.sleep(self._chance.random())
+        psutil.Process(rank.pid).kill()
+
+    def _frozen_in_a_save(self, rank):
+        """Return the rank's holder, stopped between a save's first file and its own last one."""
+        holder = self._training.holder(rank.node)
+        session = (self._folder / ".writer").read_text()
+
+        def is_saving():
+            for partial in self._folder.glob(f".partial-{session}-*"):
+                if not (partial / f"rank-{rank.rank}").exists():
+                    return True
+            return False
+
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline:
+            if is_saving():
+                holder.suspend()
+                if is_saving():
+                    return holder
+                holder.resume()
+            time.sleep(0.001)
+        pytest.fail("no save was begun")
