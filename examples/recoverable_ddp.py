@@ -12,9 +12,7 @@ import elastic_agent
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=300)
-parser.add_argument(
-    "--checkpoint-dir", help="without one, the state is only in the agents' memory"
-)
+parser.add_argument("--checkpoint-dir", help="without one, the state is only in the agents' memory")
 args = parser.parse_args()
 text = load_text()  # What is made out here is kept, and must not refer to a process group.
 

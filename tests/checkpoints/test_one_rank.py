@@ -108,7 +108,8 @@ def test_a_plain_dict_is_changed_in_place(tmp_path):
     state = elastic_agent.State(tmp_path)
     state.commit(state.restore(progress=saved) + 1)
     progress = {"epoch": 0, "stale": True}
-    assert (state := elastic_agent.State(tmp_path)).restore(progress=progress) == 1
+    state = elastic_agent.State(tmp_path)
+    assert state.restore(progress=progress) == 1
     state.close()
     assert progress == saved
 
@@ -120,7 +121,8 @@ def test_tensors_of_any_type_and_layout_come_back_as_they_were(tmp_path, dtype):
     saved |= {"a": {"b": table[2]}, "none": table[:0]}
     state = elastic_agent.State(tmp_path)
     state.commit(state.restore(tensors=saved) + 1)
-    (state := elastic_agent.State(tmp_path)).restore(tensors=(restored := {}))
+    state, restored = elastic_agent.State(tmp_path), {}
+    state.restore(tensors=restored)
     state.close()
     torch.testing.assert_close(restored, saved, rtol=0, atol=0)
 

@@ -38,11 +38,13 @@ class Buffers:
         self, series: str, rank: int, among: Sequence[Buffer], *, at_exit: bool = False
     ) -> list[str]:
         """The versions of that rank's snapshots that are whole in those buffers."""
-        labels = [label for label in (buffer.label for buffer in among) if label]
+        labels = filter(None, (buffer.label for buffer in among))
         return [
             label.version
             for label in labels
-            if (at_exit or not label.at_exit) and self._sources(series, rank, label.version, among)
+            if (label.series, label.rank) == (series, rank)
+            and (at_exit or not label.at_exit)
+            and self._sources(series, rank, label.version, among)
         ]
 
     def read(self, series: str, rank: int, version: str) -> Snapshot:
