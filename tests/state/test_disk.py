@@ -12,13 +12,11 @@ from tests.support.cluster import BIN, ROOT, needs_fsdp, until
 from tests.support.training import COUNTER, checkpoints
 
 
-def replace_all(cluster, *nodes):
-    """Kill every node at once, and start these."""
-    agents = [agent for agent in cluster.agents if agent.is_running]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for agent in agents:
-            agent.signal_node(number)
-    return [cluster.start(node) for node in nodes]
+def stop_all(cluster):
+    """With a preemption notice to each, one after another."""
+    for agent in [agent for agent in cluster.agents if agent.is_running]:
+        agent.signal(signal.SIGTERM)
+        assert agent.wait() == 143
 
 
 def hold(training, name, rank=0, first="pass"):
@@ -31,22 +29,19 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     folder = cluster.folder / "ckpt"
     training.start("--checkpoint-dir", folder, script=COUNTER, warm_start=False)
     until(lambda: checkpoints(folder)[:1] > [10])
-    cluster.on("node1").signal(signal.SIGTERM)  # a preemption notice
-    assert cluster.on("node1").wait() == 143
+    stop_all(cluster)
     _, whole, torn = checkpoints(folder)
-    assert torn == training.committed()
+    assert torn == training.committed() + 1  # The workers were signalled inside that commit.
 
     part = folder / f"step-{torn:09d}" / "__1_0.distcp"
     part.write_bytes(part.read_bytes()[:-100])
-    agents = replace_all(cluster, "node2", "node3")
+    agents = [cluster.start("node2"), cluster.start("node3")]
     assert training.restarts() == whole
     output = "".join(agent.output for agent in agents)
     assert f"{torn} is torn on rank 1, and is passed over" in output
     assert f"lost: the job had reached step {torn}." in output
 
-    assert cluster.resilient("restart", "--wait")[0] == 0  # The job's record now has its step.
-    training.restarts()
-    replace_all(cluster)
+    stop_all(cluster)
     shutil.rmtree(folder)
     agents = [cluster.start("node4"), cluster.start("node5")]
     assert [agent.wait() for agent in agents] == [1, 1]

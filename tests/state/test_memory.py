@@ -1,6 +1,7 @@
 """What the agents' memory keeps, with no disk to fall back on."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -105,8 +106,9 @@ def test_one_state_is_never_given_the_snapshots_of_another(cluster):
     cluster.size, cluster.script = 1, [cluster.write("phases.py", TWO_PHASES)]
     cluster.policy(warm_start=False)
     agent = cluster.start("a")
-    agent.wait()
-    agent.says("round 2")
-    assert "the second has {} at 0" in agent.output
-    assert "the first has {'phase': 'second'}" not in agent.output
-    assert "the second has {'phase': 'first'}" not in agent.output
+    assert agent.wait() == 1
+    assert re.findall("the (first|second) has (.*)", agent.output) == [
+        ("first", "{} at 0"),
+        ("second", "{} at 0"),
+    ]
+    agent.says("the job failed: round 2 ended: .*StateLostError")
