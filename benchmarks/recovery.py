@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
 from benchmarks.launchers import Job
 from tests.support.cluster import until
@@ -53,8 +53,9 @@ def step_between_snapshots(job, share):
 
 def one_fault(job, at):
     """Kill rank 1 at that step. Return the seconds until the job is past it, and the steps lost."""
-    past(job, at - 1)
-    last = job.journal("step")[-1]
+    past(job, at - 10)
+    while (last := job.journal("step")[-1]).step < at:  # `past` may be three steps late.
+        time.sleep(0.02)
     os.kill(last.pid, signal.SIGKILL)
     killed = time.monotonic()
     again = past(job, last.step + 1)
@@ -86,12 +87,12 @@ def measure(folder, etcd, runs):
             else:
                 points = (step_between_snapshots(job, share) for share in shares)
             seconds, lost = zip(*(one_fault(job, at) for at in points), strict=True)
-        stocks = stocks or median(seconds)
+        stocks = stocks or mean(seconds)
         yield (
             title,
-            f"{median(seconds):.1f} s",
-            f"{stocks / median(seconds):.1f}",
-            f"{median(lost):g}",
+            f"{mean(seconds):.1f} s",
+            f"{stocks / mean(seconds):.1f}",
+            f"{mean(lost):.0f}",
             f"{step:.3f} s",
             f"{step / bare_step:.3f}",
         )
