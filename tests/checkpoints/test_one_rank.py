@@ -84,6 +84,7 @@ def test_a_zombie_of_an_old_round_cannot_publish(tmp_path):
     with pytest.raises(RuntimeError, match="another round or job has taken over"):
         state.close()
     assert os.listdir(tmp_path) == [".writer"]
+    state.close()  # It is closed all the same, and its failure is not raised again.
 
 
 def test_a_folder_that_is_lost_while_training_is_made_again(tmp_path):

@@ -103,8 +103,12 @@ class State:
         Call it right after the loop if the script goes on to change the objects, or needs the
         checkpoint. It waits for the other ranks, without a limit, and raises if the save fails.
         """
-        if self._committer:
-            self._save_last()
+        try:
+            if self._committer:
+                self._save_last()
+        except SaveError:  # After any other error, a release might wait for a rank that is gone.
+            self._release()
+            raise
         self._release()
 
     def _open_up(self) -> None:
