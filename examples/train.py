@@ -40,9 +40,8 @@ def main() -> None:
 
     for step in range(first_step, args.steps):
         torch.manual_seed(step * world_size + rank)  # for the batch, and for dropout
-        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
-        windows = text[starts + torch.arange(CONTEXT + 1)].to(device)
-        loss = nn.functional.cross_entropy(model(windows[:, :-1]), windows[:, -1])
+        inputs, targets = random_batch(text, device)
+        loss = nn.functional.cross_entropy(model(inputs), targets)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -106,6 +105,13 @@ def let_ranks_share_gpus() -> None:
 def load_text() -> torch.Tensor:
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     return torch.tensor(list(text.encode("ascii", errors="replace")))
+
+
+def random_batch(text: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Pieces of the text, and the character after each. It draws from torch's global generator."""
+    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+    windows = text[starts + torch.arange(CONTEXT + 1)].to(device)
+    return windows[:, :-1], windows[:, -1]
 
 
 def build_model() -> nn.Module:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from train import BATCH, CONTEXT, build_model, fingerprint, join_process_group, load_text
+from train import build_model, fingerprint, join_process_group, load_text, random_batch
 
 import elastic_agent
 
@@ -29,9 +29,8 @@ first_step = state.restore(net=net, optimizer=optimizer, progress=progress)
 model = DistributedDataParallel(net, find_unused_parameters=True)
 
 for step in range(first_step, args.steps):
-    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
-    windows = text[starts + torch.arange(CONTEXT + 1)].to(device)
-    loss = nn.functional.cross_entropy(model(windows[:, :-1]), windows[:, -1])
+    inputs, targets = random_batch(text, device)
+    loss = nn.functional.cross_entropy(model(inputs), targets)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
