@@ -8,6 +8,7 @@ import pytest
 
 from elastic_agent import JobClient
 from elastic_agent.cli.dashboard import metrics
+from elastic_agent.runtime.checkpoints.parts import Checkpoint
 from tests.support.cluster import BIN, ROOT, needs_fsdp, until
 from tests.support.training import COUNTER, checkpoints
 
@@ -39,7 +40,8 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     assert training.restarts() == whole
     output = "".join(agent.output for agent in agents)
     assert f"{torn} is torn on rank 1, and is passed over" in output
-    assert f"lost: the job had reached step {torn}." in output
+    lost = "1 step is" if torn - whole == 1 else f"{torn - whole} steps are"
+    assert f"ckpt. {lost} lost: the job had reached step {torn}." in output
 
     stop_all(cluster)
     shutil.rmtree(folder)
@@ -60,7 +62,9 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
     cluster.on("node0").signal(signal.SIGTERM)
     assert cluster.on("node0").wait() == 143
     assert checkpoints(folder) in ([training.committed() - 1], [training.committed()])
-    assert cluster.fork("resilient", "export", folder, "whole.pt").wait() == 0
+    [checkpoint] = map(Checkpoint, folder.glob("step-*"))
+    for part in map(checkpoint.part, (0, 1)):  # Each read checks the tensor against its digest.
+        assert [part.read(name) for name in part.digests]
     cluster.on("node1").says("rank 1 has not unwound")
     cluster.on("node1").says("round 2 waits for an agent")
 
@@ -90,12 +94,12 @@ def test_an_example_resumes_under_stock_torchrun_from_what_our_agent_saved(clust
     assert stock.says("final weights: .*")[0] == ours.says("final weights: .*")[0]
 
 
-def with_a_mount(cluster, node, options):
-    """Start an agent that has a file system of its own at `disk`."""
+def with_a_mount(cluster):
+    """Start an agent that has a small file system of its own at `disk`."""
     (cluster.folder / "disk").mkdir(exist_ok=True)
-    mount = f'mount -t tmpfs -o {options} none disk && exec "$@"'
+    mount = 'mount -t tmpfs -o size=1m none disk && exec "$@"'
     torchrun = [BIN / "torchrun", *map(str, cluster.arguments())]
-    return cluster.execute("unshare", "-rm", "sh", "-c", mount, "sh", *torchrun, node=node)
+    return cluster.execute("unshare", "-rm", "sh", "-c", mount, "sh", *torchrun)
 
 
 @pytest.mark.long
@@ -112,7 +116,7 @@ def test_a_killed_worker_goes_on_from_memory_however_bad_the_disk(training, clus
         "--checkpoint-dir", "disk/ckpt", script=COUNTER, seats=1, workers=2, warm_start=False
     )
     training.order(0, "step5", damage)
-    agent = with_a_mount(cluster, "node0", "size=1m")
+    agent = with_a_mount(cluster)
     training.ranks = training.next_round()
     agent.says(f"is not saved in .*ckpt: .*{error}")
     os.kill(training.ranks[1].pid, signal.SIGKILL)
@@ -164,5 +168,5 @@ def test_a_spare_that_lacks_the_mount_is_at_fault_and_another_takes_the_seat(
     assert "this node cannot see checkpoint_dir" in exclusion["reason"]
 
     cluster.start("fit")
-    assert training.next_round(skipping=1)[seat].step >= 10
+    assert training.restarts(skipping=1) >= 10
     cluster.finish()

@@ -67,9 +67,9 @@ class Training:
             self.order(entry.rank, "pause", f"set_timeouts({seconds}); note('shortened')")
         self.cluster.until_noted("shortened", done + len(self.ranks))
 
-    def restarts(self):
+    def restarts(self, skipping=0):
         """Wait for the next round, and return the step that all its ranks have restored."""
-        self.ranks = self.next_round()
+        self.ranks = self.next_round(skipping)
         [step] = {entry.step for entry in self.ranks}
         return step
 
@@ -85,11 +85,10 @@ class Training:
     def recovers(self, *, replaced, skipping=0):
         """Only those ranks get new processes, and at most one committed step is done again."""
         before, round_ = self.ranks, self.round
-        self.ranks = self.next_round(skipping)
+        step = self.restarts(skipping)
         assert {
             new.rank for old, new in zip(before, self.ranks, strict=True) if old.pid != new.pid
         } == {*replaced, *self._newly_stuck_in_gloo()}
-        [step] = {entry.step for entry in self.ranks}
         assert step >= self.committed(round_) - 1
 
     def _newly_stuck_in_gloo(self):
