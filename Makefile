@@ -30,6 +30,7 @@ test-gpu: setup-nccl
 	$(PYTEST_NCCL) -m gpu
 
 test-long: setup setup-nccl
+	scripts/get-trainer-libraries
 	$(BIN)/python -c "import lightning, transformers.trainer"
 	$(PYTEST) --numprocesses 2 -m "long and not nccl"
 	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "long and nccl"

@@ -9,7 +9,17 @@ from pathlib import Path
 from examples.local_etcd import LocalEtcd
 from tests.support.cluster import ROOT
 
-TABLES = ("restart", "hangs", "steps", "overhead", "scale", "recovery", "snapshots", "goodput")
+TABLES = (
+    "restart",
+    "hangs",
+    "steps",
+    "overhead",
+    "scale",
+    "recovery",
+    "snapshots",
+    "trainer",
+    "goodput",
+)
 PAGE = ROOT / "docs" / "performance.md"
 
 

@@ -11,18 +11,31 @@ if TYPE_CHECKING:
     from elastic_agent.agent.api import ResilientAgent
     from elastic_agent.client.job_client import JobClient
     from elastic_agent.policy.model import RestartPolicy
+    from elastic_agent.runtime.frameworks.storage import SnapshotStorage
+    from elastic_agent.runtime.frameworks.trainers import prepare_trainer
     from elastic_agent.runtime.heartbeat import heartbeat
     from elastic_agent.runtime.recoverable import recoverable
     from elastic_agent.runtime.state.state import State
 
-__all__ = ["JobClient", "ResilientAgent", "RestartPolicy", "State", "heartbeat", "recoverable"]
+__all__ = [
+    "JobClient",
+    "ResilientAgent",
+    "RestartPolicy",
+    "SnapshotStorage",
+    "State",
+    "heartbeat",
+    "prepare_trainer",
+    "recoverable",
+]
 
 _HOMES = {
     "JobClient": "elastic_agent.client.job_client",
     "ResilientAgent": "elastic_agent.agent.api",
     "RestartPolicy": "elastic_agent.policy.model",
+    "SnapshotStorage": "elastic_agent.runtime.frameworks.storage",
     "State": "elastic_agent.runtime.state.state",
     "heartbeat": "elastic_agent.runtime.heartbeat",
+    "prepare_trainer": "elastic_agent.runtime.frameworks.trainers",
     "recoverable": "elastic_agent.runtime.recoverable",
 }
 

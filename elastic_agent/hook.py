@@ -24,7 +24,30 @@ def register() -> Callable[[Any], Any]:
         names = vars(module) if module else {}
         if _is_torchrun(names) and names.get("ArgumentParser") is argparse.ArgumentParser:
             names["ArgumentParser"] = ArgumentParser
+    if registry := sys.modules.get("torch.distributed.elastic.rendezvous.registry"):
+        vars(registry)["get_rendezvous_handler"] = _with_a_warning(registry.get_rendezvous_handler)
     return _create_handler
+
+
+def _with_a_warning(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Every way to torch's own agent leads through `launch_agent`, which calls this."""
+
+    def get_rendezvous_handler(params: Any) -> Any:
+        if sys._getframe(1).f_code.co_name == "launch_agent":
+            warn_of_no_effect("this program starts torch's own agent, as `elastic_launch` does")
+        return stock(params)
+
+    return get_rendezvous_handler
+
+
+def warn_of_no_effect(reason: str) -> None:
+    if os.environ.get("PET_AGENT"):
+        print(
+            f"[resilient] WARNING: PET_AGENT has no effect, and THIS JOB IS NOT PROTECTED: "
+            f"{reason}. Launch it with `resilient run`, or use elastic_agent.ResilientAgent.",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def _create_handler(params: Any) -> Any:

@@ -1,41 +1,24 @@
-"""A Lightning script that resumes correctly. It trains the model of `train.py`.
-
-Two things need care. A checkpoint must get its name only when it is whole. And Lightning does not
-restore a data loader's position or the random state, so here both follow from the step.
-"""
+"""Lightning's `Trainer`, with the one line. It trains the model of `train.py`."""
 
 import argparse
 import os
-from pathlib import Path
 
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from train import BATCH, CONTEXT, build_model, fingerprint, let_ranks_share_gpus, load_text
 
-
-class AtomicCheckpointIO(TorchCheckpointIO):
-    def save_checkpoint(self, checkpoint, path, storage_options=None) -> None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{path}.partial", "wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
+import elastic_agent
 
 
 class Model(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.net, self.text = build_model(), load_text()
+        self.net = build_model()
 
-    def training_step(self, *_) -> torch.Tensor:
-        torch.manual_seed(self.global_step * self.trainer.world_size + self.global_rank)
-        starts = torch.randint(len(self.text) - CONTEXT, (BATCH, 1))
-        windows = self.text[starts + torch.arange(CONTEXT + 1)].to(self.device)
+    def training_step(self, windows: torch.Tensor, _: int) -> torch.Tensor:
         return nn.functional.cross_entropy(self.net(windows[:, :-1]), windows[:, -1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -45,7 +28,7 @@ class Model(lightning.LightningModule):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--checkpoint-dir", type=Path, default="checkpoints")
+    parser.add_argument("--checkpoint-dir", default="checkpoints")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -59,23 +42,15 @@ def main() -> None:
         num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
         devices=workers,
         strategy=DDPStrategy(find_unused_parameters=True),  # for bit-identical weights
-        plugins=[AtomicCheckpointIO()],
-        callbacks=[
-            ModelCheckpoint(
-                args.checkpoint_dir, "latest", every_n_train_steps=20, enable_version_counter=False
-            )
-        ],
+        callbacks=[ModelCheckpoint(args.checkpoint_dir, every_n_train_steps=20)],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    last = args.checkpoint_dir / "latest.ckpt"
-    if trainer.is_global_zero:
-        print(
-            f"resuming from {last}" if last.exists() else "no checkpoint: starting at step 0",
-            flush=True,
-        )
-    trainer.fit(model, range(args.steps), ckpt_path=last if last.exists() else None)
+    trainer = elastic_agent.prepare_trainer(trainer)
+    windows = load_text().unfold(0, CONTEXT + 1, 1)
+    trainer.fit(model, torch.utils.data.DataLoader(windows, BATCH, shuffle=True))
+
     if trainer.is_global_zero:
         print(f"final weights: {fingerprint(model)}", flush=True)
 

@@ -1,44 +1,14 @@
-"""A Hugging Face `Trainer` that resumes correctly. It trains a tiny GPT-2, and downloads nothing.
-
-`resume_from_checkpoint=True` takes the folder with the highest number, even if a kill has left it
-half written, and fails if there is none. So each checkpoint is marked when it is whole.
-"""
+"""Hugging Face's `Trainer`, with the one line. It trains a tiny GPT-2, and downloads nothing."""
 
 import argparse
 import gc
-import os
-import shutil
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from train import ALPHABET, fingerprint, let_ranks_share_gpus, load_text
-from transformers import (
-    GPT2Config,
-    GPT2LMHeadModel,
-    Trainer,
-    TrainerCallback,
-    TrainingArguments,
-    set_seed,
-)
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
-MARK = "whole"
-
-
-class MarkWhole(TrainerCallback):
-    def on_save(self, args, state, control, **_) -> None:
-        dist.barrier()  # Every rank writes its own random state.
-        if state.is_world_process_zero:
-            Path(args.output_dir, f"checkpoint-{state.global_step}", MARK).touch()
-            # Not `save_total_limit`, which may remove the last whole one before this is marked.
-            for old in whole_checkpoints(args.output_dir)[:-2]:
-                (old / MARK).unlink()
-                shutil.rmtree(old)
-
-
-def whole_checkpoints(folder: str) -> list[Path]:
-    marks = Path(folder).glob(f"checkpoint-*/{MARK}")
-    return sorted((mark.parent for mark in marks), key=lambda path: int(path.name.split("-")[1]))
+import elastic_agent
 
 
 def main() -> None:
@@ -52,6 +22,7 @@ def main() -> None:
         args.checkpoint_dir,
         max_steps=args.steps,
         save_steps=20,
+        save_total_limit=2,
         use_cpu=not torch.cuda.is_available(),
         ddp_backend=None if torch.cuda.is_available() else "gloo",
         ddp_find_unused_parameters=True,  # for bit-identical weights; see train.py
@@ -70,14 +41,10 @@ def main() -> None:
     )
     lines = load_text()[: 32 * 4096].view(-1, 32)
     dataset = torch.utils.data.StackDataset(input_ids=lines, labels=lines)
-    trainer = Trainer(
-        GPT2LMHeadModel(config), arguments, train_dataset=dataset, callbacks=[MarkWhole]
-    )
+    trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=dataset)
+    trainer = elastic_agent.prepare_trainer(trainer)
+    trainer.train()
 
-    last = next(map(str, reversed(whole_checkpoints(args.checkpoint_dir))), None)
-    if os.environ["RANK"] == "0":
-        print(f"resuming from {last}" if last else "no checkpoint: starting at step 0", flush=True)
-    trainer.train(resume_from_checkpoint=last)
     if trainer.is_world_process_zero():
         print(f"final weights: {fingerprint(trainer.model)}", flush=True)
     del trainer  # On gloo, DDP can deadlock if it outlives its process group.

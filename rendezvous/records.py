@@ -107,6 +107,7 @@ class Fault(FrozenModel):
     user_code: bool = False  # the script is wrong, not the node
     widespread: bool = False  # this error is known to hit every node at once
     fatal: bool = False  # no restart can help, or the stock agent has given up
+    advice: str = ""  # what to do about it, if that is known and is not to restart more often
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
     order: Order | None = None
     unnoticed: float = 0.0  # about how many seconds it had lasted when it was noticed
@@ -204,6 +205,9 @@ class Job(Record):
     ordered_to_stop: str | None = None  # the operator's reason, which may be empty
     fresh_from: Count = 0  # agents from before this round are to be re-created
     reached: Count = 0  # the last step that the script is known to have committed
+    # The last step that a framework's trainer was seen at, until it is known to have started over.
+    trainer_step: Count = 0
+    started_over: str = ""  # the warning of the last time that it did
     failed_saves: Count = 0  # of the script's checkpoints, in all rounds
     failed_saves_of_round: Count = 0  # those of them that are in the present round's reports
     # Nodes sign the snapshots that they send each other with it. The first round's start sets it.
@@ -283,6 +287,7 @@ class Presence(Record):
     store_port: Port = 0
     last_round_lasted: float = 0.0  # how long it saw the round before `ready_for` run
     reached: Count = 0  # the last step that its workers committed in that round
+    trainer_step: Count = 0  # and the last that a framework's trainer was seen at
     held: Seat | None = None  # while the job is restoring: the seat that it remembers
     held_in: Count = 0  # the value of `Job.restored` that `held` is the answer to
     warm: bool = False  # it can start its workers without importing anything
@@ -342,6 +347,8 @@ class RoundProgress(Record):
     first_collective: float | None = None  # the seconds from then until the first collective
     collectives: Count = 0
     step: Count = 0  # the last that the script has committed
+    trainer_step: Count = 0  # the last that a framework's trainer has been seen at
+    trainer_began_afresh: bool = False  # it has resumed from no checkpoint
     time: float = 0.0  # the agent's wall clock, which is only shown to people
 
 
@@ -396,7 +403,15 @@ class Event(Record):
     """One entry of the run's history."""
 
     type: Literal[
-        Phase, "started", "excluded", "revived", "stalled", "resumed", "restored", "save_failed"
+        Phase,
+        "started",
+        "excluded",
+        "revived",
+        "stalled",
+        "resumed",
+        "restored",
+        "save_failed",
+        "started_over",
     ]
     round: Count
     message: str

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Sequence
 
 from elastic_agent.diagnosis import output, signatures
+from elastic_agent.diagnosis.advice import advice_on
 from elastic_agent.diagnosis.output import Error, Line
 from elastic_agent.diagnosis.signatures import Finding
 from elastic_agent.policy import patterns
@@ -21,6 +22,7 @@ _FATAL = (
     "elastic_agent.runtime.errors.NoRoomError",
     "elastic_agent.runtime.errors.SaveError",
 )
+_MAY_BE_THE_SCRIPTS = ("user_code", "ambiguous")
 # What an uncaught exception leads to, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
@@ -85,6 +87,7 @@ def diagnose(
         user_code=finding.label == "user_code",
         widespread=finding.label == "widespread",
         fatal=finding.line.startswith(_FATAL),
+        advice=advice_on(error.text) if error and finding.label in _MAY_BE_THE_SCRIPTS else "",
         matches=patterns.matching(wanted, searched),
         unnoticed=collective.waited if collective else 0.0,
     )

@@ -8,6 +8,11 @@ from typing import NoReturn
 
 # These are None unless they were given, because torchrun's defaults for them must not count.
 _NO_DEFAULT = ("max_restarts", "node_rank", "master_port")
+_OURS = (
+    ("agent", "NAME", "The agent to run: resilient."),
+    ("restart_policy", "FILE", "A YAML file that says what to do after each kind of failure."),
+    ("node_name", "NAME", "This machine. Default: NODE_NAME, SLURMD_NODENAME, the host name."),
+)
 
 
 class _Rejected(Exception):
@@ -41,15 +46,37 @@ def parse(stock: ArgumentParser, argv: Sequence[str]) -> Namespace:
     raise SystemExit(2)
 
 
+def from_another_launcher(theirs: Namespace, argv: Sequence[str]) -> Namespace:
+    """Return what `parse` would, for torchrun's arguments as the launcher `argv` has filled them.
+
+    That launcher's defaults are not its user's wish, and must not hide a `PET_` variable either.
+    """
+    args = Namespace(**vars(theirs), **{name: _variable(name) for name, _, _ in _OURS})
+    own_words = argv[: len(argv) - len(args.training_script_args)]
+    given = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in own_words}
+    if not args.max_restarts and "max_restarts" not in given:
+        variable = _variable("max_restarts")
+        args.max_restarts = variable and int(variable)
+    if args.rdzv_backend == "static" and "rdzv_backend" not in given and _variable("rdzv_backend"):
+        for name in ("rdzv_backend", "rdzv_endpoint"):
+            setattr(args, name, _variable(name) or getattr(args, name))
+    args.rdzv_conf = args.rdzv_conf or _variable("rdzv_conf") or ""
+    # Stock ignores the rank with other backends, so one config file may give all machines rank 0.
+    if args.rdzv_backend != "static" and "node_rank" not in given and not _variable("node_rank"):
+        args.node_rank = None
+    args.master_port = int(args.master_port or 0)  # accelerate gives it as text.
+    return args
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"PET_{name.upper()}") or None
+
+
 def _extended(stock: ArgumentParser) -> _Parser:
     parser = _Parser(stock.prog, description=stock.description, parents=[stock], add_help=False)
     group = parser.add_argument_group("torchrun-resilient")
-    for name, metavar, text in (
-        ("agent", "NAME", "The agent to run: resilient."),
-        ("restart_policy", "FILE", "A YAML file that says what to do after each kind of failure."),
-        ("node_name", "NAME", "This machine. Default: NODE_NAME, SLURMD_NODENAME, the host name."),
-    ):
+    for name, metavar, text in _OURS:
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        default = os.environ.get(f"PET_{name.upper()}") or None
+        default = _variable(name)
         group.add_argument(*spellings, dest=name, metavar=metavar, default=default, help=text)
     return parser

@@ -11,7 +11,7 @@ from elastic_agent.monitor.progress import Failure, Reading
 from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
-from rendezvous.records import FrozenModel, State
+from rendezvous.records import Count, FrozenModel, State
 from rendezvous.util.aio import Condition, within
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class _Answer(FrozenModel):
     timeout: float | None = None
     failure: Failure | None = None
     has_watchdog: bool = True
+    trainer: tuple[Count, bool] | None = None
     # These three, only when it is inspected.
     entered: dict[str, int] | None = None
     device_stuck: bool = False
@@ -100,6 +101,7 @@ class _Probe:
             failure=answer.failure if self.is_open else None,
             has_watchdog=answer.has_watchdog,
             device_stuck=answer.device_stuck,
+            trainer=answer.trainer if self.is_open else None,
             blind=answer.blind if self.is_open else None,
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
         )
@@ -124,7 +126,7 @@ class SocketProbes:
         # Clear the last round's failure, or a survivor that is slow to answer would report it
         # again.
         for probe in self._probes:
-            probe.answer = probe.answer.replace(failure=None)
+            probe.answer = probe.answer.replace(failure=None, trainer=None)
         return {VARIABLE: self.server.variable}
 
     async def read(self) -> list[Reading]:

@@ -50,6 +50,8 @@ class Reading:
     device_stuck: bool = False  # its GPU does not get to the collectives that it was given
     stack: str = ""
     blind: str | None = None  # why the probe cannot tell whether the worker makes progress
+    # The step of a framework's trainer that it is in, and whether that has resumed.
+    trainer: tuple[int, bool] | None = None
 
 
 class Probes(Protocol):
@@ -69,8 +71,13 @@ class ProgressMonitor:
         self._began = 0.0
         self._has_warned_of_blindness = False
 
+    @property
+    def trainer_step(self) -> int:
+        """The last step that a framework's trainer has been seen at in this round."""
+        return self._progress.trainer_step
+
     def begin_round(self) -> dict[str, str]:
-        self._began = now()
+        self._began, self._progress = now(), RoundProgress(start=0)
         return self._probes.begin_round()
 
     async def watch(self, round_: int, seat: Seat, workers: Workers) -> None:
@@ -102,6 +109,7 @@ class ProgressMonitor:
             idle = waited if progress == before and not is_blind else 0.0
             before, looked = progress, now()
             self._record_progress(readings, workers.reached, now() - started)
+            self._record_trainer(readings)
 
             limits = (self._hang or math.inf, hangs.QUIET_AFTER)
             passed = max((limit for limit in limits if idle >= limit), default=0.0)
@@ -139,6 +147,16 @@ class ProgressMonitor:
             if progress.first_collective is None or (step and not progress.step):
                 self._member.changed.notify()
 
+    def _record_trainer(self, readings: Sequence[Reading]) -> None:
+        step, has_resumed = max((r.trainer for r in readings if r.trainer), default=(0, False))
+        if not step:
+            return
+        # Only the round's first trainer counts, as a script may rightly begin a second from 0.
+        if not self._progress.trainer_step:
+            self._progress = self._progress.replace(trainer_began_afresh=not has_resumed)
+            self._member.changed.notify()
+        self._progress = self._progress.replace(trainer_step=step)
+
     def _failed_collective(
         self, reading: Reading, idle: float, waited: float
     ) -> FailedCollective | None:
@@ -161,15 +179,17 @@ class ProgressMonitor:
     async def _publish(self, round_: int) -> None:
         member, written = self._member, None
 
-        def has_milestone() -> bool:
+        def milestones() -> list[bool]:
             progress = self._progress
-            return (bool(progress.collectives), bool(progress.step)) != milestones
+            return list(map(bool, (progress.collectives, progress.step, progress.trainer_step)))
 
-        milestones = (False, False)
+        def has_milestone() -> bool:
+            return milestones() != passed
+
+        passed = [False] * 3
         while True:
             await race(asyncio.sleep(PUBLISH_EVERY), member.changed.until(has_milestone))
-            progress = self._progress
-            milestones = (bool(progress.collectives), bool(progress.step))
+            progress, passed = self._progress, milestones()
             if progress != written:
                 with contextlib.suppress(StoreError):  # It is written again at the next turn.
                     value = progress.replace(time=time.time()).encode()

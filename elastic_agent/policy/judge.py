@@ -86,14 +86,13 @@ class PolicyJudge:
         if max_repeats is not None and tally.repeats >= max_repeats:
             return (
                 f"No restart{despite}: this error has ended {counted(tally.repeats, 'round')} "
-                "in a row. Fix the script, or raise max_repeats"
+                f"in a row. {cause.advice or 'Fix the script, or raise max_repeats'}"
             )
         if choice.counts and budget is not None and tally.budget_used >= budget:
             spent = f"the budget of {counted(budget, 'restart')} is spent"
-            return (
-                f"No restart{despite}: {spent if budget else 'max_restarts is 0'}. "
-                "To allow more, raise --max-restarts or the policy's max_restarts"
-            )
+            more = "To allow more, raise --max-restarts or the policy's max_restarts"
+            why = spent if budget else "max_restarts is 0"
+            return f"No restart{despite}: {why}. {cause.advice or more}"
         return None
 
     def _backoff(self, in_a_row: int) -> float:

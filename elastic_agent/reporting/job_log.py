@@ -19,7 +19,7 @@ async def log_job(member: Member) -> None:
     seats, workers = counted(terms.size, "seat"), counted(terms.workers_per_seat, "worker")
     log.info("joined job %s: %s of %s.", member.keys.job_id, seats, workers)
     await member.flush()
-    await race(_decisions(member), _places(member), _waits(member))
+    await race(_decisions(member), _new_starts(member), _places(member), _waits(member))
 
 
 async def _decisions(member: Member) -> None:
@@ -29,6 +29,15 @@ async def _decisions(member: Member) -> None:
         if member.job.reason != said and not member.job.verdict:
             said = member.job.reason
             log.info("%s", said)
+        await member.changed.next()
+
+
+async def _new_starts(member: Member) -> None:
+    said = member.job.started_over
+    while True:
+        if member.job.started_over != said:
+            said = member.job.started_over
+            log.warning("WARNING: %s", said)
         await member.changed.next()
 
 

@@ -20,8 +20,11 @@ def final_report(job: Job, events: Sequence[Event]) -> list[str]:
     if job.rule:
         lines.append(f"Rule: {job.rule}")
     if job.restarts:
-        lines.append(f"{counted(job.restarts, 'restart')}, {duration(job.time_lost)} lost:")
+        more = ", besides the training that was done again" if job.started_over else ""
+        lines.append(f"{counted(job.restarts, 'restart')}, {duration(job.time_lost)} lost{more}:")
         lines += _restarts(job, events)
+    if job.started_over:
+        lines.append(f"WARNING: {job.started_over}")
     if job.cause and job.cause.detail:
         lines.append(f"From rank {job.cause.rank} on {job.cause.node}:")
         lines += [f"  {line}" for line in job.cause.detail.expandtabs().splitlines()]

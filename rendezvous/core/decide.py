@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from rendezvous.core import hangs, orders, replacements, store_loss
+from rendezvous.core import hangs, orders, replacements, starting_over, store_loss
 from rendezvous.core.blame import cause_among, faults_of, has_culprit
 from rendezvous.core.gang import (
     MAX_EXCLUSIONS,
@@ -52,7 +52,7 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if requesting := replacements.replace_excluded(gang, limits):
         return requesting
 
-    if announcing := _announce_failed_saves(gang):
+    if announcing := _announce_failed_saves(gang) or starting_over.announce(gang):
         return announcing
 
     outcome = _advance(gang, ages, judge)
@@ -193,6 +193,7 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
         phases={"notice": round(notice, 3), "stop": round(ages.phase, 3)},
     )
     steps = [gang.progress.step if gang.progress else 0, *(m.reached for m in stopped_agents)]
+    seen = (one.trainer_step for one in (gang.progress, *stopped_agents) if one)
     job = job.replace(
         phase="waiting",
         round=job.round + 1,
@@ -202,6 +203,7 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
         failed_saves_of_round=0,
         fresh_from=job.round + 1 if ruling.recreate_all else job.fresh_from,
         reached=max(steps) or job.reached,
+        trainer_step=max(seen, default=0) or job.trainer_step,
         blamed=replacements.blamed_node(cause),
         suspects=_suspects(job, cause),
     )

@@ -14,8 +14,10 @@ ARGUMENTS = {
     "JobClient": "endpoint job_id conf",
     "ResilientAgent": "spec logs_specs start_method log_line_prefix_template restart_policy"
     " node_name",
+    "SnapshotStorage": "checkpoint_dir save_every keep overhead",
     "State": "checkpoint_dir save_every keep overhead",
     "heartbeat": "",
+    "prepare_trainer": "trainer overhead",
     "recoverable": "function checkpoint_dir save_every keep overhead",
 }
 

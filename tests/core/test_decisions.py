@@ -15,7 +15,17 @@ from rendezvous.core.timing import Timing
 from rendezvous.core.writes import changes_for
 from rendezvous.keys import Keys
 from rendezvous.member.timeline import OUTAGE_SHARE
-from rendezvous.records import Fault, Job, Presence, RankState, Report, Seat, Task, Terms
+from rendezvous.records import (
+    Fault,
+    Job,
+    Presence,
+    RankState,
+    Report,
+    RoundProgress,
+    Seat,
+    Task,
+    Terms,
+)
 from rendezvous.store import MAX_CHANGES
 from tests.support.seeded import seeded
 
@@ -243,3 +253,18 @@ def test_each_failed_save_is_counted_once_whoever_is_the_arbiter():
     gang = replace(reporting(gang, b=CRASH), job=decision.job)
     job = decide(replace(gang, reports={**gang.reports, "a": report}), Ages(), JUDGE).job
     assert (job.round, job.failed_saves, job.failed_saves_of_round) == (2, 6, 0)
+
+
+@pytest.mark.parametrize(("seen", "is_afresh"), [(40, True), (40, False), (0, True)])
+def test_a_trainer_that_starts_over_is_announced_once(seen, is_afresh):
+    gang = reporting(stopped("ab"), b=CRASH)
+    members = {**gang.members, "b": gang.members["b"].replace(trainer_step=seen)}
+    job = decide(replace(gang, members=members), Ages(), JUDGE).job
+    progress = RoundProgress(start=0, trainer_step=1, trainer_began_afresh=is_afresh)
+    gang = replace(gang, job=job, reports={}, progress=progress)
+    outcome = decide(gang, Ages(), JUDGE)
+    if seen and is_afresh:
+        [event] = outcome.events
+        assert event.type == "started_over" and "at least 40 steps" in event.message
+        outcome = decide(replace(gang, job=outcome.job), Ages(), JUDGE)
+    assert isinstance(outcome, Wait)

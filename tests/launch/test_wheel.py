@@ -16,5 +16,6 @@ def test_the_wheel_has_every_file_of_both_packages_and_the_hook(tmp_path):
         for package in ("elastic_agent", "rendezvous")
         for path in (ROOT / package).rglob("*.*")
     )
-    assert {str(path.relative_to(ROOT)) for path in files if path.suffix != ".pyc"} <= names
+    assert {str(p.relative_to(ROOT)) for p in files if p.suffix not in (".pyc", ".pth")} <= names
+    assert "torchrun_resilient.pth" in names  # Python reads it only at the top.
     assert b"[torchrun.handlers]" in entry_points

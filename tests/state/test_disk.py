@@ -136,7 +136,7 @@ def test_a_failed_save_is_an_event_and_a_metric_and_the_last_fails_the_job(
 ):
     disk = cluster.folder / "disk"
     flags = ["--checkpoint-dir", disk / "ckpt", "--ending", ending]
-    training.order(0, "step5", "os.rename('disk', 'gone'); Path('disk').touch()")
+    training.order(0, "step5", "os.rename('disk', 'gone'); open('disk', 'w').close()")
     training.start(*flags, script=COUNTER, warm_start=False)
     client = JobClient(cluster.endpoint, cluster.job_id)
     event = next(event for event in client.events() if event["type"] == "save_failed")

@@ -1,17 +1,16 @@
 """A script with a `State` that starts quickly. It counts its steps, until the file `finish` exists.
 
-It takes orders and keeps the journal as `trainee.py` does, and fails if it restores a wrong count.
+It takes orders and keeps the journal, and fails if it restores a wrong count.
 """
 
 import argparse
-import json
 import os
 import signal  # noqa: F401 (for orders)
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from journal import RANK, at, note
 
 import elastic_agent
 
@@ -21,21 +20,6 @@ parser.add_argument("--save-every", type=int, default=10)
 parser.add_argument("--overhead", type=float, default=0.02)
 parser.add_argument("--ending", choices=["exit", "close", "return"], default="exit")
 args = parser.parse_args()
-RANK = int(os.environ["RANK"])
-
-
-def note(what, **details):
-    round_ = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
-    entry = {"what": what, "rank": RANK, "round": round_, "pid": os.getpid(), **details}
-    with open("journal", "a") as journal:
-        journal.write(json.dumps(entry | {"node": os.environ.get("PET_NODE_NAME")}) + "\n")
-
-
-def at(moment):
-    if (order := Path("orders", f"{RANK}-{moment}")).exists():
-        code = order.read_text()
-        order.unlink()
-        exec(code, globals())
 
 
 class Observer:

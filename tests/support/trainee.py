@@ -9,7 +9,6 @@ import contextlib
 import gc
 import hashlib
 import importlib
-import json
 import os
 import signal
 import time
@@ -17,9 +16,11 @@ from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
+import journal
 import psutil
 import torch
 import torch.distributed as dist
+from journal import RANK, note
 from torch import nn
 
 import elastic_agent
@@ -35,23 +36,12 @@ parser.add_argument("--swallow", action="store_true")
 parser.add_argument("--checkpoint-dir")
 parser.add_argument("--save-every", type=int, default=10)
 args = parser.parse_args()
-RANK = int(os.environ.get("RANK", 0))
 is_disturbed = True
 
 
-def note(what, **details):
-    round_ = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1
-    entry = {"what": what, "rank": RANK, "round": round_, "pid": os.getpid(), **details}
-    with open("journal", "a") as journal:
-        journal.write(json.dumps(entry | {"node": os.environ.get("PET_NODE_NAME")}) + "\n")
-
-
 def at(moment):
-    order = Path("orders", f"{RANK}-{moment}")
-    if is_disturbed and order.exists():
-        code = order.read_text()
-        order.unlink()
-        exec(code, globals())
+    if is_disturbed:
+        journal.at(moment)
 
 
 class DeathInACopy(torch.overrides.TorchFunctionMode):

@@ -12,22 +12,16 @@ import sys
 
 TYPE_CHECKING = False  # every worker imports this, and not every worker imports `typing`
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 _C10D = "torch.distributed.distributed_c10d"
 
 
 def install() -> None:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return
-    groups.begin_round()
-    if _C10D in sys.modules:  # in a warm worker
-        groups.patch(sys.modules[_C10D])
-    else:
-        sys.meta_path.insert(0, _ImportHook(groups))
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        groups.begin_round()
+        __import__("_resilient_import_hook").after_import(_C10D, "rendezvous", groups.wrap)
 
 
 class _Groups:
@@ -38,15 +32,15 @@ class _Groups:
         self._world_size = os.environ.get("WORLD_SIZE")
         self._made: dict[int, int] = {}  # by size, since only some ranks may join a smaller one
 
-    def patch(self, c10d: Any) -> None:
-        original = c10d.rendezvous
+    def wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        c10d = sys.modules[_C10D]
 
         def rendezvous(*args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
             for store, rank, size in original(*args, **kwargs):
                 prefix = self._next_prefix(size) if self._is_the_agents(store) else None
                 yield c10d.PrefixStore(prefix, store) if prefix else store, rank, size
 
-        c10d.rendezvous = rendezvous
+        return rendezvous
 
     def _is_the_agents(self, store: Any) -> bool:
         while hasattr(store, "underlying_store"):
@@ -63,34 +57,3 @@ class _Groups:
 
 
 groups = _Groups()
-
-
-class _ImportHook:
-    """Waits for the script to import torch, which it may want to configure first."""
-
-    def __init__(self, groups: _Groups) -> None:
-        self._groups = groups
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _C10D:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                self._patch_after(spec.loader)
-                return spec
-        return None
-
-    def _patch_after(self, loader: Any) -> None:
-        execute = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == _C10D and self in sys.meta_path:
-                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-                if hasattr(module, "rendezvous"):
-                    self._groups.patch(module)
-
-        loader.exec_module = exec_module

@@ -7,7 +7,7 @@ only its workers have. Here they become inert stand-ins, and each tensor becomes
 import collections
 import io
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,18 +45,21 @@ class Opaque:
 
 def outline(skeleton: bytes | memoryview) -> dict[str, Any]:
     """Return the state of each object that was given to `restore`, by its name."""
+    state: dict[str, Any] = unpickle_inertly(skeleton, lambda fields: Reference(*fields))[0]
+    return state
 
+
+def unpickle_inertly(pickled: bytes | memoryview, tensor_for: Callable[[Any], object]) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if module == "collections" and name in ("OrderedDict", "defaultdict", "Counter"):
                 return getattr(collections, name)
             return type(name, (Opaque,), {})
 
-        def persistent_load(self, reference: Any) -> Reference:
-            return Reference(*reference)
+        def persistent_load(self, reference: Any) -> object:
+            return tensor_for(reference)
 
-    state: dict[str, Any] = Unpickler(io.BytesIO(skeleton)).load()[0]
-    return state
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

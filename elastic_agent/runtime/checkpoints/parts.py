@@ -92,6 +92,9 @@ class Part(ABC):
             raise ValueError(f"{name} is not as it was saved")
         return tensor
 
+    def read_all(self) -> dict[str, torch.Tensor]:
+        return {name: self.read(name) for name in self.digests}
+
     @abstractmethod
     def _read(self, name: str) -> torch.Tensor: ...
 

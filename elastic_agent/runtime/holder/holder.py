@@ -68,16 +68,18 @@ class Holder:
             digests = self._buffers.offer(self._rank, version, snapshot)
             self._neighbour.send_copy(version, keeping, snapshot, digests)
 
-    def prepare_saves(self, order: list[Any]) -> None:
-        """Call this before the other methods for saves."""
+    def prepare_saves(self, fields: list[Any]) -> bool:
+        """Call this before the other methods for saves. Return whether one follows an exit."""
+        order = SaveOrder._make(fields)
         self._saves = Saves(
-            SaveOrder._make(order),
+            order,
             self._buffers,
             self._memory,
             self._series,
             self._rank,
             self._on_failed_save,
         )
+        return not order.only_in_a_stop
 
     def load_saver(self, wait: bool) -> None:
         """Import torch now, and not in the first save."""

@@ -31,6 +31,7 @@ class SaveOrder(NamedTuple):
     session: str
     rank: int
     size: int
+    only_in_a_stop: bool  # No last save follows the worker's exit.
 
 
 class Saves:
@@ -79,6 +80,8 @@ class Saves:
         )
 
     def save_last(self, has_exited: bool, patience: float | None) -> str | None:
+        if has_exited and self._order.only_in_a_stop:
+            return None
         with self._last:
             if not self._last_outcome:
                 outcome = self._attempt(lambda saver: self._save_last(saver, has_exited, patience))

@@ -97,7 +97,7 @@ class Server:
             answer = {"result": getattr(self._holders[rank], method)(*arguments)}
         except Exception as error:
             answer = {"error": type(error).__name__, "text": str(error)}
-        if method == "prepare_saves":
+        if method == "prepare_saves" and answer.get("result"):
             self._tell("saves", rank)
         send(connection, answer)
 

@@ -2,6 +2,7 @@
 
 The `committer` takes a snapshot when the `schedule` or a `planned_stop` says so, by way of a
 `draft`. `sources` finds the step to restore, which `loading` or `resharding` puts into the objects.
+`deferred` does the same for a framework that does not hand its objects over at the start.
 """
 
 

@@ -63,6 +63,7 @@ class Committer:
             first_interval=restored.interval,
         )
         self._stop: PlannedStop | None = None
+        self._must_stop = False  # at the commit that has begun
         self._pinned, self._capacity = PinnedMemory(gpu), 0
         self._shard_starts: dict[object, list[int]] = {}
         # After a restart, seconds of imports would slow the fetches and the first snapshot.
@@ -89,19 +90,26 @@ class Committer:
         self._stop = PlannedStop(attachment.listen(), self._agreement, self._patience_in_a_stop)
 
     def commit(self, step: int) -> None:
+        self.end_commit(step, takes_a_snapshot=self.begin_commit(step))
+
+    def begin_commit(self, step: int) -> bool:
+        """Return whether this commit must take a snapshot."""
         if self._every_time or self._pending.done():
             self._pending.result()
-        must_stop = self._stop is not None and self._stop.is_due()
-        is_due = self._schedule.is_due(step) or must_stop
-        if is_due:
-            self._pending.result()  # Unless it must stop, that is all but over.
+        self._must_stop = self._stop is not None and self._stop.is_due()
+        return self._schedule.is_due(step) or self._must_stop
+
+    def end_commit(self, step: int, *, takes_a_snapshot: bool, spent: float = 0.0) -> None:
+        """`spent` is the seconds that it has taken to get the objects for the snapshot."""
+        if takes_a_snapshot:
+            self._pending.result()  # If the schedule has asked for this one, that is all but over.
         self.step = step
         self._changes = self._count_changes()
-        if is_due:
-            self._take()
+        if takes_a_snapshot:
+            self._take(spent)
         if not self._is_aborted():
             self._attachment.committed(step)
-        if self._stop and must_stop:
+        if self._stop and self._must_stop:
             self._stop.wait(self._pending)
 
     def wait(self) -> None:
@@ -148,8 +156,8 @@ class Committer:
         futures.wait([self._pending])
         self._pinned.unpin()
 
-    def _take(self) -> None:
-        began = time.perf_counter()
+    def _take(self, spent: float = 0.0) -> None:
+        began = time.perf_counter() - spent
         self._schedule.taken()
         draft = Draft(self._things, self._shard_starts)
         if draft.layout.size > self._capacity:

@@ -21,6 +21,7 @@ class Resharded:
 
     def __init__(self, checkpoint: Checkpoint, step: int, things: Mapping[str, Any]) -> None:
         self._checkpoint, self._things, self._first = checkpoint, things, checkpoint.part(0)
+        self.size = checkpoint.size
         self._tensors = merge(checkpoint)
         self._meshes = Meshes(things)
         self._live = dict(

@@ -24,13 +24,16 @@ class Settings:
             )
         if not isinstance(self.keep, int) or self.keep < 1:
             raise ValueError(f"keep is {self.keep!r}. Give a number of checkpoints, 1 or more.")
-        overhead = self.overhead
-        if overhead is not None and not (isinstance(overhead, int | float) and 0 < overhead <= 1):
-            raise ValueError(
-                f"overhead is {overhead!r}. Give the share of the time that snapshots may take, "
-                "such as 0.02 for 2%, or None for a snapshot at every commit."
-            )
+        check_overhead(self.overhead)
 
     @property
     def folder(self) -> Folder | None:
         return None if self.checkpoint_dir is None else Folder(self.checkpoint_dir)
+
+
+def check_overhead(overhead: float | None) -> None:
+    if overhead is not None and not (isinstance(overhead, int | float) and 0 < overhead <= 1):
+        raise ValueError(
+            f"overhead is {overhead!r}. Give the share of the time that snapshots may take, "
+            "such as 0.02 for 2%, or None for a snapshot at every commit."
+        )

@@ -5,7 +5,9 @@ import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints.folder import Folder
@@ -14,7 +16,7 @@ from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import UnfitNodeError, last_line
 from elastic_agent.runtime.holder.client import Attachment
 from elastic_agent.runtime.notice import notice
-from elastic_agent.runtime.snapshots.buffer import step_of
+from elastic_agent.runtime.snapshots.buffer import Entry, step_of
 from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.resharding import Resharded
@@ -27,6 +29,18 @@ LISTING_WAIT = 60.0
 _LONGEST_LIST = 500  # characters
 
 
+# Reads what this rank needs of a step that another number of ranks has saved.
+ReadResized = Callable[[Checkpoint, int], Any]
+
+
+class Foreign(NamedTuple):
+    """A checkpoint that a framework has saved in its own format, and loads by itself."""
+
+    step: int
+    path: str
+    lacks: str = ""  # what the framework can resume without, though not exactly
+
+
 @dataclass
 class Restored:
     step: int = 0
@@ -36,37 +50,92 @@ class Restored:
     interval: int = 0  # the commits between its snapshot and the one before, if that is known
 
 
+@dataclass
+class Found:
+    """A step that is read, and not loaded yet. It has `tensors`, `resized`, `foreign` or nothing.
+
+    Tensors from memory are the snapshot's own, so drop this before the next one is taken.
+    """
+
+    restored: Restored
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    entries: Mapping[str, Entry] = field(default_factory=dict)  # of those tensors
+    resized: Any = None  # what `ReadResized` has returned
+    foreign: Foreign | None = None
+
+
 class Sources:
     """Every rank must use one at the same time."""
 
-    def __init__(self, attachment: Attachment, folder: Folder | None, agreement: Agreement) -> None:
+    def __init__(
+        self,
+        attachment: Attachment,
+        folder: Folder | None,
+        agreement: Agreement,
+        unreadable: Exception | None = None,
+    ) -> None:
+        """`unreadable` says why there may be more on disk than is found, if that is known."""
         self._attachment, self._folder, self._agreement = attachment, folder, agreement
         self._on_disk: list[int] = []
         self._writers = [agreement.name]
-        self._unreadable: Exception | None = None  # why there may be more on disk than that
+        self._unreadable = unreadable
 
     def restore(self, things: Mapping[str, Any]) -> Restored:
+        found = self.find(partial(Resharded, things=things))
+        restored = found.restored
+        if found.resized:
+            reset = textwrap.shorten(", ".join(found.resized.load()), _LONGEST_LIST)
+            ranks = "1 rank" if found.resized.size == 1 else f"{found.resized.size} ranks"
+            self._say(
+                f"step {restored.step} was saved by {ranks}, and this job has "
+                f"{self._agreement.size}. What was each rank's own is reset: {reset}."
+            )
+        elif found.tensors:
+            load(things, restored.step, found.tensors, is_shared=restored.version is not None)
+        self.report(found)
+        return restored
+
+    def find(self, read_resized: ReadResized, foreign: Foreign | None = None) -> Found:
         version = self._newest_in_memory()
-        in_memory = step_of(version) if version else -1
+        newest = step_of(version) if version else -1
+        # At the same step ours is the better, as it has every rank's random generators.
+        if foreign and version and (foreign.lacks or foreign.step <= newest):
+            foreign = None
+        newest = foreign.step - 1 if foreign else newest
         if self._folder:
             self._survey(self._folder)
-            for step in (step for step in self._on_disk if step > in_memory):
-                if self._restore_from_disk(self._folder, step, things):
-                    return Restored(step, None, step, self._writers)
+            for step in (step for step in self._on_disk if step > newest):
+                if found := self._read_from_disk(self._folder, step, read_resized):
+                    return found
+        saved = max((step for step in self._on_disk if step <= newest), default=0)
+        if foreign:
+            return Found(Restored(foreign.step, None, saved, self._writers), foreign=foreign)
         if not version:
             self._refuse_to_start_afresh()
-            self._say("there is nothing to restore: starting at step 0.")
-            return Restored(writers=self._writers)
+            return Found(Restored(writers=self._writers))
 
         attachment = self._attachment
         attachment.holder.fetch(version)
         snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
-        load(things, in_memory, tensors, is_shared=True)
-        self._report(in_memory, "memory")
-        saved = max((step for step in self._on_disk if step <= in_memory), default=0)
         [label] = snapshot.sources.values()
-        return Restored(in_memory, version, saved, self._writers, label.interval)
+        restored = Restored(newest, version, saved, self._writers, label.interval)
+        return Found(restored, tensors, snapshot.entries)
+
+    def report(self, found: Found) -> None:
+        if not (found.tensors or found.resized or found.foreign):
+            self._say("there is nothing to restore: starting at step 0.")
+            return
+        step, source = found.restored.step, "memory"
+        if found.foreign:
+            source = found.foreign.path
+        elif self._folder and not found.restored.version:
+            source = str(self._folder.path)
+        text = f"restored step {step} from {source}."
+        if (lost := self._reached - step) > 0:
+            steps = "1 step is" if lost == 1 else f"{lost} steps are"
+            text += f" {steps} lost: the job had reached step {self._reached}."
+        self._say(text)
 
     @property
     def _reached(self) -> int:
@@ -89,7 +158,7 @@ class Sources:
         """List the checkpoints, and raise on a node that cannot see what the others do."""
         agreement = self._agreement
         if agreement.rank == 0:
-            found, problem = _attempt(partial(self._take_over, folder))
+            found, problem = attempt(partial(self._take_over, folder))
             agreement.put("on disk", [found or ["", []], problem])
         (writer, self._on_disk), problem = agreement.get("on disk")
         self._writers.append(writer)
@@ -121,7 +190,7 @@ class Sources:
             is_known = bool(folder.steps()) or folder.is_shared()
             return {"known": is_known, "current": folder.writer() == agreement.name}
 
-        view = _attempt(look)[0] or {"known": False, "current": False}
+        view = attempt(look)[0] or {"known": False, "current": False}
         counts = agreement.counts("folder", view)
         if size / 2 <= counts["known"] < size:
             if not view["known"]:
@@ -136,21 +205,21 @@ class Sources:
             self._on_disk = []
             self._unreadable = StateLostError(f"{text}. Mount it on every node.")
         elif counts["current"] == size and agreement.rank == 0:
-            _attempt(folder.mark_as_shared)
+            attempt(folder.mark_as_shared)
 
-    def _restore_from_disk(self, folder: Folder, step: int, things: Mapping[str, Any]) -> bool:
-        """Return False, with nothing changed, if any rank's part is damaged."""
-        agreement = self._agreement
-        tensors, resharded = {}, None
+    def _read_from_disk(self, folder: Folder, step: int, read_resized: ReadResized) -> Found | None:
+        """Return None if any rank's part is damaged."""
+        agreement, found = self._agreement, None
+        restored = Restored(step, None, step, self._writers)
         try:
             checkpoint = Checkpoint(folder.of(step))
             if agreement.rank == 0:
                 checkpoint.check_metadata()
             if checkpoint.size == agreement.size:
                 part = checkpoint.part(agreement.rank)
-                tensors = {name: part.read(name) for name in part.digests}
+                found = Found(restored, part.read_all(), part.entries)
             else:
-                resharded = Resharded(checkpoint, step, things)
+                found = Found(restored, resized=read_resized(checkpoint, step))
         except MismatchError:
             raise
         except Exception as error:
@@ -158,19 +227,8 @@ class Sources:
                 f"warning: {folder.of(step)} is torn on rank {agreement.rank}, and is passed "
                 f"over: {last_line(error)}"
             )
-        if not agreement.intersection(f"load/{step}", ["whole"] if tensors or resharded else []):
-            return False
-        if resharded:
-            reset = textwrap.shorten(", ".join(resharded.load()), _LONGEST_LIST)
-            ranks = "1 rank" if checkpoint.size == 1 else f"{checkpoint.size} ranks"
-            self._say(
-                f"step {step} was saved by {ranks}, and this job has {agreement.size}. "
-                f"What was each rank's own is reset: {reset}."
-            )
-        else:
-            load(things, step, tensors, is_shared=False)
-        self._report(step, str(folder.path))
-        return True
+        is_whole = agreement.intersection(f"load/{step}", ["whole"] if found else [])
+        return found if is_whole else None
 
     def _refuse_to_start_afresh(self) -> None:
         if self._unreadable:
@@ -189,19 +247,12 @@ class Sources:
                 f"copy, and {where}. To start from step 0, run the job again."
             )
 
-    def _report(self, step: int, source: str) -> None:
-        text = f"restored step {step} from {source}."
-        if (lost := self._reached - step) > 0:
-            steps = "1 step is" if lost == 1 else f"{lost} steps are"
-            text += f" {steps} lost: the job had reached step {self._reached}."
-        self._say(text)
-
     def _say(self, text: str) -> None:
         if self._agreement.rank == 0:
             notice(text)
 
 
-def _attempt(work: Callable[[], T]) -> tuple[T | None, str]:
+def attempt(work: Callable[[], T]) -> tuple[T | None, str]:
     """Return what some work on a file system returns, or else what is wrong."""
     future = in_thread(work)
     try:

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -27,6 +27,13 @@ from elastic_agent.runtime.state.sources import Restored, Sources
 EXIT_WAIT = 10.0
 
 
+def require_group(before: str) -> None:
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise RuntimeError(
+            f"call init_process_group() before {before}, so that all ranks can agree on one step."
+        )
+
+
 class State:
     """A script's training state, which outlives its workers.
 
@@ -43,6 +50,7 @@ class State:
     """
 
     _open: ClassVar["State | None"] = None  # A rank's buffers serve one at a time.
+    _saves_only_in_a_stop = False
 
     def __init__(
         self,
@@ -112,33 +120,40 @@ class State:
         self._release()
 
     def _open_up(self) -> None:
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise RuntimeError(
-                "call init_process_group() before state.restore(), so that all ranks can agree on "
-                "one step."
-            )
+        require_group("state.restore()")
+        self._take_the_buffers()
+
+    def _take_the_buffers(self) -> None:
         if State._open:
             State._open.close()
         State._open, self._pid = self, os.getpid()
         atexit.register(self._at_exit)
 
     def _restore(self, objects: dict[str, Any]) -> int:
-        self._agreement = agreement = Agreement.for_default_group()
-        self._attachment = attachment = attach(agreement.timeout.total_seconds())
-        self._check()  # An abort that came before the attachment existed has not cut it off.
+        attachment, agreement = self._connect()
         restored = Sources(attachment, self._folder, agreement).restore(objects)
-        self._prepare_saves(attachment, agreement, restored)
+        self._start(objects, restored)
+        return restored.step
+
+    def _connect(self) -> tuple[Attachment, Agreement]:
+        self._agreement = Agreement.for_default_group()
+        self._attachment = attach(self._agreement.timeout.total_seconds())
+        self._check()  # An abort that came before the attachment existed has not cut it off.
+        return self._attachment, self._agreement
+
+    def _start(self, objects: Mapping[str, Any], restored: Restored) -> None:
+        assert self._attachment and self._agreement
+        self._prepare_saves(self._attachment, self._agreement, restored)
         self._committer = Committer(
             objects,
             self._settings,
-            attachment,
-            agreement,
+            self._attachment,
+            self._agreement,
             restored,
             gpu=self._gpu,
             is_aborted=self._is_aborted,
         )
         self._committer.start()
-        return restored.step
 
     def _prepare_saves(
         self, attachment: Attachment, agreement: Agreement, restored: Restored
@@ -158,6 +173,7 @@ class State:
             session=f"{agreement.name}-saves",
             rank=agreement.rank,
             size=agreement.size,
+            only_in_a_stop=self._saves_only_in_a_stop,
         )
         attachment.holder.prepare_saves(list(order))
         if restored.version is None:  # A restart from memory does it later, beside the training.
@@ -187,10 +203,13 @@ class State:
         with self._working():
             self._committer.wait()
             if self._folder and takes_a_snapshot:
-                self._committer.take_last(at_exit=False)
+                self._take_last(self._committer, at_exit=False)
             self._check()
             if problem := self._attachment.holder.save_last(False, None):
                 raise SaveError(f"the last save has failed: {problem}")
+
+    def _take_last(self, committer: Committer, *, at_exit: bool) -> None:
+        committer.take_last(at_exit=at_exit)
 
     def _at_exit(self) -> None:
         committer, attachment = self._committer, self._attachment
@@ -201,7 +220,7 @@ class State:
             return
         try:
             with torch.cuda.device(self._gpu):
-                committer.take_last(at_exit=True)
+                self._take_last(committer, at_exit=True)
         except Exception as error:
             notice(
                 f"warning: no snapshot could be taken at exit ({last_line(error)}), so the last "

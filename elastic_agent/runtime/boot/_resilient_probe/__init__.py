@@ -22,7 +22,7 @@ import time
 import traceback
 from contextlib import contextmanager, suppress
 
-from . import collectives
+from . import collectives, trainers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +39,12 @@ EXITING = b"exiting\n"  # the last line, sent unasked
 _RECORDER = "_resilient_warm.recorder"
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _C10D = "torch.distributed.distributed_c10d"
-_WAITING_IN = (_C10D, "elastic_agent.runtime.state.state", "elastic_agent.runtime.recovery.link")
+_WAITING_IN = (
+    _C10D,
+    "elastic_agent.runtime.state.state",
+    "elastic_agent.runtime.state.deferred",
+    "elastic_agent.runtime.recovery.link",
+)
 # The flight recorder's entries take milliseconds to read, so they are left until a long wait.
 _LONG_WAIT = 30.0
 
@@ -122,6 +127,8 @@ class _Probe:
         answer["modules"] = len(sys.modules) - self._own_imports  # Importing is progress.
         frames = sys._current_frames()
         answer["waiting"] = _waits_for_peers(frames.get(self._main))
+        with suppress(Exception):  # A trainer that cannot be read says nothing about a hang.
+            answer["trainer"] = trainers.position(frames.get(self._main))
         if in_depth:
             answer["stack"] = self._stacks(frames)
             self._own_imports = len(sys.modules) - answer["modules"]

@@ -1,0 +1,24 @@
+"""Pure: what to tell the user of an error that more restarts will not mend."""
+
+import re
+
+from rendezvous.core.starting_over import PREPARE_TRAINER
+
+# Frames of Hugging Face's and of Lightning's trainer, and the former's error for an empty folder.
+_LOADING = re.compile(
+    r'transformers/(trainer|trainer_callback|integrations/deepspeed)\.py", line \d+, in '
+    r"(_load_(from_checkpoint|optimizer_and_scheduler|rng_state|scaler)|load_from_json"
+    r"|deepspeed_load_checkpoint)$"
+    r'|connectors/checkpoint_connector\.py", line \d+, in resume_start$'
+    r"|No valid checkpoint found in output directory",
+    re.MULTILINE,
+)
+
+
+def advice_on(traceback: str) -> str:
+    if _LOADING.search(traceback) and "elastic_agent/runtime/frameworks/" not in traceback:
+        return (
+            "The trainer cannot load its checkpoint, which a fault may have torn. To resume from "
+            f"the newest whole one, add {PREPARE_TRAINER}"
+        )
+    return ""

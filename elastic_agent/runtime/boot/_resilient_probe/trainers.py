@@ -1,0 +1,26 @@
+"""Reads how far a framework's trainer has come, from the main thread's stack."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+_LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+
+
+def position(frame: FrameType | None) -> tuple[int, bool] | None:
+    """Return its step, and whether it has resumed from a checkpoint.
+
+    Only the outermost method's variables are read, since Python then keeps a copy of them.
+    """
+    while frame:
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (module, function) == ("transformers.trainer", "train"):
+            names = frame.f_locals
+            return int(names["self"].state.global_step), bool(names["resume_from_checkpoint"])
+        if module in _LIGHTNING and function == "fit":
+            trainer = frame.f_locals["self"]
+            return int(trainer.global_step), bool(trainer.ckpt_path)
+        frame = frame.f_back
+    return None

@@ -1,0 +1,81 @@
+"""Chooses the newest whole one of the checkpoints that a framework has saved in its own format."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.errors import last_line
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.state import StateLostError
+from elastic_agent.runtime.state.sources import Foreign, attempt
+
+
+class Checkpoints(Protocol):
+    """One trainer's. Only rank 0 looks at them."""
+
+    def paths(self) -> Sequence[str]:
+        """The latest first."""
+
+    def examine(self, path: str) -> Foreign:
+        """Raise any `Exception` if it is torn."""
+
+
+def agree_on_newest(
+    checkpoints: Checkpoints, named: str | None, agreement: Agreement
+) -> tuple[Foreign | None, Exception | None]:
+    """Return it, or else any reason why the training must not start from step 0."""
+    if agreement.rank == 0:
+        agreement.put("foreign", attempt(lambda: newest(checkpoints, named)))
+    fields, problem = agreement.get("foreign")
+    if fields:
+        foreign = Foreign(*fields)
+        view = {"sees": is_remote(foreign.path) or os.path.exists(foreign.path)}
+        if (count := agreement.counts("sees foreign", view)["sees"]) == agreement.size:
+            return foreign, None
+        problem = (
+            f"only {count} of {agreement.size} ranks can see {foreign.path}. "
+            "Keep them in a folder that every node can reach"
+        )
+    if not problem:
+        return None, None
+    text = f"the trainer's checkpoints cannot be used: {problem.rstrip('.')}."
+    if agreement.rank == 0:
+        notice(f"warning: {text}")
+    return None, StateLostError(text)
+
+
+def newest(checkpoints: Checkpoints, named: str | None) -> Foreign | None:
+    """`named` is one that the script has asked for. It may be another job's, to start from."""
+    paths = checkpoints.paths()
+    whole = _whole(checkpoints, paths)
+    found = next(whole, None)
+    # If the one before lacks nothing, then a fault has cut the last save short.
+    if found and found.lacks and (before := next(whole, None)) and not before.lacks:
+        notice(f"warning: {found.path} lacks {found.lacks}, and is passed over.")
+        found = before
+    if named is None or any(is_same(path, named) for path in paths):
+        return found
+    try:
+        start = checkpoints.examine(named)
+    except Exception as error:
+        if found:  # The trainer may well have deleted it since, as it does with old ones.
+            return found
+        raise ValueError(f"the script asks for {named}: {last_line(error)}") from None
+    return found if found and found.step >= start.step else start
+
+
+def is_same(path: str, other: str) -> bool:
+    return os.path.abspath(path) == os.path.abspath(other)
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def _whole(checkpoints: Checkpoints, paths: Sequence[str]) -> Iterator[Foreign]:
+    for path in paths:
+        try:
+            yield checkpoints.examine(path)
+        except Exception as error:
+            notice(f"warning: {path} is not whole, and is passed over: {last_line(error)}")

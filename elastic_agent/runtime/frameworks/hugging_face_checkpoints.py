@@ -1,0 +1,72 @@
+"""Tells a whole checkpoint of Hugging Face's `Trainer` from a torn one, without reading a tensor.
+
+The trainer writes straight into `checkpoint-N`, and leaves no mark when it is done. But rank 0
+writes `trainer_state.json` after its other files, and after all ranks' shards. Only the file with
+each rank's random generators may come later.
+"""
+
+import json
+import re
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from elastic_agent.runtime.state.sources import Foreign
+
+STATE_FILE = "trainer_state.json"
+
+_NAME = re.compile(r"checkpoint-([0-9]+)")
+_WEIGHTS = re.compile(r"(adapter_|pytorch_)?model.*")
+_OPTIMIZER = re.compile(r"optimizer.*")
+_DEEPSPEED = re.compile(r"global_step.*")  # Its folder has the weights, optimizer and scheduler.
+_READERS = 32  # There is a file for each rank, and often on a network's file system.
+
+
+@dataclass(frozen=True)
+class TrainerCheckpoints:
+    folder: str
+    ranks: int
+
+    def paths(self) -> list[str]:
+        found = ((_NAME.fullmatch(path.name), path) for path in Path(self.folder).glob("*-*"))
+        steps = {str(path): int(match[1]) for match, path in found if match and path.is_dir()}
+        return sorted(steps, key=steps.__getitem__, reverse=True)
+
+    def examine(self, path: str) -> Foreign:
+        step = json.loads(Path(path, STATE_FILE).read_bytes())["global_step"]
+        contents = list(Path(path).rglob("*"))
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(_check, contents))
+        names = {file.name for file in contents}
+        is_deepspeeds = any(map(_DEEPSPEED.fullmatch, names))
+        if not (is_deepspeeds or any(map(_WEIGHTS.fullmatch, names))):
+            raise ValueError("it has no weights")
+        has_optimizer = "scheduler.pt" in names and any(map(_OPTIMIZER.fullmatch, names))
+        if not (is_deepspeeds or has_optimizer):
+            return Foreign(step, path, "the optimizer's state")
+        generators = {f"rng_state_{rank}.pth" for rank in range(self.ranks)}
+        if not names >= (generators if self.ranks > 1 else {"rng_state.pth"}):
+            return Foreign(step, path, "a rank's random generators")
+        return Foreign(step, path)
+
+
+def _check(file: Path) -> None:
+    """Both formats show whether a file was written to its end."""
+    if file.suffix in (".pt", ".pth", ".bin"):
+        is_whole = zipfile.is_zipfile(file)
+    else:
+        is_whole = file.suffix != ".safetensors" or _is_whole_safetensors(file)
+    if not is_whole:
+        raise ValueError(f"{file.name} is cut short")
+
+
+def _is_whole_safetensors(file: Path) -> bool:
+    size = file.stat().st_size
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        if not 0 < length <= size - 8:
+            return False
+        header = json.loads(opened.read(length))
+    ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+    return bool(8 + length + max(ends, default=0) == size)

@@ -1,0 +1,145 @@
+"""What a prepared trainer does in any framework: it chooses among its checkpoints and ours."""
+
+import contextlib
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.frameworks.foreign import Checkpoints, agree_on_newest, is_same
+from elastic_agent.runtime.holder.client import AgentAttachment
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.state import objects
+from elastic_agent.runtime.state.deferred import DeferredState
+from elastic_agent.runtime.state.loading import load
+from elastic_agent.runtime.state.planned_stop import PlannedStop
+from elastic_agent.runtime.state.settings import Settings
+
+# Where a planned stop saves. Hugging Face's `push_to_hub` leaves out a name that begins so.
+FOLDER = "_resilient"
+
+_resumed: set[str] = set()  # the folders that a trainer of this process has used
+
+
+def is_first_in(folder: str, rank: int) -> bool:
+    """A second training in one folder would take the first's last checkpoint for its own."""
+    key = os.path.abspath(folder)
+    if key not in _resumed:
+        _resumed.add(key)
+        return True
+    if rank == 0:
+        notice(
+            f"warning: this script has already trained in {folder}, so this training is NOT "
+            "PROTECTED. Give each one a trainer and a folder of its own."
+        )
+    return False
+
+
+class Resumption:
+    """One training's. Every rank must make one at the same time, and call it at the same steps."""
+
+    def __init__(
+        self,
+        folder: str | None,
+        overhead: float | None,
+        checkpoints: Checkpoints,
+        *,
+        named: str | None,
+    ) -> None:
+        """Find the state to resume from.
+
+        Args:
+            folder: The trainer's own, unless no planned stop is to save there.
+            named: The checkpoint that the script has asked for, which is taken if it is the newest.
+        """
+        self._folder = Path(folder, FOLDER).absolute() if folder else None
+        settings = Settings(self._folder, save_every=sys.maxsize, keep=1, overhead=overhead)
+        self._state: DeferredState | None = DeferredState(settings, saves_only_in_a_stop=True)
+        self._rank = self._state.agreement.rank
+        self.is_under_the_agent = self._state.attachment.is_the_agents
+        foreign, unreadable = agree_on_newest(checkpoints, named, self._state.agreement)
+        found = self._state.find(_read_resized, foreign, unreadable)
+        self.step, self._is_shared = found.restored.step, found.restored.version is not None
+        self.path = found.foreign.path if found.foreign else None  # for the framework to load
+        self.tensors: Mapping[str, torch.Tensor] = found.resized or found.tensors  # for `load`
+        self._has_own_generators = not found.resized
+        self._generators: dict[str, Any] | None = None
+        if found.foreign and found.foreign.lacks:
+            self.say(f"warning: {self.path} lacks {found.foreign.lacks}.")
+        if named and (self.tensors or (self.path and not is_same(self.path, named))):
+            self.say(f"the script asks for {named}, but goes on from the newest whole state.")
+
+    def load(self, things: Mapping[str, Any]) -> None:
+        """Put `tensors` into the things. The random generators wait for `restore_generators`."""
+        before = objects.generators()
+        load(things, self.step, self.tensors, is_shared=self._is_shared)
+        self.tensors = {}
+        self._generators = objects.generators() if self._has_own_generators else None
+        objects.set_generators(before)
+
+    def restore_generators(self) -> None:
+        """Call this where the snapshots are taken, as the framework draws numbers on the way."""
+        if self._generators:
+            objects.set_generators(self._generators)
+            self._generators = None
+
+    def commit(self, step: int, things: Callable[[], Mapping[str, Any]]) -> None:
+        if self._state and self._state.is_due(step):
+            self._state.take(step, things())
+
+    def planned_stop(self) -> PlannedStop | None:
+        """For a trainer that takes no snapshots, and saves in a planned stop by itself."""
+        if not (self._state and isinstance(self._state.attachment, AgentAttachment)):
+            return None
+        return PlannedStop(self._state.attachment.listen(), self._state.agreement, lambda: math.inf)
+
+    def end_snapshots(self, why: str = "") -> None:
+        """The last one stays in the agents' memory."""
+        if self._state:
+            self._state.close()
+            self._state = None
+        if why and self.is_under_the_agent:
+            self.say(
+                f"warning: no snapshots are taken with {why}, so a fault loses the steps since "
+                "the trainer's last checkpoint."
+            )
+
+    def finish(self) -> None:
+        """Call this when the training is done. A planned stop's save is of no use any longer."""
+        self.end_snapshots()
+        if self._folder and self._rank == 0:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def say(self, text: str) -> None:
+        if self._rank == 0:
+            notice(text)
+
+
+def _read_resized(checkpoint: Checkpoint, step: int) -> dict[str, torch.Tensor]:
+    """As in the frameworks' own checkpoints, every rank gets what rank 0 had."""
+    part = checkpoint.part(0)
+    if any(entry.whole for entry in part.entries.values()):
+        raise MismatchError(
+            f"{checkpoint.folder} has the shards of {checkpoint.size} ranks. Run that many until "
+            "the trainer has saved, or delete it to go back to the trainer's last checkpoint."
+        )
+    return part.read_all()
+
+
+@contextlib.contextmanager
+def replaced(thing: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Override a method on this one object, as a subclass would."""
+    own = vars(thing)
+    before = {name: own[name]} if name in own else {}
+    own[name] = method
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)

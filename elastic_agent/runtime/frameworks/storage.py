@@ -1,0 +1,207 @@
+"""`elastic_agent.SnapshotStorage`."""
+
+import io
+import math
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import FileSystemReader, StorageReader, StorageWriter
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, SavePlan
+from torch.futures import Future
+
+from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
+from elastic_agent.runtime.checkpoints.parts import MismatchError
+from elastic_agent.runtime.snapshots.buffer import Entry
+from elastic_agent.runtime.state import objects
+from elastic_agent.runtime.state.deferred import DeferredState
+from elastic_agent.runtime.state.loading import unpickle
+from elastic_agent.runtime.state.settings import CheckpointDir, Settings
+from elastic_agent.runtime.state.state import require_group
+
+_STEP = re.compile(r"([0-9]+)/*$")
+
+
+class SnapshotStorage(StorageWriter, StorageReader):
+    """The `storage_writer` of `torch.distributed.checkpoint.save`, and the reader of its `load`.
+
+    A save takes a snapshot as `State` does, and the arguments are those of `State`. Make one on
+    every rank, after `init_process_group`, and use it from one thread.
+
+    Attributes:
+        step: The latest step that every rank can have, which `load` loads. It is the step to run
+            next, and is 0 if there is nothing to load.
+    """
+
+    def __init__(
+        self,
+        checkpoint_dir: CheckpointDir = None,
+        save_every: int = 100,
+        keep: int = 3,
+        overhead: float | None = 0.02,
+    ) -> None:
+        settings = Settings(checkpoint_dir, save_every, keep, overhead)
+        require_group("SnapshotStorage()")
+        self._state, self._thread = DeferredState(settings), threading.get_ident()
+        found = self._state.find(lambda checkpoint, _: checkpoint.folder)
+        self.step = found.restored.step
+        self._reader: _OwnPart | FileSystemReader | None = None
+        if found.resized:  # Each step's folder is torch's kind too, and torch cuts shards anew.
+            self._reader = FileSystemReader(found.resized)
+        elif found.tensors:
+            self._reader = _OwnPart(self.step, found.tensors, found.entries)
+        self._named: int | None = None  # the step in this call's `checkpoint_id`
+        self._asked: int | None = None  # the step that `is_due` was last given
+
+    def is_due(self, step: int) -> bool:
+        """Whether to save now. Call it on every rank at every step, with the step to run next.
+
+        The answer is the same on all ranks, and keeps the saves within `overhead`.
+        """
+        self._reader, self._asked = None, step  # A later snapshot takes that reader's memory.
+        return self._state.is_due(step)
+
+    def close(self) -> None:
+        """Have the last snapshot saved in `checkpoint_dir`, and wait for that, as `State` does."""
+        self._reader = None
+        self._state.close()
+
+    # What follows is for torch to call.
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        number = _STEP.search(os.fspath(checkpoint_id)) if checkpoint_id else None
+        self._named = int(number[1]) if number else None
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        if isinstance(plan, SavePlan):
+            # torch would leave a tensor that several ranks have to one of them. Here each rank
+            # keeps all of its own, and so needs no other to restore, and sends rank 0 no plan.
+            return SavePlan([], planner_data={})
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() != self._thread:
+            raise RuntimeError(
+                "SnapshotStorage is for save(), not async_save(). It does not wait for a disk."
+            )
+        if self._named is None and self._asked is None:
+            raise RuntimeError(
+                "this save has no step. Call storage.is_due(step) before it, or give it a "
+                "checkpoint_id that ends in the step, such as 'step-100'."
+            )
+
+    def write_data(self, plan: SavePlan, planner: Any) -> Future[Any]:
+        step = self._asked if self._named is None else self._named
+        assert step is not None
+        self._reader = self._named = self._asked = None
+        self._state.take(step, {key: _Value(value) for key, value in planner.state_dict.items()})
+        return _done([])
+
+    def finish(self, metadata: Metadata, results: Any) -> None:
+        """The snapshot becomes complete beside the next steps."""
+
+    def read_metadata(self) -> Metadata:
+        return self._source.read_metadata()
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *_: Any) -> None:
+        if isinstance(self._reader, FileSystemReader):
+            self._reader.set_up_storage_reader(metadata, is_coordinator)
+
+    def read_data(self, plan: LoadPlan, planner: Any) -> Future[None]:
+        self._named = None
+        return self._source.read_data(plan, planner)
+
+    @property
+    def _source(self) -> "_OwnPart | FileSystemReader":
+        if self._reader is None:
+            raise RuntimeError(
+                "there is nothing to load. Load only if storage.step is not 0, and before the "
+                "first is_due() or save."
+            )
+        return self._reader
+
+
+class _Value:
+    """One entry of the planner's flat dict, so that its key on the disk is the one torch gives."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def state_dict(self) -> object:
+        return self._value
+
+
+class _OwnPart:
+    """Reads a rank's own snapshot, as if it were a checkpoint with only this rank's shards."""
+
+    def __init__(
+        self, step: int, tensors: Mapping[str, torch.Tensor], entries: Mapping[str, Entry]
+    ) -> None:
+        self._step = step
+        self._entries = {id(tensors[name]): entry for name, entry in entries.items()}
+
+        def tensor_for(reference: Reference) -> torch.Tensor:
+            return tensors[reference.name]
+
+        self._values, self._generators = unpickle(tensors[SKELETON], tensor_for, {}, step)
+
+    def read_metadata(self) -> Metadata:
+        return Metadata({key: self._describe(value) for key, value in self._values.items()})
+
+    def read_data(self, plan: LoadPlan, planner: Any) -> Future[None]:
+        self._refuse_other_shards(plan, planner.state_dict)
+        for item in plan.items:
+            value = self._values[item.storage_index.fqn]
+            if item.type == LoadItemType.BYTE_IO:
+                torch.save(value, pickled := io.BytesIO())
+                planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
+                continue
+            for dim, extent in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+                value = value.narrow(dim, *extent)
+            planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(value))
+        objects.set_generators(self._generators)
+        return _done(None)
+
+    def _describe(self, value: Any) -> TensorStorageMetadata | BytesStorageMetadata:
+        if (entry := self._entries.get(id(value))) is None:
+            return BytesStorageMetadata()
+        chunk = ChunkStorageMetadata(torch.Size(entry.start or [0] * value.dim()), value.shape)
+        whole = torch.Size(entry.whole or entry.shape)
+        return TensorStorageMetadata(TensorProperties(value.dtype), whole, [chunk])
+
+    def _refuse_other_shards(self, plan: LoadPlan, wanted: Mapping[str, Any]) -> None:
+        """torch would load the part that this rank has, and say nothing of the rest."""
+        covered: Counter[str] = Counter()
+        for item in plan.items:
+            covered[item.dest_index.fqn] += math.prod(item.lengths)
+        for key, tensor in wanted.items():
+            local = tensor.to_local() if objects.is_dtensor(tensor) else tensor
+            if key in self._values and torch.is_tensor(local) and covered[key] < local.numel():
+                raise MismatchError(
+                    f"{key} was sharded in another way in step {self._step}. Load that step's "
+                    "folder by its checkpoint_id alone, and go on in another checkpoint_dir."
+                )
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future

@@ -1,0 +1,102 @@
+"""A state whose objects are a framework's. The probe takes a thread in here to wait for peers."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from elastic_agent.runtime.heartbeat import heartbeat
+from elastic_agent.runtime.state.committer import Committer
+from elastic_agent.runtime.state.devices import own_gpu
+from elastic_agent.runtime.state.settings import Settings
+from elastic_agent.runtime.state.sources import Foreign, Found, ReadResized, Restored, Sources
+from elastic_agent.runtime.state.state import State
+
+
+class DeferredState(State):
+    """In place of `restore` and `commit` it has `find`, `is_due` and `take`.
+
+    A framework must know the step before it makes its objects, so `find` loads nothing. And it may
+    take time to gather them, so they are handed over only when a snapshot is due.
+    """
+
+    def __init__(self, settings: Settings, *, saves_only_in_a_stop: bool = False) -> None:
+        """Every rank must make one at the same time."""
+        super().__init__(**vars(settings))
+        self._saves_only_in_a_stop = saves_only_in_a_stop
+        self._take_the_buffers()
+        self._gpu = own_gpu(())
+        with self._working():
+            self.attachment, self.agreement = self._connect()
+        self._restored = Restored()
+        self._objects: dict[str, Any] = {}  # only while a snapshot is taken
+        self._asked, self._asked_at = -1, 0.0  # the last step given to `is_due`, and the time
+        self._taken = -1
+
+    def find(
+        self,
+        read_resized: ReadResized,
+        foreign: Foreign | None = None,
+        unreadable: Exception | None = None,
+    ) -> Found:
+        with self._working():
+            sources = Sources(self.attachment, self._folder, self.agreement, unreadable)
+            found = sources.find(read_resized, foreign)
+        sources.report(found)
+        self._restored = found.restored
+        if found.restored.version:
+            self._taken = found.restored.step
+        return found
+
+    def is_due(self, step: int) -> bool:
+        """Call this at every step, with the one to run next. If it is true, `take` must follow."""
+        if self._attachment is None:
+            raise RuntimeError("these snapshots are closed, by close() or by another's restore.")
+        last = max(self._asked, self._restored.step)
+        if not isinstance(step, int) or step < last or step == self._asked:
+            raise ValueError(f"step {step!r} follows step {last}. Give the step to run next.")
+        heartbeat()
+        with self._working():
+            is_due = self._begin_commit(step)
+        self._asked, self._asked_at = step, time.perf_counter()
+        return is_due
+
+    def take(self, step: int, objects: Mapping[str, Any]) -> None:
+        """Take a snapshot of `step`. If none was due, this waits until the last is complete."""
+        if step != self._asked:
+            self.is_due(step)
+        if step == self._taken:
+            return
+        spent, self._taken = time.perf_counter() - self._asked_at, step
+        self._objects.update(objects)
+        with self._working():
+            if self._committer:
+                self._committer.end_commit(step, takes_a_snapshot=True, spent=spent)
+            else:
+                self._start(self._objects, replace(self._restored, step=step))
+        self._objects.clear()
+
+    def close(self) -> None:
+        if self._saves_only_in_a_stop:
+            with self._working():
+                if self._committer:
+                    self._committer.wait()
+            self._release()
+        else:
+            super().close()
+
+    def _begin_commit(self, step: int) -> bool:
+        if not self._committer:
+            if self.attachment.is_the_agents and not self._restored.version:
+                return True  # The committer starts with a snapshot, as memory has none yet.
+            self._start(self._objects, self._restored)
+        assert self._committer
+        if step == self._restored.step:
+            return False
+        if self._committer.begin_commit(step):
+            return True
+        self._committer.end_commit(step, takes_a_snapshot=False)
+        return False
+
+    def _take_last(self, committer: Committer, *, at_exit: bool) -> None:
+        """It has no objects to take one of, so the last save is of the last snapshot."""

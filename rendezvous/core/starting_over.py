@@ -1,0 +1,24 @@
+"""Pure: tells of a trainer that a restart has sent back to step 0."""
+
+from rendezvous.core.gang import Decision, Gang
+from rendezvous.records import Event
+
+PREPARE_TRAINER = "`trainer = elastic_agent.prepare_trainer(trainer)` before it trains"
+
+
+def warning(round_: int, lost_steps: int) -> str:
+    return (
+        f"round {round_} has STARTED AGAIN FROM STEP 0, and at least {lost_steps} steps are lost: "
+        "the trainer has resumed from no checkpoint, and may go on to delete those that it has. "
+        f"If the script does not resume, add {PREPARE_TRAINER}."
+    )
+
+
+def announce(gang: Gang) -> Decision | None:
+    job, progress = gang.job, gang.progress
+    if not (job.trainer_step and progress and progress.trainer_began_afresh):
+        return None
+    event = Event(
+        type="started_over", round=job.round, message=warning(job.round, job.trainer_step)
+    )
+    return Decision(job.replace(trainer_step=0, started_over=event.message), events=(event,))

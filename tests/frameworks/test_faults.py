@@ -1,0 +1,160 @@
+"""A framework's job with the one line ends with the weights of an undisturbed one without it."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support.cluster import ROOT, needs_fsdp, until
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(500)]
+
+HUGGING_FACE, LIGHTNING, STORAGE = (
+    ROOT / "tests" / "support" / f"{name}_script.py"
+    for name in ("hugging_face", "lightning", "storage")
+)
+TEAR = "os.truncate(saved_file, 100); os.kill(os.getpid(), signal.SIGKILL)"
+
+
+@pytest.fixture(autouse=True)
+def on_cpus(cluster):
+    cluster.env["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture
+def libraries(cluster):
+    folder = ROOT / ".tools" / "trainer-libraries"
+    assert folder.exists(), "run scripts/get-trainer-libraries"
+    cluster.env |= {"PYTHONPATH": str(folder), "PATH": f"{folder}/bin:{cluster.env['PATH']}"}
+
+
+def ends_as_if_undisturbed(training, script, *flags):
+    cluster = training.cluster
+    cluster.write("last", str(training.committed() + 30))
+    cluster.finish()
+    assert "STARTED AGAIN" not in "".join(agent.output for agent in cluster.agents)
+    line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, script, *flags]
+    calm = cluster.torchrun(*line, "--unchanged", "--folder", "calm", env={"PAUSE": "0"})
+    assert calm.wait() == 0
+    ours, *others = [(entry.weights, entry.evaluated) for entry in cluster.journal("ended")]
+    assert others == [ours] * 3
+
+
+def own_checkpoints(cluster):
+    return sorted(path.name for path in cluster.folder.glob("out/checkpoint-*"))
+
+
+@pytest.mark.parametrize(
+    "script",
+    [HUGGING_FACE, LIGHTNING, pytest.param(STORAGE, marks=needs_fsdp)],
+    ids=lambda script: script.stem,
+)
+def test_through_a_killed_worker_a_killed_node_and_a_stop(training, cluster, script):
+    training.start(script=script).until_warm()
+
+    def repeats_little_after(fault):
+        training.until_complete()
+        complete = training.committed()
+        training.until_complete()
+        fault()
+        assert complete <= training.restarts() <= training.committed(training.round - 1)
+
+    repeats_little_after(lambda: os.kill(training.ranks[1].pid, signal.SIGKILL))
+    assert all(entry.is_warm for entry in training.ranks)
+    cluster.start("spare").says("is a spare")
+    repeats_little_after(cluster.on("node0").kill_node)
+    assert [entry.node for entry in training.ranks] == ["spare", "node1"]
+    assert not own_checkpoints(cluster) and not list(cluster.folder.glob("out/**/step-*"))
+
+    # All memory goes with the agents, and the job is then submitted anew.
+    assert cluster.resilient("stop", "--wait")[0] == 0
+    assert {cluster.on(node).wait() for node in ("node1", "spare")} == {1}
+    stopped_at, training.round = training.committed(training.round), 0
+    cluster.write("journal", "")
+    training.start(script=script)
+    assert {entry.step for entry in training.ranks} == {stopped_at}
+    ends_as_if_undisturbed(training, script)
+    assert bool(list(cluster.folder.glob("out/**/step-*"))) == (script == STORAGE)
+
+
+def test_a_kill_in_the_middle_of_a_save_costs_neither_the_job_nor_that_checkpoint(
+    training, cluster
+):
+    flags = ("--save-steps", 8, "--resume-if-there")
+    training.start(*flags, script=HUGGING_FACE, seats=1, workers=2).until_warm()
+    training.order(0, "saved-optimizer.pt", TEAR)
+    step = training.restarts()
+    torn = training.committed(1)
+    assert torn % 8 == 0 and torn - 8 <= step < torn
+    until(lambda: training.committed() > torn + 1)
+
+    # Stock's agent has no memory, and goes back to the checkpoint before.
+    training.order(0, "saved-optimizer.pt", "import time; note('saving'); time.sleep(99)")
+    cluster.until_noted("saving")
+    cluster.on("node0").kill_node()
+    torn = training.committed(2)
+    assert f"checkpoint-{torn}" in own_checkpoints(cluster)
+    cluster.write("journal", "")
+    line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    stock = cluster.torchrun(*line, HUGGING_FACE, *flags)
+    stock.says(f"checkpoint-{torn} is not whole, and is passed over")
+    stock.says(f"restored step {torn - 8} from out/checkpoint-{torn - 8}")
+    until(lambda: training.committed() > torn)
+    ends_as_if_undisturbed(training, HUGGING_FACE, "--save-steps", 8)
+    assert own_checkpoints(cluster) == sorted(p.name for p in cluster.folder.glob("calm/check*"))
+
+
+@pytest.mark.parametrize("script", [HUGGING_FACE, LIGHTNING], ids=lambda script: script.stem)
+def test_a_trainer_that_starts_over_is_never_silent(training, cluster, script):
+    training.start("--unchanged", script=script, seats=1).until_warm()
+    until(lambda: training.committed() > 40)
+    os.kill(training.ranks[0].pid, signal.SIGKILL)
+    assert training.restarts() == 0
+    agent = cluster.on("node0")
+    lost = agent.says(r"WARNING: round 2 has STARTED AGAIN FROM STEP 0, and at least (\d+) steps")
+    assert 20 < int(lost[1]) <= training.committed(1) + 1
+    cluster.write("last", "1")
+    assert agent.wait() == 0
+    agent.says(
+        "lost, besides the training that was done again(.|\n)*STARTED AGAIN.*prepare_trainer"
+    )
+    assert '"type": "started_over"' in cluster.resilient("history", "--json")[1]
+
+
+def test_a_torn_checkpoint_of_an_unchanged_script_gets_the_advice(training, cluster):
+    flags = ("--unchanged", "--save-steps", 8, "--resume-if-there")
+    cluster.flags = ["--max-restarts", 2]
+    training.start(*flags, script=HUGGING_FACE, seats=1).until_warm()
+    until(lambda: training.committed() > 8)
+    os.kill(training.ranks[0].pid, signal.SIGKILL)
+    assert training.restarts() > 0
+    training.order(0, "saved-optimizer.pt", TEAR)
+    agent = cluster.on("node0")
+    assert agent.wait() == 1
+    agent.says("the job failed: .*cannot load its checkpoint.*prepare_trainer")
+    assert "raise --max-restarts" not in agent.output and "STARTED AGAIN" not in agent.output
+
+
+@pytest.mark.usefixtures("libraries")
+def test_of_a_peft_model_only_the_adapters_are_taken(training, cluster):
+    training.start("--lora", script=HUGGING_FACE, seats=1, workers=2)
+    assert cluster.resilient("restart")[0] == 0
+    assert training.restarts() == training.committed(1)
+    [index] = cluster.folder.glob("out/_resilient/step-*/rank-0/index.json")
+    weights = [name for name in json.loads(index.read_text())["digests"] if name[:6] == "model."]
+    assert weights and all("lora_" in name for name in weights)
+    ends_as_if_undisturbed(training, HUGGING_FACE, "--lora")
+
+
+@pytest.mark.usefixtures("libraries")
+def test_deepspeed_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(training, cluster):
+    flags = ("--zero", 2, "--save-steps", 20)
+    training.start(*flags, script=HUGGING_FACE, seats=1, workers=2)
+    cluster.on("node0").says("no snapshots are taken with DeepSpeed")
+    until(lambda: training.committed() > 20)
+    training.order(0, "saved-scheduler.pt", TEAR)
+    assert training.restarts() == training.committed(1) - 20
+    assert cluster.resilient("restart")[0] == 0
+    assert training.restarts() == training.committed(2)
+    ends_as_if_undisturbed(training, HUGGING_FACE, *flags)

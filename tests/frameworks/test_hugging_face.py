@@ -1,0 +1,115 @@
+"""One rank with no agent, where a prepared trainer has only its own checkpoints."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from elastic_agent import prepare_trainer
+from elastic_agent.runtime.frameworks import resumption
+from elastic_agent.runtime.frameworks.foreign import newest
+from elastic_agent.runtime.frameworks.hugging_face_checkpoints import TrainerCheckpoints
+from elastic_agent.runtime.state import StateLostError
+
+pytestmark = pytest.mark.long
+
+
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return {"loss": super().forward(x).square().mean()}
+
+
+def trainer_in(folder, **options):
+    """As in a new process. It has 10 steps, in epochs of 6."""
+    import transformers
+
+    resumption._resumed.clear()
+    torch.manual_seed(0)
+    options = {"max_steps": 10, "save_steps": 4, "use_cpu": True, "report_to": "none"} | options
+    arguments = transformers.TrainingArguments(str(folder), disable_tqdm=True, **options)
+    data = torch.utils.data.StackDataset(x=torch.randn(48, 4))
+    return transformers.Trainer(Net(), arguments, train_dataset=data)
+
+
+def trains(folder, *args, **options):
+    """Return the steps that it has made, and the weights."""
+    trainer = prepare_trainer(trainer_in(folder, **options))
+    trainer.train(*args)
+    return trainer.model.calls, [p.tolist() for p in trainer.model.parameters()]
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder) for path in folder.rglob("*"))
+
+
+@pytest.fixture
+def out(tmp_path):
+    """It has the checkpoints 4, 8 and 10 of a trainer that was not prepared."""
+    trainer_in(tmp_path / "out").train()
+    return tmp_path / "out"
+
+
+def test_it_leaves_the_same_files_as_without_the_line(tmp_path, out):
+    assert trains(tmp_path / "new", True)[0] == 10
+    assert files_in(tmp_path / "new") == files_in(out)
+
+
+def test_a_finished_training_makes_no_further_step(tmp_path, out):
+    assert trains(out) == (0, trains(tmp_path / "new")[1])
+
+
+def test_a_checkpoint_with_any_file_cut_short_or_missing_is_passed_over(tmp_path, out, capsys):
+    for file in sorted((out / "checkpoint-10").iterdir()):
+        whole = file.read_bytes()
+        for length in (0, 7, len(whole) // 2, len(whole) - 2):
+            file.write_bytes(whole[:length])
+            assert newest(TrainerCheckpoints(str(out), 1), None).step == 8, (file, length)
+        file.unlink()
+        if file.name != "training_args.bin":  # A resumption does not read it.
+            assert newest(TrainerCheckpoints(str(out), 1), None).step == 8, file
+        file.write_bytes(whole)
+    os.truncate(out / "checkpoint-10" / "optimizer.pt", 100)
+    assert trains(out, str(out / "checkpoint-10")) == (2, trains(tmp_path / "new")[1])
+    assert "checkpoint-10 is not whole, and is passed over" in capsys.readouterr().err
+
+
+def test_those_of_fewer_ranks_are_not_taken_for_torn(out):
+    assert newest(TrainerCheckpoints(str(out), 2), None)[::2] == (10, "a rank's random generators")
+
+
+def test_the_one_that_the_script_names_is_only_the_start(tmp_path, out):
+    assert trains(tmp_path / "new", out / "checkpoint-4")[0] == 6
+    shutil.rmtree(tmp_path / "new" / "checkpoint-10")
+    assert trains(tmp_path / "new", out / "checkpoint-4")[0] == 2
+    with pytest.raises(StateLostError, match=r"asks for .*chekpoint-4"):
+        trains(tmp_path / "other", out / "chekpoint-4")
+
+
+def test_a_second_training_in_one_folder_does_not_resume_from_the_first(tmp_path, capsys):
+    trainer = prepare_trainer(prepare_trainer(trainer_in(tmp_path)))
+    trainer.train()
+    assert "NOT PROTECTED" not in capsys.readouterr().err
+    trainer.train()
+    assert trainer.model.calls == 20
+    assert "NOT PROTECTED" in capsys.readouterr().err
+
+
+def test_ranks_that_would_each_train_alone_are_refused(tmp_path, monkeypatch):
+    trainer = trainer_in(tmp_path)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="use_cpu=True"):
+        prepare_trainer(trainer)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match=r"this is a PosixPath. .* use elastic_agent.State"):
+        prepare_trainer(Path())
+    with pytest.raises(ValueError, match="overhead is 2"):
+        prepare_trainer(None, overhead=2)

@@ -1,0 +1,147 @@
+"""With no agent, where a prepared trainer has only its own checkpoints."""
+
+import importlib
+import os
+import sys
+
+import pytest
+import torch
+
+from elastic_agent import prepare_trainer
+from elastic_agent.runtime.frameworks import resumption
+
+pytestmark = pytest.mark.long
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture
+def package(request):
+    return importlib.import_module(getattr(request, "param", "lightning.pytorch"))
+
+
+def fit(package, root, *, until=None, ckpt_path=None, workers=0, **saving):
+    """As in a new process, 3 epochs of 5 batches. Return the batches that it has trained on."""
+    seen = []
+
+    class Model(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch, _):
+            if self.global_step == until:
+                raise Killed
+            seen.append(batch.flatten().tolist())
+            return self.net(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    resumption._resumed.clear()
+    trainer = package.Trainer(
+        accelerator="cpu",
+        max_epochs=3,
+        default_root_dir=root,
+        callbacks=[package.callbacks.ModelCheckpoint(**saving)],
+        enable_progress_bar=False,
+    )
+    data = torch.arange(10.0).view(-1, 1)
+    sampler = torch.utils.data.DistributedSampler(data, num_replicas=1, rank=0)
+    loader = torch.utils.data.DataLoader(data, 2, sampler=sampler, num_workers=workers)
+    try:
+        prepare_trainer(trainer).fit(Model(), loader, ckpt_path=ckpt_path)
+    except Killed:
+        assert until is not None
+    return seen
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"], indirect=True)
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("every", "resumes_at"), [(None, 5), (4, 8), (5, 5)])
+def test_it_goes_on_with_the_right_batch_from_an_earlier_version_folder(
+    package, tmp_path, workers, every, resumes_at
+):
+    calm = fit(package, tmp_path / "calm")
+    fit(package, tmp_path / "out", until=9, every_n_train_steps=every)
+    again = fit(package, tmp_path / "out", workers=workers, every_n_train_steps=every)
+    assert again == calm[resumes_at:]
+    last_saved = 12 if every == 4 else 15
+    assert fit(package, tmp_path / "out", every_n_train_steps=every) == calm[last_saved:]
+
+
+def test_another_scripts_checkpoints_are_not_taken(package, tmp_path):
+    fit(package, tmp_path / "other")
+    (tmp_path / "other" / "lightning_logs").rename(tmp_path / "lightning_logs")
+    assert len(fit(package, tmp_path)) == 15
+
+
+def test_a_torn_last_checkpoint_is_passed_over(package, tmp_path, capsys):
+    saving = {"dirpath": tmp_path / "ckpt", "save_last": True, "save_top_k": -1}
+    fit(package, tmp_path, until=12, **saving)
+    for name in ("last.ckpt", "epoch=1-step=10.ckpt"):
+        os.truncate(tmp_path / "ckpt" / name, 2000)
+    assert len(fit(package, tmp_path, ckpt_path="last", **saving)) == 10
+    assert "last.ckpt is not whole, and is passed over" in capsys.readouterr().err
+
+
+def test_a_save_that_fails_leaves_the_file_before_it(package, tmp_path, monkeypatch):
+    saving = {"dirpath": tmp_path, "filename": "only", "enable_version_counter": False}
+    fit(package, tmp_path, until=7, **saving)
+
+    def tear(self, checkpoint, path, **_):
+        open(path, "w").close()
+        raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(package.plugins.TorchCheckpointIO, "save_checkpoint", tear)
+        fit(package, tmp_path, until=99, **saving)
+    assert len(fit(package, tmp_path, **saving)) == 10
+
+
+def test_checkpoints_may_be_in_an_object_store(package, tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    fit(package, tmp_path, until=7, dirpath=folder)
+    assert len(fit(package, tmp_path, dirpath=folder)) == 10
+
+
+def test_a_strategy_with_checkpoints_of_its_own_kind_is_refused(package):
+    trainer = package.Trainer(
+        accelerator="cpu", strategy=package.strategies.ModelParallelStrategy()
+    )
+    with pytest.raises(TypeError, match=r"has ModelParallelStrategy. Leave the call out"):
+        prepare_trainer(trainer)
+
+
+OWN_PROCESSES = """
+import sys, lightning, torch, elastic_agent
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch, _):
+        print(f"<{self.global_step}>", flush=True)
+        return self.net(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+if __name__ == "__main__":
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=sys.argv[1], max_epochs=int(sys.argv[2])
+    )
+    trainer = elastic_agent.prepare_trainer(trainer)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 1)))
+"""
+
+
+def test_lightning_may_start_the_processes_itself(cluster):
+    script = cluster.write("own.py", OWN_PROCESSES)
+    assert cluster.execute(sys.executable, script, "ddp_spawn", "1").wait() == 0
+    again = cluster.execute(sys.executable, script, "ddp", "2")
+    assert again.wait() == 0
+    assert [again.output.count(f"<{step}>") for step in range(5)] == [0, 0, 2, 2, 0]

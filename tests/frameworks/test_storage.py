@@ -1,0 +1,104 @@
+"""`SnapshotStorage` with no agent, where only its checkpoints remain."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+
+from elastic_agent import SnapshotStorage
+from tests.support.cluster import needs_fsdp
+from tests.support.training import checkpoints
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def state_at(step):
+    return {"net": {"weight": torch.full((2, 3), float(step))}, "loop": {"step": step, "of": b"x"}}
+
+
+def is_at(state, step):
+    return state["loop"]["step"] == step and bool((state["net"]["weight"] == step).all())
+
+
+def test_it_saves_at_its_interval_and_torch_alone_can_read_that(tmp_path):
+    storage = SnapshotStorage(tmp_path, save_every=4, overhead=None)
+    assert storage.step == 0
+    for step in range(1, 11):
+        if storage.is_due(step) or step == 10:
+            dcp.save(state_at(step), storage_writer=storage)
+    drawn = torch.rand(1)
+    storage.close()
+    assert checkpoints(tmp_path) == [4, 8, 10]
+
+    storage = SnapshotStorage(tmp_path)
+    dcp.load(state := state_at(0), storage_reader=storage)
+    assert storage.step == 10 and is_at(state, 10) and torch.rand(1) == drawn
+    storage.close()
+    dcp.load(state := state_at(0), checkpoint_id=tmp_path / "step-000000008")
+    assert is_at(state, 8)
+
+
+def test_a_save_may_name_its_step_in_place_of_asking(tmp_path):
+    storage = SnapshotStorage(tmp_path, save_every=20, overhead=None)
+    for step in (10, 20, 20, 30):
+        dcp.save(state_at(step), checkpoint_id=f"run2/step-{step}", storage_writer=storage)
+    storage.close()
+    assert checkpoints(tmp_path) == [20, 30]
+
+
+def test_each_misuse_is_named(tmp_path):
+    def refused(text, function, **options):
+        with pytest.raises(CheckpointException, match=re.escape(text)):
+            function(state_at(0), **options)
+
+    storage = SnapshotStorage(tmp_path)
+    refused("Call storage.is_due(step) before it", dcp.save, storage_writer=storage)
+    refused("there is nothing to load", dcp.load, storage_reader=storage)
+    refused(
+        "not async_save()",
+        lambda state: dcp.async_save(state, checkpoint_id="1", storage_writer=storage).result(),
+    )
+    dcp.save(state_at(5), checkpoint_id="5", storage_writer=storage)
+    storage.close()
+    with pytest.raises(RuntimeError, match="are closed"):
+        storage.is_due(6)
+
+    storage = SnapshotStorage(tmp_path)
+    with pytest.raises(ValueError, match="step 1 follows step 5"):  # The script has not loaded.
+        storage.is_due(1)
+    storage.close()
+
+
+OTHER_SHARDS = """
+import sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp, elastic_agent
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+dist.init_process_group("gloo")
+mesh, whole = init_device_mesh("cpu", (dist.get_world_size(),)), torch.arange(35.0).view(5, 7)
+storage = elastic_agent.SnapshotStorage("ckpt")
+state = {"w": distribute_tensor(whole * (not storage.step), mesh, [Shard(int(sys.argv[1]))])}
+if storage.step:
+    dcp.load(state, storage_reader=storage)
+    assert torch.equal(state["w"].full_tensor(), whole)
+else:
+    dcp.save(state, checkpoint_id="7", storage_writer=storage)
+storage.close()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.long
+@needs_fsdp
+def test_shards_are_cut_anew_for_more_ranks_and_are_never_loaded_in_part(cluster):
+    script = cluster.write("shards.py", OTHER_SHARDS)
+
+    def run(ranks, dim):
+        line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
+        return cluster.torchrun(*line, script, dim)
+
+    assert run(2, 0).wait() == 0
+    more = run(3, 1)
+    assert more.wait() == 0 and "restored step 7" in more.output
+    run(2, 1).says("w was sharded in another way in step 7")

@@ -1,0 +1,103 @@
+"""A tiny GPT-2 with dropout under Hugging Face's `Trainer`, in epochs of 13 steps."""
+
+import argparse
+import gc
+import hashlib
+import os
+import signal  # noqa: F401 (for orders)
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from journal import Steps, at, note
+
+import elastic_agent
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--unchanged", action="store_true", help="without prepare_trainer")
+parser.add_argument("--resume-if-there", action="store_true", help="as such scripts often do")
+parser.add_argument("--save-steps", type=int)
+parser.add_argument("--zero", type=int, help="DeepSpeed's stage")
+parser.add_argument("--lora", action="store_true")
+parser.add_argument("--folder", default="out")
+args = parser.parse_args()
+
+
+class Observer(transformers.TrainerCallback):
+    steps = Steps()
+
+    def on_step_begin(self, args, state, control, **_):
+        self.steps.begin(state.global_step)
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = self.steps.end(state.global_step)
+
+
+def save(state, file, *others, torch_save=torch.save, **options):
+    global saved_file
+    torch_save(state, saved_file := file, *others, **options)
+    at(f"saved-{os.path.basename(str(getattr(file, 'name', file)))}")
+
+
+def deepspeed():
+    if args.zero is None:
+        return {"use_cpu": True}
+    # On CPUs accelerate would name no backend for DeepSpeed, and take each rank to be alone.
+    from accelerate.state import DistributedType, PartialState
+
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
+    PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
+    sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
+    config = {"zero_optimization": {"stage": args.zero}} | dict.fromkeys(sizes, "auto")
+    return {"deepspeed": config, "optim": "adamw_torch"}
+
+
+torch.save = save
+arguments = transformers.TrainingArguments(
+    args.folder,
+    max_steps=10_000,
+    learning_rate=1e-3,
+    per_device_train_batch_size=2,
+    gradient_accumulation_steps=2,
+    save_strategy="steps" if args.save_steps else "no",
+    save_steps=args.save_steps or 1,
+    save_total_limit=2,
+    eval_strategy="steps",
+    eval_steps=5,
+    logging_steps=1000,
+    ddp_find_unused_parameters=True,
+    disable_tqdm=True,
+    report_to="none",
+    **deepspeed(),
+)
+transformers.set_seed(0)
+config = transformers.GPT2Config(
+    vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+)
+model, lines = transformers.GPT2LMHeadModel(config), torch.randint(64, (100, 8))
+model.register_state_dict_pre_hook(lambda *_: note("snapshot"))
+if args.lora:
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
+trainer = transformers.Trainer(
+    model,
+    arguments,
+    train_dataset=torch.utils.data.StackDataset(input_ids=lines, labels=lines),
+    eval_dataset=torch.utils.data.StackDataset(input_ids=lines[:4], labels=lines[:4]),
+    callbacks=[Observer],
+)
+trainer.remove_callback(transformers.PrinterCallback)
+if not args.unchanged:
+    trainer = elastic_agent.prepare_trainer(trainer)
+has_checkpoints = any(Path(args.folder).glob("checkpoint-*"))
+trainer.train(resume_from_checkpoint=args.resume_if_there and has_checkpoints)
+
+weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
+note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=evaluated)
+del trainer  # With gloo, DDP must not outlive its process group.
+gc.collect()
+if dist.is_initialized():
+    dist.destroy_process_group()

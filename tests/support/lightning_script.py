@@ -1,0 +1,77 @@
+"""A tiny model with dropout under Lightning, in shuffled epochs of 13 steps."""
+
+import argparse
+import hashlib
+import os
+import signal  # noqa: F401 (for orders)
+
+import lightning
+import torch
+from journal import Steps, note
+
+import elastic_agent
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--unchanged", action="store_true", help="without prepare_trainer")
+parser.add_argument("--folder", default="out")
+args = parser.parse_args()
+
+
+class Observer(lightning.Callback):
+    steps = Steps()
+
+    def on_train_batch_start(self, trainer, *_):
+        self.steps.begin(trainer.global_step)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index % 2 or trainer.is_last_batch:
+            trainer.should_stop = self.steps.end(trainer.global_step)
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        layers = torch.nn.Linear(8, 16), torch.nn.Dropout(), torch.nn.Linear(16, 1)
+        self.net, self.evaluated = torch.nn.Sequential(*layers), []
+
+    def training_step(self, batch, _):
+        return (self.net(batch) - batch.sum(1, keepdim=True)).square().mean()
+
+    def validation_step(self, *_):
+        if not self.trainer.sanity_checking:
+            self.evaluated.append(self.global_step)
+
+    def on_save_checkpoint(self, checkpoint):
+        note("snapshot")
+        checkpoint["evaluated"] = self.evaluated
+
+    def on_load_checkpoint(self, checkpoint):
+        self.evaluated = checkpoint["evaluated"]
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+
+torch.manual_seed(0)
+model, data = Model(), torch.randn(100, 8)
+trainer = lightning.Trainer(
+    accelerator="cpu",
+    strategy=lightning.pytorch.strategies.DDPStrategy(find_unused_parameters=True),
+    num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
+    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+    max_epochs=1000,
+    accumulate_grad_batches=2,
+    default_root_dir=args.folder,
+    callbacks=[Observer()],
+    enable_checkpointing=False,  # Its own lack the random generators, and so are not exact.
+    enable_progress_bar=False,
+    enable_model_summary=False,
+)
+if not args.unchanged:
+    trainer = elastic_agent.prepare_trainer(trainer)
+loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True)
+trainer.fit(model, loader, torch.utils.data.DataLoader(data[:2], batch_size=2))
+
+weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=model.evaluated)

@@ -1,0 +1,71 @@
+"""FSDP2 with `torch.distributed.checkpoint`, whose state is laid out as torchtitan's is."""
+
+import argparse
+import hashlib
+import pickle
+import signal  # noqa: F401 (for orders)
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from journal import RANK, Steps, note
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import elastic_agent
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--unchanged", action="store_true", help="it never saves")
+parser.add_argument("--folder", default="out")
+args = parser.parse_args()
+
+
+class Model:
+    def state_dict(self):
+        note("snapshot")
+        return dict(zip(("net", "optimizer"), get_state_dict(net, optimizer), strict=True))
+
+    def load_state_dict(self, saved):
+        set_state_dict(
+            net, optimizer, model_state_dict=saved["net"], optim_state_dict=saved["optimizer"]
+        )
+
+
+class Loader:
+    position = RANK
+
+    def state_dict(self):
+        return {"position": pickle.dumps(self.position)}
+
+    def load_state_dict(self, saved):
+        self.position = pickle.loads(saved["position"])
+
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Linear(8, 15), torch.nn.Dropout(), torch.nn.Linear(15, 1))
+fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+optimizer, loader, steps = torch.optim.AdamW(net.parameters()), Loader(), Steps()
+state, step, is_last = {"model": Model(), "loader": loader}, 0, False
+torch.manual_seed(RANK)
+
+if not args.unchanged:
+    storage = elastic_agent.SnapshotStorage(args.folder, save_every=1000)
+    if step := storage.step:
+        dcp.load(state, storage_reader=storage)
+steps.begin(step)
+while not is_last:
+    loader.position += 2
+    net(torch.randn(4, 8) + loader.position % 7).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    is_last = steps.end(step := step + 1)
+    if not args.unchanged and (storage.is_due(step) or is_last):
+        dcp.save(state, storage_writer=storage)
+if not args.unchanged:
+    storage.close()
+
+weights = b"".join(p.full_tensor().detach().numpy().tobytes() for p in net.parameters())
+note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=[])
+dist.destroy_process_group()
