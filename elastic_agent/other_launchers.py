@@ -27,7 +27,7 @@ def install() -> None:
 
 
 def _in_place_of_torchrun(stock: Callable[[Namespace], None]) -> Callable[[Namespace], None]:
-    """accelerate, torchtune and `torch.distributed.launch` call it with arguments of their own."""
+    """accelerate and `torch.distributed.launch` call it with arguments of their own."""
 
     def run(args: Namespace) -> None:
         if not os.environ.get("PET_AGENT"):
@@ -50,10 +50,10 @@ def _for_one_process(stock: Callable[[Namespace], Any]) -> Callable[[Namespace],
             from torch.distributed.run import get_args_parser
 
             os.environ.update(env)
-            ours = get_args_parser().parse_args(["--standalone", "--nproc-per-node=1", "script"])
+            ours = get_args_parser().parse_args(["--nnodes=1", "--nproc-per-node=1", "script"])
             for name in ("training_script", "training_script_args", "module", "no_python"):
                 setattr(ours, name, getattr(args, name))
-            ours.nnodes, ours.max_restarts = "1", args.max_restarts
+            ours.max_restarts, ours.standalone = args.max_restarts, "PET_RDZV_BACKEND" not in env
             sys.exit(hook.hand_over(flags.from_another_launcher(ours, sys.argv)))
         return command, env
 

@@ -51,7 +51,7 @@ def from_another_launcher(theirs: Namespace, argv: Sequence[str]) -> Namespace:
 
     That launcher's defaults are not its user's wish, and must not hide a `PET_` variable either.
     """
-    args = Namespace(**vars(theirs), **{name: _variable(name) for name, _, _ in _OURS})
+    args = Namespace(**vars(theirs) | {name: _variable(name) for name, _, _ in _OURS})
     own_words = argv[: len(argv) - len(args.training_script_args)]
     given = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in own_words}
     if not args.max_restarts and "max_restarts" not in given:

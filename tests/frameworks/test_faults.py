@@ -136,6 +136,14 @@ def test_a_torn_checkpoint_of_an_unchanged_script_gets_the_advice(training, clus
     assert "raise --max-restarts" not in agent.output and "STARTED AGAIN" not in agent.output
 
 
+@needs_fsdp
+def test_a_trainer_with_fsdp2_gets_its_shards_back(training, cluster):
+    training.start("--fsdp", script=HUGGING_FACE, seats=1, workers=2).until_complete()
+    os.kill(training.ranks[1].pid, signal.SIGKILL)
+    assert training.restarts() > 0
+    ends_as_if_undisturbed(training, HUGGING_FACE, "--fsdp")
+
+
 @pytest.mark.usefixtures("libraries")
 def test_of_a_peft_model_only_the_adapters_are_taken(training, cluster):
     training.start("--lora", script=HUGGING_FACE, seats=1, workers=2)

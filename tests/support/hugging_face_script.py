@@ -19,6 +19,7 @@ parser.add_argument("--unchanged", action="store_true", help="without prepare_tr
 parser.add_argument("--resume-if-there", action="store_true", help="as such scripts often do")
 parser.add_argument("--save-steps", type=int)
 parser.add_argument("--zero", type=int, help="DeepSpeed's stage")
+parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--folder", default="out")
 args = parser.parse_args()
@@ -40,14 +41,16 @@ def save(state, file, *others, torch_save=torch.save, **options):
     at(f"saved-{os.path.basename(str(getattr(file, 'name', file)))}")
 
 
-def deepspeed():
-    if args.zero is None:
+def parallelism():
+    if args.zero is None and not args.fsdp:
         return {"use_cpu": True}
-    # On CPUs accelerate would name no backend for DeepSpeed, and take each rank to be alone.
+    # accelerate has these two only for GPUs. Without one it would take each rank to be alone.
     from accelerate.state import DistributedType, PartialState
 
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
     PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
+    if args.fsdp:
+        return {"fsdp": True, "fsdp_config": {"version": 2}, "optim": "adamw_torch"}
     sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
     config = {"zero_optimization": {"stage": args.zero}} | dict.fromkeys(sizes, "auto")
     return {"deepspeed": config, "optim": "adamw_torch"}
@@ -69,7 +72,7 @@ arguments = transformers.TrainingArguments(
     ddp_find_unused_parameters=True,
     disable_tqdm=True,
     report_to="none",
-    **deepspeed(),
+    **parallelism(),
 )
 transformers.set_seed(0)
 config = transformers.GPT2Config(
@@ -94,7 +97,8 @@ if not args.unchanged:
 has_checkpoints = any(Path(args.folder).glob("checkpoint-*"))
 trainer.train(resume_from_checkpoint=args.resume_if_there and has_checkpoints)
 
-weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+whole = (getattr(p, "full_tensor", p.detach)() for p in model.state_dict().values())
+weights = b"".join(tensor.numpy().tobytes() for tensor in whole)
 evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
 note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=evaluated)
 del trainer  # With gloo, DDP must not outlive its process group.

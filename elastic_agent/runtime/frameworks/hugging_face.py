@@ -194,10 +194,11 @@ class _Adapters:
         self._model = model
 
     def state_dict(self) -> dict[str, Any]:
-        parameters = self._model.named_parameters(remove_duplicate=False)
-        buffers = dict(self._model.named_buffers(remove_duplicate=False))
-        kept = {name for name, parameter in parameters if parameter.requires_grad} | {*buffers}
-        return {name: tensor for name, tensor in self._model.state_dict().items() if name in kept}
+        return {
+            name: value.detach() if torch.is_tensor(value) else value
+            for name, value in self._model.state_dict(keep_vars=True).items()
+            if not isinstance(value, torch.nn.Parameter) or value.requires_grad
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._model.load_state_dict(saved, strict=False)

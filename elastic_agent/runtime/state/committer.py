@@ -31,6 +31,10 @@ from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored
 from elastic_agent.runtime.threads import done, in_thread
 
+# About the CPU seconds that each snapshot takes where this process cannot time them: in the holder,
+# in the store, and to fill the caches again. Small snapshots would otherwise exceed the overhead.
+_COST_ELSEWHERE = 0.003
+
 
 class Committer:
     """Its methods are for the training thread, with the rank's GPU current, but for `cut_off`."""
@@ -219,13 +223,14 @@ class Committer:
 
     def _agree(self, version: str, cost: float | None) -> None:
         """With the other ranks: that it is complete, whether to save it, and when the next is."""
-        step, every, began = step_of(version), self._save_every, time.thread_time()
+        step, every = step_of(version), self._save_every
         wants_save = every is not None and step // every > self._saved // every
         is_saving = wants_save and not self._every_time and self._holder.is_saving()
         with self._deciding, contextlib.suppress(Cancelled):
             [any_is_saving] = self._agreement.maximum(f"step/{step}", [int(is_saving)])
             self._complete = version
-            cost = cost and cost + time.thread_time() - began  # That holds the GIL, too.
+            # This snapshot's own thread holds the GIL, too.
+            cost = cost and cost + time.thread_time() + _COST_ELSEWHERE
             if wants_save and not any_is_saving:
                 self._saved = step
                 self._holder.save(version)
