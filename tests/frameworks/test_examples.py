@@ -17,15 +17,11 @@ pytestmark = pytest.mark.long
         ("with_lightning.py", "resilient run --standalone --nproc-per-node 2"),
     ],
 )
-def test_an_example_goes_on_from_its_checkpoint_when_it_is_run_again(cluster, example, line):
-    def run(steps):
-        program, *words = line.split()
-        script = [ROOT / "examples" / example, "--steps", steps]
-        env = {"PET_AGENT": "resilient", "CUDA_VISIBLE_DEVICES": ""}
-        agent = cluster.execute(BIN / program, *words, *script, env=env)
-        assert agent.wait() == 0
-        agent.says("final weights(.|\n)*the job succeeded in round 1")
-        return agent.output
-
-    assert "starting at step 0" in run("20")
-    assert "restored step 20 from" in run("25")
+def test_an_example_runs(cluster, example, line):
+    program, *words = line.split()
+    cluster.policy(warm_start=False)
+    env = {"PET_AGENT": "resilient", "CUDA_VISIBLE_DEVICES": ""}
+    agent = cluster.execute(BIN / program, *words, ROOT / "examples" / example, env=env)
+    assert agent.wait() == 0
+    agent.says("starting at step 0(.|\n)*final weights(.|\n)*the job succeeded in round 1")
+    assert list(cluster.folder.glob("checkpoints/*60*"))

@@ -14,6 +14,7 @@ HUGGING_FACE, LIGHTNING, STORAGE = (
     ROOT / "tests" / "support" / f"{name}_script.py"
     for name in ("hugging_face", "lightning", "storage")
 )
+COLD = {"seats": 1, "workers": 2, "warm_start": False}
 TEAR = "os.truncate(saved_file, 100); os.kill(os.getpid(), signal.SIGKILL)"
 
 
@@ -29,14 +30,17 @@ def libraries(cluster):
     cluster.env |= {"PYTHONPATH": str(folder), "PATH": f"{folder}/bin:{cluster.env['PATH']}"}
 
 
-def ends_as_if_undisturbed(training, script, *flags):
+def under_stock(cluster, *script):
+    cluster.write("journal", "")
+    line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    return cluster.torchrun(*line, *script)
+
+
+def ends_as_if_undisturbed(training):
     cluster = training.cluster
-    cluster.write("last", str(training.committed() + 30))
+    cluster.write("last", str(training.committed(training.round) + 30))
     cluster.finish()
     assert "STARTED AGAIN" not in "".join(agent.output for agent in cluster.agents)
-    line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, script, *flags]
-    calm = cluster.torchrun(*line, "--unchanged", "--folder", "calm", env={"PAUSE": "0"})
-    assert calm.wait() == 0
     ours, *others = [(entry.weights, entry.evaluated) for entry in cluster.journal("ended")]
     assert others == [ours] * 3
 
@@ -71,10 +75,9 @@ def test_through_a_killed_worker_a_killed_node_and_a_stop(training, cluster, scr
     assert cluster.resilient("stop", "--wait")[0] == 0
     assert {cluster.on(node).wait() for node in ("node1", "spare")} == {1}
     stopped_at, training.round = training.committed(training.round), 0
-    cluster.write("journal", "")
-    training.start(script=script)
-    assert {entry.step for entry in training.ranks} == {stopped_at}
-    ends_as_if_undisturbed(training, script)
+    under_stock(cluster, script)
+    assert training.restarts() == stopped_at
+    ends_as_if_undisturbed(training)
     assert bool(list(cluster.folder.glob("out/**/step-*"))) == (script == STORAGE)
 
 
@@ -95,19 +98,17 @@ def test_a_kill_in_the_middle_of_a_save_costs_neither_the_job_nor_that_checkpoin
     cluster.on("node0").kill_node()
     torn = training.committed(2)
     assert f"checkpoint-{torn}" in own_checkpoints(cluster)
-    cluster.write("journal", "")
-    line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
-    stock = cluster.torchrun(*line, HUGGING_FACE, *flags)
+    stock, training.round = under_stock(cluster, HUGGING_FACE, *flags), 1
     stock.says(f"checkpoint-{torn} is not whole, and is passed over")
     stock.says(f"restored step {torn - 8} from out/checkpoint-{torn - 8}")
     until(lambda: training.committed() > torn)
-    ends_as_if_undisturbed(training, HUGGING_FACE, "--save-steps", 8)
+    ends_as_if_undisturbed(training)
     assert own_checkpoints(cluster) == sorted(p.name for p in cluster.folder.glob("calm/check*"))
 
 
 @pytest.mark.parametrize("script", [HUGGING_FACE, LIGHTNING], ids=lambda script: script.stem)
 def test_a_trainer_that_starts_over_is_never_silent(training, cluster, script):
-    training.start("--unchanged", script=script, seats=1).until_warm()
+    training.start("--unchanged", script=script, seats=1, warm_start=False)
     until(lambda: training.committed() > 40)
     os.kill(training.ranks[0].pid, signal.SIGKILL)
     assert training.restarts() == 0
@@ -138,31 +139,31 @@ def test_a_torn_checkpoint_of_an_unchanged_script_gets_the_advice(training, clus
 
 @needs_fsdp
 def test_a_trainer_with_fsdp2_gets_its_shards_back(training, cluster):
-    training.start("--fsdp", script=HUGGING_FACE, seats=1, workers=2).until_complete()
+    training.start("--fsdp", script=HUGGING_FACE, **COLD).until_complete()
     os.kill(training.ranks[1].pid, signal.SIGKILL)
     assert training.restarts() > 0
-    ends_as_if_undisturbed(training, HUGGING_FACE, "--fsdp")
+    ends_as_if_undisturbed(training)
 
 
 @pytest.mark.usefixtures("libraries")
 def test_of_a_peft_model_only_the_adapters_are_taken(training, cluster):
-    training.start("--lora", script=HUGGING_FACE, seats=1, workers=2)
+    training.start("--lora", script=HUGGING_FACE, **COLD)
     assert cluster.resilient("restart")[0] == 0
     assert training.restarts() == training.committed(1)
     [index] = cluster.folder.glob("out/_resilient/step-*/rank-0/index.json")
     weights = [name for name in json.loads(index.read_text())["digests"] if name[:6] == "model."]
     assert weights and all("lora_" in name for name in weights)
-    ends_as_if_undisturbed(training, HUGGING_FACE, "--lora")
+    ends_as_if_undisturbed(training)
 
 
 @pytest.mark.usefixtures("libraries")
 def test_deepspeed_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(training, cluster):
     flags = ("--zero", 2, "--save-steps", 20)
-    training.start(*flags, script=HUGGING_FACE, seats=1, workers=2)
+    training.start(*flags, script=HUGGING_FACE, **COLD)
     cluster.on("node0").says("no snapshots are taken with DeepSpeed")
     until(lambda: training.committed() > 20)
     training.order(0, "saved-scheduler.pt", TEAR)
     assert training.restarts() == training.committed(1) - 20
     assert cluster.resilient("restart")[0] == 0
     assert training.restarts() == training.committed(2)
-    ends_as_if_undisturbed(training, HUGGING_FACE, *flags)
+    ends_as_if_undisturbed(training)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
-from journal import Steps, at, note
+from journal import Steps, again_unchanged, at, note
 
 import elastic_agent
 
@@ -103,5 +103,7 @@ evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss"
 note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=evaluated)
 del trainer  # With gloo, DDP must not outlive its process group.
 gc.collect()
-if dist.is_initialized():
+if not args.unchanged:
+    again_unchanged()
+elif dist.is_initialized():
     dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -40,3 +41,10 @@ class Steps:
         at("pause")
         time.sleep(float(os.environ.get("PAUSE", 0.05)))
         return os.path.exists("last") and step >= int(Path("last").read_text())
+
+
+def again_unchanged():
+    """Run the script once more, with no faults and without the line. This spares its imports."""
+    os.environ["PAUSE"] = "0"
+    sys.argv += ["--unchanged", "--folder", "calm"]
+    runpy.run_path(sys.argv[0], run_name="again")

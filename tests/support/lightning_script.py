@@ -7,7 +7,7 @@ import signal  # noqa: F401 (for orders)
 
 import lightning
 import torch
-from journal import Steps, note
+from journal import Steps, again_unchanged, note
 
 import elastic_agent
 
@@ -75,3 +75,5 @@ trainer.fit(model, loader, torch.utils.data.DataLoader(data[:2], batch_size=2))
 
 weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
 note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=model.evaluated)
+if not args.unchanged:
+    again_unchanged()

@@ -8,7 +8,7 @@ import signal  # noqa: F401 (for orders)
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from journal import RANK, Steps, note
+from journal import RANK, Steps, again_unchanged, note
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -42,7 +42,8 @@ class Loader:
         self.position = pickle.loads(saved["position"])
 
 
-dist.init_process_group("gloo")
+if not dist.is_initialized():
+    dist.init_process_group("gloo")
 torch.manual_seed(0)
 net = torch.nn.Sequential(torch.nn.Linear(8, 15), torch.nn.Dropout(), torch.nn.Linear(15, 1))
 fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
@@ -68,4 +69,7 @@ if not args.unchanged:
 
 weights = b"".join(p.full_tensor().detach().numpy().tobytes() for p in net.parameters())
 note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=[])
-dist.destroy_process_group()
+if args.unchanged:
+    dist.destroy_process_group()
+else:
+    again_unchanged()

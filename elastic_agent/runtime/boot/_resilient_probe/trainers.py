@@ -12,7 +12,8 @@ _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tr
 def position(frame: FrameType | None) -> tuple[int, bool] | None:
     """Return its step, and whether it has resumed from a checkpoint.
 
-    Only the outermost method's variables are read, since Python then keeps a copy of them.
+    It reads the variables of `train` or `fit`, and not of their loops: Python keeps a copy of those
+    that are read, which would hold on to a batch.
     """
     while frame:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
