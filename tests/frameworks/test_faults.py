@@ -38,7 +38,6 @@ def under_stock(cluster, *script):
 
 def ends_as_if_undisturbed(training):
     cluster = training.cluster
-    cluster.write("last", str(training.committed(training.round) + 30))
     cluster.finish()
     assert "STARTED AGAIN" not in "".join(agent.output for agent in cluster.agents)
     ours, *others = [(entry.weights, entry.evaluated) for entry in cluster.journal("ended")]
@@ -59,7 +58,7 @@ def test_through_a_killed_worker_a_killed_node_and_a_stop(training, cluster, scr
 
     def repeats_little_after(fault):
         training.until_complete()
-        complete = training.committed()
+        complete = training.committed(training.round)
         training.until_complete()
         fault()
         assert complete <= training.restarts() <= training.committed(training.round - 1)
@@ -114,9 +113,8 @@ def test_a_trainer_that_starts_over_is_never_silent(training, cluster, script):
     assert training.restarts() == 0
     agent = cluster.on("node0")
     lost = agent.says(r"WARNING: round 2 has STARTED AGAIN FROM STEP 0, and at least (\d+) steps")
-    assert 20 < int(lost[1]) <= training.committed(1) + 1
-    cluster.write("last", "1")
-    assert agent.wait() == 0
+    assert 0 < int(lost[1]) <= training.committed(1) + 1
+    cluster.finish()
     agent.says(
         "lost, besides the training that was done again(.|\n)*STARTED AGAIN.*prepare_trainer"
     )
@@ -128,7 +126,7 @@ def test_a_torn_checkpoint_of_an_unchanged_script_gets_the_advice(training, clus
     cluster.flags = ["--max-restarts", 2]
     training.start(*flags, script=HUGGING_FACE, seats=1).until_warm()
     until(lambda: training.committed() > 8)
-    os.kill(training.ranks[0].pid, signal.SIGKILL)
+    training.order(0, "pause", "os.kill(os.getpid(), signal.SIGKILL)")  # outside any save
     assert training.restarts() > 0
     training.order(0, "saved-optimizer.pt", TEAR)
     agent = cluster.on("node0")

@@ -10,7 +10,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from journal import RANK, at, note
+from journal import RANK, at, is_finished, note
 
 import elastic_agent
 
@@ -29,11 +29,6 @@ class Observer:
 
     def load_state_dict(self, state):
         pass
-
-
-def is_finished():
-    dist.all_reduce(votes := torch.tensor(int(os.path.exists("finish"))))
-    return bool(votes)
 
 
 def train(state):

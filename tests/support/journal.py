@@ -7,6 +7,9 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 RANK = int(os.environ.get("RANK", 0))
 
 
@@ -24,8 +27,16 @@ def at(moment):
         exec(code, vars(sys.modules["__main__"]))
 
 
+def is_finished():
+    """Whether any rank sees the file `finish`."""
+    dist.all_reduce(votes := torch.tensor(int(os.path.exists("finish"))))
+    return bool(votes)
+
+
 class Steps:
-    """Notes the steps of a framework's loop, which goes on to the one in the file `last`."""
+    """Notes the steps of a framework's loop. A second loop makes as many as the first has."""
+
+    last = None
 
     def __init__(self):
         self._first = None
@@ -37,14 +48,15 @@ class Steps:
 
     def end(self, step):
         """Return whether that was the last."""
-        note("committed", step=step, since=step - self._first)
-        at("pause")
-        time.sleep(float(os.environ.get("PAUSE", 0.05)))
-        return os.path.exists("last") and step >= int(Path("last").read_text())
+        if Steps.last is None:
+            note("committed", step=step, since=step - self._first)
+            at("pause")
+            time.sleep(0.05)
+            Steps.last = step if is_finished() else None
+        return step == Steps.last
 
 
 def again_unchanged():
     """Run the script once more, with no faults and without the line. This spares its imports."""
-    os.environ["PAUSE"] = "0"
     sys.argv += ["--unchanged", "--folder", "calm"]
     runpy.run_path(sys.argv[0], run_name="again")
