@@ -77,7 +77,7 @@ def test_through_a_killed_worker_a_killed_node_and_a_stop(training, cluster, scr
     under_stock(cluster, script)
     assert training.restarts() == stopped_at
     ends_as_if_undisturbed(training)
-    assert bool(list(cluster.folder.glob("out/**/step-*"))) == (script == STORAGE)
+    assert list(cluster.folder.glob(f"out/**/step-*{stopped_at}"))
 
 
 def test_a_kill_in_the_middle_of_a_save_costs_neither_the_job_nor_that_checkpoint(
@@ -145,13 +145,14 @@ def test_a_trainer_with_fsdp2_gets_its_shards_back(training, cluster):
 
 @pytest.mark.usefixtures("libraries")
 def test_of_a_peft_model_only_the_adapters_are_taken(training, cluster):
-    training.start("--lora", script=HUGGING_FACE, **COLD)
+    training.start("--lora", "--save-steps", 2, script=HUGGING_FACE, **COLD)
     assert cluster.resilient("restart")[0] == 0
     assert training.restarts() == training.committed(1)
     [index] = cluster.folder.glob("out/_resilient/step-*/rank-0/index.json")
     weights = [name for name in json.loads(index.read_text())["digests"] if name[:6] == "model."]
     assert weights and all("lora_" in name for name in weights)
     ends_as_if_undisturbed(training)
+    assert not (cluster.folder / "out" / "_resilient").exists()  # The trainer has saved since.
 
 
 @pytest.mark.usefixtures("libraries")

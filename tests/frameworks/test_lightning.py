@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def package(request):
     return importlib.import_module(getattr(request, "param", "lightning.pytorch"))
 
 
-def fit(package, root, *, until=None, ckpt_path=None, workers=0, **saving):
+def fit(package, root, *, until=None, ckpt_path=None, workers=0, kind="epochs", **saving):
     """As in a new process, 3 epochs of 5 batches. Return the batches that it has trained on."""
     seen = []
 
@@ -37,13 +38,16 @@ def fit(package, root, *, until=None, ckpt_path=None, workers=0, **saving):
             seen.append(batch.flatten().tolist())
             return self.net(batch).sum()
 
+        def validation_step(self, *_):
+            pass
+
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
     resumption._resumed.clear()
     trainer = package.Trainer(
         accelerator="cpu",
-        max_epochs=3,
+        **{"max_steps": 15} if kind == "steps" else {"max_epochs": 3},
         default_root_dir=root,
         callbacks=[package.callbacks.ModelCheckpoint(**saving)],
         enable_progress_bar=False,
@@ -51,8 +55,9 @@ def fit(package, root, *, until=None, ckpt_path=None, workers=0, **saving):
     data = torch.arange(10.0).view(-1, 1)
     sampler = torch.utils.data.DistributedSampler(data, num_replicas=1, rank=0)
     loader = torch.utils.data.DataLoader(data, 2, sampler=sampler, num_workers=workers)
+    validation = torch.utils.data.DataLoader(data[:1]) if kind == "validated" else None
     try:
-        prepare_trainer(trainer).fit(Model(), loader, ckpt_path=ckpt_path)
+        prepare_trainer(trainer).fit(Model(), loader, validation, ckpt_path=ckpt_path)
     except Killed:
         assert until is not None
     return seen
@@ -60,16 +65,17 @@ def fit(package, root, *, until=None, ckpt_path=None, workers=0, **saving):
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"], indirect=True)
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("every", "resumes_at"), [(None, 5), (4, 8), (5, 5)])
+@pytest.mark.parametrize("kind", ["epochs", "steps", "validated"])
+@pytest.mark.parametrize(("every", "resumes_at"), [(None, [5, 10]), (4, [8, 12]), (5, [5, 10])])
 def test_it_goes_on_with_the_right_batch_from_an_earlier_version_folder(
-    package, tmp_path, workers, every, resumes_at
+    package, tmp_path, workers, kind, every, resumes_at
 ):
-    calm = fit(package, tmp_path / "calm")
-    fit(package, tmp_path / "out", until=9, every_n_train_steps=every)
-    again = fit(package, tmp_path / "out", workers=workers, every_n_train_steps=every)
-    assert again == calm[resumes_at:]
-    last_saved = 12 if every == 4 else 15
-    assert fit(package, tmp_path / "out", every_n_train_steps=every) == calm[last_saved:]
+    run = partial(fit, package, workers=workers, kind=kind, every_n_train_steps=every)
+    calm = run(tmp_path / "calm")
+    assert run(tmp_path, until=9) == calm[:9]
+    assert run(tmp_path, until=14) == calm[resumes_at[0] : 14]
+    assert run(tmp_path) == calm[resumes_at[1] :]
+    assert run(tmp_path) == calm[12 if every == 4 else 15 :]
 
 
 def test_another_scripts_checkpoints_are_not_taken(package, tmp_path):
@@ -145,3 +151,9 @@ def test_lightning_may_start_the_processes_itself(cluster):
     again = cluster.execute(sys.executable, script, "ddp", "2")
     assert again.wait() == 0
     assert [again.output.count(f"<{step}>") for step in range(5)] == [0, 0, 2, 2, 0]
+
+
+def test_a_release_that_would_repeat_a_step_is_refused(package, monkeypatch):
+    monkeypatch.setattr(package, "__version__", "2.4.0")
+    with pytest.raises(RuntimeError, match=r"needs Lightning 2.5 or later"):
+        prepare_trainer(package.Trainer(accelerator="cpu"))

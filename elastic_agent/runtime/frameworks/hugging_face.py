@@ -22,7 +22,6 @@ from elastic_agent.runtime.checkpoints.outline import SKELETON, outline
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import STATE_FILE, TrainerCheckpoints
 from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in, replaced
-from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.threads import done
 
 
@@ -110,9 +109,6 @@ class _Snapshots(TrainerCallback):
         if state.global_step > self._committed:
             self._committed = state.global_step
             self._resumption.commit(state.global_step, self._things)
-
-    def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        heartbeat()
 
     def _things(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from torch.torch_version import TorchVersion
+
 from elastic_agent.runtime.frameworks.foreign import is_remote
 from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
 from elastic_agent.runtime.frameworks.lightning_epochs import (
@@ -27,7 +29,12 @@ _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "light
 
 
 def prepare(trainer: Any, overhead: float | None) -> None:
-    strategies = _package_of(trainer).strategies
+    strategies, version = _package_of(trainer).strategies, _package_of(trainer).__version__
+    if TorchVersion(version) < "2.5":
+        raise RuntimeError(
+            f"prepare_trainer() needs Lightning 2.5 or later. This is {version}, which makes a "
+            "step twice when it resumes in the middle of an epoch. Upgrade it."
+        )
     is_plain = isinstance(
         trainer.strategy, strategies.DDPStrategy | strategies.SingleDeviceStrategy
     )

@@ -28,7 +28,6 @@ class LightningCheckpoints:
         self._folders = list(map(_absolute, folders))
         self._list = Path(home, LIST).absolute() if home else None
         self._suffix, self._filesystem_of = suffix, filesystem_of
-        self._examined: dict[str, Foreign] = {}
 
     def note(self, path: str) -> None:
         """Call this before the trainer saves there."""
@@ -44,14 +43,12 @@ class LightningCheckpoints:
         return sorted(paths, key=self._order, reverse=True)
 
     def examine(self, path: str) -> Foreign:
-        if path not in self._examined:
-            with self._filesystem_of(path).open(path) as file, zipfile.ZipFile(file) as archive:
-                [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-                saved = unpickle_inertly(archive.read(name), lambda _: None)
-            if "optimizer_states" not in saved:
-                raise ValueError("it has only weights, from which Lightning cannot resume")
-            self._examined[path] = Foreign(saved["global_step"], path)
-        return self._examined[path]
+        with self._filesystem_of(path).open(path) as file, zipfile.ZipFile(file) as archive:
+            [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            saved = unpickle_inertly(archive.read(name), lambda _: None)
+        if "optimizer_states" not in saved:
+            raise ValueError("it has only weights, from which Lightning cannot resume")
+        return Foreign(saved["global_step"], path)
 
     def _noted(self) -> list[str]:
         paths = []

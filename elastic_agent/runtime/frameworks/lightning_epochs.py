@@ -22,14 +22,17 @@ def has_more_to_do(trainer: Any, batch_index: int) -> bool:
 
 
 def begin_next_epoch(trainer: Any) -> None:
-    """Resumed after an epoch's last batch, Lightning would not count the next epoch as begun.
-
-    A second resumption would then repeat an epoch. Call this from `on_train_start`.
-    """
+    """Mend two ways in which Lightning resumes at an epoch's end. Call it from `on_train_start`."""
     loop = trainer.fit_loop
     epochs = loop.epoch_progress.current
-    if getattr(loop, "restarted_mid_epoch", False) and epochs.started == epochs.processed:
+    if loop.restarted_mid_epoch and epochs.started == epochs.processed:
+        # It would not count the next epoch as begun, and a second resumption would repeat that.
         loop.reset_restart_stage()
+    elif loop.restarted_on_epoch_end:
+        # With max_steps, it would keep the count of batches, and end the next epoch after one.
+        loop.epoch_progress.increment_completed()
+        for part in (loop, loop.epoch_loop):
+            part.on_iteration_done()
 
 
 def skip_done_batches(trainer: Any, process: Callable[[Any], Any], loader: Any) -> Any:

@@ -6,13 +6,15 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
-from elastic_agent.runtime.frameworks.foreign import Checkpoints, agree_on_newest, is_same
+from elastic_agent.runtime.frameworks.foreign import Checkpoints, agree_on_newest, is_same, newest
 from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import objects
@@ -20,6 +22,7 @@ from elastic_agent.runtime.state.deferred import DeferredState
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
+from elastic_agent.runtime.state.sources import attempt
 
 # Where a planned stop saves. Hugging Face's `push_to_hub` leaves out a name that begins so.
 FOLDER = "_resilient"
@@ -59,6 +62,7 @@ class Resumption:
             named: The checkpoint that the script has asked for, which is taken if it is the newest.
         """
         self._folder = Path(folder, FOLDER).absolute() if folder else None
+        self._checkpoints = checkpoints
         settings = Settings(self._folder, save_every=sys.maxsize, keep=1, overhead=overhead)
         self._state: DeferredState | None = DeferredState(settings, saves_only_in_a_stop=True)
         self._rank = self._state.agreement.rank
@@ -111,14 +115,23 @@ class Resumption:
             )
 
     def finish(self) -> None:
-        """Call this when the training is done. A planned stop's save is of no use any longer."""
+        """Call this when the training is done."""
         self.end_snapshots()
         if self._folder and self._rank == 0:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            attempt(partial(_remove_if_superseded, self._folder, self._checkpoints))
 
     def say(self, text: str) -> None:
         if self._rank == 0:
             notice(text)
+
+
+def _remove_if_superseded(folder: Path, checkpoints: Checkpoints) -> None:
+    """A planned stop's save is kept for as long as it is the newest state on the disk."""
+    if steps := Folder(folder).steps():
+        own = newest(checkpoints, None)
+        if own is None or own.lacks or own.step < steps[0]:
+            return
+    shutil.rmtree(folder)
 
 
 def _read_resized(checkpoint: Checkpoint, step: int) -> dict[str, torch.Tensor]:
