@@ -42,11 +42,11 @@ def _with_a_warning(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def warn_of_no_effect(reason: str) -> None:
     if os.environ.get("PET_AGENT"):
-        print(
-            f"[resilient] WARNING: PET_AGENT has no effect, and THIS JOB IS NOT PROTECTED: "
-            f"{reason}. Launch it with `resilient run`, or use elastic_agent.ResilientAgent.",
-            file=sys.stderr,
-            flush=True,
+        from elastic_agent.runtime.notice import notice
+
+        notice(
+            f"WARNING: PET_AGENT has no effect, and THIS JOB IS NOT PROTECTED: {reason}. "
+            "Launch it with `resilient run`, or use elastic_agent.ResilientAgent."
         )
 
 

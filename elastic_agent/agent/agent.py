@@ -81,7 +81,7 @@ class Agent:
         self._idles_when_excluded = idles_when_excluded
         self._monitor = monitor
         self._silence_limit = silence_limit
-        self._last_started = self._reached = self._trainer_step = 0
+        self._last_started = self._reached = 0
         self.workers: Workers | None = None
         self.stop_signal: int | None = None
 
@@ -160,7 +160,7 @@ class Agent:
         if not (member.seat and member.presence.ready_for):
             await self._check_health()
         port = await self._round_store.reserve()
-        member.mark_ready(member.job.live_round, port, self._reached, self._trainer_step)
+        member.mark_ready(member.job.live_round, port, self._reached, self._monitor.trainer_step)
 
     async def _wait_as_spare(self) -> None:
         await self._member.changed.until(lambda: not self._member.seat)
@@ -203,7 +203,7 @@ class Agent:
         assignment = self._assignment(job, seat, env)
         if not await self._stop_parked(unless_in=assignment):
             return  # The arbiter excludes this node, which ends the round.
-        self._reached = self._trainer_step = 0
+        self._reached = 0
         starting = self._launcher.start(assignment, endings.put_nowait)
         # Starting can hang on a file system, so an order to stop must be able to cancel it.
         self.workers = workers = await race(starting, self._until_stopped(job.round))
@@ -219,7 +219,6 @@ class Agent:
         finally:
             all_gone = await self._stop(workers, job.round)
             self.workers, self._reached = None, workers.reached
-            self._trainer_step = self._monitor.trainer_step
             endings.put_nowait(None)
             fault = await reporter
 

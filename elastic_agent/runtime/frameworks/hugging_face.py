@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
@@ -22,11 +21,12 @@ from elastic_agent.runtime.checkpoints.outline import SKELETON, outline
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import STATE_FILE, TrainerCheckpoints
 from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in, replaced
+from elastic_agent.runtime.state.state import lacks_a_group
 from elastic_agent.runtime.threads import done
 
 
 def prepare(trainer: Any, overhead: float | None) -> None:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    if lacks_a_group():
         raise RuntimeError(
             "this trainer has joined no process group, so each rank would train alone. On CPUs, "
             "give its TrainingArguments use_cpu=True."
@@ -101,8 +101,6 @@ class _Snapshots(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if self._resumption.tensors:
             self._resumption.load(self._things())
-        if not self._resumption.is_under_the_agent:
-            self._resumption.end_snapshots()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._resumption.restore_generators()

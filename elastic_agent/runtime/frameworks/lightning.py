@@ -22,6 +22,7 @@ from elastic_agent.runtime.frameworks.lightning_epochs import (
     skip_done_batches,
 )
 from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in, replaced
+from elastic_agent.runtime.state.deferred import Value
 
 SNAPSHOT = "the resilient agents' snapshot"
 
@@ -89,14 +90,12 @@ def _fit(
     checkpoints = _checkpoints_of(trainer, given, home)
     named = os.fspath(ckpt_path) if ckpt_path and not is_a_keyword else None
     resumption = Resumption(home, overhead, checkpoints, named=named)
-    path, snapshot = resumption.path, _Checkpoint()
+    path, snapshot = resumption.path, Value()
     if resumption.tensors:
         path = SNAPSHOT
         resumption.load({"checkpoint": snapshot})
     elif not path and is_a_keyword and not given:
         path = ckpt_path  # Lightning may know of one from before the trainer was prepared.
-    if not resumption.is_under_the_agent:
-        resumption.end_snapshots()
     with _plugged_in(trainer, _Hooks(trainer, resumption), snapshot, checkpoints):
         fit(path, *args, **kwargs)
     resumption.finish()
@@ -112,7 +111,7 @@ def _checkpoints_of(trainer: Any, given: list[str], home: str | None) -> Lightni
 
 @contextlib.contextmanager
 def _plugged_in(
-    trainer: Any, hooks: "_Hooks", snapshot: "_Checkpoint", checkpoints: LightningCheckpoints
+    trainer: Any, hooks: "_Hooks", snapshot: Value, checkpoints: LightningCheckpoints
 ) -> Iterator[None]:
     package, strategy = _package_of(trainer), trainer.strategy
     callback = package.callbacks.LambdaCallback(
@@ -133,24 +132,11 @@ def _plugged_in(
         strategy.checkpoint_io = own
 
 
-class _Checkpoint:
-    """Lightning's dict, as an object that a state can take."""
-
-    def __init__(self, saved: dict[str, Any] | None = None) -> None:
-        self.saved = saved
-
-    def state_dict(self) -> dict[str, Any] | None:
-        return self.saved
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.saved = saved
-
-
 class _Hooks:
     def __init__(self, trainer: Any, resumption: Resumption) -> None:
         self._trainer, self._resumption = trainer, resumption
         self._step, self._has_left_one_out = resumption.step, False
-        self._taking: _Checkpoint | None = None
+        self._taking: Value | None = None
 
     def on_train_start(self, trainer: Any, _: Any) -> None:
         self._resumption.restore_generators()
@@ -171,10 +157,10 @@ class _Hooks:
     def on_save_checkpoint(self, _: Any, __: Any, checkpoint: dict[str, Any]) -> None:
         """Every rank gets the dict here, where only rank 0's plug-in does."""
         if self._taking:
-            self._taking.saved = checkpoint
+            self._taking.value = checkpoint
 
     def _things(self) -> dict[str, Any]:
-        self._taking = checkpoint = _Checkpoint()
+        self._taking = checkpoint = Value()
         self._trainer.save_checkpoint(SNAPSHOT, weights_only=False)
         self._taking = None
         return {"checkpoint": checkpoint}
@@ -184,7 +170,7 @@ class _CheckpointIO:
     """The trainer's own plug-in, but for snapshots."""
 
     def __init__(
-        self, own: Any, snapshot: _Checkpoint, checkpoints: LightningCheckpoints, *, renames: bool
+        self, own: Any, snapshot: Value, checkpoints: LightningCheckpoints, *, renames: bool
     ) -> None:
         self._own, self._snapshot = own, snapshot
         self._checkpoints, self._renames = checkpoints, renames
@@ -205,5 +191,5 @@ class _CheckpointIO:
     def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> Any:
         if path != SNAPSHOT:
             return self._own.load_checkpoint(path, *args, **options)
-        saved, self._snapshot.saved = self._snapshot.saved, None
+        saved, self._snapshot.value = self._snapshot.value, None
         return saved

@@ -66,7 +66,6 @@ class Resumption:
         settings = Settings(self._folder, save_every=sys.maxsize, keep=1, overhead=overhead)
         self._state: DeferredState | None = DeferredState(settings, saves_only_in_a_stop=True)
         self._rank = self._state.agreement.rank
-        self.is_under_the_agent = self._state.attachment.is_the_agents
         foreign, unreadable = agree_on_newest(checkpoints, named, self._state.agreement)
         found = self._state.find(_read_resized, foreign, unreadable)
         self.step, self._is_shared = found.restored.step, found.restored.version is not None
@@ -78,6 +77,8 @@ class Resumption:
             self.say(f"warning: {self.path} lacks {found.foreign.lacks}.")
         if named and (self.tensors or (self.path and not is_same(self.path, named))):
             self.say(f"the script asks for {named}, but goes on from the newest whole state.")
+        if not self._state.attachment.is_the_agents:  # No snapshot would outlive this process.
+            self.end_snapshots()
 
     def load(self, things: Mapping[str, Any]) -> None:
         """Put `tensors` into the things. The random generators wait for `restore_generators`."""
@@ -105,10 +106,11 @@ class Resumption:
 
     def end_snapshots(self, why: str = "") -> None:
         """The last one stays in the agents' memory."""
-        if self._state:
-            self._state.close()
-            self._state = None
-        if why and self.is_under_the_agent:
+        if not self._state:
+            return
+        self._state.close()
+        self._state = None
+        if why:
             self.say(
                 f"warning: no snapshots are taken with {why}, so a fault loses the steps since "
                 "the trainer's last checkpoint."

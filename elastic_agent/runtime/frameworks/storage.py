@@ -25,7 +25,7 @@ from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.snapshots.buffer import Entry
 from elastic_agent.runtime.state import objects
-from elastic_agent.runtime.state.deferred import DeferredState
+from elastic_agent.runtime.state.deferred import DeferredState, Value
 from elastic_agent.runtime.state.loading import unpickle
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings
 from elastic_agent.runtime.state.state import require_group
@@ -112,7 +112,8 @@ class SnapshotStorage(StorageWriter, StorageReader):
         step = self._asked if self._named is None else self._named
         assert step is not None
         self._reader = self._named = self._asked = None
-        self._state.take(step, {key: _Value(value) for key, value in planner.state_dict.items()})
+        # Each entry of the flat dict is an object, so that its key on the disk is torch's own.
+        self._state.take(step, {key: Value(value) for key, value in planner.state_dict.items()})
         return _done([])
 
     def finish(self, metadata: Metadata, results: Any) -> None:
@@ -137,16 +138,6 @@ class SnapshotStorage(StorageWriter, StorageReader):
                 "first is_due() or save."
             )
         return self._reader
-
-
-class _Value:
-    """One entry of the planner's flat dict, so that its key on the disk is the one torch gives."""
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-
-    def state_dict(self) -> object:
-        return self._value
 
 
 class _OwnPart:

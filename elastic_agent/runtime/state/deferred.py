@@ -13,6 +13,19 @@ from elastic_agent.runtime.state.sources import Foreign, Found, ReadResized, Res
 from elastic_agent.runtime.state.state import State
 
 
+class Value:
+    """State that a framework has gathered itself, as an object that a snapshot can take."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    def state_dict(self) -> Any:
+        return self.value
+
+    def load_state_dict(self, value: Any) -> None:
+        self.value = value
+
+
 class DeferredState(State):
     """In place of `restore` and `commit` it has `find`, `is_due` and `take`.
 

@@ -27,8 +27,13 @@ from elastic_agent.runtime.state.sources import Restored, Sources
 EXIT_WAIT = 10.0
 
 
+def lacks_a_group() -> bool:
+    """Whether this is one of several ranks, and has joined no process group."""
+    return not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
 def require_group(before: str) -> None:
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if lacks_a_group():
         raise RuntimeError(
             f"call init_process_group() before {before}, so that all ranks can agree on one step."
         )
