@@ -9,6 +9,8 @@ import torch
 
 from elastic_agent import JobClient, State
 from elastic_agent.cli.main import main as resilient
+from elastic_agent.runtime.state.deferred import DeferredState
+from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.workers.warm.recipe import SharedRecipe
 from rendezvous import records
 from rendezvous.store import Put
@@ -90,3 +92,15 @@ def test_a_stored_checkpoint_of_two_ranks_is_exported_and_restored_on_one(tmp_pa
     assert as_lists(net.state_dict()) == SHARDED
     assert optimizer.param_groups[0]["momentum"] == 0.5
     assert optimizer.state[net.bias]["momentum_buffer"].tolist() == [1, 1, 1]
+
+
+@written_by_torch_2_13
+def test_as_many_ranks_as_saved_the_first_format_need_not_know_where_its_shards_belong(tmp_path):
+    """That cannot be worked out if the mesh has other ranks than the job, as in a pipeline."""
+    folder = shutil.copytree(STORED / "checkpoint-1-sharded", tmp_path / "ckpt")
+    index = folder / "step-000000001" / "rank-0" / "index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"size": 1}))
+    state = DeferredState(Settings(folder, save_every=100, keep=3, overhead=None))
+    found = state.find(read_resized=None)
+    state.close()
+    assert found.tensors["net.weight"].tolist() == SHARDED["weight"][:2]

@@ -59,8 +59,8 @@ class SnapshotStorage(StorageWriter, StorageReader):
         self._reader: _OwnPart | FileSystemReader | None = None
         if found.resized:  # Each step's folder is torch's kind too, and torch cuts shards anew.
             self._reader = FileSystemReader(found.resized)
-        elif found.tensors:
-            self._reader = _OwnPart(self.step, found.tensors, found.entries)
+        elif found.origin:
+            self._reader = _OwnPart(self.step, found.tensors, found.origin.entries)
         self._named: int | None = None  # the step in this call's `checkpoint_id`
         self._asked: int | None = None  # the step that `is_due` was last given
 

@@ -11,12 +11,13 @@ import torch
 
 from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints.folder import Folder
-from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import UnfitNodeError, last_line
 from elastic_agent.runtime.holder.client import Attachment
 from elastic_agent.runtime.notice import notice
-from elastic_agent.runtime.snapshots.buffer import Entry, step_of
+from elastic_agent.runtime.snapshots.buffer import step_of
+from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.resharding import Resharded
@@ -59,7 +60,9 @@ class Found:
 
     restored: Restored
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    entries: Mapping[str, Entry] = field(default_factory=dict)  # of those tensors
+    # What those are from. Ask for its `entries` only if they are needed: the first format has to
+    # work them out, and cannot for every mesh.
+    origin: Snapshot | Part | None = None
     resized: Any = None  # what `ReadResized` has returned
     foreign: Foreign | None = None
 
@@ -120,7 +123,7 @@ class Sources:
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
         [label] = snapshot.sources.values()
         restored = Restored(newest, version, saved, self._writers, label.interval)
-        return Found(restored, tensors, snapshot.entries)
+        return Found(restored, tensors, snapshot)
 
     def report(self, found: Found) -> None:
         if not (found.tensors or found.resized or found.foreign):
@@ -217,7 +220,7 @@ class Sources:
                 checkpoint.check_metadata()
             if checkpoint.size == agreement.size:
                 part = checkpoint.part(agreement.rank)
-                found = Found(restored, part.read_all(), part.entries)
+                found = Found(restored, part.read_all(), part)
             else:
                 found = Found(restored, resized=read_resized(checkpoint, step))
         except MismatchError:
