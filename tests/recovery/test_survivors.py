@@ -5,9 +5,10 @@ import random
 import signal
 import statistics
 
+import psutil
 import pytest
 
-from tests.support.cluster import needs_fsdp
+from tests.support.cluster import needs_fsdp, until
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -128,17 +129,18 @@ def test_the_policy_applies_to_an_error_of_the_ranks_own_and_not_to_its_victims(
 def test_fifty_recoveries_leak_nothing(training, cluster):
     training.start("--sharded", seats=1, workers=2)
     training.until_warm()
-    entries = []
+    threads, fds, memory = [], [], []
     for _ in range(50):
         training.order(1, "pause", KILL)
         training.recovers(replaced=[1])
-        entries.append(training.ranks[0])
+        survivor = psutil.Process(training.ranks[0].pid)
+        threads.append(survivor.num_threads())
+        fds.append(survivor.num_fds())
+        memory.append(training.ranks[0].memory)
 
-    def growth(name):
-        early, late = ([getattr(e, name) for e in some] for some in (entries[5:15], entries[-10:]))
-        return statistics.median(late) - statistics.median(early)
-
-    assert growth("threads") <= 0
-    assert growth("fds") <= 0
-    assert growth("memory") < 8 << 20
+    # A snapshot that is under way has a thread and a socket of its own, so any one count may be too
+    # high. Only a leak keeps the survivor from coming back down to its early counts.
+    until(lambda: survivor.num_threads() <= min(threads[5:15]), "no more threads than early on")
+    until(lambda: survivor.num_fds() <= min(fds[5:15]), "no more descriptors than early on")
+    assert statistics.median(memory[-10:]) - statistics.median(memory[5:15]) < 8 << 20
     training.ends_as_if_undisturbed()

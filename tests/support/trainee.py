@@ -174,13 +174,10 @@ def train(state):
     done = first = state.restore(**objects)
     step = stepper(device, **objects)
     gc.collect()
-    me = psutil.Process()
     note(
         "entered",
         step=done,
-        threads=me.num_threads(),
-        fds=me.num_fds(),
-        memory=me.memory_info().rss,
+        memory=psutil.Process().memory_info().rss,
         gpu=device.index,
         contexts=gpus_with_a_context() if device.type == "cuda" else [],
         reserved=torch.cuda.memory_reserved(device) if device.type == "cuda" else 0,
