@@ -53,9 +53,8 @@ def until(condition, what="the condition"):
 
 
 class Agent:
-    def __init__(self, node, child, log):
-        self.node, self.child, self._log = node, child, log
-        self.process = psutil.Process(child.pid)
+    def __init__(self, node, child, process, log):
+        self.node, self.child, self.process, self._log = node, child, process, log
 
     @property
     def output(self):
@@ -165,7 +164,7 @@ class Cluster:
         """Start `torchrun` or `resilient`, with its imports done."""
         log, env = self._place(node, env)
         child = Forked([*map(str, command)], env=env, cwd=self.folder, log=log)
-        return self._adopt(Agent(node, child, log))
+        return self._adopt(Agent(node, child, child.process, log))
 
     def execute(self, *command, node="solo", env=None, **options):
         """Start any command, as a shell would."""
@@ -174,7 +173,7 @@ class Cluster:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
             defaults["start_new_session"] = True
             child = subprocess.Popen(command, env=env, cwd=self.folder, **defaults | options)
-        return self._adopt(Agent(node, child, log))
+        return self._adopt(Agent(node, child, psutil.Process(child.pid), log))
 
     def _place(self, node, env):
         log = self.folder / f"agent-{uuid.uuid4().hex[:8]}.log"

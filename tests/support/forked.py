@@ -10,6 +10,8 @@ import os
 import sys
 import threading
 
+import psutil
+
 _MAINS = {"torchrun": "torch.distributed.run", "resilient": "elastic_agent.cli.main"}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _POLLING = threading.Lock()  # An exit code can be read only once, and a start reads them all.
@@ -29,17 +31,24 @@ class Forked:
     """Has the part of `subprocess.Popen` that the tests use."""
 
     def __init__(self, command, *, env, cwd, log):
-        self._process = _CONTEXT.Process(target=_main, args=(command, env, cwd, log))
-        with _POLLING:
-            self._process.start()
-        self.pid = self._process.pid
+        ours, theirs = _CONTEXT.Pipe()
+        self._child = _CONTEXT.Process(target=_main, args=(command, env, cwd, log, theirs))
+        with ours, theirs:
+            with _POLLING:
+                self._child.start()
+            # The fork server reaps a child as soon as it exits, so the child waits for this lookup.
+            self.process = psutil.Process(self._child.pid)
+            ours.send("begin")
+        self.pid = self.process.pid
 
     def poll(self):
         with _POLLING:
-            return self._process.exitcode
+            return self._child.exitcode
 
 
-def _main(command, env, cwd, log):
+def _main(command, env, cwd, log, parent):
+    with parent:
+        parent.recv()
     os.setsid()
     if namespace := env.get("TEST_NETWORK"):
         with open(namespace) as file:
