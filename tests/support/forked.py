@@ -39,7 +39,6 @@ class Forked:
             # The fork server reaps a child as soon as it exits, so the child waits for this lookup.
             self.process = psutil.Process(self._child.pid)
             ours.send("begin")
-        self.pid = self.process.pid
 
     def poll(self):
         with _POLLING:
