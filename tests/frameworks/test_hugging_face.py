@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from elastic_agent import prepare_trainer
+from elastic_agent.runtime.boot._resilient_probe import trainers
 from elastic_agent.runtime.frameworks import resumption
 from elastic_agent.runtime.frameworks.foreign import newest
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import TrainerCheckpoints
@@ -113,3 +115,23 @@ def test_bad_arguments_are_named():
         prepare_trainer(Path())
     with pytest.raises(ValueError, match="overhead is 2"):
         prepare_trainer(None, overhead=2)
+
+
+def test_a_resumption_that_the_probe_has_missed_is_not_taken_for_a_start_from_0(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "_resilient_probe.trainers", trainers)
+    monkeypatch.setattr(trainers, "has_resumed", False)
+
+    def last_seen_in(folder):
+        seen, trainer = [], trainer_in(folder)
+        trainer.model.register_forward_hook(
+            lambda *_: seen.append(trainers.position(sys._getframe()))
+        )
+        trainer.train()
+        return seen[-1]
+
+    trains(tmp_path / "first", max_steps=8)
+    assert last_seen_in(tmp_path / "second") == (9, False)
+    assert trains(tmp_path / "first")[0] == 2
+    assert last_seen_in(tmp_path / "third") == (9, True)

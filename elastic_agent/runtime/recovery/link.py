@@ -88,6 +88,7 @@ class Link:
         ours = {name: value for name, value in order["env"].items() if _changes_by_round(name)}
         os.environ.update(ours)
         vars(sys.modules["_resilient_probe"])["holder"] = order["holder"]
+        vars(sys.modules["_resilient_probe.trainers"])["has_resumed"] = False
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

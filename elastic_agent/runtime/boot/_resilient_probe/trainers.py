@@ -8,9 +8,13 @@ if TYPE_CHECKING:
 
 _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
+# A prepared trainer sets this. One that resumes near its last step can be over before the agent
+# asks, and the script's next trainer would then seem to be the first, and to have started over.
+has_resumed = False
+
 
 def position(frame: FrameType | None) -> tuple[int, bool] | None:
-    """Return its step, and whether it has resumed from a checkpoint.
+    """Return its step, and whether it or an earlier one has resumed from a checkpoint.
 
     It reads the variables of `train` or `fit`, and not of their loops: Python keeps a copy of those
     that are read, which would hold on to a batch.
@@ -19,9 +23,10 @@ def position(frame: FrameType | None) -> tuple[int, bool] | None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if (module, function) == ("transformers.trainer", "train"):
             names = frame.f_locals
-            return int(names["self"].state.global_step), bool(names["resume_from_checkpoint"])
+            checkpoint = names["resume_from_checkpoint"]
+            return int(names["self"].state.global_step), has_resumed or bool(checkpoint)
         if module in _LIGHTNING and function == "fit":
             trainer = frame.f_locals["self"]
-            return int(trainer.global_step), bool(trainer.ckpt_path)
+            return int(trainer.global_step), has_resumed or bool(trainer.ckpt_path)
         frame = frame.f_back
     return None
