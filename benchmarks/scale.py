@@ -113,6 +113,11 @@ class Node:
     def begin_round(self):
         return {}
 
+    transports = begin_round
+
+    def uncaught(self, rank):
+        return ""
+
     stop = park = stop_parked = reserve = serve = retire = succeed
 
 

@@ -7,7 +7,7 @@ version: 1
 max_restarts: 5       # for the whole job; or unlimited
 reset_after: 1h       # a round that lasts this long refills the budget
 max_repeats: never    # fail once the same user-code error has ended this many rounds in a row
-backoff: 0s           # the pause before the second restart in a row; it doubles, up to 5m
+backoff: auto         # pauses only while all nodes fail alike; or a first pause, which doubles
 success: all          # or rank0
 
 # The first rule that matches decides. With no match, a hardware fault replaces the node,
@@ -27,6 +27,11 @@ placement:
   command: []         # a program and its arguments; it gets each request as JSON on stdin
   reuse_after: 30s    # how long to wait for another node before a lost one is used again
 
-health_check: []      # a program and its arguments; if it fails, the node is excluded
+stragglers:
+  action: report      # or replace, which moves the seat to a spare; or ignore
+  ratio: 1.3          # how many times as slow as the median rank a straggler is
+  window: 5m          # the time over which that is measured
+
+health_check: []      # a program and its arguments; a node that alone fails it is excluded
 notify: []            # a program and its arguments; it gets each event as JSON on stdin
 warm_start: true      # fork workers from a process that has already done their imports

@@ -103,7 +103,7 @@ class _StockJudge:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
 
-    def rule(self, cause: Fault, tally: Tally, round_lasted: float) -> Ruling:
+    def rule(self, cause: Fault, tally: Tally, round_lasted: float, **_: object) -> Ruling:
         return Ruling(not cause.fatal, "No restart" if cause.fatal else "Restarting", tally)
 
     def excludes(self, fault: Fault) -> bool:

@@ -30,6 +30,7 @@ class Keys:
         self.events = self.root + "events/"
         self.requests = self.root + "requests/"
         self.recipes = self.root + "recipes/"
+        self.all_partners = self.root + "partners/"
         self.all_progress = self.root + "pulses/"
         # What a new run clears away. Exclusions outlive a run, and the rest go with their leases.
         self.of_one_run = (
@@ -38,6 +39,7 @@ class Keys:
             self.challenges,
             self.recipes,
             self.requests,
+            self.all_partners,
             self.events,
             self.all_progress,
             self.delivered,
@@ -65,6 +67,9 @@ class Keys:
 
     def request(self, name: str) -> str:
         return self.requests + _segment(name)
+
+    def partners(self, agent: str) -> str:
+        return self.all_partners + _segment(agent)
 
     def recipe(self, name: str) -> str:
         return self.recipes + _segment(name)

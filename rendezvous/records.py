@@ -22,6 +22,7 @@ Order = Literal["mark-dead", "drain", "restart", "stop"]  # an operator's
 # A worker is "stopped" by SIGSTOP, "silent" as it holds the GIL, "outside" any collective,
 # "waiting" in one, or has "ended".
 State = Literal["stopped", "silent", "outside", "waiting", "ended"]
+Backend = Literal["nccl", "gloo", "default"]  # "default": the script leaves it to torch
 Count = Annotated[int, Field(ge=0)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Signal = Annotated[int, Field(ge=1, le=64)]
@@ -105,7 +106,10 @@ class Fault(FrozenModel):
     victim: bool = False  # it only saw a peer go
     timed_out: bool = False  # it is a victim that waited for a collective in vain
     user_code: bool = False  # the script is wrong, not the node
-    widespread: bool = False  # this error is known to hit every node at once
+    # This error is known to hit every node at once, or has been seen on most, or follows its seat.
+    widespread: bool = False
+    network: bool = False  # it is trouble with a connection, of which either end may be the bad one
+    slow: bool = False  # nothing has failed: the round is stopped to replace a straggler
     fatal: bool = False  # no restart can help, or the stock agent has given up
     advice: str = ""  # what to do about it, if that is known and is not to restart more often
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
@@ -118,6 +122,8 @@ class Fault(FrozenModel):
         elif self.order:
             how = "marked dead" if self.order == "mark-dead" else "drained"
             what = f"node {self.node} (seat {self.seat}) was {how} by an operator"
+        elif self.slow:
+            what = f"rank {self.rank} on {self.node} was slow"
         elif self.kind == "node_lost":
             who = f"node {self.node} (seat {self.seat})" if self.node else f"seat {self.seat}"
             what = f"{who} was lost"
@@ -157,6 +163,8 @@ class Tally(FrozenModel):
     in_a_row: Count = 0  # restarts since a round last lasted long, preemptions aside
     last_error: str = ""  # names the user-code error that ended the last round, if one did
     repeats: Count = 0  # the rounds in a row that it has ended
+    longest_work: float = 0.0  # the most seconds that the workers of one round have trained for
+    failed_at_once: Count = 0  # the rounds in a row that have ended much sooner than that
 
 
 class Endpoint(FrozenModel):
@@ -175,6 +183,53 @@ class Verdict(FrozenModel):
     run: str
     succeeded: bool
     reason: str
+
+
+class NetworkTest(FrozenModel):
+    """Orders the agents to test their links, while a round is being stopped."""
+
+    number: Count
+    began: float  # in seconds since the stop was ordered
+    backend: Backend | None = None  # of a collective. Without one, the agents' own TCP is tested.
+    is_over: bool = False
+    bad_nodes: dict[str, str] = Field(default_factory=dict)  # each with what is wrong
+
+
+class HealthComparison(FrozenModel):
+    """Orders health checks, to learn whether one that has failed does so everywhere.
+
+    The numbers are values of `Job.serial`.
+    """
+
+    asked: Count  # every agent without workers is to begin a check after this
+    passed_elsewhere: Count = 0  # those whose check fails are to begin another after this
+    is_patient: bool = False  # their nodes are excluded only if it keeps failing
+    is_everywhere: bool = False
+
+
+class Blame(FrozenModel):
+    """The fault that a node was excluded for."""
+
+    node: str
+    seat: Count
+    wording: str  # a digest
+
+
+class Failures(FrozenModel):
+    """Of a node that has been blamed for every round since it got a seat."""
+
+    times: Count
+    has_trained: bool
+
+
+class Straggler(FrozenModel):
+    """A rank that the others were seen to wait for."""
+
+    node: str
+    seat: Count
+    rank: Count
+    round: Count  # the last in which it was
+    goes_with: Literal["node", "seat"] | None = None  # known once the seat has moved
 
 
 class Job(Record):
@@ -214,6 +269,14 @@ class Job(Record):
     secret: str = Field(default="", repr=False)
     blamed: str = ""  # the node that the last round failed on, unless the script was at fault
     suspects: tuple[str, ...] = ()  # nodes, the most recently blamed last
+    failing: dict[str, Failures] = Field(default_factory=dict)  # by node
+    passed_over: tuple[str, ...] = ()  # nodes that get no seat in this restart unless it is empty
+    excluded_for: Blame | None = None  # kept until a round has lasted
+    unexplained: Count = 0  # rounds that may have ended of a bad network, since one was found
+    next_swap: Count = 0  # the first seat to go to a spare after such a round
+    network_test: NetworkTest | None = None
+    health_comparison: HealthComparison | None = None
+    stragglers: tuple[Straggler, ...] = ()
     tasks: tuple[Task, ...] = ()  # known once the first round has started
     role_sizes: dict[str, int] = Field(default_factory=dict)  # in seats
     events: Count = 0  # how many there have been
@@ -224,6 +287,10 @@ class Job(Record):
     @property
     def restarts(self) -> int:
         return self.round - 1
+
+    @property
+    def present_stragglers(self) -> list[Straggler]:
+        return [s for s in self.stragglers if s.round == self.round and s.goes_with is None]
 
     @property
     def stage(self) -> tuple[int, int]:
@@ -264,6 +331,29 @@ class Seat(Record):
     task: Task
     role_index: Count  # its place among the seats of its role
     predecessor: Endpoint | None = None  # where the seat's last holder serves its snapshots
+    since: Count = 0  # the first round of this holder
+
+
+class Partner(FrozenModel):
+    agent: str
+    address: str
+    port: Port
+
+
+class Partners(Record):
+    """With whom one agent takes a test of the network."""
+
+    test: Count
+    partners: tuple[Partner, ...]
+
+
+class Links(FrozenModel):
+    """What one agent has found in a test of the network."""
+
+    test: Count
+    # By partner, and empty if all was well. A link that could not be tested is left out.
+    problems: dict[str, str] = Field(default_factory=dict)
+    is_only_witness: bool = False  # it lacked its workers' variables, so it may fail for that
 
 
 class Presence(Record):
@@ -278,6 +368,10 @@ class Presence(Record):
     run: str = ""
     beacon_port: Port = 0
     snapshot_port: Port = 0  # once its workers have had a `State`
+    echo_port: Port = 0  # this and `meeting_port` are for tests of the network
+    meeting_port: Port = 0
+    backend: Backend | None = None  # of its workers
+    links: Links | None = None
     secret: str = Field(default="", repr=False)  # random; the job takes that of its first seat 0
     arrival: Count = 0  # the store's revision when it joined
     first_round: Count = 0  # the first round whose end this agent can have seen
@@ -286,14 +380,27 @@ class Presence(Record):
     ready_for: Count = 0
     store_port: Port = 0
     last_round_lasted: float = 0.0  # how long it saw the round before `ready_for` run
+    worked: float = 0.0  # for how many seconds of that its workers trained
     reached: Count = 0  # the last step that its workers committed in that round
     trainer_step: Count = 0  # and the last that a framework's trainer was seen at
     held: Seat | None = None  # while the job is restoring: the seat that it remembers
     held_in: Count = 0  # the value of `Job.restored` that `held` is the answer to
     warm: bool = False  # it can start its workers without importing anything
     checking: bool = False  # its health check is running
-    unfit: str | None = None  # why its node must be excluded; cleared once that has been done
+    unfit: str | None = None  # why its node must not be used; cleared once that is excluded
+    checked: Count | None = None  # `Job.serial` when its last health check began
+    # `Job.serial` when that check first failed. It is set if that is why the node is unfit.
+    failing_since: Count | None = None
+    keeps_failing: bool = False  # it has failed for long since the last order to check
     needs_check: bool = False  # its node is or was excluded, and it has not checked it since
+
+
+class Pace(FrozenModel):
+    """How busy a seat's ranks were in one window of time."""
+
+    window: Count  # counted from the round's first collective
+    samples: Annotated[int, Field(ge=1)]  # of each rank
+    busy: dict[Count, float]  # by rank: the share of the samples in which it waited for no peer
 
 
 class Report(Record):
@@ -307,6 +414,7 @@ class Report(Record):
     idle: float = 0.0  # no worker has made progress for at least this many seconds
     has_joined: bool = False  # a worker has entered torch.distributed, or called heartbeat()
     standings: tuple[RankState, ...] = ()
+    pace: Pace | None = None
     failed_saves: Count = 0
     save_error: str = ""  # of the last of those
     # The signal that told the agent to stop. It stays set in the reports on later rounds.
@@ -412,6 +520,7 @@ class Event(Record):
         "restored",
         "save_failed",
         "started_over",
+        "straggler",
     ]
     round: Count
     message: str

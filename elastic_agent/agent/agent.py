@@ -8,9 +8,11 @@ A restart is driven by events alone: a worker ends, a signal arrives or the job'
 import asyncio
 import logging
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+from elastic_agent.agent.fitness import Fitness
+from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process import SLOW_DEATH
@@ -18,8 +20,8 @@ from elastic_agent.workers import Assignment, Ending, Launcher, Workers
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
-from rendezvous.records import Exclusion, Fault, Job, Seat, Verdict
-from rendezvous.util.aio import now, race, within
+from rendezvous.records import Exclusion, Fault, Job, NetworkTest, Seat, Verdict
+from rendezvous.util.aio import forever, now, race, within
 from rendezvous.util.optional import optional, warning_on_failure
 from rendezvous.util.text import duration, signal_name
 
@@ -27,7 +29,6 @@ log = logging.getLogger(__name__)
 
 # An agent that is told to stop waits this long for the arbiter to order the whole gang to stop.
 LEAVING_WAIT = 2.0
-SPARE_CHECK_EVERY = 300.0
 UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
 
 _UNKILLABLE = "a worker's process has outlived SIGKILL"
@@ -72,6 +73,7 @@ class Agent:
         round_store: RoundStore,
         checker: NodeChecker,
         monitor: ProgressMonitor,
+        network: Network | None,
         idles_when_excluded: bool,
         silence_limit: float,
     ) -> None:
@@ -80,6 +82,8 @@ class Agent:
         self._launcher, self._round_store, self._checker = launcher, round_store, checker
         self._idles_when_excluded = idles_when_excluded
         self._monitor = monitor
+        self._fitness = Fitness(member, checker.check_health if policy.health_check else None)
+        self._link_tests = LinkTests(member, network)
         self._silence_limit = silence_limit
         self._last_started = self._reached = 0
         self.workers: Workers | None = None
@@ -96,22 +100,25 @@ class Agent:
 
     async def run(self) -> Outcome:
         """Take part until the job ends or this agent must leave. No worker outlives the call."""
-        member = self._member
+        member, fitness = self._member, self._fitness
         await member.flush()
         try:
             while (outcome := self._outcome()) is None:
-                self._note_exclusion()
-                if self._was_revived():
-                    await race(self._check_after_revival(), member.changed.until(self._outcome))
+                fitness.note_exclusion()
+                if fitness.was_revived:
+                    await race(fitness.check_after_revival(), member.changed.until(self._outcome))
                 elif self._must_get_ready():
                     await race(self._get_ready(), member.changed.until(self._outcome))
                 elif seat := self._seat_to_start():
                     await self._run_round(member.job, seat)
+                elif order := self._link_tests.due:
+                    await self._test_links(order)
                 else:
-                    await race(self._wait_as_spare(), member.changed.until(self._has_work))
+                    has_work = member.changed.until(self._has_work)
+                    await race(self._wait_as_spare(), fitness.keep_checking(), has_work)
         finally:
             await self._stop_parked()
-        self._note_exclusion()
+        fitness.note_exclusion()
         if isinstance(outcome, Signalled):
             self._report_leaving()
         await within(LEAVING_WAIT, member.flush())
@@ -141,57 +148,40 @@ class Agent:
             or exclusion_has_changed
             or self._must_get_ready()
             or self._seat_to_start()
+            or self._link_tests.due
         )
-
-    def _note_exclusion(self) -> None:
-        """Withdraw `unfit` once the node is excluded, or it would undo a later revival."""
-        if self._member.exclusion:
-            self._member.update_presence(unfit=None, needs_check=True)
-
-    def _was_revived(self) -> bool:
-        return self._member.presence.needs_check and not self._member.exclusion
-
-    async def _check_after_revival(self) -> None:
-        await self._check_health()
-        self._member.update_presence(needs_check=False)
 
     async def _get_ready(self) -> None:
         member = self._member
         if not (member.seat and member.presence.ready_for):
-            await self._check_health()
-        port = await self._round_store.reserve()
-        member.mark_ready(member.job.live_round, port, self._reached, self._monitor.trainer_step)
+            await self._fitness.check()
+        port, monitor = await self._round_store.reserve(), self._monitor
+        member.mark_ready(
+            member.job.live_round,
+            port,
+            reached=self._reached,
+            trainer_step=monitor.trainer_step,
+            worked=monitor.worked,
+            backend=next((transport.backend for transport in monitor.transports.values()), None),
+            links=None,
+        )
+
+    async def _test_links(self, order: NetworkTest) -> None:
+        tests = self._link_tests
+        is_void = self._member.changed.until(lambda: self._outcome() or tests.due != order)
+        await race(tests.take(order, self._monitor.transports), is_void)
 
     async def _wait_as_spare(self) -> None:
         await self._member.changed.until(lambda: not self._member.seat)
         await asyncio.shield(self._stop_parked())
         await self._round_store.retire()
-        while True:
-            await asyncio.sleep(SPARE_CHECK_EVERY)
-            await self._check_health()
-
-    async def _check_health(self) -> None:
-        member = self._member
-        if not self._policy.health_check or member.presence.unfit or member.exclusion:
-            return
-        member.update_presence(checking=True)
-        try:
-            problem = await self._checker.check_health()
-        finally:
-            member.update_presence(checking=False)
-        if problem:
-            self._declare_unfit(problem)
-
-    def _declare_unfit(self, problem: str) -> None:
-        log.error("this node is unfit: %s.", problem)
-        if not self._member.exclusion:
-            self._member.update_presence(unfit=problem)
+        await forever()
 
     async def _stop_parked(self, unless_in: Assignment | None = None) -> bool:
         """Return whether those that had to go are gone. If not, the node is unfit."""
         stopping = self._launcher.stop_parked(unless_in)
         if not (all_gone := await race(stopping, self._stop_waiting_to_leave(0))):
-            self._declare_unfit(_UNKILLABLE)
+            self._fitness.declare_unfit(_UNKILLABLE)
         return all_gone
 
     async def _run_round(self, job: Job, seat: Seat) -> None:
@@ -226,13 +216,10 @@ class Agent:
             fault = worst([fault, logged] if fault else [logged])
             self._member.update_report(job.round, fault=fault)
         if not all_gone:
-            self._declare_unfit(_UNKILLABLE)
+            self._fitness.declare_unfit(_UNKILLABLE)
         # After a hang any node may be the broken one, as its workers need not have failed.
         elif (fault or self._may_have_hung(job.round)) and not self._outcome():
-            await race(self._check_health(), self._member.changed.until(self._outcome))
-        if fault and (problem := self._member.presence.unfit):
-            blamed = fault.replace(kind="hardware", victim=False, user_code=False, error=problem)
-            self._member.update_report(job.round, fault=blamed)
+            await race(self._fitness.check(), self._member.changed.until(self._outcome))
 
     async def _until_stopped(self, round_: int) -> None:
         member = self._member
@@ -306,11 +293,17 @@ class Agent:
                 if finished == member.job.terms.workers_per_seat:
                     log.info("this agent's workers have finished.")
                     member.update_report(round_, finished=True)
-            elif fault := await self._checker.diagnose(ending, seat):
+            elif fault := await self._checker.diagnose(self._with_traceback(ending), seat):
                 log.warning("%s.%s", fault, fault.advice and f" {fault.advice}.")
                 faults.append(fault)
                 member.update_report(round_, fault=worst(faults))
         return worst(faults)
+
+    def _with_traceback(self, ending: Ending) -> Ending:
+        """The end of a worker's output may lack the start of a long error. Its probe has that."""
+        if ending.recorded or ending.exit_code != 1:
+            return ending
+        return replace(ending, recorded=self._monitor.uncaught(ending.rank))
 
     def _assignment(self, job: Job, seat: Seat, env: dict[str, str]) -> Assignment:
         assert job.master, "a running round has a store"

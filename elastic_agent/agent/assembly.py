@@ -6,7 +6,9 @@ from functools import partial
 
 from elastic_agent.agent.agent import Agent, NodeChecker
 from elastic_agent.agent.lifecycle import Lifecycle, OptionalTask
-from elastic_agent.monitor.progress import Probes, ProgressMonitor
+from elastic_agent.agent.link_tests import Network
+from elastic_agent.monitor.progress import ProgressMonitor
+from elastic_agent.monitor.readings import Probes
 from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
@@ -30,6 +32,7 @@ def assemble(
     round_store: RoundStore,
     checker: NodeChecker,
     probes: Probes,
+    network: Network | None = None,
     provider: Provider | None = None,
     provider_name: ProviderName = "spares",
     notify: Notify | None = None,
@@ -57,7 +60,8 @@ def assemble(
         launcher=launcher,
         round_store=round_store,
         checker=checker,
-        monitor=ProgressMonitor(participant.member, probes, policy.timeouts.hang),
+        monitor=ProgressMonitor(participant.member, probes, policy),
+        network=network,
         idles_when_excluded=idles_when_excluded,
         # Nobody can go on without a job's only node, so it may be suspended for any time.
         silence_limit=policy.timeouts.node_lost if request.settings.endpoints else math.inf,

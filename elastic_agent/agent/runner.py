@@ -23,6 +23,7 @@ from elastic_agent.agent.lifecycle import AgentResult, OptionalTask
 from elastic_agent.agent.signals import STOCK_DEFAULT, signals_to, stop_signals
 from elastic_agent.agent.worker_group import GroupUpdater, failures_of
 from elastic_agent.diagnosis.diagnose import is_own_error
+from elastic_agent.diagnosis.links import TcpNetwork
 from elastic_agent.diagnosis.node_check import LocalNodeChecker
 from elastic_agent.embedded_etcd.supervisor import hosting
 from elastic_agent.monitor.probes import SocketProbes
@@ -124,8 +125,12 @@ class _Runner:
             connections = await stack.enter_async_context(
                 connect(request, policy.timeouts.node_lost)
             )
-            probes = SocketProbes()
+            probes = SocketProbes(self._terms.workers_per_seat)
             await stack.enter_context(contextlib.closing(probes.server)).open()
+            network = None
+            if settings.endpoints:
+                network = TcpNetwork(connections.agent, self._terms.workers_per_seat)
+                await stack.enter_context(contextlib.closing(network)).open()
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
             optional_tasks["reporting on the snapshots"] = self._holder.report
             if self._warmer:
@@ -142,6 +147,7 @@ class _Runner:
                 ),
                 checker=stack.enter_context(contextlib.closing(LocalNodeChecker(policy))),
                 probes=probes,
+                network=network,
                 provider=self._provider,
                 provider_name=platform.provider_name(policy),
                 notify=partial(notify, policy.notify, settings.job_id) if policy.notify else None,

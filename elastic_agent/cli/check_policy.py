@@ -118,6 +118,8 @@ def _remark(fault: Fault) -> str:
         return " (a victim that timed out; if every report is like it, the cause is hang)"
     if fault.victim:
         return " (a victim; rules see it only if no other rank is to blame)"
+    if fault.network:
+        return " (trouble with a connection; the network is tested before a node is blamed)"
     if fault.widespread:
         return " (of a kind that hits every node at once)"
     return " (a user-code error)" if fault.user_code else ""

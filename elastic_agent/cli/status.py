@@ -99,6 +99,9 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
         yield f"  progress: {step}{count} in this round, as of {clock(progress['time'])}"
 
     yield from _section("excluded", [(e["node"], e["reason"]) for e in status["excluded"]], most)
+    yield from _section("unfit", [(u["node"], u["reason"]) for u in status["unfit"]], most)
+    stragglers = [(s["node"], f"rank {s['rank']}") for s in status["stragglers"]]
+    yield from _section("stragglers", stragglers, most)
     seats = sorted(status["seats"], key=lambda seat: _place(seat["state"], _PROBLEMS))
     states = ", ".join(f"{n} {state}" for state, n in Counter(s["state"] for s in seats).items())
     rows = [(s["seat"], s["node"], s["address"], s["state"], _warmth(s)) for s in seats]

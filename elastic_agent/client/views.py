@@ -6,7 +6,8 @@ from typing import Any
 
 from elastic_agent.reporting.events import cause_json, event_json
 from rendezvous.arbiter.roster import Roster
-from rendezvous.core.blame import has_culprit
+from rendezvous.core import health
+from rendezvous.core.blame import blames_node
 from rendezvous.core.gang import Gang
 from rendezvous.errors import ResilientError
 from rendezvous.records import Election, Event, Job, ProviderProblem, Seat, WaitReason
@@ -98,6 +99,8 @@ def status(view: View) -> Json:
         ],
         "excluded": [{"node": e.node, "reason": e.why} for e in gang.excluded.values()],
         "suspects": list(job.suspects),
+        "stragglers": [{"node": s.node, "rank": s.rank} for s in job.present_stragglers],
+        "unfit": [{"node": m.node, "reason": m.unfit} for m in health.failing_members(gang)],
     }
 
 
@@ -150,7 +153,7 @@ def history(view: View, now: float) -> Json:
     causes = (end.cause for number, end in ends.items() if end.cause and number in starts)
     faults: dict[str, Counter[str]] = defaultdict(Counter)
     for cause in causes:
-        if has_culprit(cause):
+        if blames_node(cause):
             faults[cause.node][cause.kind] += 1
     return {
         "job": view.job_id,

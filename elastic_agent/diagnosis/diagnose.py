@@ -1,5 +1,6 @@
 """Pure: from how a worker ended to the fault that its agent reports."""
 
+import re
 import signal
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from elastic_agent.policy import patterns
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import Ending, FailedCollective
 from rendezvous.records import Cause, Fault
-from rendezvous.util.text import printable, shortened
+from rendezvous.util.text import abridged, printable, shortened
 
 MAX_ERROR = 240  # bytes
 MAX_DETAIL = 4096  # bytes
@@ -23,6 +24,8 @@ _FATAL = (
     "elastic_agent.runtime.errors.SaveError",
 )
 _MAY_BE_THE_SCRIPTS = ("user_code", "ambiguous")
+# torch.distributed.checkpoint raises on every rank, with the tracebacks of those that have failed.
+_CHECKPOINT_FAILED = re.compile(r"CheckpointException ranks:dict_keys\(\[([0-9, ]+)\]\)")
 # What an uncaught exception leads to, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
@@ -53,6 +56,8 @@ def diagnose(
     stderr, stdout = output.lines_of(ending.stderr), output.lines_of(ending.stdout)
     error, finding = _examine(ending.recorded, stderr, stdout, died_of_error)
 
+    if error and finding and not finding.is_victim:
+        finding = _of_checkpoint(error, ending.rank) or finding
     if collective:
         finding = _of_collective(collective, finding)
     elif ending.stopped:
@@ -86,6 +91,7 @@ def diagnose(
         timed_out=finding.label == "timed_out",
         user_code=finding.label == "user_code",
         widespread=finding.label == "widespread",
+        network=finding.label == "network",
         fatal=finding.line.startswith(_FATAL),
         advice=advice_on(error.text) if error and finding.label in _MAY_BE_THE_SCRIPTS else "",
         matches=patterns.matching(wanted, searched),
@@ -136,7 +142,9 @@ def _examine(
 def _is_about_the_node(finding: Finding) -> bool:
     """Whether a line that is no part of an exception can be believed to be the cause."""
     is_nccls = finding.has_signature and "NCCL WARN" in finding.line
-    return finding.is_conclusive or (is_nccls and finding.label in ("widespread", "ambiguous"))
+    return finding.is_conclusive or (
+        is_nccls and finding.label in ("widespread", "ambiguous", "network")
+    )
 
 
 def _of_collective(collective: FailedCollective, printed: Finding | None) -> Finding:
@@ -148,6 +156,19 @@ def _of_collective(collective: FailedCollective, printed: Finding | None) -> Fin
         return Finding(label, collective.error)
     # The watchdog describes the collective first, at a length that would crowd out the error.
     return printed._replace(line=printed.line.rpartition("async exception: ")[2])
+
+
+def _of_checkpoint(error: Error, rank: int) -> Finding | None:
+    """This rank's own error in a save or a load that has failed on all, or else whose it was."""
+    if not (listed := _CHECKPOINT_FAILED.search(error.text)):
+        return None
+    ranks = listed[1].split(", ")
+    if str(rank) not in ranks:
+        return Finding("victim", f"the checkpoint has failed on rank {abridged(ranks)}")
+    own = error.text.partition(f" (RANK {rank})\n")[2].partition("\nTraceback (most")[0]
+    if not (message := [line for line in own.split("\n") if line[:1] not in ("", " ")]):
+        return None
+    return signatures.find(message) or Finding("user_code", message[0])
 
 
 def _classify(error: Error) -> Finding:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Mapping
+from typing import Literal
 
 import psutil
 from pydantic import ValidationError
 
-from elastic_agent.monitor.progress import Failure, Reading
+from elastic_agent.monitor.readings import Failure, Reading, Transport
 from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
@@ -21,11 +23,15 @@ ANSWER_WAIT = 0.5
 DUMP_WAIT = 0.2
 IMPORTS_WAIT = 10.0
 
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
 
 class _Answer(FrozenModel):
     beats: int
     modules: int = 0
+    importing: bool = False
     waiting: bool = False
+    pending: Literal["device", "host"] | None = None  # where a collective is under way
     blind: str | None = None  # the error that keeps it from reading the collectives
     counts: dict[str, int] | None = None
     statuses: tuple[tuple[int, int], ...] = ()
@@ -33,6 +39,8 @@ class _Answer(FrozenModel):
     failure: Failure | None = None
     has_watchdog: bool = True
     trainer: tuple[Count, bool] | None = None
+    uncaught: str = ""
+    transport: Transport | None = None  # only in the first answer after it is known
     # These three, only when it is inspected.
     entered: dict[str, int] | None = None
     device_stuck: bool = False
@@ -52,6 +60,9 @@ class _Probe:
         self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
         self.dump = ""
         self.imports: Recipe | None = None
+        self.transport: Transport | None = None
+        self.uncaught = ""
+        self.was_computing = False  # its main thread, just before the last question
         self.is_exiting = False
         self.is_open = True
 
@@ -61,17 +72,20 @@ class _Probe:
             self._writer.write(question)
 
     def update(self, line: bytes) -> None:
-        if line == EXITING:
-            self.is_exiting = True
-            return
+        is_last = line.startswith(EXITING)
+        self.is_exiting |= is_last
         try:
-            answer = _Answer.model_validate_json(line)
+            answer = _Answer.model_validate_json(line.removeprefix(EXITING))
         except ValidationError as error:
             problem = error.errors()[0]
             if not problem["loc"]:  # It is no JSON object, so it is part of faulthandler's dump.
                 self.dump = (self.dump + line.decode(errors="replace"))[:LONGEST_LINE]
                 return
             answer = _Answer(beats=0, blind=f"{problem['loc'][0]}: {problem['msg']}")
+        self.transport = answer.transport or self.transport
+        self.uncaught = answer.uncaught or self.uncaught
+        if is_last:
+            return
         self.answer, self.owes_answer = answer, False
         self.imports = answer.imports or self.imports
         self.has_joined |= bool(answer.counts or answer.waiting or answer.beats)
@@ -96,6 +110,10 @@ class _Probe:
             ),
             has_joined=self.has_joined,
             counts=counts | (answer.entered or {}),
+            beats=answer.beats,
+            is_starting=self.is_open and self._is_starting(),
+            is_held_up=not self.owes_answer and self._is_held_up(),
+            lingers=bool(self.uncaught) and self.is_open and not self.is_exiting,
             state=self._state(silent),
             timeout=answer.timeout,
             failure=answer.failure if self.is_open else None,
@@ -106,18 +124,30 @@ class _Probe:
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
         )
 
+    def _is_starting(self) -> bool:
+        answer = self.answer
+        awaits_group = answer.counts is not None and not self.has_joined
+        return answer.importing or not answer.modules or awaits_group
+
+    def _is_held_up(self) -> bool:
+        """gloo's collectives go on beside the computing, and hold up only a thread that sleeps."""
+        pending = self.answer.pending
+        return pending == "device" or (pending == "host" and not self.was_computing)
+
     def _state(self, silent: bool) -> State:
         if not self.is_open:
             return "ended"
         if silent:
-            return "stopped" if _is_stopped(self.process) else "silent"
+            return "stopped" if _status(self.process) in _STOPPED else "silent"
         return "waiting" if self.answer.waiting or self.answer.entered else "outside"
 
 
 class SocketProbes:
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
         self.server = LocalServer(self._serve)
         self._probes: list[_Probe] = []
+        self._transports: dict[int, Transport] = {}
         self._changed = Condition()
 
     def begin_round(self) -> dict[str, str]:
@@ -132,6 +162,8 @@ class SocketProbes:
     async def read(self) -> list[Reading]:
         probes = list(self._probes)
         for probe in probes:
+            # This comes first, as the main thread may sleep for the GIL while the probe answers.
+            probe.was_computing = probe.is_open and _status(probe.process) == psutil.STATUS_RUNNING
             probe.ask(b"?")
         answered = self._changed.until(lambda: not any(p.is_open and p.owes_answer for p in probes))
         await within(ANSWER_WAIT, answered)
@@ -152,6 +184,12 @@ class SocketProbes:
                     probe.process.send_signal(STACK_SIGNAL)
             await asyncio.sleep(DUMP_WAIT)  # Nothing marks the end of faulthandler's output.
         return [probe.reading(silent=probe in silent()) for probe in probes]
+
+    def uncaught(self, rank: int) -> str:
+        return next((p.uncaught for p in self._probes if p.rank == rank and p.uncaught), "")
+
+    def transports(self) -> Mapping[int, Transport]:
+        return self._transports
 
     def modules(self) -> tuple[list[tuple[int, int]], bool]:
         """Return each process's pid and count of modules, and whether any process is training."""
@@ -187,13 +225,16 @@ class SocketProbes:
         try:
             while line := await reader.readline():
                 probe.update(line)
+                if probe.transport:
+                    self._transports[rank % self._workers] = probe.transport
                 self._changed.notify()
         finally:
             probe.is_open = False
             self._changed.notify()
 
 
-def _is_stopped(process: psutil.Process) -> bool:
+def _status(process: psutil.Process) -> str | None:
+    """That of its main thread."""
     with contextlib.suppress(psutil.Error):
-        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return False
+        return process.status()
+    return None

@@ -1,23 +1,26 @@
 """Watches this agent's workers for progress, and gathers evidence when a round has hung.
 
 It reports only when they have been idle for long, and when they move again. Whether the gang hangs,
-and because of whom, is for `rendezvous.core.hangs` to say.
+and because of whom, is for `rendezvous.core.hangs` to say. Once in each window it also reports how
+busy each rank was, for `rendezvous.core.stragglers`.
 """
 
 import asyncio
 import contextlib
 import logging
 import math
+import random
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal, Protocol
 
+from elastic_agent.monitor.pace import PaceMeter, WorkTimer
+from elastic_agent.monitor.readings import Probes, Reading, Transport
+from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, Workers
 from rendezvous.core import hangs
 from rendezvous.member.member import Member
-from rendezvous.records import RankState, RoundProgress, Seat, State
+from rendezvous.records import RankState, RoundProgress, Seat
 from rendezvous.store import Put, StoreError
 from rendezvous.util.aio import now, race
 from rendezvous.util.text import duration, printable
@@ -25,48 +28,25 @@ from rendezvous.util.text import duration, printable
 log = logging.getLogger(__name__)
 
 POLL_EVERY = 0.5
+# A short window for stragglers is polled faster, to have about this many samples.
+SAMPLES_IN_A_WINDOW = 600
+FASTEST_POLL = 0.025
+# A script that has raised has this long to end its threads and run its exit hooks.
+LINGER_WAIT = 5.0
 PUBLISH_EVERY = 15.0
 # These keep a report small.
 _STACKS_REPORTED = 2
 _STACK_CHARACTERS = 4096
 _GROUPS_REPORTED = 32
 
-Failure = Literal["timeout", "error"]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What one worker's probe says."""
-
-    rank: int
-    progress: object  # it changes whenever the worker gets on
-    has_joined: bool  # it has been seen in torch.distributed, or to call heartbeat()
-    state: State
-    # The collectives that it has entered, by group. Once inspected, those that its GPU has.
-    counts: Mapping[str, int] = field(default_factory=dict)
-    timeout: float | None = None  # of the collective that it has long been waiting in
-    failure: Failure | None = None  # NCCL has given a collective up
-    has_watchdog: bool = True  # NCCL's watchdog would end the process after that, in a minute or so
-    device_stuck: bool = False  # its GPU does not get to the collectives that it was given
-    stack: str = ""
-    blind: str | None = None  # why the probe cannot tell whether the worker makes progress
-    # The step of a framework's trainer that it is in, and whether that has resumed.
-    trainer: tuple[int, bool] | None = None
-
-
-class Probes(Protocol):
-    def begin_round(self) -> dict[str, str]:
-        """Return the variables that workers need."""
-
-    async def read(self) -> list[Reading]: ...
-
-    async def inspect(self) -> list[Reading]:
-        """Read them with their stacks. This takes under a second."""
-
 
 class ProgressMonitor:
-    def __init__(self, member: Member, probes: Probes, hang: float | None) -> None:
-        self._member, self._probes, self._hang = member, probes, hang
+    def __init__(self, member: Member, probes: Probes, policy: RestartPolicy) -> None:
+        self._member, self._probes, self._hang = member, probes, policy.timeouts.hang
+        stragglers = policy.stragglers
+        self._window = math.inf if stragglers.action == "ignore" else stragglers.window
+        self._poll_every = min(POLL_EVERY, max(FASTEST_POLL, self._window / SAMPLES_IN_A_WINDOW))
+        self._work = WorkTimer()
         self._progress = RoundProgress(start=0)
         self._began = 0.0
         self._has_warned_of_blindness = False
@@ -76,8 +56,21 @@ class ProgressMonitor:
         """The last step that a framework's trainer has been seen at in this round."""
         return self._progress.trainer_step
 
+    @property
+    def worked(self) -> float:
+        """For how many seconds the workers of this round have trained."""
+        return round(self._work.seconds, 3)
+
+    @property
+    def transports(self) -> Mapping[int, Transport]:
+        """By local rank."""
+        return self._probes.transports()
+
+    def uncaught(self, rank: int) -> str:
+        return self._probes.uncaught(rank)
+
     def begin_round(self) -> dict[str, str]:
-        self._began, self._progress = now(), RoundProgress(start=0)
+        self._began, self._progress, self._work = now(), RoundProgress(start=0), WorkTimer()
         return self._probes.begin_round()
 
     async def watch(self, round_: int, seat: Seat, workers: Workers) -> None:
@@ -98,18 +91,26 @@ class ProgressMonitor:
         started = looked = now()
         before: list[object] = []
         idle, said, has_given_up = 0.0, (0.0, False), False
+        meter = PaceMeter(self._window)
+        lingering_since: dict[int, float] = {}  # by rank
         while True:
             is_timing = seat.number == 0 and self._progress.first_collective is None
-            await asyncio.sleep(min(POLL_EVERY, 0.02 + (now() - started) / 10 if is_timing else 1))
+            # At regular moments, the samples might always fall into the same part of a step.
+            pause = self._poll_every * random.uniform(0.7, 1.3)
+            await asyncio.sleep(min(pause, 0.02 + (now() - started) / 10 if is_timing else 1))
             readings = await self._probes.read()
             progress = [reading.progress for reading in readings]
             # Time in which this agent was itself suspended does not count.
-            waited = idle + min(now() - looked, 4 * POLL_EVERY)
+            elapsed = min(now() - looked, 4 * POLL_EVERY)
+            waited = idle + elapsed
             is_blind = self._is_blind(readings)
             idle = waited if progress == before and not is_blind else 0.0
             before, looked = progress, now()
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)
+            self._work.add(readings, elapsed)
+            if pace := meter.add(readings, now()):
+                self._member.update_report(round_, pace=pace)
 
             limits = (self._hang or math.inf, hangs.QUIET_AFTER)
             passed = max((limit for limit in limits if idle >= limit), default=0.0)
@@ -121,6 +122,8 @@ class ProgressMonitor:
                 if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
                     has_given_up = True
                     workers.give_up(reading.rank, failed)
+                if reading.lingers and _is_overdue(reading.rank, lingering_since):
+                    workers.give_up(reading.rank, None)
 
     def _is_blind(self, readings: Sequence[Reading]) -> bool:
         """A seat with a blind probe never counts as idle, so the gang is never taken to hang."""
@@ -215,6 +218,15 @@ class ProgressMonitor:
         )
         by_rank = {reading.rank: reading for reading in readings}
         return await asyncio.gather(*(_rank_state(r, workers) for _, r in sorted(by_rank.items())))
+
+
+def _is_overdue(rank: int, lingering_since: dict[int, float]) -> bool:
+    """True once, when the rank has lingered for too long."""
+    if now() - lingering_since.setdefault(rank, now()) < LINGER_WAIT:
+        return False
+    lingering_since[rank] = math.inf
+    log.warning("rank %d has raised, but a thread or an exit hook keeps its process alive.", rank)
+    return True
 
 
 async def _rank_state(reading: Reading, workers: Workers) -> RankState:

@@ -16,6 +16,8 @@ from rendezvous.records import Cause
 Action = Literal["restart", "replace_node", "recreate_all", "fail_job"]
 ProviderName = Literal["spares", "kubernetes", "command"]
 
+StragglerAction = Literal["report", "replace", "ignore"]
+
 
 class _Schema:
     """Describes what is written in a file, where pydantic would describe what is read from it."""
@@ -70,6 +72,15 @@ def _silence(value: object) -> float:
     return workable_node_lost(seconds, "timeouts.node_lost")
 
 
+def _window(value: object) -> float:
+    seconds = values.duration(value)
+    if seconds == math.inf:
+        raise Mistake("nothing would be reported. Write a duration, or 'action: ignore'.")
+    if seconds < 1:
+        raise Mistake("no rank can be timed in so short a window. Write 1s or more, such as 5m.")
+    return seconds
+
+
 def _is_auto(value: object) -> bool:
     return value is None or values.is_word(value, "auto")
 
@@ -121,7 +132,13 @@ Argv = Annotated[
 ]
 
 Duration = Annotated[float, BeforeValidator(values.duration), _AS_DURATION, _Schema(*_DURATIONS)]
-Pause = Annotated[float, BeforeValidator(_finite), _AS_DURATION, _Schema(*_DURATIONS)]
+Window = Annotated[float, BeforeValidator(_window), _AS_DURATION, _Schema(*_DURATIONS)]
+AutoPause = Annotated[
+    float | None,
+    BeforeValidator(lambda value: None if _is_auto(value) else _finite(value)),
+    _AS_DURATION,
+    _Schema(*_DURATIONS, {"const": "auto"}),
+]
 Timeout = Annotated[float, BeforeValidator(_timeout), _AS_DURATION, _Schema(*_DURATIONS)]
 Silence = Annotated[float, BeforeValidator(_silence), _AS_DURATION, _Schema(*_DURATIONS)]
 AutoTimeout = Annotated[
@@ -146,6 +163,12 @@ Repeats = Annotated[
 
 ActionName = Annotated[
     Action, BeforeValidator(lambda value: values.choice(value, get_args(Action)))
+]
+OnStraggler = Annotated[
+    StragglerAction, BeforeValidator(lambda value: values.choice(value, get_args(StragglerAction)))
+]
+Ratio = Annotated[
+    float, BeforeValidator(values.ratio), _Schema({"type": "number", "exclusiveMinimum": 1})
 ]
 Success = Annotated[
     Literal["all", "rank0"], BeforeValidator(lambda value: values.choice(value, ("all", "rank0")))

@@ -1,21 +1,25 @@
 """Pure: what the policy makes of a round's cause."""
 
-import hashlib
 import math
-import re
 from typing import NamedTuple
 
 from elastic_agent.policy import patterns
 from elastic_agent.policy.fields import Action, ProviderName
 from elastic_agent.policy.model import RestartPolicy, When
 from elastic_agent.process import KILL_TIMEOUT
-from rendezvous.core.blame import has_culprit
+from rendezvous.core.blame import has_culprit, wording
 from rendezvous.core.gang import Limits, Ruling
+from rendezvous.core.suspects import STARTED
 from rendezvous.records import Fault, Tally
 from rendezvous.util.text import counted, duration
 
 AUTO_JOIN = 1800.0
 MAX_BACKOFF = 300.0
+# With `backoff: auto`, the pauses after rounds that have failed at once and everywhere. The first
+# restart of the default budget has none, and the other four add up to more than five minutes.
+AUTO_PAUSES = (10.0, 30.0, 90.0, 270.0, MAX_BACKOFF)
+# A round has failed at once if it trained for less than this, and less than half of the longest.
+AT_ONCE = 60.0
 # What an agent may need beyond the grace period: time for SIGKILL to work, and time to report.
 _STOP_MARGIN = KILL_TIMEOUT + 30.0
 
@@ -39,8 +43,8 @@ class PolicyJudge:
         return self._limits
 
     def choose(self, fault: Fault) -> Choice:
-        # An operator's order is not subject to rules.
-        if fault.order and fault.kind == "preempted":
+        # An operator's order is not subject to rules, and nor is the move of a straggler.
+        if (fault.order or fault.slow) and fault.kind == "preempted":
             return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
             if _holds(rule.when, fault):
@@ -53,9 +57,17 @@ class PolicyJudge:
         is_this_nodes = has_culprit(fault) and (fault.kind == "hardware" or not fault.widespread)
         return is_this_nodes and self.choose(fault).action == "replace_node"
 
-    def rule(self, cause: Fault, tally: Tally, round_lasted: float) -> Ruling:
+    def rule(
+        self,
+        cause: Fault,
+        tally: Tally,
+        round_lasted: float,
+        *,
+        worked: float = 0.0,
+        is_everywhere: bool = False,
+    ) -> Ruling:
         choice = self.choose(cause)
-        tally = self._remember(cause, tally, round_lasted)
+        tally = _remember_work(cause, self._remember(cause, tally, round_lasted), worked)
         if refusal := self._why_not_restart(cause, choice, tally):
             return Ruling(False, refusal, tally, choice.rule)
 
@@ -64,16 +76,16 @@ class PolicyJudge:
         tally = tally.replace(
             budget_used=tally.budget_used + choice.counts, in_a_row=tally.in_a_row + is_setback
         )
-        pause = self._backoff(tally.in_a_row) if is_setback else 0.0
+        pause = self._backoff(tally, is_everywhere) if is_setback else 0.0
         sentence = self._announce(choice, tally, pause)
         return Ruling(True, sentence, tally, choice.rule, pause, choice.action == "recreate_all")
 
     def _remember(self, cause: Fault, tally: Tally, round_lasted: float) -> Tally:
-        error = _fingerprint(cause)
+        error = wording(cause) if cause.user_code else ""
         if error and error == tally.last_error:
             return tally.replace(repeats=tally.repeats + 1)
         if round_lasted >= self._policy.reset_after:
-            tally = Tally()
+            tally = Tally(longest_work=tally.longest_work)
         return tally.replace(last_error=error, repeats=1 if error else 0)
 
     def _why_not_restart(self, cause: Fault, choice: Choice, tally: Tally) -> str | None:
@@ -95,8 +107,11 @@ class PolicyJudge:
             return f"No restart{despite}: {why}. {cause.advice or more}"
         return None
 
-    def _backoff(self, in_a_row: int) -> float:
-        first = self._policy.backoff
+    def _backoff(self, tally: Tally, is_everywhere: bool) -> float:
+        first, in_a_row = self._policy.backoff, tally.in_a_row
+        if first is None:
+            times = min(tally.failed_at_once, len(AUTO_PAUSES))
+            return AUTO_PAUSES[times - 1] if times and is_everywhere else 0.0
         if in_a_row < 2:
             return 0.0
         return min(math.ldexp(first, min(in_a_row - 2, 64)), max(first, MAX_BACKOFF))
@@ -116,6 +131,13 @@ class PolicyJudge:
         return f"{sentence}, after a pause of {duration(pause)}" if pause else sentence
 
 
+def _remember_work(cause: Fault, tally: Tally, worked: float) -> Tally:
+    longest = max(tally.longest_work, worked)
+    if longest < STARTED or worked >= min(longest / 2, AT_ONCE):
+        return tally.replace(longest_work=longest, failed_at_once=0)
+    return tally.replace(failed_at_once=tally.failed_at_once + (cause.kind != "preempted"))
+
+
 def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:
     timeouts, reuse_after = policy.timeouts, policy.placement.reuse_after
     join = timeouts.join
@@ -129,6 +151,9 @@ def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:
         stop=max(timeouts.stop_grace, timeouts.crash_grace) + health_check + _STOP_MARGIN,
         health_check=health_check,
         hang=timeouts.hang or math.inf,
+        slow_ratio=policy.stragglers.ratio,
+        replaces_stragglers=policy.stragglers.action == "replace",
+        pauses_if_everywhere=policy.backoff is None,
         rank0_is_enough=policy.success == "rank0",
         has_provider=provider != "spares",
         provider_evicts=provider == "kubernetes",
@@ -147,11 +172,3 @@ def _holds(when: When, fault: Fault) -> bool:
         and (not when.signals or any(status == 128 + number for number in when.signals))
         and (when.stderr is None or patterns.identify(when.stderr) in fault.matches)
     )
-
-
-def _fingerprint(cause: Fault) -> str:
-    """Names a user-code error, whatever rank, size, address or step its message gives."""
-    if not cause.user_code:
-        return ""
-    wording = re.sub(r"0x[0-9a-f]+|[0-9]+(\.[0-9]+)?( ?[KMG]iB| bytes)?", "#", cause.error)
-    return hashlib.sha256(wording.encode(errors="replace")).hexdigest()[:12]

@@ -166,6 +166,21 @@ class Placement(_Section):
         return self
 
 
+class Stragglers(_Section):
+    """What to do about a rank that holds the others up."""
+
+    action: fields.OnStraggler = Field(
+        default="report",
+        description="Name it; also move its seat to a ready spare, in a planned stop; or neither.",
+    )
+    ratio: fields.Ratio = Field(
+        default=1.3, description="How many times as slow as the median rank it must be."
+    )
+    window: fields.Window = Field(
+        default=300.0, description="The time over which that is measured."
+    )
+
+
 class RestartPolicy(_Section):
     """When a job restarts, where, and when it gives up.
 
@@ -190,9 +205,10 @@ class RestartPolicy(_Section):
         default=None,
         description="Fail once the same user-code error has ended this many rounds in a row.",
     )
-    backoff: fields.Pause = Field(
-        default=0.0,
-        description="The pause before the second restart in a row. It doubles, up to 5m.",
+    backoff: fields.AutoPause = Field(
+        default=None,
+        description="The pause before the second restart in a row. It doubles, up to 5m. auto: "
+        "pauses only while a job that had been training fails at once, on all nodes alike.",
     )
     success: fields.Success = Field(
         default="all", description="Which workers must exit 0 for the job to succeed."
@@ -204,8 +220,13 @@ class RestartPolicy(_Section):
     placement: Placement = Field(
         default_factory=Placement, validate_default=True, description="Where an empty seat goes."
     )
+    stragglers: Stragglers = Field(
+        default_factory=Stragglers, description="What to do about a rank that holds the others up."
+    )
     health_check: fields.Argv = Field(
-        default=(), description="A program and its arguments. If it fails, the node is excluded."
+        default=(),
+        description="A program and its arguments. A node is excluded if it fails there, "
+        "and not everywhere.",
     )
     notify: fields.Argv = Field(
         default=(), description="A program and its arguments. It gets each event as JSON on stdin."
@@ -257,6 +278,7 @@ def _help_with(key: str, section: type[_Section]) -> str:
         "under 'placement'": Placement,
         "in a rule": Rule,
         "under a rule's 'when'": When,
+        "under 'stragglers'": Stragglers,
     }
     for where, home in homes.items():
         if values.fold(key) in map(values.fold, home.model_fields):
@@ -333,8 +355,11 @@ def summary(policy: RestartPolicy) -> dict[str, str]:
     """
     keys = as_written(policy)
     rules = [_flow(rule) for rule in keys.pop("rules")]
-    for section in ("timeouts", "placement"):
+    for section in ("timeouts", "placement", "stragglers"):
         keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
+    # The default used to be 0s, and agents compare only the keys that both know. With `auto` in a
+    # key of its own, a job that has either default admits an agent that has the other.
+    keys |= {"backoff": duration_text(policy.backoff or 0), "backoff: auto": policy.backoff is None}
     flat = {key: _flow(value) for key, value in keys.items()}
     for key, argv in _commands(policy).items():
         flat[key] = f"[{os.path.basename(argv[0])[:40]}, ...] (digest {_digest(argv)})"

@@ -96,6 +96,13 @@ def integer(value: object, least: int, expected: str) -> int:
     return int(whole[1])
 
 
+def ratio(value: object) -> float:
+    text = _numeral(value)
+    if not re.fullmatch(_NUMBER, text) or not 1 < float(text) < 1e6:
+        raise _expected("a number above 1, such as 1.3", value)
+    return float(text)
+
+
 def boolean(value: object) -> bool:
     if isinstance(value, bool):
         return value

@@ -1,4 +1,4 @@
-"""Running a command that the user configured, such as a health check."""
+"""Running a command with a time limit, such as a health check."""
 
 import os
 import signal
@@ -13,12 +13,17 @@ from rendezvous.util.text import duration, printable, signal_name
 
 
 async def run_command(
-    argv: Sequence[str], *, limit: float, stdin: bytes = b"", env: Mapping[str, str] | None = None
+    argv: Sequence[str],
+    *,
+    limit: float,
+    stdin: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    fds: Mapping[int, int] | None = None,
 ) -> str | None:
     """Return None if the command exits 0 within `limit` seconds, else one short line on why not.
 
-    No shell is involved, and `env` is added to the agent's. Whatever the command started is killed
-    when it ends, runs out of time or is cancelled.
+    No shell is involved, and `env` is added to the agent's. `fds` maps more of its descriptors to
+    ours. Whatever the command started is killed when it ends, runs out of time or is cancelled.
     """
     if not argv:
         return "cannot be run: the command is empty"
@@ -28,7 +33,7 @@ async def run_command(
             stack.callback(output.close)
             source = _pipe_of(stdin)
             stack.callback(os.close, source)
-            fds = {0: source, 1: output.inlet, 2: output.inlet}
+            fds = {0: source, 1: output.inlet, 2: output.inlet, **(fds or {})}
             process = KeptProcess(Program(argv, {**os.environ, **(env or {})}, fds))
         except (OSError, UnicodeError) as error:
             return f"cannot be run: {printable(str(error))}"

@@ -90,8 +90,11 @@ class Workers(Protocol):
         after every worker's `Ending` has been passed on, and in bounded time if `grace` is finite.
         """
 
-    def give_up(self, rank: int, collective: FailedCollective) -> None:
-        """Pass on an `Ending` for a worker that still runs. Another follows when it does end."""
+    def give_up(self, rank: int, collective: FailedCollective | None) -> None:
+        """Pass on an `Ending` for a worker that still runs. Another follows when it does end.
+
+        With no `collective`, its script has raised, and the ending has the exit code that is due.
+        """
 
     def kill(self) -> None:
         """Cut a grace period short."""

@@ -6,6 +6,7 @@ import stat
 from contextlib import suppress
 
 from elastic_agent.process.streams import TAIL_BYTES
+from rendezvous.util.text import shortened
 
 _LARGEST = 4 << 20
 
@@ -19,7 +20,7 @@ class ErrorFile:
         self._stale = self._written_at()
 
     def read(self) -> str:
-        """The end of the traceback, or "" if this worker has left none that can be read."""
+        """The two ends of the traceback, or "" if this worker has left none that can be read."""
         if self.path is None or self._written_at() in (None, self._stale):
             return ""
         try:
@@ -33,7 +34,7 @@ class ErrorFile:
                 | {"message": {"message": str(text)}}
                 | {"message": str(text)}
             ):
-                return text.encode(errors="replace")[-TAIL_BYTES:].decode(errors="replace")
+                return shortened(text.encode(errors="replace").decode(), TAIL_BYTES)
         return ""
 
     def _written_at(self) -> int | None:

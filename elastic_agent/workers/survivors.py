@@ -112,9 +112,11 @@ class Survivors:
         finally:
             self._on_ending = None
 
-    def give_up(self, rank: int, collective: FailedCollective) -> None:
+    def give_up(self, rank: int, collective: FailedCollective | None) -> None:
         if self._on_ending and (worker_set := self._worker_set_of(rank)):
-            self._on_ending(replace(worker_set.as_if_ended(rank), collective=collective))
+            ending = worker_set.as_if_ended(rank)
+            exit_code = None if collective else 1
+            self._on_ending(replace(ending, collective=collective, exit_code=exit_code))
 
     def kill(self) -> None:
         self._holder.end_round()

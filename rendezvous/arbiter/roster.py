@@ -15,6 +15,7 @@ from rendezvous.records import (
     Event,
     Exclusion,
     Job,
+    Partners,
     Presence,
     ProviderProblem,
     Record,
@@ -48,6 +49,7 @@ class Roster:
             keys.events: Event,
             keys.all_progress: RoundProgress,
             keys.requests: Request,
+            keys.all_partners: Partners,
             keys.provider_problem: ProviderProblem,
         }
         self._records: dict[type[Record], dict[str, Any]] = {k: {} for k in self._kinds.values()}
@@ -84,6 +86,7 @@ class Roster:
             evicted={agent for agent, challenge in self.all(Challenge).items() if challenge.failed},
             excluded=self.all(Exclusion),
             requests=self.all(Request),
+            partners=self.all(Partners),
             provider_fails=bool(self.all(ProviderProblem)),
             progress=self.progress(job.round),
         )

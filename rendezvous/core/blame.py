@@ -1,15 +1,18 @@
 """Pure: the faults of a round, and the one among them that is its cause."""
 
+import hashlib
+import re
 from collections.abc import Iterable, Sequence
 
 from rendezvous.core.gang import Gang
-from rendezvous.records import Cause, Fault, Order, Seat
+from rendezvous.records import Cause, Exclusion, Fault, Order, Seat
 
 # The time that an agent has to answer a challenge. It can be short, because by then the agent's
 # beacon has already closed a connection and refused another.
 EVICTION_WAIT = 0.25
 # A widespread fault on more nodes than this, and on most of them, is taken to be on all.
 FEW_NODES = 4
+_SIGKILL = 9
 
 _ORDER: dict[Cause, int] = {"node_lost": 0, "preempted": 0, "hardware": 1, "hang": 2, "crash": 3}
 _VICTIM = 4
@@ -39,6 +42,38 @@ def has_culprit(cause: Fault) -> bool:
     return bool(cause.node) and not (cause.kind == "hang" and cause.victim)
 
 
+def is_unexplained(cause: Fault) -> bool:
+    """Whether the node that has reported it may only have met a bad link or a bad peer."""
+    return cause.kind in ("crash", "hang") and (cause.victim or cause.network) and not cause.fatal
+
+
+def blames_node(cause: Fault) -> bool:
+    """Whether the cause speaks against the node that it names."""
+    is_shared = cause.widespread and cause.kind != "hardware"
+    return has_culprit(cause) and not is_shared and not is_unexplained(cause)
+
+
+def wording(fault: Fault) -> str:
+    """Names a fault, whatever rank, size, address or step its message gives."""
+    masked = re.sub(r"0x[0-9a-f]+|[0-9]+(\.[0-9]+)?( ?[KMG]iB| bytes)?", "#", fault.error)
+    text = masked or f"{fault.exit_code} {fault.signal}"
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def may_be_everywhere(fault: Fault) -> bool:
+    """Whether it is a worker's own error, such as a file system that is away gives on all nodes."""
+    return fault.kind == "crash" and not fault.victim and fault.signal != _SIGKILL
+
+
+def is_on_most_nodes(cause: Fault, faults: Iterable[Fault], gang: Gang) -> bool:
+    """The rest may have been stopped before they came to the error. One node is not enough."""
+    if not may_be_everywhere(cause):
+        return False
+    wanted = wording(cause)
+    alike = {f.node for f in faults if may_be_everywhere(f) and wording(f) == wanted}
+    return len(alike) > max(1, len({seat.node for seat in gang.seats.values()}) / 2)
+
+
 def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Fault]:
     """The faults of the present round, the earliest first. The `silent` seats count as lost."""
     faults = []
@@ -54,8 +89,7 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
     unfinished = [seat for seat in gang.seats.values() if not gang.has_finished(seat.agent)]
     for seat in unfinished:
         if exclusion := gang.excluded.get(seat.node):
-            fault = _fault(_EXCLUDED_AS.get(exclusion.order, "hardware"), seat)
-            faults.append(fault.replace(error=exclusion.reason, order=exclusion.order))
+            faults.append(_of_excluded(gang, seat, exclusion))
     faults += [
         _fault("node_lost", seat).replace(
             unnoticed=EVICTION_WAIT if seat.agent in gang.evicted else node_lost
@@ -67,6 +101,14 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         missing = set(range(gang.job.terms.size)) - {s.number for s in gang.seats.values()}
         faults.append(Fault(kind="node_lost", seat=min(missing), error="etcd lost its record"))
     return faults
+
+
+def _of_excluded(gang: Gang, seat: Seat, exclusion: Exclusion) -> Fault:
+    fault = _fault(_EXCLUDED_AS.get(exclusion.order, "hardware"), seat)
+    own = report.fault if (report := gang.report(seat.agent)) else None
+    if own and not exclusion.order:  # A worker has failed, and then the node was found unfit.
+        fault = own.replace(kind="hardware", victim=False, timed_out=False, user_code=False)
+    return fault.replace(error=exclusion.reason, order=exclusion.order)
 
 
 def _unless_everywhere(faults: list[Fault], gang: Gang) -> list[Fault]:

@@ -10,8 +10,25 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from rendezvous.core import hangs, orders, replacements, starting_over, store_loss
-from rendezvous.core.blame import cause_among, faults_of, has_culprit
+from rendezvous.core import (
+    exclusions,
+    hangs,
+    health,
+    network,
+    orders,
+    replacements,
+    starting_over,
+    store_loss,
+    stragglers,
+    suspects,
+)
+from rendezvous.core.blame import (
+    cause_among,
+    faults_of,
+    is_on_most_nodes,
+    is_unexplained,
+    may_be_everywhere,
+)
 from rendezvous.core.gang import (
     MAX_EXCLUSIONS,
     MAX_LISTED_MOVES,
@@ -24,10 +41,9 @@ from rendezvous.core.gang import (
     Move,
     Wait,
     announce,
-    exclude,
 )
 from rendezvous.core.seating import Shortage, arrange
-from rendezvous.records import Endpoint, Event, Exclusion, Fault, Job, Stop
+from rendezvous.records import Endpoint, Event, Fault, Stop
 from rendezvous.util.text import abridged, counted, duration
 
 # While only victims have reported, the stop waits this long for the culprit to die by itself.
@@ -35,7 +51,8 @@ CULPRIT_WAIT = 2.0
 # A node whose GPUs do not work is excluded only after this long, in case that is so on every node.
 # Such an error comes when a worker starts, and not all workers start at the same moment.
 WIDESPREAD_WAIT = 10.0
-MAX_SUSPECTS = 16
+# An error this early in a round that follows a fault may be about to show on the other nodes too.
+EARLY = 120.0
 
 _SETTLING = "waiting for absent agents to register again, in case etcd was out of reach"
 
@@ -46,8 +63,7 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         return Wait()
     if job.restoring:
         return store_loss.restore_seats(gang, ages)
-    excluding = _exclude(gang, {m.node: m.unfit for m in gang.members.values() if m.unfit})
-    if excluding.exclusions:
+    if excluding := exclusions.of_unfit_nodes(gang):
         return excluding
     if requesting := replacements.replace_excluded(gang, limits):
         return requesting
@@ -85,7 +101,7 @@ def _advance(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         )
         return announce(job.replace(phase="succeeded", reason=reason, cause=None, rule=None))
     if job.phase == "running":
-        return _order_stop(gang, ages, judge.limits)
+        return _order_stop(gang, ages, judge)
     return _await_stop(gang, ages, judge)
 
 
@@ -105,28 +121,45 @@ def _has_succeeded(gang: Gang, limits: Limits) -> bool:
     return False
 
 
-def _order_stop(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
+def _order_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     """While the round runs: stop it at its first fault."""
+    limits = judge.limits
     absent = [seat for seat in gang.seats.values() if seat.agent not in gang.members]
     lost = [
         seat
         for seat in absent
         if seat.agent in gang.evicted or (gang.has_vanished(seat) and not ages.settling)
     ]
-    cause = cause_among(faults_of(gang, lost, limits.node_lost))
+    faults = faults_of(gang, lost, limits.node_lost)
+    cause = cause_among(faults)
     if cause and (cause.victim or cause.widespread):
         wait = WIDESPREAD_WAIT if cause.kind == "hardware" else CULPRIT_WAIT
         if ages.first_fault < wait:
             return Wait("waiting for the culprit to show itself", wait - ages.first_fault)
+    if cause and ages.first_fault < CULPRIT_WAIT and _needs_the_others(gang, faults, ages, judge):
+        why = "waiting to see whether the other nodes fail alike"
+        return Wait(why, CULPRIT_WAIT - ages.first_fault)
     if cause is None and ages.settling and any(map(gang.has_vanished, absent)):
         return Wait(_SETTLING, ages.settling)
-    cause = cause or hangs.hang(gang, limits.hang)
+    cause = cause or hangs.hang(gang, limits.hang) or stragglers.to_replace(gang, limits)
     if cause is None:
-        return hangs.notice_quiet(gang) or Wait()
+        news = hangs.notice_quiet(gang) or stragglers.notice(gang, limits)
+        return news or health.compare(gang) or Wait()
 
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
     reason = f"stopping round {gang.job.round}: {cause}."
     return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
+
+
+def _needs_the_others(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> bool:
+    """Whether the ruling depends on how nodes fare that have reported nothing yet."""
+    cause, job = cause_among(faults), gang.job
+    if not (cause and may_be_everywhere(cause)) or is_on_most_nodes(cause, faults, gang):
+        return False
+    has_trained = job.tally.longest_work >= suspects.STARTED
+    may_pause = judge.limits.pauses_if_everywhere and has_trained and ages.phase < EARLY
+    unheard = {seat.node for seat in gang.seats.values()} - {fault.node for fault in faults}
+    return bool(unheard) and (may_pause or judge.excludes(cause))
 
 
 def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
@@ -149,33 +182,42 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         return Wait(_SETTLING, ages.settling)
     if job.ordered_to_stop is not None:
         return orders.stopped(job)
+    if comparing := health.compare(gang):
+        return comparing
 
     evicted = [s for s in seats if s.agent in gang.evicted and s.agent not in gang.members]
     faults = faults_of(gang, [*evicted, *vanished, *stopping], limits.node_lost)
     first = job.cause
-    if first and (first.kind in ("node_lost", "hang") or first.order or not faults):
+    if first and (first.kind in ("node_lost", "hang") or first.order or first.slow or not faults):
         # The fault that stopped the round may have passed, as when a lost agent has come back. It
         # is still the cause.
         faults.insert(0, first)
     if (cause := cause_among(faults)) and cause.kind == "hang" and cause.victim:
         faults.insert(0, hangs.with_culprit(gang, cause))
+    faults[:0] = (fault for fault in network.faults(gang) if fault.agent)
+    cause = cause_among(faults)
+    if cause and is_unexplained(cause) and (testing := network.advance(gang, ages)):
+        return testing
     return _end_round(gang, faults, ages, judge)
 
 
 def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Decision:
     """Once every worker is gone: pick the cause, ask the policy, and go on or give up."""
     job, limits = gang.job, judge.limits
-    cause = cause_among(faults)
-    assert cause, "a round is only ever stopped for a cause"
-    candidates = [cause, *(fault for fault in faults if fault.kind == "hardware")]
-    excluding = _exclude(gang, {f.node: str(f) for f in reversed(candidates) if judge.excludes(f)})
-    if len(excluding.exclusions) == MAX_EXCLUSIONS:
-        return excluding  # One transaction holds no more. The next decision goes on from here.
-
     stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
-    ruling = judge.rule(
-        cause, job.tally, max((m.last_round_lasted for m in stopped_agents), default=0)
-    )
+    # A seat may wait in a collective while another still imports, so the least is the true one.
+    worked = min((m.worked for m in stopped_agents if m.agent in gang.seats), default=0)
+    cause, is_everywhere, excluding = exclusions.after_round(gang, faults, worked, judge)
+    if len(excluding.exclusions) == MAX_EXCLUSIONS:
+        # One transaction holds no more. The next decision goes on from here.
+        return replace(excluding, job=job)
+
+    lasted = max((m.last_round_lasted for m in stopped_agents), default=0)
+    ruling = judge.rule(cause, job.tally, lasted, worked=worked, is_everywhere=is_everywhere)
+    job = suspects.after_round(gang, excluding.job, cause, worked)
+    if job.network_test:
+        found = job.network_test.bad_nodes
+        job = job.replace(network_test=None, unexplained=0 if found else job.unexplained)
     ended = f"round {job.round} ended: {cause}. {ruling.sentence}"
     job = job.replace(cause=cause, rule=ruling.rule, tally=ruling.tally, ruling=ended, master=None)
     if not ruling.restart:
@@ -205,11 +247,10 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
         reached=max(steps) or job.reached,
         trainer_step=max(seen, default=0) or job.trainer_step,
         blamed=replacements.blamed_node(cause),
-        suspects=_suspects(job, cause),
     )
     requests = replacements.after_round(gang, cause, limits, recreate=ruling.recreate_all)
     restart = Decision(job, events=(event,), requests=requests)
-    if excluding.exclusions or requests:
+    if excluding.events or requests:
         return excluding.then(restart)
     # If the seats can be filled at once, the same write starts the next round.
     seating = _fill_seats(replace(gang, job=job), Ages(downtime=ages.downtime), limits)
@@ -223,8 +264,12 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
         return orders.stopped(job)
     if requesting := replacements.replace_lost(gang, ages, limits):
         return requesting
+    if isinstance(comparing := health.compare(gang), Decision):
+        return comparing
     if ages.phase < job.pause:
         return Wait(f"backing off for {duration(job.pause)}", job.pause - ages.phase)
+    if obstacle := health.obstacle(gang) or (comparing and comparing.reason):
+        return _wait_for_health(gang, obstacle, ages, limits)
     arrangement = arrange(gang, ages, limits)
     if isinstance(arrangement, Shortage):
         return _wait_for_agents(gang, arrangement, ages, limits)
@@ -232,6 +277,17 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
         is_unlisted = job.reseating or len(arrangement) > MAX_LISTED_MOVES
         return Decision(job.replace(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES]))
     return _start_round(gang, arrangement, ages)
+
+
+def _wait_for_health(gang: Gang, obstacle: str, ages: Ages, limits: Limits) -> Decision | Wait:
+    job = gang.job
+    if (left := limits.join + job.pause - ages.phase) > 0:
+        return Wait(obstacle, left)
+    reason = (
+        f"the job failed: it was still {obstacle} after {duration(limits.join)}. Mend what the "
+        "check finds, or allow more time with the policy's timeouts.join."
+    )
+    return announce(job.replace(phase="failed", reason=reason))
 
 
 def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) -> Decision | Wait:
@@ -265,6 +321,8 @@ def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
         changes = abridged([_describe(move) for move in moves]) or "every seat stays"
         reason = f"{job.ruling}: {changes}."
         time_lost = round(ages.downtime + (job.cause.unnoticed if job.cause else 0), 3)
+    if moves and job.cause and is_unexplained(job.cause):
+        job = job.replace(next_swap=(job.next_swap + len(moves)) % job.terms.size)
     job = job.replace(
         phase="running",
         reason=reason,
@@ -272,6 +330,7 @@ def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
         secret=job.secret or host.secret,
         short_of_agents=False,
         reseating=False,
+        passed_over=(),
         tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
         role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
         time_lost=job.time_lost + time_lost,
@@ -290,15 +349,3 @@ def _describe(move: Move) -> str:
     if move.former and move.former.node == move.seat.node:
         return f"seat {move.seat.number} goes to another agent on {move.seat.node}"
     return f"seat {move.seat.number} moves to {move.seat.node}"
-
-
-def _suspects(job: Job, cause: Fault) -> tuple[str, ...]:
-    if not has_culprit(cause):
-        return job.suspects
-    others = (node for node in job.suspects if node != cause.node)
-    return (*others, cause.node)[-MAX_SUSPECTS:]
-
-
-def _exclude(gang: Gang, reasons: dict[str, str]) -> Decision:
-    new = [Exclusion(node=n, reason=why) for n, why in reasons.items() if n not in gang.excluded]
-    return exclude(gang, new[:MAX_EXCLUSIONS])

@@ -10,6 +10,7 @@ from rendezvous.records import (
     Exclusion,
     Fault,
     Job,
+    Partners,
     Presence,
     Report,
     Request,
@@ -21,6 +22,7 @@ from rendezvous.records import (
 # These keep a decision within one transaction.
 MAX_MOVES = 56
 MAX_EXCLUSIONS = 32
+MAX_PARTNER_LISTS = 120
 # Beyond this many moves, it is cheaper for every agent to read its seat than to be sent the names.
 MAX_LISTED_MOVES = 4 * MAX_MOVES
 
@@ -36,6 +38,7 @@ class Gang:
     evicted: Set[str] = frozenset()  # agents that failed a challenge
     excluded: Mapping[str, Exclusion] = field(default_factory=dict)  # by node
     requests: Mapping[str, Request] = field(default_factory=dict)
+    partners: Mapping[str, Partners] = field(default_factory=dict)
     provider_fails: bool = False
     progress: RoundProgress | None = None  # of the present round
 
@@ -62,6 +65,17 @@ class Gang:
             or self.is_leaving(member.agent)
             or is_being_evicted
         )
+
+    def is_idle(self, member: Presence) -> bool:
+        """Whether it has no workers, and is not about to start any."""
+        job = self.job
+        is_running = job.phase == "running" and member.agent in self.seats
+        return member.ready_for == job.live_round and not is_running
+
+    @property
+    def ready_spares(self) -> list[Presence]:
+        unseated = (m for m in self.members.values() if m.agent not in self.seats)
+        return [member for member in unseated if self.is_usable(member) and self.is_idle(member)]
 
     def aliases(self, node: str) -> tuple[str, ...]:
         """The other names by which an operator may know a node."""
@@ -102,6 +116,9 @@ class Limits:
     stop: float = 120.0  # how long a live agent has to confirm that its workers are gone
     health_check: float = 0.0
     hang: float = math.inf
+    slow_ratio: float = math.inf  # a rank that is this many times as slow is a straggler
+    replaces_stragglers: bool = False
+    pauses_if_everywhere: bool = False  # the pause depends on whether all nodes have failed alike
     rank0_is_enough: bool = False
     has_provider: bool = False
     provider_evicts: bool = False  # it gets a new agent by ending the old one
@@ -124,7 +141,16 @@ class Judge(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def rule(self, cause: Fault, tally: Tally, round_lasted: float) -> Ruling: ...
+    def rule(
+        self,
+        cause: Fault,
+        tally: Tally,
+        round_lasted: float,
+        *,
+        worked: float = 0.0,
+        is_everywhere: bool = False,
+    ) -> Ruling:
+        """The workers have trained for `worked` seconds of the round."""
 
     def excludes(self, fault: Fault) -> bool:
         """Whether the node with this fault must not be used again."""
@@ -146,6 +172,7 @@ class Decision:
     events: tuple[Event, ...] = ()
     revivals: tuple[str, ...] = ()  # nodes
     requests: Mapping[str, Request | None] = field(default_factory=dict)  # None drops one
+    partners: Mapping[str, Partners] = field(default_factory=dict)  # by agent
 
     def then(self, later: "Decision") -> "Decision":
         return Decision(
@@ -155,6 +182,7 @@ class Decision:
             self.events + later.events,
             self.revivals + later.revivals,
             {**self.requests, **later.requests},
+            {**self.partners, **later.partners},
         )
 
 
@@ -177,6 +205,28 @@ def exclude(gang: Gang, exclusions: Iterable[Exclusion]) -> Decision:
         for exclusion in new
     )
     return Decision(gang.job, exclusions=new, events=tuple(events))
+
+
+def readmit(gang: Gang, node: str, why: str) -> Decision:
+    event = Event(
+        type="revived",
+        round=gang.job.round,
+        message=f"node {node} was revived {why}.",
+        node=node,
+        aliases=gang.excluded[node].aliases,
+    )
+    return Decision(cleared(gang.job, node), revivals=(node,), events=(event,))
+
+
+def cleared(job: Job, node: str) -> Job:
+    """Forget all that speaks against a node."""
+    blame = job.excluded_for
+    return job.replace(
+        suspects=tuple(suspect for suspect in job.suspects if suspect != node),
+        failing={name: failures for name, failures in job.failing.items() if name != node},
+        stragglers=tuple(s for s in job.stragglers if s.node != node),
+        excluded_for=None if blame and blame.node == node else blame,
+    )
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,8 @@ def with_culprit(gang: Gang, cause: Fault) -> Fault:
     # With all ranks in the same state, none stands out as the culprit.
     if why is None or _kind(first, most) == _kind(ranks[-1], most):
         return cause if cause.detail else shown
+    # A rank that is behind, and itself in a collective, may be waiting for data that was lost.
+    shown = shown.replace(network=_kind(first, most) == ("waiting", True))
     return shown.replace(victim=False, timed_out=False, exit_code=None, signal=None, error=why)
 
 

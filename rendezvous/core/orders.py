@@ -3,8 +3,8 @@
 Each returns None if the job is already as the order wants it.
 """
 
-from rendezvous.core.gang import Decision, Gang, announce, exclude
-from rendezvous.records import Event, Exclusion, Fault, Job, Order, Stop
+from rendezvous.core.gang import Decision, Gang, announce, exclude, readmit
+from rendezvous.records import Exclusion, Fault, Job, Order, Stop
 
 
 def take_out(gang: Gang, exclusion: Exclusion) -> Decision | None:
@@ -19,17 +19,7 @@ def take_out(gang: Gang, exclusion: Exclusion) -> Decision | None:
 
 
 def revive(gang: Gang, node: str) -> Decision | None:
-    if node not in gang.excluded:
-        return None
-    event = Event(
-        type="revived",
-        round=gang.job.round,
-        message=f"node {node} was revived by an operator.",
-        node=node,
-        aliases=gang.excluded[node].aliases,
-    )
-    suspects = tuple(suspect for suspect in gang.job.suspects if suspect != node)
-    return Decision(gang.job.replace(suspects=suspects), revivals=(node,), events=(event,))
+    return readmit(gang, node, "by an operator") if node in gang.excluded else None
 
 
 def restart(gang: Gang, round_: int, reason: str) -> Decision | None:

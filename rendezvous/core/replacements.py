@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from rendezvous.core.blame import is_unexplained
 from rendezvous.core.gang import Ages, Decision, Gang, Limits
 from rendezvous.records import Fault, Presence, Request, Seat
 
@@ -59,7 +60,7 @@ def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> 
 def blamed_node(cause: Fault) -> str:
     """Return the cause's node, if being blamed like this twice in a row should replace it."""
     is_nodes = cause.kind in ("crash", "hang") and not (cause.user_code or cause.widespread)
-    return cause.node if is_nodes and not cause.victim else ""
+    return cause.node if is_nodes and not is_unexplained(cause) else ""
 
 
 def until_lapse(gang: Gang, ages: Ages, limits: Limits) -> float:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from rendezvous.core.blame import has_culprit
-from rendezvous.core.gang import Ages, Gang, Limits, Move, Wait
+from rendezvous.core.blame import blames_node, is_unexplained
+from rendezvous.core.gang import MAX_MOVES, Ages, Gang, Limits, Move, Wait
 from rendezvous.records import Endpoint, Presence, Seat, Task
 from rendezvous.util.text import abridged, duration
 
@@ -31,8 +31,8 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     ready = {member.agent: member for member in usable if member.ready_for == job.round}
     seats = {seat.number: seat for seat in gang.seats.values()}
     empty = [n for n in range(job.terms.size) if n not in seats or seats[n].agent not in ready]
-    blamed = _blamed_seat(gang, ready)
-    if not empty and not blamed:
+    doubted = _doubted_seats(gang, ready, empty)
+    if not empty and not doubted:
         return []
 
     vacated = {seats[number].node for number in empty if number in seats}
@@ -44,6 +44,7 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
         (member for member in unseated if member.node not in doubtful),
         key=lambda m: (
             m.node in vacated,
+            m.node in job.failing,
             suspicion.get(m.node, 0),
             _seat_preference(m, wanted),
             not m.warm,
@@ -52,15 +53,14 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     takers = _match(empty, seats, spares)
     missing = [number for number in empty if number not in takers]
     taken = {member.agent for member in takers.values()}
-    if blamed and not missing:
-        elsewhere = (m for m in spares if m.node != blamed.node and m.task == blamed.task)
-        if spare := next((m for m in elsewhere if m.agent not in taken), None):
-            takers[blamed.number] = spare
+    if not missing:
+        left = [m for m in spares if m.agent not in taken and m.node not in job.passed_over]
+        takers |= _swaps(doubted, left)
 
     filled = f"{job.terms.size - len(missing)} of {job.terms.size} seats filled"
     could_be_better = (
         missing
-        or (blamed and blamed.number not in takers)
+        or any(seat.number not in takers for seat in doubted)
         or any(member.node in vacated for member in takers.values())
     )
     if could_be_better and (seconds := _time_left_to_wait(usable, ready.keys(), ages, limits)) > 0:
@@ -76,18 +76,31 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     if not seats and ages.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
         why = f"{filled}; some are kept a moment for agents that may ask for them"
         return Shortage(Wait(why, ASKER_WAIT - ages.phase), lacks_agents=False)
-    return _moves(takers, seats, ready)
+    return _moves(takers, seats, ready, job.round)
 
 
-def _blamed_seat(gang: Gang, ready: dict[str, Presence]) -> Seat | None:
-    """Return the culprit's seat if its agent is still ready.
+def _doubted_seats(gang: Gang, ready: dict[str, Presence], empty: list[int]) -> list[Seat]:
+    """Return the seats whose agents are ready, and which move if a spare is at hand.
 
-    It moves only if a spare is at hand.
+    That is the culprit's. With no clear culprit it is each seat in turn, as the same gang would
+    fail in the same way.
     """
-    cause = gang.job.cause
-    if cause and has_culprit(cause) and cause.agent in ready:
-        return gang.seats.get(cause.agent)
-    return None
+    job, cause = gang.job, gang.job.cause
+    if cause and is_unexplained(cause) and not empty:
+        turns = sorted(gang.seats.values(), key=lambda s: (s.number < job.next_swap, s.number))
+        return turns[:MAX_MOVES]
+    if cause and blames_node(cause) and cause.agent in ready and cause.agent in gang.seats:
+        return [gang.seats[cause.agent]]
+    return []
+
+
+def _swaps(seats: list[Seat], spares: list[Presence]) -> dict[int, Presence]:
+    takers = {}
+    for seat in seats:
+        if spare := next((m for m in spares if m.node != seat.node and m.task == seat.task), None):
+            takers[seat.number] = spare
+            spares = [member for member in spares if member is not spare]
+    return takers
 
 
 def _doubtful_nodes(gang: Gang, usable: list[Presence], vacated: set[str]) -> set[str]:
@@ -152,7 +165,7 @@ def _mixes_askers_and_others(takers: dict[int, Presence]) -> bool:
 
 
 def _moves(
-    takers: dict[int, Presence], seats: dict[int, Seat], ready: dict[str, Presence]
+    takers: dict[int, Presence], seats: dict[int, Seat], ready: dict[str, Presence], round_: int
 ) -> list[Move]:
     taken = {(seat.task.role, seat.role_index) for seat in seats.values()}
     indices: dict[str, Iterator[int]] = defaultdict(count)
@@ -169,6 +182,7 @@ def _moves(
             task=member.task,
             role_index=former.role_index if former else next(free),
             predecessor=_snapshots_of(ready.get(former.agent)) if former else None,
+            since=round_,
         )
         moves.append(Move(seat, former))
     return moves

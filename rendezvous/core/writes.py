@@ -25,6 +25,9 @@ def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) 
     for name, request in decision.requests.items():
         key = keys.request(name)
         changes.append(Put(key, request.encode()) if request else Delete(key))
+    changes += [Put(keys.partners(a), p.encode()) for a, p in decision.partners.items()]
+    if before.network_test and not decision.job.network_test:
+        changes.append(Delete(keys.all_partners))
     for number, event in enumerate(decision.events, start=before.events + 1):
         changes.append(
             Put(keys.event(number), event.replace(number=number, time=wall_clock).encode())

@@ -103,16 +103,10 @@ class Member:
         self.presence = self.presence.replace(**changes)
         self.changed.notify()
 
-    def mark_ready(
-        self, round_: int, store_port: int, reached: int = 0, trainer_step: int = 0
-    ) -> None:
+    def mark_ready(self, round_: int, store_port: int, **of_last_round: Any) -> None:
         lasted = self.timeline.lasted(round_ - 1)
         self.update_presence(
-            ready_for=round_,
-            store_port=store_port,
-            last_round_lasted=lasted,
-            reached=reached,
-            trainer_step=trainer_step,
+            ready_for=round_, store_port=store_port, last_round_lasted=lasted, **of_last_round
         )
 
     def update_report(self, round_: int, **changes: Any) -> None:

@@ -55,7 +55,7 @@ class TcpRoundStore:
         assert self._socket, "serve() follows reserve()"
         listener, self._socket = self._socket, None
         await self.retire()
-        self.store = await asyncio.to_thread(_serve, listener)
+        self.store = await asyncio.to_thread(serve_on, listener)
 
     async def retire(self) -> None:
         last_reference = [self.store]
@@ -69,7 +69,7 @@ class TcpRoundStore:
             self._socket.close()
 
 
-def _serve(listener: socket.socket) -> "TCPStore":
+def serve_on(listener: socket.socket) -> "TCPStore":
     from torch.distributed import TCPStore
 
     port, descriptor = listener.getsockname()[1], listener.detach()

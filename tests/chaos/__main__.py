@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from examples.local_etcd import etcd_cluster
+from tests.chaos import bad_nodes
 from tests.chaos import network as networks
 from tests.chaos.storm import Storm
 from tests.support.cluster import Cluster
@@ -27,6 +28,7 @@ def main():
         "--duration", type=float, default=0, help="go on for at least these seconds"
     )
     parser.add_argument("--faults", type=int, default=0, help="and for at least this many faults")
+    parser.add_argument("--bad-nodes", action="store_true", help="begin with one of each kind")
     args = parser.parse_args()
     if _INSIDE not in os.environ and networks.is_allowed():
         os.environ[_INSIDE] = "1"
@@ -48,6 +50,10 @@ def main():
         storm = Storm(cluster, members, network, random.Random(args.seed))
         storm.begin()
         began = time.monotonic()
+        if storm.bad_nodes.keys().isdisjoint(bad_nodes.OF_LINKS):
+            print("No bad links: they need network namespaces, and `tc` with u32 and mirred.")
+        for kind in storm.bad_nodes if args.bad_nodes else ():
+            storm.spoil_a_node(kind)
         while time.monotonic() - began < args.duration or storm.faults.total() < max(
             args.faults, 1
         ):

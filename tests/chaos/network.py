@@ -8,6 +8,17 @@ import subprocess
 from tests.support.cluster import until
 
 HUB = "10.77.0.1"
+# Agents talk to each other on 10.77.0.0/16, and gloo on the network of this interface.
+FABRIC_INTERFACE = "eth0:fabric"
+# The packets that a node loses on their way to its peers, as matches of tc's `u32`.
+LOSSES = {
+    "all": ["u32 0 0"],
+    "accepts": ["u8 0x12 0x12 at 33"],  # SYN and ACK
+    "large": [
+        f"u16 {1 << bit} {1 << bit} at 2" for bit in range(10, 16)
+    ],  # by the bits of its size
+    "fabric": ["ip dst 10.78.0.0/16"],
+}
 
 
 def is_allowed():
@@ -17,9 +28,25 @@ def is_allowed():
     return subprocess.run(trial, capture_output=True, check=False).returncode == 0
 
 
-def ip(line, *, inside=None):
+def can_lose_packets():
+    lines = [
+        "ip link set lo up",
+        "tc qdisc add dev lo clsact",
+        f"tc {_drop('lo', 'u32 0 0', 'lo')}",
+    ]
+    trial = ["unshare", "--net", "sh", "-c", " && ".join(lines)]
+    return subprocess.run(trial, capture_output=True, check=False).returncode == 0
+
+
+def _drop(device, match, void):
+    """More kernels can send a packet to a device that is down than have tc's own `drop`."""
+    action = f"action mirred egress redirect dev {void}"
+    return f"filter add dev {device} egress protocol ip prio 2 u32 match {match} {action}"
+
+
+def ip(line, *, inside=None, program="ip"):
     prefix = ["nsenter", f"--net={inside}"] if inside else []
-    subprocess.run([*prefix, "ip", *line.split()], check=True)
+    subprocess.run([*prefix, program, *line.split()], check=True)
 
 
 class Network:
@@ -47,7 +74,12 @@ class Network:
         path = f"/proc/{holder.pid}/ns/net"
         until(lambda: os.readlink(path) != os.readlink("/proc/self/ns/net"))
         ip(f"link add name {node} master hub up type veth peer name eth0 netns {holder.pid}")
-        for line in ("link set lo up", f"addr add {address}/16 dev eth0", "link set eth0 up"):
+        for line in (
+            "link set lo up",
+            f"addr add {address}/16 dev eth0",
+            f"addr add 10.78.{high}.{low + 1}/16 dev eth0 label {FABRIC_INTERFACE}",
+            "link set eth0 up",
+        ):
             ip(line, inside=path)
         return path, address
 
@@ -59,6 +91,17 @@ class Network:
 
     def mend(self, node):
         ip(f"link set dev {node} master hub")
+
+    def lose(self, node, packets):
+        """From now on the node loses those `LOSSES`. It still reaches etcd."""
+        path = f"/proc/{self._holders[node].pid}/ns/net"
+        ip("link add name void type bridge", inside=path)
+        for line in (
+            "qdisc add dev eth0 clsact",
+            f"filter add dev eth0 egress protocol ip prio 1 u32 match ip dst {HUB}/32 flowid 1:1",
+            *(_drop("eth0", match, "void") for match in LOSSES[packets]),
+        ):
+            ip(line, inside=path, program="tc")
 
     def close(self):
         for node in list(self._holders):

@@ -11,12 +11,15 @@ from statistics import median
 
 import psutil
 
+from tests.chaos import bad_nodes
+from tests.chaos.network import FABRIC_INTERFACE, can_lose_packets
 from tests.support.cluster import TRAIN, until
 from tests.support.etcd import stored
 from tests.support.processes import signal_all
 
 VETERAN = "veteran"  # Its agent is never killed, so that a leak would show in it.
 NODE_LOST = 5
+SHARE_OF_BAD_NODES = 0.1
 
 
 class Storm:
@@ -24,6 +27,9 @@ class Storm:
         self.cluster, self.members, self.network, self.chance = cluster, members, network, chance
         self.faults, self.recoveries = Counter(), defaultdict(list)
         self.in_restarts = 0
+        has_bad_links = network and can_lose_packets()
+        self.bad_nodes = bad_nodes.OF_WORKERS | (bad_nodes.OF_LINKS if has_bad_links else {})
+        self._spoiled = set()  # nodes
         self.samples = []
         self._names = (f"node{number}" for number in itertools.count())
         self._may_overlap = set()  # rounds of which a part was frozen or cut off
@@ -37,6 +43,7 @@ class Storm:
             max_restarts="unlimited",
             timeouts={"node_lost": NODE_LOST, "hang": 6, "stop_grace": 2},
             placement={"reuse_after": 0},
+            stragglers={"action": "replace", "window": 10},
         )
         for node in (VETERAN, next(self._names), next(self._names)):
             self._start(node)
@@ -45,6 +52,9 @@ class Storm:
 
     def strike(self):
         """One fault, or two with the second in the restart that the first has caused."""
+        if self.chance.random() < SHARE_OF_BAD_NODES:
+            self.spoil_a_node(self.chance.choice(list(self.bad_nodes)))
+            return
         kinds = dict(FAULTS) | ({Storm.partition: 2} if self.network else {})
         status = self._status()
         [fault] = self.chance.choices(list(kinds), list(kinds.values()))
@@ -68,6 +78,31 @@ class Storm:
         until(lambda: self._status()["spares"], "a spare")
         self._until_training(status["round"] + restarts)
         self._sample()
+
+    def spoil_a_node(self, kind):
+        """Give a seated node one of the `bad_nodes`' faults, and replace it once it is out."""
+        status = self._status()
+        nodes = [seat["node"] for seat in status["seats"] if seat["node"] != VETERAN]
+        if kind == "accepts_nothing" and status["seats"][0]["node"] == VETERAN:
+            # Only seat 0 is sure to be called, so the veteran must first be crashed out of it.
+            self._hit(Storm.kill_worker, status, sparing=status["seats"][1]["node"])
+            self._until_training(status["round"] + 1)
+            self.spoil_a_node(kind)
+            return
+        node = nodes[0] if kind == "accepts_nothing" else self.chance.choice(nodes)
+        print(f"round {status['round']}: {kind.replace('_', ' ')} ({node})", flush=True)
+        self.faults[kind] += 1
+        self._spoiled.add(node)
+        # Its replacement comes first, as the spare that is there may have failed too often to be used.
+        self._start(fresh := next(self._names))
+        until(lambda: any(s["node"] == fresh and s["warm"] for s in self._status()["spares"]))
+        began = time.monotonic()
+        self.bad_nodes[kind](self, node)
+        until(lambda: node not in [seat["node"] for seat in self._status()["seats"]], "a move")
+        self.recoveries[kind].append(self._until_training(status["round"] + 1) - began)
+        assert self._status()["restarts"] <= status["restarts"] + 2, "it took too many restarts"
+        self.cluster.on(node).signal(signal.SIGTERM)
+        self._remove(self.cluster.on(node))
 
     def end(self):
         """Return the final weights, and those of as many steps without faults."""
@@ -178,14 +213,18 @@ class Storm:
         if not self.network:
             return self.cluster.start(node)
         namespace, address = self.network.add(node)
-        env = {"TEST_NETWORK": namespace, "GLOO_SOCKET_IFNAME": "eth0"}
+        env = {"TEST_NETWORK": namespace, "GLOO_SOCKET_IFNAME": FABRIC_INTERFACE}
         return self.cluster.start(node, "--local-addr", address, env=env)
 
     def _replace(self, agent):
         assert agent.wait() in (-signal.SIGKILL, 128 + signal.SIGTERM)
+        self._remove(agent)
+        self._start(next(self._names))
+
+    def _remove(self, agent):
+        agent.wait()
         if self.network:
             self.network.remove(agent.node)
-        self._start(next(self._names))
 
     def _status(self):
         def read():
@@ -232,7 +271,11 @@ class Storm:
         for (round_, node), seat in seats.items():
             assert seats.get((round_ + 1, node), seat) == seat, f"{node} moved after round {round_}"
         harmless = sum(self.faults[name] for name in HARMLESS)
-        assert self._status()["restarts"] - 1 <= self.faults.total() - harmless, "too many restarts"
+        status, allowed = self._status(), self.faults.total() - harmless + len(self._spoiled)
+        assert status["restarts"] - 1 <= allowed, "too many restarts"
+        assert {e["node"] for e in status["excluded"]} <= self._spoiled, (
+            "a healthy node is excluded"
+        )
 
 
 def is_a_helper(process):

@@ -44,10 +44,8 @@ def fault_of(stderr="", *, kernel=(), policy=None, **how) -> Fault | None:
 def label(fault: Fault | None) -> str | None:
     if fault is None:
         return None
-    flags = (
-        name for name in ("widespread", "timed_out", "victim", "user_code") if getattr(fault, name)
-    )
-    return next(flags, fault.kind)
+    flags = ("widespread", "timed_out", "victim", "user_code", "network")
+    return next((name for name in flags if getattr(fault, name)), fault.kind)
 
 
 def test_a_fault_says_who_failed_and_how():

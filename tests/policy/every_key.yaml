@@ -28,6 +28,10 @@ placement:
   provider: command
   command: [get-node]
   reuse_after: 1m
+stragglers:
+  action: replace
+  ratio: 1.25
+  window: 90s
 health_check:
   - /opt/check
   - --level

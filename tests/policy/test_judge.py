@@ -163,8 +163,16 @@ def test_which_nodes_are_excluded(action, cause, excluded):
 def test_the_protocol_gets_its_limits_from_the_policy():
     timeouts = {"join": 99, "node_lost": 3, "stop_grace": 5, "crash_grace": 7, "health_check": 100}
     keys = {"timeouts": timeouts, "success": "rank0", "placement": {"reuse_after": 8}}
+    keys |= {"backoff": 0, "stragglers": {"action": "replace", "ratio": 2}}
     assert judge(**keys, health_check="check").limits == Limits(
-        node_lost=3, join=99, reuse_after=8, stop=257, health_check=100, rank0_is_enough=True
+        node_lost=3,
+        join=99,
+        reuse_after=8,
+        stop=257,
+        health_check=100,
+        slow_ratio=2,
+        replaces_stragglers=True,
+        rank0_is_enough=True,
     )
     assert (judge(**keys).limits.stop, judge(**keys).limits.health_check) == (157, 0)
 

@@ -29,6 +29,7 @@ def test_every_key_is_read():
         "reset_after": 5400,
         "max_repeats": 3,
         "backoff": 2.5,
+        "stragglers": {"action": "replace", "ratio": 1.25, "window": 90},
         "success": "rank0",
         "rules": (
             {

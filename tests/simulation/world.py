@@ -7,7 +7,7 @@ import time
 
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
-from elastic_agent.monitor.progress import Reading
+from elastic_agent.monitor.readings import Reading, Transport
 from elastic_agent.workers import Ending
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core.store_loss import is_behind
@@ -17,6 +17,7 @@ from rendezvous.participant import Connections
 from rendezvous.records import Job, Task, Terms
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import Condition, forever, now
+from tests.simulation.flaws import Flaws
 from tests.simulation.network import Etcd, Link
 
 SETTINGS = Settings("job", endpoints=(("simulated", 0),), connect_timeout=1e9)
@@ -35,6 +36,7 @@ class Worker:
         self.round, self.rank = assignment.restarts + 1, assignment.seat
         self.run, self.master = process.member.job.run, assignment.master
         self.is_alive, self.has_finished, self.is_stuck = True, False, False
+        self.collectives = 0
 
     def end(self, **how):
         if self.is_alive:
@@ -57,9 +59,9 @@ class Worker:
 
 
 class Process:
-    """An agent's process. It is also its launcher, round store, checker, probes and beacon."""
+    """An agent's process. It is also its launcher, round store, checker, probes and network."""
 
-    port = 1
+    port = echo_port = meeting_port = 1
     has_unkillable_survivor = False
 
     def __init__(self, world, node):
@@ -84,6 +86,7 @@ class Process:
             round_store=self,
             checker=self,
             probes=self,
+            network=self,
             provider=world if world.has_provider else None,
             provider_name="command" if world.has_provider else "spares",
             notify=world.notify,
@@ -124,6 +127,7 @@ class Process:
         worker = Worker(self, assignment, on_ending)
         self.world.check_start(worker)
         self.worker = worker
+        self.world.flaws.on_start(worker)
         return worker
 
     async def stop_parked(self, unless_in=None):
@@ -141,6 +145,20 @@ class Process:
     def begin_round(self):
         return {}
 
+    def transports(self):
+        return {0: Transport(backend="nccl", variables={})} if self.worker else {}
+
+    async def call(self, partner):
+        return await self.world.flaws.test_link(self, partner, has_collective=False)
+
+    async def run_collectives(self, test, backend, partners, transports):
+        tests = (self.world.flaws.test_link(self, p, has_collective=True) for p in partners)
+        problems = zip(partners, await asyncio.gather(*tests), strict=True)
+        return {partner.agent: problem for partner, problem in problems if problem is not None}
+
+    def uncaught(self, rank):
+        return ""
+
     async def diagnose(self, ending, seat):
         return diagnose(
             ending, (), self.world.policy, agent=self.id, node=self.node, seat=seat.number
@@ -157,10 +175,13 @@ class Process:
 
     async def read(self):
         worker, peers = self.worker, self.world.peers_of(self.worker)
-        hangs = any(peer.is_stuck for peer in peers)
+        flaws = self.world.flaws
+        hangs = any(peer.is_stuck for peer in peers) or flaws.has_bad_link(peers)
         state = "ended" if not worker.is_alive else "outside" if worker.is_stuck else "waiting"
-        counts = {"0": 8 if worker.is_stuck else 9}
-        return [Reading(worker.rank, hangs or now(), True, state, counts, stack="in train")]
+        worker.collectives += not hangs
+        counts = {"0": (8 if worker.is_stuck else 9) if hangs else 9 + worker.collectives}
+        details = {"stack": "in train", "is_held_up": flaws.is_held_up(worker, peers)}
+        return [Reading(worker.rank, hangs or now(), True, state, counts, **details)]
 
     inspect = read
 
@@ -186,6 +207,7 @@ class World:
         self.sicknesses = {}  # by node
         self.health_checks = []  # the node of each
         self.kernel_logs = {}
+        self.flaws = Flaws(self)
         self.broken = []
         self.job = None  # the furthest that the store has shown
         self.has_lost_data = False  # and its job record has not been put back yet
@@ -202,6 +224,16 @@ class World:
     @property
     def running(self):
         return [worker for worker in self.workers if worker.is_alive]
+
+    @property
+    def seated(self):
+        """The nodes on which workers run, by rank."""
+        return [worker.process.node for worker in sorted(self.running, key=lambda w: w.rank)]
+
+    @property
+    def excluded(self):
+        keys = self.etcd.snapshot()[1]
+        return {KEYS.split(key)[1] for key in keys if key.startswith(KEYS.exclusions)}
 
     def peers_of(self, worker):
         return [w for w in self.workers if (w.run, w.round) == (worker.run, worker.round)]

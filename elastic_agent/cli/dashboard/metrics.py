@@ -49,6 +49,10 @@ def _samples(status: Json, history: Json) -> Iterator[tuple[str, str, dict[str, 
         yield "seats", "Seats, by their state.", {"state": state}, count
     yield "spares", "Agents that could take a seat.", {}, len(status["spares"])
     yield "excluded_nodes", "Nodes that are excluded.", {}, len(status["excluded"])
+    yield "stragglers", "Ranks that hold the others up.", {}, len(status["stragglers"])
+    for straggler in status["stragglers"]:
+        labels = {"node": straggler["node"], "rank": str(straggler["rank"])}
+        yield "straggler", "1 for each rank that holds the others up.", labels, 1
     yield "stalled", "1 after 5 minutes without progress.", {}, status["progress"]["stalled"]
     yield "failed_saves_total", "Checkpoints that could not be saved.", {}, status["failed_saves"]
     yield "provider_failing", "1 while the provider fails.", {}, bool(status["provider_problem"])

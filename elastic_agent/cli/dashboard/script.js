@@ -31,6 +31,13 @@ function tile(node, className, caption) {
     h("b", {}, node), h("small", {}, caption));
 }
 
+const stragglersOn = (status, node) => status.stragglers.filter(s => s.node === node);
+
+function seatTile(status, {node, seat, state}) {
+  const shown = state === "running" && stragglersOn(status, node).length ? "straggler" : state;
+  return tile(node, shown, `seat ${seat}, ${shown}`);
+}
+
 const grid = tiles => h("div", {className: tiles.length > 64 ? "grid dense" : "grid"}, tiles);
 
 function jobsPage({jobs}) {
@@ -57,11 +64,15 @@ function jobPage({status, history}) {
       figure("lost to restarts", duration(history.time_lost)),
       step ? figure("step", step) : collectives > 0 && figure("collectives this round", collectives)),
     section("Seats", status.seats.length
-      ? grid(status.seats.map(s => tile(s.node, s.state, `seat ${s.seat}, ${s.state}`)))
+      ? grid(status.seats.map(seat => seatTile(status, seat)))
       : note("No round has started.")),
     section("Spares", status.spares.length
       ? grid(status.spares.map(s => tile(s.node, "spare", s.warm ? "warm" : "cold")))
       : note("None.")),
+    status.stragglers.length > 0 && section("Stragglers", table(["Node", "Rank"],
+      status.stragglers.map(s => [h("a", {href: href(s.node)}, s.node), s.rank]))),
+    status.unfit.length > 0 && section("Unfit", table(["Node", "Why"],
+      status.unfit.map(u => [u.node, u.reason]))),
     status.excluded.length > 0 && section("Excluded", table(["Node", "Why"],
       status.excluded.map(e => [h("a", {href: href(e.node)}, e.node), e.reason]))),
     history.rounds.length > 0 && section("Rounds", timeline(history.rounds), rounds(history.rounds)),
@@ -104,6 +115,7 @@ function nodePage({status, history}, node) {
     h("h1", {}, node, badge(state)),
     excluded && h("p", {}, `Excluded: ${excluded.reason}.`),
     seats.map(s => h("p", {}, `Seat ${s.seat}, at ${s.address}: ${s.state}.`)),
+    stragglersOn(status, node).map(s => h("p", {}, `Rank ${s.rank} holds the others up.`)),
     spare && h("p", {}, `A ${spare.warm ? "warm" : "cold"} spare, at ${spare.address}.`),
     ["gone", "excluded"].includes(state) && h("p", {}, last
       ? `The last that is known of it, from ${clock(last.time)}: ${last.message}`

@@ -2,7 +2,8 @@
 
 The agent's store outlives the first group, and the second would use the same keys: a rank that is
 early reads a peer's old address, and fails. So each later group gets a prefix, which all its ranks
-arrive at by counting. This replaces the global `rendezvous` of torch's `distributed_c10d`.
+arrive at by counting. This replaces the global `rendezvous` of torch's `distributed_c10d`,
+which is also where the probe learns the group's backend.
 """
 
 from __future__ import annotations
@@ -36,6 +37,9 @@ class _Groups:
         c10d = sys.modules[_C10D]
 
         def rendezvous(*args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
+            # The caller is `init_process_group`, which may now fail for a bad network.
+            if probe := sys.modules.get("_resilient_probe"):
+                probe.note_transport(sys._getframe(1).f_locals.get("backend", ""))
             for store, rank, size in original(*args, **kwargs):
                 prefix = self._next_prefix(size) if self._is_the_agents(store) else None
                 yield c10d.PrefixStore(prefix, store) if prefix else store, rank, size

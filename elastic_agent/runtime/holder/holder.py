@@ -55,7 +55,9 @@ class Holder:
         own = self._buffers.own
         if version not in self._buffers.versions(self._series, self._rank, own):
             with contextlib.closing(self._connect(self._sources[version], self._timeout)) as peer:
-                peer.fetch(version, free_of(own, keeping=None), self._memory)
+                # If this node had another seat before, its successor there may be fetching the same
+                # version from here.
+                peer.fetch(version, free_of(own, keeping=version), self._memory)
 
     def reserve(self, size: int) -> None:
         """Have both of the rank's own buffers be that large."""

@@ -22,7 +22,7 @@ import time
 import traceback
 from contextlib import contextmanager, suppress
 
-from . import collectives, trainers
+from . import collectives, trainers, uncaught
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ VARIABLE = "TORCHRUN_RESILIENT_PROBE"
 RECOVERY_VARIABLE = "TORCHRUN_RESILIENT_RECOVERY"
 HOLDER_VARIABLE = "TORCHRUN_RESILIENT_HOLDER"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
-EXITING = b"exiting\n"  # the last line, sent unasked
+EXITING = b"exiting "  # begins the last line, which is sent unasked
 
 _RECORDER = "_resilient_warm.recorder"
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -45,6 +45,8 @@ _WAITING_IN = (
     "elastic_agent.runtime.state.deferred",
     "elastic_agent.runtime.recovery.link",
 )
+# The variables that say how a worker reaches its peers, and from which GPU.
+_TRANSPORT_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "FI_", "CUDA_VISIBLE_DEVICES", "LOCAL_RANK")
 # The flight recorder's entries take milliseconds to read, so they are left until a long wait.
 _LONG_WAIT = 30.0
 
@@ -53,6 +55,16 @@ recovery = ""  # where `@recoverable` reaches the agent
 holder = ""  # where a `State` reaches this round's holder of its snapshots
 beats = 0  # calls of `heartbeat` and of `commit`
 enforces_timeouts = False  # NCCL's own watchdog has been turned off by us, not by the user
+
+_untold: dict[str, Any] = {}  # goes into the next answer
+
+
+def note_transport(backend: object) -> None:
+    """Call this when the script makes a process group, with the backend that it has asked for."""
+    asked = "default" if backend in (None, "undefined") else str(backend).lower()
+    if known := next((name for name in ("nccl", "gloo", "default") if name in asked), None):
+        variables = {k: v for k, v in os.environ.items() if k.startswith(_TRANSPORT_PREFIXES)}
+        _untold["transport"] = {"backend": known, "variables": variables}
 
 
 def install() -> None:
@@ -109,7 +121,8 @@ class _Probe:
         """
         if self._answering.acquire(timeout=1):
             with suppress(OSError):
-                self._connection.send(EXITING, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                line = b"\n" + EXITING + json.dumps(_news(is_exiting=True)).encode() + b"\n"
+                self._connection.send(line, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _serve(self) -> None:
         with suppress(OSError):
@@ -123,10 +136,12 @@ class _Probe:
 
     def _answer(self, questions: bytes) -> dict[str, Any]:
         in_depth = b"!" in questions
-        answer: dict[str, Any] = {"beats": beats}
+        answer = _news()
         answer["modules"] = len(sys.modules) - self._own_imports  # Importing is progress.
         frames = sys._current_frames()
+        answer["importing"] = _is_importing(frames.get(self._main))
         answer["waiting"] = _waits_for_peers(frames.get(self._main))
+        may_block = _may_block_on_a_collective(frames.get(self._main))
         with suppress(Exception):  # A trainer that cannot be read says nothing about a hang.
             answer["trainer"] = trainers.position(frames.get(self._main))
         if in_depth:
@@ -138,6 +153,8 @@ class _Probe:
                 answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
         if _is_imported("torch") and _is_imported(_C10D):
             self._add_collectives(answer, sys.modules[_C10D], in_depth=in_depth)
+        if answer.get("pending") == "host" and not may_block:
+            del answer["pending"]
         return answer
 
     def _add_collectives(self, answer: dict[str, Any], c10d: Any, *, in_depth: bool) -> None:
@@ -155,7 +172,8 @@ class _Probe:
                 answer["entered"], answer["device_stuck"] = collectives.device_position(c10d)
 
     def _add_pending(self, answer: dict[str, Any], c10d: Any, *, in_depth: bool) -> None:
-        answer["statuses"] = statuses = collectives.statuses(c10d)
+        statuses, answer["pending"] = collectives.statuses(c10d)
+        answer["statuses"] = statuses
         if statuses != self._counters:
             self._counters, self._unchanged_since, self._timeouts = statuses, time.monotonic(), None
         if all(enqueued <= completed for enqueued, completed in statuses):
@@ -181,6 +199,15 @@ class _Probe:
         )
 
 
+def _news(*, is_exiting: bool = False) -> dict[str, Any]:
+    news: dict[str, Any] = {"beats": beats}
+    if transport := _untold.pop("transport", None):
+        news["transport"] = transport
+    with suppress(Exception):  # The script's own code runs when its exception is put into words.
+        news["uncaught"] = uncaught.traceback_text(is_exiting=is_exiting)
+    return news
+
+
 @contextmanager
 def _noting_errors(answer: dict[str, Any], key: str) -> Iterator[None]:
     try:
@@ -197,6 +224,25 @@ def _is_imported(name: str) -> bool:
     """False while the module is still being imported, when it lacks some of its names."""
     module = sys.modules.get(name)
     return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _may_block_on_a_collective(frame: FrameType | None) -> bool:
+    """gloo's counters also differ after two collectives have ended out of order.
+
+    This tells most of that from a real wait, which is in torch's code or in a call of `wait`.
+    """
+    if frame is None:
+        return False
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith("torch.") or (
+        module != "threading" and "wait" in frame.f_code.co_names
+    )
 
 
 def _waits_for_peers(frame: FrameType | None) -> bool:

@@ -25,20 +25,31 @@ def sequence_numbers(c10d: Any) -> dict[str, int]:
     return counts
 
 
-def statuses(c10d: Any) -> list[tuple[int, int]]:
-    """The number of the last collective that was enqueued, and of the last that ended, by group."""
-    return [
-        (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
-        for dump in _dumps(c10d, entries=False)
-        for status in dump.get("pg_status", {}).values()
-    ]
+def statuses(c10d: Any) -> tuple[list[tuple[int, int]], str | None]:
+    """The number of the last collective that was enqueued, and of the last that ended, by group.
+
+    Also returns where one is under way, if one is: on the "host" or on a "device". With NCCL the
+    CPU runs ahead, so some collective is always enqueued. What counts there is that the GPU has
+    started one, as NCCL's watchdog last saw it.
+    """
+    found, pending = [], None
+    for where, dump in _dumps(c10d, entries=False).items():
+        for status in dump.get("pg_status", {}).values():
+            enqueued, started, completed = (
+                int(status[f"last_{stage}_collective"])
+                for stage in ("enqueued", "started", "completed")
+            )
+            found.append((enqueued, completed))
+            if (started if where == "device" else enqueued) > completed:
+                pending = where
+    return found, pending
 
 
 def pending_timeouts(c10d: Any) -> list[float]:
     """The timeout of each collective that is under way. This takes milliseconds."""
     return [
         entry["timeout_ms"] / 1000
-        for dump in _dumps(c10d, entries=True)
+        for dump in _dumps(c10d, entries=True).values()
         for entry in dump.get("entries", ())
         if not entry["retired"] and entry["state"] != "completed"
     ]
@@ -96,10 +107,12 @@ def _nccl_backends(c10d: Any) -> Iterator[Any]:
                 yield backend
 
 
-def _dumps(c10d: Any, *, entries: bool) -> list[dict[str, Any]]:
+def _dumps(c10d: Any, *, entries: bool) -> dict[str, dict[str, Any]]:
     """Read gloo's flight recorder and NCCL's, without the entries that have ended."""
-    native, names = (
-        c10d.torch._C._distributed_c10d,
-        ("_dump_fr_trace_json", "_dump_nccl_trace_json"),
-    )
-    return [json.loads(getattr(native, n)(entries, True)) for n in names if hasattr(native, n)]
+    native = c10d.torch._C._distributed_c10d
+    names = {"host": "_dump_fr_trace_json", "device": "_dump_nccl_trace_json"}
+    return {
+        where: json.loads(getattr(native, name)(entries, True))
+        for where, name in names.items()
+        if hasattr(native, name)
+    }

@@ -1,0 +1,99 @@
+"""Runs this node's health check, and tells the gang whether the node is fit.
+
+`rendezvous.core.health` decides what follows from a check that fails.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from rendezvous.core import health
+from rendezvous.member.member import Member
+from rendezvous.util.aio import forever, now, within
+
+log = logging.getLogger(__name__)
+
+SPARE_CHECK_EVERY = 300.0
+FAILED_CHECK_EVERY = 3.0
+
+
+class Fitness:
+    def __init__(self, member: Member, check: Callable[[], Awaitable[str | None]] | None) -> None:
+        """`check` returns why the node is unfit, if it is."""
+        self._member, self._check = member, check
+        self._failing_from = (0, 0.0)  # an order, and when the check first failed after it
+
+    def declare_unfit(self, problem: str) -> None:
+        """Have the node excluded, for a fault that cannot pass."""
+        log.error("this node is unfit: %s.", problem)
+        if not self._member.exclusion:
+            self._member.update_presence(unfit=problem, failing_since=None)
+
+    def note_exclusion(self) -> None:
+        """Withdraw `unfit` once the node is excluded, or it would undo a later revival."""
+        if self._member.exclusion:
+            self._member.update_presence(unfit=None, failing_since=None, needs_check=True)
+
+    @property
+    def was_revived(self) -> bool:
+        return self._member.presence.needs_check and not self._member.exclusion
+
+    async def check_after_revival(self) -> None:
+        await self.check()
+        self._member.update_presence(needs_check=False)
+
+    async def check(self) -> None:
+        """Run a check that the next round waits for."""
+        if self._can_check:
+            self._member.update_presence(checking=True)
+            try:
+                await self._check_once()
+            finally:
+                self._member.update_presence(checking=False)
+
+    async def keep_checking(self) -> None:
+        """Run the checks of an agent that has no workers, until cancelled."""
+        member = self._member
+        while self._can_check:
+            pause = FAILED_CHECK_EVERY if self._is_failing else SPARE_CHECK_EVERY
+            is_asked = await within(pause, member.changed.until(lambda: self._is_asked))
+            if is_asked or self._is_failing or not member.seat:
+                await self._check_once()
+        await forever()
+
+    @property
+    def _is_failing(self) -> bool:
+        return self._member.presence.failing_since is not None
+
+    @property
+    def _can_check(self) -> bool:
+        is_unfit_for_good = self._member.presence.unfit and not self._is_failing
+        return bool(self._check) and not is_unfit_for_good and not self._member.exclusion
+
+    @property
+    def _last_order(self) -> int:
+        if (order := self._member.job.health_comparison) is None:
+            return 0
+        return health.last_order(order) if self._is_failing else order.asked
+
+    @property
+    def _is_asked(self) -> bool:
+        return (self._member.presence.checked or 0) < self._last_order
+
+    async def _check_once(self) -> None:
+        assert self._check
+        member, began, order = self._member, self._member.job.serial, self._last_order
+        problem = await self._check()
+        if not self._can_check:
+            return
+        if problem is None:
+            if self._is_failing:
+                log.info("this node's health check passes again.")
+            member.update_presence(checked=began, unfit=None, failing_since=None)
+            return
+        if not self._is_failing or order != self._failing_from[0]:
+            self._failing_from = order, now()
+        if not self._is_failing:
+            log.error("this node is unfit: %s.", problem)
+            member.update_presence(unfit=problem, failing_since=member.job.serial)
+        is_lasting = now() - self._failing_from[1] >= health.PATIENCE
+        member.update_presence(checked=began, keeps_failing=is_lasting)

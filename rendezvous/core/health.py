@@ -1,0 +1,107 @@
+"""Pure: whether a failed health check is the node's fault, or fails everywhere.
+
+An agent whose check fails gets no seat, and goes on checking. Its node is excluded once the check
+has failed there, then passed on other nodes, and then failed there again. In that order, an outage
+that all nodes share excludes nobody, whenever it begins or ends.
+"""
+
+from rendezvous.core.blame import FEW_NODES
+from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, Wait, exclude
+from rendezvous.records import Event, Exclusion, HealthComparison, Presence
+from rendezvous.util.text import abridged
+
+# Where that order proves less, a check must go on failing for this long. Nodes come out of a shared
+# outage at different moments, and nodes that are training cannot be asked.
+PATIENCE = 30.0
+
+
+def compare(gang: Gang) -> Decision | Wait | None:
+    """Take the next step. A `Wait` lasts for one check at most, and None may last for ever."""
+    job, order = gang.job, gang.job.health_comparison
+    if not (failing := failing_members(gang)):
+        return _end(gang, order) if order else None
+    if order is None:
+        return _ask(gang, HealthComparison(asked=0))
+
+    asked = (m for m in gang.members.values() if gang.is_idle(m) and m.checked is not None)
+    usable = [member for member in asked if gang.is_usable(member)]
+    unanswered = [m.node for m in usable if (m.checked or 0) < order.asked]
+    unanswered += [m.node for m in failing if (m.checked or 0) < last_order(order)]
+    if unanswered:
+        return Wait(f"waiting for the health check on {abridged(unanswered)}")
+    if any((member.failing_since or 0) >= order.asked for member in failing):
+        return _ask(gang, order)  # The others may have passed before the outage began.
+
+    bad = {member.node for member in failing}
+    good = {member.node for member in usable} - bad
+    if len(bad) > max(FEW_NODES, len(good)) or (len(bad) > 1 and not good):
+        return None if order.is_everywhere else _announce(gang, order, failing)
+    if not good and (order.is_everywhere or _has_been_seen_before(gang, failing)):
+        return None
+    if not order.passed_elsewhere:
+        is_patient = order.is_patient or not good or len(bad) > len(good)
+        order = HealthComparison(
+            asked=order.asked, passed_elsewhere=job.serial + 1, is_patient=is_patient
+        )
+        return Decision(job.replace(health_comparison=order))
+    is_patient = order.is_patient or not good
+    reasons = {m.node: m.unfit for m in failing if m.unfit and (m.keeps_failing or not is_patient)}
+    found = [Exclusion(node=node, reason=reason) for node, reason in reasons.items()]
+    return exclude(gang, found[:MAX_EXCLUSIONS]) if found else None
+
+
+def last_order(order: HealthComparison) -> int:
+    """The last order to an agent whose check fails."""
+    return max(order.asked, order.passed_elsewhere)
+
+
+def failing_members(gang: Gang) -> list[Presence]:
+    return [
+        member
+        for member in gang.members.values()
+        if member.failing_since is not None
+        and member.node not in gang.excluded
+        and gang.is_idle(member)
+    ]
+
+
+def obstacle(gang: Gang) -> str | None:
+    """Why no round can start, if that is for a check that may yet pass."""
+    if not (failing := failing_members(gang)):
+        return None
+    lacks_agents = sum(map(gang.is_usable, gang.members.values())) < gang.job.terms.size
+    if lacks_agents or any(member.agent in gang.seats for member in failing):
+        return f"waiting for the health check to pass on {_where_and_why(failing)}"
+    return None
+
+
+def _ask(gang: Gang, last: HealthComparison) -> Decision:
+    order = last.replace(asked=gang.job.serial + 1, passed_elsewhere=0)
+    return Decision(gang.job.replace(health_comparison=order))
+
+
+def _announce(gang: Gang, order: HealthComparison, failing: list[Presence]) -> Decision:
+    order = HealthComparison(asked=order.asked, is_patient=True, is_everywhere=True)
+    reason = (
+        f"the health check fails on {_where_and_why(failing)}. It passes on too few other nodes, "
+        "so none is excluded, and they are used once it passes."
+    )
+    event = Event(type="waiting", round=gang.job.round, message=reason)
+    return Decision(gang.job.replace(health_comparison=order, reason=reason), events=(event,))
+
+
+def _end(gang: Gang, order: HealthComparison) -> Decision:
+    job = gang.job.replace(health_comparison=None)
+    return Decision(
+        job.replace(reason="the health check passes again.") if order.is_everywhere else job
+    )
+
+
+def _has_been_seen_before(gang: Gang, failing: list[Presence]) -> bool:
+    """Without this, a long outage would exclude each new spare that a provider sends."""
+    return any(exclusion.reason == failing[0].unfit for exclusion in gang.excluded.values())
+
+
+def _where_and_why(failing: list[Presence]) -> str:
+    nodes = sorted({member.node for member in failing})
+    return f"{abridged(nodes)} ({failing[0].node}: {failing[0].unfit})"

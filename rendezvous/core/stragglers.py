@@ -1,0 +1,116 @@
+"""Pure: the ranks that hold the others up, and whether their node or the script is why.
+
+In a gang that moves in step, every rank takes as long over a step as the slowest. What the others
+do not need of that time they spend waiting in collectives. So the share of time in which a rank
+does not wait is in proportion to its own time for a step.
+"""
+
+import math
+from collections.abc import Mapping
+from statistics import median_low
+
+from rendezvous.core import suspects
+from rendezvous.core.gang import Decision, Gang, Limits, cleared
+from rendezvous.records import Event, Fault, Job, Pace, Seat, Straggler
+
+# More slow seats than this are no broken part. Only the slowest are named, and none is moved.
+MAX_NAMED = 8
+MAX_REMEMBERED = 32
+# The shares are sampled, and among 10,000 ranks some are 4 standard errors off by chance.
+STANDARD_ERRORS = 5.0
+
+
+def notice(gang: Gang, limits: Limits) -> Decision | None:
+    """Judge the last window, once every seat has reported on it."""
+    job = gang.job
+    paces = _paces(gang)
+    if not (shares := [share for pace in paces.values() for share in pace.busy.values()]):
+        return None
+    typical = median_low(shares)
+    known = {s.seat: s for s in job.stragglers if s.goes_with != "node"}
+    slow = []
+    for agent, pace in paces.items():
+        seat = gang.seats[agent]
+        # Half the margin keeps a name on the list, so that it does not come and go with the noise.
+        ratio = (1 + limits.slow_ratio) / 2 if seat.number in known else limits.slow_ratio
+        is_scripts = seat.number in known and known[seat.number].goes_with == "seat"
+        if pace.busy and not is_scripts and _stands_out(pace, typical, ratio):
+            slow.append((seat, pace))
+    slow.sort(key=lambda found: (found[0].number not in known, -max(found[1].busy.values())))
+    decision = Decision(_without_recovered(gang, {seat.number for seat, _ in slow}))
+    for seat, pace in slow[:MAX_NAMED]:
+        decision = decision.then(_name(decision.job, seat, pace, typical))
+    return decision if decision.job != job else None
+
+
+def to_replace(gang: Gang, limits: Limits) -> Fault | None:
+    """Return the cause of a planned stop, if a straggler's seat has a better node to go to."""
+    job = gang.job
+    named = job.present_stragglers
+    is_full = len(named) >= MAX_NAMED or len(job.stragglers) >= MAX_REMEMBERED
+    if not (limits.replaces_stragglers and named) or is_full:
+        return None
+    unwanted = suspects.unwanted_nodes(job)
+    tasks = {spare.task for spare in gang.ready_spares if spare.node not in unwanted}
+    seats = {seat.number: seat for seat in gang.seats.values()}
+    if any(map(gang.has_finished, gang.seats)):
+        return None
+    for straggler in named:
+        if (seat := seats[straggler.seat]).task in tasks:
+            fault = Fault(kind="preempted", slow=True, agent=seat.agent, node=seat.node)
+            return fault.replace(seat=seat.number, rank=straggler.rank)
+    return None
+
+
+def _paces(gang: Gang) -> Mapping[str, Pace]:
+    paces: dict[str, Pace] = {}
+    windows = set()
+    for agent in gang.seats:
+        if not ((report := gang.report(agent)) and report.pace):
+            return {}
+        windows.add(report.pace.window)
+        paces[agent] = report.pace
+    return paces if len(windows) == 1 else {}
+
+
+def _stands_out(pace: Pace, typical: float, ratio: float) -> bool:
+    busy = max(pace.busy.values())
+    mean = (busy + typical) / 2
+    error = math.sqrt(max(0, mean * (1 - mean)) / pace.samples)
+    return busy >= ratio * typical and busy - typical > STANDARD_ERRORS * error
+
+
+def _without_recovered(gang: Gang, slow: set[int]) -> Job:
+    """Drop a node that has caught up. Keep one whose seat has caught up without it."""
+    nodes = {seat.number: seat.node for seat in gang.seats.values()}
+    kept = []
+    for known in gang.job.stragglers:
+        if known.goes_with or known.seat in slow:
+            kept.append(known)
+        elif nodes.get(known.seat) != known.node:
+            kept.append(known.replace(goes_with="node"))
+    return gang.job.replace(stragglers=tuple(kept))
+
+
+def _name(job: Job, seat: Seat, pace: Pace, typical: float) -> Decision:
+    rank, busy = max(pace.busy.items(), key=lambda item: item[1])
+    found = Straggler(node=seat.node, seat=seat.number, rank=rank, round=job.round)
+    before = next((s for s in job.stragglers if s.seat == seat.number and not s.goes_with), None)
+    if before and before.node == seat.node:
+        same = (before.replace(round=job.round) if s is before else s for s in job.stragglers)
+        return Decision(job.replace(stragglers=tuple(same)))
+    if before:
+        job, found = cleared(job, before.node), found.replace(goes_with="seat")
+        reason = (
+            f"rank {rank} is as slow on {seat.node} as it was on {before.node}, so the cause is "
+            f"in the script, and not in a node. Seat {seat.number} is not named or moved again."
+        )
+    else:
+        reason = (
+            f"rank {rank} on {seat.node} is a straggler: the others wait in collectives for "
+            f"{1 - typical:.0%} of their time, and it waits for {1 - busy:.0%}."
+        )
+    others = (s for s in job.stragglers if (s.node, s.goes_with) != (seat.node, "node"))
+    job = job.replace(stragglers=(*others, found)[-MAX_REMEMBERED:], reason=reason)
+    event = Event(type="straggler", round=job.round, message=reason)
+    return Decision(job, events=(event if before else event.replace(node=seat.node),))
