@@ -10,7 +10,7 @@ BIN := .venv/bin
 INSTALL ?= $(@D)/bin/pip install --quiet --no-compile
 INSTALL_GC_SETTING = cp tests/support/collect_seldom.pth $(@D)/lib/python*/site-packages/
 PYTEST := $(BIN)/python -m pytest --dist worksteal
-PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent recovery selftest state)
+PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent diagnosis monitor recovery selftest state)
 # With this set, each of the thousands of processes that the tests start would compile its modules.
 unexport PYTHONDONTWRITEBYTECODE
 

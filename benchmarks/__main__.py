@@ -12,6 +12,7 @@ from tests.support.cluster import ROOT
 TABLES = (
     "restart",
     "hangs",
+    "stragglers",
     "steps",
     "overhead",
     "scale",

@@ -6,7 +6,7 @@
 max_restarts: 20
 reset_after: 30m      # a large job seldom runs for hours without a fault
 max_repeats: 3
-backoff: 10s          # go easy on storage when every round fails at its start
+backoff: 10s          # go easy on storage, also when only one rank fails at each start
 
 rules:
   # This can happen only once for each node, and says nothing about the script.

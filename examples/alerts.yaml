@@ -30,6 +30,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "{{ $labels.job_id }} has restarted more than 3 times in an hour."
+      - alert: RankIsSlow
+        expr: resilient_stragglers > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A rank of {{ $labels.job_id }} holds the others up. `resilient status` names it."
       - alert: NoSpareLeft
         expr: resilient_spares == 0 and on (job_id) resilient_phase{phase="running"} == 1
         for: 30m

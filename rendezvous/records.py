@@ -272,7 +272,7 @@ class Job(Record):
     failing: dict[str, Failures] = Field(default_factory=dict)  # by node
     passed_over: tuple[str, ...] = ()  # nodes that get no seat in this restart unless it is empty
     excluded_for: Blame | None = None  # kept until a round has lasted
-    unexplained: Count = 0  # rounds that may have ended of a bad network, since one was found
+    unexplained: Count = 0  # the last round with no clear culprit, until a bad link is found
     next_swap: Count = 0  # the first seat to go to a spare after such a round
     network_test: NetworkTest | None = None
     health_comparison: HealthComparison | None = None

@@ -74,7 +74,7 @@ class TcpNetwork:
                 for n in range(self._workers)
             ],
         }
-        with tempfile.TemporaryFile("a+b") as results:
+        with tempfile.TemporaryFile() as results:
             failure = await run_command(
                 [sys.executable, "-c", _CHILD, *sys.path],
                 limit=COLLECTIVE_LIMIT,

@@ -87,6 +87,7 @@ class Trials:
     def _run_one_job(self, script: str, waiting: list[Trial]) -> None:
         log.info("starting a %s script.", script)
         policy = {"timeouts": {"hang": self._hang_timeout}, "max_restarts": 2 * len(waiting)}
+        policy["backoff"] = 0  # A job that cannot recover is to fail at once.
         with self._job([script, "--pause", _PAUSE], self._endpoint, policy) as job:
             job.until_warm()
             self._train_on(job)

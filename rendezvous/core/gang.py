@@ -224,7 +224,7 @@ def cleared(job: Job, node: str) -> Job:
     return job.replace(
         suspects=tuple(suspect for suspect in job.suspects if suspect != node),
         failing={name: failures for name, failures in job.failing.items() if name != node},
-        stragglers=tuple(s for s in job.stragglers if s.node != node),
+        stragglers=tuple(s for s in job.stragglers if s.node != node or s.goes_with == "seat"),
         excluded_for=None if blame and blame.node == node else blame,
     )
 

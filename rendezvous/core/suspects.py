@@ -14,9 +14,12 @@ PROVEN = 600.0
 def after_round(gang: Gang, job: Job, cause: Fault, worked: float) -> Job:
     """Return `job` with what the round's cause says about the nodes."""
     if is_unexplained(cause):
+        # A node with an error of its own is tried first, unless that has just been done in vain.
+        is_new_trouble = job.unexplained < job.round - 1 or worked >= PROVEN
+        begins_here = not job.unexplained or (is_new_trouble and not cause.victim)
         return job.replace(
-            unexplained=job.unexplained + 1,
-            next_swap=job.next_swap if job.unexplained else cause.seat,
+            unexplained=job.round,
+            next_swap=cause.seat if begins_here else job.next_swap,
             passed_over=_always_failing(job),
         )
     if not blames_node(cause):

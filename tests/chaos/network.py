@@ -15,7 +15,7 @@ LOSSES = {
     "all": ["u32 0 0"],
     "accepts": ["u8 0x12 0x12 at 33"],  # SYN and ACK
     "large": [
-        f"u16 {1 << bit} {1 << bit} at 2" for bit in range(10, 16)
+        f"u16 {1 << bit:#x} {1 << bit:#x} at 2" for bit in range(10, 16)
     ],  # by the bits of its size
     "fabric": ["ip dst 10.78.0.0/16"],
 }

@@ -93,9 +93,8 @@ class Storm:
         print(f"round {status['round']}: {kind.replace('_', ' ')} ({node})", flush=True)
         self.faults[kind] += 1
         self._spoiled.add(node)
-        # Its replacement comes first, as the spare that is there may have failed too often to be used.
-        self._start(fresh := next(self._names))
-        until(lambda: any(s["node"] == fresh and s["warm"] for s in self._status()["spares"]))
+        if kind == "node_is_slow":  # The present spare may have failed too often to be used.
+            self._add_spare()
         began = time.monotonic()
         self.bad_nodes[kind](self, node)
         until(lambda: node not in [seat["node"] for seat in self._status()["seats"]], "a move")
@@ -103,6 +102,12 @@ class Storm:
         assert self._status()["restarts"] <= status["restarts"] + 2, "it took too many restarts"
         self.cluster.on(node).signal(signal.SIGTERM)
         self._remove(self.cluster.on(node))
+        if kind != "node_is_slow":
+            self._add_spare()
+
+    def _add_spare(self):
+        self._start(node := next(self._names))
+        until(lambda: any(s["node"] == node and s["warm"] for s in self._status()["spares"]))
 
     def end(self):
         """Return the final weights, and those of as many steps without faults."""

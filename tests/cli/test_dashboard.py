@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from examples.local_etcd import LocalEtcd
-from tests.support.cluster import BIN, PATIENCE, ROOT
+from tests.support.cluster import BIN, PATIENCE, ROOT, UNEVEN
 
 ODD = "<b>x</b>"
 
@@ -85,6 +85,17 @@ def test_a_lost_node_an_error_the_end_and_an_unreachable_store(cluster, etcd, pa
     expect(page.get_by_role("alert")).to_contain_text("Not live: cannot reach etcd")
     expect(page.locator("h1 .badge")).to_have_text("succeeded")
     assert all(request.startswith(url) for request in requests)
+
+
+@pytest.mark.browser
+def test_a_straggler_is_marked(cluster, page):
+    cluster.script = [UNEVEN, "sleeps", "b", 3]
+    cluster.policy(stragglers={"window": 4}, warm_start=False)
+    cluster.start_in_order("a", "b")
+    page.goto(serve(cluster, *cluster.job_flags))
+    expect(page.locator(".tile.straggler")).to_have_text("bseat 1, straggler")
+    page.locator(".tile.straggler").click()
+    expect(page.locator("main")).to_contain_text("Rank 1 holds the others up.")
 
 
 def test_metrics_have_all_that_the_alerts_use_and_nothing_can_be_changed(cluster, etcd):

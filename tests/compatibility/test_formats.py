@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic_agent import JobClient, State
+from elastic_agent import JobClient, RestartPolicy, State
 from elastic_agent.cli.main import main as resilient
+from elastic_agent.policy.model import summary
 from elastic_agent.runtime.state.deferred import DeferredState
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.workers.warm.recipe import SharedRecipe
 from rendezvous import records
+from rendezvous.core.admission import Join, Observed, admit
 from rendezvous.store import Put
 from tests.checkpoints.test_one_rank import count_to
 from tests.support.etcd import keys_of, write
@@ -47,6 +49,23 @@ def is_within(part, whole):
 def test_no_field_of_a_record_is_lost(key):
     record = KINDS[key.partition("/")[0]].decode(key, json.dumps(JOB[key]).encode())
     assert is_within(JOB[key], json.loads(record.encode()))
+
+
+def test_a_changed_default_keeps_no_agent_out_of_a_running_job():
+    stored = records.Job.decode("job", json.dumps(JOB["job"]).encode())
+    commands = {key: stored.terms.policy[key] for key in ("notify", "placement.command")}
+
+    def terms(**keys):
+        return stored.terms.replace(policy=summary(RestartPolicy(**keys)) | commands)
+
+    def admits(theirs, ours):
+        newcomer = records.Presence(agent="x", node="x", address="x", task=stored.tasks[0])
+        observed = Observed(stored.replace(terms=theirs), has_members=True)
+        return isinstance(admit(observed, ours, newcomer), Join)
+
+    assert admits(stored.terms, terms()) and admits(terms(), stored.terms)
+    assert not admits(stored.terms, terms(backoff=5))
+    assert not admits(terms(), terms(backoff=0))
 
 
 def test_a_stored_job_is_shown_and_resumed(cluster):

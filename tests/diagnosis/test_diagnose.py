@@ -202,6 +202,9 @@ REAL_ERRORS = {
         "OSError: [Errno 5] Input/output error: 'shard-7'",
         "ImportError: libcudnn.so.9: cannot read file data: Input/output error",
         "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.",
+    ],
+    "network": [
+        "torch.distributed.DistNetworkError: The client socket has timed out after 5000ms",
         f"{DIST}: NET/IB: Got completion with status=IBV_WC_RETRY_EXC_ERR(12) opcode=SEND(0)",
     ],
     "timed_out": ["RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 2000 ms"],

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from elastic_agent.policy.model import RestartPolicy
+from rendezvous.core import orders
 from rendezvous.core.gang import MAX_PARTNER_LISTS
 from rendezvous.util.aio import now
 from tests.simulation import clock, flaws
@@ -86,6 +87,19 @@ async def test_with_a_full_device_nobody_is_excluded_and_the_spare_tries_each_se
     moves = [message.rpartition(": ")[2] for message in messages(world, "started")[1:]]
     assert moves == ["seat 0 moves to d.", "seat 1 moves to a.", "seat 2 moves to b."]
     assert (world.excluded, world.job.suspects, world.job.phase) == (set(), (), "running")
+
+
+@story("abcde", size=4, **HANG)
+async def test_a_node_whose_own_error_names_the_network_is_the_first_to_be_swapped(world):
+    error = "RuntimeError: NCCL error: unhandled system error"
+    for node in "cb":
+        world.flaws.error_of = lambda worker, node=node: worker.process.node == node and error
+        world.flaws.on_start(next(w for w in world.running if w.process.node == node))
+        await asyncio.sleep(10)
+        assert node not in world.seated
+        await world.order(lambda gang: orders.restart(gang, gang.job.round, ""))
+        await asyncio.sleep(10)
+    assert (world.job.restarts, world.excluded) == (4, set())
 
 
 @story("ab", max_restarts=2, **HANG)

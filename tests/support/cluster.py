@@ -29,6 +29,7 @@ PATIENCE = 120
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 PUPPET = Path(__file__).with_name("puppet.py")
+UNEVEN = Path(__file__).with_name("uneven.py")
 TRAIN = ROOT / "examples" / "train.py"
 
 needs_fsdp = pytest.mark.skipif(

@@ -134,8 +134,9 @@ def test_an_error_file_that_is_a_pipe_is_not_waited_for():
 
 def test_a_long_traceback_is_cut_and_can_be_encoded():
     error_file = ErrorFile("error.json")
-    Path("error.json").write_text(json.dumps({"message": "x" * 1_000_000 + "\udcff end"}))
-    assert error_file.read().encode() == b"? end".rjust(TAIL_BYTES, b"x")
+    Path("error.json").write_text(json.dumps({"message": "start" + "x" * 10**6 + "\udcff end"}))
+    text = error_file.read()
+    assert (text[:5], text[-5:], len(text.encode())) == ("start", "? end", TAIL_BYTES)
 
 
 class OneErrorFile(LogsSpecs):

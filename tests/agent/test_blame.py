@@ -1,0 +1,80 @@
+"""Errors that hide their culprit or their text, and errors that are on every node."""
+
+import pytest
+
+from elastic_agent import JobClient
+from tests.support.cluster import until
+
+
+def first_cause(cluster):
+    return JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][0]["cause"]
+
+
+CHECKPOINT_ERROR = """
+import atexit, time, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+
+class Writer(dcp.FileSystemWriter):
+    def write_data(self, plan, planner):
+        if dist.get_rank() == 1:
+            atexit.register(time.sleep, 0.5)  # so that rank 0 is the first to be reported
+            raise OSError(5, "Input/output error", "/scratch/__1_0.distcp")
+        return super().write_data(plan, planner)
+
+dist.init_process_group("gloo")
+dcp.save({f"weight{dist.get_rank()}": torch.ones(3)}, storage_writer=Writer("checkpoint"))
+"""
+
+
+@pytest.mark.long
+def test_a_checkpoint_that_raises_on_every_rank_is_blamed_on_the_one_that_failed(cluster):
+    cluster.script = [cluster.write("script.py", CHECKPOINT_ERROR)]
+    cluster.policy(max_restarts=0)
+    agents = cluster.start_in_order("a", "b")
+    assert [agent.wait() for agent in agents] == [1, 1]
+    cause = first_cause(cluster)
+    assert (cause["node"], cause["rank"]) == ("b", 1)
+    assert cause["error"].startswith("OSError: [Errno 5] Input/output error")
+
+
+@pytest.mark.parametrize("holds", ["thread", "exit hook"])
+def test_a_script_that_has_raised_is_restarted_although_its_process_lives_on(cluster, holds):
+    cluster.start_in_order("a", "b")
+    keep = {
+        "thread": "threading.Thread(target=time.sleep, args=[999]).start()",
+        "exit hook": "atexit.register(time.sleep, 999)",
+    }[holds]
+    cluster.order(cluster.round(1)[1], f"import atexit, threading; {keep}; raise KeyError('lr')")
+    cluster.round(2)
+    cause = first_cause(cluster)
+    assert (cause["rank"], cause["exit_code"], cause["error"]) == (1, 1, "KeyError: 'lr'")
+    cluster.finish()
+
+
+@pytest.mark.parametrize("filler", ["'x' * 90_000", "'\\nstep 5 loss 2' * 9000"])
+def test_a_very_long_message_keeps_its_start(cluster, filler):
+    cluster.policy(rules=[{"when": {"stderr": "a bad batch"}, "action": "fail_job"}])
+    agents = cluster.start_in_order("a", "b")
+    cluster.order(cluster.round(1)[1], f"raise ValueError('a bad batch ' + {filler})")
+    assert [agent.wait() for agent in agents] == [1, 1]
+    cause = first_cause(cluster)
+    assert cause["error"].startswith("ValueError: a bad batch")
+    assert cause["detail"].startswith("Traceback")
+
+
+def test_a_health_check_that_fails_everywhere_is_waited_out(cluster):
+    cluster.policy(health_check=["sh", "-c", "test ! -e away || { echo no /shared; exit 1; }"])
+    away = cluster.write("away", "")
+    agents = cluster.start_in_order("a", "b", "c")
+    agents[0].says("the health check fails on a, b.*no /shared.*none is excluded")
+    until(lambda: len(cluster.status()["unfit"]) == 3)
+    until(lambda: "health check to pass" in cluster.status()["waiting_for"])
+    away.unlink()
+    cluster.round(1)
+    assert cluster.status()["excluded"] == []
+    cluster.finish(*agents)
+
+
+def test_an_error_on_all_nodes_right_after_training_gets_a_pause(cluster):
+    cluster.opening("time.sleep(5 if ROUND == 1 else RANK / 2); open('shared/data')")
+    a, _ = cluster.start_in_order("a", "b")
+    a.says("round 2 ended: .*FileNotFoundError.*Restart 2 of 5, after a pause of 10 s")

@@ -1,0 +1,113 @@
+"""Tests of the network, with real sockets and collectives. The chaos run has real bad links."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+
+from elastic_agent.diagnosis.links import TcpNetwork
+from elastic_agent.monitor.readings import Transport
+from rendezvous.records import Partner
+from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+
+NOWHERE = "224.0.0.1"  # The kernel refuses at once to connect to a multicast address.
+
+
+def test_a_call_passes_only_if_that_very_agent_sends_the_message_back():
+    async def call(agent, address):
+        with contextlib.closing(TcpNetwork("b", 1)) as theirs:
+            await theirs.open()
+            with contextlib.closing(TcpNetwork("a", 1)) as ours:
+                return await ours.call(Partner(agent=agent, address=address, port=theirs.echo_port))
+
+    async def calls():
+        return await asyncio.gather(
+            call("b", "127.0.0.1"), call("c", "127.0.0.1"), call("b", NOWHERE)
+        )
+
+    passed, stranger, unreachable = asyncio.run(calls())
+    assert (passed, stranger) == ("", "another program answers at 127.0.0.1")
+    assert unreachable.startswith(f"connecting to {NOWHERE} failed")
+
+
+def collectives(backend, **variables):
+    """Each of two agents' results, with two workers each."""
+
+    async def run(ours, agent, other, theirs):
+        partner = Partner(agent=other, address="127.0.0.1", port=theirs.meeting_port)
+        shared = {"NCCL_HOSTID": agent, "NCCL_SOCKET_IFNAME": "lo", **variables.get(agent, {})}
+        transports = {0: Transport(backend=backend, variables=shared | {"LOCAL_RANK": "0"})}
+        return await ours.run_collectives(7, backend, [partner], transports)
+
+    async def both():
+        with (
+            contextlib.closing(TcpNetwork("a", 2)) as a,
+            contextlib.closing(TcpNetwork("b", 2)) as b,
+        ):
+            return await asyncio.gather(run(a, "a", "b", b), run(b, "b", "a", a))
+
+    return asyncio.run(both())
+
+
+@pytest.fixture
+def backend(cluster, platform, monkeypatch):
+    monkeypatch.setattr(os, "environ", cluster.env)
+    return platform
+
+
+@on(long(GLOO), STANDIN, GPU)
+def test_a_collective_passes_over_a_sound_link(backend):
+    assert collectives(backend) == [{"b": ""}, {"a": ""}]
+
+
+@pytest.mark.nccl
+def test_a_full_device_is_inconclusive_for_both_ends(standin, cluster, monkeypatch):
+    monkeypatch.setattr(os, "environ", cluster.env)
+    standin.order("full-3")
+    assert collectives("nccl", b={"CUDA_VISIBLE_DEVICES": "3"}) == [{}, {}]
+
+
+@on(long(STANDIN), GPU)
+def test_a_collective_fails_over_a_link_that_only_nccl_uses(backend, cluster, request):
+    if "STANDIN_DIR" in cluster.env:
+        request.getfixturevalue("standin").order("drop")
+    ours, theirs = collectives(backend, b={"NCCL_NET": "IB"})  # A test machine has no InfiniBand.
+    assert ours["b"] and theirs["a"]
+
+
+def test_a_seat_0_that_accepts_no_connections_is_excluded_and_its_reporters_are_not(cluster):
+    cluster.size = 3
+    cluster.opening("""
+        if os.environ["MASTER_ADDR"] != "127.0.0.1" and RANK:
+            sys.exit("torch.distributed.DistNetworkError: The client socket has timed out")
+    """)
+    bad = cluster.start("bad", "--local-addr", NOWHERE)
+    bad.says("joined job")
+    cluster.start_in_order("b", "c", "spare")
+    assert bad.wait() == 200
+    cluster.on("b").says("round 1 ended: seat 0 on bad .*its links to b, c.* have failed a test")
+    assert cluster.nodes(2) == ["spare", "b", "c"]
+    assert (cluster.status()["suspects"], cluster.status()["budget_used"]) == (["bad"], 1)
+    cluster.finish()
+
+
+ONLY_GLOO_FAILS = """
+import os, torch.distributed as dist
+if os.environ["PET_NODE_NAME"] == "c":
+    os.environ["GLOO_SOCKET_IFNAME"] = "unplugged"
+try:
+    dist.init_process_group("gloo")
+except RuntimeError:
+    raise RuntimeError("Connection closed by peer") from None
+"""
+
+
+@pytest.mark.long
+def test_the_second_unexplained_round_tests_with_the_variables_that_the_script_has_set(cluster):
+    cluster.size, cluster.script = 3, [cluster.write("script.py", ONLY_GLOO_FAILS)]
+    a, b, c = cluster.start_in_order("a", "b", "c")
+    assert c.wait() == 200
+    a.says("(?s)found nothing wrong.*round 2 has no clear culprit.*with a small collective")
+    a.says("round 2 ended: seat 2 on c .*its links to a, b have failed a test")
+    assert [agent.wait() for agent in (a, b, cluster.start("d"))] == [0, 0, 0]
