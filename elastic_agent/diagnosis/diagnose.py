@@ -95,7 +95,7 @@ def diagnose(
         fatal=finding.line.startswith(_FATAL),
         advice=advice_on(error.text) if error and finding.label in _MAY_BE_THE_SCRIPTS else "",
         matches=patterns.matching(wanted, searched),
-        unnoticed=collective.waited if collective else 0.0,
+        unnoticed=collective.waited if collective else ending.lingered,
     )
 
 

@@ -36,7 +36,7 @@ class WorkTimer:
             return
         self._alone += elapsed
         self._unconfirmed += elapsed if self._advances else 0
-        if (position := sum(_position(reading) for reading in readings)) != self._position:
+        if (position := sum(r.beats + _collectives_of(r) for r in readings)) != self._position:
             self._position, self._advances = position, self._advances + 1
             self._confirmed, self._unconfirmed = self._confirmed + self._unconfirmed, 0.0
 
@@ -63,7 +63,7 @@ class PaceMeter:
         pace = self._begin_part(part) if part != self._part else None
         self._window_samples += 1
         for reading in readings:
-            rank, collectives = reading.rank, sum(reading.counts.values())
+            rank, collectives = reading.rank, _collectives_of(reading)
             self._samples[rank] += 1
             self._busy[rank] += not reading.is_held_up
             if collectives != self._collectives.get(rank):
@@ -86,5 +86,6 @@ class PaceMeter:
         return pace
 
 
-def _position(reading: Reading) -> int:
-    return reading.beats + sum(reading.counts.values())
+def _collectives_of(reading: Reading) -> int:
+    """A number that rises when a collective is enqueued, and when one ends."""
+    return sum(reading.counts.values()) + reading.ended

@@ -110,6 +110,7 @@ class _Probe:
             ),
             has_joined=self.has_joined,
             counts=counts | (answer.entered or {}),
+            ended=sum(max(0, completed) for _, completed in answer.statuses),
             beats=answer.beats,
             is_starting=self.is_open and self._is_starting(),
             is_held_up=not self.owes_answer and self._is_held_up(),

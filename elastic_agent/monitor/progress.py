@@ -17,7 +17,7 @@ from itertools import islice
 from elastic_agent.monitor.pace import PaceMeter, WorkTimer
 from elastic_agent.monitor.readings import Probes, Reading, Transport
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.workers import FailedCollective, Workers
+from elastic_agent.workers import FailedCollective, UncaughtError, Workers
 from rendezvous.core import hangs
 from rendezvous.member.member import Member
 from rendezvous.records import RankState, RoundProgress, Seat
@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 POLL_EVERY = 0.5
 # A short window for stragglers is polled faster, to have about this many samples.
 SAMPLES_IN_A_WINDOW = 600
-FASTEST_POLL = 0.025
+FASTEST_POLL_ON_GLOO = 0.025
+FASTEST_POLL = 0.1  # NCCL's watchdog updates what the probe reads no more often than this.
 # A script that has raised has this long to end its threads and run its exit hooks.
 LINGER_WAIT = 5.0
 PUBLISH_EVERY = 15.0
@@ -45,7 +46,6 @@ class ProgressMonitor:
         self._member, self._probes, self._hang = member, probes, policy.timeouts.hang
         stragglers = policy.stragglers
         self._window = math.inf if stragglers.action == "ignore" else stragglers.window
-        self._poll_every = min(POLL_EVERY, max(FASTEST_POLL, self._window / SAMPLES_IN_A_WINDOW))
         self._work = WorkTimer()
         self._progress = RoundProgress(start=0)
         self._began = 0.0
@@ -123,7 +123,13 @@ class ProgressMonitor:
                     has_given_up = True
                     workers.give_up(reading.rank, failed)
                 if reading.lingers and _is_overdue(reading.rank, lingering_since):
-                    workers.give_up(reading.rank, None)
+                    workers.give_up(reading.rank, UncaughtError(LINGER_WAIT))
+
+    @property
+    def _poll_every(self) -> float:
+        is_gloo = any(transport.backend == "gloo" for transport in self.transports.values())
+        fastest = FASTEST_POLL_ON_GLOO if is_gloo else FASTEST_POLL
+        return min(POLL_EVERY, max(fastest, self._window / SAMPLES_IN_A_WINDOW))
 
     def _is_blind(self, readings: Sequence[Reading]) -> bool:
         """A seat with a blind probe never counts as idle, so the gang is never taken to hang."""

@@ -26,6 +26,7 @@ class Reading:
     state: State
     # The collectives that it has entered, by group. Once inspected, those that its GPU has.
     counts: Mapping[str, int] = field(default_factory=dict)
+    ended: int = 0  # the collectives that have ended, of which a CPU may be far ahead
     beats: int = 0  # its calls of `heartbeat` and `commit`
     is_starting: bool = False  # it imports, or has imported torch and not joined yet
     is_held_up: bool = False  # at this moment it is waiting for its peers in a collective

@@ -45,6 +45,13 @@ class FailedCollective:
 
 
 @dataclass(frozen=True)
+class UncaughtError:
+    """It has ended a worker's script, but a thread or an exit hook keeps the process alive."""
+
+    waited: float  # seconds ago
+
+
+@dataclass(frozen=True)
 class Ending:
     """How one worker ended. If the agent stopped it, the texts are as they were before that."""
 
@@ -61,6 +68,7 @@ class Ending:
     stdout: str = ""
     # Set if the worker still runs, but a failed collective must end its round.
     collective: FailedCollective | None = None
+    lingered: float = 0.0  # It still runs, and its script has raised this many seconds ago.
     unsaved: str = ""  # It exited 0, and this is why its state's last save has failed.
 
     @property
@@ -90,11 +98,8 @@ class Workers(Protocol):
         after every worker's `Ending` has been passed on, and in bounded time if `grace` is finite.
         """
 
-    def give_up(self, rank: int, collective: FailedCollective | None) -> None:
-        """Pass on an `Ending` for a worker that still runs. Another follows when it does end.
-
-        With no `collective`, its script has raised, and the ending has the exit code that is due.
-        """
+    def give_up(self, rank: int, why: FailedCollective | UncaughtError) -> None:
+        """Pass on an `Ending` for a worker that still runs. Another follows when it does end."""
 
     def kill(self) -> None:
         """Cut a grace period short."""

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Literal
 
 from elastic_agent.runtime.boot._resilient_probe import HOLDER_VARIABLE, RECOVERY_VARIABLE
-from elastic_agent.workers import Assignment, Ending, FailedCollective, Workers
+from elastic_agent.workers import Assignment, Ending, FailedCollective, UncaughtError, Workers
 from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
@@ -112,11 +112,13 @@ class Survivors:
         finally:
             self._on_ending = None
 
-    def give_up(self, rank: int, collective: FailedCollective | None) -> None:
+    def give_up(self, rank: int, why: FailedCollective | UncaughtError) -> None:
         if self._on_ending and (worker_set := self._worker_set_of(rank)):
             ending = worker_set.as_if_ended(rank)
-            exit_code = None if collective else 1
-            self._on_ending(replace(ending, collective=collective, exit_code=exit_code))
+            if isinstance(why, UncaughtError):
+                self._on_ending(replace(ending, exit_code=1, lingered=why.waited))
+            else:
+                self._on_ending(replace(ending, collective=why))
 
     def kill(self) -> None:
         self._holder.end_round()

@@ -47,6 +47,7 @@ def test_a_script_that_has_raised_is_restarted_although_its_process_lives_on(clu
     cluster.round(2)
     cause = first_cause(cluster)
     assert (cause["rank"], cause["exit_code"], cause["error"]) == (1, 1, "KeyError: 'lr'")
+    assert JobClient(cluster.endpoint, cluster.job_id).history()["time_lost"] >= 5
     cluster.finish()
 
 
