@@ -72,11 +72,6 @@ class Gang:
         is_running = job.phase == "running" and member.agent in self.seats
         return member.ready_for == job.live_round and not is_running
 
-    @property
-    def ready_spares(self) -> list[Presence]:
-        unseated = (m for m in self.members.values() if m.agent not in self.seats)
-        return [member for member in unseated if self.is_usable(member) and self.is_idle(member)]
-
     def aliases(self, node: str) -> tuple[str, ...]:
         """The other names by which an operator may know a node."""
         everyone: list[Seat | Presence] = [*self.seats.values(), *self.members.values()]

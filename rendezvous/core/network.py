@@ -114,7 +114,8 @@ def _ring(gang: Gang) -> list[Presence]:
     seats = sorted(gang.seats.values(), key=lambda seat: seat.number)
     seated = [gang.members[seat.agent] for seat in seats if seat.agent in gang.members]
     by_node: dict[str, Presence] = {}
-    for member in (*seated, *sorted(gang.ready_spares, key=lambda spare: spare.arrival)):
+    # A spare need not be ready yet: it takes the test as soon as it is.
+    for member in (*seated, *sorted(gang.members.values(), key=lambda one: one.arrival)):
         if member.echo_port and gang.is_usable(member):
             by_node.setdefault(member.node, member)
     return list(by_node.values())

@@ -51,7 +51,8 @@ def to_replace(gang: Gang, limits: Limits) -> Fault | None:
     if not (limits.replaces_stragglers and named) or is_full:
         return None
     unwanted = suspects.unwanted_nodes(job)
-    tasks = {spare.task for spare in gang.ready_spares if spare.node not in unwanted}
+    spares = (m for m in gang.members.values() if gang.is_idle(m) and gang.is_usable(m))
+    tasks = {spare.task for spare in spares if spare.node not in unwanted}
     seats = {seat.number: seat for seat in gang.seats.values()}
     if any(map(gang.has_finished, gang.seats)):
         return None

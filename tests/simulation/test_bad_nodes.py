@@ -102,6 +102,14 @@ async def test_a_node_whose_own_error_names_the_network_is_the_first_to_be_swapp
     assert (world.job.restarts, world.excluded) == (4, set())
 
 
+@story("abc", health_check=["check"], **HANG)
+async def test_a_spare_that_is_slow_to_get_ready_is_still_the_third_partner(world):
+    world.processes[2].health_check_takes = 3
+    world.flaws.give("b", "is cut off")
+    await asyncio.sleep(30)
+    assert (world.job.restarts, world.excluded) == (1, {"b"})
+
+
 @story("ab", max_restarts=2, **HANG)
 async def test_with_no_third_partner_nobody_is_excluded(world):
     world.flaws.give("b", "is cut off")

@@ -63,6 +63,7 @@ class Process:
 
     port = echo_port = meeting_port = 1
     has_unkillable_survivor = False
+    health_check_takes = 0.1
 
     def __init__(self, world, node):
         self.world, self.node = world, node
@@ -170,7 +171,7 @@ class Process:
 
     async def check_health(self):
         self.world.health_checks.append(self.node)
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(self.health_check_takes)
         return self.world.sicknesses.get(self.node)
 
     async def read(self):
