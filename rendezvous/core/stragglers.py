@@ -83,12 +83,15 @@ def _stands_out(pace: Pace, typical: float, ratio: float) -> bool:
 
 def _without_recovered(gang: Gang, slow: set[int]) -> Job:
     """Drop a node that has caught up. Keep one whose seat has caught up without it."""
-    nodes = {seat.number: seat.node for seat in gang.seats.values()}
+    seats = {seat.number: seat for seat in gang.seats.values()}
     kept = []
     for known in gang.job.stragglers:
-        if known.goes_with or known.seat in slow:
+        seat = seats[known.seat]
+        # Only the very next holder can show that the slowness has followed the seat.
+        is_comparable = seat.node == known.node or seat.since == known.round + 1
+        if known.goes_with or (known.seat in slow and is_comparable):
             kept.append(known)
-        elif nodes.get(known.seat) != known.node:
+        elif seat.node != known.node:
             kept.append(known.replace(goes_with="node"))
     return gang.job.replace(stragglers=tuple(kept))
 

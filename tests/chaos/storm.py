@@ -102,8 +102,14 @@ class Storm:
         assert self._status()["restarts"] <= status["restarts"] + 2, "it took too many restarts"
         self.cluster.on(node).signal(signal.SIGTERM)
         self._remove(self.cluster.on(node))
-        if kind != "node_is_slow":
+        if kind == "node_is_slow":  # Until then, another slow node there would pass for the script.
+            until(self._has_judged_stragglers, "a window at full speed")
+        else:
             self._add_spare()
+
+    def _has_judged_stragglers(self):
+        job = json.loads(stored(self.cluster)["job"].value)
+        return all(straggler.get("goes_with") == "node" for straggler in job["stragglers"])
 
     def _add_spare(self):
         self._start(node := next(self._names))

@@ -210,6 +210,16 @@ async def test_slowness_that_follows_the_seat_is_the_scripts(world):
     assert (world.job.restarts, world.job.suspects, stragglers_of(world)) == (1, (), [])
 
 
+@story("abcde", **REPLACE)
+async def test_a_later_slow_node_in_the_same_seat_is_not_taken_for_the_script(world):
+    world.flaws.slowness = {"a": 2, "d": 2}
+    await world.changed.until(lambda: world.job.stage == (2, 1))
+    await asyncio.sleep(5)
+    world.processes[2].agent.stop(15)
+    await asyncio.sleep(60)
+    assert (world.seated, world.job.restarts) == (["e", "b"], 3)
+
+
 CHECKED = {"health_check": ["check"]}
 
 
