@@ -259,13 +259,14 @@ class Storm:
 
     def _sample(self):
         veteran = self.cluster.on(VETERAN).process
-        keys = [key for key in stored(self.cluster) if not key.startswith(("events/", "pulses/"))]
+        lasting = ("events/", "pulses/", "excluded/")
+        keys = [key for key in stored(self.cluster) if not key.startswith(lasting)]
         status = self._status()
         seat = next((seat["seat"] for seat in status["seats"] if seat["node"] == VETERAN), None)
         measures = {
             "memory in MiB": round(veteran.memory_info().rss / 2**20),
             "descriptors": veteran.num_fds(),
-            "keys besides the history": len(keys),
+            "keys besides the history and the exclusions": len(keys),
         }
         self.samples.append(((seat, status["arbiter"] == VETERAN), measures))
 
