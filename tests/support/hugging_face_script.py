@@ -51,6 +51,10 @@ def parallelism():
     PartialState.set_device = lambda self: setattr(self, "device", torch.device("cpu"))
     if args.fsdp:
         return {"fsdp": True, "fsdp_config": {"version": 2}, "optim": "adamw_torch"}
+    import deepspeed
+
+    # On a CPU it would first compile an operator that only inference uses, which takes minutes.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
     config = {"zero_optimization": {"stage": args.zero}} | dict.fromkeys(sizes, "auto")
     return {"deepspeed": config, "optim": "adamw_torch"}
