@@ -5,12 +5,12 @@ import contextlib
 import json
 import logging
 import os
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 
 from elastic_agent.monitor.readings import Transport
 from elastic_agent.process.command import run_command
+from elastic_agent.process.kept_process import own_command
 from rendezvous.core.network import COLLECTIVE_LIMIT, TCP_LIMIT
 from rendezvous.records import Backend, Partner
 from rendezvous.util.aio import timeout
@@ -25,11 +25,6 @@ MESSAGE_BYTES = 1 << 20
 RETRY_PAUSE = 1.0
 CALL_LIMIT = 0.45 * (TCP_LIMIT - RETRY_PAUSE)
 _LONGEST_PROBLEM = 200
-# The child finds our package where the agent did, and never imports a file of the user's instead.
-_CHILD = (
-    "import sys; sys.path[:] = sys.argv[1:]; "
-    "from elastic_agent.diagnosis.collective_test import main; main()"
-)
 
 
 class TcpNetwork:
@@ -76,7 +71,7 @@ class TcpNetwork:
         }
         with tempfile.TemporaryFile() as results:
             failure = await run_command(
-                [sys.executable, "-c", _CHILD, *sys.path],
+                own_command("elastic_agent.diagnosis.collective_test"),
                 limit=COLLECTIVE_LIMIT,
                 stdin=json.dumps(plan).encode(),
                 fds={3: self._meeting.fileno(), 4: results.fileno()},

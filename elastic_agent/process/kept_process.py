@@ -32,6 +32,15 @@ class Program:
     cpus: Collection[int] = ()  # if it is to be bound
 
 
+def own_command(module: str, *numbers: int) -> list[str]:
+    """The command line of a child that calls `main` of one of our modules, with these arguments.
+
+    The child finds our package where the agent did, and never imports a file of the user's instead.
+    """
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main(*{numbers})"
+    return [sys.executable, "-c", code, *sys.path]
+
+
 @dataclass(frozen=True)
 class Exit:
     pid: int

@@ -13,11 +13,10 @@ import os
 import secrets
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from elastic_agent.process.kept_process import KeptProcess, Program
+from elastic_agent.process.kept_process import KeptProcess, Program, own_command
 from elastic_agent.process.streams import Stream
 from elastic_agent.runtime.holder import messages
 from elastic_agent.runtime.holder.client import STEP_BYTES
@@ -36,11 +35,6 @@ log = logging.getLogger(__name__)
 # The others must have died of it by then, or they would begin a step that is lost.
 RELEASE_AFTER = 0.5
 _LONGEST_ERROR = 500
-# The child finds our package where the agent did, and never imports a file of the user's instead.
-_MAIN = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from elastic_agent.runtime.holder.server import main; main(int(sys.argv[1]))"
-)
 
 
 class _Memory:
@@ -218,7 +212,7 @@ class HolderProcess:
             with theirs:
                 fds = [theirs.fileno(), setup.for_workers, setup.for_peers, *memory.files]
                 program = Program(
-                    [sys.executable, "-c", _MAIN, str(theirs.fileno()), *sys.path],
+                    own_command("elastic_agent.runtime.holder.server", theirs.fileno()),
                     {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
                     {1: output.inlet, 2: output.inlet, **{fd: fd for fd in fds}},
                 )

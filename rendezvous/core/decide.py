@@ -136,7 +136,7 @@ def _order_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         wait = WIDESPREAD_WAIT if cause.kind == "hardware" else CULPRIT_WAIT
         if ages.first_fault < wait:
             return Wait("waiting for the culprit to show itself", wait - ages.first_fault)
-    if cause and ages.first_fault < CULPRIT_WAIT and _needs_the_others(gang, faults, ages, judge):
+    if cause and _waits_for_the_others(gang, cause, faults, ages, judge):
         why = "waiting to see whether the other nodes fail alike"
         return Wait(why, CULPRIT_WAIT - ages.first_fault)
     if cause is None and ages.settling and any(map(gang.has_vanished, absent)):
@@ -151,15 +151,18 @@ def _order_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
 
 
-def _needs_the_others(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> bool:
+def _waits_for_the_others(
+    gang: Gang, cause: Fault, faults: list[Fault], ages: Ages, judge: Judge
+) -> bool:
     """Whether the ruling depends on how nodes fare that have reported nothing yet."""
-    cause, job = cause_among(faults), gang.job
-    if not (cause and may_be_everywhere(cause)) or is_on_most_nodes(cause, faults, gang):
+    if ages.first_fault >= CULPRIT_WAIT or not may_be_everywhere(cause):
         return False
-    has_trained = job.tally.longest_work >= suspects.STARTED
+    has_trained = gang.job.tally.longest_work >= suspects.STARTED
     may_pause = judge.limits.pauses_if_everywhere and has_trained and ages.phase < EARLY
+    if not (may_pause or judge.excludes(cause)):
+        return False
     unheard = {seat.node for seat in gang.seats.values()} - {fault.node for fault in faults}
-    return bool(unheard) and (may_pause or judge.excludes(cause))
+    return bool(unheard) and not is_on_most_nodes(cause, faults, gang)
 
 
 def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from rendezvous.core import health, network, suspects
 from rendezvous.core.blame import cause_among, is_on_most_nodes, may_be_everywhere
-from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, Judge, exclude, readmit
-from rendezvous.records import Exclusion, Fault
+from rendezvous.core.gang import Decision, Gang, Judge, exclude_for, readmit
+from rendezvous.records import Fault
 
 _IS_THE_SCRIPTS = "This error has followed the seat to another node, so look for it in the script"
 
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 def of_unfit_nodes(gang: Gang) -> Decision | None:
     """Exclude those whose agents ask for it. `health` deals with the ones that fail a check."""
     unfit = {m.node: m.unfit for m in gang.members.values() if m.unfit and m.failing_since is None}
-    excluding = _exclude(gang, unfit)
+    excluding = exclude_for(gang, unfit)
     return excluding if excluding.exclusions else None
 
 
@@ -49,7 +49,9 @@ def after_round(gang: Gang, faults: list[Fault], worked: float, judge: Judge) ->
     reasons = {f.node: str(f) for f in reversed([cause, *broken]) if judge.excludes(f)}
     reasons |= {f.node: f.error for f in network.faults(gang) if judge.excludes(f)}
     remembering = Decision(decision.job.replace(excluded_for=earlier))
-    return Outcome(cause, is_everywhere, decision.then(_exclude(gang, reasons)).then(remembering))
+    return Outcome(
+        cause, is_everywhere, decision.then(exclude_for(gang, reasons)).then(remembering)
+    )
 
 
 def _fails_a_check_like_the_rest(gang: Gang, cause: Fault) -> bool:
@@ -57,8 +59,3 @@ def _fails_a_check_like_the_rest(gang: Gang, cause: Fault) -> bool:
     if not (order and order.is_everywhere and cause.kind in ("crash", "hang")):
         return False
     return any(member.node == cause.node for member in health.failing_members(gang))
-
-
-def _exclude(gang: Gang, reasons: dict[str, str]) -> Decision:
-    new = [Exclusion(node=n, reason=why) for n, why in reasons.items() if n not in gang.excluded]
-    return exclude(gang, new[:MAX_EXCLUSIONS])

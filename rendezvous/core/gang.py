@@ -202,6 +202,12 @@ def exclude(gang: Gang, exclusions: Iterable[Exclusion]) -> Decision:
     return Decision(gang.job, exclusions=new, events=tuple(events))
 
 
+def exclude_for(gang: Gang, reasons: Mapping[str, str]) -> Decision:
+    """Exclude those of these nodes that are not yet, as far as one transaction holds them."""
+    new = [Exclusion(node=n, reason=why) for n, why in reasons.items() if n not in gang.excluded]
+    return exclude(gang, new[:MAX_EXCLUSIONS])
+
+
 def readmit(gang: Gang, node: str, why: str) -> Decision:
     event = Event(
         type="revived",

@@ -6,8 +6,8 @@ that all nodes share excludes nobody, whenever it begins or ends.
 """
 
 from rendezvous.core.blame import FEW_NODES
-from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, Wait, exclude
-from rendezvous.records import Event, Exclusion, HealthComparison, Presence
+from rendezvous.core.gang import Decision, Gang, Wait, exclude_for
+from rendezvous.records import Event, HealthComparison, Presence
 from rendezvous.util.text import abridged
 
 # Where that order proves less, a check must go on failing for this long. Nodes come out of a shared
@@ -46,8 +46,7 @@ def compare(gang: Gang) -> Decision | Wait | None:
         return Decision(job.replace(health_comparison=order))
     is_patient = order.is_patient or not good
     reasons = {m.node: m.unfit for m in failing if m.unfit and (m.keeps_failing or not is_patient)}
-    found = [Exclusion(node=node, reason=reason) for node, reason in reasons.items()]
-    return exclude(gang, found[:MAX_EXCLUSIONS]) if found else None
+    return exclude_for(gang, reasons) if reasons else None
 
 
 def last_order(order: HealthComparison) -> int:

@@ -1,6 +1,6 @@
 """Pure: what is remembered against nodes from round to round, and when it is taken back."""
 
-from rendezvous.core.blame import blames_node, has_culprit, is_unexplained, wording
+from rendezvous.core.blame import blames_node, is_unexplained, wording
 from rendezvous.core.gang import Gang
 from rendezvous.records import Blame, Failures, Fault, Job
 
@@ -47,7 +47,7 @@ def unwanted_nodes(job: Job) -> tuple[str, ...]:
 
 def blame_for(cause: Fault) -> Blame | None:
     """What to remember of an exclusion. Only a worker's error can follow a seat."""
-    if cause.rank is None or not has_culprit(cause):
+    if cause.rank is None:
         return None
     return Blame(node=cause.node, seat=cause.seat, wording=wording(cause))
 
