@@ -1,7 +1,7 @@
 """Pure: from YAML or JSON text to a tree of strings that remembers its line numbers.
 
 The tree is built from the parser's events, so no tag constructs anything, no scalar is given a
-type, and an alias counts towards the size limit before it is expanded. PyYAML's composer cannot do
+type, and an alias counts towards the limits before it is expanded. PyYAML's composer cannot do
 that job: it refuses an anchor that is defined twice, which YAML allows, accepts an alias that
 contains itself, drops the line of an alias, and has no limit on depth or size.
 """
@@ -28,6 +28,14 @@ _QUOTE_IT = "If the value is a pattern or holds any of : # [ { * & ! %, put it i
 class Node:
     line: int  # of its key, if it has one
     value: "str | list[Node] | dict[str, Node]"
+
+    @property
+    def height(self) -> int:
+        """How many levels it has below it, with its aliases expanded."""
+        if isinstance(self.value, str):
+            return 0
+        items = self.value.values() if isinstance(self.value, dict) else self.value
+        return max((1 + item.height for item in items), default=0)
 
     def data(self) -> object:
         if isinstance(self.value, list):
@@ -89,7 +97,7 @@ class _Builder:
         assert isinstance(event, yaml.NodeEvent) and event.start_mark
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(str(event.anchor), line)
+            return self._alias(str(event.anchor), line, depth)
         if depth > _MAX_DEPTH:
             raise BadLine(line, "this is nested deeper than any policy. Check the brackets.")
         if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
@@ -131,11 +139,17 @@ class _Builder:
                 own[fold(key.value)] = (key.value, value)
         return dict((merged | own).values())
 
-    def _alias(self, name: str, line: int) -> Node:
+    def _alias(self, name: str, line: int, depth: int) -> Node:
         if name not in self._anchors:
             raise BadLine(line, f"no anchor &{name[:40]} ends before this alias. {_QUOTE_IT}")
         node, weight = self._anchors[name]
         self._weigh(weight, line)
+        if depth + node.height > _MAX_DEPTH:
+            raise BadLine(
+                line,
+                "with its aliases expanded, this is nested deeper than any policy. "
+                "Remove the aliases of aliases.",
+            )
         return node
 
     def _weigh(self, weight: int, line: int) -> None:

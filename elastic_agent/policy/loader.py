@@ -1,5 +1,6 @@
 """From a path to a policy, or to an error that gives the line, the cause and the fix."""
 
+import logging
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -9,6 +10,8 @@ from elastic_agent.policy.document import parse
 from elastic_agent.policy.mistakes import BadLine, explain
 from rendezvous.errors import UsageError
 from rendezvous.util.text import counted, printable
+
+log = logging.getLogger(__name__)
 
 MAX_SIZE = 1_000_000
 _MAX_SHOWN = 10
@@ -25,6 +28,12 @@ def load(model: type[M], path: str) -> M:
     if isinstance(data, dict):
         # As in Compose files, such a key is a place to define anchors.
         data = {key: value for key, value in data.items() if not key.startswith("x-")}
+    if data in ("", {}):
+        log.warning(
+            "WARNING: the restart policy %s is empty, so every default applies. If a template was "
+            "to fill it, check that. To have the defaults with no warning, write 'version: 1'.",
+            path,
+        )
     try:
         return model.model_validate(data)
     except ValidationError as error:

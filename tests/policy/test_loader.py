@@ -97,8 +97,9 @@ def test_a_file_means_the_same_however_it_was_saved(save, how):
 @pytest.mark.parametrize(
     "text", ["", "# nothing\n", "---\n", "{}", "null", "rules:\ntimeouts:\nnotify: ~\n"]
 )
-def test_an_empty_file_or_section_gives_the_defaults(save, text):
-    assert RestartPolicy.load(save(text)) == RestartPolicy()
+def test_an_empty_section_gives_the_defaults_and_an_empty_file_a_warning_too(save, caplog, text):
+    assert RestartPolicy.load(path := save(text)) == RestartPolicy()
+    assert (f"{path} is empty" in caplog.text) == ("rules" not in text)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +158,13 @@ def test_anchors_and_merges(save):
 ALIAS_BOMB = "x-0: &a0 [x, x]\n" + "".join(
     f"x-{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 30)}]\n" for n in range(1, 30)
 )
+
+
+def alias_chain(opening, closing):
+    """No line is too deep, and the whole is small."""
+    links = (f"x-{n}: &a{n} {opening * 19}*a{n - 1}{closing * 19}" for n in range(1, 40))
+    return "\n".join(["x-0: &a0 x", *links])
+
 
 MISTAKES = [
     ("\nmax_restart: 3", 2, "unknown key 'max_restart'. Did you mean 'max_restarts'?"),
@@ -236,6 +244,8 @@ MISTAKES = [
     (b"PK\x03\x04\x00", 1, "is not text"),
     ("rules: " + "[" * 5000, 1, "nested deeper"),
     (ALIAS_BOMB, 4, "aliases expanded"),
+    (alias_chain("[", "]"), 3, "aliases expanded, this is nested deeper"),
+    (alias_chain("{a: ", "}"), 3, "Remove the aliases of aliases"),
     ("#" * 1_000_001, 1, "larger than 1 MB"),
 ]
 
