@@ -33,7 +33,7 @@ finally:
         os.environ.pop("PYTHONPATH", None)
 
 if _recorder:
-    _recorder.install(_fresh_start.steps if _fresh_start else [])
+    _recorder.install(_fresh_start.recipe if _fresh_start else {})
 if _fresh_start:
     _fresh_start.hide()
 

@@ -87,6 +87,8 @@ class Link:
                 raise SystemExit(1)
         ours = {name: value for name, value in order["env"].items() if _changes_by_round(name)}
         os.environ.update(ours)
+        if recorder := getattr(sys.modules.get("_resilient_warm.recorder"), "recorder", None):
+            recorder.take_as_given(ours)
         vars(sys.modules["_resilient_probe"])["holder"] = order["holder"]
         vars(sys.modules["_resilient_probe.trainers"])["has_resumed"] = False
 

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 
 from pydantic import Field
@@ -24,11 +25,15 @@ _SHARED = re.compile(
 
 class Step(FrozenModel):
     env: dict[str, str | None]  # how the variables differed from those that the worker was given
+    path: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # added to `sys.path`: front and back
     modules: tuple[str, ...]
 
 
 class Recipe(FrozenModel):
     steps: tuple[Step, ...]
+    # The modules that were imported after logging was configured, or a stream was replaced.
+    set_up: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    direct: tuple[str, ...] = ()  # the packages that the user's own code was the first to import
     own: tuple[str, ...] = ()  # the user's packages
     sources: dict[str, str] = Field(default_factory=dict)  # their files, with a digest of each
     libraries: tuple[str, ...] = ()  # the folders that installed modules are in
@@ -45,9 +50,14 @@ class Recipe(FrozenModel):
 
     def extends(self, earlier: "Recipe") -> bool:
         """Whether a server that has followed `earlier` can go on with this."""
-        envs = [step.env for step in self.steps]
+        envs, loaded = [step.env for step in self.steps], earlier.modules
         return (
             all(step.env in envs for step in earlier.steps)
+            and all(
+                loaded.intersection(names) <= set(earlier.set_up.get(what, ()))
+                for what, names in self.set_up.items()
+            )
+            and loaded.isdisjoint(self.own)
             and set(self.varying) <= set(earlier.varying)
             and all(self.sources.get(path, old) == old for path, old in earlier.sources.items())
         )
@@ -67,7 +77,14 @@ def combined(workers: Sequence[Recipe], varying: Sequence[str]) -> Recipe:
         return {pair for step in steps for pair in step.env.items()}
 
     differing = {name for other in workers for name, _ in settings(other) ^ settings(workers[0])}
+    indirect = {name for recipe in workers for name in recipe.modules - set(recipe.direct)}
+    set_up: dict[str, set[str]] = defaultdict(set)
+    for recipe in workers:
+        for what, names in recipe.set_up.items():
+            set_up[what].update(names)
     return workers[0].replace(
+        set_up={what: tuple(sorted(names)) for what, names in set_up.items()},
+        direct=tuple(name for name in workers[0].direct if name not in indirect),
         own=tuple(sorted({name for recipe in workers for name in recipe.own})),
         sources={path: digest(path) for recipe in workers for path in recipe.sources},
         varying=tuple(sorted({*differing, *varying})),

@@ -1,7 +1,7 @@
 """Makes a forked worker look as if it had imported nothing yet.
 
-The server's packages are hidden until the script imports them. That is the moment to check that
-its variables are those under which the server did so. If they are not, the worker starts cold.
+The server's packages are hidden until the script imports them. That is the moment to check that it
+has set up what the server expected, such as its variables. If not, the worker starts cold.
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ import atexit
 import copy
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
+from itertools import takewhile
 
-from .recorder import VARIABLE, changes, is_native
+from .recorder import VARIABLE, additions, changes, file_of, is_native, set_up
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,18 +25,24 @@ if TYPE_CHECKING:
 
 class FreshStart:
     def __init__(self, preloader: Preloader) -> None:
-        self.steps = preloader.steps
+        self.recipe = preloader.recipe
+        self._direct = set(self.recipe["direct"])
         self._stages, self._read = list(preloader.stages), preloader.read
         self._written = {name for stage in self._stages for name in stage.written}
         self._pid, self._cwd, self._given = os.getpid(), os.getcwd(), os.environ.copy()
         self._initial: dict[str, str] = {}
+        self._as_written: dict[str, str] = {}
+        self._initial_path: list[str] = []
+        self._has_torch = False
         self._hidden: dict[str, dict[str, ModuleType]] = {}
         self._packages: dict[str, ModuleType] = {}
+        for stage in reversed(self._stages):
+            stage.effects.undo()
         _reseed()
 
     def hide(self) -> None:
         """Call this just before the first of the user's code."""
-        self._initial = os.environ.copy()
+        self._initial, self._initial_path = os.environ.copy(), sys.path[:]
         self._hidden = {name: {} for stage in self._stages for name in stage.packages}
         for name in list(sys.modules):
             if (modules := self._hidden.get(name.partition(".")[0])) is not None:
@@ -43,7 +50,7 @@ class FreshStart:
         self._packages = {name: modules[name] for name, modules in self._hidden.items()}
         sys.meta_path.insert(0, self)
         # The hidden packages' own exit hooks run after this one, and need to find their modules.
-        atexit.register(self._reveal, len(self._stages))
+        atexit.register(self._show_all)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         module = self._hidden.get(name, {}).get(name)
@@ -58,32 +65,65 @@ class FreshStart:
         if not count:  # Its spec was found earlier, and it has been revealed since.
             sys.modules[name] = self._packages[name]
             return
-        if os.getpid() == self._pid and (wrong := self._differences(self._stages[count - 1])):
+        due, later = self._stages[:count], self._stages[count:]
+        # Once it has torch, a worker may have met its peers, and cannot begin again alone.
+        may_start_cold = os.getpid() == self._pid and not self._has_torch
+        if may_start_cold and (wrong := self._differences(due[-1])):
             self._start_cold(name, wrong)
-        has_torch = any("torch" in stage.packages for stage in self._stages[:count])
-        # Some of torch's modules were loaded in later stages, and refer to those stages' packages.
-        self._reveal(len(self._stages) if has_torch else count)
+        # Nothing tells when the script imports a submodule, which may refer to any package of its
+        # stage or an earlier one. So later stages are revealed too, up to a package that the script
+        # will import by name.
+        awaited = {stage.package for stage in later if stage.package in stage.packages}
+        awaited, env = awaited & self._direct, due[-1].env
+        due += takewhile(lambda s: s.package not in awaited and s.env == env, later)
+        self._has_torch |= any("torch" in stage.packages for stage in due)
+        if self._has_torch:
+            # torch has submodules in many stages, so only such packages themselves can still wait.
+            due += [s for s in self._stages[len(due) :] if s.package not in awaited]
+            self._show(self._hidden.keys() - awaited)
+        self._reveal(due)
 
-    def _reveal(self, count: int) -> None:
-        for stage in self._stages[:count]:
-            for name in stage.packages:
-                sys.modules.update(self._hidden.pop(name))
+    def _reveal(self, stages: list[Stage]) -> None:
+        self._stages = [stage for stage in self._stages if stage not in stages]
+        for stage in stages:
+            self._show(stage.packages)
+            stage.effects.redo()
             for name, value in stage.written.items():
-                if value is not None and os.environ.get(name) == self._initial.get(name):
-                    os.environ[name] = value
-        del self._stages[:count]
+                if value is not None and os.environ.get(name) == self._given_or_written(name):
+                    os.environ[name] = self._as_written[name] = value
         if not self._stages and self in sys.meta_path:
             # A new list, as an import may be going through the old one.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
+    def _given_or_written(self, name: str) -> str | None:
+        """The value that a variable has unless the script has set it."""
+        return self._as_written.get(name, self._initial.get(name))
+
+    def _show(self, packages: set[str]) -> None:
+        for name in packages:
+            sys.modules.update(self._hidden.pop(name, {}))
+
+    def _show_all(self) -> None:
+        self._show(set(self._hidden))
+
     def _differences(self, stage: Stage) -> list[str]:
         actual = changes(self._initial)
-        return sorted(
+        variables = sorted(
             name
             for name in {*actual, *stage.env} - self._written
             if (name in self._read or is_native(name))
             and os.environ.get(name) != stage.env.get(name, self._initial.get(name))
         )
+        unexpected = set(set_up()) - stage.set_up
+        if not stage.effects.reads_logging:
+            unexpected.discard("logging")
+        front, _ = additions(self._initial_path, sys.path)
+        is_shadowed = any(self._is_shadowed(name, front) for name in stage.packages)
+        return [*variables, *sorted(unexpected), *(["sys.path"] if is_shadowed else [])]
+
+    def _is_shadowed(self, package: str, folders: list[str]) -> bool:
+        spec = PathFinder.find_spec(package, folders)
+        return bool(spec and spec.origin and spec.origin != file_of(self._packages[package]))
 
     def _start_cold(self, package: str, wrong: list[str]) -> None:
         print(

@@ -1,7 +1,8 @@
 """Does a recipe's imports in the fork server, and finds the modules that cannot be shared.
 
 A module is tainted if importing it reads a variable that differs between workers, starts a thread,
-loads the user's own code, or fails. So is every module that imports a tainted one.
+loads the user's own code, looks at a root logger that the script has configured, or fails. So is
+every module that imports a tainted one.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
-from .recorder import changes, is_native, own_modules
+from .effects import Effects
+from .recorder import STREAMS, changes, is_native, own_modules, set_up
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,17 +36,20 @@ class Unfit(Exception):
 
 
 class Stage:
-    """What one step of the recipe has loaded."""
+    """What one import has loaded and done."""
 
-    def __init__(self, env: dict[str, str | None]) -> None:
+    def __init__(self, name: str, env: dict[str, str | None]) -> None:
+        self.package = name.partition(".")[0]
         self.env = env  # as the script is expected to have changed it by then
+        self.set_up: set[str] = set()  # what else is expected, as `recorder.set_up` names it
+        self.effects = Effects()
         self.packages: set[str] = set()
         self.written: dict[str, str | None] = {}  # by those packages themselves
 
 
 class Preloader:
     def __init__(self) -> None:
-        self.steps: list[dict[str, Any]] = []
+        self.recipe: dict[str, Any] = {}
         self.stages: list[Stage] = []
         self.read: set[str] = set()  # variables
         self.skipped: dict[str, str] = {}  # modules, with the reason
@@ -52,11 +57,13 @@ class Preloader:
         self._own_at_start = set(own_modules())
         self._varying: set[str] = set()
         self._own: set[str] = set()
+        self._set_up: dict[str, set[str]] = {}  # the modules that come after each
         self._tainted: dict[str, str] = {}
 
     def load(self, recipe: dict[str, Any]) -> dict[str, str]:
         """Return the modules that turned out to be tainted, with the reason for each."""
-        self.steps, self._own = recipe["steps"], set(recipe["own"])
+        self.recipe, self._own = recipe, set(recipe["own"])
+        self._set_up = {what: set(names) for what, names in recipe["set_up"].items()}
         self.skipped |= recipe.get("skipped", {})
         self._varying = {*recipe["varying"], *recipe["per_worker"]}
         if native := sorted(filter(is_native, recipe["varying"])):
@@ -68,9 +75,10 @@ class Preloader:
         sys.meta_path.insert(0, self)
         try:
             with _collecting_seldom():
-                for step in self.steps:
+                for step in recipe["steps"]:
                     if missing := [name for name in step["modules"] if name not in sys.modules]:
-                        self._take(step["env"], missing)
+                        with _on_the_path(*step["path"]):
+                            self._take(step["env"], missing)
         finally:
             sys.meta_path.remove(self)
             sys.path.remove(script_folder)
@@ -87,29 +95,41 @@ class Preloader:
             self._taint(f"imports {name}, which is the user's own")
 
     def _take(self, env: dict[str, str | None], names: list[str]) -> None:
-        stage = Stage(env)
         wanted = self._base | {k: v for s in self.stages for k, v in s.written.items()} | env
         wanted = {_NVML_CHECK: "1"} | wanted
         os.environ.clear()
         os.environ.update(
             {k: v for k, v in wanted.items() if v is not None and k not in self._varying}
         )
-        before, loaded = os.environ.copy(), _packages()
         plain = type(os.environ)
         os.environ.__class__ = self._watching(plain)
         try:
             for name in names:
-                self._import(name)
+                if name not in sys.modules and not self._is_skipped(name):
+                    self.stages.append(self._stage(name, env))
         finally:
             os.environ.__class__ = plain
+
+    def _is_skipped(self, name: str) -> bool:
+        parts = name.split(".")
+        return any(".".join(parts[:end]) in self.skipped for end in range(1, len(parts) + 1))
+
+    def _stage(self, name: str, env: dict[str, str | None]) -> Stage:
+        stage, before, loaded = Stage(name, env), os.environ.copy(), _packages()
+        stage.set_up = {what for what, names in self._set_up.items() if name in names}
+        # It may be an earlier import that has configured logging, which has then done so here too.
+        lacks_logging = "logging" in stage.set_up.difference(set_up())
+
+        def on_logging() -> None:
+            if lacks_logging:
+                self._taint("depends on how the script has set up logging")
+
+        with stage.effects.noted(stage.set_up.intersection(STREAMS), on_logging):
+            self._import(name)
         stage.packages, stage.written = _packages() - loaded, changes(before)
-        self.stages.append(stage)
+        return stage
 
     def _import(self, name: str) -> None:
-        parts = name.split(".")
-        lineage = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
-        if name in sys.modules or any(ancestor in self.skipped for ancestor in lineage):
-            return
         threads = threading.active_count()
         try:
             importlib.import_module(name)
@@ -145,6 +165,17 @@ class Preloader:
             frame = frame.f_back
         for name in [*names, *([frame.f_locals["name"]] if frame else [])]:
             self._tainted.setdefault(name, f"{(names or [name])[0]} {what}")
+
+
+@contextmanager
+def _on_the_path(front: list[str], back: list[str]) -> Iterator[None]:
+    """Have what the script adds to `sys.path`, without what earlier imports have added too."""
+    front, back = ([entry for entry in part if entry not in sys.path] for part in (front, back))
+    sys.path[:] = [*front, *sys.path, *back]
+    try:
+        yield
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry not in (*front, *back)]
 
 
 @contextmanager
