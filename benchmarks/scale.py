@@ -116,9 +116,12 @@ class Node:
     transports = begin_round
 
     def uncaught(self, rank):
-        return ""
+        return None
 
-    stop = park = stop_parked = reserve = serve = retire = succeed
+    def has_trained(self):
+        return True
+
+    stop = park = wait_for_leftovers = stop_parked = reserve = serve = retire = succeed
 
 
 class Gang:

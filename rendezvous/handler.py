@@ -7,6 +7,7 @@ Stock torchrun's agent drives it through torch's interface. `ResilientAgent` onl
 import asyncio
 import atexit
 import contextlib
+import logging
 import math
 import signal
 import sys
@@ -19,12 +20,15 @@ from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from rendezvous.core.gang import Limits, Ruling
+from rendezvous.member.joining import REPLAYED
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import STORE_TIMEOUT, TcpRoundStore
 from rendezvous.participant import Participant, connect
 from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
 from rendezvous.settings import JoinRequest
 from rendezvous.util.aio import race, within
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -176,6 +180,7 @@ class _StockAgent:
         self._opened.push_async_callback(participant.leave)
         self._member = participant.member
         if ended := await participant.join():
+            log.warning("%s", REPLAYED)
             self._replayed = ended.verdict
         else:
             self._background = asyncio.create_task(participant.run())

@@ -66,6 +66,7 @@ class Participant:
             address=request.address or _own_address(request),
             handle=request.handle,
             task=task,
+            command=terms.command,
             asks_for=request.asks_for,
             beacon_port=beacon.port if beacon else 0,
             secret=secrets.token_hex(16),

@@ -87,6 +87,7 @@ class Terms(FrozenModel):
     workers_per_seat: Count  # 0 under the stock agent, which does not say
     submission: str | None = None
     command: str = ""  # a digest, because the script's arguments may hold secrets
+    source: str = ""  # a digest of the script's text, with the user's files that go with it
     # A summary of the policy. It is only compared with a newcomer's, and never acted on.
     policy: dict[str, str] = Field(default_factory=dict)
 
@@ -106,6 +107,7 @@ class Fault(FrozenModel):
     victim: bool = False  # it only saw a peer go
     timed_out: bool = False  # it is a victim that waited for a collective in vain
     user_code: bool = False  # the script is wrong, not the node
+    mistake: bool = False  # and it is no OSError, which may pass by itself
     # This error is known to hit every node at once, or has been seen on most, or follows its seat.
     widespread: bool = False
     network: bool = False  # it is trouble with a connection, of which either end may be the bad one
@@ -259,10 +261,12 @@ class Job(Record):
     quiet: bool = False  # it has been announced that no rank makes progress
     ordered_to_stop: str | None = None  # the operator's reason, which may be empty
     fresh_from: Count = 0  # agents from before this round are to be re-created
+    has_trained: bool = False  # in any round that has ended; see `Presence.has_trained`
     reached: Count = 0  # the last step that the script is known to have committed
     # The last step that a framework's trainer was seen at, until it is known to have started over.
     trainer_step: Count = 0
     started_over: str = ""  # the warning of the last time that it did
+    other_arguments: str = ""  # the warning of the last time that a seat's arguments changed
     failed_saves: Count = 0  # of the script's checkpoints, in all rounds
     failed_saves_of_round: Count = 0  # those of them that are in the present round's reports
     # Nodes sign the snapshots that they send each other with it. The first round's start sets it.
@@ -287,6 +291,11 @@ class Job(Record):
     @property
     def restarts(self) -> int:
         return self.round - 1
+
+    @property
+    def warnings(self) -> list[str]:
+        """What may have spoilt the training, though the job has gone on."""
+        return [warning for warning in (self.started_over, self.other_arguments) if warning]
 
     @property
     def present_stragglers(self) -> list[Straggler]:
@@ -329,6 +338,7 @@ class Seat(Record):
     address: str
     handle: str = ""
     task: Task
+    command: str = ""  # as in `Terms`, and its holder's own
     role_index: Count  # its place among the seats of its role
     predecessor: Endpoint | None = None  # where the seat's last holder serves its snapshots
     since: Count = 0  # the first round of this holder
@@ -364,6 +374,7 @@ class Presence(Record):
     address: str
     handle: str = ""  # what a provider knows it by, such as its pod
     task: Task
+    command: str = ""  # as in `Terms`, and its own
     asks_for: Count | None = None  # a seat
     run: str = ""
     beacon_port: Port = 0
@@ -381,6 +392,7 @@ class Presence(Record):
     store_port: Port = 0
     last_round_lasted: float = 0.0  # how long it saw the round before `ready_for` run
     worked: float = 0.0  # for how many seconds of that its workers trained
+    has_trained: bool = False  # they came, or may have, to a collective, a commit or a heartbeat
     reached: Count = 0  # the last step that its workers committed in that round
     trainer_step: Count = 0  # and the last that a framework's trainer was seen at
     held: Seat | None = None  # while the job is restoring: the seat that it remembers
@@ -520,6 +532,7 @@ class Event(Record):
         "restored",
         "save_failed",
         "started_over",
+        "other_arguments",
         "straggler",
     ]
     round: Count

@@ -59,6 +59,7 @@ class JoinRequest:
     address: str | None = None  # at which its peers reach it; worked out if it is not given
     asks_for: int | None = None  # a seat, from --node-rank
     store_port: int = 0  # of the TCPStore in a job of one node; 0 picks a new one for each round
+    stock_store: tuple[str, int] | None = None  # where stock torchrun would have its TCPStore
     handle: str = ""  # what a provider knows this agent by, such as its pod
     hosts_etcd: bool = False  # it runs the embedded etcd, unless another agent on its node does
 

@@ -14,7 +14,7 @@ from typing import Protocol
 from elastic_agent.agent.fitness import Fitness
 from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.monitor.progress import ProgressMonitor
-from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.workers import Assignment, Ending, Launcher, Workers
 from rendezvous.core.blame import has_culprit, worst
@@ -86,6 +86,7 @@ class Agent:
         self._link_tests = LinkTests(member, network)
         self._silence_limit = silence_limit
         self._last_started = self._reached = 0
+        self._has_trained = False
         self.workers: Workers | None = None
         self.stop_signal: int | None = None
 
@@ -162,6 +163,7 @@ class Agent:
             reached=self._reached,
             trainer_step=monitor.trainer_step,
             worked=monitor.worked,
+            has_trained=self._has_trained,
             backend=next((transport.backend for transport in monitor.transports.values()), None),
             links=None,
         )
@@ -212,6 +214,9 @@ class Agent:
             endings.put_nowait(None)
             fault = await reporter
 
+        # A worker that no probe has seen may have trained for long before it failed.
+        has_trained = self._monitor.has_trained()
+        self._has_trained |= bool(fault) if has_trained is None else has_trained
         if (logged := self._checker.diagnose_node(seat)) and not self._outcome():
             fault = worst([fault, logged] if fault else [logged])
             self._member.update_report(job.round, fault=fault)
@@ -247,6 +252,9 @@ class Agent:
         (number, grace), job = self._how_to_stop(round_), self._member.job
         began = now()
         try:
+            if job.phase == "succeeded" and number != signal.SIGKILL:
+                is_signalled = self._member.changed.until(lambda: self.stop_signal)
+                await race(workers.wait_for_leftovers(grace), is_signalled)
             if job.phase == "restarting" and number != signal.SIGKILL:
                 await workers.park(save_within=grace if job.stop.planned else None)
         finally:
@@ -301,13 +309,15 @@ class Agent:
 
     def _with_traceback(self, ending: Ending) -> Ending:
         """The end of a worker's output may lack the start of a long error. Its probe has that."""
-        if ending.recorded or ending.exit_code != 1:
+        if ending.exit_code != 1 or not (uncaught := self._monitor.uncaught(ending.rank)):
             return ending
-        return replace(ending, recorded=self._monitor.uncaught(ending.rank))
+        recorded = ending.recorded or uncaught.traceback
+        return replace(ending, recorded=recorded, raised_os_error=uncaught.is_os_error)
 
     def _assignment(self, job: Job, seat: Seat, env: dict[str, str]) -> Assignment:
         assert job.master, "a running round has a store"
         budget = self._policy.max_restarts
+        may_fail_early = not (job.has_trained or has_own_budget(self._policy))
         return Assignment(
             job_id=self._member.keys.job_id,
             restarts=job.restarts,
@@ -320,6 +330,7 @@ class Agent:
             env=env,
             at_fault=job.cause.rank if job.cause and has_culprit(job.cause) else None,
             reached=job.reached,
+            shortens_repeats=lambda: may_fail_early and not self._monitor.has_trained(),
             run=job.run,
             secret=job.secret,
             address=self._member.presence.address,

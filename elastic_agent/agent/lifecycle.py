@@ -32,6 +32,7 @@ class AgentResult:
     outcome: Outcome
     job: Job | None = None  # None if the agent never joined
     events: tuple[Event, ...] = ()  # the job's last events, for the final report
+    is_replay: bool = False  # the run had ended before this agent came
     rejoins: bool = False  # its run has given way to an earlier one, which etcd had lost
 
 
@@ -54,7 +55,8 @@ class Lifecycle:
         try:
             if replayed := await race(self._participant.join(), self._signalled()):
                 assert replayed.verdict
-                return AgentResult(replayed.verdict, replayed, await self._last_events(replayed))
+                events = await self._last_events(replayed)
+                return AgentResult(replayed.verdict, replayed, events, is_replay=True)
             if self.agent.stop_signal:
                 return AgentResult(Signalled(self.agent.stop_signal))
             background: list[Awaitable[Any]] = [

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import os
 import signal
@@ -12,7 +11,6 @@ from functools import partial
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     WorkerGroup,
-    WorkerSpec,
     WorkerState,
 )
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsSpecs, SignalException
@@ -21,6 +19,7 @@ from elastic_agent.agent.agent import Recreate, Signalled
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.agent.lifecycle import AgentResult, OptionalTask
 from elastic_agent.agent.signals import STOCK_DEFAULT, signals_to, stop_signals
+from elastic_agent.agent.task import source_digest, task_of
 from elastic_agent.agent.worker_group import GroupUpdater, failures_of
 from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.diagnosis.links import TcpNetwork
@@ -38,12 +37,13 @@ from elastic_agent.workers import Launcher
 from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.survivors import Survivors
+from elastic_agent.workers.tracebacks import Tracebacks
 from elastic_agent.workers.warm.warmer import Warmer
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
+from rendezvous.member.joining import REPLAYED
 from rendezvous.member.round_store import TcpRoundStore
-from rendezvous.options import parse_name
 from rendezvous.participant import connect
-from rendezvous.records import Exclusion, Task, Terms
+from rendezvous.records import Exclusion, Terms
 from rendezvous.settings import JoinRequest
 from rendezvous.util.text import signal_name
 
@@ -75,6 +75,7 @@ def run_agent(config: AgentConfig) -> RunResult:
         start_method=config.start_method,
         log_line_prefix_template=config.log_line_prefix_template,
         warmer=warmer,
+        stock_store=config.request.stock_store,
     )
     # If rank 0's end is the job's, the other ranks need never end, and so never join a last save.
     patience = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
@@ -82,7 +83,7 @@ def run_agent(config: AgentConfig) -> RunResult:
     with contextlib.closing(processes):
         launcher = GroupUpdater(Survivors(processes, holder, is_own_error), config.group)
         ended = asyncio.run(_Runner(config, launcher, holder, warmer).run())
-        result = _conclude(config, ended)
+        result = _conclude(config, ended, processes.tracebacks)
         if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
             result.return_values = processes.return_values
         return result
@@ -100,12 +101,14 @@ class _Runner:
         self._signals = stop_signals(
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
         )
-        self._task, command = _task_of(spec)
+        self._task, command = task_of(spec)
         self._terms = Terms(
             size=request.size,
             workers_per_seat=spec.local_world_size,
             submission=request.settings.submission,
             command=command,
+            # With a store in memory, no run is ever met again.
+            source=source_digest(spec) if request.settings.endpoints else "",
             policy=summary(policy),
         )
 
@@ -174,18 +177,7 @@ def _check_policy(config: AgentConfig) -> None:
         )
 
 
-def _task_of(spec: WorkerSpec) -> tuple[Task, str]:
-    """Return the task, and a digest of the command. Neither depends on where Python is."""
-    words = [str(a) if isinstance(a, str | int | float) else type(a).__name__ for a in spec.args]
-    name = spec.get_entrypoint_name()
-    if words[:1] == ["-u"] or name == "run_script_path":
-        name = next((word for word in words if word not in ("-u", "-m")), name)
-    script = parse_name("the script's name", os.path.basename(name.rstrip("/"))[-255:])
-    digest = hashlib.sha256(ascii([script, *words]).encode()).hexdigest()[:32]
-    return Task(role=parse_name("--role", spec.role), script=script), digest
-
-
-def _conclude(config: AgentConfig, ended: AgentResult) -> RunResult:
+def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> RunResult:
     outcome, job, group = ended.outcome, ended.job, config.group
     group.state = WorkerState.STOPPED
     if isinstance(outcome, Signalled):
@@ -197,6 +189,13 @@ def _conclude(config: AgentConfig, ended: AgentResult) -> RunResult:
         raise RecreateError(f"{outcome.reason}. This agent exits, to be re-created.")
     assert job
     level = logging.INFO if outcome.succeeded else logging.ERROR
-    report.publish(report.final_report(job, ended.events), level=level)
+    is_above = bool(job.cause and not job.has_trained and shown.has_shown(job.cause.error))
+    report.publish(
+        report.final_report(job, ended.events),
+        level=level,
+        logged=report.final_report(job, ended.events, with_traceback=not is_above),
+    )
+    if ended.is_replay:
+        log.warning("WARNING: %s", REPLAYED)
     group.state = WorkerState.SUCCEEDED if outcome.succeeded else WorkerState.FAILED
     return RunResult(group.state, failures={} if outcome.succeeded else failures_of(job))

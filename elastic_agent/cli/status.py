@@ -87,6 +87,7 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
         status["waiting_for"],
         status["provider_problem"],
         *status["unreadable"],
+        *(f"WARNING: {warning}" for warning in status["warnings"]),
     ]
     if failed := status["failed_saves"]:
         notes.append(f"{counted(failed, 'checkpoint')} could not be saved: see `resilient history`")

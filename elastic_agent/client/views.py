@@ -88,6 +88,7 @@ def status(view: View) -> Json:
             "time": progress.time if progress else None,
         },
         "failed_saves": job.failed_saves,
+        "warnings": job.warnings,
         "provider_problem": problem.problem if problem else None,
         "unreadable": [str(error) for error in roster.unreadable.values()],
         "seats": [

@@ -1,5 +1,6 @@
 """Pure: from how a worker ended to the fault that its agent reports."""
 
+import builtins
 import re
 import signal
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from rendezvous.util.text import abridged, printable, shortened
 MAX_ERROR = 240  # bytes
 MAX_DETAIL = 4096  # bytes
 _LAST_LINES = 20
+_USAGE_LINES = 500
 # No restart can help with these.
 _FATAL = (
     "elastic_agent.runtime.state.StateLostError",
@@ -26,6 +28,16 @@ _FATAL = (
 _MAY_BE_THE_SCRIPTS = ("user_code", "ambiguous")
 # torch.distributed.checkpoint raises on every rank, with the tracebacks of those that have failed.
 _CHECKPOINT_FAILED = re.compile(r"CheckpointException ranks:dict_keys\(\[([0-9, ]+)\]\)")
+# Python's own kinds of OSError. A worker's probe knows those of libraries too.
+_OS_ERRORS = [
+    n for n, v in vars(builtins).items() if isinstance(v, type) and issubclass(v, OSError)
+]
+_OS_ERROR = re.compile(rf"(?m)^({'|'.join(_OS_ERRORS)})\b|\[Errno -?[0-9]+\]")
+# How argparse and click refuse a command line, and the code with which they then exit.
+_BAD_ARGUMENTS = re.compile(r"(?ms)^[Uu]sage: .*^(?P<line>(\S[^\n]*: error|Error): [^\n]*)")
+_USAGE_STATUS = 2
+# pdb's prompt, and the question that it asks before it quits from Python 3.14 on.
+_PDB_PROMPT = re.compile(r"(\(Pdb\)|Quitting pdb will kill the process\..*)\s*$")
 # What an uncaught exception leads to, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
@@ -68,6 +80,8 @@ def diagnose(
     elif error and finding and not (died_of_error or error.is_certain or finding.is_conclusive):
         # The worker was killed or chose to exit, so the last error that it printed need not be why.
         finding = Finding("ambiguous", "" if finding.is_victim else finding.line)
+    if not ending.stopped and ending.exit_code == _USAGE_STATUS:
+        finding = _of_bad_arguments(stderr) or finding
     if not (finding and finding.is_hardware):
         finding = signatures.find_xid(kernel_lines) or finding
     finding = finding or Finding("ambiguous", "")
@@ -77,7 +91,8 @@ def diagnose(
     kind: Cause = "hang" if collective and finding.label == "timed_out" else "crash"
     # After a failed collective the detail is left empty, for the worker's stack to fill.
     last_lines = [] if collective else stderr[-_LAST_LINES:]
-    return Fault(
+    is_os_error = ending.raised_os_error or (error and _OS_ERROR.search(error.text))
+    fault = Fault(
         kind="hardware" if finding.is_hardware else kind,
         agent=agent,
         node=node,
@@ -90,6 +105,7 @@ def diagnose(
         victim=finding.is_victim,
         timed_out=finding.label == "timed_out",
         user_code=finding.label == "user_code",
+        mistake=finding.label == "user_code" and not is_os_error,
         widespread=finding.label == "widespread",
         network=finding.label == "network",
         fatal=finding.line.startswith(_FATAL),
@@ -97,6 +113,9 @@ def diagnose(
         matches=patterns.matching(wanted, searched),
         unnoticed=collective.waited if collective else ending.lingered,
     )
+    if _has_left_pdb(ending, finding):
+        return fault.replace(fatal=True, advice="pdb was left")
+    return fault
 
 
 def diagnose_node(kernel_lines: Sequence[str], *, agent: str, node: str, seat: int) -> Fault | None:
@@ -145,6 +164,17 @@ def _is_about_the_node(finding: Finding) -> bool:
     return finding.is_conclusive or (
         is_nccls and finding.label in ("widespread", "ambiguous", "network")
     )
+
+
+def _of_bad_arguments(stderr: Sequence[Line]) -> Finding | None:
+    refusal = _BAD_ARGUMENTS.search(output.joined(stderr[-_USAGE_LINES:]))
+    return refusal and Finding("user_code", refusal["line"])
+
+
+def _has_left_pdb(ending: Ending, finding: Finding) -> bool:
+    """A debugger that was entered after an exception leaves no trace but its prompt."""
+    is_at_prompt = ending.exit_code == 1 and _PDB_PROMPT.search(ending.stdout[-200:])
+    return not ending.stopped and bool(finding.line.startswith("bdb.BdbQuit") or is_at_prompt)
 
 
 def _of_collective(collective: FailedCollective, printed: Finding | None) -> Finding:

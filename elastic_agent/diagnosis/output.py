@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import NamedTuple
 
 from elastic_agent.diagnosis import signatures
@@ -85,7 +86,9 @@ def recorded_error(recorded: str) -> Error | None:
         return None
     start = _start_of_last_traceback(lines)
     messages = () if start is None else _read_traceback(lines, start)[0]
-    messages = messages or (tuple(line.text for line in lines if line.text),)
+    # A syntax error has no header. Its place and its source are indented, as frames are.
+    texts = [line.text for line in lines if line.text]
+    messages = messages or (tuple(dropwhile(lambda text: text[0] == " ", texts)) or tuple(texts),)
     return Error(messages, joined(lines), is_traceback=True, is_certain=True)
 
 

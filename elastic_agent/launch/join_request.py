@@ -1,5 +1,6 @@
 """From torchrun's rendezvous flags and the platform to a `JoinRequest`."""
 
+import contextlib
 import os
 import uuid
 from argparse import Namespace
@@ -94,9 +95,9 @@ def _with_external_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
 
 
 def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
-    (host, port), conf = _stock_endpoint(flags), parse_conf(flags.conf)
+    (host, port), conf = _stock_store(flags), parse_conf(flags.conf)
     settings = etcd_settings(
-        join_host_port(host, port or STOCK_PORTS["static"]),
+        join_host_port(host, port),
         flags.job_id or platform.job_id,
         conf,
         submission=platform.submission,
@@ -114,14 +115,20 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
         is_host = flags.node_rank == 0
     else:
         is_host = platform.is_this_host(host)
-    return replace(_request(settings, flags, platform), hosts_etcd=is_host)
+    return replace(
+        _request(settings, flags, platform), hosts_etcd=is_host, stock_store=(host, port)
+    )
 
 
 def _in_memory(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     job_id = None if flags.standalone else flags.job_id
     settings = Settings(job_id or str(uuid.uuid4()))
     request = replace(_request(settings, flags, platform), asks_for=None)
-    if flags.backend != "static" or flags.standalone:
+    if flags.backend not in STOCK_PORTS or flags.standalone:
+        return request
+    with contextlib.suppress(UsageError):  # c10d takes port 0, and then picks one.
+        request = replace(request, stock_store=_stock_store(flags))
+    if flags.backend != "static":
         return request
     address, port = _stock_endpoint(flags)
     return replace(request, address=address, store_port=port)
@@ -136,6 +143,11 @@ def _request(settings: Settings, flags: RendezvousFlags, platform: Platform) -> 
         asks_for=flags.node_rank,
         handle=platform.handle,
     )
+
+
+def _stock_store(flags: RendezvousFlags) -> tuple[str, int]:
+    host, port = _stock_endpoint(flags)
+    return host, port or STOCK_PORTS["static"]
 
 
 def _stock_endpoint(flags: RendezvousFlags) -> tuple[str, int]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import errno
 import json
 import logging
 import os
 import socket
 import time
 from argparse import Namespace
+from typing import Any
 
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
@@ -21,7 +23,7 @@ from elastic_agent.platforms.detection import detect
 from elastic_agent.platforms.plain import EXIT_FAILED, Platform
 from elastic_agent.policy.model import RestartPolicy, overridden
 from elastic_agent.reporting import report
-from elastic_agent.reporting.logs import logging_to_stderr
+from elastic_agent.reporting.logs import logging_to_stderr, stderr_that_never_blocks
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.handler import EtcdHandler
 from rendezvous.settings import JoinRequest
@@ -37,7 +39,7 @@ def launch(args: Namespace) -> int:
     platform, settings, node = Platform(os.environ), None, socket.gethostname()
     with contextlib.suppress(UsageError):  # It is raised again below, where it can be logged.
         node = platform.node_name(args.node_name)
-    with logging_to_stderr(node) as rename:
+    with stderr_that_never_blocks(), logging_to_stderr(node) as rename:
         try:
             flags = RendezvousFlags.parse(args)
             platform = detect(os.environ, any_pod=flags.expects_peers)
@@ -63,7 +65,7 @@ def _config(args: Namespace, request: JoinRequest, platform: Platform) -> AgentC
     policy = _policy(args, request)
     argument_checks.check_script(args)
     try:
-        stock, entrypoint, arguments = torchrun.config_from_args(_for_torch(args, request))
+        stock, entrypoint, arguments = _stock_config(_for_torch(args, request))
         # The two classes share their field names, so this follows whichever torch is installed.
         shared = {f.name for f in dataclasses.fields(WorkerSpec)} & vars(stock).keys()
         spec = WorkerSpec(
@@ -88,6 +90,17 @@ def _config(args: Namespace, request: JoinRequest, platform: Platform) -> AgentC
         start_method=stock.start_method,
         log_line_prefix_template=stock.log_line_prefix_template,
     )
+
+
+def _stock_config(args: Namespace) -> tuple[Any, Any, list[str]]:
+    """This makes the log folder. A full disk must not turn away an agent that the job needs."""
+    try:
+        return torchrun.config_from_args(args)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        log.warning("cannot make the log folder: %s. Workers' output goes to the console.", error)
+        return torchrun.config_from_args(Namespace(**vars(args) | {"log_dir": os.devnull}))
 
 
 def _for_torch(args: Namespace, request: JoinRequest) -> Namespace:

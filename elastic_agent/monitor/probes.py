@@ -9,7 +9,7 @@ from typing import Literal
 import psutil
 from pydantic import ValidationError
 
-from elastic_agent.monitor.readings import Failure, Reading, Transport
+from elastic_agent.monitor.readings import Failure, Reading, Transport, Uncaught
 from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
@@ -40,6 +40,7 @@ class _Answer(FrozenModel):
     has_watchdog: bool = True
     trainer: tuple[Count, bool] | None = None
     uncaught: str = ""
+    is_os_error: bool = False
     transport: Transport | None = None  # only in the first answer after it is known
     # These three, only when it is inspected.
     entered: dict[str, int] | None = None
@@ -49,19 +50,29 @@ class _Answer(FrozenModel):
     imports: Recipe | None = None
     imports_error: str | None = None
 
+    @property
+    def shows_training(self) -> bool:
+        """The flight recorder's counters outlive a process group that has been destroyed."""
+        enqueued = (number > 0 for number, _ in self.statuses)
+        return bool(self.beats) or any((self.counts or {}).values()) or any(enqueued)
+
 
 class _Probe:
     """One Python process. A wrapper script may start several for one rank."""
 
-    def __init__(self, rank: int, process: psutil.Process, writer: asyncio.StreamWriter) -> None:
-        self.rank, self.process, self._writer = rank, process, writer
+    def __init__(self, rank: int, pid: int, writer: asyncio.StreamWriter) -> None:
+        self.rank, self.pid, self._writer = rank, pid, writer
+        self.process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):  # It may be gone, and its last line still to read.
+            self.process = psutil.Process(pid)
         self.answer = _Answer(beats=0)
         self.owes_answer = False
         self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
         self.dump = ""
         self.imports: Recipe | None = None
         self.transport: Transport | None = None
-        self.uncaught = ""
+        self.uncaught: Uncaught | None = None
+        self.has_trained = self.was_blind = False
         self.was_computing = False  # its main thread, just before the last question
         self.is_exiting = False
         self.is_open = True
@@ -83,7 +94,10 @@ class _Probe:
                 return
             answer = _Answer(beats=0, blind=f"{problem['loc'][0]}: {problem['msg']}")
         self.transport = answer.transport or self.transport
-        self.uncaught = answer.uncaught or self.uncaught
+        if answer.uncaught:
+            self.uncaught = Uncaught(answer.uncaught, answer.is_os_error)
+        self.has_trained |= answer.shows_training
+        self.was_blind |= answer.blind is not None
         if is_last:
             return
         self.answer, self.owes_answer = answer, False
@@ -100,7 +114,7 @@ class _Probe:
         return Reading(
             rank=self.rank,
             progress=(
-                self.process.pid,
+                self.pid,
                 self.is_exiting,
                 self.is_open,
                 answer.modules,
@@ -182,22 +196,26 @@ class SocketProbes:
         if not await within(ANSWER_WAIT, self._changed.until(lambda: not silent())):
             for probe in silent():
                 with contextlib.suppress(psutil.Error):
-                    probe.process.send_signal(STACK_SIGNAL)
+                    if probe.process:
+                        probe.process.send_signal(STACK_SIGNAL)
             await asyncio.sleep(DUMP_WAIT)  # Nothing marks the end of faulthandler's output.
         return [probe.reading(silent=probe in silent()) for probe in probes]
 
-    def uncaught(self, rank: int) -> str:
-        return next((p.uncaught for p in self._probes if p.rank == rank and p.uncaught), "")
+    def uncaught(self, rank: int) -> Uncaught | None:
+        return next((p.uncaught for p in self._probes if p.rank == rank and p.uncaught), None)
+
+    def has_trained(self) -> bool | None:
+        if any(probe.has_trained for probe in self._probes):
+            return True
+        return False if any(not probe.was_blind for probe in self._probes) else None
 
     def transports(self) -> Mapping[int, Transport]:
         return self._transports
 
     def modules(self) -> tuple[list[tuple[int, int]], bool]:
         """Return each process's pid and count of modules, and whether any process is training."""
-        answers = [
-            (p.process.pid, p.answer) for p in self._probes if p.is_open and p.answer.modules
-        ]
-        is_training = any(a.beats or any((a.counts or {}).values()) for _, a in answers)
+        answers = [(p.pid, p.answer) for p in self._probes if p.is_open and p.answer.modules]
+        is_training = any(answer.shows_training for _, answer in answers)
         return [(pid, answer.modules) for pid, answer in answers], is_training
 
     async def imports(self) -> list[Recipe]:
@@ -216,11 +234,9 @@ class SocketProbes:
     async def _serve(
         self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        try:
-            probe = _Probe(rank, psutil.Process(pid), writer)
-        except psutil.Error:
-            return
+        probe = _Probe(rank, pid, writer)
         # A wrapper script may run one Python after another. Forget this rank's earlier ones.
+        probe.has_trained = any(p.has_trained for p in self._probes if p.rank == rank)
         self._probes[:] = [p for p in self._probes if p.is_open or p.rank != rank]
         self._probes.append(probe)
         try:
@@ -234,8 +250,8 @@ class SocketProbes:
             self._changed.notify()
 
 
-def _status(process: psutil.Process) -> str | None:
+def _status(process: psutil.Process | None) -> str | None:
     """That of its main thread."""
     with contextlib.suppress(psutil.Error):
-        return process.status()
+        return process.status() if process else None
     return None

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from elastic_agent.monitor.pace import PaceMeter, WorkTimer
-from elastic_agent.monitor.readings import Probes, Reading, Transport
+from elastic_agent.monitor.readings import Probes, Reading, Transport, Uncaught
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, UncaughtError, Workers
 from rendezvous.core import hangs
@@ -66,8 +66,11 @@ class ProgressMonitor:
         """By local rank."""
         return self._probes.transports()
 
-    def uncaught(self, rank: int) -> str:
+    def uncaught(self, rank: int) -> Uncaught | None:
         return self._probes.uncaught(rank)
+
+    def has_trained(self) -> bool | None:
+        return self._probes.has_trained()
 
     def begin_round(self) -> dict[str, str]:
         self._began, self._progress, self._work = now(), RoundProgress(start=0), WorkTimer()

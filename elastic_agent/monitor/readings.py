@@ -41,6 +41,14 @@ class Reading:
     lingers: bool = False  # its script has raised, and a thread or an exit hook keeps it alive
 
 
+@dataclass(frozen=True)
+class Uncaught:
+    """The exception that has ended a worker's script."""
+
+    traceback: str
+    is_os_error: bool
+
+
 class Probes(Protocol):
     def begin_round(self) -> dict[str, str]:
         """Return the variables that workers need."""
@@ -50,8 +58,14 @@ class Probes(Protocol):
     async def inspect(self) -> list[Reading]:
         """Read them with their stacks. This takes under a second."""
 
-    def uncaught(self, rank: int) -> str:
-        """The traceback that has ended a worker's script in this round, if one has."""
+    def uncaught(self, rank: int) -> Uncaught | None:
+        """In this round."""
+
+    def has_trained(self) -> bool | None:
+        """Whether a worker has come to a collective, a commit or a heartbeat in this round.
+
+        None if no probe can tell.
+        """
 
     def transports(self) -> Mapping[int, Transport]:
         """The last that each local rank has had, in any round."""

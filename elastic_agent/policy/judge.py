@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from elastic_agent.policy import patterns
 from elastic_agent.policy.fields import Action, ProviderName
-from elastic_agent.policy.model import RestartPolicy, When
+from elastic_agent.policy.model import RestartPolicy, When, has_own_budget
 from elastic_agent.process import KILL_TIMEOUT
 from rendezvous.core.blame import has_culprit, wording
 from rendezvous.core.gang import Limits, Ruling
@@ -20,6 +20,8 @@ MAX_BACKOFF = 300.0
 AUTO_PAUSES = (10.0, 30.0, 90.0, 270.0, MAX_BACKOFF)
 # A round has failed at once if it trained for less than this, and less than half of the longest.
 AT_ONCE = 60.0
+# A job that has never trained fails when one mistake in its script has ended this many rounds.
+REPEATS_OF_A_MISTAKE = 2
 # What an agent may need beyond the grace period: time for SIGKILL to work, and time to report.
 _STOP_MARGIN = KILL_TIMEOUT + 30.0
 
@@ -65,10 +67,11 @@ class PolicyJudge:
         *,
         worked: float = 0.0,
         is_everywhere: bool = False,
+        has_trained: bool = True,
     ) -> Ruling:
         choice = self.choose(cause)
         tally = _remember_work(cause, self._remember(cause, tally, round_lasted), worked)
-        if refusal := self._why_not_restart(cause, choice, tally):
+        if refusal := self._why_not_restart(cause, choice, tally, has_trained):
             return Ruling(False, refusal, tally, choice.rule)
 
         # A preemption says nothing about whether the next round will last.
@@ -88,10 +91,12 @@ class PolicyJudge:
             tally = Tally(longest_work=tally.longest_work)
         return tally.replace(last_error=error, repeats=1 if error else 0)
 
-    def _why_not_restart(self, cause: Fault, choice: Choice, tally: Tally) -> str | None:
+    def _why_not_restart(
+        self, cause: Fault, choice: Choice, tally: Tally, has_trained: bool
+    ) -> str | None:
         budget, max_repeats = self._policy.max_restarts, self._policy.max_repeats
         if cause.fatal:
-            return "No restart: another round would end the same way"
+            return f"No restart: {cause.advice or 'another round would end the same way'}"
         if choice.action == "fail_job":
             return f"No restart: {choice.title} says fail_job"
         despite = f" for {choice.title}" if choice.rule else ""
@@ -99,6 +104,13 @@ class PolicyJudge:
             return (
                 f"No restart{despite}: this error has ended {counted(tally.repeats, 'round')} "
                 f"in a row. {cause.advice or 'Fix the script, or raise max_repeats'}"
+            )
+        may_fail_early = not (has_trained or choice.rule or has_own_budget(self._policy))
+        if may_fail_early and cause.mistake and tally.repeats >= REPEATS_OF_A_MISTAKE:
+            fix = "Fix the script or its arguments. To retry such errors, pass --max-restarts"
+            return (
+                f"No restart: this error has ended {counted(tally.repeats, 'round')} in a row, "
+                f"before any training. {cause.advice or fix}"
             )
         if choice.counts and budget is not None and tally.budget_used >= budget:
             spent = f"the budget of {counted(budget, 'restart')} is spent"

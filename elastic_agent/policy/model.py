@@ -318,6 +318,11 @@ def overridden(
         raise UsageError(f"the flag that sets the restart policy's {problem}") from None
 
 
+def has_own_budget(policy: RestartPolicy) -> bool:
+    """Whether the user has said how often to retry, be it with the default's own value."""
+    return not policy.model_fields_set.isdisjoint({"max_restarts", "max_repeats"})
+
+
 def _given(section: _Section) -> dict[str, object]:
     return {name: getattr(section, name) for name in section.model_fields_set}
 

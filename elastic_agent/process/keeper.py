@@ -5,15 +5,18 @@ imports the standard library only. It is a child subreaper: whatever a worker st
 however that detaches itself, and so "the keeper has no children" means that everything is gone.
 `kept_process` is the agent's end.
 
+The exception is a helper: a process that frees a dead worker's shared memory, and then exits. It
+gets no signal until it has had `HELPER_WAIT` for that.
+
 The channel carries one JSON array per line. A forked keeper inherits no descriptors from the agent,
 so it is first sent those that the program needs.
 
     from the agent                     to the agent
-    ["start", program]                 ["started", pid]
+    ["start", program]                 ["started", pid, keeper's pid]
     ["stop", signal]                   ["unrunnable", reason]
     ["kill"]                           ["ended", returncode, stopped]
     ["send", signal]                   ["agent frozen"]
-    ["alive", seconds]                 ["empty"]
+    ["alive", seconds]                 ["empty", whether helpers are left]
     ["descriptors", [number, ...]]
 
 The end of the file means "kill". So does an "alive" that no other follows within its seconds.
@@ -55,6 +58,16 @@ RESET = (
     signal.SIGTERM,
 )
 
+HELPER_WAIT = 5.0  # from when all else is gone
+HELPER_POLL = 0.1  # The end of a process that is not a child of ours wakes nobody.
+# Helpers, by a word of their command line. The next round must wait for Python's resource tracker,
+# as it may use the same names. torch's manager has random ones, and takes 2 s to notice the end.
+TRACKER = b"resource_tracker import main"
+MANAGER = b"torch_shm_manager\0"
+# The signals that the tracker ignores, which are the usual ones. Both helpers die of any other.
+HARMLESS = (signal.SIGTERM, signal.SIGINT)
+NAME = b"resilient-keep"
+
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -90,6 +103,17 @@ def descendants() -> list[tuple[int, int]]:
     for pid, _ in found:
         found.extend(children.pop(pid, ()))
     return found
+
+
+def helper_kind(pid: int) -> bytes | None:
+    """A keeper below the fork server's counts as a helper too, since it may have some below it."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        command = file.read()
+        with open(f"/proc/{pid}/comm", "rb") as name:
+            if name.read().strip() == NAME:
+                return NAME
+        return next((word for word in (TRACKER, MANAGER) if word in command), None)
+    return None
 
 
 def is_dying(pid: int) -> bool:
@@ -167,6 +191,9 @@ class Keeper:
         self.pending_signal: int | None = None
         self.killing = False
         self.deadline: float | None = None  # for the agent's next sign of life
+        self.helpers: dict[int, bytes] = {}  # by pid, with the kind of each
+        self.helpers_until: float | None = None
+        self.is_empty = False  # it has told the agent so
 
     def run(self) -> None:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -175,7 +202,7 @@ class Keeper:
         # Schedulers signal every process of a job. Only the agent decides what that means.
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
         prctl(PR_SET_CHILD_SUBREAPER, 1)
-        set_name(b"resilient-keep")
+        set_name(NAME)
         # The channel alone does not show the agent's death, since a fork of the agent holds it
         # open.
         prctl(PR_SET_PDEATHSIG, signal.SIGCHLD)
@@ -184,7 +211,8 @@ class Keeper:
         events.register(woken, select.POLLIN)
         events.register(self.channel, select.POLLIN)
         while self.update():
-            ready = dict(events.poll(self.time_left()))
+            is_polling = self.helpers and (self.killing or self.helpers_until)
+            ready = dict(events.poll(1000 * HELPER_POLL if is_polling else self.time_left()))
             # This holds even if the agent has just spoken again: the gang has gone on without it.
             if self.time_left() == 0:
                 self.reap()
@@ -195,7 +223,7 @@ class Keeper:
             if self.channel in ready and not self.listen():
                 events.unregister(self.channel)
                 self.lose_agent()
-        self.report("empty")
+        self.report("empty", False)
 
     def time_left(self) -> float | None:
         """The milliseconds that the agent has left to show that it is not frozen."""
@@ -210,16 +238,38 @@ class Keeper:
         if not self.reap():
             return not (self.started or self.killing)
         if self.killing:
-            # A child forked during this pass is missed. Its parent's death brings us back here.
             self.signal_worker(signal.SIGKILL)
-            for pid, _ in descendants():
+        elif self.worker:
+            return True
+        others = self.look_below()
+        if self.killing:
+            # A child forked during this pass is missed. Its parent's death brings us back here.
+            for pid, _ in others:
                 send(pid, signal.SIGKILL)
-        elif self.pending_signal is not None and not self.worker:
-            for pid, group in descendants():
+        elif self.pending_signal is not None:
+            for pid, group in others:
                 if group != self.signalled:
                     send(pid, self.pending_signal, signal.SIGCONT)
             self.pending_signal = None
+        if self.helpers and not others:
+            self.wait_for_helpers()
         return True
+
+    def look_below(self) -> list[tuple[int, int]]:
+        """Find the helpers, and return the pid and the process group of all else."""
+        found = descendants()
+        kinds = {pid: helper_kind(pid) for pid, _ in found if pid != self.worker}
+        self.helpers = {pid: kind for pid, kind in kinds.items() if kind}
+        return [(pid, group) for pid, group in found if pid not in self.helpers]
+
+    def wait_for_helpers(self) -> None:
+        self.helpers_until = self.helpers_until or time.monotonic() + HELPER_WAIT
+        is_late = time.monotonic() > self.helpers_until
+        for pid in self.helpers:
+            send(pid, signal.SIGKILL if is_late else signal.SIGCONT)
+        if TRACKER not in self.helpers.values() and not self.is_empty:
+            self.is_empty = True
+            self.report("empty", True)
 
     def listen(self) -> bool:
         """Obey what has arrived. Return False at the end of the channel."""
@@ -272,10 +322,15 @@ class Keeper:
                 self.report("ended", os.waitstatus_to_exitcode(status), self.stopped)
 
     def signal_worker(self, *signals: int) -> None:
-        if self.worker:
-            self.stopped = self.stopped or not is_dying(self.worker)
-            self.signalled = self.worker
-            send(-self.worker, *signals)
+        """Signal its process group, as long as that does a helper in it no harm."""
+        if not self.worker:
+            return
+        self.stopped = self.stopped or not is_dying(self.worker)
+        self.signalled = self.worker
+        others = [] if signals[0] in HARMLESS else self.look_below()
+        members = [pid for pid, group in others if group == self.worker]
+        for target in members if members and self.helpers else [-self.worker]:
+            send(target, *signals)
 
     def start(self, program: "dict[str, Any]") -> None:
         self.started = True
@@ -289,7 +344,7 @@ class Keeper:
             self.report("unrunnable", f"cannot fork: {error.strerror}")
             self.report("ended", 126, False)
         else:
-            self.report("started", self.worker)
+            self.report("started", self.worker, self.pid)
         for fd in borrowed:
             os.close(fd)
 

@@ -87,7 +87,8 @@ class KeptProcess:
             unless_all_goes_well.pop_all()
         self._channel = _Channel(ours)
         self._channel.send("start", encoded)
-        self._pid = 0
+        self._pid = self._keeper_pid = 0
+        self._has_helpers = False
         self._unrunnable = ""
         self._exit: Exit | None = None
         self._stopping = False
@@ -102,6 +103,14 @@ class KeptProcess:
         await self._changed.until(lambda: self._exit)
         assert self._exit
         return self._exit
+
+    async def gone(self) -> None:
+        """Wait until its descendants have ended too."""
+        await self._changed.until(lambda: self._gone)
+
+    async def leftovers(self) -> list[str]:
+        """Name the processes that are still there."""
+        return [] if self._gone else await in_thread(lambda: orphans.named_below(self._keeper_pid))
 
     async def stop(self, number: int, grace: float, kill_timeout: float = SLOW_DEATH) -> bool:
         """Return whether everything is gone. If this is cancelled, everything is killed."""
@@ -138,7 +147,8 @@ class KeptProcess:
         heartbeats = asyncio.create_task(self._send_heartbeats(limit))
         try:
             orderly = await self._listen()
-            await reaped
+            if not self._has_helpers:  # Their keeper stays until they have ended.
+                await reaped
             if not orderly:
                 self._end(-signal.SIGKILL, self._stopping)
                 await orphans.sweep(mark, {self._pid} - {0})
@@ -159,15 +169,16 @@ class KeptProcess:
         """Return True if the keeper reported that all is gone, and False if it died before that."""
         while message := await self._channel.receive():
             match message:
-                case ["started", pid]:
-                    self._pid = pid
+                case ["started", pid, keeper_pid]:
+                    self._pid, self._keeper_pid = pid, keeper_pid
                 case ["unrunnable", reason]:
                     self._unrunnable = reason
                 case ["ended", returncode, stopped]:
                     self._end(returncode, stopped)
                 case ["agent frozen"]:
                     self._agent_frozen = True
-                case ["empty"]:
+                case ["empty", has_helpers]:
+                    self._has_helpers = has_helpers
                     return True
         return False
 

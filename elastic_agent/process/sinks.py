@@ -8,8 +8,12 @@ import queue
 import select
 import sys
 import threading
+import time
 
 log = logging.getLogger(__name__)
+
+# At its exit, the agent gives up on output that has not moved for this many seconds.
+STALL_TIMEOUT = 5.0
 
 _FULL = 256 << 10
 # A full sink holds back live workers, but not the last output of those that have ended. That would
@@ -31,8 +35,9 @@ class Sink:
         self._name = name
         self._queue: queue.SimpleQueue[bytes | concurrent.futures.Future[None] | None]
         self._queue = queue.SimpleQueue()
-        self._accepted = 0  # bytes; only the event loop changes it
+        self._accepted = 0  # bytes; only `write` changes it, which one thread at a time may call
         self._done = 0  # bytes; only the thread changes it
+        self._busy_since: float | None = None  # when the system call under way began
         self._has_warned = False
         self._thread = threading.Thread(target=self._run, name=f"write {name}", daemon=True)
         self._thread.start()
@@ -62,21 +67,25 @@ class Sink:
     def closed(self) -> bool:
         return not self._thread.is_alive()
 
-    def join(self, stall_timeout: float) -> None:
-        """Block until it is closed, or has made no progress for `stall_timeout` seconds."""
-        done = -1
-        while not self.closed and self._done > done:
-            done = self._done
-            self._thread.join(stall_timeout)
+    def join(self) -> None:
+        """Block until it is closed or has stalled, which it may have done long ago."""
+        while not self.closed:
+            since = self._busy_since
+            left = STALL_TIMEOUT - (0 if since is None else time.monotonic() - since)
+            if left <= 0:
+                return
+            self._thread.join(left)
 
     def _run(self) -> None:
         while (item := self._queue.get()) is not None:
             if isinstance(item, bytes):
                 self._put(item)
                 self._done += len(item)
+                self._busy_since = None
             elif item.set_running_or_notify_cancel():
                 item.set_result(None)
         try:
+            self._busy_since = time.monotonic()
             os.close(self.fd)
         except OSError as error:  # this is when NFS tells of a full disk
             self._warn_once(error)
@@ -85,6 +94,7 @@ class Sink:
         rest = memoryview(data)
         while rest:
             try:
+                self._busy_since = time.monotonic()
                 rest = rest[os.write(self.fd, rest) :]
             except BlockingIOError:
                 writable = select.poll()
@@ -109,16 +119,20 @@ def open_file(path: str) -> Sink:
     return Sink(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666), path)
 
 
+def open_stderr() -> Sink:
+    return Sink(_copy(2, sys.__stderr__), "stderr")
+
+
 def open_console() -> tuple[Sink, Sink]:
     """The agent's stdout and stderr. After `2>&1` they are one sink, so that lines stay whole."""
-
-    def copy(fd: int, closed_at_start: bool) -> int:
-        # If it was closed, its number now belongs to something else.
-        return os.open(os.devnull, os.O_WRONLY) if closed_at_start else os.dup(fd)
-
-    out, err = copy(1, sys.__stdout__ is None), copy(2, sys.__stderr__ is None)
+    out, err = _copy(1, sys.__stdout__), _copy(2, sys.__stderr__)
     stdout = Sink(out, "stdout")
     if os.path.sameopenfile(out, err):
         os.close(err)
         return stdout, stdout
     return stdout, Sink(err, "stderr")
+
+
+def _copy(fd: int, stream: object) -> int:
+    # Without a stream it was closed at the start, and its number now belongs to something else.
+    return os.open(os.devnull, os.O_WRONLY) if stream is None else os.dup(fd)

@@ -19,7 +19,7 @@ async def log_job(member: Member) -> None:
     seats, workers = counted(terms.size, "seat"), counted(terms.workers_per_seat, "worker")
     log.info("joined job %s: %s of %s.", member.keys.job_id, seats, workers)
     await member.flush()
-    await race(_decisions(member), _new_starts(member), _places(member), _waits(member))
+    await race(_decisions(member), _warnings(member), _places(member), _waits(member))
 
 
 async def _decisions(member: Member) -> None:
@@ -36,12 +36,13 @@ async def _decisions(member: Member) -> None:
         await member.changed.next()
 
 
-async def _new_starts(member: Member) -> None:
-    said = member.job.started_over
+async def _warnings(member: Member) -> None:
+    said: list[str] = []
     while True:
-        if member.job.started_over != said:
-            said = member.job.started_over
-            log.warning("WARNING: %s", said)
+        for warning in member.job.warnings:
+            if warning not in said:
+                log.warning("WARNING: %s", warning)
+        said = member.job.warnings
         await member.changed.next()
 
 

@@ -1,12 +1,14 @@
 """Our own log, on standard error."""
 
 import contextlib
+import io
 import logging
-import logging.handlers
-import queue
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from elastic_agent.process.sinks import Sink, open_stderr
 from rendezvous.util.text import printable
 
 
@@ -24,25 +26,58 @@ class _Formatter(logging.Formatter):
         return "\n".join(printable(prefix + line) for line in lines)
 
 
+class _SinkStream(io.TextIOBase):
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._lock = sink, threading.RLock()
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            self._sink.write(text.encode(errors="backslashreplace"))
+        return len(text)
+
+    def fileno(self) -> int:
+        return 2
+
+
+@contextlib.contextmanager
+def stderr_that_never_blocks() -> Iterator[None]:
+    """Have a thread write all that this process prints there, torch's own warnings included.
+
+    A stalled terminal or pipe must neither cost an agent its lease nor keep it from exiting.
+    """
+    real, sink = sys.stderr, open_stderr()
+    try:
+        _replace_stderr(_SinkStream(sink))
+        yield
+    finally:
+        _replace_stderr(real)
+        sink.close()
+        sink.join()
+
+
+def _replace_stderr(stream: Any) -> None:
+    # No public name lists the handlers that libraries have made, and have not yet attached.
+    for reference in list(vars(logging)["_handlerList"]):
+        if (
+            sys.stderr
+            and getattr(handler := reference(), "__dict__", {}).get("stream") is sys.stderr
+        ):
+            handler.stream = stream
+    sys.stderr = stream
+
+
 @contextlib.contextmanager
 def logging_to_stderr(node: str | None) -> Iterator[Callable[[str], None]]:
-    """Yields a function that changes the node's name. A command has none, and logs bare lines.
-
-    An agent logs through a thread, so that a stalled terminal or pipe cannot cost it its lease.
-    """
-    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    """Yields a function that changes the node's name. A command has none, and logs bare lines."""
     stderr = logging.StreamHandler(sys.stderr)
     stderr.setFormatter(formatter := _Formatter(node))
-    listener = logging.handlers.QueueListener(records, stderr)
     loggers = [logging.getLogger(name) for name in ("elastic_agent", "rendezvous")]
     for logger in loggers:
-        logger.handlers = [stderr if node is None else logging.handlers.QueueHandler(records)]
+        logger.handlers = [stderr]
         logger.setLevel(logging.INFO)
         logger.propagate = False
-    listener.start()
     try:
         yield lambda name: setattr(formatter, "node", name)
     finally:
-        listener.stop()
         for logger in loggers:
             logger.handlers, logger.propagate = [], True

@@ -15,7 +15,7 @@ TERMINATION_LOG = "/dev/termination-log"
 TERMINATION_LOG_BYTES = 4096
 
 
-def final_report(job: Job, events: Sequence[Event]) -> list[str]:
+def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = True) -> list[str]:
     lines = [job.reason]
     if job.rule:
         lines.append(f"Rule: {job.rule}")
@@ -23,9 +23,10 @@ def final_report(job: Job, events: Sequence[Event]) -> list[str]:
         more = ", besides the training that was done again" if job.started_over else ""
         lines.append(f"{counted(job.restarts, 'restart')}, {duration(job.time_lost)} lost{more}:")
         lines += _restarts(job, events)
-    if job.started_over:
-        lines.append(f"WARNING: {job.started_over}")
-    if job.cause and job.cause.detail:
+    lines += [f"WARNING: {warning}" for warning in job.warnings]
+    if job.cause and job.cause.detail and not with_traceback:
+        lines.append("The whole error is above, where it was first printed.")
+    elif job.cause and job.cause.detail:
         lines.append(f"From rank {job.cause.rank} on {job.cause.node}:")
         lines += [f"  {line}" for line in job.cause.detail.expandtabs().splitlines()]
     return lines
@@ -43,8 +44,9 @@ def _restarts(job: Job, events: Sequence[Event]) -> list[str]:
     return [f"  ({unlisted} earlier not shown)", *lines] if unlisted > 0 else lines
 
 
-def publish(lines: Sequence[str], *, level: int) -> None:
-    for line in lines:
+def publish(lines: Sequence[str], *, level: int, logged: Sequence[str] = ()) -> None:
+    """`logged` takes the place of `lines` in the log, which may have some of them already."""
+    for line in logged or lines:
         log.log(level, "%s", line)
     with contextlib.suppress(OSError):
         descriptor = os.open(TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK)

@@ -28,6 +28,8 @@ class Assignment:
     silence_limit: float = math.inf  # the workers are killed if the agent is frozen for this long
     at_fault: int | None = None  # the rank that was blamed for the last round
     reached: int = 0  # the last step that the job is known to have committed
+    # Whether a traceback that the console has already shown is now cut to its last line.
+    shortens_repeats: Callable[[], bool] = field(default=bool, compare=False)
     # For the holder of the seat's snapshots.
     run: str = ""
     secret: str = field(default="", repr=False)
@@ -69,6 +71,7 @@ class Ending:
     # Set if the worker still runs, but a failed collective must end its round.
     collective: FailedCollective | None = None
     lingered: float = 0.0  # It still runs, and its script has raised this many seconds ago.
+    raised_os_error: bool = False  # as far as its probe has said
     unsaved: str = ""  # It exited 0, and this is why its state's last save has failed.
 
     @property
@@ -90,6 +93,9 @@ class Workers(Protocol):
         In a planned stop, the workers' state is first saved within those seconds.
         Either way the time is bounded.
         """
+
+    async def wait_for_leftovers(self, seconds: float) -> None:
+        """Let what the finished workers have left running end by itself, and name what does not."""
 
     async def stop(self, signal: int, grace: float) -> bool:
         """Send `signal`, and SIGKILL after `grace` seconds. Return whether every process is gone.

@@ -13,6 +13,7 @@ from torch.distributed.elastic.multiprocessing import LogsSpecs
 from elastic_agent.process import KILL_TIMEOUT
 from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
+from elastic_agent.runtime.boot._resilient_store import VARIABLE as STOCK_STORE
 from elastic_agent.workers import (
     Assignment,
     Ending,
@@ -39,19 +40,26 @@ class ProcessLauncher:
         log_line_prefix_template: str | None = None,
         kill_timeout: float = KILL_TIMEOUT,
         warmer: Warmer | None = None,
+        stock_store: tuple[str, int] | None = None,
     ) -> None:
         """Raise `UsageError` if these workers could never be started.
 
         A callable always runs in a new interpreter: `start_method` is only the default of its own
         `multiprocessing`. A process that outlives SIGKILL by `kill_timeout` seconds is given up.
+        A script that asks for a store at `stock_store` gets the round's.
         """
         environment.own_devices(spec)
         self.return_values: dict[int, Any] = {}  # by rank, of those that finished the last round
         self._spec = spec
         self._entrypoint = Entrypoint(spec, start_method)
         self._logs = Logs(spec, logs_specs, log_line_prefix_template)
+        self.tracebacks = self._logs.tracebacks
         self._kill_timeout = kill_timeout
         self._warmer = warmer
+        # For the hooks in a worker, which remove them.
+        self._hook_variables = dict(warmer.variables) if warmer else {}
+        if stock_store:
+            self._hook_variables[STOCK_STORE] = "{} {}".format(*stock_store)
         self._worker_sets: list[WorkerSet] = []
 
     async def start(
@@ -115,13 +123,15 @@ class ProcessLauncher:
             local_rank: environment.variables(spec, assignment, local_rank) | timer
             for local_rank in range(spec.local_world_size)
         }
-        recording = self._warmer.variables if self._warmer else {}
         plans = []
-        for local_rank, logs in enumerate(self._logs.open_round(envs, resources)):
+        all_logs = self._logs.open_round(envs, resources, assignment.shortens_repeats)
+        for local_rank, logs in enumerate(all_logs):
             if (rank := environment.rank(spec, assignment, local_rank)) not in except_ranks:
                 invocation = self._entrypoint.invocation(local_rank, resources)
                 argv, cpus = numa.bind(spec, invocation.argv, local_rank)
-                env = environment.complete({**envs[local_rank], **assignment.env, **recording})
+                env = environment.complete(
+                    {**envs[local_rank], **assignment.env, **self._hook_variables}
+                )
                 program = Program(argv, env, invocation.fds, cpus)
                 plans.append(Plan(rank, local_rank, program, invocation, logs))
         return plans

@@ -105,6 +105,9 @@ class Survivors:
             patience = max(0, min(patience, deadline - now()))
         await asyncio.gather(*(self._park(r, link, patience) for r, link in self._links.items()))
 
+    async def wait_for_leftovers(self, seconds: float) -> None:
+        await asyncio.gather(*(each.wait_for_leftovers(seconds) for each in self._worker_sets))
+
     async def stop(self, signal: int, grace: float) -> bool:
         self._holder.end_round()
         try:

@@ -17,7 +17,7 @@ from elastic_agent.workers import Ending
 from elastic_agent.workers.entrypoint import Invocation
 from elastic_agent.workers.logs import Logs, WorkerLogs
 from rendezvous.util.aio import within
-from rendezvous.util.text import duration
+from rendezvous.util.text import abridged, duration
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 # How long a restart waits for a file system or a console that may never answer.
 _IO_TIMEOUT = 0.5
+# Many libraries have a process that ends a moment after the worker, which is not worth a log line.
+_QUIET_WAIT = 1.0
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,27 @@ class _Worker:
     def as_if_ended(self) -> Ending:
         rank, local_rank = self.plan.rank, self.plan.local_rank
         return Ending(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
+
+    async def wait_for_leftovers(self, seconds: float) -> None:
+        process, rank = self.process, self.plan.rank
+        if not (self.ending and self.ending.finished):
+            return
+        quiet = min(seconds, _QUIET_WAIT)
+        if not await within(quiet, process.gone()) and (names := await process.leftovers()):
+            left = abridged(names)
+            log.info(
+                "rank %d has left %s running, which has %s to end.", rank, left, duration(seconds)
+            )
+        if not await within(seconds - quiet, process.gone()) and (
+            names := await process.leftovers()
+        ):
+            log.warning(
+                "killing %s, which rank %d has left running. To allow more than %s for such work, "
+                "raise the policy's timeouts.stop_grace.",
+                abridged(names, most=16),
+                rank,
+                duration(seconds),
+            )
 
     async def stop(self, signal: int, grace: float) -> bool:
         warning = asyncio.get_running_loop().call_later(
@@ -157,6 +180,9 @@ class WorkerSet:
     def ranks(self) -> set[int]:
         """Of the workers that have not been stopped."""
         return set(self._workers)
+
+    async def wait_for_leftovers(self, seconds: float) -> None:
+        await asyncio.gather(*(w.wait_for_leftovers(seconds) for w in self._workers.values()))
 
     async def stop(self, signal: int, grace: float, sparing: Collection[int] = ()) -> bool:
         workers = [worker for rank, worker in self._workers.items() if rank not in sparing]

@@ -59,18 +59,23 @@ def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay
     if job is None:
         return Begin(fresh)
     fresh = fresh.replace(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
+    is_edited = _is_edited(job, terms)
     if job.verdict:
-        if terms.submission and _same(job.terms, terms, "submission", "command"):
+        is_same = _same(job.terms, terms, "submission", "command") and not is_edited
+        if terms.submission and is_same and not _difference(job, terms, newcomer.task):
             return Replay(job)
         if observed.has_members:
             return Obstacle("the agents of its last run are still there", _ANOTHER_ID)
         return Begin(fresh, f"its last run has ended ({job.phase}), so this begins a new run")
     if observed.has_members:
         return _obstacle(observed, job, terms, newcomer) or Join(job, _warning(job, terms))
+    if is_edited:
+        return Begin(fresh, "the script has changed since its last run, so this begins a new run")
     if _may_resume(observed, job, terms, newcomer.task):
         remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
         return Resume(job.replace(terms=terms), remark)
-    why = "too long ago" if job.terms == terms else "by another command or submission"
+    is_alike = job.terms == terms.replace(source=job.terms.source)
+    why = "too long ago" if is_alike else "by another command or submission"
     return Begin(fresh, f"its last run was left unfinished {why}, so this begins a new run")
 
 
@@ -126,6 +131,12 @@ def _warning(job: Job, terms: Terms) -> str:
     if _same(job.terms, terms, "command"):
         return ""
     return "this agent's script or arguments are not those of the agent that began the run"
+
+
+def _is_edited(job: Job, terms: Terms) -> bool:
+    """A job of several tasks has only one's digest, which says nothing about another's script."""
+    is_comparable = len(job.tasks) <= 1 or _same(job.terms, terms, "command")
+    return is_comparable and job.terms.source not in ("", terms.source) and bool(terms.source)
 
 
 def _may_resume(observed: Observed, job: Job, terms: Terms, task: Task) -> bool:

@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 
 from rendezvous.core import (
+    arguments,
     exclusions,
     hangs,
     health,
@@ -216,8 +217,16 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
         return replace(excluding, job=job)
 
     lasted = max((m.last_round_lasted for m in stopped_agents), default=0)
-    ruling = judge.rule(cause, job.tally, lasted, worked=worked, is_everywhere=is_everywhere)
-    job = suspects.after_round(gang, excluding.job, cause, worked)
+    has_trained = _has_trained(gang)
+    ruling = judge.rule(
+        cause,
+        job.tally,
+        lasted,
+        worked=worked,
+        is_everywhere=is_everywhere,
+        has_trained=has_trained,
+    )
+    job = suspects.after_round(gang, excluding.job, cause, worked).replace(has_trained=has_trained)
     if job.network_test:
         found = job.network_test.bad_nodes
         job = job.replace(network_test=None, unexplained=0 if found else job.unexplained)
@@ -260,6 +269,16 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
     return restart if isinstance(seating, Wait) else restart.then(seating)
 
 
+def _has_trained(gang: Gang) -> bool:
+    """Seat 0's record of its progress is all that is left of a round whose agents were all lost."""
+    progress = gang.progress
+    return (
+        gang.job.has_trained
+        or any(member.has_trained for member in gang.members.values())
+        or bool(progress and (progress.collectives or progress.step))
+    )
+
+
 def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
     """While no workers run: start the round as soon as every seat has a ready agent."""
     job = gang.job
@@ -278,8 +297,12 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
         return _wait_for_agents(gang, arrangement, ages, limits)
     if len(arrangement) > MAX_MOVES:
         is_unlisted = job.reseating or len(arrangement) > MAX_LISTED_MOVES
-        return Decision(job.replace(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES]))
-    return _start_round(gang, arrangement, ages)
+        decision = Decision(
+            job.replace(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES])
+        )
+    else:
+        decision = _start_round(gang, arrangement, ages)
+    return arguments.with_warning(decision)
 
 
 def _wait_for_health(gang: Gang, obstacle: str, ages: Ages, limits: Limits) -> Decision | Wait:

@@ -144,8 +144,9 @@ class Judge(Protocol):
         *,
         worked: float = 0.0,
         is_everywhere: bool = False,
+        has_trained: bool = True,
     ) -> Ruling:
-        """The workers have trained for `worked` seconds of the round."""
+        """The workers have trained for `worked` seconds of the round, and `has_trained` in any."""
 
     def excludes(self, fault: Fault) -> bool:
         """Whether the node with this fault must not be used again."""

@@ -180,6 +180,7 @@ def _moves(
             address=member.address,
             handle=member.handle,
             task=member.task,
+            command=member.command,
             role_index=former.role_index if former else next(free),
             predecessor=_snapshots_of(ready.get(former.agent)) if former else None,
             since=round_,

@@ -21,6 +21,12 @@ OBSTACLE_WAIT = 40.0
 LOOK_AGAIN = 0.25
 REFUSAL_WAIT = 3.0
 
+REPLAYED = (
+    "NOTHING WAS RUN: this submission has already run, with the same script, arguments and flags, "
+    "so its verdict is repeated. To run it again, pass --rdzv-conf submission=NAME, with a new "
+    "name, on every node."
+)
+
 
 class Joining:
     def __init__(
@@ -55,7 +61,6 @@ class Joining:
         while True:
             outcome: Join | Replay | Obstacle | None = await attempt(self._try)
             if isinstance(outcome, Replay):
-                log.info("this submission has already run, and is not run again.")
                 return outcome.job
             if isinstance(outcome, Join):
                 if outcome.remark:

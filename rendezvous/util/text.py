@@ -1,5 +1,6 @@
 """Names, numbers and other people's text, as they appear in messages."""
 
+import math
 import signal
 from collections.abc import Sequence
 
@@ -17,6 +18,8 @@ def signal_name(number: int) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds == math.inf:
+        return "unlimited time"
     if seconds < 10:
         return f"{round(seconds, 2):g} s"
     if seconds < 120:

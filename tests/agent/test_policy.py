@@ -207,7 +207,7 @@ def test_a_provider_that_fails_says_why_and_the_job_goes_on_with_spares(cluster)
 
 
 def test_a_provider_is_asked_when_a_node_is_blamed_twice_but_not_for_the_scripts_errors(cluster):
-    cluster.policy(placement={"command": appender("requests")})
+    cluster.policy(max_restarts=5, placement={"command": appender("requests")})
     cluster.start_in_order("a", "b")
     for number, order in enumerate(["1 / 0", "1 / 0", "os.abort()", "os.abort()"], start=1):
         cluster.order(cluster.round(number)[1], order)

@@ -60,3 +60,16 @@ def test_a_second_process_group_does_not_read_the_keys_of_the_first(job):
     """
     endings = job(script, workers=2).run(master=Endpoint(address="127.0.0.1", port=store.port))
     assert [(e.exit_code, e.stdout.count("2 True\n")) for e in endings] == [(0, 3)] * 2, endings
+
+
+def test_a_store_of_the_scripts_own_is_left_alone(job):
+    rounds, own = (TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in "12")
+    script = f"""
+        from torch.distributed import TCPStore
+        TCPStore(host_name="localhost", port=9, is_master=True).set("asked for", "stock's")
+        TCPStore("localhost", {own.port}).set("asked for", "its own")
+    """
+    master = Endpoint(address="127.0.0.1", port=rounds.port)
+    [ending] = job(script, stock_store=("127.0.0.1", 9)).run(master=master)
+    assert ending.finished, ending.stderr
+    assert (rounds.get("asked for"), own.get("asked for")) == (b"stock's", b"its own")

@@ -59,6 +59,7 @@ def test_a_fault_says_who_failed_and_how():
         error=TYPO,
         detail=traceback(TYPO).rstrip(),
         user_code=True,
+        mistake=True,
     )
 
 
@@ -394,3 +395,34 @@ def test_a_pattern_sees_lines_without_colours_and_rank_prefixes():
 def test_a_slow_pattern_is_no_match_and_does_not_starve_the_others(caplog):
     assert rule_for("a" * 200 + "!", "^(a|aa)+$", "a!") == "rule 2"
     assert "'^(a|aa)+$' is too slow" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stderr", "how", "is_mistake"),
+    [
+        (traceback("KeyError: 'lr'"), EXIT_1, True),
+        (traceback("FileNotFoundError: no such dataset"), EXIT_1, False),
+        (traceback("urllib.error.URLError: <urlopen error [Errno -3] no DNS>"), EXIT_1, False),
+        (traceback("requests.HTTPError: 503"), EXIT_1 | {"raised_os_error": True}, False),
+        ("usage: t.py [-h]\n  [--lr LR]\nt.py: error: no such flag\n", {"exit_code": 2}, True),
+        ("Usage: t.py [OPTIONS]\n\nError: No such option: --rl\n", {"exit_code": 2}, True),
+        ("cp: error: the disk is gone\n", {"exit_code": 2}, False),
+        ("usage: t.py [-h]\nt.py: error: no such flag\n", KILLED, False),
+    ],
+)
+def test_a_mistake_is_what_will_not_pass_by_itself(stderr, how, is_mistake):
+    assert fault_of(stderr, **how).mistake == is_mistake
+
+
+@pytest.mark.parametrize(
+    ("stderr", "stdout", "how", "is_fatal"),
+    [
+        (traceback("bdb.BdbQuit"), "", EXIT_1, True),
+        (traceback(TYPO), "-> modle()\n(Pdb) ", EXIT_1, True),
+        ("", "(Pdb) Quitting pdb will kill the process. Quit anyway? [y/n] ", EXIT_1, True),
+        (traceback(TYPO), "(Pdb) step 5\n", EXIT_1, False),
+        ("", "(Pdb) ", KILLED, False),
+    ],
+)
+def test_leaving_pdb_is_fatal(stderr, stdout, how, is_fatal):
+    assert fault_of(stderr, stdout=stdout, **how).fatal == is_fatal

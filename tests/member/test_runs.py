@@ -1,11 +1,13 @@
 """Runs and ids, and agents that do not fit the job."""
 
+import json
 import os
+import shutil
 import signal
 
 import pytest
 
-from tests.support.cluster import until
+from tests.support.cluster import PUPPET, until
 
 
 def test_an_id_that_is_used_again_is_a_new_run(cluster):
@@ -25,13 +27,72 @@ def test_a_verdict_is_replayed_only_to_the_same_submission_and_command(cluster):
     cluster.size, cluster.conf = 1, "submission=one"
     cluster.finish(cluster.start("a"))
     cluster.finish(cluster.start("a"))
-    cluster.on("a").says("has already run")
+    cluster.on("a").says("has already run.*To run it again, pass --rdzv-conf submission=.*\n$")
     assert len(cluster.journal("started")) == 1
     cluster.script = [*cluster.script, "--other"]
     cluster.finish(cluster.start("a"))
     cluster.conf = "submission=two"
     cluster.finish(cluster.start("a"))
     assert len(cluster.journal("started")) == 3
+
+
+def test_in_one_slurm_allocation_whatever_was_edited_is_run(cluster):
+    def run(*flags):
+        agent = cluster.start("a", "--max-restarts", 0, *flags, env={"SLURM_JOB_ID": "7"})
+        return agent.wait(), "NOTHING WAS RUN" in agent.output
+
+    cluster.size, cluster.script = 1, ["train.py", "--config=run.yaml"]
+    cluster.write("run.yaml", "lr: 1"), cluster.write("model.py", "")
+    cluster.write("train.py", "modle")
+    assert [run(), run()] == [(1, False), (1, True)]
+    cluster.write("train.py", "import model")
+    assert [run(), run()] == [(0, False), (0, True)]
+    cluster.write("run.yaml", "lr: 2")
+    assert run() == (0, False)
+    cluster.write("model.py", "1 / 0")
+    assert run() == (1, False)
+    assert run("--max-restarts", 1) == (1, False)
+    assert run("--max-restarts", 1, "--nproc-per-node", 2) == (1, False)
+
+
+def test_a_run_that_was_interrupted_is_not_resumed_by_an_edited_script(cluster):
+    script = cluster.folder / "train.py"
+    shutil.copy(PUPPET, script)
+    cluster.size, cluster.script, cluster.conf = 1, [script], "submission=one"
+    cluster.start("a")
+    cluster.until_noted("started")
+    cluster.on("a").signal(signal.SIGINT)
+    cluster.on("a").wait()
+    script.write_text(f"{script.read_text()}# edited\n")
+    cluster.start("a").says("the script has changed since its last run, so this begins a new run")
+    assert [entry.round for entry in cluster.until_noted("started", 2)] == [1, 1]
+
+
+def test_other_arguments_than_those_of_the_replaced_agent_are_told_everywhere(cluster):
+    def start(node, *arguments):
+        cluster.script = [PUPPET, *arguments]
+        return cluster.start_in_order(node)[0]
+
+    def replace_b(round_, *arguments):
+        cluster.on("b").signal(signal.SIGTERM)
+        cluster.on("b").wait()
+        start("b", *arguments)
+        cluster.round(round_)
+
+    cluster.policy(placement={"reuse_after": 0})
+    a, _ = start("a", "--part=a"), start("b", "--part=b")
+    cluster.round(1)
+    replace_b(2, "--part=b")
+    assert cluster.status()["warnings"] == []
+    replace_b(3, "--part=b", "--lr=2")
+    warning = "WARNING: from round 3 on, the script has OTHER ARGUMENTS than before in seat 1 on b"
+    a.says(warning)
+    assert warning in cluster.resilient("status")[1]
+    events = json.loads(cluster.resilient("history", "--json")[1])["events"]
+    assert [e["node"] for e in events if e["type"] == "other_arguments"] == ["b"]
+    cluster.finish()
+    for node in "ab":
+        cluster.on(node).says(f"{warning}(.|\n)*the job succeeded(.|\n)*{warning}")
 
 
 def test_a_run_that_all_its_agents_left_is_resumed_with_its_count(cluster):

@@ -180,3 +180,30 @@ def test_the_protocol_gets_its_limits_from_the_policy():
 @pytest.mark.parametrize(("reuse_after", "join"), [(30, 1800), (math.inf, 1800), (3600, 5400)])
 def test_the_automatic_join_timeout_outlasts_the_wait_for_another_node(reuse_after, join):
     assert judge(placement={"reuse_after": reuse_after}).limits.join == join
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause", "has_trained", "rounds"),
+    [
+        ({}, TYPO.replace(mistake=True), False, 2),
+        ({}, TYPO.replace(mistake=True), True, 6),
+        ({}, TYPO, False, 6),
+        ({"max_restarts": 5}, TYPO.replace(mistake=True), False, 6),
+        ({"max_repeats": "never"}, TYPO.replace(mistake=True), False, 6),
+        ({"max_repeats": 3}, TYPO.replace(mistake=True), False, 3),
+        (
+            {"rules": [{"when": {"exit_codes": 1}, "action": "restart"}]},
+            TYPO.replace(mistake=True),
+            False,
+            6,
+        ),
+    ],
+)
+def test_a_mistake_before_any_training_is_tried_twice_unless_the_user_has_said(
+    keys, cause, has_trained, rounds
+):
+    tally, went_on = Tally(), []
+    for _ in range(rounds):
+        ruling = judge(**keys).rule(cause, tally, 1.0, has_trained=has_trained)
+        tally, went_on = ruling.tally, [*went_on, ruling.restart]
+    assert went_on == [True] * (rounds - 1) + [False]

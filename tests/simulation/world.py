@@ -54,6 +54,9 @@ class Worker:
     async def park(self, *, save_within):
         pass
 
+    async def wait_for_leftovers(self, seconds):
+        pass
+
     async def save(self, rank, name, text):
         return None
 
@@ -158,7 +161,10 @@ class Process:
         return {partner.agent: problem for partner, problem in problems if problem is not None}
 
     def uncaught(self, rank):
-        return ""
+        return None
+
+    def has_trained(self):
+        return bool(self.worker)
 
     async def diagnose(self, ending, seat):
         return diagnose(

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest, LogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from elastic_agent.process.streams import TAIL_BYTES, TAIL_SECONDS, Tail
@@ -46,13 +46,14 @@ def test_a_program_that_cannot_be_run_ends_as_in_a_shell(job, command, code, rea
     assert reason in ending.stderr
 
 
-def test_workers_whose_logs_cannot_be_made_end_with_the_reason(job):
-    broken = job("pass", workers=2)
-    os.rmdir("logs")
-    Path("logs").touch()
-    endings = broken.run()
+def test_workers_that_cannot_be_prepared_end_with_the_reason(job):
+    class Broken(DefaultLogsSpecs):
+        def reify(self, envs):
+            raise KeyError("BUCKET")
+
+    endings = job("pass", workers=2, logs=Broken("logs")).run()
     assert [ending.exit_code for ending in endings] == [126, 126]
-    assert "File exists" in endings[1].stderr
+    assert "KeyError: 'BUCKET'" in endings[1].stderr
 
 
 def test_the_tails_are_bounded_and_complete(job):

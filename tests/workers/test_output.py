@@ -3,11 +3,13 @@ import os
 import random
 import struct
 import termios
+import threading
 from pathlib import Path
 
 import pytest
-from torch.distributed.elastic.multiprocessing import Std
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 
+from elastic_agent.workers import log_files
 from tests.support.launcher import announced, until
 
 GREET = "print('out', LOCAL_RANK); print('err', LOCAL_RANK, file=sys.stderr)"
@@ -158,3 +160,30 @@ def test_no_round_or_run_wipes_anothers_logs(job):
         run.run(restarts=0)
         finish(run, restarts=1)
     assert [path.read_text() for path in Path("logs").rglob("stdout.log")] == ["out 0\n"] * 4
+
+
+def test_without_log_files_the_console_gets_what_it_did(job, caplog):
+    run = job(GREET, workers=2, logs={"tee": Std.OUT, "local_ranks_filter": {1}})
+    run.run()
+    Path("logs").rename("earlier")
+    Path("logs").touch()
+    endings = finish(run, restarts=1)
+    assert [(ending.finished, ending.error_file) for ending in endings] == [(True, None)] * 2
+    assert lines("out") == ["[trainer1]:out 1"] * 2
+    assert "cannot make this round's log files: [Errno 20]" in caplog.text
+
+
+def test_a_file_system_that_does_not_answer_is_waited_for_once(job, caplog, monkeypatch):
+    released = threading.Event()
+
+    class Hanging(DefaultLogsSpecs):
+        def reify(self, envs):
+            released.wait()
+            return super().reify(envs)
+
+    monkeypatch.setattr(log_files, "OPEN_WAIT", 0.1)
+    run = job(GREET, logs=Hanging("logs", redirects=Std.ALL))
+    assert run.run()[0].finished and run.run(restarts=1)[0].finished
+    assert "has not answered in" in caplog.text and "still does not answer" in caplog.text
+    released.set()
+    until(lambda: run.run(restarts=2)[0].error_file)

@@ -1,5 +1,6 @@
 import asyncio
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import psutil
 import pytest
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 
-from tests.support.launcher import ALONE, PATIENCE, announced, until
+from tests.support.launcher import ALONE, PATIENCE, announced, python, until
 from tests.support.processes import is_dead
 from tests.support.unkillable import unkillable
 
@@ -191,3 +192,20 @@ def test_rounds_leak_no_descriptors_or_threads(job):
     for restarts in range(5):
         repeated.run(restarts=restarts)
     until(lambda: me.num_fds() <= fds and threading.active_count() <= threads)
+
+
+@pytest.mark.parametrize(
+    ("word", "is_waited_for"),
+    [("resource_tracker import main", True), ("torch_shm_manager", False)],
+)
+def test_a_helper_that_never_ends_is_killed_and_only_pythons_holds_up_the_stop(
+    job, word, is_waited_for
+):
+    command = [*python("announce('helper'); idle()"), word]
+    Path("start.py").write_text(f"import subprocess; subprocess.Popen({command})")
+    running = job(command=[sys.executable, "start.py"]).start()
+    helper = announced("helper")
+    assert running.ending().finished
+    running.stop(signal.SIGKILL, 0)
+    assert is_dead(helper) == is_waited_for
+    until(lambda: is_dead(helper))

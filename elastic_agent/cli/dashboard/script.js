@@ -51,7 +51,8 @@ function jobsPage({jobs}) {
 function jobPage({status, history}) {
   const figure = (name, value) => h("div", {}, h("b", {}, value), h("span", {className: "dim"}, name));
   const {step, collectives} = status.progress;
-  const notes = [status.reason, status.waiting_for, status.provider_problem, ...status.unreadable];
+  const notes = [status.reason, status.waiting_for, status.provider_problem, ...status.unreadable,
+    ...status.warnings.map(warning => `Warning: ${warning}`)];
   return [
     h("h1", {}, status.job, badge(status.phase)),
     status.phase === "abandoned" && h("p", {}, "All its agents are gone."),

@@ -22,6 +22,7 @@ _C10D = "torch.distributed.distributed_c10d"
 def install() -> None:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         groups.begin_round()
+        __import__("_resilient_store").install()
         __import__("_resilient_import_hook").after_import(_C10D, "rendezvous", groups.wrap)
 
 
@@ -29,7 +30,8 @@ class _Groups:
     """The process groups that this process has made on the agent's store."""
 
     def begin_round(self) -> None:
-        self._port = os.environ.get("MASTER_PORT")
+        self._store = __import__("_resilient_store")
+        self._store.begin_round()
         self._world_size = os.environ.get("WORLD_SIZE")
         self._made: dict[int, int] = {}  # by size, since only some ranks may join a smaller one
 
@@ -49,7 +51,7 @@ class _Groups:
     def _is_the_agents(self, store: Any) -> bool:
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        return str(getattr(store, "port", "")) == self._port
+        return bool(getattr(store, "port", None) == self._store.port)
 
     def _next_prefix(self, size: int) -> str | None:
         """The first group gets no prefix, so that it can include a process that lacks this hook."""

@@ -55,7 +55,8 @@ class Groups:
         After this, NCCL's collectives return garbage, and raise nothing. gloo has no abort, and
         neither has the store, so their connections are shut down under them.
         """
-        before, store_port = self._before_new_group, int(os.environ.get("MASTER_PORT", 0))
+        before = self._before_new_group
+        store_port = getattr(sys.modules.get("_resilient_store"), "port", 0)
         for name, fd in _sockets().items():
             with contextlib.suppress(OSError), _borrowed(fd) as connection:
                 if connection.family in (socket.AF_INET, socket.AF_INET6):

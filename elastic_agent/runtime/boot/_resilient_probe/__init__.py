@@ -205,6 +205,12 @@ def _news(*, is_exiting: bool = False) -> dict[str, Any]:
         news["transport"] = transport
     with suppress(Exception):  # The script's own code runs when its exception is put into words.
         news["uncaught"] = uncaught.traceback_text(is_exiting=is_exiting)
+        news["is_os_error"] = bool(news["uncaught"]) and uncaught.is_os_error()
+    # A script may come to its first collective and fail between two of the agent's questions.
+    if is_exiting and _is_imported("torch") and _is_imported(_C10D):
+        with _noting_errors(news, "blind"):
+            news["counts"] = collectives.sequence_numbers(sys.modules[_C10D])
+            news["statuses"] = collectives.statuses(sys.modules[_C10D])[0]
     return news
 
 

@@ -19,6 +19,15 @@ def traceback_text(*, is_exiting: bool) -> str:
     return _formatted() if has_ended and hasattr(sys, "last_value") else ""
 
 
+def is_os_error() -> bool:
+    """Whether that exception is an OSError, or has come of one."""
+    error, seen = getattr(sys, "last_value", None), set()
+    while error is not None and not isinstance(error, OSError) and id(error) not in seen:
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return isinstance(error, OSError)
+
+
 @functools.cache
 def _formatted() -> str:
     parts = traceback.format_exception(sys.last_type, sys.last_value, sys.last_traceback)

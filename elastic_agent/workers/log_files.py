@@ -1,0 +1,95 @@
+"""Makes each round's log files. A file system that is full or does not answer costs only those."""
+
+import logging
+import os
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
+
+from elastic_agent.process.sinks import Sink, open_file
+from elastic_agent.runtime.threads import done, in_thread
+from rendezvous.util.text import duration
+
+log = logging.getLogger(__name__)
+
+OPEN_WAIT = 10.0
+
+_RUN_ID = "TORCHELASTIC_RUN_ID"
+_ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+
+Envs = dict[int, dict[str, str]]  # by local rank
+
+
+@dataclass(frozen=True)
+class RoundFiles:
+    places: LogsDest
+    envs: Envs  # with what the `LogsSpecs` has added
+    sinks: dict[str, Sink] = field(default_factory=dict)  # by path
+
+    def close(self) -> None:
+        for sink in self.sinks.values():
+            sink.close()
+
+
+class LogFiles:
+    def __init__(self, specs: LogsSpecs, filtered: list[str]) -> None:
+        """`filtered` names the streams of which some lines go into a file of their own."""
+        self._specs, self._filtered = specs, filtered
+        self._places = LogsDest()  # the last that were known
+        self._opening: Future[RoundFiles] = done()
+
+    def open(self, envs: Envs) -> RoundFiles:
+        """This blocks, for a limited time. Without files, the console gets what it last did."""
+        if self._opening.done():
+            self._opening = in_thread(partial(self._open, envs))
+            wait([self._opening], OPEN_WAIT)
+            if not self._opening.done():
+                self._opening.add_done_callback(_close_unused)
+                why = f"their file system has not answered in {duration(OPEN_WAIT)}"
+            elif isinstance(error := self._opening.exception(), OSError):
+                why = str(error)
+            else:
+                return self._opening.result()
+        else:
+            why = "their file system still does not answer"
+        log.warning("cannot make this round's log files: %s. Workers go on without them.", why)
+        # Without a value of their own, workers would write to the agent's error file.
+        envs = {local_rank: env | {_ERROR_FILE: ""} for local_rank, env in envs.items()}
+        return RoundFiles(replace(self._places, error_files={}), envs)
+
+    def _open(self, envs: Envs) -> RoundFiles:
+        # A LogsSpecs makes a directory of the id as it is, and an id may be any text.
+        job_id = envs[0][_RUN_ID]
+        name = _file_name(job_id)
+        envs = {local_rank: env | {_RUN_ID: name} for local_rank, env in envs.items()}
+        self._places = places = self._specs.reify(envs)
+        for env in envs.values():
+            if env.get(_RUN_ID) == name:
+                env[_RUN_ID] = job_id
+
+        paths = {*places.stdouts.values(), *places.stderrs.values()}
+        paths |= {
+            getattr(places, f"filtered_{stream}", "")
+            for stream in self._filtered
+            if any(path != os.devnull for path in getattr(places, f"tee_{stream}s").values())
+        }
+        files = RoundFiles(places, envs)
+        with ExitStack() as unless_all_open:
+            unless_all_open.callback(files.close)
+            for path in paths - {"", os.devnull}:
+                files.sinks[path] = open_file(path)
+            unless_all_open.pop_all()
+        return files
+
+
+def _close_unused(opening: Future[RoundFiles]) -> None:
+    with suppress(Exception):
+        opening.result().close()
+
+
+def _file_name(text: str) -> str:
+    name = os.fsencode(text.replace("/", "_"))[:200].decode(errors="ignore")
+    return name if name.strip(".") else f"_{name}"
