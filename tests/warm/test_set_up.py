@@ -165,7 +165,7 @@ def test_a_module_that_is_first_imported_after_a_recovery_costs_no_server(traini
         os.kill(training.ranks[rank].pid, signal.SIGKILL)
         training.restarts()
         for each in range(2):
-            training.order(each, "pause", f"import {module}")
+            training.order(each, "pause", f"os.environ['PART'] = '{each}'; import {module}")
         until(lambda: module in shared_modules(cluster))  # noqa: B023
     os.kill(training.ranks[0].pid, signal.SIGKILL)
     training.restarts()

@@ -56,6 +56,9 @@ class ForkServer:
             answer = await self._ask(b"learn", file.fileno(), IMPORT_LIMIT)
         self._read, self.skipped = set(answer["read"]), answer["skipped"]
 
+    def can_learn(self, recipe: Recipe) -> bool:
+        return recipe.extends(self.recipe or recipe, self._has_read)
+
     async def keepers_for(self, programs: Sequence[Program]) -> list[socket.socket]:
         """Return the channels to new keepers, whose workers will be as good as cold ones."""
         for program in programs:
@@ -94,12 +97,14 @@ class ForkServer:
             self._socket.close()
             self._output.close()
 
+    def _has_read(self, variable: str) -> bool:
+        return variable in self._read or is_native(variable)
+
     def _check(self, program: Program) -> None:
         if list(program.argv) != list(self._argv):
             raise ColdError("each worker has a command line of its own")
         for name in {*program.env, *self._env}:
-            matters = name in self._read or is_native(name)
-            if matters and program.env.get(name) != self._env.get(name):
+            if self._has_read(name) and program.env.get(name) != self._env.get(name):
                 raise ColdError(f"{name} is read at import, and workers have another value for it")
 
     def _check_files(self) -> None:

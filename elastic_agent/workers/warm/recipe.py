@@ -10,7 +10,7 @@ import re
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
@@ -48,8 +48,11 @@ class Recipe(FrozenModel):
         """A server is not worth its memory for the standard library alone, which loads quickly."""
         return any(name.partition(".")[0] not in sys.stdlib_module_names for name in self.modules)
 
-    def extends(self, earlier: "Recipe") -> bool:
-        """Whether a server that has followed `earlier` can go on with this."""
+    def extends(self, earlier: "Recipe", is_read: Callable[[str], bool] = bool) -> bool:
+        """Whether a server that has followed `earlier` can go on with this.
+
+        `is_read` says whether its imports have read a variable. By default, all count as read.
+        """
         envs, loaded = [step.env for step in self.steps], earlier.modules
         return (
             all(step.env in envs for step in earlier.steps)
@@ -58,7 +61,7 @@ class Recipe(FrozenModel):
                 for what, names in self.set_up.items()
             )
             and loaded.isdisjoint(self.own)
-            and set(self.varying) <= set(earlier.varying)
+            and not any(map(is_read, set(self.varying) - set(earlier.varying)))
             and all(self.sources.get(path, old) == old for path, old in earlier.sources.items())
         )
 
