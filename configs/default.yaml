@@ -2,6 +2,7 @@
 #
 # Every key with its default: this is the policy of a job that has no --restart-policy.
 # Copy it and keep what you change. The reference is docs/policy.md.
+# One thing differs: with max_restarts or max_repeats written out, a typo gets the whole budget.
 
 version: 1
 max_restarts: 5       # for the whole job; or unlimited

@@ -87,9 +87,15 @@ class Terms(FrozenModel):
     workers_per_seat: Count  # 0 under the stock agent, which does not say
     submission: str | None = None
     command: str = ""  # a digest, because the script's arguments may hold secrets
-    source: str = ""  # a digest of the script's text, with the user's files that go with it
+    source: str = ""  # a digest of the script's text, with the modules beside it that it imports
+    configuration: str = ""  # and one of the files that its arguments name
     # A summary of the policy. It is only compared with a newcomer's, and never acted on.
     policy: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def launch_line(self) -> "Terms":
+        """These terms without the text of files, which people edit while a job runs."""
+        return self.replace(source="", configuration="")
 
 
 class Fault(FrozenModel):

@@ -19,7 +19,7 @@ from elastic_agent.agent.agent import Recreate, Signalled
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.agent.lifecycle import AgentResult, OptionalTask
 from elastic_agent.agent.signals import STOCK_DEFAULT, signals_to, stop_signals
-from elastic_agent.agent.task import source_digest, task_of
+from elastic_agent.agent.task import configuration_digest, source_digest, task_of
 from elastic_agent.agent.worker_group import GroupUpdater, failures_of
 from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.diagnosis.links import TcpNetwork
@@ -107,8 +107,8 @@ class _Runner:
             workers_per_seat=spec.local_world_size,
             submission=request.settings.submission,
             command=command,
-            # With a store in memory, no run is ever met again.
-            source=source_digest(spec) if request.settings.endpoints else "",
+            source=source_digest(spec),
+            configuration=configuration_digest(spec),
             policy=summary(policy),
         )
 

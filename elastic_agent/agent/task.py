@@ -34,31 +34,36 @@ def task_of(spec: WorkerSpec) -> tuple[Task, str]:
 
 
 def source_digest(spec: WorkerSpec) -> str:
-    """Covers the script, the modules that it imports from beside it, and its configuration files.
+    """Covers the script, and the modules that it imports from beside it. This blocks."""
+    file = _script(spec)
+    root = Path() if _words(spec)[:2] == ["-u", "-m"] else None
+    return _digest_of_files([file] if file else [], root)
 
-    It does not depend on where they are. This blocks.
-    """
-    words = _words(spec)
-    named = [word.rpartition("=")[2] for word in words if word.endswith(_EDITED)]
-    # Each file, with the folder in which its imports are looked for.
-    waiting = [(Path(file), Path(os.path.realpath(file)).parent) for file in named]
-    if file := _script(spec):
-        is_module = words[:2] == ["-u", "-m"]
-        waiting.append((Path(file), Path() if is_module else Path(os.path.realpath(file)).parent))
+
+def configuration_digest(spec: WorkerSpec) -> str:
+    """Covers the files that the arguments name. This blocks."""
+    files = {word.rpartition("=")[2] for word in _words(spec) if word.endswith(_EDITED)}
+    return _digest_of_files(list(files - {_script(spec)}), None)
+
+
+def _digest_of_files(files: list[str], root: Path | None) -> str:
+    """It does not depend on where they are. Their imports are looked for in `root`, or beside."""
+    waiting = [(Path(file), root or Path(os.path.realpath(file)).parent) for file in files]
     texts: dict[str, str] = {}
     while waiting:
-        path, root = waiting.pop()
+        path, folder = waiting.pop()
         with suppress(OSError, ValueError):
             if path.is_file() and (real := os.path.realpath(path)) not in texts:
                 texts[real] = text = path.read_text("utf-8", "replace")
-                waiting += [(module, root) for module in _imported(text, path, root)]
+                waiting += [(module, folder) for module in _imported(text, path, folder)]
     return _digest(sorted(texts.values()))
 
 
 def _script(spec: WorkerSpec) -> str | None:
     if _is_python(spec):
         words = _words(spec)
-        return main_file(words[1:] if words[0] == "-u" else words) if words[1:] else words[0]
+        arguments = words[1:] if words[:1] == ["-u"] else words
+        return main_file(arguments) if arguments else None
     with suppress(OSError, TypeError):
         if callable(spec.entrypoint):
             return inspect.getsourcefile(spec.entrypoint)

@@ -64,7 +64,7 @@ HELPER_POLL = 0.1  # The end of a process that is not a child of ours wakes nobo
 # as it may use the same names. torch's manager has random ones, and takes 2 s to notice the end.
 TRACKER = b"resource_tracker import main"
 MANAGER = b"torch_shm_manager\0"
-# The signals that the tracker ignores, which are the usual ones. Both helpers die of any other.
+# The tracker is in the worker's process group, and ignores only these signals.
 HARMLESS = (signal.SIGTERM, signal.SIGINT)
 NAME = b"resilient-keep"
 
@@ -327,6 +327,9 @@ class Keeper:
             return
         self.stopped = self.stopped or not is_dying(self.worker)
         self.signalled = self.worker
+        if signals[0] == signal.SIGKILL:
+            # Reading the command line of a child that is stuck in a driver may take long.
+            send(self.worker, signal.SIGKILL)
         others = [] if signals[0] in HARMLESS else self.look_below()
         members = [pid for pid, group in others if group == self.worker]
         for target in members if members and self.helpers else [-self.worker]:

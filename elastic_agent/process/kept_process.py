@@ -104,12 +104,9 @@ class KeptProcess:
         assert self._exit
         return self._exit
 
-    async def gone(self) -> None:
-        """Wait until its descendants have ended too."""
-        await self._changed.until(lambda: self._gone)
-
-    async def leftovers(self) -> list[str]:
-        """Name the processes that are still there."""
+    async def left_after(self, seconds: float) -> list[str]:
+        """Wait so long for it and all its descendants to end, and name those that have not."""
+        await within(seconds, self._changed.until(lambda: self._gone))
         return [] if self._gone else await in_thread(lambda: orphans.named_below(self._keeper_pid))
 
     async def stop(self, number: int, grace: float, kill_timeout: float = SLOW_DEATH) -> bool:

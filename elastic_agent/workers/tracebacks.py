@@ -31,6 +31,9 @@ class Tracebacks:
         self._shown = [*self._shown, text][-_MOST_REMEMBERED:]
         return False
 
+    def is_start_of_one(self, text: bytes) -> bool:
+        return any(shown.startswith(_RANK.sub(b"", text)) for shown in self._shown)
+
     def has_shown(self, error: str) -> bool:
         """Whether one has ended in a line that begins like `error`, which may be shortened."""
         start = error.partition(" ... ")[0].encode()
@@ -59,9 +62,14 @@ class OnceOutlet(Outlet):
         if passed:
             super().write(passed)
         if len(self._held) > _MOST_LINES or len(self._unfinished) > 1 << 16:
-            self.finish()
+            self._release()
 
     def finish(self) -> None:
+        # A worker may be stopped in the middle of a repeat.
+        if not self._tracebacks.is_start_of_one(b"".join(self._held) + self._unfinished):
+            self._release()
+
+    def _release(self) -> None:
         if self._held:
             super().write(b"".join(self._held) + self._unfinished)
             self._held, self._unfinished = [], b""

@@ -92,18 +92,13 @@ class _Worker:
         return Ending(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
 
     async def wait_for_leftovers(self, seconds: float) -> None:
-        process, rank = self.process, self.plan.rank
         if not (self.ending and self.ending.finished):
             return
-        quiet = min(seconds, _QUIET_WAIT)
-        if not await within(quiet, process.gone()) and (names := await process.leftovers()):
-            left = abridged(names)
-            log.info(
-                "rank %d has left %s running, which has %s to end.", rank, left, duration(seconds)
-            )
-        if not await within(seconds - quiet, process.gone()) and (
-            names := await process.leftovers()
-        ):
+        rank, quiet = self.plan.rank, min(seconds, _QUIET_WAIT)
+        if names := await self.process.left_after(quiet):
+            left, grace = abridged(names), duration(seconds)
+            log.info("rank %d has left %s running, which has %s to end.", rank, left, grace)
+        if names := await self.process.left_after(seconds - quiet):
             log.warning(
                 "killing %s, which rank %d has left running. To allow more than %s for such work, "
                 "raise the policy's timeouts.stop_grace.",

@@ -74,7 +74,7 @@ def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay
     if _may_resume(observed, job, terms, newcomer.task):
         remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
         return Resume(job.replace(terms=terms), remark)
-    is_alike = job.terms == terms.replace(source=job.terms.source)
+    is_alike = job.terms.launch_line == terms.launch_line
     why = "too long ago" if is_alike else "by another command or submission"
     return Begin(fresh, f"its last run was left unfinished {why}, so this begins a new run")
 
@@ -134,9 +134,12 @@ def _warning(job: Job, terms: Terms) -> str:
 
 
 def _is_edited(job: Job, terms: Terms) -> bool:
-    """A job of several tasks has only one's digest, which says nothing about another's script."""
-    is_comparable = len(job.tasks) <= 1 or _same(job.terms, terms, "command")
-    return is_comparable and job.terms.source not in ("", terms.source) and bool(terms.source)
+    """The job has the digests of one agent, and others may always have had files of their own."""
+    if not (job.terms.source and terms.source):
+        return False  # One of them is from an earlier release.
+    if _same(job.terms, terms, "command"):
+        return not _same(job.terms, terms, "source", "configuration")
+    return len(job.tasks) <= 1 and not _same(job.terms, terms, "source")
 
 
 def _may_resume(observed: Observed, job: Job, terms: Terms, task: Task) -> bool:

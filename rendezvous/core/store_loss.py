@@ -27,7 +27,8 @@ def compare(known: Job, stored: Job | None) -> Comparison:
         return "superseded"
     if stored.epoch == known.epoch and stored.generation > known.generation:
         # After a long outage, a newcomer may get in first and take the run for abandoned.
-        began_too_soon = not (stored.previous or stored.tasks) and stored.terms == known.terms
+        is_alike = stored.terms.launch_line == known.terms.launch_line
+        began_too_soon = is_alike and not (stored.previous or stored.tasks)
         return "lost" if began_too_soon and known.tasks and not stored.verdict else "superseded"
     return "lost" if (known.stage, known.run) > (stored.stage, stored.run) else "displaced"
 

@@ -48,7 +48,9 @@ def test_log_files_get_every_traceback_and_then_the_report_has_one(cluster):
 
 
 def test_every_node_shows_it_once(cluster):
-    cluster.script = [cluster.write("train.py", "modle")]
+    # The signal could otherwise end the slower node's worker in the middle of its traceback.
+    script = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); modle"
+    cluster.script = [cluster.write("train.py", script)]
     for agent in [cluster.start(node) for node in "ab"]:
         assert agent.wait() == 1
         agent.says("the job failed: round 2 ended")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.elastic.agent.server import WorkerSpec
 
-from elastic_agent.agent.task import source_digest
+from elastic_agent.agent.task import configuration_digest, source_digest
 
 FILES = {
     "train.py": "import os, a as b\nfrom pkg import (\n    sub,\n)\ndef f(:\n    import space.deep",
@@ -38,7 +38,8 @@ def test_the_digest_changes_with_what_is_run_and_not_with_its_place(
     tmp_path, monkeypatch, command, counted
 ):
     def digest():
-        return source_digest(WorkerSpec("r", 1, None, entrypoint=command[0], args=command[1:]))
+        spec = WorkerSpec("r", 1, None, entrypoint=command[0], args=command[1:])
+        return source_digest(spec), configuration_digest(spec)
 
     for name, text in FILES.items():
         (path := tmp_path / "here" / name).parent.mkdir(parents=True, exist_ok=True)

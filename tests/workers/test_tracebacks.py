@@ -26,8 +26,8 @@ def console(*streams, is_on=lambda: True):
 
 
 def test_only_a_repeat_is_cut_whatever_its_rank():
-    shown = console([TYPO], [ranked(TYPO), "50%|"], [OTHER], [TYPO[:60]])
-    assert shown == f"{TYPO}(as above) [rank3]: NameError: modle\n50%|{OTHER}{TYPO[:60]}"
+    shown = console([TYPO], [ranked(TYPO), "50%|"], [OTHER], [TYPO[:60]], [TYPO[:60] + "?"])
+    assert shown == f"{TYPO}(as above) [rank3]: NameError: modle\n50%|{OTHER}{TYPO[:60]}?"
 
 
 def test_nothing_is_cut_once_the_job_trains():

@@ -62,9 +62,12 @@ class FreshStart:
 
     def on_import(self, name: str) -> None:
         count = next((i for i, stage in enumerate(self._stages, 1) if name in stage.packages), 0)
-        if not count:  # Its spec was found earlier, and it has been revealed since.
-            sys.modules[name] = self._packages[name]
-            return
+        if count:  # Otherwise its spec was found earlier, and it has been revealed since.
+            self._advance(name, count)
+        sys.modules[name] = self._packages[name]
+
+    def _advance(self, name: str, count: int) -> None:
+        """The script has come to the first `count` of the stages that are left."""
         due, later = self._stages[:count], self._stages[count:]
         # Once it has torch, a worker may have met its peers, and cannot begin again alone.
         may_start_cold = os.getpid() == self._pid and not self._has_torch

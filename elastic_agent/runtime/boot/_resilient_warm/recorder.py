@@ -75,7 +75,7 @@ def libraries() -> list[str]:
     folders = [stdlib, ours, *site.getsitepackages(), site.getusersitepackages()]
     return [
         *folders,
-        *(p for p in sys.path if os.path.basename(str(p).rstrip("/")) in _LIBRARY_NAMES),
+        *(p for p in map(str, sys.path) if os.path.basename(p.rstrip("/")) in _LIBRARY_NAMES),
         *([os.path.dirname(torch)] if torch else []),
     ]
 

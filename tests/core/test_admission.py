@@ -1,0 +1,38 @@
+"""When an edit makes a new run, and when it must not."""
+
+import pytest
+
+from rendezvous.core import store_loss
+from rendezvous.core.admission import Begin, Join, Observed, Replay, Resume, admit
+from rendezvous.records import Job, Presence, Task, Terms
+
+TASK, OTHER_TASK = Task(role="r", script="s"), Task(role="r", script="t")
+TERMS = Terms(
+    size=2, workers_per_seat=1, submission="1", command="c", source="s", configuration="f"
+)
+JOB = Job(run="r", epoch="r", terms=TERMS, phase="running", tasks=(TASK,))
+ENDED = JOB.replace(phase="failed")
+
+
+@pytest.mark.parametrize(
+    ("observed", "changes", "outcome"),
+    [
+        (Observed(ENDED), {}, Replay),
+        (Observed(ENDED), {"source": "edited"}, Begin),
+        (Observed(ENDED), {"configuration": "edited"}, Begin),
+        (Observed(ENDED.replace(terms=TERMS.launch_line)), {}, Replay),
+        (Observed(JOB, has_members=True), {"source": "edited"}, Join),
+        (Observed(JOB), {"source": "edited", "command": "other"}, Begin),
+        (Observed(JOB), {"configuration": "its own", "command": "its own"}, Resume),
+        (Observed(JOB.replace(tasks=(OTHER_TASK, TASK))), {"source": "t", "command": "t"}, Resume),
+        (Observed(JOB.replace(terms=TERMS.launch_line)), {}, Resume),
+    ],
+)
+def test_an_edit_begins_a_new_run_only_where_no_agent_is_left(observed, changes, outcome):
+    newcomer = Presence(agent="n", node="n", address="n", task=TASK)
+    assert type(admit(observed, TERMS.replace(**changes), newcomer)) is outcome
+
+
+def test_after_an_outage_a_live_run_is_put_back_though_its_script_was_edited_meanwhile():
+    newcomers = Job(run="n", epoch="r", generation=1, terms=TERMS.replace(source="edited"))
+    assert store_loss.compare(JOB.replace(round=3), newcomers) == "lost"
