@@ -1,11 +1,12 @@
 """What an agent runs, named so that one launch can be told from another."""
 
+import functools
 import hashlib
 import inspect
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from rendezvous.records import Task
 _EDITED = (".py", ".sh", ".yaml", ".yml", ".toml")
 # Not `ast`, which takes seconds for a large project, and fails on the mistake that is to be mended.
 _IMPORT = re.compile(
-    r"(?m)^[ \t]*(?:from +(?P<dots>\.*)(?P<base>[\w.]*) +)?import +(?P<names>\([^)]*\)|.*)"
+    r"\n[ \t]*(?:from +(?P<dots>\.*)(?P<base>[\w.]*) +)?import +(?P<names>\([^)]*\)|.*)"
 )
 
 
@@ -36,7 +37,7 @@ def task_of(spec: WorkerSpec) -> tuple[Task, str]:
 def source_digest(spec: WorkerSpec) -> str:
     """Covers the script, and the modules that it imports from beside it. This blocks."""
     file = _script(spec)
-    root = Path() if _words(spec)[:2] == ["-u", "-m"] else None
+    root = os.getcwd() if _words(spec)[:2] == ["-u", "-m"] else None
     return _digest_of_files([file] if file else [], root)
 
 
@@ -46,17 +47,44 @@ def configuration_digest(spec: WorkerSpec) -> str:
     return _digest_of_files(list(files - {_script(spec)}), None)
 
 
-def _digest_of_files(files: list[str], root: Path | None) -> str:
+def _digest_of_files(files: list[str], root: str | None) -> str:
     """It does not depend on where they are. Their imports are looked for in `root`, or beside."""
-    waiting = [(Path(file), root or Path(os.path.realpath(file)).parent) for file in files]
-    texts: dict[str, str] = {}
+    waiting = [(path, root or os.path.dirname(path)) for path in map(os.path.realpath, files)]
+    names_in = functools.cache(_names_in)
+    digests: dict[str, str] = {}
     while waiting:
         path, folder = waiting.pop()
-        with suppress(OSError, ValueError):
-            if path.is_file() and (real := os.path.realpath(path)) not in texts:
-                texts[real] = text = path.read_text("utf-8", "replace")
-                waiting += [(module, folder) for module in _imported(text, path, folder)]
-    return _digest(sorted(texts.values()))
+        with suppress(OSError):
+            if path not in digests and os.path.isfile(path):
+                data = Path(path).read_bytes()
+                digests[path] = hashlib.sha256(data).hexdigest()
+                for start, module in _imports(data.decode(errors="replace"), path, folder):
+                    waiting += [(file, folder) for file in _files_of(module, start, names_in)]
+    return _digest(sorted(digests.values()))
+
+
+def _imports(text: str, path: str, root: str) -> Iterator[tuple[str, str]]:
+    """Yield each name that may be a module, with the folder that it starts from."""
+    for match in _IMPORT.finditer(f"\n{text}"):
+        start = os.path.normpath(path + "/.." * len(match["dots"])) if match["dots"] else root
+        for name in re.findall(r"[\w.]+", match["names"]) or [""]:
+            yield start, f"{match['base'] or ''}.{name}"
+
+
+def _files_of(module: str, folder: str, names_in: Callable[[str], set[str]]) -> Iterator[str]:
+    for part in filter(None, module.split(".")):
+        if f"{part}.py" in names_in(folder):
+            yield f"{folder}/{part}.py"
+        if part not in names_in(folder):
+            return
+        folder = f"{folder}/{part}"
+        yield f"{folder}/__init__.py"
+
+
+def _names_in(folder: str) -> set[str]:
+    with suppress(OSError):
+        return set(os.listdir(folder))
+    return set()
 
 
 def _script(spec: WorkerSpec) -> str | None:
@@ -70,20 +98,6 @@ def _script(spec: WorkerSpec) -> str | None:
         with open(path := shutil.which(str(spec.entrypoint)) or "", "rb") as file:
             return path if file.read(2) == b"#!" else None
     return None
-
-
-def _imported(text: str, path: Path, root: Path) -> Iterator[Path]:
-    """Yield every file that one of the import statements in `text` might load."""
-    for match in _IMPORT.finditer(text):
-        start = path.parent.joinpath(*[".."] * (len(match["dots"]) - 1)) if match["dots"] else root
-        for name in re.findall(r"[\w.]+", match["names"]) or [""]:
-            place = start
-            for part in filter(None, f"{match['base'] or ''}.{name}".split(".")):
-                place /= part
-                yield place.with_suffix(".py")
-                if not place.is_dir():
-                    break
-                yield place / "__init__.py"
 
 
 def _is_python(spec: WorkerSpec) -> bool:
