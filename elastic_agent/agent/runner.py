@@ -102,13 +102,15 @@ class _Runner:
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
         )
         self._task, command = task_of(spec)
+        # A run in a store in memory is never met again, so nobody would compare its files.
+        is_stored = bool(request.settings.endpoints)
         self._terms = Terms(
             size=request.size,
             workers_per_seat=spec.local_world_size,
             submission=request.settings.submission,
             command=command,
-            source=source_digest(spec),
-            configuration=configuration_digest(spec),
+            source=source_digest(spec) if is_stored else "",
+            configuration=configuration_digest(spec) if is_stored else "",
             policy=summary(policy),
         )
 

@@ -235,7 +235,8 @@ class SocketProbes:
         self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         probe = _Probe(rank, pid, writer)
-        # A wrapper script may run one Python after another. Forget this rank's earlier ones.
+        # A wrapper script may run one Python after another. Of this rank's earlier ones, remember
+        # only whether they have trained.
         probe.has_trained = any(p.has_trained for p in self._probes if p.rank == rank)
         self._probes[:] = [p for p in self._probes if p.is_open or p.rank != rank]
         self._probes.append(probe)

@@ -32,7 +32,8 @@ class Tracebacks:
         return False
 
     def is_start_of_one(self, text: bytes) -> bool:
-        return any(shown.startswith(_RANK.sub(b"", text)) for shown in self._shown)
+        start = _RANK.sub(b"", text)
+        return any(shown.startswith(start) for shown in self._shown)
 
     def has_shown(self, error: str) -> bool:
         """Whether one has ended in a line that begins like `error`, which may be shortened."""
