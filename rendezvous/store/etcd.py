@@ -1,5 +1,6 @@
 """The store on etcd's v3 API."""
 
+import asyncio
 from base64 import b64decode, b64encode
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -15,6 +16,7 @@ from rendezvous.store import (
     StoreError,
 )
 from rendezvous.store.transport import NOT_FOUND, Json, Transport
+from rendezvous.util.aio import timeout
 
 
 def _text(data: bytes) -> str:
@@ -83,13 +85,24 @@ class EtcdStore:
     async def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         start = {"start_revision": str(after + 1)}
         requests = [{"create_request": _span(key) | start} for key in keys]
+        unconfirmed = len(requests)
         async with aclosing(self._etcd.stream("watch", requests)) as messages:
-            async for message in messages:
+            while True:
+                message = await (self._next_soon(messages) if unconfirmed else anext(messages))
+                unconfirmed -= bool(message.get("created"))
                 if message.get("canceled"):
                     why = message.get("cancel_reason", f"revision {after} has been compacted")
                     raise StoreError(f"etcd ended a watch: {why}")
                 if events := message.get("events"):
                     yield [_entry(e["kv"], deleted=e.get("type") == "DELETE") for e in events]
+
+    async def _next_soon(self, messages: AsyncGenerator[Json, None]) -> Json:
+        """The gateway of etcd 3.5 and 3.6 now and then drops one of a stream's requests."""
+        try:
+            async with timeout(self._etcd.call_timeout):
+                return await anext(messages)
+        except asyncio.TimeoutError:
+            raise StoreError("etcd has not confirmed a watch") from None
 
     async def grant(self, seconds: int) -> int:
         return int((await self._etcd.call("lease/grant", {"TTL": seconds}))["ID"])

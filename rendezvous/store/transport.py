@@ -22,6 +22,8 @@ Json = dict[str, Any]
 # gRPC status codes that say something about the request, so that no other member would do better.
 NOT_FOUND = 5
 _FINAL_CODES = {3, NOT_FOUND, 6, 7, 8, 9, 11, 16}
+# These come with such a code too, but speak only of the member that sends them.
+_OF_THE_MEMBER = ("not supported for learner", "too many requests")
 
 _LOGIN_AGAIN = ("invalid auth token", "user name is empty", "revision of auth store is old")
 _FIXES = {
@@ -57,7 +59,7 @@ class Wire(Protocol):
 def failure(text: str, code: object) -> Exception:
     """What to raise for an error that etcd has sent."""
     fix = next((f". {fix}" for sign, fix in _FIXES.items() if sign in text), "")
-    if fix or code in _FINAL_CODES:
+    if fix or (code in _FINAL_CODES and not any(sign in text for sign in _OF_THE_MEMBER)):
         return RefusedError(
             f"etcd refused a request: {text}{fix}", code if isinstance(code, int) else 0
         )
@@ -74,7 +76,7 @@ class _StaleTokenError(RefusedError):
 
 class Transport:
     def __init__(self, wires: Sequence[Wire], login: Login | None, call_timeout: float) -> None:
-        self._wires, self._login, self._call_timeout = wires, login, call_timeout
+        self._wires, self._login, self.call_timeout = wires, login, call_timeout
         self._token: str | None = None if login else ""
         self._turn = 0  # counts failovers, and so picks the member
 
@@ -93,7 +95,7 @@ class Transport:
 
     async def stream(self, path: str, requests: Sequence[Json]) -> AsyncGenerator[Json, None]:
         with self._member() as wire:
-            async with timeout(self._call_timeout):
+            async with timeout(self.call_timeout):
                 token = await self._token_for(wire)
             async with aclosing(wire.stream(path, requests, token)) as messages:
                 async for message in messages:
@@ -105,7 +107,7 @@ class Transport:
 
     async def _call(self, path: str, request: Json) -> Json:
         with self._member() as wire:
-            async with timeout(self._call_timeout):
+            async with timeout(self.call_timeout):
                 return await wire.call(path, request, await self._token_for(wire))
 
     async def _token_for(self, wire: Wire) -> str:
@@ -138,7 +140,7 @@ class Transport:
                 self._turn += 1
                 # End this member's watches too. If it is frozen, they would stay silent for ever.
                 wire.close()
-            why = _explain(error, self._call_timeout)
+            why = _explain(error, self.call_timeout)
             raise _MemberError(f"cannot reach etcd at {wire.where}: {why}") from error
 
 

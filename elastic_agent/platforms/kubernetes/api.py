@@ -11,7 +11,7 @@ from rendezvous.errors import ProviderError
 Json = dict[str, Any]
 
 _JOBS = ("kubeflow.org", "v1")
-_TIMEOUT = 10.0
+_TIMEOUT = (10, 10)  # to connect and to read; releases 29 to 35 of the client ignore a float
 
 
 class ApiError(ProviderError):
@@ -110,6 +110,7 @@ class Api:
                 f"this pod has no credentials for Kubernetes ({str(error).rstrip('.')}). "
                 "Give it a serviceAccountName, and let its token be mounted"
             ) from None
+        configuration.retries = 0  # Each retry would get the whole timeout again.
         return client.ApiClient(configuration)
 
     @cached_property
