@@ -7,7 +7,7 @@ from pathlib import Path
 
 from elastic_agent.embedded_etcd.binary import find_etcd
 from elastic_agent.selftest import local_etcd
-from elastic_agent.selftest.local_etcd import free_port
+from rendezvous.util.net import free_port
 
 __all__ = ["FETCHED", "LocalEtcd", "etcd_cluster", "free_port"]
 

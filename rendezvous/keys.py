@@ -21,6 +21,9 @@ class Keys:
         self.recent = self.root + "recent"
         self.delivered = self.root + "delivered"
         self.provider_problem = self.root + "trouble"
+        self.census = self.root + "census"
+        self.takeover = self.root + "takeover"  # the one that began this very etcd
+        self.later_takeover = self.root + "later-takeover"  # one that this etcd is to give way to
         self.members = self.root + "members/"
         self.seats = self.root + "seats/"
         self.claims = self.root + "claims/"

@@ -7,18 +7,22 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.election import Candidate
 from rendezvous.core.gang import Judge
 from rendezvous.core.timing import Timing
+from rendezvous.embedded.census import keep_census
+from rendezvous.embedded.location import Location
+from rendezvous.embedded.succession import Succession
 from rendezvous.liveness.beacon import Beacon, TcpBeacon
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
 from rendezvous.records import Job, Presence, Task, Terms
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Store
-from rendezvous.util.aio import race
+from rendezvous.util.aio import forever, race
 from rendezvous.util.net import routable_address
 
 
@@ -29,20 +33,27 @@ class Connections:
     agent: str  # its id, which its beacon gives to whoever calls
     store: Store
     beacon: Beacon | None  # None in a job of one node, where nobody would call
+    location: Location | None = None  # of an embedded etcd, whose store `store` then is
 
 
 @contextlib.asynccontextmanager
-async def connect(request: JoinRequest, node_lost: float) -> AsyncIterator[Connections]:
+async def connect(
+    request: JoinRequest, node_lost: float, location: Location | None = None
+) -> AsyncIterator[Connections]:
     """Open the connections of a new agent, with a new id."""
     agent, settings = secrets.token_hex(6), request.settings
     with contextlib.ExitStack() as stack:
-        store = settings.open_store(Timing(request.size, node_lost).call_timeout)
-        stack.callback(store.close)
+        store: Store
+        if location:
+            store = location.store
+        else:
+            store = settings.open_store(Timing(request.size, node_lost).call_timeout)
+            stack.callback(store.close)
         beacon = None
         if settings.endpoints:
             beacon = stack.enter_context(contextlib.closing(TcpBeacon(agent)))
             await beacon.open()
-        yield Connections(agent, store, beacon)
+        yield Connections(agent, store, beacon, location)
 
 
 class Participant:
@@ -59,7 +70,7 @@ class Participant:
         arbiter_tasks: Sequence[ArbiterTask] = (),
         even_if_excluded: bool = False,
     ) -> None:
-        settings, beacon = request.settings, connections.beacon
+        settings, beacon, location = request.settings, connections.beacon, connections.location
         presence = Presence(
             agent=connections.agent,
             node=request.node,
@@ -74,8 +85,15 @@ class Participant:
         timing = Timing(request.size, judge.limits.node_lost)
         self.member = member = Member(connections.store, settings.keys, presence, timing)
         self._joining = Joining(
-            member, terms, settings.connect_timeout, even_if_excluded=even_if_excluded
+            member,
+            terms,
+            settings.connect_timeout,
+            even_if_excluded=even_if_excluded,
+            find_store=location.find if location else None,
         )
+        self.succession = succession = Succession(location, member) if location else None
+        if succession:
+            arbiter_tasks = [*arbiter_tasks, partial(keep_census, lambda: succession.census)]
         self._candidate = Candidate(member, judge, beacon, arbiter_tasks)
 
     async def join(self) -> Job | None:
@@ -84,12 +102,21 @@ class Participant:
 
     async def run(self) -> None:
         """Stay registered, and be the arbiter when elected, until cancelled."""
-        await race(self.member.run(), self._candidate.run())
+        if succession := self.succession:
+            await race(succession.answer_calls(), self._run_in_each_etcd(succession))
+        else:
+            await race(self.member.run(), self._candidate.run())
+
+    async def _run_in_each_etcd(self, succession: Succession) -> None:
+        """Starting anew ends the calls to the lost etcd, and the pauses between them."""
+        while not self.member.superseded:
+            await race(self.member.run(), self._candidate.run(), succession.until_moved())
+        await forever()
 
     async def leave(self) -> None:
         await self.member.lease.release()
 
 
 def _own_address(request: JoinRequest) -> str:
-    endpoints = request.settings.endpoints
+    endpoints = (*request.settings.endpoints, *request.settings.peer_endpoints)
     return routable_address(endpoints) if endpoints else "localhost"

@@ -411,6 +411,11 @@ class Presence(Record):
     failing_since: Count | None = None
     keeps_failing: bool = False  # it has failed for long since the last order to check
     needs_check: bool = False  # its node is or was excluded, and it has not checked it since
+    # The rest is set only with an embedded etcd.
+    peer_port: Port = 0  # where agents that have lost that etcd call this one
+    can_run_etcd: bool = False
+    runs_etcd: bool = False
+    followed: Count = 0  # the last takeover that it was counted in
 
 
 class Pace(FrozenModel):
@@ -445,6 +450,33 @@ class Election(Record):
     agent: str
     term: str = ""  # random, so that it tells one term from another even across a loss of data
     beacon: Endpoint
+
+
+class Census(Record):
+    """What agents must know of each other if their embedded etcd is lost.
+
+    Every agent watches it, so its size does not depend on N. Agents are named by their peer ports.
+    """
+
+    run: str
+    serial: Count = 0
+    agents: Count
+    host: Endpoint | None = None  # None if the agent that runs the etcd is no member
+    host_seat: Seat | None = None
+    successors: tuple[Endpoint, ...] = ()  # those that may take over, in that order
+
+
+class Takeover(Record):
+    """An embedded etcd that an agent has started in place of a lost one."""
+
+    number: Annotated[int, Field(ge=1)]
+    host: Endpoint  # that agent's peer port
+    etcd: Endpoint
+    followers: Count  # the agents that were counted for it
+    lost_seat: Seat | None = None  # of the last host
+    unnoticed: float = 0.0  # for how many seconds that host had been silent
+    first_host: Endpoint | None = None  # the peer port of the last host at the job's first address
+    earlier: tuple[Endpoint, ...] = ()  # the etcds of the last few takeovers, which may still run
 
 
 class Claim(Record):

@@ -29,6 +29,8 @@ class Settings:
     connect_timeout: float = 30.0
     join_timeout: float | None = None
     node_lost: float | None = None
+    # Other agents' addresses, which lead to an embedded etcd once it has been taken over.
+    peer_endpoints: tuple[tuple[str, int], ...] = ()
 
     @property
     def keys(self) -> Keys:

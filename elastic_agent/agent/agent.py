@@ -230,7 +230,8 @@ class Agent:
         member = self._member
 
         def ordered() -> bool:
-            return (member.job.phase, member.job.round) != ("running", round_) or not member.seat
+            is_over = (member.job.phase, member.job.round) != ("running", round_)
+            return is_over or not member.seat or member.abandoned == round_
 
         await member.changed.until(lambda: ordered() or self.stop_signal)
         if self.stop_signal:
@@ -272,7 +273,8 @@ class Agent:
     def _how_to_stop(self, round_: int) -> tuple[int, float]:
         member, job, timeouts = self._member, self._member.job, self._policy.timeouts
         is_marked_dead = member.exclusion and member.exclusion.order == "mark-dead"
-        if job.round != round_ or member.superseded or is_marked_dead or not member.seat:
+        is_left_out = member.superseded or member.abandoned == round_ or not member.seat
+        if job.round != round_ or is_left_out or is_marked_dead:
             log.warning("round %d ended without this agent: killing its workers.", round_)
             return signal.SIGKILL, 0
         if self.stop_signal or job.phase != "restarting":

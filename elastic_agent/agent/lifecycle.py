@@ -33,7 +33,7 @@ class AgentResult:
     job: Job | None = None  # None if the agent never joined
     events: tuple[Event, ...] = ()  # the job's last events, for the final report
     is_replay: bool = False  # the run had ended before this agent came
-    rejoins: bool = False  # its run has given way to an earlier one, which etcd had lost
+    rejoins: bool = False  # the job is not where this agent left it: see `Member.displaced`
 
 
 class Lifecycle:

@@ -24,7 +24,7 @@ from elastic_agent.agent.worker_group import GroupUpdater, failures_of
 from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.diagnosis.links import TcpNetwork
 from elastic_agent.diagnosis.node_check import LocalNodeChecker
-from elastic_agent.embedded_etcd.supervisor import hosting
+from elastic_agent.embedded_etcd.hosting import hosting
 from elastic_agent.monitor.probes import SocketProbes
 from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, check_commands, summary
@@ -39,6 +39,7 @@ from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.tracebacks import Tracebacks
 from elastic_agent.workers.warm.warmer import Warmer
+from rendezvous.embedded.location import Location
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.round_store import TcpRoundStore
@@ -115,20 +116,19 @@ class _Runner:
         )
 
     async def run(self) -> AgentResult:
+        request, node_lost = self._config.request, self._config.policy.timeouts.node_lost
         with open_files.raised():
-            async with hosting(self._config.request):
-                while (result := await self._join_and_run()).rejoins:
-                    log.warning(
-                        "the run that etcd had lost has been put back. This agent joins it."
-                    )
+            async with hosting(request, node_lost) as location:
+                while (result := await self._join_and_run(location)).rejoins:
+                    log.warning("the job has gone on without this agent, which joins it again.")
                 return result
 
-    async def _join_and_run(self) -> AgentResult:
+    async def _join_and_run(self, location: Location | None) -> AgentResult:
         request, policy, platform = self._config.request, self._config.policy, self._config.platform
         settings = request.settings
         async with contextlib.AsyncExitStack() as stack:
             connections = await stack.enter_async_context(
-                connect(request, policy.timeouts.node_lost)
+                connect(request, policy.timeouts.node_lost, location)
             )
             probes = SocketProbes(self._terms.workers_per_seat)
             await stack.enter_context(contextlib.closing(probes.server)).open()

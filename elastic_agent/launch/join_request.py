@@ -108,7 +108,10 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
             "the etcd that an agent runs has no TLS. Use --rdzv-backend etcd for that."
         )
     wait = conf.read_timeout or conf.join_timeout or EMBEDDED_ETCD_WAIT
-    settings = replace(settings, is_embedded=True, connect_timeout=wait)
+    peers = _listed_endpoints(flags)[1:] or [(name, port) for name in platform.peer_names(host)]
+    settings = replace(
+        settings, is_embedded=True, connect_timeout=wait, peer_endpoints=tuple(peers)
+    )
     if conf.is_host is not None:
         is_host = conf.is_host
     elif flags.backend == "static" and flags.node_rank is not None:
@@ -150,10 +153,17 @@ def _stock_store(flags: RendezvousFlags) -> tuple[str, int]:
     return host, port or STOCK_PORTS["static"]
 
 
+def _listed_endpoints(flags: RendezvousFlags) -> list[tuple[str, int]]:
+    """The first is where the etcd starts. The others have its port, unless they give one."""
+    first, *others = (part.strip() for part in (flags.endpoint or "localhost").split(","))
+    host, port = parse_endpoint(first, STOCK_PORTS[flags.backend])[1]
+    return [(host, port), *(parse_endpoint(other, port)[1] for other in others)]
+
+
 def _stock_endpoint(flags: RendezvousFlags) -> tuple[str, int]:
     """Where stock torchrun would put its store. The port is 0 if the flags do not give one."""
     if flags.endpoint or flags.backend == "c10d":
-        return parse_endpoint(flags.endpoint or "localhost", STOCK_PORTS[flags.backend])[1]
+        return _listed_endpoints(flags)[0]
     if not 0 <= flags.master_port < 65536:
         raise UsageError(f"--master-port is {flags.master_port}. Give a port below 65536.")
     return flags.master_addr, flags.master_port

@@ -41,6 +41,10 @@ class Platform:
     def is_this_host(self, host: str) -> bool:
         return is_local(host)
 
+    def peer_names(self, first: str) -> list[str]:
+        """The host names of some other agents, given that of the job's first."""
+        return []
+
     def provider_name(self, policy: RestartPolicy) -> ProviderName:
         placement = policy.placement
         return "command" if placement.command else placement.provider or self.default_provider

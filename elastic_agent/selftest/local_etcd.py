@@ -1,7 +1,5 @@
 """A throw-away etcd on this machine."""
 
-import random
-import socket
 import ssl
 import subprocess
 import time
@@ -10,18 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rendezvous.errors import ResilientError
-
-
-def free_port() -> int:
-    """Pick a port below the kernel's ephemeral range, so that no outgoing connection takes it."""
-    while True:
-        port = random.SystemRandom().randrange(20000, 32000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("", port))
-            except OSError:
-                continue
-            return port
+from rendezvous.util.net import free_port
 
 
 class LocalEtcd:

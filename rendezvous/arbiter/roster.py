@@ -9,6 +9,7 @@ from rendezvous.core.gang import Gang
 from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
 from rendezvous.records import (
+    Census,
     Challenge,
     Delivered,
     Election,
@@ -23,6 +24,7 @@ from rendezvous.records import (
     Request,
     RoundProgress,
     Seat,
+    Takeover,
     WaitReason,
 )
 from rendezvous.store import Entry, Store, retry_until_answered
@@ -41,6 +43,8 @@ class Roster:
             keys.election: Election,
             keys.wait_reason: WaitReason,
             keys.delivered: Delivered,
+            keys.census: Census,
+            keys.takeover: Takeover,
             keys.members: Presence,
             keys.seats: Seat,
             keys.reports: Report,
@@ -76,6 +80,10 @@ class Roster:
 
     def gang(self, job: Job) -> Gang:
         """The result shares this roster's dictionaries, so it is valid until the caller awaits."""
+        takeover = self.one(Takeover)
+        evicted = {agent for agent, challenge in self.all(Challenge).items() if challenge.failed}
+        if takeover and takeover.lost_seat:
+            evicted.add(takeover.lost_seat.agent)
         return Gang(
             job=job,
             members={
@@ -83,12 +91,13 @@ class Roster:
             },
             seats=self.all(Seat),
             reports={a: report for a, report in self.all(Report).items() if report.run == job.run},
-            evicted={agent for agent, challenge in self.all(Challenge).items() if challenge.failed},
+            evicted=evicted,
             excluded=self.all(Exclusion),
             requests=self.all(Request),
             partners=self.all(Partners),
             provider_fails=bool(self.all(ProviderProblem)),
             progress=self.progress(job.round),
+            takeover=takeover,
         )
 
     async def load(self) -> None:

@@ -91,9 +91,7 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         if exclusion := gang.excluded.get(seat.node):
             faults.append(_of_excluded(gang, seat, exclusion))
     faults += [
-        _fault("node_lost", seat).replace(
-            unnoticed=EVICTION_WAIT if seat.agent in gang.evicted else node_lost
-        )
+        _fault("node_lost", seat).replace(unnoticed=_unnoticed(gang, seat, node_lost))
         for seat in silent
         if not gang.has_finished(seat.agent)
     ]
@@ -101,6 +99,12 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         missing = set(range(gang.job.terms.size)) - {s.number for s in gang.seats.values()}
         faults.append(Fault(kind="node_lost", seat=min(missing), error="etcd lost its record"))
     return faults
+
+
+def _unnoticed(gang: Gang, seat: Seat, node_lost: float) -> float:
+    if gang.takeover and gang.takeover.lost_seat == seat:
+        return gang.takeover.unnoticed
+    return EVICTION_WAIT if seat.agent in gang.evicted else node_lost
 
 
 def _of_excluded(gang: Gang, seat: Seat, exclusion: Exclusion) -> Fault:

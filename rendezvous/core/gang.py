@@ -16,6 +16,7 @@ from rendezvous.records import (
     Request,
     RoundProgress,
     Seat,
+    Takeover,
     Tally,
 )
 
@@ -35,12 +36,13 @@ class Gang:
     members: Mapping[str, Presence] = field(default_factory=dict)
     seats: Mapping[str, Seat] = field(default_factory=dict)
     reports: Mapping[str, Report] = field(default_factory=dict)  # the earliest written first
-    evicted: Set[str] = frozenset()  # agents that failed a challenge
+    evicted: Set[str] = frozenset()  # agents that failed a challenge, or were lost with the etcd
     excluded: Mapping[str, Exclusion] = field(default_factory=dict)  # by node
     requests: Mapping[str, Request] = field(default_factory=dict)
     partners: Mapping[str, Partners] = field(default_factory=dict)
     provider_fails: bool = False
     progress: RoundProgress | None = None  # of the present round
+    takeover: Takeover | None = None  # the one that began this etcd, if it is an embedded one
 
     def report(self, agent: str) -> Report | None:
         """The agent's report on the present round."""

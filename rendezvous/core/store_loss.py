@@ -59,21 +59,34 @@ def restore_seats(gang: Gang, ages: Ages) -> Decision | Wait:
     for member in gang.members.values():
         if member.held and member.held_in == job.restored:
             seats.setdefault(member.held.number, member.held)
+    # A seat that is in the store with nobody to hold it may have moved on since.
+    known = {*seats, *(seat.number for seat in gang.seats.values() if seat.agent in gang.members)}
+    if gang.takeover and (lost := gang.takeover.lost_seat):
+        seats.setdefault(lost.number, lost)
+        known.add(lost.number)
     seats |= {seat.number: seat for seat in gang.seats.values()}
     # An agent that asks for a seat and does not hold it has come in place of the one that did.
     asked = {m.asks_for for m in gang.members.values() if m.held_in == job.restored}
-    missing = set(range(job.terms.size)) - seats.keys() - asked
-    if missing and ages.settling:
+    missing = set(range(job.terms.size)) - known - asked
+    if missing and ages.settling and not _have_all_followed(gang):
         return Wait("etcd has lost data: waiting for the agents to say their seats", ages.settling)
 
     moves = [Move(seat, None) for seat in seats.values() if seat.agent not in gang.seats]
     if len(moves) > MAX_MOVES:
         return Decision(job, moves=tuple(moves[:MAX_MOVES]))
+    what = "etcd has been taken over" if gang.takeover else "etcd had lost data"
     reason = (
-        f"etcd had lost data. The job's record and {len(seats)} of {job.terms.size} seats "
-        "have been put back."
+        f"{what}. The job's record and {len(seats)} of {job.terms.size} seats have been put back."
     )
     event = Event(type="restored", round=job.round, message=reason)
     return Decision(
         job.replace(restoring=False, reason=reason), moves=tuple(moves), events=(event,)
     )
+
+
+def _have_all_followed(gang: Gang) -> bool:
+    """After a takeover it is known how many agents there are to wait for."""
+    if (takeover := gang.takeover) is None:
+        return False
+    answered = (m for m in gang.members.values() if m.held_in == gang.job.restored)
+    return sum(member.followed == takeover.number for member in answered) >= takeover.followers

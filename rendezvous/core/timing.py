@@ -15,6 +15,7 @@ RENEWALS_PER_REREAD = 20
 # In a restart every agent writes at once. A slow etcd is given a second for this many of them.
 WRITES_PER_SECOND = 256
 LONGEST_CALL_TIMEOUT = 10.0
+PEER_CALLS_PER_SECOND = 500
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,20 @@ class Timing:
     def reread_every(self) -> float:
         """How often a member reads its keys unprompted, in case its watch has silently stalled."""
         return RENEWALS_PER_REREAD * self.renew_every
+
+    @property
+    def count_every(self) -> float:
+        """The least time between two versions of the `Census`, each of which all agents read."""
+        return max(0.02, self.size / WRITES_PER_SECOND)
+
+    @property
+    def call_peers_every(self) -> float:
+        """How often an agent that has lost the embedded etcd calls each successor."""
+        return max(0.2, self.size / PEER_CALLS_PER_SECOND)
+
+    @property
+    def peer_timeout(self) -> float:
+        return min(max(0.25, self.node_lost / 8), 2.0)
 
     @property
     def call_timeout(self) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 
 import tenacity
 
@@ -36,8 +37,10 @@ class Joining:
         connect_timeout: float,
         *,
         even_if_excluded: bool = False,
+        find_store: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._member = member
+        """`find_store` is awaited before each attempt, and may raise `StoreError`."""
+        self._member, self._find_store = member, find_store
         self._store, self._keys = member.store, member.keys
         self._terms = terms
         self._connect_timeout = connect_timeout
@@ -76,6 +79,8 @@ class Joining:
 
     async def _try(self) -> Join | Replay | Obstacle | None:
         """Make one attempt to join. Return None if another agent's write got in between."""
+        if self._find_store:
+            await self._find_store()
         keys, member = self._keys, self._member
         me = member.presence
         claims = member.claims(self._terms)

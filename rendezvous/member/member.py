@@ -23,6 +23,7 @@ from rendezvous.records import (
     Claim,
     Election,
     Exclusion,
+    Fault,
     Job,
     Presence,
     Report,
@@ -65,7 +66,8 @@ class Member:
         self.election: Election | None = None
         self.wait_reason = ""
         self.superseded = False  # another run has taken the job's id
-        self.displaced = False  # and that run is one to join
+        self.displaced = False  # and that run is one to join, as a new agent
+        self.abandoned = 0  # the last round that this agent has left without the arbiter's order
 
         # The lease must outlast `node_lost` even if the agent falls silent just before a renewal,
         # and give its keepers time to kill its workers. The arbiter adds RETURN_WAIT after the
@@ -120,6 +122,22 @@ class Member:
     def request_read(self) -> None:
         self._stale = True
         self.changed.notify()
+
+    def note_move(self, *, followed: int) -> None:
+        """The store now leads to another etcd. `run` must be started anew."""
+        self._stored, self.election = None, None
+        self.update_presence(followed=followed)
+        self.request_read()
+
+    def give_way(self) -> None:
+        """Join again as a new agent: the job has gone on in another etcd, without this one."""
+        self.superseded = self.displaced = True
+        self.job = self.job.replace(phase="failed", reason="the job has gone on elsewhere.")
+        self.changed.notify()
+
+    def abandon_round(self, fault: Fault) -> None:
+        self.abandoned = self.job.round
+        self.update_report(self.job.round, fault=fault)
 
     def note_refusal(self, error: RefusedError) -> None:
         self.timeline.distrust_absences()  # The others cannot write either.
@@ -254,6 +272,8 @@ class Member:
         # read would look older than what is known, and so like a loss of data.
         self._is_reading = True
         found = await self.store.read(*own, *self.claims(self.job.terms), *shared, *extra)
+        if self.superseded:
+            return True
 
         job = _job_in(found, keys.job)
         comparison = store_loss.compare(self.job, job)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import random
 import socket
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +21,18 @@ def listen(port: int = 0) -> socket.socket:
             ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=65535
         )
     return socket.create_server(("", port), backlog=65535)
+
+
+def free_port() -> int:
+    """Pick a port below the kernel's ephemeral range, so that no outgoing connection takes it."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 32000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+            return port
 
 
 def keep_alive(stream: asyncio.StreamWriter | asyncio.Transport) -> None:

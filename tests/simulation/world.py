@@ -70,19 +70,25 @@ class Process:
 
     def __init__(self, world, node):
         self.world, self.node = world, node
-        self.link = Link(world.etcd, world.random, world.trouble)
         self.worker = self.result = None
         self.is_alive = self.is_reachable = True
         self.disturbed_at = -math.inf  # when it was last out of touch
+        self._connect()
         self._begin_life()
         self.task = asyncio.create_task(self._live())
+
+    def _connect(self):
+        self.link = Link(self.world.etcd, self.world.random, self.world.trouble)
+
+    def _arrival(self):
+        request = JoinRequest(SETTINGS, size=self.world.size, node=self.node, address=self.id)
+        return request, Connections(self.id, store=self.link, beacon=self)
 
     def _begin_life(self):
         world = self.world
         self.id = f"agent{next(world.numbers)}"
         self._lifecycle = assemble(
-            JoinRequest(SETTINGS, size=world.size, node=self.node, address=self.id),
-            Connections(self.id, store=self.link, beacon=self),
+            *self._arrival(),
             task=Task(role="r", script="s"),
             terms=Terms(size=world.size, workers_per_seat=1, submission="one"),
             policy=world.policy,
@@ -131,7 +137,6 @@ class Process:
         worker = Worker(self, assignment, on_ending)
         self.world.check_start(worker)
         self.worker = worker
-        self.world.flaws.on_start(worker)
         return worker
 
     async def stop_parked(self, unless_in=None):
@@ -286,6 +291,7 @@ class World:
                 old in peers or old.round > new.round or is_zombie, "two rounds overlapped"
             )
         self.workers.append(new)
+        self.flaws.on_start(new)
 
     def _check_record(self, entries):
         entry = entries.get(KEYS.job)

@@ -1,0 +1,73 @@
+"""An agent's part in the embedded etcd, from before it joins until after it has left."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD
+from elastic_agent.embedded_etcd.site import LocalSite
+from elastic_agent.embedded_etcd.supervisor import Fill
+from rendezvous.core.timing import Timing
+from rendezvous.embedded.location import Location
+from rendezvous.keys import Keys
+from rendezvous.records import Job
+from rendezvous.settings import JoinRequest
+from rendezvous.store import Snapshot, Store, read_until, retry_until_answered
+from rendezvous.util.aio import race, within
+
+log = logging.getLogger(__name__)
+
+VERDICT_WAIT = 45.0  # for the other agents to read the verdict and leave
+RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
+
+
+@contextlib.asynccontextmanager
+async def hosting(
+    request: JoinRequest,
+    node_lost: float,
+    first_contents: Callable[[], Awaitable[Fill | None]] | None = None,
+) -> AsyncIterator[Location | None]:
+    """Yield None if the job's etcd is not an embedded one."""
+    settings = request.settings
+    if not settings.is_embedded:
+        yield None
+        return
+    log.info(
+        "the job's record is in an etcd that the agent on %s starts, and that another takes over "
+        "if it is lost. With --rdzv-backend etcd and an etcd of your own, the record outlives the "
+        "agents.",
+        settings.endpoints[0][0],
+    )
+    call_timeout = Timing(request.size, node_lost).call_timeout
+    with contextlib.closing(LocalSite(settings, call_timeout, first_contents)) as site:
+        if not (site.can_run_etcd or request.hosts_etcd):
+            log.warning("this agent could not take over: it has no `etcd`. %s", HOW_TO_GET_ETCD)
+        location = Location(request, site)
+        task = asyncio.create_task(location.run())
+        try:
+            if request.hosts_etcd:
+                await race(asyncio.shield(task), site.is_settled.wait())
+            yield location
+            if location.runs_etcd:
+                await within(VERDICT_WAIT, _wait_for_other_agents(location.store, settings.keys))
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+
+async def _wait_for_other_agents(store: Store, keys: Keys) -> None:
+    def is_decided(found: Snapshot) -> bool:
+        job = found.readable(keys.job, Job)
+        return not (job and job.phase == "restarting")
+
+    read = retry_until_answered(store.read)
+    job = (await read(keys.job)).readable(keys.job, Job)
+    if job and job.verdict:
+        while (await read(keys.members, limit=1)).entries:
+            # Poll, because a watch would wake once for each of the N agents that leave.
+            await asyncio.sleep(0.1)
+    elif (await read(keys.members, limit=1)).entries:
+        await within(RULING_WAIT, read_until(store, keys.job, wanted=is_decided))
+        # Agents do not acknowledge a decision, so give them a moment to read it.
+        await asyncio.sleep(1)

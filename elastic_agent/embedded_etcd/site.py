@@ -1,0 +1,106 @@
+"""This machine's part in an embedded etcd: the `Site` with real processes and ports."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+
+from elastic_agent.embedded_etcd import forwarder
+from elastic_agent.embedded_etcd.binary import find_etcd
+from elastic_agent.embedded_etcd.peer_calls import PeerCalls
+from elastic_agent.embedded_etcd.supervisor import (
+    Fill,
+    on_loopback,
+    run_etcd,
+    until_it_answers,
+)
+from rendezvous.errors import UsageError
+from rendezvous.records import Endpoint
+from rendezvous.settings import Settings
+from rendezvous.store import Store
+from rendezvous.util.aio import within
+from rendezvous.util.net import free_port, listen
+
+log = logging.getLogger(__name__)
+
+TRY_PORT_EVERY = 0.25
+
+
+class LocalSite:
+    def __init__(
+        self,
+        settings: Settings,
+        call_timeout: float,
+        first_contents: Callable[[], Awaitable[Fill | None]] | None = None,
+    ) -> None:
+        """`first_contents` is asked before each new etcd on the job's port."""
+        self._settings, self._call_timeout = settings, call_timeout
+        self._first_contents = first_contents
+        self._port = settings.endpoints[0][1]
+        self._calls = calls = PeerCalls(settings)
+        self.answer_calls, self.call, self.peer_port = calls.answer_calls, calls.call, calls.port
+        self.can_run_etcd = find_etcd() is not None
+        self.is_settled = asyncio.Event()  # an etcd runs on the job's port, or another agent has it
+
+    def close(self) -> None:
+        self._calls.close()
+
+    def open_store(self, etcd: Endpoint) -> Store:
+        settings = replace(self._settings, endpoints=((etcd.address, etcd.port),))
+        return settings.open_store(self._call_timeout)
+
+    async def run_first_etcd(self, on_start: Callable[[], object]) -> None:
+        def started() -> None:
+            on_start()
+            self.is_settled.set()
+
+        with socket.socket(socket.AF_UNIX) as lock:
+            while not (self._acquire(lock) and await self._is_port_free()):
+                self.is_settled.set()
+                await asyncio.sleep(TRY_PORT_EVERY)
+            while True:
+                fill = await self._first_contents() if self._first_contents else None
+                try:
+                    await run_etcd(self._settings, self._port, started, fill)
+                except UsageError as error:
+                    if not self.is_settled.is_set():
+                        raise
+                    log.error("%s It is tried again.", error)
+                    await asyncio.sleep(10)
+
+    async def run_etcd(self, on_start: Callable[[int], object]) -> None:
+        port = free_port()
+        await run_etcd(self._settings, port, partial(on_start, port))
+
+    async def forward(self, etcd: Endpoint) -> None:
+        with socket.socket(socket.AF_UNIX) as lock:
+            while True:
+                with contextlib.suppress(OSError):  # Something else has the port.
+                    if self._acquire(lock):
+                        with listen(self._port) as listener:
+                            await forwarder.forward(listener, etcd)
+                await asyncio.sleep(TRY_PORT_EVERY)
+
+    def _acquire(self, lock: socket.socket) -> bool:
+        """Lock the job's port by binding an abstract socket, which goes when its holder dies."""
+        with contextlib.suppress(OSError):
+            lock.bind(f"\0torchrun-resilient-etcd-{self._port}")
+        return bool(lock.getsockname())
+
+    async def _is_port_free(self) -> bool:
+        """Return False if an etcd already has the port. Raise if something else has."""
+        try:
+            listen(self._port).close()
+        except OSError as error:
+            local = on_loopback(self._settings, self._port)
+            if self.is_settled.is_set() or await within(5, until_it_answers(local)):
+                return False
+            raise UsageError(
+                f"cannot listen on port {self._port} for etcd: {os.strerror(error.errno or 0)}. "
+                "Give another port in --master-port or --rdzv-endpoint, on every node."
+            ) from None
+        return True

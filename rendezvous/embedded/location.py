@@ -1,0 +1,141 @@
+"""Which etcd an agent uses, and what its machine does about that: run it, or forward to it."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from rendezvous.core.takeover import is_later
+from rendezvous.embedded import Site
+from rendezvous.embedded.search import Search
+from rendezvous.embedded.store import MovableStore
+from rendezvous.records import Census, Endpoint, Takeover, Terms
+from rendezvous.settings import JoinRequest
+from rendezvous.store import Put, StoreError
+from rendezvous.util.aio import forever, race
+
+TELL_EVERY = 0.5
+
+
+class Location:
+    """It lasts as long as the agent's process, which may join more than once."""
+
+    def __init__(self, request: JoinRequest, site: Site) -> None:
+        settings = request.settings
+        self.site, self._keys = site, settings.keys
+        self.is_at_first_address = request.hosts_etcd
+        self.first, *self._others = (
+            Endpoint(address=host, port=port)
+            for host, port in (*settings.endpoints, *settings.peer_endpoints)
+        )
+        self.search = Search(site, self._keys)
+        self.store = MovableStore(site.open_store(self.first), self._keys, self.hear_of)
+        self.changed = self.store.changed
+        self.heard: Takeover | None = None  # the latest, whether or not it can be reached
+        self._runs_first_etcd = False
+        self._own: asyncio.Task[None] | None = None  # runs the etcd of this agent's takeover
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def takeover(self) -> Takeover | None:
+        return self.store.takeover
+
+    @property
+    def runs_etcd(self) -> bool:
+        return self._runs_first_etcd or self._own is not None
+
+    async def run(self) -> None:
+        """Until cancelled. Raises `UsageError` if the first etcd is to run here, and cannot."""
+        try:
+            while True:
+                await self._serve_port()
+        finally:
+            self.store.close()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def hear_of(self, takeover: Takeover | None) -> None:
+        if is_later(takeover, self.heard):
+            self.heard = takeover
+            self.changed.notify()
+
+    async def find(self) -> None:
+        """Move to the latest etcd that answers. Raises `StoreError` if none does."""
+        known = [takeover.etcd for takeover in (self.takeover, self.heard) if takeover]
+        try:
+            self.move(await self.search.latest(self.first, [*known, *self._others]))
+        except StoreError:
+            self.move(None)
+            raise
+
+    def move(self, takeover: Takeover | None) -> None:
+        if takeover == self.takeover:
+            return
+        if self._own:
+            self._own.cancel()
+        self._own = None
+        self.hear_of(takeover)
+        self.store.move(self.site.open_store(takeover.etcd if takeover else self.first), takeover)
+
+    async def take_over(
+        self, describe: Callable[[int], tuple[Takeover, Census]], terms: Terms
+    ) -> None:
+        """Start an etcd and move to it. `describe` is given its port.
+
+        Raises `UsageError` or `StoreError` if it does not start.
+        """
+        loop = asyncio.get_running_loop()
+        port: asyncio.Future[int] = loop.create_future()
+        described: asyncio.Future[Takeover] = loop.create_future()
+
+        async def run_etcd() -> None:
+            await race(self.site.run_etcd(port.set_result), self._tell_others(described, terms))
+
+        self._tasks.add(task := asyncio.create_task(run_etcd()))
+        task.add_done_callback(self._tasks.discard)
+        try:
+            await race(asyncio.shield(task), asyncio.shield(port))
+            takeover, census = describe(port.result())
+            records = {self._keys.takeover: takeover, self._keys.census: census}
+            with contextlib.closing(self.site.open_store(takeover.etcd)) as store:
+                await store.write([Put(key, value.encode()) for key, value in records.items()], {})
+        except BaseException:
+            task.cancel()
+            raise
+        described.set_result(takeover)
+        self.move(takeover)
+        self._own = task
+
+    async def _tell_others(self, described: Awaitable[Takeover], terms: Terms) -> None:
+        """An earlier host may only have been cut off, and a newcomer may start an etcd afresh."""
+        takeover = await described
+
+        async def tell(etcd: Endpoint) -> None:
+            while True:
+                self.hear_of(await self.search.tell(etcd, takeover, terms))
+                await asyncio.sleep(TELL_EVERY)
+
+        await race(*map(tell, (self.first, *takeover.earlier)))
+
+    async def _serve_port(self) -> None:
+        """Use the job's port on this machine, until it is to be used otherwise."""
+
+        def use() -> tuple[Takeover | None, bool]:
+            # An agent that has lost the etcd frees the port, for a newcomer to start one there.
+            return self.takeover, bool(self.takeover) and not self.store.is_failing
+
+        takeover, forwards = present = use()
+        if takeover and forwards:
+            work = self.site.forward(takeover.etcd)
+        elif takeover is None and self.is_at_first_address:
+            work = self.site.run_first_etcd(self._note_first_etcd)
+        else:
+            work = forever()
+        try:
+            await race(work, self.changed.until(lambda: use() != present))
+        finally:
+            self._runs_first_etcd = False
+
+    def _note_first_etcd(self) -> None:
+        self._runs_first_etcd = True
+        self.changed.notify()

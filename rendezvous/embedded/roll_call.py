@@ -1,0 +1,87 @@
+"""While the etcd does not answer: finding out whether its host is there, and who else is."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from rendezvous.core.takeover import Answer, Call, HostState, Side, agents_known_to
+from rendezvous.core.timing import Timing
+from rendezvous.records import Census, Endpoint
+from rendezvous.util.aio import Condition, now, within
+
+Ask = Callable[[Endpoint, Call], Awaitable[Answer]]
+
+
+class RollCall:
+    def __init__(
+        self, census: Census, timing: Timing, own_call: Callable[[], Call], ask: Ask
+    ) -> None:
+        """`ask` raises `OSError` if no answer comes in time."""
+        self.census = census
+        self._timing, self._own_call, self._ask = timing, own_call, ask
+        self._host: HostState | None = None if census.host else "none"
+        self._answers: dict[Endpoint, Answer | None] = {}  # each successor's last, if it came
+        self._calls: dict[str, tuple[float, Call]] = {}  # the last of each agent, with its time
+        self._changed = Condition()
+
+    async def run(self) -> None:
+        """Until cancelled. Each peer has a loop of its own, so a silent one delays no other."""
+        await asyncio.gather(self._call_host(), *map(self._call_successor, self.census.successors))
+
+    def note(self, call: Call) -> None:
+        self._calls[call.agent] = (now(), call)
+
+    def callers(self) -> list[Call]:
+        since = now() - 2 * (self._timing.peer_timeout + self._timing.call_peers_every)
+        return [call for at, call in self._calls.values() if at >= since]
+
+    def backers(self, successor: Endpoint) -> set[str]:
+        return {call.agent for call in self.callers() if call.backs == successor}
+
+    def side_of(self, present: int) -> Side:
+        agents = agents_known_to([self._own_call(), *self.callers()], self._timing.node_lost)
+        return Side(self._timing.size, present, max(0, agents - present), self._host or "answers")
+
+    @property
+    def side(self) -> Side:
+        """This agent's side, as far as any successor on it has counted."""
+        return self.side_of(max([1, *(a.callers for a in self._answers.values() if a)]))
+
+    @property
+    def backed(self) -> Endpoint | None:
+        """The first successor that can take over. An agent backs one, so that only one can win."""
+        for successor in self.census.successors:
+            if successor not in self._answers:
+                return None
+            if (answer := self._answers[successor]) and answer.is_candidate:
+                return successor
+        return None
+
+    async def _call_host(self) -> None:
+        misses = 0
+        while host := self.census.host:
+            try:
+                answer = await self._ask(host, call := self._own_call())
+                is_host = answer.runs_etcd and answer.follows == call.follows
+                self._host, misses = "answers" if is_host else "dead", 0
+            except ConnectionRefusedError:
+                self._host = "dead"
+            except OSError:
+                # A host that has been answering may only be busy.
+                misses += 1
+                if self._host is None or (self._host == "answers" and misses > 1):
+                    self._host = "silent"
+            self._changed.notify()
+            await asyncio.sleep(self._timing.call_peers_every)
+
+    async def _call_successor(self, successor: Endpoint) -> None:
+        while True:
+            await self._changed.until(lambda: self._host not in (None, "answers"))
+            backed = self.backed
+            try:
+                answer = await self._ask(successor, self._own_call().replace(backs=backed))
+            except OSError:
+                answer = None
+            self._answers[successor] = answer
+            self._changed.notify()
+            backs_another = self._changed.until(lambda: self.backed != backed)  # noqa: B023
+            await within(self._timing.call_peers_every, backs_another)

@@ -1,0 +1,95 @@
+"""A store that can be pointed at another etcd, and that knows when its etcd last answered."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from rendezvous.keys import Keys
+from rendezvous.records import Takeover
+from rendezvous.store import (
+    Change,
+    Entry,
+    Expectations,
+    LeaseLostError,
+    RefusedError,
+    Snapshot,
+    Store,
+    StoreError,
+)
+from rendezvous.util.aio import Condition, now
+
+T = TypeVar("T")
+
+
+class MovableStore:
+    def __init__(self, store: Store, keys: Keys, hear_of: Callable[[Takeover], object]) -> None:
+        self._store, self._keys, self._hear_of = store, keys, hear_of
+        self.takeover: Takeover | None = None  # None is the etcd at the job's first address
+        self.is_failing = False
+        self.changed = Condition()
+        self._answered_at = now()
+
+    @property
+    def silence(self) -> float:
+        return now() - self._answered_at
+
+    def move(self, store: Store, takeover: Takeover | None) -> None:
+        self._store.close()
+        self._store, self.takeover = store, takeover
+        self.is_failing, self._answered_at = False, now()
+        self.changed.notify()
+
+    async def read(self, *keys: str, limit: int = 0) -> Snapshot:
+        """The job's port may come to lead to another etcd, which must not get this agent's copy."""
+        key, store, takeover = self._keys.takeover, self._store, self.takeover
+
+        async def read_and_check() -> Snapshot:
+            found = await store.read(*keys, key, limit=limit)
+            if (other := found.readable(key, Takeover)) and other != takeover:
+                self._hear_of(other)
+                raise StoreError("the job's etcd has been taken over")
+            if self._keys.root in keys:
+                return found
+            return Snapshot(found.revision, {k: e for k, e in found.entries.items() if k != key})
+
+        return await self._noting(read_and_check())
+
+    async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
+        return await self._noting(self._store.write(changes, expect))
+
+    async def first_after(self, folder: str, key: str) -> str | None:
+        return await self._noting(self._store.first_after(folder, key))
+
+    def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
+        return self._store.watch(*keys, after=after)
+
+    async def grant(self, seconds: int) -> int:
+        return await self._noting(self._store.grant(seconds))
+
+    async def renew(self, lease: int) -> bool:
+        return await self._noting(self._store.renew(lease))
+
+    async def revoke(self, lease: int) -> None:
+        await self._noting(self._store.revoke(lease))
+
+    def close(self) -> None:
+        self._store.close()
+
+    async def _noting(self, call: Awaitable[T]) -> T:
+        store = self._store
+        try:
+            answer = await call
+        except StoreError as error:
+            if store is self._store:
+                self._note(has_answered=isinstance(error, RefusedError | LeaseLostError))
+            raise
+        if store is not self._store:
+            raise StoreError("the job's etcd has moved")
+        self._note(has_answered=True)
+        return answer
+
+    def _note(self, *, has_answered: bool) -> None:
+        if has_answered:
+            self._answered_at = now()
+        if self.is_failing == has_answered:
+            self.is_failing = not has_answered
+            self.changed.notify()

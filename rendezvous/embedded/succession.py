@@ -1,0 +1,257 @@
+"""What a member does when the embedded etcd is lost: take it over, or follow the one that does."""
+
+import asyncio
+import contextlib
+import logging
+
+from rendezvous.core import takeover as rules
+from rendezvous.core.takeover import Answer, Call, is_later
+from rendezvous.embedded.location import TELL_EVERY, Location
+from rendezvous.embedded.roll_call import RollCall
+from rendezvous.errors import UsageError
+from rendezvous.member.member import Member
+from rendezvous.records import Census, Endpoint, Fault, Takeover
+from rendezvous.store import Snapshot, StoreError, read_until
+from rendezvous.util.aio import forever, now, race, timeout, within
+from rendezvous.util.text import counted
+
+log = logging.getLogger(__name__)
+
+DECIDE_EVERY = 0.05
+
+
+class Succession:
+    def __init__(self, location: Location, member: Member) -> None:
+        self._location, self._member = location, member
+        self._store, self._site, self._timing = location.store, location.site, member.timing
+        self._can_run_etcd = location.site.can_run_etcd
+        self._roll_call: RollCall | None = None
+        self._counted: set[str] = set()  # the agents of this one's takeover
+        self._counted_at = 0.0
+        self.census: Census | None = None
+        self._update_presence()
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether the agents that are left cannot take over. Of each side, one agent says so."""
+        roll_call = self._roll_call
+        is_overdue = self._store.silence > 2 * self._timing.node_lost
+        return bool(roll_call and is_overdue and roll_call.backed == self._peer)
+
+    async def answer_calls(self) -> None:
+        await self._site.answer_calls(self._answer)
+
+    async def until_moved(self) -> None:
+        """Return once the member has another etcd, or is to join that as a new agent."""
+        await race(
+            self._follow_later_takeover(),
+            self._replace_lost_etcd(),
+            self._watch(),
+            self._keep_presence(),
+        )
+
+    @property
+    def _peer(self) -> Endpoint:
+        return Endpoint(address=self._member.presence.address, port=self._site.peer_port)
+
+    def _own_call(self) -> Call:
+        return Call(
+            agent=self._member.presence.agent,
+            follows=self._location.takeover,
+            census=self.census,
+            silence=self._store.silence,
+        )
+
+    def _answer(self, call: Call) -> Answer:
+        location, member = self._location, self._member
+        roll_call = self._roll_call if call.follows == location.takeover else None
+        if roll_call:
+            roll_call.note(call)
+        is_leaving = member.exclusion or (member.report and member.report.leaving)
+        # An agent that comes much later may meanwhile have gone on with the earlier etcd.
+        is_in_time = now() - self._counted_at < self._timing.node_lost
+        return Answer(
+            follows=location.takeover,
+            census=self.census,
+            runs_etcd=location.runs_etcd,
+            is_candidate=bool(roll_call and self._can_run_etcd and not is_leaving),
+            callers=len(roll_call.callers()) if roll_call else 0,
+            has_counted_caller=is_in_time and call.agent in self._counted,
+        )
+
+    async def _ask(self, peer: Endpoint, call: Call) -> Answer:
+        if peer == self._peer:
+            return self._answer(call)
+        try:
+            async with timeout(self._timing.peer_timeout):
+                answer = await self._site.call(peer, call)
+        except asyncio.TimeoutError:
+            raise OSError("no answer") from None
+        self._location.hear_of(answer.follows)
+        return answer
+
+    async def _watch(self) -> None:
+        keys = self._member.keys
+
+        def note(found: Snapshot) -> None:
+            census = found.readable(keys.census, Census)
+            if census and census.run == self._member.job.run:
+                self.census = census
+            self._location.hear_of(found.readable(keys.later_takeover, Takeover))
+
+        await read_until(self._store, keys.census, keys.later_takeover, wanted=note)
+
+    def _update_presence(self) -> None:
+        self._member.update_presence(
+            peer_port=self._site.peer_port,
+            can_run_etcd=self._can_run_etcd,
+            runs_etcd=self._location.runs_etcd,
+        )
+
+    async def _keep_presence(self) -> None:
+        while True:
+            self._update_presence()
+            await self._location.changed.next()
+
+    async def _follow_later_takeover(self) -> None:
+        """Only its host knows whether this agent was counted, and so has a history to bring."""
+        location, member = self._location, self._member
+        while True:
+            await location.changed.until(lambda: is_later(location.heard, location.takeover))
+            takeover = location.heard
+            assert takeover
+            with contextlib.suppress(OSError):
+                answer = await self._ask(takeover.host, self._own_call())
+                if answer.follows == takeover and answer.runs_etcd and not member.job.verdict:
+                    break
+            await asyncio.sleep(TELL_EVERY)
+        log.warning("the job's etcd has been taken over by the agent at %s.", takeover.host.address)
+        if answer.has_counted_caller:
+            self.census = answer.census
+            self._move(takeover)
+        else:
+            member.give_way()
+
+    def _move(self, takeover: Takeover | None) -> None:
+        self._location.move(takeover)
+        self._member.note_move(followed=takeover.number if takeover else 0)
+
+    @property
+    def _is_cut_off(self) -> bool:
+        location = self._location
+        # If the host has died, an agent beside it starts an etcd on the job's port unasked.
+        gives_it_time = location.is_at_first_address and location.takeover is None
+        is_failing = self._store.is_failing and not gives_it_time
+        return is_failing or self._store.silence >= self._timing.node_lost / 2
+
+    async def _replace_lost_etcd(self) -> None:
+        while True:
+            while not (self._is_cut_off and self.census and not self._member.job.verdict):
+                seconds = max(self._timing.node_lost / 2 - self._store.silence, DECIDE_EVERY)
+                await within(seconds, self._location.changed.next())
+            roll_call = RollCall(self.census, self._timing, self._own_call, self._ask)
+            self._roll_call = roll_call
+            try:
+                if await race(self._decide(roll_call), self._go_back(roll_call), roll_call.run()):
+                    return
+            finally:
+                self._roll_call = None
+
+    async def _decide(self, roll_call: RollCall) -> bool:
+        """Return True once this agent has taken over, and False if the etcd answers again."""
+        timing, has_warned = self._timing, False
+        while self._is_cut_off:
+            backers = roll_call.backers(self._peer)
+            side, silence = roll_call.side_of(len(backers)), self._store.silence
+            is_due = side.may_take_over and silence >= timing.node_lost
+            is_backed = self._member.presence.agent in backers and self._can_run_etcd
+            is_allowed = is_backed and (is_due or side.may_take_over_at_once)
+            if is_allowed and await self._take_over(roll_call.census, backers):
+                return True
+            # The host's side starts no round without this agent before its lease has ended.
+            if silence >= timing.node_lost + timing.renew_every:
+                if roll_call.side.must_stop_training:
+                    self._abandon_round()
+                if self.is_stranded and not has_warned:
+                    has_warned = True
+                    self._say_stranded(side)
+            await asyncio.sleep(DECIDE_EVERY)
+        return False
+
+    async def _take_over(self, census: Census, backers: set[str]) -> bool:
+        location, peer, silence = self._location, self._peer, self._store.silence
+        lost, heard = location.takeover, location.heard
+
+        def describe(port: int) -> tuple[Takeover, Census]:
+            takeover = Takeover(
+                number=(heard.number if heard else 0) + 1,
+                host=peer,
+                etcd=peer.replace(port=port),
+                followers=len(backers),
+                lost_seat=census.host_seat,
+                unnoticed=round(silence, 3),
+                first_host=lost.first_host if lost else census.host,
+                earlier=(*lost.earlier, lost.etcd)[-rules.KEPT_ETCDS :] if lost else (),
+            )
+            return takeover, rules.after_takeover(census, takeover)
+
+        log.warning(
+            "the job's etcd is lost. This agent takes it over, for %s of %d.",
+            counted(len(backers), "agent"),
+            census.agents,
+        )
+        try:
+            await location.take_over(describe, self._member.job.terms)
+        except (UsageError, StoreError) as error:
+            log.error("this agent cannot take over, and leaves it to the next: %s", error)
+            self._can_run_etcd = False
+            return False
+        assert location.takeover
+        self.census = rules.after_takeover(census, location.takeover)
+        self._counted, self._counted_at = backers, now()
+        self._member.note_move(followed=location.takeover.number)
+        return True
+
+    async def _go_back(self, roll_call: RollCall) -> bool:
+        """If a takeover is lost too and no other can follow, return to the job's first address."""
+        location, keys = self._location, self._member.keys
+        if (lost := location.takeover) is None:
+            await forever()
+        assert lost
+        await asyncio.sleep(max(0, 2 * self._timing.node_lost - self._store.silence))
+        while True:
+            await asyncio.sleep(TELL_EVERY)
+            found, side = await location.search.look(location.first), roll_call.side
+            if side.host == "answers":
+                continue
+            if isinstance(found, StoreError):
+                if location.is_at_first_address and side.may_go_back:
+                    break
+            elif keys.takeover not in found.entries:
+                census = found.readable(keys.census, Census)
+                is_old = census and census.host and census.host == lost.first_host
+                if not (is_old and side.rest_may_train):
+                    break
+        log.warning("this agent goes back to an etcd at %s.", location.first.address)
+        self._move(None)
+        return True
+
+    def _abandon_round(self) -> None:
+        member = self._member
+        job, seat = member.job, member.seat
+        if seat and job.phase == "running" and member.abandoned < job.round:
+            log.warning(
+                "this agent is cut off from the job's etcd, and so from enough agents to go on "
+                "without it."
+            )
+            fault = Fault(kind="node_lost", agent=seat.agent, node=seat.node, seat=seat.number)
+            member.abandon_round(fault.replace(unnoticed=self._store.silence))
+
+    def _say_stranded(self, side: rules.Side) -> None:
+        log.error(
+            "the job's etcd is not taken over, as that could split the job: %s can be reached, and "
+            "%d cannot. It goes on when they are back, or when an agent is started at %s.",
+            counted(side.present, "agent"),
+            side.absent,
+            self._location.first.address,
+        )
