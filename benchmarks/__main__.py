@@ -11,6 +11,7 @@ from tests.support.cluster import ROOT
 
 TABLES = (
     "restart",
+    "takeover",
     "hangs",
     "stragglers",
     "steps",

@@ -89,6 +89,14 @@ class Network:
     def cut(self, node):
         ip(f"link set dev {node} nomaster")
 
+    def split(self, *parts):
+        """The nodes of each part reach only each other, until they are mended."""
+        for part in parts:
+            bridge = f"part{next(self._numbers)}"
+            ip(f"link add {bridge} up type bridge")
+            for node in part:
+                ip(f"link set dev {node} master {bridge}")
+
     def mend(self, node):
         ip(f"link set dev {node} master hub")
 

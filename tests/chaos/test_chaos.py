@@ -12,3 +12,9 @@ from tests.support.cluster import ROOT
 def test_a_short_storm(flags):
     line = [sys.executable, "-m", "tests.chaos", *flags.split()]
     assert subprocess.run(line, cwd=ROOT, check=False).returncode == 0
+
+
+@pytest.mark.long
+def test_in_every_split_of_a_job_with_an_embedded_etcd_at_most_one_part_trains():
+    line = ["unshare", "--net", sys.executable, "-m", "tests.chaos.splits"]
+    assert subprocess.run(line, cwd=ROOT, check=False).returncode == 0

@@ -32,7 +32,7 @@ def test_a_static_launch_survives_a_kill_on_any_node_and_of_node_0(cluster, port
     b = static(cluster, port, 1, "b")  # It is early, and waits for the host.
     a = static(cluster, port, 0, "a")
     a.says(f"Port {port} is open, to anyone who can reach it")
-    b.says("While that host is down, restarts wait for it")
+    b.says("another takes over if it is lost")
     os.kill(cluster.round(1)[1].pid, signal.SIGKILL)
     os.kill(cluster.round(2)[0].pid, signal.SIGKILL)
     cluster.round(3)
@@ -91,20 +91,35 @@ def test_the_host_stays_until_a_slow_agent_has_read_the_verdict(cluster, port):
 def test_a_shared_secret_keeps_others_out(cluster, port):
     cluster.write("secret", "open sesame")
     conf = ["--rdzv-conf", "password_file=secret"]
-    a, _ = (static(cluster, port, rank, node, *conf) for rank, node in enumerate("ab"))
+    a, b, spare = (static(cluster, port, rank, node, *conf) for rank, node in enumerate("abs"))
     a.says("wants the password")
+    spare.says("is a spare")
     cluster.round(1)
-    stranger = static(cluster, port, 2, "c")
+    assert "sesame" not in str([etcd_of(a).cmdline(), etcd_of(a).environ()])
+    a.kill_node()
+    b.says("takes it over(.|\n)*wants the password")
+    assert cluster.nodes(2) == ["s", "b"]
+    stranger = static(cluster, port, 3, "c")
     assert stranger.wait() == 2
     stranger.says("password_file=")
-    assert "sesame" not in str([etcd_of(a).cmdline(), etcd_of(a).environ()])
     cluster.finish()
+
+
+def test_etcd_gets_no_proxy_and_of_its_own_variables_only_the_one_for_other_processors(
+    cluster, port
+):
+    proxy = f"http://127.0.0.1:{free_port()}"
+    env = {"https_proxy": proxy, "HTTP_PROXY": proxy, "no_proxy": "", "NO_PROXY": ""}
+    env |= {"ETCD_NAME": "theirs", "ETCD_UNSUPPORTED_ARCH": "arm64"}
+    a = static(cluster, port, 0, "a", env=env)
+    a.says("joined job")
+    assert env.keys() & etcd_of(a).environ().keys() == {"ETCD_UNSUPPORTED_ARCH"}
 
 
 def test_a_missing_binary_or_a_taken_port_is_named(cluster, port):
     agent = static(cluster, port, 0, "a", env={"PATH": str(cluster.folder)})
     assert agent.wait() == 2
-    agent.says("apt-get install etcd-server.*conda install")
+    agent.says("apt-get install etcd-server.*conda install.*release archive")
     with socket.create_server(("", port)):
         agent = static(cluster, port, 0, "a")
         assert agent.wait() == 2

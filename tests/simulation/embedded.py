@@ -237,7 +237,8 @@ class EmbeddedWorld(World):
         return [other for other in self.workers if other.master == worker.master]
 
     def check_start(self, new):
-        ranks = {worker.rank for worker in self.peers_of(new)}
+        # The side that gave way may have begun a round of the same number, which never trained.
+        ranks = {worker.rank for worker in self.peers_of(new) if worker.is_alive}
         self.require(new.rank not in ranks, "a rank ran twice in one round")
         self.workers.append(new)
         self._check_training()

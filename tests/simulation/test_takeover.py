@@ -14,6 +14,7 @@ from rendezvous.util.aio import now
 from tests.simulation import clock
 from tests.simulation.embedded import EmbeddedWorld
 from tests.support import outputs
+from tests.support.partitions import must_train, partitions
 
 NODE_LOST = 4
 POLICY = RestartPolicy(
@@ -214,16 +215,6 @@ async def test_a_gang_that_is_cut_off_from_the_host_and_a_gang_of_spares_stops(w
     await finish(world)
 
 
-def partitions(nodes):
-    if not nodes:
-        yield []
-        return
-    for parts in partitions(nodes[1:]):
-        yield [nodes[0], *parts]
-        for n, part in enumerate(parts):
-            yield [*parts[:n], nodes[0] + part, *parts[n + 1 :]]
-
-
 SHAPES = [("ab", 1), ("ab", 2), ("abc", 1), ("abc", 2), ("abcd", 2), ("abcd", 3)]
 LONG_SHAPES = [("abcde", 2), ("abcde", 3), ("abcde", 4)]
 
@@ -241,10 +232,7 @@ def test_in_every_split_a_part_that_is_large_enough_trains_alone(nodes, size, is
                 await asyncio.sleep(3)
             world.split(*parts)
             await asyncio.sleep(4 * NODE_LOST)
-            largest = max(map(len, parts))
-            is_alone = 2 * largest > len(nodes) and len(nodes) - largest < size
-            if len(next(p for p in parts if "a" in p)) >= size or (largest >= size and is_alone):
-                assert world.gangs, parts
+            assert world.gangs or not must_train(parts, size), parts
             world.split(nodes)
             await finish(world)
 
