@@ -21,6 +21,7 @@ class Keys:
         self.recent = self.root + "recent"
         self.delivered = self.root + "delivered"
         self.provider_problem = self.root + "trouble"
+        self.inquiry = self.root + "inquiry"
         self.census = self.root + "census"
         self.takeover = self.root + "takeover"  # the one that began this very etcd
         self.later_takeover = self.root + "later-takeover"  # one that this etcd is to give way to
@@ -48,6 +49,7 @@ class Keys:
             self.delivered,
             self.wait_reason,
             self.provider_problem,
+            self.inquiry,
         )
 
     def member(self, agent: str) -> str:

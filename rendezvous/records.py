@@ -118,6 +118,7 @@ class Fault(FrozenModel):
     widespread: bool = False
     network: bool = False  # it is trouble with a connection, of which either end may be the bad one
     slow: bool = False  # nothing has failed: the round is stopped to replace a straggler
+    suspended: bool = False  # nothing has failed: the scheduler has suspended the whole job
     fatal: bool = False  # no restart can help, or the stock agent has given up
     advice: str = ""  # what to do about it, if that is known and is not to restart more often
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
@@ -130,6 +131,8 @@ class Fault(FrozenModel):
         elif self.order:
             how = "marked dead" if self.order == "mark-dead" else "drained"
             what = f"node {self.node} (seat {self.seat}) was {how} by an operator"
+        elif self.suspended:
+            what = "the job was suspended"
         elif self.slow:
             what = f"rank {self.rank} on {self.node} was slow"
         elif self.kind == "node_lost":
@@ -442,6 +445,7 @@ class Report(Record):
     save_error: str = ""  # of the last of those
     # The signal that told the agent to stop. It stays set in the reports on later rounds.
     leaving: Signal | None = None
+    suspended: bool = False  # that was because the scheduler has suspended the whole job
 
 
 class Election(Record):
@@ -490,6 +494,14 @@ class Challenge(Record):
     """Asks an agent to show that it is alive, by deleting this key."""
 
     failed: bool = False  # it did not answer in time, and was evicted
+
+
+class Inquiry(Record):
+    """What the scheduler knows of the agents that a round has lost."""
+
+    round: Count
+    asked: tuple[str, ...]
+    out_of_memory: dict[str, str] = Field(default_factory=dict)  # by agent, with the evidence
 
 
 class WaitReason(Record):

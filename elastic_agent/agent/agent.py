@@ -8,6 +8,7 @@ A restart is driven by events alone: a worker ends, a signal arrives or the job'
 import asyncio
 import logging
 import signal
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -21,7 +22,7 @@ from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
 from rendezvous.records import Exclusion, Fault, Job, NetworkTest, Seat, Verdict
-from rendezvous.util.aio import forever, now, race, within
+from rendezvous.util.aio import forever, now, race, timeout, within
 from rendezvous.util.optional import optional, warning_on_failure
 from rendezvous.util.text import duration, signal_name
 
@@ -76,6 +77,7 @@ class Agent:
         network: Network | None,
         idles_when_excluded: bool,
         silence_limit: float,
+        is_suspended: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
         """The workers are killed if this agent is frozen for `silence_limit` seconds."""
         self._member, self._policy = member, policy
@@ -84,7 +86,7 @@ class Agent:
         self._monitor = monitor
         self._fitness = Fitness(member, checker.check_health if policy.health_check else None)
         self._link_tests = LinkTests(member, network)
-        self._silence_limit = silence_limit
+        self._silence_limit, self._is_suspended = silence_limit, is_suspended
         self._last_started = self._reached = 0
         self._has_trained = False
         self.workers: Workers | None = None
@@ -121,7 +123,7 @@ class Agent:
             await self._stop_parked()
         fitness.note_exclusion()
         if isinstance(outcome, Signalled):
-            self._report_leaving()
+            await self._report_leaving()
         await within(LEAVING_WAIT, member.flush())
         return outcome
 
@@ -237,7 +239,7 @@ class Agent:
         if self.stop_signal:
             # Wait for the arbiter's order, so that all ranks are signalled together and can save as
             # a group.
-            self._report_leaving()
+            await self._report_leaving()
             await within(LEAVING_WAIT, member.changed.until(ordered))
 
     def _may_have_hung(self, round_: int) -> bool:
@@ -246,8 +248,15 @@ class Agent:
             job.cause and job.cause.victim
         )
 
-    def _report_leaving(self) -> None:
-        self._member.update_report(self._last_started, leaving=self.stop_signal)
+    async def _report_leaving(self) -> None:
+        """A suspension of the whole job comes as the same signal as this agent's preemption."""
+        member = self._member
+        suspended = bool(member.report and member.report.suspended)
+        if self._is_suspended and not (member.report and member.report.leaving):
+            with warning_on_failure("asking whether the job is suspended"):
+                async with timeout(LEAVING_WAIT):
+                    suspended = await self._is_suspended()
+        member.update_report(self._last_started, leaving=self.stop_signal, suspended=suspended)
 
     async def _stop(self, workers: Workers, round_: int) -> bool:
         (number, grace), job = self._how_to_stop(round_), self._member.job

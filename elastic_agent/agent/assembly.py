@@ -9,12 +9,14 @@ from elastic_agent.agent.lifecycle import Lifecycle, OptionalTask
 from elastic_agent.agent.link_tests import Network
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.monitor.readings import Probes
+from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import Launcher
 from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.dispatch import Notify, Provider, deliver_events, serve_requests
+from rendezvous.arbiter.inquiry import hold_inquiries
 from rendezvous.member.round_store import RoundStore
 from rendezvous.participant import Connections, Participant
 from rendezvous.records import Task, Terms
@@ -35,6 +37,7 @@ def assemble(
     network: Network | None = None,
     provider: Provider | None = None,
     provider_name: ProviderName = "spares",
+    scheduler: Scheduler | None = None,
     notify: Notify | None = None,
     optional_tasks: Mapping[str, OptionalTask] | None = None,
     idles_when_excluded: bool = False,
@@ -43,6 +46,8 @@ def assemble(
     arbiter_tasks: list[ArbiterTask] = []
     if provider:
         arbiter_tasks.append(partial(serve_requests, provider))
+    if scheduler:
+        arbiter_tasks.append(partial(hold_inquiries, scheduler.out_of_memory))
     if notify:
         arbiter_tasks.append(partial(deliver_events, notify))
     participant = Participant(
@@ -50,7 +55,7 @@ def assemble(
         connections,
         task=task,
         terms=terms,
-        judge=PolicyJudge(policy, provider_name),
+        judge=PolicyJudge(policy, provider_name, inquires=scheduler is not None),
         arbiter_tasks=arbiter_tasks,
         even_if_excluded=idles_when_excluded,
     )
@@ -65,6 +70,7 @@ def assemble(
         idles_when_excluded=idles_when_excluded,
         # Nobody can go on without a job's only node, so it may be suspended for any time.
         silence_limit=policy.timeouts.node_lost if request.settings.endpoints else math.inf,
+        is_suspended=scheduler.is_suspended if scheduler else None,
     )
     return Lifecycle(
         participant,
@@ -72,4 +78,5 @@ def assemble(
         optional_tasks or {},
         notifies=notify is not None,
         has_provider=provider is not None,
+        scheduler=scheduler,
     )

@@ -1,18 +1,20 @@
 """The steps around the agent's main loop: joining, and what must be finished before it exits."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from elastic_agent.agent.agent import Agent, Outcome, Recreate, Signalled
+from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.core import replacements
 from rendezvous.member.member import Member
 from rendezvous.participant import Participant
 from rendezvous.records import Delivered, Event, Job, Request, Verdict
 from rendezvous.store import Snapshot, StoreError, read_until
-from rendezvous.util.aio import race, within
-from rendezvous.util.optional import optional
+from rendezvous.util.aio import forever, race, within
+from rendezvous.util.optional import optional, warning_on_failure
 
 # How long agents stay so that `notify` gets the last events: after the verdict, and when only the
 # arbiter is leaving.
@@ -21,6 +23,7 @@ LEAVER_EVENTS_WAIT = 3.0
 # An agent that must exit waits this long for the provider to act. Otherwise its scheduler could
 # re-create it on the same node.
 PROVIDER_WAIT = 30.0
+CLEAN_UP_WAIT = 5.0
 REPORTED_EVENTS = 64
 
 # Work that goes on beside the agent, from when it has joined until it is cancelled.
@@ -45,11 +48,13 @@ class Lifecycle:
         *,
         notifies: bool,
         has_provider: bool,
+        scheduler: Scheduler | None = None,
     ) -> None:
         """The keys of `optional_tasks` name them in the warning that one has failed."""
         self.agent, self.member = agent, participant.member
         self._participant, self._optional_tasks = participant, optional_tasks
         self._notifies, self._has_provider = notifies, has_provider
+        self._scheduler = scheduler
 
     async def run(self) -> AgentResult:
         try:
@@ -61,6 +66,7 @@ class Lifecycle:
                 return AgentResult(Signalled(self.agent.stop_signal))
             background: list[Awaitable[Any]] = [
                 self._participant.run(),
+                self._remove_stuck_agents(),
                 *(optional(what, task(self.member)) for what, task in self._optional_tasks.items()),
             ]
             result: AgentResult = await race(self._take_part(), *background)
@@ -70,6 +76,16 @@ class Lifecycle:
 
     async def _signalled(self) -> None:
         await self.member.changed.until(lambda: self.agent.stop_signal)
+
+    async def _remove_stuck_agents(self) -> None:
+        """With no etcd there is no arbiter to do it, and the first node's agent may be stuck."""
+        succession = self._participant.succession
+        while self._scheduler and succession:
+            await asyncio.sleep(self.member.timing.node_lost / 2)
+            if succession.is_stranded:
+                with warning_on_failure("removing the agents of dead nodes"):
+                    await self._scheduler.remove_stuck_agents()
+        await forever()
 
     async def _take_part(self) -> AgentResult:
         outcome = await self.agent.run()
@@ -85,6 +101,9 @@ class Lifecycle:
             if member.is_arbiter:
                 await within(LEAVER_EVENTS_WAIT, self._events_delivered())
             return AgentResult(outcome, member.job)
+        if self._scheduler and member.is_arbiter:
+            with warning_on_failure("cleaning up after the job"):
+                await within(CLEAN_UP_WAIT, self._scheduler.clean_up())
         # Every agent stays, so that there is always one left to take over as arbiter.
         await race(within(LAST_EVENTS_WAIT, self._events_delivered()), self._signalled())
         return AgentResult(outcome, member.job, await self._last_events(member.job))

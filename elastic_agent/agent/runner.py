@@ -99,6 +99,7 @@ class _Runner:
         self._config, self._launcher, self._warmer = config, launcher, warmer
         self._holder = holder
         self._provider = config.platform.provider(policy, request.settings)
+        self._scheduler = config.platform.scheduler(request.settings)
         self._signals = stop_signals(
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
         )
@@ -118,7 +119,7 @@ class _Runner:
     async def run(self) -> AgentResult:
         request, node_lost = self._config.request, self._config.policy.timeouts.node_lost
         with open_files.raised():
-            async with hosting(request, node_lost) as location:
+            async with hosting(request, node_lost, self._scheduler) as location:
                 while (result := await self._join_and_run(location)).rejoins:
                     log.warning("the job has gone on without this agent, which joins it again.")
                 return result
@@ -155,6 +156,7 @@ class _Runner:
                 network=network,
                 provider=self._provider,
                 provider_name=platform.provider_name(policy),
+                scheduler=self._scheduler,
                 notify=partial(notify, policy.notify, settings.job_id) if policy.notify else None,
                 optional_tasks=optional_tasks,
                 # With a store in memory, nobody could revive the node.

@@ -194,7 +194,7 @@ def _kubernetes(args: Namespace) -> str:
     problems += platform.advice(parse_nnodes(os.environ.get("PET_NNODES", "1")), policy)
     if problems:
         raise ResilientError("\n".join(problems))
-    return f"pod {pod.name} has what it needs" if pod.job else "this pod is of no PyTorchJob"
+    return f"pod {pod.name} has what it needs" if pod.job else "this pod is of no job that we know"
 
 
 _CHECKS: dict[str, Callable[[Namespace], str]] = {

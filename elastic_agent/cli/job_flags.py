@@ -4,6 +4,8 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from elastic_agent.client.job_client import JobClient
+from elastic_agent.platforms.kubernetes.names import peers_of
+from elastic_agent.platforms.kubernetes.pod import is_in_a_pod
 from rendezvous.util.net import join_host_port
 
 
@@ -20,10 +22,12 @@ def add_job_flags(parser: ArgumentParser) -> None:
 
 
 def endpoint_of(args: Namespace) -> str:
-    """Without the flag, use a PyTorchJob's Master, which runs the job's embedded etcd."""
+    """Without the flag, use the job's first pods. One of them leads to its embedded etcd."""
     host, port = os.environ.get("PET_MASTER_ADDR"), os.environ.get("PET_MASTER_PORT", "")
-    master = join_host_port(host, int(port)) if host and port.isdecimal() else ""
-    return str(args.rdzv_endpoint or master)
+    if args.rdzv_endpoint or not (host and port.isdecimal()):
+        return str(args.rdzv_endpoint)
+    peers = peers_of(host) if is_in_a_pod(os.environ) else []
+    return ",".join(join_host_port(name, int(port)) for name in (host, *peers))
 
 
 def client_for(args: Namespace) -> JobClient:

@@ -3,18 +3,20 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD
+from elastic_agent.embedded_etcd.copies import Copies
 from elastic_agent.embedded_etcd.site import LocalSite
-from elastic_agent.embedded_etcd.supervisor import Fill
+from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.core.timing import Timing
 from rendezvous.embedded.location import Location
 from rendezvous.keys import Keys
 from rendezvous.records import Job
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Snapshot, Store, read_until, retry_until_answered
-from rendezvous.util.aio import race, within
+from rendezvous.util.aio import forever, race, within
+from rendezvous.util.optional import optional
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +26,7 @@ RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
 
 @contextlib.asynccontextmanager
 async def hosting(
-    request: JoinRequest,
-    node_lost: float,
-    first_contents: Callable[[], Awaitable[Fill | None]] | None = None,
+    request: JoinRequest, node_lost: float, scheduler: Scheduler | None
 ) -> AsyncIterator[Location | None]:
     """Yield None if the job's etcd is not an embedded one."""
     settings = request.settings
@@ -40,17 +40,26 @@ async def hosting(
         settings.endpoints[0][0],
     )
     call_timeout = Timing(request.size, node_lost).call_timeout
+    copies = Copies(scheduler, settings) if scheduler else None
+    first_contents = copies.first_contents if copies else None
     with contextlib.closing(LocalSite(settings, call_timeout, first_contents)) as site:
         if not (site.can_run_etcd or request.hosts_etcd):
             log.warning("this agent could not take over: it has no `etcd`. %s", HOW_TO_GET_ETCD)
         location = Location(request, site)
-        task = asyncio.create_task(location.run())
+        copying = (
+            optional("copying the job's record", copies.keep_current(location))
+            if copies
+            else forever()
+        )
+        task = asyncio.create_task(race(location.run(), copying))
         try:
             if request.hosts_etcd:
                 await race(asyncio.shield(task), site.is_settled.wait())
             yield location
             if location.runs_etcd:
                 await within(VERDICT_WAIT, _wait_for_other_agents(location.store, settings.keys))
+                if copies:
+                    await copies.save_last(location)
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)

@@ -7,7 +7,7 @@ from elastic_agent.process.command import run_command
 from rendezvous.errors import ProviderError
 from rendezvous.records import Job, Request
 from rendezvous.settings import Settings
-from rendezvous.util.net import join_host_port
+from rendezvous.util.net import join_host_port, routable_address
 
 COMMAND_LIMIT = 120.0
 
@@ -29,9 +29,17 @@ class CommandProvider:
             "avoid": list(self._avoided),
             "job": self._settings.job_id,
             "submission": job.terms.submission,
-            "endpoint": ",".join(join_host_port(*one) for one in self._settings.endpoints),
+            "endpoint": ",".join(join_host_port(*one) for one in self._endpoints(job)),
             "size": job.terms.size,
         }
         text = json.dumps(fields) + "\n"
         if problem := await run_command(self._argv, limit=COMMAND_LIMIT, stdin=text.encode()):
             raise ProviderError(f"the provider's command {problem}")
+
+    def _endpoints(self, job: Job) -> list[tuple[str, int]]:
+        """The first address may be lost, and this agent's own then leads to the embedded etcd."""
+        settings = self._settings
+        endpoints = [*settings.endpoints, *settings.peer_endpoints]
+        if settings.is_embedded and job.restored:
+            endpoints.append((routable_address(endpoints), endpoints[0][1]))
+        return list(dict.fromkeys(endpoints))

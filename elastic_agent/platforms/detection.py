@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from elastic_agent.platforms.kubernetes.platform import Kubernetes, PyTorchJob
+from elastic_agent.platforms.kubernetes.platform import Kubernetes, KubernetesJob
 from elastic_agent.platforms.kubernetes.pod import is_in_a_pod, looks_like_a_replica, this_pod
 from elastic_agent.platforms.plain import Platform
 from elastic_agent.platforms.slurm import Slurm
@@ -11,7 +11,7 @@ from elastic_agent.platforms.slurm import Slurm
 def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:
     """In a pod this asks the API server, and raises `RecreateError` if a replica cannot reach it.
 
-    Without `any_pod`, only a pod that looks like a replica of a PyTorchJob is looked up.
+    Without `any_pod`, only a pod that looks like a replica of a training job is looked up.
     """
     platform = detect_locally(environ)
     # Slurm may itself run on Kubernetes. The nodes that a job has are then Slurm's.
@@ -19,7 +19,7 @@ def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:
     if not (is_in_a_pod(environ) and (may_be_scheduled or looks_like_a_replica(environ))):
         return platform
     pod = this_pod(environ)
-    return PyTorchJob(environ, pod) if pod.job else Kubernetes(environ, pod)
+    return KubernetesJob(environ, pod) if pod.job else Kubernetes(environ, pod)
 
 
 def detect_locally(environ: Mapping[str, str]) -> Platform:

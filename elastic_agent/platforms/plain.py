@@ -4,6 +4,7 @@ import socket
 from collections.abc import Iterable, Mapping
 
 from elastic_agent.platforms.command import CommandProvider
+from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
@@ -54,10 +55,14 @@ class Platform:
         name = self.provider_name(policy)
         if name == "kubernetes":
             raise UsageError(
-                "the policy's provider is kubernetes, and this is not a pod of a PyTorchJob. Write "
-                "'provider: auto', or in such a pod set POD_NAME from the field metadata.name."
+                "the policy's provider is kubernetes, and this is not a pod of a PyTorchJob, or "
+                "one of a TrainJob, JobSet or indexed Job that may read itself. Write 'provider: "
+                "auto', or give such a pod that permission and POD_NAME from metadata.name."
             )
         return CommandProvider(policy.placement.command, settings) if name == "command" else None
+
+    def scheduler(self, settings: Settings) -> Scheduler | None:
+        return None
 
     def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
         """Say what the job's set-up lacks for recovery to work, with the fix for each thing."""

@@ -1,6 +1,7 @@
 """Pure: what the policy makes of a round's cause."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from elastic_agent.policy import patterns
@@ -36,17 +37,19 @@ class Choice(NamedTuple):
 
 
 class PolicyJudge:
-    def __init__(self, policy: RestartPolicy, provider: ProviderName = "spares") -> None:
+    def __init__(
+        self, policy: RestartPolicy, provider: ProviderName = "spares", *, inquires: bool = False
+    ) -> None:
         self._policy = policy
-        self._limits = _limits_of(policy, provider)
+        self._limits = replace(_limits_of(policy, provider), inquires=inquires)
 
     @property
     def limits(self) -> Limits:
         return self._limits
 
     def choose(self, fault: Fault) -> Choice:
-        # An operator's order is not subject to rules, and nor is the move of a straggler.
-        if (fault.order or fault.slow) and fault.kind == "preempted":
+        # An operator's order is not subject to rules, nor is a straggler's move or a suspension.
+        if (fault.order or fault.slow or fault.suspended) and fault.kind == "preempted":
             return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
             if _holds(rule.when, fault):

@@ -1,4 +1,4 @@
-# Two nodes, and no etcd to set up: the Master's agent runs one.
+# Two nodes, and no etcd to set up: the Master's agent starts one.
 # It needs rbac.yaml, an image from the Dockerfile, and a ReadWriteMany claim named checkpoints.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob

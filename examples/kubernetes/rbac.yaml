@@ -1,4 +1,5 @@
-# All that the provider `kubernetes` needs. Put your jobs' names in resourceNames.
+# All that the agents need. Put your jobs' names in resourceNames, and leave out the rules for the
+# kinds of job that you do not run.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -9,15 +10,32 @@ kind: Role
 metadata:
   name: resilient
 rules:
-  # get: its own node, and its job's UID. list and delete: pods that are stuck.
+  # get and list: its own node and job, and how another pod has ended. delete: pods that are stuck.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, delete]
-  # To keep bad nodes out of the pod templates.
+  # On the job itself, get: whether it is suspended. patch: a copy of the embedded etcd's record,
+  # and to keep bad nodes out of a PyTorchJob's templates.
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs]
     resourceNames: [quick-start, production]
     verbs: [get, patch]
+  - apiGroups: [jobset.x-k8s.io]  # A TrainJob runs as a JobSet of the same name.
+    resources: [jobsets]
+    resourceNames: [train]
+    verbs: [get, patch]
+  - apiGroups: [batch]
+    resources: [jobs]
+    resourceNames: [indexed]
+    verbs: [get, patch]
+  # For a TrainJob, JobSet or Job. create: fence pods. patch: to release a pod on a dead node.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, patch]
+  # For a PyTorchJob, whose operator leaves only an event of a pod that was OOM-killed.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,5 +1,5 @@
-# Kubeflow Trainer v2. Its templates cannot be changed, so bad nodes are replaced by spares alone.
-# It needs etcd.yaml, an image from the Dockerfile, and a claim named checkpoints.
+# Kubeflow Trainer: a runtime for any number of jobs, and a job of two nodes with no etcd to set up.
+# It needs rbac.yaml, an image from the Dockerfile, and a ReadWriteMany claim named checkpoints.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:
@@ -8,9 +8,8 @@ metadata:
     trainer.kubeflow.org/framework: torch
 spec:
   mlPolicy:
-    numNodes: 5  # four seats (--nnodes, below) and a spare
-    torch:
-      numProcPerNode: auto
+    numNodes: 1
+    torch: {}
   template:
     spec:
       replicatedJobs:
@@ -20,38 +19,25 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
-              backoffLimit: 1000  # The restart policy has the budget.
+              backoffLimitPerIndex: 1000  # The restart policy has the budget.
+              maxFailedIndexes: 0
+              # Only the job's verdict, or a mistake in its launch, ends an agent with 0, 1 or 2.
               podFailurePolicy:
                 rules:
                   - action: FailJob
-                    onExitCodes: {containerName: node, operator: In, values: [1]}
+                    onExitCodes: {containerName: node, operator: In, values: [1, 2]}
+              successPolicy:
+                rules:
+                  - succeededCount: 1
+              completionMode: Indexed
               template:
                 spec:
+                  serviceAccountName: resilient
                   restartPolicy: Never
                   terminationGracePeriodSeconds: 45
                   containers:
                     - name: node
                       image: torchrun-resilient-example
-                      command:
-                        - resilient
-                        - run
-                        - --nnodes=4
-                        - --rdzv-backend=etcd
-                        - --rdzv-endpoint=etcd-0.etcd:2379,etcd-1.etcd:2379,etcd-2.etcd:2379
-                        - --rdzv-id=$(JOB_NAME)
-                        - --rdzv-conf=submission=$(JOB_UID)
-                        - /workspace/train.py
-                        - --checkpoint-dir=/checkpoints
-                      env:
-                        - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-                        - name: JOB_NAME
-                          valueFrom:
-                            fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}
-                        - name: JOB_UID
-                          valueFrom:
-                            fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
-                      resources:
-                        limits: {nvidia.com/gpu: 8}
                       volumeMounts:
                         - {name: checkpoints, mountPath: /checkpoints}
                         - {name: shm, mountPath: /dev/shm}
@@ -62,7 +48,12 @@ spec:
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:
-  name: with-spares
+  name: train
 spec:
   runtimeRef: {name: resilient, kind: TrainingRuntime}
-  trainer: {}  # Without this key, Trainer sets none of torchrun's variables.
+  trainer:
+    numNodes: 2  # For spares, raise this and pass the gang's size as --nnodes.
+    numProcPerNode: 8
+    command: [resilient, run, /workspace/train.py, --checkpoint-dir, /checkpoints]
+    resourcesPerNode:
+      limits: {nvidia.com/gpu: 8}

@@ -15,6 +15,7 @@ from rendezvous.records import (
     Election,
     Event,
     Exclusion,
+    Inquiry,
     Job,
     Partners,
     Presence,
@@ -43,6 +44,7 @@ class Roster:
             keys.election: Election,
             keys.wait_reason: WaitReason,
             keys.delivered: Delivered,
+            keys.inquiry: Inquiry,
             keys.census: Census,
             keys.takeover: Takeover,
             keys.members: Presence,
@@ -98,6 +100,7 @@ class Roster:
             provider_fails=bool(self.all(ProviderProblem)),
             progress=self.progress(job.round),
             takeover=takeover,
+            inquiry=self.one(Inquiry),
         )
 
     async def load(self) -> None:

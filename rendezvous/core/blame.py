@@ -14,6 +14,8 @@ EVICTION_WAIT = 0.25
 FEW_NODES = 4
 _SIGKILL = 9
 
+SUSPENSION = Fault(kind="preempted", suspended=True)
+
 _ORDER: dict[Cause, int] = {"node_lost": 0, "preempted": 0, "hardware": 1, "hang": 2, "crash": 3}
 _VICTIM = 4
 _EXCLUDED_AS: dict[Order | None, Cause] = {"mark-dead": "node_lost", "drain": "preempted"}
@@ -76,11 +78,13 @@ def is_on_most_nodes(cause: Fault, faults: Iterable[Fault], gang: Gang) -> bool:
 
 def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Fault]:
     """The faults of the present round, the earliest first. The `silent` seats count as lost."""
-    faults = []
+    faults: list[Fault] = []
     for agent, report in gang.reports.items():
         if agent not in gang.seats or gang.has_finished(agent):
             continue
-        if report.leaving:
+        if report.suspended:
+            faults.insert(0, SUSPENSION.replace(signal=report.leaving))
+        elif report.leaving:
             faults.append(_fault("preempted", gang.seats[agent]).replace(signal=report.leaving))
         if report.fault and report.round == gang.job.round:
             faults.append(report.fault)
@@ -91,7 +95,7 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         if exclusion := gang.excluded.get(seat.node):
             faults.append(_of_excluded(gang, seat, exclusion))
     faults += [
-        _fault("node_lost", seat).replace(unnoticed=_unnoticed(gang, seat, node_lost))
+        _fault("node_lost", seat).replace(unnoticed=unnoticed(gang, seat, node_lost))
         for seat in silent
         if not gang.has_finished(seat.agent)
     ]
@@ -101,7 +105,8 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
     return faults
 
 
-def _unnoticed(gang: Gang, seat: Seat, node_lost: float) -> float:
+def unnoticed(gang: Gang, seat: Seat, node_lost: float) -> float:
+    """About how many seconds a lost seat's agent had been gone when that was noticed."""
     if gang.takeover and gang.takeover.lost_seat == seat:
         return gang.takeover.unnoticed
     return EVICTION_WAIT if seat.agent in gang.evicted else node_lost

@@ -15,6 +15,7 @@ from rendezvous.core import (
     exclusions,
     hangs,
     health,
+    inquiries,
     network,
     orders,
     replacements,
@@ -188,14 +189,18 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         return orders.stopped(job)
     if comparing := health.compare(gang):
         return comparing
+    if limits.inquires and inquiries.due(gang):
+        return Wait("asking the scheduler what became of the lost agents")
 
     evicted = [s for s in seats if s.agent in gang.evicted and s.agent not in gang.members]
     faults = faults_of(gang, [*evicted, *vanished, *stopping], limits.node_lost)
     first = job.cause
-    if first and (first.kind in ("node_lost", "hang") or first.order or first.slow or not faults):
+    is_planned = first and (first.order or first.slow or first.suspended)
+    if first and (first.kind in ("node_lost", "hang") or is_planned or not faults):
         # The fault that stopped the round may have passed, as when a lost agent has come back. It
         # is still the cause.
         faults.insert(0, first)
+    faults = inquiries.with_findings(gang, faults)
     if (cause := cause_among(faults)) and cause.kind == "hang" and cause.victim:
         faults.insert(0, hangs.with_culprit(gang, cause))
     faults[:0] = (fault for fault in network.faults(gang) if fault.agent)

@@ -9,6 +9,7 @@ from rendezvous.records import (
     Event,
     Exclusion,
     Fault,
+    Inquiry,
     Job,
     Partners,
     Presence,
@@ -43,6 +44,7 @@ class Gang:
     provider_fails: bool = False
     progress: RoundProgress | None = None  # of the present round
     takeover: Takeover | None = None  # the one that began this etcd, if it is an embedded one
+    inquiry: Inquiry | None = None
 
     def report(self, agent: str) -> Report | None:
         """The agent's report on the present round."""
@@ -55,6 +57,16 @@ class Gang:
 
     def is_leaving(self, agent: str) -> bool:
         return agent in self.reports and self.reports[agent].leaving is not None
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether the seats' agents are going, or have gone, because the job was suspended."""
+        return any(r.suspended and agent in self.seats for agent, r in self.reports.items())
+
+    @property
+    def out_of_memory(self) -> Mapping[str, str]:
+        """The agents that were killed for that, with the evidence."""
+        return self.inquiry.out_of_memory if self.inquiry else {}
 
     def is_usable(self, member: Presence) -> bool:
         request = self.requests.get(member.agent)
@@ -117,6 +129,7 @@ class Limits:
     replaces_stragglers: bool = False
     pauses_if_everywhere: bool = False  # the pause depends on whether all nodes have failed alike
     rank0_is_enough: bool = False
+    inquires: bool = False  # the scheduler is asked about lost agents before a round is ruled on
     has_provider: bool = False
     provider_evicts: bool = False  # it gets a new agent by ending the old one
     waits_for_provider: bool = False  # `join` does not apply while the provider works

@@ -31,7 +31,7 @@ def replace_excluded(gang: Gang, limits: Limits) -> Decision | None:
 def replace_lost(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
     """Call this only while no workers run: an agent that is evicted gets no grace."""
     # After recreate_all every agent leaves on purpose, and one request covers them all.
-    if not limits.has_provider or gang.job.round == gang.job.fresh_from:
+    if not limits.has_provider or gang.job.round == gang.job.fresh_from or gang.is_suspended:
         return None
     requests = {
         seat.agent: _request(gang, seat, f"seat {seat.number} has lost its agent").replace(
@@ -40,6 +40,7 @@ def replace_lost(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
         for seat in gang.seats.values()
         if gang.is_leaving(seat.agent)
         or (seat.agent not in gang.members and not (ages.settling and gang.has_vanished(seat)))
+        if seat.agent not in gang.out_of_memory  # The scheduler starts it again, on a sound node.
     }
     return _new(gang, requests)
 

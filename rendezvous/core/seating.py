@@ -106,7 +106,9 @@ def _swaps(seats: list[Seat], spares: list[Presence]) -> dict[int, Presence]:
 def _doubtful_nodes(gang: Gang, usable: list[Presence], vacated: set[str]) -> set[str]:
     """Return the nodes that lost a seat, unless an agent there survived and so shows them sound."""
     sound = {m.node for m in usable if m.first_round < gang.job.round}
-    return vacated - sound if sound else set()  # If the whole gang went, no node is to blame.
+    if not sound or gang.is_suspended:
+        return set()  # If the whole gang went, no node is to blame.
+    return vacated - sound - {s.node for s in gang.seats.values() if s.agent in gang.out_of_memory}
 
 
 def _seat_preference(member: Presence, empty: set[int]) -> int:

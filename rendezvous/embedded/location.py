@@ -11,9 +11,10 @@ from rendezvous.embedded.store import MovableStore
 from rendezvous.records import Census, Endpoint, Takeover, Terms
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Put, StoreError
-from rendezvous.util.aio import forever, race
+from rendezvous.util.aio import forever, now, race
 
 TELL_EVERY = 0.5
+LOOKUPS_PER_SECOND = 50
 
 
 class Location:
@@ -31,6 +32,8 @@ class Location:
         self.store = MovableStore(site.open_store(self.first), self._keys, self.hear_of)
         self.changed = self.store.changed
         self.heard: Takeover | None = None  # the latest, whether or not it can be reached
+        # While a large job's first node is late, all its agents' lookups would swamp the DNS.
+        self._ask_others_at, self._ask_others_every = now(), request.size / LOOKUPS_PER_SECOND
         self._runs_first_etcd = False
         self._own: asyncio.Task[None] | None = None  # runs the etcd of this agent's takeover
         self._tasks: set[asyncio.Task[None]] = set()
@@ -61,11 +64,15 @@ class Location:
 
     async def find(self) -> None:
         """Move to the latest etcd that answers. Raises `StoreError` if none does."""
-        known = [takeover.etcd for takeover in (self.takeover, self.heard) if takeover]
+        others = [takeover.etcd for takeover in (self.takeover, self.heard) if takeover]
+        if now() >= self._ask_others_at:
+            others += self._others
         try:
-            self.move(await self.search.latest(self.first, [*known, *self._others]))
+            self.move(await self.search.latest(self.first, others))
         except StoreError:
             self.move(None)
+            if now() >= self._ask_others_at:
+                self._ask_others_at = now() + self._ask_others_every
             raise
 
     def move(self, takeover: Takeover | None) -> None:

@@ -115,7 +115,8 @@ class Member:
         """Add to the report on `round_`, which replaces that on an earlier one."""
         report = self.report or Report(run=self.presence.run)
         if report.round != round_:
-            report = Report(run=report.run, round=round_, leaving=report.leaving)
+            lasting = {"leaving": report.leaving, "suspended": report.suspended}
+            report = Report(run=report.run, round=round_).replace(**lasting)
         self.report = report.replace(**changes)
         self.changed.notify()
 

@@ -5,16 +5,30 @@ import pytest
 import yaml
 
 from examples.local_etcd import free_port
-from tests.kubernetes.control_plane import ControlPlane
-from tests.kubernetes.stand_in import Kubelets, Operator
+from tests.kubernetes.control_plane import ControlPlane, path_of
+from tests.kubernetes.kubelets import Kubelets
+from tests.kubernetes.operators import Operator, job_set_for, reconcile_job_set
 from tests.support import forked
 from tests.support.cluster import PUPPET, ROOT, until
 
 MANIFESTS = ROOT / "examples" / "kubernetes"
+ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
 
 
 def manifest(name):
     return list(yaml.safe_load_all((MANIFESTS / name).read_text()))
+
+
+def job_spec_of(job):
+    return (
+        job["spec"]["replicatedJobs"][0]["template"]["spec"]
+        if job["kind"] == "JobSet"
+        else job["spec"]
+    )
+
+
+def on(cluster, node, round_=1):
+    return next(worker for worker in cluster.round(round_) if worker.node == node)
 
 
 class Rig:
@@ -22,12 +36,15 @@ class Rig:
 
     def __init__(self, api, cluster):
         self.api, self.cluster, self.namespace = api, cluster, cluster.job_id
+        self.port = free_port()
         self.names = {
+            "29500": str(self.port),
+            "train-node-0-0.train": "127.0.0.1",
+            "indexed-0.indexed": "127.0.0.1",
             "/workspace/train.py": str(PUPPET),
             "quick-start-master-0": "127.0.0.1",
             "etcd-0.etcd:2379,etcd-1.etcd:2379,etcd-2.etcd:2379": cluster.endpoint,
         }
-        self.port = free_port()
         self.operator = Operator(api, self.namespace, self.port)
         self.kubelets = Kubelets(api, self.namespace, cluster, self.names)
         self.rbac = manifest("rbac.yaml")
@@ -45,7 +62,7 @@ class Rig:
             self.api.create({
                 "apiVersion": "v1",
                 "kind": "Node",
-                "metadata": {"name": name},
+                "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
                 "spec": {"taints": taints},
                 "status": {"allocatable": room, "capacity": room},
             })  # fmt: skip
@@ -53,15 +70,22 @@ class Rig:
     def submit(self, name, *, spares=0, edit=lambda job: None, **policy):
         """It is cut down to two seats of one worker, on machines that have no GPU and no volume."""
         *others, job = manifest(f"{name}.yaml")
-        job["spec"]["nprocPerNode"] = "1"
-        replicas = job["spec"]["pytorchReplicaSpecs"]
-        for replica in replicas.values():
-            for volume in replica["template"]["spec"]["volumes"]:
+        if job["kind"] == "TrainJob":
+            job = job_set_for(others.pop(), job)
+        if job["kind"] == "PyTorchJob":
+            job["spec"]["nprocPerNode"] = "1"
+            groups = job["spec"]["pytorchReplicaSpecs"].values()
+        else:
+            groups = [job_spec := job_spec_of(job)]
+            job_spec["parallelism"] = job_spec["completions"] = 2 + spares
+            job_spec["template"]["spec"]["containers"][0]["command"].insert(2, "--nproc-per-node=1")
+        for group in groups:
+            for volume in group["template"]["spec"]["volumes"]:
                 if volume.pop("persistentVolumeClaim", None):
                     volume["hostPath"] = {"path": "/shared"}
         if name == "production":
             job["spec"]["elasticPolicy"] |= {"minReplicas": 2, "maxReplicas": 2}
-            replicas["Worker"]["replicas"] = 2 + spares
+            job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"] = 2 + spares
             shipped = yaml.safe_load(others[0]["data"]["policy.yaml"])
             others[0]["data"]["policy.yaml"] = yaml.safe_dump(
                 shipped | {"health_check": []} | policy
@@ -72,13 +96,33 @@ class Rig:
         edit(job)
         for thing in (*self.rbac, *others, job):
             self.api.create(thing, self.namespace)
-        self.cluster.job_id = f"{self.namespace}/{name}"
+        self.cluster.job_id = f"{self.namespace}/{job['metadata']['name']}"
         self.operator.outcome = None
-        self._job = f"/apis/kubeflow.org/v1/namespaces/{self.namespace}/pytorchjobs/{name}"
+        self._job = f"{path_of(job, self.namespace)}/{job['metadata']['name']}"
+
+    def job(self):
+        return self.api.request("GET", self._job)
+
+    def suspend(self, is_suspended):
+        patch = {"suspend": is_suspended}
+        is_operators = "pytorchjobs" in self._job
+        self.api.request(
+            "PATCH", self._job, {"spec": {"runPolicy": patch} if is_operators else patch}
+        )
+
+    def kill_node(self, node):
+        """Nothing more is heard of it, and in the end the node controller deletes its pod."""
+        container = self.cluster.on(node)
+        self.kubelets.dead.add(node)
+        container.kill_node()
+        self.delete_pod(container.pod)
 
     def delete_job(self):
         path, self._job = self._job, None
-        self.api.request("DELETE", path)
+        if path:
+            self.api.request("DELETE", path)
+        jobs = f"/apis/batch/v1/namespaces/{self.namespace}/jobs?propagationPolicy=Background"
+        self.api.request("DELETE", jobs)
         self.api.request("DELETE", f"/api/v1/namespaces/{self.namespace}/pods?gracePeriodSeconds=0")
 
     def delete_pod(self, name):
@@ -88,9 +132,11 @@ class Rig:
         return self.api.request("GET", f"/api/v1/namespaces/{self.namespace}/pods")["items"]
 
     def nodes_to_avoid(self):
-        template = self.api.request("GET", self._job)["spec"]["pytorchReplicaSpecs"]["Worker"][
-            "template"
-        ]
+        if "pytorchjobs" not in self._job:
+            return {
+                p["spec"]["nodeName"] for p in self.pods() if "-fence-" in p["metadata"]["name"]
+            }
+        template = self.job()["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]
         affinity = template["spec"].get("affinity", {}).get("nodeAffinity", {})
         terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get(
             "nodeSelectorTerms", []
@@ -98,10 +144,16 @@ class Rig:
         return {field["values"][0] for term in terms for field in term.get("matchFields", ())}
 
     def containers_on(self, node):
-        return [c for c in list(self.kubelets.containers.values()) if c.node == node]
+        return [c for c in list(self.kubelets.containers) if c.node == node]
 
     def outcome(self):
-        return until(lambda: self.operator.outcome, "the job to end")
+        def of_the_job_controller():
+            jobs = self.api.request("GET", f"/apis/batch/v1/namespaces/{self.namespace}/jobs")
+            conditions = (c for job in jobs["items"] for c in job["status"].get("conditions", ()))
+            names = {"Complete": "Succeeded", "Failed": "Failed"}
+            return next((names[c["type"]] for c in conditions if c["type"] in names), None)
+
+        return until(lambda: self.operator.outcome or of_the_job_controller(), "the job to end")
 
     def succeeds(self):
         self.cluster.write("finish", "")
@@ -110,8 +162,11 @@ class Rig:
     def run(self):
         while not self.is_over.wait(0.1):
             pods = self.pods()
-            if job := self._job and self.api.request("GET", self._job):
+            job = (path := self._job) and self.api.request("GET", path)
+            if job and job["kind"] == "PyTorchJob":
                 self.operator.reconcile(job, pods)
+            elif job and job["kind"] == "JobSet":
+                reconcile_job_set(self.api, job)
             self.kubelets.reconcile(pods)
 
 
@@ -132,5 +187,5 @@ def rig(api, cluster):
         finally:
             made.is_over.set()
             running.result()
-            api.request("DELETE", f"/api/v1/namespaces/{made.namespace}/pods?gracePeriodSeconds=0")
+            made.delete_job()
             api.request("DELETE", "/api/v1/nodes")

@@ -1,4 +1,4 @@
-"""A real kube-apiserver and kube-scheduler, with nodes that exist only as objects."""
+"""A real API server, scheduler, Job controller and garbage collector, with make-believe nodes."""
 
 import contextlib
 import json
@@ -13,29 +13,28 @@ from tests.support.cluster import ROOT, until
 TOOLS = ROOT / ".tools" / "kubernetes" / "bin"
 ADMIN = "admin-token"
 
-CRD = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "pytorchjobs.kubeflow.org"},
-    "spec": {
-        "group": "kubeflow.org",
-        "scope": "Namespaced",
-        "names": {"plural": "pytorchjobs", "kind": "PyTorchJob"},
-        "versions": [
-            {
-                "name": "v1",
-                "served": True,
-                "storage": True,
-                "schema": {
-                    "openAPIV3Schema": {
-                        "type": "object",
-                        "x-kubernetes-preserve-unknown-fields": True,
-                    }
-                },
-            }
-        ],
-    },
-}
+
+def definition(group, version, kind):
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.lower()}s.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"plural": f"{kind.lower()}s", "kind": kind},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+def path_of(thing, namespace=None):
+    """The path of all objects of its kind."""
+    version, kind = thing["apiVersion"], thing["kind"].lower()
+    plural = kind[:-1] + "ies" if kind.endswith("y") else kind + "s"
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    return f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}"
 
 
 class ControlPlane:
@@ -59,11 +58,7 @@ class ControlPlane:
             return None
 
     def create(self, thing, namespace=None):
-        version, kind = thing["apiVersion"], thing["kind"].lower()
-        plural = kind[:-1] + "ies" if kind.endswith("y") else kind + "s"
-        scope = f"/namespaces/{namespace}" if namespace else ""
-        path = f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}"
-        return self.request("POST", f"{path}?fieldValidation=Strict", thing)
+        return self.request("POST", f"{path_of(thing, namespace)}?fieldValidation=Strict", thing)
 
     def kubeconfig(self, path, token):
         config = {
@@ -109,14 +104,13 @@ class ControlPlane:
             )
             until(self._is_ready, "the API server")
             config = self.kubeconfig(folder / "admin.json", ADMIN)
-            start(
-                "kube-scheduler",
-                f"--kubeconfig={config}",
-                "--secure-port=0",
-                "--leader-elect=false",
-            )
-            self.create(CRD)
+            self.create(definition("kubeflow.org", "v1", "PyTorchJob"))
+            self.create(definition("jobset.x-k8s.io", "v1alpha2", "JobSet"))
             until(lambda: self.request("GET", "/apis/kubeflow.org/v1/pytorchjobs"))
+            until(lambda: self.request("GET", "/apis/jobset.x-k8s.io/v1alpha2/jobsets"))
+            flags = (f"--kubeconfig={config}", "--secure-port=0", "--leader-elect=false")
+            start("kube-scheduler", *flags)
+            start("kube-controller-manager", *flags, "--controllers=job,garbagecollector")
             yield self
 
     def _is_ready(self):

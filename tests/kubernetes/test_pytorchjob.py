@@ -5,12 +5,11 @@ import sys
 
 import pytest
 
-from tests.kubernetes.conftest import manifest
+from tests.kubernetes.conftest import ECC, manifest, on
 from tests.support.cluster import PUPPET, TRAIN, until
 
 pytestmark = pytest.mark.kubernetes
 
-ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
 FAULTY_TRAIN = f"""
 import os, runpy, sys
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -23,10 +22,6 @@ register_optimizer_step_post_hook(fail_on_a)
 sys.argv += ["--steps", "60"]
 runpy.run_path({str(TRAIN)!r}, run_name="__main__")
 """
-
-
-def on(cluster, node, round_=1):
-    return next(worker for worker in cluster.round(round_) if worker.node == node)
 
 
 def test_after_a_hardware_fault_the_pod_comes_back_on_another_node_and_the_weights_are_right(
@@ -113,8 +108,7 @@ def test_a_deleted_master_takes_the_etcd_with_it_and_the_job_goes_on(rig, cluste
     master = cluster.on(cluster.round(2)[0].node)
     rig.delete_pod("quick-start-master-0")
     assert master.wait() == 143
-    successor = cluster.on(cluster.round(3)[0].node)
-    successor.says("(?s)this agent runs the job's etcd.*joined job")
+    cluster.round(3)
     assert (cluster.status()["restarts"], cluster.status()["budget_used"]) == (2, 1)
     assert rig.succeeds()
 
@@ -218,7 +212,7 @@ def test_a_suspicion_lapses_and_so_never_strands_the_job(rig, cluster):
 
 def test_without_the_patch_verb_it_says_so_and_goes_on_with_its_spare(rig, cluster):
     def careless(job):
-        job["spec"]["pytorchReplicaSpecs"]["Worker"]["restartPolicy"] = "OnFailure"
+        job["spec"]["runPolicy"] = {"backoffLimit": 0}
 
     rig.rbac[1]["rules"][1]["verbs"] = ["get"]
     rig.add_nodes("abc")
@@ -226,7 +220,7 @@ def test_without_the_patch_verb_it_says_so_and_goes_on_with_its_spare(rig, clust
     until(lambda: cluster.journal("started") and cluster.status()["spares"])
     bad = cluster.round(1)[0]
     cluster.on("a").says(r"resourceNames: \[production\], verbs: \[patch\]")
-    cluster.on("a").says("Set spec.pytorchReplicaSpecs.Worker.restartPolicy: ExitCode")
+    cluster.on("a").says("Remove spec.runPolicy.backoffLimit")
     cluster.order(bad, ECC)
     assert bad.node not in cluster.nodes(2)
     until(lambda: "may not patch pytorchjobs" in str(cluster.status()["provider_problem"]))
@@ -246,11 +240,43 @@ def test_a_pod_that_comes_back_misconfigured_does_not_fail_the_job(rig, cluster)
     assert rig.succeeds()
 
 
-def test_the_api_server_accepts_the_other_manifests(rig):
+def with_restart_policy(policy):
+    def edit(job):
+        job["spec"]["pytorchReplicaSpecs"]["Worker"]["restartPolicy"] = policy
+
+    return edit
+
+
+def test_with_never_one_failed_pod_ends_the_job_as_the_advice_says(rig, cluster):
+    rig.add_nodes("abc")
+    rig.submit("production", edit=with_restart_policy("Never"))
+    cluster.round(1)
+    cluster.on("a").says("with restartPolicy Never, one pod that fails ends the whole job")
+    cluster.on("a").kill_node()
+    assert rig.outcome() == "Failed"
+
+
+def test_with_on_failure_an_oom_kill_is_counted_and_an_excluded_pod_is_moved(rig, cluster):
+    rig.add_nodes("abc")
+    rig.submit("production", edit=with_restart_policy("OnFailure"))
+    cluster.round(1)
+    cluster.on("a").says("restarted on the same node.*restartPolicy: ExitCode")
+    rig.kubelets.kill_for_memory(first := cluster.on("a"))
+    cluster.on("b").says(r"round 1 ended: seat \d on a failed \(its container was OOM-killed\)")
+    cluster.order(on(cluster, "a", 2), ECC)
+    assert cluster.on("a").uid == first.uid
+    assert sorted(cluster.nodes(3)) == ["b", "c"]
+    assert rig.succeeds()
+
+
+def test_a_pod_that_fails_with_no_exit_code_is_made_again(rig, cluster):
+    rig.kubelets.refusing.add("a")
+    rig.add_nodes("ab")
+    rig.submit("quick-start")
+    cluster.round(1)
+    assert not rig.kubelets.refusing and rig.succeeds()
+
+
+def test_the_api_server_accepts_the_etcd_manifest(rig):
     for thing in manifest("etcd.yaml"):
         assert rig.api.create(thing, rig.namespace)
-    job = manifest("trainer-v2.yaml")[0]["spec"]["template"]["spec"]["replicatedJobs"][0][
-        "template"
-    ]
-    job |= {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "node"}}
-    assert rig.api.create(job, rig.namespace)

@@ -13,6 +13,7 @@ from rendezvous.settings import Settings
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "2", "SLURMD_NODENAME": "gpu-3"}
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "POD_NAME": "web-0", "POD_NAMESPACE": "team"}
 REPLICA = POD | {"POD_NAME": "train-worker-1", "PET_NNODES": "2"}
+INDEXED = POD | {"JOB_COMPLETION_INDEX": "1", "PET_NNODES": "2", "PET_MASTER_ADDR": "t-node-0-0.t"}
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +30,9 @@ def no_credentials(monkeypatch):
         (POD, True, "Kubernetes"),
         (POD, False, "Platform"),
         (POD | SLURM, True, "Slurm"),
-        (REPLICA, False, "PyTorchJob"),
+        (REPLICA, False, "KubernetesJob"),
+        (INDEXED, False, "Kubernetes"),
+        (INDEXED | {"PET_NNODES": "1"}, False, "Platform"),
     ],
 )
 def test_the_platform_is_told_from_the_variables(environ, any_pod, name):

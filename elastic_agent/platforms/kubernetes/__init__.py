@@ -1,1 +1,1 @@
-"""Kubernetes: `platform` is the way in, and `provider` moves a PyTorchJob's pods off bad nodes."""
+"""Kubernetes: `platform` is the way in, and `provider` moves a job's pods off bad nodes."""

@@ -1,58 +1,181 @@
-"""What a PyTorchJob's manifest lacks for recovery to work, with the change that mends it."""
+"""What a job's manifest lacks for recovery to work, with the change that mends it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from elastic_agent.platforms.kubernetes.api import ApiError, Json
 from elastic_agent.platforms.kubernetes.pod import Pod
+from elastic_agent.platforms.kubernetes.workload import JOB, PYTORCH_JOB, Workload
+from elastic_agent.platforms.plain import EXIT_FAILED
 
 NODE_NAME = (
     "this pod does not know its node, so a bad node cannot be kept out: only this pod can. Add to "
     "its container's env: {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}"
 )
+_NO_REPLACEMENT = (
+    "no replacement node may ever come. Have more replicas than --nnodes, or let the provider "
+    "kubernetes move pods that are not pinned to a node."
+)
+_CANNOT_MOVE = "pods cannot be moved off a bad node"
+_FAIL_JOB = "{rules: [{action: FailJob, onExitCodes: {operator: In, values: [1, 2]}}]}"
+_KUEUE_TOPOLOGY = tuple(
+    f"kueue.x-k8s.io/podset-{how}-topology"
+    for how in ("required", "preferred", "unconstrained", "slice-required")
+)
+_DEFAULT_BACKOFF_LIMIT = 6
+
+
+class _Need(NamedTuple):
+    verb: str
+    group: str
+    resource: str
+    name: str = ""
+
+    def __str__(self) -> str:
+        names = f", resourceNames: [{self.name}]" if self.name else ""
+        where = f'apiGroups: ["{self.group}"], resources: [{self.resource}]{names}'
+        return f"{{{where}, verbs: [{self.verb}]}}"
+
+
+class _Group(NamedTuple):
+    """Pods that are made from one template."""
+
+    where: str  # the path to `spec` in the job
+    spec: Json  # a PyTorchJob's replica spec, or a Job's spec
+    pods: int
+
+
+def for_unknown_job(pod: Pod) -> str:
+    return (
+        f"this pod cannot look its job up, so {_CANNOT_MOVE}, and a suspension or an OOM kill "
+        f"counts as a lost node: {pod.problem}. See examples/kubernetes/rbac.yaml."
+    )
 
 
 def for_job(pod: Pod, size: int, stop_grace: float, *, moves_pods: bool) -> Iterator[str]:
     """`moves_pods` says whether the provider `kubernetes` is in use. This blocks."""
     assert pod.job
+    needs = _needs(pod.job, moves_pods=moves_pods)
     if pod.problem:
         yield (
             f"the job's UID is unknown, so a re-submitted job may resume this run: {pod.problem}. "
-            f"The Role needs these rules: {', '.join(_rule(*need) for need in _needs(pod.job))}"
+            f"The Role needs these rules: {', '.join(map(str, needs))}"
         )
         yield _NO_REPLACEMENT
         return
     try:
-        lacking = [need for need in _needs(pod.job) if moves_pods and not pod.api.may(*need)]
-        for need in lacking:
-            yield f"pods cannot be moved off a bad node. Add to their Role's rules: {_rule(*need)}"
-        replicas = pod.api.job(pod.job)["spec"]["pytorchReplicaSpecs"]
+        lacking = {need: without for need, without in needs.items() if not pod.api.may(*need)}
+        for need, without in lacking.items():
+            yield f"{without}. Add to the rules of the pods' Role: {need}"
+        manifest = pod.api.job(pod.job)
     except ApiError as error:
-        yield f"the PyTorchJob could not be checked: {error}."
+        yield f"{pod.job} could not be checked: {error}."
         return
-    for kind, replica in replicas.items():
-        yield from _about(f"spec.pytorchReplicaSpecs.{kind}", replica, stop_grace)
-    has_spares = sum(replica.get("replicas", 1) for replica in replicas.values()) > size
-    is_pinned = all(_is_pinned(replica["template"]["spec"]) for replica in replicas.values())
-    if not has_spares and (lacking or is_pinned or not moves_pods):
+    can_move = moves_pods and _CANNOT_MOVE not in lacking.values()
+    yield from about(pod.job, manifest, pod.manifest, size, stop_grace, can_move=can_move)
+
+
+def about(
+    job: Workload, manifest: Json, pod: Json, size: int, stop_grace: float, *, can_move: bool
+) -> Iterator[str]:
+    groups = _groups(job, manifest["spec"], pod)
+    run_policy = manifest["spec"].get("runPolicy", {})
+    for group in groups:
+        yield from _of_replicas(group) if job.kind is PYTORCH_JOB else _of_job(group)
+        grace = group.spec["template"]["spec"].get("terminationGracePeriodSeconds", 30)
+        if grace < stop_grace:
+            yield (
+                f"a pod is killed {grace} s after it is told to stop, before its workers' "
+                f"stop_grace ends. Set {group.where}.template.spec.terminationGracePeriodSeconds "
+                f"above {stop_grace:g}"
+            )
+    if run_policy.get("backoffLimit") == 0:
+        yield "the first pod that fails ends the whole job. Remove spec.runPolicy.backoffLimit: 0"
+
+    annotations = pod["metadata"].get("annotations", {})
+    if sum(group.pods for group in groups) > size:
+        yield from _of_volcano(job, run_policy, pod, size)
+    elif any(name in annotations for name in _KUEUE_TOPOLOGY):
+        yield (
+            "Kueue's topology-aware scheduling ties each pod to the place that it was admitted "
+            "to, so its replacement may not get another node. Have more replicas than --nnodes."
+        )
+    elif not can_move or all(_is_pinned(group.spec["template"]["spec"]) for group in groups):
         yield _NO_REPLACEMENT
 
 
-_NO_REPLACEMENT = (
-    "no replacement node may ever come. Have more replicas than --nnodes, or let the provider "
-    "kubernetes move pods that are not pinned to a node."
-)
-
-
-def _about(where: str, replica: Json, stop_grace: float) -> Iterator[str]:
-    if (policy := replica.get("restartPolicy", "OnFailure")) != "ExitCode":
-        yield (
-            f"with restartPolicy {policy}, a pod that fails is not re-created on another node. "
-            f"Set {where}.restartPolicy: ExitCode"
+def _groups(job: Workload, spec: Json, pod: Json) -> list[_Group]:
+    if job.kind is PYTORCH_JOB:
+        return [
+            _Group(f"spec.pytorchReplicaSpecs.{kind}", replica, replica.get("replicas", 1))
+            for kind, replica in spec["pytorchReplicaSpecs"].items()
+        ]
+    if job.kind is JOB:
+        return [_Group("spec", spec, spec.get("parallelism", 1))]
+    own = pod["metadata"]["labels"].get("jobset.sigs.k8s.io/replicatedjob-name")
+    return [
+        _Group(
+            f"spec.replicatedJobs[{own}].template.spec",
+            jobs["template"]["spec"],
+            jobs.get("replicas", 1) * jobs["template"]["spec"].get("parallelism", 1),
         )
-    if (grace := replica["template"]["spec"].get("terminationGracePeriodSeconds", 30)) < stop_grace:
+        for jobs in spec["replicatedJobs"]
+        if jobs["name"] == own
+    ]
+
+
+def _of_replicas(group: _Group) -> Iterator[str]:
+    policy, fix = group.spec.get("restartPolicy", "OnFailure"), f"Set {group.where}.restartPolicy"
+    if policy == "Never":
+        yield f"with restartPolicy Never, one pod that fails ends the whole job. {fix}: ExitCode"
+    elif policy != "ExitCode":
+        yield f"{_restarts_in_place(policy)}. {fix}: ExitCode"
+
+
+def _of_job(group: _Group) -> Iterator[str]:
+    where, spec = group.where, group.spec
+    if (policy := spec["template"]["spec"].get("restartPolicy", "OnFailure")) != "Never":
+        yield f"{_restarts_in_place(policy)}. Set {where}.template.spec.restartPolicy: Never"
+    key = "backoffLimitPerIndex" if "backoffLimitPerIndex" in spec else "backoffLimit"
+    if (limit := spec.get(key, _DEFAULT_BACKOFF_LIMIT)) <= _DEFAULT_BACKOFF_LIMIT:
         yield (
-            f"a pod is killed {grace} s after it is told to stop, before its workers' stop_grace "
-            f"ends. Set {where}.template.spec.terminationGracePeriodSeconds above {stop_grace:g}"
+            f"with {key} {limit}, failed pod number {limit + 1} ends the whole job, whatever the "
+            f"restart policy allows. Set {where}.{key}: 1000"
+        )
+    if not any(map(_fails_job, spec.get("podFailurePolicy", {}).get("rules", ()))):
+        yield (
+            "when the job has failed, its pods are made again and again. Set "
+            f"{where}.podFailurePolicy: {_FAIL_JOB}"
+        )
+
+
+def _restarts_in_place(policy: str) -> str:
+    return (
+        f"with restartPolicy {policy}, a container that fails is first restarted on the same "
+        "node, even a bad one, and even after the job has failed"
+    )
+
+
+def _fails_job(rule: Json) -> bool:
+    codes = rule.get("onExitCodes")
+    matches = codes and (EXIT_FAILED in codes["values"]) == (codes["operator"] == "In")
+    return rule["action"] in ("FailJob", "FailIndex") and bool(matches)
+
+
+def _of_volcano(job: Workload, run_policy: Json, pod: Json, size: int) -> Iterator[str]:
+    annotations = pod["metadata"].get("annotations", {})
+    if "scheduling.k8s.io/group-name" not in annotations:
+        return
+    if job.kind is PYTORCH_JOB:
+        least = run_policy.get("schedulingPolicy", {}).get("minAvailable")
+        fix = "spec.runPolicy.schedulingPolicy.minAvailable"
+    else:
+        least = annotations.get("scheduling.volcano.sh/group-min-member")
+        fix = "the minMember of the job's PodGroup"
+    if least is None or int(least) > size:
+        yield (
+            "Volcano counts the spares as part of the gang, and places no replacement until it "
+            f"has nodes for all of them. Set {fix} to {size}"
         )
 
 
@@ -60,13 +183,20 @@ def _is_pinned(spec: Json) -> bool:
     return "nodeName" in spec or "kubernetes.io/hostname" in spec.get("nodeSelector", ())
 
 
-def _needs(job: str) -> list[tuple[str, str, str, str]]:
-    return [
-        *((verb, "", "pods", "") for verb in ("get", "list", "delete")),
-        *((verb, "kubeflow.org", "pytorchjobs", job) for verb in ("get", "patch")),
-    ]
-
-
-def _rule(verb: str, group: str, resource: str, name: str) -> str:
-    names = f", resourceNames: [{name}]" if name else ""
-    return f'{{apiGroups: ["{group}"], resources: [{resource}]{names}, verbs: [{verb}]}}'
+def _needs(job: Workload, *, moves_pods: bool) -> dict[_Need, str]:
+    """Each permission, with what goes wrong without it."""
+    is_operators = job.kind is PYTORCH_JOB
+    oom = "an OOM kill counts as a lost node"
+    get, patch = (_Need(v, job.kind.group, job.kind.plural, job.name) for v in ("get", "patch"))
+    needs = {
+        _Need("get", "", "pods"): "a pod cannot look itself up",
+        _Need("list", "", "pods"): oom,
+        get: "a suspension counts as a preemption",
+        patch: "the restarts are forgotten if all agents and their embedded etcd end together",
+        **({_Need("list", "", "events"): oom} if is_operators else {}),
+    }
+    if moves_pods:
+        verbs = ("list", "delete") if is_operators else ("list", "delete", "create", "patch")
+        moving = [*(_Need(verb, "", "pods") for verb in verbs), *[get, patch] * is_operators]
+        needs |= dict.fromkeys(moving, _CANNOT_MOVE)
+    return needs

@@ -1,27 +1,45 @@
 """The few calls that we make to Kubernetes, in plain JSON. Each blocks, for a bounded time."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+from elastic_agent.platforms.kubernetes.workload import Workload
 from rendezvous.errors import ProviderError
 
 Json = dict[str, Any]
 
-_JOBS = ("kubeflow.org", "v1")
+_JOB_TRACKING = "batch.kubernetes.io/job-tracking"
 _TIMEOUT = (10, 10)  # to connect and to read; releases 29 to 35 of the client ignore a float
+NO_ANSWER = 599
+
+
+def _message(body: str | bytes) -> str:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(body)["message"])
+    return "403 Forbidden"
 
 
 class ApiError(ProviderError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
-        self.status = status  # HTTP's, or 0 if there was no request
+        self.status = status  # HTTP's, or 0 if there was no request, or `NO_ANSWER`
 
     @property
     def is_transient(self) -> bool:
         return self.status in (409, 429) or self.status >= 500
+
+
+@contextlib.contextmanager
+def _unless_changed() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in (404, 409):
+            raise
 
 
 class Api:
@@ -37,29 +55,41 @@ class Api:
             self._call("list pods", method, self.namespace, label_selector=selector)["items"]
         )
 
+    def create_pod(self, pod: Json) -> None:
+        with _unless_changed():
+            self._call("create pods", self._core.create_namespaced_pod, self.namespace, pod)
+
     def delete_pod(self, name: str, uid: str) -> None:
         """Delete it without grace, unless it is gone.
 
         Names are reused, so the UID must match too.
         """
+        core, namespace = self._core, self.namespace
         body = {"preconditions": {"uid": uid}, "gracePeriodSeconds": 0}
-        try:
-            self._call(
-                "delete pods", self._core.delete_namespaced_pod, name, self.namespace, body=body
-            )
-        except ApiError as error:
-            if error.status not in (404, 409):
-                raise
+        with _unless_changed():
+            left = self._call("delete pods", core.delete_namespaced_pod, name, namespace, body=body)
+            # A Job with a podFailurePolicy holds on to a pod until its kubelet says that it has
+            # ended, which a dead node's never does.
+            is_held = _JOB_TRACKING in left["metadata"].get("finalizers", ())
+            if is_held and left["status"].get("phase") not in ("Failed", "Succeeded"):
+                patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [_JOB_TRACKING]}}
+                self._call("patch pods", core.patch_namespaced_pod, name, namespace, patch)
 
-    def job(self, name: str) -> Json:
-        method = self._objects.get_namespaced_custom_object
-        return self._call("get pytorchjobs", method, *_JOBS, self.namespace, "pytorchjobs", name)
-
-    def patch_job(self, name: str, merge_patch: Json) -> None:
-        method = self._objects.patch_namespaced_custom_object
-        self._call(
-            "patch pytorchjobs", method, *_JOBS, self.namespace, "pytorchjobs", name, merge_patch
+    def events(self, selector: str) -> list[Json]:
+        method = self._core.list_namespaced_event
+        return list(
+            self._call("list events", method, self.namespace, field_selector=selector)["items"]
         )
+
+    def job(self, job: Workload) -> Json:
+        """Raises `ApiError` if another job has taken its name."""
+        found = self._call_on(job, "get", self._objects.get_namespaced_custom_object)
+        if job.uid not in (None, found["metadata"]["uid"]):
+            raise ApiError(f"{job} is no longer the one that this pod is of")
+        return found
+
+    def patch_job(self, job: Workload, merge_patch: Json) -> None:
+        self._call_on(job, "patch", self._objects.patch_namespaced_custom_object, merge_patch)
 
     def may(self, verb: str, group: str, resource: str, name: str = "") -> bool:
         what = {"verb": verb, "group": group, "resource": resource, "name": name}
@@ -69,6 +99,11 @@ class Api:
         ).create_self_subject_access_review
         return bool(self._call("check its permissions", method, body)["status"]["allowed"])
 
+    def _call_on(self, job: Workload, verb: str, method: Callable[..., Any], *body: Json) -> Json:
+        kind = job.kind
+        path = (kind.group, kind.version, self.namespace, kind.plural, job.name)
+        return self._call(f"{verb} {kind.plural}", method, *path, *body)
+
     def _call(
         self, what: str, method: Callable[..., Any], *args: object, **options: object
     ) -> Json:
@@ -76,6 +111,9 @@ class Api:
             answer = method(*args, **options, _preload_content=False, _request_timeout=_TIMEOUT)
             return dict(json.loads(answer.data))
         except self._library.client.ApiException as error:
+            # A quota or an admission policy refuses with the same status, and says why.
+            if error.status == 403 and " cannot " not in (why := _message(error.body)):
+                raise ApiError(f"cannot {what}: {why}", 403) from None
             if error.status == 403:
                 raise ApiError(
                     f"this pod's service account may not {what} in namespace {self.namespace}. "
@@ -83,10 +121,10 @@ class Api:
                     403,
                 ) from None
             raise ApiError(
-                f"cannot {what}: {error.status} {error.reason}", error.status or 503
+                f"cannot {what}: {error.status} {error.reason}", error.status or NO_ANSWER
             ) from None
         except Exception as error:  # The client lets its HTTP library's errors through.
-            raise ApiError(f"cannot {what}: {error}", 503) from None
+            raise ApiError(f"cannot {what}: {error}", NO_ANSWER) from None
 
     @cached_property
     def _core(self) -> Any:

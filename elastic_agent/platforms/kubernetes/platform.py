@@ -1,18 +1,22 @@
-"""An agent in a pod, and in a pod that is a replica of a PyTorchJob."""
+"""An agent in a pod, and in a pod of a PyTorchJob, TrainJob, JobSet or indexed Job."""
 
 import asyncio
 import contextlib
 import logging
 import secrets
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from elastic_agent.platforms.kubernetes import advice
-from elastic_agent.platforms.kubernetes.pod import Pod
+from elastic_agent.platforms.kubernetes import advice, names
+from elastic_agent.platforms.kubernetes.pod import Pod, is_indexed, looks_like_a_replica
 from elastic_agent.platforms.kubernetes.provider import KubernetesProvider
+from elastic_agent.platforms.kubernetes.scheduler import KubernetesScheduler
+from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB
 from elastic_agent.platforms.plain import EXIT_EXCLUDED, EXIT_RECREATE, Platform
+from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
-from rendezvous.errors import RecordError, UnreachableError
+from rendezvous.errors import ProviderError, RecordError, UnreachableError
 from rendezvous.records import Job
 from rendezvous.settings import Settings
 from rendezvous.store import RefusedError, StoreError
@@ -31,7 +35,14 @@ class Kubernetes(Platform):
         self.pod, self.handle = pod, pod.handle
 
     def is_this_host(self, host: str) -> bool:
-        return self.pod.name == host.partition(".")[0] or super().is_this_host(host)
+        return self.pod.hostname == host.partition(".")[0] or super().is_this_host(host)
+
+    def peer_names(self, first: str) -> list[str]:
+        return names.peers_of(first)
+
+    def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
+        is_blind = is_indexed(self._environ) and self.pod.problem
+        return [advice.for_unknown_job(self.pod)] if is_blind else []
 
     def least_lifetime(self, exit_code: int) -> float:
         return LEAST_LIFETIME if exit_code in (EXIT_EXCLUDED, EXIT_RECREATE) else 0.0
@@ -44,47 +55,60 @@ class Kubernetes(Platform):
         return f"{self.pod.name}/{secrets.token_hex(3)}"
 
 
-class PyTorchJob(Kubernetes):
+class KubernetesJob(Kubernetes):
+    """A pod that a controller makes again, and that we can steer."""
+
     default_provider = "kubernetes"
-    may_start_spares = True
 
     def __init__(self, environ: Mapping[str, str], pod: Pod) -> None:
         super().__init__(environ, pod)
-        self.job_id, self.submission = f"{pod.api.namespace}/{pod.job}", pod.job_uid
+        assert pod.job
+        self.job_id, self.submission = f"{pod.api.namespace}/{pod.job.name}", pod.job.uid
+        self.may_start_spares = pod.job.kind is PYTORCH_JOB or looks_like_a_replica(environ)
 
     def provider(self, policy: RestartPolicy, settings: Settings) -> Provider | None:
         if self.provider_name(policy) == "kubernetes":
-            return KubernetesProvider(self.pod)
+            return KubernetesProvider(self.pod, settings.job_id)
         return super().provider(policy, settings)
+
+    def scheduler(self, settings: Settings) -> Scheduler | None:
+        is_of_use = self.pod.manifest and settings.endpoints
+        return KubernetesScheduler(self.pod, settings.job_id) if is_of_use else None
 
     def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
         moves_pods = self.provider_name(policy) == "kubernetes"
         return advice.for_job(self.pod, size, policy.timeouts.stop_grace, moves_pods=moves_pods)
 
     def exit_code(self, error: Exception, settings: Settings | None) -> int:
-        """The operator fails the whole job when a replica exits below 128.
+        """An exit below 128 fails the whole job, by the operator's rule or a podFailurePolicy.
 
         One replica's trouble must not do that to a job that has started, so it is re-created.
         """
         code = super().exit_code(error, settings)
         if code >= 128 or settings is None:
             return code
-        if isinstance(error, UnreachableError) or asyncio.run(_has_started(settings)):
+        if isinstance(error, UnreachableError) or asyncio.run(self._has_started(settings)):
             return EXIT_RECREATE
         return code
 
+    async def _has_started(self, settings: Settings) -> bool:
+        """Whether this submission has started a round. If that cannot be told, it may have."""
+        key, endpoints = settings.keys.job, (*settings.endpoints, *settings.peer_endpoints)
+        with contextlib.closing(replace(settings, endpoints=endpoints).open_store()) as store:
+            try:
+                job = (await store.read(key)).get(key, Job)
+            except RefusedError:
+                return False
+            except RecordError:
+                return True
+            except StoreError:
+                if not settings.is_embedded:
+                    return True
+                job = await self._copied_job(settings)
+        return bool(job and job.tasks and job.terms.submission == settings.submission)
 
-async def _has_started(settings: Settings) -> bool:
-    """Whether this submission has started a round. If that cannot be told, assume that it has."""
-    key = settings.keys.job
-    with contextlib.closing(settings.open_store()) as store:
-        try:
-            job = (await store.read(key)).get(key, Job)
-        except RefusedError:
-            return False
-        except RecordError:
-            return True
-        except StoreError:
-            # An embedded etcd that does not answer has most likely never been started.
-            return not settings.is_embedded
-    return bool(job and job.tasks and job.terms.submission == settings.submission)
+    async def _copied_job(self, settings: Settings) -> Job | None:
+        with contextlib.suppress(ProviderError):
+            if (scheduler := self.scheduler(settings)) and (copy := await scheduler.load_copy()):
+                return copy.job
+        return None

@@ -1,73 +1,136 @@
-"""Which pod this agent is in, if it is in one."""
+"""Which pod this agent is in, if it is in one, and which job that is of."""
 
 import contextlib
 import re
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tenacity
 
-from elastic_agent.platforms.kubernetes.api import Api, ApiError, Json
+from elastic_agent.platforms.kubernetes.api import NO_ANSWER, Api, ApiError, Json
+from elastic_agent.platforms.kubernetes.workload import JOB, JOB_SET, PYTORCH_JOB, Workload
 from rendezvous.errors import RecreateError
 
 LOOK_UP_WAIT = 30.0
 
 _NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _REPLICA = re.compile(r"(.+)-(master|worker)-[0-9]+")  # how the operator names pods
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_JOB_SET_UID = "jobset.sigs.k8s.io/jobset-uid"
 
 
 @dataclass(frozen=True)
 class Pod:
     name: str
     api: Api
-    job: str | None = None  # the PyTorchJob's name
+    job: Workload | None = None
     # These are known if the pod may read itself. If not, `problem` says why.
-    uid: str | None = None
-    node: str | None = None
-    job_uid: str | None = None
+    manifest: Json = field(default_factory=dict)
     problem: str | None = None
 
     @property
+    def uid(self) -> str | None:
+        return str(self.manifest["metadata"]["uid"]) if self.manifest else None
+
+    @property
+    def node(self) -> str | None:
+        return self.manifest["spec"].get("nodeName") if self.manifest else None
+
+    @property
+    def hostname(self) -> str:
+        return str(self.manifest.get("spec", {}).get("hostname", self.name))
+
+    @property
     def handle(self) -> str:
-        return f"{self.name}/{self.uid}" if self.uid else ""
+        """NAME/UID, and then how often its containers have been restarted in place, if at all."""
+        if not self.manifest:
+            return ""
+        restarts = restarts_of(self.manifest)
+        return f"{self.name}/{self.uid}" + (f"/{restarts}" if restarts else "")
+
+
+def parse_handle(handle: str) -> tuple[str, str, int]:
+    name, uid, restarts = (*handle.split("/"), "", "")[:3]
+    return name, uid, int(restarts or 0)
+
+
+def restarts_of(pod: Json) -> int:
+    return sum(one.get("restartCount", 0) for one in pod["status"].get("containerStatuses", ()))
 
 
 def is_in_a_pod(environ: Mapping[str, str]) -> bool:
     return "KUBERNETES_SERVICE_HOST" in environ
 
 
+def is_indexed(environ: Mapping[str, str]) -> bool:
+    return "JOB_COMPLETION_INDEX" in environ
+
+
 def looks_like_a_replica(environ: Mapping[str, str]) -> bool:
-    return _replica_name(environ) is not None
+    """Whether the variables show a job whose pods are all meant for one gang."""
+    has_peers = "PET_MASTER_ADDR" in environ and environ.get("PET_NNODES", "1") != "1"
+    return _replica_name(environ) is not None or (is_indexed(environ) and has_peers)
 
 
 def this_pod(environ: Mapping[str, str]) -> Pod:
     """Look this agent's pod up in the API server. This blocks."""
-    name, replica = _pod_name(environ), _replica_name(environ)
-    pod = Pod(name, Api(_namespace(environ)), job=replica[1] if replica else None)
+    replica = _replica_name(environ)
+    job = Workload(PYTORCH_JOB, replica[1]) if replica and not is_indexed(environ) else None
+    pod = Pod(_pod_name(environ), Api(_namespace(environ)), job)
     attempts = tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.is_transient),
         wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
-        stop=tenacity.stop_after_delay(LOOK_UP_WAIT if replica else 0),
+        stop=tenacity.stop_after_delay(LOOK_UP_WAIT if job or is_indexed(environ) else 0),
         reraise=True,
     )
     try:
-        found = attempts(pod.api.pod, name)
+        found = attempts(_look_up, pod, environ)
+        job = attempts(_job_of, found, pod.api)
     except ApiError as error:
-        # Its peers may know the job's UID, and would refuse an agent that does not.
-        if error.is_transient and replica:
+        # Its peers may know the job's UID, and would refuse an agent that does not. An indexed
+        # Job's pods may all be kept from the API server, and then do without.
+        peers_may_know = job or (is_indexed(environ) and error.status != NO_ANSWER)
+        if error.is_transient and peers_may_know:
             raise RecreateError(f"{error}.") from None
         return replace(pod, problem=str(error))
-    owners = found["metadata"].get("ownerReferences", ())
-    owner: Json = next((owner for owner in owners if owner["kind"] == "PyTorchJob"), {})
-    return replace(
-        pod,
-        job=owner.get("name"),
-        uid=found["metadata"]["uid"],
-        node=found["spec"].get("nodeName"),
-        job_uid=owner.get("uid"),
+    return replace(pod, name=found["metadata"]["name"], job=job, manifest=found)
+
+
+def _look_up(pod: Pod, environ: Mapping[str, str]) -> Json:
+    """An indexed Job's pod has the host name JOB-INDEX, and a name with a random ending."""
+    job, _, index = pod.name.rpartition("-")
+    if "POD_NAME" in environ or index != environ.get("JOB_COMPLETION_INDEX"):
+        return pod.api.pod(pod.name)
+    running = [
+        found
+        for found in pod.api.pods(f"{JOB.label}={job},{_INDEX}={index}")
+        if found["status"].get("phase") in ("Pending", "Running") and "nodeName" in found["spec"]
+    ]
+    if not running:
+        raise ApiError(f"no pod has the host name {pod.name}. Set POD_NAME from metadata.name")
+    return max(
+        running,
+        key=lambda p: (
+            "deletionTimestamp" not in p["metadata"],
+            p["metadata"]["creationTimestamp"],
+        ),
     )
+
+
+def _job_of(pod: Json, api: Api) -> Workload | None:
+    metadata = pod["metadata"]
+    labels, owners = metadata.get("labels", {}), metadata.get("ownerReferences", ())
+    if name := labels.get(JOB_SET.label):
+        uid = labels.get(_JOB_SET_UID) or api.job(Workload(JOB_SET, name))["metadata"]["uid"]
+        return Workload(JOB_SET, name, uid)
+    for owner in owners:
+        if owner["kind"] == PYTORCH_JOB.name:
+            return Workload(PYTORCH_JOB, owner["name"], owner["uid"])
+        if owner["apiVersion"] == "batch/v1" and _INDEX in metadata.get("annotations", ()):
+            return Workload(JOB, owner["name"], owner["uid"])
+    return None
 
 
 def _pod_name(environ: Mapping[str, str]) -> str:

@@ -1,0 +1,90 @@
+"""Has the scheduler keep a `JobCopy`, and fills a new etcd from it."""
+
+import asyncio
+import contextlib
+import logging
+from functools import partial
+
+from elastic_agent.embedded_etcd.supervisor import Fill
+from elastic_agent.platforms.scheduler import Scheduler
+from rendezvous.embedded.job_copy import JobCopy
+from rendezvous.embedded.location import Location
+from rendezvous.errors import ProviderError
+from rendezvous.records import Job
+from rendezvous.settings import Settings
+from rendezvous.store import Snapshot, StoreError, read_until
+from rendezvous.util.aio import race, within
+
+log = logging.getLogger(__name__)
+
+RETRY_AFTER = 5.0
+LAST_SAVE_WAIT = 5.0
+
+
+class Copies:
+    def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
+        self._scheduler, self._settings, self._keys = scheduler, settings, settings.keys
+        self._saving = asyncio.Lock()
+        self._has_warned = False
+
+    async def first_contents(self) -> Fill | None:
+        try:
+            copy, settings = await self._scheduler.load_copy(), self._settings
+            ours = (settings.job_id, settings.submission)
+            if copy is None or (copy.job_id, copy.job.terms.submission) != ours:
+                return None
+            ended = await self._scheduler.ended(copy.seats)
+        except ProviderError as error:
+            self._warn(error)
+            return None
+        log.info("the etcd begins with the scheduler's copy of round %d.", copy.job.round)
+        return partial(copy.write, keys=self._keys, ended=ended)
+
+    async def keep_current(self, location: Location) -> None:
+        """Until cancelled, save each stage of the job for as long as this agent runs its etcd."""
+
+        def stage_of(found: Snapshot) -> object:
+            job = found.readable(self._keys.job, Job)
+            return job and job.tasks and not job.restoring and (job.run, job.stage, job.exclusions)
+
+        async def save_each_stage() -> None:
+            saved: object = None
+            while True:
+                found = await read_until(
+                    location.store,
+                    self._keys.job,
+                    wanted=lambda found: stage_of(found) and stage_of(found) != saved,  # noqa: B023
+                )
+                if await self._save(location, is_suspended=False):
+                    saved = stage_of(found)
+                else:
+                    await asyncio.sleep(RETRY_AFTER)
+
+        while True:
+            await location.changed.until(lambda: location.runs_etcd)
+            await race(save_each_stage(), location.changed.until(lambda: not location.runs_etcd))
+
+    async def save_last(self, location: Location) -> None:
+        async def save() -> None:
+            with contextlib.suppress(ProviderError):
+                await self._save(location, is_suspended=await self._scheduler.is_suspended())
+
+        await within(LAST_SAVE_WAIT, save())
+
+    async def _save(self, location: Location, *, is_suspended: bool) -> bool:
+        async with self._saving:  # or an earlier copy could arrive after a later one
+            try:
+                copy = await JobCopy.read(location.store, self._keys, is_suspended=is_suspended)
+                if copy and copy.job.tasks:
+                    await self._scheduler.save_copy(copy)
+            except StoreError:
+                return False
+            except ProviderError as error:
+                self._warn(error)
+                return False
+        return True
+
+    def _warn(self, error: ProviderError) -> None:
+        if not self._has_warned:
+            log.warning("if all agents end together, the job will begin at restart 0: %s.", error)
+        self._has_warned = True

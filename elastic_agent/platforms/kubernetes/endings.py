@@ -1,0 +1,43 @@
+"""Pure: what the API's objects say of how an agent's container has ended."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+
+from elastic_agent.platforms.kubernetes.api import Json
+from elastic_agent.platforms.kubernetes.pod import restarts_of
+
+OOM_KILLED = "its container was OOM-killed"
+KILLED = "its container exited with code 137, as one that is OOM-killed does"
+# An operator makes a pod again within this many seconds of reporting on the last of that name.
+RECREATED_WITHIN = 60
+
+_EXITED = re.compile(r"Pod: [^.]+\.(\S+) exited with code 137")
+
+
+def reasons(pod: Json, restarts: int) -> list[str] | None:
+    """Why the containers ended that ran after so many restarts. None if they may still run."""
+    statuses = pod["status"].get("containerStatuses", ())
+    ends = [status.get("state", {}).get("terminated") for status in statuses]
+    is_waiting = any("waiting" in status.get("state", {}) for status in statuses)
+    if restarts_of(pod) > restarts or is_waiting:
+        ends += [status.get("lastState", {}).get("terminated") for status in statuses]
+    if any(ends) or pod["status"].get("phase") in ("Failed", "Succeeded"):
+        return [end.get("reason", "") for end in ends if end]
+    return None
+
+
+def was_killed(name: str, events: Iterable[Json], successor: Json | None, now: float) -> bool:
+    """Go by a PyTorchJob's events, as its operator deletes a failed pod at once."""
+    replaced = _seconds(successor["metadata"]["creationTimestamp"]) if successor else now
+    return any(
+        (match := _EXITED.fullmatch(event.get("message", "")))
+        and match[1] == name
+        and event.get("lastTimestamp")
+        and _seconds(event["lastTimestamp"]) > replaced - RECREATED_WITHIN
+        for event in events
+    )
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.strptime(timestamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()

@@ -1,0 +1,15 @@
+"""The host names that Kubernetes and the operators give to the pods of a job."""
+
+import re
+
+PEERS = 4
+
+_FIRST = re.compile(r"(?P<stem>[^.]+?-)(?P<master>master-)?0(?P<domain>\..*)?")
+
+
+def peers_of(first: str) -> list[str]:
+    """The names of the pods that follow the first. A job may have fewer."""
+    if not (match := _FIRST.fullmatch(first)):
+        return []
+    stem, start = (f"{match['stem']}worker-", 0) if match["master"] else (match["stem"], 1)
+    return [f"{stem}{index}{match['domain'] or ''}" for index in range(start, start + PEERS)]

@@ -1,0 +1,34 @@
+"""The kinds of job whose pods we know how to move."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    group: str
+    version: str
+    plural: str
+    label: str  # that each of a job's pods has, with the job's name
+
+
+PYTORCH_JOB = Kind(
+    "PyTorchJob", "kubeflow.org", "v1", "pytorchjobs", "training.kubeflow.org/job-name"
+)
+# A TrainJob runs as a JobSet of the same name.
+JOB_SET = Kind("JobSet", "jobset.x-k8s.io", "v1alpha2", "jobsets", "jobset.sigs.k8s.io/jobset-name")
+JOB = Kind("Job", "batch", "v1", "jobs", "batch.kubernetes.io/job-name")
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: Kind
+    name: str
+    uid: str | None = None  # if the pod may read it
+
+    def __str__(self) -> str:
+        return f"the {self.kind.name} {self.name}"
+
+    @property
+    def selector(self) -> str:
+        return f"{self.kind.label}={self.name}"

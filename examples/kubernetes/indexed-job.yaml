@@ -1,0 +1,55 @@
+# Two nodes, with no operator and no etcd to set up. A JobSet takes the same spec as its template.
+# It needs rbac.yaml, an image from the Dockerfile, and a ReadWriteMany claim named checkpoints.
+apiVersion: v1
+kind: Service
+metadata:
+  name: indexed
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {batch.kubernetes.io/job-name: indexed}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: indexed
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimitPerIndex: 1000  # The restart policy has the budget.
+  maxFailedIndexes: 0
+  # Only the job's verdict, or a mistake in its launch, ends an agent with 0, 1 or 2.
+  podFailurePolicy:
+    rules:
+      - action: FailJob
+        onExitCodes: {containerName: node, operator: In, values: [1, 2]}
+  successPolicy:
+    rules:
+      - succeededCount: 1
+  template:
+    spec:
+      subdomain: indexed
+      serviceAccountName: resilient
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 45
+      containers:
+        - name: node
+          image: torchrun-resilient-example
+          command: [resilient, run, /workspace/train.py, --checkpoint-dir, /checkpoints]
+          env:
+            - {name: PET_NNODES, value: "2"}  # the gang's size; pods beyond it are spares
+            - {name: PET_NPROC_PER_NODE, value: "8"}
+            - {name: PET_MASTER_ADDR, value: indexed-0.indexed}
+            - {name: PET_MASTER_PORT, value: "29500"}
+            - name: PET_NODE_RANK
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+          resources:
+            limits: {nvidia.com/gpu: 8}
+          volumeMounts:
+            - {name: checkpoints, mountPath: /checkpoints}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: checkpoints, persistentVolumeClaim: {claimName: checkpoints}}
+        - {name: shm, emptyDir: {medium: Memory}}

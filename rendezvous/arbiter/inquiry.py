@@ -1,0 +1,41 @@
+"""The arbiter's task where there is a scheduler to ask: the I/O of `core.inquiries`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+from rendezvous.arbiter.arbiter import Leadership
+from rendezvous.core import inquiries
+from rendezvous.core.blame import unnoticed
+from rendezvous.records import Inquiry, Seat
+from rendezvous.store import Put, retry_until_answered
+from rendezvous.util.aio import timeout
+from rendezvous.util.optional import warning_on_failure
+
+# A scheduler hears of a container's end within this time.
+REPORTED_WITHIN = 3.0
+LONGEST_INQUIRY = 8.0
+
+# Returns the agents that ran out of memory, with the evidence. It may wait so many seconds for it.
+Inquire = Callable[[Sequence[Seat], float], Awaitable[dict[str, str]]]
+
+
+async def hold_inquiries(inquire: Inquire, leadership: Leadership) -> None:
+    roster, key = leadership.roster, leadership.keys.inquiry
+
+    def is_due() -> object:
+        job = leadership.job
+        return job and job.phase == "restarting" and inquiries.due(roster.gang(job))
+
+    while True:
+        await roster.changed.until(is_due)
+        assert leadership.job
+        gang, revision = roster.gang(leadership.job), roster.revision_of(key)
+        seats, found = inquiries.due(gang), dict(gang.out_of_memory)
+        ago = min(unnoticed(gang, seat, leadership.member.timing.node_lost) for seat in seats)
+        with warning_on_failure("asking the scheduler what became of the lost agents"):
+            async with timeout(LONGEST_INQUIRY):
+                found |= await inquire(seats, REPORTED_WITHIN - ago)
+        asked = tuple(seat.agent for seat in seats)
+        found = {agent: found[agent] for agent in asked if agent in found}
+        inquiry = Inquiry(round=gang.job.round, asked=asked, out_of_memory=found)
+        await retry_until_answered(leadership.write)([Put(key, inquiry.encode())], {})
+        await roster.changed.until(lambda: roster.revision_of(key) != revision)  # noqa: B023

@@ -1,0 +1,45 @@
+"""Pure: an agent that is killed with its container for lack of memory looks like a lost node.
+
+Only the scheduler knows better, so it is asked before the policy is.
+"""
+
+from rendezvous.core.gang import Gang
+from rendezvous.records import Fault, Seat
+
+_SIGKILL = 9
+_ADVICE = "Raise the container's memory limit, or have the script use less"
+
+
+def due(gang: Gang) -> list[Seat]:
+    """The seats that have lost their agents for no known reason, unless all have been asked of."""
+    job, inquiry = gang.job, gang.inquiry
+    if job.phase != "restarting" or job.restoring:
+        return []
+    lost = [
+        seat
+        for agent, seat in gang.seats.items()
+        if not (agent in gang.members or gang.is_leaving(agent) or gang.has_finished(agent))
+    ]
+    asked = set(inquiry.asked) if inquiry and inquiry.round == job.round else set()
+    return [] if all(seat.agent in asked for seat in lost) else lost
+
+
+def with_findings(gang: Gang, faults: list[Fault]) -> list[Fault]:
+    """If any agent ran out of memory, that stands for all that were lost with it."""
+    killed = [seat for seat in gang.seats.values() if seat.agent in gang.out_of_memory]
+    if not killed:
+        return faults
+    seat = min(killed, key=lambda seat: seat.number)
+    lost = [fault for fault in faults if fault.kind == "node_lost" and not fault.order]
+    crash = Fault(
+        kind="crash",
+        agent=seat.agent,
+        node=seat.node,
+        seat=seat.number,
+        signal=_SIGKILL,
+        error=gang.out_of_memory[seat.agent],
+        advice=_ADVICE,
+        widespread=len(killed) > max(1, len(gang.seats) / 2),
+        unnoticed=max((fault.unnoticed for fault in lost), default=0),
+    )
+    return [crash, *(fault for fault in faults if fault not in lost)]

@@ -1,0 +1,59 @@
+"""A small copy of the job that a scheduler keeps, for when all agents and their etcd go at once."""
+
+from collections.abc import Collection
+
+from rendezvous.core.blame import SUSPENSION
+from rendezvous.keys import Keys
+from rendezvous.records import Delivered, Exclusion, Job, Record, Seat
+from rendezvous.store import MAX_CHANGES, Put, Store
+
+# Enough to tell what has ended the agents. The others' seats are given out anew.
+KEPT_SEATS = 16
+KEPT_EXCLUSIONS = 256
+
+
+class JobCopy(Record):
+    """It holds no secret and no traceback, as more people can read it than can read the etcd."""
+
+    job_id: str
+    job: Job
+    seats: tuple[Seat, ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
+
+    @classmethod
+    async def read(cls, store: Store, keys: Keys, *, is_suspended: bool) -> "JobCopy | None":
+        found = await store.read(keys.job, keys.seats, limit=KEPT_SEATS)
+        excluded = await store.read(keys.exclusions, limit=KEPT_EXCLUSIONS)
+        if (job := found.readable(keys.job, Job)) is None or job.restoring:
+            return None
+        if is_suspended and job.phase in ("running", "restarting"):
+            job = job.replace(phase="restarting", cause=SUSPENSION)
+        seats = (found.readable(key, Seat) for key in found.under(keys.seats) if _is_live(job))
+        exclusions = (excluded.readable(key, Exclusion) for key in excluded.entries)
+        return cls(
+            job_id=keys.job_id,
+            job=job.replace(secret="", cause=job.cause and job.cause.replace(detail=""), moved=()),
+            seats=tuple(seat for seat in seats if seat),
+            exclusions=tuple(one.replace(aliases=()) for one in exclusions if one),
+        )
+
+    async def write(self, store: Store, keys: Keys, ended: Collection[Seat]) -> None:
+        """Fill an empty store. Only the seats whose agents are known to have `ended` go in.
+
+        An agent that has survived has a later record, and is waited for to put that back.
+        """
+        records: dict[str, Record] = {
+            **{keys.exclusion(exclusion.node): exclusion for exclusion in self.exclusions},
+            **{keys.seat(seat.agent): seat for seat in ended},
+            keys.delivered: Delivered(events=self.job.events),
+            keys.job: self.job.replace(serial=0, restoring=_is_live(self.job)),
+        }
+        puts = [Put(key, record.encode()) for key, record in records.items()]
+        for start in range(0, len(puts), MAX_CHANGES):
+            await store.write(puts[start : start + MAX_CHANGES], {})
+
+
+def _is_live(job: Job) -> bool:
+    """Whether its round has yet to be ruled on, for a cause that its seats may tell."""
+    is_suspended = bool(job.cause and job.cause.suspended)
+    return job.phase == "running" or (job.phase == "restarting" and not is_suspended)

@@ -1,0 +1,138 @@
+"""What must hold for a TrainJob, an indexed Job and a PyTorchJob alike."""
+
+import json
+import signal
+
+import pytest
+
+from tests.kubernetes.conftest import ECC, job_spec_of, on
+from tests.support.cluster import until
+
+pytestmark = pytest.mark.kubernetes
+
+TRAIN_JOB, JOB, WITH_MASTER, WITH_ETCD = "trainer-v2", "indexed-job", "quick-start", "production"
+
+
+def counts(cluster):
+    status = cluster.status()
+    return status["restarts"], status["budget_used"]
+
+
+def until_copied(rig, round_):
+    def copied():
+        text = rig.job()["metadata"].get("annotations", {}).get("torchrun-resilient/record")
+        job = json.loads(text)["job"] if text else {}
+        return (job.get("phase"), job.get("round")) == ("running", round_) and not job["secret"]
+
+    until(copied, "the copy on the job")
+
+
+def test_an_excluded_node_stays_out_until_it_is_revived(rig, cluster):
+    rig.add_nodes("abc")
+    rig.submit(TRAIN_JOB, placement={"reuse_after": 0})
+    bad, good = reversed(cluster.nodes(1))
+    assert cluster.status()["submission"] == rig.job()["metadata"]["uid"]
+    cluster.order(on(cluster, bad), ECC)
+    assert cluster.on(bad).wait() == 200
+    assert cluster.nodes(2) == [good, "c"]
+    assert (rig.nodes_to_avoid(), counts(cluster)) == ({bad}, (1, 1))
+    assert "Set spec" not in cluster.on("c").output and "Role" not in cluster.on("c").output
+
+    rig.kill_node("c")
+    until(lambda: any("nodeName" not in pod["spec"] for pod in rig.pods()), "a pending pod")
+    assert len(rig.containers_on(bad)) == 1
+    rig.api.request("DELETE", "/api/v1/nodes/c")
+    assert cluster.resilient("revive", bad)[0] == 0
+    assert cluster.nodes(3) == [good, bad]
+    assert rig.succeeds()
+
+
+@pytest.mark.parametrize("kind", [TRAIN_JOB, JOB, WITH_MASTER])
+def test_the_job_survives_the_death_of_the_node_that_has_its_etcd(rig, cluster, kind):
+    rig.add_nodes("abc")
+    rig.submit(kind)
+    first, second = cluster.nodes(1)
+    cluster.order(cluster.round(1)[1], "sys.exit(1)")
+    cluster.round(2)
+    rig.kill_node(first)
+    assert cluster.nodes(3) == ["c", second]
+    cluster.on(second).says(rf"round 2 ended: node {first} \(seat 0\) was lost")
+    assert (rig.nodes_to_avoid(), counts(cluster)) == ({first}, (2, 2))
+    assert rig.succeeds()
+    if kind != WITH_MASTER:
+        assert rig.nodes_to_avoid() == set()
+
+
+def test_a_silent_node_is_replaced_and_its_fence_goes_with_the_job(rig, cluster):
+    cluster.has_zombies = True
+    rig.add_nodes("abc")
+    rig.submit(JOB, timeouts={"node_lost": 4})
+    first, second = cluster.nodes(1)
+    rig.kubelets.dead.add(second)
+    cluster.on(second).signal_node(signal.SIGSTOP)
+    assert cluster.nodes(2) == [first, "c"]
+    assert (rig.nodes_to_avoid(), counts(cluster)) == ({second}, (1, 1))
+    [fence] = (pod for pod in rig.pods() if "-fence-" in pod["metadata"]["name"])
+    path = f"/apis/batch/v1/namespaces/{rig.namespace}/jobs/indexed?propagationPolicy=Background"
+    rig.api.request("DELETE", path)
+    until(lambda: fence["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in rig.pods()])
+
+
+@pytest.mark.parametrize("kind", [TRAIN_JOB, JOB, WITH_MASTER, WITH_ETCD])
+def test_suspending_and_resuming_twice_is_no_fault(rig, cluster, kind):
+    rig.add_nodes("ab")
+    rules = [{"when": {"cause": "preempted"}, "action": "fail_job"}]
+    rig.submit(kind, rules=rules, placement={"reuse_after": "10m"})
+    cluster.order(cluster.round(1)[1], "sys.exit(1)")
+    for number in (2, 3):
+        cluster.round(number)
+        rig.suspend(True)
+        until(lambda: not rig.pods(), "every pod to go")
+        assert {cluster.on(node).wait() for node in "ab"} == {143}
+        rig.suspend(False)
+    assert sorted(cluster.nodes(4)) == ["a", "b"]
+    cluster.on("a").says("round 3 ended: the job was suspended. Restart, not counted")
+    assert (rig.nodes_to_avoid(), counts(cluster)) == (set(), (3, 1))
+    assert rig.succeeds()
+
+
+@pytest.mark.parametrize("kind", [TRAIN_JOB, WITH_MASTER])
+@pytest.mark.parametrize("seat", [0, 1])
+def test_a_container_that_is_oom_killed_is_a_crash(rig, cluster, kind, seat):
+    rig.add_nodes("ab")
+    rules = [{"name": "killed", "when": {"cause": "crash", "signals": 9}, "action": "restart"}]
+    rig.submit(kind, rules=rules, placement={"reuse_after": "10m"})
+    nodes = cluster.nodes(1)
+    until_copied(rig, 1)
+    rig.kubelets.kill_for_memory(cluster.on(nodes[seat]))
+    assert cluster.nodes(2) == nodes
+    cluster.on(nodes[1 - seat]).says("OOM-killed.*Restart 1 of 5, by rule 'killed'")
+    assert (rig.nodes_to_avoid(), counts(cluster)) == (set(), (1, 1))
+    assert rig.succeeds()
+
+
+@pytest.mark.parametrize("kind", [JOB, WITH_MASTER, WITH_ETCD])
+def test_when_all_are_oom_killed_together_the_budget_ends_the_job(rig, cluster, kind):
+    rig.add_nodes("ab")
+    rig.submit(kind, max_restarts=1, timeouts={"node_lost": 4})
+    for number in (1, 2):
+        cluster.round(number)
+        if kind != WITH_ETCD:
+            until_copied(rig, number)
+        rig.kubelets.kill_for_memory(cluster.on("a"), cluster.on("b"))
+    assert rig.outcome() == "Failed"
+    output = "".join(agent.output for agent in cluster.agents)
+    assert "the budget of 1 restart is spent. Raise the container's memory limit" in output
+    assert len(cluster.journal("started")) == 4 and rig.nodes_to_avoid() == set()
+
+
+def test_a_job_that_may_not_read_itself_runs_as_it_always_has(rig, cluster):
+    def with_no_role(job):
+        job_spec_of(job)["template"]["spec"]["containers"][0]["command"].insert(2, "--rdzv-id=mine")
+        rig.rbac[1]["rules"] = []
+
+    rig.add_nodes("ab")
+    rig.submit(TRAIN_JOB, edit=with_no_role)
+    cluster.round(1)
+    cluster.on("a").says("this pod cannot look its job up.*may not list pods")
+    assert rig.succeeds()
