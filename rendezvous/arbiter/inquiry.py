@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from rendezvous.arbiter.arbiter import Leadership
 from rendezvous.core import inquiries
 from rendezvous.core.blame import unnoticed
-from rendezvous.records import Inquiry, Seat
+from rendezvous.records import Inquiry, Presence, Seat
 from rendezvous.store import Put, retry_until_answered
 from rendezvous.util.aio import timeout
 from rendezvous.util.optional import warning_on_failure
@@ -22,8 +22,12 @@ async def hold_inquiries(inquire: Inquire, leadership: Leadership) -> None:
     roster, key = leadership.roster, leadership.keys.inquiry
 
     def is_due() -> object:
+        # This runs at each of the N writes of a restart, so the cheap tests come first.
         job = leadership.job
-        return job and job.phase == "restarting" and inquiries.due(roster.gang(job))
+        if not job or job.phase != "restarting":
+            return False
+        is_any_absent = not roster.all(Seat).keys() <= roster.all(Presence).keys()
+        return is_any_absent and inquiries.due(roster.gang(job))
 
     while True:
         await roster.changed.until(is_due)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.kubernetes.conftest import ECC, job_spec_of, on
 from tests.support.cluster import until
+from tests.support.etcd import stored
 
 pytestmark = pytest.mark.kubernetes
 
@@ -29,9 +30,10 @@ def until_copied(rig, round_):
 
 def test_an_excluded_node_stays_out_until_it_is_revived(rig, cluster):
     rig.add_nodes("abc")
-    rig.submit(TRAIN_JOB, placement={"reuse_after": 0})
+    rig.submit(TRAIN_JOB)
     bad, good = reversed(cluster.nodes(1))
-    assert cluster.status()["submission"] == rig.job()["metadata"]["uid"]
+    terms = json.loads(stored(cluster)["job"].value)["terms"]
+    assert terms["submission"] == rig.job()["metadata"]["uid"]
     cluster.order(on(cluster, bad), ECC)
     assert cluster.on(bad).wait() == 200
     assert cluster.nodes(2) == [good, "c"]
@@ -41,7 +43,6 @@ def test_an_excluded_node_stays_out_until_it_is_revived(rig, cluster):
     rig.kill_node("c")
     until(lambda: any("nodeName" not in pod["spec"] for pod in rig.pods()), "a pending pod")
     assert len(rig.containers_on(bad)) == 1
-    rig.api.request("DELETE", "/api/v1/nodes/c")
     assert cluster.resilient("revive", bad)[0] == 0
     assert cluster.nodes(3) == [good, bad]
     assert rig.succeeds()

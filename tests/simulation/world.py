@@ -99,6 +99,7 @@ class Process:
             network=self,
             provider=world if world.has_provider else None,
             provider_name="command" if world.has_provider else "spares",
+            scheduler=world.scheduler,
             notify=world.notify,
             optional_tasks=world.optional_tasks,
             idles_when_excluded=world.idles_when_excluded,
@@ -211,6 +212,7 @@ class World:
         self.random, self.size, self.policy = random, size, policy
         self.trouble, self.has_provider = trouble, has_provider
         self.idles_when_excluded, self.optional_tasks = idles_when_excluded, {}
+        self.scheduler = None
         self.etcd = Etcd(self._check_record)
         self.numbers = itertools.count(1)
         self.changed = Condition()

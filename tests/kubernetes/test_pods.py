@@ -1,0 +1,77 @@
+"""What is read from a pod's name and status, and how long a call may take."""
+
+import socket
+import time
+
+import pytest
+
+from elastic_agent.platforms.kubernetes import api, endings
+from elastic_agent.platforms.kubernetes.names import peers_of
+
+OOM = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("train-node-0-0.train", "train-node-0-1.train"),
+        ("indexed-0.indexed.team.svc", "indexed-1.indexed.team.svc"),
+        ("job-master-0", "job-worker-0"),
+        ("job-worker-0", "job-worker-1"),
+        ("job-worker-10", None),
+        ("10.0.0.0", None),
+        ("etcd.rack-0.example", None),
+    ],
+)
+def test_the_other_pods_are_named_after_the_first(first, second):
+    assert next(iter(peers_of(first)), None) == second
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts_then", "reasons"),
+    [
+        ({"state": {"running": {}}}, 0, None),
+        ({"state": OOM}, 0, ["OOMKilled"]),
+        ({"state": {"waiting": {}}, "lastState": OOM}, 0, ["OOMKilled"]),
+        ({"state": {"running": {}}, "lastState": OOM, "restartCount": 1}, 0, ["OOMKilled"]),
+        ({"state": {"running": {}}, "lastState": OOM, "restartCount": 1}, 1, None),
+    ],
+)
+def test_an_earlier_containers_oom_kill_is_not_this_agents(status, restarts_then, reasons):
+    pod = {"status": {"phase": "Running", "containerStatuses": [status]}}
+    assert endings.reasons(pod, restarts_then) == reasons
+
+
+@pytest.mark.parametrize(
+    ("message", "minute", "is_evidence"),
+    [
+        ("Pod: team.a.b-worker-0 exited with code 137", 30, True),
+        ("Pod: team.a.b-worker-0 exited with code 137", 20, False),
+        ("Pod: team.a.b-worker-0 exited with code 143", 30, False),
+        ("Pod: team.a.b-worker-01 exited with code 137", 30, False),
+    ],
+)
+def test_only_the_event_of_this_very_pod_counts(message, minute, is_evidence):
+    event = {"message": message, "lastTimestamp": f"2026-01-01T00:{minute}:00Z"}
+    successor = {"metadata": {"creationTimestamp": "2026-01-01T00:30:02Z"}}
+    assert endings.was_killed("a.b-worker-0", [event], successor, time.time()) == is_evidence
+
+
+@pytest.mark.kubernetes
+def test_a_server_that_never_answers_is_called_once_and_given_up_on(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        (config := tmp_path / "config").write_text(f"""
+            current-context: it
+            contexts: [{{name: it, context: {{cluster: it}}}}]
+            clusters: [{{name: it, cluster: {{server: "{url}"}}}}]
+        """)
+        monkeypatch.setenv("KUBECONFIG", str(config))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(api, "_TIMEOUT", tuple(1 for _ in api._TIMEOUT))
+        with pytest.raises(api.ApiError, match="timed out"):
+            api.Api("team").pod("a")
+        server.setblocking(False)
+        server.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            server.accept()
