@@ -54,7 +54,7 @@ def one_loss(folder, network, what):
 
 
 def measure(folder, etcd, runs):
-    line = ["unshare", "--net", sys.executable, "-m", __name__, folder, str(runs)]
+    line = ["unshare", "-rn", sys.executable, "-m", __name__, folder, str(runs)]
     samples = json.loads(subprocess.run(line, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
     yield (
         "to the next step on all ranks, after",

@@ -24,7 +24,7 @@ timeouts:
   health_check: 1m    # for the health check to end
 
 placement:
-  provider: auto      # spares, kubernetes or command; auto is kubernetes in a PyTorchJob
+  provider: auto      # spares, kubernetes or command; auto is kubernetes in a training job's pod
   command: []         # a program and its arguments; it gets each request as JSON on stdin
   reuse_after: 30s    # how long to wait for another node before a lost one is used again
 

@@ -416,6 +416,7 @@ class Presence(Record):
     needs_check: bool = False  # its node is or was excluded, and it has not checked it since
     # The rest is set only with an embedded etcd.
     peer_port: Port = 0  # where agents that have lost that etcd call this one
+    is_at_first_address: bool = False  # where the job's etcd was started
     can_run_etcd: bool = False
     runs_etcd: bool = False
     followed: Count = 0  # the last takeover that it was counted in

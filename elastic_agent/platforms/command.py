@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 from elastic_agent.process.command import run_command
+from elastic_agent.process.threads import in_thread
 from rendezvous.errors import ProviderError
 from rendezvous.records import Job, Request
 from rendezvous.settings import Settings
@@ -21,6 +23,7 @@ class CommandProvider:
         self._avoided = nodes
 
     async def fulfil(self, job: Job, request: Request) -> None:
+        endpoints = await in_thread(partial(self._endpoints, job))
         fields = {
             "id": f"{job.run}-{request.round}-{request.agent or 'all'}",
             "action": request.action,
@@ -29,7 +32,7 @@ class CommandProvider:
             "avoid": list(self._avoided),
             "job": self._settings.job_id,
             "submission": job.terms.submission,
-            "endpoint": ",".join(join_host_port(*one) for one in self._endpoints(job)),
+            "endpoint": ",".join(join_host_port(*one) for one in endpoints),
             "size": job.terms.size,
         }
         text = json.dumps(fields) + "\n"

@@ -173,6 +173,7 @@ def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:
         has_provider=provider != "spares",
         provider_evicts=provider == "kubernetes",
         waits_for_provider=provider != "spares" and timeouts.join is None,
+        waits_for_first_node=timeouts.join is None,
     )
 
 

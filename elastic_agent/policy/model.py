@@ -142,8 +142,8 @@ class Placement(_Section):
 
     provider: fields.Provider = Field(
         default=None,
-        description="Where new nodes come from. auto: kubernetes in a PyTorchJob, command if "
-        "there is one, and else spares.",
+        description="Where new nodes come from. auto: command if there is one, kubernetes in a "
+        "TrainJob, JobSet, indexed Job or PyTorchJob, and else spares.",
     )
     command: fields.Argv = Field(
         default=(),

@@ -195,8 +195,7 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     evicted = [s for s in seats if s.agent in gang.evicted and s.agent not in gang.members]
     faults = faults_of(gang, [*evicted, *vanished, *stopping], limits.node_lost)
     first = job.cause
-    is_planned = first and (first.order or first.slow or first.suspended)
-    if first and (first.kind in ("node_lost", "hang") or is_planned or not faults):
+    if first and (_lasts(first, gang) or not faults):
         # The fault that stopped the round may have passed, as when a lost agent has come back. It
         # is still the cause.
         faults.insert(0, first)
@@ -208,6 +207,12 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if cause and is_unexplained(cause) and (testing := network.advance(gang, ages)):
         return testing
     return _end_round(gang, faults, ages, judge)
+
+
+def _lasts(first: Fault, gang: Gang) -> bool:
+    # The report of a preempted agent goes with the embedded etcd, if that agent has run it.
+    is_forgotten = first.kind == "preempted" and first.agent not in gang.reports
+    return bool(first.kind in ("node_lost", "hang") or first.order or first.slow or is_forgotten)
 
 
 def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Decision:
@@ -329,6 +334,11 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
     if limits.waits_for_provider and job.restarts and not gang.provider_fails:
         wait = Wait(f"{wait.reason}; the provider has been asked, with no time limit", wait.seconds)
         left = math.inf
+    elif limits.waits_for_first_node and _lacks_first_node(gang):
+        wait = Wait(
+            f"{wait.reason}; with the first node away, there is no time limit", wait.seconds
+        )
+        left = math.inf
     if left <= 0:
         before = f" Before that, {job.ruling}." if job.ruling else ""
         reason = (
@@ -341,6 +351,11 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
         reason = f"round {job.round} waits for an agent: {wait.reason}."
         return announce(job.replace(reason=reason, short_of_agents=True))
     return Wait(wait.reason, min(wait.seconds, left))
+
+
+def _lacks_first_node(gang: Gang) -> bool:
+    """A job whose etcd was not taken over waits for that node without limit, and so does this."""
+    return bool(gang.takeover) and not any(m.is_at_first_address for m in gang.members.values())
 
 
 def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:

@@ -133,6 +133,7 @@ class Limits:
     has_provider: bool = False
     provider_evicts: bool = False  # it gets a new agent by ending the old one
     waits_for_provider: bool = False  # `join` does not apply while the provider works
+    waits_for_first_node: bool = False  # nor while the first host of an embedded etcd is away
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class Location:
                 await self._serve_port()
         finally:
             self.store.close()
+            self.search.close()
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -74,6 +75,7 @@ class Location:
             if now() >= self._ask_others_at:
                 self._ask_others_at = now() + self._ask_others_every
             raise
+        self.search.close()  # or the etcd would hold one more idle connection for each agent
 
     def move(self, takeover: Takeover | None) -> None:
         if takeover == self.takeover:

@@ -8,20 +8,27 @@ from rendezvous.core.takeover import is_later
 from rendezvous.embedded import Site
 from rendezvous.keys import Keys
 from rendezvous.records import Endpoint, Job, Takeover, Terms
-from rendezvous.store import Put, Snapshot, StoreError
+from rendezvous.store import Put, Snapshot, Store, StoreError
 
 
 class Search:
     def __init__(self, site: Site, keys: Keys) -> None:
         self._site, self._keys = site, keys
+        self._stores: dict[Endpoint, Store] = {}  # kept, because logging in is costly for etcd
+
+    def close(self) -> None:
+        for store in self._stores.values():
+            store.close()
 
     async def look(self, etcd: Endpoint) -> Snapshot | StoreError:
         keys = self._keys
-        with contextlib.closing(self._site.open_store(etcd)) as store:
-            try:
-                return await store.read(keys.job, keys.census, keys.takeover, keys.later_takeover)
-            except StoreError as error:
-                return error
+        if etcd not in self._stores:
+            self._stores[etcd] = self._site.open_store(etcd)
+        wanted = (keys.job, keys.census, keys.takeover, keys.later_takeover)
+        try:
+            return await self._stores[etcd].read(*wanted)
+        except StoreError as error:
+            return error
 
     async def latest(self, first: Endpoint, others: Sequence[Endpoint]) -> Takeover | None:
         """Return the latest takeover that answers, or None if only the first etcd does.
@@ -50,9 +57,8 @@ class Search:
             return None
         own, told = (found.readable(key, Takeover) for key in (keys.takeover, keys.later_takeover))
         if is_later(takeover, own) and told != takeover:
-            store = self._site.open_store(etcd)
-            with contextlib.closing(store), contextlib.suppress(StoreError):
-                await store.write([Put(keys.later_takeover, takeover.encode())], {})
+            with contextlib.suppress(StoreError):
+                await self._stores[etcd].write([Put(keys.later_takeover, takeover.encode())], {})
         return own
 
     async def _is_running(self, takeover: Takeover) -> bool:

@@ -69,7 +69,8 @@ class Succession:
             roll_call.note(call)
         is_leaving = member.exclusion or (member.report and member.report.leaving)
         # An agent that comes much later may meanwhile have gone on with the earlier etcd.
-        is_in_time = now() - self._counted_at < self._timing.node_lost
+        timing = self._timing
+        is_in_time = now() - self._counted_at < timing.node_lost + timing.call_peers_every
         return Answer(
             follows=location.takeover,
             census=self.census,
@@ -104,6 +105,7 @@ class Succession:
     def _update_presence(self) -> None:
         self._member.update_presence(
             peer_port=self._site.peer_port,
+            is_at_first_address=self._location.is_at_first_address,
             can_run_etcd=self._can_run_etcd,
             runs_etcd=self._location.runs_etcd,
         )

@@ -1,4 +1,4 @@
-"""Split jobs with an embedded etcd in every way: unshare --net python -m tests.chaos.splits"""
+"""Split jobs with an embedded etcd in every way: unshare -rn python -m tests.chaos.splits"""
 
 import contextlib
 import io

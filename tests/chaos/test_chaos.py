@@ -16,5 +16,5 @@ def test_a_short_storm(flags):
 
 @pytest.mark.long
 def test_in_every_split_of_a_job_with_an_embedded_etcd_at_most_one_part_trains():
-    line = ["unshare", "--net", sys.executable, "-m", "tests.chaos.splits"]
+    line = ["unshare", "-rn", sys.executable, "-m", "tests.chaos.splits"]
     assert subprocess.run(line, cwd=ROOT, check=False).returncode == 0

@@ -94,7 +94,7 @@ class Host(Process):
         async def live_and_linger():
             await Process._live(self)
             if self.location.runs_etcd:
-                await asyncio.sleep(2)
+                await asyncio.sleep(1)
 
         await race(live_and_linger(), self.location.run())
 

@@ -87,6 +87,25 @@ async def test_a_host_whose_process_dies_is_replaced_at_once(world):
     await finish(world)
 
 
+@pytest.mark.parametrize("seconds_to_stop", [0, 8])
+def test_a_host_that_is_preempted_costs_one_restart_that_is_not_counted(seconds_to_stop):
+    async def test(world):
+        world.on("b").worker.takes_to_die = seconds_to_stop
+        world.on("a").agent.stop(15)
+        await asyncio.sleep(seconds_to_stop + 2 * NODE_LOST)
+        assert (world.gangs, world.hosts, progress(world)) == (["cb"], ["b"], (2, 0))
+
+    simulate(test, "abc", 2)
+
+
+@story("ab")
+async def test_the_first_node_is_waited_for_without_limit(world):
+    world.on("a").kill(silently=True)
+    await asyncio.sleep(1900)
+    world.start("a")
+    await finish(world)
+
+
 @story("abcd")
 async def test_the_loss_of_a_host_that_is_a_spare_costs_no_restart(world):
     world.on("a").worker.end(exit_code=1)
