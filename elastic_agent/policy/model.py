@@ -116,7 +116,8 @@ class Timeouts(_Section):
     join: fields.AutoTimeout = Field(
         default=None,
         description="For the seats to fill, before the job fails. "
-        "auto: 30m, or no limit while a provider is asked for a node.",
+        "auto: 30m, or no limit while a provider is asked for a node, or the first node of an "
+        "embedded etcd is away.",
     )
     node_lost: fields.Silence = Field(
         default=20.0, description="The silence after which a node is lost. At least 1s."

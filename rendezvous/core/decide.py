@@ -336,7 +336,7 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
         left = math.inf
     elif limits.waits_for_first_node and _lacks_first_node(gang):
         wait = Wait(
-            f"{wait.reason}; with the first node away, there is no time limit", wait.seconds
+            f"{wait.reason}; as the first node was lost, there is no time limit", wait.seconds
         )
         left = math.inf
     if left <= 0:
@@ -354,8 +354,10 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
 
 
 def _lacks_first_node(gang: Gang) -> bool:
-    """A job whose etcd was not taken over waits for that node without limit, and so does this."""
-    return bool(gang.takeover) and not any(m.is_at_first_address for m in gang.members.values())
+    """Whether it was away when this wait began. Without a takeover, that wait has no limit."""
+    return bool(gang.takeover) and not any(
+        m.is_at_first_address and m.first_round < gang.job.round for m in gang.members.values()
+    )
 
 
 def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:

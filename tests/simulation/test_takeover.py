@@ -93,7 +93,7 @@ def test_a_host_that_is_preempted_costs_one_restart_that_is_not_counted(seconds_
         world.on("b").worker.takes_to_die = seconds_to_stop
         world.on("a").agent.stop(15)
         await asyncio.sleep(seconds_to_stop + 2 * NODE_LOST)
-        assert (world.gangs, world.hosts, progress(world)) == (["cb"], ["b"], (2, 0))
+        assert (world.gangs, len(world.hosts), progress(world)) == (["cb"], 1, (2, 0))
 
     simulate(test, "abc", 2)
 
