@@ -85,12 +85,12 @@ def agents_known_to(calls: Collection[Call], node_lost: float) -> int:
 
 
 def is_later(one: Takeover | None, other: Takeover | None) -> bool:
-    """Of any two, all agents prefer the same."""
+    """Of any two, all agents prefer the same. Each side of a long split may have made one."""
 
-    def order(takeover: Takeover | None) -> tuple[int, str, int]:
-        return (
-            (takeover.number, takeover.host.address, takeover.host.port) if takeover else (0, "", 0)
-        )
+    def order(takeover: Takeover | None) -> tuple[int, int, str, int]:
+        if takeover is None:
+            return 0, 0, "", 0
+        return takeover.number, takeover.followers, takeover.host.address, takeover.host.port
 
     return order(one) > order(other)
 

@@ -174,7 +174,8 @@ class Succession:
             if silence >= timing.node_lost + timing.renew_every:
                 if roll_call.side.must_stop_training:
                     self._abandon_round()
-                if self.is_stranded and not has_warned:
+                has_news = is_later(self._location.heard, self._location.takeover)
+                if self.is_stranded and not (has_warned or has_news):
                     has_warned = True
                     self._say_stranded(side)
             await asyncio.sleep(DECIDE_EVERY)
@@ -198,9 +199,8 @@ class Succession:
             return takeover, rules.after_takeover(census, takeover)
 
         log.warning(
-            "the job's etcd is lost. This agent takes it over, for %s of %d.",
+            "the job's etcd is lost. This agent takes it over, for %s.",
             counted(len(backers), "agent"),
-            census.agents,
         )
         try:
             await location.take_over(describe, self._member.job.terms)
@@ -229,7 +229,12 @@ class Succession:
             if isinstance(found, StoreError):
                 if location.is_at_first_address and side.may_go_back:
                     break
-            elif keys.takeover not in found.entries:
+            elif other := found.readable(keys.takeover, Takeover):
+                location.hear_of(other)
+                if is_later(lost, other) and not side.rest_may_train:
+                    self._member.give_way()
+                    return True
+            else:
                 census = found.readable(keys.census, Census)
                 is_old = census and census.host and census.host == lost.first_host
                 if not (is_old and side.rest_may_train):

@@ -127,7 +127,12 @@ class Member:
     def note_move(self, *, followed: int) -> None:
         """The store now leads to another etcd. `run` must be started anew."""
         self._stored, self.election = None, None
-        self.update_presence(followed=followed)
+        ready_for = self.presence.ready_for
+        if self.job.phase != "running":
+            # The other etcd may have begun the next round with this agent's port, so it gets ready
+            # again, with another.
+            ready_for = min(ready_for, self.job.live_round - 1)
+        self.update_presence(followed=followed, ready_for=ready_for)
         self.request_read()
 
     def give_way(self) -> None:

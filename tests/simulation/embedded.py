@@ -237,11 +237,12 @@ class EmbeddedWorld(World):
         return [other for other in self.workers if other.master == worker.master]
 
     def check_start(self, new):
-        # The side that gave way may have begun a round of the same number, which never trained.
-        ranks = {worker.rank for worker in self.peers_of(new) if worker.is_alive}
+        ranks = {worker.rank for worker in self.peers_of(new)}
         self.require(new.rank not in ranks, "a rank ran twice in one round")
         self.workers.append(new)
         self._check_training()
 
     def _check_training(self):
-        self.require(len(self.gangs) <= 1, f"two gangs trained: {self.gangs}")
+        # Newcomers that fill the seats by themselves have a run of their own, until they are told.
+        if len({worker.run for worker in self.running}) == 1:
+            self.require(len(self.gangs) <= 1, f"two gangs trained: {self.gangs}")

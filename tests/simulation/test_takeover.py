@@ -258,11 +258,15 @@ def test_in_every_split_a_part_that_is_large_enough_trains_alone(nodes, size, is
         simulate(test, nodes, size, seed)
 
 
+SEEDS_THAT_HAVE_FAILED = [788, 1297, 2425]
+
+
 @pytest.mark.parametrize("batch", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_any_links_may_fail_and_any_agents_die(batch, caplog):
     """SIMULATED_SPLITS=5000 runs more, and SEED=n one with its log."""
     count = int(os.environ.get("SIMULATED_SPLITS", 60))
     seeds = [int(os.environ["SEED"])] if "SEED" in os.environ else range(batch, count, 2)
+    seeds = [*seeds, *SEEDS_THAT_HAVE_FAILED] if batch else seeds
     caplog.set_level(logging.INFO if "SEED" in os.environ else logging.CRITICAL)
     for seed in seeds:
         chance = random.Random(seed)
