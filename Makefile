@@ -35,10 +35,11 @@ test-long: setup setup-nccl
 	$(PYTEST) --numprocesses 2 -m "long and not nccl"
 	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "long and nccl"
 
+# These tests mostly wait, as for the Job controller's back-off.
 test-kubernetes: setup
 	scripts/get-kubernetes
 	$(BIN)/python -c "import kubernetes"
-	$(PYTEST) --numprocesses 2 -m kubernetes tests/kubernetes
+	$(PYTEST) --numprocesses 4 -m kubernetes tests/kubernetes
 
 test-browser: setup
 	$(BIN)/python -m pytest -m browser tests/cli

@@ -84,15 +84,15 @@ def agents_known_to(calls: Collection[Call], node_lost: float) -> int:
     )
 
 
-def is_later(one: Takeover | None, other: Takeover | None) -> bool:
+def precedence(takeover: Takeover | None) -> tuple[int, int, str, int]:
     """Of any two, all agents prefer the same. Each side of a long split may have made one."""
+    if takeover is None:
+        return 0, 0, "", 0
+    return takeover.number, takeover.followers, takeover.host.address, takeover.host.port
 
-    def order(takeover: Takeover | None) -> tuple[int, int, str, int]:
-        if takeover is None:
-            return 0, 0, "", 0
-        return takeover.number, takeover.followers, takeover.host.address, takeover.host.port
 
-    return order(one) > order(other)
+def is_later(one: Takeover | None, other: Takeover | None) -> bool:
+    return precedence(one) > precedence(other)
 
 
 def census_of(gang: Gang) -> Census:

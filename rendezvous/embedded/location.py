@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
-from rendezvous.core.takeover import is_later
+from rendezvous.core.takeover import KEPT_ETCDS, is_later, precedence
 from rendezvous.embedded import Site
 from rendezvous.embedded.search import Search
 from rendezvous.embedded.store import MovableStore
@@ -31,7 +31,7 @@ class Location:
         self.search = Search(site, self._keys)
         self.store = MovableStore(site.open_store(self.first), self._keys, self.hear_of)
         self.changed = self.store.changed
-        self.heard: Takeover | None = None  # the latest, whether or not it can be reached
+        self.heard: list[Takeover] = []  # the latest first, whether or not they still run
         # While a large job's first node is late, all its agents' lookups would swamp the DNS.
         self._ask_others_at, self._ask_others_every = now(), request.size / LOOKUPS_PER_SECOND
         self._runs_first_etcd = False
@@ -46,6 +46,10 @@ class Location:
     def runs_etcd(self) -> bool:
         return self._runs_first_etcd or self._own is not None
 
+    @property
+    def later_takeovers(self) -> list[Takeover]:
+        return [takeover for takeover in self.heard if is_later(takeover, self.takeover)]
+
     async def run(self) -> None:
         """Until cancelled. Raises `UsageError` if the first etcd is to run here, and cannot."""
         try:
@@ -59,13 +63,13 @@ class Location:
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def hear_of(self, takeover: Takeover | None) -> None:
-        if is_later(takeover, self.heard):
-            self.heard = takeover
+        if takeover and takeover not in self.heard:
+            self.heard = sorted([takeover, *self.heard], key=precedence, reverse=True)[:KEPT_ETCDS]
             self.changed.notify()
 
     async def find(self) -> None:
         """Move to the latest etcd that answers. Raises `StoreError` if none does."""
-        others = [takeover.etcd for takeover in (self.takeover, self.heard) if takeover]
+        others = [takeover.etcd for takeover in self.heard]
         if now() >= self._ask_others_at:
             others += self._others
         try:

@@ -115,24 +115,27 @@ class Succession:
             self._update_presence()
             await self._location.changed.next()
 
+    async def _reach_later_takeover(self) -> tuple[Takeover, Answer]:
+        location = self._location
+        while True:
+            await location.changed.until(lambda: location.later_takeovers)
+            for takeover in location.later_takeovers:
+                with contextlib.suppress(OSError):
+                    answer = await self._ask(takeover.host, self._own_call())
+                    is_running = answer.follows == takeover and answer.runs_etcd
+                    if is_running and not self._member.job.verdict:
+                        return takeover, answer
+            await asyncio.sleep(TELL_EVERY)
+
     async def _follow_later_takeover(self) -> None:
         """Only its host knows whether this agent was counted, and so has a history to bring."""
-        location, member = self._location, self._member
-        while True:
-            await location.changed.until(lambda: is_later(location.heard, location.takeover))
-            takeover = location.heard
-            assert takeover
-            with contextlib.suppress(OSError):
-                answer = await self._ask(takeover.host, self._own_call())
-                if answer.follows == takeover and answer.runs_etcd and not member.job.verdict:
-                    break
-            await asyncio.sleep(TELL_EVERY)
+        takeover, answer = await self._reach_later_takeover()
         log.warning("the job's etcd has been taken over by the agent at %s.", takeover.host.address)
         if answer.has_counted_caller:
             self.census = answer.census
             self._move(takeover)
         else:
-            member.give_way()
+            self._member.give_way()
 
     def _move(self, takeover: Takeover | None) -> None:
         self._location.move(takeover)
@@ -174,8 +177,7 @@ class Succession:
             if silence >= timing.node_lost + timing.renew_every:
                 if roll_call.side.must_stop_training:
                     self._abandon_round()
-                has_news = is_later(self._location.heard, self._location.takeover)
-                if self.is_stranded and not (has_warned or has_news):
+                if self.is_stranded and not (has_warned or self._location.later_takeovers):
                     has_warned = True
                     self._say_stranded(side)
             await asyncio.sleep(DECIDE_EVERY)
@@ -187,7 +189,7 @@ class Succession:
 
         def describe(port: int) -> tuple[Takeover, Census]:
             takeover = Takeover(
-                number=(heard.number if heard else 0) + 1,
+                number=(heard[0].number if heard else 0) + 1,
                 host=peer,
                 etcd=peer.replace(port=port),
                 followers=len(backers),

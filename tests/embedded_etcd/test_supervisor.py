@@ -1,5 +1,6 @@
 """Launch lines for c10d's store or a static one work unchanged, with an embedded etcd."""
 
+import json
 import os
 import signal
 import socket
@@ -8,6 +9,7 @@ import pytest
 
 from examples.local_etcd import free_port
 from tests.support.cluster import PUPPET, until
+from tests.support.etcd import stored
 from tests.support.processes import is_dead
 
 
@@ -73,6 +75,25 @@ def test_with_c10d_another_agent_on_the_host_takes_the_etcd_over(cluster, port):
     until(lambda: any("has put back its copy" in agent.output for agent in agents))
     cluster.round(1 + was_seated)
     cluster.finish(*agents)
+
+
+def test_after_a_takeover_a_list_leads_to_the_etcd_and_a_provider_is_given_one(cluster, port):
+    command = ["sh", "-c", "cat > draft && mv draft request"]
+    cluster.policy(timeouts={"node_lost": 5}, placement={"command": command})
+    a, b = (static(cluster, port, rank, node) for rank, node in enumerate("ab"))
+    b.says("round 1: this agent")
+    until(lambda: "census" in stored(cluster) and b"host_seat" in stored(cluster)["census"].value)
+    a.kill_node()
+    until((cluster.folder / "request").exists)
+    request = json.loads((cluster.folder / "request").read_text())
+    assert request["node"] == "a" and request["endpoint"].startswith(cluster.endpoint)
+
+    endpoints = f"127.0.0.1:{free_port()},{request['endpoint'].split(',')[-1]}"
+    line = ["--agent", "resilient", "--nnodes", 2, "--rdzv-backend", "c10d"]
+    line += ["--rdzv-endpoint", endpoints, "--rdzv-conf", "is_host=0"]
+    c = cluster.torchrun(*line, PUPPET, node="c")
+    assert cluster.nodes(2) == ["c", "b"]
+    cluster.finish(b, c)
 
 
 def test_the_host_stays_until_a_slow_agent_has_read_the_verdict(cluster, port):

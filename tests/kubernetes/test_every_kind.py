@@ -64,6 +64,27 @@ def test_the_job_survives_the_death_of_the_node_that_has_its_etcd(rig, cluster, 
         assert rig.nodes_to_avoid() == set()
 
 
+def test_if_too_few_are_left_to_take_over_they_delete_the_first_pod_and_it_comes_back(rig, cluster):
+    def with_little_grace(job):
+        job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 1
+
+    rig.add_nodes("abc")
+    rig.submit(JOB, spares=1, edit=with_little_grace, timeouts={"node_lost": 4})
+    lost = cluster.nodes(1)
+    [spare] = until(lambda: cluster.status()["spares"])
+    until_copied(rig, 1)
+    rig.add_nodes("de")
+    for node in lost:
+        cluster.on(node).signal_node(signal.SIGSTOP)
+    for node in lost:
+        rig.kill_node(node)
+        rig.api.request("DELETE", f"/api/v1/nodes/{node}")
+    cluster.on(spare["node"]).says("is not taken over(.|\n)*it was stuck, terminating")
+    assert not set(cluster.nodes(2)) & set(lost)
+    assert counts(cluster) == (1, 1)
+    assert rig.succeeds()
+
+
 def test_a_silent_node_is_replaced_and_its_fence_goes_with_the_job(rig, cluster):
     cluster.has_zombies = True
     rig.add_nodes("abc")

@@ -1,10 +1,13 @@
 """What is read from a pod's name and status, and how long a call may take."""
 
+import os
 import socket
 import time
+from argparse import Namespace
 
 import pytest
 
+from elastic_agent.cli.job_flags import endpoint_of
 from elastic_agent.platforms.kubernetes import api, endings
 from elastic_agent.platforms.kubernetes.names import peers_of
 
@@ -25,6 +28,13 @@ OOM = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
 )
 def test_the_other_pods_are_named_after_the_first(first, second):
     assert next(iter(peers_of(first)), None) == second
+
+
+def test_in_a_pod_the_commands_try_the_first_pods_in_turn(monkeypatch):
+    env = {"KUBERNETES_SERVICE_HOST": "a", "PET_MASTER_ADDR": "t-0.t", "PET_MASTER_PORT": "29500"}
+    monkeypatch.setattr(os, "environ", env)
+    assert endpoint_of(Namespace(rdzv_endpoint="")).startswith("t-0.t:29500,t-1.t:29500,")
+    assert endpoint_of(Namespace(rdzv_endpoint="mine")) == "mine"
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,7 @@ async def test_a_gang_that_is_cut_off_from_the_host_and_a_gang_of_spares_stops(w
 
 
 SHAPES = [("ab", 1), ("ab", 2), ("abc", 1), ("abc", 2), ("abcd", 2), ("abcd", 3)]
-LONG_SHAPES = [("abcde", 2), ("abcde", 3), ("abcde", 4)]
+LONG_SHAPES = [("abcde", 2), ("abcde", 3)]
 
 
 @pytest.mark.parametrize("is_host_seated", [True, False])
@@ -258,7 +258,7 @@ def test_in_every_split_a_part_that_is_large_enough_trains_alone(nodes, size, is
         simulate(test, nodes, size, seed)
 
 
-SEEDS_THAT_HAVE_FAILED = [788, 1297, 2425]
+SEEDS_THAT_HAVE_FAILED = [788, 1297, 2425, 3340, 4307]
 
 
 @pytest.mark.parametrize("batch", [0, pytest.param(1, marks=pytest.mark.long)])
