@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import ssl
 import subprocess
 import urllib.error
@@ -32,7 +33,7 @@ def definition(group, version, kind):
 def path_of(thing, namespace=None):
     """The path of all objects of its kind."""
     version, kind = thing["apiVersion"], thing["kind"].lower()
-    plural = kind[:-1] + "ies" if kind.endswith("y") else kind + "s"
+    plural = re.sub("ys$", "ies", kind + ("es" if kind.endswith("s") else "s"))
     scope = f"/namespaces/{namespace}" if namespace else ""
     return f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}"
 

@@ -19,6 +19,10 @@ def counts(cluster):
     return status["restarts"], status["budget_used"]
 
 
+def is_unschedulable(pod):
+    return any(c.get("reason") == "Unschedulable" for c in pod["status"].get("conditions", ()))
+
+
 def until_copied(rig, round_):
     def copied():
         text = rig.job()["metadata"].get("annotations", {}).get("torchrun-resilient/record")
@@ -29,8 +33,13 @@ def until_copied(rig, round_):
 
 
 def test_an_excluded_node_stays_out_until_it_is_revived(rig, cluster):
+    def with_priority(job):
+        priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 9}
+        rig.api.create(priority | {"metadata": {"name": "high"}})
+        job_spec_of(job)["template"]["spec"]["priorityClassName"] = "high"
+
     rig.add_nodes("abc")
-    rig.submit(TRAIN_JOB)
+    rig.submit(TRAIN_JOB, edit=with_priority)
     bad, good = reversed(cluster.nodes(1))
     terms = json.loads(stored(cluster)["job"].value)["terms"]
     assert terms["submission"] == rig.job()["metadata"]["uid"]
@@ -41,7 +50,8 @@ def test_an_excluded_node_stays_out_until_it_is_revived(rig, cluster):
     assert "Set spec" not in cluster.on("c").output and "Role" not in cluster.on("c").output
 
     rig.kill_node("c")
-    until(lambda: any("nodeName" not in pod["spec"] for pod in rig.pods()), "a pending pod")
+    [pending] = until(lambda: [pod for pod in rig.pods() if is_unschedulable(pod)])
+    assert "nominatedNodeName" not in pending["status"]
     assert len(rig.containers_on(bad)) == 1
     assert cluster.resilient("revive", bad)[0] == 0
     assert cluster.nodes(3) == [good, bad]

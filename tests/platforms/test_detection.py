@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+from elastic_agent.cli import doctor
+from elastic_agent.cli.main import main as resilient
 from elastic_agent.platforms.detection import detect
 from elastic_agent.platforms.kubernetes.provider import KubernetesProvider
 from elastic_agent.policy.model import RestartPolicy
@@ -54,6 +56,14 @@ def test_a_pod_that_does_not_know_its_node_never_gets_its_predecessors_name(capl
 def test_the_scheduler_names_the_job_and_its_submission():
     assert detect(SLURM | {"SLURM_RESTART_COUNT": "1"}).submission == "slurm-7.2.1"
     assert detect(REPLICA).job_id == "team/train"
+
+
+def test_doctor_only_warns_of_an_indexed_pod_that_cannot_look_itself_up(monkeypatch, capsys):
+    for name, value in (INDEXED | {"NODE_NAME": "a"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(doctor, "_CHECKS", {"kubernetes": doctor._CHECKS["kubernetes"]})
+    assert resilient(["doctor"]) == 0
+    assert "cannot look its job up" in capsys.readouterr().out
 
 
 def test_only_a_replica_has_the_provider_kubernetes():

@@ -57,6 +57,7 @@ class Fences:
             "metadata": {
                 "name": f"{job.name[:40].rstrip('-.')}-fence-{_digest(self._ours + node)}",
                 "labels": {LABEL: self._ours},
+                "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"},
                 "ownerReferences": [owner | {"name": job.name, "uid": job.uid}],
             },
             "spec": {
@@ -68,6 +69,7 @@ class Fences:
                 "tolerations": [{"operator": "Exists"}],  # or a dead node's taints would evict it
                 "automountServiceAccountToken": False,
                 "terminationGracePeriodSeconds": 0,
+                **_part(spec, "priorityClassName"),  # or the job's pods would preempt it
                 **_part(spec, "serviceAccountName", "imagePullSecrets", "securityContext"),
             },
         }
