@@ -92,12 +92,13 @@ class Location:
 
     async def take_over(
         self, describe: Callable[[int], tuple[Takeover, Census]], terms: Terms
-    ) -> None:
+    ) -> bool:
         """Start an etcd and move to it. `describe` is given its port.
 
+        Return False if the present one has answered meanwhile, as the job may have gone on there.
         Raises `UsageError` or `StoreError` if it does not start.
         """
-        loop = asyncio.get_running_loop()
+        loop, began = asyncio.get_running_loop(), now()
         port: asyncio.Future[int] = loop.create_future()
         described: asyncio.Future[Takeover] = loop.create_future()
 
@@ -115,9 +116,13 @@ class Location:
         except BaseException:
             task.cancel()
             raise
+        if self.store.answered_at > began:
+            task.cancel()
+            return False
         described.set_result(takeover)
         self.move(takeover)
         self._own = task
+        return True
 
     async def _tell_others(self, described: Awaitable[Takeover], terms: Terms) -> None:
         """An earlier host may only have been cut off, and a newcomer may start an etcd afresh."""

@@ -26,16 +26,16 @@ class MovableStore:
         self.takeover: Takeover | None = None  # None is the etcd at the job's first address
         self.is_failing = False
         self.changed = Condition()
-        self._answered_at = now()
+        self.answered_at = now()
 
     @property
     def silence(self) -> float:
-        return now() - self._answered_at
+        return now() - self.answered_at
 
     def move(self, store: Store, takeover: Takeover | None) -> None:
         self._store.close()
         self._store, self.takeover = store, takeover
-        self.is_failing, self._answered_at = False, now()
+        self.is_failing, self.answered_at = False, now()
         self.changed.notify()
 
     async def read(self, *keys: str, limit: int = 0) -> Snapshot:
@@ -89,7 +89,7 @@ class MovableStore:
 
     def _note(self, *, has_answered: bool) -> None:
         if has_answered:
-            self._answered_at = now()
+            self.answered_at = now()
         if self.is_failing == has_answered:
             self.is_failing = not has_answered
             self.changed.notify()

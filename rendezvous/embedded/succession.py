@@ -11,7 +11,7 @@ from rendezvous.embedded.roll_call import RollCall
 from rendezvous.errors import UsageError
 from rendezvous.member.member import Member
 from rendezvous.records import Census, Endpoint, Fault, Takeover
-from rendezvous.store import Snapshot, StoreError, read_until
+from rendezvous.store import Snapshot, StoreError, retry_until_answered
 from rendezvous.util.aio import forever, now, race, timeout, within
 from rendezvous.util.text import counted
 
@@ -91,7 +91,9 @@ class Succession:
         self._location.hear_of(answer.follows)
         return answer
 
+    @retry_until_answered
     async def _watch(self) -> None:
+        """It takes values from the watch itself, since the etcd may be gone before another read."""
         keys = self._member.keys
 
         def note(found: Snapshot) -> None:
@@ -100,7 +102,13 @@ class Succession:
                 self.census = census
             self._location.hear_of(found.readable(keys.later_takeover, Takeover))
 
-        await read_until(self._store, keys.census, keys.later_takeover, wanted=note)
+        watched = (keys.census, keys.later_takeover)
+        note(first := await self._store.read(*watched))
+        async with contextlib.aclosing(
+            self._store.watch(*watched, after=first.revision)
+        ) as changes:
+            async for entries in changes:
+                note(Snapshot(entries[-1].revision, {entry.key: entry for entry in entries}))
 
     def _update_presence(self) -> None:
         self._member.update_presence(
@@ -205,7 +213,9 @@ class Succession:
             counted(len(backers), "agent"),
         )
         try:
-            await location.take_over(describe, self._member.job.terms)
+            if not await location.take_over(describe, self._member.job.terms):
+                log.info("the takeover is called off, as the job has an etcd again.")
+                return False
         except (UsageError, StoreError) as error:
             log.error("this agent cannot take over, and leaves it to the next: %s", error)
             self._can_run_etcd = False

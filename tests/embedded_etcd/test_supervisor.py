@@ -81,7 +81,7 @@ def test_after_a_takeover_a_list_leads_to_the_etcd_and_a_provider_is_given_one(c
     command = ["sh", "-c", "cat > draft && mv draft request"]
     cluster.policy(timeouts={"node_lost": 5}, placement={"command": command})
     a, b = (static(cluster, port, rank, node) for rank, node in enumerate("ab"))
-    b.says("round 1: this agent")
+    cluster.round(1)
     until(lambda: "census" in stored(cluster) and b"host_seat" in stored(cluster)["census"].value)
     a.kill_node()
     until((cluster.folder / "request").exists)

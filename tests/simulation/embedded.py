@@ -16,7 +16,6 @@ from rendezvous.util.aio import forever, race, within
 from tests.simulation.world import SETTINGS, Process, World
 
 FIRST, PORT = "a", 1
-ETCD_STARTS_IN = 0.35
 
 
 class Route:
@@ -72,6 +71,7 @@ class Host(Process):
 
     can_run_etcd = True
     etcd_fails = False
+    etcd_starts_in = 0.35
 
     def _connect(self):
         world = self.world
@@ -141,13 +141,13 @@ class Host(Process):
 
     async def run_first_etcd(self, on_start):
         await self._until_port_is_free()
-        await self._listen(PORT, self.world.new_etcd(), on_start, ETCD_STARTS_IN)
+        await self._listen(PORT, self.world.new_etcd(), on_start, self.etcd_starts_in)
 
     async def run_etcd(self, on_start):
         if self.etcd_fails:
             raise UsageError("its disk is full")
         port = next(self.world.numbers) + PORT
-        await self._listen(port, self.world.new_etcd(), lambda: on_start(port), ETCD_STARTS_IN)
+        await self._listen(port, self.world.new_etcd(), lambda: on_start(port), self.etcd_starts_in)
 
     async def forward(self, etcd):
         await self._until_port_is_free()

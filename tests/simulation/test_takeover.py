@@ -150,6 +150,18 @@ def test_of_two_agents_the_host_is_replaced_at_the_first_address(after, silently
     simulate(test, "ab", 2)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_takeover_is_called_off_if_the_first_address_has_an_etcd_sooner(seed):
+    async def test(world):
+        world.on("b").etcd_starts_in = 1.5
+        world.on("a").kill(silently=False)
+        world.start("a")
+        await asyncio.sleep(2 * NODE_LOST)
+        assert (world.gangs, world.hosts, progress(world)) == (["ab"], ["a"], (2, 1))
+
+    simulate(test, "ab", 2, seed)
+
+
 @story("ab", listed="b")
 async def test_of_two_agents_the_host_is_replaced_anywhere_that_the_list_leads_to(world):
     world.on("a").kill(silently=True)
