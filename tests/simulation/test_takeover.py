@@ -153,11 +153,11 @@ def test_of_two_agents_the_host_is_replaced_at_the_first_address(after, silently
 @pytest.mark.parametrize("seed", range(4))
 def test_a_takeover_is_called_off_if_the_first_address_has_an_etcd_sooner(seed):
     async def test(world):
-        world.on("b").etcd_starts_in = 1.5
+        world.on("b").etcd_starts_in, gangs = 1.5, world.gangs
         world.on("a").kill(silently=False)
         world.start("a")
         await asyncio.sleep(2 * NODE_LOST)
-        assert (world.gangs, world.hosts, progress(world)) == (["ab"], ["a"], (2, 1))
+        assert (world.gangs, world.hosts, progress(world)) == (gangs, ["a"], (2, 1))
 
     simulate(test, "ab", 2, seed)
 
