@@ -85,7 +85,7 @@ def survive(job, parts, is_host_seated):
         until(lambda: job.gangs(parts), "one part to train")
     job.mend()
     until(lambda: job.gangs([nodes]) and is_whole("a"), "all to be in one job again")
-    if is_taken_over := any("takes it over" in agent.output for agent in job.agents):
+    if is_taken_over := "has been taken over by the agent" in job.on("a").output:
         job.add("z", via=nodes[-1])
         for node in job.addresses:
             until(lambda node=node: is_whole(node), f"the status from {node}")
