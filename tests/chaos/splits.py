@@ -73,7 +73,8 @@ def survive(job, parts, is_host_seated):
 
     def is_whole(node):
         status = job.status_from(node)
-        return status and len(status["seats"] + status["spares"]) == len(job.addresses)
+        is_running = status and status["phase"] == "running"  # A waiting job lists its lost seats.
+        return is_running and len(status["seats"] + status["spares"]) == len(job.addresses)
 
     time.sleep(0.5)  # The promise is for agents that all have been counted.
     job.split(parts)
