@@ -23,7 +23,6 @@ from rendezvous.records import Job, Presence, Task, Terms
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Store
 from rendezvous.util.aio import forever, race
-from rendezvous.util.net import routable_address
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Participant:
         presence = Presence(
             agent=connections.agent,
             node=request.node,
-            address=request.address or _own_address(request),
+            address=request.own_address(),
             handle=request.handle,
             task=task,
             command=terms.command,
@@ -115,8 +114,3 @@ class Participant:
 
     async def leave(self) -> None:
         await self.member.lease.release()
-
-
-def _own_address(request: JoinRequest) -> str:
-    endpoints = (*request.settings.endpoints, *request.settings.peer_endpoints)
-    return routable_address(endpoints) if endpoints else "localhost"

@@ -12,6 +12,7 @@ from rendezvous.store.etcd import EtcdStore
 from rendezvous.store.gateway import Gateway
 from rendezvous.store.memory import MemoryStore
 from rendezvous.store.transport import Login, Transport, Wire
+from rendezvous.util.net import routable_address
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Settings:
     @property
     def keys(self) -> Keys:
         return Keys(self.prefix, self.job_id)
+
+    @property
+    def all_endpoints(self) -> tuple[tuple[str, int], ...]:
+        return *self.endpoints, *self.peer_endpoints
 
     def open_store(self, call_timeout: float = CALL_TIMEOUT) -> Store:
         if not self.endpoints:
@@ -64,6 +69,11 @@ class JoinRequest:
     stock_store: tuple[str, int] | None = None  # where stock torchrun would have its TCPStore
     handle: str = ""  # what a provider knows this agent by, such as its pod
     hosts_etcd: bool = False  # it runs the embedded etcd, unless another agent on its node does
+
+    def own_address(self) -> str:
+        """The address at which its peers reach it. This may block."""
+        endpoints = self.settings.all_endpoints
+        return self.address or (routable_address(endpoints) if endpoints else "localhost")
 
 
 def etcd_settings(

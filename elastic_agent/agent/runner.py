@@ -98,7 +98,7 @@ class _Runner:
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
         self._holder = holder
-        self._provider = config.platform.provider(policy, request.settings)
+        self._provider = config.platform.provider(policy, request)
         self._scheduler = config.platform.scheduler(request.settings)
         self._signals = stop_signals(
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)

@@ -8,15 +8,16 @@ from elastic_agent.process.command import run_command
 from elastic_agent.process.threads import in_thread
 from rendezvous.errors import ProviderError
 from rendezvous.records import Job, Request
-from rendezvous.settings import Settings
-from rendezvous.util.net import join_host_port, routable_address
+from rendezvous.settings import JoinRequest
+from rendezvous.util.net import join_host_port
 
 COMMAND_LIMIT = 120.0
 
 
 class CommandProvider:
-    def __init__(self, argv: Sequence[str], settings: Settings) -> None:
-        self._argv, self._settings = argv, settings
+    def __init__(self, argv: Sequence[str], join_request: JoinRequest) -> None:
+        self._argv, self._settings = argv, join_request.settings
+        self._own_address = join_request.own_address
         self._avoided: Sequence[str] = ()
 
     async def avoid(self, nodes: Sequence[str]) -> None:
@@ -42,7 +43,7 @@ class CommandProvider:
     def _endpoints(self, job: Job) -> list[tuple[str, int]]:
         """The first address may be lost, and this agent's own then leads to the embedded etcd."""
         settings = self._settings
-        endpoints = [*settings.endpoints, *settings.peer_endpoints]
+        endpoints = list(settings.all_endpoints)
         if settings.is_embedded and job.restored:
-            endpoints.append((routable_address(endpoints), endpoints[0][1]))
+            endpoints.append((self._own_address(), endpoints[0][1]))
         return list(dict.fromkeys(endpoints))

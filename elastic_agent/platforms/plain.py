@@ -10,7 +10,7 @@ from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.options import parse_name
-from rendezvous.settings import Settings
+from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.net import is_local
 
 EXIT_FAILED = 1
@@ -50,7 +50,7 @@ class Platform:
         placement = policy.placement
         return "command" if placement.command else placement.provider or self.default_provider
 
-    def provider(self, policy: RestartPolicy, settings: Settings) -> Provider | None:
+    def provider(self, policy: RestartPolicy, request: JoinRequest) -> Provider | None:
         """Return what gets the job new nodes, or None if it has only its spares."""
         name = self.provider_name(policy)
         if name == "kubernetes":
@@ -59,7 +59,7 @@ class Platform:
                 "one of a TrainJob, JobSet or indexed Job that may read itself. Write 'provider: "
                 "auto', or give such a pod that permission and POD_NAME from metadata.name."
             )
-        return CommandProvider(policy.placement.command, settings) if name == "command" else None
+        return CommandProvider(policy.placement.command, request) if name == "command" else None
 
     def scheduler(self, settings: Settings) -> Scheduler | None:
         return None

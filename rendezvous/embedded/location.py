@@ -25,8 +25,7 @@ class Location:
         self.site, self._keys = site, settings.keys
         self.is_at_first_address = request.hosts_etcd
         self.first, *self._others = (
-            Endpoint(address=host, port=port)
-            for host, port in (*settings.endpoints, *settings.peer_endpoints)
+            Endpoint(address=host, port=port) for host, port in settings.all_endpoints
         )
         self.search = Search(site, self._keys)
         self.store = MovableStore(site.open_store(self.first), self._keys, self.hear_of)

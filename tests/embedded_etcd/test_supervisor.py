@@ -80,13 +80,13 @@ def test_with_c10d_another_agent_on_the_host_takes_the_etcd_over(cluster, port):
 def test_after_a_takeover_a_list_leads_to_the_etcd_and_a_provider_is_given_one(cluster, port):
     command = ["sh", "-c", "cat > draft && mv draft request"]
     cluster.policy(timeouts={"node_lost": 5}, placement={"command": command})
-    a, b = (static(cluster, port, rank, node) for rank, node in enumerate("ab"))
+    a, b = static(cluster, port, 0, "a"), static(cluster, port, 1, "b", "--local-addr", "127.0.0.2")
     cluster.round(1)
     until(lambda: "census" in stored(cluster) and b"host_seat" in stored(cluster)["census"].value)
     a.kill_node()
     until((cluster.folder / "request").exists)
     request = json.loads((cluster.folder / "request").read_text())
-    assert request["node"] == "a" and request["endpoint"].startswith(cluster.endpoint)
+    assert (request["node"], request["endpoint"]) == ("a", f"{cluster.endpoint},127.0.0.2:{port}")
 
     endpoints = f"127.0.0.1:{free_port()},{request['endpoint'].split(',')[-1]}"
     line = ["--agent", "resilient", "--nnodes", 2, "--rdzv-backend", "c10d"]

@@ -10,7 +10,7 @@ from elastic_agent.platforms.detection import detect
 from elastic_agent.platforms.kubernetes.provider import KubernetesProvider
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
-from rendezvous.settings import Settings
+from rendezvous.settings import JoinRequest, Settings
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "2", "SLURMD_NODENAME": "gpu-3"}
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "POD_NAME": "web-0", "POD_NAMESPACE": "team"}
@@ -67,11 +67,12 @@ def test_doctor_only_warns_of_an_indexed_pod_that_cannot_look_itself_up(monkeypa
 
 
 def test_only_a_replica_has_the_provider_kubernetes():
-    settings, asking = Settings("job"), RestartPolicy(placement={"provider": "kubernetes"})
-    assert isinstance(detect(REPLICA).provider(RestartPolicy(), settings), KubernetesProvider)
-    assert detect(POD).provider(RestartPolicy(), settings) is None
+    request = JoinRequest(Settings("job"), size=2, node="a")
+    asking = RestartPolicy(placement={"provider": "kubernetes"})
+    assert isinstance(detect(REPLICA).provider(RestartPolicy(), request), KubernetesProvider)
+    assert detect(POD).provider(RestartPolicy(), request) is None
     with pytest.raises(UsageError, match="not a pod of a PyTorchJob"):
-        detect(POD).provider(asking, settings)
+        detect(POD).provider(asking, request)
 
 
 @pytest.mark.parametrize(

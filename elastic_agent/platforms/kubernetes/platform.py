@@ -18,7 +18,7 @@ from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import ProviderError, RecordError, UnreachableError
 from rendezvous.records import Job
-from rendezvous.settings import Settings
+from rendezvous.settings import JoinRequest, Settings
 from rendezvous.store import RefusedError, StoreError
 
 log = logging.getLogger(__name__)
@@ -66,10 +66,10 @@ class KubernetesJob(Kubernetes):
         self.job_id, self.submission = f"{pod.api.namespace}/{pod.job.name}", pod.job.uid
         self.may_start_spares = pod.job.kind is PYTORCH_JOB or looks_like_a_replica(environ)
 
-    def provider(self, policy: RestartPolicy, settings: Settings) -> Provider | None:
+    def provider(self, policy: RestartPolicy, request: JoinRequest) -> Provider | None:
         if self.provider_name(policy) == "kubernetes":
-            return KubernetesProvider(self.pod, settings.job_id)
-        return super().provider(policy, settings)
+            return KubernetesProvider(self.pod, request.settings.job_id)
+        return super().provider(policy, request)
 
     def scheduler(self, settings: Settings) -> Scheduler | None:
         is_of_use = self.pod.manifest and settings.endpoints
@@ -93,7 +93,7 @@ class KubernetesJob(Kubernetes):
 
     async def _has_started(self, settings: Settings) -> bool:
         """Whether this submission has started a round. If that cannot be told, it may have."""
-        key, endpoints = settings.keys.job, (*settings.endpoints, *settings.peer_endpoints)
+        key, endpoints = settings.keys.job, settings.all_endpoints
         with contextlib.closing(replace(settings, endpoints=endpoints).open_store()) as store:
             try:
                 job = (await store.read(key)).get(key, Job)
