@@ -215,6 +215,6 @@ class _StockAgent:
 
     def _report_fault(self, member: Member, *, fatal: bool) -> None:
         if seat := member.seat:
-            fault = Fault(kind="crash", agent=seat.agent, node=seat.node, seat=seat.number)
             error = "its agent has no restarts left" if fatal else ""
-            member.update_report(self._round, fault=fault.replace(fatal=fatal, error=error))
+            fault = seat.fault("crash").replace(fatal=fatal, error=error)
+            member.update_report(self._round, fault=fault)

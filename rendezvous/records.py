@@ -352,6 +352,9 @@ class Seat(Record):
     predecessor: Endpoint | None = None  # where the seat's last holder serves its snapshots
     since: Count = 0  # the first round of this holder
 
+    def fault(self, kind: Cause) -> Fault:
+        return Fault(kind=kind, agent=self.agent, node=self.node, seat=self.number)
+
 
 class Partner(FrozenModel):
     agent: str

@@ -12,7 +12,7 @@ from rendezvous.records import Cause, Exclusion, Fault, Order, Seat
 EVICTION_WAIT = 0.25
 # A widespread fault on more nodes than this, and on most of them, is taken to be on all.
 FEW_NODES = 4
-_SIGKILL = 9
+SIGKILL = 9
 
 SUSPENSION = Fault(kind="preempted", suspended=True)
 
@@ -64,7 +64,7 @@ def wording(fault: Fault) -> str:
 
 def may_be_everywhere(fault: Fault) -> bool:
     """Whether it is a worker's own error, such as a file system that is away gives on all nodes."""
-    return fault.kind == "crash" and not fault.victim and fault.signal != _SIGKILL
+    return fault.kind == "crash" and not fault.victim and fault.signal != SIGKILL
 
 
 def is_on_most_nodes(cause: Fault, faults: Iterable[Fault], gang: Gang) -> bool:
@@ -85,7 +85,7 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         if report.suspended:
             faults.insert(0, SUSPENSION.replace(signal=report.leaving))
         elif report.leaving:
-            faults.append(_fault("preempted", gang.seats[agent]).replace(signal=report.leaving))
+            faults.append(gang.seats[agent].fault("preempted").replace(signal=report.leaving))
         if report.fault and report.round == gang.job.round:
             faults.append(report.fault)
     faults = _unless_everywhere(faults, gang)
@@ -95,7 +95,7 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         if exclusion := gang.excluded.get(seat.node):
             faults.append(_of_excluded(gang, seat, exclusion))
     faults += [
-        _fault("node_lost", seat).replace(unnoticed=unnoticed(gang, seat, node_lost))
+        seat.fault("node_lost").replace(unnoticed=unnoticed(gang, seat, node_lost))
         for seat in silent
         if not gang.has_finished(seat.agent)
     ]
@@ -113,7 +113,7 @@ def unnoticed(gang: Gang, seat: Seat, node_lost: float) -> float:
 
 
 def _of_excluded(gang: Gang, seat: Seat, exclusion: Exclusion) -> Fault:
-    fault = _fault(_EXCLUDED_AS.get(exclusion.order, "hardware"), seat)
+    fault = seat.fault(_EXCLUDED_AS.get(exclusion.order, "hardware"))
     own = report.fault if (report := gang.report(seat.agent)) else None
     if own and not exclusion.order:  # A worker has failed, and then the node was found unfit.
         fault = own.replace(kind="hardware", victim=False, timed_out=False, user_code=False)
@@ -134,7 +134,3 @@ def _unless_everywhere(faults: list[Fault], gang: Gang) -> list[Fault]:
     if widespread and len(nodes) == 1 and all(m.node in nodes for m in gang.members.values()):
         return [f.replace(kind="crash", widespread=False) if f.widespread else f for f in faults]
     return faults
-
-
-def _fault(kind: Cause, seat: Seat) -> Fault:
-    return Fault(kind=kind, agent=seat.agent, node=seat.node, seat=seat.number)

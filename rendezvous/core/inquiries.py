@@ -3,10 +3,10 @@
 Only the scheduler knows better, so it is asked before the policy is.
 """
 
+from rendezvous.core.blame import SIGKILL
 from rendezvous.core.gang import Gang
 from rendezvous.records import Fault, Seat
 
-_SIGKILL = 9
 _ADVICE = "Raise the container's memory limit, or have the script use less"
 
 
@@ -30,16 +30,16 @@ def with_findings(gang: Gang, faults: list[Fault]) -> list[Fault]:
     if not killed:
         return faults
     seat = min(killed, key=lambda seat: seat.number)
-    lost = [fault for fault in faults if fault.kind == "node_lost" and not fault.order]
-    crash = Fault(
-        kind="crash",
-        agent=seat.agent,
-        node=seat.node,
-        seat=seat.number,
-        signal=_SIGKILL,
+    crash = seat.fault("crash").replace(
+        signal=SIGKILL,
         error=gang.out_of_memory[seat.agent],
         advice=_ADVICE,
         widespread=len(killed) > max(1, len(gang.seats) / 2),
-        unnoticed=max((fault.unnoticed for fault in lost), default=0),
+        unnoticed=max((fault.unnoticed for fault in filter(_is_absence, faults)), default=0),
     )
-    return [crash, *(fault for fault in faults if fault not in lost)]
+    return [crash, *(fault for fault in faults if not _is_absence(fault))]
+
+
+def _is_absence(fault: Fault) -> bool:
+    """An operator's `mark-dead` is a lost node too, but its reason is known."""
+    return fault.kind == "node_lost" and not fault.order

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from rendezvous.core.blame import SUSPENSION
 from rendezvous.keys import Keys
 from rendezvous.records import Delivered, Exclusion, Job, Record, Seat
-from rendezvous.store import MAX_CHANGES, Put, Store
+from rendezvous.store import Put, Store, write_in_batches
 
 # Enough to tell what has ended the agents. The others' seats are given out anew.
 KEPT_SEATS = 16
@@ -49,8 +49,7 @@ class JobCopy(Record):
             keys.job: self.job.replace(serial=0, restoring=_is_live(self.job)),
         }
         puts = [Put(key, record.encode()) for key, record in records.items()]
-        for start in range(0, len(puts), MAX_CHANGES):
-            await store.write(puts[start : start + MAX_CHANGES], {})
+        await write_in_batches(store, puts, {})
 
 
 def _is_live(job: Job) -> bool:

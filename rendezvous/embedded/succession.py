@@ -10,7 +10,7 @@ from rendezvous.embedded.location import TELL_EVERY, Location
 from rendezvous.embedded.roll_call import RollCall
 from rendezvous.errors import UsageError
 from rendezvous.member.member import Member
-from rendezvous.records import Census, Endpoint, Fault, Takeover
+from rendezvous.records import Census, Endpoint, Takeover
 from rendezvous.store import Snapshot, StoreError, retry_until_answered
 from rendezvous.util.aio import forever, now, race, timeout, within
 from rendezvous.util.text import counted
@@ -263,8 +263,7 @@ class Succession:
                 "this agent is cut off from the job's etcd, and so from enough agents to go on "
                 "without it."
             )
-            fault = Fault(kind="node_lost", agent=seat.agent, node=seat.node, seat=seat.number)
-            member.abandon_round(fault.replace(unnoticed=self._store.silence))
+            member.abandon_round(seat.fault("node_lost").replace(unnoticed=self._store.silence))
 
     def _say_stranded(self, side: rules.Side) -> None:
         log.error(

@@ -8,7 +8,7 @@ import logging
 from rendezvous.core import store_loss
 from rendezvous.keys import Keys
 from rendezvous.records import Delivered, Job
-from rendezvous.store import MAX_CHANGES, Change, Delete, Put, Snapshot, Store
+from rendezvous.store import Change, Delete, Put, Snapshot, Store, write_in_batches
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,7 @@ class Backup:
         ]
         if not self.is_stale:
             repairs += map(Delete, there.keys() - self._exclusions.keys())
-        for start in range(0, len(repairs), MAX_CHANGES):
-            await self._store.write(repairs[start : start + MAX_CHANGES], guard)
+        await write_in_batches(self._store, repairs, guard)
 
         stale = {keys.election, *keys.of_one_run} - {keys.delivered}
         if stored is None or stored.run == known.run:

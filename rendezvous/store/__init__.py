@@ -123,6 +123,12 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
+async def write_in_batches(store: Store, changes: Sequence[Change], expect: Expectations) -> None:
+    """For any number of changes that need not be applied at once. Each batch has `expect`."""
+    for start in range(0, len(changes), MAX_CHANGES):
+        await store.write(changes[start : start + MAX_CHANGES], expect)
+
+
 def retry_until_answered(
     work: Callable[P, Coroutine[Any, Any, T]],
 ) -> Callable[P, Coroutine[Any, Any, T]]:

@@ -23,6 +23,10 @@ def _message(body: str | bytes) -> str:
     return "403 Forbidden"
 
 
+def has_ended(pod: Json) -> bool:
+    return pod["status"].get("phase") in ("Failed", "Succeeded")
+
+
 class ApiError(ProviderError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -71,7 +75,7 @@ class Api:
             # A Job with a podFailurePolicy holds on to a pod until its kubelet says that it has
             # ended, which a dead node's never does.
             is_held = _JOB_TRACKING in left["metadata"].get("finalizers", ())
-            if is_held and left["status"].get("phase") not in ("Failed", "Succeeded"):
+            if is_held and not has_ended(left):
                 patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [_JOB_TRACKING]}}
                 self._call("patch pods", core.patch_namespaced_pod, name, namespace, patch)
 

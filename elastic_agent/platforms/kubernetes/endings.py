@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from datetime import datetime
 
-from elastic_agent.platforms.kubernetes.api import Json
+from elastic_agent.platforms.kubernetes.api import Json, has_ended
 from elastic_agent.platforms.kubernetes.pod import restarts_of
 
 OOM_KILLED = "its container was OOM-killed"
@@ -22,7 +22,7 @@ def reasons(pod: Json, restarts: int) -> list[str] | None:
     is_waiting = any("waiting" in status.get("state", {}) for status in statuses)
     if restarts_of(pod) > restarts or is_waiting:
         ends += [status.get("lastState", {}).get("terminated") for status in statuses]
-    if any(ends) or pod["status"].get("phase") in ("Failed", "Succeeded"):
+    if any(ends) or has_ended(pod):
         return [end.get("reason", "") for end in ends if end]
     return None
 

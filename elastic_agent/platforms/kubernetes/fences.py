@@ -7,7 +7,7 @@ which the scheduler honours when it places those.
 import hashlib
 from collections.abc import Set
 
-from elastic_agent.platforms.kubernetes.api import Json
+from elastic_agent.platforms.kubernetes.api import Json, has_ended
 from elastic_agent.platforms.kubernetes.pod import Pod
 
 LABEL = "torchrun-resilient/fence"
@@ -26,8 +26,7 @@ class Fences:
         for fence in self._api.pods(f"{LABEL}={self._ours}"):
             metadata, node = fence["metadata"], fence["spec"]["nodeName"]
             # The scheduler disregards a pod that has ended, as one that its kubelet has refused.
-            has_ended = fence["status"].get("phase") in ("Failed", "Succeeded")
-            if node in nodes and not has_ended and "deletionTimestamp" not in metadata:
+            if node in nodes and not has_ended(fence) and "deletionTimestamp" not in metadata:
                 fenced.add(node)
             else:
                 self._api.delete_pod(metadata["name"], metadata["uid"])
