@@ -143,6 +143,18 @@ def test_a_container_that_is_oom_killed_is_a_crash(rig, cluster, kind, seat):
     assert rig.succeeds()
 
 
+def test_one_lost_seat_is_asked_about_without_a_list_of_all_pods(rig, cluster):
+    def with_no_right_to_list(job):
+        [rule] = (rule for rule in rig.rbac[1]["rules"] if "delete" in rule["verbs"])
+        rule["verbs"].remove("list")
+
+    rig.add_nodes("ab")
+    rig.submit(WITH_ETCD, edit=with_no_right_to_list)
+    cluster.round(1)
+    rig.kubelets.kill_for_memory(cluster.on("b"))
+    cluster.on("a").says("OOM-killed.*Restart 1 of")
+
+
 @pytest.mark.parametrize("kind", [JOB, WITH_MASTER, WITH_ETCD])
 def test_when_all_are_oom_killed_together_the_budget_ends_the_job(rig, cluster, kind):
     rig.add_nodes("ab")

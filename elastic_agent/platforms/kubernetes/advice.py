@@ -191,14 +191,17 @@ def _is_pinned(spec: Json) -> bool:
 def _needs(job: Workload, *, moves_pods: bool) -> dict[_Need, str]:
     """Each permission, with what goes wrong without it."""
     is_operators = job.kind is PYTORCH_JOB
-    oom = "an OOM kill counts as a lost node"
     get, patch = (_Need(v, job.kind.group, job.kind.plural, job.name) for v in ("get", "patch"))
     needs = {
         _Need("get", "", "pods"): "a pod cannot look itself up",
-        _Need("list", "", "pods"): oom,
+        _Need("list", "", "pods"): "OOM kills of several pods at once count as lost nodes",
         get: "a suspension counts as a preemption",
         patch: "the restarts are forgotten if all agents and their embedded etcd end together",
-        **({_Need("list", "", "events"): oom} if is_operators else {}),
+        **(
+            {_Need("list", "", "events"): "an OOM kill counts as a lost node"}
+            if is_operators
+            else {}
+        ),
     }
     if moves_pods:
         verbs = ("list", "delete") if is_operators else ("list", "delete", "create", "patch")

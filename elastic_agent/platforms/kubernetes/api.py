@@ -38,7 +38,8 @@ class ApiError(ProviderError):
 
 
 @contextlib.contextmanager
-def _unless_changed() -> Iterator[None]:
+def unless_changed() -> Iterator[None]:
+    """End the block quietly if its object is gone, or somebody else has made or replaced it."""
     try:
         yield
     except ApiError as error:
@@ -60,7 +61,7 @@ class Api:
         )
 
     def create_pod(self, pod: Json) -> None:
-        with _unless_changed():
+        with unless_changed():
             self._call("create pods", self._core.create_namespaced_pod, self.namespace, pod)
 
     def delete_pod(self, name: str, uid: str) -> None:
@@ -70,7 +71,7 @@ class Api:
         """
         core, namespace = self._core, self.namespace
         body = {"preconditions": {"uid": uid}, "gracePeriodSeconds": 0}
-        with _unless_changed():
+        with unless_changed():
             left = self._call("delete pods", core.delete_namespaced_pod, name, namespace, body=body)
             # A Job with a podFailurePolicy holds on to a pod until its kubelet says that it has
             # ended, which a dead node's never does.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from elastic_agent.platforms.kubernetes import endings
-from elastic_agent.platforms.kubernetes.api import ApiError
+from elastic_agent.platforms.kubernetes.api import ApiError, Json, unless_changed
 from elastic_agent.platforms.kubernetes.fences import Fences
 from elastic_agent.platforms.kubernetes.pod import Pod, parse_handle
 from elastic_agent.platforms.kubernetes.stuck_pods import StuckPods
@@ -65,7 +65,7 @@ class KubernetesScheduler:
 
     def _endings(self, seats: Sequence[Seat], *, reads_events: bool) -> dict[str, str]:
         """The agents that have ended, each with the evidence if it was for lack of memory."""
-        pods = {pod["metadata"]["name"]: pod for pod in self._api.pods(self._job.selector)}
+        pods = {pod["metadata"]["name"]: pod for pod in self._pods_of(seats)}
         found, gone = {}, {}
         for seat in seats:
             name, uid, restarts = parse_handle(seat.handle)
@@ -79,3 +79,11 @@ class KubernetesScheduler:
                 if endings.was_killed(name, events, pods.get(name), time.time()):
                     found[agent] = endings.KILLED
         return found
+
+    def _pods_of(self, seats: Sequence[Seat]) -> list[Json]:
+        """The restart waits for this, so one lost seat does not cost a list of the job's N pods."""
+        if len(seats) == 1 and (name := parse_handle(seats[0].handle)[0]):
+            with unless_changed():
+                return [self._api.pod(name)]
+            return []
+        return self._api.pods(self._job.selector)
