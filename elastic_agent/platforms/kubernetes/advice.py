@@ -197,12 +197,9 @@ def _needs(job: Workload, *, moves_pods: bool) -> dict[_Need, str]:
         _Need("list", "", "pods"): "OOM kills of several pods at once count as lost nodes",
         get: "a suspension counts as a preemption",
         patch: "the restarts are forgotten if all agents and their embedded etcd end together",
-        **(
-            {_Need("list", "", "events"): "an OOM kill counts as a lost node"}
-            if is_operators
-            else {}
-        ),
     }
+    if is_operators:
+        needs[_Need("list", "", "events")] = "an OOM kill counts as a lost node"
     if moves_pods:
         verbs = ("list", "delete") if is_operators else ("list", "delete", "create", "patch")
         moving = [*(_Need(verb, "", "pods") for verb in verbs), *[get, patch] * is_operators]
