@@ -14,14 +14,14 @@ PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent dia
 # With this set, each of the thousands of processes that the tests start would compile its modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-nccl test-gpu test-long test-kubernetes test-browser lint chaos bench
-.PHONY: setup setup-nccl
+.PHONY: demo test test-nccl test-gpu test-long test-kubernetes test-dashboard lint chaos bench
+.PHONY: setup setup-nccl programs
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or browser)"
+	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or browser or prometheus)"
 
 test-nccl: setup-nccl
 	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "nccl and not long"
@@ -36,13 +36,12 @@ test-long: setup setup-nccl
 	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "long and nccl"
 
 # These tests mostly wait, as for the Job controller's back-off.
-test-kubernetes: setup
-	scripts/get-kubernetes
+test-kubernetes: setup .tools/kubernetes/bin/kube-apiserver
 	$(BIN)/python -c "import kubernetes"
 	$(PYTEST) --numprocesses 4 -m kubernetes tests/kubernetes
 
-test-browser: setup
-	$(BIN)/python -m pytest -m browser tests/cli
+test-dashboard: setup .tools/prometheus/bin/promtool
+	$(BIN)/python -m pytest -m "browser or prometheus" tests/cli
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -63,6 +62,14 @@ setup: .venv/compiled
 
 setup-nccl: .venv-nccl/standin
 	@scripts/get-etcd
+
+programs: .tools/kubernetes/bin/kube-apiserver .tools/prometheus/bin/promtool
+
+.tools/kubernetes/bin/kube-apiserver:
+	scripts/get-from-conda kubernetes kubernetes-server
+
+.tools/prometheus/bin/promtool:
+	scripts/get-from-conda prometheus prometheus
 
 # Importing compiles the modules that are used. pip would compile all of them, which takes longer.
 .venv/compiled: .venv/installed

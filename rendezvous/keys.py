@@ -19,6 +19,7 @@ class Keys:
         self.election = self.root + "arbiter"
         self.wait_reason = self.root + "progress"
         self.recent = self.root + "recent"
+        self.last_seen = self.root + "last-seen"
         self.delivered = self.root + "delivered"
         self.provider_problem = self.root + "trouble"
         self.inquiry = self.root + "inquiry"
@@ -26,6 +27,7 @@ class Keys:
         self.takeover = self.root + "takeover"  # the one that began this very etcd
         self.later_takeover = self.root + "later-takeover"  # one that this etcd is to give way to
         self.members = self.root + "members/"
+        self.nodes = self.root + "nodes/"
         self.seats = self.root + "seats/"
         self.claims = self.root + "claims/"
         self.reports = self.root + "reports/"
@@ -36,7 +38,8 @@ class Keys:
         self.recipes = self.root + "recipes/"
         self.all_partners = self.root + "partners/"
         self.all_progress = self.root + "pulses/"
-        # What a new run clears away. Exclusions outlive a run, and the rest go with their leases.
+        # What a new run clears away. Exclusions outlive a run, its arbiter deletes the last run's
+        # nodes, and the rest go with their leases.
         self.of_one_run = (
             self.seats,
             self.reports,
@@ -50,10 +53,14 @@ class Keys:
             self.wait_reason,
             self.provider_problem,
             self.inquiry,
+            self.last_seen,
         )
 
     def member(self, agent: str) -> str:
         return self.members + _segment(agent)
+
+    def node(self, node: str) -> str:
+        return self.nodes + _segment(node)
 
     def seat(self, agent: str) -> str:
         return self.seats + _segment(agent)
@@ -84,6 +91,10 @@ class Keys:
 
     def event(self, number: int) -> str:
         return f"{self.events}{number:010d}"
+
+    def job_id_in(self, key: str) -> str:
+        """The id of the job that a key under `all_jobs` belongs to."""
+        return unquote(key.removeprefix(self.all_jobs).partition("/")[0])
 
     @staticmethod
     def split(key: str) -> tuple[str, str]:

@@ -23,6 +23,8 @@ Order = Literal["mark-dead", "drain", "restart", "stop"]  # an operator's
 # "waiting" in one, or has "ended".
 State = Literal["stopped", "silent", "outside", "waiting", "ended"]
 Backend = Literal["nccl", "gloo", "default"]  # "default": the script leaves it to torch
+# The classes of the account of a run's time. `core.account` says what each holds.
+TimeClass = Literal["training", "starting", "unnoticed", "stopping", "waiting", "down", "redone"]
 Count = Annotated[int, Field(ge=0)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Signal = Annotated[int, Field(ge=1, le=64)]
@@ -243,6 +245,49 @@ class Straggler(FrozenModel):
     goes_with: Literal["node", "seat"] | None = None  # known once the seat has moved
 
 
+class Work(FrozenModel):
+    """What one seat's workers have done in a round. Times are in seconds since the round began."""
+
+    began: float | None = None  # to train
+    redone_until: float = 0.0  # when they last came to a step that an earlier round had done
+    halted: float | None = None  # their last progress, if that is unusually long ago
+    furthest_step: Count = 0  # that they, or an earlier round, have done
+
+
+class Span(FrozenModel):
+    """A stretch of the wall clock that is all in one class."""
+
+    kind: TimeClass
+    round: Count  # the one that trained, or whose end has cost this time. 0 is the launch.
+    start: float
+    end: float
+
+
+class Account(FrozenModel):
+    """Where a run's time has gone. Moments are on the arbiters' wall clocks.
+
+    `seconds` always adds up to the time from `launched` to `until`. What came after that is settled
+    later, when more is known about it.
+    """
+
+    launched: float
+    until: float
+    seconds: dict[TimeClass, float] = Field(default_factory=dict)
+    round_began: float | None = None  # None between rounds
+    trained_until: float | None = None  # at the latest, as a fault or a stall has been noticed
+    stop_ordered: float | None = None
+    down_since: float | None = None  # set if the run had no agent when it ended
+    furthest_step: Count = 0  # of the rounds that have ended; 0 if the steps are not known
+
+    @property
+    def elapsed(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def lost(self) -> float:
+        return sum(seconds for kind, seconds in self.seconds.items() if kind != "training")
+
+
 class Job(Record):
     """The state of the run. Every agent watches it, so its size does not depend on N."""
 
@@ -293,7 +338,10 @@ class Job(Record):
     tasks: tuple[Task, ...] = ()  # known once the first round has started
     role_sizes: dict[str, int] = Field(default_factory=dict)  # in seats
     events: Count = 0  # how many there have been
-    time_lost: float = 0.0
+    time_lost: float = 0.0  # the sum of the events' own, which is all that the first release reads
+    account: Account | None = None  # None in a record of the first release
+    # When an agent found that all others had left. It is cleared once that time is accounted for.
+    resumed_at: float | None = None
     # How the last run ended, for an agent that was out of touch then.
     previous: Verdict | None = None
 
@@ -407,6 +455,7 @@ class Presence(Record):
     has_trained: bool = False  # they came, or may have, to a collective, a commit or a heartbeat
     reached: Count = 0  # the last step that its workers committed in that round
     trainer_step: Count = 0  # and the last that a framework's trainer was seen at
+    work: Work | None = None  # in that round, if it had workers in it
     held: Seat | None = None  # while the job is restoring: the seat that it remembers
     held_in: Count = 0  # the value of `Job.restored` that `held` is the answer to
     warm: bool = False  # it can start its workers without importing anything
@@ -423,6 +472,17 @@ class Presence(Record):
     can_run_etcd: bool = False
     runs_etcd: bool = False
     followed: Count = 0  # the last takeover that it was counted in
+
+
+class Attendance(Record):
+    """That a node has taken part in a run. It has no lease, so it outlives the node's agents."""
+
+    run: str
+    node: str
+    agent: str  # one that is there, or the last that was
+    first_round: Count = 0  # of that agent
+    last_seen: float | None = None  # on the arbiter's wall clock; set once the node has gone
+    why_gone: str = ""
 
 
 class Pace(FrozenModel):
@@ -515,7 +575,7 @@ class WaitReason(Record):
 
 
 class RoundProgress(Record):
-    """How a round is getting on, as seat 0 sees it. Written a few times a minute at most."""
+    """How a round is getting on, as seat 0 sees it."""
 
     start: float  # the seconds that it took to start the workers
     first_collective: float | None = None  # the seconds from then until the first collective
@@ -523,7 +583,14 @@ class RoundProgress(Record):
     step: Count = 0  # the last that the script has committed
     trainer_step: Count = 0  # the last that a framework's trainer has been seen at
     trainer_began_afresh: bool = False  # it has resumed from no checkpoint
+    work: Work | None = None
     time: float = 0.0  # the agent's wall clock, which is only shown to people
+
+
+class LastSeen(Record):
+    """When the run last had an arbiter. If all agents are killed, nothing else tells when."""
+
+    time: float
 
 
 class Request(Record):
@@ -588,6 +655,7 @@ class Event(Record):
         "started_over",
         "other_arguments",
         "straggler",
+        "agents_back",
     ]
     round: Count
     message: str
@@ -595,8 +663,9 @@ class Event(Record):
     rule: str | None = None
     node: str | None = None
     aliases: tuple[str, ...] = ()  # of that node
-    time_lost: float | None = None
-    phases: dict[str, float] = Field(default_factory=dict)  # of a restart, in seconds
+    time_lost: float | None = None  # from the end of training until this round was ordered
+    spans: tuple[Span, ...] = ()  # the time that was settled with this event
+    phases: dict[str, float] = Field(default_factory=dict)  # the first release's form of that
     number: Count = 0
     time: float = 0.0  # the arbiter's wall clock; for people only
 

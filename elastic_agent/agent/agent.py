@@ -159,12 +159,14 @@ class Agent:
         if not (member.seat and member.presence.ready_for):
             await self._fitness.check()
         port, monitor = await self._round_store.reserve(), self._monitor
+        had_workers = self._last_started == member.job.live_round - 1 > 0
         member.mark_ready(
             member.job.live_round,
             port,
             reached=self._reached,
             trainer_step=monitor.trainer_step,
             worked=monitor.worked,
+            work=monitor.work if had_workers else None,
             has_trained=self._has_trained,
             backend=next((transport.backend for transport in monitor.transports.values()), None),
             links=None,

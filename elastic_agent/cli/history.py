@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from elastic_agent.cli.job_flags import add_job_flags, client_for
 from elastic_agent.cli.output import clock, show, table
 from elastic_agent.client.views import Json
+from elastic_agent.reporting.account import account_lines
 from rendezvous.util.text import duration
 
 
@@ -23,9 +24,9 @@ def run(args: Namespace) -> int:
 
 def _lines(history: Json, *, errors: bool) -> Iterator[str]:
     yield f"job {history['job']}: {history['phase']}"
-    if history["goodput"] is not None:
-        lost, elapsed = duration(history["time_lost"]), duration(history["elapsed"])
-        yield f"  goodput {history['goodput']:.1%}: {lost} of {elapsed} lost to restarts"
+    has_restarted = any(entry["round"] > 1 for entry in history["rounds"])
+    may_hide_repeats = has_restarted and not history["knows_steps"]
+    yield from account_lines(history["account"], may_hide_repeats=may_hide_repeats)
     if faults := history["faults_by_node"]:
         yield "faults by node:"
         rows = [
@@ -50,7 +51,7 @@ def _lines(history: Json, *, errors: bool) -> Iterator[str]:
 
 def _end(entry: Json, errors: bool) -> Iterator[str]:
     yield entry["outcome"]
-    facts = f"it ran for {duration(entry['seconds'])}"
+    facts = f"it trained for {duration(entry['trained'])}"
     if entry["time_lost"] is not None:
         phases = (f"{name.replace('_', ' ')} {duration(s)}" for name, s in entry["phases"].items())
         facts += f", and {duration(entry['time_lost'])} were lost: {', '.join(phases)}"

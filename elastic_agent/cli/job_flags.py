@@ -6,6 +6,8 @@ from argparse import ArgumentParser, Namespace
 from elastic_agent.client.job_client import JobClient
 from elastic_agent.platforms.kubernetes.names import peers_of
 from elastic_agent.platforms.kubernetes.pod import is_in_a_pod
+from rendezvous.options import parse_conf
+from rendezvous.settings import Settings, etcd_settings
 from rendezvous.util.net import join_host_port
 
 
@@ -28,6 +30,11 @@ def endpoint_of(args: Namespace) -> str:
         return str(args.rdzv_endpoint)
     peers = peers_of(host) if is_in_a_pod(os.environ) else []
     return ",".join(join_host_port(name, int(port)) for name in (host, *peers))
+
+
+def settings_for(args: Namespace) -> Settings:
+    conf = parse_conf(args.rdzv_conf)
+    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, fallback_id="unnamed")
 
 
 def client_for(args: Namespace) -> JobClient:

@@ -5,9 +5,9 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from elastic_agent.cli.job_flags import add_job_flags, client_for
+from elastic_agent.cli.job_flags import add_job_flags, client_for, endpoint_of
 from elastic_agent.cli.output import clock, show, table
 from elastic_agent.client.job_client import JobClient
 from elastic_agent.client.views import Json
@@ -17,7 +17,7 @@ from rendezvous.util.text import counted
 WATCH_EVERY = 1.0
 _ROWS = 16  # of each kind, unless all are asked for
 _PROBLEMS = ("failed", "gone", "excluded", "stalled", "stopping")
-_PHASES = ("abandoned", "unreadable", "waiting", "restarting", "running")  # problems first
+_PHASES = ("abandoned", "unreadable", "stalled", "waiting", "restarting", "running")
 _CLEAR = "\x1b[H\x1b[2J"
 
 
@@ -52,7 +52,7 @@ def _look(client: JobClient, args: Namespace) -> tuple[object, list[str]]:
     if args.rdzv_id:
         status = client.status()
         return status, list(lines_of(status, sys.maxsize if args.all else _ROWS))
-    jobs = all_jobs(client)
+    jobs = all_jobs(args)
     rows = [
         (
             j["job"],
@@ -67,14 +67,18 @@ def _look(client: JobClient, args: Namespace) -> tuple[object, list[str]]:
     return jobs, table([("JOB", "PHASE", "ROUND", "SEATS", "SPARES", "LATEST"), *rows])
 
 
-def all_jobs(client: JobClient) -> list[Json]:
+def all_jobs(args: Namespace) -> list[Json]:
     def status(job_id: str) -> Json:
         try:
-            return client._of(job_id).status()
+            return JobClient(endpoint_of(args), job_id, args.rdzv_conf).status()
         except RecordError as error:
             return {"job": job_id, "phase": "unreadable", "reason": str(error)}
 
-    return sorted(map(status, client.jobs()), key=lambda job: _place(job["phase"], _PHASES))
+    return problems_first(map(status, client_for(args).jobs()))
+
+
+def problems_first(jobs: Iterable[Json]) -> list[Json]:
+    return sorted(jobs, key=lambda job: (_place(job["phase"], _PHASES), job["job"]))
 
 
 def lines_of(status: Json, most: int) -> Iterator[str]:

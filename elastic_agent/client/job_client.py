@@ -7,26 +7,24 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import TypeVar
-from urllib.parse import unquote
 
 import tenacity
 
 from elastic_agent.client import views
+from elastic_agent.client.history import history
+from elastic_agent.client.reading import ELECTION_WAIT, explaining_store_errors, job_ids, read_view
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
-from rendezvous.arbiter.roster import Roster
 from rendezvous.core import orders
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.options import parse_conf
-from rendezvous.records import Election, Event, Exclusion, Job, Order, Presence
+from rendezvous.records import Election, Event, Exclusion, Job, Order
 from rendezvous.settings import etcd_settings
 from rendezvous.store import (
     Delete,
-    RefusedError,
     Store,
     StoreError,
     read_until,
@@ -39,8 +37,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A job with live agents elects an arbiter within about this time.
-ELECTION_WAIT = 1.5
 WRITE_WAIT = 15.0
 _LONGEST_REASON = 500
 
@@ -76,7 +72,7 @@ class JobClient:
 
     def history(self) -> Json:
         """What `resilient history --json` prints."""
-        return views.history(self._call(self._view), time.time())
+        return history(self._call(self._view), time.time())
 
     def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Json]:
         """Yield the run's events from number `after` + 1, as `notify` gets them.
@@ -112,21 +108,13 @@ class JobClient:
         """End the job with a planned stop. Its agents exit 1."""
         return self._call(lambda store: self._stop(store, _one_line(reason), wait))
 
-    def _of(self, job_id: str) -> "JobClient":
-        other = object.__new__(JobClient)
-        other._settings, other._has_id = replace(self._settings, job_id=job_id), True
-        return other
-
     def _call(self, work: Callable[[Store], Awaitable[T]]) -> T:
         async def run() -> T:
-            with contextlib.closing(self._settings.open_store()) as store:
-                try:
-                    return await work(store)
-                except RefusedError as error:
-                    raise ResilientError(f"{error}.") from None
-                except StoreError as error:
-                    fix = "Check --rdzv-endpoint, and that etcd is running"
-                    raise ResilientError(f"{error}. {fix}.") from None
+            with (
+                contextlib.closing(self._settings.open_store()) as store,
+                explaining_store_errors(),
+            ):
+                return await work(store)
 
         try:
             asyncio.get_running_loop()
@@ -138,30 +126,12 @@ class JobClient:
         return asyncio.run(run())
 
     async def _jobs(self, store: Store) -> list[str]:
-        top, found = self._settings.keys.all_jobs, []
-        last = top + "\0"
-        while key := await store.first_after(top, last):
-            name, slash, _ = key.removeprefix(top).partition("/")
-            last = top + name + slash
-            if slash and (await store.read(last + "job")).entries:
-                found.append(unquote(name))
-        return sorted(found)
+        return await job_ids(store, self._settings.keys)
 
     async def _view(self, store: Store) -> View:
         keys = self._settings.keys
-        roster = Roster(store, keys)
-        if self._has_id:
-            await roster.load()
-        job = roster.one(Job)
-        if job and not job.verdict and roster.all(Presence) and not roster.one(Election):
-            await within(
-                ELECTION_WAIT, read_until(store, keys.election, wanted=lambda f: f.entries)
-            )
-            await roster.load()
-        if job := roster.one(Job):
-            return View(keys.job_id, job, roster)
-        if keys.job in roster.unreadable:
-            raise roster.unreadable[keys.job]
+        if self._has_id and (view := await read_view(store, keys)):
+            return view
         others = abridged(await self._jobs(store), most=30) or "no job"
         there = f"Under {keys.all_jobs} this etcd has: {others}."
         if not self._has_id:
@@ -205,7 +175,7 @@ class JobClient:
             if (decision := decide(now)) is None:
                 return tried
             tried = True
-            changes = changes_for(keys, now.job, decision, time.time())
+            changes = changes_for(keys, now.gang, decision, time.time())
             expect = {keys.job: now.roster.revision_of(keys.job)}
             election = now.roster.one(Election)
             arbiter = now.gang.members.get(election.agent) if election else None
@@ -259,7 +229,7 @@ class JobClient:
         node, gang = view.node_named(name), view.gang
         seats = sorted(seat.number for seat in gang.seats.values() if seat.node == node)
         spares = [s for s in views.status(view)["spares"] if s["node"] != node]
-        is_live = view.phase not in ("abandoned", "succeeded", "failed", "stopped")
+        is_live = view.is_live
         if is_live and len(spares) < len(seats) and node not in gang.excluded:
             few = {0: "no spare is", 1: "only 1 spare is"}
             ready = few.get(len(spares), f"only {len(spares)} spares are")
@@ -295,7 +265,7 @@ class JobClient:
     async def _restart(self, store: Store, reason: str, wait: bool | float) -> str:
         view = await self._view(store)
         round_, live_round = view.job.round, view.job.live_round
-        if view.phase not in ("running", "restarting", "waiting"):
+        if not view.is_live:
             raise ResilientError(
                 f"job {view.job_id} is {view.phase}. To run it again, start agents."
             )

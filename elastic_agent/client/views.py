@@ -1,13 +1,11 @@
-"""Pure: a job's records as the JSON of `status` and `history`. Users' programs read these."""
+"""Pure: a job's records, and the JSON of `status`, which users' programs read."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from elastic_agent.reporting.events import cause_json, event_json
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core import health
-from rendezvous.core.blame import blames_node
 from rendezvous.core.gang import Gang
 from rendezvous.errors import ResilientError
 from rendezvous.records import Election, Event, Job, ProviderProblem, Seat, WaitReason
@@ -34,6 +32,10 @@ class View:
     @property
     def phase(self) -> str:
         return self.job.phase if self.job.verdict or self.gang.members else "abandoned"
+
+    @property
+    def is_live(self) -> bool:
+        return self.phase in ("waiting", "running", "restarting")
 
     @property
     def events(self) -> list[Event]:
@@ -69,7 +71,7 @@ def status(view: View) -> Json:
     election, problem = roster.one(Election), roster.one(ProviderProblem)
     arbiter = gang.members.get(election.agent) if election else None
     spares = (m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m))
-    progress = gang.progress
+    progress, budget = gang.progress, job.terms.policy.get("max_restarts", "")
     return {
         "job": view.job_id,
         "run": job.run,
@@ -77,6 +79,7 @@ def status(view: View) -> Json:
         "round": job.round,
         "restarts": job.restarts,
         "budget_used": job.tally.budget_used,
+        "budget": int(budget) if budget.isdecimal() else None,
         "size": job.terms.size,
         "reason": job.reason,
         "waiting_for": (roster.one(WaitReason) or WaitReason()).note if arbiter else "",
@@ -132,69 +135,3 @@ def _state(gang: Gang, seat: Seat) -> str:
     if job.phase != "running":
         return "ready" if gang.members[seat.agent].ready_for >= job.live_round else "stopping"
     return "stalled" if report and report.idle and report.has_joined else "running"
-
-
-def history(view: View, now: float) -> Json:
-    """Times are those of the arbiters' wall clocks, and `now` is the reader's."""
-    events = view.events
-    starts = {event.round: event for event in events if event.type == "started"}
-    ends = {
-        e.round: e
-        for e in reversed(events)
-        if e.type in ("restarting", "succeeded", "failed", "stopped")
-    }
-    if view.phase == "abandoned" or view.job.verdict:
-        progress = view.gang.progress
-        now = max([progress.time if progress else 0, *(event.time for event in events)])
-    rounds = [
-        _round(view, start, ends.get(n), starts.get(n + 1), now) for n, start in starts.items()
-    ]
-    elapsed = now - rounds[0]["started"] if rounds else 0
-    lost = sum(entry["time_lost"] or 0 for entry in rounds)
-    causes = (end.cause for number, end in ends.items() if end.cause and number in starts)
-    faults: dict[str, Counter[str]] = defaultdict(Counter)
-    for cause in causes:
-        if blames_node(cause):
-            faults[cause.node][cause.kind] += 1
-    return {
-        "job": view.job_id,
-        "run": view.job.run,
-        "phase": view.phase,
-        "elapsed": round(max(0, elapsed), 3),
-        "time_lost": round(lost, 3),
-        "goodput": round(max(0, 1 - lost / elapsed), 4) if elapsed > 0 else None,
-        "rounds": rounds,
-        "faults_by_node": {
-            node: dict(faults[node]) for node in sorted(faults, key=lambda n: -faults[n].total())
-        },
-        "events": [event_json(view.job_id, view.job.run, event) for event in events],
-    }
-
-
-def _round(
-    view: View, start: Event, end: Event | None, following: Event | None, now: float
-) -> Json:
-    """A round, with the restart that followed it."""
-    phases, time_lost = dict(end.phases) if end else {}, None
-    if following:
-        progress = view.roster.progress(following.round)
-        warm_up = (
-            progress.model_dump(include={"start", "first_collective"}, exclude_none=True)
-            if progress
-            else {}
-        )
-        phases |= following.phases | warm_up
-        time_lost = round((following.time_lost or 0) + sum(warm_up.values()), 3)
-    elif end and end.type == "restarting":
-        time_lost = round(sum(phases.values()) + max(0, now - end.time), 3)
-    return {
-        "round": start.round,
-        "started": start.time,
-        "ended": end.time if end else None,
-        "seconds": round(max(0, (end.time if end else now) - start.time), 3),
-        "outcome": end.message if end else None,
-        "cause": cause_json(end.cause) if end and end.cause else None,
-        "rule": end.rule if end else None,
-        "phases": phases,
-        "time_lost": time_lost,
-    }

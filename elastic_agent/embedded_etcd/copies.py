@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 RETRY_AFTER = 5.0
 LAST_SAVE_WAIT = 5.0
+# If all agents are killed, the time since the last save counts as time with no agent.
+SAVE_EVERY = 120.0
 
 
 class Copies:
@@ -47,14 +49,18 @@ class Copies:
             job = found.readable(self._keys.job, Job)
             return job and job.tasks and not job.restoring and (job.run, job.stage, job.exclusions)
 
+        async def next_stage(after: object) -> Snapshot:
+            return await read_until(
+                location.store,
+                self._keys.job,
+                wanted=lambda found: stage_of(found) and stage_of(found) != after,
+            )
+
         async def save_each_stage() -> None:
             saved: object = None
             while True:
-                found = await read_until(
-                    location.store,
-                    self._keys.job,
-                    wanted=lambda found: stage_of(found) and stage_of(found) != saved,  # noqa: B023
-                )
+                await within(SAVE_EVERY, next_stage(saved))
+                found = await next_stage(None)
                 if await self._save(location, is_suspended=False):
                     saved = stage_of(found)
                 else:

@@ -36,7 +36,7 @@ class WorkTimer:
             return
         self._alone += elapsed
         self._unconfirmed += elapsed if self._advances else 0
-        if (position := sum(r.beats + _collectives_of(r) for r in readings)) != self._position:
+        if (position := position_of(readings)) != self._position:
             self._position, self._advances = position, self._advances + 1
             self._confirmed, self._unconfirmed = self._confirmed + self._unconfirmed, 0.0
 
@@ -84,6 +84,11 @@ class PaceMeter:
         pace = Pace(window=window, samples=self._window_samples, busy=busy)
         self._shares, self._window_samples = defaultdict(list), 0
         return pace
+
+
+def position_of(readings: Sequence[Reading]) -> int:
+    """A number that rises while the workers train, and not while they import or exit."""
+    return sum(reading.beats + _collectives_of(reading) for reading in readings)
 
 
 def _collectives_of(reading: Reading) -> int:

@@ -16,13 +16,15 @@ from itertools import islice
 
 from elastic_agent.monitor.pace import PaceMeter, WorkTimer
 from elastic_agent.monitor.readings import Probes, Reading, Transport, Uncaught
+from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, UncaughtError, Workers
 from rendezvous.core import hangs
+from rendezvous.core.timing import report_every
 from rendezvous.member.member import Member
-from rendezvous.records import RankState, RoundProgress, Seat
+from rendezvous.records import RankState, RoundProgress, Seat, Work
 from rendezvous.store import Put, StoreError
-from rendezvous.util.aio import now, race
+from rendezvous.util.aio import now, race, within
 from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,6 @@ FASTEST_POLL_ON_GLOO = 0.025
 FASTEST_POLL = 0.1  # NCCL's watchdog updates what the probe reads no more often than this.
 # A script that has raised has this long to end its threads and run its exit hooks.
 LINGER_WAIT = 5.0
-PUBLISH_EVERY = 15.0
 # These keep a report small.
 _STACKS_REPORTED = 2
 _STACK_CHARACTERS = 4096
@@ -46,7 +47,7 @@ class ProgressMonitor:
         self._member, self._probes, self._hang = member, probes, policy.timeouts.hang
         stragglers = policy.stragglers
         self._window = math.inf if stragglers.action == "ignore" else stragglers.window
-        self._work = WorkTimer()
+        self._work, self._log = WorkTimer(), WorkLog()
         self._progress = RoundProgress(start=0)
         self._began = 0.0
         self._has_warned_of_blindness = False
@@ -62,6 +63,10 @@ class ProgressMonitor:
         return round(self._work.seconds, 3)
 
     @property
+    def work(self) -> Work:
+        return self._log.work
+
+    @property
     def transports(self) -> Mapping[int, Transport]:
         """By local rank."""
         return self._probes.transports()
@@ -74,12 +79,17 @@ class ProgressMonitor:
 
     def begin_round(self) -> dict[str, str]:
         self._began, self._progress, self._work = now(), RoundProgress(start=0), WorkTimer()
+        job = self._member.job
+        self._log = WorkLog(
+            job.account.furthest_step if job.account else 0,
+            expects_progress=job.has_trained and len(job.tasks) == 1,
+        )
         return self._probes.begin_round()
 
     async def watch(self, round_: int, seat: Seat, workers: Workers) -> None:
         """Run from the start of the workers until cancelled."""
         self._progress = RoundProgress(start=round(now() - self._began, 3))
-        tasks = [self._poll(round_, seat, workers), self._log_when_quiet(workers)]
+        tasks = [self._poll(round_, workers), self._log_when_quiet(workers)]
         await race(*tasks, *([self._publish(round_)] if seat.number == 0 else []))
 
     async def gather_evidence(self, round_: int, workers: Workers) -> None:
@@ -90,14 +100,14 @@ class ProgressMonitor:
         )
         self._member.update_report(round_, standings=tuple(brief))
 
-    async def _poll(self, round_: int, seat: Seat, workers: Workers) -> None:
+    async def _poll(self, round_: int, workers: Workers) -> None:
         started = looked = now()
         before: list[object] = []
         idle, said, has_given_up = 0.0, (0.0, False), False
         meter = PaceMeter(self._window)
         lingering_since: dict[int, float] = {}  # by rank
         while True:
-            is_timing = seat.number == 0 and self._progress.first_collective is None
+            is_timing = self._progress.first_collective is None
             # At regular moments, the samples might always fall into the same part of a step.
             pause = self._poll_every * random.uniform(0.7, 1.3)
             await asyncio.sleep(min(pause, 0.02 + (now() - started) / 10 if is_timing else 1))
@@ -112,6 +122,7 @@ class ProgressMonitor:
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)
             self._work.add(readings, elapsed)
+            self._log.add(readings, workers.reached or self.trainer_step, now() - self._began)
             if pace := meter.add(readings, now()):
                 self._member.update_report(round_, pace=pace)
 
@@ -198,15 +209,14 @@ class ProgressMonitor:
         def has_milestone() -> bool:
             return milestones() != passed
 
-        passed = [False] * 3
         while True:
-            await race(asyncio.sleep(PUBLISH_EVERY), member.changed.until(has_milestone))
-            progress, passed = self._progress, milestones()
+            progress, passed = self._progress.replace(work=self.work), milestones()
             if progress != written:
                 with contextlib.suppress(StoreError):  # It is written again at the next turn.
                     value = progress.replace(time=time.time()).encode()
                     await member.store.write([Put(member.keys.round_progress(round_), value)], {})
                     written = progress
+            await within(report_every(now() - self._began), member.changed.until(has_milestone))
 
     async def _log_when_quiet(self, workers: Workers) -> None:
         member = self._member

@@ -5,7 +5,11 @@ import logging
 import os
 from collections.abc import Sequence
 
-from rendezvous.records import Event, Job
+from elastic_agent.reporting.account import account_lines
+from rendezvous.core.account import ledger
+from rendezvous.core.account.spans import lost_by_round
+from rendezvous.core.gang import Gang
+from rendezvous.records import Event, Job, Span
 from rendezvous.util.text import counted, duration, printable, shortened
 
 log = logging.getLogger(__name__)
@@ -19,10 +23,12 @@ def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = Tr
     lines = [job.reason]
     if job.rule:
         lines.append(f"Rule: {job.rule}")
+    account, spans = ledger.read(Gang(job, events=events), now=0)
     if job.restarts:
-        more = ", besides the training that was done again" if job.started_over else ""
-        lines.append(f"{counted(job.restarts, 'restart')}, {duration(job.time_lost)} lost{more}:")
-        lines += _restarts(job, events)
+        lines.append(f"{counted(job.restarts, 'restart')}, {duration(account.lost)} lost in all:")
+        lines += _restarts(job, events, spans)
+    may_hide_repeats = bool(job.restarts and job.has_trained and not account.furthest_step)
+    lines += account_lines(account.seconds, may_hide_repeats=may_hide_repeats)
     lines += [f"WARNING: {warning}" for warning in job.warnings]
     if job.cause and job.cause.detail and not with_traceback:
         lines.append("The whole error is above, where it was first printed.")
@@ -32,14 +38,13 @@ def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = Tr
     return lines
 
 
-def _restarts(job: Job, events: Sequence[Event]) -> list[str]:
-    lost = {event.round - 1: event.time_lost for event in events if event.type == "started"}
-    lines = []
-    for event in events:
-        if event.type == "restarting":
-            seconds = lost.get(event.round)
-            cost = "" if seconds is None else f" Lost {duration(seconds)}."
-            lines.append(f"  {event.message}{cost}")
+def _restarts(job: Job, events: Sequence[Event], spans: Sequence[Span]) -> list[str]:
+    lost = lost_by_round(spans)
+    lines = [
+        f"  {event.message} Lost {duration(sum(lost.get(event.round, {}).values()))}."
+        for event in events
+        if event.type == "restarting"
+    ]
     unlisted = job.restarts - len(lines)
     return [f"  ({unlisted} earlier not shown)", *lines] if unlisted > 0 else lines
 

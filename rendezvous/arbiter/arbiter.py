@@ -12,19 +12,23 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from rendezvous.arbiter.roster import Roster
+from rendezvous.core import attendance
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import Decision, Gang, Judge, Wait
 from rendezvous.core.store_loss import is_behind
+from rendezvous.core.timing import report_every
 from rendezvous.core.writes import changes_for
 from rendezvous.liveness.beacon import Beacon
 from rendezvous.liveness.challenge import evict_when_dead
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
 from rendezvous.records import (
+    Attendance,
     Challenge,
     Election,
     Endpoint,
     Job,
+    LastSeen,
     Presence,
     Recent,
     Report,
@@ -98,6 +102,7 @@ class Arbiter:
         self._store, self._keys = leadership.member.store, leadership.keys
         self._judge, self._beacon, self._arbiter_tasks = judge, beacon, arbiter_tasks
         self._last_write = now()
+        self._departed: dict[str, Attendance] = {}  # as first noticed, until that is stored
 
     async def run(self) -> None:
         """Run until cancelled."""
@@ -106,6 +111,7 @@ class Arbiter:
             self._decide_forever(),
             self._watch_members(),
             self._mark_recent(),
+            self._mark_last_seen(),
             *(task(self._leadership) for task in self._arbiter_tasks),
         )
 
@@ -124,9 +130,13 @@ class Arbiter:
                 timeline.saw_fault()
             absent = gang.seats.keys() - gang.members.keys()
             timeline.saw_vanished({a for a in absent if gang.has_vanished(gang.seats[a])})
+            self._note_departures(gang)
             outcome = decide(gang, timeline.ages, self._judge)
             if isinstance(outcome, Decision):
-                await self._write(changes_for(self._keys, job, outcome, time.time()))
+                # After either of these, nobody could tell any more when and why a node has gone.
+                is_last_chance = outcome.job.verdict or job.resumed_at
+                earlier = is_last_chance and self._departed and self._housekeeping(gang, Wait())
+                await self._write(earlier or changes_for(self._keys, gang, outcome, time.time()))
                 return
             seconds = outcome.seconds
             if housekeeping := self._housekeeping(gang, outcome):
@@ -152,19 +162,36 @@ class Arbiter:
         )
         await roster.changed.until(lambda: any(roster.revision_of(k) != expect[k] for k in expect))
 
+    def _note_departures(self, gang: Gang) -> None:
+        if gang.job.verdict:
+            return  # Now every agent leaves.
+        present = {member.node for member in gang.members.values()}
+        node_lost = self._judge.limits.node_lost
+        noticed = attendance.departures(gang, time.time(), node_lost=node_lost, present=present)
+        self._departed = {
+            node: record
+            for node, record in (noticed | self._departed).items()
+            if node not in present and gang.nodes.get(node) != record
+        }
+
     def _housekeeping(self, gang: Gang, wait: Wait) -> list[Change]:
-        """Publish what the job waits for, and delete the records of agents that have gone."""
+        """Publish what the job waits for and who has gone, and delete what those have left."""
         keys, roster = self._keys, self._roster
-        leftovers = [
+        corrections = {} if gang.job.verdict else attendance.corrections(gang, self._departed)
+        changes: list[Change] = [
+            Put(keys.node(node), record.encode()) if record else Delete(keys.node(node))
+            for node, record in corrections.items()
+        ]
+        changes += [
             Delete(key(agent))
             for kind, key in ((Report, keys.report), (Challenge, keys.challenge))
             for agent in roster.all(kind)
             if agent not in gang.seats and agent not in roster.all(Presence)
         ]
         wait_reason = WaitReason(note=wait.reason)
-        if not leftovers and wait_reason == (roster.one(WaitReason) or WaitReason()):
+        if not changes and wait_reason == (roster.one(WaitReason) or WaitReason()):
             return []
-        return [Put(keys.wait_reason, wait_reason.encode()), *leftovers[: MAX_CHANGES - 1]]
+        return [Put(keys.wait_reason, wait_reason.encode()), *changes[: MAX_CHANGES - 1]]
 
     async def _watch_members(self) -> None:
         if self._beacon is None:
@@ -201,3 +228,21 @@ class Arbiter:
         while True:
             await mark()
             await asyncio.sleep(RECENT_RENEW_EVERY)
+
+    async def _mark_last_seen(self) -> None:
+        leadership = self._leadership
+
+        def is_due() -> bool:
+            # In a resumed run, the last mark is still needed to tell how long it had no agent.
+            job = leadership.job
+            return bool(job and not (job.resumed_at or job.verdict))
+
+        @retry_until_answered
+        async def mark() -> None:
+            await self._roster.changed.until(is_due)
+            record = LastSeen(time=time.time())
+            await leadership.write([Put(self._keys.last_seen, record.encode())], {})
+
+        while True:
+            await mark()
+            await asyncio.sleep(report_every(self._member.timeline.ages.phase))

@@ -9,6 +9,7 @@ from rendezvous.core.gang import Gang
 from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
 from rendezvous.records import (
+    Attendance,
     Census,
     Challenge,
     Delivered,
@@ -17,6 +18,7 @@ from rendezvous.records import (
     Exclusion,
     Inquiry,
     Job,
+    LastSeen,
     Partners,
     Presence,
     ProviderProblem,
@@ -47,7 +49,9 @@ class Roster:
             keys.inquiry: Inquiry,
             keys.census: Census,
             keys.takeover: Takeover,
+            keys.last_seen: LastSeen,
             keys.members: Presence,
+            keys.nodes: Attendance,
             keys.seats: Seat,
             keys.reports: Report,
             keys.challenges: Challenge,
@@ -101,6 +105,10 @@ class Roster:
             progress=self.progress(job.round),
             takeover=takeover,
             inquiry=self.one(Inquiry),
+            nodes=self.all(Attendance),
+            last_seen=self.one(LastSeen),
+            events=self.all(Event).values(),
+            all_progress=self.all(RoundProgress),
         )
 
     async def load(self) -> None:

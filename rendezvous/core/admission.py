@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rendezvous.records import Claim, Job, Presence, Task, Terms
+from rendezvous.records import Account, Claim, Job, Presence, Task, Terms
 from rendezvous.util.text import abridged, counted
 
 
@@ -15,6 +15,7 @@ class Observed:
     is_recent: bool = False
     arbiter: str | None = None
     claim: Claim | None = None  # on the seat that the newcomer asks for
+    time: float = 0.0  # on the newcomer's wall clock
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Obstacle:
 
 def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay | Obstacle:
     job = observed.job
-    fresh = Job(run=newcomer.agent, epoch=newcomer.agent, terms=terms)
+    account = Account(launched=observed.time, until=observed.time)
+    fresh = Job(run=newcomer.agent, epoch=newcomer.agent, terms=terms, account=account)
     if job is None:
         return Begin(fresh)
     fresh = fresh.replace(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
@@ -73,7 +75,7 @@ def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay
         return Begin(fresh, "the script has changed since its last run, so this begins a new run")
     if _may_resume(observed, job, terms, newcomer.task):
         remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
-        return Resume(job.replace(terms=terms), remark)
+        return Resume(job.replace(terms=terms, resumed_at=observed.time), remark)
     is_alike = job.terms.launch_line == terms.launch_line
     why = "too long ago" if is_alike else "by another command or submission"
     return Begin(fresh, f"its last run was left unfinished {why}, so this begins a new run")

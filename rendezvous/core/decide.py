@@ -24,6 +24,7 @@ from rendezvous.core import (
     stragglers,
     suspects,
 )
+from rendezvous.core.account import ledger
 from rendezvous.core.blame import (
     cause_among,
     faults_of,
@@ -60,11 +61,22 @@ _SETTLING = "waiting for absent agents to register again, in case etcd was out o
 
 
 def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
-    job, limits = gang.job, judge.limits
+    job = gang.job
     if job.verdict:
         return Wait()
     if job.restoring:
         return store_loss.restore_seats(gang, ages)
+    outcome = _next_step(gang, ages, judge)
+    if job.resumed_at is None:
+        return outcome
+    # Agents that were only cut off from etcd get as long to return as the next step can wait.
+    if isinstance(outcome, Wait) and ages.settling:
+        return Wait(outcome.reason, min(outcome.seconds, ages.settling))
+    return ledger.announce_return(gang, job.resumed_at)
+
+
+def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+    limits = judge.limits
     if excluding := exclusions.of_unfit_nodes(gang):
         return excluding
     if requesting := replacements.replace_excluded(gang, limits):
@@ -148,6 +160,7 @@ def _order_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         news = hangs.notice_quiet(gang) or stragglers.notice(gang, limits)
         return news or health.compare(gang) or Wait()
 
+    cause = cause.replace(unnoticed=round(cause.unnoticed + ages.first_fault, 3))
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
     reason = f"stopping round {gang.job.round}: {cause}."
     return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
@@ -206,7 +219,7 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     cause = cause_among(faults)
     if cause and is_unexplained(cause) and (testing := network.advance(gang, ages)):
         return testing
-    return _end_round(gang, faults, ages, judge)
+    return _end_round(gang, faults, judge)
 
 
 def _lasts(first: Fault, gang: Gang) -> bool:
@@ -215,7 +228,7 @@ def _lasts(first: Fault, gang: Gang) -> bool:
     return bool(first.kind in ("node_lost", "hang") or first.order or first.slow or is_forgotten)
 
 
-def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Decision:
+def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
     """Once every worker is gone: pick the cause, ask the policy, and go on or give up."""
     job, limits = gang.job, judge.limits
     stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
@@ -247,14 +260,8 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
             announce(job.replace(phase="failed", reason=f"the job failed: {ended}."))
         )
 
-    notice = cause.unnoticed + max(0, ages.downtime - ages.phase)
     event = Event(
-        type="restarting",
-        round=job.round,
-        message=f"{ended}.",
-        cause=cause,
-        rule=ruling.rule,
-        phases={"notice": round(notice, 3), "stop": round(ages.phase, 3)},
+        type="restarting", round=job.round, message=f"{ended}.", cause=cause, rule=ruling.rule
     )
     steps = [gang.progress.step if gang.progress else 0, *(m.reached for m in stopped_agents)]
     seen = (one.trainer_step for one in (gang.progress, *stopped_agents) if one)
@@ -275,7 +282,7 @@ def _end_round(gang: Gang, faults: list[Fault], ages: Ages, judge: Judge) -> Dec
     if excluding.events or requests:
         return excluding.then(restart)
     # If the seats can be filled at once, the same write starts the next round.
-    seating = _fill_seats(replace(gang, job=job), Ages(downtime=ages.downtime), limits)
+    seating = _fill_seats(replace(gang, job=job), Ages(), limits)
     return restart if isinstance(seating, Wait) else restart.then(seating)
 
 
@@ -311,7 +318,7 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
             job.replace(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES])
         )
     else:
-        decision = _start_round(gang, arrangement, ages)
+        decision = _start_round(gang, arrangement)
     return arguments.with_warning(decision)
 
 
@@ -360,15 +367,14 @@ def _lacks_first_node(gang: Gang) -> bool:
     )
 
 
-def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
+def _start_round(gang: Gang, moves: list[Move]) -> Decision:
     job = gang.job
     seats = {seat.number: seat for seat in (*gang.seats.values(), *(m.seat for m in moves))}
     host = gang.members[seats[0].agent]
-    reason, time_lost = f"all {counted(job.terms.size, 'seat')} filled.", 0.0
+    reason = f"all {counted(job.terms.size, 'seat')} filled."
     if job.restarts:
         changes = abridged([_describe(move) for move in moves]) or "every seat stays"
         reason = f"{job.ruling}: {changes}."
-        time_lost = round(ages.downtime + (job.cause.unnoticed if job.cause else 0), 3)
     if moves and job.cause and is_unexplained(job.cause):
         job = job.replace(next_swap=(job.next_swap + len(moves)) % job.terms.size)
     job = job.replace(
@@ -381,15 +387,8 @@ def _start_round(gang: Gang, moves: list[Move], ages: Ages) -> Decision:
         passed_over=(),
         tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
         role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
-        time_lost=job.time_lost + time_lost,
     )
-    event = Event(
-        type="started",
-        round=job.round,
-        message=reason,
-        time_lost=time_lost,
-        phases={"seat": round(ages.phase, 3)},
-    )
+    event = Event(type="started", round=job.round, message=reason)
     return Decision(job, moves=tuple(moves), events=(event,))
 
 

@@ -1,16 +1,18 @@
 """What goes into a decision, and what comes out of it."""
 
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from rendezvous.records import (
+    Attendance,
     Event,
     Exclusion,
     Fault,
     Inquiry,
     Job,
+    LastSeen,
     Partners,
     Presence,
     Report,
@@ -45,6 +47,10 @@ class Gang:
     progress: RoundProgress | None = None  # of the present round
     takeover: Takeover | None = None  # the one that began this etcd, if it is an embedded one
     inquiry: Inquiry | None = None
+    nodes: Mapping[str, Attendance] = field(default_factory=dict)  # also those of an earlier run
+    last_seen: LastSeen | None = None
+    events: Collection[Event] = ()  # those that are kept, in any order
+    all_progress: Mapping[str, RoundProgress] = field(default_factory=dict)  # by round
 
     def report(self, agent: str) -> Report | None:
         """The agent's report on the present round."""
@@ -62,6 +68,14 @@ class Gang:
     def is_suspended(self) -> bool:
         """Whether the seats' agents are going, or have gone, because the job was suspended."""
         return any(r.suspended and agent in self.seats for agent, r in self.reports.items())
+
+    @property
+    def was_abandoned(self) -> bool:
+        """Whether all agents had left until `Job.resumed_at`.
+
+        After a long outage of etcd a newcomer may only have been the first to register.
+        """
+        return bool(self.job.resumed_at) and not any(a in self.members for a in self.seats)
 
     @property
     def out_of_memory(self) -> Mapping[str, str]:
@@ -111,7 +125,6 @@ class Ages:
 
     phase: float = 0.0  # since the job came to this phase of this round
     first_fault: float = 0.0  # since a fault of this round was first seen
-    downtime: float = 0.0  # since the workers last ran
     settling: float = 0.0  # the time left until an absent agent counts as lost, after an outage
 
 

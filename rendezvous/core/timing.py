@@ -18,6 +18,15 @@ LONGEST_CALL_TIMEOUT = 10.0
 PEER_CALLS_PER_SECOND = 500
 
 
+def report_every(age: float) -> float:
+    """How often to store how something stands that has gone on for `age` seconds.
+
+    What happens after the last report is unknown if its writer is killed. This keeps that part
+    small, and the writes of a long run few.
+    """
+    return min(max(1.0, age / 20), 15.0)
+
+
 @dataclass(frozen=True)
 class Timing:
     size: int

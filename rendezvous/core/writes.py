@@ -1,20 +1,22 @@
 """Pure: a decision as changes to the store."""
 
-from rendezvous.core.gang import Decision
+from rendezvous.core.account import ledger
+from rendezvous.core.gang import Decision, Gang
 from rendezvous.keys import Keys
-from rendezvous.records import Job, WaitReason
+from rendezvous.records import WaitReason
 from rendezvous.store import Change, Delete, Put
 
 KEPT_EVENTS = 256
 KEPT_PROGRESS_RECORDS = KEPT_EVENTS // 2
 
 
-def changes_for(keys: Keys, before: Job, decision: Decision, wall_clock: float) -> list[Change]:
-    """Return the changes that store `decision`.
+def changes_for(keys: Keys, gang: Gang, decision: Decision, wall_clock: float) -> list[Change]:
+    """Return the changes that store `decision`, which was made on `gang`, and its account of time.
 
     They always rewrite the wait reason. The arbiter makes its write conditional on that key's
     revision, so that a repeated write fails even if the job's record did not change.
     """
+    before, decision = gang.job, ledger.record(gang, decision, wall_clock)
     changes: list[Change] = [Put(keys.wait_reason, WaitReason().encode())]
     for move in decision.moves:
         changes.append(Put(keys.seat(move.seat.agent), move.seat.encode()))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from rendezvous.core.blame import SUSPENSION
 from rendezvous.keys import Keys
-from rendezvous.records import Delivered, Exclusion, Job, Record, Seat
+from rendezvous.records import Delivered, Exclusion, Job, LastSeen, Record, RoundProgress, Seat
 from rendezvous.store import Put, Store, write_in_batches
 
 # Enough to tell what has ended the agents. The others' seats are given out anew.
@@ -19,10 +19,12 @@ class JobCopy(Record):
     job: Job
     seats: tuple[Seat, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
+    last_seen: LastSeen | None = None  # this and `progress` are for the account of the time
+    progress: RoundProgress | None = None
 
     @classmethod
     async def read(cls, store: Store, keys: Keys, *, is_suspended: bool) -> "JobCopy | None":
-        found = await store.read(keys.job, keys.seats, limit=KEPT_SEATS)
+        found = await store.read(keys.job, keys.last_seen, keys.seats, limit=KEPT_SEATS)
         excluded = await store.read(keys.exclusions, limit=KEPT_EXCLUSIONS)
         if (job := found.readable(keys.job, Job)) is None or job.restoring:
             return None
@@ -30,11 +32,14 @@ class JobCopy(Record):
             job = job.replace(phase="restarting", cause=SUSPENSION)
         seats = (found.readable(key, Seat) for key in found.under(keys.seats) if _is_live(job))
         exclusions = (excluded.readable(key, Exclusion) for key in excluded.entries)
+        progress = keys.round_progress(job.round)
         return cls(
             job_id=keys.job_id,
             job=job.replace(secret="", cause=job.cause and job.cause.replace(detail=""), moved=()),
             seats=tuple(seat for seat in seats if seat),
             exclusions=tuple(one.replace(aliases=()) for one in exclusions if one),
+            last_seen=found.readable(keys.last_seen, LastSeen),
+            progress=(await store.read(progress)).readable(progress, RoundProgress),
         )
 
     async def write(self, store: Store, keys: Keys, ended: Collection[Seat]) -> None:
@@ -42,13 +47,15 @@ class JobCopy(Record):
 
         An agent that has survived has a later record, and is waited for to put that back.
         """
-        records: dict[str, Record] = {
+        records: dict[str, Record | None] = {
             **{keys.exclusion(exclusion.node): exclusion for exclusion in self.exclusions},
             **{keys.seat(seat.agent): seat for seat in ended},
+            keys.last_seen: self.last_seen,
+            keys.round_progress(self.job.round): self.progress,
             keys.delivered: Delivered(events=self.job.events),
             keys.job: self.job.replace(serial=0, restoring=_is_live(self.job)),
         }
-        puts = [Put(key, record.encode()) for key, record in records.items()]
+        puts = [Put(key, record.encode()) for key, record in records.items() if record]
         await write_in_batches(store, puts, {})
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 import tenacity
 
+from rendezvous.core import attendance
 from rendezvous.core.admission import Begin, Join, Observed, Obstacle, Replay, Resume, admit
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
@@ -100,6 +102,7 @@ class Joining:
             is_recent=keys.recent in found.entries,
             arbiter=election.agent if election else None,
             claim=next((found.readable(key, Claim) for key in claims), None),
+            time=time.time(),
         )
         outcome = admit(observed, self._terms, me)
         exclusion = found.get(keys.exclusion(me.node), Exclusion)
@@ -116,6 +119,7 @@ class Joining:
         )
         await member.lease.refresh()
         changes: list[Change] = [Put(keys.member(me.agent), me.encode(), member.lease.id)]
+        changes.append(Put(keys.node(me.node), attendance.arrival(me).encode()))
         changes += [Put(key, claim.encode(), member.lease.id) for key, claim in claims.items()]
         if isinstance(join, Begin):
             changes += map(Delete, keys.of_one_run)

@@ -24,7 +24,7 @@ class Timeline:
         self._restored = 0
         self._stage_began = now()
         self._first_fault: float | None = None
-        self._down_since: float | None = now()
+        self._is_running = False
         self._last_run = (0, 0.0)  # a round, and how long it was seen to run
         self._vanished: Set[str] = frozenset()
         self._last_contact = now()
@@ -37,11 +37,9 @@ class Timeline:
             self.distrust_absences()
         if job.stage <= self._stage:
             return
-        if self._down_since is None:
+        if self._is_running:
             self._last_run = (self._stage[0], now() - self._stage_began)
-            self._down_since = now() if self._first_fault is None else self._first_fault
-        if job.phase == "running":
-            self._down_since = None
+        self._is_running = job.phase == "running"
         self._stage, self._stage_began, self._first_fault = job.stage, now(), None
 
     def saw_fault(self) -> None:
@@ -70,7 +68,6 @@ class Timeline:
         return Ages(
             phase=now() - self._stage_began,
             first_fault=0.0 if self._first_fault is None else now() - self._first_fault,
-            downtime=0.0 if self._down_since is None else now() - self._down_since,
             settling=self._node_lost if self._cut_off else max(0.0, self._settled_at - now()),
         )
 

@@ -1,128 +1,194 @@
-"""The dashboard in a real browser, and its metrics."""
+"""The dashboard in a real browser."""
 
 import re
 import shutil
-import urllib.error
-import urllib.request
+import signal
 
 import pytest
-import yaml
 from playwright.sync_api import expect, sync_playwright
-from prometheus_client.parser import text_string_to_metric_families
 
-from examples.local_etcd import LocalEtcd
-from tests.support.cluster import BIN, PATIENCE, ROOT, UNEVEN
+from rendezvous.records import Fault, Straggler
+from tests.support.cluster import PATIENCE
+from tests.support.dashboard import records_of, serve, store
+
+pytestmark = pytest.mark.browser
 
 ODD = "<b>x</b>"
+HOSTS = [f"ip-10-0-{100 + n // 200}-{n % 200}.ec2.internal" for n in range(2048)]
+GREEN = "rgb(26, 127, 75)"
 
 
-@pytest.fixture
-def etcd(tmp_path):
-    with LocalEtcd(tmp_path / "etcd") as server:
-        yield server
-
-
-@pytest.fixture
-def page():
-    path = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
+@pytest.fixture(scope="module")
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
     assert path, "there is no Chromium on PATH. Install it, for instance: apt-get install chromium"
     expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
-        page, errors = browser.new_page(), []
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as made:
+        yield made
+
+
+@pytest.fixture
+def page(browser):
+    errors = []
+    with browser.new_page() as page:
         page.on("pageerror", errors.append)
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         yield page
-        browser.close()
     assert errors == []
 
 
-def serve(cluster, *flags):
-    server = cluster.execute(
-        BIN / "resilient", "dashboard", "--port", "0", *flags, node="dashboard"
-    )
-    return server.says(r"serving (http://127\.0\.0\.1:\d+/)")[1]
+def open_dashboard(page, cluster, place="", env=None):
+    server, url = serve(cluster, "--rdzv-endpoint", cluster.endpoint, env=env)
+    page.goto(url + place)
+    return server, url
 
 
-def get(url, **options):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(url, **options)) as answer:
-        return answer.read().decode()
+def until_redrawn(page):
+    """Wait for a change of the time that the job has trained for."""
+    training = page.locator(".account td").first
+    expect(training).not_to_have_text(training.inner_text())
 
 
-@pytest.mark.browser
-def test_a_lost_node_an_error_the_end_and_an_unreachable_store(cluster, etcd, page):
-    a, odd, c = cluster.start_in_order("a", ODD, "c")
-    url, requests = serve(cluster, "--rdzv-endpoint", etcd.endpoint), []
+def test_lost_nodes_an_error_the_end_and_an_unreachable_store(cluster, own_etcd, page):
+    a, odd, b, *spares = cluster.start_in_order("a", ODD, "b", "c", "d")
+    requests = []
     page.on("request", lambda request: requests.append(request.url))
-    page.goto(url)
+    _, url = open_dashboard(page, cluster)
     page.get_by_role("link", name=cluster.job_id).click()
-    tiles = page.locator(".tile")
-    expect(tiles).to_have_text(["aseat 0, running", f"{ODD}seat 1, running", "ccold"])
+    tiles, heading, main = page.locator(".tile"), page.locator("h1"), page.locator("main")
+    seats = ["aseat 0, running", f"{ODD}seat 1, running"]
+    expect(tiles).to_have_text([*seats, "bcold", "ccold", "dcold"])
 
-    odd.kill_node()
-    expect(tiles).to_have_text(["aseat 0, running", "cseat 1, running"])
+    b.kill_node(), odd.kill_node()
+    expect(tiles).to_have_text(["aseat 0, running", "cseat 1, running", "dcold"])
     cluster.order(cluster.round(2)[0], "raise ValueError('<img src=x onerror=alert(1)>')")
     page.get_by_text("Error and stack").click()
     expect(page.locator("pre")).to_contain_text("ValueError: <img src=x onerror=alert(1)>")
-    expect(page.locator(".bar .ran")).to_have_count(3)
+    expect(page.locator(".figures")).to_contain_text("2 of 5of the budget used")
+    expect(page.locator(".bar .time-stopping")).to_have_count(2)
     assert page.locator("main img").count() == 0
 
-    page.get_by_role("link", name=ODD).click()
-    expect(page.locator("h1")).to_have_text(f"{ODD}gone")
-    expect(page.locator("main")).to_contain_text(
-        re.compile(r"known of it, from .*\d:\d\d.*was lost")
-    )
-    page.goto(f"{url}#job={cluster.job_id}&node=never")
-    expect(page.locator("main")).to_contain_text("It has no agent in this job")
+    for node in (ODD, "b"):
+        page.locator("section", has_text="Nodes that have gone").get_by_text(
+            node, exact=True
+        ).click()
+        expect(heading).to_have_text(f"{node} gone")
+        expect(main).to_contain_text(re.compile(r"Last seen at .*\d:\d\d: its agent died"))
+        page.get_by_role("link", name=cluster.job_id).click()
 
-    page.goto(f"{url}#job={cluster.job_id}")
-    cluster.finish(a, c)
-    expect(page.locator("h1 .badge")).to_have_text("succeeded")
-    etcd.kill()
+    cluster.round(3)
+    [spare] = cluster.status()["spares"]
+    cluster.finish(a, *spares)
+    expect(heading).to_have_text(f"{cluster.job_id} succeeded")
+    for node, state in (("never", "unknown"), (spare["node"], "left")):
+        page.goto(f"{url}#job={cluster.job_id}&node={node}")
+        expect(heading).to_have_text(f"{node} {state}")
+    own_etcd.kill()
     expect(page.get_by_role("alert")).to_contain_text("Not live: cannot reach etcd")
-    expect(page.locator("h1 .badge")).to_have_text("succeeded")
+    expect(main).to_contain_text("it stayed until the job ended")
     assert all(request.startswith(url) for request in requests)
 
 
-@pytest.mark.browser
-def test_a_straggler_is_marked(cluster, page):
-    cluster.script = [UNEVEN, "sleeps", "b", 3]
-    cluster.policy(stragglers={"window": 4}, warm_start=False)
+def test_the_keyboard_the_mouse_and_a_selection_work_while_the_page_changes(cluster, page):
     cluster.start_in_order("a", "b")
-    page.goto(serve(cluster, *cluster.job_flags))
-    expect(page.locator(".tile.straggler")).to_have_text("bseat 1, straggler")
-    page.locator(".tile.straggler").click()
-    expect(page.locator("main")).to_contain_text("Rank 1 holds the others up.")
+    cluster.order(cluster.round(1)[1], "raise ValueError('bad')")
+    open_dashboard(page, cluster, f"#job={cluster.job_id}")
+    summary, error = page.get_by_text("Error and stack"), page.locator("pre")
+    summary.wait_for()
+    for _ in range(4):  # past the link to all jobs, the seats and the round's node
+        page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
+    expect(summary).to_be_focused()
+    page.keyboard.press("Enter")
+    error.select_text()
+    until_redrawn(page)
+
+    summary.focus()
+    cluster.resilient("restart", "--wait")
+    expect(page.locator("section", has_text="Events")).to_contain_text("ordered a restart")
+    expect(summary).to_be_focused()
+    expect(error).to_be_visible()
+    assert "ValueError: bad" in page.evaluate("getSelection().toString()")
+
+    page.locator(".tile").first.hover()
+    page.mouse.down()
+    until_redrawn(page)
+    page.mouse.up()
+    expect(page.locator("h1")).to_have_text("a running")
 
 
-def test_metrics_have_all_that_the_alerts_use_and_nothing_can_be_changed(cluster, etcd):
-    _, odd, _ = cluster.start_in_order("a", 'b"\n', "c")
-    cluster.round(1)
-    odd.kill_node()
-    cluster.round(2)
-    url = serve(cluster, *cluster.job_flags)
+def test_a_frozen_server_gives_a_banner_that_stays_in_view(cluster, page):
+    store(cluster.endpoint, records_of(cluster.job_id, causes=[Fault(kind="crash")] * 30))
+    server, _ = open_dashboard(page, cluster, f"#job={cluster.job_id}")
+    page.locator("summary").last.scroll_into_view_if_needed()
+    server.signal(signal.SIGSTOP)
+    banner = page.get_by_role("alert")
+    expect(banner).to_contain_text("Not live: the dashboard's server does not answer. This is from")
+    expect(banner).to_be_in_viewport(ratio=1)
+    expect(page.locator("h1")).not_to_be_in_viewport()
+    expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
+    expect(page).to_have_title(f"not live: {cluster.job_id}")
 
-    def samples():
-        families = text_string_to_metric_families(get(f"{url}metrics"))
-        return {
-            (s.name, *(v for k, v in s.labels.items() if k != "job_id")): s.value
-            for f in families
-            for s in f.samples
-        }
+    page.evaluate("location.hash = 'job=other'")
+    expect(banner).to_have_text("Not live: the dashboard's server does not answer.")
+    expect(page.locator("main")).to_have_text("All jobsother")
+    page.go_back()
+    server.signal(signal.SIGCONT)
+    expect(page).to_have_title(f"running: {cluster.job_id}")
+    expect(banner).to_be_hidden()
 
-    found = samples()
-    assert found["resilient_phase", "running"] == found["resilient_restarts_total",] == 1
-    assert found["resilient_faults", "node_lost", 'b"\n'] == 1
-    [group] = yaml.safe_load((ROOT / "examples" / "alerts.yaml").read_text())["groups"]
-    used = {name for rule in group["rules"] for name in re.findall(r"resilient_\w+", rule["expr"])}
-    assert used <= {name for name, *_ in found}
 
-    with pytest.raises(urllib.error.HTTPError, match="501"):
-        get(f"{url}state", data=b"{}")
-    with pytest.raises(urllib.error.HTTPError, match="403"):
-        get(f"{url}state", headers={"Host": "rebound.example"})
-    etcd.kill()
-    assert samples() == {("resilient_store_up",): 0}
+def test_each_job_is_shown_as_itself_and_a_stalled_one_is_not_green(cluster, own_etcd, page):
+    store(cluster.endpoint, records_of('"mine"'), records_of("stuck", quiet=True))
+    _, url = open_dashboard(page, cluster, env={"PET_RDZV_ID": '"mine"'})
+    badge = page.locator("h1 .badge")
+    expect(page).to_have_title('running: "mine"')
+    expect(badge).to_have_css("background-color", GREEN)
+
+    page.get_by_role("link", name="All jobs").click()
+    expect(page.locator(".badge")).to_have_text(["stalled", "running"])
+    expect(page.locator(".badge").first).not_to_have_css("background-color", GREEN)
+    page.get_by_role("link", name="stuck").click()
+    expect(page).to_have_title("stalled: stuck")
+    expect(badge).to_have_text("stalled")
+
+    page.goto(f"{url}#job=other")
+    expect(page.get_by_role("alert")).to_have_text("Not live: there is no job 'other'.")
+    expect(page.locator("main")).to_have_text("All jobsother")
+
+
+@pytest.mark.parametrize("size", [4, 2048])
+def test_it_fits_a_phone_and_names_the_bad_seats(cluster, own_etcd, page, size):
+    hosts, job = HOSTS[:size], "llama-70b-pretraining-with-a-long-context-2026-12-30"
+    detail = f'File "/{"a-long-path/" * 20}train.py", line 3\nKeyError: {"x" * 200}'
+    cause = Fault(kind="crash", node=hosts[0], rank=0, error="x" * 200, detail=detail)
+    slow = (Straggler(node=hosts[1], seat=1, rank=8, round=2),)
+    store(
+        cluster.endpoint, records_of(job, hosts, gone=hosts[-1:], causes=[cause], stragglers=slow)
+    )
+
+    def fits():
+        return page.evaluate(
+            "[...document.querySelectorAll('html, pre, .tile b')]"
+            ".every(element => element.scrollWidth <= element.clientWidth)"
+        )
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    open_dashboard(page, cluster)
+    page.get_by_role("link", name=job).wait_for()
+    assert fits()
+    page.get_by_role("link", name=job).click()
+    page.get_by_text("Error and stack").click()
+    problems = page.locator("section", has_text="Needs attention").locator("tbody tr")
+    expect(problems).to_contain_text([f"{hosts[-1]}gone", f"{hosts[1]}straggler"])
+    expect(page.locator(".tile")).to_have_count(size)
+    assert fits()
+
+    if size > 64:
+        page.get_by_label("A node's name").fill(hosts[1])
+        page.keyboard.press("Enter")
+    else:
+        page.locator(".tile.straggler").click()
+    expect(page.locator("main")).to_contain_text("Rank 8 holds the others up.")
+    assert fits()

@@ -137,7 +137,7 @@ def test_a_thousand_bad_nodes_are_excluded_in_transactions_that_etcd_accepts():
     gang = reporting(stopped(names, events=999), **dict.fromkeys(names[1:], HARDWARE))
     judge = PolicyJudge(RestartPolicy(), "kubernetes")
     while not isinstance(decision := decide(gang, Ages(), judge), Wait):
-        assert len(changes_for(Keys("/p", "j"), gang.job, decision, 0)) <= MAX_CHANGES
+        assert len(changes_for(Keys("/p", "j"), gang, decision, 0)) <= MAX_CHANGES
         excluded = gang.excluded | {exclusion.node: exclusion for exclusion in decision.exclusions}
         gang = replace(
             gang, job=decision.job, excluded=excluded, requests=gang.requests | decision.requests
@@ -211,7 +211,7 @@ def test_an_agent_whose_seat_moves_is_named_in_the_record_or_else_all_are_told_t
     sent = []
     while gang.job.phase != "running":
         decision = decide(gang, Ages(), JUDGE)
-        changes = changes_for(keys, gang.job, decision, 0)
+        changes = changes_for(keys, gang, decision, 0)
         sent += [Job.decode(c.key, c.value) for c in changes if c.key == keys.job]
         gone = {move.former.agent for move in decision.moves}
         seats = {agent: seat for agent, seat in gang.seats.items() if agent not in gone}

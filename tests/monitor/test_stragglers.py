@@ -3,7 +3,7 @@
 import pytest
 
 from elastic_agent import JobClient
-from elastic_agent.cli.dashboard.metrics import exposition
+from elastic_agent.cli.dashboard.metrics import exposition, families
 from elastic_agent.monitor.pace import PaceMeter, WorkTimer
 from elastic_agent.monitor.readings import Reading
 from tests.support.cluster import UNEVEN, until
@@ -21,7 +21,7 @@ def test_a_slow_node_is_named_everywhere_and_its_seat_moves_to_a_spare(cluster):
     assert status["stragglers"] == [{"node": "b", "rank": 1}]
     assert [e["node"] for e in history["events"] if e["type"] == "straggler"] == ["b"]
     assert "stragglers:\n  b  rank 1" in cluster.resilient("status")[1]
-    assert b'node="b",rank="1"} 1.0' in exposition([(status, history)])
+    assert b'node="b",rank="1"} 1.0' in exposition([families(status, history)])
 
     cluster.start("c")
     a.says("rank 1 on b was slow. Restart, not counted: seat 1 moves to c")

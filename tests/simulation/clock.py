@@ -2,6 +2,9 @@
 
 import asyncio
 import selectors
+from unittest import mock
+
+EPOCH = 1.8e9  # the wall clock when a simulation begins
 
 
 class _Jumping(selectors.SelectSelector):
@@ -25,7 +28,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 def run(coroutine):
     loop = VirtualLoop()
     try:
-        return loop.run_until_complete(coroutine)
+        with mock.patch("time.time", lambda: EPOCH + loop.time()):
+            return loop.run_until_complete(coroutine)
     finally:
         while tasks := asyncio.all_tasks(loop):
             for task in tasks:

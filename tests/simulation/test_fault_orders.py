@@ -48,6 +48,8 @@ class Story:
         for _ in range(chance.randint(1, 5)):
             await asyncio.sleep(chance.expovariate(chance.choice([50, 3, 0.7])))
             self.snapshots.append(world.etcd.snapshot())
+            if world.job and not world.has_lost_data:
+                await world.history()
             if world.living and not (world.job and world.job.verdict):
                 await chance.choice(FAULTS)(self, chance.choice(world.living))
         await asyncio.gather(*self.mendings)
@@ -72,6 +74,7 @@ class Story:
         verdicts = {outcome for outcome in outcomes if isinstance(outcome, Verdict)}
         world.require(len(verdicts) <= 1, f"the verdicts differ: {verdicts}")
         if world.job:
+            await world.history()
             world.require(
                 world.job.restarts <= self.incidents, "one incident cost several restarts"
             )

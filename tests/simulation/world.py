@@ -6,6 +6,8 @@ import math
 import time
 
 from elastic_agent.agent.assembly import assemble
+from elastic_agent.client.history import history
+from elastic_agent.client.views import View
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
 from elastic_agent.monitor.readings import Reading, Transport
 from elastic_agent.workers import Ending
@@ -224,6 +226,7 @@ class World:
         self.flaws = Flaws(self)
         self.broken = []
         self.job = None  # the furthest that the store has shown
+        self.ended_at = None  # on the wall clock
         self.has_lost_data = False  # and its job record has not been put back yet
         self._revision_of_job = None
 
@@ -263,10 +266,26 @@ class World:
 
     async def order(self, decide):
         """Do as `JobClient` does."""
-        roster = Roster(self.etcd, KEYS)
+        if (view := await self.view()) and (decision := decide(view.gang)):
+            await self.etcd.write(changes_for(KEYS, view.gang, decision, time.time()), {})
+
+    async def view(self, etcd=None):
+        roster = Roster(etcd or self.etcd, KEYS)
         await roster.load()
-        if (job := roster.one(Job)) and (decision := decide(roster.gang(job))):
-            await self.etcd.write(changes_for(KEYS, job, decision, time.time()), {})
+        return (job := roster.one(Job)) and View("job", job, roster)
+
+    async def history(self, etcd=None):
+        """Also checks that every second since the launch is in exactly one class."""
+        told = history(await self.view(etcd), time.time())
+        has_ended = told["phase"] in ("succeeded", "failed", "stopped")
+        end = self.ended_at if has_ended else time.time()
+        # A verdict is stored a moment after it was made, and much later if that write is delayed.
+        error = end - told["launched"] - sum(told["account"].values())
+        self.require(-0.01 < error < (5 if has_ended else 0.01), "the classes do not add up")
+        spans = told["timeline"]
+        is_ordered = all(a["end"] <= b["start"] for a, b in itertools.pairwise(spans))
+        self.require(is_ordered or self.etcd.restarts, "a second is in two classes")
+        return told
 
     async def lose_data(self, snapshot):
         """Put the store back to a snapshot, or empty it."""
@@ -311,7 +330,13 @@ class World:
             self.require(job.round <= before.round + 1, "a round was skipped")
             is_kept = job.tally.budget_used >= before.tally.budget_used
             self.require(is_kept or now() > self.policy.reset_after, "the budget was reset")
+            self.require(job.account.launched == before.account.launched, "the account began anew")
             self.require(before.verdict in (None, job.verdict), "the verdict changed")
+        account = job.account
+        is_whole = math.isclose(account.elapsed, account.until - account.launched, abs_tol=1e-3)
+        self.require(is_whole and account.until <= time.time(), "the classes do not add up")
+        if job.verdict and not (before and before.verdict):
+            self.ended_at = time.time()
         if job.phase == "running" and not job.restoring:
             self._check_seats(job, before, entries)
         if job.phase == "succeeded":

@@ -16,8 +16,9 @@ RANK = int(os.environ.get("RANK", 0))
 def note(what, **details):
     round_ = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1
     entry = {"what": what, "rank": RANK, "round": round_, "pid": os.getpid(), **details}
+    entry |= {"node": os.environ.get("PET_NODE_NAME"), "time": time.monotonic()}
     with open("journal", "a") as journal:
-        journal.write(json.dumps(entry | {"node": os.environ.get("PET_NODE_NAME")}) + "\n")
+        journal.write(json.dumps(entry) + "\n")
 
 
 def at(moment):

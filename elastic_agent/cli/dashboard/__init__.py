@@ -1,1 +1,1 @@
-"""`resilient dashboard`: a `server`, its `metrics`, and the three files of its page."""
+"""`resilient dashboard`: a `server`, what it knows of the `jobs`, and the files of its `page`."""

@@ -1,42 +1,52 @@
-"""Jobs as Prometheus metrics."""
+"""Jobs as Prometheus metrics. Each job is rendered by itself, so that its text can be kept."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from elastic_agent.client.views import Json
 
-PHASES = ("waiting", "running", "restarting", "succeeded", "failed", "stopped", "abandoned")
+LIVE_PHASES = ("waiting", "running", "restarting")
+PHASES = (*LIVE_PHASES, "succeeded", "failed", "stopped", "abandoned")
+
+Families = dict[bytes, bytes]  # the lines of samples, by their family's HELP and TYPE lines
 
 
-def exposition(jobs: Sequence[tuple[Json, Json]] | None) -> bytes:
-    """`jobs` has the status and the history of each, or is None if the store cannot be read."""
-    registry = CollectorRegistry()
-    registry.register(_Jobs(jobs))
-    return generate_latest(registry)
+def exposition(jobs: Sequence[Families] | None) -> bytes:
+    """`jobs` is None if the store cannot be read."""
+    up = GaugeMetricFamily("resilient_store_up", "Whether etcd answers.", jobs is not None)
+    merged: dict[bytes, list[bytes]] = defaultdict(list)
+    for job in (_rendered([up]), *(jobs or ())):
+        for head, samples in job.items():
+            merged[head].append(samples)
+    return b"".join(head + b"".join(samples) for head, samples in merged.items())
 
 
-class _Jobs(Collector):
-    def __init__(self, jobs: Sequence[tuple[Json, Json]] | None) -> None:
-        self._jobs = jobs
+def families(status: Json, history: Json) -> Families:
+    found: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+    for name, text, labels, value in _samples(status, history):
+        if name not in found:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            # Prometheus keeps the label `job` for itself.
+            found[name] = kind(f"resilient_{name}", text, labels=["job_id", *labels])
+        found[name].add_metric([status["job"], *labels.values()], value)
+    return _rendered(found.values())
 
-    def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily(
-            "resilient_store_up", "Whether etcd answers.", self._jobs is not None
-        )
-        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for status, history in self._jobs or ():
-            for name, text, labels, value in _samples(status, history):
-                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                # Prometheus keeps the label `job` for itself.
-                family = kind(f"resilient_{name}", text, labels=["job_id", *labels])
-                families.setdefault(name, family).add_metric(
-                    [status["job"], *labels.values()], value
-                )
-        yield from families.values()
+
+@dataclass(frozen=True)
+class _Collector:
+    family: Metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self.family]
+
+
+def _rendered(metrics: Iterable[Metric]) -> Families:
+    texts = (generate_latest(_Collector(metric)).split(b"\n", 2) for metric in metrics)
+    return {b"%s\n%s\n" % (help_, type_): samples for help_, type_, samples in texts}
 
 
 def _samples(status: Json, history: Json) -> Iterator[tuple[str, str, dict[str, str], float]]:
@@ -49,14 +59,20 @@ def _samples(status: Json, history: Json) -> Iterator[tuple[str, str, dict[str, 
         yield "seats", "Seats, by their state.", {"state": state}, count
     yield "spares", "Agents that could take a seat.", {}, len(status["spares"])
     yield "excluded_nodes", "Nodes that are excluded.", {}, len(status["excluded"])
-    yield "stragglers", "Ranks that hold the others up.", {}, len(status["stragglers"])
-    for straggler in status["stragglers"]:
+    # The records keep these troubles as they last were, but they are over with the job.
+    is_live = status["phase"] in LIVE_PHASES
+    stragglers = status["stragglers"] if is_live else []
+    yield "stragglers", "Ranks that hold the others up.", {}, len(stragglers)
+    for straggler in stragglers:
         labels = {"node": straggler["node"], "rank": str(straggler["rank"])}
         yield "straggler", "1 for each rank that holds the others up.", labels, 1
-    yield "stalled", "1 after 5 minutes without progress.", {}, status["progress"]["stalled"]
+    is_stalled, problem = status["progress"]["stalled"], status["provider_problem"]
+    yield "stalled", "1 after 5 minutes without progress.", {}, is_live and is_stalled
     yield "failed_saves_total", "Checkpoints that could not be saved.", {}, status["failed_saves"]
-    yield "provider_failing", "1 while the provider fails.", {}, bool(status["provider_problem"])
-    yield "time_lost_seconds", "Lost in the rounds that are kept.", {}, history["time_lost"]
+    yield "provider_failing", "1 while the provider fails.", {}, is_live and bool(problem)
+    for name, seconds in history["account"].items():
+        yield "time_seconds", "The time since the launch, by class.", {"class": name}, seconds
+    yield "time_lost_seconds", "All time but that of training.", {}, history["time_lost"]
     if history["goodput"] is not None:
         yield "goodput_ratio", "The share of time that was not lost.", {}, history["goodput"]
     for node, causes in history["faults_by_node"].items():

@@ -1,34 +1,42 @@
 """`resilient dashboard`: one page, its data and metrics. It never writes to the store."""
 
+import asyncio
 import contextlib
+import html
 import ipaddress
 import json
 import re
 import socket
+import threading
 import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Coroutine
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import resources
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlsplit
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from elastic_agent.cli.dashboard import metrics
-from elastic_agent.cli.job_flags import add_job_flags, client_for
-from elastic_agent.cli.status import all_jobs
+from elastic_agent.cli.dashboard.jobs import Jobs
+from elastic_agent.cli.dashboard.nodes import absent_nodes, present_nodes
+from elastic_agent.cli.job_flags import add_job_flags, settings_for
+from elastic_agent.cli.status import all_jobs, problems_first
 from elastic_agent.client import views
-from elastic_agent.client.job_client import JobClient
+from elastic_agent.client.history import history
+from elastic_agent.client.reading import explaining_store_errors
 from elastic_agent.client.views import Json
-from rendezvous.errors import RecordError, ResilientError, UsageError
+from elastic_agent.reporting.account import LABELS
+from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.net import join_host_port
 
-_FILES = {  # by path: the file's name and its type
-    "/": ("index.html", "text/html"),
-    "/style.css": ("style.css", "text/css"),
-    "/script.js": ("script.js", "text/javascript"),
-}
+T = TypeVar("T")
+
+_SCRIPTS = ("script.js", "dom.js", "pages.js", "parts.js")
+_FILES = {"index.html": "text/html", "style.css": "text/css"}  # with their types
+_FILES |= dict.fromkeys(_SCRIPTS, "text/javascript")
 _CONTENT_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'self'; style-src 'self'"
 )
@@ -41,7 +49,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    handler = partial(_Handler, client_for(args), args.rdzv_id)
+    handler = partial(_Handler, _Answers(args))
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
@@ -59,55 +67,83 @@ def run(args: Namespace) -> int:
     return 0
 
 
+class _Answers:
+    """The server's threads call this. It reads the store on an event loop of its own."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args, self.default_job = args, str(args.rdzv_id)
+        self._jobs = Jobs(settings_for(args))
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        if not self.default_job:  # Reading all jobs may take longer than a first scrape would wait.
+            asyncio.run_coroutine_threadsafe(self._jobs.summaries(), self._loop)
+
+    def jobs(self) -> Json:
+        return {"jobs": problems_first(one.row for one in self._call(self._jobs.summaries()))}
+
+    def state(self, job_id: str) -> Json:
+        if not (job_id := job_id or self.default_job):
+            return {"jobs": all_jobs(self._args)}
+        if (view := self._call(self._jobs.view(job_id))) is None:
+            raise ResilientError(f"there is no job {job_id!r}.")
+        now = time.time()
+        return {
+            "status": views.status(view),
+            "history": history(view, now),
+            "present": present_nodes(view),
+            "absent": absent_nodes(view, now),
+            "labels": LABELS,
+        }
+
+    def metrics(self) -> bytes:
+        try:
+            if self.default_job:
+                summaries = [self._call(self._jobs.summary(self.default_job))]
+            else:
+                summaries = [*self._call(self._jobs.summaries())]
+        except ResilientError:
+            return metrics.exposition(None)
+        return metrics.exposition([summary.metrics for summary in summaries if summary])
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        with explaining_store_errors():
+            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
 class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
-    def __init__(self, client: JobClient, job_id: str, *args: Any) -> None:
-        self._client, self._job_id = client, job_id
+    def __init__(self, answers: _Answers, *args: Any) -> None:
+        self._answers = answers
         super().__init__(*args)
 
     def do_GET(self) -> None:
-        url = urlsplit(self.path)
+        url, answers = urlsplit(self.path), self._answers
+        name = url.path.removeprefix("/") or "index.html"
         if self._is_rebound():
             self._send(403, "text/plain", b"Open this page as localhost, or by its address.\n")
-        elif url.path in _FILES:
-            name, kind = _FILES[url.path]
-            body = resources.files(__package__).joinpath(name).read_bytes()
-            self._send(200, f"{kind}; charset=utf-8", body)
-        elif url.path == "/state":
-            job_id = self._job_id or parse_qs(url.query).get("job", [""])[0]
-            self._send(200, "application/json", json.dumps(self._state(job_id)).encode())
-        elif url.path == "/metrics":
-            self._send(200, CONTENT_TYPE_LATEST, metrics.exposition(self._everything()))
+        elif name in _FILES:
+            text = resources.files(__package__).joinpath(f"page/{name}").read_text("utf-8")
+            text = text.replace("$DEFAULT_JOB", html.escape(answers.default_job))
+            self._send(200, f"{_FILES[name]}; charset=utf-8", text.encode())
+        elif name == "jobs":
+            self._send_json(answers.jobs)
+        elif name == "state":
+            self._send_json(partial(answers.state, parse_qs(url.query).get("job", [""])[0]))
+        elif name == "metrics":
+            self._send(200, CONTENT_TYPE_LATEST, answers.metrics())
         else:
             self._send(404, "text/plain", b"There are / and /metrics.\n")
 
     def log_message(self, *_: object, **__: object) -> None:
         pass
 
-    def _state(self, job_id: str) -> Json:
+    def _send_json(self, answer: Callable[[], Json]) -> None:
         try:
-            if not job_id:
-                return {"jobs": all_jobs(self._client)}
-            status, history = self._read(job_id)
+            data = answer()
         except ResilientError as error:
-            return {"error": str(error)}
-        return {"status": status, "history": history}
-
-    def _everything(self) -> list[tuple[Json, Json]] | None:
-        found = []
-        try:
-            for job_id in self._client.jobs():
-                with contextlib.suppress(RecordError):
-                    found += [self._read(job_id)] if self._job_id in ("", job_id) else []
-        except ResilientError:
-            return None
-        return found
-
-    def _read(self, job_id: str) -> tuple[Json, Json]:
-        client = self._client._of(job_id)
-        view = client._call(client._view)
-        return views.status(view), views.history(view, time.time())
+            data = {"error": str(error)}
+        self._send(200, "application/json", json.dumps(data).encode())
 
     def _is_rebound(self) -> bool:
         """Detect DNS rebinding: a site that points its name at loopback to read this page."""
@@ -126,6 +162,6 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Cache-Control", "no-store")
         self.send_header("Content-Security-Policy", _CONTENT_POLICY)
         self.send_header("X-Content-Type-Options", "nosniff")
-        self.end_headers()
         with contextlib.suppress(ConnectionError):
+            self.end_headers()
             self.wfile.write(body)

@@ -1,0 +1,54 @@
+// Makes elements, and brings those on the page up to date without replacing them.
+
+// Everything from the store goes in through h(), as text. Nothing here parses HTML.
+export function h(tag, attributes, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) setAttribute(element, name, value);
+  element.append(...children.flat(Infinity).filter(child => child || child === 0));
+  return element;
+}
+
+// Make `shown` equal to `wanted`. What is already right stays, with its focus, its selected text
+// and a click that is under way. Children that come and go among their like need a `data-key`.
+export function update(shown, wanted) {
+  const focused = document.activeElement;
+  patch(shown, wanted);
+  // An element that has moved among its siblings has lost the focus by that.
+  if (focused !== document.activeElement && focused.isConnected) focused.focus({preventScroll: true});
+}
+
+function setAttribute(element, name, value) {
+  // The content security policy allows a style to be set only as a property.
+  if (name === "style") element.style.cssText = value;
+  else element.setAttribute(name, value);
+}
+
+const keyOf = node => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+
+function patch(shown, wanted) {
+  if (shown.isEqualNode(wanted)) return;
+  if (shown.nodeType === Node.TEXT_NODE) {
+    shown.data = wanted.data;
+    return;
+  }
+  for (const {name, value} of wanted.attributes) {
+    if (shown.getAttribute(name) !== value) setAttribute(shown, name, value);
+  }
+  for (const name of shown.getAttributeNames()) {
+    // Whether a <details> is open is up to the reader.
+    if (name !== "open" && !wanted.hasAttribute(name)) shown.removeAttribute(name);
+  }
+
+  const unused = Map.groupBy(shown.childNodes, keyOf);
+  const children = [...wanted.childNodes].map(child => {
+    const match = unused.get(keyOf(child))?.shift();
+    if (match) patch(match, child);
+    return match ?? child;
+  });
+  for (const child of [...unused.values()].flat()) child.remove();
+  let next = shown.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else shown.insertBefore(child, next);
+  }
+}

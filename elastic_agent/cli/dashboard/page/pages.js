@@ -1,0 +1,140 @@
+// The three pages, each from what the server has answered. Each is a title and its elements.
+import {h} from "./dom.js";
+import {
+  account, badge, clock, duration, events, href, longTable, nodeLink, note, percent, rounds, section,
+  table, timeline,
+} from "./parts.js";
+
+const MOST_TILES = 64;  // With more, each is a small square.
+const SOUND_STATES = ["running", "finished", "ready", "stopped", "spare"];
+
+const allJobs = () => h("a", {href: "#jobs"}, "All jobs");
+const heading = (name, state) => h("h1", {}, h("span", {}, name), " ", badge(state));
+const phaseOf = status => status.phase === "running" && status.progress.stalled ? "stalled" : status.phase;
+const stragglersOn = (status, node) => status.stragglers.filter(s => s.node === node);
+const stateOf = (status, {node, state}) =>
+  state === "running" && stragglersOn(status, node).length ? "straggler" : state;
+
+export function emptyPage(job) {
+  return {title: job || "Jobs", body: [job && h("nav", {}, allJobs()), h("h1", {}, job || "Jobs")]};
+}
+
+export function jobsPage({jobs}) {
+  const rows = jobs.map(({job, phase, round, size, goodput, reason}) => [
+    job, h("a", {href: href(job)}, job), badge(phase), round, size,
+    typeof goodput === "number" && percent(goodput), reason]);
+  return {title: "Jobs", body: [
+    h("h1", {}, "Jobs"),
+    rows.length
+      ? table(["Job", "State", "Round", "Seats", "Goodput", "Latest"], rows)
+      : note("This etcd has no job.")]};
+}
+
+export function jobPage({status, history, absent, labels}) {
+  const {job, seats, spares} = status;
+  const notes = [
+    status.phase === "abandoned" && "All its agents are gone. The last that happened:",
+    status.reason, status.waiting_for, status.provider_problem, ...status.unreadable,
+    ...status.warnings.map(warning => `Warning: ${warning}`),
+    status.failed_saves > 0 && `Checkpoints that could not be saved: ${status.failed_saves}.`];
+  const problems = problemsOf(status), gone = absent.filter(node => node.state === "gone");
+  const seatTile = seat => {
+    const state = stateOf(status, seat);
+    return {key: seat.seat, node: seat.node, state, caption: `seat ${seat.seat}, ${state}`};
+  };
+  const spareTile = ({agent, node, warm}) => ({key: agent, node, state: "spare", caption: warm ? "warm" : "cold"});
+  return {title: `${phaseOf(status)}: ${job}`, body: [
+    h("nav", {}, allJobs()),
+    heading(job, phaseOf(status)),
+    h("div", {"data-key": "notes"}, notes.map(text => text && h("p", {}, text))),
+    figures(status, history),
+    problems.length > 0 && section("Needs attention", longTable(["Node", "State", "What"],
+      problems.map(([key, node, state, what]) => [key, nodeLink(job, node), badge(state), what]))),
+    history.elapsed > 0 && section("Time", timeline(history, labels), account(history, labels),
+      status.restarts > 0 && !history.knows_steps
+        && note("The script's steps are not known, so any that it did again count as training.")),
+    section("Seats", seats.length > MOST_TILES && [note(countsOf(status)), finder()],
+      seats.length ? grid(job, seats.map(seatTile)) : note("No round has started.")),
+    section("Spares", spares.length ? grid(job, spares.map(spareTile)) : note("None.")),
+    gone.length > 0 && section("Nodes that have gone", longTable(["Node", "Last seen", "Why"],
+      gone.map(({node, last_seen, why}) => [node, nodeLink(job, node), clock(last_seen), why]))),
+    history.rounds.length > 0 && section("Rounds", rounds(job, history.rounds)),
+    history.events.length > 0 && section("Events", events(history.events))]};
+}
+
+function figures(status, history) {
+  const figure = (name, value) => h("div", {"data-key": name}, h("b", {}, value), h("span", {class: "dim"}, name));
+  const {step, collectives} = status.progress, {budget, budget_used} = status;
+  return h("div", {class: "figures", "data-key": "figures"},
+    history.goodput !== null && figure("goodput", percent(history.goodput)),
+    figure(`lost of ${duration(history.elapsed)}`, duration(history.time_lost)),
+    figure("round", status.round),
+    figure("restarts", status.restarts),
+    budget === null
+      ? figure("charged, with no limit", budget_used)
+      : figure("of the budget used", `${budget_used} of ${budget}`),
+    step ? figure("step", step) : collectives > 0 && figure("collectives this round", collectives));
+}
+
+// Each is a key, a node, its state and a sentence.
+function problemsOf(status) {
+  const seats = status.seats.filter(({state}) => !SOUND_STATES.includes(state) && state !== "excluded");
+  return [
+    ...seats.map(s => [`seat ${s.seat}`, s.node, s.state, `seat ${s.seat}`]),
+    ...status.stragglers.map(s => [`rank ${s.rank}`, s.node, "straggler", `rank ${s.rank} holds the others up`]),
+    ...status.unfit.map(u => [`unfit ${u.node}`, u.node, "unfit", u.reason]),
+    ...status.excluded.map(e => [`excluded ${e.node}`, e.node, "excluded", e.reason])];
+}
+
+function countsOf(status) {
+  const byState = Map.groupBy(status.seats, seat => stateOf(status, seat));
+  return [...byState].map(([state, seats]) => `${seats.length} ${state}`).join(", ");
+}
+
+const finder = () => h("form", {},
+  h("input", {name: "node", required: "", "aria-label": "A node's name", placeholder: "A node's name"}),
+  h("button", {}, "Show"));
+
+function grid(job, tiles) {
+  const isDense = tiles.length > MOST_TILES;
+  const tile = ({key, node, state, caption}) => h("a", {
+    "data-key": key, class: `tile ${state}`, href: href(job, node), title: `${node}: ${caption}`,
+    // The keyboard has the form and the list of problems, in place of thousands of stops.
+    ...isDense && {tabindex: -1},
+  }, isDense ? !SOUND_STATES.includes(state) && "!" : [h("b", {}, node), h("small", {}, caption)]);
+  return h("div", {class: isDense ? "grid dense" : "grid"}, tiles.map(tile));
+}
+
+export function nodePage({status, history, present, absent}, node) {
+  const {job} = status, isIt = one => one.node === node;
+  const seats = status.seats.filter(isIt), spare = status.spares.find(isIt);
+  const excluded = status.excluded.find(isIt), unfit = status.unfit.find(isIt), away = absent.find(isIt);
+  const told = history.events.filter(event => isIt(event) || event.cause?.node === node);
+  const blamed = history.rounds.filter(round => round.cause?.node === node);
+  const isPresent = present.includes(node);
+
+  let state = "unknown";
+  if (excluded) state = "excluded";
+  else if (away?.state === "gone") state = "gone";
+  else if (seats.length) state = stateOf(status, seats[0]);
+  else if (away) state = away.state;
+  else if (isPresent) state = unfit ? "unfit" : spare ? "spare" : "idle";
+  else if (told.length) state = "gone";
+
+  const sentences = [
+    isPresent && "It has an agent in this job now.",
+    away && `Last seen at ${clock(away.last_seen)}: ${away.why}.`,
+    !isPresent && !away && told.length > 0 && `Last heard of at ${clock(told.at(-1).time)}: ${told.at(-1).message}`,
+    state === "unknown" && `No node of this name is known in this run of ${job}.`,
+    excluded && `Excluded: ${excluded.reason}.`,
+    unfit && `Unfit: ${unfit.reason}.`,
+    ...seats.map(seat => `It ${isPresent ? "has" : "had"} seat ${seat.seat}, at ${seat.address}.`),
+    ...stragglersOn(status, node).map(({rank}) => `Rank ${rank} holds the others up.`),
+    spare && isPresent && `It is a ${spare.warm ? "warm" : "cold"} spare, at ${spare.address}.`];
+  return {title: `${state}: ${node} in ${job}`, body: [
+    h("nav", {}, allJobs(), " / ", h("a", {href: href(job)}, job), " ", badge(phaseOf(status))),
+    heading(node, state),
+    h("div", {}, sentences.map(text => text && h("p", {}, text))),
+    blamed.length > 0 && section("Rounds that it ended", rounds(job, blamed)),
+    told.length > 0 && section("Events", events(told))]};
+}

@@ -1,0 +1,63 @@
+// Follows the server, and shows the page that the address asks for.
+import {h, update} from "./dom.js";
+import {emptyPage, jobPage, jobsPage, nodePage} from "./pages.js";
+import {clock, href} from "./parts.js";
+
+const ASK_EVERY = 1000;
+const LATE_AFTER = 4000;  // An answer may still come, but until then the page is not live.
+const GIVE_UP_AFTER = 30000;
+const NO_ANSWER = "the dashboard's server does not answer.";
+
+const main = document.querySelector("main"), banner = document.getElementById("trouble");
+
+// What is known of one job, or of the list if `job` is empty. It is dropped when the reader leaves.
+let known = null;
+
+function route() {
+  const parameters = new URLSearchParams(location.hash.slice(1));
+  const job = parameters.has("jobs") ? "" : parameters.get("job") || document.body.dataset.defaultJob;
+  return {job, node: job && parameters.get("node")};
+}
+
+function draw() {
+  const {job, state, trouble, heardAt} = known, {node} = route();
+  const page = !state ? emptyPage(job) : !job ? jobsPage(state) : node ? nodePage(state, node) : jobPage(state);
+  update(main, h("main", {class: trouble ? "stale" : ""}, page.body));
+  document.title = trouble ? `not live: ${job || "Jobs"}` : page.title;
+  const text = trouble ? `Not live: ${trouble}${state ? ` This is from ${clock(heardAt)}.` : ""}` : "";
+  // A screen reader says it again whenever it is set.
+  if (banner.textContent !== text) banner.textContent = text;
+  banner.hidden = !trouble;
+}
+
+async function follow(subject) {
+  const learn = news => {
+    Object.assign(subject, news);
+    if (subject === known) draw();
+  };
+  const path = subject.job ? "state?" + new URLSearchParams({job: subject.job}) : "jobs";
+  while (subject === known) {
+    const late = setTimeout(learn, LATE_AFTER, {trouble: NO_ANSWER});
+    const answer = await fetch(path, {signal: AbortSignal.timeout(GIVE_UP_AFTER)})
+      .then(response => response.json())
+      .catch(() => ({error: NO_ANSWER}));
+    clearTimeout(late);
+    learn(answer.error ? {trouble: answer.error} : {trouble: "", state: answer, heardAt: Date.now() / 1000});
+    await new Promise(resolve => setTimeout(resolve, ASK_EVERY));
+  }
+}
+
+function navigate() {
+  const {job} = route();
+  if (job !== known?.job) follow(known = {job});
+  main.replaceChildren();
+  draw();
+  scrollTo(0, 0);
+}
+
+addEventListener("hashchange", navigate);
+addEventListener("submit", event => {
+  event.preventDefault();
+  location.hash = href(known.job, new FormData(event.target).get("node").trim());
+});
+navigate();

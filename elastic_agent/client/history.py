@@ -1,0 +1,83 @@
+"""Pure: a job's records as the JSON of `history`, which users' programs read."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import get_args
+
+from elastic_agent.client.views import Json, View
+from elastic_agent.reporting.events import cause_json, event_json
+from rendezvous.core.account import ledger
+from rendezvous.core.account.replay import ENDS_OF_A_ROUND
+from rendezvous.core.account.spans import lost_by_round
+from rendezvous.core.blame import blames_node
+from rendezvous.records import Event, RoundProgress, TimeClass
+
+
+def history(view: View, now: float) -> Json:
+    """Times are those of the arbiters' wall clocks, and `now` is the reader's."""
+    events, (account, spans) = view.events, ledger.read(view.gang, now)
+    starts = {event.round: event for event in events if event.type == "started"}
+    ends = {event.round: event for event in reversed(events) if event.type in ENDS_OF_A_ROUND}
+    lost, trained = lost_by_round(spans), defaultdict[int, float](float)
+    for span in spans:
+        trained[span.round] += span.end - span.start if span.kind == "training" else 0
+    last = account.until if view.is_live else ledger.last_seen(view.gang, now)
+
+    def entry(start: Event, end: Event | None) -> Json:
+        number = start.round
+        phases = _phases(lost.get(number, {}), end, view.roster.progress(number + 1))
+        return {
+            "round": number,
+            "started": start.time,
+            "ended": end.time if end else None,
+            "seconds": round(max(0, (end.time if end else last) - start.time), 3),
+            "trained": round(trained[number], 3),
+            "outcome": end.message if end else None,
+            "cause": cause_json(end.cause) if end and end.cause else None,
+            "rule": end.rule if end else None,
+            "phases": {name: round(seconds, 3) for name, seconds in phases.items()},
+            "time_lost": round(sum(phases.values()), 3) if phases else None,
+        }
+
+    return {
+        "job": view.job_id,
+        "run": view.job.run,
+        "phase": view.phase,
+        "launched": account.launched,
+        "elapsed": round(account.elapsed, 3),
+        "time_lost": round(account.lost, 3),
+        "goodput": round(1 - account.lost / account.elapsed, 4) if account.elapsed else None,
+        "account": {kind: round(account.seconds.get(kind, 0), 3) for kind in get_args(TimeClass)},
+        "knows_steps": bool(account.furthest_step),
+        "timeline": [
+            {"class": span.kind, "round": span.round, "start": span.start, "end": span.end}
+            for span in spans
+        ],
+        "rounds": [entry(start, ends.get(number)) for number, start in starts.items()],
+        "faults_by_node": _faults_by_node(end for n, end in ends.items() if n in starts),
+        "events": [event_json(view.job_id, view.job.run, event) for event in events],
+    }
+
+
+def _phases(
+    lost: Mapping[TimeClass, float], end: Event | None, following: RoundProgress | None
+) -> dict[str, float]:
+    """What a round has lost, under the names that the first release gave to a restart's phases."""
+    phases: dict[str, float] = {}
+    is_restarted = end is not None and end.type == "restarting"
+    if lost or is_restarted:
+        phases |= {"notice": lost.get("unnoticed", 0), "stop": lost.get("stopping", 0)}
+    if is_restarted:
+        phases["seat"] = lost.get("waiting", 0)
+    if starting := lost.get("starting"):
+        phases["start"] = min(starting, following.start if following else starting)
+        phases["first_collective"] = starting - phases["start"]
+    return phases | {kind: seconds for kind, seconds in lost.items() if kind in ("down", "redone")}
+
+
+def _faults_by_node(ends: Iterable[Event]) -> Json:
+    faults: dict[str, Counter[str]] = defaultdict(Counter)
+    for end in ends:
+        if end.cause and blames_node(end.cause):
+            faults[end.cause.node][end.cause.kind] += 1
+    return {node: dict(faults[node]) for node in sorted(faults, key=lambda n: -faults[n].total())}

@@ -1,0 +1,96 @@
+"""Pure: when a round's workers began to train, came to new steps, and halted."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from elastic_agent.monitor.pace import position_of
+from elastic_agent.monitor.readings import Reading
+from rendezvous.core.hangs import QUIET_AFTER
+from rendezvous.records import Work
+
+# A script makes a few collectives while it still starts, such as a barrier before it loads a
+# checkpoint. Training has begun after the last unusual pause among this many advances.
+EARLY_ADVANCES = 8
+# A pause is unusual if it is this many times as long as the mean, and at least so many seconds.
+UNUSUAL_RATIO = 2
+SHORTEST_UNUSUAL = 2.0
+
+
+class WorkLog:
+    """Times are in seconds since the round began. An advance is a look that finds progress."""
+
+    def __init__(self, furthest_step: int = 0, *, expects_progress: bool = False) -> None:
+        """`expects_progress` says that this script has shown progress in an earlier round."""
+        self._furthest_step, self._expects_progress = furthest_step, expects_progress
+        self._age = self._redone_until = 0.0
+        self._position = self._step = self._advances = 0
+        self._early: list[float] = []
+        self._last_advance = self._last_steady_advance = 0.0
+        self._has_joined = self._has_probes = self._has_caught_up = False
+        self._imports_ended: float | None = None
+
+    @property
+    def work(self) -> Work:
+        is_halted = self._advances and self._age - self._last_steady_advance > self._longest_usual
+        return Work(
+            began=self._began,
+            redone_until=self._redone_until,
+            halted=self._last_steady_advance if is_halted else None,
+            # A script may go on with a second loop, which counts its steps from 0.
+            furthest_step=self._step if self._has_caught_up else self._furthest_step,
+        )
+
+    def add(self, readings: Sequence[Reading], step: int, age: float) -> None:
+        self._age = age = round(age, 3)
+        self._has_probes |= bool(readings)
+        self._has_joined |= any(reading.has_joined for reading in readings)
+        self._note_imports(readings)
+        position = position_of(readings)
+        # It falls when a process group is destroyed. A blind probe is given the benefit of doubt.
+        if position > self._position or any(reading.blind for reading in readings):
+            self._note_advance()
+        self._position = position
+        if step and step != self._step:
+            self._step = step
+            self._has_caught_up |= step > self._furthest_step
+            self._redone_until = self._redone_until if self._has_caught_up else age
+
+    def _note_advance(self) -> None:
+        # A lone advance after a long pause is no training. A collective that times out makes one.
+        is_early = self._advances < EARLY_ADVANCES
+        is_steady = self._age - self._last_advance <= self._longest_usual
+        if is_steady or self._advances < 2:
+            self._last_steady_advance = self._age
+        if is_early:
+            self._early.append(self._age)
+        self._advances, self._last_advance = self._advances + 1, self._age
+
+    def _note_imports(self, readings: Sequence[Reading]) -> None:
+        """With torch imported, a script that will never join looks like one that has yet to."""
+        is_starting = any(reading.is_starting for reading in readings)
+        has_ended = bool(readings) and all(reading.state == "ended" for reading in readings)
+        if is_starting and self._age < QUIET_AFTER:
+            self._imports_ended = None
+        elif self._imports_ended is None and not has_ended:
+            self._imports_ended = 0.0 if is_starting else self._age
+
+    @property
+    def _longest_usual(self) -> float:
+        """The mean leaves the early pauses out, once there are others."""
+        if self._advances < 2:
+            return SHORTEST_UNUSUAL
+        first = EARLY_ADVANCES - 1 if self._advances > EARLY_ADVANCES else 0
+        mean = (self._last_advance - self._early[first]) / (self._advances - 1 - first)
+        return max(SHORTEST_UNUSUAL, UNUSUAL_RATIO * mean)
+
+    @property
+    def _began(self) -> float | None:
+        if not self._early:
+            is_awaited = self._has_joined or (self._expects_progress and self._has_probes)
+            return None if is_awaited else self._imports_ended
+        after_pauses = (
+            later
+            for earlier, later in pairwise(self._early)
+            if later - earlier > self._longest_usual and later <= self._last_steady_advance
+        )
+        return max(after_pauses, default=self._early[0])

@@ -1,0 +1,62 @@
+"""Pure: cuts the time that an account has yet to settle into spans."""
+
+import math
+from collections.abc import Iterable
+
+from rendezvous.records import Account, Span, TimeClass, Work
+
+# A class, the round that it goes with, and the moment up to which it lasts.
+Boundary = tuple[TimeClass, int, float]
+
+
+def boundaries(account: Account, round_: int, work: Work, end: float) -> list[Boundary]:
+    """`round_` is the one that runs, is being stopped or is waited for."""
+    if (began := account.round_began) is None:
+        return [("waiting", round_ - 1, end)]
+
+    def moment(seconds: float | None) -> float:
+        return math.inf if seconds is None else began + seconds
+
+    ordered = min(end, account.stop_ordered or math.inf)
+    halted = min(ordered, account.trained_until or math.inf, moment(work.halted))
+    return [
+        ("starting", round_ - 1, min(halted, moment(work.began))),
+        ("redone", round_ - 1, min(halted, moment(work.redone_until))),
+        ("training", round_, halted),
+        ("unnoticed", round_, ordered),
+        ("stopping", round_, end),
+    ]
+
+
+def add(account: Account, ends: Iterable[Boundary]) -> tuple[Account, list[Span]]:
+    """Each span starts where the last has ended, so they add up whatever the clocks have said."""
+    seconds, until, spans = dict(account.seconds), account.until, []
+    for kind, round_, end in ends:
+        if end > until:
+            spans.append(Span(kind=kind, round=round_, start=until, end=end))
+            seconds[kind] = seconds.get(kind, 0) + end - until
+            until = end
+    return account.replace(seconds=seconds, until=until), spans
+
+
+def begun(account: Account, moment: float) -> Account:
+    """A round was ordered at that moment."""
+    return account.replace(round_began=moment, trained_until=None, stop_ordered=None)
+
+
+def interrupted(account: Account, moment: float) -> Account:
+    """The present round, if there is one, has not trained since that moment."""
+    if account.round_began is None:
+        return account
+    moment = max(moment, account.round_began)
+    return account.replace(trained_until=min(moment, account.trained_until or math.inf))
+
+
+def lost_by_round(spans: Iterable[Span]) -> dict[int, dict[TimeClass, float]]:
+    """What each round's stalls and its end have cost, up to the next round's first new step."""
+    lost: dict[int, dict[TimeClass, float]] = {}
+    for span in spans:
+        if span.kind != "training":
+            seconds = lost.setdefault(span.round, {})
+            seconds[span.kind] = seconds.get(span.kind, 0) + span.end - span.start
+    return lost

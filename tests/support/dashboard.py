@@ -1,0 +1,78 @@
+"""A dashboard, and the records of jobs that would take too long to run for it."""
+
+import time
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from rendezvous.core.gang import Decision, Gang, announce
+from rendezvous.core.writes import changes_for
+from rendezvous.records import Election, Endpoint, Event, Job, Presence, Seat, Task, Terms
+from rendezvous.store import Put, write_in_batches
+from tests.support.cluster import BIN
+from tests.support.etcd import settings_for, with_store
+
+
+def serve(cluster, *flags, env=None):
+    """Return the server and its URL."""
+    line = (BIN / "resilient", "dashboard", "--port", "0", *flags)
+    server = cluster.execute(*line, node="dashboard", env=env)
+    return server, server.says(r"serving (http://127\.0\.0\.1:\d+/)")[1]
+
+
+def get(url, **options):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(url, **options)) as answer:
+        return answer.read().decode()
+
+
+def scrape(url):
+    """The values by their metric's name and labels. The job's id comes first of those."""
+    families = text_string_to_metric_families(get(f"{url}metrics"))
+    return {
+        (s.name, *sorted(s.labels.values(), key=lambda v: v != s.labels["job_id"])): s.value
+        for family in families
+        for s in family.samples
+    }
+
+
+def records_of(job_id, nodes="ab", *, gone=(), causes=(), phase="running", **fields):
+    """A job of the last hour, with a restart for each of `causes`."""
+    keys, task = settings_for("", job_id).keys, Task(role="r", script="s")
+    terms = Terms(size=len(nodes), workers_per_seat=8, policy={"max_restarts": "5"})
+    job, changes, moment = Job(run="r", terms=terms, **fields), {}, time.time() - 3600
+    where = [{"agent": node, "node": node, "address": "10.0.0.1", "task": task} for node in nodes]
+    members = {one["agent"]: Presence(**one, run="r") for one in where if one["node"] not in gone}
+
+    def decide(decision, after):
+        nonlocal job, moment
+        moment += after
+        for change in changes_for(keys, Gang(job, members), decision, moment):
+            changes[change.key] = change
+        job = Job.decode(keys.job, changes[keys.job].value)
+
+    def start():
+        event = Event(type="started", round=job.round, message="all seats filled.")
+        decide(Decision(job.replace(phase="running"), events=(event,)), after=20)
+
+    start()
+    for cause in causes:
+        decide(Decision(job.replace(phase="restarting", cause=cause)), after=2400 / len(causes))
+        event = Event(type="restarting", round=job.round, message=f"{cause}.", cause=cause)
+        decide(Decision(job.replace(phase="waiting", round=job.round + 1), events=(event,)), 5)
+        start()
+    records = {
+        keys.seat(one["agent"]): Seat(**one, number=number, role_index=number)
+        for number, one in enumerate(where)
+    }
+    if phase == "running":
+        records |= {keys.member(agent): member for agent, member in members.items()}
+        records[keys.election] = Election(agent=nodes[0], beacon=Endpoint(address="x", port=1))
+    elif phase != "abandoned":
+        decide(announce(job.replace(phase=phase, reason=f"the job {phase}.")), after=60)
+    return [*changes.values(), *(Put(key, record.encode()) for key, record in records.items())]
+
+
+def store(endpoint, *jobs):
+    changes = [change for records in jobs for change in records]
+    with_store(endpoint, lambda etcd: write_in_batches(etcd, changes, {}))
