@@ -15,7 +15,7 @@ PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent dia
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-nccl test-gpu test-long test-kubernetes test-dashboard lint chaos bench
-.PHONY: setup setup-nccl programs
+.PHONY: setup setup-nccl
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -36,11 +36,13 @@ test-long: setup setup-nccl
 	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "long and nccl"
 
 # These tests mostly wait, as for the Job controller's back-off.
-test-kubernetes: setup .tools/kubernetes/bin/kube-apiserver
+test-kubernetes: setup
+	scripts/get-kubernetes
 	$(BIN)/python -c "import kubernetes"
 	$(PYTEST) --numprocesses 4 -m kubernetes tests/kubernetes
 
-test-dashboard: setup .tools/prometheus/bin/promtool
+test-dashboard: setup
+	scripts/get-promtool
 	$(BIN)/python -m pytest -m "browser or prometheus" tests/cli
 
 lint: .venv/installed
@@ -62,14 +64,6 @@ setup: .venv/compiled
 
 setup-nccl: .venv-nccl/standin
 	@scripts/get-etcd
-
-programs: .tools/kubernetes/bin/kube-apiserver .tools/prometheus/bin/promtool
-
-.tools/kubernetes/bin/kube-apiserver:
-	scripts/get-from-conda kubernetes kubernetes-server
-
-.tools/prometheus/bin/promtool:
-	scripts/get-from-conda prometheus prometheus
 
 # Importing compiles the modules that are used. pip would compile all of them, which takes longer.
 .venv/compiled: .venv/installed

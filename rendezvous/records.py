@@ -250,7 +250,7 @@ class Work(FrozenModel):
 
     began: float | None = None  # to train
     redone_until: float = 0.0  # when they last came to a step that an earlier round had done
-    halted: float | None = None  # their last progress, if that is unusually long ago
+    halted: float | None = None  # their last progress, if that is unusually long ago or the end
     furthest_step: Count = 0  # that they, or an earlier round, have done
 
 
@@ -499,6 +499,7 @@ class Report(Record):
     run: str
     round: Count = 0
     finished: bool = False  # every worker exited 0 by itself
+    work: Work | None = None  # once they have
     rank0_finished: bool = False
     fault: Fault | None = None
     idle: float = 0.0  # no worker has made progress for at least this many seconds

@@ -22,7 +22,7 @@ from elastic_agent.workers import FailedCollective, UncaughtError, Workers
 from rendezvous.core import hangs
 from rendezvous.core.timing import report_every
 from rendezvous.member.member import Member
-from rendezvous.records import RankState, RoundProgress, Seat, Work
+from rendezvous.records import RankState, RoundProgress, Seat
 from rendezvous.store import Put, StoreError
 from rendezvous.util.aio import now, race, within
 from rendezvous.util.text import duration, printable
@@ -47,7 +47,7 @@ class ProgressMonitor:
         self._member, self._probes, self._hang = member, probes, policy.timeouts.hang
         stragglers = policy.stragglers
         self._window = math.inf if stragglers.action == "ignore" else stragglers.window
-        self._work, self._log = WorkTimer(), WorkLog()
+        self._work, self.work_log = WorkTimer(), WorkLog()
         self._progress = RoundProgress(start=0)
         self._began = 0.0
         self._has_warned_of_blindness = False
@@ -63,10 +63,6 @@ class ProgressMonitor:
         return round(self._work.seconds, 3)
 
     @property
-    def work(self) -> Work:
-        return self._log.work
-
-    @property
     def transports(self) -> Mapping[int, Transport]:
         """By local rank."""
         return self._probes.transports()
@@ -80,7 +76,7 @@ class ProgressMonitor:
     def begin_round(self) -> dict[str, str]:
         self._began, self._progress, self._work = now(), RoundProgress(start=0), WorkTimer()
         job = self._member.job
-        self._log = WorkLog(
+        self.work_log = WorkLog(
             job.account.furthest_step if job.account else 0,
             expects_progress=job.has_trained and len(job.tasks) == 1,
         )
@@ -122,7 +118,7 @@ class ProgressMonitor:
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)
             self._work.add(readings, elapsed)
-            self._log.add(readings, workers.reached or self.trainer_step, now() - self._began)
+            self.work_log.add(readings, workers.reached or self.trainer_step, now() - self._began)
             if pace := meter.add(readings, now()):
                 self._member.update_report(round_, pace=pace)
 
@@ -210,7 +206,7 @@ class ProgressMonitor:
             return milestones() != passed
 
         while True:
-            progress, passed = self._progress.replace(work=self.work), milestones()
+            progress, passed = self._progress.replace(work=self.work_log.work), milestones()
             if progress != written:
                 with contextlib.suppress(StoreError):  # It is written again at the next turn.
                     value = progress.replace(time=time.time()).encode()

@@ -40,6 +40,12 @@ class WorkLog:
             furthest_step=self._step if self._has_caught_up else self._furthest_step,
         )
 
+    @property
+    def finished(self) -> Work:
+        """For workers that have exited 0. If they showed next to no progress, they did not halt."""
+        has_trained = self._advances > EARLY_ADVANCES
+        return self.work.replace(halted=self._last_advance if has_trained else None)
+
     def add(self, readings: Sequence[Reading], step: int, age: float) -> None:
         self._age = age = round(age, 3)
         self._has_probes |= bool(readings)

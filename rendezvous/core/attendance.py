@@ -9,6 +9,9 @@ from rendezvous.core.gang import Gang
 from rendezvous.records import Attendance, Presence, Seat
 from rendezvous.util.text import signal_name
 
+# Besides one for each seat, the records of this many nodes that have gone are kept.
+KEPT_DEPARTURES = 1024
+
 
 def arrival(member: Presence) -> Attendance:
     return Attendance(
@@ -35,6 +38,8 @@ def corrections(gang: Gang, departed: dict[str, Attendance]) -> dict[str, Attend
     changes: dict[str, Attendance | None] = {
         node: None for node, record in gang.nodes.items() if record.run != gang.job.run
     }
+    gone = sorted((r.last_seen, node) for node, r in gang.nodes.items() if r.last_seen is not None)
+    changes |= {node: None for _, node in gone[: -KEPT_DEPARTURES - gang.job.terms.size]}
     changes |= departed
     for member in gang.members.values():
         record = gang.nodes.get(member.node)

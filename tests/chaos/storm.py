@@ -259,7 +259,7 @@ class Storm:
 
     def _sample(self):
         veteran = self.cluster.on(VETERAN).process
-        lasting = ("events/", "pulses/", "excluded/")
+        lasting = ("events/", "pulses/", "nodes/", "excluded/")
         keys = [key for key in stored(self.cluster) if not key.startswith(lasting)]
         status = self._status()
         seat = next((seat["seat"] for seat in status["seats"] if seat["node"] == VETERAN), None)

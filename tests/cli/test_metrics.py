@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import urllib.error
 
@@ -196,6 +197,6 @@ def test_the_alerts_that_fire(tmp_path, series, firing):
     test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
     file = tmp_path / "test.yaml"
     file.write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": [test]}))
-    promtool = ROOT / ".tools" / "prometheus" / "bin" / "promtool"
+    promtool = shutil.which("promtool") or ROOT / ".tools" / "bin" / "promtool"
     done = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -74,12 +74,19 @@ def test_a_stored_job_is_shown_and_resumed(cluster):
     write(cluster, *(Put(root + key, json.dumps(JOB[key]).encode()) for key in lasting))
     history = JobClient(cluster.endpoint, cluster.job_id).history()
     assert (history["phase"], history["faults_by_node"]) == ("abandoned", {"b": {"hardware": 1}})
+    # That release stored no account, so it is worked out from the events.
+    migrated = {"training": 15.391, "starting": 0.022, "unnoticed": 0.004, "stopping": 0.014}
+    migrated |= {"waiting": 0.221, "redone": 0, "down": history["account"]["down"]}
+    assert history["account"] == pytest.approx(migrated, abs=0.002)
 
     cluster.conf = "submission=stored"
     assert cluster.start("b").wait() == 200
     cluster.start("a"), cluster.start("c")
     assert cluster.nodes(3) == ["a", "c"]
     assert cluster.status()["budget_used"] == 2
+    resumed = JobClient(cluster.endpoint, cluster.job_id).history()
+    assert resumed["rounds"][0] == history["rounds"][0]
+    assert resumed["launched"] == history["launched"]
 
 
 written_by_torch_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="it needs that torch")

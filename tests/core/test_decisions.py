@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.core import hangs, store_loss
+from rendezvous.core import attendance, hangs, store_loss
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
 from rendezvous.core.timing import Timing
@@ -16,6 +16,7 @@ from rendezvous.core.writes import changes_for
 from rendezvous.keys import Keys
 from rendezvous.member.timeline import OUTAGE_SHARE
 from rendezvous.records import (
+    Attendance,
     Fault,
     Job,
     Presence,
@@ -268,3 +269,14 @@ def test_a_trainer_that_starts_over_is_announced_once(seen, is_afresh):
         assert event.type == "started_over" and "at least 40 steps" in event.message
         outcome = decide(replace(gang, job=outcome.job), Ages(), JUDGE)
     assert isinstance(outcome, Wait)
+
+
+def test_the_records_of_an_earlier_run_and_of_the_nodes_that_went_longest_ago_are_deleted():
+    gang = stopped("ab")
+    nodes = {
+        member.node: attendance.arrival(member.replace(run="r")) for member in gang.members.values()
+    }
+    nodes["earlier"] = Attendance(run="other", node="earlier", agent="x")
+    for n in range(attendance.KEPT_DEPARTURES + 3):
+        nodes[f"n{n}"] = Attendance(run="r", node=f"n{n}", agent="x", last_seen=n)
+    assert attendance.corrections(replace(gang, nodes=nodes), {}) == {"earlier": None, "n0": None}

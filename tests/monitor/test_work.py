@@ -38,6 +38,16 @@ def test_training_lasts_from_the_first_to_the_last_regular_progress(moments, unt
     assert (work.began, work.halted) == (began, halted)
 
 
+@pytest.mark.parametrize(("collectives", "halted"), [(20, 20), (2, None)])
+def test_workers_that_finish_have_trained_until_their_last_step_if_they_show_steps(
+    collectives, halted
+):
+    log = WorkLog()
+    for age in range(1, 100):
+        log.add([reading(min(age, collectives))], 0, age)
+    assert log.finished.halted == halted
+
+
 def test_a_process_group_that_is_destroyed_makes_no_progress():
     log = WorkLog()
     for age, collectives in [*((n, n) for n in range(1, 20)), (80, 20), (81, 0)]:

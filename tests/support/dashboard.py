@@ -2,6 +2,7 @@
 
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -75,4 +76,7 @@ def records_of(job_id, nodes="ab", *, gone=(), causes=(), phase="running", **fie
 
 def store(endpoint, *jobs):
     changes = [change for records in jobs for change in records]
-    with_store(endpoint, lambda etcd: write_in_batches(etcd, changes, {}))
+    with ThreadPoolExecutor(1) as thread:  # Playwright has an event loop in this one.
+        thread.submit(
+            with_store, endpoint, lambda etcd: write_in_batches(etcd, changes, {})
+        ).result()

@@ -10,7 +10,7 @@ import time
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 
-from elastic_agent.cli.dashboard import metrics
+from elastic_agent.cli.dashboard.metrics import Families, families
 from elastic_agent.client import views
 from elastic_agent.client.history import history
 from elastic_agent.client.reading import job_ids, read_view
@@ -27,7 +27,7 @@ DOWN_TIME_ERROR = 0.01
 @dataclass(frozen=True)
 class Summary:
     row: Json  # of the list of jobs
-    metrics: metrics.Families = field(default_factory=dict)
+    metrics: Families = field(default_factory=dict)
     expires: float = math.inf  # on the wall clock, unless the job changes before that
 
 
@@ -86,4 +86,4 @@ def _summarize(view: View, now: float) -> Summary:
     expires = math.inf if view.job.verdict else now
     if view.phase == "abandoned":
         expires += DOWN_TIME_ERROR * told["account"]["down"]
-    return Summary(row, metrics.families(status, told), expires)
+    return Summary(row, families(status, told), expires)

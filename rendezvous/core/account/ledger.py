@@ -76,8 +76,12 @@ def _account_of(gang: Gang, now: float) -> Account:
 def _settle_with(event: Event, gang: Gang, account: Account, now: float) -> tuple[Account, Event]:
     work = _work_of(gang)
     if event.type == "succeeded":
-        # Whatever the workers have done without a sign of progress, it has led to their goal.
-        work = work.replace(began=work.began or 0, halted=None)
+        # What follows the last step is no hang, and a script that never seemed to train has done so.
+        reports = [report.work for report in map(gang.report, gang.seats) if report and report.work]
+        work = _merged(reports) if reports else work.replace(halted=None)
+        work = work.replace(began=work.began or 0)
+        if account.round_began and work.halted and not account.trained_until:
+            account = account.replace(stop_ordered=account.round_began + work.halted)
     account, spans = _settle(gang, account, work, now)
     event = event.replace(spans=tuple(spans))
 
@@ -106,10 +110,13 @@ def _settle(gang: Gang, account: Account, work: Work, now: float) -> tuple[Accou
 
 
 def _work_of(gang: Gang) -> Work:
-    """The gang trains from when its last seat has begun, until its last seat has halted."""
     stopped = (m for m in gang.members.values() if m.ready_for == gang.job.round + 1)
-    if not (seats := [member.work for member in stopped if member.work]):
-        return work_in(gang.progress)
+    seats = [member.work for member in stopped if member.work]
+    return _merged(seats) if seats else work_in(gang.progress)
+
+
+def _merged(seats: Sequence[Work]) -> Work:
+    """The gang trains from when its last seat has begun, until its last seat has halted."""
     return Work(
         began=_latest([work.began for work in seats]),
         redone_until=max(work.redone_until for work in seats),
