@@ -17,6 +17,7 @@ TABLES = (
     "steps",
     "overhead",
     "scale",
+    "scrapes",
     "recovery",
     "snapshots",
     "trainer",

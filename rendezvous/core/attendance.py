@@ -59,14 +59,14 @@ def _departure(gang: Gang, record: Attendance, now: float, node_lost: float) -> 
         why, ago = "the job was suspended", 0.0
     elif report and report.leaving:
         why, ago = f"its agent was told to stop by {signal_name(report.leaving)}", 0.0
-    elif exclusion := gang.excluded.get(record.node):
-        why, ago = f"it was excluded: {exclusion.why}", 0.0
-    elif record.first_round < gang.job.fresh_from:
-        why, ago = "its agent left, as the policy has every agent re-created", 0.0
     elif takeover and takeover.lost_seat and takeover.lost_seat.agent == record.agent:
         why, ago = "it was lost together with the job's etcd", takeover.unnoticed
     elif record.agent in gang.evicted:
         why, ago = "its agent died", EVICTION_WAIT
+    elif exclusion := gang.excluded.get(record.node):
+        why, ago = f"it was excluded: {exclusion.why}", 0.0
+    elif record.first_round < gang.job.fresh_from:
+        why, ago = "its agent left, as the policy has every agent re-created", 0.0
     elif is_unwatched:
         why, ago = "it fell silent together with all other agents of the job", 0.0
     else:

@@ -12,8 +12,12 @@ const allJobs = () => h("a", {href: "#jobs"}, "All jobs");
 const heading = (name, state) => h("h1", {}, h("span", {}, name), " ", badge(state));
 const phaseOf = status => status.phase === "running" && status.progress.stalled ? "stalled" : status.phase;
 const stragglersOn = (status, node) => status.stragglers.filter(s => s.node === node);
-const stateOf = (status, {node, state}) =>
-  state === "running" && stragglersOn(status, node).length ? "straggler" : state;
+
+function stateOf(status, {node, state}) {
+  if (state !== "running") return state;
+  if (status.progress.stalled) return "stalled";
+  return stragglersOn(status, node).length ? "straggler" : state;
+}
 
 export function emptyPage(job) {
   return {title: job || "Jobs", body: [job && h("nav", {}, allJobs()), h("h1", {}, job || "Jobs")]};
@@ -78,12 +82,15 @@ function figures(status, history) {
 
 // Each is a key, a node, its state and a sentence.
 function problemsOf(status) {
-  const seats = status.seats.filter(({state}) => !SOUND_STATES.includes(state) && state !== "excluded");
+  const seatsThatAre = (...states) => status.seats.filter(({state}) => states.includes(state))
+    .map(s => [`seat ${s.seat}`, s.node, s.state, `seat ${s.seat}`]);
   return [
-    ...seats.map(s => [`seat ${s.seat}`, s.node, s.state, `seat ${s.seat}`]),
+    ...seatsThatAre("failed", "gone"),
     ...status.stragglers.map(s => [`rank ${s.rank}`, s.node, "straggler", `rank ${s.rank} holds the others up`]),
     ...status.unfit.map(u => [`unfit ${u.node}`, u.node, "unfit", u.reason]),
-    ...status.excluded.map(e => [`excluded ${e.node}`, e.node, "excluded", e.reason])];
+    ...status.excluded.map(e => [`excluded ${e.node}`, e.node, "excluded", e.reason]),
+    // These may be all the seats, so they come last.
+    ...seatsThatAre("stalled", "stopping")];
 }
 
 function countsOf(status) {
