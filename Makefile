@@ -14,7 +14,7 @@ PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent dia
 # With this set, each of the thousands of processes that the tests start would compile its modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-nccl test-gpu test-long test-kubernetes test-dashboard lint chaos bench
+.PHONY: demo test test-nccl test-gpu test-long test-simulation test-kubernetes test-dashboard lint chaos bench
 .PHONY: setup setup-nccl
 
 demo: setup
@@ -24,7 +24,7 @@ test: setup
 	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or browser or prometheus)"
 
 test-nccl: setup-nccl
-	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "nccl and not long"
+	$(PYTEST_NCCL) --dist worksteal --numprocesses 3 -m "nccl and not long"
 
 test-gpu: setup-nccl
 	$(PYTEST_NCCL) -m gpu
@@ -32,8 +32,12 @@ test-gpu: setup-nccl
 test-long: setup setup-nccl
 	scripts/get-trainer-libraries
 	$(BIN)/python -c "import lightning, transformers.trainer"
-	$(PYTEST) --numprocesses 2 -m "long and not nccl"
-	$(PYTEST_NCCL) --dist worksteal --numprocesses 2 -m "long and nccl"
+	$(PYTEST) --numprocesses 3 -m "long and not nccl" --ignore tests/simulation
+	$(PYTEST_NCCL) --dist worksteal --numprocesses 3 -m "long and nccl"
+
+# It runs on virtual time, so it can do with whatever CPU other tests leave.
+test-simulation: setup
+	nice -n 10 $(PYTEST) --numprocesses 2 -m long tests/simulation
 
 # These tests mostly wait, as for the Job controller's back-off.
 test-kubernetes: setup

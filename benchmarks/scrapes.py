@@ -33,5 +33,5 @@ def measure(folder, etcd, runs):
         with contextlib.redirect_stdout(io.StringIO()), contextlib.closing(cluster):
             _, url = serve(cluster, "--rdzv-endpoint", etcd.endpoint)
             first = seconds_of_a_scrape(url)
-            later.append(median(seconds_of_a_scrape(url) for _ in range(runs)))
+            later.append(median(seconds_of_a_scrape(url) for _ in range(10 * runs)))
         yield f"{count:,}", f"{first:.2f} s", f"{later[-1]:.3f} s", f"{later[-1] / later[0]:.2f}"

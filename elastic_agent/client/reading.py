@@ -13,16 +13,19 @@ from rendezvous.util.aio import within
 
 # A job with live agents elects an arbiter within about this time.
 ELECTION_WAIT = 1.5
+# etcd goes through all later keys for each page, so small pages would take quadratic time.
+KEYS_IN_A_PAGE = 2000
 
 
 async def job_ids(store: Store, keys: Keys) -> list[str]:
-    top, found = keys.all_jobs, []
+    """Each page of keys begins with a new job, so the many keys of a large one are passed over."""
+    top, found = keys.all_jobs, set[str]()
     last = top + "\0"
-    while key := await store.first_after(top, last):
-        name, slash, _ = key.removeprefix(top).partition("/")
+    while page := await store.keys_after(top, last, KEYS_IN_A_PAGE):
+        name, slash, _ = page[-1].removeprefix(top).partition("/")
         last = top + name + slash
-        if slash and (await store.read(last + "job")).entries:
-            found.append(keys.job_id_in(key))
+        page += (await store.read(last + "job")).entries
+        found |= {keys.job_id_in(k) for k in page if k.removeprefix(top).partition("/")[2] == "job"}
     return sorted(found)
 
 

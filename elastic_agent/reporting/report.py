@@ -39,9 +39,9 @@ def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = Tr
 
 
 def _restarts(job: Job, events: Sequence[Event], spans: Sequence[Span]) -> list[str]:
-    lost = lost_by_round(spans)
+    lost = {n: round(sum(by_class.values()), 3) for n, by_class in lost_by_round(spans).items()}
     lines = [
-        f"  {event.message} Lost {duration(sum(lost.get(event.round, {}).values()))}."
+        f"  {event.message} Lost {duration(lost.get(event.round, 0))}."
         for event in events
         if event.type == "restarting"
     ]

@@ -56,8 +56,8 @@ class MovableStore:
     async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
         return await self._noting(self._store.write(changes, expect))
 
-    async def first_after(self, folder: str, key: str) -> str | None:
-        return await self._noting(self._store.first_after(folder, key))
+    async def keys_after(self, folder: str, key: str, limit: int) -> list[str]:
+        return await self._noting(self._store.keys_after(folder, key, limit))
 
     def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         return self._store.watch(*keys, after=after)

@@ -103,8 +103,8 @@ class Store(Protocol):
         earlier attempt of this very write, so after None, read again.
         """
 
-    async def first_after(self, folder: str, key: str) -> str | None:
-        """The first key under `folder` that sorts after `key`, and after all that is under it."""
+    async def keys_after(self, folder: str, key: str, limit: int) -> list[str]:
+        """The first keys under `folder` that sort after `key`, and after all that is under it."""
 
     def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         """Yield the changes since revision `after`. Those of different `keys` may be out of order.

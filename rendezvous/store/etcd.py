@@ -76,11 +76,11 @@ class EtcdStore:
             raise
         return int(answer["header"]["revision"]) if answer.get("succeeded") else None
 
-    async def first_after(self, folder: str, key: str) -> str | None:
+    async def keys_after(self, folder: str, key: str, limit: int) -> list[str]:
         start = _span(key).get("range_end") or _text(key.encode() + b"\0")
-        request = _span(folder) | {"key": start, "limit": 1, "keys_only": True}
-        pairs = (await self._etcd.call("kv/range", request)).get("kvs")
-        return _entry(pairs[0]).key if pairs else None
+        request = _span(folder) | {"key": start, "limit": limit, "keys_only": True}
+        pairs = (await self._etcd.call("kv/range", request)).get("kvs", ())
+        return [_entry(pair).key for pair in pairs]
 
     async def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         start = {"start_revision": str(after + 1)}

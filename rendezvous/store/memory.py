@@ -53,8 +53,8 @@ class MemoryStore:
         self._apply(changes)
         return self._revision
 
-    async def first_after(self, folder: str, key: str) -> str | None:
-        return next((k for k in self._matching(folder) if k > key and not _covers(key, k)), None)
+    async def keys_after(self, folder: str, key: str, limit: int) -> list[str]:
+        return [k for k in self._matching(folder) if k > key and not _covers(key, k)][:limit]
 
     async def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         for revision in itertools.count(after + 1):

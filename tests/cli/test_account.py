@@ -12,6 +12,8 @@ from tests.support.cluster import until
 from tests.support.dashboard import get, scrape, serve
 from tests.support.training import COUNTER
 
+pytestmark = pytest.mark.long
+
 # The workers are looked at twice a second, and a job with no agent was last seen a second earlier.
 ERROR = 2.5
 LONG = 3 * ERROR

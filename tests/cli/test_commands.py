@@ -11,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from elastic_agent import JobClient
+from elastic_agent.client.reading import KEYS_IN_A_PAGE
 from rendezvous.records import Election, Endpoint, Job, Presence, Seat, Task, Terms
 from rendezvous.store import Put
 from tests.support.cluster import BIN, until
-from tests.support.etcd import keys_of, write
+from tests.support.dashboard import records_of, store
+from tests.support.etcd import keys_of, settings_for, write
 
 SAVE_ON_SIGTERM = """
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.5), note("saved"), sys.exit(0)))
@@ -167,6 +169,16 @@ def test_at_2048_seats_status_fits_on_a_screen_with_the_problems_first(cluster):
     lines = subprocess.check_output(line, env=env, text=True).splitlines()
     assert len(lines) < 24
     assert lines[1] == "seats (1 gone, 2047 running):" and "gpu-1999-" in lines[2]
+
+
+def test_all_jobs_are_listed_wherever_a_page_of_keys_ends(cluster, own_etcd):
+    large = records_of("b", [f"n{number}" for number in range(KEYS_IN_A_PAGE)])
+    with_long_history = [
+        Put(settings_for("", "d").keys.event(n), b"") for n in range(KEYS_IN_A_PAGE)
+    ]
+    stray = [Put(keys_of(cluster).all_jobs + key, b"") for key in ("job", "c/seats/job", "z")]
+    store(cluster.endpoint, large, with_long_history, stray, *map(records_of, ("a", "b/c", "d")))
+    assert JobClient(cluster.endpoint).jobs() == ["a", "b", "b/c", "d"]
 
 
 def test_status_watches_and_needs_no_torch(cluster):

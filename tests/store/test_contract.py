@@ -48,9 +48,9 @@ async def test_only_a_key_that_ends_in_a_slash_stands_for_others(store, at):
     assert await values(store, at + "a") == {at + "a": b""}
     assert sorted(await values(store, at + "a/")) == [at + "a/1", at + "a/2"]
     assert sorted(await values(store, at + "a/", at + "ab", limit=1)) == [at + "a/1", at + "ab"]
-    assert await store.first_after(at, at + "a") == at + "a/1"
-    assert await store.first_after(at, at + "a/") == at + "a0"
-    assert await store.first_after(at, at + "ab") is None
+    assert await store.keys_after(at, at + "a", 1) == [at + "a/1"]
+    assert await store.keys_after(at, at + "a/", 9) == [at + "a0", at + "ab"]
+    assert await store.keys_after(at, at + "ab", 9) == []
     await store.write([Delete(at + "a/")], {})
     assert sorted(await values(store, at)) == [at + "a", at + "a0", at + "ab"]
 

@@ -76,7 +76,7 @@ def _account_of(gang: Gang, now: float) -> Account:
 def _settle_with(event: Event, gang: Gang, account: Account, now: float) -> tuple[Account, Event]:
     work = _work_of(gang)
     if event.type == "succeeded":
-        # What follows the last step is no hang, and a script that never seemed to train has done so.
+        # What follows the last step is no hang, and workers that never seemed to train have.
         reports = [report.work for report in map(gang.report, gang.seats) if report and report.work]
         work = _merged(reports) if reports else work.replace(halted=None)
         work = work.replace(began=work.began or 0)
