@@ -46,7 +46,7 @@ test-kubernetes: setup
 	$(PYTEST) --numprocesses 4 -m kubernetes tests/kubernetes
 
 test-dashboard: setup
-	scripts/get-promtool
+	scripts/get-from-apt prometheus promtool
 	$(BIN)/python -m pytest -m "browser or prometheus" tests/cli
 
 lint: .venv/installed

@@ -165,7 +165,7 @@ class Agent:
             port,
             reached=self._reached,
             trainer_step=monitor.trainer_step,
-            worked=monitor.worked,
+            worked=monitor.work_log.seconds,
             work=monitor.work_log.work if had_workers else None,
             has_trained=self._has_trained,
             backend=next((transport.backend for transport in monitor.transports.values()), None),
@@ -313,9 +313,8 @@ class Agent:
                     member.update_report(round_, rank0_finished=True)
                 if finished == member.job.terms.workers_per_seat:
                     log.info("this agent's workers have finished.")
-                    member.update_report(
-                        round_, finished=True, work=self._monitor.work_log.finished
-                    )
+                    work = self._monitor.work_log.finished
+                    member.update_report(round_, finished=True, work=work)
             elif fault := await self._checker.diagnose(self._with_traceback(ending), seat):
                 log.warning("%s.%s", fault, fault.advice and f" {fault.advice}.")
                 faults.append(fault)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from elastic_agent.monitor.pace import PaceMeter, WorkTimer
+from elastic_agent.monitor.pace import PaceMeter
 from elastic_agent.monitor.readings import Probes, Reading, Transport, Uncaught
 from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
@@ -47,7 +47,7 @@ class ProgressMonitor:
         self._member, self._probes, self._hang = member, probes, policy.timeouts.hang
         stragglers = policy.stragglers
         self._window = math.inf if stragglers.action == "ignore" else stragglers.window
-        self._work, self.work_log = WorkTimer(), WorkLog()
+        self.work_log = WorkLog()
         self._progress = RoundProgress(start=0)
         self._began = 0.0
         self._has_warned_of_blindness = False
@@ -56,11 +56,6 @@ class ProgressMonitor:
     def trainer_step(self) -> int:
         """The last step that a framework's trainer has been seen at in this round."""
         return self._progress.trainer_step
-
-    @property
-    def worked(self) -> float:
-        """For how many seconds the workers of this round have trained."""
-        return round(self._work.seconds, 3)
 
     @property
     def transports(self) -> Mapping[int, Transport]:
@@ -74,7 +69,7 @@ class ProgressMonitor:
         return self._probes.has_trained()
 
     def begin_round(self) -> dict[str, str]:
-        self._began, self._progress, self._work = now(), RoundProgress(start=0), WorkTimer()
+        self._began, self._progress = now(), RoundProgress(start=0)
         job = self._member.job
         self.work_log = WorkLog(
             job.account.furthest_step if job.account else 0,
@@ -110,14 +105,12 @@ class ProgressMonitor:
             readings = await self._probes.read()
             progress = [reading.progress for reading in readings]
             # Time in which this agent was itself suspended does not count.
-            elapsed = min(now() - looked, 4 * POLL_EVERY)
-            waited = idle + elapsed
+            waited = idle + min(now() - looked, 4 * POLL_EVERY)
             is_blind = self._is_blind(readings)
             idle = waited if progress == before and not is_blind else 0.0
             before, looked = progress, now()
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)
-            self._work.add(readings, elapsed)
             self.work_log.add(readings, workers.reached or self.trainer_step, now() - self._began)
             if pace := meter.add(readings, now()):
                 self._member.update_report(round_, pace=pace)

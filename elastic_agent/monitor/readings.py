@@ -40,6 +40,11 @@ class Reading:
     trainer: tuple[int, bool] | None = None
     lingers: bool = False  # its script has raised, and a thread or an exit hook keeps it alive
 
+    @property
+    def collectives(self) -> int:
+        """A number that rises when a collective is enqueued, and when one ends."""
+        return sum(self.counts.values()) + self.ended
+
 
 @dataclass(frozen=True)
 class Uncaught:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from elastic_agent.monitor.pace import position_of
 from elastic_agent.monitor.readings import Reading
 from rendezvous.core.hangs import QUIET_AFTER
 from rendezvous.records import Work
@@ -11,23 +10,39 @@ from rendezvous.records import Work
 # A script makes a few collectives while it still starts, such as a barrier before it loads a
 # checkpoint. Training has begun after the last unusual pause among this many advances.
 EARLY_ADVANCES = 8
+# For the restart policy, workers with no more advances than this have not trained at all.
+STARTING_ADVANCES = 4
 # A pause is unusual if it is this many times as long as the mean, and at least so many seconds.
 UNUSUAL_RATIO = 2
 SHORTEST_UNUSUAL = 2.0
 
 
 class WorkLog:
-    """Times are in seconds since the round began. An advance is a look that finds progress."""
+    """Times are in seconds since the round began. An advance is a look that finds progress.
+
+    A blind probe counts as progress, as it does when hangs are looked for.
+    """
 
     def __init__(self, furthest_step: int = 0, *, expects_progress: bool = False) -> None:
         """`expects_progress` says that this script has shown progress in an earlier round."""
         self._furthest_step, self._expects_progress = furthest_step, expects_progress
         self._age = self._redone_until = 0.0
-        self._position = self._step = self._advances = 0
+        self._position: int | None = None
+        self._step = self._advances = 0
         self._early: list[float] = []
         self._last_advance = self._last_steady_advance = 0.0
         self._has_joined = self._has_probes = self._has_caught_up = False
         self._imports_ended: float | None = None
+        self._busy = 0.0  # the seconds in which they were neither starting nor ending
+        self._busy_at_first = self._busy_at_last = 0.0  # its values at those two advances
+
+    @property
+    def seconds(self) -> float:
+        """How long they have trained. A script with no torch shows no steps, and only is busy."""
+        if not self._has_joined:
+            return round(self._busy, 3)
+        has_trained = self._advances > STARTING_ADVANCES
+        return round(self._busy_at_last - self._busy_at_first, 3) if has_trained else 0.0
 
     @property
     def work(self) -> Work:
@@ -47,34 +62,38 @@ class WorkLog:
         return self.work.replace(halted=self._last_advance if has_trained else None)
 
     def add(self, readings: Sequence[Reading], step: int, age: float) -> None:
-        self._age = age = round(age, 3)
+        elapsed, self._age = age - self._age, round(age, 3)
         self._has_probes |= bool(readings)
         self._has_joined |= any(reading.has_joined for reading in readings)
-        self._note_imports(readings)
-        position = position_of(readings)
-        # It falls when a process group is destroyed. A blind probe is given the benefit of doubt.
-        if position > self._position or any(reading.blind for reading in readings):
+        self._note_states(readings, elapsed)
+        # This falls when a group is destroyed, and does not begin at 0 in a worker that survived.
+        position = sum(reading.beats + reading.collectives for reading in readings)
+        has_advanced = self._position is not None and position > self._position
+        if has_advanced or any(reading.blind for reading in readings):
             self._note_advance()
         self._position = position
         if step and step != self._step:
             self._step = step
             self._has_caught_up |= step > self._furthest_step
-            self._redone_until = self._redone_until if self._has_caught_up else age
+            self._redone_until = self._redone_until if self._has_caught_up else self._age
 
     def _note_advance(self) -> None:
         # A lone advance after a long pause is no training. A collective that times out makes one.
-        is_early = self._advances < EARLY_ADVANCES
         is_steady = self._age - self._last_advance <= self._longest_usual
         if is_steady or self._advances < 2:
             self._last_steady_advance = self._age
-        if is_early:
+        self._busy_at_first = self._busy_at_first if self._advances else self._busy
+        self._busy_at_last = self._busy
+        if self._advances < EARLY_ADVANCES:
             self._early.append(self._age)
         self._advances, self._last_advance = self._advances + 1, self._age
 
-    def _note_imports(self, readings: Sequence[Reading]) -> None:
-        """With torch imported, a script that will never join looks like one that has yet to."""
+    def _note_states(self, readings: Sequence[Reading], elapsed: float) -> None:
         is_starting = any(reading.is_starting for reading in readings)
         has_ended = bool(readings) and all(reading.state == "ended" for reading in readings)
+        if not (is_starting or has_ended or any(reading.lingers for reading in readings)):
+            self._busy += elapsed
+        # With torch imported, a script that will never join looks like one that has yet to.
         if is_starting and self._age < QUIET_AFTER:
             self._imports_ended = None
         elif self._imports_ended is None and not has_ended:

@@ -160,7 +160,8 @@ def _order_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         news = hangs.notice_quiet(gang) or stragglers.notice(gang, limits)
         return news or health.compare(gang) or Wait()
 
-    cause = cause.replace(unnoticed=round(cause.unnoticed + ages.first_fault, 3))
+    if cause.kind != "node_lost":  # It was reported, and the waits above have passed since.
+        cause = cause.replace(unnoticed=round(cause.unnoticed + ages.first_fault, 3))
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
     reason = f"stopping round {gang.job.round}: {cause}."
     return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))

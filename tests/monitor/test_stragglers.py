@@ -4,7 +4,7 @@ import pytest
 
 from elastic_agent import JobClient
 from elastic_agent.cli.dashboard.metrics import exposition, families
-from elastic_agent.monitor.pace import PaceMeter, WorkTimer
+from elastic_agent.monitor.pace import PaceMeter
 from elastic_agent.monitor.readings import Reading
 from tests.support.cluster import UNEVEN, until
 from tests.support.gpus import GPU, STANDIN, on
@@ -49,20 +49,3 @@ def test_a_rank_that_makes_no_collectives_has_no_pace():
     ]
     [pace] = filter(None, paces)
     assert (pace.window, pace.samples, pace.busy) == (0, 100, {1: 0.75})
-
-
-@pytest.mark.parametrize(
-    ("seconds", "worked"),
-    [
-        ([reading(is_starting=True)] * 9, 0),
-        ([reading(0, n) for n in (1, 1, 1, 2, 2, 3)], 0),  # It has only started.
-        ([reading(0, 1 + n // 10) for n in range(55)], 50),  # The last step has not ended.
-        ([reading(0, n, is_starting=n < 5) for n in range(1, 16)], 10),
-        ([reading()] * 9, 9),  # It has no torch.
-    ],
-)
-def test_only_training_counts_as_work(seconds, worked):
-    timer = WorkTimer()
-    for one in seconds:
-        timer.add([one], 1)
-    assert timer.seconds == worked

@@ -11,6 +11,9 @@ def reading(collectives=0, **details):
     return Reading(rank=0, progress=None, counts={"0": collectives}, **details)
 
 
+STARTING = reading(has_joined=False, is_starting=True)
+
+
 def work_of(moments, until):
     """The script makes a collective at each of `moments`, and is looked at every second."""
     log = WorkLog()
@@ -55,11 +58,18 @@ def test_a_process_group_that_is_destroyed_makes_no_progress():
     assert log.work.halted == 19
 
 
+def test_a_survivor_has_not_begun_for_what_it_did_in_the_last_round():
+    log = WorkLog()
+    for age, beats in enumerate([500, 500, 501, 502], start=1):
+        log.add([reading(beats=beats)], 0, age / 2)
+    assert log.work.began == 1.5
+
+
 def test_a_blind_probe_shows_no_hang():
     log = WorkLog()
     for age in range(1, 100):
         log.add([reading(min(age, 10), blind="no such name" if age > 10 else None)], 0, age)
-    assert (log.work.began, log.work.halted) == (1, None)
+    assert (log.work.began, log.work.halted) == (2, None)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +99,20 @@ def test_steps_up_to_an_earlier_rounds_last_are_done_again(steps, redone_until, 
     for age, step in enumerate(steps, start=1):
         log.add([reading(age)], step, age)
     assert (log.work.redone_until, log.work.furthest_step) == (redone_until, furthest)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "worked"),
+    [
+        ([STARTING] * 9, 0),
+        ([reading(n) for n in (1, 1, 1, 2, 2, 3)], 0),  # It has only started.
+        ([reading(1 + n // 10) for n in range(55)], 50),  # The last step has not ended.
+        ([reading(n, is_starting=n <= 5) for n in range(1, 16)], 10),
+        ([reading(has_joined=False)] * 9, 9),  # It has no torch.
+    ],
+)
+def test_only_training_counts_for_the_restart_policy(seconds, worked):
+    log = WorkLog()
+    for age, one in enumerate([STARTING, *seconds]):
+        log.add([one], 0, age)
+    assert log.seconds == worked
