@@ -92,7 +92,8 @@ async def test_a_silent_node_and_the_wait_for_another_are_counted_once(world):
     told = await account_is(world, training=101, unnoticed=21, waiting=179, within=2.5)
     [first] = told["rounds"]
     assert first["phases"]["seat"] == ago(179)
-    assert first["trained"] + first["time_lost"] == ago(301, within=0.5)
+    since_start = first["seconds"] + first["phases"]["seat"] - told["account"]["starting"]
+    assert first["trained"] + first["time_lost"] == ago(since_start, within=0.01)
     world.start("c")
     await asyncio.sleep(30)
     await account_is(world, training=131, unnoticed=21, waiting=179, within=2.5)
