@@ -65,6 +65,8 @@ def _phases(
     """What a round has lost, under the names that the first release gave to a restart's phases."""
     phases: dict[str, float] = {}
     is_restarted = end is not None and end.type == "restarting"
+    if end and end.type == "succeeded":  # The workers' exit is no part of a restart.
+        lost = {kind: seconds for kind, seconds in lost.items() if kind != "stopping"}
     if lost or is_restarted:
         phases |= {"notice": lost.get("unnoticed", 0), "stop": lost.get("stopping", 0)}
     if is_restarted:

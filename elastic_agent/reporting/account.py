@@ -27,5 +27,5 @@ def account_lines(seconds: Mapping[TimeClass, float], *, may_hide_repeats: bool)
     for kind, label in LABELS.items():
         if seconds[kind]:
             yield f"  {label:<24}{duration(seconds[kind]):>8}{seconds[kind] / elapsed:>8.1%}"
-    if may_hide_repeats:
+    if may_hide_repeats and seconds["training"] >= 1:
         yield f"  {UNKNOWN_STEPS}"

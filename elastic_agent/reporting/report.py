@@ -27,7 +27,7 @@ def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = Tr
     if job.restarts:
         lines.append(f"{counted(job.restarts, 'restart')}, {duration(account.lost)} lost in all:")
         lines += _restarts(job, events, spans)
-    may_hide_repeats = bool(job.restarts and job.has_trained and not account.furthest_step)
+    may_hide_repeats = bool(job.restarts and not account.furthest_step)
     lines += account_lines(account.seconds, may_hide_repeats=may_hide_repeats)
     lines += [f"WARNING: {warning}" for warning in job.warnings]
     if job.cause and job.cause.detail and not with_traceback:

@@ -155,6 +155,7 @@ def test_a_silent_node_and_the_wait_for_its_seat_read_the_same_everywhere(cluste
 
     told = history(cluster, rounds=2)
     account, [first, _] = told["account"], told["rounds"]
+    assert told["rounds"][1]["time_lost"] is None
     assert first["trained"] == near(trained(cluster, 1))
     assert first["phases"]["notice"] == near(noticed - steps(cluster, 1)[1])
     assert first["phases"]["seat"] == near(cluster.round(2)[0].time - noticed)

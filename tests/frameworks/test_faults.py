@@ -114,10 +114,9 @@ def test_a_trainer_that_starts_over_is_never_silent(training, cluster, script):
     agent = cluster.on("node0")
     lost = agent.says(r"WARNING: round 2 has STARTED AGAIN FROM STEP 0, and at least (\d+) steps")
     assert 0 < int(lost[1]) <= training.committed(1) + 1
+    until(lambda: training.committed(2) > training.committed(1))
     cluster.finish()
-    agent.says(
-        "lost, besides the training that was done again(.|\n)*STARTED AGAIN.*prepare_trainer"
-    )
+    agent.says("work done again(.|\n)*STARTED AGAIN.*prepare_trainer")
     assert '"type": "started_over"' in cluster.resilient("history", "--json")[1]
 
 

@@ -187,7 +187,7 @@ def broken_promises(seed):
 
 
 @pytest.mark.parametrize(
-    "batch", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, BATCHES))]
+    "batch", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, BATCHES))]
 )
 def test_the_promises_hold_in_any_order_of_faults(batch, caplog):
     seeds = [int(os.environ["SEED"])] if "SEED" in os.environ else range(batch, ORDERS, BATCHES)
