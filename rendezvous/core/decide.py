@@ -46,6 +46,7 @@ from rendezvous.core.gang import (
     announce,
 )
 from rendezvous.core.seating import Shortage, arrange
+from rendezvous.core.timing import Timing
 from rendezvous.records import Endpoint, Event, Fault, Stop
 from rendezvous.util.text import abridged, counted, duration
 
@@ -160,11 +161,18 @@ def _order_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         news = hangs.notice_quiet(gang) or stragglers.notice(gang, limits)
         return news or health.compare(gang) or Wait()
 
-    if cause.kind != "node_lost":  # It was reported, and the waits above have passed since.
-        cause = cause.replace(unnoticed=round(cause.unnoticed + ages.first_fault, 3))
+    cause = cause.replace(unnoticed=round(cause.unnoticed + _delay(gang, cause, ages, limits), 3))
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
     reason = f"stopping round {gang.job.round}: {cause}."
     return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
+
+
+def _delay(gang: Gang, cause: Fault, ages: Ages, limits: Limits) -> float:
+    """For how much longer the cause has lasted than it says itself."""
+    if cause.kind != "node_lost":
+        return ages.first_fault
+    seat, timing = gang.seats.get(cause.agent), Timing(gang.job.terms.size, limits.node_lost)
+    return timing.beyond_node_lost if seat and gang.has_vanished(seat) else 0
 
 
 def _waits_for_the_others(

@@ -9,6 +9,7 @@ from rendezvous.store import CALL_TIMEOUT
 FENCE_MARGIN = 0.5
 # etcd grants leases in whole seconds, and keepers would take any short pause for a frozen agent.
 LEAST_NODE_LOST = 1.0
+ETCD_REVOKES_EVERY = 0.5  # the leases that have run out
 RENEW_EVERY = 1.5
 RENEWALS_PER_SECOND = 256
 RENEWALS_PER_REREAD = 20
@@ -36,6 +37,14 @@ class Timing:
     def renew_every(self) -> float:
         """A lease is renewed at least four times within `node_lost`."""
         return min(max(RENEW_EVERY, self.size / RENEWALS_PER_SECOND), self.node_lost / 4)
+
+    @property
+    def beyond_node_lost(self) -> float:
+        """How much longer than `node_lost` it takes on average to notice a silent agent.
+
+        Its lease allows for a whole pause between renewals, of which half has passed on average.
+        """
+        return self.renew_every / 2 + FENCE_MARGIN + ETCD_REVOKES_EVERY / 2
 
     @property
     def reread_every(self) -> float:

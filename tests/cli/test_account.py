@@ -112,7 +112,7 @@ def test_a_stall_that_an_operator_ends(cluster):
     cluster.write("stall-1", "")
     stalled = let_time_pass(cluster)
     cluster.resilient("restart")
-    train(cluster, 2, 1)
+    train(cluster, 2, LONG)
     cluster.finish()
     assert history(cluster, rounds=2)["account"]["unnoticed"] == near(stalled)
 
@@ -136,7 +136,7 @@ def test_all_agents_are_killed(cluster, then):
         cluster.start("a").says("all its agents had left")
         down = time.monotonic() - steps(cluster, 1)[1]
         cluster.start("b")
-        train(cluster, 2, 1)
+        train(cluster, 2, LONG)
         cluster.finish()
     assert history(cluster, rounds=2)["account"]["down"] == near(down)
 
@@ -150,7 +150,7 @@ def test_a_silent_node_and_the_wait_for_its_seat_read_the_same_everywhere(cluste
     noticed = time.monotonic()
     until(lambda: time.monotonic() - noticed > LONG / 2)
     c = cluster.start("c")
-    train(cluster, 2, 1)
+    train(cluster, 2, LONG)
     cluster.finish(a, c)
 
     told = history(cluster, rounds=2)

@@ -196,7 +196,9 @@ def test_the_alerts_that_fire(tmp_path, series, firing):
     inputs = [{"series": with_labels(name), "values": values} for name, values in series.items()]
     test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
     file = tmp_path / "test.yaml"
-    file.write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": [test]}))
+    # As on a real server, the rules are not evaluated at the moments of the samples.
+    tests = {"rule_files": [str(RULES)], "evaluation_interval": "45s", "tests": [test]}
+    file.write_text(yaml.safe_dump(tests))
     promtool = shutil.which("promtool") or ROOT / ".tools" / "bin" / "promtool"
     done = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

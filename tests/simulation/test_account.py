@@ -89,14 +89,14 @@ async def test_a_silent_node_and_the_wait_for_another_are_counted_once(world):
     await asyncio.sleep(100)
     world.processes[1].kill(silently=True)
     await asyncio.sleep(200)
-    told = await account_is(world, training=101, unnoticed=21, waiting=179, within=2.5)
+    told = await account_is(world, training=100, unnoticed=21, waiting=179)
     [first] = told["rounds"]
     assert first["phases"]["seat"] == ago(179)
     since_start = first["seconds"] + first["phases"]["seat"] - told["account"]["starting"]
     assert first["trained"] + first["time_lost"] == ago(since_start, within=0.01)
     world.start("c")
     await asyncio.sleep(30)
-    await account_is(world, training=131, unnoticed=21, waiting=179, within=2.5)
+    await account_is(world, training=130, unnoticed=21, waiting=179)
 
 
 @story("ab")
