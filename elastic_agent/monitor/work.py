@@ -31,6 +31,7 @@ class WorkLog:
         self._step = self._advances = 0
         self._early: list[float] = []
         self._last_advance = self._last_steady_advance = 0.0
+        self._usual_when_steady = SHORTEST_UNUSUAL  # which a later, lone advance does not stretch
         self._has_joined = self._has_probes = self._has_caught_up = False
         self._imports_ended: float | None = None
         self._busy = 0.0  # the seconds in which they were neither starting nor ending
@@ -46,7 +47,8 @@ class WorkLog:
 
     @property
     def work(self) -> Work:
-        is_halted = self._advances and self._age - self._last_steady_advance > self._longest_usual
+        pause = self._age - self._last_steady_advance
+        is_halted = self._advances and pause > self._usual_when_steady
         return Work(
             began=self._began,
             redone_until=self._redone_until,
@@ -79,14 +81,14 @@ class WorkLog:
 
     def _note_advance(self) -> None:
         # A lone advance after a long pause is no training. A collective that times out makes one.
-        is_steady = self._age - self._last_advance <= self._longest_usual
-        if is_steady or self._advances < 2:
-            self._last_steady_advance = self._age
+        is_steady = not self._advances or self._age - self._last_advance <= self._longest_usual
         self._busy_at_first = self._busy_at_first if self._advances else self._busy
         self._busy_at_last = self._busy
         if self._advances < EARLY_ADVANCES:
             self._early.append(self._age)
         self._advances, self._last_advance = self._advances + 1, self._age
+        if is_steady:
+            self._last_steady_advance, self._usual_when_steady = self._age, self._longest_usual
 
     def _note_states(self, readings: Sequence[Reading], elapsed: float) -> None:
         is_starting = any(reading.is_starting for reading in readings)

@@ -30,6 +30,8 @@ def work_of(moments, until):
         pytest.param([5, 60, *range(90, 201)], 200, 90, None, id="it loads and compiles first"),
         pytest.param(range(5, 40), 100, 5, 39, id="it hangs"),
         pytest.param([*range(5, 40), 100], 100, 5, 39, id="a collective times out"),
+        pytest.param([5, 100], 100, 5, 5, id="the first times out"),
+        pytest.param([5, 6, 100], 100, 5, 6, id="the second times out"),
         pytest.param([5, 6, 7, 100], 100, 5, 7, id="one of the first times out"),
         pytest.param([*range(5, 40), 99, 100], 100, 5, None, id="it goes on after a pause"),
         pytest.param(range(30, 600, 30), 595, 30, None, id="its steps are slow"),
