@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib import metadata
 
-from elastic_agent.cli.job_flags import add_job_flags, endpoint_of
+from elastic_agent.cli.job_flags import add_job_flags, settings_for
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD, find_etcd
 from elastic_agent.platforms.detection import detect
 from elastic_agent.platforms.kubernetes.advice import NODE_NAME, Remark
@@ -23,8 +23,8 @@ from elastic_agent.platforms.kubernetes.platform import Kubernetes
 from elastic_agent.policy.model import RestartPolicy, check_commands
 from elastic_agent.runtime.recovery.nccl import why_abort_is_unsafe
 from rendezvous.errors import ResilientError
-from rendezvous.options import parse_conf, parse_nnodes
-from rendezvous.settings import Settings, etcd_settings
+from rendezvous.options import parse_nnodes
+from rendezvous.settings import Settings
 from rendezvous.store import Put, RefusedError, StoreError
 from rendezvous.util.aio import within
 from rendezvous.util.net import join_host_port, listen, routable_address
@@ -100,8 +100,7 @@ def _nccl(args: Namespace) -> str:
 
 
 def _settings(args: Namespace) -> Settings:
-    conf = parse_conf(args.rdzv_conf)
-    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, fallback_id="doctor")
+    return settings_for(args, fallback_id="doctor")
 
 
 def _etcd(args: Namespace) -> str:

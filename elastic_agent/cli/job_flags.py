@@ -32,9 +32,9 @@ def endpoint_of(args: Namespace) -> str:
     return ",".join(join_host_port(name, int(port)) for name in (host, *peers))
 
 
-def settings_for(args: Namespace) -> Settings:
+def settings_for(args: Namespace, fallback_id: str = "unnamed") -> Settings:
     conf = parse_conf(args.rdzv_conf)
-    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, fallback_id="unnamed")
+    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, fallback_id=fallback_id)
 
 
 def client_for(args: Namespace) -> JobClient:

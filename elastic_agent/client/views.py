@@ -13,6 +13,8 @@ from rendezvous.util.text import abridged
 
 Json = dict[str, Any]
 
+LIVE_PHASES = ("waiting", "running", "restarting")
+
 
 @dataclass(frozen=True)
 class View:
@@ -35,7 +37,7 @@ class View:
 
     @property
     def is_live(self) -> bool:
-        return self.phase in ("waiting", "running", "restarting")
+        return self.phase in LIVE_PHASES
 
     @property
     def events(self) -> list[Event]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from elastic_agent.client.views import Json
+from elastic_agent.client.views import LIVE_PHASES, Json
 
-LIVE_PHASES = ("waiting", "running", "restarting")
 PHASES = (*LIVE_PHASES, "succeeded", "failed", "stopped", "abandoned")
 
 Families = dict[bytes, bytes]  # the lines of samples, by their family's HELP and TYPE lines
