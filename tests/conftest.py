@@ -14,6 +14,27 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_timeout_set_timer():
+    """Make the time limit raise `SystemExit`, which pytest also reports as a failure.
+
+    asyncio hands almost any other exception to the task that happens to be running. That would end
+    one simulated agent, say, and the test would go on and report a fault that is not there.
+    """
+    is_set = yield
+    fail = signal.getsignal(signal.SIGALRM)
+
+    def on_alarm(number, frame):
+        try:
+            fail(number, frame)
+        except pytest.fail.Exception as failure:
+            raise SystemExit(failure.msg) from None
+
+    if callable(fail):  # `--timeout-method thread` uses no signal.
+        signal.signal(signal.SIGALRM, on_alarm)
+    return is_set
+
+
 @pytest.fixture(scope="session")
 def etcd(tmp_path_factory):
     with LocalEtcd(tmp_path_factory.mktemp("etcd") / "shared") as server:
