@@ -172,7 +172,7 @@ class Rig:
 
 @pytest.fixture(scope="session")
 def api(tmp_path_factory):
-    forked.preload("kubernetes")
+    forked.preload("kubernetes.client.api.core_v1_api")  # It is imported on first use, and slowly.
     with ControlPlane(tmp_path_factory.mktemp("kubernetes")).running() as running:
         yield running
 
