@@ -24,22 +24,19 @@ test: setup
 	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or browser or prometheus)"
 
 test-nccl: setup-nccl
-	$(PYTEST_NCCL) --dist worksteal --numprocesses 3 -m "nccl and not long"
+	$(PYTEST_NCCL) --dist worksteal --numprocesses 3 -m nccl
 
 test-gpu: setup-nccl
 	$(PYTEST_NCCL) -m gpu
 
-test-long: setup setup-nccl
+test-long: setup
 	scripts/get-trainer-libraries
 	$(BIN)/python -c "import lightning, transformers.trainer"
 	$(PYTEST) --numprocesses 3 -m "long and not nccl" --ignore tests/simulation
-	$(PYTEST_NCCL) --dist worksteal --numprocesses 3 -m "long and nccl"
 
-# It runs on virtual time, so it can do with whatever CPU other tests leave.
 test-simulation: setup
-	nice -n 10 $(PYTEST) --numprocesses 2 -m long tests/simulation
+	$(PYTEST) --numprocesses 2 -m long tests/simulation
 
-# These tests mostly wait, as for the Job controller's back-off.
 test-kubernetes: setup
 	scripts/get-kubernetes
 	$(BIN)/python -c "import kubernetes"

@@ -18,7 +18,7 @@ def weights(cluster):
 
 
 @pytest.mark.timeout(600)
-@on(long(GLOO), long(STANDIN), GPU)
+@on(long(GLOO), STANDIN, GPU)
 def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, platform):
     chance = random.Random(2)
     cluster.workers = 2

@@ -68,7 +68,7 @@ def test_a_full_device_is_inconclusive_for_both_ends(standin, cluster, monkeypat
     assert collectives("nccl", b={"CUDA_VISIBLE_DEVICES": "3"}) == [{}, {}]
 
 
-@on(long(STANDIN), GPU)
+@on(STANDIN, GPU)
 def test_a_collective_fails_over_a_link_that_only_nccl_uses(backend, cluster, request):
     if "STANDIN_DIR" in cluster.env:
         request.getfixturevalue("standin").order("drop")

@@ -16,7 +16,7 @@ FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
 
 
 @pytest.mark.timeout(600)
-@on(long(GLOO), long(STANDIN), GPU)
+@on(long(GLOO), STANDIN, GPU)
 def test_kills_and_freezes_at_any_moment_under_ddp(training, cluster, platform):
     kill_and_freeze(training, cluster, platform, [], seats=4 if platform == "gloo" else 2)
 

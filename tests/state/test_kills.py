@@ -14,7 +14,7 @@ from tests.support.training import checkpoints
 pytestmark = pytest.mark.timeout(600)
 
 
-@on(long(GLOO), long(STANDIN), GPU)
+@on(long(GLOO), STANDIN, GPU)
 def test_under_ddp(training, cluster, platform):
     Kills(training, cluster, "--backend", platform).run()
 
