@@ -14,14 +14,14 @@ PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent dia
 # With this set, each of the thousands of processes that the tests start would compile its modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-nccl test-gpu test-long test-simulation test-kubernetes test-dashboard lint chaos bench
-.PHONY: setup setup-nccl
+.PHONY: demo test test-nccl test-gpu test-long test-simulation test-kubernetes test-slurm test-dashboard
+.PHONY: lint chaos bench setup setup-nccl
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or browser or prometheus)"
+	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or slurm or browser or prometheus)"
 
 test-nccl: setup-nccl
 	$(PYTEST_NCCL) --dist worksteal --numprocesses 3 -m nccl
@@ -41,6 +41,9 @@ test-kubernetes: setup
 	scripts/get-kubernetes
 	$(BIN)/python -c "import kubernetes"
 	$(PYTEST) --numprocesses 4 -m kubernetes tests/kubernetes
+
+test-slurm: setup
+	$(PYTEST) --numprocesses 4 -m slurm tests/slurm
 
 test-dashboard: setup
 	scripts/get-from-apt prometheus promtool

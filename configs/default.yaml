@@ -8,6 +8,7 @@ version: 1
 max_restarts: 5       # for the whole job; or unlimited
 reset_after: 1h       # a round that lasts this long refills the budget
 max_repeats: never    # fail once the same user-code error has ended this many rounds in a row
+max_requeues: 20      # for a Slurm job that requeues itself; or unlimited
 backoff: auto         # pauses only while all nodes fail alike; or a first pause, which doubles
 success: all          # or rank0
 
@@ -27,6 +28,7 @@ placement:
   provider: auto      # spares, kubernetes or command; auto is kubernetes in a training job's pod
   command: []         # a program and its arguments; it gets each request as JSON on stdin
   reuse_after: 30s    # how long to wait for another node before a lost one is used again
+  share_exclusions: false  # tell the other jobs on this etcd of bad hardware, and avoid theirs
 
 stragglers:
   action: report      # or replace, which moves the seat to a spare; or ignore

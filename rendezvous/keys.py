@@ -15,6 +15,8 @@ class Keys:
         self.job_id = job_id
         self.all_jobs = f"{prefix.rstrip('/')}/"
         self.root = f"{self.all_jobs}{_segment(job_id)}/"
+        # No job's id can give this folder, as an "@" in one is quoted.
+        self.shared_exclusions = self.all_jobs + "@shared/excluded/"
         self.job = self.root + "job"
         self.election = self.root + "arbiter"
         self.wait_reason = self.root + "progress"
@@ -38,21 +40,25 @@ class Keys:
         self.recipes = self.root + "recipes/"
         self.all_partners = self.root + "partners/"
         self.all_progress = self.root + "pulses/"
-        # What a new run clears away. Exclusions outlive a run, its arbiter deletes the last run's
-        # nodes, and the rest go with their leases.
-        self.of_one_run = (
+        # What a requeue clears away.
+        self.of_one_allocation = (
             self.seats,
             self.reports,
             self.challenges,
             self.recipes,
             self.requests,
             self.all_partners,
-            self.events,
-            self.all_progress,
-            self.delivered,
             self.wait_reason,
             self.provider_problem,
             self.inquiry,
+        )
+        # What a new run clears away. Exclusions outlive a run, its arbiter deletes the last run's
+        # nodes, and the rest go with their leases.
+        self.of_one_run = (
+            *self.of_one_allocation,
+            self.events,
+            self.all_progress,
+            self.delivered,
             self.last_seen,
         )
 
@@ -76,6 +82,9 @@ class Keys:
 
     def exclusion(self, node: str) -> str:
         return self.exclusions + _segment(node)
+
+    def shared_exclusion(self, node: str) -> str:
+        return self.shared_exclusions + _segment(node)
 
     def request(self, name: str) -> str:
         return self.requests + _segment(name)

@@ -93,6 +93,9 @@ class Terms(FrozenModel):
     configuration: str = ""  # and one of the files that its arguments name
     # A summary of the policy. It is only compared with a newcomer's, and never acted on.
     policy: dict[str, str] = Field(default_factory=dict)
+    # The scheduler's name for the job, which a requeue keeps though it is a new submission.
+    queued_as: str = ""
+    requeues: Count = 0
 
     @property
     def launch_line(self) -> "Terms":
@@ -125,6 +128,7 @@ class Fault(FrozenModel):
     advice: str = ""  # what to do about it, if that is known and is not to restart more often
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
     order: Order | None = None
+    ordered_by: str | None = None  # as in `Exclusion`
     unnoticed: float = 0.0  # about how many seconds it had lasted when it was noticed
 
     def __str__(self) -> str:
@@ -132,9 +136,10 @@ class Fault(FrozenModel):
             what = f"an operator ordered a {self.order}"
         elif self.order:
             how = "marked dead" if self.order == "mark-dead" else "drained"
-            what = f"node {self.node} (seat {self.seat}) was {how} by an operator"
+            who = self.ordered_by or "an operator"
+            what = f"node {self.node} (seat {self.seat}) was {how} by {who}"
         elif self.suspended:
-            what = "the job was suspended"
+            return self.error or "the job was suspended"
         elif self.slow:
             what = f"rank {self.rank} on {self.node} was slow"
         elif self.kind == "node_lost":
@@ -190,6 +195,14 @@ class Stop(FrozenModel):
 
     signal: Signal = 15
     planned: bool = False
+
+
+class AllocationEnd(FrozenModel):
+    """Why a job cannot go on with the nodes that its scheduler has given it."""
+
+    reason: str
+    requeue: bool = False  # it could go on with others
+    is_signalled: bool = False  # the scheduler signals every process, and will soon kill it
 
 
 class Verdict(FrozenModel):
@@ -313,7 +326,8 @@ class Job(Record):
     pause: float = 0.0  # seconds to wait before this round starts
     short_of_agents: bool = False  # the wait for an agent has been announced for this round
     quiet: bool = False  # it has been announced that no rank makes progress
-    ordered_to_stop: str | None = None  # the operator's reason, which may be empty
+    ordered_to_stop: str | None = None  # the reason; an operator's may be empty
+    allocation_end: AllocationEnd | None = None
     fresh_from: Count = 0  # agents from before this round are to be re-created
     has_trained: bool = False  # in any round that has ended; see `Presence.has_trained`
     reached: Count = 0  # the last step that the script is known to have committed
@@ -511,6 +525,7 @@ class Report(Record):
     # The signal that told the agent to stop. It stays set in the reports on later rounds.
     leaving: Signal | None = None
     suspended: bool = False  # that was because the scheduler has suspended the whole job
+    allocation_end: AllocationEnd | None = None  # or is ending it
 
 
 class Election(Record):
@@ -624,14 +639,18 @@ class Exclusion(Record):
     node: str
     reason: str  # an operator's may be empty
     order: Order | None = None
+    ordered_by: str | None = None  # the scheduler or another job, if it was no operator
     aliases: tuple[str, ...] = ()  # the addresses and ids of the agents that were there
+    is_hardware: bool = False
+    is_shared: bool = False  # there is a `SharedExclusion` too
 
     @property
     def why(self) -> str:
         if self.order is None:
             return self.reason
         how = "marked it dead" if self.order == "mark-dead" else "drained it"
-        return f"an operator {how}" + (f" ({self.reason})" if self.reason else "")
+        who = self.ordered_by or "an operator"
+        return f"{who} {how}" + (f" ({self.reason})" if self.reason else "")
 
     def explained(self, job_id: str) -> str:
         revive = shlex.join(["resilient", "revive", self.node, "--rdzv-id", job_id])
@@ -639,6 +658,15 @@ class Exclusion(Record):
             f"node {self.node} is excluded from job {job_id}: {self.why}. "
             f"Once it is mended, run `{revive}` with the job's --rdzv-endpoint."
         )
+
+
+class SharedExclusion(Record):
+    """A node in which one job has found a hardware fault, for the other jobs on its etcd."""
+
+    node: str
+    reason: str
+    job: str
+    time: float  # the arbiter's wall clock; for people only
 
 
 class Event(Record):

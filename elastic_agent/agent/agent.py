@@ -15,13 +15,14 @@ from typing import Protocol
 from elastic_agent.agent.fitness import Fitness
 from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.monitor.progress import ProgressMonitor
+from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.workers import Assignment, Ending, Launcher, Workers
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
-from rendezvous.records import Exclusion, Fault, Job, NetworkTest, Seat, Verdict
+from rendezvous.records import AllocationEnd, Exclusion, Fault, Job, NetworkTest, Seat, Verdict
 from rendezvous.util.aio import forever, now, race, timeout, within
 from rendezvous.util.optional import optional, warning_on_failure
 from rendezvous.util.text import duration, signal_name
@@ -78,6 +79,7 @@ class Agent:
         idles_when_excluded: bool,
         silence_limit: float,
         is_suspended: Callable[[], Awaitable[bool]] | None = None,
+        allocation: Allocation | None = None,
     ) -> None:
         """The workers are killed if this agent is frozen for `silence_limit` seconds."""
         self._member, self._policy = member, policy
@@ -87,19 +89,30 @@ class Agent:
         self._fitness = Fitness(member, checker.check_health if policy.health_check else None)
         self._link_tests = LinkTests(member, network)
         self._silence_limit, self._is_suspended = silence_limit, is_suspended
+        self._allocation = allocation
         self._last_started = self._reached = 0
         self._has_trained = False
         self.workers: Workers | None = None
         self.stop_signal: int | None = None
+        self.was_signalled = False  # `leave` sets `stop_signal` too
+        self.allocation_end: AllocationEnd | None = None  # if this agent has learnt of it itself
+        self._leaving_since: float | None = None
 
     def stop(self, number: int) -> None:
         """Leave the gang because of a signal. The job goes on without this agent."""
+        self.was_signalled = True
         if self.stop_signal is None:
             self.stop_signal = number
             self._member.changed.notify()
         elif number == signal.SIGINT and self.workers:
             log.warning("interrupted again: killing the workers.")
             self.workers.kill()
+
+    def leave(self, end: AllocationEnd | None) -> None:
+        """Leave as after SIGTERM. With `end`, the whole job is stopped."""
+        if self.stop_signal is None:
+            self.stop_signal, self.allocation_end = signal.SIGTERM, end
+            self._member.changed.notify()
 
     async def run(self) -> Outcome:
         """Take part until the job ends or this agent must leave. No worker outlives the call."""
@@ -124,8 +137,31 @@ class Agent:
         fitness.note_exclusion()
         if isinstance(outcome, Signalled):
             await self._report_leaving()
+            if self.allocation_end or member.job.allocation_end:
+                await self._await_verdict()
+            if not self.was_signalled:
+                outcome = member.job.verdict or outcome
         await within(LEAVING_WAIT, member.flush())
         return outcome
+
+    async def _await_verdict(self) -> None:
+        """All agents are leaving. They stay for the others' workers, or none could end the job."""
+        member = self._member
+
+        async def stay() -> None:
+            while not member.job.verdict:
+                self._mark_ready(port=0)
+                await member.changed.until(lambda: member.job.verdict or self._must_get_ready())
+
+        spent = now() - (self._leaving_since or now())
+        await within(max(0, self._stop_grace - spent) + LEAVING_WAIT, stay())
+
+    @property
+    def _stop_grace(self) -> float:
+        grace, end = self._policy.timeouts.stop_grace, self._member.job.allocation_end
+        if self._allocation and (self.was_signalled or (end and end.is_signalled)):
+            return min(grace, self._allocation.longest_grace)
+        return grace
 
     def _outcome(self) -> Outcome | None:
         if self.stop_signal:
@@ -158,7 +194,10 @@ class Agent:
         member = self._member
         if not (member.seat and member.presence.ready_for):
             await self._fitness.check()
-        port, monitor = await self._round_store.reserve(), self._monitor
+        self._mark_ready(await self._round_store.reserve())
+
+    def _mark_ready(self, port: int) -> None:
+        member, monitor = self._member, self._monitor
         had_workers = self._last_started == member.job.live_round - 1 > 0
         member.mark_ready(
             member.job.live_round,
@@ -238,6 +277,9 @@ class Agent:
             return is_over or not member.seat or member.abandoned == round_
 
         await member.changed.until(lambda: ordered() or self.stop_signal)
+        if (end := member.job.allocation_end) and end.is_signalled:
+            # The scheduler's signal is on its way to these workers too, and must be their only one.
+            await within(LEAVING_WAIT, member.changed.until(lambda: self.stop_signal))
         if self.stop_signal:
             # Wait for the arbiter's order, so that all ranks are signalled together and can save as
             # a group.
@@ -251,14 +293,23 @@ class Agent:
         )
 
     async def _report_leaving(self) -> None:
-        """A suspension of the whole job comes as the same signal as this agent's preemption."""
+        """The whole job is suspended or ended by the same signal as this agent is preempted by."""
         member = self._member
         suspended = bool(member.report and member.report.suspended)
-        if self._is_suspended and not (member.report and member.report.leaving):
-            with warning_on_failure("asking whether the job is suspended"):
+        if self._leaving_since is None:
+            self._leaving_since = now()
+            with warning_on_failure("asking the scheduler about the signal"):
                 async with timeout(LEAVING_WAIT):
-                    suspended = await self._is_suspended()
-        member.update_report(self._last_started, leaving=self.stop_signal, suspended=suspended)
+                    if self._is_suspended:
+                        suspended = await self._is_suspended()
+                    if self._allocation and self.was_signalled and not self.allocation_end:
+                        self.allocation_end = await self._allocation.end()
+        member.update_report(
+            self._last_started,
+            leaving=self.stop_signal,
+            suspended=suspended or self.allocation_end is not None,
+            allocation_end=self.allocation_end,
+        )
 
     async def _stop(self, workers: Workers, round_: int) -> bool:
         (number, grace), job = self._how_to_stop(round_), self._member.job
@@ -289,10 +340,10 @@ class Agent:
             log.warning("round %d ended without this agent: killing its workers.", round_)
             return signal.SIGKILL, 0
         if self.stop_signal or job.phase != "restarting":
-            number, grace = self.stop_signal or signal.SIGTERM, timeouts.stop_grace
+            number, grace = self.stop_signal or signal.SIGTERM, self._stop_grace
         else:
             number = job.stop.signal
-            grace = timeouts.stop_grace if job.stop.planned else timeouts.crash_grace
+            grace = self._stop_grace if job.stop.planned else timeouts.crash_grace
         if self.stop_signal or (job.phase == "restarting" and job.stop.planned):
             log.info("workers get %s, and %s to exit.", signal_name(number), duration(grace))
         return number, grace

@@ -46,13 +46,14 @@ class ResilientAgent(ElasticAgent):
         restart_policy: RestartPolicy | None = None,
         node_name: str | None = None,
     ) -> None:
-        platform, request = _place(spec, node_name)
+        policy = restart_policy or RestartPolicy(max_restarts=spec.max_restarts)
+        platform, request = _place(spec, node_name, policy)
         self._config = AgentConfig(
             group=WorkerGroup(spec),
             request=replace(request, address=request.address or spec.local_addr),
             platform=platform,
             policy=overridden(
-                restart_policy or RestartPolicy(max_restarts=spec.max_restarts),
+                policy,
                 join=request.settings.join_timeout,
                 node_lost=request.settings.node_lost,
             ),
@@ -74,11 +75,14 @@ class ResilientAgent(ElasticAgent):
         return run_agent(self._config)
 
 
-def _place(spec: WorkerSpec, node_name: str | None) -> tuple[Platform, JoinRequest]:
+def _place(
+    spec: WorkerSpec, node_name: str | None, policy: RestartPolicy
+) -> tuple[Platform, JoinRequest]:
     """The job's id and submission are always the handler's, which the caller has chosen."""
     handler = spec.rdzv_handler
     if isinstance(handler, EtcdHandler):
         platform = _detect()
+        platform.configure(lambda: policy)
         node = platform.node_name(node_name or os.environ.get("PET_NODE_NAME"))
         return platform, replace(handler.request, node=node, handle=platform.handle)
 

@@ -9,6 +9,7 @@ from elastic_agent.agent.lifecycle import Lifecycle, OptionalTask
 from elastic_agent.agent.link_tests import Network
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.monitor.readings import Probes
+from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.judge import PolicyJudge
@@ -38,6 +39,7 @@ def assemble(
     provider: Provider | None = None,
     provider_name: ProviderName = "spares",
     scheduler: Scheduler | None = None,
+    allocation: Allocation | None = None,
     notify: Notify | None = None,
     optional_tasks: Mapping[str, OptionalTask] | None = None,
     idles_when_excluded: bool = False,
@@ -48,6 +50,8 @@ def assemble(
         arbiter_tasks.append(partial(serve_requests, provider))
     if scheduler:
         arbiter_tasks.append(partial(hold_inquiries, scheduler.out_of_memory))
+    if allocation:
+        arbiter_tasks.append(allocation.watch_nodes)
     if notify:
         arbiter_tasks.append(partial(deliver_events, notify))
     participant = Participant(
@@ -55,7 +59,12 @@ def assemble(
         connections,
         task=task,
         terms=terms,
-        judge=PolicyJudge(policy, provider_name, inquires=scheduler is not None),
+        judge=PolicyJudge(
+            policy,
+            provider_name,
+            inquires=scheduler is not None,
+            requeues=bool(allocation and allocation.is_managed),
+        ),
         arbiter_tasks=arbiter_tasks,
         even_if_excluded=idles_when_excluded,
     )
@@ -71,11 +80,15 @@ def assemble(
         # Nobody can go on without a job's only node, so it may be suspended for any time.
         silence_limit=policy.timeouts.node_lost if request.settings.endpoints else math.inf,
         is_suspended=scheduler.is_suspended if scheduler else None,
+        allocation=allocation,
     )
+    optional_tasks = dict(optional_tasks or {})
+    if allocation:
+        optional_tasks["watching the allocation"] = partial(allocation.watch, agent.leave)
     return Lifecycle(
         participant,
         agent,
-        optional_tasks or {},
+        optional_tasks,
         notifies=notify is not None,
         has_provider=provider is not None,
         scheduler=scheduler,

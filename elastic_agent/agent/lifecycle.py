@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from elastic_agent.agent.agent import Agent, Outcome, Recreate, Signalled
+from elastic_agent.platforms.allocation import Parting
 from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.core import replacements
 from rendezvous.member.member import Member
@@ -37,6 +38,7 @@ class AgentResult:
     events: tuple[Event, ...] = ()  # the job's last events, for the final report
     is_replay: bool = False  # the run had ended before this agent came
     rejoins: bool = False  # the job is not where this agent left it: see `Member.displaced`
+    parting: Parting | None = None  # None unless it was a member of the present run to its end
 
 
 class Lifecycle:
@@ -94,6 +96,19 @@ class Lifecycle:
             return AgentResult(
                 outcome, member.job, rejoins=member.displaced and not self.agent.stop_signal
             )
+        job, was_arbiter = member.job, member.is_arbiter
+        result = await self._wind_up(outcome)
+        parting = Parting(
+            verdict=job.verdict,
+            end=job.allocation_end or (None if job.verdict else self.agent.allocation_end),
+            exclusions=member.exclusions,
+            was_arbiter=was_arbiter,
+            was_signalled=self.agent.was_signalled,
+        )
+        return replace(result, parting=parting)
+
+    async def _wind_up(self, outcome: Outcome) -> AgentResult:
+        member = self.member
         if not isinstance(outcome, Verdict):
             if self._has_provider and not isinstance(outcome, Signalled):
                 name = replacements.ALL if isinstance(outcome, Recreate) else member.presence.agent
@@ -105,7 +120,8 @@ class Lifecycle:
             with warning_on_failure("cleaning up after the job"):
                 await within(CLEAN_UP_WAIT, self._scheduler.clean_up())
         # Every agent stays, so that there is always one left to take over as arbiter.
-        await race(within(LAST_EVENTS_WAIT, self._events_delivered()), self._signalled())
+        signalled = member.changed.until(lambda: self.agent.was_signalled)
+        await race(within(LAST_EVENTS_WAIT, self._events_delivered()), signalled)
         return AgentResult(outcome, member.job, await self._last_events(member.job))
 
     async def _events_delivered(self) -> None:

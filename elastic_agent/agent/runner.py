@@ -26,10 +26,12 @@ from elastic_agent.diagnosis.links import TcpNetwork
 from elastic_agent.diagnosis.node_check import LocalNodeChecker
 from elastic_agent.embedded_etcd.hosting import hosting
 from elastic_agent.monitor.probes import SocketProbes
+from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, check_commands, summary
 from elastic_agent.process import open_files
 from elastic_agent.process.orphans import reaping_as_init
+from elastic_agent.process.sinks import diverting_stalled_console
 from elastic_agent.reporting import report
 from elastic_agent.reporting.job_log import log_job
 from elastic_agent.reporting.notifier import notify
@@ -66,9 +68,13 @@ class AgentConfig:
 
 def run_agent(config: AgentConfig) -> RunResult:
     """Take part until the job has its verdict. Raises if this agent must leave before that."""
-    for text in config.platform.advice(config.request.size, config.policy):
+    platform, request, policy = config.platform, config.request, config.policy
+    for text in platform.advice(request.size, policy):
+        log.warning("%s", text)
+    for text in platform.launch_advice(request, config.group.spec.local_world_size):
         log.warning("%s", text)
     _check_policy(config)
+    allocation = platform.allocation(request, policy)
     warmer = Warmer(config.group.spec) if config.policy.warm_start else None
     processes = ProcessLauncher(
         config.group.spec,
@@ -81,9 +87,16 @@ def run_agent(config: AgentConfig) -> RunResult:
     # If rank 0's end is the job's, the other ranks need never end, and so never join a last save.
     patience = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
     holder = HolderProcess(config.group.spec.local_world_size, last_save_patience=patience)
-    with contextlib.closing(processes):
+    with contextlib.ExitStack() as stack:
+        if platform.fallback_output:
+            stack.enter_context(diverting_stalled_console(platform.fallback_output))
+        # A requeue ends this process, so it comes after all output has been written.
+        at_last = stack.enter_context(contextlib.ExitStack())
+        stack.callback(processes.close)
         launcher = GroupUpdater(Survivors(processes, holder, is_own_error), config.group)
-        ended = asyncio.run(_Runner(config, launcher, holder, warmer).run())
+        ended = asyncio.run(_Runner(config, launcher, holder, warmer, allocation).run())
+        if allocation and ended.parting:
+            at_last.callback(allocation.finish, ended.parting)
         result = _conclude(config, ended, processes.tracebacks)
         if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
             result.return_values = processes.return_values
@@ -92,12 +105,17 @@ def run_agent(config: AgentConfig) -> RunResult:
 
 class _Runner:
     def __init__(
-        self, config: AgentConfig, launcher: Launcher, holder: HolderProcess, warmer: Warmer | None
+        self,
+        config: AgentConfig,
+        launcher: Launcher,
+        holder: HolderProcess,
+        warmer: Warmer | None,
+        allocation: Allocation | None,
     ) -> None:
         """A mistake in the configuration is raised here, before anything is started."""
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
-        self._holder = holder
+        self._holder, self._allocation = holder, allocation
         self._provider = config.platform.provider(policy, request)
         self._scheduler = config.platform.scheduler(request.settings)
         self._signals = stop_signals(
@@ -114,6 +132,8 @@ class _Runner:
             source=source_digest(spec) if is_stored else "",
             configuration=configuration_digest(spec) if is_stored else "",
             policy=summary(policy),
+            queued_as=config.platform.queued_as,
+            requeues=config.platform.requeues,
         )
 
     async def run(self) -> AgentResult:
@@ -141,6 +161,8 @@ class _Runner:
             optional_tasks["reporting on the snapshots"] = self._holder.report
             if self._warmer:
                 optional_tasks["warm start"] = partial(self._warmer.run, probes)
+            # With a store in memory, nobody could revive the node. A requeue could replace it.
+            may_idle = settings.endpoints or (self._allocation and self._allocation.is_managed)
             lifecycle = assemble(
                 request,
                 connections,
@@ -157,10 +179,10 @@ class _Runner:
                 provider=self._provider,
                 provider_name=platform.provider_name(policy),
                 scheduler=self._scheduler,
+                allocation=self._allocation,
                 notify=partial(notify, policy.notify, settings.job_id) if policy.notify else None,
                 optional_tasks=optional_tasks,
-                # With a store in memory, nobody could revive the node.
-                idles_when_excluded=platform.idles_when_excluded and bool(settings.endpoints),
+                idles_when_excluded=platform.idles_when_excluded and bool(may_idle),
             )
             stack.enter_context(signals_to(lifecycle.agent, self._signals))
             stack.enter_context(reaping_as_init())
@@ -178,6 +200,11 @@ def _check_policy(config: AgentConfig) -> None:
         raise UsageError(
             "the policy's action recreate_all ends every agent, so the job's record needs an etcd "
             "outside them. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or use restart."
+        )
+    if policy.placement.share_exclusions and (settings.is_embedded or not settings.endpoints):
+        raise UsageError(
+            "the policy's placement.share_exclusions needs an etcd that the jobs have in common. "
+            "Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or leave that key out."
         )
 
 

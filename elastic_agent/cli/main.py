@@ -24,6 +24,8 @@ COMMANDS = {
     "revive": ("orders", "let an excluded node be used again"),
     "restart": ("orders", "restart the gang after a planned stop, free of charge"),
     "stop": ("orders", "end the job with a planned stop"),
+    "nodes": ("nodes", "list the bad nodes that jobs have told each other of"),
+    "forget": ("forget", "remove ended jobs from etcd, by id or by age"),
     "dashboard": ("dashboard.server", "serve a live page, and Prometheus metrics"),
     "export": ("export", "write a checkpoint's weights as one file for torch.load"),
     "doctor": ("doctor", "check what goes wrong on a first day"),

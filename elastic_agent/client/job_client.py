@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 import tenacity
 
-from elastic_agent.client import views
+from elastic_agent.client import fleet, views
 from elastic_agent.client.history import history
 from elastic_agent.client.reading import ELECTION_WAIT, explaining_store_errors, job_ids, read_view
 from elastic_agent.client.views import Json, View
@@ -19,7 +21,7 @@ from elastic_agent.reporting.events import event_json
 from rendezvous.core import orders
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
-from rendezvous.errors import ResilientError, UsageError
+from rendezvous.errors import RecordError, ResilientError, UsageError
 from rendezvous.options import parse_conf
 from rendezvous.records import Election, Event, Exclusion, Job, Order
 from rendezvous.settings import etcd_settings
@@ -45,8 +47,8 @@ class JobClient:
     """One job in etcd. Every method blocks, and raises `RuntimeError` with the cause and the fix.
 
     Args:
-        endpoint, job_id, conf: As `--rdzv-endpoint`, `--rdzv-id` and `--rdzv-conf`. Only `jobs`
-            works without an id. A bad one raises `ValueError`.
+        endpoint, job_id, conf: As `--rdzv-endpoint`, `--rdzv-id` and `--rdzv-conf`. A bad one
+            raises `ValueError`. `jobs`, `nodes` and `forget_older_than` need no id.
 
     Orders are safe to repeat, and return a sentence that says what they did. With `wait`, they
     return once that has taken effect: `True` waits without a limit, and a number for those seconds.
@@ -65,6 +67,10 @@ class JobClient:
     def jobs(self) -> list[str]:
         """The ids of all jobs in the store."""
         return self._call(self._jobs)
+
+    def nodes(self) -> list[Json]:
+        """The exclusions that jobs share, as `resilient nodes --json` prints them."""
+        return self._call(lambda store: fleet.shared_exclusions(store, self._settings.keys))
 
     def status(self) -> Json:
         """What `resilient status --json` prints."""
@@ -97,7 +103,10 @@ class JobClient:
         return self._call(lambda store: self._take_out(store, "drain", node, reason, wait))
 
     def revive(self, node: str, *, wait: bool | float = False) -> str:
-        """Let an excluded node be used again. `wait` is for an agent to join from there."""
+        """Let an excluded node be used again. `wait` is for an agent to join from there.
+
+        An exclusion that jobs share is lifted for all of them, and that needs no id.
+        """
         return self._call(lambda store: self._revive(store, node, wait))
 
     def restart(self, reason: str = "", *, wait: bool | float = False) -> str:
@@ -107,6 +116,19 @@ class JobClient:
     def stop(self, reason: str = "", *, wait: bool | float = False) -> str:
         """End the job with a planned stop. Its agents exit 1."""
         return self._call(lambda store: self._stop(store, _one_line(reason), wait))
+
+    def forget(self) -> str:
+        """Delete the records of a job that has no agent left. What it has shared stays."""
+        return self._call(self._forget)
+
+    def forget_older_than(self, seconds: float) -> list[str]:
+        """Forget every job that has had no agent for so long, and return their ids."""
+        return self._call(lambda store: self._forget_older_than(store, seconds))
+
+    def _for_job(self, job_id: str) -> "JobClient":
+        other = copy.copy(self)
+        other._settings, other._has_id = replace(self._settings, job_id=job_id), True
+        return other
 
     def _call(self, work: Callable[[Store], Awaitable[T]]) -> T:
         async def run() -> T:
@@ -253,14 +275,50 @@ class JobClient:
         return said + await self._await(view, is_live and wait, has_moved)
 
     async def _revive(self, store: Store, name: str, wait: bool | float) -> str:
+        shared = self._settings.keys.shared_exclusion(name)
+        if not self._has_id and (await store.read(shared)).entries:
+            await self._revive_everywhere(store, name)
+            return f"node {name} may be used again, by any job."
         view = await self._view(store)
         node = view.node_named(name)
         said = f"node {node} is not excluded."
-        if await self._order(store, view, lambda now: orders.revive(now.gang, node)):
+        if (exclusion := view.gang.excluded.get(node)) and exclusion.is_shared:
+            await self._revive_everywhere(store, node)
+            said = f"node {node} may be used again, by any job."
+        elif await self._order(store, view, lambda now: orders.revive(now.gang, node)):
             said = f"node {node} may be used again, by any agent that starts there."
         return said + await self._await(
             view, wait, lambda now: any(m.node == node for m in now.gang.members.values())
         )
+
+    async def _revive_everywhere(self, store: Store, node: str) -> None:
+        """The shared record goes first, or a job would exclude the node again."""
+        await store.write([Delete(self._settings.keys.shared_exclusion(node))], {})
+        for client in map(self._for_job, await self._jobs(store)):
+            key = client._settings.keys.exclusion(node)
+            exclusion = (await store.read(key)).readable(key, Exclusion)
+            if exclusion and exclusion.is_shared:
+                view = await client._view(store)
+                await client._order(store, view, lambda now: orders.revive(now.gang, node))
+
+    async def _forget(self, store: Store) -> str:
+        while not await fleet.forget(store, self._settings.keys, await self._view(store)):
+            pass
+        return f"job {self._settings.job_id} is forgotten."
+
+    async def _forget_older_than(self, store: Store, seconds: float) -> list[str]:
+        forgotten = []
+        for job_id in await self._jobs(store):
+            keys = replace(self._settings, job_id=job_id).keys
+            try:
+                view = await read_view(store, keys)
+            except RecordError as error:
+                log.warning("passing over job %s: %s", job_id, error)
+                continue
+            is_due = view and fleet.has_ended(view) and fleet.idle_for(view, time.time()) >= seconds
+            if view and is_due and await fleet.forget(store, keys, view):
+                forgotten.append(job_id)
+        return forgotten
 
     async def _restart(self, store: Store, reason: str, wait: bool | float) -> str:
         view = await self._view(store)

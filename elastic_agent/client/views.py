@@ -33,7 +33,10 @@ class View:
 
     @property
     def phase(self) -> str:
-        return self.job.phase if self.job.verdict or self.gang.members else "abandoned"
+        if self.job.verdict or self.gang.members:
+            return self.job.phase
+        # A scheduler may kill the agents before they have completed the stop.
+        return "abandoned" if self.job.ordered_to_stop is None else "stopped"
 
     @property
     def is_live(self) -> bool:

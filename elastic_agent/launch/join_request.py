@@ -18,13 +18,16 @@ from rendezvous.util.net import join_host_port
 
 ETCD_BACKENDS = ("etcd", "etcd-v2", "etcd-v3")
 STOCK_PORTS = {"static": 29500, "c10d": 29400}
+STOCK_MASTER_ADDR = "127.0.0.1"
 # The host of an embedded etcd may be scheduled long after the other agents.
 EMBEDDED_ETCD_WAIT = 1800.0
+# A helper comes to a job that is running. If that has no etcd, it has ended.
+HELPERS_ETCD_WAIT = 60.0
 
 
 @dataclass(frozen=True)
 class RendezvousFlags:
-    size: int
+    size: int  # 0 for `--nnodes auto`, until `completed`
     backend: str
     standalone: bool
     endpoint: str
@@ -38,7 +41,7 @@ class RendezvousFlags:
 
     @classmethod
     def parse(cls, args: Namespace) -> "RendezvousFlags":
-        size = parse_nnodes(args.nnodes)
+        size = 0 if args.nnodes == "auto" else parse_nnodes(args.nnodes)
         if args.node_rank is not None and args.node_rank < 0:
             raise UsageError(f"--node-rank is {args.node_rank}. Seats are numbered from 0.")
         return cls(
@@ -54,6 +57,20 @@ class RendezvousFlags:
             master_addr=args.master_addr.strip("[]"),
             master_port=args.master_port or 0,
         )
+
+    def completed(self, platform: Platform) -> "RendezvousFlags":
+        """Fill in what was left to the scheduler."""
+        flags = replace(self, size=self.size or platform.auto_size())
+        if platform.is_helper:  # These were for the node whose command line it has.
+            flags = replace(flags, node_rank=None, local_addr=None, node_name=None)
+        is_addressed = self.endpoint or self.master_addr != STOCK_MASTER_ADDR or self.standalone
+        if is_addressed or self.backend not in STOCK_PORTS:
+            return flags
+        if (address := platform.etcd_address(flags.size)) is None:
+            return flags
+        endpoint = join_host_port(address[0], self.master_port or address[1])
+        # With the static backend, it would be the agent with --node-rank 0 that starts the etcd.
+        return replace(flags, endpoint=endpoint, backend="c10d")
 
     @property
     def expects_peers(self) -> bool:
@@ -108,11 +125,14 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
             "the etcd that an agent runs has no TLS. Use --rdzv-backend etcd for that."
         )
     wait = conf.read_timeout or conf.join_timeout or EMBEDDED_ETCD_WAIT
+    wait = HELPERS_ETCD_WAIT if platform.is_helper else wait
     peers = _listed_endpoints(flags)[1:] or [(name, port) for name in platform.peer_names(host)]
     settings = replace(
         settings, is_embedded=True, connect_timeout=wait, peer_endpoints=tuple(peers)
     )
-    if conf.is_host is not None:
+    if platform.is_helper:
+        is_host = False
+    elif conf.is_host is not None:
         is_host = conf.is_host
     elif flags.backend == "static" and flags.node_rank is not None:
         is_host = flags.node_rank == 0

@@ -9,6 +9,7 @@ import os
 import socket
 import time
 from argparse import Namespace
+from functools import cache, partial
 from typing import Any
 
 from torch.distributed import run as torchrun
@@ -43,10 +44,12 @@ def launch(args: Namespace) -> int:
         try:
             flags = RendezvousFlags.parse(args)
             platform = detect(os.environ, any_pod=flags.expects_peers)
-            request = request_for(flags, platform)
+            written_policy = cache(partial(_written_policy, args))
+            platform.configure(written_policy, has_auto_size=not flags.size)
+            request = request_for(flags.completed(platform), platform)
             settings = request.settings
             rename(request.node)
-            result = run_agent(_config(args, request, platform))
+            result = run_agent(_config(args, request, platform, written_policy()))
         except SignalException as stop:
             log.info("%s", stop)
             return 128 + stop.sigval
@@ -61,8 +64,10 @@ def launch(args: Namespace) -> int:
         return EXIT_FAILED if result.is_failed() else 0
 
 
-def _config(args: Namespace, request: JoinRequest, platform: Platform) -> AgentConfig:
-    policy = _policy(args, request)
+def _config(
+    args: Namespace, request: JoinRequest, platform: Platform, written_policy: RestartPolicy
+) -> AgentConfig:
+    policy = _with_flags(written_policy, args, request)
     argument_checks.check_script(args)
     try:
         stock, entrypoint, arguments = _stock_config(_for_torch(args, request))
@@ -118,8 +123,11 @@ def _for_torch(args: Namespace, request: JoinRequest) -> Namespace:
     return Namespace(**vars(args) | ours)
 
 
-def _policy(args: Namespace, request: JoinRequest) -> RestartPolicy:
-    policy = RestartPolicy.load(args.restart_policy) if args.restart_policy else RestartPolicy()
+def _written_policy(args: Namespace) -> RestartPolicy:
+    return RestartPolicy.load(args.restart_policy) if args.restart_policy else RestartPolicy()
+
+
+def _with_flags(policy: RestartPolicy, args: Namespace, request: JoinRequest) -> RestartPolicy:
     grace = getattr(args, "shutdown_timeout", None)
     if grace is None:
         grace = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")

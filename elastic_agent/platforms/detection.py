@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from elastic_agent.platforms.kubernetes.platform import Kubernetes, KubernetesJob
 from elastic_agent.platforms.kubernetes.pod import is_in_a_pod, looks_like_a_replica, this_pod
 from elastic_agent.platforms.plain import Platform
-from elastic_agent.platforms.slurm import Slurm
+from elastic_agent.platforms.slurm.platform import Slurm
 
 
 def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:

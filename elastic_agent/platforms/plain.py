@@ -1,8 +1,9 @@
 """The questions that a platform answers, with the answers for a machine that has no scheduler."""
 
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.command import CommandProvider
 from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.fields import ProviderName
@@ -24,6 +25,11 @@ class Platform:
 
     job_id: str | None = None  # for a job that was given no --rdzv-id
     submission: str | None = None  # tells one submission of a job from the next
+    queued_as = ""  # this and `requeues` are as in `Terms`
+    requeues = 0
+    fallback_output: str | None = None  # a file, if what reads the agent's output may be lost
+    # A provider has started this agent, with the command line of another.
+    is_helper = False
     handle = ""  # what the platform's provider knows this agent by
     default_provider: ProviderName = "spares"
     # An agent on an excluded node stays, without a seat, where it would otherwise exit.
@@ -33,6 +39,21 @@ class Platform:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
+
+    def configure(
+        self, policy: Callable[[], RestartPolicy], *, has_auto_size: bool = False
+    ) -> None:
+        """Call this before all else. `policy` may raise, so it is called only if it matters."""
+
+    def auto_size(self) -> int:
+        raise UsageError(
+            "--nnodes auto is the size of a Slurm step, and this agent is in none. Start it with "
+            "srun, or give the gang's size as a number."
+        )
+
+    def etcd_address(self, size: int) -> tuple[str, int] | None:
+        """Where the embedded etcd starts, for a job whose flags name no address."""
+        return None
 
     def node_name(self, given: str | None) -> str:
         """`given` is the user's choice, which comes first."""
@@ -59,10 +80,22 @@ class Platform:
                 "one of a TrainJob, JobSet or indexed Job that may read itself. Write 'provider: "
                 "auto', or give such a pod that permission and POD_NAME from metadata.name."
             )
+        if name == "slurm":
+            raise UsageError(
+                "the policy's provider is slurm, and this agent is in no Slurm step. Start it with "
+                "srun, or write 'provider: auto'."
+            )
         return CommandProvider(policy.placement.command, request) if name == "command" else None
 
     def scheduler(self, settings: Settings) -> Scheduler | None:
         return None
+
+    def allocation(self, request: JoinRequest, policy: RestartPolicy) -> Allocation | None:
+        return None
+
+    def launch_advice(self, request: JoinRequest, workers: int) -> Iterable[str]:
+        """As `advice`, for what can be told only from a launch line."""
+        return ()
 
     def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
         """Say what the job's set-up lacks for recovery to work, with the fix for each thing."""

@@ -14,7 +14,7 @@ from rendezvous.options import workable_node_lost
 from rendezvous.records import Cause
 
 Action = Literal["restart", "replace_node", "recreate_all", "fail_job"]
-ProviderName = Literal["spares", "kubernetes", "command"]
+ProviderName = Literal["spares", "kubernetes", "slurm", "command"]
 
 StragglerAction = Literal["report", "replace", "ignore"]
 

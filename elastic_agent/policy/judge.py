@@ -15,6 +15,8 @@ from rendezvous.records import Fault, Tally
 from rendezvous.util.text import counted, duration
 
 AUTO_JOIN = 1800.0
+# With `join: auto`, how long a gang waits for a helper job to start before it is requeued.
+HELPER_WAIT = 600.0
 MAX_BACKOFF = 300.0
 # With `backoff: auto`, the pauses after rounds that have failed at once and everywhere. The first
 # restart of the default budget has none, and the other four add up to more than five minutes.
@@ -38,10 +40,18 @@ class Choice(NamedTuple):
 
 class PolicyJudge:
     def __init__(
-        self, policy: RestartPolicy, provider: ProviderName = "spares", *, inquires: bool = False
+        self,
+        policy: RestartPolicy,
+        provider: ProviderName = "spares",
+        *,
+        inquires: bool = False,
+        requeues: bool = False,
     ) -> None:
+        """With `requeues`, a job that runs out of nodes asks its scheduler for new ones."""
         self._policy = policy
         self._limits = replace(_limits_of(policy, provider), inquires=inquires)
+        if requeues:
+            self._limits = _with_requeues(self._limits, policy, provider)
 
     @property
     def limits(self) -> Limits:
@@ -170,10 +180,24 @@ def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:
         replaces_stragglers=policy.stragglers.action == "replace",
         pauses_if_everywhere=policy.backoff is None,
         rank0_is_enough=policy.success == "rank0",
+        shares_exclusions=policy.placement.share_exclusions,
         has_provider=provider != "spares",
         provider_evicts=provider == "kubernetes",
         waits_for_provider=provider != "spares" and timeouts.join is None,
         waits_for_first_node=timeouts.join is None,
+    )
+
+
+def _with_requeues(limits: Limits, policy: RestartPolicy, provider: ProviderName) -> Limits:
+    """No agent comes to an allocation unasked, so a long wait would only keep its nodes idle."""
+    refill = limits.join
+    if policy.timeouts.join is None:
+        refill = min(refill, limits.reuse_after + (0 if provider == "spares" else HELPER_WAIT))
+    return replace(
+        limits,
+        refill=refill,
+        waits_for_provider=limits.waits_for_provider and provider != "slurm",
+        waits_for_first_node=False,
     )
 
 

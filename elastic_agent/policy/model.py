@@ -117,7 +117,7 @@ class Timeouts(_Section):
         default=None,
         description="For the seats to fill, before the job fails. "
         "auto: 30m, or no limit while a provider is asked for a node, or the first node of an "
-        "embedded etcd is away.",
+        "embedded etcd is away. A Slurm job that requeues itself waits less for a replacement.",
     )
     node_lost: fields.Silence = Field(
         default=20.0, description="The silence after which a node is lost. At least 1s."
@@ -144,7 +144,7 @@ class Placement(_Section):
     provider: fields.Provider = Field(
         default=None,
         description="Where new nodes come from. auto: command if there is one, kubernetes in a "
-        "TrainJob, JobSet, indexed Job or PyTorchJob, and else spares.",
+        "TrainJob, JobSet, indexed Job or PyTorchJob, and else spares. slurm submits helper jobs.",
     )
     command: fields.Argv = Field(
         default=(),
@@ -153,6 +153,10 @@ class Placement(_Section):
     reuse_after: fields.Duration = Field(
         default=30.0,
         description="How long to wait for another node before a lost or preempted one is reused.",
+    )
+    share_exclusions: fields.Flag = Field(
+        default=False,
+        description="Tell the other jobs on this etcd of bad hardware, and avoid what they find.",
     )
 
     @model_validator(mode="after")
@@ -205,6 +209,10 @@ class RestartPolicy(_Section):
     max_repeats: fields.Repeats = Field(
         default=None,
         description="Fail once the same user-code error has ended this many rounds in a row.",
+    )
+    max_requeues: fields.Restarts = Field(
+        default=20,
+        description="A Slurm job that has been requeued this often does not requeue itself again.",
     )
     backoff: fields.AutoPause = Field(
         default=None,

@@ -286,9 +286,7 @@ class Keeper:
                 case ["start", program]:
                     self.start(program)
                 case ["stop", number]:
-                    self.reap()
-                    self.signal_worker(number, signal.SIGCONT)
-                    self.pending_signal = number
+                    self.stop(number)
                 case ["kill"]:
                     self.killing = True
                 case ["alive", seconds]:
@@ -296,6 +294,16 @@ class Keeper:
                 case ["send", number] if self.worker:
                     send(-self.worker, number)
         return bool(data)
+
+    def stop(self, number: int) -> None:
+        self.reap()
+        # This process has a session of its own, so whoever has sent it the signal has sent that to
+        # every process of the job. A second one would cut a worker's handler short.
+        if number != signal.SIGKILL and signal.sigtimedwait([number], 0):
+            self.signal_worker(signal.SIGCONT)
+        else:
+            self.signal_worker(number, signal.SIGCONT)
+            self.pending_signal = number
 
     def lose_agent(self) -> None:
         self.listening = False

@@ -2,23 +2,30 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import os
 import queue
 import select
+import stat
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 log = logging.getLogger(__name__)
 
 # At its exit, the agent gives up on output that has not moved for this many seconds.
 STALL_TIMEOUT = 5.0
+# With `diverting_stalled_console`, a console is given up once it has taken nothing for this long.
+DIVERT_AFTER = 10.0
 
 _FULL = 256 << 10
 # A full sink holds back live workers, but not the last output of those that have ended. That would
 # add up over many rounds, so beyond this many bytes it is dropped.
 _OVERFLOWING = 16 << 20
+
+_diversions: list[str] = []  # at most one path. The consoles are the whole process's.
 
 
 class Sink:
@@ -99,10 +106,24 @@ class Sink:
             except BlockingIOError:
                 writable = select.poll()
                 writable.register(self.fd, select.POLLOUT)
-                writable.poll()
+                if not writable.poll(1000 * DIVERT_AFTER):
+                    self._divert()
             except OSError as error:
                 self._warn_once(error)
                 return
+
+    def _divert(self) -> None:
+        for path in _diversions:
+            try:
+                file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            except OSError as error:
+                self._warn_once(error)
+                file = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(file, self.fd, inheritable=False)
+            os.close(file)
+            log.warning(
+                "nothing reads this agent's %s. It goes to %s from now on.", self._name, path
+            )
 
     def _warn_once(self, error: OSError) -> None:
         if not self._has_warned:
@@ -112,6 +133,30 @@ class Sink:
                 self._name,
                 error.strerror,
             )
+
+
+@contextlib.contextmanager
+def diverting_stalled_console(path: str) -> Iterator[None]:
+    """Append to `path` what a pipe on stdout or stderr stops taking, so that no worker waits.
+
+    The pipes are non-blocking meanwhile, so use this only if no other program writes to them.
+    """
+    pipes = [fd for fd in (1, 2) if is_pipe(fd) and os.get_blocking(fd)]
+    _diversions.append(path)
+    for fd in pipes:
+        os.set_blocking(fd, False)
+    try:
+        yield
+    finally:
+        for fd in pipes:
+            os.set_blocking(fd, True)
+        _diversions.clear()
+
+
+def is_pipe(fd: int) -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_ISFIFO(os.fstat(fd).st_mode)
+    return False
 
 
 def open_file(path: str) -> Sink:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from elastic_agent.reporting.account import account_lines
 from rendezvous.core.account import ledger
+from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.account.spans import lost_by_round
 from rendezvous.core.gang import Gang
 from rendezvous.records import Event, Job, Span
@@ -43,7 +44,8 @@ def _restarts(job: Job, events: Sequence[Event], spans: Sequence[Span]) -> list[
     lines = [
         f"  {event.message} Lost {duration(lost.get(event.round, 0))}."
         for event in events
-        if event.type == "restarting"
+        # After a requeue, a run goes on from its verdict.
+        if event.type in ENDS_OF_A_ROUND and event.round < job.round
     ]
     unlisted = job.restarts - len(lines)
     return [f"  ({unlisted} earlier not shown)", *lines] if unlisted > 0 else lines

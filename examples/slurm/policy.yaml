@@ -1,5 +1,5 @@
-# An allocation cannot grow, so a job that has no spare left gives up soon, and is requeued.
+placement:
+  provider: slurm # Replace bad nodes by helper jobs. Requeue if none starts, and at the time limit.
 timeouts:
-  join: 5m
   stop_grace: 2m
 health_check: [resilient, check-gpus]

@@ -14,7 +14,7 @@ from functools import partial
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core import attendance
 from rendezvous.core.decide import decide
-from rendezvous.core.gang import Decision, Gang, Judge, Wait
+from rendezvous.core.gang import Decision, Gang, Judge, Limits, Wait
 from rendezvous.core.store_loss import is_behind
 from rendezvous.core.timing import report_every
 from rendezvous.core.writes import changes_for
@@ -57,9 +57,9 @@ CALLS_EVERY = 0.02
 class Leadership:
     """An arbiter's view of the job, and its means to write for as long as it is the arbiter."""
 
-    def __init__(self, member: Member, election: Election) -> None:
+    def __init__(self, member: Member, election: Election, limits: Limits) -> None:
         self.member, self.keys = member, member.keys
-        self.roster = Roster(member.store, member.keys)
+        self.roster = Roster(member.store, member.keys, shares_exclusions=limits.shares_exclusions)
         self._election = election
 
     @property
@@ -80,6 +80,17 @@ class Leadership:
         except RefusedError as error:
             self.member.note_refusal(error)
             raise
+
+    async def commit(self, changes: Sequence[Change], *depends_on: str) -> None:
+        """Write, and wait until the roster shows this write or the one that made it fail.
+
+        `changes` must rewrite the wait reason, as those of a decision do.
+        """
+        keys, roster = self.keys, self.roster
+        expect = {key: roster.revision_of(key) for key in (keys.job, keys.wait_reason, *depends_on)}
+        seen = expect | {keys.election: roster.revision_of(keys.election)}
+        await self.write(changes, expect)
+        await roster.changed.until(lambda: any(roster.revision_of(k) != seen[k] for k in seen))
 
 
 # Work that only the arbiter does, from its election until it is cancelled.
@@ -136,7 +147,12 @@ class Arbiter:
                 # After either of these, nobody could tell any more when and why a node has gone.
                 is_last_chance = outcome.job.verdict or job.resumed_at
                 earlier = is_last_chance and self._departed and self._housekeeping(gang, Wait())
-                await self._write(earlier or changes_for(self._keys, gang, outcome, time.time()))
+                changes = earlier or changes_for(self._keys, gang, outcome, time.time())
+                # The shared exclusions come by a watch of their own, which may be behind.
+                shared = [
+                    self._keys.shared_exclusion(e.node) for e in outcome.exclusions if e.is_shared
+                ]
+                await self._write(changes, *shared)
                 return
             seconds = outcome.seconds
             if housekeeping := self._housekeeping(gang, outcome):
@@ -150,17 +166,9 @@ class Arbiter:
             await asyncio.sleep(min(3 * spent, seconds))
         await within(max(seconds, 0.001), roster.changed.until(lambda: roster.batches != seen))
 
-    async def _write(self, changes: list[Change]) -> None:
-        """Write, and wait until the roster shows this write or the one that made it fail."""
-        keys, roster = self._keys, self._roster
-        expect = {
-            key: roster.revision_of(key) for key in (keys.election, keys.job, keys.wait_reason)
-        }
+    async def _write(self, changes: list[Change], *depends_on: str) -> None:
         self._last_write = now()
-        await self._leadership.write(
-            changes, {key: expect[key] for key in (keys.job, keys.wait_reason)}
-        )
-        await roster.changed.until(lambda: any(roster.revision_of(k) != expect[k] for k in expect))
+        await self._leadership.commit(changes, *depends_on)
 
     def _note_departures(self, gang: Gang) -> None:
         if gang.job.verdict:

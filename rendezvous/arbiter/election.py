@@ -56,7 +56,7 @@ class Candidate:
             tasks.append(self._campaign())
         elif member.is_arbiter:
             tasks.append(self._renew_lease())
-            leadership = Leadership(member, election)
+            leadership = Leadership(member, election, self._judge.limits)
             tasks.append(Arbiter(leadership, self._judge, self._beacon, self._arbiter_tasks).run())
         elif self._beacon and random.random() * member.job.terms.size < ARBITER_WATCHERS:
             peer = (election.agent, election.beacon)

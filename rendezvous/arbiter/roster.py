@@ -27,6 +27,7 @@ from rendezvous.records import (
     Request,
     RoundProgress,
     Seat,
+    SharedExclusion,
     Takeover,
     WaitReason,
 )
@@ -39,8 +40,9 @@ R = TypeVar("R", bound=Record)
 
 
 class Roster:
-    def __init__(self, store: Store, keys: Keys) -> None:
+    def __init__(self, store: Store, keys: Keys, *, shares_exclusions: bool = False) -> None:
         self._store, self._keys = store, keys
+        self._folders = [keys.root, keys.shared_exclusions] if shares_exclusions else [keys.root]
         self._kinds: dict[str, type[Record]] = {
             keys.job: Job,
             keys.election: Election,
@@ -56,6 +58,7 @@ class Roster:
             keys.reports: Report,
             keys.challenges: Challenge,
             keys.exclusions: Exclusion,
+            keys.shared_exclusions: SharedExclusion,
             keys.events: Event,
             keys.all_progress: RoundProgress,
             keys.requests: Request,
@@ -99,6 +102,7 @@ class Roster:
             reports={a: report for a, report in self.all(Report).items() if report.run == job.run},
             evicted=evicted,
             excluded=self.all(Exclusion),
+            shared=self.all(SharedExclusion),
             requests=self.all(Request),
             partners=self.all(Partners),
             provider_fails=bool(self.all(ProviderProblem)),
@@ -112,7 +116,7 @@ class Roster:
         )
 
     async def load(self) -> None:
-        found = await self._store.read(self._keys.root)
+        found = await self._store.read(*self._folders)
         self._revisions.clear()
         self.unreadable.clear()
         for records in self._records.values():
@@ -123,7 +127,7 @@ class Roster:
     async def follow(self) -> None:
         """Keep up with the store until cancelled."""
         await self.load()
-        async with aclosing(self._store.watch(self._keys.root, after=self.revision)) as changes:
+        async with aclosing(self._store.watch(*self._folders, after=self.revision)) as changes:
             async for entries in changes:
                 self._update(entries, entries[-1].revision)
 

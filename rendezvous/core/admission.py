@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rendezvous.core import allocation
 from rendezvous.records import Account, Claim, Job, Presence, Task, Terms
 from rendezvous.util.text import abridged, counted
 
@@ -27,6 +28,11 @@ class Join:
 @dataclass(frozen=True)
 class Resume(Join):
     """Take up a run that all its agents have left."""
+
+
+@dataclass(frozen=True)
+class Requeue(Resume):
+    """Go on with a run in the next allocation that its scheduler has given it."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,10 @@ def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay
     if job is None:
         return Begin(fresh)
     fresh = fresh.replace(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
+    if allocation.is_requeue(job, terms) and (not job.tasks or newcomer.task in job.tasks):
+        if observed.has_members:
+            return Obstacle("its agents from before the requeue are still there", _ANOTHER_ID)
+        return Requeue(allocation.requeued(job, terms, observed.time), "it goes on after a requeue")
     is_edited = _is_edited(job, terms)
     if job.verdict:
         is_same = _same(job.terms, terms, "submission", "command") and not is_edited

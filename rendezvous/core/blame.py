@@ -15,6 +15,7 @@ FEW_NODES = 4
 SIGKILL = 9
 
 SUSPENSION = Fault(kind="preempted", suspended=True)
+REQUEUE = SUSPENSION.replace(error="the job was requeued")
 
 _ORDER: dict[Cause, int] = {"node_lost": 0, "preempted": 0, "hardware": 1, "hang": 2, "crash": 3}
 _VICTIM = 4
@@ -117,7 +118,9 @@ def _of_excluded(gang: Gang, seat: Seat, exclusion: Exclusion) -> Fault:
     own = report.fault if (report := gang.report(seat.agent)) else None
     if own and not exclusion.order:  # A worker has failed, and then the node was found unfit.
         fault = own.replace(kind="hardware", victim=False, timed_out=False, user_code=False)
-    return fault.replace(error=exclusion.reason, order=exclusion.order)
+    return fault.replace(
+        error=exclusion.reason, order=exclusion.order, ordered_by=exclusion.ordered_by
+    )
 
 
 def _unless_everywhere(faults: list[Fault], gang: Gang) -> list[Fault]:

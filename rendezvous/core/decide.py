@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import replace
 
 from rendezvous.core import (
+    allocation,
     arguments,
     exclusions,
     hangs,
@@ -19,6 +20,7 @@ from rendezvous.core import (
     network,
     orders,
     replacements,
+    sharing,
     starting_over,
     store_loss,
     stragglers,
@@ -26,6 +28,7 @@ from rendezvous.core import (
 )
 from rendezvous.core.account import ledger
 from rendezvous.core.blame import (
+    REQUEUE,
     cause_among,
     faults_of,
     is_on_most_nodes,
@@ -47,7 +50,7 @@ from rendezvous.core.gang import (
 )
 from rendezvous.core.seating import Shortage, arrange
 from rendezvous.core.timing import Timing
-from rendezvous.records import Endpoint, Event, Fault, Stop
+from rendezvous.records import AllocationEnd, Endpoint, Event, Fault, Stop
 from rendezvous.util.text import abridged, counted, duration
 
 # While only victims have reported, the stop waits this long for the culprit to die by itself.
@@ -68,6 +71,8 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if job.restoring:
         return store_loss.restore_seats(gang, ages)
     outcome = _next_step(gang, ages, judge)
+    if judge.limits.shares_exclusions and isinstance(outcome, Decision):
+        outcome = sharing.publish(outcome)
     if job.resumed_at is None:
         return outcome
     # Agents that were only cut off from etcd get as long to return as the next step can wait.
@@ -78,7 +83,9 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
 
 def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     limits = judge.limits
-    if excluding := exclusions.of_unfit_nodes(gang):
+    if stopping := allocation.stop_at_end(gang):
+        return stopping
+    if excluding := exclusions.of_unfit_nodes(gang) or sharing.adopt(gang):
         return excluding
     if requesting := replacements.replace_excluded(gang, limits):
         return requesting
@@ -282,7 +289,7 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
         quiet=False,
         failed_saves_of_round=0,
         fresh_from=job.round + 1 if ruling.recreate_all else job.fresh_from,
-        reached=max(steps) or job.reached,
+        reached=0 if cause == REQUEUE else max(steps) or job.reached,
         trainer_step=max(seen, default=0) or job.trainer_step,
         blamed=replacements.blamed_node(cause),
     )
@@ -346,7 +353,10 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
     job, wait = gang.job, short.wait
     if not short.lacks_agents:
         return wait
-    left = max(limits.join + job.pause - ages.phase, ages.settling)
+    # At the launch, agents that are yet to come may only be slow to start.
+    has_all_come = bool(gang.seats) or len(gang.members) >= job.terms.size
+    limit = limits.refill if limits.refill is not None and has_all_come else limits.join
+    left = max(limit + job.pause - ages.phase, ages.settling)
     if limits.waits_for_provider and job.restarts and not gang.provider_fails:
         wait = Wait(f"{wait.reason}; the provider has been asked, with no time limit", wait.seconds)
         left = math.inf
@@ -356,17 +366,25 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
         )
         left = math.inf
     if left <= 0:
-        before = f" Before that, {job.ruling}." if job.ruling else ""
-        reason = (
-            f"the job failed: {wait.reason} after {duration(limits.join)}. Start at least "
-            f"{counted(job.terms.size, 'agent')} with the same --rdzv-id and --rdzv-endpoint, "
-            f"or allow more time with the policy's timeouts.join.{before}"
-        )
-        return announce(job.replace(phase="failed", reason=reason))
+        return _fail_for_lack_of_agents(gang, f"{wait.reason} after {duration(limit)}", limits)
     if job.restarts and not job.short_of_agents:
         reason = f"round {job.round} waits for an agent: {wait.reason}."
         return announce(job.replace(reason=reason, short_of_agents=True))
     return Wait(wait.reason, min(wait.seconds, left))
+
+
+def _fail_for_lack_of_agents(gang: Gang, what: str, limits: Limits) -> Decision:
+    job = gang.job
+    advice = (
+        f"Start at least {counted(job.terms.size, 'agent')} with the same --rdzv-id and "
+        "--rdzv-endpoint, or allow more time with the policy's timeouts.join."
+    )
+    # If no round has begun and no node is bad, another allocation would fare no better.
+    if limits.refill is not None and (job.tasks or gang.excluded):
+        job = job.replace(allocation_end=AllocationEnd(reason="no spare is left", requeue=True))
+        advice = "Its allocation has no spare left."
+    before = f" Before that, {job.ruling}." if job.ruling else ""
+    return announce(job.replace(phase="failed", reason=f"the job failed: {what}. {advice}{before}"))
 
 
 def _lacks_first_node(gang: Gang) -> bool:

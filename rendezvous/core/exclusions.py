@@ -48,10 +48,10 @@ def after_round(gang: Gang, faults: list[Fault], worked: float, judge: Judge) ->
 
     reasons = {f.node: str(f) for f in reversed([cause, *broken]) if judge.excludes(f)}
     reasons |= {f.node: f.error for f in network.faults(gang) if judge.excludes(f)}
+    by_rule = {cause.node} - {fault.node for fault in (*broken, *network.faults(gang))}
+    excluding = exclude_for(gang, reasons, by_rule=by_rule)
     remembering = Decision(decision.job.replace(excluded_for=earlier))
-    return Outcome(
-        cause, is_everywhere, decision.then(exclude_for(gang, reasons)).then(remembering)
-    )
+    return Outcome(cause, is_everywhere, decision.then(excluding).then(remembering))
 
 
 def _fails_a_check_like_the_rest(gang: Gang, cause: Fault) -> bool:

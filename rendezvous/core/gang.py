@@ -19,13 +19,14 @@ from rendezvous.records import (
     Request,
     RoundProgress,
     Seat,
+    SharedExclusion,
     Takeover,
     Tally,
 )
 
 # These keep a decision within one transaction.
 MAX_MOVES = 56
-MAX_EXCLUSIONS = 32
+MAX_EXCLUSIONS = 24
 MAX_PARTNER_LISTS = 120
 # Beyond this many moves, it is cheaper for every agent to read its seat than to be sent the names.
 MAX_LISTED_MOVES = 4 * MAX_MOVES
@@ -41,6 +42,7 @@ class Gang:
     reports: Mapping[str, Report] = field(default_factory=dict)  # the earliest written first
     evicted: Set[str] = frozenset()  # agents that failed a challenge, or were lost with the etcd
     excluded: Mapping[str, Exclusion] = field(default_factory=dict)  # by node
+    shared: Mapping[str, SharedExclusion] = field(default_factory=dict)  # if the job shares them
     requests: Mapping[str, Request] = field(default_factory=dict)
     partners: Mapping[str, Partners] = field(default_factory=dict)
     provider_fails: bool = False
@@ -134,6 +136,8 @@ class Limits:
 
     node_lost: float = 20.0
     join: float = 1800.0
+    # For a gang that has lost agents, in an allocation that a requeue could renew. None elsewhere.
+    refill: float | None = None
     reuse_after: float = 30.0
     stop: float = 120.0  # how long a live agent has to confirm that its workers are gone
     health_check: float = 0.0
@@ -143,6 +147,7 @@ class Limits:
     pauses_if_everywhere: bool = False  # the pause depends on whether all nodes have failed alike
     rank0_is_enough: bool = False
     inquires: bool = False  # the scheduler is asked about lost agents before a round is ruled on
+    shares_exclusions: bool = False
     has_provider: bool = False
     provider_evicts: bool = False  # it gets a new agent by ending the old one
     waits_for_provider: bool = False  # `join` does not apply while the provider works
@@ -232,9 +237,18 @@ def exclude(gang: Gang, exclusions: Iterable[Exclusion]) -> Decision:
     return Decision(gang.job, exclusions=new, events=tuple(events))
 
 
-def exclude_for(gang: Gang, reasons: Mapping[str, str]) -> Decision:
-    """Exclude those of these nodes that are not yet, as far as one transaction holds them."""
-    new = [Exclusion(node=n, reason=why) for n, why in reasons.items() if n not in gang.excluded]
+def exclude_for(
+    gang: Gang, reasons: Mapping[str, str], *, by_rule: Set[str] = frozenset()
+) -> Decision:
+    """Exclude those of these nodes that are not yet, as far as one transaction holds them.
+
+    It is for their hardware, except for the nodes `by_rule`.
+    """
+    new = [
+        Exclusion(node=node, reason=why, is_hardware=node not in by_rule)
+        for node, why in reasons.items()
+        if node not in gang.excluded
+    ]
     return exclude(gang, new[:MAX_EXCLUSIONS])
 
 

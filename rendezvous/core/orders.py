@@ -41,7 +41,8 @@ def stop(gang: Gang, reason: str) -> Decision | None:
 
 def stopped(job: Job) -> Decision:
     why = f" ({job.ordered_to_stop})" if job.ordered_to_stop else ""
-    reason = f"the job was stopped by an operator in round {job.round}{why}."
+    who = "" if job.allocation_end else " by an operator"
+    reason = f"the job was stopped{who} in round {job.round}{why}."
     return announce(job.replace(phase="stopped", reason=reason, cause=None, rule=None, master=None))
 
 

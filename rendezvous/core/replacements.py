@@ -91,7 +91,8 @@ def lapse(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
 
 def nodes_to_avoid(gang: Gang) -> list[str]:
     """The nodes on which no new agent should be put."""
-    return sorted({*gang.excluded, *(r.node for r in gang.requests.values() if r.shuns)})
+    shunned = (request.node for request in gang.requests.values() if request.shuns)
+    return sorted({*gang.excluded, *gang.shared, *shunned})
 
 
 def _request(gang: Gang, one: Seat | Presence, reason: str) -> Request:

@@ -19,6 +19,8 @@ def compare(known: Job, stored: Job | None) -> Comparison:
     """Of any two records all agents prefer the same, so they never overwrite each other in turn."""
     if stored is None:
         return "lost"
+    if stored.run == known.run and stored.terms.requeues != known.terms.requeues:
+        return "lost" if stored.terms.requeues < known.terms.requeues else "superseded"
     if stored.run == known.run:
         return "lost" if is_behind(stored, known) else "current"
     if stored.epoch == known.epoch and stored.generation < known.generation:

@@ -3,7 +3,7 @@
 from rendezvous.core.account import ledger
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.keys import Keys
-from rendezvous.records import WaitReason
+from rendezvous.records import SharedExclusion, WaitReason
 from rendezvous.store import Change, Delete, Put
 
 KEPT_EVENTS = 256
@@ -24,6 +24,7 @@ def changes_for(keys: Keys, gang: Gang, decision: Decision, wall_clock: float) -
             changes.append(Delete(keys.seat(move.former.agent)))
     changes += [Put(keys.exclusion(e.node), e.encode()) for e in decision.exclusions]
     changes += [Delete(keys.exclusion(node)) for node in decision.revivals]
+    changes += _shared_changes(keys, gang, decision, wall_clock)
     for name, request in decision.requests.items():
         key = keys.request(name)
         changes.append(Put(key, request.encode()) if request else Delete(key))
@@ -49,3 +50,16 @@ def changes_for(keys: Keys, gang: Gang, decision: Decision, wall_clock: float) -
     if job != before or is_listed:
         changes.append(Put(keys.job, job.replace(serial=before.serial + 1, moved=moved).encode()))
     return changes
+
+
+def _shared_changes(keys: Keys, gang: Gang, decision: Decision, wall_clock: float) -> list[Change]:
+    found = (
+        SharedExclusion(node=one.node, reason=one.reason, job=keys.job_id, time=wall_clock)
+        for one in decision.exclusions
+        if one.is_shared and one.is_hardware
+    )
+    revived = (node for node in decision.revivals if gang.excluded[node].is_shared)
+    return [
+        *(Put(keys.shared_exclusion(one.node), one.encode()) for one in found),
+        *(Delete(keys.shared_exclusion(node)) for node in revived),
+    ]

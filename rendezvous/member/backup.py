@@ -3,11 +3,13 @@
 `core.store_loss` decides when data has been lost.
 """
 
+import contextlib
 import logging
 
 from rendezvous.core import store_loss
+from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
-from rendezvous.records import Delivered, Job
+from rendezvous.records import Delivered, Exclusion, Job
 from rendezvous.store import Change, Delete, Put, Snapshot, Store, write_in_batches
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,14 @@ class Backup:
         self._exclusions: dict[str, bytes] = {}
         self._version = 0
         self.is_stale = True  # the next read is to include the exclusions
+
+    @property
+    def exclusions(self) -> list[Exclusion]:
+        found = []
+        for key, value in self._exclusions.items():
+            with contextlib.suppress(RecordError):
+                found.append(Exclusion.decode(key, value))
+        return found
 
     def update(self, job: Job, found: Snapshot) -> bool:
         """Refresh the copy of the exclusions. Return False if they must first be read again."""

@@ -8,7 +8,16 @@ from collections.abc import Awaitable, Callable
 import tenacity
 
 from rendezvous.core import attendance
-from rendezvous.core.admission import Begin, Join, Observed, Obstacle, Replay, Resume, admit
+from rendezvous.core.admission import (
+    Begin,
+    Join,
+    Observed,
+    Obstacle,
+    Replay,
+    Requeue,
+    Resume,
+    admit,
+)
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
 from rendezvous.member.member import Member
@@ -123,6 +132,8 @@ class Joining:
         changes += [Put(key, claim.encode(), member.lease.id) for key, claim in claims.items()]
         if isinstance(join, Begin):
             changes += map(Delete, keys.of_one_run)
+        if isinstance(join, Requeue):
+            changes += map(Delete, keys.of_one_allocation)
         if isinstance(join, Begin | Resume):
             changes += [Put(keys.job, job.encode()), Delete(keys.election)]
         guards = (keys.job, keys.member(me.agent), *claims)

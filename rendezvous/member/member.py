@@ -94,6 +94,11 @@ class Member:
     def is_arbiter(self) -> bool:
         return self.election is not None and self.election.agent == self.presence.agent
 
+    @property
+    def exclusions(self) -> list[Exclusion]:
+        """All of the job's, as they were last read. They are there in an outage of the store."""
+        return self._backup.exclusions
+
     def claims(self, terms: Terms) -> dict[str, Claim]:
         """Return this agent's claim on the seat that it asks for, by key, or nothing."""
         me = self.presence
@@ -115,7 +120,9 @@ class Member:
         """Add to the report on `round_`, which replaces that on an earlier one."""
         report = self.report or Report(run=self.presence.run)
         if report.round != round_:
-            lasting = {"leaving": report.leaving, "suspended": report.suspended}
+            lasting = {
+                key: getattr(report, key) for key in ("leaving", "suspended", "allocation_end")
+            }
             report = Report(run=report.run, round=round_).replace(**lasting)
         self.report = report.replace(**changes)
         self.changed.notify()

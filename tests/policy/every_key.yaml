@@ -3,6 +3,7 @@ version: 1
 max_restarts: 1200
 reset_after: 1h30m
 max_repeats: 3
+max_requeues: 7
 backoff: 2.5
 success: rank0
 rules:
@@ -28,6 +29,7 @@ placement:
   provider: command
   command: [get-node]
   reuse_after: 1m
+  share_exclusions: true
 stragglers:
   action: replace
   ratio: 1.25

@@ -16,7 +16,9 @@ from pathlib import Path
 
 RANK = int(os.environ["RANK"])
 ROUND = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
-NODE = os.environ.get("PET_NODE_NAME") or os.environ.get("ON_NODE")
+NODE = next(
+    filter(None, map(os.environ.get, ("PET_NODE_NAME", "ON_NODE", "SLURMD_NODENAME"))), None
+)
 
 
 def note(what, **details):

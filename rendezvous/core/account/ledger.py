@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND, replay, work_in
 from rendezvous.core.account.spans import add, begun, boundaries, interrupted
+from rendezvous.core.blame import REQUEUE
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.core.hangs import QUIET_AFTER
 from rendezvous.records import Account, Event, Span, Work
@@ -58,7 +59,8 @@ def announce_return(gang: Gang, resumed_at: float) -> Decision:
     if not gang.was_abandoned:
         return Decision(job)
     seconds = max(0, resumed_at - last_seen(gang, resumed_at))
-    message = f"the job goes on, after {duration(seconds)} with no agent."
+    where = "in the queue" if job.ruling == str(REQUEUE) and not gang.seats else "with no agent"
+    message = f"the job goes on, after {duration(seconds)} {where}."
     return Decision(job, events=(Event(type="agents_back", round=job.round, message=message),))
 
 

@@ -1,0 +1,1 @@
+"""An agent in a Slurm job. It talks to Slurm by Slurm's commands, as an unprivileged user."""

@@ -1,0 +1,195 @@
+"""The `Allocation` of a Slurm job step."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Set
+from functools import partial
+from pathlib import Path
+
+from elastic_agent.platforms.allocation import Parting
+from elastic_agent.platforms.slurm import batch_host, commands, helpers, requeue
+from elastic_agent.platforms.slurm.commands import JobState
+from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.process.threads import in_thread
+from rendezvous.arbiter.arbiter import Leadership
+from rendezvous.arbiter.drains import apply_drains
+from rendezvous.core.allocation import nodes_to_give_back
+from rendezvous.errors import ProviderError
+from rendezvous.member.member import Member
+from rendezvous.records import AllocationEnd, Attendance
+from rendezvous.util.aio import forever, now
+from rendezvous.util.optional import optional
+from rendezvous.util.text import abridged, counted
+
+log = logging.getLogger(__name__)
+
+NAME = "Slurm"
+# Only the arbiter and helpers ask this often, so the controller's load does not grow with the job.
+ASK_EVERY = 10.0
+# The job is stopped this long, and the workers' grace, before its time limit.
+REQUEUE_MARGIN = 60.0
+# Of Slurm's KillWait, the agents keep this much to agree on the stop and to write the verdict.
+KILL_MARGIN = 5.0
+HELPERS_LEAVE_WITHIN = 3.0
+
+
+class SlurmAllocation:
+    def __init__(self, step: Step, size: int, policy: RestartPolicy, *, is_managed: bool) -> None:
+        self._step, self._size, self._policy = step, size, policy
+        self._has_helpers = policy.placement.provider == "slurm"
+        self.is_managed = is_managed
+        self.longest_grace = math.inf
+        self._state: JobState | None = None  # as it was last read
+        self._leadership: Leadership | None = None
+        self._problems: set[str] = set()  # that have been logged
+
+    async def end(self) -> AllocationEnd | None:
+        with self._tolerating("ask why this agent was signalled"):
+            state = await self._read_state()
+            if state.requeues > self._step.requeues:
+                reason, goes_on = "Slurm has requeued it", True
+            elif state.is_being_preempted:
+                # Slurm itself does not requeue a job that ends within its time of grace.
+                reason, goes_on = "Slurm is preempting it", True
+            elif state.is_running:
+                return None
+            elif state.time_left <= 0:
+                reason, goes_on = "it has reached its time limit in Slurm", True
+            else:
+                reason, goes_on = "it was cancelled in Slurm", False
+            return AllocationEnd(reason=reason, requeue=goes_on, is_signalled=True)
+        return None
+
+    async def watch(self, leave: Callable[[AllocationEnd | None], None], member: Member) -> None:
+        """Each agent knows when to stop, so that an outage of etcd cannot make the job late."""
+        with self._tolerating("read KillWait"):
+            kill_wait = float((await in_thread(commands.settings))["KillWait"])
+            self.longest_grace = max(kill_wait - KILL_MARGIN, kill_wait / 2)
+        stop_at = math.inf
+        while self.is_managed and not member.job.verdict:
+            if self._step.helper_id and await self._has_lost_parent():
+                log.warning("job %s has ended, and this helper job ends with it.", self._step.job)
+                leave(None)
+                return
+            # The limit may have been changed, in either direction.
+            if member.is_arbiter or self._state is None or now() >= stop_at:
+                with self._tolerating("read the time limit"):
+                    stop_at = self._time_to_stop(await self._read_state()) + now()
+            if now() >= stop_at:
+                log.warning("the job's time limit is near.")
+                leave(AllocationEnd(reason="its time limit in Slurm is near", requeue=True))
+                return
+            await asyncio.sleep(min(ASK_EVERY, stop_at - now()))
+
+    async def watch_nodes(self, leadership: Leadership) -> None:
+        self._leadership = leadership
+        if self.is_managed:
+            await optional("watching for drained nodes", self._watch_nodes(leadership))
+        await forever()
+
+    def finish(self, parting: Parting) -> None:
+        step, end = self._step, parting.end
+        has_succeeded = bool(parting.verdict and parting.verdict.succeeded)
+        if has_succeeded and (parting.was_arbiter or step.task == 0):
+            self._note_success()
+        if end and end.requeue and self.is_managed and not has_succeeded and self._may_requeue():
+            # After a signal the agents have too little time left to take turns.
+            if parting.was_arbiter or (not parting.was_signalled and requeue.wait_for_turn(step)):
+                self._cancel_helpers(after=0)
+                # Slurm itself keeps jobs off a node that it has drained, until it is mended.
+                bad = [one.node for one in parting.exclusions if one.ordered_by != NAME]
+                requeue.requeue(step, end.reason, bad)
+        elif parting.was_arbiter and (parting.verdict or end):
+            self._cancel_helpers(after=0 if parting.was_signalled else HELPERS_LEAVE_WITHIN)
+            # A larger step could hold a second gang, which may still be training.
+            if not parting.was_signalled and (self.is_managed or step.tasks < 2 * self._size):
+                with self._tolerating("see to it that the job ends"):
+                    batch_host.end_job_if_lost(step, self._present_nodes())
+
+    async def _read_state(self) -> JobState:
+        self._state = await in_thread(partial(commands.job_state, self._step.reference))
+        return self._state
+
+    async def _has_lost_parent(self) -> bool:
+        with self._tolerating("ask for this helper's parent"):
+            return await in_thread(partial(helpers.running_parent, self._step)) is None
+        return False
+
+    def _time_to_stop(self, state: JobState) -> float:
+        """At least half of a short time limit is left for training."""
+        if math.isinf(state.time_limit):
+            return math.inf
+        margin = self._policy.timeouts.stop_grace + REQUEUE_MARGIN
+        return state.time_left - min(margin, state.time_limit / 2)
+
+    async def _watch_nodes(self, leadership: Leadership) -> None:
+        await leadership.roster.changed.until(
+            lambda: leadership.job and not leadership.job.resumed_at
+        )
+        while True:
+            with self._tolerating("ask for drained nodes"):
+                await apply_drains(leadership, await in_thread(commands.drained_nodes), NAME)
+            if self._has_helpers and (job := leadership.job):
+                gang, ages = leadership.roster.gang(job), leadership.member.timeline.ages
+                if nodes := nodes_to_give_back(gang, ages):
+                    with self._tolerating("give bad nodes back"):
+                        await in_thread(partial(self._give_back, nodes))
+            await asyncio.sleep(ASK_EVERY)
+
+    def _give_back(self, nodes: Set[str]) -> None:
+        """Slurm lets no job give up its batch host."""
+        job = self._step.reference
+        state = commands.job_state(job)
+        held = commands.node_names(state.node_list)
+        bad = [node for node in held if node in nodes and node != state.batch_host]
+        if bad and state.is_running and state.batch_host in held:
+            rest = ",".join(node for node in held if node not in bad)
+            log.info("giving %s back to Slurm.", abridged(bad))
+            with tempfile.TemporaryDirectory() as folder:  # for the scripts that scontrol may write
+                commands.run("scontrol", "update", f"JobId={job}", f"NodeList={rest}", cwd=folder)
+
+    def _may_requeue(self) -> bool:
+        step, most = self._step, self._policy.max_requeues
+        if self._state and not self._state.may_be_requeued:
+            why = "Slurm requeues only a batch job that has `#SBATCH --requeue`"
+        elif most is not None and step.requeues >= most:
+            why = f"it has had {counted(step.requeues, 'requeue')}. Raise the policy's max_requeues"
+        else:
+            return True
+        log.error("the job is not requeued: %s.", why)
+        return False
+
+    def _cancel_helpers(self, *, after: float) -> None:
+        """Those that have joined have the verdict, and are given time to exit with its code."""
+        with self._tolerating("cancel the helper jobs"):
+            if self._has_helpers and after and helpers.other_helpers(self._step):
+                time.sleep(after)
+            if self._has_helpers and (left := helpers.other_helpers(self._step)):
+                commands.run("scancel", *left)
+
+    def _note_success(self) -> None:
+        """srun exits with the worst code of all its tasks, those that were replaced included."""
+        if self.is_managed and (self._step.tasks > self._size or self._has_helpers):
+            try:
+                Path(self._step.success_file).touch()
+            except OSError as error:
+                log.warning("cannot tell the batch script of the success: %s.", error)
+
+    def _present_nodes(self) -> set[str]:
+        records = self._leadership.roster.all(Attendance) if self._leadership else {}
+        return {self._step.node, *(node for node in records if records[node].last_seen is None)}
+
+    @contextlib.contextmanager
+    def _tolerating(self, what: str) -> Iterator[None]:
+        """A job that is not managed may well run in a container that lacks Slurm's commands."""
+        try:
+            yield
+        except ProviderError as error:
+            if self.is_managed and what not in self._problems:
+                log.warning("cannot %s: %s.", what, error)
+            self._problems.add(what)

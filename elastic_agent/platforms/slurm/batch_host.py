@@ -1,0 +1,56 @@
+"""Ending a job whose batch script is lost. Slurm would leave it its nodes until the time limit."""
+
+import logging
+import socket
+import time
+from collections.abc import Set
+
+from elastic_agent.platforms.slurm import commands
+from elastic_agent.platforms.slurm.commands import JobState
+from elastic_agent.platforms.slurm.step import Step
+from rendezvous.util.text import duration
+
+log = logging.getLogger(__name__)
+
+# Slurm takes a silent node for down after SlurmdTimeout, which is 5 minutes by default.
+NOTICE_WAIT = 1200.0
+LOOK_EVERY = 3.0
+CONNECT_WAIT = 5.0
+
+
+def end_job_if_lost(step: Step, present: Set[str]) -> None:
+    """`present` are the nodes that had an agent to the end."""
+    state = commands.job_state(step.reference)
+    if not state.is_batch:
+        return
+    if not _is_dropped(state) and (state.batch_host in present or _srun_answers(step)):
+        return
+    log.warning(
+        "the batch host %s seems to be lost. This agent waits up to %s for Slurm to say so.",
+        state.batch_host,
+        duration(NOTICE_WAIT),
+    )
+    deadline = time.monotonic() + NOTICE_WAIT
+    while state.is_running and time.monotonic() < deadline:
+        time.sleep(LOOK_EVERY)  # The first also lets the other agents write their last lines.
+        state = commands.job_state(step.reference)
+        if state.is_running and _is_dropped(state):
+            if commands.steps(step.reference) <= {step.number}:
+                log.warning("cancelling job %s, as no batch script is left to end it.", step.job)
+                commands.run("scancel", step.reference)
+            return
+
+
+def _is_dropped(state: JobState) -> bool:
+    """Slurm takes a node that is down out of a job that has --no-kill."""
+    return state.batch_host not in commands.node_names(state.node_list)
+
+
+def _srun_answers(step: Step) -> bool:
+    """srun prints an error for such a call, so this is the last thing to ask."""
+    try:
+        if step.srun:
+            socket.create_connection(step.srun, CONNECT_WAIT).close()
+    except OSError:
+        return False
+    return True

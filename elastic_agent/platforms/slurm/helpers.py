@@ -1,0 +1,115 @@
+"""The provider `slurm`: for each node to replace, a one-node job whose agent joins as a spare."""
+
+import logging
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from elastic_agent.platforms.slurm import commands
+from elastic_agent.platforms.slurm.commands import JobState
+from elastic_agent.platforms.slurm.step import HELPER_ID, HELPER_PEER, INHERITED, Step
+from elastic_agent.process.threads import in_thread
+from rendezvous.errors import ProviderError
+from rendezvous.records import Job, Request
+from rendezvous.settings import JoinRequest
+
+log = logging.getLogger(__name__)
+
+# These describe this task or its node. SBATCH_ variables would add the parent's options again.
+_NOT_PASSED_ON = re.compile(
+    r"SLURM_(?!CONF)|SLURMD_|SRUN_|SBATCH_|PMIX?_|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+# squeue's fields, with the option by which a helper asks for the same.
+_COPIED = {
+    "Partition": "partition",
+    "Account": "account",
+    "QOS": "qos",
+    "Reservation": "reservation",
+    "Feature": "constraint",
+}
+
+
+class HelperJobs:
+    def __init__(self, step: Step, environ: Mapping[str, str], request: JoinRequest) -> None:
+        self._step, self._environ, self._own_address = step, environ, request.own_address
+        self._avoided: Sequence[str] = ()
+
+    async def avoid(self, nodes: Sequence[str]) -> None:
+        self._avoided = nodes
+
+    async def fulfil(self, job: Job, request: Request) -> None:
+        if job.ordered_to_stop is None:
+            await in_thread(partial(self._submit, request))
+
+    def _submit(self, request: Request) -> None:
+        step, name = self._step, _name_prefix(self._step) + request.agent
+        if (parent := running_parent(step)) is None or name in commands.own_jobs().values():
+            return
+        options = {"job-name": name, **self._resources(parent), "exclude": self._exclude(parent)}
+        submitted = commands.run(
+            *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--no-requeue", "--export=ALL"),
+            "--open-mode=append",
+            f"--output={os.path.join(step.folder, f'slurm-{step.job}-%N.out')}",
+            *(f"--{option}={value}" for option, value in options.items() if value),
+            *(["--exclusive"] if self._is_exclusive() else []),
+            stdin=self._script(),
+            environ={k: v for k, v in self._environ.items() if not _NOT_PASSED_ON.match(k)},
+        )
+        log.info("helper job %s is submitted, in place of %s.", submitted.strip(), request.node)
+
+    def _resources(self, parent: JobState) -> dict[str, str]:
+        """What this agent has on its own node."""
+        *values, per_node = commands.job_fields(self._step.reference, *_COPIED, "tres-per-node")
+        options = dict(zip(_COPIED.values(), values, strict=True))
+        options["gres"] = re.sub(r"gres[:/]", "", per_node)
+        options["gpus-per-node"] = "" if per_node else self._environ.get("SLURM_GPUS_ON_NODE", "")
+        options["cpus-per-task"] = self._environ.get("SLURM_CPUS_ON_NODE", "")
+        options["mem"] = self._environ.get("SLURM_MEM_PER_NODE", "")
+        options["mem-per-cpu"] = (
+            "" if options["mem"] else self._environ.get("SLURM_MEM_PER_CPU", "")
+        )
+        # Slurm takes 0 for no limit.
+        options["time"] = "0" if math.isinf(left := parent.time_left) else str(int(left // 60) + 1)
+        return options
+
+    def _is_exclusive(self) -> bool:
+        return commands.job_fields(self._step.reference, "OverSubscribe") == ["NO"]
+
+    def _exclude(self, parent: JobState) -> str:
+        """Slurm refuses a name that it does not know, such as one from a job on another cluster."""
+        nodes = {*commands.excluded_nodes(self._step.reference), *self._avoided}
+        nodes.update(commands.node_names(parent.node_list))
+        return ",".join(sorted(nodes & commands.node_addresses().keys()))
+
+    def _script(self) -> str:
+        variables = {name: self._environ[name] for name in INHERITED if name in self._environ}
+        variables[HELPER_PEER] = self._own_address()
+        exports = shlex.join(f"{name}={value}" for name, value in variables.items())
+        command = shlex.join([sys.executable, *sys.orig_argv[1:]])
+        return f'#!/bin/sh\nexport {HELPER_ID}="$SLURM_JOB_ID"\nexport {exports}\nexec {command}\n'
+
+
+def running_parent(step: Step) -> JobState | None:
+    """The job's state, or None if the step has ended, or the job has been requeued since."""
+    try:
+        state = commands.job_state(step.reference)
+    except ProviderError:
+        if step.reference in commands.own_jobs():
+            raise
+        return None  # Slurm forgets a job some minutes after its end.
+    is_same = state.is_running and state.requeues == step.requeues
+    return state if is_same and step.number in commands.steps(step.reference) else None
+
+
+def other_helpers(step: Step) -> list[str]:
+    """The ids of the step's helper jobs that have not ended, but for this agent's own."""
+    prefix, jobs = _name_prefix(step), commands.own_jobs()
+    return [job for job in jobs if jobs[job].startswith(prefix) and job != step.helper_id]
+
+
+def _name_prefix(step: Step) -> str:
+    return f"resilient-helper-{step.job}.{step.number}.{step.requeues}-"

@@ -1,0 +1,91 @@
+"""Requeueing the job from inside it.
+
+It is not held meanwhile, as an agent that is killed before the release would leave it held for
+ever. Slurm does not start it again while one of its processes lives, so there is time to update it.
+"""
+
+import contextlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Collection, Iterator
+from functools import partial
+
+from elastic_agent.platforms.slurm import commands
+from elastic_agent.platforms.slurm.step import Step
+from rendezvous.errors import ProviderError
+from rendezvous.util.text import abridged, duration
+
+log = logging.getLogger(__name__)
+
+REQUEUE_WAIT = 300.0  # long enough for a backup controller to take over
+UPDATE_WAIT = 60.0  # Slurm usually kills the agent before that.
+# The arbiter requeues the job. In case it is lost, this many tasks stay, and try one after another.
+STANDBYS = 8
+TURN = 5.0
+
+
+def wait_for_turn(step: Step) -> bool:
+    """Return False if this agent has no turn. Another's requeue ends the wait, by SIGTERM."""
+    if step.task is None or step.task >= STANDBYS:
+        return False
+    seconds = TURN * (step.task + 1)
+    log.info("this agent requeues the job in %s, unless another has.", duration(seconds))
+    time.sleep(seconds)
+    return True
+
+
+def requeue(step: Step, why: str, bad_nodes: Collection[str]) -> None:
+    """Have the job run again, with `bad_nodes` added to those that it excludes."""
+    with _ignoring_sigterm():
+        try:
+            if not commands.retried(partial(_request, step, why), REQUEUE_WAIT):
+                return
+        except ProviderError as error:
+            log.error(
+                "the job cannot be requeued: %s. Run `scontrol requeue %s`.", error, step.reference
+            )
+            return
+        try:
+            if bad_nodes:
+                commands.retried(partial(_exclude, step, bad_nodes), UPDATE_WAIT)
+        except ProviderError as error:
+            log.error(
+                "the job is requeued, but may get %s again: %s.", abridged(sorted(bad_nodes)), error
+            )
+
+
+def _request(step: Step, why: str) -> bool:
+    """Return whether the job is now requeued. One that has been cancelled must stay so."""
+    state = commands.job_state(step.reference)
+    if state.requeues > step.requeues:
+        return True
+    if not (state.is_running or state.time_left <= 0):
+        return False
+    log.warning("requeueing the job, as %s.", why)
+    commands.run("scontrol", "requeue", step.reference)
+    return True
+
+
+def _exclude(step: Step, bad_nodes: Collection[str]) -> None:
+    before = set(commands.excluded_nodes(step.reference))
+    # Slurm refuses a name that it does not know, and a node that the job also asks for.
+    required = commands.node_names(commands.job_fields(step.reference, "ReqNodes")[0])
+    if new := (commands.node_addresses().keys() & set(bad_nodes)) - before - set(required):
+        nodes = ",".join(sorted(before | new))
+        commands.run("scontrol", "update", f"JobId={step.reference}", f"ExcNodeList={nodes}")
+        log.info("the job will be kept off %s.", abridged(sorted(new)))
+
+
+@contextlib.contextmanager
+def _ignoring_sigterm() -> Iterator[None]:
+    """Slurm answers a requeue with that signal, to this process and the commands that it runs."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Only the main thread can do so.
+        return
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,102 @@
+"""Pure: what a scheduler does to the nodes that it has given a job, and what follows from that."""
+
+from collections.abc import Mapping
+
+from rendezvous.core.blame import REQUEUE, SUSPENSION
+from rendezvous.core.gang import MAX_EXCLUSIONS, Ages, Decision, Gang, exclude, readmit
+from rendezvous.records import Exclusion, Job, Stop, Tally, Terms
+
+# A seat's new holder fetches the snapshots from the last one. That is taken to be over by then.
+HANDOVER_WAIT = 300.0
+
+
+def stop_at_end(gang: Gang) -> Decision | None:
+    """Stop the job as soon as one agent has learnt that the allocation ends."""
+    job = gang.job
+    if job.ordered_to_stop is not None:
+        return None
+    if not (
+        end := next((r.allocation_end for r in gang.reports.values() if r.allocation_end), None)
+    ):
+        return None
+    job = job.replace(ordered_to_stop=end.reason, allocation_end=end)
+    if job.phase == "running":
+        job = job.replace(
+            phase="restarting",
+            stop=Stop(planned=True),
+            cause=SUSPENSION.replace(error=end.reason),
+            reason=f"stopping round {job.round}: {end.reason}.",
+        )
+    return Decision(job)
+
+
+def follow_drains(gang: Gang, drained: Mapping[str, str], scheduler: str) -> Decision | None:
+    """Drain the job's nodes that are `drained`, with why, and revive those that no longer are."""
+    for node, exclusion in gang.excluded.items():
+        if exclusion.ordered_by == scheduler and node not in drained:
+            return readmit(gang, node, f"by {scheduler}")
+    nodes = {member.node for member in gang.members.values()} - gang.excluded.keys()
+    new = [
+        Exclusion(node=node, reason=drained[node], order="drain", ordered_by=scheduler)
+        for node in sorted(nodes & drained.keys())
+    ]
+    return exclude(gang, new[:MAX_EXCLUSIONS]) if new else None
+
+
+def nodes_to_give_back(gang: Gang, ages: Ages) -> set[str]:
+    """The excluded nodes on which the job has nothing left that it needs."""
+    job = gang.job
+    has_restored = bool(gang.progress and gang.progress.step) or ages.phase >= HANDOVER_WAIT
+    if job.phase != "running" or (job.reached and not has_restored):
+        return set()
+    needed = {seat.node for seat in gang.seats.values()}
+    needed |= {member.node for member in gang.members.values() if member.runs_etcd}
+    return gang.excluded.keys() - needed
+
+
+def is_requeue(job: Job, terms: Terms) -> bool:
+    """Whether an agent with these terms comes from a later allocation of the same job."""
+    theirs = job.terms
+    return (
+        (theirs.queued_as, theirs.size, theirs.workers_per_seat)
+        == (terms.queued_as, terms.size, terms.workers_per_seat)
+        and theirs.requeues < terms.requeues
+        and job.phase != "succeeded"
+    )
+
+
+def requeued(job: Job, terms: Terms, now: float) -> Job:
+    """The record with which the run goes on, with no seats and a new budget.
+
+    `reached` is not kept. The snapshots have gone with the nodes, and a job that has yet to write
+    a checkpoint would fail for that, where it is meant to start again.
+    """
+    # The arbiter ends a round that was cut short, so that its time is accounted for.
+    is_cut_short = job.phase in ("running", "restarting")
+    return Job(
+        run=job.run,
+        terms=terms,
+        epoch=job.epoch,
+        generation=job.generation,
+        previous=job.previous,
+        serial=job.serial + 1,
+        restored=job.restored,
+        exclusions=job.exclusions,
+        phase="restarting" if is_cut_short else "waiting",
+        round=job.round + bool(job.verdict),
+        cause=REQUEUE if is_cut_short else None,
+        reason=f"{REQUEUE}.",
+        ruling=str(REQUEUE),
+        tally=Tally(longest_work=job.tally.longest_work),
+        has_trained=job.has_trained,
+        trainer_step=job.trainer_step,
+        started_over=job.started_over,
+        other_arguments=job.other_arguments,
+        failed_saves=job.failed_saves,
+        suspects=job.suspects,
+        tasks=job.tasks,
+        events=job.events,
+        time_lost=job.time_lost,
+        account=job.account and job.account.replace(down_since=None),
+        resumed_at=now,
+    )

@@ -1,0 +1,182 @@
+"""A real Slurm of a few nodes, all on this machine. It needs no root."""
+
+import getpass
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from rendezvous.util.net import free_port
+from tests.support.cluster import until
+from tests.support.processes import signal_all
+
+NODES = ("n1", "n2", "n3", "n4", "n5")
+KILL_WAIT = 12
+
+CONFIGURATION = """\
+ClusterName=test
+SlurmctldHost=localhost
+SlurmctldPort={port}
+SlurmUser={user}
+SlurmdUser={user}
+# Slurm holds a requeued job back for cred_expire.
+AuthInfo=socket={folder}/munge,cred_expire=10
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+KillWait={kill_wait}
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+# The nodes claim the CPUs and GPUs that the example asks for.
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+GresTypes=gpu
+{nodes}
+PartitionName=main Nodes=ALL Default=YES
+PartitionName=graceful Nodes=ALL GraceTime=120
+PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+
+
+class LocalSlurm:
+    def __init__(self, cluster):
+        """Jobs run in the cluster's folder, and with its variables."""
+        self._cluster, self._daemons = cluster, {}
+        # The path of munge's socket must be short.
+        self._folder = Path(tempfile.mkdtemp(prefix="slurm-"))
+        cluster.env["SLURM_CONF"] = str(self._folder / "slurm.conf")
+        cluster.env["PATH"] += f"{os.pathsep}/usr/sbin"
+
+    def start(self):
+        folder, path = self._folder, self._cluster.env["PATH"]
+        for program in ("munged", "slurmctld", "slurmd", "sbatch"):
+            assert shutil.which(program, path=path), "run `apt-get install slurm-wlm munge`"
+        for name in ("state", *NODES):
+            (folder / name).mkdir()
+        for number in range(8):
+            (folder / f"gpu{number}").touch()
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
+        ports = set()
+        while len(ports) <= len(NODES):
+            ports.add(free_port())
+        nodes = "\n".join(
+            f"NodeName={node} NodeHostname=localhost Port={ports.pop()} CPUs=64 Gres=gpu:8"
+            for node in NODES
+        )
+        values = {"port": ports.pop(), "user": getpass.getuser(), "kill_wait": KILL_WAIT}
+        (folder / "slurm.conf").write_text(
+            CONFIGURATION.format(folder=folder, nodes=nodes, **values)
+        )
+
+        self.run("mungekey", "--create", f"--keyfile={folder}/key")
+        files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        options = (f"--{option}={folder}/{name}" for option, name in files.items())
+        self._start("munged", "munged", "--foreground", "--force", *options)
+        until((folder / "munge").exists, "munged")
+        self.start_controller()
+        for node in NODES:
+            self._start(node, "slurmd", "-D", "-N", node)
+        until(lambda: {*self.run("sinfo", "-h", "-o", "%t").split()} == {"idle"}, "idle nodes")
+
+    def start_controller(self):
+        self._start("slurmctld", "slurmctld", "-D")
+
+    def stop_controller(self):
+        daemon = self._daemons.pop("slurmctld")
+        daemon.terminate()
+        daemon.wait()
+
+    def run(self, *command):
+        cluster = self._cluster
+        ended = subprocess.run(
+            command,
+            env=cluster.env,
+            cwd=cluster.folder,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert ended.returncode == 0, ended.stderr
+        return ended.stdout.strip()
+
+    def submit(self, *arguments):
+        return self.run("sbatch", "--parsable", *arguments)
+
+    def job(self, job):
+        shown = self.run("scontrol", "--oneliner", "show", "job", job)
+        return dict(re.findall(r"(\S+?)=(\S*)", shown))
+
+    def helpers(self):
+        """The ids of all helper jobs that there have been."""
+        listed = self.run("squeue", "--noheader", "--states=all", "--sort=i", "--format=%i %j")
+        return re.findall(r"(\d+) resilient-helper", listed)
+
+    def final_state(self, job):
+        live = ("PENDING", "RUNNING", "COMPLETING")
+        until(lambda: self.job(job)["JobState"] not in live, f"job {job} to end")
+        return self.job(job)["JobState"]
+
+    def set_node(self, node, state, reason="a test"):
+        self.run("scontrol", "update", f"NodeName={node}", f"State={state}", f"Reason={reason}")
+
+    def silence(self, node):
+        """Freeze all that runs there, so that its peers hear nothing, as after a loss of power."""
+        daemon = self._daemons.pop(node)
+        daemon.kill()
+        daemon.wait()
+        signal_all(self._processes(node), signal.SIGSTOP)
+
+    def output(self):
+        files = sorted(self._cluster.folder.glob("slurm-*.out"))
+        return "".join(file.read_text(errors="replace") for file in files)
+
+    def says(self, pattern):
+        return until(lambda: re.search(pattern, self.output()), f"the job to say {pattern!r}")
+
+    def close(self):
+        for daemon in self._daemons.values():
+            daemon.kill()
+            daemon.wait()
+        signal_all([*self._processes(), *self._cluster.processes()], signal.SIGKILL)
+        for file in (
+            *self._cluster.folder.glob("slurm-*.out"),
+            *self._folder.glob("slurmctld.log"),
+        ):
+            lines = [line[:400] for line in file.read_text(errors="replace").splitlines()]
+            print(f"--- {file.name} ---", *lines[-120:], sep="\n")
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start(self, name, *command):
+        with (self._folder / f"{name}.log").open("ab") as log:
+            self._daemons[name] = subprocess.Popen(
+                command, env=self._cluster.env, cwd=self._folder, stdout=log, stderr=log
+            )
+
+    def _processes(self, node=None):
+        """Those of the jobs, with the slurmstepds that have started them."""
+        found = [
+            process
+            for process in self._cluster.processes()
+            if node in (None, process.info["environ"].get("SLURMD_NODENAME"))
+        ]
+        spool = self._folder / (node or "")
+        for process in psutil.process_iter(["name"]):
+            if process.info["name"].startswith("slurmstepd") and _listens_in(process, spool):
+                found.append(process)
+        return found
+
+
+def _listens_in(process, folder):
+    try:
+        return any(Path(c.laddr).is_relative_to(folder) for c in process.net_connections("unix"))
+    except psutil.Error:
+        return False

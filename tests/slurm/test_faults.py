@@ -1,0 +1,131 @@
+"""The shipped example on a real Slurm, through what it survives within its allocation."""
+
+import re
+import signal
+
+import psutil
+import pytest
+
+from tests.support.cluster import PUPPET, TRAIN, until
+from tests.support.processes import signal_all
+
+pytestmark = pytest.mark.slurm
+
+GPU_FAULT = "raise RuntimeError('GPU has fallen off the bus')"
+
+
+def finish(cluster):
+    (cluster.folder / "finish").touch()
+
+
+def wait_for_agents(slurm, count):
+    until(lambda: slurm.output().count("joined job") >= count, f"{count} agents")
+
+
+def test_a_killed_worker(cluster, slurm, example):
+    training = f"{TRAIN} --steps 60 --pause 0.1"
+    job = example(edits={"examples/train.py": training})
+    slurm.says("step 20")
+    signal_all((p for p in cluster.processes() if p.info["environ"].get("RANK") == "1"), signal.SIGKILL)
+    assert slurm.final_state(job) == "COMPLETED"
+    output = slurm.output()
+    assert "the job succeeded in round 2" in output
+    assert re.search(r"(restored|resumed).* step [1-9]", output)
+    assert not re.search("--no-kill|--output|--cpus-per-task|--requeue|srun: error", output)
+
+
+def test_a_lost_node(cluster, slurm, example):
+    job = example()
+    wait_for_agents(slurm, 3)
+    lost = next(node for node in cluster.nodes(1) if node != "n1")
+    slurm.set_node(lost, "DOWN")  # Slurm kills the agent there, which makes srun fail in the end.
+    assert lost not in cluster.nodes(2)
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+    assert slurm.job(job)["Restarts"] == "0"
+    assert {slurm.final_state(helper) for helper in slurm.helpers()} <= {"COMPLETED", "CANCELLED"}
+
+
+def test_a_lost_batch_host_with_all_output_going_through_it(cluster, slurm, example):
+    cluster.has_zombies = True
+    job = example(edits={"--output=slurm-%j-%n.out": ""}, placement={})
+    wait_for_agents(slurm, 3)
+    seats = cluster.nodes(1)
+    slurm.silence("n1")
+    slurm.says("all output goes through srun")
+    # The job's etcd was on that node. If it had no seat, the first round goes on.
+    workers = cluster.round(2 if "n1" in seats else 1)
+    for worker in workers:
+        cluster.order(worker, "[print('x' * 999) for _ in range(20000)]; note('printed')")
+    cluster.until_noted("printed", 2)
+    slurm.set_node("n1", "DOWN")  # as the controller does after SlurmdTimeout
+    finish(cluster)
+    assert slurm.final_state(job) == "CANCELLED"
+    diverted = cluster.folder / f"slurm-{job}-{workers[0].node}.out"
+    assert diverted.read_text().count("x" * 999) > 1000
+
+
+def test_a_drained_node_is_replaced_by_a_helper_job_and_given_back(cluster, slurm, example):
+    cluster.opening("note('job', id=os.environ['SLURM_JOB_ID'], argv=sys.argv)")
+    job = example("--exclude=n3", nodes=2)
+    slurm.set_node("n2", "DRAIN", reason="a fan; $(it) is 'loud'")
+    assert sorted(cluster.nodes(2)) == ["n1", "n4"]
+    slurm.says(r"was drained by Slurm \(a fan; \$\(it\) is 'loud'\)\. Restart, not counted")
+    assert {(one.id, *one.argv[1:]) for one in cluster.until_noted("job", 4)} == {
+        (job, "--checkpoint-dir", f"checkpoints/{job}")
+    }
+    [helper] = slurm.helpers()
+    for asked in ("CPUs/Task", "TresPerNode", "Partition"):
+        assert slurm.job(helper)[asked] == slurm.job(job)[asked]
+    until(lambda: slurm.job(job)["NodeList"] == "n1", "the node to be given back")
+    finish(cluster)
+    assert [slurm.final_state(job), slurm.final_state(helper)] == ["COMPLETED"] * 2
+
+
+def test_a_helper_does_not_outlive_a_parent_that_is_killed(cluster, slurm, example, outside_etcd):
+    job = example(nodes=2)
+    cluster.order(next(worker for worker in cluster.round(1) if worker.node == "n2"), GPU_FAULT)
+    assert sorted(cluster.nodes(2)) == ["n1", "n3"]
+    slurm.run("scancel", "--signal=KILL", f"{job}.0")
+    assert slurm.final_state(job) == "FAILED"
+    slurm.final_state(slurm.helpers()[0])
+    assert len(slurm.helpers()) == 1
+    assert f"job {job} has ended, and this helper job ends with it" in slurm.output()
+
+
+def test_scancel(cluster, slurm, example, outside_etcd):
+    cluster.opening("signal.signal(signal.SIGTERM, lambda *_: note('signalled'))")
+    job = example("--exclude=n[4-5]")
+    wait_for_agents(slurm, 3)
+    cluster.order(cluster.round(1)[1], GPU_FAULT)
+    workers = cluster.round(2)
+    [helper] = until(slurm.helpers, "a helper, which no node is free for")
+    slurm.run("scancel", job)
+    assert [slurm.final_state(job), slurm.final_state(helper)] == ["CANCELLED"] * 2
+    assert not any(psutil.pid_exists(worker.pid) for worker in workers)
+    signalled = [one.rank for one in cluster.journal("signalled") if one.round == 2]
+    assert sorted(signalled) == [0, 1]
+    assert slurm.output().count("workers get SIGTERM, and 7") == 2  # KillWait is 12 s.
+    status = cluster.status()
+    assert status["phase"] == "stopped"
+    assert status["reason"] == "the job was stopped in round 2 (it was cancelled in Slurm)."
+
+
+def test_srun_needs_no_flag_but_auto_and_is_told_what_it_lacks(cluster, slurm):
+    finish(cluster)
+    runs = (f"srun resilient run {flag} {PUPPET}" for flag in ("--nnodes auto", ""))
+    job = slurm.submit("--nodes=2", "--no-requeue", "--wrap", " && echo NEXT && ".join(runs))
+    assert slurm.final_state(job) == "COMPLETED"
+    assert [worker.world_size for worker in cluster.journal("started")] == [2, 2, 1, 1]
+    together, apart = slurm.output().split("NEXT")
+    for advice in (
+        "no `#SBATCH --no-kill`",
+        "srun has no --no-kill",
+        "--output=slurm-%j-%N.out",
+        "--cpus-per-task=2",
+        "`#SBATCH --requeue`",
+        f"--rdzv-id slurm-{job}`",
+    ):
+        assert together.count(advice) == 1, advice
+    assert "A SEPARATE JOB" in apart
+    assert "A SEPARATE JOB" not in together

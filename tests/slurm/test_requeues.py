@@ -1,0 +1,119 @@
+"""The shipped example on a real Slurm, through what ends its allocation."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.slurm.test_faults import GPU_FAULT, finish
+from tests.support.cluster import until
+
+pytestmark = pytest.mark.slurm
+
+AUTO = {"--nnodes 4": "--nnodes auto"}
+SAVE = "signal.signal(signal.SIGTERM, lambda *_: (note('saved'), sys.exit(0)))"
+
+
+def second_allocation(cluster):
+    """The workers of its first round."""
+    return cluster.until_noted("started", 4)[2:]
+
+
+def check_that_the_history_goes_on(cluster):
+    history = json.loads(cluster.resilient("history", "--json")[1])
+    assert [entry["round"] for entry in history["rounds"]] == [1, history["rounds"][1]["round"]]
+    assert history["phase"] == "succeeded"
+    assert history["account"]["down"] > 10  # Slurm holds it back for cred_expire.
+    assert history["elapsed"] == pytest.approx(
+        history["events"][-1]["time"] - history["launched"], abs=0.01
+    )
+    assert any("in the queue" in event["message"] for event in history["events"])
+    assert cluster.status()["budget_used"] == 0
+
+
+def test_the_time_limit(cluster, slurm, example, outside_etcd):
+    cluster.opening(SAVE)
+    job = example("--time=60", nodes=2)
+    slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=1")
+    slurm.says(r"the job was stopped in round 1 \(its time limit in Slurm is near\)")
+    second_allocation(cluster)
+    assert len(cluster.journal("saved")) == 2
+    assert slurm.output().count("workers get SIGTERM, and 2 min") == 2
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+    assert not slurm.helpers()
+    check_that_the_history_goes_on(cluster)
+
+
+def test_the_time_limit_in_an_outage_of_etcd(cluster, slurm, example, outside_etcd):
+    cluster.opening(SAVE)
+    job = example("--time=1", nodes=2, timeouts={"stop_grace": 3})
+    outside_etcd.kill()
+    until(lambda: slurm.job(job)["Restarts"] == "1", "the requeue")
+    assert len(cluster.journal("saved")) == 2
+    outside_etcd.start()
+    second_allocation(cluster)
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+    check_that_the_history_goes_on(cluster)
+
+
+@pytest.mark.parametrize("partition", ["main", "graceful"])
+def test_a_preemption(cluster, slurm, example, outside_etcd, partition):
+    """With a GraceTime, Slurm signals the job first, and does not requeue it if it then ends."""
+    cluster.opening(SAVE)
+    job = example(f"--partition={partition}", nodes=2)
+    urgent = slurm.submit("--partition=urgent", "--nodes=5", "--exclusive", "--wrap=true")
+    assert slurm.final_state(urgent) == "COMPLETED"
+    second_allocation(cluster)
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+    assert not slurm.helpers()
+    check_that_the_history_goes_on(cluster)
+
+
+def test_with_no_spare_it_is_requeued_off_the_bad_node_though_slurm_refuses_at_first(
+    cluster, slurm, example
+):
+    job = example("--exclude=n3", nodes=2, edits=AUTO, placement={"reuse_after": 1})
+    slurm.stop_controller()
+    worker = cluster.round(1)[1]
+    cluster.order(worker, GPU_FAULT)
+    slurm.says("has failed: .* Trying for up to")
+    slurm.start_controller()
+    assert not {worker.node, "n3"} & {one.node for one in second_allocation(cluster)}
+    excluded = slurm.run("scontrol", "show", "hostnames", slurm.job(job)["ExcNodeList"])
+    assert excluded.split() == [worker.node, "n3"]
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+    assert slurm.job(job)["Restarts"] == "1"
+
+
+def test_a_job_that_has_given_a_node_back_is_requeued_whole_and_without_its_helper(
+    cluster, slurm, example
+):
+    job = example(nodes=2)
+    cluster.order(next(worker for worker in cluster.round(1) if worker.node == "n2"), GPU_FAULT)
+    cluster.round(2)
+    until(lambda: slurm.job(job)["NodeList"] == "n1", "the node to be given back")
+    slurm.run("scontrol", "requeue", job)
+    assert sorted(one.node for one in cluster.until_noted("started", 6)[4:]) == ["n1", "n3"]
+    assert slurm.job(job)["NumNodes"] == "2"
+    [helper] = slurm.helpers()
+    assert slurm.job(helper)["JobState"] in ("CANCELLED", "FAILED")
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+
+
+def test_the_first_releases_script_still_requeues_the_job_itself(
+    cluster, slurm, example, outside_etcd
+):
+    cluster.env["ETCD"] = outside_etcd.endpoint
+    job = example(nodes=2, script=Path(__file__).with_name("released.sbatch"), placement={})
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    second_allocation(cluster)
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+    assert slurm.job(job)["Restarts"] == "1"
+    assert "requeueing the job" not in slurm.output()
+    check_that_the_history_goes_on(cluster)
