@@ -18,10 +18,10 @@ def slurm(cluster):
 
 
 @pytest.fixture
-def outside_etcd(cluster, tmp_path):
+def outside_etcd(cluster, slurm, tmp_path):
     """An etcd that the job's agents use, and that the test may end."""
     with LocalEtcd(tmp_path / "etcd") as server:
-        cluster.endpoint, cluster.job_id = server.endpoint, "slurm-1"
+        cluster.endpoint, cluster.job_id = server.endpoint, f"slurm-{slurm.first_job}"
         cluster.env |= {"PET_RDZV_BACKEND": "etcd", "PET_RDZV_ENDPOINT": server.endpoint}
         yield server
 

@@ -22,6 +22,8 @@ CONFIGURATION = """\
 ClusterName=test
 SlurmctldHost=localhost
 SlurmctldPort={port}
+# A job's id gives the port of its etcd, which must not be that of another test's job.
+FirstJobId={port}
 SlurmUser={user}
 SlurmdUser={user}
 # Slurm holds a requeued job back for cred_expire.
@@ -72,7 +74,8 @@ class LocalSlurm:
             f"NodeName={node} NodeHostname=localhost Port={ports.pop()} CPUs=64 Gres=gpu:8"
             for node in NODES
         )
-        values = {"port": ports.pop(), "user": getpass.getuser(), "kill_wait": KILL_WAIT}
+        self.first_job = ports.pop()
+        values = {"port": self.first_job, "user": getpass.getuser(), "kill_wait": KILL_WAIT}
         (folder / "slurm.conf").write_text(
             CONFIGURATION.format(folder=folder, nodes=nodes, **values)
         )

@@ -26,11 +26,13 @@ def test_a_killed_worker(cluster, slurm, example):
     training = f"{TRAIN} --steps 60 --pause 0.1"
     job = example(edits={"examples/train.py": training})
     slurm.says("step 20")
-    signal_all((p for p in cluster.processes() if p.info["environ"].get("RANK") == "1"), signal.SIGKILL)
+    signal_all(
+        (p for p in cluster.processes() if p.info["environ"].get("RANK") == "1"), signal.SIGKILL
+    )
     assert slurm.final_state(job) == "COMPLETED"
     output = slurm.output()
     assert "the job succeeded in round 2" in output
-    assert re.search(r"(restored|resumed).* step [1-9]", output)
+    assert re.search("resuming at step [1-9]", output)
     assert not re.search("--no-kill|--output|--cpus-per-task|--requeue|srun: error", output)
 
 
@@ -95,7 +97,9 @@ def test_a_helper_does_not_outlive_a_parent_that_is_killed(cluster, slurm, examp
 
 def test_scancel(cluster, slurm, example, outside_etcd):
     cluster.opening("signal.signal(signal.SIGTERM, lambda *_: note('signalled'))")
-    job = example("--exclude=n[4-5]")
+    job = example()
+    other = slurm.submit("--nodes=2", "--exclusive", "--wrap=sleep 600")
+    until(lambda: slurm.job(other)["JobState"] == "RUNNING", "the other nodes to be taken")
     wait_for_agents(slurm, 3)
     cluster.order(cluster.round(1)[1], GPU_FAULT)
     workers = cluster.round(2)

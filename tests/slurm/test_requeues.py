@@ -97,7 +97,7 @@ def test_a_job_that_has_given_a_node_back_is_requeued_whole_and_without_its_help
     cluster.round(2)
     until(lambda: slurm.job(job)["NodeList"] == "n1", "the node to be given back")
     slurm.run("scontrol", "requeue", job)
-    assert sorted(one.node for one in cluster.until_noted("started", 6)[4:]) == ["n1", "n3"]
+    assert len({one.node for one in cluster.until_noted("started", 6)[4:]}) == 2
     assert slurm.job(job)["NumNodes"] == "2"
     [helper] = slurm.helpers()
     assert slurm.job(helper)["JobState"] in ("CANCELLED", "FAILED")

@@ -98,8 +98,7 @@ class SlurmAllocation:
         if has_succeeded and (parting.was_arbiter or step.task == 0):
             self._note_success()
         if end and end.requeue and self.is_managed and not has_succeeded and self._may_requeue():
-            # After a signal the agents have too little time left to take turns.
-            if parting.was_arbiter or (not parting.was_signalled and requeue.wait_for_turn(step)):
+            if parting.was_arbiter or requeue.wait_for_turn(step, is_urgent=parting.was_signalled):
                 self._cancel_helpers(after=0)
                 # Slurm itself keeps jobs off a node that it has drained, until it is mended.
                 bad = [one.node for one in parting.exclusions if one.ordered_by != NAME]

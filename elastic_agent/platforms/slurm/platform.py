@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import shlex
-import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 
@@ -24,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Jobs may share a node, so each step has a port of its own. `free_port` picks none of these.
 ETCD_PORTS = range(10300, 20000)
+PORTS_BETWEEN_STEPS = 1009
 PEERS = 4
 # All agents ask the controller at once, which may be too much for it.
 LAUNCH_WAIT = 120.0
@@ -79,9 +79,8 @@ class Slurm(Platform):
         if not (self._step and (self.may_start_spares or (size > 1 and self._step.nodes > 1))):
             return None
         self._first_address = self._addresses[0]
-        return self._first_address, ETCD_PORTS[
-            zlib.crc32(self.queued_as.encode()) % len(ETCD_PORTS)
-        ]
+        index = int(self._step.job) + PORTS_BETWEEN_STEPS * int(self._step.number)
+        return self._first_address, ETCD_PORTS[index % len(ETCD_PORTS)]
 
     def node_name(self, given: str | None) -> str:
         if not (self._step and self._is_managed):

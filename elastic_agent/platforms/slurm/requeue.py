@@ -26,8 +26,13 @@ STANDBYS = 8
 TURN = 5.0
 
 
-def wait_for_turn(step: Step) -> bool:
-    """Return False if this agent has no turn. Another's requeue ends the wait, by SIGTERM."""
+def wait_for_turn(step: Step, *, is_urgent: bool) -> bool:
+    """Return False if this agent has no turn. Another's requeue ends the wait, by SIGTERM.
+
+    Once Slurm has signalled the job, there is no time to take turns.
+    """
+    if is_urgent:
+        return step.task == 0
     if step.task is None or step.task >= STANDBYS:
         return False
     seconds = TURN * (step.task + 1)
