@@ -203,6 +203,7 @@ class AllocationEnd(FrozenModel):
     reason: str
     requeue: bool = False  # it could go on with others
     is_signalled: bool = False  # the scheduler signals every process, and will soon kill it
+    grace: float | None = None  # the most that workers can be given
 
 
 class Verdict(FrozenModel):

@@ -158,10 +158,14 @@ class Agent:
 
     @property
     def _stop_grace(self) -> float:
-        grace, end = self._policy.timeouts.stop_grace, self._member.job.allocation_end
-        if self._allocation and (self.was_signalled or (end and end.is_signalled)):
-            return min(grace, self._allocation.longest_grace)
-        return grace
+        graces = [self._policy.timeouts.stop_grace]
+        if self._allocation and self.was_signalled:
+            graces.append(self._allocation.longest_grace)
+        if (
+            end := self.allocation_end or self._member.job.allocation_end
+        ) and end.grace is not None:
+            graces.append(end.grace)
+        return min(graces)
 
     def _outcome(self) -> Outcome | None:
         if self.stop_signal:
@@ -296,8 +300,8 @@ class Agent:
         """The whole job is suspended or ended by the same signal as this agent is preempted by."""
         member = self._member
         suspended = bool(member.report and member.report.suspended)
-        if self._leaving_since is None:
-            self._leaving_since = now()
+        self._leaving_since = self._leaving_since or now()
+        if not (member.report and member.report.leaving):
             with warning_on_failure("asking the scheduler about the signal"):
                 async with timeout(LEAVING_WAIT):
                     if self._is_suspended:

@@ -41,6 +41,7 @@ T = TypeVar("T")
 
 WRITE_WAIT = 15.0
 _LONGEST_REASON = 500
+_REVIVED_EVERYWHERE = "node {} may be used again, by any job."
 
 
 class JobClient:
@@ -275,31 +276,33 @@ class JobClient:
         return said + await self._await(view, is_live and wait, has_moved)
 
     async def _revive(self, store: Store, name: str, wait: bool | float) -> str:
-        shared = self._settings.keys.shared_exclusion(name)
-        if not self._has_id and (await store.read(shared)).entries:
-            await self._revive_everywhere(store, name)
-            return f"node {name} may be used again, by any job."
+        if not self._has_id and await self._revive_everywhere(store, name):
+            return _REVIVED_EVERYWHERE.format(name)
         view = await self._view(store)
         node = view.node_named(name)
         said = f"node {node} is not excluded."
-        if (exclusion := view.gang.excluded.get(node)) and exclusion.is_shared:
-            await self._revive_everywhere(store, node)
-            said = f"node {node} may be used again, by any job."
-        elif await self._order(store, view, lambda now: orders.revive(now.gang, node)):
+        is_shared = await self._revive_everywhere(store, node)
+        if await self._order(store, view, lambda now: orders.revive(now.gang, node)):
             said = f"node {node} may be used again, by any agent that starts there."
+        said = _REVIVED_EVERYWHERE.format(node) if is_shared else said
         return said + await self._await(
             view, wait, lambda now: any(m.node == node for m in now.gang.members.values())
         )
 
-    async def _revive_everywhere(self, store: Store, node: str) -> None:
-        """The shared record goes first, or a job would exclude the node again."""
-        await store.write([Delete(self._settings.keys.shared_exclusion(node))], {})
+    async def _revive_everywhere(self, store: Store, node: str) -> bool:
+        """Return False if its exclusion is not a shared one."""
+        shared = self._settings.keys.shared_exclusion(node)
+        if not (await store.read(shared)).entries:
+            return False
+        # This goes first, or a job would exclude the node again.
+        await store.write([Delete(shared)], {})
         for client in map(self._for_job, await self._jobs(store)):
             key = client._settings.keys.exclusion(node)
             exclusion = (await store.read(key)).readable(key, Exclusion)
             if exclusion and exclusion.is_shared:
                 view = await client._view(store)
                 await client._order(store, view, lambda now: orders.revive(now.gang, node))
+        return True
 
     async def _forget(self, store: Store) -> str:
         while not await fleet.forget(store, self._settings.keys, await self._view(store)):

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,20 @@ _FULL = 256 << 10
 # add up over many rounds, so beyond this many bytes it is dropped.
 _OVERFLOWING = 16 << 20
 
-_diversions: list[str] = []  # at most one path. The consoles are the whole process's.
+
+@dataclass
+class _Diversion:
+    path: str | None = None
+    has_begun: bool = False
+
+    def begin(self) -> None:
+        """It is for stdout and stderr both: a quiet one would only fill a pipe that nobody reads."""
+        if self.path and not self.has_begun:
+            self.has_begun = True
+            log.warning("nothing reads this agent's output. It goes to %s from now on.", self.path)
+
+
+_diversion = _Diversion()  # There is one for the process, as there is one console.
 
 
 class Sink:
@@ -100,6 +114,8 @@ class Sink:
     def _put(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
+            if _diversion.has_begun and (path := _diversion.path) and is_pipe(self.fd):
+                self._divert(path)
             try:
                 self._busy_since = time.monotonic()
                 rest = rest[os.write(self.fd, rest) :]
@@ -107,23 +123,19 @@ class Sink:
                 writable = select.poll()
                 writable.register(self.fd, select.POLLOUT)
                 if not writable.poll(1000 * DIVERT_AFTER):
-                    self._divert()
+                    _diversion.begin()
             except OSError as error:
                 self._warn_once(error)
                 return
 
-    def _divert(self) -> None:
-        for path in _diversions:
-            try:
-                file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            except OSError as error:
-                self._warn_once(error)
-                file = os.open(os.devnull, os.O_WRONLY)
-            os.dup2(file, self.fd, inheritable=False)
-            os.close(file)
-            log.warning(
-                "nothing reads this agent's %s. It goes to %s from now on.", self._name, path
-            )
+    def _divert(self, path: str) -> None:
+        try:
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            self._warn_once(error)
+            file = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(file, self.fd, inheritable=False)
+        os.close(file)
 
     def _warn_once(self, error: OSError) -> None:
         if not self._has_warned:
@@ -142,7 +154,7 @@ def diverting_stalled_console(path: str) -> Iterator[None]:
     The pipes are non-blocking meanwhile, so use this only if no other program writes to them.
     """
     pipes = [fd for fd in (1, 2) if is_pipe(fd) and os.get_blocking(fd)]
-    _diversions.append(path)
+    _diversion.path = path
     for fd in pipes:
         os.set_blocking(fd, False)
     try:
@@ -150,7 +162,7 @@ def diverting_stalled_console(path: str) -> Iterator[None]:
     finally:
         for fd in pipes:
             os.set_blocking(fd, True)
-        _diversions.clear()
+        _diversion.path, _diversion.has_begun = None, False
 
 
 def is_pipe(fd: int) -> bool:

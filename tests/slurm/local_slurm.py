@@ -138,6 +138,9 @@ class LocalSlurm:
         daemon.wait()
         signal_all(self._processes(node), signal.SIGSTOP)
 
+    def reset(self, node):
+        signal_all(self._processes(node), signal.SIGKILL)
+
     def output(self):
         files = sorted(self._cluster.folder.glob("slurm-*.out"))
         return "".join(file.read_text(errors="replace") for file in files)
@@ -154,14 +157,19 @@ class LocalSlurm:
             *self._cluster.folder.glob("slurm-*.out"),
             *self._folder.glob("slurmctld.log"),
         ):
-            lines = [line[:400] for line in file.read_text(errors="replace").splitlines()]
+            lines = [
+                line[:400]
+                for line in file.read_text(errors="replace").splitlines()
+                if "xxx" not in line
+            ]
             print(f"--- {file.name} ---", *lines[-120:], sep="\n")
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, name, *command):
+        folder = self._folder / name if name in NODES else self._folder
         with (self._folder / f"{name}.log").open("ab") as log:
             self._daemons[name] = subprocess.Popen(
-                command, env=self._cluster.env, cwd=self._folder, stdout=log, stderr=log
+                command, env=self._cluster.env, cwd=folder, stdout=log, stderr=log
             )
 
     def _processes(self, node=None):
@@ -171,15 +179,10 @@ class LocalSlurm:
             for process in self._cluster.processes()
             if node in (None, process.info["environ"].get("SLURMD_NODENAME"))
         ]
-        spool = self._folder / (node or "")
-        for process in psutil.process_iter(["name"]):
-            if process.info["name"].startswith("slurmstepd") and _listens_in(process, spool):
+        # A slurmstepd has no variables, but stays in the folder that its slurmd was started in.
+        folder = self._folder / (node or "")
+        for process in psutil.process_iter(["name", "cwd"]):
+            is_ours = Path(process.info["cwd"] or "/").is_relative_to(folder)
+            if is_ours and process.info["name"].startswith("slurmstepd"):
                 found.append(process)
         return found
-
-
-def _listens_in(process, folder):
-    try:
-        return any(Path(c.laddr).is_relative_to(folder) for c in process.net_connections("unix"))
-    except psutil.Error:
-        return False

@@ -61,10 +61,12 @@ def test_a_lost_batch_host_with_all_output_going_through_it(cluster, slurm, exam
         cluster.order(worker, "[print('x' * 999) for _ in range(20000)]; note('printed')")
     cluster.until_noted("printed", 2)
     slurm.set_node("n1", "DOWN")  # as the controller does after SlurmdTimeout
+    slurm.reset("n1")  # or the other slurmstepds would take a minute to give up on its srun
     finish(cluster)
     assert slurm.final_state(job) == "CANCELLED"
     diverted = cluster.folder / f"slurm-{job}-{workers[0].node}.out"
     assert diverted.read_text().count("x" * 999) > 1000
+    assert "the job succeeded" in diverted.read_text()
 
 
 def test_a_drained_node_is_replaced_by_a_helper_job_and_given_back(cluster, slurm, example):
@@ -76,6 +78,7 @@ def test_a_drained_node_is_replaced_by_a_helper_job_and_given_back(cluster, slur
     assert {(one.id, *one.argv[1:]) for one in cluster.until_noted("job", 4)} == {
         (job, "--checkpoint-dir", f"checkpoints/{job}")
     }
+    assert slurm.output().count("workers get SIGTERM, and 2 min") == 2
     [helper] = slurm.helpers()
     for asked in ("CPUs/Task", "TresPerNode", "Partition"):
         assert slurm.job(helper)[asked] == slurm.job(job)[asked]

@@ -1,6 +1,7 @@
 """The shipped example on a real Slurm, through what ends its allocation."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,8 @@ def test_the_time_limit(cluster, slurm, example, outside_etcd):
     slurm.says(r"the job was stopped in round 1 \(its time limit in Slurm is near\)")
     second_allocation(cluster)
     assert len(cluster.journal("saved")) == 2
-    assert slurm.output().count("workers get SIGTERM, and 2 min") == 2
+    # The policy has 2 min, and 30 s at most were left.
+    assert len(re.findall(r"workers get SIGTERM, and (1[0-5]|\d) s", slurm.output())) == 2
     finish(cluster)
     assert slurm.final_state(job) == "COMPLETED"
     assert not slurm.helpers()

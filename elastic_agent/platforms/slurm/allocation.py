@@ -62,15 +62,16 @@ class SlurmAllocation:
                 reason, goes_on = "it has reached its time limit in Slurm", True
             else:
                 reason, goes_on = "it was cancelled in Slurm", False
-            return AllocationEnd(reason=reason, requeue=goes_on, is_signalled=True)
+            grace = None if math.isinf(self.longest_grace) else self.longest_grace
+            return AllocationEnd(reason=reason, requeue=goes_on, is_signalled=True, grace=grace)
         return None
 
     async def watch(self, leave: Callable[[AllocationEnd | None], None], member: Member) -> None:
         """Each agent knows when to stop, so that an outage of etcd cannot make the job late."""
         with self._tolerating("read KillWait"):
             kill_wait = float((await in_thread(commands.settings))["KillWait"])
-            self.longest_grace = max(kill_wait - KILL_MARGIN, kill_wait / 2)
-        stop_at = math.inf
+            self.longest_grace = _less(kill_wait, KILL_MARGIN)
+        stop_at = ends_at = math.inf
         while self.is_managed and not member.job.verdict:
             if self._step.helper_id and await self._has_lost_parent():
                 log.warning("job %s has ended, and this helper job ends with it.", self._step.job)
@@ -79,10 +80,13 @@ class SlurmAllocation:
             # The limit may have been changed, in either direction.
             if member.is_arbiter or self._state is None or now() >= stop_at:
                 with self._tolerating("read the time limit"):
-                    stop_at = self._time_to_stop(await self._read_state()) + now()
+                    state = await self._read_state()
+                    stop_at, ends_at = now() + self._time_to_stop(state), now() + state.time_left
             if now() >= stop_at:
                 log.warning("the job's time limit is near.")
-                leave(AllocationEnd(reason="its time limit in Slurm is near", requeue=True))
+                grace = round(_less(max(0, ends_at - now()), REQUEUE_MARGIN / 2))
+                reason = "its time limit in Slurm is near"
+                leave(AllocationEnd(reason=reason, requeue=True, grace=grace))
                 return
             await asyncio.sleep(min(ASK_EVERY, stop_at - now()))
 
@@ -120,11 +124,10 @@ class SlurmAllocation:
         return False
 
     def _time_to_stop(self, state: JobState) -> float:
-        """At least half of a short time limit is left for training."""
         if math.isinf(state.time_limit):
             return math.inf
         margin = self._policy.timeouts.stop_grace + REQUEUE_MARGIN
-        return state.time_left - min(margin, state.time_limit / 2)
+        return _less(state.time_limit, margin) - (state.time_limit - state.time_left)
 
     async def _watch_nodes(self, leadership: Leadership) -> None:
         await leadership.roster.changed.until(
@@ -192,3 +195,8 @@ class SlurmAllocation:
             if self.is_managed and what not in self._problems:
                 log.warning("cannot %s: %s.", what, error)
             self._problems.add(what)
+
+
+def _less(seconds: float, margin: float) -> float:
+    """A margin takes at most half of a short time."""
+    return max(seconds - margin, seconds / 2)

@@ -50,10 +50,11 @@ class HelperJobs:
         if (parent := running_parent(step)) is None or name in commands.own_jobs().values():
             return
         options = {"job-name": name, **self._resources(parent), "exclude": self._exclude(parent)}
+        output = os.path.join(step.folder.replace("%", "%%"), f"slurm-{step.job}-%N.out")
         submitted = commands.run(
             *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--no-requeue", "--export=ALL"),
             "--open-mode=append",
-            f"--output={os.path.join(step.folder, f'slurm-{step.job}-%N.out')}",
+            f"--output={output}",
             *(f"--{option}={value}" for option, value in options.items() if value),
             *(["--exclusive"] if self._is_exclusive() else []),
             stdin=self._script(),

@@ -102,9 +102,14 @@ class Slurm(Platform):
         return [self._environ[HELPER_PEER], *names] if self.is_helper else names
 
     def provider(self, policy: RestartPolicy, request: JoinRequest) -> Provider | None:
-        if self._step and self.provider_name(policy) == "slurm":
-            return HelperJobs(self._step, self._environ, request)
-        return super().provider(policy, request)
+        if not (self._step and self.provider_name(policy) == "slurm"):
+            return super().provider(policy, request)
+        if not request.settings.endpoints:
+            raise UsageError(
+                "the policy's provider is slurm, and a helper job could not reach this job, which "
+                "has no etcd. Leave out --standalone, or write 'provider: auto'."
+            )
+        return HelperJobs(self._step, self._environ, request)
 
     def allocation(self, request: JoinRequest, policy: RestartPolicy) -> Allocation | None:
         # With a submission of the user's, the gang may be made of several Slurm jobs.
