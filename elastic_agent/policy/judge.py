@@ -45,11 +45,14 @@ class PolicyJudge:
         provider: ProviderName = "spares",
         *,
         inquires: bool = False,
+        has_allocation: bool = False,
         requeues: bool = False,
     ) -> None:
         """With `requeues`, a job that runs out of nodes asks its scheduler for new ones."""
         self._policy = policy
         self._limits = replace(_limits_of(policy, provider), inquires=inquires)
+        if has_allocation:  # Nothing would start the first node's agent again.
+            self._limits = replace(self._limits, waits_for_first_node=False)
         if requeues:
             self._limits = _with_requeues(self._limits, policy, provider)
 
@@ -197,7 +200,6 @@ def _with_requeues(limits: Limits, policy: RestartPolicy, provider: ProviderName
         limits,
         refill=refill,
         waits_for_provider=limits.waits_for_provider and provider != "slurm",
-        waits_for_first_node=False,
     )
 
 

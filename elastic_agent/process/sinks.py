@@ -33,7 +33,7 @@ class _Diversion:
     has_begun: bool = False
 
     def begin(self) -> None:
-        """It is for stdout and stderr both: a quiet one would only fill a pipe that nobody reads."""
+        """It is for stdout and stderr both: a quiet one would fill a pipe that nobody reads."""
         if self.path and not self.has_begun:
             self.has_begun = True
             log.warning("nothing reads this agent's output. It goes to %s from now on.", self.path)

@@ -84,6 +84,6 @@ def _summarize(view: View, now: float) -> Summary:
     is_stalled = view.phase == "running" and view.job.quiet
     row |= {"phase": "stalled" if is_stalled else view.phase, "goodput": told["goodput"]}
     expires = math.inf if view.job.verdict else now
-    if view.phase == "abandoned":
+    if not view.is_live:
         expires += DOWN_TIME_ERROR * told["account"]["down"]
     return Summary(row, families(status, told), expires)
