@@ -25,7 +25,7 @@ timeouts:
   health_check: 1m    # for the health check to end
 
 placement:
-  provider: auto      # spares, kubernetes or command; auto is kubernetes in a training job's pod
+  provider: auto      # spares, kubernetes, slurm or command; auto is kubernetes in a job's pod
   command: []         # a program and its arguments; it gets each request as JSON on stdin
   reuse_after: 30s    # how long to wait for another node before a lost one is used again
   share_exclusions: false  # tell the other jobs on this etcd of bad hardware, and avoid theirs

@@ -63,7 +63,7 @@ def assemble(
             policy,
             provider_name,
             inquires=scheduler is not None,
-            has_allocation=allocation is not None,
+            allocated=allocation.agents if allocation else 0,
             requeues=bool(allocation and allocation.is_managed),
         ),
         arbiter_tasks=arbiter_tasks,

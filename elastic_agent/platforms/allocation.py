@@ -22,6 +22,10 @@ class Parting:
 
 class Allocation(Protocol):
     @property
+    def agents(self) -> int:
+        """How many the scheduler has started."""
+
+    @property
     def is_managed(self) -> bool:
         """Whether the agents stop the job in time and requeue it. If not, a script may."""
 

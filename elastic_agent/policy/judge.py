@@ -45,14 +45,14 @@ class PolicyJudge:
         provider: ProviderName = "spares",
         *,
         inquires: bool = False,
-        has_allocation: bool = False,
+        allocated: int = 0,
         requeues: bool = False,
     ) -> None:
-        """With `requeues`, a job that runs out of nodes asks its scheduler for new ones."""
+        """`allocated` is the size of the job's `Allocation`, and `requeues` whether it is managed."""
         self._policy = policy
         self._limits = replace(_limits_of(policy, provider), inquires=inquires)
-        if has_allocation:  # Nothing would start the first node's agent again.
-            self._limits = replace(self._limits, waits_for_first_node=False)
+        if allocated:  # Nothing would start the first node's agent again.
+            self._limits = replace(self._limits, allocated=allocated, waits_for_first_node=False)
         if requeues:
             self._limits = _with_requeues(self._limits, policy, provider)
 

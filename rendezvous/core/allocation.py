@@ -43,6 +43,12 @@ def follow_drains(gang: Gang, drained: Mapping[str, str], scheduler: str) -> Dec
     return exclude(gang, new[:MAX_EXCLUSIONS]) if new else None
 
 
+def has_run_out(gang: Gang, allocated: int) -> bool:
+    """Whether empty seats are for want of nodes. At the launch, agents may only be slow to come."""
+    sound = sum(member.node not in gang.excluded for member in gang.members.values())
+    return bool(gang.seats) or (len(gang.members) >= allocated and sound < gang.job.terms.size)
+
+
 def nodes_to_give_back(gang: Gang, ages: Ages) -> set[str]:
     """The excluded nodes on which the job has nothing left that it needs."""
     job = gang.job

@@ -353,9 +353,9 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
     job, wait = gang.job, short.wait
     if not short.lacks_agents:
         return wait
-    # At the launch, agents that are yet to come may only be slow to start.
-    has_all_come = bool(gang.seats) or len(gang.members) >= job.terms.size
-    limit = limits.refill if limits.refill is not None and has_all_come else limits.join
+    limit = limits.join
+    if limits.refill is not None and allocation.has_run_out(gang, limits.allocated):
+        limit = limits.refill
     left = max(limit + job.pause - ages.phase, ages.settling)
     if limits.waits_for_provider and job.restarts and not gang.provider_fails:
         wait = Wait(f"{wait.reason}; the provider has been asked, with no time limit", wait.seconds)

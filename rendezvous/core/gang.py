@@ -138,6 +138,7 @@ class Limits:
     join: float = 1800.0
     # For a gang that has lost agents, in an allocation that a requeue could renew. None elsewhere.
     refill: float | None = None
+    allocated: int = 0  # the agents that such an allocation starts with
     reuse_after: float = 30.0
     stop: float = 120.0  # how long a live agent has to confirm that its workers are gone
     health_check: float = 0.0

@@ -104,7 +104,7 @@ def test_one_agent_that_learns_of_the_end_stops_the_job(reporter):
     ],
 )
 def test_how_long_a_gang_waits_for_a_node_before_it_asks_for_a_requeue(provider, policy, seconds):
-    judge = PolicyJudge(RestartPolicy(**policy), provider, requeues=True)
+    judge = PolicyJudge(RestartPolicy(**policy), provider, allocated=2, requeues=True)
     gang = in_phase(without(stopped("ab"), "b"), "waiting", round=2, tasks=(TASK,))
     while not isinstance(outcome := decide(gang, Ages(phase=seconds - 1), judge), Wait):
         gang = replace(gang, job=outcome.job, requests={**gang.requests, **outcome.requests})
@@ -113,11 +113,29 @@ def test_how_long_a_gang_waits_for_a_node_before_it_asks_for_a_requeue(provider,
 
 
 def test_agents_that_never_came_are_waited_for_long_and_are_no_reason_for_a_requeue():
-    judge = PolicyJudge(RestartPolicy(), requeues=True)
+    judge = PolicyJudge(RestartPolicy(), allocated=2, requeues=True)
     gang = Gang(Job(run="r", terms=FIRST), members={"n": NEWCOMER.replace(ready_for=1)})
     assert isinstance(decide(gang, Ages(phase=1799), judge), Wait)
     job = decide(gang, Ages(phase=1800), judge).job
     assert (job.phase, job.allocation_end) == ("failed", None)
+
+
+@pytest.mark.parametrize(
+    ("allocated", "excluded", "is_requeued"), [(2, "", False), (3, "b", False), (2, "b", True)]
+)
+def test_a_slow_launch_is_given_up_only_if_all_agents_are_there_and_too_few_may_be_used(
+    allocated, excluded, is_requeued
+):
+    """The second agent has only just come, and is not ready yet."""
+    members = {
+        node: NEWCOMER.replace(agent=node, node=node, ready_for=ready_for)
+        for node, ready_for in (("a", 1), ("b", 0))
+    }
+    excluded = {node: Exclusion(node=node, reason="") for node in excluded}
+    gang = Gang(Job(run="r", terms=FIRST), members=members, excluded=excluded)
+    judge = PolicyJudge(RestartPolicy(), allocated=allocated, requeues=True)
+    outcome = decide(gang, Ages(phase=600), judge)
+    assert outcome.job.allocation_end.requeue if is_requeued else isinstance(outcome, Wait)
 
 
 def test_only_the_schedulers_own_drains_end_when_it_resumes_a_node():

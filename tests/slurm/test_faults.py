@@ -69,6 +69,20 @@ def test_a_lost_batch_host_with_all_output_going_through_it(cluster, slurm, exam
     assert "the job succeeded" in diverted.read_text()
 
 
+def test_a_job_that_ends_before_slurm_has_noticed_the_loss_of_its_batch_host(
+    cluster, slurm, example
+):
+    cluster.has_zombies = True
+    job = example(nodes=2)
+    slurm.silence("n1")
+    slurm.reset("n1")
+    assert sorted(cluster.nodes(2)) == ["n2", "n3"]
+    finish(cluster)
+    slurm.says("the batch host n1 seems to be lost")
+    slurm.set_node("n1", "DOWN")
+    assert [slurm.final_state(one) for one in (job, *slurm.helpers())] == ["CANCELLED", "COMPLETED"]
+
+
 def test_a_drained_node_is_replaced_by_a_helper_job_and_given_back(cluster, slurm, example):
     cluster.opening("note('job', id=os.environ['SLURM_JOB_ID'], argv=sys.argv)")
     job = example("--exclude=n3", nodes=2)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.slurm.test_faults import GPU_FAULT, finish
-from tests.support.cluster import until
+from tests.support.cluster import PUPPET, until
 
 pytestmark = pytest.mark.slurm
 
@@ -105,6 +105,17 @@ def test_a_job_that_has_given_a_node_back_is_requeued_whole_and_without_its_help
     assert slurm.job(helper)["JobState"] in ("CANCELLED", "FAILED")
     finish(cluster)
     assert slurm.final_state(job) == "COMPLETED"
+
+
+def test_one_task_of_an_array_is_requeued_alone_and_only_so_often(cluster, slurm):
+    cluster.policy(placement={"reuse_after": 1}, max_requeues=1)
+    cluster.opening(f"if os.environ['SLURM_ARRAY_TASK_ID'] == '1': {GPU_FAULT}")
+    array = slurm.submit("--array=0-1", f"--wrap=srun resilient run --nnodes auto {PUPPET}")
+    assert slurm.final_state(f"{array}_1") == "FAILED"
+    assert "Raise the policy's max_requeues" in slurm.output()
+    finish(cluster)
+    assert slurm.final_state(f"{array}_0") == "COMPLETED"
+    assert [slurm.job(f"{array}_{task}")["Restarts"] for task in (0, 1)] == ["0", "1"]
 
 
 def test_the_first_releases_script_still_requeues_the_job_itself(

@@ -42,7 +42,7 @@ class SlurmAllocation:
     def __init__(self, step: Step, size: int, policy: RestartPolicy, *, is_managed: bool) -> None:
         self._step, self._size, self._policy = step, size, policy
         self._has_helpers = policy.placement.provider == "slurm"
-        self.is_managed = is_managed
+        self.agents, self.is_managed = step.tasks, is_managed
         self.longest_grace = math.inf
         self._state: JobState | None = None  # as it was last read
         self._leadership: Leadership | None = None
