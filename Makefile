@@ -43,7 +43,7 @@ test-kubernetes: setup
 	$(PYTEST) --numprocesses 4 -m kubernetes tests/kubernetes
 
 test-slurm: setup
-	$(PYTEST) --numprocesses 4 -m slurm tests/slurm
+	$(PYTEST) --numprocesses 6 -m slurm tests/slurm
 
 test-dashboard: setup
 	scripts/get-from-apt prometheus promtool

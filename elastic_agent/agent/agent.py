@@ -161,9 +161,8 @@ class Agent:
         graces = [self._policy.timeouts.stop_grace]
         if self._allocation and self.was_signalled:
             graces.append(self._allocation.longest_grace)
-        if (
-            end := self.allocation_end or self._member.job.allocation_end
-        ) and end.grace is not None:
+        end = self.allocation_end or self._member.job.allocation_end
+        if end and end.grace is not None:
             graces.append(end.grace)
         return min(graces)
 

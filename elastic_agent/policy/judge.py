@@ -48,7 +48,7 @@ class PolicyJudge:
         allocated: int = 0,
         requeues: bool = False,
     ) -> None:
-        """`allocated` is the size of the job's `Allocation`, and `requeues` whether it is managed."""
+        """`allocated` is the size of the job's `Allocation`. A managed one `requeues`."""
         self._policy = policy
         self._limits = replace(_limits_of(policy, provider), inquires=inquires)
         if allocated:  # Nothing would start the first node's agent again.

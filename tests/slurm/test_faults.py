@@ -113,14 +113,16 @@ def test_a_helper_does_not_outlive_a_parent_that_is_killed(cluster, slurm, examp
 
 
 def test_scancel(cluster, slurm, example, outside_etcd):
-    cluster.opening("signal.signal(signal.SIGTERM, lambda *_: note('signalled'))")
+    cluster.opening("signal.signal(signal.SIGTERM, lambda *_: note('signalled')); note('ready')")
     job = example()
     other = slurm.submit("--nodes=2", "--exclusive", "--wrap=sleep 600")
     until(lambda: slurm.job(other)["JobState"] == "RUNNING", "the other nodes to be taken")
     wait_for_agents(slurm, 3)
+    cluster.until_noted("ready", 2)
     cluster.order(cluster.round(1)[1], GPU_FAULT)
     workers = cluster.round(2)
     [helper] = until(slurm.helpers, "a helper, which no node is free for")
+    cluster.until_noted("ready", 4)
     slurm.run("scancel", job)
     assert [slurm.final_state(job), slurm.final_state(helper)] == ["CANCELLED"] * 2
     assert not any(psutil.pid_exists(worker.pid) for worker in workers)

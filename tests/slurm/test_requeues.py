@@ -49,7 +49,7 @@ def test_the_time_limit(cluster, slurm, example, outside_etcd):
 
 def test_the_time_limit_in_an_outage_of_etcd(cluster, slurm, example, outside_etcd):
     cluster.opening(SAVE)
-    job = example("--time=1", nodes=2, timeouts={"stop_grace": 3})
+    job = example("--time=2", nodes=2, timeouts={"stop_grace": 3})
     outside_etcd.kill()
     until(lambda: slurm.job(job)["Restarts"] == "1", "the requeue")
     assert len(cluster.journal("saved")) == 2
@@ -102,7 +102,7 @@ def test_a_job_that_has_given_a_node_back_is_requeued_whole_and_without_its_help
     assert len({one.node for one in cluster.until_noted("started", 6)[4:]}) == 2
     assert slurm.job(job)["NumNodes"] == "2"
     [helper] = slurm.helpers()
-    assert slurm.job(helper)["JobState"] in ("CANCELLED", "FAILED")
+    assert slurm.final_state(helper) in ("CANCELLED", "FAILED")
     finish(cluster)
     assert slurm.final_state(job) == "COMPLETED"
 
