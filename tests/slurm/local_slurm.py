@@ -1,5 +1,6 @@
 """A real Slurm of a few nodes, all on this machine. It needs no root."""
 
+import contextlib
 import getpass
 import os
 import re
@@ -139,7 +140,9 @@ class LocalSlurm:
         signal_all(self._processes(node), signal.SIGSTOP)
 
     def reset(self, node):
-        signal_all(self._processes(node), signal.SIGKILL)
+        """srun goes first: the end of its parent would wake it, and it would kill every task."""
+        processes = sorted(self._processes(node), key=lambda p: not _is_srun(p))
+        signal_all(processes, signal.SIGKILL)
 
     def output(self):
         files = sorted(self._cluster.folder.glob("slurm-*.out"))
@@ -186,3 +189,8 @@ class LocalSlurm:
             if is_ours and process.info["name"].startswith("slurmstepd"):
                 found.append(process)
         return found
+
+
+def _is_srun(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name() == "srun"

@@ -5,14 +5,14 @@ import contextlib
 import logging
 import math
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Set
 from functools import partial
 from pathlib import Path
 
 from elastic_agent.platforms.allocation import Parting
-from elastic_agent.platforms.slurm import batch_host, commands, helpers, requeue
+from elastic_agent.platforms.slurm import batch_host, commands, requeue
 from elastic_agent.platforms.slurm.commands import JobState
+from elastic_agent.platforms.slurm.helpers import HelperJobs, running_parent
 from elastic_agent.platforms.slurm.step import Step
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.threads import in_thread
@@ -39,9 +39,17 @@ HELPERS_LEAVE_WITHIN = 3.0
 
 
 class SlurmAllocation:
-    def __init__(self, step: Step, size: int, policy: RestartPolicy, *, is_managed: bool) -> None:
+    def __init__(
+        self,
+        step: Step,
+        size: int,
+        policy: RestartPolicy,
+        helpers: HelperJobs | None,
+        *,
+        is_managed: bool,
+    ) -> None:
         self._step, self._size, self._policy = step, size, policy
-        self._has_helpers = policy.placement.provider == "slurm"
+        self._helpers = helpers
         self.agents, self.is_managed = step.tasks, is_managed
         self.longest_grace = math.inf
         self._state: JobState | None = None  # as it was last read
@@ -101,16 +109,18 @@ class SlurmAllocation:
         has_succeeded = bool(parting.verdict and parting.verdict.succeeded)
         if has_succeeded and (parting.was_arbiter or step.task == 0):
             self._note_success()
+        if self._helpers and (parting.verdict or end):
+            with self._tolerating("cancel the helper jobs"):
+                patience = 0 if end else HELPERS_LEAVE_WITHIN
+                self._helpers.close(is_arbiter=parting.was_arbiter, patience=patience)
         if end and end.requeue and self.is_managed and not has_succeeded and self._may_requeue():
             if parting.was_arbiter or requeue.wait_for_turn(step, is_urgent=parting.was_signalled):
-                self._cancel_helpers(after=0)
                 # Slurm itself keeps jobs off a node that it has drained, until it is mended.
                 bad = [one.node for one in parting.exclusions if one.ordered_by != NAME]
                 requeue.requeue(step, end.reason, bad)
-        elif parting.was_arbiter and (parting.verdict or end):
-            self._cancel_helpers(after=0 if parting.was_signalled else HELPERS_LEAVE_WITHIN)
+        elif parting.was_arbiter and (parting.verdict or end) and not parting.was_signalled:
             # A larger step could hold a second gang, which may still be training.
-            if not parting.was_signalled and (self.is_managed or step.tasks < 2 * self._size):
+            if self.is_managed or step.tasks < 2 * self._size:
                 with self._tolerating("see to it that the job ends"):
                     batch_host.end_job_if_lost(step, self._present_nodes())
 
@@ -120,7 +130,7 @@ class SlurmAllocation:
 
     async def _has_lost_parent(self) -> bool:
         with self._tolerating("ask for this helper's parent"):
-            return await in_thread(partial(helpers.running_parent, self._step)) is None
+            return await in_thread(partial(running_parent, self._step)) is None
         return False
 
     def _time_to_stop(self, state: JobState) -> float:
@@ -136,7 +146,7 @@ class SlurmAllocation:
         while True:
             with self._tolerating("ask for drained nodes"):
                 await apply_drains(leadership, await in_thread(commands.drained_nodes), NAME)
-            if self._has_helpers and (job := leadership.job):
+            if self._helpers and (job := leadership.job):
                 gang, ages = leadership.roster.gang(job), leadership.member.timeline.ages
                 if nodes := nodes_to_give_back(gang, ages):
                     with self._tolerating("give bad nodes back"):
@@ -166,17 +176,9 @@ class SlurmAllocation:
         log.error("the job is not requeued: %s.", why)
         return False
 
-    def _cancel_helpers(self, *, after: float) -> None:
-        """Those that have joined have the verdict, and are given time to exit with its code."""
-        with self._tolerating("cancel the helper jobs"):
-            if self._has_helpers and after and helpers.other_helpers(self._step):
-                time.sleep(after)
-            if self._has_helpers and (left := helpers.other_helpers(self._step)):
-                commands.run("scancel", *left)
-
     def _note_success(self) -> None:
         """srun exits with the worst code of all its tasks, those that were replaced included."""
-        if self.is_managed and (self._step.tasks > self._size or self._has_helpers):
+        if self.is_managed and (self._step.tasks > self._size or self._helpers):
             try:
                 Path(self._step.success_file).touch()
             except OSError as error:

@@ -6,6 +6,8 @@ import os
 import re
 import shlex
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -37,13 +39,40 @@ class HelperJobs:
     def __init__(self, step: Step, environ: Mapping[str, str], request: JoinRequest) -> None:
         self._step, self._environ, self._own_address = step, environ, request.own_address
         self._avoided: Sequence[str] = ()
+        # A submission goes on in its thread when the arbiter's task is cancelled.
+        self._submitting = threading.Lock()
+        self._is_closed = self._has_submitted = False
 
     async def avoid(self, nodes: Sequence[str]) -> None:
         self._avoided = nodes
 
     async def fulfil(self, job: Job, request: Request) -> None:
         if job.ordered_to_stop is None:
-            await in_thread(partial(self._submit, request))
+            await in_thread(partial(self._submit_unless_closed, request))
+
+    def close(self, *, is_arbiter: bool, patience: float) -> None:
+        """Submit no more, and cancel the helpers, if this agent is the arbiter or has made any.
+
+        Those that have joined have the verdict, and get `patience` to exit with its code.
+        """
+        self._is_closed = True
+        with self._submitting:
+            if not (is_arbiter or self._has_submitted):
+                return
+        if patience and self._other_helpers():
+            time.sleep(patience)
+        if left := self._other_helpers():
+            commands.run("scancel", *left)
+
+    def _other_helpers(self) -> list[str]:
+        prefix, jobs = _name_prefix(self._step), commands.own_jobs()
+        return [job for job in jobs if jobs[job].startswith(prefix) and job != self._step.helper_id]
+
+    def _submit_unless_closed(self, request: Request) -> None:
+        with self._submitting:
+            if not self._is_closed:
+                self._has_submitted = True
+                self._submit(request)
 
     def _submit(self, request: Request) -> None:
         step, name = self._step, _name_prefix(self._step) + request.agent
@@ -104,12 +133,6 @@ def running_parent(step: Step) -> JobState | None:
         return None  # Slurm forgets a job some minutes after its end.
     is_same = state.is_running and state.requeues == step.requeues
     return state if is_same and step.number in commands.steps(step.reference) else None
-
-
-def other_helpers(step: Step) -> list[str]:
-    """The ids of the step's helper jobs that have not ended, but for this agent's own."""
-    prefix, jobs = _name_prefix(step), commands.own_jobs()
-    return [job for job in jobs if jobs[job].startswith(prefix) and job != step.helper_id]
 
 
 def _name_prefix(step: Step) -> str:

@@ -34,6 +34,7 @@ class Slurm(Platform):
         super().__init__(environ)
         self._step = step = Step.read(environ)
         self._is_managed = False  # see `Allocation.is_managed`
+        self._helpers: HelperJobs | None = None
         self._first_address: str | None = None  # of the embedded etcd, if it was left to Slurm
         self.queued_as = f"slurm-{environ['SLURM_JOB_ID']}.{environ.get('SLURM_STEP_ID', 'batch')}"
         self.requeues = requeues_in(environ)
@@ -102,21 +103,17 @@ class Slurm(Platform):
         return [self._environ[HELPER_PEER], *names] if self.is_helper else names
 
     def provider(self, policy: RestartPolicy, request: JoinRequest) -> Provider | None:
-        if not (self._step and self.provider_name(policy) == "slurm"):
-            return super().provider(policy, request)
-        if not request.settings.endpoints:
-            raise UsageError(
-                "the policy's provider is slurm, and a helper job could not reach this job, which "
-                "has no etcd. Leave out --standalone, or write 'provider: auto'."
-            )
-        return HelperJobs(self._step, self._environ, request)
+        return self._helper_jobs(policy, request) or super().provider(policy, request)
 
     def allocation(self, request: JoinRequest, policy: RestartPolicy) -> Allocation | None:
         # With a submission of the user's, the gang may be made of several Slurm jobs.
         is_one_job = request.settings.submission == self.submission
-        if self._step and (self._is_managed or is_one_job):
-            return SlurmAllocation(self._step, request.size, policy, is_managed=self._is_managed)
-        return None
+        if not (self._step and (self._is_managed or is_one_job)):
+            return None
+        helpers = self._helper_jobs(policy, request)
+        return SlurmAllocation(
+            self._step, request.size, policy, helpers, is_managed=self._is_managed
+        )
 
     def launch_advice(self, request: JoinRequest, workers: int) -> Iterable[str]:
         """It is the same for every task, so only the first gives it."""
@@ -136,6 +133,16 @@ class Slurm(Platform):
         yield from advice.on_this_task(step, self._environ, workers)
         with contextlib.suppress(ProviderError):
             yield from advice.on_the_job(step, self._environ, is_managed=self._is_managed)
+
+    def _helper_jobs(self, policy: RestartPolicy, request: JoinRequest) -> HelperJobs | None:
+        if self._step and self._helpers is None and self.provider_name(policy) == "slurm":
+            if not request.settings.endpoints:
+                raise UsageError(
+                    "the policy's provider is slurm, and a helper job could not reach this job, "
+                    "which has no etcd. Leave out --standalone, or write 'provider: auto'."
+                )
+            self._helpers = HelperJobs(self._step, self._environ, request)
+        return self._helpers
 
     @cached_property
     def _first_nodes(self) -> list[str]:
