@@ -119,10 +119,7 @@ class SlurmAllocation:
                 bad = [one.node for one in parting.exclusions if one.ordered_by != NAME]
                 requeue.requeue(step, end.reason, bad)
         elif parting.was_arbiter and (parting.verdict or end) and not parting.was_signalled:
-            # A larger step could hold a second gang, which may still be training.
-            if self.is_managed or step.tasks < 2 * self._size:
-                with self._tolerating("see to it that the job ends"):
-                    batch_host.end_job_if_lost(step, self._present_nodes())
+            self._end_job_if_no_script_will()
 
     async def _read_state(self) -> JobState:
         self._state = await in_thread(partial(commands.job_state, self._step.reference))
@@ -184,9 +181,13 @@ class SlurmAllocation:
             except OSError as error:
                 log.warning("cannot tell the batch script of the success: %s.", error)
 
-    def _present_nodes(self) -> set[str]:
+    def _end_job_if_no_script_will(self) -> None:
+        if not self.is_managed and self._step.tasks >= 2 * self._size:
+            return  # The step could hold a second gang, which may still be training.
         records = self._leadership.roster.all(Attendance) if self._leadership else {}
-        return {self._step.node, *(node for node in records if records[node].last_seen is None)}
+        present = {node for node, record in records.items() if record.last_seen is None}
+        with self._tolerating("see to it that the job ends"):
+            batch_host.end_job_if_lost(self._step, {self._step.node, *present})
 
     @contextlib.contextmanager
     def _tolerating(self, what: str) -> Iterator[None]:
