@@ -15,6 +15,8 @@ from rendezvous.records import Event, RoundProgress, TimeClass
 
 def history(view: View, now: float) -> Json:
     """Times are those of the arbiters' wall clocks, and `now` is the reader's."""
+    if view.phase == "stopped" and not view.job.verdict:
+        now = ledger.last_seen(view.gang, now)  # It has ended with its last agent.
     events, (account, spans) = view.events, ledger.read(view.gang, now)
     starts = {event.round: event for event in events if event.type == "started"}
     ends = {event.round: event for event in reversed(events) if event.type in ENDS_OF_A_ROUND}

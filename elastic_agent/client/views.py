@@ -36,7 +36,7 @@ class View:
         if self.job.verdict or self.gang.members:
             return self.job.phase
         # A scheduler may kill the agents before they have completed the stop.
-        return "abandoned" if self.job.ordered_to_stop is None else "stopped"
+        return "stopped" if self.job.allocation_end else "abandoned"
 
     @property
     def is_live(self) -> bool:

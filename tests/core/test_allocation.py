@@ -4,13 +4,18 @@ from dataclasses import replace
 
 import pytest
 
+from elastic_agent.client.history import history
+from elastic_agent.client.views import View
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
+from rendezvous.arbiter.roster import Roster
 from rendezvous.core import allocation, store_loss
 from rendezvous.core.admission import Begin, Observed, Obstacle, Requeue, admit
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import Ages, Gang, Wait
+from rendezvous.keys import Keys
 from rendezvous.records import (
+    Account,
     AllocationEnd,
     Exclusion,
     Job,
@@ -92,6 +97,14 @@ def test_one_agent_that_learns_of_the_end_stops_the_job(reporter):
     assert (stopping.phase, stopping.stop.planned) == ("restarting", True)
     ended = decide(replace(gang, job=stopping), Ages(), JUDGE).job
     assert ended.reason == "the job was stopped in round 1 (it was cancelled)."
+
+
+def test_a_job_whose_agents_are_killed_before_its_verdict_has_stopped_and_loses_no_more_time():
+    account = Account(launched=100, until=160, seconds={"training": 60})
+    end = AllocationEnd(reason="it was cancelled")
+    job = JOB.replace(phase="restarting", allocation_end=end, account=account)
+    told = history(View("job", job, Roster(None, Keys("/", "job"))), now=1000)
+    assert (told["phase"], told["elapsed"]) == ("stopped", 60)
 
 
 @pytest.mark.parametrize(

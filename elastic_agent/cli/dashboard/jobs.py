@@ -83,7 +83,7 @@ def _summarize(view: View, now: float) -> Summary:
     row = {name: status[name] for name in ("job", "round", "size", "reason")}
     is_stalled = view.phase == "running" and view.job.quiet
     row |= {"phase": "stalled" if is_stalled else view.phase, "goodput": told["goodput"]}
-    expires = math.inf if view.job.verdict else now
-    if not view.is_live:
+    expires = math.inf if view.job.verdict or view.phase == "stopped" else now
+    if view.phase == "abandoned":
         expires += DOWN_TIME_ERROR * told["account"]["down"]
     return Summary(row, families(status, told), expires)
