@@ -10,6 +10,13 @@ from tests.support.cluster import until
 from tests.support.training import COUNTER, checkpoints
 
 SELDOM = ["--overhead", 1e-5]
+# Rank 0 gives both orders, since no rank can begin a step without it. The barrier lets each take
+# its own before one fails: an order that was left over would fail the next round too.
+FAIL_TOGETHER = """
+for rank in (0, 1):
+    with open(f"orders/{rank}-step{progress['steps']}", "w") as order:
+        order.write("dist.barrier(); raise OSError('away')")
+"""
 
 
 def start(training, *flags, **options):
@@ -26,8 +33,7 @@ def test_an_error_on_all_ranks_before_the_first_save_costs_only_a_few_steps(trai
     start(training, *flags, seats=1, workers=2)
     training.until_complete()
     complete = snapshots(training.cluster, 0)[-2]
-    for rank in (0, 1):
-        training.order(rank, f"step{training.committed() + 50}", "raise OSError('away')")
+    training.order(0, "pause", FAIL_TOGETHER)
     assert training.restarts() >= complete > 0
 
 
