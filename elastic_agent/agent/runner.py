@@ -152,7 +152,7 @@ class _Runner:
                 connect(request, policy.timeouts.node_lost, location)
             )
             probes = SocketProbes(self._terms.workers_per_seat)
-            await stack.enter_context(contextlib.closing(probes.server)).open()
+            stack.enter_context(contextlib.closing(probes.server)).open()
             network = None
             if settings.endpoints:
                 network = TcpNetwork(connections.agent, self._terms.workers_per_seat)

@@ -10,8 +10,9 @@ import psutil
 from pydantic import ValidationError
 
 from elastic_agent.monitor.readings import Failure, Reading, Transport, Uncaught
+from elastic_agent.process.channel import LONGEST_LINE, Channel
 from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
-from elastic_agent.workers.local_server import LONGEST_LINE, LocalServer
+from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
 from rendezvous.records import Count, FrozenModel, State
 from rendezvous.util.aio import Condition, within
@@ -60,8 +61,8 @@ class _Answer(FrozenModel):
 class _Probe:
     """One Python process. A wrapper script may start several for one rank."""
 
-    def __init__(self, rank: int, pid: int, writer: asyncio.StreamWriter) -> None:
-        self.rank, self.pid, self._writer = rank, pid, writer
+    def __init__(self, rank: int, pid: int, channel: Channel) -> None:
+        self.rank, self.pid, self._channel = rank, pid, channel
         self.process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):  # It may be gone, and its last line still to read.
             self.process = psutil.Process(pid)
@@ -80,7 +81,7 @@ class _Probe:
     def ask(self, question: bytes) -> None:
         if self.is_open and (not self.owes_answer or question != b"?"):
             self.owes_answer = True
-            self._writer.write(question)
+            self._channel.write(question)
 
     def update(self, line: bytes) -> None:
         is_last = line.startswith(EXITING)
@@ -231,17 +232,15 @@ class SocketProbes:
             probe.imports = None
         return recipes if len(recipes) == len(probes) else []
 
-    async def _serve(
-        self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        probe = _Probe(rank, pid, writer)
+    async def _serve(self, rank: int, pid: int, channel: Channel) -> None:
+        probe = _Probe(rank, pid, channel)
         # A wrapper script may run one Python after another. Of this rank's earlier ones, remember
         # only whether they have trained.
         probe.has_trained = any(p.has_trained for p in self._probes if p.rank == rank)
         self._probes[:] = [p for p in self._probes if p.is_open or p.rank != rank]
         self._probes.append(probe)
         try:
-            while line := await reader.readline():
+            while line := await channel.readline():
                 probe.update(line)
                 if probe.transport:
                     self._transports[rank % self._workers] = probe.transport

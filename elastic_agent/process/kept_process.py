@@ -10,12 +10,12 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from elastic_agent.process import SLOW_DEATH, open_files, orphans
+from elastic_agent.process.channel import Channel
 from elastic_agent.process.threads import in_thread
 from rendezvous.core.timing import FENCE_MARGIN
 from rendezvous.util.aio import Condition, within
@@ -85,8 +85,8 @@ class KeptProcess:
                 with theirs:
                     keeper = _start_keeper(theirs, fds)
             unless_all_goes_well.pop_all()
-        self._channel = _Channel(ours)
-        self._channel.send("start", encoded)
+        self._channel = Channel(ours)
+        self._channel.send(["start", encoded])
         self._pid = self._keeper_pid = 0
         self._has_helpers = False
         self._unrunnable = ""
@@ -113,7 +113,7 @@ class KeptProcess:
         """Return whether everything is gone. If this is cancelled, everything is killed."""
         try:
             self._stopping = True
-            self._channel.send("stop", number)
+            self._channel.send(["stop", number])
             await within(grace, self._changed.until(lambda: self._gone or self._killed))
             self.kill()
             await within(kill_timeout, self._changed.until(lambda: self._gone))
@@ -125,12 +125,12 @@ class KeptProcess:
 
     def kill(self) -> None:
         self._stopping = self._killed = True
-        self._channel.send("kill")
+        self._channel.send(["kill"])
         self._changed.notify()
 
     def send(self, number: int) -> None:
         """Signal the program's process group, without that counting as a stop."""
-        self._channel.send("send", number)
+        self._channel.send(["send", number])
 
     def abandon(self) -> None:
         """Have everything killed, and do not wait. This needs no event loop."""
@@ -159,13 +159,13 @@ class KeptProcess:
     async def _send_heartbeats(self, limit: float) -> None:
         while math.isfinite(limit):
             pause = min(FENCE_MARGIN, limit / 4)
-            self._channel.send("alive", limit + pause)
+            self._channel.send(["alive", limit + pause])
             await asyncio.sleep(pause)
 
     async def _listen(self) -> bool:
         """Return True if the keeper reported that all is gone, and False if it died before that."""
-        while message := await self._channel.receive():
-            match message:
+        while line := await self._channel.readline():
+            match json.loads(line):
                 case ["started", pid, keeper_pid]:
                     self._pid, self._keeper_pid = pid, keeper_pid
                 case ["unrunnable", reason]:
@@ -184,60 +184,6 @@ class KeptProcess:
             agent_frozen = self._agent_frozen and stopped
             self._exit = Exit(self._pid, returncode, stopped, self._unrunnable, agent_frozen)
             self._changed.notify()
-
-
-class _Channel:
-    """JSON lines on a socket.
-
-    Not asyncio's streams: when a write fails, they discard what has not been read yet, and an order
-    that crosses the keeper's exit would lose its last reports.
-    """
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self._socket = connection
-        self._loop = asyncio.get_running_loop()
-        self._unsent = b""
-        self._unread = b""
-
-    def send(self, *message: object) -> None:
-        if self._socket.fileno() >= 0:
-            self._unsent += json.dumps(message).encode() + b"\n"
-            self._push()
-
-    async def receive(self) -> list[Any] | None:
-        while b"\n" not in self._unread:
-            try:
-                data = await self._loop.sock_recv(self._socket, 1 << 16)
-            except ConnectionError:
-                return None
-            if not data:
-                return None
-            self._unread += data
-        line, _, self._unread = self._unread.partition(b"\n")
-        return list(json.loads(line))
-
-    def hang_up(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_WR)
-
-    def close(self) -> None:
-        self.hang_up()
-        self._loop.remove_reader(self._socket)
-        self._loop.remove_writer(self._socket)
-        self._socket.close()
-
-    def _push(self) -> None:
-        try:
-            self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._unsent = b""
-        if self._unsent:
-            self._loop.add_writer(self._socket, self._push)
-        else:
-            self._loop.remove_writer(self._socket)
 
 
 def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Popen[bytes]:

@@ -5,14 +5,13 @@ import contextlib
 import secrets
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 
+from elastic_agent.process.channel import Channel
 from rendezvous.util.aio import timeout
 
-LONGEST_LINE = 4 << 20
-
 # A handler is given the worker's rank, its pid and the connection.
-Handler = Callable[[int, int, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+Handler = Callable[[int, int, Channel], Awaitable[None]]
 
 
 class LocalServer:
@@ -22,34 +21,43 @@ class LocalServer:
         self._handler = handler
         self._address = f"torchrun-resilient-{secrets.token_hex(8)}"
         self._token = secrets.token_hex(16)
-        self._server: asyncio.Server | None = None
-        self._callers: set[asyncio.StreamWriter] = set()
+        self._tasks: set[asyncio.Task[None]] = set()  # one that accepts, and one for each caller
         self.variable = f"{self._address}:{self._token}"  # the value that tells workers of it
 
-    async def open(self) -> None:
-        self._server = self._server or await asyncio.start_unix_server(
-            self._answer, f"\0{self._address}", limit=LONGEST_LINE
-        )
+    def open(self) -> None:
+        if not self._tasks:
+            listener = socket.create_server(f"\0{self._address}", family=socket.AF_UNIX)
+            listener.setblocking(False)
+            self._start(self._accept(listener), then=listener.close)
 
     def close(self) -> None:
-        for caller in self._callers:
-            caller.close()
-        if self._server:
-            self._server.close()
-            self._server = None
+        for task in self._tasks:
+            task.cancel()
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._callers.add(writer)
-        failures = (OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
-        with contextlib.closing(writer), contextlib.suppress(*failures):
+    def _start(self, work: Coroutine[None, None, None], then: Callable[[], None]) -> None:
+        """`then` is called even if the task is cancelled before it begins."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: then())
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # No descriptor is left for now. The caller stays in the queue.
+                await asyncio.sleep(1)
+            else:
+                channel = Channel(connection)
+                self._start(self._answer(_peer_pid(connection), channel), then=channel.close)
+
+    async def _answer(self, pid: int, channel: Channel) -> None:
+        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
             async with timeout(60):
-                token, rank = (await reader.readline()).split()
+                token, rank = (await channel.readline()).split()
             if secrets.compare_digest(token, self._token.encode()):
-                await self._handler(int(rank), _peer_pid(writer), reader, writer)
-        self._callers.discard(writer)
+                await self._handler(int(rank), pid, channel)
 
 
-def _peer_pid(writer: asyncio.StreamWriter) -> int:
-    connection = writer.get_extra_info("socket")
+def _peer_pid(connection: socket.socket) -> int:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int(struct.unpack("3i", credentials)[0])

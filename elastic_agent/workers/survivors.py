@@ -5,7 +5,6 @@ stopped and started like any other. `runtime.recovery.link` is the other end.
 """
 
 import asyncio
-import json
 import logging
 import os
 import signal
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+from elastic_agent.process.channel import Channel
 from elastic_agent.runtime.boot._resilient_probe import HOLDER_VARIABLE, RECOVERY_VARIABLE
 from elastic_agent.workers import Assignment, Ending, FailedCollective, UncaughtError, Workers
 from elastic_agent.workers.holder import HolderProcess
@@ -37,14 +37,14 @@ class _Message(FrozenModel):
 
 
 class _Link:
-    def __init__(self, pid: int, writer: asyncio.StreamWriter) -> None:
-        self.pid, self._writer = pid, writer
+    def __init__(self, pid: int, channel: Channel) -> None:
+        self.pid, self._channel = pid, channel
         self.said: set[Word] = set()  # in this round
         self.is_open = True
 
     def order(self, order: str, **details: object) -> None:
         if self.is_open:
-            self._writer.write(json.dumps({"order": order, **details}).encode() + b"\n")
+            self._channel.send({"order": order, **details})
 
 
 class Survivors:
@@ -69,7 +69,7 @@ class Survivors:
         return self._holder.reached
 
     async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
-        await self._server.open()
+        self._server.open()
         survivors = self._survivors
         holder = self._holder.begin_round(assignment)
         env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable, HOLDER_VARIABLE: holder}
@@ -180,16 +180,14 @@ class Survivors:
         link.order("locate")
         await says("located", ANSWER_WAIT)
 
-    async def _serve(
-        self, rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    async def _serve(self, rank: int, pid: int, channel: Channel) -> None:
         if self._assignment is None:
             return
-        self._links[rank] = link = _Link(pid, writer)
+        self._links[rank] = link = _Link(pid, channel)
         given = [name for name in os.environ if "NCCL" in name]  # by the user, not by torchrun
         link.order("welcome", given=given)
         try:
-            while line := await reader.readline():
+            while line := await channel.readline():
                 self._update(rank, link, _Message.model_validate_json(line))
         finally:
             link.is_open = False

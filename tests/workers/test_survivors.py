@@ -29,7 +29,7 @@ for order in map(json.loads, link.makefile()):
     [replace(ALONE, at_fault=0), replace(ALONE, seat=1), None],
     ids=["it is blamed", "another seat", "no seat"],
 )
-def test_a_parked_worker_that_outlives_sigkill_is_reported(job, next_round):
+def test_a_parked_worker_that_outlives_sigkill_is_reported(job, loop, next_round):
     made = job(PARKS, kill_timeout=0.2)
     holder = HolderProcess(1)
     survivors = Survivors(made.launcher, holder, is_own_error=lambda traceback: False)
@@ -45,3 +45,4 @@ def test_a_parked_worker_that_outlives_sigkill_is_reported(job, next_round):
     with unkillable(worker.pid):
         assert not call(survivors.stop_parked(next_round))
     call(holder.close())
+    loop.call_soon_threadsafe(survivors._server.close)  # as the end of `asyncio.run` does
