@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import psutil
@@ -43,13 +44,19 @@ class _Answer(FrozenModel):
     uncaught: str = ""
     is_os_error: bool = False
     transport: Transport | None = None  # only in the first answer after it is known
-    # These three, only when it is inspected.
+    may_be_last: bool = False  # a collective has waited long, and its timeout may abort it
+    # These three, only when it is inspected or `may_be_last`.
     entered: dict[str, int] | None = None
     device_stuck: bool = False
     stack: str = ""
     # These two, only when it is asked for its imports.
     imports: Recipe | None = None
     imports_error: str | None = None
+
+    @property
+    def counts_on_device(self) -> dict[str, int]:
+        """The collectives that the GPU has entered where that is known, and else the script's."""
+        return (self.counts or {}) | (self.entered or {})
 
     @property
     def shows_training(self) -> bool:
@@ -67,6 +74,7 @@ class _Probe:
         with contextlib.suppress(psutil.Error):  # It may be gone, and its last line still to read.
             self.process = psutil.Process(pid)
         self.answer = _Answer(beats=0)
+        self.before_timeout: _Answer | None = None  # the last answer, if it `may_be_last`
         self.owes_answer = False
         self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
         self.dump = ""
@@ -102,6 +110,8 @@ class _Probe:
         if is_last:
             return
         self.answer, self.owes_answer = answer, False
+        if not answer.failure:
+            self.before_timeout = answer if answer.may_be_last and answer.entered else None
         self.imports = answer.imports or self.imports
         self.has_joined |= bool(answer.counts or answer.waiting or answer.beats)
         if answer.imports_error:
@@ -124,7 +134,7 @@ class _Probe:
                 *answer.statuses,
             ),
             has_joined=self.has_joined,
-            counts=counts | (answer.entered or {}),
+            counts=answer.counts_on_device,
             ended=sum(max(0, completed) for _, completed in answer.statuses),
             beats=answer.beats,
             is_starting=self.is_open and self._is_starting(),
@@ -138,6 +148,20 @@ class _Probe:
             trainer=answer.trainer if self.is_open else None,
             blind=answer.blind if self.is_open else None,
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
+        )
+
+    def inspected(self, *, silent: bool) -> Reading:
+        """A worker that a timeout has aborted or ended is shown where it was waiting before."""
+        reading, before = self.reading(silent=silent), self.before_timeout
+        is_spoilt = reading.failure or reading.state in ("ended", "silent")
+        if not (before and is_spoilt):
+            return reading
+        return replace(
+            reading,
+            state="waiting",
+            counts=before.counts_on_device,
+            device_stuck=before.device_stuck,
+            stack=before.stack,
         )
 
     def _is_starting(self) -> bool:
@@ -173,6 +197,7 @@ class SocketProbes:
         # again.
         for probe in self._probes:
             probe.answer = probe.answer.replace(failure=None, trainer=None)
+            probe.before_timeout = None
         return {VARIABLE: self.server.variable}
 
     async def read(self) -> list[Reading]:
@@ -200,7 +225,7 @@ class SocketProbes:
                     if probe.process:
                         probe.process.send_signal(STACK_SIGNAL)
             await asyncio.sleep(DUMP_WAIT)  # Nothing marks the end of faulthandler's output.
-        return [probe.reading(silent=probe in silent()) for probe in probes]
+        return [probe.inspected(silent=probe in silent()) for probe in probes]
 
     def uncaught(self, rank: int) -> Uncaught | None:
         return next((p.uncaught for p in self._probes if p.rank == rank and p.uncaught), None)

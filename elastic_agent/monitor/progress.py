@@ -10,8 +10,10 @@ import contextlib
 import logging
 import math
 import random
+import re
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from elastic_agent.monitor.pace import PaceMeter
@@ -36,6 +38,8 @@ FASTEST_POLL_ON_GLOO = 0.025
 FASTEST_POLL = 0.1  # NCCL's watchdog updates what the probe reads no more often than this.
 # A script that has raised has this long to end its threads and run its exit hooks.
 LINGER_WAIT = 5.0
+MESSAGE_WAIT = 10.0  # for the worker to log an error that NCCL has reported
+_LOGGED_ERROR = re.compile("(?i)(NCCL|async|CUDA) error")
 # These keep a report small.
 _STACKS_REPORTED = 2
 _STACK_CHARACTERS = 4096
@@ -124,7 +128,7 @@ class ProgressMonitor:
             for reading in readings:
                 if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
                     has_given_up = True
-                    workers.give_up(reading.rank, failed)
+                    workers.give_up(reading.rank, await _once_logged(failed, reading.rank, workers))
                 if reading.lingers and _is_overdue(reading.rank, lingering_since):
                     workers.give_up(reading.rank, UncaughtError(LINGER_WAIT))
 
@@ -141,7 +145,7 @@ class ProgressMonitor:
             self._has_warned_of_blindness = True
             log.warning(
                 "the probe in rank %d is blind: it cannot read torch's collectives (%s). While "
-                "that lasts, no hang is reported. A newer torchrun-resilient may know this torch.",
+                "that lasts, no hang is reported. A newer torchrun-resilient may read them.",
                 blind.rank,
                 blind.blind,
             )
@@ -226,6 +230,19 @@ class ProgressMonitor:
         )
         by_rank = {reading.rank: reading for reading in readings}
         return await asyncio.gather(*(_rank_state(r, workers) for _, r in sorted(by_rank.items())))
+
+
+async def _once_logged(failed: FailedCollective, rank: int, workers: Workers) -> FailedCollective:
+    """Wait for NCCL's own words for an error, which the diagnosis and the policy's rules read.
+
+    torch's new backend logs them only after it has dumped its flight recorder.
+    """
+    began = now()
+    while not failed.timed_out and now() - began < MESSAGE_WAIT:
+        if _LOGGED_ERROR.search(workers.error_output(rank)):
+            break
+        await asyncio.sleep(FASTEST_POLL)
+    return replace(failed, waited=failed.waited + now() - began)
 
 
 def _is_overdue(rank: int, lingering_since: dict[int, float]) -> bool:

@@ -131,12 +131,13 @@ def _prepare_nccl(link: Link) -> None:
     problems = [nccl.why_abort_is_unsafe(torch.cuda.nccl.version())]
     # With the watchdog's handling off, the agent ends the round when `get_error` shows a failure.
     # torch 2.6 has no such method, so there the watchdog must stay on.
-    can_take_over = hasattr(torch.distributed.ProcessGroupNCCL, "get_error")
-    variables = nccl.FOR_ABORT | ({} if can_take_over else {nccl.WATCHDOG: nccl.END_THE_PROCESS})
-    for name, wanted in variables.items():
+    must_stay_on = nccl.hides_failures(torch.distributed)
+    watchdog = {nccl.WATCHDOG: nccl.END_THE_PROCESS} if must_stay_on else {}
+    by_default = nccl.default_error_handling(torch.distributed)
+    for name, wanted in (nccl.FOR_ABORT | watchdog).items():
         value = os.environ.get(name, wanted)
-        if name == nccl.WATCHDOG and value == "1" and name not in link.given:
-            value = wanted  # torchrun has set that value, not the user.
+        if name == nccl.WATCHDOG and value == by_default and name not in link.given:
+            value = wanted  # The agent has set that value, not the user.
         os.environ[name] = value
         problems.append(
             f"{name} is {value}, and an abort needs {wanted}" if value != wanted else None

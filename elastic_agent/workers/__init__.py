@@ -104,6 +104,9 @@ class Workers(Protocol):
         after every worker's `Ending` has been passed on, and in bounded time if `grace` is finite.
         """
 
+    def error_output(self, rank: int) -> str:
+        """The end of what a worker has written to stderr in this round."""
+
     def give_up(self, rank: int, why: FailedCollective | UncaughtError) -> None:
         """Pass on an `Ending` for a worker that still runs. Another follows when it does end."""
 

@@ -42,13 +42,16 @@ def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict
         "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
         "TORCHELASTIC_RUN_ID": assignment.job_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+        nccl.WATCHDOG: os.environ.get(
+            nccl.WATCHDOG, nccl.default_error_handling(torch.distributed)
+        ),
     }
     for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
         if name in os.environ:
             values[name] = os.environ[name]
     if devices := own_devices(spec):
-        values.update(LOCAL_RANK=0, CUDA_VISIBLE_DEVICES=devices[local_rank])
+        values["LOCAL_RANK"] = 0
+        values["CUDA_VISIBLE_DEVICES"] = values[_device_list()] = devices[local_rank]
     return {name: str(value) for name, value in values.items()}
 
 
@@ -56,16 +59,22 @@ def own_devices(spec: WorkerSpec) -> list[str]:
     """With `--virtual-local-rank`, the one GPU that each worker sees."""
     if not getattr(spec, "virtual_local_rank", False):
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(_device_list())
     if visible is None:
         return [str(index) for index in range(spec.local_world_size)]
     devices = [device.strip() for device in visible.split(",")]
     if len(devices) < spec.local_world_size:
         raise UsageError(
             f"--virtual-local-rank needs a GPU for each of {spec.local_world_size} workers, but"
-            f" CUDA_VISIBLE_DEVICES is {visible!r}. List more GPUs, or lower --nproc-per-node."
+            f" {_device_list()} is {visible!r}. List more GPUs, or lower --nproc-per-node."
         )
     return devices
+
+
+def _device_list() -> str:
+    """The variable that lists this agent's GPUs. On ROCm, HIP's own overrides CUDA's."""
+    of_hip = "HIP_VISIBLE_DEVICES"
+    return of_hip if os.environ.get(of_hip) else "CUDA_VISIBLE_DEVICES"
 
 
 def complete(own: Mapping[str, str]) -> dict[str, str]:
@@ -90,7 +99,7 @@ def for_fork_server(spec: WorkerSpec) -> tuple[dict[str, str], set[str]]:
         master=Endpoint(address="", port=0),
     )
     own = variables(spec, placeholder, 0)
-    constant = {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"}
+    constant = {nccl.WATCHDOG, "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"}
     if own_devices(spec):
         constant.remove("CUDA_VISIBLE_DEVICES")
     per_worker = {*own, "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_TIMER_FILE"} - constant

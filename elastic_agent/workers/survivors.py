@@ -115,6 +115,10 @@ class Survivors:
         finally:
             self._on_ending = None
 
+    def error_output(self, rank: int) -> str:
+        worker_set = self._worker_set_of(rank)
+        return worker_set.as_if_ended(rank).stderr if worker_set else ""
+
     def give_up(self, rank: int, why: FailedCollective | UncaughtError) -> None:
         if self._on_ending and (worker_set := self._worker_set_of(rank)):
             ending = worker_set.as_if_ended(rank)

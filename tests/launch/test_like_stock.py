@@ -19,7 +19,9 @@ os.write(2, f"err {os.environ['RANK']}\\n".encode())
 """
 # Their values differ from one run of stock to the next.
 RANDOM = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
-FOR_THE_PROBE = for_the_probe([], torch.__version__, torch.distributed.is_nccl_available())
+FOR_NCCL = [*for_the_probe({}, torch.__version__, torch.distributed.is_nccl_available())]
+if torch.distributed.is_nccl_available():
+    FOR_NCCL.append("TORCH_NCCL_ASYNC_ERROR_HANDLING")
 FLAGS = set(get_args_parser()._option_string_actions)
 
 
@@ -38,7 +40,7 @@ def observe(cluster, agent, flags, env):
     workers = [json.loads((cluster.folder / f"seen-{rank}").read_text()) for rank in range(2)]
     for worker in workers:
         worker["env"] |= {name: bool(worker["env"][name]) for name in RANDOM}
-        for name in ("TORCHRUN_RESILIENT_KEEPER", *FOR_THE_PROBE):
+        for name in ("TORCHRUN_RESILIENT_KEEPER", *FOR_NCCL):
             worker["env"].pop(name, None)
     [logs] = (cluster.folder / "logs").iterdir()
     files = {

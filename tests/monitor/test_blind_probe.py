@@ -18,9 +18,20 @@ c10d.torch = torch = types.ModuleType("torch")
 torch._C = types.SimpleNamespace(_distributed_c10d=None)
 c10d._world = types.SimpleNamespace(pg_names={Group(): "0"})
 c10d.is_nccl_available = lambda: False
+c10d.get_backend = lambda group: "custom"
+def refuse(*_):
+    raise RuntimeError("not supported")
 exec(open("change").read())
 sys.modules.update({"torch": torch, c10d.__name__: c10d})
 elastic_agent.heartbeat()
+"""
+UNCOUNTED = "Group._get_sequence_number_for_group = Group._get_backend = refuse\n"
+UNCOUNTED += "Group._device_types = ['cpu']\n"
+# It counts, but has neither a flight recorder nor `get_error`.
+UNKNOWN_ON_A_GPU = """
+c10d.is_nccl_available, torch.device = lambda: True, str
+c10d.Backend = types.SimpleNamespace(backend_capability={})
+Group._get_backend = lambda self, device: types.SimpleNamespace(name=lambda: "nccl3")
 """
 HANG_TIMEOUT = 1
 
@@ -33,8 +44,11 @@ def start(cluster, change):
     return cluster.start("a")
 
 
-def test_a_probe_that_can_see_reports_the_same_workers_as_hung(cluster):
-    agent = start(cluster, "")
+@pytest.mark.parametrize(
+    "change", ["", f"{UNCOUNTED}c10d.get_backend = lambda _: 'fake'"], ids=["counted", "fake"]
+)
+def test_a_probe_that_can_see_reports_the_same_workers_as_hung(cluster, change):
+    agent = start(cluster, change)
     agent.says("round 1 ended: the gang hung")
     assert "blind" not in agent.output
 
@@ -45,8 +59,16 @@ def test_a_probe_that_can_see_reports_the_same_workers_as_hung(cluster):
         ("del c10d._world.pg_names", "AttributeError: .*pg_names"),
         ("Group._get_sequence_number_for_group = lambda self: object()", "TypeError: .*JSON"),
         ("Group._get_sequence_number_for_group = lambda self: [1]", "counts: .*integer"),
+        (UNCOUNTED, "the backend 'custom' does not count its collectives"),
+        (UNKNOWN_ON_A_GPU, "the backend 'nccl3' cannot be tracked"),
     ],
-    ids=["a name is gone", "a value is no JSON", "a value has another type"],
+    ids=[
+        "a name is gone",
+        "a value is no JSON",
+        "a value has another type",
+        "uncounted",
+        "unknown",
+    ],
 )
 def test_a_blind_probe_says_so_once_and_reports_no_hang(cluster, change, why):
     agent = start(cluster, change)

@@ -133,7 +133,7 @@ import torch, torch.distributed as dist
 
 native, dump = torch._C._distributed_c10d, torch._C._distributed_c10d._dump_fr_trace_json
 native._dump_fr_trace_json = lambda *how: dump(*how).replace(b":1800000", b":4000")
-sys.modules["_resilient_probe"]._LONG_WAIT = 1
+sys.modules["_resilient_probe"].LONG_WAIT = 1
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
 if os.environ["TORCHELASTIC_RESTART_COUNT"] + os.environ["RANK"] == "01":

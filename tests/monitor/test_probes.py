@@ -7,11 +7,10 @@ import subprocess
 import sys
 
 from elastic_agent.monitor.probes import SocketProbes
+from elastic_agent.workers.environment import BOOT
 
 WORKER = """
 import sys
-from elastic_agent.runtime.boot import _resilient_probe
-_resilient_probe.install()
 sys.stdin.read()
 raise ValueError("a bad batch")
 """
@@ -20,7 +19,7 @@ raise ValueError("a bad batch")
 def test_a_question_that_crosses_a_workers_exit_does_not_lose_its_error():
     async def ask_too_late(probes):
         probes.server.open()
-        env = {**os.environ, **probes.begin_round(), "RANK": "0"}
+        env = {**os.environ, **probes.begin_round(), "RANK": "0", "PYTHONPATH": BOOT}
         with (
             contextlib.closing(probes.server),
             subprocess.Popen([sys.executable, "-c", WORKER], env=env, stdin=subprocess.PIPE) as run,

@@ -28,6 +28,7 @@ def test_a_slow_node_is_named_everywhere_and_its_seat_moves_to_a_spare(cluster):
     assert (cluster.status()["stragglers"], cluster.status()["excluded"]) == ([], [])
 
 
+@pytest.mark.both_backends
 @on(STANDIN, GPU)
 def test_a_slow_gpu_is_named_although_every_cpu_runs_ahead(cluster, platform, request):
     if "STANDIN_DIR" in cluster.env:

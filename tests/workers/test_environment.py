@@ -12,7 +12,8 @@ from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.elastic.timer import FileTimerRequest
 
 from elastic_agent.process.orphans import MARKER
-from elastic_agent.runtime.recovery.nccl import for_the_probe
+from elastic_agent.runtime.boot._resilient_probe.collectives import TIMING_IS_OURS
+from elastic_agent.runtime.recovery.nccl import default_error_handling, for_the_probe
 from elastic_agent.workers import numa
 from rendezvous.errors import UsageError
 from rendezvous.records import Endpoint
@@ -33,9 +34,11 @@ def test_a_worker_gets_torchruns_variables_and_the_agents(job, monkeypatch):
     )
     seen = json.loads(ending.stdout)
     del seen[MARKER]
+    for_probe = for_the_probe(os.environ, torch.__version__, torch.distributed.is_nccl_available())
+    for_probe.pop(TIMING_IS_OURS, None)  # The probe removes it.
     assert seen == {
         **{name: value for name, value in os.environ.items() if name != "PET_AGENT"},
-        **for_the_probe(os.environ, torch.__version__, torch.distributed.is_nccl_available()),
+        **for_probe,
         "RANK": "5",
         "LOCAL_RANK": "1",
         "GROUP_RANK": "2",
@@ -52,7 +55,7 @@ def test_a_worker_gets_torchruns_variables_and_the_agents(job, monkeypatch):
         "TORCHELASTIC_RUN_ID": "job",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_ERROR_FILE": ending.error_file,
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": default_error_handling(torch.distributed),
     }
 
 
@@ -73,7 +76,40 @@ BUFFER, TIMING = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_NCCL_ENABLE_TIMING"
 def test_the_flight_recorder_is_turned_on_unless_the_user_has_chosen(
     version, has_nccl, given, added
 ):
-    assert for_the_probe(given, version, has_nccl).keys() == added
+    variables = for_the_probe(dict.fromkeys(given, "0"), version, has_nccl)
+    assert variables.keys() - {TIMING_IS_OURS} == added
+
+
+@pytest.mark.parametrize(("connections", "has_timing"), [("1", False), ("8", True)])
+def test_timing_stays_off_where_it_would_keep_collectives_from_overlapping(connections, has_timing):
+    variables = for_the_probe({"CUDA_DEVICE_MAX_CONNECTIONS": connections}, "2.14.1", True)
+    assert (TIMING in variables) == has_timing
+
+
+SILENT, REPORTING = type("Backend", (), {}), type("Backend", (), {"get_error": None})
+
+
+@pytest.mark.parametrize(
+    ("backends", "given", "expected"),
+    [
+        ({"ProcessGroupNCCL": SILENT}, None, "3"),
+        ({"ProcessGroupNCCL": SILENT}, "0", "0"),
+        ({"ProcessGroupNCCL": REPORTING}, None, "1"),
+        ({"ProcessGroupNCCL": REPORTING, "ProcessGroupNCCL2": REPORTING}, None, "3"),
+    ],
+    ids=["2.6", "2.6 with the user's value", "2.13", "2.16"],
+)
+def test_a_watchdog_whose_abort_could_get_garbage_saved_is_told_not_to_abort(
+    job, monkeypatch, backends, given, expected
+):
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.delattr(torch.distributed, "ProcessGroupNCCL2", raising=False)
+    for class_name, backend in backends.items():
+        monkeypatch.setattr(torch.distributed, class_name, backend, raising=False)
+    monkeypatch.setenv(name, given) if given else monkeypatch.delenv(name, raising=False)
+    [ending] = job(SHOW).run()
+    assert json.loads(ending.stdout)[name] == expected
 
 
 def test_arguments_change_only_where_they_name_the_local_rank(job):
@@ -104,6 +140,10 @@ def test_with_virtual_local_ranks_each_worker_sees_one_gpu(job, monkeypatch):
     assert [(e["LOCAL_RANK"], e["CUDA_VISIBLE_DEVICES"]) for e in seen] == [("0", "4"), ("0", "6")]
     with pytest.raises(UsageError, match="lower --nproc-per-node"):
         job(SHOW, workers=3, spec=spec)
+
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,3")  # On ROCm this one prevails.
+    seen = [json.loads(ending.stdout) for ending in job(SHOW, workers=2, spec=spec).run()]
+    assert [e["HIP_VISIBLE_DEVICES"] + e["CUDA_VISIBLE_DEVICES"] for e in seen] == ["22", "33"]
 
 
 def test_numa_binding_is_what_torch_would_do(job, monkeypatch):

@@ -1,6 +1,14 @@
 """The variables that NCCL and torch's backend for it need from us, and the versions that work."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from types import ModuleType
+
+from elastic_agent.runtime.boot._resilient_probe.collectives import (
+    TIMING,
+    TIMING_IS_OURS,
+    TIMING_NAMES,
+    timing_prevents_overlap,
+)
 
 WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 # With these, a communicator can be aborted and the process goes on. Unless both of the dump
@@ -17,7 +25,24 @@ FOR_ABORT = {
 END_THE_PROCESS = "3"
 
 
-def for_the_probe(given: Collection[str], torch_version: str, has_nccl: bool) -> dict[str, str]:
+def hides_failures(dist: ModuleType) -> bool:
+    """Whether `torch.distributed` has an NCCL backend that does not report its aborts (2.6)."""
+    return dist.is_nccl_available() and not hasattr(dist.ProcessGroupNCCL, "get_error")
+
+
+def default_error_handling(dist: ModuleType) -> str:
+    """Return the value of `WATCHDOG` for a user who has set none.
+
+    torchrun's is 1, with which the watchdog aborts the communicator before it ends the process.
+    The original backend first waits a minute, in which the agent stops the worker. The new one
+    aborts at once, so a script could save the garbage. And if a backend hides its abort, nothing
+    could keep the garbage out of a snapshot.
+    """
+    may_abort_at_once = hasattr(dist, "ProcessGroupNCCL2")
+    return END_THE_PROCESS if may_abort_at_once or hides_failures(dist) else "1"
+
+
+def for_the_probe(given: Mapping[str, str], torch_version: str, has_nccl: bool) -> dict[str, str]:
     """The variables that let the probe see collectives, unless the user has `given` them."""
     wanted = {}
     release = tuple(map(int, torch_version.split(".")[:2]))
@@ -26,8 +51,8 @@ def for_the_probe(given: Collection[str], torch_version: str, has_nccl: bool) ->
     if release <= (2, 9) and old_name not in given and new_name not in given:
         wanted[new_name if release >= (2, 8) else old_name] = "2000"
     # An event at the start of each collective is all that tells a stuck GPU from one that waits.
-    if has_nccl and not {"TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"} & {*given}:
-        wanted["TORCH_NCCL_ENABLE_TIMING"] = "1"
+    if has_nccl and given.keys().isdisjoint(TIMING_NAMES) and not timing_prevents_overlap(given):
+        wanted |= {TIMING: "1", TIMING_IS_OURS: "1"}
     return wanted
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from elastic_agent.runtime.boot._resilient_probe import collectives
+from elastic_agent.runtime.boot._resilient_probe import backends
 from elastic_agent.runtime.notice import notice
 
 # torch hands out streams in turn from one pool for each priority. NCCL takes its own from the
@@ -73,7 +73,7 @@ class PinnedMemory:
 
 def has_nccl_failed() -> bool:
     """NCCL's watchdog notes a failure before it aborts, which makes collectives return garbage."""
-    return collectives.nccl_failure(dist.distributed_c10d) is not None
+    return backends.nccl_failure(dist.distributed_c10d) is not None
 
 
 @functools.cache

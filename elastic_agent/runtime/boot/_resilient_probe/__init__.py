@@ -22,7 +22,10 @@ import time
 import traceback
 from contextlib import contextmanager, suppress
 
-from . import collectives, trainers, uncaught
+from . import trainers, uncaught
+from .collectives import C10D, Collectives
+from .pending import LONG_WAIT
+from .tracker import Tracker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,17 +41,14 @@ EXITING = b"exiting "  # begins the last line, which is sent unasked
 
 _RECORDER = "_resilient_warm.recorder"
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-_C10D = "torch.distributed.distributed_c10d"
 _WAITING_IN = (
-    _C10D,
+    C10D,
     "elastic_agent.runtime.state.state",
     "elastic_agent.runtime.state.deferred",
     "elastic_agent.runtime.recovery.link",
 )
 # The variables that say how a worker reaches its peers, and from which GPU.
 _TRANSPORT_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "FI_", "CUDA_VISIBLE_DEVICES", "LOCAL_RANK")
-# The flight recorder's entries take milliseconds to read, so they are left until a long wait.
-_LONG_WAIT = 30.0
 
 # The rest of the runtime uses these.
 recovery = ""  # where `@recoverable` reaches the agent
@@ -72,6 +72,7 @@ def install() -> None:
     global recovery, holder
     recovery = os.environ.pop(RECOVERY_VARIABLE, "")
     holder = os.environ.pop(HOLDER_VARIABLE, "")
+    collectives = Collectives()
     address, _, token = os.environ.pop(VARIABLE, "").partition(":")
     if not token:
         return
@@ -82,12 +83,13 @@ def install() -> None:
     except OSError:
         connection.close()  # A wrapper has put this worker in another network namespace.
         return
-    _Probe(connection).start()
+    collectives.watch_new_groups()
+    _Probe(connection, collectives).start()
 
 
 class _Probe:
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+    def __init__(self, connection: socket.socket, collectives: Collectives) -> None:
+        self._connection, self._collectives = connection, collectives
         self._main = _thread.get_ident()
         self._answering = _thread.allocate_lock()
         self._counters: object = None
@@ -121,7 +123,7 @@ class _Probe:
         """
         if self._answering.acquire(timeout=1):
             with suppress(OSError):
-                line = b"\n" + EXITING + json.dumps(_news(is_exiting=True)).encode() + b"\n"
+                line = b"\n" + EXITING + json.dumps(self._last_answer()).encode() + b"\n"
                 self._connection.send(line, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def _serve(self) -> None:
@@ -137,6 +139,10 @@ class _Probe:
     def _answer(self, questions: bytes) -> dict[str, Any]:
         in_depth = b"!" in questions
         answer = _news()
+        has_torch = _has_torch()
+        with suppress(Exception):  # The counters meet the same error, and report it.
+            if has_torch and self._collectives.may_be_aborted_soon():
+                in_depth = answer["may_be_last"] = True
         answer["modules"] = len(sys.modules) - self._own_imports  # Importing is progress.
         frames = sys._current_frames()
         answer["importing"] = _is_importing(frames.get(self._main))
@@ -151,38 +157,54 @@ class _Probe:
         if b"i" in questions:
             with _noting_errors(answer, "imports_error"):
                 answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
-        if _is_imported("torch") and _is_imported(_C10D):
-            self._add_collectives(answer, sys.modules[_C10D], in_depth=in_depth)
+        if has_torch:
+            self._add_collectives(answer, in_depth=in_depth)
         if answer.get("pending") == "host" and not may_block:
             del answer["pending"]
         return answer
 
-    def _add_collectives(self, answer: dict[str, Any], c10d: Any, *, in_depth: bool) -> None:
+    def _last_answer(self) -> dict[str, Any]:
+        """A script may come to its first collective and fail between two questions."""
+        answer = _news(is_exiting=True)
+        if _has_torch():
+            with _noting_errors(answer, "blind"):
+                answer["counts"] = self._collectives.counts()
+                recorded, _ = self._collectives.recorders.statuses()
+                answer["statuses"] = [*recorded, (Tracker.issued_by_all, 0)]
+        return answer
+
+    def _add_collectives(self, answer: dict[str, Any], *, in_depth: bool) -> None:
         """The parts fail separately: NCCL's own verdict counts even if the counters are lost."""
+        collectives = self._collectives
         with _noting_errors(answer, "blind"):
-            answer["counts"] = collectives.sequence_numbers(c10d)
-            self._add_pending(answer, c10d, in_depth=in_depth)
+            answer["counts"] = collectives.counts()
+            recorded, under_way = collectives.recorders.statuses()
+            tracked, is_inside = collectives.tracked_status()
+            answer["statuses"] = [*recorded, tracked]
+            answer["pending"] = "device" if is_inside else under_way
+            self._add_timeout(answer, recorded, in_depth=in_depth)
+        if in_depth:
+            with _noting_errors(answer, "blind"):
+                answer["entered"], answer["device_stuck"] = collectives.device_position()
+        # This comes last. If it shows no failure, the position was read before any abort.
         with _noting_errors(answer, "blind"):
             # With 0 or 2, torch leaves it to the script to deal with a failure.
             if enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2"):
-                answer["failure"] = collectives.nccl_failure(c10d)
+                answer["failure"] = collectives.failure()
                 answer["has_watchdog"] = not enforces_timeouts
-        if in_depth:
-            with _noting_errors(answer, "blind"):
-                answer["entered"], answer["device_stuck"] = collectives.device_position(c10d)
 
-    def _add_pending(self, answer: dict[str, Any], c10d: Any, *, in_depth: bool) -> None:
-        statuses, answer["pending"] = collectives.statuses(c10d)
-        answer["statuses"] = statuses
+    def _add_timeout(
+        self, answer: dict[str, Any], statuses: list[tuple[int, int]], *, in_depth: bool
+    ) -> None:
         if statuses != self._counters:
             self._counters, self._unchanged_since, self._timeouts = statuses, time.monotonic(), None
         if all(enqueued <= completed for enqueued, completed in statuses):
             return
         # The counters also differ when two collectives have ended out of order. Only the flight
-        # recorder's entries show whether one is really pending.
-        is_long = time.monotonic() - self._unchanged_since > _LONG_WAIT
+        # recorder's entries show whether one is really pending, and they take milliseconds to read.
+        is_long = time.monotonic() - self._unchanged_since > LONG_WAIT
         if self._timeouts is None and (in_depth or is_long):
-            self._timeouts = collectives.pending_timeouts(c10d)
+            self._timeouts = self._collectives.recorders.pending_timeouts()
         if self._timeouts:
             answer["waiting"] = True
             if enforces_timeouts or os.environ.get(_WATCHDOG) != "0":
@@ -206,11 +228,6 @@ def _news(*, is_exiting: bool = False) -> dict[str, Any]:
     with suppress(Exception):  # The script's own code runs when its exception is put into words.
         news["uncaught"] = uncaught.traceback_text(is_exiting=is_exiting)
         news["is_os_error"] = bool(news["uncaught"]) and uncaught.is_os_error()
-    # A script may come to its first collective and fail between two of the agent's questions.
-    if is_exiting and _is_imported("torch") and _is_imported(_C10D):
-        with _noting_errors(news, "blind"):
-            news["counts"] = collectives.sequence_numbers(sys.modules[_C10D])
-            news["statuses"] = collectives.statuses(sys.modules[_C10D])[0]
     return news
 
 
@@ -224,6 +241,10 @@ def _noting_errors(answer: dict[str, Any], key: str) -> Iterator[None]:
 
 def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"[:200]
+
+
+def _has_torch() -> bool:
+    return _is_imported("torch") and _is_imported(C10D)
 
 
 def _is_imported(name: str) -> bool:

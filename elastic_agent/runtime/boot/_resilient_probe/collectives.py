@@ -1,118 +1,148 @@
-"""Reads the state of this worker's collectives, from the probe's thread.
+"""The state of this worker's collectives, whichever backends its process groups have.
 
-It uses torch's private names: the table of process groups, and the flight recorder. Each function
-is given the module `torch.distributed.distributed_c10d`, which the probe must not import itself.
+With `backends`, `flight_recorder` and `tracker`, this has all of the probe's uses of torch's
+private names.
 """
 
 from __future__ import annotations
 
-import json
+import functools
+import os
+import sys
+import weakref
 from contextlib import suppress
+
+from . import backends
+from .backends import UnreadableBackendError
+from .flight_recorder import FlightRecorders
+from .pending import device_position
+from .tracker import Tracker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable
     from typing import Any
 
+C10D = "torch.distributed.distributed_c10d"
+TIMING = "TORCH_NCCL_ENABLE_TIMING"
+TIMING_NAMES = (TIMING, "NCCL_ENABLE_TIMING")
+TIMING_IS_OURS = "TORCHRUN_RESILIENT_TIMING"  # The agent has set `TIMING`, and not the user.
 
-def sequence_numbers(c10d: Any) -> dict[str, int]:
-    """How many collectives the script has asked for, by the name of the group."""
-    counts = {}
-    for group, name in list(c10d._world.pg_names.items()):
-        counts[name] = 0
-        with suppress(RuntimeError):  # Not every backend counts.
-            counts[name] = group._get_sequence_number_for_group()
-    return counts
+_TRUE = ("1", "y", "yes", "t", "true")  # as torch reads a variable
 
 
-def statuses(c10d: Any) -> tuple[list[tuple[int, int]], str | None]:
-    """The number of the last collective that was enqueued, and of the last that ended, by group.
-
-    Also returns where one is under way, if one is: on the "host" or on a "device". With NCCL the
-    CPU runs ahead, so some collective is always enqueued. What counts there is that the GPU has
-    started one, as NCCL's watchdog last saw it.
-    """
-    found, pending = [], None
-    for where, dump in _dumps(c10d, entries=False).items():
-        for status in dump.get("pg_status", {}).values():
-            enqueued, started, completed = (
-                int(status[f"last_{stage}_collective"])
-                for stage in ("enqueued", "started", "completed")
-            )
-            found.append((enqueued, completed))
-            if (started if where == "device" else enqueued) > completed:
-                pending = where
-    return found, pending
+def timing_prevents_overlap(environment: Any) -> bool:
+    """With one connection to the GPU, a timing event makes a collective and a kernel take turns."""
+    return bool(environment.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1")
 
 
-def pending_timeouts(c10d: Any) -> list[float]:
-    """The timeout of each collective that is under way. This takes milliseconds."""
-    return [
-        entry["timeout_ms"] / 1000
-        for dump in _dumps(c10d, entries=True).values()
-        for entry in dump.get("entries", ())
-        if not entry["retired"] and entry["state"] != "completed"
-    ]
+class Collectives:
+    """Call its other methods only once torch is imported."""
 
+    def __init__(self) -> None:
+        self._is_timing_ours = bool(os.environ.pop(TIMING_IS_OURS, ""))
+        self._timing_by_default = "0"  # if no variable says
+        self._trackers: weakref.WeakKeyDictionary[Any, Tracker] = weakref.WeakKeyDictionary()
 
-def nccl_failure(c10d: Any) -> str | None:
-    """Whether NCCL's watchdog has given a collective up: "timeout", "error" or None.
+    def watch_new_groups(self) -> None:
+        after_import = __import__("_resilient_import_hook").after_import
+        after_import(C10D, "_new_process_group_helper", self._wrap_making)
+        after_import(C10D, "_register_process_group", self._wrap_registering)
 
-    With its error handling off, the watchdog then counts the collective as ended, although the
-    device still waits in it. So this is the only sign that is left.
-    """
-    backends = (backend for backend in _nccl_backends(c10d) if hasattr(backend, "get_error"))
-    errors = {backend.get_error().name for backend in backends} - {"SUCCESS"}
-    return None if not errors else "timeout" if errors == {"TIMEOUT"} else "error"
+    @functools.cached_property
+    def recorders(self) -> FlightRecorders:
+        return FlightRecorders(self._c10d)
 
+    def counts(self) -> dict[str, int]:
+        """Return how many collectives the script has asked for, by the name of the group."""
+        return {name: self._count(group) for group, name in self._groups()}
 
-def device_position(c10d: Any) -> tuple[dict[str, int], bool]:
-    """How far the GPU has come, which may be many steps behind the script. This is slow.
+    def tracked_status(self) -> tuple[tuple[int, int], bool]:
+        """Return how many tracked collectives were enqueued and have ended, in all groups.
 
-    Returns the number of collectives that it has entered, for each group in which some have not
-    ended, and whether it is stuck: it has such collectives, and has started none of them. A GPU
-    that waits for its peers does so inside a collective.
-    """
-    # A survivor still has the entries of earlier rounds, whose groups had the same names.
-    live = {backend.uid for backend in _nccl_backends(c10d)}
-    if not live:
-        return {}, False
-    dump = json.loads(c10d.torch._C._distributed_c10d._dump_nccl_trace_json(True, False))
-    entries = [entry for entry in dump.get("entries", ()) if entry["pg_id"] in live]
-    # Without TORCH_NCCL_ENABLE_TIMING no start is recorded, so any of them may have started.
-    sees_starts = any(entry["time_discovered_started_ns"] for entry in entries)
+        Also returns whether the GPU is inside one.
+        """
+        enqueued = Tracker.issued_by_all
+        statuses = [tracker.status() for tracker in self._live_trackers().values()]
+        ended = enqueued - sum(unfinished for unfinished, _ in statuses)
+        return (enqueued, ended), any(is_inside for _, is_inside in statuses)
 
-    entered: dict[str, int] = {}
-    has_started = []
-    has_later_end: set[int] = set()
-    for entry in reversed(entries):
-        if entry["state"] == "completed":
-            has_later_end.add(entry["pg_id"])
-        # The parts of a coalesced collective stay "scheduled" for ever. Only the whole one ends.
-        elif entry["state"] == "started" or entry["pg_id"] not in has_later_end:
-            has_started.append(entry["state"] == "started" or not sees_starts)
-            if not entry["is_p2p"]:
-                number = entry["collective_seq_id"]
-                entered[entry["process_group"][0]] = number if has_started[-1] else number - 1
-    return entered, bool(has_started) and not any(has_started)
+    def may_be_aborted_soon(self) -> bool:
+        """The new backend can abort as soon as it times out. The original one waits a minute."""
+        return any(tracker.may_time_out_soon() for tracker in self._live_trackers().values())
 
+    def device_position(self) -> tuple[dict[str, int], bool]:
+        """Return how far the GPU has come, which may be many steps behind. This can be slow."""
+        pending = self.recorders.pending_on_device()
+        for name, tracker in self._live_trackers().items():
+            pending += tracker.pending(name)
+        return device_position(pending)
 
-def _nccl_backends(c10d: Any) -> Iterator[Any]:
-    if not c10d.is_nccl_available():
-        return
-    for group in list(c10d._world.pg_names):
-        with suppress(RuntimeError):  # It has no backend for GPUs.
-            backend = group._get_backend(c10d.torch.device("cuda"))
-            if isinstance(backend, c10d.ProcessGroupNCCL):
-                yield backend
+    def failure(self) -> str | None:
+        return backends.nccl_failure(self._c10d)
 
+    @property
+    def _c10d(self) -> Any:
+        return sys.modules[C10D]
 
-def _dumps(c10d: Any, *, entries: bool) -> dict[str, dict[str, Any]]:
-    """Read gloo's flight recorder and NCCL's, without the entries that have ended."""
-    native = c10d.torch._C._distributed_c10d
-    names = {"host": "_dump_fr_trace_json", "device": "_dump_nccl_trace_json"}
-    return {
-        where: json.loads(getattr(native, name)(entries, True))
-        for where, name in names.items()
-        if hasattr(native, name)
-    }
+    def _count(self, group: Any) -> int:
+        if tracker := self._trackers.get(group):
+            return tracker.count
+        count = backends.sequence_number(self._c10d, group)
+        backend = backends.gpu_backend(self._c10d, group)
+        # A group that is still being made has no tracker yet, and no collectives either.
+        if count and backend is not None and not backends.has_own_recorder(backend):
+            raise UnreadableBackendError(f"the backend {backend.name()!r} cannot be tracked")
+        return count
+
+    def _live_trackers(self) -> dict[str, Tracker]:
+        found = ((name, self._trackers.get(group)) for group, name in self._groups())
+        return {name: tracker for name, tracker in found if tracker}
+
+    def _groups(self) -> list[tuple[Any, str]]:
+        return list(self._c10d._world.pg_names.items())
+
+    def _wrap_making(self, make: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(make)
+        def make_group(*args: Any, **kwargs: Any) -> Any:
+            with suppress(Exception):  # The probe meets the same error, and says that it is blind.
+                self._settle_timing()
+                if not self._c10d.is_initialized():
+                    self.recorders.ignore_earlier_groups()
+            return make(*args, **kwargs)
+
+        return make_group
+
+    def _settle_timing(self) -> None:
+        """Take the agent's `TIMING` back where it would do harm, before a backend reads it."""
+        if not (self._is_timing_ours and os.environ.get(TIMING) == "1"):
+            return
+        if timing_prevents_overlap(os.environ):  # The script or its wrapper may have set that.
+            del os.environ[TIMING]
+        elif hasattr(self._c10d._world, "pg_flight_recorder_hooks"):
+            # Such a recorder has no starts anyway, and keeps a timed collective's tensors alive.
+            del os.environ[TIMING]
+            self._timing_by_default = "1"
+
+    def _wrap_registering(self, register: Callable[..., Any]) -> Callable[..., Any]:
+        """Every group is registered, also one that is split from another."""
+
+        @functools.wraps(register)
+        def register_group(name: str, group: Any) -> Any:
+            with suppress(Exception):  # With no tracker, the probe says that it is blind.
+                self._track(group)
+            return register(name, group)
+
+        return register_group
+
+    def _track(self, group: Any) -> None:
+        backend = backends.gpu_backend(self._c10d, group)
+        if backend is None:
+            return
+        given = (os.environ[name] for name in TIMING_NAMES if name in os.environ)
+        wants_starts = next(given, self._timing_by_default).lower() in _TRUE
+        if backends.has_own_recorder(backend):
+            if wants_starts:  # The variable may be gone, in a release that has both backends.
+                backend._enable_collectives_timing()
+        elif backends.error_of(backend):
+            self._trackers[group] = Tracker(self._c10d.torch, group, backend, wants_starts)

@@ -1,0 +1,87 @@
+"""Reads torch's flight recorders: gloo's, and that of the original NCCL backend."""
+
+from __future__ import annotations
+
+import json
+
+from .pending import Pending
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_DUMP_FUNCTIONS = {"host": "_dump_fr_trace_json", "device": "_dump_nccl_trace_json"}
+
+
+class FlightRecorders:
+    def __init__(self, c10d: Any) -> None:
+        self._c10d = c10d
+        self._ended_groups: set[tuple[str, int]] = set()  # by recorder and id
+
+    def ignore_earlier_groups(self) -> None:
+        """Call this when there is no group. What an aborted group had under way never ends."""
+        for where, dump in self._dumps(entries=False).items():
+            self._ended_groups |= {(where, int(pg_id)) for pg_id in dump.get("pg_status", {})}
+
+    def statuses(self) -> tuple[list[tuple[int, int]], str | None]:
+        """Return a counter of the enqueued collectives and one of those that ended, by group.
+
+        Also returns where one is under way, if one is: on the "host" or on a "device". With NCCL
+        the CPU runs ahead, so some collective is always enqueued. What counts there is that the GPU
+        has started one, as NCCL's watchdog last saw it.
+        """
+        found, under_way = [], None
+        for where, dump in self._dumps(entries=False).items():
+            for pg_id, status in dump.get("pg_status", {}).items():
+                # -1 means none, and some releases give the first collective the number 0.
+                enqueued, started, completed = (
+                    int(status[f"last_{stage}_collective"]) + 1
+                    for stage in ("enqueued", "started", "completed")
+                )
+                if (where, int(pg_id)) in self._ended_groups:
+                    started = completed = enqueued
+                found.append((enqueued, completed))
+                if (started if where == "device" else enqueued) > completed:
+                    under_way = where
+        return found, under_way
+
+    def pending_timeouts(self) -> list[float]:
+        """Return the timeout of each collective that is under way. This takes milliseconds."""
+        return [
+            entry["timeout_ms"] / 1000
+            for where, dump in self._dumps(entries=True).items()
+            for entry in self._live_entries(where, dump)
+            if not entry["retired"] and entry["state"] != "completed"
+        ]
+
+    def pending_on_device(self) -> list[Pending]:
+        """Return NCCL's collectives that have not ended, the oldest first. This is slow."""
+        dump = getattr(self._c10d.torch._C._distributed_c10d, _DUMP_FUNCTIONS["device"], None)
+        entries = self._live_entries("device", json.loads(dump(True, False))) if dump else []
+        # Without TORCH_NCCL_ENABLE_TIMING no start is recorded, so any of them may have started.
+        sees_starts = any(entry["time_discovered_started_ns"] for entry in entries)
+
+        found = []
+        has_later_end: set[int] = set()
+        for entry in reversed(entries):
+            if entry["state"] == "completed":
+                has_later_end.add(entry["pg_id"])
+            # The parts of a coalesced collective stay "scheduled" for ever. Only the whole ends.
+            elif entry["state"] == "started" or entry["pg_id"] not in has_later_end:
+                number = None if entry["is_p2p"] else entry["collective_seq_id"]
+                may_have_started = entry["state"] == "started" or not sees_starts
+                found.append(Pending(entry["process_group"][0], number, may_have_started))
+        return found[::-1]
+
+    def _live_entries(self, where: str, dump: dict[str, Any]) -> list[dict[str, Any]]:
+        entries = dump.get("entries", ())
+        return [entry for entry in entries if (where, entry["pg_id"]) not in self._ended_groups]
+
+    def _dumps(self, *, entries: bool) -> dict[str, dict[str, Any]]:
+        """Read each recorder that this torch has, without the entries that have ended."""
+        native = self._c10d.torch._C._distributed_c10d
+        return {
+            where: json.loads(getattr(native, name)(entries, True))
+            for where, name in _DUMP_FUNCTIONS.items()
+            if hasattr(native, name)
+        }
