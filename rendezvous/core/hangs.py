@@ -4,7 +4,7 @@ Point-to-point traffic skews the counts of collectives. So a hang is "no progres
 counts only serve to name the culprit.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.records import Event, Fault, RankState
@@ -23,6 +23,7 @@ _SUSPECTS: dict[tuple[str, bool], str] = {
     ("silent", False): "it held the GIL",
     ("outside", False): "it was in no collective, and made no progress",
     ("ended", True): "it had exited, and the others waited for it",
+    ("ahead", True): "it was in a collective that most ranks had not reached",
     ("waiting", True): "it had entered fewer collectives than the others",
 }
 
@@ -57,10 +58,10 @@ def notice_quiet(gang: Gang) -> Decision | None:
 
 def by_suspicion(ranks: Sequence[RankState]) -> list[RankState]:
     """The likeliest culprit first."""
-    most, order = _highest(ranks), list(_SUSPECTS)
+    kinds, order = _kinds(ranks), list(_SUSPECTS)
 
     def place(rank_state: RankState) -> tuple[int, int]:
-        kind = _kind(rank_state, most)
+        kind = kinds[rank_state.rank]
         unlisted = len(order) + (kind[0] == "ended")
         return order.index(kind) if kind in order else unlisted, rank_state.rank
 
@@ -74,8 +75,9 @@ def with_culprit(gang: Gang, cause: Fault) -> Fault:
     ranks = by_suspicion([s for report in reports.values() for s in report.standings])
     if not ranks:
         return cause
-    first, most = ranks[0], _highest(ranks)
-    seat, why = gang.seats[owners[first.rank]], _SUSPECTS.get(_kind(first, most))
+    first, kinds = ranks[0], _kinds(ranks)
+    kind = kinds[first.rank]
+    seat, why = gang.seats[owners[first.rank]], _SUSPECTS.get(kind)
     saved = f"\nAll its threads' stacks are in {first.saved}" if first.saved else ""
     shown = cause.replace(
         agent=seat.agent,
@@ -85,10 +87,10 @@ def with_culprit(gang: Gang, cause: Fault) -> Fault:
         detail=first.stack + saved,
     )
     # With all ranks in the same state, none stands out as the culprit.
-    if why is None or _kind(first, most) == _kind(ranks[-1], most):
+    if why is None or kind == kinds[ranks[-1].rank]:
         return cause if cause.detail else shown
-    # A rank that is behind, and itself in a collective, may be waiting for data that was lost.
-    shown = shown.replace(network=_kind(first, most) == ("waiting", True))
+    # A rank that is itself in a collective may be waiting for data that was lost.
+    shown = shown.replace(network=kind[0] in ("waiting", "ahead"))
     return shown.replace(victim=False, timed_out=False, exit_code=None, signal=None, error=why)
 
 
@@ -100,7 +102,23 @@ def _highest(ranks: Iterable[RankState]) -> dict[str, int]:
     return most
 
 
-def _kind(rank_state: RankState, most: Mapping[str, int]) -> tuple[str, bool]:
-    if rank_state.device_stuck and rank_state.state in ("waiting", "outside"):
-        return "device stuck", True
-    return rank_state.state, any(count < most[group] for group, count in rank_state.counts.items())
+def _kinds(ranks: Sequence[RankState]) -> dict[int, tuple[str, bool]]:
+    """Return each rank's state and whether it is behind the others, as `_SUSPECTS` lists them."""
+    stuck = {r.rank for r in ranks if r.device_stuck and r.state in ("waiting", "outside")}
+    # Collectives that are replayed from a CUDA graph are not recorded, so a GPU that waits in one
+    # looks stuck. That is likelier than that most GPUs are, and then they wait for the rest.
+    # Exactly half is enough if no other rank can be waiting for them.
+    may_be_awaited = any(r.state in ("waiting", "silent") for r in ranks if r.rank not in stuck)
+    half = len(ranks) / 2
+    are_waiting = len(stuck) > half or (len(stuck) == half and not may_be_awaited)
+    most = _highest(ranks)
+
+    def kind(rank_state: RankState) -> tuple[str, bool]:
+        if rank_state.rank in stuck:
+            return ("waiting", False) if are_waiting else ("device stuck", True)
+        if are_waiting:
+            return "ahead" if rank_state.state == "waiting" else rank_state.state, True
+        counts = rank_state.counts.items()
+        return rank_state.state, any(count < most[group] for group, count in counts)
+
+    return {rank_state.rank: kind(rank_state) for rank_state in ranks}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.core import attendance, hangs, store_loss
+from rendezvous.core import attendance, blame, hangs, store_loss
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
 from rendezvous.core.timing import Timing
@@ -169,6 +169,34 @@ def test_the_culprit_of_a_hang(ranks, culprit):
     }
     cause = hangs.with_culprit(replace(gang, reports=reports), Fault(kind="hang", victim=True))
     assert (None if cause.victim else cause.rank) == culprit
+
+
+STUCK = {"state": "waiting", "counts": {"0": 8}, "device_stuck": True}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "culprit", "blames_node"),
+    [
+        ([STUCK, {"state": "outside", "counts": {"0": 8}}, STUCK], 1, True),
+        ([STUCK, STUCK, {"state": "silent", "counts": {"0": 30}}], 2, True),
+        ([STUCK, STUCK, {"state": "ended", "counts": {"0": 8}}], 2, True),
+        ([STUCK, STUCK, {"state": "waiting", "counts": {"0": 9}}], 2, False),
+        ([STUCK, {"state": "outside", "counts": {"0": 8}}], 1, True),
+        ([STUCK, STUCK, STUCK], None, False),
+        ([{"state": "waiting", "counts": {"0": 9}}, STUCK], 1, True),
+    ],
+)
+def test_when_most_gpus_look_stuck_as_in_a_cuda_graph_the_others_are_suspected(
+    ranks, culprit, blames_node
+):
+    gang = stopped("abc"[: len(ranks)])
+    reports = {
+        agent: Report(run="r", round=1, standings=[RankState(rank=rank, **state)])
+        for rank, (agent, state) in enumerate(zip(gang.seats, ranks, strict=True))
+    }
+    cause = hangs.with_culprit(replace(gang, reports=reports), Fault(kind="hang", victim=True))
+    assert (None if cause.victim else cause.rank) == culprit
+    assert blame.blames_node(cause) == blames_node
 
 
 def test_a_stuck_gpu_is_blamed_before_a_rank_that_was_only_late_to_answer():
