@@ -32,12 +32,17 @@ _CHECKPOINT_FAILED = re.compile(r"CheckpointException ranks:dict_keys\(\[([0-9, 
 _OS_ERRORS = [
     n for n, v in vars(builtins).items() if isinstance(v, type) and issubclass(v, OSError)
 ]
-_OS_ERROR = re.compile(rf"(?m)^({'|'.join(_OS_ERRORS)})\b|\[Errno -?[0-9]+\]")
+# Rust's libraries, such as safetensors, and torch's C++ report theirs in other words.
+_NATIVE_OS_ERROR = r"\(os error [0-9]+\)|open file failed with strerror|: fd [0-9]+ failed with "
+_OS_ERROR = re.compile(rf"(?m)^({'|'.join(_OS_ERRORS)})\b|\[Errno -?[0-9]+\]|{_NATIVE_OS_ERROR}")
 # How argparse and click refuse a command line, and the code with which they then exit.
 _BAD_ARGUMENTS = re.compile(r"(?ms)^[Uu]sage: .*^(?P<line>(\S[^\n]*: error|Error): [^\n]*)")
 _USAGE_STATUS = 2
 # pdb's prompt, and the question that it asks before it quits from Python 3.14 on.
 _PDB_PROMPT = re.compile(r"(\(Pdb\)|Quitting pdb will kill the process\..*)\s*$")
+# In the log lines of NCCL itself, and of torch's new backend for it.
+_NCCL_MARKS = ("NCCL WARN", "] [TC]")
+_NEW_BACKEND_PREFIX = re.compile(r"^\[[^]]*\] \[TC\](\[[^]]*\])* ")  # its time, source and group
 # What an uncaught exception leads to, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
@@ -160,7 +165,7 @@ def _examine(
 
 def _is_about_the_node(finding: Finding) -> bool:
     """Whether a line that is no part of an exception can be believed to be the cause."""
-    is_nccls = finding.has_signature and "NCCL WARN" in finding.line
+    is_nccls = finding.has_signature and any(mark in finding.line for mark in _NCCL_MARKS)
     return finding.is_conclusive or (
         is_nccls and finding.label in ("widespread", "ambiguous", "network")
     )
@@ -218,7 +223,8 @@ def _classify(error: Error) -> Finding:
 
 
 def _one_line(finding: Finding) -> str:
-    return shortened(printable(finding.line.strip()), MAX_ERROR, " ... ")
+    line = _NEW_BACKEND_PREFIX.sub("", finding.line.strip())
+    return shortened(printable(line), MAX_ERROR, " ... ")
 
 
 def _detail(text: str) -> str:

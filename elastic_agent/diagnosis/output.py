@@ -43,6 +43,7 @@ _NOISE = re.compile(
     r"|CUDA kernel errors might be|For debugging consider|Compile with `TORCH_USE_CUDA_DSA"
     r"|Search for `cudaError|Device-side assertion|wandb: |Last error:|.*\bNCCL INFO\b"
     r"|\[W[0-9 ]|.*CUDA warning: |.*destroy_process_group\(\) was not called|.*resource_tracker"
+    r"|nanobind: | - (leaked |\.\.\. skipped)|See https://nanobind"
     r"|.*\(core dumped\)|Aborted$|Killed$|Extension modules: |(Current t|T)hread 0x"
 )
 

@@ -18,6 +18,8 @@ from tests.support.outputs import (
     PROGRESS,
     WATCHDOG_TIMEOUT,
     chained,
+    new_backend,
+    new_backends_error,
     ranked,
     traceback,
     watchdog,
@@ -31,6 +33,10 @@ STOPPED = {"signal": signal.SIGTERM, "stopped": True}
 
 TYPO = "NameError: name 'modle' is not defined"
 REMOTE = "torch.distributed.DistBackendError: NCCL error\nncclRemoteError: A call failed"
+PEER_EXITED = "remote process exited or there was a network error"
+AFTER_AN_ERROR = ranked(
+    traceback("RuntimeError: NCCL communicator was aborted after a previous error")
+)
 LINK_DOWN = (
     "gpu-1:7:9 [0] net_ib.cc:203 NCCL WARN NET/IB : mlx5_0:1 {}\ngpu-1:7:9 [0] NCCL INFO x\n"
 )
@@ -124,6 +130,26 @@ CASES = {
     "a victim on the second line": ("victim", ranked(traceback(REMOTE))),
     "a collective timeout": ("timed_out", WATCHDOG_TIMEOUT),
     "no output": ("crash", ""),
+    "the new backend's timeout": ("timed_out", new_backend("Operation timed out after 3984 ms")),
+    "its lost peer": ("victim", new_backends_error(PEER_EXITED)),
+    "its system error": ("network", new_backends_error("unhandled system error")),
+    "its exception after a lost peer": ("victim", new_backends_error(PEER_EXITED) + AFTER_AN_ERROR),
+    "its exception after a system error": (
+        "network",
+        new_backends_error("unhandled system error") + AFTER_AN_ERROR,
+    ),
+    "its exception after a device's error": (
+        "hardware",
+        new_backend(f"CUDA error during end event query: {ECC.splitlines()[0]}") + AFTER_AN_ERROR,
+    ),
+    "a typo before nanobind's leaks": (
+        "user_code",
+        traceback(TYPO) + 'nanobind: leaked 64 types!\n - leaked type "ATOMIC_OP"\n' * 20,
+    ),
+    "too little shared memory for a data loader": (
+        "user_code",
+        traceback("RuntimeError: unable to write to file </torch_1>: No space left on device (28)"),
+    ),
 }
 
 
@@ -403,6 +429,8 @@ def test_a_slow_pattern_is_no_match_and_does_not_starve_the_others(caplog):
         (traceback("KeyError: 'lr'"), EXIT_1, True),
         (traceback("FileNotFoundError: no such dataset"), EXIT_1, False),
         (traceback("urllib.error.URLError: <urlopen error [Errno -3] no DNS>"), EXIT_1, False),
+        (traceback("SafetensorError: I/O error: Permission denied (os error 13)"), EXIT_1, False),
+        (traceback("RuntimeError: . open file failed with strerror: Broken pipe"), EXIT_1, False),
         (traceback("requests.HTTPError: 503"), EXIT_1 | {"raised_os_error": True}, False),
         ("usage: t.py [-h]\n  [--lr LR]\nt.py: error: no such flag\n", {"exit_code": 2}, True),
         ("Usage: t.py [OPTIONS]\n\nError: No such option: --rl\n", {"exit_code": 2}, True),

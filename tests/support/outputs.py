@@ -58,3 +58,17 @@ def watchdog(message: str) -> str:
 
 
 WATCHDOG_TIMEOUT = watchdog("[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(...)")
+
+
+def new_backend(*messages):
+    """What torch 2.16's NCCL backend logs."""
+    prefix = "[rank3]:[E1231 13:15:48.905688547 ProcessGroupNCCL.cpp:398] [TC][rank=3][name=0]"
+    return "".join(f"{prefix} {message}\n" for message in messages)
+
+
+def new_backends_error(error):
+    return new_backend(
+        f"nccl hit async error on rank 3: {error}",
+        f"Aborting process on rank 3 due to error - nccl hit async error: {error}",
+        "Waiting 15000ms for health check and flight recorder dump before aborting",
+    )
