@@ -213,6 +213,35 @@ def test_a_variable_that_changes_from_round_to_round_still_has_its_effect(cluste
     cluster.write("journal", "")
 
 
+# It has the two flags that the real one sets when it initializes CUDA.
+TORCH = """
+import sys, types
+default_generator = types.SimpleNamespace(seed=lambda: None)
+cuda = sys.modules["torch.cuda"] = types.ModuleType("torch.cuda")
+cuda.init = lambda: setattr(cuda, "_initialized", True)
+cuda._is_in_bad_fork = lambda: hasattr(cuda, "_initialized") and os.getpid() != PID
+"""
+
+
+def test_of_modules_that_initialize_cuda_only_they_and_their_importers_are_left_out(
+    cluster, library
+):
+    agent = library(
+        "",
+        adapters="import quantizer",
+        quantizer="import torch; torch.cuda.init(); import innocent",
+        torch=TORCH,
+        innocent="",
+        careful="try: import quantizer\nexcept ImportError: pass",
+        asking="import importlib.util; importlib.util.find_spec('quantizer')",
+        kernels="import torch; torch.cuda.init()",
+    )
+    agent.says("warm start is ready(.|\n)*because quantizer initializes CUDA")
+    shared = restart(cluster, 1)
+    assert shared.torch and shared.innocent and shared.asking
+    assert not (shared.quantizer or shared.adapters or shared.careful or shared.kernels)
+
+
 @pytest.mark.parametrize(
     ("opening", "torch", "why"),
     [
@@ -237,7 +266,9 @@ import os
 from torch.numa import binding
 from elastic_agent.cli.main import main
 cpus = sorted(os.sched_getaffinity(0))
-binding._get_validated_logical_cpus_to_bind_to = lambda gpu_index, **_: {cpus[-gpu_index]}
+def choose(gpu_index=0, device_index=0, **_):  # torch has renamed that argument.
+    return {cpus[-gpu_index - device_index]}
+binding._get_validated_logical_cpus_to_bind_to = choose
 raise SystemExit(main())
 """
 

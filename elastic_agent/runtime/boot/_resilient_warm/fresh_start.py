@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import copy
+import gc
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -39,6 +40,10 @@ class FreshStart:
         for stage in reversed(self._stages):
             stage.effects.undo()
         _reseed()
+        # nanobind, which Triton uses, reports at exit every object that was not collected, and the
+        # server has frozen them. To collect them takes about as long as in a cold worker.
+        if any(meta.__module__ == "nanobind" for meta in type.__subclasses__(type)):
+            atexit.register(gc.unfreeze)
 
     def hide(self) -> None:
         """Call this just before the first of the user's code."""

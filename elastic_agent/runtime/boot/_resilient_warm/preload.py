@@ -1,38 +1,61 @@
 """Does a recipe's imports in the fork server, and finds the modules that cannot be shared.
 
 A module is tainted if importing it reads a variable that differs between workers, starts a thread,
-loads the user's own code, looks at a root logger that the script has configured, or fails. So is
-every module that imports a tainted one.
+initializes CUDA, loads the user's own code, looks at a root logger that the script has configured,
+or fails. So is every module that imports a tainted one.
 """
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import importlib
 import os
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
+from importlib.machinery import ModuleSpec, PathFinder
 
+from . import cuda
 from .effects import Effects
 from .recorder import STREAMS, changes, is_native, own_modules, set_up
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from types import FrameType
     from typing import Any
 
 # With this, `torch.cuda.is_available()` does not make CUDA unusable in every fork.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_CUDA_NOT_INITIALIZED = 3
+_INITIALIZES_CUDA = "initializes CUDA, which does not survive a fork"
 # An odd number, so that it shows if a module has set a threshold of its own.
 _ALLOCATIONS_PER_COLLECTION = 50_021
 
 
 class Unfit(Exception):
     """No worker can be forked from this server."""
+
+
+class BeginAgain(Exception):
+    """The server must start anew, since a module cannot be unloaded, and with this recipe."""
+
+    def __init__(self, why: str, recipe: dict[str, Any]) -> None:
+        super().__init__(why)
+        self.recipe = recipe
+
+
+class _Refusing:
+    """The loader of a module that would initialize CUDA. To find that module is harmless."""
+
+    def __init__(self, on_load: Callable[[], None]) -> None:
+        self._on_load = on_load
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        self._on_load()
+        raise ImportError(f"{spec.name} is left for the workers to import")
+
+    def exec_module(self, module: object) -> None:
+        raise AssertionError("no module has been created")
 
 
 class Stage:
@@ -60,8 +83,8 @@ class Preloader:
         self._set_up: dict[str, set[str]] = {}  # the modules that come after each
         self._tainted: dict[str, str] = {}
 
-    def load(self, recipe: dict[str, Any]) -> dict[str, str]:
-        """Return the modules that turned out to be tainted, with the reason for each."""
+    def load(self, recipe: dict[str, Any]) -> None:
+        """Raise `BeginAgain` if some modules turn out to be tainted."""
         self.recipe, self._own = recipe, set(recipe["own"])
         self._set_up = {what: set(names) for what, names in recipe["set_up"].items()}
         self.skipped |= recipe.get("skipped", {})
@@ -73,8 +96,9 @@ class Preloader:
         )
         sys.path.insert(0, script_folder)
         sys.meta_path.insert(0, self)
+        seeks_cuda = recipe.get("seeks_cuda", False)
         try:
-            with _collecting_seldom():
+            with _collecting_seldom(), cuda.watched(self._on_cuda) if seeks_cuda else nullcontext():
                 for step in recipe["steps"]:
                     if missing := [name for name in step["modules"] if name not in sys.modules]:
                         with _on_the_path(*step["path"]):
@@ -82,17 +106,32 @@ class Preloader:
         finally:
             sys.meta_path.remove(self)
             sys.path.remove(script_folder)
+        if "torch" in self._tainted:
+            raise Unfit(self._tainted["torch"])
         if self._tainted:
-            return self._tainted
+            again = recipe | {"skipped": self.skipped | self._tainted, "seeks_cuda": False}
+            raise BeginAgain(next(iter(self._tainted.values())), again)
         if strays := sorted(set(own_modules()) - self._own_at_start):
             raise Unfit(f"an installed module imports {strays[0]}, which is not installed")
-        if _has_poisoned_cuda():
-            raise Unfit("an import initializes CUDA, which does not survive a fork")
-        return {}
+        if cuda.is_unusable_in_a_fork():
+            why = f"an import {_INITIALIZES_CUDA}"
+            if seeks_cuda:
+                raise Unfit(why)
+            raise BeginAgain(why, recipe | {"skipped": self.skipped, "seeks_cuda": True})
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
         if name in self._own:
             self._taint(f"imports {name}, which is the user's own")
+        # Once CUDA is initialized, a second importer would go unnoticed until the next pass.
+        why = self.skipped.get(name, "")
+        if why.endswith(_INITIALIZES_CUDA) and (spec := PathFinder.find_spec(name, path)):
+            importers = _being_imported(sys._getframe())
+            vars(spec)["loader"] = _Refusing(lambda: self._taint_all(importers, why))
+            return spec
+        return None
+
+    def _on_cuda(self, frame: FrameType) -> None:
+        self._taint(_INITIALIZES_CUDA, frame)
 
     def _take(self, env: dict[str, str | None], names: list[str]) -> None:
         wanted = self._base | {k: v for s in self.stages for k, v in s.written.items()} | env
@@ -155,16 +194,25 @@ class Preloader:
 
         return type(plain.__name__, (plain,), {"__getitem__": getitem, "copy": copy})
 
-    def _taint(self, what: str) -> None:
-        """Taint every module that is being imported."""
-        frame: FrameType | None = sys._getframe()
-        names = []
-        while frame and frame.f_code is not Preloader._import.__code__:
-            if frame.f_code.co_name == "<module>" and "__name__" in frame.f_globals:
-                names.append(frame.f_globals["__name__"])
-            frame = frame.f_back
-        for name in [*names, *([frame.f_locals["name"]] if frame else [])]:
-            self._tainted.setdefault(name, f"{(names or [name])[0]} {what}")
+    def _taint(self, what: str, frame: FrameType | None = None) -> None:
+        """Taint every module that is being imported, because of what the innermost one does."""
+        names = _being_imported(frame or sys._getframe())
+        if names:
+            self._taint_all(names, f"{names[0]} {what}")
+
+    def _taint_all(self, names: list[str], why: str) -> None:
+        for name in names:
+            self._tainted.setdefault(name, why)
+
+
+def _being_imported(frame: FrameType | None) -> list[str]:
+    """The modules whose import has led to this frame, the innermost first."""
+    names = []
+    while frame and frame.f_code is not Preloader._import.__code__:
+        if frame.f_code.co_name == "<module>" and "__name__" in frame.f_globals:
+            names.append(frame.f_globals["__name__"])
+        frame = frame.f_back
+    return [*names, *([frame.f_locals["name"]] if frame else [])]
 
 
 @contextmanager
@@ -196,15 +244,3 @@ def _packages() -> set[str]:
         - sys.stdlib_module_names
         - {"__mp_main__"}
     )
-
-
-def _has_poisoned_cuda() -> bool:
-    """Whether an import has initialized CUDA, which only shows in a forked child."""
-    if (pid := os.fork()) == 0:
-        is_poisoned = False
-        with suppress(Exception):
-            is_poisoned = sys.modules["torch"].cuda._is_in_bad_fork()
-        with suppress(Exception):
-            is_poisoned |= ctypes.CDLL("libcuda.so.1").cuInit(0) == _CUDA_NOT_INITIALIZED
-        os._exit(is_poisoned)
-    return os.waitpid(pid, 0)[1] != 0

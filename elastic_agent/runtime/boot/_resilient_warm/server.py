@@ -21,20 +21,25 @@ import traceback
 from contextlib import suppress
 
 from .fresh_start import FreshStart
-from .preload import Preloader, Unfit
+from .preload import BeginAgain, Preloader, Unfit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 VARIABLE = "TORCHRUN_RESILIENT_SERVER"  # the socket's descriptor, and after an exec a recipe's
-MAX_PASSES = 5
+MAX_PASSES = 10  # To find and leave out a module that initializes CUDA takes up to three.
 
 _KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "..", "process", "keeper.py")
 
 
 class _InWorker(BaseException):
     """Unwinds a new worker out of its keeper's frames."""
+
+    def __init__(self, program: dict[str, Any]) -> None:
+        # A traceback prints `args`, and the program has the worker's variables, secrets and all.
+        super().__init__()
+        self.program = program
 
 
 def serve() -> FreshStart:
@@ -44,7 +49,7 @@ def serve() -> FreshStart:
         try:
             server.run()
         except _InWorker as forked:
-            return server.become_worker(forked.args[0])
+            return server.become_worker(forked.program)
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -100,9 +105,11 @@ class _Server:
             file.seek(0)
             recipe = json.load(file)
         try:
-            if tainted := self._preloader.load(recipe):
-                self._begin_again(recipe, tainted)
-        except Unfit as error:
+            self._preloader.load(recipe)
+        except (BeginAgain, Unfit) as error:
+            passes = recipe.get("passes", 1)
+            if isinstance(error, BeginAgain) and passes < MAX_PASSES:
+                self._begin_again(error.recipe | {"passes": passes + 1})
             self._socket.send(json.dumps({"unfit": str(error)}).encode())
             os._exit(0)
         with suppress(ChildProcessError):
@@ -115,12 +122,7 @@ class _Server:
         answer = {"read": sorted(self._preloader.read), "skipped": self._preloader.skipped}
         self._socket.send(json.dumps(answer).encode())
 
-    def _begin_again(self, recipe: dict[str, Any], tainted: dict[str, str]) -> NoReturn:
-        """Start this server anew without the tainted modules, since a module cannot be unloaded."""
-        recipe = recipe | {"skipped": self._preloader.skipped | tainted}
-        recipe["passes"] = recipe.get("passes", 1) + 1
-        if "torch" in tainted or recipe["passes"] > MAX_PASSES:
-            raise Unfit(tainted.get("torch") or next(iter(tainted.values())))
+    def _begin_again(self, recipe: dict[str, Any]) -> NoReturn:
         fd = os.memfd_create("recipe", 0)
         with open(fd, "w", closefd=False) as file:
             json.dump(recipe, file)
