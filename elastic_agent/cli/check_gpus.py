@@ -3,14 +3,15 @@
 import argparse
 import sys
 
-from elastic_agent.diagnosis.gpu_check import check, multiply, visible_devices
-from elastic_agent.diagnosis.nvml import Unhealthy, open_nvml
+from elastic_agent.diagnosis.gpu_check import check, multiply, open_driver, visible_devices
+from elastic_agent.diagnosis.nvml import Unhealthy
 from rendezvous.util.text import counted, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Check each visible GPU: the driver's record of its faults, and a small computation. "
+        "Check each visible GPU: a small computation and, on NVIDIA, the driver's record of "
+        "its faults. "
         "Exits 1 if one is unhealthy or missing, or if there is none. "
         "Meant for a policy's health_check."
     )
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        count = check(open_nvml(), visible_devices, multiply, expected=args.expect)
+        count = check(open_driver(), visible_devices, multiply, expected=args.expect)
     except Unhealthy as error:
         print(printable(f"{error}."), file=sys.stderr)
         return 1

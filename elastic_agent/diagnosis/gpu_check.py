@@ -1,16 +1,17 @@
-"""The health check for NVIDIA GPUs that `resilient check-gpus` runs.
+"""The health check that `resilient check-gpus` runs.
 
 It asks the driver about each visible device, and then has the device compute a known result.
+Only NVIDIA's driver is asked. On ROCm the devices are counted, and compute.
 """
 
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple, Protocol
 
-from elastic_agent.diagnosis.nvml import Nvml, Unhealthy
+from elastic_agent.diagnosis.nvml import Unhealthy, open_nvml
 from rendezvous.util.text import counted
 
 # For the matrices and for cuBLAS, which fails in ways of its own when it lacks memory.
@@ -23,52 +24,98 @@ class Device(NamedTuple):
     uuid: str
 
 
+class Driver(Protocol):
+    """What is asked of a GPU's driver. `Nvml` describes the methods."""
+
+    name: str  # of the library that programs reach the GPUs through
+    tool: str  # a command that lists them
+    device_lists: Sequence[str]  # the variables that limit them, the one that prevails first
+
+    def session(self) -> AbstractContextManager[None]: ...
+
+    def count_whole_gpus(self) -> int: ...
+
+    def inspect(self, uuid: str) -> None: ...
+
+    def is_exclusive(self, uuid: str) -> bool: ...
+
+
+class Rocm:
+    """AMD's driver, whose records are not read: it is taken to know of no GPU and of no fault."""
+
+    name, tool = "HIP", "amd-smi list"
+    device_lists: Sequence[str] = (
+        "HIP_VISIBLE_DEVICES",
+        "CUDA_VISIBLE_DEVICES",
+        "ROCR_VISIBLE_DEVICES",
+    )
+
+    def session(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def count_whole_gpus(self) -> int:
+        return 0
+
+    def inspect(self, uuid: str) -> None:
+        pass
+
+    def is_exclusive(self, uuid: str) -> bool:
+        return False
+
+
+def open_driver() -> Driver:
+    """Return the driver that this build of torch uses."""
+    import torch
+
+    return Rocm() if torch.version.hip else open_nvml()
+
+
 def check(
-    nvml: Nvml,
+    driver: Driver,
     find_devices: Callable[[], Sequence[Device]],
     compute: Callable[[str], None],
     *,
     expected: int = 0,
 ) -> int:
     """Return how many devices were checked, or raise `Unhealthy` for the first bad one."""
-    with nvml.session():
-        known, source = _known_gpus(nvml)
-        with _blaming("CUDA does not start"):
+    with driver.session():
+        known, source = _known_gpus(driver)
+        with _blaming(f"{driver.name} does not start"):
             devices = find_devices()
         if not devices:
             raise Unhealthy(
-                "no GPU is visible. Check CUDA_VISIBLE_DEVICES and the container's GPUs"
+                f"no GPU is visible. Check {driver.device_lists[0]} and the container's GPUs"
             )
         for count, who in ((expected, "--expect"), (known, source)):
             if len(devices) < count:
                 raise Unhealthy(
-                    f"a GPU is missing: CUDA finds {len(devices)}, and {who} has {count}. "
-                    "Compare that with `nvidia-smi -L`"
+                    f"a GPU is missing: {driver.name} finds {len(devices)}, and {who} has {count}. "
+                    f"Compare that with `{driver.tool}`"
                 )
         for device in devices:
             with _blaming(f"GPU {device.number} (GPU-{device.uuid})"):
-                nvml.inspect(device.uuid)
-                _compute_unless_in_use(nvml, device, compute)
+                driver.inspect(device.uuid)
+                _compute_unless_in_use(driver, device, compute)
     return len(devices)
 
 
-def _known_gpus(nvml: Nvml) -> tuple[int, str]:
+def _known_gpus(driver: Driver) -> tuple[int, str]:
     """Return how many GPUs CUDA should find, and who says so. CUDA silently omits a lost one."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return nvml.count_whole_gpus(), "the driver"
+    variable = next((name for name in driver.device_lists if name in os.environ), None)
+    if variable is None:
+        return driver.count_whole_gpus(), "the driver"
     # CUDA stops at an entry such as -1, and does not show a process every MIG instance.
-    entries = itertools.takewhile(_NAMES_A_GPU.match, listed.split(","))
-    return len(list(entries)), "CUDA_VISIBLE_DEVICES"
+    entries = itertools.takewhile(_NAMES_A_GPU.match, os.environ[variable].split(","))
+    return len(list(entries)), variable
 
 
-def _compute_unless_in_use(nvml: Nvml, device: Device, compute: Callable[[str], None]) -> None:
+def _compute_unless_in_use(driver: Driver, device: Device, compute: Callable[[str], None]) -> None:
     """Compute on the device, but do not fail it for being in use, as by a job's survivors."""
     try:
         compute(f"cuda:{device.number}")
     except RuntimeError as error:
         is_full = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
-        is_taken = "busy or unavailable" in str(error) and nvml.is_exclusive(device.uuid)
+        is_taken = "busy or unavailable" in str(error) and driver.is_exclusive(device.uuid)
         if not (is_full or is_taken):
             raise
         why = "its memory is full" if is_full else "another process has it to itself"
@@ -87,7 +134,7 @@ def _blaming(what: str) -> Iterator[None]:
 def visible_devices() -> list[Device]:
     import torch
 
-    if torch.version.cuda is None:
+    if not (torch.version.cuda or torch.version.hip):
         raise Unhealthy(f"torch {torch.__version__} is built without it. Install a CUDA build")
     torch.cuda.init()  # Before this, torch takes the count from NVML and not from CUDA.
     # Found by UUID, as NVML numbers all of a node's devices, and in another order.

@@ -1,7 +1,7 @@
 """The few questions that `gpu_check` puts to NVIDIA's management library."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,6 +47,9 @@ class _FieldValue(ctypes.Structure):
 
 
 class Nvml:
+    name, tool = "CUDA", "nvidia-smi -L"
+    device_lists: Sequence[str] = ("CUDA_VISIBLE_DEVICES",)
+
     def __init__(self, library: Any) -> None:
         self._library = library
 

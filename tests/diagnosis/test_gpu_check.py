@@ -3,9 +3,12 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 
+from elastic_agent.cli.main import main as resilient
+from elastic_agent.diagnosis import gpu_check
 from elastic_agent.diagnosis.gpu_check import Device, check, multiply
 from elastic_agent.diagnosis.nvml import Nvml, Unhealthy, open_nvml
 
@@ -198,6 +201,46 @@ def test_a_node_without_a_gpu_or_a_driver_fails():
         check_with(Driver(Gpu(), status=DRIVER_NOT_LOADED))
     with pytest.raises(Unhealthy, match="there is no NVIDIA driver"):
         open_nvml("libnot-installed.so.1")
+
+
+@pytest.mark.parametrize(
+    ("env", "flags", "error", "code", "said"),
+    [
+        ({}, [], None, 0, "2 GPUs passed."),
+        ({"ROCR_VISIBLE_DEVICES": "0,1,2", "HIP_VISIBLE_DEVICES": "0,2"}, [], None, 0, "passed"),
+        ({"ROCR_VISIBLE_DEVICES": "0,1,2"}, [], None, 1, "HIP finds 2, and ROCR_VISIBLE_DEVICES"),
+        ({}, ["--expect", "8"], None, 1, "--expect has 8. Compare that with `amd-smi list`"),
+        ({}, [], "HIP error: unspecified launch failure", 1, "GPU 0 (GPU-id0): HIP error"),
+        ({}, [], "HIP out of memory. Tried to allocate 2 MiB", 0, "GPU 1 did not compute"),
+    ],
+)
+def test_on_rocm_gpus_are_counted_and_compute(monkeypatch, capsys, env, flags, error, code, said):
+    """A ROCm build of torch with two GPUs, on a machine that has no NVIDIA driver."""
+    import torch
+
+    def memory_of(device):
+        if error:
+            raise RuntimeError(error)
+        return gpu_check._NEEDED_MEMORY, 0
+
+    class OnTheProcessor(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.to:  # Half precision would take seconds here.
+                return args[0]
+            return function(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(torch, "version", SimpleNamespace(hip="7.1", cuda=None))
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", memory_of)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda n: SimpleNamespace(uuid=f"id{n}")
+    )
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    with OnTheProcessor():
+        assert resilient(["check-gpus", *flags]) == code
+    assert said in "".join(capsys.readouterr())
 
 
 def test_the_computation_is_exact_and_notices_one_wrong_value():
