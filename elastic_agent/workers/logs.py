@@ -1,6 +1,7 @@
 """Where each worker's output goes, as torchrun's logging flags say."""
 
 import os
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -104,4 +105,4 @@ class Logs:
 
     def _prefix(self, rank: str, local_rank: int) -> bytes:
         names = {"role_name": self._role, "rank": rank, "local_rank": local_rank}
-        return os.fsencode(self._template.safe_substitute(names))
+        return os.fsencode(self._template.safe_substitute(names, hostname=socket.gethostname()))

@@ -1,6 +1,7 @@
 import fcntl
 import os
 import random
+import socket
 import struct
 import termios
 import threading
@@ -123,9 +124,10 @@ def test_tee_prefixes_each_line_once_on_the_console_only(job):
 
 def test_the_prefix_template_and_the_rank_filter_are_honoured(job):
     logs = {"tee": Std.OUT, "local_ranks_filter": {1}}
-    template = "${role_name}/${rank}/${local_rank} "
+    template = "${hostname}/${role_name}/${rank}/${local_rank} "
     endings = finish(job(GREET, workers=2, logs=logs, log_line_prefix_template=template), seat=2)
-    assert (lines("out"), lines("err")) == (["trainer/5/1 out 1"], ["err 1"])
+    assert lines("out") == [f"{socket.gethostname()}/trainer/5/1 out 1"]
+    assert lines("err") == ["err 1"]
     assert log_file("0/stdout.log").read_text() == "out 0\n"
     assert endings[0].stderr == "err 0\n"
 
