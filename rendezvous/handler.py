@@ -27,6 +27,7 @@ from rendezvous.participant import Participant, connect
 from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
 from rendezvous.settings import JoinRequest
 from rendezvous.util.aio import race, within
+from rendezvous.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -173,7 +174,10 @@ class _StockAgent:
             await self._opened.enter_async_context(connect(request, self._limits.node_lost)),
             task=Task(role="", script="stock torchrun"),
             terms=Terms(
-                size=request.size, workers_per_seat=0, submission=request.settings.submission
+                size=request.size,
+                workers_per_seat=0,
+                version=VERSION,
+                submission=request.settings.submission,
             ),
             judge=_StockJudge(self._limits),
         )

@@ -87,6 +87,7 @@ class Terms(FrozenModel):
 
     size: Annotated[int, Field(ge=1)]
     workers_per_seat: Count  # 0 under the stock agent, which does not say
+    version: str = "0.1.0"  # of torchrun-resilient, which up to that release did not store it
     submission: str | None = None
     command: str = ""  # a digest, because the script's arguments may hold secrets
     source: str = ""  # a digest of the script's text, with the modules beside it that it imports
@@ -99,8 +100,8 @@ class Terms(FrozenModel):
 
     @property
     def launch_line(self) -> "Terms":
-        """These terms without the text of files, which people edit while a job runs."""
-        return self.replace(source="", configuration="")
+        """These terms without what people change while a job runs: files and the installation."""
+        return self.replace(source="", configuration="", version="")
 
 
 class Fault(FrozenModel):

@@ -49,6 +49,7 @@ from rendezvous.participant import connect
 from rendezvous.records import Exclusion, Terms
 from rendezvous.settings import JoinRequest
 from rendezvous.util.text import signal_name
+from rendezvous.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -127,6 +128,7 @@ class _Runner:
         self._terms = Terms(
             size=request.size,
             workers_per_seat=spec.local_world_size,
+            version=VERSION,
             submission=request.settings.submission,
             command=command,
             source=source_digest(spec) if is_stored else "",

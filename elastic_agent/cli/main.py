@@ -6,7 +6,6 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from elastic_agent import hook
 from elastic_agent.agent.signals import exit_on_stop_signals
@@ -14,6 +13,7 @@ from elastic_agent.launch import flags
 from elastic_agent.reporting.logs import logging_to_stderr
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.text import printable
+from rendezvous.version import VERSION
 
 # A command's module is imported only when it is used.
 COMMANDS = {
@@ -44,8 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(words[1:])
 
     parser = argparse.ArgumentParser("resilient", description="Run and operate resilient jobs.")
-    version = metadata.version("torchrun-resilient")
-    parser.add_argument("--version", action="version", version=version)
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="the same as torchrun --agent resilient")
     for name, (module_name, text) in COMMANDS.items():

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 
 from elastic_agent.agent.signals import exit_on_stop_signals
@@ -15,6 +14,7 @@ from elastic_agent.selftest.local_etcd import LocalEtcd
 from elastic_agent.selftest.trials import FAULTS, NODE_KILLED, SCRIPTS, Trial, Trials
 from rendezvous.errors import UsageError
 from rendezvous.util.text import duration, printable
+from rendezvous.version import VERSION
 
 # A hang must be noticed before the selftest gives up waiting for the job.
 _LONGEST_HANG_TIMEOUT = 240
@@ -47,7 +47,7 @@ def run(args: Namespace) -> int:
 
     assert trials.setup, "the undisturbed run has reported it"
     lines = [
-        f"torchrun-resilient {metadata.version('torchrun-resilient')}, {trials.setup.software}",
+        f"torchrun-resilient {VERSION}, {trials.setup.software}",
         f"Two ranks of DDP, with {trials.setup.backend}.",
         "",
         *table(list(_rows(results))),

@@ -80,6 +80,7 @@ def status(view: View) -> Json:
     return {
         "job": view.job_id,
         "run": job.run,
+        "version": job.terms.version,
         "phase": view.phase,
         "round": job.round,
         "restarts": job.restarts,

@@ -103,6 +103,13 @@ def _obstacle(observed: Observed, job: Job, terms: Terms, newcomer: Presence) ->
             f"it is in use by another submission ({theirs}; this agent's is {ours})",
             f"To join that one, pass the same --rdzv-conf submission=. {_ANOTHER_ID}",
         )
+    if job.terms.version != terms.version:
+        return Obstacle(
+            f"it runs torchrun-resilient {job.terms.version}, and this agent has {terms.version}",
+            f"Install {job.terms.version} on this node. To change the job's version, end all its "
+            f"agents and start them again. {_ANOTHER_ID}",
+            observed.arbiter,
+        )
     if problem := _difference(job, terms, newcomer.task):
         fix = f"Start every agent of a job alike. {_ANOTHER_ID}"
         return Obstacle(problem, fix, observed.arbiter)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
-from elastic_agent import JobClient, RestartPolicy, State
+from elastic_agent import JobClient, RestartPolicy, SnapshotStorage, State
 from elastic_agent.cli.main import main as resilient
 from elastic_agent.policy.model import summary
 from elastic_agent.runtime.state.deferred import DeferredState
@@ -16,11 +17,16 @@ from elastic_agent.workers.warm.recipe import SharedRecipe
 from rendezvous import records
 from rendezvous.core.admission import Join, Observed, admit
 from rendezvous.store import Put
+from rendezvous.version import VERSION
 from tests.checkpoints.test_one_rank import count_to
+from tests.frameworks.test_storage import is_at, state_at
 from tests.support.etcd import keys_of, write
 
 STORED = Path(__file__).with_name("stored")
-JOB = json.loads((STORED / "job-1.json").read_text())
+# A sample is named for its format. Those with no commit in the name are the format's first.
+JOB, LATER_JOB = (
+    json.loads((STORED / name).read_text()) for name in ("job-1.json", "job-1-d1bfdae.json")
+)
 KINDS = {
     "job": records.Job,
     "arbiter": records.Election,
@@ -36,6 +42,8 @@ KINDS = {
     "progress": records.WaitReason,
     "delivered": records.Delivered,
     "recent": records.Recent,
+    "nodes": records.Attendance,
+    "last-seen": records.LastSeen,
 }
 
 
@@ -45,10 +53,11 @@ def is_within(part, whole):
     return part == whole
 
 
-@pytest.mark.parametrize("key", JOB)
-def test_no_field_of_a_record_is_lost(key):
-    record = KINDS[key.partition("/")[0]].decode(key, json.dumps(JOB[key]).encode())
-    assert is_within(JOB[key], json.loads(record.encode()))
+@pytest.mark.parametrize("sample", [JOB, LATER_JOB], ids=["first", "d1bfdae"])
+def test_no_field_of_a_record_is_lost(sample):
+    for key, value in sample.items():
+        record = KINDS[key.partition("/")[0]].decode(key, json.dumps(value).encode())
+        assert is_within(value, json.loads(record.encode())), key
 
 
 def test_a_changed_default_keeps_no_agent_out_of_a_running_job():
@@ -68,22 +77,29 @@ def test_a_changed_default_keeps_no_agent_out_of_a_running_job():
     assert not admits(terms(), terms(backoff=0))
 
 
-def test_a_stored_job_is_shown_and_resumed(cluster):
+# The first release stored no account, so that one is worked out from the events.
+MIGRATED = {"training": 15.391, "starting": 0.022, "unnoticed": 0.004, "stopping": 0.014}
+MIGRATED |= {"waiting": 0.221, "redone": 0}
+AS_STORED = {"training": 0.13, "starting": 0.439, "stopping": 0.037, "waiting": 5.065, "redone": 0}
+
+
+@pytest.mark.parametrize(
+    ("sample", "seconds"), [(JOB, MIGRATED), (LATER_JOB, AS_STORED)], ids=["first", "d1bfdae"]
+)
+def test_a_stored_job_is_shown_and_resumed(cluster, sample, seconds):
     root = keys_of(cluster).root
-    lasting = (key for key in JOB if not key.startswith(("arbiter", "members", "claims")))
-    write(cluster, *(Put(root + key, json.dumps(JOB[key]).encode()) for key in lasting))
+    lasting = (key for key in sample if not key.startswith(("arbiter", "members", "claims")))
+    write(cluster, *(Put(root + key, json.dumps(sample[key]).encode()) for key in lasting))
     history = JobClient(cluster.endpoint, cluster.job_id).history()
     assert (history["phase"], history["faults_by_node"]) == ("abandoned", {"b": {"hardware": 1}})
-    # That release stored no account, so it is worked out from the events.
-    migrated = {"training": 15.391, "starting": 0.022, "unnoticed": 0.004, "stopping": 0.014}
-    migrated |= {"waiting": 0.221, "redone": 0, "down": history["account"]["down"]}
-    assert history["account"] == pytest.approx(migrated, abs=0.002)
+    assert {kind: history["account"][kind] for kind in seconds} == pytest.approx(seconds, abs=0.002)
+    assert cluster.status()["version"] == "0.1.0"
 
     cluster.conf = "submission=stored"
     assert cluster.start("b").wait() == 200
     cluster.start("a"), cluster.start("c")
     assert cluster.nodes(3) == ["a", "c"]
-    assert cluster.status()["budget_used"] == 2
+    assert (cluster.status()["budget_used"], cluster.status()["version"]) == (2, VERSION)
     resumed = JobClient(cluster.endpoint, cluster.job_id).history()
     assert resumed["rounds"][0] == history["rounds"][0]
     assert resumed["launched"] == history["launched"]
@@ -98,14 +114,16 @@ def as_lists(tensors):
 
 
 @written_by_torch_2_13
-@pytest.mark.parametrize("sample", ["checkpoint-1", "checkpoint-2"])
+@pytest.mark.parametrize("sample", ["checkpoint-1", "checkpoint-2", "checkpoint-2-d1bfdae"])
 def test_a_stored_checkpoint_is_resumed(tmp_path, sample):
     shutil.copytree(STORED / sample, tmp_path / "ckpt")
     assert count_to(5, tmp_path / "ckpt") == (2, count_to(5, None)[1])
 
 
 @written_by_torch_2_13
-@pytest.mark.parametrize("sample", ["checkpoint-1-sharded", "checkpoint-2-sharded"])
+@pytest.mark.parametrize(
+    "sample", ["checkpoint-1-sharded", "checkpoint-2-sharded", "checkpoint-2-sharded-d1bfdae"]
+)
 def test_a_stored_checkpoint_of_two_ranks_is_exported_and_restored_on_one(tmp_path, sample):
     assert resilient(["export", str(STORED / sample), str(tmp_path / "net.pt")]) == 0
     exported = torch.load(tmp_path / "net.pt", weights_only=True)
@@ -118,6 +136,17 @@ def test_a_stored_checkpoint_of_two_ranks_is_exported_and_restored_on_one(tmp_pa
     assert as_lists(net.state_dict()) == SHARDED
     assert optimizer.param_groups[0]["momentum"] == 0.5
     assert optimizer.state[net.bias]["momentum_buffer"].tolist() == [1, 1, 1]
+
+
+@written_by_torch_2_13
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_checkpoint_of_snapshot_storage_is_resumed(tmp_path):
+    storage = SnapshotStorage(
+        shutil.copytree(STORED / "checkpoint-2-storage-d1bfdae", tmp_path / "c")
+    )
+    dcp.load(state := state_at(0), storage_reader=storage)
+    storage.close()
+    assert storage.step == 3 and is_at(state, 3)
 
 
 @written_by_torch_2_13

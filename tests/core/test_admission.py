@@ -33,6 +33,20 @@ def test_an_edit_begins_a_new_run_only_where_no_agent_is_left(observed, changes,
     assert type(admit(observed, TERMS.replace(**changes), newcomer)) is outcome
 
 
-def test_after_an_outage_a_live_run_is_put_back_though_its_script_was_edited_meanwhile():
-    newcomers = Job(run="n", epoch="r", generation=1, terms=TERMS.replace(source="edited"))
+def test_after_an_outage_a_live_run_is_put_back_though_script_and_version_changed_meanwhile():
+    newcomers = Job(
+        run="n", epoch="r", generation=1, terms=TERMS.replace(source="edited", version="9.0")
+    )
     assert store_loss.compare(JOB.replace(round=3), newcomers) == "lost"
+
+
+def test_a_live_run_of_another_version_is_not_joined_and_one_that_was_left_is_resumed():
+    newcomer, ours = (
+        Presence(agent="n", node="n", address="n", task=TASK),
+        TERMS.replace(version="9.0"),
+    )
+    refusal = admit(Observed(JOB, has_members=True, arbiter="a"), ours, newcomer)
+    assert refusal.problem == "it runs torchrun-resilient 0.1.0, and this agent has 9.0"
+    resumed = admit(Observed(JOB), ours, newcomer)
+    assert type(resumed) is Resume and resumed.job.terms.version == "9.0"
+    assert type(admit(Observed(ENDED), ours, newcomer)) is Replay
