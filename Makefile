@@ -1,38 +1,45 @@
 PYTHON ?= python3
 # The release that CI runs. Any from 2.6 on may be given: make test TORCH=torch==2.6.0
 TORCH ?= torch==2.13.0
-# A CUDA 13 build, which runs on the stand-in in tests/nccl. Its venv takes 6 GB.
-TORCH_CUDA := torch==2.14.1
+# Two CUDA 13 builds run on the stand-in in tests/nccl, each in a venv of 6 GB. This one is the last
+# with the original NCCL backend as its default. tests/nccl/requirements.txt names the newest.
+TORCH_ORIGINAL_NCCL := torch==2.14.1
+# The tests that every target leaves out. `make test-all` leaves out none.
+UNLESS := and not exhaustive
 SEED ?= 1
 DURATION ?= 300
 BIN := .venv/bin
 # In the recipe for a venv, $(@D) is that venv.
 INSTALL ?= $(@D)/bin/pip install --quiet --no-compile
 INSTALL_GC_SETTING = cp tests/support/collect_seldom.pth $(@D)/lib/python*/site-packages/
-PYTEST := $(BIN)/python -m pytest --dist worksteal
-PYTEST_NCCL := .venv-nccl/bin/python -m pytest $(addprefix tests/,nccl agent diagnosis monitor recovery selftest state)
+# Tests are handed out one by one, in the order that tests/conftest.py gives them.
+RUN_PYTEST := -m pytest --dist load --maxschedchunk 1
+PYTEST := $(BIN)/python $(RUN_PYTEST)
+PYTEST_NCCL := $(RUN_PYTEST) $(addprefix tests/,nccl agent diagnosis monitor recovery selftest state)
 # With this set, each of the thousands of processes that the tests start would compile its modules.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-nccl test-gpu test-long test-simulation test-kubernetes test-slurm test-dashboard
-.PHONY: lint chaos bench setup setup-nccl
+.PHONY: test-all lint chaos bench setup setup-nccl
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) --numprocesses 3 -m "not (long or nccl or kubernetes or slurm or browser or prometheus)"
+	$(PYTEST) --dist worksteal --numprocesses 3 -m "not (long or nccl or kubernetes or slurm or browser or prometheus) $(UNLESS)"
 
 test-nccl: setup-nccl
-	$(PYTEST_NCCL) --dist worksteal --numprocesses 3 -m nccl
+	.venv-nccl2/bin/python $(PYTEST_NCCL) --numprocesses 3 -m "nccl $(UNLESS)"
+	.venv-nccl/bin/python $(PYTEST_NCCL) --numprocesses 3 -m "nccl $(if $(UNLESS),and both_backends $(UNLESS))"
 
 test-gpu: setup-nccl
-	$(PYTEST_NCCL) -m gpu
+	.venv-nccl2/bin/python $(PYTEST_NCCL) -m gpu
+	.venv-nccl/bin/python $(PYTEST_NCCL) -m gpu
 
 test-long: setup
 	scripts/get-trainer-libraries
 	$(BIN)/python -c "import lightning, transformers.trainer"
-	$(PYTEST) --numprocesses 3 -m "long and not nccl" --ignore tests/simulation
+	$(PYTEST) --numprocesses 3 -m "long $(UNLESS)" --ignore tests/simulation
 
 test-simulation: setup
 	$(PYTEST) --numprocesses 2 -m long tests/simulation
@@ -40,7 +47,7 @@ test-simulation: setup
 test-kubernetes: setup
 	scripts/get-kubernetes
 	$(BIN)/python -c "import kubernetes"
-	$(PYTEST) --numprocesses 4 -m kubernetes tests/kubernetes
+	$(PYTEST) --numprocesses 4 -m "kubernetes $(UNLESS)" tests/kubernetes
 
 test-slurm: setup
 	$(PYTEST) --numprocesses 6 -m slurm tests/slurm
@@ -48,6 +55,9 @@ test-slurm: setup
 test-dashboard: setup
 	scripts/get-from-apt prometheus promtool
 	$(BIN)/python -m pytest -m "browser or prometheus" tests/cli
+
+test-all:
+	$(MAKE) UNLESS= test test-simulation test-dashboard test-kubernetes test-slurm test-nccl test-long
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -66,7 +76,7 @@ bench: setup
 setup: .venv/compiled
 	@scripts/get-etcd
 
-setup-nccl: .venv-nccl/standin
+setup-nccl: .venv-nccl/standin .venv-nccl2/standin
 	@scripts/get-etcd
 
 # Importing compiles the modules that are used. pip would compile all of them, which takes longer.
@@ -81,14 +91,19 @@ setup-nccl: .venv-nccl/standin
 	$(INSTALL_GC_SETTING)
 	touch $@
 
-.venv-nccl/standin: .venv-nccl/installed scripts/build-standin $(wildcard tests/nccl/standin/*.*)
-	scripts/build-standin .venv-nccl/bin/python
+%/standin: %/installed scripts/build-standin $(wildcard tests/nccl/standin/*.*)
+	$(INSTALL_GC_SETTING)
+	scripts/build-standin $(@D)/bin/python
+	-$(@D)/bin/python -c "import elastic_agent.launch.main, torch._dynamo, torch.distributed.fsdp"
 	touch $@
 
 .venv-nccl/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-nccl
-	.venv-nccl/bin/pip install --quiet --no-compile "$(TORCH_CUDA)"
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile "$(TORCH_ORIGINAL_NCCL)"
 	$(INSTALL) --editable ".[test]" nvidia-nvml-dev
-	$(INSTALL_GC_SETTING)
-	-.venv-nccl/bin/python -c "import elastic_agent.launch.main, torch._dynamo, torch.distributed.fsdp"
+	touch $@
+
+.venv-nccl2/installed: pyproject.toml tests/nccl/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) --requirement tests/nccl/requirements.txt --editable ".[test]" nvidia-nvml-dev
 	touch $@

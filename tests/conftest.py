@@ -14,6 +14,16 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_collection_modifyitems(items):
+    """Begin with the tests that have the longest time limits, so none runs alone at the end."""
+
+    def limit(item):
+        mark = item.get_closest_marker("timeout")
+        return mark.args[0] if mark else 0
+
+    items.sort(key=limit, reverse=True)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_timeout_set_timer():
     """Make the time limit raise `SystemExit`, which pytest also reports as a failure.

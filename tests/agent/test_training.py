@@ -17,6 +17,7 @@ def weights(cluster):
     return line
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(600)
 @on(long(GLOO), STANDIN, GPU)
 def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, platform):

@@ -28,7 +28,12 @@ def main():
         "--duration", type=float, default=0, help="go on for at least these seconds"
     )
     parser.add_argument("--faults", type=int, default=0, help="and for at least this many faults")
-    parser.add_argument("--bad-nodes", action="store_true", help="begin with one of each kind")
+    parser.add_argument(
+        "--bad-nodes",
+        nargs="*",
+        choices=[*bad_nodes.OF_WORKERS, *bad_nodes.OF_LINKS],
+        help="begin with a node of each of these kinds, or of every kind",
+    )
     args = parser.parse_args()
     if _INSIDE not in os.environ and networks.is_allowed():
         os.environ[_INSIDE] = "1"
@@ -52,8 +57,9 @@ def main():
         began = time.monotonic()
         if storm.bad_nodes.keys().isdisjoint(bad_nodes.OF_LINKS):
             print("No bad links: they need network namespaces, and `tc` with u32 and mirred.")
-        for kind in storm.bad_nodes if args.bad_nodes else ():
-            storm.spoil_a_node(kind)
+        for kind in storm.bad_nodes if args.bad_nodes is not None else ():
+            if kind in args.bad_nodes or not args.bad_nodes:
+                storm.spoil_a_node(kind)
         while time.monotonic() - began < args.duration or storm.faults.total() < max(
             args.faults, 1
         ):

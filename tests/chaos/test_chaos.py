@@ -8,7 +8,15 @@ from tests.support.cluster import ROOT
 
 @pytest.mark.long
 @pytest.mark.timeout(500)
-@pytest.mark.parametrize("flags", ["--seed 5 --faults 10", "--bad-nodes"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        # The agents' own test of the links finds the first, and only a collective finds the second.
+        "--seed 5 --faults 10 --bad-nodes drops_large_packets bad_fabric_port",
+        pytest.param("--seed 5 --faults 10", marks=pytest.mark.exhaustive),
+        pytest.param("--bad-nodes", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_short_storm(flags):
     line = [sys.executable, "-m", "tests.chaos", *flags.split()]
     assert subprocess.run(line, cwd=ROOT, check=False).returncode == 0

@@ -14,6 +14,10 @@ pytestmark = pytest.mark.kubernetes
 TRAIN_JOB, JOB, WITH_MASTER, WITH_ETCD = "trainer-v2", "indexed-job", "quick-start", "production"
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def counts(cluster):
     status = cluster.status()
     return status["restarts"], status["budget_used"]
@@ -58,7 +62,7 @@ def test_an_excluded_node_stays_out_until_it_is_revived(rig, cluster):
     assert rig.succeeds()
 
 
-@pytest.mark.parametrize("kind", [TRAIN_JOB, JOB, WITH_MASTER])
+@pytest.mark.parametrize("kind", [TRAIN_JOB, exhaustive(JOB), exhaustive(WITH_MASTER)])
 def test_the_job_survives_the_death_of_the_node_that_has_its_etcd(rig, cluster, kind):
     rig.add_nodes("abc")
     rig.submit(kind)
@@ -110,7 +114,7 @@ def test_a_silent_node_is_replaced_and_its_fence_goes_with_the_job(rig, cluster)
     until(lambda: fence["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in rig.pods()])
 
 
-@pytest.mark.parametrize("kind", [TRAIN_JOB, JOB, WITH_MASTER, WITH_ETCD])
+@pytest.mark.parametrize("kind", [TRAIN_JOB, WITH_MASTER, exhaustive(JOB), exhaustive(WITH_ETCD)])
 def test_suspending_and_resuming_twice_is_no_fault(rig, cluster, kind):
     rig.add_nodes("ab")
     rules = [{"when": {"cause": "preempted"}, "action": "fail_job"}]
@@ -128,8 +132,10 @@ def test_suspending_and_resuming_twice_is_no_fault(rig, cluster, kind):
     assert rig.succeeds()
 
 
-@pytest.mark.parametrize("kind", [TRAIN_JOB, WITH_MASTER])
-@pytest.mark.parametrize("seat", [0, 1])
+@pytest.mark.parametrize(
+    ("kind", "seat"),
+    [(TRAIN_JOB, 0), (WITH_MASTER, 1), exhaustive(TRAIN_JOB, 1), exhaustive(WITH_MASTER, 0)],
+)
 def test_a_container_that_is_oom_killed_is_a_crash(rig, cluster, kind, seat):
     rig.add_nodes("ab")
     rules = [{"name": "killed", "when": {"cause": "crash", "signals": 9}, "action": "restart"}]
@@ -155,7 +161,7 @@ def test_one_lost_seat_is_asked_about_without_a_list_of_all_pods(rig, cluster):
     cluster.on("a").says("OOM-killed.*Restart 1 of")
 
 
-@pytest.mark.parametrize("kind", [JOB, WITH_MASTER, WITH_ETCD])
+@pytest.mark.parametrize("kind", [JOB, WITH_ETCD, exhaustive(WITH_MASTER)])
 def test_when_all_are_oom_killed_together_the_budget_ends_the_job(rig, cluster, kind):
     rig.add_nodes("ab")
     rig.submit(kind, max_restarts=1, timeouts={"node_lost": 4})

@@ -5,6 +5,7 @@ round but the last, as JSON: what rank 1 does at step 5, and the ranks that read
 """
 
 import argparse
+import ctypes
 import json
 import os
 import signal
@@ -24,7 +25,10 @@ parser.add_argument("faults", type=json.loads)
 parser.add_argument("--recoverable", action="store_true")
 parser.add_argument("--state", action="store_true", help="with a snapshot at every step")
 parser.add_argument("--timeout", type=float, default=600, help="of the group, from the first step")
+parser.add_argument("--one-connection", action="store_true", help="as Megatron asks for")
 args = parser.parse_args()
+if args.one_connection:
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 RANK, STEPS, FAULT_AT = int(os.environ["RANK"]), 12, 5
 
 
@@ -51,10 +55,19 @@ def fail(fault):
         if "STANDIN_DIR" in os.environ:
             Path(os.environ["STANDIN_DIR"], "stall-1").touch()
         torch.cuda._sleep(10**15)
-    elif fault == "sleep":
+    elif fault in ("sleep", "graph"):
         time.sleep(999)
     elif fault == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def sum_unrecorded(tensor):
+    """As in the replay of a CUDA graph, NCCL runs a collective that torch does not see."""
+    communicator = dist.group.WORLD._get_backend(tensor.device)._comm_ptr()
+    pointers = (tensor.data_ptr(), communicator, torch.cuda.current_stream().cuda_stream)
+    data, communicator, stream = map(ctypes.c_void_p, pointers)
+    count, int64, add = ctypes.c_size_t(1), 4, 0
+    assert not ctypes.CDLL(None).ncclAllReduce(data, data, count, int64, add, communicator, stream)
 
 
 def train(state=None):
@@ -69,16 +82,22 @@ def train(state=None):
     first = state.restore(net=net) if state else 0
     dist.barrier()
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=args.timeout))
-    note("entered", round=round_ + 1, step=first)
+    note("entered", round=round_ + 1, step=first, timing=os.environ.get("TORCH_NCCL_ENABLE_TIMING"))
+    scratch = net.weight.clone()
     for step in range(first, STEPS):
         if (RANK, step) == (1, max(first, FAULT_AT)):
             fail(fault)
-        dist.all_reduce(net.weight)
+        if fault == "graph":
+            sum_unrecorded(scratch)
+        if round_ % 2:  # on the backend's own stream, as DDP's are
+            dist.all_reduce(net.weight, async_op=True).wait()
+        else:
+            dist.all_reduce(net.weight)
         if RANK in readers:
             net.weight.item()
         if state:
             state.commit(step + 1)
-    note("ended", is_right=net.weight.item() == 3**STEPS)
+    note("ended", round=round_ + 1, is_right=net.weight.item() == 3**STEPS)
 
 
 if args.recoverable:

@@ -10,7 +10,11 @@ from tests.support.gpus import GPU, STANDIN, on
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
 
-@pytest.mark.parametrize("script", [[], ["--state"]], ids=["recoverable", "state"])
+@pytest.mark.parametrize(
+    "script",
+    [[], pytest.param(["--state"], marks=pytest.mark.exhaustive)],
+    ids=["recoverable", "state"],
+)
 @on(STANDIN, GPU)
 def test_no_thread_of_a_rank_makes_a_context_on_another_gpu(training, cluster, platform, script):
     saving = [*script, "--checkpoint-dir", "ckpt", "--save-every", 2]
@@ -92,14 +96,16 @@ def test_reserved_memory_does_not_grow_with_each_fsdp_recovery(training, cluster
     training.ends_as_if_undisturbed()
 
 
-@on(STANDIN, GPU)
+@on(STANDIN)
 def test_a_survivor_in_a_half_made_communicator_gets_a_new_process_and_its_old_state(
     training, cluster, platform
 ):
-    # Rank 0 publishes NCCL's id when it begins to make the communicator, which needs both ranks.
-    await_the_id = "dist.distributed_c10d._get_process_group_store(new).wait(['cuda//0'])"
-    training.order(0, "step5", "dist.all_reduce(torch.ones(1).cuda(), group=dist.new_group())")
-    training.order(1, "step5", f"new = dist.new_group()\n{await_the_id}\n{KILL}")
+    # Rank 0 begins to make a communicator, which needs both ranks. The stand-in shows it by a file.
+    until_begun = "while not list(Path(os.environ['STANDIN_DIR']).glob('comm-*')): time.sleep(0.05)"
+    unbind = "dist.group.WORLD.bound_device_id = None"  # or it would be split off the first
+    begin = "dist.all_reduce(torch.ones(1).cuda(), group=dist.new_group())"
+    training.order(0, "step5", f"{unbind}\n{begin}")
+    training.order(1, "step5", f"{until_begun}\n{KILL}")
     training.start("--backend", platform, seats=1, workers=2, warm_start=False)
     training.recovers(replaced=[0, 1])
     cluster.on("node0").says("rank 0 has not unwound")

@@ -1,11 +1,13 @@
 """Collectives that never end. One job meets several kinds, each in a round of its own."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from elastic_agent import JobClient
+from elastic_agent.runtime.recovery.nccl import WATCHDOG
 from tests.support.gpus import GPU, STANDIN, on
 
 AHEAD = Path(__file__).with_name("ahead.py")
@@ -23,7 +25,10 @@ def causes(cluster, faults, *flags, **policy):
     for number in range(len(faults)):
         agent.says(f"round {number + 1} ended")
     assert agent.wait() == 0
-    assert [entry.is_right for entry in cluster.journal("ended")] == [True] * 3
+    ended = cluster.journal("ended")
+    if cluster.env.get(WATCHDOG) == "1":  # Its abort lets a rank run to the end on garbage.
+        ended = [entry for entry in ended if entry.round > len(faults)]
+    assert [entry.is_right for entry in ended] == [True] * 3
     rounds = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"]
     return [entry["cause"] for entry in rounds[:-1]]
 
@@ -36,6 +41,7 @@ def processes_of(cluster, rank):
     return [entry.pid for entry in cluster.journal("entered") if entry.rank == rank]
 
 
+@pytest.mark.both_backends
 @on(STANDIN, GPU)
 def test_the_rank_that_holds_the_others_up_is_named_however_far_each_cpu_has_run(cluster, platform):
     faults = [("stall", []), ("stall", [0]), ("stall", [1]), ("sleep", [0]), ("freeze", [])]
@@ -46,25 +52,46 @@ def test_the_rank_that_holds_the_others_up_is_named_however_far_each_cpu_has_run
     ]
 
 
+@pytest.mark.both_backends
 @on(STANDIN, GPU)
 def test_by_default_the_groups_timeout_ends_the_round_and_names_the_same_rank(cluster, platform):
     found = causes(cluster, [("stall", [0]), ("sleep", [])], "--timeout", 3)
     assert culprits(found) == [(1, STUCK), (1, AWAITED)]
 
 
-@pytest.mark.nccl
-def test_a_link_that_drops_everything_is_not_the_fault_of_the_rank_that_logs(cluster, standin):
-    assert culprits(causes(cluster, [("drop", [0])], timeouts={"hang": 5})) == [None]
+@on(STANDIN, GPU)
+def test_a_stuck_gpu_is_named_although_the_watchdogs_abort_has_freed_the_others(cluster, platform):
+    cluster.env[WATCHDOG] = "1"  # as in many launch scripts
+    assert culprits(causes(cluster, [("stall", [0])], "--timeout", 3)) == [(1, STUCK)]
 
 
 @pytest.mark.nccl
-def test_without_events_at_the_starts_a_stuck_gpu_gets_nobody_blamed(cluster, standin):
-    cluster.env["TORCH_NCCL_ENABLE_TIMING"] = "0"
-    found = causes(cluster, [("stall", [0]), ("sleep", [0])], timeouts={"hang": 5})
+@pytest.mark.both_backends
+def test_ranks_that_wait_for_lost_data_or_in_a_cuda_graph_are_not_blamed(cluster, standin):
+    found = causes(cluster, [("drop", [0]), ("graph", [0])], timeouts={"hang": 5})
     assert culprits(found) == [None, (1, AWAITED)]
 
 
-@pytest.mark.parametrize("hang", ["auto", "never"])
+@pytest.mark.nccl
+@pytest.mark.both_backends
+def test_with_one_connection_to_the_gpu_timing_is_off_and_no_gpu_is_called_stuck(cluster, standin):
+    faults = [("stall", [0]), ("sleep", [0])]
+    found = causes(cluster, faults, "--one-connection", timeouts={"hang": 5})
+    assert culprits(found) == [None, (1, AWAITED)]
+    assert {entry.timing for entry in cluster.journal("entered")} == {None}
+
+
+@pytest.mark.nccl
+@pytest.mark.both_backends
+def test_the_new_backend_is_read_where_it_is_opt_in(cluster, standin):
+    cluster.env["TORCH_DIST_USE_NCCL2"] = "1"
+    stuck, broken = causes(cluster, [("stall", [0]), ("cut", [])], "--state", timeouts={"hang": 5})
+    assert culprits([stuck]) == [(1, STUCK)]
+    assert "remote process exited or there was a network error" in broken["error"]
+    assert "blind" not in cluster.on("a").output
+
+
+@pytest.mark.parametrize("hang", ["auto", pytest.param("never", marks=pytest.mark.exhaustive)])
 @on(STANDIN, GPU)
 def test_a_recoverable_job_is_restarted_at_its_groups_timeout(cluster, platform, hang):
     faults = [("sleep", []), ("stall", [0])] if hang == "auto" else [("sleep", [])]
@@ -77,9 +104,9 @@ def test_a_recoverable_job_is_restarted_at_its_groups_timeout(cluster, platform,
 
 @pytest.mark.nccl
 def test_an_error_of_nccls_ends_a_recoverable_round_and_the_others_unwind_in_time(cluster, standin):
-    rule = {"name": "network", "when": {"stderr": "ncclRemoteError"}, "action": "restart"}
+    rule = {"name": "network", "when": {"stderr": "remote process exited"}, "action": "restart"}
     [cause] = causes(cluster, [("cut", [])], "--recoverable", rules=[rule])
-    assert cause["error"].startswith("NCCL error: remote process exited or there was a network")
+    assert re.match(r"(NCCL error|nccl hit async error on rank .): remote process", cause["error"])
     assert "by rule 'network'" in cluster.on("a").output
     kept = [rank for rank in range(3) if len({*processes_of(cluster, rank)}) == 1]
     assert kept == [rank for rank in range(3) if rank != cause["rank"]]
@@ -88,16 +115,16 @@ def test_an_error_of_nccls_ends_a_recoverable_round_and_the_others_unwind_in_tim
 @pytest.mark.nccl
 def test_with_hang_never_a_plain_script_is_left_to_nccls_watchdog(cluster, standin):
     cluster.env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "1500"  # It then waits for 6 s, not 60.
-    cluster.env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"  # With 1, garbage races the exit.
     [cause] = causes(cluster, [("cut", [])], timeouts={"hang": "never"})
     assert cause["signal"] == 6
 
 
 @pytest.mark.nccl
+@pytest.mark.both_backends
 def test_garbage_from_the_watchdogs_abort_gets_into_no_snapshot(cluster, standin):
     """The CPU has ordered the copy before the abort, and the process lives on after it."""
     cluster.env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"
-    cluster.env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # It aborts, and ends no process.
+    cluster.env[WATCHDOG] = "2"  # It aborts, and ends no process.
     causes(cluster, [("cut", [])], "--state")
     [step] = {entry.step for entry in cluster.journal("entered") if entry.round == 2}
     assert 0 < step <= 5

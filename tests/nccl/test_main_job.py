@@ -25,13 +25,20 @@ def recovers(training, flags, *, at_fault, cause):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("groups", [[], ["--subgroups"]], ids=["world", "subgroups"])
-@pytest.mark.parametrize("script", [["--plain"], []], ids=["plain", "recoverable"])
+@pytest.mark.both_backends
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(["--plain", "--subgroups"], id="plain-subgroups"),
+        pytest.param([], id="recoverable-world"),
+        pytest.param(["--plain"], id="plain-world", marks=pytest.mark.exhaustive),
+        pytest.param(["--subgroups"], id="recoverable-subgroups", marks=pytest.mark.exhaustive),
+    ],
+)
 @on(STANDIN, GPU)
 def test_a_job_outlives_a_killed_worker_and_node_a_hang_and_a_broken_link(
-    training, cluster, platform, script, groups
+    training, cluster, platform, flags
 ):
-    flags = script + groups
     start(training, cluster, *flags)
     os.kill(training.ranks[3].pid, signal.SIGKILL)
     recovers(training, flags, at_fault=[2, 3], cause={"kind": "crash", "rank": 3})
@@ -50,3 +57,4 @@ def test_a_job_outlives_a_killed_worker_and_node_a_hang_and_a_broken_link(
         cluster.on("spare").says("round 4 ended: .*remote process exited or there was a network")
         recovers(training, flags, at_fault=[training.cause()["rank"]], cause={"kind": "crash"})
     training.ends_as_if_undisturbed()
+    assert not any("is blind" in agent.output for agent in cluster.agents)

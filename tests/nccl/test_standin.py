@@ -20,7 +20,7 @@ for dtype in (torch.float32, torch.float64, torch.int32, torch.int64):
     numbers = torch.arange(200_000, dtype=dtype)  # several chunks
     total = numbers.cuda() * (RANK + 1)
     part = torch.empty(100_000, dtype=dtype, device="cuda")
-    dist.reduce_scatter(part, list(total.chunk(2)))
+    dist.reduce_scatter_tensor(part, total)
     assert torch.equal(part.cpu(), numbers.chunk(2)[RANK] * 3)
     dist.all_reduce(total)
     assert torch.equal(total.cpu(), numbers * 3)
@@ -87,4 +87,4 @@ def test_it_computes_lets_the_cpu_run_ahead_and_returns_garbage_after_an_abort(c
 def test_it_refuses_two_ranks_on_one_gpu(cluster, standin):
     launcher = under_stock(cluster, ON_ONE_GPU)
     assert launcher.wait() == 1
-    assert "Duplicate GPU detected" in launcher.output
+    assert "invalid usage" in launcher.output

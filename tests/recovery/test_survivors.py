@@ -9,21 +9,21 @@ import psutil
 import pytest
 
 from tests.support.cluster import needs_fsdp, until
-from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long, on
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
 
 
 @pytest.mark.timeout(600)
-@on(long(GLOO), STANDIN, GPU)
+@on(long(GLOO), exhaustive(STANDIN), GPU)
 def test_kills_and_freezes_at_any_moment_under_ddp(training, cluster, platform):
     kill_and_freeze(training, cluster, platform, [], seats=4 if platform == "gloo" else 2)
 
 
 @pytest.mark.timeout(600)
 @needs_fsdp
-@on(long(GLOO), STANDIN, GPU)
+@on(exhaustive(long(GLOO)), STANDIN, GPU)
 def test_kills_and_freezes_at_any_moment_under_fsdp(training, cluster, platform):
     kill_and_freeze(
         training, cluster, platform, ["--sharded"], seats=2 if platform == "gloo" else 4
@@ -80,7 +80,7 @@ threading.Thread(target=tell).start()
 
 
 @pytest.mark.nccl
-@pytest.mark.parametrize("is_checked", [True, False])
+@pytest.mark.parametrize("is_checked", [pytest.param(True, marks=pytest.mark.both_backends), False])
 def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
     training, cluster, standin, is_checked
 ):

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
+from elastic_agent.selftest.trials import SCRIPTS
 from tests.support.cluster import BIN, ROOT, until
-from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -16,21 +17,41 @@ def rows_of(output):
     return [re.split(r"  +", row) for row in re.findall(r"(?m)^(?:plain|recoverable)  .*", output)]
 
 
-@on(long(GLOO), STANDIN, GPU)
-def test_every_fault_is_recovered_from_and_nothing_is_left(cluster, platform):
+ONE_SCRIPT = """
+from elastic_agent.cli import main, selftest
+selftest.SCRIPTS = {}
+raise SystemExit(main.main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("platform", "scripts"),
+    [
+        pytest.param("standin", ["recoverable"], marks=STANDIN.marks),
+        pytest.param("standin", SCRIPTS, marks=exhaustive(STANDIN).marks),
+        pytest.param("gloo", SCRIPTS, marks=exhaustive(long(GLOO)).marks),
+        pytest.param("gpu", SCRIPTS, marks=GPU.marks),
+    ],
+    indirect=["platform"],
+)
+def test_every_fault_is_recovered_from_and_nothing_is_left(cluster, platform, scripts):
     # One GPU is enough, and a scheduler's variables are not for the selftest's own agents.
     cluster.env |= {"STANDIN_DEVICES": "1", "PET_NNODES": "64", "SLURM_JOB_ID": "7"}
-    selftest = cluster.execute(BIN / "resilient", "selftest", "--hang-timeout", "6")
-    for script in ("plain", "recoverable"):
+    command = [BIN / "resilient"]
+    if scripts != SCRIPTS:
+        command = [sys.executable, "-c", ONE_SCRIPT.format(scripts)]
+    selftest = cluster.execute(*command, "selftest", "--hang-timeout", "6")
+    for script in scripts:
         selftest.says(f"starting a {script} script")
         selftest.says(f"{script} script: worker killed")
         selftest.says(f"{script} script: node killed")
     assert selftest.wait() == 0
     rows = rows_of(selftest.output)
-    assert [(row[2], row[4]) for row in rows] == [("yes", "identical")] * 8
+    assert [(row[2], row[4]) for row in rows] == [("yes", "identical")] * 4 * len(scripts)
     assert all(float(row[3]) >= 6 for row in rows if row[1] in ("worker frozen", "worker hung"))
     if platform == "nccl":  # On gloo a survivor now and then gets stuck in a send.
-        assert [row[5] for row in rows] == ["was restarted"] * 4 + ["kept its process"] * 4
+        survivors = {"plain": "was restarted", "recoverable": "kept its process"}
+        assert [row[5] for row in rows] == [survivors[row[0]] for row in rows]
     assert re.search(f"(?i)with {platform} on", selftest.output)
     assert not list(cluster.folder.glob("resilient-selftest-*"))
 

@@ -8,19 +8,19 @@ import psutil
 import pytest
 
 from tests.support.cluster import needs_fsdp, until
-from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long, on
 from tests.support.training import checkpoints
 
 pytestmark = pytest.mark.timeout(600)
 
 
-@on(long(GLOO), STANDIN, GPU)
+@on(long(GLOO), exhaustive(STANDIN), GPU)
 def test_under_ddp(training, cluster, platform):
     Kills(training, cluster, "--backend", platform).run()
 
 
 @needs_fsdp
-@on(long(GLOO), STANDIN, GPU)
+@on(exhaustive(long(GLOO)), STANDIN, GPU)
 def test_under_fsdp(training, cluster, platform):
     Kills(training, cluster, "--backend", platform, "--sharded").run()
 

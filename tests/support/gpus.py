@@ -20,7 +20,15 @@ def on(*platforms):
 
 
 def long(platform):
-    return pytest.param(*platform.values, marks=[*platform.marks, pytest.mark.long])
+    return _marked(platform, pytest.mark.long)
+
+
+def exhaustive(platform):
+    return _marked(platform, pytest.mark.exhaustive)
+
+
+def _marked(platform, mark):
+    return pytest.param(*platform.values, marks=[*platform.marks, mark])
 
 
 class StandIn:

@@ -108,6 +108,8 @@ def join():
             os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
         if not args.bind:
             torch.cuda.set_device(device)
+            # All nodes have the same GPUs here, and torch 2.16 binds the group to this one.
+            os.environ["LOCAL_RANK"] = str(device.index)
     bound = device if args.bind else None
     dist.init_process_group(args.backend, timeout=timedelta(minutes=3), device_id=bound)
     return device
@@ -191,7 +193,7 @@ def train(state):
                     step()
                     state.commit(done := done + 1)
                     note("committed", step=done, since=done - first)
-                    is_idling = done - first > 50 and not os.path.exists("last")
+                    is_idling = done - first > 15 and not os.path.exists("last")
                     time.sleep(0.25 if is_idling else 0.03)
                     at("pause")
     return digest(objects["net"]), done

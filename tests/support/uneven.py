@@ -43,7 +43,10 @@ def on_the_gpu():
     values = torch.zeros(1).cuda()
     for step, seconds in enumerate(durations()):
         torch.cuda._sleep(int(2e9 * seconds))
-        dist.all_reduce(values)
+        if RANK == 2:  # The probe learns of the end of each kind in its own way.
+            dist.all_reduce(values)
+        else:
+            dist.all_reduce(values, async_op=True).wait()
         if step % 20 == 0:
             values.item()
 
