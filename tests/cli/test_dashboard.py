@@ -51,6 +51,7 @@ def until_redrawn(page):
 
 
 def test_lost_nodes_an_error_the_end_and_an_unreachable_store(cluster, own_etcd, page):
+    cluster.policy(warm_start=False)  # or the spares would turn warm after 15 s
     a, odd, b, *spares = cluster.start_in_order("a", ODD, "b", "c", "d")
     requests = []
     page.on("request", lambda request: requests.append(request.url))
@@ -61,7 +62,9 @@ def test_lost_nodes_an_error_the_end_and_an_unreachable_store(cluster, own_etcd,
     expect(tiles).to_have_text([*seats, "bcold", "ccold", "dcold"])
 
     b.kill_node(), odd.kill_node()
-    expect(tiles).to_have_text(["aseat 0, running", "cseat 1, running", "dcold"])
+    seated = cluster.nodes(2)[1]  # A restart does not wait for a spare that is ready later.
+    [idle] = {"c", "d"} - {seated}
+    expect(tiles).to_have_text(["aseat 0, running", f"{seated}seat 1, running", f"{idle}cold"])
     cluster.order(cluster.round(2)[0], "raise ValueError('<img src=x onerror=alert(1)>')")
     page.get_by_text("Error and stack").click()
     expect(page.locator("pre")).to_contain_text("ValueError: <img src=x onerror=alert(1)>")
