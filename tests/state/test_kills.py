@@ -59,7 +59,10 @@ class Kills:
 
     def _of_an_agent_in_a_transfer(self, rank):
         """No transfer to a frozen holder ends, and the training does not wait for it."""
-        self._training.holder(rank.node).suspend()
+        # At the start of a snapshot. Later, the holder could be frozen in the order to save it.
+        freeze = f"os.kill({self._training.holder(rank.node).pid}, signal.SIGSTOP); note('frozen')"
+        self._training.order(rank.rank, "commit", freeze)
+        self._cluster.until_noted("frozen")
         committed = self._training.committed()
         until(lambda: self._training.committed() > committed + 10, "ten more steps")
         self._cluster.on(rank.node).signal(signal.SIGKILL)
