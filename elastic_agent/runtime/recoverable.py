@@ -133,11 +133,11 @@ def _prepare_nccl(link: Link) -> None:
     # torch 2.6 has no such method, so there the watchdog must stay on.
     must_stay_on = nccl.hides_failures(torch.distributed)
     watchdog = {nccl.WATCHDOG: nccl.END_THE_PROCESS} if must_stay_on else {}
-    by_default = nccl.default_error_handling(torch.distributed)
+    defaults = ("1", nccl.default_error_handling(torch.distributed))  # torchrun's, and the agent's
     for name, wanted in (nccl.FOR_ABORT | watchdog).items():
         value = os.environ.get(name, wanted)
-        if name == nccl.WATCHDOG and value == by_default and name not in link.given:
-            value = wanted  # The agent has set that value, not the user.
+        if name == nccl.WATCHDOG and value in defaults and name not in link.given:
+            value = wanted  # The launch has not asked for that value.
         os.environ[name] = value
         problems.append(
             f"{name} is {value}, and an abort needs {wanted}" if value != wanted else None
