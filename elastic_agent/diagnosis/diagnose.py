@@ -32,7 +32,7 @@ _CHECKPOINT_FAILED = re.compile(r"CheckpointException ranks:dict_keys\(\[([0-9, 
 _OS_ERRORS = [
     n for n, v in vars(builtins).items() if isinstance(v, type) and issubclass(v, OSError)
 ]
-# Rust's libraries, such as safetensors, and torch's C++ report theirs in other words.
+# How an error of the operating system reads in Rust's libraries (safetensors) and in torch's C++.
 _NATIVE_OS_ERROR = r"\(os error [0-9]+\)|open file failed with strerror|: fd [0-9]+ failed with "
 _OS_ERROR = re.compile(rf"(?m)^({'|'.join(_OS_ERRORS)})\b|\[Errno -?[0-9]+\]|{_NATIVE_OS_ERROR}")
 # How argparse and click refuse a command line, and the code with which they then exit.

@@ -151,7 +151,7 @@ class _Probe:
         )
 
     def inspected(self, *, silent: bool) -> Reading:
-        """A worker that a timeout has aborted or ended is shown where it was waiting before."""
+        """If a timeout has aborted or ended the worker, report where it was waiting before that."""
         reading, before = self.reading(silent=silent), self.before_timeout
         is_spoilt = reading.failure or reading.state in ("ended", "silent")
         if not (before and is_spoilt):

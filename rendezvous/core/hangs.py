@@ -106,8 +106,8 @@ def _kinds(ranks: Sequence[RankState]) -> dict[int, tuple[str, bool]]:
     """Return each rank's state and whether it is behind the others, as `_SUSPECTS` lists them."""
     stuck = {r.rank for r in ranks if r.device_stuck and r.state in ("waiting", "outside")}
     # Collectives that are replayed from a CUDA graph are not recorded, so a GPU that waits in one
-    # looks stuck. That is likelier than that most GPUs are, and then they wait for the rest.
-    # Exactly half is enough if no other rank can be waiting for them.
+    # looks stuck. If most GPUs look stuck, they are probably waiting there for the other ranks.
+    # The same holds for exactly half, if none of the other ranks can be waiting for that half.
     may_be_awaited = any(r.state in ("waiting", "silent") for r in ranks if r.rank not in stuck)
     half = len(ranks) / 2
     are_waiting = len(stuck) > half or (len(stuck) == half and not may_be_awaited)

@@ -37,7 +37,7 @@ def timing_prevents_overlap(environment: Any) -> bool:
 
 
 class Collectives:
-    """Call its other methods only once torch is imported."""
+    """Only `watch_new_groups` may be called before torch is imported."""
 
     def __init__(self) -> None:
         self._is_timing_ours = bool(os.environ.pop(TIMING_IS_OURS, ""))
@@ -120,7 +120,7 @@ class Collectives:
         if timing_prevents_overlap(os.environ):  # The script or its wrapper may have set that.
             del os.environ[TIMING]
         elif hasattr(self._c10d._world, "pg_flight_recorder_hooks"):
-            # Such a recorder has no starts anyway, and keeps a timed collective's tensors alive.
+            # From 2.15 on, the variable makes the new backend hold each collective's tensors.
             del os.environ[TIMING]
             self._timing_by_default = "1"
 
