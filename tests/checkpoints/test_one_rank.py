@@ -115,30 +115,6 @@ def test_a_plain_dict_is_changed_in_place(tmp_path):
     assert progress == saved
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.complex64, torch.int64])
-def test_tensors_of_any_type_and_layout_come_back_as_they_were(tmp_path, dtype):
-    table = torch.arange(12).reshape(3, 4).to(dtype)
-    saved = {"table": table, "turned": table.T, "row": table[1], "one": table[0, 1], "a.b": table}
-    saved |= {"a": {"b": table[2]}, "none": table[:0]}
-    state = elastic_agent.State(tmp_path)
-    state.commit(state.restore(tensors=saved) + 1)
-    state, restored = elastic_agent.State(tmp_path), {}
-    state.restore(tensors=restored)
-    state.close()
-    torch.testing.assert_close(restored, saved, rtol=0, atol=0)
-
-
-def test_weights_that_have_changed_since_the_last_commit_are_not_saved_as_that_step(
-    tmp_path, capsys
-):
-    state, net = elastic_agent.State(tmp_path), torch.nn.Linear(1, 1)
-    state.commit(state.restore(net=net) + 1)
-    torch.nn.init.zeros_(net.weight)
-    state.close()
-    assert "weights have changed since commit(1)" in capsys.readouterr().err
-    assert checkpoints(tmp_path) == []
-
-
 @pytest.mark.parametrize(
     "argument",
     [

@@ -48,6 +48,37 @@ def test_a_save_may_name_its_step_in_place_of_asking(tmp_path):
     assert checkpoints(tmp_path) == [20, 30]
 
 
+@pytest.mark.parametrize(
+    "second",
+    [
+        {"optimizer": torch.ones(1)},
+        state_at(6),
+        state_at(5) | {"net": {"weight": torch.ones(2, 3)}},
+    ],
+    ids=["other keys", "other values", "another tensor"],
+)
+@pytest.mark.parametrize("options", [{}, {"checkpoint_id": "optimizer/5"}], ids=["asked", "named"])
+def test_a_second_save_of_one_step_is_refused_unless_it_is_the_same(tmp_path, second, options):
+    with SnapshotStorage(tmp_path) as storage:
+        storage.is_due(5)
+        dcp.save(state_at(5), storage_writer=storage)
+        torch.rand(1)
+        dcp.save(state_at(5), storage_writer=storage, **options)
+        with pytest.raises(CheckpointException, match="Put all of the state into one save"):
+            dcp.save(second, storage_writer=storage, **options)
+    with SnapshotStorage(tmp_path) as storage:
+        dcp.load(state := state_at(0), storage_reader=storage)
+    assert is_at(state, 5)
+
+
+def test_a_tensor_inside_a_value_keeps_its_strides(tmp_path):
+    with SnapshotStorage(tmp_path) as storage:
+        dcp.save({"pair": (torch.ones(2, 3).T, 1)}, checkpoint_id="1", storage_writer=storage)
+    with SnapshotStorage(tmp_path) as storage:
+        dcp.load(state := {"pair": ()}, storage_reader=storage)
+    assert state["pair"][0].stride() == (1, 3)
+
+
 def test_each_misuse_is_named(tmp_path):
     def refused(text, function, **options):
         with pytest.raises(CheckpointException, match=re.escape(text)):

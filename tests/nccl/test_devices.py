@@ -43,6 +43,7 @@ BESIDE_A_COLLECTIVE = """
 import os, threading, time
 import torch, torch.distributed as dist
 from elastic_agent.runtime.state.draft import Draft
+from elastic_agent.runtime.state.packing import Packer
 
 RANK = int(os.environ["RANK"])
 torch.cuda.set_device(RANK % torch.cuda.device_count())
@@ -54,7 +55,7 @@ for group in (None, urgent):
     dist.all_reduce(torch.ones(1).cuda(), group=group)
 torch.cuda.synchronize()
 
-draft = Draft({"layers": layers}, {})
+draft = Draft(Packer({}).pack({"layers": layers}))
 draft.copy(draft.layout.views(memoryview(bytearray(draft.layout.size))), by_way_of_clones=True)
 if RANK == 1:
     while not os.path.exists("copied"):

@@ -5,6 +5,6 @@
     step-000000100/rank-R/index.json  all of rank R's tensors, with their digests and places
 
 The `saver` writes each rank's part, and `metadata` for all. `folder` gives a step its name, by one
-rename, when every part is whole. `parts` reads them, in this format and the one before. `merged`
+rename, when every part is whole. `parts` reads them, in this format and the earlier ones. `merged`
 joins all ranks' parts, for `export` and for another number of ranks.
 """

@@ -7,7 +7,7 @@ only its workers have. Here they become inert stand-ins, and each tensor becomes
 import collections
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,42 @@ SKELETON = "skeleton"  # its name among a snapshot's tensors, where it is a tens
 KeyPath = tuple[str | int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Reference:
-    name: str
+    """Stands for a tensor in the skeleton. Its fields' names are part of the stored format."""
+
+    name: str  # of its values among the snapshot's tensors, which are contiguous
     device: str
-    sharding: Any  # None, or a DTensor's mesh, placements, shape and stride
+    sharding: Any  # None, or a DTensor's description of its mesh, placements, shape and stride
+    # Up to format 2 a checkpoint has none of the rest.
+    requires_grad: bool | None = None
+    is_parameter: bool = False
+    attributes: dict[str, Any] | None = None  # those that the script has set on it
+    layout: tuple[tuple[int, ...], int, int] | None = None  # strides, offset, bytes of its storage
+    storage: str | None = None  # the name of the first tensor in the same storage
+    same_as: str | None = None  # the name of an earlier reference to this very object
+    original: tuple[str | int, ...] | None = None  # its place, if it is one; see `state.originals`
+    storage_of: Any = None  # If it stands for a whole storage, this is its dtype.
+    mesh: tuple[str, bytes] | None = None  # a digest of a DTensor's ranks, and its pickled mesh
+    subclass: Any = None  # a DTensor's shard, if that is no dense tensor
+    start: list[int] | None = None  # of that shard, if no tensor of the snapshot has its values
+
+    @classmethod
+    def of(cls, fields: Sequence[Any]) -> "Reference":
+        """From the pickle's form: the first three fields, and then a dict of any others."""
+        return cls(*fields[:3], **dict(*fields[3:]))
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether the snapshot has a tensor of this name."""
+        return self.start is None
+
+    @property
+    def is_of_an_earlier_format(self) -> bool:
+        return self.requires_grad is None
+
+    def __repr__(self) -> str:
+        return f"Reference({self.name!r}, {self.sharding})"
 
 
 class Opaque:
@@ -45,7 +76,12 @@ class Opaque:
 
 def outline(skeleton: bytes | memoryview) -> dict[str, Any]:
     """Return the state of each object that was given to `restore`, by its name."""
-    state: dict[str, Any] = unpickle_inertly(skeleton, lambda fields: Reference(*fields))[0]
+
+    def stand_in(fields: Sequence[Any]) -> object:
+        reference = Reference.of(fields)
+        return reference if reference.is_stored else reference.subclass
+
+    state: dict[str, Any] = unpickle_inertly(skeleton, stand_in)[0]
     return state
 
 

@@ -23,7 +23,7 @@ from elastic_agent.runtime.checkpoints.outline import (
 from elastic_agent.runtime.checkpoints.tensors import bytes_of, dtype_of, entry_of
 from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
 
-FORMAT = 2
+FORMAT = 3
 METADATA = ".metadata"
 
 
@@ -100,7 +100,10 @@ class Part(ABC):
 
 
 class PartOfFormat2(Part):
-    """A tensor is stored once under its digest: by this rank, by rank 0, or by this rank's twin."""
+    """A tensor is stored once under its digest: by this rank, by rank 0, or by this rank's twin.
+
+    Format 3 has the same files. It differs only inside the skeleton.
+    """
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
@@ -174,7 +177,7 @@ class PartOfFormat1(Part):
         return start
 
 
-_READERS: dict[int, type[Part]] = {1: PartOfFormat1, 2: PartOfFormat2}
+_READERS: dict[int, type[Part]] = {1: PartOfFormat1, 2: PartOfFormat2, 3: PartOfFormat2}
 
 
 def _load(path: Path, offset: int, length: int) -> torch.Tensor:

@@ -11,6 +11,11 @@ def entry_of(tensor: torch.Tensor) -> Entry:
     return Entry(str(tensor.dtype), list(tensor.shape), tensor.numel() * tensor.element_size())
 
 
+def layout_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], int, int]:
+    """Return its strides, its offset in its storage, and that storage's size in bytes."""
+    return tensor.stride(), int(tensor.storage_offset()), tensor.untyped_storage().nbytes()
+
+
 def dtype_of(entry: Entry) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, entry.dtype.removeprefix("torch."))
     return dtype
@@ -20,6 +25,11 @@ def as_tensor(entry: Entry, data: memoryview) -> torch.Tensor:
     if not entry.size:
         return torch.empty(entry.shape, dtype=dtype_of(entry), device="cpu")
     return torch.frombuffer(data, dtype=dtype_of(entry)).view(entry.shape)
+
+
+def as_storage(as_bytes: torch.Tensor, dtype: torch.dtype) -> torch.TypedStorage:
+    """torch warns of every `TypedStorage` but its own, and yet unpickles tensors from them."""
+    return torch.TypedStorage(wrap_storage=as_bytes.untyped_storage(), dtype=dtype, _internal=True)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -17,9 +17,10 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.frameworks.foreign import Checkpoints, agree_on_newest, is_same, newest
 from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
-from elastic_agent.runtime.state import objects
+from elastic_agent.runtime.state import generators
 from elastic_agent.runtime.state.deferred import DeferredState
 from elastic_agent.runtime.state.loading import load
+from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import attempt
@@ -84,16 +85,15 @@ class Resumption:
 
     def load(self, things: Mapping[str, Any]) -> None:
         """Put `tensors` into the things. The random generators wait for `restore_generators`."""
-        before = objects.generators()
-        load(things, self.step, self.tensors, is_shared=self._is_shared)
+        with generators.preserved():
+            load(things, Originals({}), self.step, self.tensors, is_shared=self._is_shared)
+            self._generators = generators.get_states() if self._has_own_generators else None
         self.tensors = {}
-        self._generators = objects.generators() if self._has_own_generators else None
-        objects.set_generators(before)
 
     def restore_generators(self) -> None:
         """Call this where the snapshots are taken, as the framework draws numbers on the way."""
         if self._generators:
-            objects.set_generators(self._generators)
+            generators.set_states(self._generators)
             self._generators = None
 
     def commit(self, step: int, things: Callable[[], Mapping[str, Any]]) -> None:

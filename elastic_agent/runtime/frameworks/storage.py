@@ -7,7 +7,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.distributed.checkpoint import FileSystemReader, StorageReader, StorageWriter
@@ -21,14 +21,16 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, SavePlan
 from torch.futures import Future
 
-from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
+from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference, outline
 from elastic_agent.runtime.checkpoints.parts import MismatchError
+from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.snapshots.buffer import Entry
-from elastic_agent.runtime.state import objects
+from elastic_agent.runtime.state import generators, sharding
 from elastic_agent.runtime.state.deferred import DeferredState, Value
 from elastic_agent.runtime.state.loading import unpickle
-from elastic_agent.runtime.state.settings import CheckpointDir, Settings
+from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.state import require_group
+from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 _STEP = re.compile(r"([0-9]+)/*$")
 
@@ -37,7 +39,8 @@ class SnapshotStorage(StorageWriter, StorageReader):
     """The `storage_writer` of `torch.distributed.checkpoint.save`, and the reader of its `load`.
 
     A save takes a snapshot as `State` does, and the arguments are those of `State`. Make one on
-    every rank, after `init_process_group`, and use it from one thread.
+    every rank, after `init_process_group`, and use it from one thread. As a context manager, it is
+    closed at the end of the block.
 
     Attributes:
         step: The latest step that every rank can have, which `load` loads. It is the step to run
@@ -62,15 +65,22 @@ class SnapshotStorage(StorageWriter, StorageReader):
         elif found.origin:
             self._reader = _OwnPart(self.step, found.tensors, found.origin.entries)
         self._named: int | None = None  # the step in this call's `checkpoint_id`
-        self._asked: int | None = None  # the step that `is_due` was last given
+        self._asked: int | None = None  # the last step that `is_due` or a save was given
 
-    def is_due(self, step: int) -> bool:
+    def __enter__(self) -> "SnapshotStorage":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def is_due(self, step: SupportsIndex) -> bool:
         """Whether to save now. Call it on every rank at every step, with the step to run next.
 
         The answer is the same on all ranks, and keeps the saves within `overhead`.
         """
-        self._reader, self._asked = None, step  # A later snapshot takes that reader's memory.
-        return self._state.is_due(step)
+        self._reader = None  # A later snapshot takes that reader's memory.
+        self._asked = as_step(step)
+        return self._state.is_due(self._asked)
 
     def close(self) -> None:
         """Have the last snapshot saved in `checkpoint_dir`, and wait for that, as `State` does."""
@@ -111,7 +121,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
     def write_data(self, plan: SavePlan, planner: Any) -> Future[Any]:
         step = self._asked if self._named is None else self._named
         assert step is not None
-        self._reader = self._named = self._asked = None
+        self._reader, self._named, self._asked = None, None, step
         # Each entry of the flat dict is an object, so that its key on the disk is torch's own.
         self._state.take(step, {key: Value(value) for key, value in planner.state_dict.items()})
         return _done([])
@@ -147,12 +157,22 @@ class _OwnPart:
         self, step: int, tensors: Mapping[str, torch.Tensor], entries: Mapping[str, Entry]
     ) -> None:
         self._step = step
-        self._entries = {id(tensors[name]): entry for name, entry in entries.items()}
+        self._shards: dict[int, tuple[Any, Any]] = {}  # by id: the whole's shape, and the start
+        builder = TensorBuilder({}, {}, may_keep_values=False)
+        keys = outline(bytes_of(tensors[SKELETON])).values()
+        copied_by_torch = {value.name for value in keys if isinstance(value, Reference)}
 
-        def tensor_for(reference: Reference) -> torch.Tensor:
-            return tensors[reference.name]
+        def tensor_for(reference: Reference) -> Any:
+            if reference.subclass is None and reference.name not in copied_by_torch:
+                return builder.build(reference, tensors[reference.name])
+            local = tensors[reference.name] if reference.subclass is None else reference.subclass
+            if reference.sharding:
+                start = reference.start or entries[reference.name].start
+                self._shards[id(local)] = reference.sharding[2], start
+            return local
 
-        self._values, self._generators = unpickle(tensors[SKELETON], tensor_for, {}, step)
+        self._values, extras = unpickle(tensors[SKELETON], tensor_for, {}, step)
+        self._generators = extras.generators
 
     def read_metadata(self) -> Metadata:
         return Metadata({key: self._describe(value) for key, value in self._values.items()})
@@ -166,17 +186,18 @@ class _OwnPart:
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
                 continue
             for dim, extent in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
-                value = value.narrow(dim, *extent)
+                if extent != (0, value.shape[dim]):  # A tensor subclass may have no `narrow`.
+                    value = value.narrow(dim, *extent)
             planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(value))
-        objects.set_generators(self._generators)
+        generators.set_states(self._generators)
         return _done(None)
 
     def _describe(self, value: Any) -> TensorStorageMetadata | BytesStorageMetadata:
-        if (entry := self._entries.get(id(value))) is None:
+        if not torch.is_tensor(value):
             return BytesStorageMetadata()
-        chunk = ChunkStorageMetadata(torch.Size(entry.start or [0] * value.dim()), value.shape)
-        whole = torch.Size(entry.whole or entry.shape)
-        return TensorStorageMetadata(TensorProperties(value.dtype), whole, [chunk])
+        whole, start = self._shards.get(id(value), (value.shape, [0] * value.dim()))
+        chunk = ChunkStorageMetadata(torch.Size(start), value.shape)
+        return TensorStorageMetadata(TensorProperties(value.dtype), torch.Size(whole), [chunk])
 
     def _refuse_other_shards(self, plan: LoadPlan, wanted: Mapping[str, Any]) -> None:
         """torch would load the part that this rank has, and say nothing of the rest."""
@@ -184,7 +205,7 @@ class _OwnPart:
         for item in plan.items:
             covered[item.dest_index.fqn] += math.prod(item.lengths)
         for key, tensor in wanted.items():
-            local = tensor.to_local() if objects.is_dtensor(tensor) else tensor
+            local = sharding.local_of(tensor)
             if key in self._values and torch.is_tensor(local) and covered[key] < local.numel():
                 raise MismatchError(
                     f"{key} was sharded in another way in step {self._step}. Load that step's "

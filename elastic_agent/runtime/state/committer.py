@@ -14,7 +14,6 @@ from concurrent import futures
 from functools import cache, partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from elastic_agent.runtime.agreement import Agreement
@@ -25,10 +24,12 @@ from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout, step_o
 from elastic_agent.runtime.snapshots.buffers import free_of
 from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
 from elastic_agent.runtime.state.draft import Draft
+from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.schedule import Plan, Schedule
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored
+from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.threads import done, in_thread
 
 # About the CPU seconds that each snapshot takes where this process cannot time them: in the holder,
@@ -42,6 +43,7 @@ class Committer:
     def __init__(
         self,
         things: Mapping[str, Any],
+        packer: Packer,
         settings: Settings,
         attachment: Attachment,
         agreement: Agreement,
@@ -52,7 +54,7 @@ class Committer:
     ) -> None:
         """`is_aborted` must turn true before any abort of ours begins."""
         self._things, self._attachment, self._agreement = things, attachment, agreement
-        self._holder, self._is_aborted = attachment.holder, is_aborted
+        self._holder, self._is_aborted, self._packer = attachment.holder, is_aborted, packer
         self._every_time = settings.overhead is None
         self._save_every = settings.save_every if settings.folder else None
         self.step, self._saved = restored.step, restored.saved
@@ -69,15 +71,13 @@ class Committer:
         self._stop: PlannedStop | None = None
         self._must_stop = False  # at the commit that has begun
         self._pinned, self._capacity = PinnedMemory(gpu), 0
-        self._shard_starts: dict[object, list[int]] = {}
         # After a restart, seconds of imports would slow the fetches and the first snapshot.
         self._load_saver = cache(partial(self._holder.load_saver, False))
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
         self._deciding = threading.Lock()  # It is held while the side thread uses the store.
-        modules = [t for t in things.values() if isinstance(t, torch.nn.Module)]
-        self._parameters = [p for m in modules if settings.folder for p in m.parameters()]
-        self._changes = self._count_changes()
+        self._weights = WeightWatch(things if settings.folder else {})  # for the last save
+        self._states_size = 0  # as in `Packed`, of the last snapshot
 
     def start(self) -> None:
         """See that the restored step is in memory, and that a new neighbour has its copy."""
@@ -108,7 +108,7 @@ class Committer:
         if takes_a_snapshot:
             self._pending.result()  # If the schedule has asked for this one, that is all but over.
         self.step = step
-        self._changes = self._count_changes()
+        self._weights.note_commit()
         if takes_a_snapshot:
             self._take(spent)
         if not self._is_aborted():
@@ -119,6 +119,18 @@ class Committer:
     def wait(self) -> None:
         """Wait for the snapshot that is under way, and so for the other ranks."""
         self._pending.result()
+
+    def is_as_in_last_snapshot(self) -> bool:
+        """Whether the objects are as they were in this step's snapshot. This waits for the GPU."""
+        self._sealing.result()
+        attachment, packed = self._attachment, self._packer.pack(self._things)
+        try:
+            saved = attachment.buffers.read(
+                attachment.series, attachment.rank, self._label().version
+            )
+        except LookupError:  # An abort has kept it from counting.
+            return True
+        return packed.has_same_states(saved, self._states_size)
 
     def stop_waiting(self, timeout: float | None) -> bool:
         """At exit: give up the snapshot under way unless it is complete, on all ranks alike.
@@ -136,14 +148,14 @@ class Committer:
         """Take the last commit's snapshot now, if it has none. It stays on this node."""
         if self._sealed == self.step:
             return
-        if self._count_changes() != self._changes:
+        if self._weights.has_changed():
             notice(
                 f"warning: rank {self._agreement.rank}'s weights have changed since "
                 f"commit({self.step}), so the last checkpoint is of an earlier step. "
                 "Call state.close() right after the loop."
             )
             return
-        draft = Draft(self._things, self._shard_starts)
+        draft = Draft(self._packer.pack(self._things))
         self._holder.reserve(draft.layout.size)
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
         draft.copy(buffer.begin(draft.layout), by_way_of_clones=False)
@@ -163,7 +175,8 @@ class Committer:
     def _take(self, spent: float = 0.0) -> None:
         began = time.perf_counter() - spent
         self._schedule.taken()
-        draft = Draft(self._things, self._shard_starts)
+        draft = Draft(packed := self._packer.pack(self._things))
+        self._states_size = packed.states_size
         if draft.layout.size > self._capacity:
             paused = time.perf_counter()
             in_thread(partial(self._grow, draft.layout.size)).result()
@@ -245,7 +258,3 @@ class Committer:
         """If every commit has a snapshot, none is lost by giving up on a rank that is stuck."""
         pace = self._schedule.seconds_a_commit
         return 1 + 3 * (pace if math.isfinite(pace) else 0) if self._every_time else math.inf
-
-    def _count_changes(self) -> int:
-        """torch counts the changes that are made to each tensor in place."""
-        return sum(parameter._version for parameter in self._parameters)

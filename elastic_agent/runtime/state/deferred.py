@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from elastic_agent.runtime.heartbeat import heartbeat
+from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import own_gpu
+from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Foreign, Found, ReadResized, Restored, Sources
 from elastic_agent.runtime.state.state import State
@@ -41,7 +43,7 @@ class DeferredState(State):
         self._gpu = own_gpu(())
         with self._working():
             self.attachment, self.agreement = self._connect()
-        self._restored = Restored()
+        self._restored, self._packer = Restored(), Packer({})
         self._objects: dict[str, Any] = {}  # only while a snapshot is taken
         self._asked, self._asked_at = -1, 0.0  # the last step given to `is_due`, and the time
         self._taken = -1
@@ -57,8 +59,8 @@ class DeferredState(State):
             found = sources.find(read_resized, foreign)
         sources.report(found)
         self._restored = found.restored
-        if found.restored.version:
-            self._taken = found.restored.step
+        if found.restored.step:
+            data_loaders.resume_without_drawing(())
         return found
 
     def is_due(self, step: int) -> bool:
@@ -66,7 +68,7 @@ class DeferredState(State):
         if self._attachment is None:
             raise RuntimeError("these snapshots are closed, by close() or by another's restore.")
         last = max(self._asked, self._restored.step)
-        if not isinstance(step, int) or step < last or step == self._asked:
+        if step < last or step == self._asked:
             raise ValueError(f"step {step!r} follows step {last}. Give the step to run next.")
         heartbeat()
         with self._working():
@@ -78,25 +80,39 @@ class DeferredState(State):
         """Take a snapshot of `step`. If none was due, this waits until the last is complete."""
         if step != self._asked:
             self.is_due(step)
-        if step == self._taken:
-            return
-        spent, self._taken = time.perf_counter() - self._asked_at, step
+        if step == self._restored.step and self._restored.version:
+            return  # The objects have been loaded from this step's snapshot.
         self._objects.update(objects)
-        with self._working():
-            if self._committer:
-                self._committer.end_commit(step, takes_a_snapshot=True, spent=spent)
-            else:
-                self._start(self._objects, replace(self._restored, step=step))
-        self._objects.clear()
+        try:
+            with self._working():
+                if step == self._taken:
+                    self._refuse_another_state(step)
+                elif self._committer:
+                    spent = time.perf_counter() - self._asked_at
+                    self._committer.end_commit(step, takes_a_snapshot=True, spent=spent)
+                else:
+                    self._start(self._objects, replace(self._restored, step=step))
+        finally:
+            self._objects.clear()
+        self._taken = step
 
-    def close(self) -> None:
+    def _refuse_another_state(self, step: int) -> None:
+        """A fault between two saves of one step would leave a snapshot with half of the state."""
+        if self._committer and not self._committer.is_as_in_last_snapshot():
+            raise ValueError(
+                f"step {step} has been saved already, with other keys or values, and a step has "
+                "only one snapshot. Put all of the state into one save, as in "
+                'dcp.save({"model": ..., "optimizer": ...}), and give each later save its own step.'
+            )
+
+    def _close(self) -> None:
         if self._saves_only_in_a_stop:
             with self._working():
                 if self._committer:
                     self._committer.wait()
             self._release()
         else:
-            super().close()
+            super()._close()
 
     def _begin_commit(self, step: int) -> bool:
         if not self._committer:

@@ -10,87 +10,74 @@ import torch
 from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
-from elastic_agent.runtime.state import objects
+from elastic_agent.runtime.state import generators, objects, optimizers
+from elastic_agent.runtime.state.originals import Originals
+from elastic_agent.runtime.state.packing import Extras
+from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 
 def load(
-    things: Mapping[str, Any], step: int, tensors: Mapping[str, torch.Tensor], *, is_shared: bool
+    things: Mapping[str, Any],
+    originals: Originals,
+    step: int,
+    tensors: Mapping[str, torch.Tensor],
+    *,
+    is_shared: bool,
 ) -> None:
     """The rank's own GPU must be current. No object may keep one of `tensors` that `is_shared`."""
-    modules = {name: t for name, t in things.items() if isinstance(t, torch.nn.Module)}
-    live = dict(objects.named_tensors({name: m.state_dict() for name, m in modules.items()}))
-    meshes = Meshes(things)
+    builder = TensorBuilder(things, originals.by_place, may_keep_values=not is_shared)
+    has_strides = True
 
-    def tensor_for(reference: Reference) -> torch.Tensor:
-        saved = tensors[reference.name]
-        # Copying straight into a module's own tensor saves a second copy, in newly mapped memory.
-        if (place := _place_in(live.get(reference.name), reference, saved)) is not None:
-            place.copy_(saved)
-            tensor: torch.Tensor = live[reference.name]
-            return tensor
-        local = saved.to(reference.device, copy=is_shared)
-        if reference.sharding is None:
-            return local
-        description, placements, shape, stride = reference.sharding
-        if (mesh := meshes.find(lambda other: other == description)) is None:
-            raise ValueError("the state is sharded, and the model is not sharded in the same way.")
-        return torch.distributed.tensor.DTensor.from_local(
-            local, mesh, placements, shape=torch.Size(shape), stride=stride
-        )
+    def tensor_for(reference: Reference) -> Any:
+        nonlocal has_strides
+        has_strides &= not reference.is_of_an_earlier_format
+        return builder.build(reference, tensors.get(reference.name))
 
-    state, generators = unpickle(tensors[SKELETON], tensor_for, things, step)
+    states, extras = unpickle(tensors[SKELETON], tensor_for, things, step)
+    set_states(things, states, extras, originals, has_strides=has_strides)
+    generators.set_states(extras.generators)
+
+
+def set_states(
+    things: Mapping[str, Any],
+    states: Mapping[str, Any],
+    extras: Extras,
+    originals: Originals,
+    *,
+    has_strides: bool,
+) -> None:
+    dicts = [states[name] for name, thing in things.items() if objects.is_plain_dict(thing)]
+    originals.fill(dicts, extras.originals)
     for name, thing in things.items():
-        objects.set_state(thing, state[name])
-    objects.set_generators(generators)
+        objects.set_state(thing, states[name])
+        if optimizers.is_standard(thing):
+            if extras.parameter_kinds.get(name) == optimizers.parameter_kinds(thing):
+                optimizers.undo_casts(thing, states[name])
+            if not has_strides:
+                optimizers.take_strides_of_parameters(thing, states[name])
 
 
 def unpickle(
     skeleton: torch.Tensor,
-    tensor_for: Callable[[Reference], torch.Tensor],
+    tensor_for: Callable[[Reference], Any],
     things: Mapping[str, Any],
     step: int,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the objects' states by name, and the global generators'."""
+) -> tuple[dict[str, Any], Extras]:
+    """Return the objects' states by name, and the rest."""
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, reference: Any) -> torch.Tensor:
-            return tensor_for(Reference(*reference))
+        def persistent_load(self, fields: Any) -> Any:
+            return tensor_for(Reference.of(fields))
 
-    state, generators = Unpickler(io.BytesIO(bytes_of(skeleton))).load()
-    if missing := things.keys() - state.keys():
+    unpickler = Unpickler(io.BytesIO(bytes_of(skeleton)))
+    match unpickler.load():
+        case (states, generator_states):  # Up to format 2 a checkpoint has only this pickle.
+            extras = Extras(generator_states, originals={}, parameter_kinds={})
+        case (states,):
+            extras = Extras(*unpickler.load())
+    if missing := things.keys() - states.keys():
         raise MismatchError(
-            f"the state of step {step} has {', '.join(state)}, but no {missing.pop()}. "
+            f"the state of step {step} has {', '.join(states)}, but no {missing.pop()}. "
             "Give restore() the names that it had then, or use another checkpoint_dir."
         )
-    return state, generators
-
-
-class Meshes:
-    """This round's device meshes. The objects are asked for them only as far as is needed."""
-
-    def __init__(self, things: Mapping[str, Any]) -> None:
-        self._unasked = sorted(things.values(), key=lambda t: isinstance(t, torch.nn.Module))
-        self._found: dict[Any, Any] = {}  # by their descriptions
-
-    def find(self, is_wanted: Callable[[Any], bool]) -> Any:
-        while True:
-            for description, mesh in self._found.items():
-                if is_wanted(description):
-                    return mesh
-            if not self._unasked:
-                return None
-            for _, tensor in objects.named_tensors(objects.state_of(self._unasked.pop())):
-                if objects.is_dtensor(tensor):
-                    self._found[objects.describe(tensor.device_mesh)] = tensor.device_mesh
-
-
-def _place_in(live: Any, reference: Reference, saved: torch.Tensor) -> torch.Tensor | None:
-    """The memory of a module's tensor, if that is laid out as the saved one was."""
-    if objects.sharding_of(live) != reference.sharding:
-        return None
-    local = live.to_local() if reference.sharding else live
-    if type(local) is not torch.Tensor or local.layout != torch.strided:
-        return None
-    is_alike = (local.shape, local.dtype) == (saved.shape, saved.dtype)
-    fits = is_alike and local.device.type == reference.device and local.is_contiguous()
-    return local.detach() if fits else None
+    return states, extras

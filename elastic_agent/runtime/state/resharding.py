@@ -5,6 +5,7 @@ restored too. What differed from rank to rank has no meaning for other ranks, an
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ import torch
 from elastic_agent.runtime.checkpoints.merged import WholeTensor, merge
 from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference, leaves
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
-from elastic_agent.runtime.state import objects
-from elastic_agent.runtime.state.loading import Meshes, unpickle
+from elastic_agent.runtime.state import objects, sharding
+from elastic_agent.runtime.state.loading import set_states, unpickle
+from elastic_agent.runtime.state.originals import Originals
+from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 
 class Resharded:
@@ -21,31 +24,42 @@ class Resharded:
 
     def __init__(self, checkpoint: Checkpoint, step: int, things: Mapping[str, Any]) -> None:
         self._checkpoint, self._things, self._first = checkpoint, things, checkpoint.part(0)
-        self.size = checkpoint.size
+        self.size, self._step = checkpoint.size, step
         self._tensors = merge(checkpoint)
-        self._meshes = Meshes(things)
+        self._meshes = sharding.Meshes(things)
         self._live = dict(
             objects.named_tensors({n: objects.state_of(t) for n, t in things.items()})
         )
         self._differing = {name: self._differences(name) for name in self._first.outline}
         self._refuse_unless_shards_can_be_joined()
-        self._state, _ = unpickle(self._first.read(SKELETON), self._tensor_for, things, step)
+        self._skeleton = self._first.read(SKELETON)
+        # By name: this rank's values of each tensor, and the fields that its reference has now.
+        self._cuts: dict[str, tuple[torch.Tensor, dict[str, Any]]] = {}
+        unpickle(self._skeleton, self._read, things, step)
 
-    def load(self) -> list[str]:
+    def load(self, originals: Originals) -> list[str]:
         """Return what was each rank's own, and so is reset."""
-        reset = ["the global random generators"]
+        originals = originals.outside_of(self._differing)
+        builder = TensorBuilder(self._things, originals.by_place, may_keep_values=True)
+
+        def tensor_for(reference: Reference) -> Any:
+            values, fields = self._cuts[reference.name]
+            return builder.build(replace(reference, **fields), values)
+
+        states, extras = unpickle(self._skeleton, tensor_for, self._things, self._step)
+        reset, things = ["the global random generators"], dict(self._things)
         for name, thing in self._things.items():
-            state, differing = self._state[name], self._differing[name]
+            state, differing = states[name], self._differing[name]
             if isinstance(thing, torch.nn.Module | torch.optim.Optimizer):
                 reset += [f"{name}.{key} (to rank 0's)" for key in differing]
             elif objects.is_plain_dict(thing):
-                state = {key: value for key, value in state.items() if key not in differing}
-                state |= {key: thing[key] for key in differing if key in thing}
+                states[name] = {key: value for key, value in state.items() if key not in differing}
+                states[name] |= {key: thing[key] for key in differing if key in thing}
                 reset += [f"{name}[{key!r}]" for key in differing]
             elif differing:
                 reset.append(name)
-                continue
-            objects.set_state(thing, state)
+                del things[name]
+        set_states(things, states, extras, originals, has_strides=False)
         return reset
 
     def _differences(self, name: str) -> list[Any]:
@@ -88,23 +102,40 @@ class Resharded:
     def _whole(self, part: Part, reference: Reference) -> WholeTensor:
         return self._tensors[part.paths.get(reference.name, reference.name)]
 
-    def _tensor_for(self, reference: Reference) -> torch.Tensor:
+    def _read(self, reference: Reference) -> Any:
+        """Read this rank's values of a tensor, and return them as a plain one."""
+        if not reference.is_stored:
+            raise MismatchError(
+                f"{self._checkpoint.folder} has {reference.name} as shards of a tensor subclass, "
+                f"which cannot be cut anew. Run {self.size} ranks, or use another checkpoint_dir."
+            )
+        values, _ = self._cuts[reference.name] = self._cut(reference)
+        plain = Reference(reference.name, "cpu", None, False, storage_of=reference.storage_of)
+        return TensorBuilder({}, {}, may_keep_values=True).build(plain, values)
+
+    def _cut(self, reference: Reference) -> tuple[torch.Tensor, dict[str, Any]]:
         whole = self._whole(self._first, reference)
         shape = torch.Size(whole.first.whole)
         like = next((t for t in self._counterparts(reference.name) if t.shape == shape), None)
+        device = reference.device if torch.cuda.is_available() else "cpu"
         mesh = placements = None
-        if objects.is_dtensor(like):
-            mesh, placements = like.device_mesh, like.placements  # type: ignore[union-attr]
+        if like is not None and sharding.is_dtensor(like):
+            mesh, placements = like.device_mesh, like.placements
+            device = sharding.local_of(like).device.type
         elif like is None and reference.sharding:
             (_, names, sizes), placements, _, _ = reference.sharding
-            mesh = self._meshes.find(lambda found: (found[1], len(found[2])) == (names, len(sizes)))
+            mesh = self._meshes.find(lambda m: (m.mesh_dim_names, m.ndim) == (names, len(sizes)))
+        if mesh is None and not whole.first.entry.whole:
+            return whole.read(), {"device": device}
+        fields: dict[str, Any] = dict.fromkeys(("layout", "subclass", "sharding", "mesh"))
         if mesh is None:
-            return whole.read().to(reference.device if torch.cuda.is_available() else "cpu")
-        local = whole.read(*objects.shard_of(shape, mesh, placements)).to(mesh.device_type)
+            return whole.read(), fields | {"device": device}
         stride = torch.empty(shape, device="meta").stride()
-        return torch.distributed.tensor.DTensor.from_local(
-            local, mesh, placements, shape=shape, stride=stride
-        )
+        return whole.read(*sharding.shard_of(shape, mesh, placements)), fields | {
+            "device": device,
+            "sharding": (sharding.describe(mesh), placements, tuple(shape), stride),
+            "mesh": (sharding.digest_of_ranks(mesh), b""),
+        }
 
     def _counterparts(self, name: str) -> Iterator[Any]:
         """This job's tensors that may show how the saved one of that name is to be sharded."""

@@ -1,7 +1,10 @@
 """The arguments of `State` and of `recoverable`."""
 
+import operator
 import os
 from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import SupportsIndex
 
 from elastic_agent.runtime.checkpoints.folder import Folder
 
@@ -18,21 +21,31 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.checkpoint_dir, str | os.PathLike | None):
             raise TypeError(f"checkpoint_dir is {self.checkpoint_dir!r}. Give a folder's path.")
-        if not isinstance(self.save_every, int) or self.save_every < 1:
+        if not isinstance(self.save_every, Integral) or self.save_every < 1:
             raise ValueError(
                 f"save_every is {self.save_every!r}. Give a number of steps, 1 or more."
             )
-        if not isinstance(self.keep, int) or self.keep < 1:
+        if not isinstance(self.keep, Integral) or self.keep < 1:
             raise ValueError(f"keep is {self.keep!r}. Give a number of checkpoints, 1 or more.")
         check_overhead(self.overhead)
+        # NumPy's numbers are accepted, but JSON could not pass them on.
+        vars(self).update(save_every=int(self.save_every), keep=int(self.keep))
 
     @property
     def folder(self) -> Folder | None:
         return None if self.checkpoint_dir is None else Folder(self.checkpoint_dir)
 
 
+def as_step(step: SupportsIndex) -> int:
+    """Accept any kind of integer, such as NumPy's or a tensor's."""
+    try:
+        return operator.index(step)
+    except TypeError:
+        raise TypeError(f"the step is {step!r}. Give an integer: the step to run next.") from None
+
+
 def check_overhead(overhead: float | None) -> None:
-    if overhead is not None and not (isinstance(overhead, int | float) and 0 < overhead <= 1):
+    if overhead is not None and not (isinstance(overhead, Real) and 0 < float(overhead) <= 1):
         raise ValueError(
             f"overhead is {overhead!r}. Give the share of the time that snapshots may take, "
             "such as 0.02 for 2%, or None for a snapshot at every commit."

@@ -20,6 +20,7 @@ from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.loading import load
+from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.resharding import Resharded
 from elastic_agent.runtime.threads import in_thread
 
@@ -83,18 +84,19 @@ class Sources:
         self._writers = [agreement.name]
         self._unreadable = unreadable
 
-    def restore(self, things: Mapping[str, Any]) -> Restored:
+    def restore(self, things: Mapping[str, Any], originals: Originals) -> Restored:
         found = self.find(partial(Resharded, things=things))
         restored = found.restored
         if found.resized:
-            reset = textwrap.shorten(", ".join(found.resized.load()), _LONGEST_LIST)
+            reset = textwrap.shorten(", ".join(found.resized.load(originals)), _LONGEST_LIST)
             ranks = "1 rank" if found.resized.size == 1 else f"{found.resized.size} ranks"
             self._say(
                 f"step {restored.step} was saved by {ranks}, and this job has "
                 f"{self._agreement.size}. What was each rank's own is reset: {reset}."
             )
         elif found.tensors:
-            load(things, restored.step, found.tensors, is_shared=restored.version is not None)
+            is_shared = restored.version is not None
+            load(things, originals, restored.step, found.tensors, is_shared=is_shared)
         self.report(found)
         return restored
 

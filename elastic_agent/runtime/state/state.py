@@ -4,8 +4,9 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,14 +18,18 @@ from elastic_agent.runtime.holder.client import Attachment, attach
 from elastic_agent.runtime.holder.saves import SaveOrder
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
+from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state import objects as stateful
 from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import NO_GPU, own_gpu
-from elastic_agent.runtime.state.settings import CheckpointDir, Settings
+from elastic_agent.runtime.state.packing import Packer
+from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.sources import Restored, Sources
 
 # Under another launcher, how long a rank that exits waits for the others to join the last save.
 EXIT_WAIT = 10.0
+
+S = TypeVar("S", bound="State")
 
 
 def lacks_a_group() -> bool:
@@ -44,6 +49,7 @@ class State:
 
     Call its methods on every rank, at the same steps, from one thread. Under the resilient agent
     it is restored from the agents' memory. Under another launcher only the checkpoints remain.
+    As a context manager, it is closed at the end of the block.
 
     Args:
         checkpoint_dir: A folder that every node can reach, for `torch.distributed.checkpoint`s.
@@ -71,6 +77,13 @@ class State:
         self._committer: Committer | None = None
         self._has_restored = False
         self._gpu = NO_GPU
+        self._handled_at_start = sys.exc_info()[1]
+
+    def __enter__(self: S) -> S:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def restore(self, **objects: Any) -> int:
         """Load the latest step that every rank can have into `objects`, and return its number.
@@ -78,7 +91,8 @@ class State:
         That is the step to run next, and 0 at the very start. Call this once, after
         `init_process_group` and before wrapping a model in DDP. An object is anything with
         `state_dict` and `load_state_dict`, a `torch.Generator`, or a dict, which is changed in
-        place. The global random generators of Python, NumPy and torch are restored too.
+        place, as are the tensors and containers in it. The global random generators of Python,
+        NumPy and torch are restored too.
         """
         for name, thing in objects.items():
             stateful.check(name, thing)
@@ -90,7 +104,7 @@ class State:
         with self._working():
             return self._restore(objects)
 
-    def commit(self, step: int) -> None:
+    def commit(self, step: SupportsIndex) -> None:
         """Say that the objects given to `restore` are ready to run `step`. Call it at every step.
 
         Now and then it copies them, as `overhead` allows. It never waits for a GPU.
@@ -102,7 +116,7 @@ class State:
                 if self._has_restored
                 else "call state.restore(...) before state.commit()."
             )
-        if not isinstance(step, int) or step <= self._committer.step:
+        if (step := as_step(step)) <= self._committer.step:
             raise ValueError(
                 f"commit({step!r}) follows step {self._committer.step}. Give the step to run next."
             )
@@ -115,7 +129,29 @@ class State:
 
         Call it right after the loop if the script goes on to change the objects, or needs the
         checkpoint. It waits for the other ranks, without a limit, and raises if the save fails.
+
+        While an exception is being handled, as in a `finally`, it returns at once. The other ranks
+        may never come, and this one may be in the middle of a step. The save is then left for the
+        exit, and is made if the script exits with 0.
         """
+        if not (self._committer and (error := self._error_in_flight())):
+            self._close()
+        elif self._folder:
+            notice(
+                f"close() was called while handling {type(error).__name__}, so the last save is "
+                "made only if the script exits with 0."
+            )
+
+    def _error_in_flight(self) -> BaseException | None:
+        error = sys.exc_info()[1]
+        if not threading.main_thread().is_alive():  # This is one of the script's exit hooks.
+            error = getattr(sys, "last_value", None)
+        is_an_ordinary_end = isinstance(error, StopIteration) or (
+            isinstance(error, SystemExit) and not error.code
+        )
+        return None if is_an_ordinary_end or error is self._handled_at_start else error
+
+    def _close(self) -> None:
         try:
             if self._committer:
                 self._save_last()
@@ -130,13 +166,17 @@ class State:
 
     def _take_the_buffers(self) -> None:
         if State._open:
-            State._open.close()
+            State._open._close()
         State._open, self._pid = self, os.getpid()
         atexit.register(self._at_exit)
 
     def _restore(self, objects: dict[str, Any]) -> int:
         attachment, agreement = self._connect()
-        restored = Sources(attachment, self._folder, agreement).restore(objects)
+        self._packer = Packer(objects)
+        sources = Sources(attachment, self._folder, agreement)
+        restored = sources.restore(objects, self._packer.originals)
+        if restored.step:
+            data_loaders.resume_without_drawing(objects.values())
         self._start(objects, restored)
         return restored.step
 
@@ -151,6 +191,7 @@ class State:
         self._prepare_saves(self._attachment, self._agreement, restored)
         self._committer = Committer(
             objects,
+            self._packer,
             self._settings,
             self._attachment,
             self._agreement,
@@ -267,7 +308,7 @@ class RecoverableState(State):
                 self._agreement.timeout = NO_LIMIT
                 self._agreement.barrier("finished")
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self.finish()
         self._release()
 

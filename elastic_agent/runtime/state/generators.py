@@ -1,0 +1,38 @@
+"""The global random generators of Python, NumPy and torch. The rank's own GPU must be current."""
+
+import contextlib
+import importlib
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+
+def get_states() -> dict[str, Any]:
+    states = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state()
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy_random.get_state()
+    return states
+
+
+def set_states(states: Mapping[str, Any]) -> None:
+    random.setstate(states["python"])
+    torch.set_rng_state(states["torch"])
+    if "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"])
+    if "numpy" in states:
+        importlib.import_module("numpy.random").set_state(states["numpy"])
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Undo whatever is drawn within this block."""
+    states = get_states()
+    try:
+        yield
+    finally:
+        set_states(states)

@@ -1,0 +1,189 @@
+"""Keeps the identity of what is inside the dicts that `restore` takes.
+
+An *original* is a mutable object that was in such a dict, at any depth, when `restore` was called.
+The script may hold other references to it, as an optimizer does to a parameter. So a snapshot notes
+which of its objects are originals, and a restore fills the new process's originals with their
+contents. An object that the script has put into the dict later is made anew. It must not be written
+into the object whose place it took, which may be a constant that is still in use.
+"""
+
+import copyreg
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from elastic_agent.runtime.state import objects
+
+# Where an original was at the start: the dict's name, and then each key, index or attribute.
+Place = tuple[str | int, ...]
+
+# Nothing inside these can change, or is saved.
+_ATOMS = (int, float, complex, str, bytes, type(None), type, FunctionType, ModuleType)
+
+
+class Originals:
+    def __init__(self, things: Mapping[str, Any]) -> None:
+        """Make this before the dicts among `things` are restored or changed."""
+        self.by_place: dict[Place, Any] = {}
+        self.places: dict[int, Place] = {}  # by the objects' ids
+        for name, thing in things.items():
+            if objects.is_plain_dict(thing):
+                for key, value in _children(dict(thing)):
+                    self._add((name, key), value)
+
+    def keep_only(self, places: Collection[Place]) -> None:
+        """Forget the others, so that what the script has dropped can be freed."""
+        self.by_place = {p: thing for p, thing in self.by_place.items() if p in places}
+        self.places = {id(thing): place for place, thing in self.by_place.items()}
+
+    def outside_of(self, keys: Mapping[str, Iterable[object]]) -> "Originals":
+        """Return those that are not under these keys, which are given for each dict."""
+        left_out = {(name, repr(key)) for name in keys for key in keys[name]}
+        rest = Originals({})
+        rest.by_place = {p: thing for p, thing in self.by_place.items() if p[:2] not in left_out}
+        return rest
+
+    def fill(self, states: Iterable[dict[Any, Any]], copies: Mapping[Place, Any]) -> None:
+        """Fill the originals from their unpickled `copies`, and put them back into `states`."""
+        targets = {
+            id(copy): self.by_place[place]
+            for place, copy in copies.items()
+            if place in self.by_place and type(self.by_place[place]) is type(copy)
+        }
+        filler = _Filler(targets)
+        for state in states if targets else ():
+            filler.visit(state)
+
+    def _add(self, place: Place, thing: object) -> None:
+        if isinstance(thing, _ATOMS) or id(thing) in self.places:
+            return
+        if not isinstance(thing, tuple):
+            self.by_place[place], self.places[id(thing)] = thing, place
+        for key, value in _children(thing):
+            self._add((*place, key), value)
+
+
+def parameters_by_place(things: Mapping[str, Any]) -> dict[Place, torch.Tensor]:
+    """The modules' parameters keep their identity too, even if a dict gets one only later."""
+    return {
+        (name, key): parameter
+        for name, module in objects.modules_among(things).items()
+        for key, parameter in module.named_parameters()
+    }
+
+
+class _Filler:
+    def __init__(self, targets: Mapping[int, Any]) -> None:
+        self._targets = targets  # the originals, by the ids of their copies
+        # By id, each object that has been visited, and what takes its place. Keeping the object
+        # itself keeps its id from being reused.
+        self._visited: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, copy: Any) -> Any:
+        """Return what is to take the place of an unpickled object."""
+        target = self._targets.get(id(copy), copy)
+        is_singleton = id(copy) in self._targets and target is copy  # such as a logger
+        if isinstance(copy, _ATOMS) or is_singleton:
+            return copy
+        if id(copy) not in self._visited:
+            self._visited[id(copy)] = copy, target
+            self._visited[id(copy)] = copy, self._fill(target, copy)
+        return self._visited[id(copy)][1]
+
+    def _fill(self, target: Any, copy: Any) -> Any:
+        if not _is_open(copy):
+            return target if target is copy else _fill_whole(target, copy)
+        before = [value for _, value in _children(copy)]
+        after = [self.visit(value) for value in before]
+        if target is copy and all(old is new for old, new in zip(before, after, strict=True)):
+            return copy
+        if isinstance(copy, tuple):
+            return tuple.__new__(type(copy), after)
+        if isinstance(copy, list | deque):
+            target.clear()
+            target.extend(after)
+        elif isinstance(copy, dict):
+            keys = list(copy)
+            target.clear()
+            for key, value in zip(keys, after, strict=True):
+                target[key] = value
+        else:
+            for name in _attributes(target).keys() - _attributes(copy).keys():
+                if _is_pickled_as_it_is(copy):
+                    object.__delattr__(target, name)
+            for name, value in zip(_attributes(copy), after, strict=True):
+                object.__setattr__(target, name, value)
+        return target
+
+
+def _is_open(thing: object) -> bool:
+    """Whether its state is its items or its attributes, which can be filled one by one."""
+    if isinstance(thing, dict | list | deque | tuple):
+        return True
+    is_closed = objects.is_stateful(thing) or hasattr(thing, "__setstate__")
+    return not is_closed and not isinstance(thing, set) and bool(_attributes(thing))
+
+
+def _children(thing: Any) -> Iterator[tuple[str | int, Any]]:
+    if isinstance(thing, dict):
+        for index, (key, value) in enumerate(thing.items()):
+            # Another key's text may have an address, which differs in the next process.
+            yield repr(key) if isinstance(key, str | int) else index, value
+    elif isinstance(thing, list | deque | tuple):
+        yield from enumerate(thing)
+    elif _is_open(thing):
+        yield from _attributes(thing).items()
+
+
+def _attributes(thing: object) -> dict[str, Any]:
+    slots = vars(copyreg)["_slotnames"](type(thing))
+    in_slots = {name: getattr(thing, name) for name in slots if hasattr(thing, name)}
+    return {**getattr(thing, "__dict__", {}), **in_slots}
+
+
+def _is_pickled_as_it_is(thing: object) -> bool:
+    """Otherwise a copy may lack an attribute because that was left out on purpose."""
+    methods = ("__getstate__", "__reduce__", "__reduce_ex__")
+    return all(getattr(type(thing), m, None) is getattr(object, m, None) for m in methods)
+
+
+def _fill_whole(target: Any, copy: Any) -> Any:
+    """Return `target` with the state of `copy`, or else `copy`, if that kind cannot be filled."""
+    numpy = sys.modules.get("numpy")
+    if isinstance(target, torch.Tensor):
+        _fill_tensor(target, copy)
+    elif numpy and isinstance(target, numpy.ndarray):
+        if (target.shape, target.dtype) != (copy.shape, copy.dtype) or not target.flags.writeable:
+            return copy
+        target[...] = copy
+    elif hasattr(target, "bit_generator"):  # NumPy's `Generator`
+        target.bit_generator.state = copy.bit_generator.state
+    elif isinstance(target, set):
+        target.clear()
+        target.update(copy)
+    elif isinstance(target, bytearray):
+        target[:] = copy
+    elif objects.is_stateful(target):
+        objects.set_state(target, objects.state_of(copy))
+    elif hasattr(target, "__setstate__"):
+        match copy.__reduce_ex__(4):
+            case (_, _, state, *_) if state is not None:
+                target.__setstate__(state)
+            case _:
+                return copy
+    else:
+        return copy
+    return target
+
+
+def _fill_tensor(target: torch.Tensor, copy: torch.Tensor) -> None:
+    """This is for subclasses and sparse tensors. `TensorBuilder` fills dense ones directly."""
+    try:
+        torch.utils.swap_tensors(target, copy)
+    except RuntimeError:  # Autograd, or a weak reference, holds on to the tensor as it is.
+        with torch.no_grad():
+            target.copy_(copy)

@@ -1,0 +1,268 @@
+"""Splits the script's objects into their dense tensors and a skeleton, which is all the rest.
+
+The skeleton is two pickles, one after the other: the objects' states, and then the `Extras`. In
+both, each dense tensor is a `Reference`. Any other kind of tensor pickles itself as it does for
+`torch.save`, and the tensors or storages inside it become references in their turn.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from elastic_agent.runtime.checkpoints.outline import SKELETON
+from elastic_agent.runtime.checkpoints.tensors import as_storage, bytes_of, entry_of, layout_of
+from elastic_agent.runtime.errors import last_line
+from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
+from elastic_agent.runtime.snapshots.buffers import Snapshot
+from elastic_agent.runtime.state import generators, objects, optimizers, sharding
+from elastic_agent.runtime.state.originals import Originals, Place, parameters_by_place
+
+# What these packages pickle is known to unpickle.
+_TRUSTED_PACKAGES = ("builtins", "collections", "numpy", "torch")
+_SCALARS = frozenset((int, float, str, bool, type(None)))
+
+_Fields = tuple[str, str, Any, dict[str, Any]]  # of a `Reference`, as `Reference.of` takes them
+
+
+class Extras(NamedTuple):
+    """What a snapshot has beside the objects' states."""
+
+    generators: dict[str, Any]
+    originals: dict[Place, Any]  # those that are in the states, other than dense tensors
+    parameter_kinds: dict[str, list[str]]  # of each optimizer; see `optimizers.parameter_kinds`
+
+
+@dataclass
+class Packed:
+    tensors: dict[str, torch.Tensor]  # the script's own, and the skeleton as a tensor of bytes
+    entries: dict[str, Entry]
+    # The part that is the objects' states, and not the `Extras`.
+    states_size: int  # the bytes of the skeleton
+    state_names: list[str]  # the tensors
+
+    def has_same_states(self, saved: Snapshot, states_size: int) -> bool:
+        """`states_size` is that of the `saved` snapshot. This waits for the GPU."""
+        skeleton = bytes_of(self.tensors[SKELETON])
+        if skeleton[: self.states_size] != saved.data[SKELETON][:states_size]:
+            return False
+        for name in self.state_names:
+            values, entry = self.tensors[name].cpu().contiguous(), self.entries[name]
+            if digest_of(entry, bytes_of(values)) != digest_of(entry, saved.data[name]):
+                return False
+        return True
+
+
+class Packer:
+    """Packs one `State`'s snapshots. Make it before the objects are restored."""
+
+    def __init__(self, things: Mapping[str, Any]) -> None:
+        self.originals = Originals(things)
+        self._defined_in_main = set(vars(sys.modules["__main__"]))
+        self._checked: set[object] = set()  # classes and functions
+        self._shard_starts: dict[object, list[int]] = {}
+        self._meshes: dict[int, tuple[Any, tuple[str, bytes]]] = {}  # by id
+
+    def pack(self, things: Mapping[str, Any]) -> Packed:
+        """Raise `TypeError` for what could not be restored. The rank's own GPU must be current."""
+        # Modules come first, so that a view of a parameter is restored as a view of the live one.
+        names = [*objects.modules_among(things), *things]
+        states = {name: objects.state_of(things[name]) for name in dict.fromkeys(names)}
+        try:
+            pickler = self._pickle(things, states)
+        except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
+            raise TypeError(
+                f"{self._culprit(things, states)} holds something that cannot be restored: "
+                f"{last_line(error).rstrip('.')}. Leave that out of its state, or make it "
+                "picklable."
+            ) from error
+        states_size, state_names = pickler.file.tell(), list(pickler.tensors)
+        found = dict(pickler.originals)
+        self.originals.keep_only({*found, *pickler.filled_directly})
+        pickler.dump(tuple(Extras(generators.get_states(), found, optimizers.kinds_in(things))))
+        pickler.add(SKELETON, torch.frombuffer(pickler.file.getbuffer(), dtype=torch.uint8))
+        return Packed(pickler.tensors, pickler.entries, states_size, state_names)
+
+    def start_of_shard(self, whole: Any) -> list[int]:
+        key = id(whole.device_mesh), whole.placements, whole.shape
+        if key not in self._shard_starts:
+            start, _ = sharding.shard_of(whole.shape, whole.device_mesh, whole.placements)
+            self._shard_starts[key] = start
+        return self._shard_starts[key]
+
+    def saved_mesh(self, mesh: Any) -> tuple[str, bytes]:
+        if id(mesh) not in self._meshes:
+            self._meshes[id(mesh)] = mesh, (sharding.digest_of_ranks(mesh), pickle.dumps(mesh))
+        return self._meshes[id(mesh)][1]
+
+    def _pickle(self, things: Mapping[str, Any], states: dict[str, Any]) -> "_Pickler":
+        pickler = _Pickler(self, things, states)
+        pickler.dump((states,))
+        if new := pickler.definitions - self._checked:
+            self._check_that_it_unpickles(pickler, new)
+            self._checked |= new
+        return pickler
+
+    def _check_that_it_unpickles(self, pickler: "_Pickler", definitions: set[Any]) -> None:
+        """Otherwise the first fault would show it, and lose the job's work."""
+        for definition in definitions:
+            name = definition.__qualname__.partition(".")[0]
+            if definition.__module__ == "__main__" and name not in self._defined_in_main:
+                raise TypeError(
+                    f"the script defines {name} only after the state is restored. Move that "
+                    "definition up"
+                )
+        if any(str(d.__module__).partition(".")[0] not in _TRUSTED_PACKAGES for d in definitions):
+
+            class Unpickler(pickle.Unpickler):
+                def persistent_load(self, fields: Any) -> object:
+                    return pickler.referenced[fields[0]]
+
+            try:
+                with generators.preserved():
+                    Unpickler(io.BytesIO(pickler.file.getvalue())).load()
+            except Exception as error:
+                raise TypeError(f"it is pickled, but unpickling raises {error!r}") from error
+
+    def _culprit(self, things: Mapping[str, Any], states: dict[str, Any]) -> str:
+        for name, state in states.items():
+            try:
+                self._pickle(things, {name: state})
+            except Exception:
+                return name
+        return "the state"
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, packer: Packer, things: Mapping[str, Any], states: dict[str, Any]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.entries: dict[str, Entry] = {}
+        self.referenced: dict[str, Any] = {}  # what each reference stands for, by its name
+        self.definitions: set[object] = set()  # the classes and functions that are pickled by name
+        self.originals: dict[Place, Any] = {}
+        self.filled_directly: set[Place] = set()  # the originals that are dense tensors
+        self._packer, self._things, self._places = packer, things, packer.originals.places
+        self._paths = {id(tensor): path for path, tensor in objects.named_tensors(states)}
+        self._first_names: dict[object, str] = {}  # of each tensor by its id, and of each storage
+        self._wrapped: dict[int, _Fields] = {}  # inner tensors that are stored already, as shards
+
+    def persistent_id(self, thing: Any) -> object:
+        """Return the fields of a `Reference`, or None to have `thing` pickled."""
+        if type(thing) in _SCALARS:
+            return None
+        if id(thing) in self._wrapped:
+            return self._wrapped.pop(id(thing))
+        place = self._places.get(id(thing))
+        if isinstance(thing, torch.Tensor) and (_is_dense(thing) or sharding.is_dtensor(thing)):
+            if place:
+                self.filled_directly.add(place)
+            return self._refer_to_tensor(thing, place)
+        if isinstance(thing, torch.UntypedStorage | torch.TypedStorage):
+            return self._refer_to_storage(thing)
+        if place:
+            self.originals[place] = thing
+        if isinstance(thing, type | FunctionType):
+            self.definitions.add(thing)
+        return None
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        self.tensors[name], self.entries[name] = tensor, entry_of(tensor)
+
+    def _refer_to_tensor(self, tensor: Any, place: Place | None) -> _Fields:
+        name = self._name_for(tensor)
+        details: dict[str, Any] = {"requires_grad": tensor.requires_grad}
+        if (first := self._first_names.setdefault(id(tensor), name)) != name:
+            details["same_as"] = first
+        is_a_modules = False
+        if isinstance(tensor, torch.nn.Parameter):
+            details["is_parameter"] = True
+            is_a_modules = id(tensor) in self._parameter_places
+            place = place or self._parameter_places.get(id(tensor))
+        if place:
+            details["original"] = place
+        if sharding.is_dtensor(tensor):
+            return self._refer_to_shard(name, tensor, details)
+        if vars(tensor) and not is_a_modules:
+            details["attributes"] = dict(vars(tensor))
+        return name, _device_of(tensor), None, details | self._store(name, tensor)
+
+    def _refer_to_shard(self, name: str, whole: Any, details: dict[str, Any]) -> _Fields:
+        local = sharding.local_of(whole)
+        values: torch.Tensor | None = local
+        details["mesh"] = self._packer.saved_mesh(whole.device_mesh)
+        start = self._packer.start_of_shard(whole)
+        if not _is_dense(local):
+            details["subclass"], values = local, _wrapped_values(local)
+        if values is None:
+            details["start"] = start
+        else:
+            details |= (stored := self._store(name, values))
+            self.entries[name] = self.entries[name]._replace(whole=list(whole.shape), start=start)
+            if values is not local:
+                inner = {"requires_grad": values.requires_grad, **stored}
+                self._wrapped[id(values)] = name, _device_of(values), None, inner
+        return name, _device_of(local), sharding.sharding_of(whole), details
+
+    def _refer_to_storage(self, storage: Any) -> _Fields:
+        is_typed = isinstance(storage, torch.TypedStorage)
+        untyped = storage._untyped_storage if is_typed else storage  # `untyped()` would warn.
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+        dtype = storage.dtype if is_typed else torch.uint8
+        name = self._name_for(as_storage(as_bytes, dtype))
+        details = {"requires_grad": False, "storage_of": dtype}
+        return name, _device_of(as_bytes), None, details | self._store(name, as_bytes)
+
+    def _store(self, name: str, tensor: torch.Tensor) -> dict[str, Any]:
+        """Add its values to the snapshot, and return the fields that say how they are laid out."""
+        self.add(name, tensor.detach())
+        layout = layout_of(tensor)
+        address = tensor.device, tensor.untyped_storage().data_ptr(), layout[2]
+        first = self._first_names.setdefault(address, name) if layout[2] else name
+        return {"layout": layout, "storage": first}
+
+    def _name_for(self, thing: object) -> str:
+        name = self._paths.get(id(thing), "tensor")
+        if name in self.referenced or name == SKELETON:
+            name = f"{name}#{len(self.referenced)}"
+        self.referenced[name] = thing
+        return name
+
+    @cached_property
+    def _parameter_places(self) -> dict[int, Place]:
+        return {id(p): place for place, p in parameters_by_place(self._things).items()}
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values, strides and storage say all about it."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _wrapped_values(subclass: Any) -> torch.Tensor | None:
+    """Return the inner tensor of a subclass that has its shape and type, if there is just one.
+
+    That one is stored as the shard, so that other programs, and another number of ranks, can read
+    the weights that such a subclass only wraps.
+    """
+    names = subclass.__tensor_flatten__()[0] if hasattr(subclass, "__tensor_flatten__") else ()
+    inner = (getattr(subclass, name) for name in names)
+    alike = [t for t in inner if (t.shape, t.dtype) == (subclass.shape, subclass.dtype)]
+    return alike[0] if len(alike) == 1 and _is_dense(alike[0]) else None
+
+
+def _device_of(tensor: torch.Tensor) -> str:
+    """The rank's own GPU has no number here, because it may have another after a restart."""
+    is_another_gpu = tensor.is_cuda and tensor.device.index != torch.cuda.current_device()
+    return str(tensor.device) if is_another_gpu else tensor.device.type

@@ -1,0 +1,149 @@
+"""Makes the tensor that a `Reference` stands for: in the script's own memory, or else in new."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from elastic_agent.runtime.checkpoints.outline import Reference
+from elastic_agent.runtime.checkpoints.tensors import as_storage, layout_of
+from elastic_agent.runtime.state import objects, sharding
+from elastic_agent.runtime.state.originals import Place, parameters_by_place
+
+
+class TensorBuilder:
+    """For one snapshot. The rank's own GPU must be current."""
+
+    def __init__(
+        self, things: Mapping[str, Any], originals: Mapping[Place, Any], *, may_keep_values: bool
+    ) -> None:
+        """Unless it `may_keep_values`, no tensor uses the memory that `build` is given."""
+        states = {name: m.state_dict() for name, m in objects.modules_among(things).items()}
+        self._in_modules = dict(objects.named_tensors(states))
+        self._originals = {**parameters_by_place(things), **originals}
+        self._meshes, self._may_keep_values = sharding.Meshes(things), may_keep_values
+        self._built: dict[str, torch.Tensor] = {}
+        # Both by `Reference.storage`: where that storage is now, and the reverse.
+        self._storages: dict[str | None, torch.UntypedStorage] = {}
+        self._owners: dict[tuple[torch.device, int], str | None] = {}
+
+    def build(self, reference: Reference, values: torch.Tensor | None) -> Any:
+        """`values` is the tensor of that name in the snapshot, if one is stored."""
+        if reference.same_as in self._built:
+            return self._built[reference.same_as]
+        if reference.storage_of:
+            assert values is not None
+            return as_storage(self._dense(reference, values), reference.storage_of)
+        with torch.no_grad():
+            tensor = self._filled(reference, values)
+            if tensor is None:
+                tensor = self._new(reference, values)
+        if reference.requires_grad is not None and tensor.is_leaf:
+            tensor.requires_grad = reference.requires_grad
+        vars(tensor).update(reference.attributes or {})
+        self._built[reference.name] = tensor
+        return tensor
+
+    def _filled(self, reference: Reference, values: torch.Tensor | None) -> torch.Tensor | None:
+        """Fill the script's own tensor and return it, if there is one that can take the values."""
+        original = self._original_of(reference)
+        # Copying straight into a module's tensor saves a second copy, in newly mapped memory.
+        live = self._in_modules.get(reference.name) if original is None else original
+        if live is None or sharding.sharding_of(live) != reference.sharding:
+            return None
+        local = sharding.local_of(live)
+        if reference.subclass is not None:
+            if original is not None:
+                local.copy_(reference.subclass)
+            return original
+        assert values is not None
+        if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
+            return None
+        if original is None:
+            if not _can_take(local, reference, values):
+                return None
+        elif self._owners.get(_address(local), reference.storage) != reference.storage:
+            return None  # It shared its memory at the start, and no longer did in the snapshot.
+        elif not (_can_take(local, reference, values) and self._is_in_place(local, reference)):
+            local.data = self._dense(reference, values)
+            return original
+        _copy(local.detach(), values)
+        self._note_storage(local, reference)
+        filled: torch.Tensor = live
+        return filled
+
+    def _original_of(self, reference: Reference) -> torch.Tensor | None:
+        if reference.is_of_an_earlier_format:
+            is_a_modules = reference.name in self._in_modules
+            return None if is_a_modules else self._trained_by_name.get(reference.name)
+        original = self._originals.get(reference.original or ())
+        return original if isinstance(original, torch.Tensor) else None
+
+    @cached_property
+    def _trained_by_name(self) -> dict[str, torch.Tensor]:
+        """Earlier formats do not say which tensors are originals, but one that is trained is."""
+        return {
+            ".".join(str(key).strip("'") for key in place): tensor
+            for place, tensor in self._originals.items()
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad
+        }
+
+    def _new(self, reference: Reference, values: torch.Tensor | None) -> torch.Tensor:
+        tensor: torch.Tensor = reference.subclass
+        if tensor is None:
+            assert values is not None
+            tensor = self._dense(reference, values)
+        if reference.sharding:
+            mesh = self._meshes.matching(reference.sharding[0], reference.mesh)
+            tensor = sharding.from_shard(tensor, mesh, reference.sharding)
+        if reference.is_parameter:
+            return torch.nn.Parameter(tensor, requires_grad=bool(reference.requires_grad))
+        return tensor
+
+    def _dense(self, reference: Reference, values: torch.Tensor) -> torch.Tensor:
+        """Make a tensor with the saved strides, which shares its storage as it did."""
+        is_new_storage = reference.storage not in self._storages
+        if reference.layout is None or (is_new_storage and reference.layout == layout_of(values)):
+            tensor = values.to(reference.device, copy=not self._may_keep_values)
+        else:
+            stride, offset, size = reference.layout
+            storage = self._storages.get(reference.storage)
+            if storage is None:
+                storage = torch.UntypedStorage(size, device=reference.device)
+            tensor = torch.empty(0, dtype=values.dtype, device=storage.device)
+            _copy(tensor.set_(storage, offset, values.shape, stride), values)
+        self._note_storage(tensor, reference)
+        return tensor
+
+    def _is_in_place(self, tensor: torch.Tensor, reference: Reference) -> bool:
+        """Whether it has the saved strides, and is in the storage that it has to share, if any."""
+        if reference.layout is None:
+            return True
+        if (shared := self._storages.get(reference.storage)) is None:
+            return tensor.stride() == reference.layout[0]
+        is_shared = shared.data_ptr() == tensor.untyped_storage().data_ptr()
+        return is_shared and layout_of(tensor) == reference.layout
+
+    def _note_storage(self, tensor: torch.Tensor, reference: Reference) -> None:
+        if tensor.numel():
+            self._owners.setdefault(_address(tensor), reference.storage)
+        if layout_of(tensor) == reference.layout:
+            self._storages.setdefault(reference.storage, tensor.untyped_storage())
+
+
+def _can_take(tensor: torch.Tensor, reference: Reference, values: torch.Tensor) -> bool:
+    device = torch.empty(0, device=reference.device).device
+    return (tensor.shape, tensor.dtype, tensor.device) == (values.shape, values.dtype, device)
+
+
+def _copy(target: torch.Tensor, values: torch.Tensor) -> None:
+    """`copy_` refuses an expanded target, in which all places along a dimension are one."""
+    for dim, (length, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
+        if stride == 0 and length > 1:
+            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    target.copy_(values)
+
+
+def _address(tensor: torch.Tensor) -> tuple[torch.device, int]:
+    return tensor.device, tensor.untyped_storage().data_ptr()

@@ -1,0 +1,59 @@
+"""Tells whether the weights have changed since a commit, so that they are not saved as its step.
+
+No one sign shows every change. A tensor's version misses fused optimizers, foreach on DTensors and
+writes through `.data`. An optimizer's hook misses a compiled or captured step. A sample of the
+values misses a change elsewhere. So all three are used.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from elastic_agent.runtime.state import objects, optimizer_steps, optimizers
+from elastic_agent.runtime.state.sampling import sample
+
+_SAMPLED_WEIGHTS = 4
+_VALUES_OF_EACH = 64
+
+
+class WeightWatch:
+    def __init__(self, things: Mapping[str, Any]) -> None:
+        weights: list[torch.Tensor] = []
+        for thing in things.values():
+            if isinstance(thing, torch.nn.Module):
+                weights += thing.parameters()
+            elif isinstance(thing, torch.optim.Optimizer):
+                weights += optimizers.parameters_of(thing)
+            elif objects.is_plain_dict(thing):
+                weights += (t for _, t in objects.named_tensors(thing) if t.requires_grad)
+        self._weights = {id(weight): weight for weight in weights}
+        trained = [weight for weight in self._weights.values() if weight.requires_grad]
+        self._sampled = trained[:: -math.ceil(len(trained) / _SAMPLED_WEIGHTS) or 1]
+        self.note_commit()
+
+    def note_commit(self) -> None:
+        """This does not wait for a GPU."""
+        self._versions, self._steps = self._sum_of_versions(), optimizer_steps.counts()
+        self._samples = [values.clone() for values in self._sample()]
+
+    def has_changed(self) -> bool:
+        stepped = (o for o, n in optimizer_steps.counts().items() if n != self._steps.get(o))
+        return (
+            self._sum_of_versions() != self._versions
+            or any(id(p) in self._weights for o in stepped for p in optimizers.parameters_of(o))
+            or list(map(_as_text, self._sample())) != list(map(_as_text, self._samples))
+        )
+
+    def _sum_of_versions(self) -> int:
+        return sum(weight._version for weight in self._weights.values())
+
+    def _sample(self) -> list[torch.Tensor]:
+        samples = (sample(weight, _VALUES_OF_EACH) for weight in self._sampled)
+        return [values for values in samples if values is not None]
+
+
+def _as_text(values: torch.Tensor) -> str:
+    """As text, a NaN equals itself."""
+    return repr(values.tolist())

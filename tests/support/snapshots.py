@@ -1,0 +1,50 @@
+"""Carries objects over a restart within one process: through a snapshot or through a checkpoint."""
+
+import contextlib
+import tempfile
+
+import torch
+
+from elastic_agent import State
+from elastic_agent.runtime.checkpoints.tensors import as_tensor
+from elastic_agent.runtime.state.draft import Draft
+from elastic_agent.runtime.state.loading import load
+from elastic_agent.runtime.state.packing import Packer
+
+
+def through_memory(build, change):
+    """Return objects from `build` that `change` has been given, and new ones that are restored."""
+    old = build()
+    packer = Packer(old)
+    change(**old)
+    draft = Draft(packer.pack(old))
+    memory = bytearray(draft.layout.size)
+    places = draft.layout.views(memoryview(memory))
+    draft.copy(places, by_way_of_clones=False)
+    draft.finish()
+    new = build()
+    tensors = {name: as_tensor(entry, places[name]) for name, entry in draft.layout.entries.items()}
+    load(new, Packer(new).originals, 1, tensors, is_shared=True)
+    torch.frombuffer(memory, dtype=torch.uint8).fill_(0xA5)  # as the next snapshot would
+    return old, new
+
+
+def through_disk(build, change):
+    with tempfile.TemporaryDirectory() as folder:
+        with State(folder) as state:
+            state.restore(**(old := build()))
+            change(**old)
+            state.commit(1)
+        with State(folder) as state:
+            assert state.restore(**(new := build())) == 1
+    return old, new
+
+
+@contextlib.contextmanager
+def mesh_of_one(device="cpu"):
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        yield torch.distributed.device_mesh.init_device_mesh(device, (1,))
+    finally:
+        torch.distributed.destroy_process_group()
