@@ -7,7 +7,6 @@ from tests.support.gpus import GPU, STANDIN, on
 
 OPENING = """
 is_warm = "_resilient_warm.server" in sys.modules
-import torch, triton, quantizer, elastic_agent
 elastic_agent.heartbeat()
 total = torch.ones(2).cuda().sum().item()
 note("ready", is_warm=is_warm, own=quantizer.PID == os.getpid(), sum=total)
@@ -23,6 +22,7 @@ def test_the_rest_is_preloaded_and_a_forked_worker_can_use_its_gpu(cluster, plat
     paths = [cluster.env.get("PYTHONPATH"), str(folder)]
     cluster.size, cluster.env["PYTHONPATH"] = 1, os.pathsep.join(filter(None, paths))
     del cluster.env["PYTEST_VERSION"]  # Workers collect their garbage at exit, as a user's do.
+    cluster.script = [cluster.puppet_after("import torch, triton, quantizer, elastic_agent")]
     cluster.opening(OPENING)
     agent = cluster.start("a")
     agent.says("warm start is ready(.|\n)*because quantizer initializes CUDA")

@@ -262,8 +262,10 @@ def batches_and_noise(folder, last, order, *, by_storage=False):
                 else:
                     state.commit(step)
                 if step == last:
-                    return drawn
-            progress["epoch"] += 1
+                    break
+            else:
+                progress["epoch"] += 1
+    return drawn
 
 
 @pytest.mark.parametrize("order", ["plain", "shuffled", "own generator", "set_epoch"])

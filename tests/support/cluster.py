@@ -121,6 +121,12 @@ class Cluster:
         """Have every puppet run `code` when it starts."""
         self.write("opening.py", code)
 
+    def puppet_after(self, top):
+        """Write a script that begins with `top`, and then is a puppet. Return its path."""
+        return self.write(
+            "train.py", f"import os, sys\n{top}\nexec(open({str(PUPPET)!r}).read())\n"
+        )
+
     def write(self, name, text):
         path, draft = self.folder / name, self.folder / f"draft-{uuid.uuid4().hex}"
         draft.write_text(textwrap.dedent(text))

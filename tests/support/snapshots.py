@@ -36,7 +36,8 @@ def through_disk(build, change):
             change(**old)
             state.commit(1)
         with State(folder) as state:
-            assert state.restore(**(new := build())) == 1
+            new = build()
+            assert state.restore(**new) == 1
     return old, new
 
 

@@ -91,7 +91,7 @@ def test_modules_that_cannot_be_shared_are_imported_by_each_worker(cluster, libr
     cluster.env["PYTHONPATH"] += f":{cluster.folder}"
     cluster.write("plugin.py", "")
     agent = library(
-        "os.environ['CACHE'] = f'/tmp/{RANK}'",
+        "os.environ['CACHE'] = '/tmp/' + os.environ['RANK']",
         plain="os.environ.copy()",
         ranked="os.environ.get('LOCAL_RANK')",
         above="import ranked",
@@ -112,8 +112,9 @@ def test_modules_that_cannot_be_shared_are_imported_by_each_worker(cluster, libr
 
 
 def test_a_module_may_tune_the_garbage_collector(cluster, library):
-    opening = "import gc, tuned; note('collector', thresholds=gc.get_threshold())"
-    library(opening, tuned="import gc; gc.set_threshold(1234, 5, 6)").says("warm start is ready")
+    then = "import gc; note('collector', thresholds=gc.get_threshold())"
+    agent = library("", then=then, tuned="import gc; gc.set_threshold(1234, 5, 6)")
+    agent.says("warm start is ready")
     assert restart(cluster, 1).tuned
     assert [entry.thresholds[:2] for entry in cluster.journal("collector")] == [[1234, 5]] * 4
 
@@ -137,10 +138,13 @@ def test_under_python_m_a_change_to_the_module_is_seen(cluster, library):
     def recipes():
         return {key for key in stored(cluster) if key.startswith("recipes/")}
 
+    def start():
+        (cluster.folder / "train.py").rename(module)
+        return cluster.start("a")
+
     (cluster.folder / "project").mkdir()
-    module = Path(shutil.copy(PUPPET, cluster.folder / "project" / "train.py"))
-    cluster.script = ["-m", "project.train"]
-    agent = library("", plain="")
+    module, cluster.script = cluster.folder / "project" / "train.py", ["-m", "project.train"]
+    agent = library("", start, plain="")
     agent.says("warm start is ready")
     assert restart(cluster, 1).plain
     module.write_text(f"{module.read_text()}# edited\n")
@@ -205,12 +209,11 @@ def test_a_package_that_is_installed_between_rounds_is_seen(cluster, library):
 
 
 def test_a_variable_that_changes_from_round_to_round_still_has_its_effect(cluster, library):
-    agent = library("os.environ['MODE'] = str(ROUND)", moody="print('mode', os.environ['MODE'])")
+    top = "os.environ['MODE'] = os.environ['TORCHELASTIC_RESTART_COUNT']"
+    agent = library(top, moody="print('mode', os.environ['MODE'])")
     agent.says("warm start is ready")
     assert not restart(cluster, 1).moody
-    agent.says("starts again, cold: it has another MODE(.|\n)*mode 2")
-    cluster.until_noted("started", 6)  # The price is that the lines before the import run twice.
-    cluster.write("journal", "")
+    agent.says("starts again, cold: it has another MODE(.|\n)*mode 1")
 
 
 # It has the two flags that the real one sets when it initializes CUDA.
@@ -250,7 +253,7 @@ def test_of_modules_that_initialize_cuda_only_they_and_their_importers_are_left_
             "class cuda: _is_in_bad_fork = lambda: os.getpid() != PID",
             "an import initializes CUDA",
         ),
-        ("os.environ['OMP_PLACES'] = str(RANK)", "", "workers differ in OMP_PLACES"),
+        ("os.environ['OMP_PLACES'] = os.environ['RANK']", "", "workers differ in OMP_PLACES"),
     ],
 )
 def test_where_no_fork_would_do_workers_start_cold(cluster, library, opening, torch, why):
@@ -281,7 +284,7 @@ def test_numa_binding_is_the_same_after_a_restart(cluster, library, pinning):
         arguments = map(str, cluster.arguments("--numa-binding", "node"))
         return cluster.execute(sys.executable, "-c", WITH_NUMA, "run", *arguments, env=pinning)
 
-    agent = library("note('bound', cpus=list(os.sched_getaffinity(0)))", start, plain="")
+    agent = library("", start, "note('bound', cpus=list(os.sched_getaffinity(0)))", plain="")
     if not pinning:
         agent.says("warm start is ready")
     assert restart(cluster, 1).plain == (not pinning)
@@ -310,8 +313,8 @@ def test_the_agent_has_the_hard_limit_on_files_and_its_workers_the_soft_one(clus
         arguments = map(str, cluster.arguments())
         return cluster.execute("prlimit", "--nofile=128:1024", BIN / "resilient", "run", *arguments)
 
-    opening = "import resource; note('limit', files=resource.getrlimit(resource.RLIMIT_NOFILE))"
-    agent = library(opening, start, plain="")
+    then = "import resource; note('limit', files=resource.getrlimit(resource.RLIMIT_NOFILE))"
+    agent = library("", start, then, plain="")
     agent.says("warm start is ready")
     assert agent.process.rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
     assert restart(cluster, 1).plain

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import zlib
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,51 +20,36 @@ from tests.support.training import COUNTER
 
 # Each has the script's lines, the library's, and an expression whose value the order decides.
 CASES = {
+    "a patch": ("base.loss = max", "from base import loss", "lib.loss"),
+    "a patch by a call": ("base.configure()", "MODE = base.MODE", "lib.MODE"),
+    "a patch in one's own module": ("import shim, lib", "from base import loss", "lib.loss"),
+    "a module in another's place": ("sys.modules['sched'] = os", "import sched", "lib.sched"),
+    "a class that registers": ("class Mine(base.Plugin): ...", "N = len(base.PLUGINS)", "lib.N"),
+    "random numbers": ("random.seed(1)", "random.random()", "random.random()"),
     "logging": (
-        "logging.basicConfig(filename=f'log{ROUND}', level='INFO')",
+        "logging.basicConfig(filename='log', filemode='w', level='INFO')",
         "logging.basicConfig()",
-        "logging.info('x'), Path(f'log{ROUND}').read_text()",
+        "logging.info('x'), Path('log').read_text()",
     ),
-    "logging is only read": (
-        "logging.basicConfig()",
-        "IS_SET_UP = logging.getLogger('lib').hasHandlers()",
-        "lib.IS_SET_UP",
-    ),
-    "the library configures logging": (
-        "before = len(logging.root.handlers)",
-        "logging.basicConfig(level='INFO')",
-        "before, len(logging.root.handlers), logging.root.level",
-    ),
-    "its logger": (
-        "logging.getLogger('lib').setLevel('ERROR'); logging.config.dictConfig({'version': 1})",
-        "logging.getLogger('lib').setLevel('INFO'); LOG = logging.getLogger('other')",
-        "logging.getLogger('lib').level, lib.LOG.disabled",
-    ),
-    "warnings": (
-        "before = len(warnings.filters); warnings.filterwarnings('error', 'old')",
-        "warnings.filterwarnings('ignore', 'old')",
-        "before, warnings.warn('old')",
-    ),
-    "streams": (
-        "sys.stdout, sys.stderr = out, err = io.StringIO(), io.StringIO()",
-        "say = sys.stdout.write; handler = logging.StreamHandler()",
-        "lib.say('a'), print('b', file=lib.handler.stream), out.getvalue(), err.getvalue()",
-    ),
-    "the library wraps a stream": (
+    "a stream": (
         "sys.stdout = out = io.StringIO()",
-        "class Loud:\n def write(self, text, say=sys.stdout.write): say(text.upper())\n"
-        " flush = int\nsys.stdout = Loud()",
-        "print('a'), out.getvalue()",
-    ),
-    "path": (
-        "sys.path.insert(0, '/mine')",
-        "SEEN = '/mine' in sys.path; sys.path.insert(0, '/its')",
-        "lib.SEEN, sys.path",
+        "say = sys.stdout.write",
+        "lib.say('a'), out.getvalue()",
     ),
 }
-IMPORTS = "import io, logging, logging.config, sys, warnings"
-EMPTY_TORCH = "class default_generator: seed = int"
-TAINTED = ("logging", "logging is only read")
+IMPORTS = "import io, logging, random, sys, base"
+BASE = """
+loss, MODE, PLUGINS = min, "plain", []
+def configure(): global MODE; MODE = "special"
+class Plugin:
+    def __init_subclass__(cls): PLUGINS.append(cls)
+"""
+# torch's own submodules are preloaded wherever the script imports them.
+TORCH = """
+class default_generator: seed = int
+loss, rate = min, 1
+__path__ = [os.path.join(os.path.dirname(__file__), "torch-parts")]
+"""
 
 
 def cold_and_warm(cluster, agent):
@@ -72,66 +58,87 @@ def cold_and_warm(cluster, agent):
     return cluster.until_noted("seen", 2)
 
 
-def start(cluster, library, before, case):
-    script, text, value = CASES[case]
-    cluster.workers = 1
-    opening = f"{IMPORTS}\nimport {before}\n{script}\nimport lib\n"
-    opening += f"note('seen', value=repr(({value})), is_shared=lib.PID != os.getpid())"
-    return library(opening, lib=f"{IMPORTS}\n{text}", **{before: EMPTY_TORCH})
+def noting(value):
+    return f"note('seen', value=repr(({value})), is_shared=lib.PID != os.getpid())"
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_order_is_kept(cluster, library, case):
-    """Its torch is empty, and only there because all that comes after torch is a case apart."""
-    agent = start(cluster, library, "torch", case)
+def test_an_import_after_a_statement_that_it_could_see_is_not_preloaded(cluster, library, case):
+    script, text, value = CASES[case]
+    cluster.workers = 1
+    cluster.write("shim.py", "import base\nbase.loss = max")
+    top = f"{IMPORTS}\n{script}\nimport lib"
+    agent = library(top, then=noting(value), base=BASE, lib=f"{IMPORTS}\n{text}")
     cold, warm = cold_and_warm(cluster, agent)
-    assert warm.value == cold.value
-    assert warm.is_shared == (case not in TAINTED)
+    assert warm.value == cold.value and not warm.is_shared
+    agent.says(r"each worker imports lib itself, because \S+/(train.py:3|shim.py:2) runs first")
     assert "cold" not in agent.output
 
 
-@pytest.mark.parametrize("case", ["logging", "warnings"])
-def test_the_order_is_kept_without_torch(cluster, library, case):
-    cold, warm = cold_and_warm(cluster, start(cluster, library, "plain", case))
-    assert warm.value == cold.value
+def test_variables_the_path_and_ones_own_definitions_keep_later_imports_warm(cluster, library):
+    cluster.workers = 1
+    cluster.write(
+        "model.py", "import dataclasses\n@dataclasses.dataclass\nclass Size:\n n: int = 1"
+    )
+    top = "os.environ['MODE'] = 'special'\nsys.path.insert(0, '/mine')\nfrom model import Size"
+    text = "import sys; SEEN = '/mine' in sys.path, os.environ['MODE']; sys.path.insert(0, '/its')"
+    cold, warm = cold_and_warm(cluster, library(top, then=noting("lib.SEEN, sys.path"), lib=text))
+    assert warm.value == cold.value and warm.is_shared
 
 
-@pytest.mark.parametrize(
-    ("script", "what"),
-    [
-        ("import logging; logging.basicConfig()", "logging"),
-        ("sys.stdout = open(os.devnull, 'w')", "stdout"),
-        ("sys.path.insert(0, os.path.abspath('patched'))", "sys.path"),
-    ],
-)
-def test_a_set_up_that_the_first_round_lacked_starts_the_worker_cold(
-    cluster, library, script, what
-):
+def test_a_path_that_the_first_round_lacked_starts_the_worker_cold(cluster, library):
     (cluster.folder / "patched").mkdir()
     cluster.write("patched/lib.py", "import os; PID = os.getpid()")
     cluster.workers = 1
-    opening = f"if ROUND > 1: {script}\nimport lib; note('seen', is_shared=lib.PID != os.getpid())"
-    agent = library(opening, lib="import logging; logging.basicConfig()")
+    top = "if os.environ['TORCHELASTIC_RESTART_COUNT'] != '0': sys.path.insert(0, 'patched')"
+    agent = library(top, then=noting("0"), lib="")
     assert not cold_and_warm(cluster, agent)[1].is_shared
-    agent.says(f"starts again, cold: it has another {what}")
-    cluster.write("journal", "")  # The lines before the import have run twice.
+    agent.says("starts again, cold: it has another sys.path")
+
+
+def test_a_late_import_of_torchs_is_preloaded_unless_it_reads_a_patch(cluster, library):
+    def start():
+        (parts := Path(cluster.env["PYTHONPATH"], "torch-parts")).mkdir()
+        texts = {
+            "binds": "from torch import loss",
+            "other": "from torch import rate",
+            "logs": "import logging; logging.basicConfig()",
+        }
+        for name, text in texts.items():
+            (parts / f"{name}.py").write_text(f"import os; PID = os.getpid()\n{text}")
+        return cluster.start("a")
+
+    cluster.workers = 1
+    top = "import torch as t\nt.loss = max\nfrom torch import binds, other, logs"
+    then = "note('seen', loss=repr(binds.loss), pids=[binds.PID, other.PID, logs.PID])"
+    agent = library(top, start, then, torch=TORCH)
+    cold, warm = cold_and_warm(cluster, agent)
+    assert warm.loss == cold.loss == repr(max)
+    assert [pid != warm.pid for pid in warm.pids] == [False, True, False]
+    agent.says("torch.binds reads torch.loss, which the user's code replaces")
 
 
 def test_the_real_torch_stays_warm_whatever_was_set_up_before_it(cluster):
     cluster.size = 1
-    cluster.opening("""
-        import io, logging, warnings
+    script = """
+        import io, logging, sys, warnings
+        from puppet import ROUND, Path, note, obey
         logging.basicConfig(filename=f"log{ROUND}")
         warnings.simplefilter("ignore")
         sys.path.insert(0, "/mine")
         sys.stderr = io.StringIO()
         import torch, elastic_agent
+        torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
+        torch.nn.functional.mse_loss = torch.nn.functional.l1_loss
+        was_preloaded = "torch._dynamo" in sys.modules
+        import torch._dynamo
         elastic_agent.heartbeat()
         logging.getLogger("torch.fx").warning("torch's"), logging.warning("mine")
         texts = [sys.stderr.getvalue().partition("] ")[2], Path(f"log{ROUND}").read_text()]
-        is_warm = "_resilient_warm.server" in sys.modules
-        note("seen", value=[texts, repr(warnings.filters)], is_warm=is_warm)
-    """)
+        note("seen", value=[texts, repr(warnings.filters)], is_warm=was_preloaded)
+        obey()
+    """
+    cluster.script, cluster.env["PYTHONPATH"] = [cluster.write("a.py", script)], str(PUPPET.parent)
     agent = cluster.start("a")
     cold, warm = cold_and_warm(cluster, agent)
     assert warm.value == cold.value and cold.value[0] == ["torch's\n", "WARNING:root:mine\n"]
@@ -161,7 +168,7 @@ def test_a_venv_that_takes_in_anothers_packages_by_a_pth_file_starts_warm(cluste
 def test_a_module_that_is_first_imported_after_a_recovery_costs_no_server(training, cluster):
     training.start("--ending", "return", script=COUNTER, seats=1, workers=2).until_warm()
     [server] = (p for p in cluster.on("node0").family() if p.name() == "resilient-warm")
-    for rank, module in enumerate(["yaml", "tenacity"]):
+    for rank, module in enumerate(["torch.utils.checkpoint", "colorsys"]):
         os.kill(training.ranks[rank].pid, signal.SIGKILL)
         training.restarts()
         for each in range(2):

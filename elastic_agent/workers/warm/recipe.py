@@ -9,7 +9,6 @@ import os
 import re
 import sys
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from pydantic import Field
@@ -26,13 +25,15 @@ _SHARED = re.compile(
 class Step(FrozenModel):
     env: dict[str, str | None]  # how the variables differed from those that the worker was given
     path: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # added to `sys.path`: front and back
+    is_late: bool = False  # It comes after the top of the program.
     modules: tuple[str, ...]
 
 
 class Recipe(FrozenModel):
     steps: tuple[Step, ...]
-    # The modules that were imported after logging was configured, or a stream was replaced.
-    set_up: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    # The file and line of the user's first statement that a later import could see.
+    end_of_top: str = ""
+    left_out: tuple[str, ...] = ()  # the packages that the user's code imports after that
     direct: tuple[str, ...] = ()  # the packages that the user's own code was the first to import
     own: tuple[str, ...] = ()  # the user's packages
     sources: dict[str, str] = Field(default_factory=dict)  # their files, with a digest of each
@@ -56,10 +57,6 @@ class Recipe(FrozenModel):
         envs, loaded = [step.env for step in self.steps], earlier.modules
         return (
             all(step.env in envs for step in earlier.steps)
-            and all(
-                loaded.intersection(names) <= set(earlier.set_up.get(what, ()))
-                for what, names in self.set_up.items()
-            )
             and loaded.isdisjoint(self.own)
             and not any(map(is_read, set(self.varying) - set(earlier.varying)))
             and all(self.sources.get(path, old) == old for path, old in earlier.sources.items())
@@ -81,12 +78,7 @@ def combined(workers: Sequence[Recipe], varying: Sequence[str]) -> Recipe:
 
     differing = {name for other in workers for name, _ in settings(other) ^ settings(workers[0])}
     indirect = {name for recipe in workers for name in recipe.modules - set(recipe.direct)}
-    set_up: dict[str, set[str]] = defaultdict(set)
-    for recipe in workers:
-        for what, names in recipe.set_up.items():
-            set_up[what].update(names)
     return workers[0].replace(
-        set_up={what: tuple(sorted(names)) for what, names in set_up.items()},
         direct=tuple(name for name in workers[0].direct if name not in indirect),
         own=tuple(sorted({name for recipe in workers for name in recipe.own})),
         sources={path: digest(path) for recipe in workers for path in recipe.sources},

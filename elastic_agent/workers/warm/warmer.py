@@ -25,7 +25,8 @@ from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, combined, di
 from rendezvous.member.member import Member
 from rendezvous.store import Put, read_until, retry_until_answered
 from rendezvous.util.aio import Condition, now, race, within
-from rendezvous.util.text import counted, duration
+from rendezvous.util.text import abridged, counted, duration
+from rendezvous.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -104,10 +105,10 @@ class Warmer:
         await asyncio.gather(*self._retiring, return_exceptions=True)
 
     def _secret(self) -> bytes:
-        """Agents share a recipe only if their script's text and arguments are the same."""
+        """Agents share a recipe only if their version, script's text and arguments are the same."""
         arguments = self._argv[2:]  # after `python -u`
         text = digest(main_file(arguments) or "")
-        return hashlib.sha256(ascii([text, arguments]).encode()).digest()
+        return hashlib.sha256(ascii([VERSION, text, arguments]).encode()).digest()
 
     def _set(self, ready: ForkServer | None, why_cold: str | None) -> None:
         self._ready, self._why_cold = ready, why_cold
@@ -251,6 +252,13 @@ def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
         counted(len(recipe.modules), "module"),
         duration(seconds),
     )
+    if recipe.left_out:
+        log.info(
+            "each worker imports %s itself, because %s runs first and might change what that "
+            "does. For faster restarts, move such imports above that line.",
+            abridged(recipe.left_out),
+            recipe.end_of_top,
+        )
     for why in dict.fromkeys(server.skipped.values()):
         log.info("each worker still imports some itself, because %s.", why)
 

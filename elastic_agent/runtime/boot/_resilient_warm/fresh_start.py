@@ -14,7 +14,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from itertools import takewhile
 
-from .recorder import VARIABLE, additions, changes, file_of, is_native, set_up
+from .recorder import VARIABLE, added_to, changes, file_of, is_native
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class FreshStart:
         self._hidden: dict[str, dict[str, ModuleType]] = {}
         self._packages: dict[str, ModuleType] = {}
         for stage in reversed(self._stages):
-            stage.effects.undo()
+            stage.additions.remove()
         _reseed()
         # nanobind, which Triton uses, reports at exit every object that was not collected, and the
         # server has frozen them. To collect them takes about as long as in a cold worker.
@@ -95,7 +95,7 @@ class FreshStart:
         self._stages = [stage for stage in self._stages if stage not in stages]
         for stage in stages:
             self._show(stage.packages)
-            stage.effects.redo()
+            stage.additions.add()
             for name, value in stage.written.items():
                 if value is not None and os.environ.get(name) == self._given_or_written(name):
                     os.environ[name] = self._as_written[name] = value
@@ -122,12 +122,9 @@ class FreshStart:
             if (name in self._read or is_native(name))
             and os.environ.get(name) != stage.env.get(name, self._initial.get(name))
         )
-        unexpected = set(set_up()) - stage.set_up
-        if not stage.effects.reads_logging:
-            unexpected.discard("logging")
-        front, _ = additions(self._initial_path, sys.path)
+        front, _ = added_to(self._initial_path, sys.path)
         is_shadowed = any(self._is_shadowed(name, front) for name in stage.packages)
-        return [*variables, *sorted(unexpected), *(["sys.path"] if is_shadowed else [])]
+        return [*variables, *(["sys.path"] if is_shadowed else [])]
 
     def _is_shadowed(self, package: str, folders: list[str]) -> bool:
         spec = PathFinder.find_spec(package, folders)

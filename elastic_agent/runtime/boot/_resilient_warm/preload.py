@@ -1,23 +1,25 @@
 """Does a recipe's imports in the fork server, and finds the modules that cannot be shared.
 
 A module is tainted if importing it reads a variable that differs between workers, starts a thread,
-initializes CUDA, loads the user's own code, looks at a root logger that the script has configured,
-or fails. So is every module that imports a tainted one.
+initializes CUDA, loads the user's own code, or fails. One that comes after the top of the program
+is also tainted if it reads what the user's code patches, or sets up the root logger or a standard
+stream. So is every module that imports a tainted one.
 """
 
 from __future__ import annotations
 
 import gc
 import importlib
+import logging
 import os
 import sys
 import threading
 from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec, PathFinder
 
-from . import cuda
-from .effects import Effects
-from .recorder import STREAMS, changes, is_native, own_modules, set_up
+from . import cuda, patches
+from .additions import Additions
+from .recorder import changes, is_native, own_modules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,8 +66,7 @@ class Stage:
     def __init__(self, name: str, env: dict[str, str | None]) -> None:
         self.package = name.partition(".")[0]
         self.env = env  # as the script is expected to have changed it by then
-        self.set_up: set[str] = set()  # what else is expected, as `recorder.set_up` names it
-        self.effects = Effects()
+        self.additions = Additions()
         self.packages: set[str] = set()
         self.written: dict[str, str | None] = {}  # by those packages themselves
 
@@ -80,17 +81,17 @@ class Preloader:
         self._own_at_start = set(own_modules())
         self._varying: set[str] = set()
         self._own: set[str] = set()
-        self._set_up: dict[str, set[str]] = {}  # the modules that come after each
+        self._patches: set[tuple[str, str]] = set()
         self._tainted: dict[str, str] = {}
 
     def load(self, recipe: dict[str, Any]) -> None:
         """Raise `BeginAgain` if some modules turn out to be tainted."""
         self.recipe, self._own = recipe, set(recipe["own"])
-        self._set_up = {what: set(names) for what, names in recipe["set_up"].items()}
         self.skipped |= recipe.get("skipped", {})
         self._varying = {*recipe["varying"], *recipe["per_worker"]}
         if native := sorted(filter(is_native, recipe["varying"])):
             raise Unfit(f"workers differ in {native[0]}, which is read when torch is imported")
+        self._find_patches()
         script_folder = (
             os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0]))
         )
@@ -102,7 +103,7 @@ class Preloader:
                 for step in recipe["steps"]:
                     if missing := [name for name in step["modules"] if name not in sys.modules]:
                         with _on_the_path(*step["path"]):
-                            self._take(step["env"], missing)
+                            self._take(step, missing)
         finally:
             sys.meta_path.remove(self)
             sys.path.remove(script_folder)
@@ -133,7 +134,16 @@ class Preloader:
     def _on_cuda(self, frame: FrameType) -> None:
         self._taint(_INITIALIZES_CUDA, frame)
 
-    def _take(self, env: dict[str, str | None], names: list[str]) -> None:
+    def _find_patches(self) -> None:
+        known, self._patches = self._patches, patches.found_in(self.recipe["sources"])
+        if self.stages and self._patches - known:
+            raise BeginAgain("the user's code has more patches", self.recipe)
+
+    def _on_patched(self, attribute: str) -> None:
+        self._taint(f"reads {attribute}, which the user's code replaces")
+
+    def _take(self, step: dict[str, Any], names: list[str]) -> None:
+        env = step["env"]
         wanted = self._base | {k: v for s in self.stages for k, v in s.written.items()} | env
         wanted = {_NVML_CHECK: "1"} | wanted
         os.environ.clear()
@@ -145,7 +155,7 @@ class Preloader:
         try:
             for name in names:
                 if name not in sys.modules and not self._is_skipped(name):
-                    self.stages.append(self._stage(name, env))
+                    self.stages.append(self._stage(name, step))
         finally:
             os.environ.__class__ = plain
 
@@ -153,18 +163,14 @@ class Preloader:
         parts = name.split(".")
         return any(".".join(parts[:end]) in self.skipped for end in range(1, len(parts) + 1))
 
-    def _stage(self, name: str, env: dict[str, str | None]) -> Stage:
-        stage, before, loaded = Stage(name, env), os.environ.copy(), _packages()
-        stage.set_up = {what for what, names in self._set_up.items() if name in names}
-        # It may be an earlier import that has configured logging, which has then done so here too.
-        lacks_logging = "logging" in stage.set_up.difference(set_up())
-
-        def on_logging() -> None:
-            if lacks_logging:
-                self._taint("depends on how the script has set up logging")
-
-        with stage.effects.noted(stage.set_up.intersection(STREAMS), on_logging):
+    def _stage(self, name: str, step: dict[str, Any]) -> Stage:
+        stage, before, loaded = Stage(name, step["env"]), os.environ.copy(), _packages()
+        output = _output_set_up()
+        with patches.watched(self._patches if step["is_late"] else (), self._on_patched):
             self._import(name)
+        if step["is_late"] and _output_set_up() != output:
+            self._tainted.setdefault(name, f"importing {name} sets up logging or a standard stream")
+        stage.additions.note()
         stage.packages, stage.written = _packages() - loaded, changes(before)
         return stage
 
@@ -213,6 +219,10 @@ def _being_imported(frame: FrameType | None) -> list[str]:
             names.append(frame.f_globals["__name__"])
         frame = frame.f_back
     return [*names, *([frame.f_locals["name"]] if frame else [])]
+
+
+def _output_set_up() -> list[object]:
+    return [logging.root.level, *logging.root.handlers, sys.stdout, sys.stderr]
 
 
 @contextmanager

@@ -1,17 +1,24 @@
-"""Notes which modules this worker imports, in order, and what its script had set up by then.
+"""Notes the imports of this worker that a fork server may do ahead of it, in order.
 
-That is the recipe for a fork server. It lists installed modules only: the user's own are named
-apart, and are read afresh by every worker.
+That is the server's recipe. It has the imports at the *top* of the program, which ends with the
+first of the user's statements that an import could see. After that it has only torch's own and the
+standard library's. The user's own modules are named apart, and are read afresh by every worker.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import site
 import sys
 
+from .user_code import SourceFile
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
     from typing import Any
 
 VARIABLE = "TORCHRUN_RESILIENT_RECORD"  # its value lists variables that a warm start got wrong
@@ -22,11 +29,13 @@ _NATIVE = (
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "ARROW_", "GRPC_", "TF_", "RAYON_"),
 )
 
-STREAMS = ("stdin", "stdout", "stderr")
+# These are preloaded wherever they are imported. torch imports the others only when it needs them.
+_ALWAYS_PRELOADED = {"torch", "sympy", "triton", "elastic_agent", *sys.stdlib_module_names}
+_IMPORTS_A_FRAMEWORK = "elastic_agent.runtime.frameworks.hugging_face"
+
 # A venv may take in another's packages through a .pth file. So may an editable install take in the
 # user's own code, which is why only the name of a folder tells.
 _LIBRARY_NAMES = ("site-packages", "dist-packages", "lib-dynload")
-_DEFAULT_LEVEL = 30  # of the root logger
 
 _BOOT = os.path.dirname(os.path.dirname(__file__))
 
@@ -52,19 +61,10 @@ def changes(before: dict[str, str]) -> dict[str, str | None]:
     }
 
 
-def additions(before: list[Any], after: list[Any]) -> tuple[list[Any], list[Any]]:
+def added_to(before: list[Any], after: list[Any]) -> tuple[list[Any], list[Any]]:
     """The items that were put in front of a list's old ones, and those that were put elsewhere."""
     first = next((index for index, item in enumerate(after) if item in before), 0)
     return after[:first], [item for item in after[first:] if item not in before]
-
-
-def set_up() -> list[str]:
-    """Name the streams that have been replaced, and "logging" if the root logger is configured."""
-    names = [name for name in STREAMS if getattr(sys, name) is not getattr(sys, f"__{name}__")]
-    # Not through its attributes, whose readers the fork server watches for.
-    root = getattr(getattr(sys.modules.get("logging"), "root", None), "__dict__", None)
-    is_configured = root and (root["handlers"] or root["level"] != _DEFAULT_LEVEL)
-    return [*names, "logging"] if is_configured else names
 
 
 def libraries() -> list[str]:
@@ -91,26 +91,33 @@ def file_of(module: object) -> str | None:
 
 
 def own_modules() -> dict[str, str]:
-    """The user's modules that are loaded, with their files. `-m pkg.train` makes `pkg` theirs."""
-    prefixes = (*_folders(libraries()), _BOOT)
+    """The user's modules that are loaded, with their files."""
+    is_own = _own_code_test()
+    files = ((name, file_of(module)) for name, module in sys.modules.copy().items())
+    return {name: path for name, path in files if path and is_own(name, path)}
+
+
+def _own_code_test() -> Callable[[str, str], bool]:
+    """Return a test of a module's name and file. `-m pkg.train` makes `pkg` the user's own."""
+    prefixes = (*_library_prefixes(), _BOOT)
     package = sys.orig_argv[3].partition(".")[0] if sys.orig_argv[2:3] == ["-m"] else None
-    return {
-        name: path
-        for name, module in sys.modules.copy().items()
-        if (path := file_of(module))
-        and (not path.startswith(prefixes) or name.partition(".")[0] in (package, "__main__"))
-    }
+    return lambda name, path: (
+        not path.startswith(prefixes) or name.partition(".")[0] in (package, "__main__")
+    )
 
 
 class Recorder:
     def __init__(self, earlier: dict[str, Any], diverged: list[str]) -> None:
         self._steps: list[dict[str, Any]] = earlier.get("steps", [])
-        self._set_up = {what: list(names) for what, names in earlier.get("set_up", {}).items()}
+        self._end_of_top: str = earlier.get("end_of_top", "")
+        self._left_out: list[str] = list(earlier.get("left_out", ()))
+        self._first_effects: dict[str, float] = {}  # the line in each of the user's files
         self._direct: list[str] = earlier.get("direct", [])
         self._diverged = diverged
         self._noted = {name for step in self._steps for name in step["modules"]}
         self._initial, self._initial_path = os.environ.copy(), sys.path[:]
         self._last_seen: object = None
+        self._last_position: object = None
 
     def take_as_given(self, variables: dict[str, str]) -> None:
         """For those that the agent gives a survivor anew. They are none of the script's doing."""
@@ -120,16 +127,21 @@ class Recorder:
         if name in self._noted:
             return
         self._noted.add(name)
+        is_the_users = _is_the_users_import()
+        self._end_of_top = self._end_of_top or self._effect_so_far(is_the_users)
+        is_late, is_direct = bool(self._end_of_top), is_the_users and "." not in name
+        if is_late and not _is_always_preloaded(name):
+            self._left_out += [name] if is_direct else []
+            return
         # Comparing the private dictionary is 30 times as fast as comparing `os.environ`.
         raw = vars(os.environ).get("_data", os.environ)
-        if (raw, sys.path) != self._last_seen:
-            self._last_seen = (dict(raw), sys.path[:])
-            added = additions(self._initial_path, [p for p in sys.path if isinstance(p, str)])
-            self._steps.append({"env": changes(self._initial), "path": added, "modules": []})
+        if (raw, sys.path, is_late) != self._last_seen:
+            self._last_seen = (dict(raw), sys.path[:], is_late)
+            added = added_to(self._initial_path, [p for p in sys.path if isinstance(p, str)])
+            step = {"env": changes(self._initial), "path": added, "is_late": is_late}
+            self._steps.append(step | {"modules": []})
         self._steps[-1]["modules"].append(name)
-        for what in set_up():
-            self._set_up.setdefault(what, []).append(name)
-        if "." not in name and _is_the_users_import():
+        if is_direct:
             self._direct.append(name)
 
     def recipe(self) -> dict[str, Any]:
@@ -142,7 +154,8 @@ class Recorder:
         steps = (step | {"modules": wanted(step["modules"])} for step in self._steps[:])
         return {
             "steps": [step for step in steps if step["modules"]],
-            "set_up": {what: wanted(names) for what, names in self._set_up.copy().items()},
+            "end_of_top": self._end_of_top,
+            "left_out": list(dict.fromkeys(wanted(self._left_out))),
             "direct": wanted(self._direct),
             "own": sorted(packages - {"__main__", "__mp_main__"}),
             "sources": dict.fromkeys(sorted(set(own.values())), ""),
@@ -150,14 +163,62 @@ class Recorder:
             "varying": self._diverged,
         }
 
+    def _effect_so_far(self, is_the_users_import: bool) -> str:
+        """Return the file and line of a statement that has run and that an import could see."""
+        position = _position_in_own_code()
+        if position == self._last_position and not is_the_users_import:
+            return ""  # One of the user's import statements leads to thousands of imports.
+        self._last_position, own = position, own_modules()
+        packages = {name.partition(".")[0] for name in own}
+        for name, path in own.items():
+            if path not in self._first_effects:
+                self._first_effects[path] = _first_effect(path, name, packages)
+            # A module that is not running any more has run to its end.
+            if (line := self._first_effects[path]) < math.inf and line <= position.get(path, line):
+                return f"{path}:{line}"
+        return ""
+
+
+def _first_effect(path: str, module: str, own_packages: set[str]) -> float:
+    if os.path.isdir(path):  # a package with no `__init__.py`
+        return math.inf
+    try:
+        return SourceFile(path).first_effect(
+            is_main=module == "__main__", own_packages=own_packages
+        )
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return 0
+
+
+def _position_in_own_code() -> dict[str, int]:
+    """Return the line that each of the user's modules has come to, if it is still running."""
+    position, is_own = {}, _own_code_test()
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_name == "<module>":
+            name, path = frame.f_globals.get("__name__"), frame.f_globals.get("__file__")
+            if isinstance(name, str) and isinstance(path, str) and is_own(name, path):
+                position[path] = frame.f_lineno
+        frame = frame.f_back
+    return position
+
+
+def _is_always_preloaded(name: str) -> bool:
+    return name.partition(".")[0] in _ALWAYS_PRELOADED and name != _IMPORTS_A_FRAMEWORK
+
 
 def _is_the_users_import() -> bool:
     """Whether the statement that has led to the present `find_spec` is in the user's own code."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_filename.startswith(("<frozen importlib._boot", _BOOT)):
         frame = frame.f_back
-    return not frame.f_code.co_filename.startswith(("<", *_folders(libraries())))
+    return not frame.f_code.co_filename.startswith(("<", *_library_prefixes()))
 
 
-def _folders(paths: list[str]) -> tuple[str, ...]:
-    return tuple(os.path.join(path, "") for path in paths)
+def _library_prefixes() -> tuple[str, ...]:
+    return _prefixes_for(tuple(map(str, sys.path)), file_of(sys.modules.get("torch")))
+
+
+@functools.lru_cache(maxsize=1)
+def _prefixes_for(*what_libraries_depends_on: object) -> tuple[str, ...]:
+    return tuple(os.path.join(path, "") for path in libraries())
