@@ -125,6 +125,7 @@ class Fault(FrozenModel):
     network: bool = False  # it is trouble with a connection, of which either end may be the bad one
     slow: bool = False  # nothing has failed: the round is stopped to replace a straggler
     suspended: bool = False  # nothing has failed: the scheduler has suspended the whole job
+    other_outputs: bool = False  # nothing has failed: a repeated step has come out differently
     fatal: bool = False  # no restart can help, or the stock agent has given up
     advice: str = ""  # what to do about it, if that is known and is not to restart more often
     matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
@@ -141,6 +142,8 @@ class Fault(FrozenModel):
             what = f"node {self.node} (seat {self.seat}) was {how} by {who}"
         elif self.suspended:
             return self.error or "the job was suspended"
+        elif self.other_outputs:
+            return self.error
         elif self.slow:
             what = f"rank {self.rank} on {self.node} was slow"
         elif self.kind == "node_lost":
@@ -260,6 +263,30 @@ class Straggler(FrozenModel):
     goes_with: Literal["node", "seat"] | None = None  # known once the seat has moved
 
 
+class Resume(FrozenModel):
+    """What a round has restored, and how the step that it has repeated compares with the first."""
+
+    step: Count
+    source: str  # "memory", or a checkpoint's path
+    resumed: Literal["exact", "inexact", "unchecked"]
+    hardware: str = ""  # on which it was exact: the model of GPU, or "CPU"
+    difference: str = ""  # what differs, and what to restore
+    has_other_outputs: bool = False  # although the inputs were the same
+    has_halted: bool = False  # for that reason, the workers wait for the round to be ended
+
+
+class ResumeChecks(FrozenModel):
+    """What a run has learned from its resumes."""
+
+    exact_on: tuple[str, ...] = ()  # the hardware on which one has been exact
+    is_retrying: bool = False  # One gave other outputs, and the next is tried in cold workers.
+    needs_cold_starts: bool = False  # Such a try has cured that.
+    outputs_vary: bool = False  # Such a try has not, and the job has gone on. No other is made.
+    last_inexact_round: Count = 0
+    inexact_resumes: Count = 0  # that the job has gone on from
+    warning: str = ""  # of the last of those
+
+
 class Work(FrozenModel):
     """What one seat's workers have done in a round. Times are in seconds since the round began."""
 
@@ -337,6 +364,7 @@ class Job(Record):
     trainer_step: Count = 0
     started_over: str = ""  # the warning of the last time that it did
     other_arguments: str = ""  # the warning of the last time that a seat's arguments changed
+    resume_checks: ResumeChecks = ResumeChecks()
     failed_saves: Count = 0  # of the script's checkpoints, in all rounds
     failed_saves_of_round: Count = 0  # those of them that are in the present round's reports
     # Nodes sign the snapshots that they send each other with it. The first round's start sets it.
@@ -368,7 +396,8 @@ class Job(Record):
     @property
     def warnings(self) -> list[str]:
         """What may have spoilt the training, though the job has gone on."""
-        return [warning for warning in (self.started_over, self.other_arguments) if warning]
+        warnings = (self.started_over, self.other_arguments, self.resume_checks.warning)
+        return [warning for warning in warnings if warning]
 
     @property
     def present_stragglers(self) -> list[Straggler]:
@@ -524,6 +553,7 @@ class Report(Record):
     pace: Pace | None = None
     failed_saves: Count = 0
     save_error: str = ""  # of the last of those
+    resume: Resume | None = None  # from the agent of rank 0
     # The signal that told the agent to stop. It stays set in the reports on later rounds.
     leaving: Signal | None = None
     suspended: bool = False  # that was because the scheduler has suspended the whole job
@@ -683,6 +713,7 @@ class Event(Record):
         "resumed",
         "restored",
         "save_failed",
+        "resumed_inexactly",
         "started_over",
         "other_arguments",
         "straggler",
@@ -694,6 +725,7 @@ class Event(Record):
     rule: str | None = None
     node: str | None = None
     aliases: tuple[str, ...] = ()  # of that node
+    resume: Resume | None = None  # of the round that this event ends
     time_lost: float | None = None  # from the end of training until this round was ordered
     spans: tuple[Span, ...] = ()  # the time that was settled with this event
     phases: dict[str, float] = Field(default_factory=dict)  # the first release's form of that

@@ -19,6 +19,7 @@ from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.workers import Assignment, Ending, Launcher, Workers
+from rendezvous.core import resumes
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
@@ -398,10 +399,12 @@ class Agent:
             env=env,
             at_fault=job.cause.rank if job.cause and has_culprit(job.cause) else None,
             reached=job.reached,
+            why_cold=resumes.why_cold(job),
             shortens_repeats=lambda: may_fail_early and not self._monitor.has_trained(),
             run=job.run,
             secret=job.secret,
             address=self._member.presence.address,
             predecessor=seat.predecessor,
+            resume_rules=resumes.rules(job),
             silence_limit=self._silence_limit,
         )

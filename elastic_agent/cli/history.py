@@ -36,7 +36,7 @@ def _lines(history: Json, *, errors: bool) -> Iterator[str]:
 
     rounds = history["rounds"]
     told = {(entry["ended"], entry["outcome"]) for entry in rounds}
-    story = [(entry["started"], [f"round {entry['round']} started."]) for entry in rounds]
+    story = [(entry["started"], list(_start(entry))) for entry in rounds]
     story += [(entry["ended"], list(_end(entry, errors))) for entry in rounds if entry["ended"]]
     story += [
         (event["time"], [event["message"]])
@@ -47,6 +47,13 @@ def _lines(history: Json, *, errors: bool) -> Iterator[str]:
     for time, (first, *rest) in sorted(story, key=lambda e: (e[0], e[1][0].endswith(" started."))):
         yield f"{clock(time)}  {first}"
         yield from (f"    {line}" for line in rest)
+
+
+def _start(entry: Json) -> Iterator[str]:
+    yield f"round {entry['round']} started."
+    if entry["restored_from"]:
+        step, source = entry["restored_step"], entry["restored_from"]
+        yield f"it restored step {step} from {source}, and the resume was {entry['resumed']}"
 
 
 def _end(entry: Json, errors: bool) -> Iterator[str]:

@@ -6,11 +6,12 @@ from typing import get_args
 
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import cause_json, event_json
+from rendezvous.core import resumes
 from rendezvous.core.account import ledger
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.account.spans import lost_by_round
 from rendezvous.core.blame import blames_node
-from rendezvous.records import Event, RoundProgress, TimeClass
+from rendezvous.records import Event, Resume, RoundProgress, TimeClass
 
 
 def history(view: View, now: float) -> Json:
@@ -28,12 +29,14 @@ def history(view: View, now: float) -> Json:
     def entry(start: Event, end: Event | None) -> Json:
         number = start.round
         phases = _phases(lost.get(number, {}), end, view.roster.progress(number + 1))
+        resume = resumes.reported(view.gang) if number == view.job.round else None
         return {
             "round": number,
             "started": start.time,
             "ended": end.time if end else None,
             "seconds": round(max(0, (end.time if end else last) - start.time), 3),
             "trained": round(trained[number], 3),
+            **_resume(number, (end and end.resume) or resume),
             "outcome": end.message if end else None,
             "cause": cause_json(end.cause) if end and end.cause else None,
             "rule": end.rule if end else None,
@@ -59,6 +62,18 @@ def history(view: View, now: float) -> Json:
         "faults_by_node": _faults_by_node(end for n, end in ends.items() if n in starts),
         "events": [event_json(view.job_id, view.job.run, event) for event in events],
     }
+
+
+def _resume(round_: int, resume: Resume | None) -> Json:
+    """A script that restores its own checkpoints does not say what it has restored."""
+    if resume:
+        return {
+            "restored_step": resume.step,
+            "restored_from": resume.source,
+            "resumed": resume.resumed,
+        }
+    resumed = "unchecked" if round_ > 1 else None
+    return {"restored_step": None, "restored_from": None, "resumed": resumed}
 
 
 def _phases(

@@ -61,8 +61,9 @@ class PolicyJudge:
         return self._limits
 
     def choose(self, fault: Fault) -> Choice:
-        # An operator's order is not subject to rules, nor is a straggler's move or a suspension.
-        if (fault.order or fault.slow or fault.suspended) and fault.kind == "preempted":
+        # Rules do not apply to an operator's order, or where nothing has failed.
+        is_exempt = fault.order or fault.slow or fault.suspended or fault.other_outputs
+        if is_exempt and fault.kind == "preempted":
             return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
             if _holds(rule.when, fault):

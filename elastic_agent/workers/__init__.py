@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rendezvous.core.resumes import ResumeRules
 from rendezvous.records import Endpoint
 
 
@@ -28,6 +29,7 @@ class Assignment:
     silence_limit: float = math.inf  # the workers are killed if the agent is frozen for this long
     at_fault: int | None = None  # the rank that was blamed for the last round
     reached: int = 0  # the last step that the job is known to have committed
+    why_cold: str = ""  # If this is set, no worker survives the last round, and none is forked.
     # Whether a traceback that the console has already shown is now cut to its last line.
     shortens_repeats: Callable[[], bool] = field(default=bool, compare=False)
     # For the holder of the seat's snapshots.
@@ -35,6 +37,7 @@ class Assignment:
     secret: str = field(default="", repr=False)
     address: str = ""  # at which the other nodes reach this one
     predecessor: Endpoint | None = None  # the holder on the node that had the seat before
+    resume_rules: ResumeRules = field(default_factory=ResumeRules)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from elastic_agent.runtime.snapshots.buffers import PER_RANK
 from elastic_agent.runtime.snapshots.memory import amount
 from elastic_agent.workers import Assignment, Ending
 from rendezvous.member.member import Member
+from rendezvous.records import Resume
 from rendezvous.util.aio import Condition, within
 from rendezvous.util.net import listen
 from rendezvous.util.text import duration, printable, shortened
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 # The others must have died of it by then, or they would begin a step that is lost.
 RELEASE_AFTER = 0.5
 _LONGEST_ERROR = 500
+_LONGEST_DIFFERENCE = 1500
 
 
 class _Memory:
@@ -43,10 +45,11 @@ class _Memory:
     def __init__(self, per_seat: int) -> None:
         self.for_peers = listen()
         self.steps = os.memfd_create("steps")
+        self.fingerprints = os.memfd_create("fingerprints")
         self.buffers = [
             [os.memfd_create("snapshot") for _ in range(PER_RANK)] for _ in range(per_seat)
         ]
-        self.files = [self.steps, *(fd for fds in self.buffers for fd in fds)]
+        self.files = [self.steps, self.fingerprints, *(fd for fds in self.buffers for fd in fds)]
 
     def last_step(self) -> int:
         data = os.pread(self.steps, STEP_BYTES * len(self.buffers), 0)
@@ -68,8 +71,17 @@ class _Round:
     exited: dict[int, tuple[Ending, Callable[[Ending], None]]] = field(default_factory=dict)
     failed_saves: int = 0
     save_error: str = ""
+    resume: Resume | None = None
     is_stopping: bool = False
     has_stopped: bool = False
+
+    def note_resume(self, resume: Resume) -> None:
+        """A script's second `State` must not hide that its first has resumed inexactly."""
+        if resume.resumed == "inexact" or not (self.resume and self.resume.resumed == "inexact"):
+            self.resume = resume.replace(
+                source=shortened(printable(resume.source), _LONGEST_ERROR, " ... "),
+                difference=shortened(printable(resume.difference), _LONGEST_DIFFERENCE, " ... "),
+            )
 
     def order(self, *message: object) -> None:
         if self.channel:
@@ -147,15 +159,19 @@ class HolderProcess:
             self._changed.notify()
 
     async def report(self, member: Member) -> None:
-        """Tell the gang where the snapshots are served, and of each save that fails."""
+        """Tell the gang where the snapshots are served, of the resume, and of failed saves."""
         while True:
             port = self._memory.for_peers.getsockname()[1] if self._memory else 0
             if port != member.presence.snapshot_port:
                 member.update_presence(snapshot_port=port)
             round_, number = self._round, member.job.round
-            if round_ and round_.failed_saves and round_.assignment.restarts + 1 == number:
+            has_news = round_ and (round_.failed_saves or round_.resume)
+            if round_ and has_news and round_.assignment.restarts + 1 == number:
                 member.update_report(
-                    number, failed_saves=round_.failed_saves, save_error=round_.save_error
+                    number,
+                    failed_saves=round_.failed_saves,
+                    save_error=round_.save_error,
+                    resume=round_.resume,
                 )
             await self._changed.next()
 
@@ -202,9 +218,11 @@ class HolderProcess:
             address=assignment.address,
             predecessor=(before.address, before.port) if before else None,
             reached=assignment.reached,
+            resume_rules=assignment.resume_rules.model_dump(),
             for_workers=listener.fileno(),
             for_peers=memory.for_peers.fileno(),
             steps=memory.steps,
+            fingerprints=memory.fingerprints,
             buffers=memory.buffers,
         )
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -245,6 +263,8 @@ class HolderProcess:
             case ["last save", int(rank), problem] if rank in round_.exited:
                 ending, pass_on = round_.exited.pop(rank)
                 pass_on(replace(ending, unsaved=str(problem or "")))
+            case ["resume", fields]:
+                round_.note_resume(Resume.model_validate(fields))
             case ["stopped"]:
                 round_.has_stopped = True
         self._changed.notify()

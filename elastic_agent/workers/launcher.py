@@ -79,7 +79,7 @@ class ProcessLauncher:
             plans = await asyncio.shield(planning)
             if self._warmer and plans:
                 programs = [plan.program for plan in plans]
-                keepers = await self._warmer.keepers_for(programs, assignment.restarts)
+                keepers = await self._warmer.keepers_for(programs, assignment)
                 for index, keeper in enumerate(keepers):
                     plans[index] = replace(plans[index], keeper=keeper)
             record_event = partial(events.record, self._spec, assignment)

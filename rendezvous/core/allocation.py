@@ -98,6 +98,7 @@ def requeued(job: Job, terms: Terms, now: float) -> Job:
         trainer_step=job.trainer_step,
         started_over=job.started_over,
         other_arguments=job.other_arguments,
+        resume_checks=job.resume_checks.replace(is_retrying=False),
         failed_saves=job.failed_saves,
         suspects=job.suspects,
         tasks=job.tasks,

@@ -20,6 +20,7 @@ from rendezvous.core import (
     network,
     orders,
     replacements,
+    resumes,
     sharing,
     starting_over,
     store_loss,
@@ -71,6 +72,8 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if job.restoring:
         return store_loss.restore_seats(gang, ages)
     outcome = _next_step(gang, ages, judge)
+    if isinstance(outcome, Decision):
+        outcome = resumes.with_resume(gang, outcome)
     if judge.limits.shares_exclusions and isinstance(outcome, Decision):
         outcome = sharing.publish(outcome)
     if job.resumed_at is None:
@@ -90,8 +93,9 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if requesting := replacements.replace_excluded(gang, limits):
         return requesting
 
-    if announcing := _announce_failed_saves(gang) or starting_over.announce(gang):
-        return announcing
+    for announcer in (_announce_failed_saves, starting_over.announce, resumes.announce):
+        if announcing := announcer(gang):
+            return announcing
 
     outcome = _advance(gang, ages, judge)
     if isinstance(outcome, Decision):
@@ -241,7 +245,8 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
 def _lasts(first: Fault, gang: Gang) -> bool:
     # The report of a preempted agent goes with the embedded etcd, if that agent has run it.
     is_forgotten = first.kind == "preempted" and first.agent not in gang.reports
-    return bool(first.kind in ("node_lost", "hang") or first.order or first.slow or is_forgotten)
+    is_in_no_report = first.order or first.slow or first.other_outputs
+    return bool(first.kind in ("node_lost", "hang") or is_in_no_report or is_forgotten)
 
 
 def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:

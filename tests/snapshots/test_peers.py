@@ -52,7 +52,9 @@ class Node:
         """This node as the holder of `rank` sees it."""
         listener = self._stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.serving = in_thread(
-            lambda: peers.serve(link(listener.accept()[0]), "secret", [self.buffers], self.memory)
+            lambda: peers.serve(
+                link(listener.accept()[0]), "secret", [self.buffers], self.memory, None
+            )
         )
         peer = peers.Peer(listener.getsockname(), secret, "series", rank, 60)
         return self._stack.enter_context(contextlib.closing(peer))

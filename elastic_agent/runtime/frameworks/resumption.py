@@ -95,6 +95,8 @@ class Resumption:
         if self._generators:
             generators.set_states(self._generators)
             self._generators = None
+            if self._state:
+                self._state.note_loaded()
 
     def commit(self, step: int, things: Callable[[], Mapping[str, Any]]) -> None:
         if self._state and self._state.is_due(step):

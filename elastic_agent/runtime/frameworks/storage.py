@@ -138,7 +138,9 @@ class SnapshotStorage(StorageWriter, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Future[None]:
         self._named = None
-        return self._source.read_data(plan, planner)
+        loaded = self._source.read_data(plan, planner)
+        self._state.note_loaded()
+        return loaded
 
     @property
     def _source(self) -> "_OwnPart | FileSystemReader":

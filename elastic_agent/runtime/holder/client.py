@@ -80,6 +80,7 @@ class AgentAttachment(Attachment):
         self.series, self.contact, self.reached = (
             welcome[name] for name in ("series", "contact", "reached")
         )
+        self.resume_rules: dict[str, Any] = welcome["resume_rules"]
         self._step_at = STEP_BYTES * welcome["local_rank"]
         self.buffers = Buffers(self._fds[1:])
 

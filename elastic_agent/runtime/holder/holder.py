@@ -8,6 +8,7 @@ from typing import Any
 from elastic_agent.runtime.errors import PeerLostError
 from elastic_agent.runtime.holder.saves import SaveOrder, Saves
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
+from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
 from elastic_agent.runtime.snapshots.peers import Peer
 
@@ -16,7 +17,7 @@ _PREDECESSOR_WAIT = 2.0
 
 
 class Holder:
-    """One rank's, for one `State`. The worker makes one call at a time."""
+    """One rank's, for one `State`. At most two calls overlap: one of them about fingerprints."""
 
     def __init__(
         self,
@@ -28,10 +29,14 @@ class Holder:
         on_failed_save: Callable[[str], None],
         secret: str = "",
         predecessor: tuple[str, int] | None = None,
+        fingerprints: Fingerprints | None = None,
+        on_resume: Callable[[dict[str, Any]], None] = lambda resume: None,
     ) -> None:
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
         self._on_failed_save, self._secret, self._predecessor = on_failed_save, secret, predecessor
+        self._fingerprints, self._on_resume = fingerprints, on_resume
         self._neighbour: Peer | None = None
+        self._neighbour_for_fingerprints: Peer | None = None  # They must not wait behind a copy.
         self._sources: dict[str, tuple[str, int]] = {}  # other nodes, by the versions they have
         self._timeout = 0.0
         self._saves: Saves | None = None
@@ -58,6 +63,8 @@ class Holder:
                 # If this node had another seat before, its successor there may be fetching the same
                 # version from here.
                 peer.fetch(version, free_of(own, keeping=version), self._memory)
+                if self._fingerprints and (found := peer.fingerprint(version)):
+                    self._fingerprints.keep(self._series, self._rank, version, found, is_copy=False)
 
     def reserve(self, size: int) -> None:
         """Have both of the rank's own buffers be that large."""
@@ -69,6 +76,23 @@ class Holder:
             snapshot = self._buffers.read(self._series, self._rank, version)
             digests = self._buffers.offer(self._rank, version, snapshot)
             self._neighbour.send_copy(version, keeping, snapshot, digests)
+
+    def fingerprint(self, version: str) -> Any:
+        """Return that of the step after a snapshot that has been fetched, or None."""
+        return self._fingerprints and self._fingerprints.find(self._series, self._rank, version)
+
+    def keep_fingerprint(self, version: str, fingerprint: Any) -> None:
+        if self._fingerprints:
+            self._fingerprints.keep(self._series, self._rank, version, fingerprint, is_copy=False)
+        if self._neighbour:
+            peer = self._neighbour_for_fingerprints
+            peer = peer or self._connect(self._neighbour.address, self._timeout)
+            self._neighbour_for_fingerprints = peer
+            peer.send_fingerprint(version, fingerprint)
+
+    def report_resume(self, resume: dict[str, Any]) -> None:
+        """It has the fields of the job's `Resume` record."""
+        self._on_resume(resume)
 
     def prepare_saves(self, fields: list[Any]) -> bool:
         """Call this before the other methods for saves. Return whether one follows an exit."""

@@ -10,6 +10,7 @@ after its seat has moved. `workers.holder` is the agent's end, and `client` a wo
     ["release"]                     ["failed save", text]
     ["exited", rank, patience]      ["stopped"]
                                     ["last save", rank, error]
+                                    ["resume", fields]
 """
 
 import contextlib
@@ -28,6 +29,7 @@ from elastic_agent.runtime.holder.holder import Holder
 from elastic_agent.runtime.holder.messages import receive, send
 from elastic_agent.runtime.snapshots import peers
 from elastic_agent.runtime.snapshots.buffers import Buffers
+from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
 from elastic_agent.runtime.threads import in_thread
 
@@ -43,10 +45,12 @@ class Setup(NamedTuple):
     address: str
     predecessor: tuple[str, int] | None
     reached: int
+    resume_rules: dict[str, Any]  # the fields of `ResumeRules`, for the workers
     # Descriptors.
     for_workers: int
     for_peers: int
     steps: int
+    fingerprints: int
     buffers: list[list[int]]  # by local rank
 
 
@@ -58,13 +62,18 @@ class Server:
         self._buffers = [Buffers(fds) for fds in setup.buffers]
         everything = [buffer for buffers in self._buffers for buffer in buffers.all]
         self._memory = Memory(everything, partial(self._tell, "grown"))
+        self._fingerprints = Fingerprints(setup.fingerprints, len(setup.buffers))
         self._holders: dict[int, Holder] = {}  # by rank
         self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
         self._listeners: dict[int, socket.socket] = {}  # the workers that wait for orders
 
     def run(self) -> None:
         serve_peer = partial(
-            peers.serve, secret=self._setup.secret, ranks=self._buffers, memory=self._memory
+            peers.serve,
+            secret=self._setup.secret,
+            ranks=self._buffers,
+            memory=self._memory,
+            fingerprints=self._fingerprints,
         )
         in_thread(partial(_accept, self._for_peers, serve_peer))
         in_thread(partial(_accept, self._for_workers, self._serve_worker))
@@ -117,12 +126,15 @@ class Server:
             on_failed_save=partial(self._tell, "failed save"),
             secret=setup.secret,
             predecessor=setup.predecessor,
+            fingerprints=self._fingerprints,
+            on_resume=partial(self._tell, "resume"),
         )
         welcome = {
             "series": series,
             "contact": [setup.address, self._for_peers.getsockname()[1]],
             "reached": 0 if earlier else setup.reached,
             "local_rank": local_rank,
+            "resume_rules": setup.resume_rules,
         }
         return welcome, [setup.steps, *(buffer.fd for buffer in buffers.own)]
 

@@ -13,6 +13,7 @@ from elastic_agent.runtime.errors import NoRoomError, PeerLostError
 from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout
 from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot, free_of
 from elastic_agent.runtime.snapshots.channel import Channel
+from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
 
 # For a caller to show that it has the secret.
@@ -25,7 +26,7 @@ class Peer:
     def __init__(
         self, address: tuple[str, int], secret: str, series: str, rank: int, timeout: float
     ) -> None:
-        self._address, self._series, self._rank = address, series, rank
+        self.address, self._series, self._rank = address, series, rank
         with self._as_peer_lost():
             connection = socket.create_connection(address, timeout)
             self._channel = Channel(connection, secret, is_caller=True)
@@ -47,10 +48,18 @@ class Peer:
         with self._asking("copy", version, keeping, snapshot.entries, digests) as channel:
             answer = channel.receive()
             if "no room" in answer:
-                raise NoRoomError(f"on {self._address[0]}, {answer['no room']}")
+                raise NoRoomError(f"on {self.address[0]}, {answer['no room']}")
             if "wanted" in answer:
                 _send(channel, snapshot, answer["wanted"])
                 channel.receive()
+
+    def fingerprint(self, version: str) -> Any:
+        with self._asking("fingerprint", version) as channel:
+            return channel.receive()
+
+    def send_fingerprint(self, version: str, fingerprint: Any) -> None:
+        with self._asking("keep fingerprint", version, fingerprint):
+            pass  # There is no answer.
 
     def close(self) -> None:
         self._channel.socket.close()
@@ -63,7 +72,7 @@ class Peer:
 
     @contextlib.contextmanager
     def _as_peer_lost(self) -> Iterator[None]:
-        who = f"{self._address[0]}, which has rank {self._rank}'s copy at port {self._address[1]},"
+        who = f"{self.address[0]}, which has rank {self._rank}'s copy at port {self.address[1]},"
         try:
             yield
         except TimeoutError:
@@ -72,7 +81,13 @@ class Peer:
             raise PeerLostError(f"{who} is gone: {error}") from None
 
 
-def serve(connection: socket.socket, secret: str, ranks: Sequence[Buffers], memory: Memory) -> None:
+def serve(
+    connection: socket.socket,
+    secret: str,
+    ranks: Sequence[Buffers],
+    memory: Memory,
+    fingerprints: Fingerprints,
+) -> None:
     """Answer one peer until it hangs up. A copy goes to the same local rank as its owner's."""
     with connection, contextlib.suppress(OSError, LookupError):
         connection.settimeout(_GREETING_WAIT)
@@ -87,6 +102,11 @@ def serve(connection: socket.socket, secret: str, ranks: Sequence[Buffers], memo
                 snapshot = buffers.read(series, rank, *details)
                 channel.send(snapshot.entries)
                 _send(channel, snapshot, list(snapshot.entries))
+            elif question == "fingerprint":
+                channel.send(fingerprints.find(series, rank, *details))
+            elif question == "keep fingerprint":
+                version, fingerprint = details
+                fingerprints.keep(series, rank, version, fingerprint, is_copy=True)
             else:
                 _receive_copy(channel, buffers, memory, series, rank, *details)
 

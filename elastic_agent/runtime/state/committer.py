@@ -26,6 +26,7 @@ from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
 from elastic_agent.runtime.state.draft import Draft
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.planned_stop import PlannedStop
+from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.schedule import Plan, Schedule
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored
@@ -33,8 +34,9 @@ from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.threads import done, in_thread
 
 # About the CPU seconds that each snapshot takes where this process cannot time them: in the holder,
-# in the store, and to fill the caches again. Small snapshots would otherwise exceed the overhead.
-_COST_ELSEWHERE = 0.003
+# in the store, for the next step's fingerprint, and to fill the caches again. Small snapshots would
+# otherwise exceed the overhead.
+_COST_ELSEWHERE = 0.006
 
 
 class Committer:
@@ -50,11 +52,13 @@ class Committer:
         restored: Restored,
         *,
         gpu: int,
+        checker: ResumeChecker | None,
         is_aborted: Callable[[], bool],
     ) -> None:
         """`is_aborted` must turn true before any abort of ours begins."""
         self._things, self._attachment, self._agreement = things, attachment, agreement
         self._holder, self._is_aborted, self._packer = attachment.holder, is_aborted, packer
+        self._checker = checker
         self._every_time = settings.overhead is None
         self._save_every = settings.save_every if settings.folder else None
         self.step, self._saved = restored.step, restored.saved
@@ -196,6 +200,8 @@ class Committer:
                 self._load_saver()
 
         self._pending = in_thread(complete)
+        if self._checker:
+            self._checker.after_snapshot(label.version)
 
     def _grow(self, size: int) -> None:
         self._holder.reserve(size)
@@ -212,6 +218,8 @@ class Committer:
         """Return the seconds that it took of the GPU, or None if it does not count."""
         seconds = draft.finish()
         if self._may_be_garbage(needs_group):
+            return None
+        if self._checker and not self._checker.allows_snapshot():
             return None
         buffer.seal(label)
         self._sealed = step_of(label.version)

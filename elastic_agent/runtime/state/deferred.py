@@ -35,6 +35,8 @@ class DeferredState(State):
     take time to gather them, so they are handed over only when a snapshot is due.
     """
 
+    _advice_if_inexact = "Add to the state that is saved: {}."
+
     def __init__(self, settings: Settings, *, saves_only_in_a_stop: bool = False) -> None:
         """Every rank must make one at the same time."""
         super().__init__(**vars(settings))
@@ -61,7 +63,14 @@ class DeferredState(State):
         self._restored = found.restored
         if found.restored.step:
             data_loaders.resume_without_drawing(())
+        self._make_checker({}, found.restored)
         return found
+
+    def note_loaded(self) -> None:
+        """Call this when the state and the random generators are in place for the next step."""
+        if self._checker:
+            with self._working():
+                self._checker.begin_repeated_step()
 
     def is_due(self, step: int) -> bool:
         """Call this at every step, with the one to run next. If it is true, `take` must follow."""
@@ -72,6 +81,8 @@ class DeferredState(State):
             raise ValueError(f"step {step!r} follows step {last}. Give the step to run next.")
         heartbeat()
         with self._working():
+            if self._checker:
+                self._checker.at_commit(step)
             is_due = self._begin_commit(step)
         self._asked, self._asked_at = step, time.perf_counter()
         return is_due
@@ -108,8 +119,7 @@ class DeferredState(State):
     def _close(self) -> None:
         if self._saves_only_in_a_stop:
             with self._working():
-                if self._committer:
-                    self._committer.wait()
+                self._wait_for_the_others()
             self._release()
         else:
             super()._close()

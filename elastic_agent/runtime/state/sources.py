@@ -50,6 +50,7 @@ class Restored:
     saved: int = 0  # the latest step on disk that is not past it
     writers: list[str] = field(default_factory=list)  # This round may publish in place of these.
     interval: int = 0  # the commits between its snapshot and the one before, if that is known
+    source: str = ""  # "memory" or a checkpoint's path, unless nothing is restored
 
 
 @dataclass
@@ -114,7 +115,10 @@ class Sources:
                     return found
         saved = max((step for step in self._on_disk if step <= newest), default=0)
         if foreign:
-            return Found(Restored(foreign.step, None, saved, self._writers), foreign=foreign)
+            return Found(
+                Restored(foreign.step, None, saved, self._writers, source=foreign.path),
+                foreign=foreign,
+            )
         if not version:
             self._refuse_to_start_afresh()
             return Found(Restored(writers=self._writers))
@@ -124,18 +128,14 @@ class Sources:
         snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
         [label] = snapshot.sources.values()
-        restored = Restored(newest, version, saved, self._writers, label.interval)
+        restored = Restored(newest, version, saved, self._writers, label.interval, source="memory")
         return Found(restored, tensors, snapshot)
 
     def report(self, found: Found) -> None:
-        if not (found.tensors or found.resized or found.foreign):
+        step, source = found.restored.step, found.restored.source
+        if not source:
             self._say("there is nothing to restore: starting at step 0.")
             return
-        step, source = found.restored.step, "memory"
-        if found.foreign:
-            source = found.foreign.path
-        elif self._folder and not found.restored.version:
-            source = str(self._folder.path)
         text = f"restored step {step} from {source}."
         if (lost := self._reached - step) > 0:
             steps = "1 step is" if lost == 1 else f"{lost} steps are"
@@ -215,7 +215,7 @@ class Sources:
     def _read_from_disk(self, folder: Folder, step: int, read_resized: ReadResized) -> Found | None:
         """Return None if any rank's part is damaged."""
         agreement, found = self._agreement, None
-        restored = Restored(step, None, step, self._writers)
+        restored = Restored(step, None, step, self._writers, source=str(folder.path))
         try:
             checkpoint = Checkpoint(folder.of(step))
             if agreement.rank == 0:

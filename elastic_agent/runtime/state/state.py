@@ -14,15 +14,16 @@ import torch.distributed as dist
 from elastic_agent.runtime.agreement import NO_LIMIT, Agreement
 from elastic_agent.runtime.errors import LATE_RANKS, NoRoomError, SaveError, last_line
 from elastic_agent.runtime.heartbeat import heartbeat
-from elastic_agent.runtime.holder.client import Attachment, attach
+from elastic_agent.runtime.holder.client import AgentAttachment, Attachment, attach
 from elastic_agent.runtime.holder.saves import SaveOrder
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state import objects as stateful
 from elastic_agent.runtime.state.committer import Committer
-from elastic_agent.runtime.state.devices import NO_GPU, own_gpu
+from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu
 from elastic_agent.runtime.state.packing import Packer
+from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.sources import Restored, Sources
 
@@ -62,6 +63,7 @@ class State:
 
     _open: ClassVar["State | None"] = None  # A rank's buffers serve one at a time.
     _saves_only_in_a_stop = False
+    _advice_if_inexact = "Hand to restore(): {}."
 
     def __init__(
         self,
@@ -75,6 +77,7 @@ class State:
         self._agreement: Agreement | None = None
         self._attachment: Attachment | None = None
         self._committer: Committer | None = None
+        self._checker: ResumeChecker | None = None
         self._has_restored = False
         self._gpu = NO_GPU
         self._handled_at_start = sys.exc_info()[1]
@@ -122,6 +125,9 @@ class State:
             )
         heartbeat()
         with self._working():
+            if self._checker:
+                self._checker.at_commit(step)
+                self._check()
             self._committer.commit(step)
 
     def close(self) -> None:
@@ -177,8 +183,22 @@ class State:
         restored = sources.restore(objects, self._packer.originals)
         if restored.step:
             data_loaders.resume_without_drawing(objects.values())
+        self._make_checker(objects, restored)
         self._start(objects, restored)
+        if self._checker:
+            self._checker.begin_repeated_step()
         return restored.step
+
+    def _make_checker(self, objects: Mapping[str, Any], restored: Restored) -> None:
+        if isinstance(self._attachment, AgentAttachment) and self._agreement:
+            self._checker = ResumeChecker(
+                objects,
+                self._attachment,
+                self._agreement,
+                restored,
+                may_be_garbage=lambda: self._is_aborted() or has_nccl_failed(),
+                advice=self._advice_if_inexact,
+            )
 
     def _connect(self) -> tuple[Attachment, Agreement]:
         self._agreement = Agreement.for_default_group()
@@ -197,6 +217,7 @@ class State:
             self._agreement,
             restored,
             gpu=self._gpu,
+            checker=self._checker,
             is_aborted=self._is_aborted,
         )
         self._committer.start()
@@ -247,21 +268,33 @@ class State:
     def _save_last(self, *, takes_a_snapshot: bool = True) -> None:
         assert self._committer and self._attachment
         with self._working():
-            self._committer.wait()
+            self._wait_for_the_others()
             if self._folder and takes_a_snapshot:
                 self._take_last(self._committer, at_exit=False)
             self._check()
             if problem := self._attachment.holder.save_last(False, None):
                 raise SaveError(f"the last save has failed: {problem}")
 
+    def _wait_for_the_others(self) -> None:
+        if self._checker:
+            self._checker.wait(None)
+        if self._committer:
+            self._committer.wait()
+
     def _take_last(self, committer: Committer, *, at_exit: bool) -> None:
         committer.take_last(at_exit=at_exit)
 
     def _at_exit(self) -> None:
         committer, attachment = self._committer, self._attachment
-        if not (committer and attachment) or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
             return
         has_failed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception.
+        if self._checker:
+            if not has_failed:
+                self._checker.wait(EXIT_WAIT)
+            self._checker.close()
+        if not (committer and attachment):
+            return
         if not committer.stop_waiting(1 if has_failed else None) or has_failed or not self._folder:
             return
         try:
@@ -282,7 +315,9 @@ class State:
 
     def _release(self) -> None:
         committer, attachment = self._committer, self._attachment
-        self._committer = self._attachment = self._agreement = None
+        if self._checker:
+            self._checker.close()
+        self._committer = self._attachment = self._agreement = self._checker = None
         if committer:
             committer.close()
         if attachment:
@@ -314,7 +349,7 @@ class RecoverableState(State):
 
     def cut_off(self) -> None:
         """Free every thread that waits in the state. Any thread may call this."""
-        for part in (self._committer, self._attachment):
+        for part in (self._checker, self._committer, self._attachment):
             if part:
                 part.cut_off()
 
@@ -324,6 +359,8 @@ class RecoverableState(State):
 
     def abandon(self) -> None:
         """Call this if the function has failed by itself. It waits for no other rank."""
+        if self._checker:
+            self._checker.close()
         if self._committer:
             self._committer.stop_waiting(1)
 

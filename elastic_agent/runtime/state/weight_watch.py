@@ -31,6 +31,7 @@ class WeightWatch:
         self._weights = {id(weight): weight for weight in weights}
         trained = [weight for weight in self._weights.values() if weight.requires_grad]
         self._sampled = trained[:: -math.ceil(len(trained) / _SAMPLED_WEIGHTS) or 1]
+        optimizer_steps.watch()
         self.note_commit()
 
     def note_commit(self) -> None:

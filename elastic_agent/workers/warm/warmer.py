@@ -18,7 +18,7 @@ from torch.distributed.elastic.agent.server import WorkerSpec
 from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.boot._resilient_warm.recorder import VARIABLE
-from elastic_agent.workers import environment, numa
+from elastic_agent.workers import Assignment, environment, numa
 from elastic_agent.workers.main_file import main_file
 from elastic_agent.workers.warm.fork_server import ColdError, ForkServer
 from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, combined, digest
@@ -61,8 +61,13 @@ class Warmer:
         self._retiring: list[asyncio.Task[None]] = []  # each closes a server that is out of use
         self._changed = Condition()
 
-    async def keepers_for(self, programs: Sequence[Program], restarts: int) -> list[socket.socket]:
+    async def keepers_for(
+        self, programs: Sequence[Program], assignment: Assignment
+    ) -> list[socket.socket]:
         """Return a channel to a forked keeper for each program, or none if they must start cold."""
+        if assignment.why_cold:
+            log.info("workers start cold: %s.", assignment.why_cold)
+            return []
         if self._ready and await within(BUSY_WAIT, self._server_lock.acquire()):
             try:
                 if self._ready:
@@ -75,7 +80,7 @@ class Warmer:
                 raise
             finally:
                 self._server_lock.release()
-        if restarts and (self._why_cold or self._ready):
+        if assignment.restarts and (self._why_cold or self._ready):
             log.info("workers start cold: %s.", self._why_cold or _NOT_YET)
         return []
 

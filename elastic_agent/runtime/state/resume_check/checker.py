@@ -1,0 +1,236 @@
+"""Keeps a fingerprint of the step after each snapshot, and compares it if that step is repeated.
+
+The ranks agree on the outcome, and rank 0 tells its agent. If the same inputs gave other outputs,
+the arbiter may restart the job cold or fail it. Until then no rank goes on, and the rank that saw
+the difference seals no snapshot, so that the next round restores the same step again.
+"""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from functools import partial
+from typing import Any
+
+import torch
+
+from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.errors import last_line
+from elastic_agent.runtime.holder.client import AgentAttachment
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.state import objects, optimizer_steps
+from elastic_agent.runtime.state.resume_check.comparison import Comparison, compare
+from elastic_agent.runtime.state.resume_check.fingerprint import Fingerprint
+from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState
+from elastic_agent.runtime.state.resume_check.module_calls import module_calls
+from elastic_agent.runtime.state.resume_check.observation import Observation
+from elastic_agent.runtime.state.sources import Restored
+from elastic_agent.runtime.threads import done, in_thread
+
+_MOST_MODULES = 4
+_HALT_WAIT = 120.0  # for the agent to stop this worker
+
+
+class ResumeChecker:
+    """Its methods are for the training thread, with the rank's GPU current, unless they say so."""
+
+    def __init__(
+        self,
+        things: Mapping[str, Any],
+        attachment: AgentAttachment,
+        agreement: Agreement,
+        restored: Restored,
+        *,
+        may_be_garbage: Callable[[], bool],
+        advice: str,
+    ) -> None:
+        """`advice` is a sentence on what to restore, with `{}` in the place of that."""
+        self._holder, self._rules = attachment.holder, attachment.resume_rules
+        self._rank, self._connect = agreement.rank, agreement.clone
+        self._restored, self._may_be_garbage, self._advice = restored, may_be_garbage, advice
+        self._hidden, self._calls = HiddenState(things), module_calls()
+        modules = objects.modules_among(things).values()
+        trained = sum(any(p.requires_grad for p in module.parameters()) for module in modules)
+        self._modules = min(max(trained, 1), _MOST_MODULES)
+        self._step, self._stride = restored.step, 1  # of the last commit, and since the one before
+        self._observation: Observation | None = None
+        self._repetition: Observation | None = None
+        self._agreement: Agreement | None = None
+        self._has_other_outputs: futures.Future[bool] = done(False)  # on this rank
+        self._must_halt: futures.Future[bool] = done(False)
+        self._is_cut_off, self._has_failed = threading.Event(), False
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._worker = in_thread(self._work_through)
+        if restored.source:
+            self._work.put(partial(self._report, "unchecked"))
+
+    def begin_repeated_step(self) -> None:
+        """Call this once the objects and the random generators are restored."""
+        if self._restored.version and self._step == self._restored.step:
+            with self._unless_it_fails():
+                optimizer_steps.forget_first_steps()
+                self._repetition = self._observe(counters={})
+
+    def after_snapshot(self, version: str) -> None:
+        with self._unless_it_fails():
+            observation = self._observe(self._hidden.counters(since_restore=False))
+            self._work.put(partial(self._record, version, observation))
+
+    def at_commit(self, step: int) -> None:
+        if step == self._step:
+            return
+        is_repeated = self._restored.version and self._step == self._restored.step
+        self._step, self._stride = step, step - self._step
+        observation, self._observation = self._observation, None
+        if observation:
+            self._calls.stop()
+            with self._unless_it_fails(observation):
+                counters = self._hidden.counters(since_restore=True) if is_repeated else None
+                observation.end(step, counters)
+        if is_repeated:
+            self._has_other_outputs, self._must_halt = futures.Future(), futures.Future()
+            self._work.put(self._check)
+        self.wait(0)
+
+    def allows_snapshot(self) -> bool:
+        """Any thread may call this. It waits for the comparison of a repeated step."""
+        return not (self._has_other_outputs.result() and self._must_halt.result())
+
+    def wait(self, timeout: float | None) -> None:
+        """Wait for the outcome of a comparison, and for the round's end if that is to follow."""
+        if not self._must_halt.done():
+            futures.wait([self._must_halt], timeout)
+        must_halt = self._must_halt.done() and self._must_halt.result()
+        if must_halt and not self._is_cut_off.wait(_HALT_WAIT):
+            raise RuntimeError(
+                f"the step after step {self._restored.step} gave other outputs when it was "
+                "repeated, and the agent has not ended the round."
+            )
+
+    def cut_off(self) -> None:
+        """Any thread may call this."""
+        self._is_cut_off.set()
+        for observation in filter(None, (self._observation, self._repetition)):
+            observation.cancel()
+        if self._agreement:
+            self._agreement.cancel()
+
+    def close(self) -> None:
+        """No thread is left inside torch, where its return would abort the interpreter's exit."""
+        self._calls.stop()
+        self.cut_off()
+        self._work.put(None)
+        futures.wait([self._worker], timeout=1)
+
+    def _observe(self, counters: dict[str, int]) -> Observation:
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+        start = Fingerprint(
+            hardware=torch.cuda.get_device_name(gpu) if gpu >= 0 else "CPU",
+            next_step=self._step + self._stride,
+            counters=counters,
+            calls=[],
+            after_first_call=None,
+            at_commit=None,
+        )
+        observation = Observation(start, self._hidden, modules=self._modules, gpu=gpu)
+
+        def on_call(*call: Any) -> bool:
+            with self._unless_it_fails(observation):
+                return observation.on_call(*call)
+            return False
+
+        self._calls.watch(on_call)
+        self._observation = observation
+        return observation
+
+    @contextlib.contextmanager
+    def _unless_it_fails(self, observation: Observation | None = None) -> Iterator[None]:
+        """The check is optional, so its failure must not reach the script."""
+        try:
+            yield
+        except Exception as error:
+            if observation:
+                observation.cancel()
+            if not (self._has_failed or self._is_cut_off.is_set()):
+                self._has_failed = True
+                notice(f"warning: rank {self._rank} cannot check a resume: {last_line(error)}")
+
+    # What follows runs in the side thread.
+
+    def _work_through(self) -> None:
+        while work := self._work.get():
+            with contextlib.suppress(Exception):  # The round is over, and the holder has gone.
+                work()
+
+    def _record(self, version: str, observation: Observation) -> None:
+        for fingerprint in observation.fingerprints():
+            if self._may_be_garbage():
+                return
+            self._holder.keep_fingerprint(version, fingerprint)
+
+    def _check(self) -> None:
+        assert self._restored.version
+        has_other_outputs, must_halt = self._has_other_outputs, self._must_halt
+        try:
+            first = self._holder.fingerprint(self._restored.version)
+            found, hardware = self._compare_with(first)
+            has_other_outputs.set_result(found.has_other_outputs)
+            must_halt.set_result(self._agree(found, hardware))
+        finally:
+            for unsettled in (f for f in (has_other_outputs, must_halt) if not f.done()):
+                unsettled.set_result(unsettled is must_halt and has_other_outputs.result())
+        if first:  # The rank may have a new neighbour, and the same step may be restored again.
+            self._holder.keep_fingerprint(self._restored.version, first)
+
+    def _compare_with(self, first: Fingerprint | None) -> tuple[Comparison, str]:
+        """Return also the hardware that the two steps have run on."""
+        with self._unless_it_fails():
+            if first and self._repetition and self._rules["is_checked"]:
+                for again in self._repetition.fingerprints():
+                    if again["at_commit"] and not self._may_be_garbage():
+                        hardware = " and ".join(sorted({first["hardware"], again["hardware"]}))
+                        return compare(first, again), hardware
+        return Comparison(), ""
+
+    def _agree(self, found: Comparison, hardware: str) -> bool:
+        """Return whether the round is to end."""
+        self._agreement = agreement = self._connect()
+        if self._is_cut_off.is_set():
+            agreement.cancel()
+        if found.differences:
+            text = f"on rank {self._rank}, {'; '.join(found.differences)}. "
+            text += self._advice.format("; ".join(found.remedies))
+            for key in ("any", *["outputs"] * found.has_other_outputs):
+                agreement.put_if_new(f"difference/{key}", text)
+        is_fatal = hardware in self._rules["fails_on"]
+        flags = [
+            not found.has_compared_calls,
+            bool(found.differences),
+            found.has_other_inputs,
+            found.has_other_outputs,
+            found.has_other_outputs and (self._rules["retries"] or is_fatal),
+        ]
+        is_unchecked, differs, other_inputs, other_outputs, halts = agreement.maximum(
+            "resume", list(map(int, flags))
+        )
+        # With tensor or pipeline parallelism, one rank's inputs change the others' outputs.
+        has_other_outputs = bool(other_outputs and not other_inputs)
+        must_halt = has_other_outputs and bool(halts)
+        if differs and self._rank == 0:
+            self._report(
+                "inexact",
+                difference=agreement.get(f"difference/{'outputs' if has_other_outputs else 'any'}"),
+                has_other_outputs=has_other_outputs,
+                has_halted=must_halt,
+            )
+        elif not (differs or is_unchecked):
+            self._report("exact", hardware=hardware)
+        return must_halt
+
+    def _report(self, resumed: str, **details: object) -> None:
+        if self._rank == 0:
+            step, source = self._restored.step, self._restored.source
+            self._holder.report_resume(
+                {"step": step, "source": source, "resumed": resumed, **details}
+            )

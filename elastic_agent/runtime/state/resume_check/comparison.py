@@ -1,0 +1,89 @@
+"""Pure: how a step that is repeated differs from the first time."""
+
+import math
+from dataclasses import dataclass, field
+
+from elastic_agent.runtime.state.resume_check.fingerprint import Call, Fingerprint, Moment, distance
+
+_GENERATORS = {"python": "Python", "numpy": "NumPy", "torch": "torch", "cuda": "CUDA"}
+
+
+@dataclass
+class Comparison:
+    """One rank's."""
+
+    has_compared_calls: bool = False
+    has_other_inputs: bool = False  # or other random numbers, which would explain other outputs
+    has_other_outputs: bool = False  # from the same inputs
+    differences: list[str] = field(default_factory=list)
+    remedies: list[str] = field(default_factory=list)  # what should have been restored
+
+    def note(self, difference: str, remedy: str) -> None:
+        self.differences += [] if difference in self.differences else [difference]
+        self.remedies += [] if remedy in self.remedies else [remedy]
+
+
+def compare(first: Fingerprint, again: Fingerprint) -> Comparison:
+    found = Comparison()
+    if first["next_step"] != again["next_step"]:  # The script has skipped a step.
+        return found
+    calls = list(zip(first["calls"], again["calls"], strict=False))
+    found.has_compared_calls = any(before["outputs"] for before, _ in calls)
+    if calls:
+        found.has_other_inputs = _compare(
+            first["after_first_call"], again["after_first_call"], found
+        )
+    for before, now in calls:
+        if not _is_the_same_call(before, now, found):
+            break  # What follows from it differs too.
+    _compare(first["at_commit"], again["at_commit"], found)
+    for name, count in first["counters"].items():
+        if (now_count := again["counters"].get(name, count)) < count:
+            found.note(f"{name} has gone back to step {now_count}", name)
+    return found
+
+
+def _is_the_same_call(first: Call, again: Call, found: Comparison) -> bool:
+    module, tolerance = again["module"], max(first["tolerance"], again["tolerance"])
+    if distance(first["inputs"], again["inputs"]) > tolerance:
+        found.has_other_inputs = True
+        found.note(
+            f"the inputs of {module} differ",
+            "the data loader or its position, with any batch that is fetched ahead",
+        )
+        return False
+    if (apart := distance(first["outputs"], again["outputs"])) <= tolerance:
+        return True
+    has_seen_inputs = len(again["inputs"]) > 1  # One sketch is of the numbers among them.
+    found.has_other_inputs |= not has_seen_inputs
+    found.has_other_outputs = not found.has_other_inputs
+    how = f"by {apart:.1%}" if apart < math.inf else "in shape or type"
+    if found.has_other_outputs:
+        found.note(
+            f"the outputs of {module} differ {how} although its inputs are the same, as if its "
+            "weights or its code had changed",
+            "every module, with any attribute that changes as it trains",
+        )
+    else:
+        found.note(f"the outputs of {module} differ {how}", "all that its inputs depend on")
+    return False
+
+
+def _compare(first: Moment | None, again: Moment | None, found: Comparison) -> bool:
+    """Return whether the random generators differ."""
+    if not (first and again):
+        return False
+    for name, before in first["hyperparameters"].items():
+        if (now := again["hyperparameters"].get(name, before)) != before:
+            found.note(f"{name} is {now} and was {before}", "the scheduler")
+    others = [
+        _GENERATORS[name]
+        for name, before in first["generators"].items()
+        if again["generators"].get(name, before) != before
+    ]
+    for owner in others:
+        found.note(
+            f"{owner}'s random generator has drawn other numbers",
+            "whatever was drawn before the loop or ahead of its step",
+        )
+    return bool(others)

@@ -1,0 +1,66 @@
+"""What is kept of one step: a few kilobytes of JSON."""
+
+import math
+import operator
+import random
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import xxhash
+
+SAMPLED_VALUES = 512  # of each tensor
+_BUCKETS = 32
+_SIGNS = random.Random(0).choices((-1, 1), k=SAMPLED_VALUES)
+
+
+class Sketch(TypedDict):
+    """Of one tensor, or of the numbers among a module's arguments."""
+
+    exact: str  # its type and shape, and a digest of its values unless they are floating-point
+    # Otherwise sums of them with random signs, which keep the distance between two tensors.
+    sums: list[float]
+
+
+class Call(TypedDict):
+    module: str  # its class
+    inputs: list[Sketch]
+    outputs: list[Sketch]
+    tolerance: float  # the relative distance up to which two sketches count as the same
+
+
+class Moment(TypedDict):
+    generators: dict[str, str]  # digests of the global random generators
+    hyperparameters: dict[str, Any]
+
+
+class Fingerprint(TypedDict):
+    """A fault may cut the step short, and so it may have no calls, or lack its moments."""
+
+    hardware: str  # the model of GPU, or "CPU"
+    next_step: int  # of the commit that ends the step. Until that comes, this is a guess.
+    # What counts up as the job trains, such as a scheduler's position. If the step is being
+    # repeated, they are from its end, and else from its start.
+    counters: dict[str, int]
+    calls: list[Call]
+    after_first_call: Moment | None
+    at_commit: Moment | None
+
+
+def sketch_of(description: str, values: Sequence[Any], *, are_exact: bool) -> Sketch:
+    if are_exact:
+        return {"exact": f"{description} {digest(repr(values).encode())}", "sums": []}
+    signed = list(map(operator.mul, (v if math.isfinite(v) else 0.0 for v in values), _SIGNS))
+    sums = (sum(signed[bucket::_BUCKETS]) for bucket in range(min(len(signed), _BUCKETS)))
+    return {"exact": description, "sums": [float(f"{total:.6g}") for total in sums]}
+
+
+def distance(ours: Sequence[Sketch], theirs: Sequence[Sketch]) -> float:
+    """Return the greatest relative distance between two tensors in the same place, or infinity."""
+    if [sketch["exact"] for sketch in ours] != [sketch["exact"] for sketch in theirs]:
+        return math.inf
+    pairs = [(a["sums"], b["sums"]) for a, b in zip(ours, theirs, strict=True) if a != b]
+    return max((math.dist(a, b) / max(math.hypot(*a), math.hypot(*b)) for a, b in pairs), default=0)
+
+
+def digest(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)

@@ -1,0 +1,111 @@
+"""Reads the state that scripts often forget to hand over, without waiting for a GPU."""
+
+import gc
+import marshal
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from elastic_agent.runtime.checkpoints.tensors import bytes_of
+from elastic_agent.runtime.state import optimizer_steps, optimizers
+from elastic_agent.runtime.state.resume_check.fingerprint import digest
+
+# Others may be worked out from the gradients, which are not the same to the last bit.
+_HYPERPARAMETERS = ("lr", "betas", "momentum", "weight_decay", "eps")
+_GROUPS = 4  # of each optimizer
+
+
+class HiddenState:
+    def __init__(self, things: Mapping[str, Any]) -> None:
+        optimizer_steps.watch()
+        self._given = {name: t for name, t in things.items() if isinstance(t, Optimizer)}
+        self._has_given_scheduler = {id(getattr(t, "optimizer", None)) for t in things.values()}
+        self._schedulers: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]
+        self._schedulers = weakref.WeakKeyDictionary()
+
+    def hyperparameters(self, *, only_given: bool) -> dict[str, Any]:
+        """An optimizer that `restore` was not given is unknown until it has made a step."""
+        return {
+            f"{key} of {name}" + (f" in group {number}" if number else ""): _on_host(group[key])
+            for name, optimizer in (self._given if only_given else self._optimizers()).items()
+            for number, group in enumerate(optimizer.param_groups[:_GROUPS])
+            for key in _HYPERPARAMETERS
+            if key in group
+        }
+
+    def counters(self, *, since_restore: bool) -> dict[str, int]:
+        """With `since_restore`, an optimizer has state only if it had some in its first step."""
+        counters = {}
+        for name, optimizer in self._optimizers().items():
+            if name not in self._given:
+                is_new = since_restore and optimizer_steps.began_without_state(optimizer)
+                counters[name] = 0 if is_new else _steps_in_state_of(optimizer)
+            if schedulers := self._schedulers_of(optimizer):
+                counters[f"the scheduler of {name}"] = max(one["last_epoch"] for one in schedulers)
+        return counters
+
+    def _optimizers(self) -> dict[str, Optimizer]:
+        """Name them as another process would. Two that cannot be told apart are left out."""
+        others = [o for o in optimizer_steps.counts() if o not in self._given.values()]
+        names = [
+            f"the {type(o).__name__} with {len(optimizers.parameters_of(o))} parameters"
+            for o in others
+        ]
+        times = Counter(names)
+        return self._given | {n: o for n, o in zip(names, others, strict=True) if times[n] == 1}
+
+    def _schedulers_of(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """Return the attributes of torch's schedulers of it that `restore` was not given.
+
+        Most leave the rate alone in most steps, so only their position shows that they start anew.
+        Searching the heap for them takes milliseconds, and is done once.
+        """
+        is_scheduled = "initial_lr" in optimizer.param_groups[0]
+        if not is_scheduled or id(optimizer) in self._has_given_scheduler:
+            return []
+        if optimizer not in self._schedulers:
+            holders = (getattr(one, "__dict__", one) for one in gc.get_referrers(optimizer))
+            self._schedulers[optimizer] = list(filter(_is_scheduler_with_a_position, holders))
+        return self._schedulers[optimizer]
+
+
+def digests_of_generators(states: Mapping[str, Any]) -> dict[str, str]:
+    def as_bytes(state: Any) -> bytes:
+        if isinstance(state, torch.Tensor):
+            return bytes(bytes_of(state))
+        # Version 2 does not depend on which objects are shared. NumPy's arrays are buffers.
+        return marshal.dumps(state, 2)
+
+    return {name: digest(as_bytes(state)) for name, state in states.items()}
+
+
+def _steps_in_state_of(optimizer: Optimizer) -> int:
+    """One that has state, but no count of its steps on the host, counts as having made one."""
+    if not optimizer.state:
+        return 0
+    state = next(iter(optimizer.state.values()))
+    steps = _on_host(state.get("step")) if isinstance(state, dict) else None
+    return max(1, int(steps)) if isinstance(steps, float | int) else 1
+
+
+def _is_scheduler_with_a_position(attributes: Any) -> bool:
+    """`ExponentialLR` only multiplies the optimizer's rate, and so needs no restoring."""
+    if not isinstance(attributes, dict):
+        return False
+    is_exponential = "gamma" in attributes and not (
+        attributes.keys() & {"step_size", "milestones", "total_size"}
+    )
+    return isinstance(attributes.get("last_epoch"), int) and not is_exponential
+
+
+def _on_host(value: Any) -> Any:
+    """Return it as JSON would have it, or None if it is on a GPU or is no number."""
+    if isinstance(value, list | tuple):
+        return list(map(_on_host, value))
+    if isinstance(value, torch.Tensor):
+        return value.item() if value.is_cpu and value.numel() == 1 else None
+    return float(value) if isinstance(value, int | float) else None

@@ -1,0 +1,132 @@
+"""Sees the outermost calls of modules in one step, and leaves no trace on a module between calls.
+
+A hook that stayed on the script's modules would be copied and pickled with them, and would keep
+them from being scripted or captured. So a global hook waits for the next call, and removes itself
+as that begins. It hooks the called module for that one call, and comes back after it if more are
+wanted.
+
+Compiled code never meets the global hook as long as it is entered from a module that is not
+compiled. Once anything is compiled that is entered otherwise, no more calls are watched in this
+process: a hook that came and went would have such code compiled again and again.
+
+The resume check's uses of torch's private names are all in this module.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from elastic_agent.runtime.boot._resilient_import_hook import after_import
+
+# It is given the module, its arguments and its output. It returns whether it wants another call.
+OnCall = Callable[[torch.nn.Module, object, object], bool]
+
+_MOST_CALLS = 256  # An evaluation between two steps is not watched to its end.
+_WARNING_OF_GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
+
+
+class ModuleCalls:
+    """There is one for the process, which `module_calls` returns."""
+
+    def __init__(self) -> None:
+        self._hook: RemovableHandle | None = None
+        self._on_call: OnCall | None = None
+        self._calls_left, self._watcher = 0, (0, 0)
+        self._compiler_callbacks: Any = None
+        self._is_safe = not getattr(
+            sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0
+        )
+        after_import("torch._dynamo.callback", "callback_handler", self._watch_compiler)
+        warnings.filterwarnings("ignore", _WARNING_OF_GLOBAL_HOOKS)
+
+    def watch(self, on_call: OnCall) -> None:
+        """Pass on this thread's calls of modules that are being trained, until `stop`."""
+        self.stop()
+        callbacks = self._compiler_callbacks
+        if callbacks and self._on_compile not in callbacks.start_callbacks:
+            self._is_safe = False  # `torch.compiler.reset` has dropped the callback.
+        if self._is_safe:
+            self._on_call, self._calls_left = on_call, _MOST_CALLS
+            self._watcher = os.getpid(), threading.get_ident()
+            self._hook = register_module_forward_pre_hook(self._before_call)
+
+    def stop(self) -> None:
+        hook, self._hook, self._on_call = self._hook, None, None
+        if hook:
+            hook.remove()
+
+    def _before_call(self, module: torch.nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._hook and self._watcher == (os.getpid(), threading.get_ident()):
+            self._hook.remove()
+            with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
+                self._hook = module.register_forward_hook(self._after_call, with_kwargs=True)
+
+    def _after_call(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        on_call = self._on_call
+        self.stop()
+        self._calls_left -= 1
+        if on_call is None or not _is_plain_execution():
+            return
+        wants_more = on_call(module, (args, kwargs), output) if _is_trained(module) else True
+        if wants_more and self._calls_left and self._is_safe:
+            self._on_call = on_call
+            self._hook = register_module_forward_pre_hook(self._before_call)
+
+    def _watch_compiler(self, callbacks: Any) -> Any:
+        callbacks.register_start_callback(self._on_compile)
+        self._compiler_callbacks = callbacks
+        return callbacks
+
+    def _on_compile(self, *details: Any) -> None:
+        """This comes before the compiler looks at the hooks. torch 2.6 gives it no `details`."""
+        is_tracing = all(one.callback_trigger.name == "DYNAMO" for one in details)
+        if is_tracing and not _is_inside_an_uncompiled_module():
+            self._is_safe = False
+            self.stop()
+
+
+@functools.cache
+def module_calls() -> ModuleCalls:
+    return ModuleCalls()
+
+
+def _is_trained(module: torch.nn.Module) -> bool:
+    """This leaves out an evaluation, which a restart may not repeat, and a frozen encoder."""
+    return (
+        module.training
+        and torch.is_grad_enabled()
+        and any(parameter.requires_grad for parameter in module.parameters())
+    )
+
+
+def _is_plain_execution() -> bool:
+    """False in a backward pass, and wherever operations are traced, counted or captured."""
+    return not (
+        torch._C._current_graph_task_id() != -1
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _is_inside_an_uncompiled_module() -> bool:
+    for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (module, function) == ("torch.nn.modules.module", "_call_impl"):
+            return True
+        if module == "torch._dynamo.eval_frame" and function != "__call__":
+            return False
+    return False

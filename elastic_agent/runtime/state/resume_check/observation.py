@@ -1,0 +1,161 @@
+"""Observes one step. The training thread only copies a few values, which another thread reads."""
+
+import queue
+import time
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from elastic_agent.runtime.state import generators
+from elastic_agent.runtime.state.resume_check.fingerprint import (
+    SAMPLED_VALUES,
+    Fingerprint,
+    Moment,
+    Sketch,
+    sketch_of,
+)
+from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState, digests_of_generators
+from elastic_agent.runtime.state.sampling import sample
+
+_INPUT_TENSORS, _OUTPUT_TENSORS = 4, 2  # of each call
+_LEAVES = 32  # of a call's arguments or its output, that are looked at
+# Another choice of kernel changes half-precision outputs by about 1%.
+_TOLERANCE, _TOLERANCE_IN_FULL_PRECISION_ON_A_CPU = 0.05, 0.001
+_LONGEST_POLL = 0.05
+
+
+class _Sample(NamedTuple):
+    description: str
+    values: torch.Tensor  # on the host, once the GPU has come to the copy
+
+
+class Observation:
+    """`fingerprints` is for a side thread, and the other methods are for the training thread."""
+
+    def __init__(self, start: Fingerprint, hidden: HiddenState, *, modules: int, gpu: int) -> None:
+        """It looks at the first call of each of so many `modules`."""
+        self._fingerprint, self._hidden, self._wanted, self._gpu = start, hidden, modules, gpu
+        self._generator_names = set(generators.get_states())  # Others are not in the snapshot.
+        self._seen: set[int] = set()
+        # Each item adds a part to the fingerprint. None is the last.
+        self._parts: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._is_cancelled = False
+
+    def on_call(self, module: torch.nn.Module, inputs: object, output: object) -> bool:
+        if id(module) in self._seen:
+            return False
+        is_first, name = not self._seen, _class_of(module)
+        self._seen.add(id(module))
+        arguments = list(islice(_leaves(inputs), _LEAVES))
+        numbers = [leaf for leaf in arguments if isinstance(leaf, int | float)]
+        samples_in = self._samples(arguments, _INPUT_TENSORS)
+        floats = (t for t in islice(_leaves(output), _LEAVES) if _is_floating_point(t))
+        samples_out = self._samples(list(floats), _OUTPUT_TENSORS)
+        is_precise = self._gpu < 0 and not torch.is_autocast_enabled("cpu")
+        moment = self._moment(only_given=True) if is_first else None
+        copied = self._flag_after_copies()
+
+        def add_call() -> None:
+            self._wait_for(copied)
+            is_half = any(one.values.element_size() < 4 for one in (*samples_in, *samples_out))
+            is_strict = is_precise and not is_half
+            self._fingerprint["calls"].append(
+                {
+                    "module": name,
+                    "inputs": [*map(_sketch, samples_in), sketch_of("", numbers, are_exact=True)],
+                    "outputs": list(map(_sketch, samples_out)),
+                    "tolerance": _TOLERANCE_IN_FULL_PRECISION_ON_A_CPU if is_strict else _TOLERANCE,
+                }
+            )
+            if moment:
+                self._fingerprint["after_first_call"] = moment()
+
+        self._parts.put(add_call)
+        return len(self._seen) < self._wanted
+
+    def end(self, next_step: int, counters: dict[str, int] | None) -> None:
+        """Call this at the commit that ends the step."""
+        moment = self._moment(only_given=False)
+
+        def add_commit() -> None:
+            self._fingerprint.update({"next_step": next_step, "at_commit": moment()})
+            if counters is not None:
+                self._fingerprint["counters"] = counters
+
+        self._parts.put(add_commit)
+        self._parts.put(None)
+
+    def cancel(self) -> None:
+        """Any thread may call this."""
+        self._is_cancelled = True
+        self._parts.put(None)
+
+    def fingerprints(self) -> Iterator[Fingerprint]:
+        """Yield the fingerprint whenever it has grown, until the step ends or this is cancelled."""
+        while (add_part := self._parts.get()) and not self._is_cancelled:
+            add_part()
+            if not self._is_cancelled:
+                yield self._fingerprint
+
+    def _moment(self, *, only_given: bool) -> Callable[[], Moment]:
+        states = {n: s for n, s in generators.get_states().items() if n in self._generator_names}
+        hyperparameters = self._hidden.hyperparameters(only_given=only_given)
+        return lambda: Moment(
+            generators=digests_of_generators(states), hyperparameters=hyperparameters
+        )
+
+    def _samples(self, leaves: list[Any], most: int) -> list[_Sample]:
+        samples = []
+        for tensor in [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)][:most]:
+            values = sample(tensor, SAMPLED_VALUES)
+            if values is not None and (values.is_cpu or values.get_device() == self._gpu):
+                on_host = values.to("cpu", non_blocking=True, copy=True)
+                samples.append(_Sample(f"{tensor.dtype}{list(tensor.shape)}", on_host))
+        return samples
+
+    def _flag_after_copies(self) -> torch.Tensor | None:
+        """Return a flag that the GPU sets once it has copied the samples.
+
+        It stands in for an event, because a wait for one in another thread could end the capture of
+        a CUDA graph.
+        """
+        if self._gpu < 0:
+            return None
+        flag = torch.zeros((), device="cpu", pin_memory=True)
+        return flag.copy_(torch.ones((), device=f"cuda:{self._gpu}"), non_blocking=True)
+
+    def _wait_for(self, flag: torch.Tensor | None) -> None:
+        pause = 0.001
+        while flag is not None and not flag.tolist() and not self._is_cancelled:
+            time.sleep(pause := min(2 * pause, _LONGEST_POLL))
+
+
+def _sketch(taken: _Sample) -> Sketch:
+    values = taken.values.tolist()
+    numbers = list(_leaves(values))
+    if taken.values.is_complex():
+        numbers = [number.real + number.imag for number in numbers]
+    are_exact = not (taken.values.is_floating_point() or taken.values.is_complex())
+    return sketch_of(taken.description, numbers, are_exact=are_exact)
+
+
+def _leaves(value: object) -> Iterator[Any]:
+    if isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _is_floating_point(leaf: object) -> bool:
+    """A choice of class or token may flip because of the last bit, so those are left out."""
+    return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+
+
+def _class_of(module: torch.nn.Module) -> str:
+    """Name the script's own class, and not that of a wrapper such as DDP."""
+    while type(module).__name__ in ("DistributedDataParallel", "OptimizedModule"):
+        module = next(module.children())
+    return type(module).__name__

@@ -1,0 +1,113 @@
+"""Pure: what follows from the workers' comparison of the step that a restart has repeated.
+
+An inexact resume is announced, and the job goes on. But other outputs from the same inputs suggest
+that the weights or the code are wrong. The workers then halt, and the step is tried once more in
+cold workers. If it differs there too, the job fails, unless outputs have never been seen to repeat
+on that hardware: the routing of experts and FP8 can differ innocently.
+"""
+
+from dataclasses import replace
+
+from rendezvous.core.account.replay import ENDS_OF_A_ROUND
+from rendezvous.core.gang import Decision, Gang
+from rendezvous.records import Event, Fault, FrozenModel, Job, Resume, ResumeChecks, Stop
+from rendezvous.util.text import counted
+
+_KEPT_HARDWARE = 8
+_ADVICE = (
+    "an earlier resume was exact on the same hardware, so the code or the weights have changed. "
+    "Undo the change, and run the job again"
+)
+
+
+class ResumeRules(FrozenModel):
+    """What the workers of a round are to do. They halt only if the arbiter will end the round."""
+
+    is_checked: bool = True
+    retries: bool = True  # They halt at other outputs.
+    fails_on: tuple[str, ...] = ()  # They also halt at other outputs on this hardware.
+
+
+def rules(job: Job) -> ResumeRules:
+    checks = job.resume_checks
+    return ResumeRules(
+        is_checked=not (job.cause and job.cause.order == "restart"),  # It may deploy an edit.
+        retries=not (checks.is_retrying or checks.outputs_vary),
+        fails_on=checks.exact_on if checks.is_retrying else (),
+    )
+
+
+def why_cold(job: Job) -> str:
+    """Why every worker of this round must be a new process that is not forked, if so."""
+    checks = job.resume_checks
+    if checks.is_retrying:
+        return "the last restart gave other outputs from the same inputs"
+    return "only a cold restart has given the same outputs" if checks.needs_cold_starts else ""
+
+
+def reported(gang: Gang) -> Resume | None:
+    """What the present round has restored, as far as is known."""
+    resumes = [r.resume for r in gang.reports.values() if r.resume and r.round == gang.job.round]
+    return max(resumes, key=lambda resume: resume.resumed == "inexact", default=None)
+
+
+def with_resume(gang: Gang, decision: Decision) -> Decision:
+    """Keep the round's resume in the event that ends it, as the reports will be overwritten."""
+    events = tuple(
+        event.replace(resume=reported(gang))
+        if event.type in ENDS_OF_A_ROUND and event.round == gang.job.round
+        else event
+        for event in decision.events
+    )
+    return replace(decision, events=events)
+
+
+def announce(gang: Gang) -> Decision | None:
+    job, checks, resume = gang.job, gang.job.resume_checks, reported(gang)
+    if resume is None or resume.resumed == "unchecked":
+        return None
+    if checks.last_inexact_round == job.round and not (
+        resume.has_halted and job.phase == "running"
+    ):
+        return None  # It has been announced, and nobody waits for more.
+    if not resume.has_other_outputs:
+        checks = checks.replace(
+            is_retrying=False, needs_cold_starts=checks.needs_cold_starts or checks.is_retrying
+        )
+    if resume.resumed == "exact":
+        # At step 0 nothing has had the time to drift, so that shows little.
+        exact_on = dict.fromkeys([*checks.exact_on, *([resume.hardware] if resume.step else [])])
+        checks = checks.replace(exact_on=tuple(exact_on)[-_KEPT_HARDWARE:], outputs_vary=False)
+        return None if checks == job.resume_checks else Decision(job.replace(resume_checks=checks))
+
+    checks = checks.replace(last_inexact_round=job.round)
+    message = f"round {job.round} has RESUMED INEXACTLY at step {resume.step}: {resume.difference}"
+    event = Event(type="resumed_inexactly", round=job.round, message=message)
+    job = _halt(job, checks, resume) if resume.has_halted else _go_on(job, checks, resume, message)
+    return Decision(job, events=(event,))
+
+
+def _halt(job: Job, checks: ResumeChecks, resume: Resume) -> Job:
+    is_fatal = checks.is_retrying
+    cause = Fault(
+        kind="preempted",
+        other_outputs=True,
+        error=f"the step after step {resume.step} gave other outputs when it was repeated"
+        + (", also in cold workers" if is_fatal else ""),
+        fatal=is_fatal,
+        advice=_ADVICE if is_fatal else "",
+    )
+    job = job.replace(resume_checks=checks.replace(is_retrying=True))
+    if job.phase != "running":
+        return job
+    reason = f"stopping round {job.round}: {cause}."
+    return job.replace(phase="restarting", stop=Stop(), cause=cause, reason=reason)
+
+
+def _go_on(job: Job, checks: ResumeChecks, resume: Resume, message: str) -> Job:
+    if earlier := checks.inexact_resumes:
+        message += f" Before that, the job had gone on from {counted(earlier, 'inexact resume')}."
+    checks = checks.replace(inexact_resumes=earlier + 1, warning=message)
+    if resume.has_other_outputs:
+        checks = checks.replace(is_retrying=False, outputs_vary=True)
+    return job.replace(resume_checks=checks)
