@@ -20,6 +20,7 @@ TABLES = (
     "scrapes",
     "recovery",
     "snapshots",
+    "checks",
     "trainer",
     "goodput",
 )

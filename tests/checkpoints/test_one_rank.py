@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import elastic_agent
 from elastic_agent.runtime.checkpoints.folder import Folder
@@ -113,6 +114,34 @@ def test_a_plain_dict_is_changed_in_place(tmp_path):
     assert state.restore(progress=progress) == 1
     state.close()
     assert progress == saved
+
+
+@pytest.mark.parametrize(
+    ("error", "saved"),
+    [(KeyError(), []), (SystemExit(1), []), (SystemExit(0), [1]), (StopIteration(), [1])],
+    ids=repr,
+)
+@pytest.mark.parametrize("kind", [elastic_agent.State, elastic_agent.SnapshotStorage])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_closing_saves_nothing_while_an_error_passes(tmp_path, kind, error, saved):
+    with pytest.raises(type(error)), kind(tmp_path) as state:
+        if kind is elastic_agent.State:
+            state.commit(state.restore() + 1)
+        else:
+            dcp.save({"a": 1}, checkpoint_id="1", storage_writer=state)
+        raise error
+    assert checkpoints(tmp_path) == saved
+    state.close()  # The script has handled the error.
+    assert checkpoints(tmp_path) == [1]
+
+
+def test_a_whole_training_may_run_in_an_exception_handler(tmp_path):
+    try:
+        raise FileNotFoundError
+    except FileNotFoundError:
+        with elastic_agent.State(tmp_path) as state:
+            state.commit(state.restore() + 1)
+    assert checkpoints(tmp_path) == [1]
 
 
 @pytest.mark.parametrize(

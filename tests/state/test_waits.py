@@ -54,3 +54,25 @@ def test_a_rank_that_freezes_there_is_a_hang_at_the_groups_timeout(cluster, step
 
 def test_a_rank_may_take_longer_than_that_over_its_own_work_after_the_last_commit(cluster):
     assert run(cluster, last_work=7) == []
+
+
+RAISES = """
+import os, torch, torch.distributed as dist, elastic_agent
+
+dist.init_process_group("gloo")
+with elastic_agent.State("ckpt") as state:
+    for step in range(state.restore(net=torch.nn.Linear(1, 1)), 40):
+        if (step, dist.get_rank(), os.environ["TORCHELASTIC_RESTART_COUNT"]) == (20, 1, "0"):
+            raise RuntimeError("once")
+        dist.barrier()
+        state.commit(step + 1)
+"""
+
+
+def test_closing_does_not_hide_one_ranks_error(cluster):
+    cluster.size, cluster.workers, cluster.script = 1, 2, [cluster.write("train.py", RAISES)]
+    cluster.policy(warm_start=False)
+    agent = cluster.start("a")
+    agent.says(r"round 1 ended: rank 1 on a exited with code 1 \(RuntimeError: once\)")
+    assert agent.wait() == 0
+    assert (cluster.folder / "ckpt" / "step-000000040").is_dir()

@@ -36,7 +36,7 @@ from elastic_agent.runtime.threads import done, in_thread
 # About the CPU seconds that each snapshot takes where this process cannot time them: in the holder,
 # in the store, for the next step's fingerprint, and to fill the caches again. Small snapshots would
 # otherwise exceed the overhead.
-_COST_ELSEWHERE = 0.006
+_COST_ELSEWHERE = 0.005
 
 
 class Committer:
@@ -252,6 +252,8 @@ class Committer:
             self._complete = version
             # This snapshot's own thread holds the GIL, too.
             cost = cost and cost + time.thread_time() + _COST_ELSEWHERE
+            if cost and self._checker:
+                cost = max(cost, self._checker.budget.least_cost_of_a_snapshot)
             if wants_save and not any_is_saving:
                 self._saved = step
                 self._holder.save(version)

@@ -1,37 +1,58 @@
 """Sees every optimizer of this process make its steps, also one that `restore` was not given."""
 
 import functools
+import itertools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_steps: "weakref.WeakKeyDictionary[torch.optim.Optimizer, int]" = weakref.WeakKeyDictionary()
-_had_state: "weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]" = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Seen:
+    optimizer: "weakref.ref[torch.optim.Optimizer]"
+    last_step: int = 0  # as `mark` numbers them
+    had_state: bool | None = None  # at its first step since `forget_first_steps`
 
 
-def counts() -> dict[torch.optim.Optimizer, int]:
-    """Return how many steps each has begun since `watch`. A compiled step is not seen."""
-    return dict(_steps)
+_seen: dict[int, _Seen] = {}  # by id, which is quicker in the hook than a weak dictionary
+_numbers = itertools.count()
+
+
+def mark() -> int:
+    """Return a number for this moment. Steps are seen from the first call on, unless compiled."""
+    _install_hook()
+    return next(_numbers)
+
+
+def stepped_since(moment: int) -> list[torch.optim.Optimizer]:
+    found = (one.optimizer() for one in list(_seen.values()) if one.last_step > moment)
+    return [optimizer for optimizer in found if optimizer is not None]
 
 
 def began_without_state(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it had no state at its first step since `forget_first_steps`."""
-    return not _had_state.get(optimizer, True)
+    return id(optimizer) in _seen and _seen[id(optimizer)].had_state is False
 
 
 def forget_first_steps() -> None:
-    _had_state.clear()
+    for one in list(_seen.values()):
+        one.had_state = None
 
 
 @functools.cache
-def watch() -> None:
-    """The hook is never removed, because a compiled step would then be compiled again."""
+def _install_hook() -> None:
+    """It is never removed, because a compiled step would then be compiled again."""
+    register_optimizer_step_pre_hook(_before_step)
 
-    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            _steps[optimizer] = _steps.get(optimizer, 0) + 1
-            _had_state.setdefault(optimizer, bool(optimizer.state))
 
-    register_optimizer_step_pre_hook(before_step)
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if (key := id(optimizer)) not in _seen:
+        _seen[key] = _Seen(weakref.ref(optimizer, lambda _: _seen.pop(key, None)))
+    one = _seen[key]
+    one.last_step = next(_numbers)
+    if one.had_state is None:
+        one.had_state = bool(optimizer.state)

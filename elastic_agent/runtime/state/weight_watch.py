@@ -31,16 +31,15 @@ class WeightWatch:
         self._weights = {id(weight): weight for weight in weights}
         trained = [weight for weight in self._weights.values() if weight.requires_grad]
         self._sampled = trained[:: -math.ceil(len(trained) / _SAMPLED_WEIGHTS) or 1]
-        optimizer_steps.watch()
         self.note_commit()
 
     def note_commit(self) -> None:
         """This does not wait for a GPU."""
-        self._versions, self._steps = self._sum_of_versions(), optimizer_steps.counts()
+        self._versions, self._moment = self._sum_of_versions(), optimizer_steps.mark()
         self._samples = [values.clone() for values in self._sample()]
 
     def has_changed(self) -> bool:
-        stepped = (o for o, n in optimizer_steps.counts().items() if n != self._steps.get(o))
+        stepped = optimizer_steps.stepped_since(self._moment)
         return (
             self._sum_of_versions() != self._versions
             or any(id(p) in self._weights for o in stepped for p in optimizers.parameters_of(o))

@@ -2,5 +2,6 @@
 
 A restart repeats the step after its snapshot. So the `checker` has that step observed both times:
 its first `module_calls`, and the `hidden_state` that a script may have forgotten to hand over. Each
-`observation` becomes a small `fingerprint`, and `comparison` says how two of those differ.
+`observation` becomes a small `fingerprint`, and `comparison` says how two of those differ. The
+`budget` limits what the hooks may cost.
 """

@@ -20,6 +20,7 @@ from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import objects, optimizer_steps
+from elastic_agent.runtime.state.resume_check.budget import HookBudget
 from elastic_agent.runtime.state.resume_check.comparison import Comparison, compare
 from elastic_agent.runtime.state.resume_check.fingerprint import Fingerprint
 from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState
@@ -50,6 +51,7 @@ class ResumeChecker:
         self._rank, self._connect = agreement.rank, agreement.clone
         self._restored, self._may_be_garbage, self._advice = restored, may_be_garbage, advice
         self._hidden, self._calls = HiddenState(things), module_calls()
+        self.budget, self._is_watching_calls = HookBudget(), False
         modules = objects.modules_among(things).values()
         trained = sum(any(p.requires_grad for p in module.parameters()) for module in modules)
         self._modules = min(max(trained, 1), _MOST_MODULES)
@@ -70,11 +72,12 @@ class ResumeChecker:
         if self._restored.version and self._step == self._restored.step:
             with self._unless_it_fails():
                 optimizer_steps.forget_first_steps()
-                self._repetition = self._observe(counters={})
+                self._repetition = self._observe(counters={}, with_calls=True)
 
     def after_snapshot(self, version: str) -> None:
         with self._unless_it_fails():
-            observation = self._observe(self._hidden.counters(since_restore=False))
+            counters = self._hidden.counters(since_restore=False)
+            observation = self._observe(counters, with_calls=self.budget.allows_observation())
             self._work.put(partial(self._record, version, observation))
 
     def at_commit(self, step: int) -> None:
@@ -85,6 +88,8 @@ class ResumeChecker:
         observation, self._observation = self._observation, None
         if observation:
             self._calls.stop()
+            if self._is_watching_calls:
+                self.budget.note_observation(self._calls.seconds)
             with self._unless_it_fails(observation):
                 counters = self._hidden.counters(since_restore=True) if is_repeated else None
                 observation.end(step, counters)
@@ -123,7 +128,7 @@ class ResumeChecker:
         self._work.put(None)
         futures.wait([self._worker], timeout=1)
 
-    def _observe(self, counters: dict[str, int]) -> Observation:
+    def _observe(self, counters: dict[str, int], *, with_calls: bool) -> Observation:
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
         start = Fingerprint(
             hardware=torch.cuda.get_device_name(gpu) if gpu >= 0 else "CPU",
@@ -136,25 +141,31 @@ class ResumeChecker:
         observation = Observation(start, self._hidden, modules=self._modules, gpu=gpu)
 
         def on_call(*call: Any) -> bool:
-            with self._unless_it_fails(observation):
+            try:
                 return observation.on_call(*call)
-            return False
+            except Exception as error:
+                self._give_up(observation, error)
+                return False
 
-        self._calls.watch(on_call)
-        self._observation = observation
+        if with_calls:
+            self._calls.watch(on_call)
+        self._observation, self._is_watching_calls = observation, with_calls
         return observation
 
     @contextlib.contextmanager
     def _unless_it_fails(self, observation: Observation | None = None) -> Iterator[None]:
-        """The check is optional, so its failure must not reach the script."""
         try:
             yield
         except Exception as error:
-            if observation:
-                observation.cancel()
-            if not (self._has_failed or self._is_cut_off.is_set()):
-                self._has_failed = True
-                notice(f"warning: rank {self._rank} cannot check a resume: {last_line(error)}")
+            self._give_up(observation, error)
+
+    def _give_up(self, observation: Observation | None, error: Exception) -> None:
+        """The check is optional, so its failure must not reach the script."""
+        if observation:
+            observation.cancel()
+        if not (self._has_failed or self._is_cut_off.is_set()):
+            self._has_failed = True
+            notice(f"warning: rank {self._rank} cannot check a resume: {last_line(error)}")
 
     # What follows runs in the side thread.
 

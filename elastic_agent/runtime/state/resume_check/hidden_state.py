@@ -21,7 +21,7 @@ _GROUPS = 4  # of each optimizer
 
 class HiddenState:
     def __init__(self, things: Mapping[str, Any]) -> None:
-        optimizer_steps.watch()
+        self._began = optimizer_steps.mark()
         self._given = {name: t for name, t in things.items() if isinstance(t, Optimizer)}
         self._has_given_scheduler = {id(getattr(t, "optimizer", None)) for t in things.values()}
         self._schedulers: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]
@@ -50,7 +50,8 @@ class HiddenState:
 
     def _optimizers(self) -> dict[str, Optimizer]:
         """Name them as another process would. Two that cannot be told apart are left out."""
-        others = [o for o in optimizer_steps.counts() if o not in self._given.values()]
+        stepped = optimizer_steps.stepped_since(self._began)
+        others = [o for o in stepped if o not in self._given.values()]
         names = [
             f"the {type(o).__name__} with {len(optimizers.parameters_of(o))} parameters"
             for o in others

@@ -17,6 +17,7 @@ import functools
 import os
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class ModuleCalls:
     """There is one for the process, which `module_calls` returns."""
 
     def __init__(self) -> None:
+        self.seconds = 0.0  # inside the hooks, since `watch`
         self._hook: RemovableHandle | None = None
         self._on_call: OnCall | None = None
         self._calls_left, self._watcher = 0, (0, 0)
@@ -52,6 +54,7 @@ class ModuleCalls:
     def watch(self, on_call: OnCall) -> None:
         """Pass on this thread's calls of modules that are being trained, until `stop`."""
         self.stop()
+        self.seconds = 0.0
         callbacks = self._compiler_callbacks
         if callbacks and self._on_compile not in callbacks.start_callbacks:
             self._is_safe = False  # `torch.compiler.reset` has dropped the callback.
@@ -69,12 +72,14 @@ class ModuleCalls:
         if torch.compiler.is_compiling():
             return
         if self._hook and self._watcher == (os.getpid(), threading.get_ident()):
+            began = time.perf_counter()
             self._hook.remove()
             with contextlib.suppress(RuntimeError):  # A scripted module takes no hooks.
                 self._hook = module.register_forward_hook(self._after_call, with_kwargs=True)
+            self.seconds += time.perf_counter() - began
 
     def _after_call(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        on_call = self._on_call
+        on_call, began = self._on_call, time.perf_counter()
         self.stop()
         self._calls_left -= 1
         if on_call is None or not _is_plain_execution():
@@ -83,6 +88,7 @@ class ModuleCalls:
         if wants_more and self._calls_left and self._is_safe:
             self._on_call = on_call
             self._hook = register_module_forward_pre_hook(self._before_call)
+        self.seconds += time.perf_counter() - began
 
     def _watch_compiler(self, callbacks: Any) -> Any:
         callbacks.register_start_callback(self._on_compile)

@@ -27,7 +27,7 @@ _LONGEST_POLL = 0.05
 
 
 class _Sample(NamedTuple):
-    description: str
+    shape: torch.Size  # of the whole tensor
     values: torch.Tensor  # on the host, once the GPU has come to the copy
 
 
@@ -46,7 +46,7 @@ class Observation:
     def on_call(self, module: torch.nn.Module, inputs: object, output: object) -> bool:
         if id(module) in self._seen:
             return False
-        is_first, name = not self._seen, _class_of(module)
+        is_first = not self._seen
         self._seen.add(id(module))
         arguments = list(islice(_leaves(inputs), _LEAVES))
         numbers = [leaf for leaf in arguments if isinstance(leaf, int | float)]
@@ -63,7 +63,7 @@ class Observation:
             is_strict = is_precise and not is_half
             self._fingerprint["calls"].append(
                 {
-                    "module": name,
+                    "module": _class_of(module),
                     "inputs": [*map(_sketch, samples_in), sketch_of("", numbers, are_exact=True)],
                     "outputs": list(map(_sketch, samples_out)),
                     "tolerance": _TOLERANCE_IN_FULL_PRECISION_ON_A_CPU if is_strict else _TOLERANCE,
@@ -112,7 +112,7 @@ class Observation:
             values = sample(tensor, SAMPLED_VALUES)
             if values is not None and (values.is_cpu or values.get_device() == self._gpu):
                 on_host = values.to("cpu", non_blocking=True, copy=True)
-                samples.append(_Sample(f"{tensor.dtype}{list(tensor.shape)}", on_host))
+                samples.append(_Sample(tensor.shape, on_host))
         return samples
 
     def _flag_after_copies(self) -> torch.Tensor | None:
@@ -138,13 +138,15 @@ def _sketch(taken: _Sample) -> Sketch:
     if taken.values.is_complex():
         numbers = [number.real + number.imag for number in numbers]
     are_exact = not (taken.values.is_floating_point() or taken.values.is_complex())
-    return sketch_of(taken.description, numbers, are_exact=are_exact)
+    return sketch_of(f"{taken.values.dtype}{list(taken.shape)}", numbers, are_exact=are_exact)
 
 
 def _leaves(value: object) -> Iterator[Any]:
-    if isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    if isinstance(value, list | tuple):
+        for item in value:
             yield from _leaves(item)
+    elif not isinstance(value, torch.Tensor | float | int) and isinstance(value, Mapping):
+        yield from _leaves(list(value.values()))
     else:
         yield value
 
