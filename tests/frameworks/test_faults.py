@@ -39,7 +39,8 @@ def under_stock(cluster, *script):
 def ends_as_if_undisturbed(training):
     cluster = training.cluster
     cluster.finish()
-    assert "STARTED AGAIN" not in "".join(agent.output for agent in cluster.agents)
+    output = "".join(agent.output for agent in cluster.agents)
+    assert "STARTED AGAIN" not in output and "INEXACTLY" not in output
     ours, *others = [(entry.weights, entry.evaluated) for entry in cluster.journal("ended")]
     assert others == [ours] * 3
 

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support.cluster import ROOT
 from tests.support.gpus import GPU, STANDIN, on
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -112,3 +113,46 @@ def test_a_survivor_in_a_half_made_communicator_gets_a_new_process_and_its_old_s
     cluster.on("node0").says("rank 0 has not unwound")
     cluster.on("node0").says(r"restored step [45] from memory")
     training.ends_as_if_undisturbed()
+
+
+WHERE_IT_WAS = """
+import torch, torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from tests.support.snapshots import through_memory
+
+torch.cuda.set_device(0)
+dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+last = torch.cuda.device_count() - 1
+
+def build():
+    net = fully_shard(torch.nn.Linear(1024, 1024), offload_policy=CPUOffloadPolicy())
+    optimizer = torch.optim.AdamW(net.parameters())
+    return {"net": net, "optimizer": optimizer, "progress": {}}
+
+def step(net, optimizer, progress):
+    global before
+    for parameter in net.parameters():
+        parameter.grad = parameter.detach().clone()
+    optimizer.step()
+    table = torch.arange(6.0).view(2, 3).to(f"cuda:{last}")
+    progress.update(table=table, turned=table.T)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+
+old, new = through_memory(build, step)
+assert torch.cuda.max_memory_allocated() - before < 1024 * 1024
+moments = [things["optimizer"].state[things["net"].weight]["exp_avg"] for things in (old, new)]
+assert moments[1].to_local().is_cpu and torch.equal(*(m.to_local() for m in moments))
+table, turned = new["progress"].values()
+assert (table.device.index, turned.data_ptr(), turned.stride()) == (last, table.data_ptr(), (1, 3))
+assert table.cpu().tolist() == [[0, 1, 2], [3, 4, 5]]
+dist.destroy_process_group()
+"""
+
+
+@on(STANDIN, GPU)
+def test_a_tensor_goes_back_to_its_own_device_and_offloaded_state_to_none(cluster, platform):
+    cluster.size, cluster.script = 1, [cluster.write("where.py", WHERE_IT_WAS)]
+    cluster.env["PYTHONPATH"] = os.pathsep.join([str(ROOT), cluster.env.get("PYTHONPATH", "")])
+    cluster.policy(max_restarts=0, warm_start=False)
+    assert cluster.start("a").wait() == 0

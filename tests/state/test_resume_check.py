@@ -25,10 +25,6 @@ def history(cluster):
     return JobClient(cluster.endpoint, cluster.job_id).history()
 
 
-def outcomes(cluster):
-    return [entry["resumed"] for entry in history(cluster)["rounds"]]
-
-
 def inexact_events(cluster):
     return [e["message"] for e in history(cluster)["events"] if e["type"] == "resumed_inexactly"]
 
@@ -40,9 +36,9 @@ def test_an_exact_resume_is_in_the_history_also_when_a_spare_takes_the_seat(
     flags = ["--backend", platform, "--kills", 1, 2]
     start(training, *flags, seats=2, spares=1)
     cluster.until_noted("entered", 4)
-    until(lambda: outcomes(cluster) == [None, "exact"], "the comparison")
+    until(lambda: training.resumes() == [None, "exact"], "the comparison")
     assert [agent.wait() for agent in cluster.agents] == [0, 0, 0]
-    assert outcomes(cluster) == [None, "exact", "exact"]
+    assert training.resumes() == [None, "exact", "exact"]
     rounds, entered = history(cluster)["rounds"], cluster.journal("entered")
     assert [entry["restored_step"] for entry in rounds] == [None, entered[2].step, entered[4].step]
     assert [entry["restored_from"] for entry in rounds] == [None, "memory", "memory"]
@@ -66,7 +62,7 @@ def test_an_inexact_resume_is_an_event_and_stays_in_the_reports(training, cluste
     assert agent.wait() == 0
     [message] = inexact_events(cluster)
     assert message.startswith("round 2 has RESUMED INEXACTLY at step") and said in message
-    assert outcomes(cluster) == [None, "inexact"]
+    assert training.resumes() == [None, "inexact"]
     assert cluster.status()["warnings"] == [message]
     assert f"WARNING: {message}" in agent.output.partition("the job succeeded")[2]
 
@@ -76,7 +72,7 @@ def test_other_outputs_in_a_warm_round_are_cured_by_a_cold_one(training, cluster
     flags = ["--api", api, "--other-code", "is_warm and rank == 0"]
     agent = start(training, *flags, workers=2)
     assert agent.wait() == 0
-    assert outcomes(cluster) == [None, "inexact", "exact"]
+    assert training.resumes() == [None, "inexact", "exact"]
     _, _, *again = cluster.journal("entered")
     assert len({entry.step for entry in again}) == 1
     assert not any(entry.is_warm for entry in again[2:])
@@ -90,7 +86,7 @@ def test_other_outputs_in_a_warm_round_are_cured_by_a_cold_one(training, cluster
 def test_changed_code_fails_a_job_that_has_resumed_exactly_before(training, cluster, platform):
     agent = start(training, "--backend", platform, "--other-code", "round > 2", "--kills", 1, 2)
     assert agent.wait() == 1
-    assert outcomes(cluster) == [None, "exact", "inexact", "inexact"]
+    assert training.resumes() == [None, "exact", "inexact", "inexact"]
     agent.says("the job failed: .* also in cold workers. No restart: an earlier resume was exact")
     assert not cluster.journal("ended")
 
@@ -98,7 +94,7 @@ def test_changed_code_fails_a_job_that_has_resumed_exactly_before(training, clus
 @pytest.mark.long
 def test_without_an_earlier_exact_resume_the_job_goes_on_and_says_so(training, cluster):
     assert start(training, "--other-code", "round > 1").wait() == 0
-    assert outcomes(cluster) == [None, "inexact", "inexact"]
+    assert training.resumes() == [None, "inexact", "inexact"]
     [warning] = cluster.status()["warnings"]
     assert "as if its weights or its code had changed" in warning
 
@@ -111,5 +107,5 @@ def test_after_an_operators_restart_the_resume_is_unchecked(training, cluster):
     until(lambda: cluster.status()["progress"]["step"])
     assert cluster.resilient("restart")[0] == 0
     assert agent.wait() == 0
-    assert outcomes(cluster) == [None, "unchecked"]
+    assert training.resumes() == [None, "unchecked"]
     assert history(cluster)["rounds"][1]["restored_step"] > 0

@@ -105,11 +105,17 @@ class Training:
         history = JobClient(self.cluster.endpoint, self.cluster.job_id).history()
         return history["rounds"][-2]["cause"]
 
+    def resumes(self):
+        """What the check has made of each round's resume."""
+        history = JobClient(self.cluster.endpoint, self.cluster.job_id).history()
+        return [entry["resumed"] for entry in history["rounds"]]
+
     def results(self):
         self.cluster.write("last", str(self.committed() + 20))
         self.cluster.finish()
         ended = self.cluster.journal("ended")
         assert len(ended) == self.cluster.size * self.cluster.workers
+        assert "inexact" not in self.resumes()
         return [entry.weights for entry in ended], [entry.undisturbed for entry in ended]
 
     def ends_as_if_undisturbed(self):
