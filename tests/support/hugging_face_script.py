@@ -9,8 +9,16 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import transformers
 from journal import Steps, again_unchanged, at, note
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 import elastic_agent
 
@@ -25,7 +33,7 @@ parser.add_argument("--folder", default="out")
 args = parser.parse_args()
 
 
-class Observer(transformers.TrainerCallback):
+class Observer(TrainerCallback):
     steps = Steps()
 
     def on_step_begin(self, args, state, control, **_):
@@ -61,7 +69,7 @@ def parallelism():
 
 
 torch.save = save
-arguments = transformers.TrainingArguments(
+arguments = TrainingArguments(
     args.folder,
     max_steps=10_000,
     learning_rate=1e-3,
@@ -78,24 +86,24 @@ arguments = transformers.TrainingArguments(
     report_to="none",
     **parallelism(),
 )
-transformers.set_seed(0)
-config = transformers.GPT2Config(
+set_seed(0)
+config = GPT2Config(
     vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
 )
-model, lines = transformers.GPT2LMHeadModel(config), torch.randint(64, (100, 8))
+model, lines = GPT2LMHeadModel(config), torch.randint(64, (100, 8))
 model.register_state_dict_pre_hook(lambda *_: note("snapshot"))
 if args.lora:
     import peft
 
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
-trainer = transformers.Trainer(
+trainer = Trainer(
     model,
     arguments,
     train_dataset=torch.utils.data.StackDataset(input_ids=lines, labels=lines),
     eval_dataset=torch.utils.data.StackDataset(input_ids=lines[:4], labels=lines[:4]),
     callbacks=[Observer],
 )
-trainer.remove_callback(transformers.PrinterCallback)
+trainer.remove_callback(PrinterCallback)
 if not args.unchanged:
     trainer = elastic_agent.prepare_trainer(trainer)
 has_checkpoints = any(Path(args.folder).glob("checkpoint-*"))

@@ -71,7 +71,7 @@ def test_an_import_after_a_statement_that_it_could_see_is_not_preloaded(cluster,
     agent = library(top, then=noting(value), base=BASE, lib=f"{IMPORTS}\n{text}")
     cold, warm = cold_and_warm(cluster, agent)
     assert warm.value == cold.value and not warm.is_shared
-    agent.says(r"each worker imports lib itself, because \S+/(train.py:3|shim.py:2) runs first")
+    agent.says(r"imports 1 module of lib itself, because \S+/(train.py:3|shim.py:2) runs first")
     assert "cold" not in agent.output
 
 

@@ -34,6 +34,7 @@ class ForkServer:
     ) -> None:
         self.recipe: Recipe | None = None  # the last that it was given
         self.skipped: dict[str, str] = {}  # modules that each worker imports itself, and why
+        self.late: dict[str, int] = {}  # how many it imports after the program's top, by package
         self._argv, self._env, self._per_worker = argv, env, per_worker
         self._read: set[str] = set()
         self._installed: list[int] = []
@@ -54,7 +55,7 @@ class ForkServer:
             json.dump(recipe.model_dump() | {"per_worker": list(self._per_worker)}, file)
             file.flush()
             answer = await self._ask(b"learn", file.fileno(), IMPORT_LIMIT)
-        self._read, self.skipped = set(answer["read"]), answer["skipped"]
+        self._read, self.skipped, self.late = set(answer["read"]), answer["skipped"], answer["late"]
 
     def can_learn(self, recipe: Recipe) -> bool:
         return recipe.extends(self.recipe or recipe, self._has_read)

@@ -33,7 +33,7 @@ class Recipe(FrozenModel):
     steps: tuple[Step, ...]
     # The file and line of the user's first statement that a later import could see.
     end_of_top: str = ""
-    left_out: tuple[str, ...] = ()  # the packages that the user's code imports after that
+    left_out: tuple[str, ...] = ()  # the installed modules after that, other than torch's own
     direct: tuple[str, ...] = ()  # the packages that the user's own code was the first to import
     own: tuple[str, ...] = ()  # the user's packages
     sources: dict[str, str] = Field(default_factory=dict)  # their files, with a digest of each

@@ -257,11 +257,12 @@ def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
         counted(len(recipe.modules), "module"),
         duration(seconds),
     )
-    if recipe.left_out:
+    if server.late:
         log.info(
-            "each worker imports %s itself, because %s runs first and might change what that "
-            "does. For faster restarts, move such imports above that line.",
-            abridged(recipe.left_out),
+            "each worker imports %s of %s itself, because %s runs first and might affect that. "
+            "For faster restarts, import what the script uses above that line.",
+            counted(sum(server.late.values()), "module"),
+            abridged(list(server.late)),
             recipe.end_of_top,
         )
     for why in dict.fromkeys(server.skipped.values()):

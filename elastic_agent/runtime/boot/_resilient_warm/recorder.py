@@ -115,6 +115,7 @@ class Recorder:
         self._direct: list[str] = earlier.get("direct", [])
         self._diverged = diverged
         self._noted = {name for step in self._steps for name in step["modules"]}
+        self._noted.update(self._left_out)
         self._initial, self._initial_path = os.environ.copy(), sys.path[:]
         self._last_seen: object = None
         self._last_position: object = None
@@ -129,9 +130,9 @@ class Recorder:
         self._noted.add(name)
         is_the_users = _is_the_users_import()
         self._end_of_top = self._end_of_top or self._effect_so_far(is_the_users)
-        is_late, is_direct = bool(self._end_of_top), is_the_users and "." not in name
+        is_late = bool(self._end_of_top)
         if is_late and not _is_always_preloaded(name):
-            self._left_out += [name] if is_direct else []
+            self._left_out.append(name)
             return
         # Comparing the private dictionary is 30 times as fast as comparing `os.environ`.
         raw = vars(os.environ).get("_data", os.environ)
@@ -141,7 +142,7 @@ class Recorder:
             step = {"env": changes(self._initial), "path": added, "is_late": is_late}
             self._steps.append(step | {"modules": []})
         self._steps[-1]["modules"].append(name)
-        if is_direct:
+        if is_the_users and "." not in name:
             self._direct.append(name)
 
     def recipe(self) -> dict[str, Any]:
@@ -155,7 +156,7 @@ class Recorder:
         return {
             "steps": [step for step in steps if step["modules"]],
             "end_of_top": self._end_of_top,
-            "left_out": list(dict.fromkeys(wanted(self._left_out))),
+            "left_out": wanted(self._left_out),
             "direct": wanted(self._direct),
             "own": sorted(packages - {"__main__", "__mp_main__"}),
             "sources": dict.fromkeys(sorted(set(own.values())), ""),

@@ -18,6 +18,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections import Counter
 from contextlib import suppress
 
 from .fresh_start import FreshStart
@@ -119,7 +120,14 @@ class _Server:
         # Otherwise each worker's garbage collector would write to, and so copy, every shared page.
         gc.freeze()
         self._kept_fds = _open_fds() - {self._socket.fileno()}
-        answer = {"read": sorted(self._preloader.read), "skipped": self._preloader.skipped}
+        # torch has imported some of those that were left out.
+        late = Counter(n.partition(".")[0] for n in recipe["left_out"] if n not in sys.modules)
+        del late["elastic_agent"]
+        answer = {
+            "read": sorted(self._preloader.read),
+            "skipped": self._preloader.skipped,
+            "late": dict(late.most_common()),
+        }
         self._socket.send(json.dumps(answer).encode())
 
     def _begin_again(self, recipe: dict[str, Any]) -> NoReturn:

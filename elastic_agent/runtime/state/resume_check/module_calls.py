@@ -84,6 +84,7 @@ class ModuleCalls:
         self._calls_left -= 1
         if on_call is None or not _is_plain_execution():
             return
+        module = _unwrapped(module)
         wants_more = on_call(module, (args, kwargs), output) if _is_trained(module) else True
         if wants_more and self._calls_left and self._is_safe:
             self._on_call = on_call
@@ -106,6 +107,13 @@ class ModuleCalls:
 @functools.cache
 def module_calls() -> ModuleCalls:
     return ModuleCalls()
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """A wrapper's mode says little: Lightning leaves DDP's at evaluation."""
+    while type(module).__name__ in ("DistributedDataParallel", "OptimizedModule"):
+        module = next(module.children())
+    return module
 
 
 def _is_trained(module: torch.nn.Module) -> bool:

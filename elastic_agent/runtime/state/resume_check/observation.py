@@ -63,7 +63,7 @@ class Observation:
             is_strict = is_precise and not is_half
             self._fingerprint["calls"].append(
                 {
-                    "module": _class_of(module),
+                    "module": type(module).__name__,
                     "inputs": [*map(_sketch, samples_in), sketch_of("", numbers, are_exact=True)],
                     "outputs": list(map(_sketch, samples_out)),
                     "tolerance": _TOLERANCE_IN_FULL_PRECISION_ON_A_CPU if is_strict else _TOLERANCE,
@@ -154,10 +154,3 @@ def _leaves(value: object) -> Iterator[Any]:
 def _is_floating_point(leaf: object) -> bool:
     """A choice of class or token may flip because of the last bit, so those are left out."""
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-
-
-def _class_of(module: torch.nn.Module) -> str:
-    """Name the script's own class, and not that of a wrapper such as DDP."""
-    while type(module).__name__ in ("DistributedDataParallel", "OptimizedModule"):
-        module = next(module.children())
-    return type(module).__name__
