@@ -1,5 +1,6 @@
 """What a release has stored opens, whole, in every later one. Never change what is in `stored`."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -114,7 +115,9 @@ def as_lists(tensors):
 
 
 @written_by_torch_2_13
-@pytest.mark.parametrize("sample", ["checkpoint-1", "checkpoint-2", "checkpoint-2-d1bfdae"])
+@pytest.mark.parametrize(
+    "sample", ["checkpoint-1", "checkpoint-2", "checkpoint-2-d1bfdae", "checkpoint-3"]
+)
 def test_a_stored_checkpoint_is_resumed(tmp_path, sample):
     shutil.copytree(STORED / sample, tmp_path / "ckpt")
     assert count_to(5, tmp_path / "ckpt") == (2, count_to(5, None)[1])
@@ -136,6 +139,29 @@ def test_a_stored_checkpoint_of_two_ranks_is_exported_and_restored_on_one(tmp_pa
     assert as_lists(net.state_dict()) == SHARDED
     assert optimizer.param_groups[0]["momentum"] == 0.5
     assert optimizer.state[net.bias]["momentum_buffer"].tolist() == [1, 1, 1]
+
+
+def train_to(steps, folder):
+    """Train channels-last weights, and a parameter in a dict, with a fused optimizer."""
+    weight = torch.arange(16.0).view(2, 2, 2, 2)
+    net = torch.nn.ParameterList([weight.contiguous(memory_format=torch.channels_last)])
+    scalars = {"deep": [scale := torch.nn.Parameter(torch.ones(()))]}
+    optimizer = torch.optim.AdamW([net[0], scale], 0.1, fused=True)
+    with contextlib.closing(State(folder)) as state:
+        first = state.restore(net=net, optimizer=optimizer, scalars=scalars)
+        for step in range(first, steps):
+            (net[0].sin() * scale).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            state.commit(step + 1)
+    return first, [*net[0].flatten().tolist(), scale.item()]
+
+
+@written_by_torch_2_13
+@pytest.mark.parametrize("sample", ["checkpoint-2-strides-d1bfdae", "checkpoint-3-strides"])
+def test_strides_and_identity_are_restored_even_from_a_format_that_lacks_them(tmp_path, sample):
+    first, weights = train_to(4, shutil.copytree(STORED / sample, tmp_path / "ckpt"))
+    assert (first, weights) == (2, pytest.approx(train_to(4, None)[1], abs=1e-5))
 
 
 @written_by_torch_2_13

@@ -71,12 +71,14 @@ def test_a_second_save_of_one_step_is_refused_unless_it_is_the_same(tmp_path, se
     assert is_at(state, 5)
 
 
-def test_a_tensor_inside_a_value_keeps_its_strides(tmp_path):
+def test_a_sparse_tensor_is_filled_and_one_inside_a_value_keeps_its_strides(tmp_path):
+    state = {"pair": (torch.ones(2, 3).T, 1), "sparse": torch.eye(2).to_sparse()}
     with SnapshotStorage(tmp_path) as storage:
-        dcp.save({"pair": (torch.ones(2, 3).T, 1)}, checkpoint_id="1", storage_writer=storage)
+        dcp.save(state, checkpoint_id="1", storage_writer=storage)
+    state = {"pair": (), "sparse": (sparse := torch.zeros(2, 2).to_sparse())}
     with SnapshotStorage(tmp_path) as storage:
-        dcp.load(state := {"pair": ()}, storage_reader=storage)
-    assert state["pair"][0].stride() == (1, 3)
+        dcp.load(state, storage_reader=storage)
+    assert state["pair"][0].stride() == (1, 3) and sparse.to_dense().tolist() == [[1, 0], [0, 1]]
 
 
 def test_each_misuse_is_named(tmp_path):

@@ -127,20 +127,18 @@ last = torch.cuda.device_count() - 1
 def build():
     net = fully_shard(torch.nn.Linear(1024, 1024), offload_policy=CPUOffloadPolicy())
     optimizer = torch.optim.AdamW(net.parameters())
+    torch.cuda.reset_peak_memory_stats()  # Sharding has had each weight on the GPU for a moment.
     return {"net": net, "optimizer": optimizer, "progress": {}}
 
 def step(net, optimizer, progress):
-    global before
     for parameter in net.parameters():
         parameter.grad = parameter.detach().clone()
     optimizer.step()
     table = torch.arange(6.0).view(2, 3).to(f"cuda:{last}")
     progress.update(table=table, turned=table.T)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
 
 old, new = through_memory(build, step)
-assert torch.cuda.max_memory_allocated() - before < 1024 * 1024
+assert torch.cuda.max_memory_allocated() < 1024 * 1024
 moments = [things["optimizer"].state[things["net"].weight]["exp_avg"] for things in (old, new)]
 assert moments[1].to_local().is_cpu and torch.equal(*(m.to_local() for m in moments))
 table, turned = new["progress"].values()

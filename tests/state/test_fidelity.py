@@ -4,12 +4,15 @@ import logging
 import random
 import sys
 import threading
+from pathlib import Path
 
 import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -49,6 +52,26 @@ def test_what_the_script_holds_by_another_name_is_filled():
     old, new = through_memory(build, change)
     assert all(a is b for a, b in zip(new["progress"]["deep"][0]["held"], held, strict=True))
     assert draws(*held) == draws(*old["progress"]["deep"][0]["held"])
+
+
+class ReadOnly(dict):
+    def __setitem__(self, key, value):
+        raise NotImplementedError
+
+    def __reduce__(self):
+        return ReadOnly, (dict(self),)
+
+
+def test_what_must_not_be_changed_is_replaced():
+    starts = []
+
+    def build():
+        starts.append({"path": Path(str(len(starts))), "options": ReadOnly(seed=len(starts))})
+        return {"progress": dict(starts[-1])}
+
+    _, new = through_memory(build, lambda progress: None)
+    assert new["progress"] == starts[0]
+    assert starts[1] == {"path": Path("1"), "options": {"seed": 1}}
 
 
 def test_what_has_taken_the_place_of_a_constant_is_not_written_into_it():
@@ -135,6 +158,13 @@ def test_an_8_bit_optimizer_stays_one_in_a_storage(tmp_path, mesh, is_sharded):
     with SnapshotStorage(tmp_path) as storage:
         dcp.load(new, storage_reader=storage)
     assert_trains_alike(train, old, new)
+
+
+def test_a_storage_refuses_shards_that_it_could_not_load(tmp_path, mesh):
+    whole = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu"]), 4)
+    refusal = pytest.raises(dcp.CheckpointException, match="weight is a ShardedTensor")
+    with SnapshotStorage(tmp_path) as storage, refusal:
+        dcp.save({"weight": whole}, checkpoint_id="1", storage_writer=storage)
 
 
 def test_weights_that_a_subclass_only_wraps_can_be_exported(tmp_path, mesh):

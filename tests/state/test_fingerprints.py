@@ -155,6 +155,11 @@ def test_other_weights_or_code_give_other_outputs(calls, options):
     assert resume(calls, **options).has_other_outputs
 
 
+def test_a_layer_that_is_frozen_again_is_named(calls):
+    found = resume(calls, change=lambda script: script.net[0].bias.requires_grad_(False))
+    assert found.differences == ["net trains 1 of its parameters and trained 2"]
+
+
 def test_nothing_is_compared_if_a_step_is_skipped(calls):
     found = resume(calls, "data", next_step=5)
     assert not (found.has_compared_calls or found.differences)

@@ -122,6 +122,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
         step = self._asked if self._named is None else self._named
         assert step is not None
         self._reader, self._named, self._asked = None, None, step
+        _refuse_other_kinds_of_shards(planner.state_dict)
         # Each entry of the flat dict is an object, so that its key on the disk is torch's own.
         self._state.take(step, {key: Value(value) for key, value in planner.state_dict.items()})
         return _done([])
@@ -190,7 +191,8 @@ class _OwnPart:
             for dim, extent in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
                 if extent != (0, value.shape[dim]):  # A tensor subclass may have no `narrow`.
                     value = value.narrow(dim, *extent)
-            planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(value))
+            with torch.no_grad():
+                planner.commit_tensor(item, planner.resolve_tensor(item).copy_(value))
         generators.set_states(self._generators)
         return _done(None)
 
@@ -213,6 +215,15 @@ class _OwnPart:
                     f"{key} was sharded in another way in step {self._step}. Load that step's "
                     "folder by its checkpoint_id alone, and go on in another checkpoint_dir."
                 )
+
+
+def _refuse_other_kinds_of_shards(state: Mapping[str, Any]) -> None:
+    for key, value in state.items():
+        if hasattr(local := sharding.local_of(value), "local_shards"):
+            raise TypeError(
+                f"{key} is a {type(local).__name__}, which SnapshotStorage could not load. Shard "
+                "with DTensors, as FSDP2 does, or FSDP version 1 with a device_mesh."
+            )
 
 
 def _done(result: Any) -> Future[Any]:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 
-def get_states() -> dict[str, Any]:
+def get_states(gpu: int | str = "cuda") -> dict[str, Any]:
     states = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state()
+        states["cuda"] = torch.cuda.get_rng_state(gpu)
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = numpy_random.get_state()
     return states

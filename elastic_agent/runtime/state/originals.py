@@ -61,7 +61,7 @@ class Originals:
     def _add(self, place: Place, thing: object) -> None:
         if isinstance(thing, _ATOMS) or id(thing) in self.places:
             return
-        if not isinstance(thing, tuple):
+        if not _is_a_value(thing):
             self.by_place[place], self.places[id(thing)] = thing, place
         for key, value in _children(thing):
             self._add((*place, key), value)
@@ -103,21 +103,35 @@ class _Filler:
             return copy
         if isinstance(copy, tuple):
             return tuple.__new__(type(copy), after)
-        if isinstance(copy, list | deque):
-            target.clear()
-            target.extend(after)
-        elif isinstance(copy, dict):
-            keys = list(copy)
-            target.clear()
-            for key, value in zip(keys, after, strict=True):
-                target[key] = value
-        else:
-            for name in _attributes(target).keys() - _attributes(copy).keys():
-                if _is_pickled_as_it_is(copy):
-                    object.__delattr__(target, name)
-            for name, value in zip(_attributes(copy), after, strict=True):
-                object.__setattr__(target, name, value)
+        try:
+            _set_children(target, copy, after)
+        except Exception:  # It is a read-only container, and those raise errors of their own.
+            return copy
         return target
+
+
+def _set_children(target: Any, copy: Any, children: list[Any]) -> None:
+    if isinstance(copy, list | deque):
+        target.clear()
+        target.extend(children)
+    elif isinstance(copy, dict):
+        items = list(zip(copy, children, strict=True))
+        for key, value in items[:1]:
+            target[key] = value  # If this is refused, nothing has been cleared.
+        target.clear()
+        for key, value in items:
+            target[key] = value
+    else:
+        if _is_pickled_as_it_is(copy):
+            for name in _attributes(target).keys() - _attributes(copy).keys():
+                object.__delattr__(target, name)
+        for name, value in zip(_attributes(copy), children, strict=True):
+            object.__setattr__(target, name, value)
+
+
+def _is_a_value(thing: object) -> bool:
+    """What is hashed by its contents, such as a tuple or a path, is not to be changed."""
+    return type(thing).__hash__ not in (None, object.__hash__, torch.Tensor.__hash__)
 
 
 def _is_open(thing: object) -> bool:

@@ -27,6 +27,7 @@ from elastic_agent.runtime.state.originals import Originals, Place, parameters_b
 # What these packages pickle is known to unpickle.
 _TRUSTED_PACKAGES = ("builtins", "collections", "numpy", "torch")
 _SCALARS = frozenset((int, float, str, bool, type(None)))
+_STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
 _Fields = tuple[str, str, Any, dict[str, Any]]  # of a `Reference`, as `Reference.of` takes them
 
@@ -165,11 +166,11 @@ class _Pickler(pickle.Pickler):
             if place:
                 self.filled_directly.add(place)
             return self._refer_to_tensor(thing, place)
-        if isinstance(thing, torch.UntypedStorage | torch.TypedStorage):
+        if isinstance(thing, _STORAGES):
             return self._refer_to_storage(thing)
         if place:
             self.originals[place] = thing
-        if isinstance(thing, type | FunctionType):
+        if isinstance(thing, (type, FunctionType)):
             self.definitions.add(thing)
         return None
 

@@ -38,7 +38,7 @@ class SourceFile:
     def __init__(self, path: str) -> None:
         """Raise `OSError`, `SyntaxError` or `ValueError` if it is no readable source."""
         with open(path, "rb") as file:
-            self._tree = ast.parse(file.read())
+            self._tree = ast.parse(file.read(), path)
         self._names: dict[str, str] = {}  # what each stands for, as a dotted name
         for node in ast.walk(self._tree):
             self._note_names(node)

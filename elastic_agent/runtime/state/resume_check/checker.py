@@ -19,7 +19,7 @@ from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
-from elastic_agent.runtime.state import objects, optimizer_steps
+from elastic_agent.runtime.state import optimizer_steps
 from elastic_agent.runtime.state.resume_check.budget import HookBudget
 from elastic_agent.runtime.state.resume_check.comparison import Comparison, compare
 from elastic_agent.runtime.state.resume_check.fingerprint import Fingerprint
@@ -52,8 +52,7 @@ class ResumeChecker:
         self._restored, self._may_be_garbage, self._advice = restored, may_be_garbage, advice
         self._hidden, self._calls = HiddenState(things), module_calls()
         self.budget, self._is_watching_calls = HookBudget(), False
-        modules = objects.modules_among(things).values()
-        trained = sum(any(p.requires_grad for p in module.parameters()) for module in modules)
+        trained = sum(map(bool, self._hidden.trained().values()))
         self._modules = min(max(trained, 1), _MOST_MODULES)
         self._step, self._stride = restored.step, 1  # of the last commit, and since the one before
         self._observation: Observation | None = None

@@ -76,6 +76,12 @@ def _compare(first: Moment | None, again: Moment | None, found: Comparison) -> b
     for name, before in first["hyperparameters"].items():
         if (now := again["hyperparameters"].get(name, before)) != before:
             found.note(f"{name} is {now} and was {before}", "the scheduler")
+    for name, count in first["trained"].items():
+        if (now_count := again["trained"].get(name, count)) != count:
+            found.note(
+                f"{name} trains {now_count} of its parameters and trained {count}",
+                "what decides which layers are frozen",
+            )
     others = [
         _GENERATORS[name]
         for name, before in first["generators"].items()

@@ -31,6 +31,7 @@ class Call(TypedDict):
 class Moment(TypedDict):
     generators: dict[str, str]  # digests of the global random generators
     hyperparameters: dict[str, Any]
+    trained: dict[str, int]  # how many of each module's parameters require a gradient
 
 
 class Fingerprint(TypedDict):

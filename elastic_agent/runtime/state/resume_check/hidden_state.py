@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
-from elastic_agent.runtime.state import optimizer_steps, optimizers
+from elastic_agent.runtime.state import objects, optimizer_steps, optimizers
 from elastic_agent.runtime.state.resume_check.fingerprint import digest
 
 # Others may be worked out from the gradients, which are not the same to the last bit.
@@ -24,6 +24,8 @@ class HiddenState:
         self._began = optimizer_steps.mark()
         self._given = {name: t for name, t in things.items() if isinstance(t, Optimizer)}
         self._has_given_scheduler = {id(getattr(t, "optimizer", None)) for t in things.values()}
+        modules = objects.modules_among(things)
+        self._parameters = {name: list(module.parameters()) for name, module in modules.items()}
         self._schedulers: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]
         self._schedulers = weakref.WeakKeyDictionary()
 
@@ -36,6 +38,10 @@ class HiddenState:
             for key in _HYPERPARAMETERS
             if key in group
         }
+
+    def trained(self) -> dict[str, int]:
+        """A `state_dict` does not say which parameters the script has frozen or thawed."""
+        return {name: sum(p.requires_grad for p in own) for name, own in self._parameters.items()}
 
     def counters(self, *, since_restore: bool) -> dict[str, int]:
         """With `since_restore`, an optimizer has state only if it had some in its first step."""

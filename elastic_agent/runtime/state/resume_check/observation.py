@@ -29,6 +29,7 @@ _LONGEST_POLL = 0.05
 class _Sample(NamedTuple):
     shape: torch.Size  # of the whole tensor
     values: torch.Tensor  # on the host, once the GPU has come to the copy
+    is_from_gpu: bool
 
 
 class Observation:
@@ -53,13 +54,15 @@ class Observation:
         samples_in = self._samples(arguments, _INPUT_TENSORS)
         floats = (t for t in islice(_leaves(output), _LEAVES) if _is_floating_point(t))
         samples_out = self._samples(list(floats), _OUTPUT_TENSORS)
-        is_precise = self._gpu < 0 and not torch.is_autocast_enabled("cpu")
-        moment = self._moment(only_given=True) if is_first else None
-        copied = self._flag_after_copies()
+        samples = [*samples_in, *samples_out]
+        uses_gpu = any(one.is_from_gpu for one in samples)
+        is_precise = not (uses_gpu or torch.is_autocast_enabled("cpu"))
+        moment = self._moment(is_in_a_hook=True) if is_first else None
+        copied = self._flag_after_copies() if uses_gpu else None
 
         def add_call() -> None:
             self._wait_for(copied)
-            is_half = any(one.values.element_size() < 4 for one in (*samples_in, *samples_out))
+            is_half = any(one.values.element_size() < 4 for one in samples)
             is_strict = is_precise and not is_half
             self._fingerprint["calls"].append(
                 {
@@ -77,7 +80,7 @@ class Observation:
 
     def end(self, next_step: int, counters: dict[str, int] | None) -> None:
         """Call this at the commit that ends the step."""
-        moment = self._moment(only_given=False)
+        moment = self._moment(is_in_a_hook=False)
 
         def add_commit() -> None:
             self._fingerprint.update({"next_step": next_step, "at_commit": moment()})
@@ -99,11 +102,18 @@ class Observation:
             if not self._is_cancelled:
                 yield self._fingerprint
 
-    def _moment(self, *, only_given: bool) -> Callable[[], Moment]:
-        states = {n: s for n, s in generators.get_states().items() if n in self._generator_names}
-        hyperparameters = self._hidden.hyperparameters(only_given=only_given)
+    def _moment(self, *, is_in_a_hook: bool) -> Callable[[], Moment]:
+        states = {
+            n: s
+            for n, s in generators.get_states(max(self._gpu, 0)).items()
+            if n in self._generator_names
+        }
+        hyperparameters = self._hidden.hyperparameters(only_given=is_in_a_hook)
+        trained = {} if is_in_a_hook else self._hidden.trained()
         return lambda: Moment(
-            generators=digests_of_generators(states), hyperparameters=hyperparameters
+            generators=digests_of_generators(states),
+            hyperparameters=hyperparameters,
+            trained=trained,
         )
 
     def _samples(self, leaves: list[Any], most: int) -> list[_Sample]:
@@ -112,17 +122,15 @@ class Observation:
             values = sample(tensor, SAMPLED_VALUES)
             if values is not None and (values.is_cpu or values.get_device() == self._gpu):
                 on_host = values.to("cpu", non_blocking=True, copy=True)
-                samples.append(_Sample(tensor.shape, on_host))
+                samples.append(_Sample(tensor.shape, on_host, not values.is_cpu))
         return samples
 
-    def _flag_after_copies(self) -> torch.Tensor | None:
+    def _flag_after_copies(self) -> torch.Tensor:
         """Return a flag that the GPU sets once it has copied the samples.
 
         It stands in for an event, because a wait for one in another thread could end the capture of
         a CUDA graph.
         """
-        if self._gpu < 0:
-            return None
         flag = torch.zeros((), device="cpu", pin_memory=True)
         return flag.copy_(torch.ones((), device=f"cuda:{self._gpu}"), non_blocking=True)
 
