@@ -248,6 +248,17 @@ def test_compiled_code_has_no_break_and_is_never_compiled_again(compiled, is_see
     assert len(seen) == (3 if is_seen else 0)
 
 
+def test_no_call_is_watched_if_code_was_compiled_unseen(calls):
+    """That is before the check was set up, or after a reset has dropped its callback."""
+    torch.compiler.reset()
+    net, seen = Net(Block(2, 2)), []
+    torch.compile(net, backend="eager")(torch.ones(2))
+    for watcher in (calls, ModuleCalls()):
+        watcher.watch(lambda *call: seen.append(call))
+        net(torch.ones(2))
+    assert not seen
+
+
 @pytest.mark.parametrize("seconds_a_step", [0.01, 0.1, 1.0])
 def test_the_hooks_keep_to_their_budget_with_a_snapshot_at_every_step(seconds_a_step):
     now, cost, observed = 0.0, 0.0004, 0
