@@ -39,7 +39,7 @@ def compare(first: Fingerprint, again: Fingerprint) -> Comparison:
     _compare(first["at_commit"], again["at_commit"], found)
     for name, count in first["counters"].items():
         if (now_count := again["counters"].get(name, count)) < count:
-            found.note(f"{name} has gone back to step {now_count}", name)
+            found.note(f"{name} has gone back to step {now_count}", name.partition(" of ")[0])
     return found
 
 
