@@ -54,6 +54,19 @@ def test_what_the_script_holds_by_another_name_is_filled():
     assert draws(*held) == draws(*old["progress"]["deep"][0]["held"])
 
 
+class Node:
+    def __init__(self):
+        self.following = self
+
+    def __hash__(self):
+        return 0
+
+
+def test_objects_that_are_hashed_by_value_may_refer_to_each_other():
+    _, new = through_memory(lambda: {"progress": {"node": Node()}}, lambda progress: None)
+    assert new["progress"]["node"].following is new["progress"]["node"]
+
+
 class ReadOnly(dict):
     def __setitem__(self, key, value):
         raise NotImplementedError

@@ -30,10 +30,11 @@ class Originals:
         """Make this before the dicts among `things` are restored or changed."""
         self.by_place: dict[Place, Any] = {}
         self.places: dict[int, Place] = {}  # by the objects' ids
+        visited: dict[int, object] = {}
         for name, thing in things.items():
             if objects.is_plain_dict(thing):
                 for key, value in _children(dict(thing)):
-                    self._add((name, key), value)
+                    self._add((name, key), value, visited)
 
     def keep_only(self, places: Collection[Place]) -> None:
         """Forget the others, so that what the script has dropped can be freed."""
@@ -58,13 +59,14 @@ class Originals:
         for state in states if targets else ():
             filler.visit(state)
 
-    def _add(self, place: Place, thing: object) -> None:
-        if isinstance(thing, _ATOMS) or id(thing) in self.places:
+    def _add(self, place: Place, thing: object, visited: dict[int, object]) -> None:
+        if isinstance(thing, _ATOMS) or id(thing) in visited:
             return
+        visited[id(thing)] = thing
         if not _is_a_value(thing):
             self.by_place[place], self.places[id(thing)] = thing, place
         for key, value in _children(thing):
-            self._add((*place, key), value)
+            self._add((*place, key), value, visited)
 
 
 def parameters_by_place(things: Mapping[str, Any]) -> dict[Place, torch.Tensor]:
