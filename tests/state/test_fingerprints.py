@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import json
 import math
 import os
@@ -56,6 +57,7 @@ def hidden_state(script, given):
 
 def fingerprint(calls, script, hidden, *, is_repeated, next_step=4, is_cut_short=False):
     start = {"hardware": "CPU", "next_step": 4, "counters": hidden.counters(since_restore=False)}
+    start["has_gradients"] = hidden.is_accumulating_gradients()
     start |= {"calls": [], "after_first_call": None, "at_commit": None}
     observation = Observation(start, hidden, modules=1, gpu=-1)
     optimizer_steps.forget_first_steps()
@@ -75,6 +77,7 @@ def resume(calls, forgotten="", change=lambda script: None, is_cut_short=False, 
     hidden = hidden_state(old, given)
     for _ in range(3):
         old.step()
+        hidden.note_commit()
     saved = copy.deepcopy({name: getattr(old, name).state_dict() for name in given})
     data, states = old.data.get_state(), generators.get_states()
     first = fingerprint(calls, old, hidden, is_repeated=False, is_cut_short=is_cut_short)
@@ -153,6 +156,18 @@ def test_hidden_state_is_named_and_is_not_taken_for_other_code(
 @pytest.mark.parametrize("options", [{"forgotten": "net"}, {"change": scale_outputs(1.01)}])
 def test_other_weights_or_code_give_other_outputs(calls, options):
     assert resume(calls, **options).has_other_outputs
+
+
+@pytest.mark.parametrize(("batches_a_step", "is_lost"), [(2, True), (3, False)])
+def test_gradients_of_an_unfinished_accumulation_are_missed(calls, batches_a_step, is_lost):
+    def accumulating(parameters):
+        optimizer, batches = torch.optim.SGD(parameters), itertools.count(1)
+        step = optimizer.step
+        optimizer.step = lambda: next(batches) % batches_a_step or step()
+        return optimizer
+
+    lost = ["the gradients that were being accumulated are lost"] if is_lost else []
+    assert resume(calls, optimizer=accumulating).differences == lost
 
 
 def test_a_layer_that_is_frozen_again_is_named(calls):

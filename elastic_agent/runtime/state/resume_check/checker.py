@@ -71,12 +71,16 @@ class ResumeChecker:
         if self._restored.version and self._step == self._restored.step:
             with self._unless_it_fails():
                 optimizer_steps.forget_first_steps()
-                self._repetition = self._observe(counters={}, with_calls=True)
+                has_gradients = self._hidden.has_gradients()
+                self._repetition = self._observe({}, has_gradients=has_gradients, with_calls=True)
 
     def after_snapshot(self, version: str) -> None:
         with self._unless_it_fails():
-            counters = self._hidden.counters(since_restore=False)
-            observation = self._observe(counters, with_calls=self.budget.allows_observation())
+            observation = self._observe(
+                self._hidden.counters(since_restore=False),
+                has_gradients=self._hidden.is_accumulating_gradients(),
+                with_calls=self.budget.allows_observation(),
+            )
             self._work.put(partial(self._record, version, observation))
 
     def at_commit(self, step: int) -> None:
@@ -84,6 +88,7 @@ class ResumeChecker:
             return
         is_repeated = self._restored.version and self._step == self._restored.step
         self._step, self._stride = step, step - self._step
+        self._hidden.note_commit()
         observation, self._observation = self._observation, None
         if observation:
             self._calls.stop()
@@ -127,12 +132,15 @@ class ResumeChecker:
         self._work.put(None)
         futures.wait([self._worker], timeout=1)
 
-    def _observe(self, counters: dict[str, int], *, with_calls: bool) -> Observation:
+    def _observe(
+        self, counters: dict[str, int], *, has_gradients: bool, with_calls: bool
+    ) -> Observation:
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
         start = Fingerprint(
             hardware=torch.cuda.get_device_name(gpu) if gpu >= 0 else "CPU",
             next_step=self._step + self._stride,
             counters=counters,
+            has_gradients=has_gradients,
             calls=[],
             after_first_call=None,
             at_commit=None,

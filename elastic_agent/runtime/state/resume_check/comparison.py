@@ -40,6 +40,11 @@ def compare(first: Fingerprint, again: Fingerprint) -> Comparison:
     for name, count in first["counters"].items():
         if (now_count := again["counters"].get(name, count)) < count:
             found.note(f"{name} has gone back to step {now_count}", name.partition(" of ")[0])
+    if first["has_gradients"] and not again["has_gradients"]:
+        found.note(
+            "the gradients that were being accumulated are lost",
+            "the gradients, or else commit only after optimizer.step()",
+        )
     return found
 
 

@@ -42,6 +42,9 @@ class Fingerprint(TypedDict):
     # What counts up as the job trains, such as a scheduler's position. If the step is being
     # repeated, they are from its end, and else from its start.
     counters: dict[str, int]
+    # Whether gradients were being accumulated when the step began. If the step is being repeated,
+    # any gradients count.
+    has_gradients: bool
     calls: list[Call]
     after_first_call: Moment | None
     at_commit: Moment | None

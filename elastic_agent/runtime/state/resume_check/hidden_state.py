@@ -21,13 +21,27 @@ _GROUPS = 4  # of each optimizer
 
 class HiddenState:
     def __init__(self, things: Mapping[str, Any]) -> None:
-        self._began = optimizer_steps.mark()
+        self._began = self._commit_before = self._last_commit = optimizer_steps.mark()
         self._given = {name: t for name, t in things.items() if isinstance(t, Optimizer)}
         self._has_given_scheduler = {id(getattr(t, "optimizer", None)) for t in things.values()}
         modules = objects.modules_among(things)
         self._parameters = {name: list(module.parameters()) for name, module in modules.items()}
         self._schedulers: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]
         self._schedulers = weakref.WeakKeyDictionary()
+
+    def note_commit(self) -> None:
+        self._commit_before, self._last_commit = self._last_commit, optimizer_steps.mark()
+
+    def has_gradients(self) -> bool:
+        weights = (p for o in self._optimizers().values() for p in optimizers.parameters_of(o))
+        return any(weight.grad is not None for weight in weights)
+
+    def is_accumulating_gradients(self) -> bool:
+        """Whether the last commit came between two optimizer steps, with gradients pending."""
+        # A compiled step is never seen, so the absence of a step shows nothing then.
+        are_steps_seen = optimizer_steps.stepped_since(self._began)
+        has_just_stepped = optimizer_steps.stepped_since(self._commit_before)
+        return bool(are_steps_seen) and not has_just_stepped and self.has_gradients()
 
     def hyperparameters(self, *, only_given: bool) -> dict[str, Any]:
         """An optimizer that `restore` was not given is unknown until it has made a step."""
