@@ -279,7 +279,7 @@ class ResumeChecks(FrozenModel):
     """What a run has learned from its resumes."""
 
     exact_on: tuple[str, ...] = ()  # the hardware on which one has been exact
-    is_retrying: bool = False  # One gave other outputs, and the next is tried in cold workers.
+    is_retrying: bool = False  # A resume gave other outputs, so the next uses cold workers.
     needs_cold_starts: bool = False  # Such a try has cured that.
     outputs_vary: bool = False  # Such a try has not, and the job has gone on. No other is made.
     last_inexact_round: Count = 0

@@ -24,14 +24,15 @@ class ResumeRules(FrozenModel):
     """What the workers of a round are to do. They halt only if the arbiter will end the round."""
 
     is_checked: bool = True
-    retries: bool = True  # They halt at other outputs.
-    fails_on: tuple[str, ...] = ()  # They also halt at other outputs on this hardware.
+    retries: bool = True  # Halt at other outputs, so that the step is tried cold.
+    fails_on: tuple[str, ...] = ()  # On this hardware, halt so that the job fails.
 
 
 def rules(job: Job) -> ResumeRules:
     checks = job.resume_checks
     return ResumeRules(
-        is_checked=not (job.cause and job.cause.order == "restart"),  # It may deploy an edit.
+        # An operator's restart may deploy an edit.
+        is_checked=not (job.cause and job.cause.order == "restart"),
         retries=not (checks.is_retrying or checks.outputs_vary),
         fails_on=checks.exact_on if checks.is_retrying else (),
     )
@@ -69,7 +70,7 @@ def announce(gang: Gang) -> Decision | None:
     if checks.last_inexact_round == job.round and not (
         resume.has_halted and job.phase == "running"
     ):
-        return None  # It has been announced, and nobody waits for more.
+        return None  # The resume has been announced, and nobody waits for more.
     if not resume.has_other_outputs:
         checks = checks.replace(
             is_retrying=False, needs_cold_starts=checks.needs_cold_starts or checks.is_retrying

@@ -11,6 +11,16 @@ def entry_of(tensor: torch.Tensor) -> Entry:
     return Entry(str(tensor.dtype), list(tensor.shape), tensor.numel() * tensor.element_size())
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values, strides and storage say all about it."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
 def layout_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], int, int]:
     """Return its strides, its offset in its storage, and that storage's size in bytes."""
     return tensor.stride(), int(tensor.storage_offset()), tensor.untyped_storage().nbytes()

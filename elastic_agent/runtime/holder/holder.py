@@ -17,7 +17,7 @@ _PREDECESSOR_WAIT = 2.0
 
 
 class Holder:
-    """One rank's, for one `State`. At most two calls overlap: one of them about fingerprints."""
+    """Serves one rank's `State`. Only a call about fingerprints may overlap with another call."""
 
     def __init__(
         self,
@@ -36,7 +36,8 @@ class Holder:
         self._on_failed_save, self._secret, self._predecessor = on_failed_save, secret, predecessor
         self._fingerprints, self._on_resume = fingerprints, on_resume
         self._neighbour: Peer | None = None
-        self._neighbour_for_fingerprints: Peer | None = None  # They must not wait behind a copy.
+        # A second connection, so that a fingerprint does not wait behind a snapshot's copy.
+        self._neighbour_for_fingerprints: Peer | None = None
         self._sources: dict[str, tuple[str, int]] = {}  # other nodes, by the versions they have
         self._timeout = 0.0
         self._saves: Saves | None = None
@@ -78,7 +79,7 @@ class Holder:
             self._neighbour.send_copy(version, keeping, snapshot, digests)
 
     def fingerprint(self, version: str) -> Any:
-        """Return that of the step after a snapshot that has been fetched, or None."""
+        """Return the fingerprint of the step after a snapshot that has been fetched, or None."""
         return self._fingerprints and self._fingerprints.find(self._series, self._rank, version)
 
     def keep_fingerprint(self, version: str, fingerprint: Any) -> None:
@@ -91,7 +92,7 @@ class Holder:
             peer.send_fingerprint(version, fingerprint)
 
     def report_resume(self, resume: dict[str, Any]) -> None:
-        """It has the fields of the job's `Resume` record."""
+        """`resume` has the fields of the job's `Resume` record."""
         self._on_resume(resume)
 
     def prepare_saves(self, fields: list[Any]) -> bool:

@@ -20,7 +20,7 @@ class Fingerprints:
         self._lock = threading.Lock()
 
     def keep(self, series: str, rank: int, version: str, value: Any, *, is_copy: bool) -> None:
-        """It replaces that snapshot's fingerprint, or else the older of two."""
+        """Replace that snapshot's fingerprint, or else the older of the rank's two."""
         key = [series, rank, version]
         text = json.dumps({"key": key, "time": time.monotonic(), "value": value}).encode()
         with self._lock:
@@ -30,7 +30,7 @@ class Fingerprints:
                 os.pwrite(self._fd, text.ljust(_SPACE), place)
 
     def find(self, series: str, rank: int, version: str) -> Any:
-        """Return None if it is not here."""
+        """Return a snapshot's fingerprint, or None if this node lacks it."""
         with self._lock:
             kept = map(self._read, (*self._places(rank, False), *self._places(rank, True)))
             found = (one["value"] for one in kept if one.get("key") == [series, rank, version])
@@ -43,5 +43,5 @@ class Fingerprints:
     def _read(self, place: int) -> dict[str, Any]:
         try:
             return dict(json.loads(os.pread(self._fd, _SPACE, place)))
-        except ValueError:  # It is blank, or its writer was killed.
+        except ValueError:  # The place is blank, or its writer was killed.
             return {}

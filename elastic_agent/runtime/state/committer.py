@@ -52,6 +52,7 @@ class Committer:
         restored: Restored,
         *,
         gpu: int,
+        weights: WeightWatch,
         checker: ResumeChecker | None,
         is_aborted: Callable[[], bool],
     ) -> None:
@@ -80,7 +81,7 @@ class Committer:
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
         self._deciding = threading.Lock()  # It is held while the side thread uses the store.
-        self._weights = WeightWatch(things if settings.folder else {})  # for the last save
+        self._weights = weights
         self._states_size = 0  # as in `Packed`, of the last snapshot
 
     def start(self) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.state import data_loaders
-from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import own_gpu
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.settings import Settings
@@ -35,6 +34,7 @@ class DeferredState(State):
     take time to gather them, so they are handed over only when a snapshot is due.
     """
 
+    _takes_a_last_snapshot = False  # The objects are not at hand then, so the last one is saved.
     _advice_if_inexact = "Add to the state that is saved: {}."
 
     def __init__(self, settings: Settings, *, saves_only_in_a_stop: bool = False) -> None:
@@ -136,6 +136,3 @@ class DeferredState(State):
             return True
         self._committer.end_commit(step, takes_a_snapshot=False)
         return False
-
-    def _take_last(self, committer: Committer, *, at_exit: bool) -> None:
-        """It has no objects to take one of, so the last save is of the last snapshot."""

@@ -43,7 +43,7 @@ def forget_first_steps() -> None:
 
 @functools.cache
 def _install_hook() -> None:
-    """It is never removed, because a compiled step would then be compiled again."""
+    """The hook is never removed, because a compiled step would then be compiled again."""
     register_optimizer_step_pre_hook(_before_step)
 
 

@@ -107,7 +107,7 @@ class _Filler:
             return tuple.__new__(type(copy), after)
         try:
             _set_children(target, copy, after)
-        except Exception:  # It is a read-only container, and those raise errors of their own.
+        except Exception:  # Read-only containers each raise an error of their own.
             return copy
         return target
 
@@ -162,7 +162,7 @@ def _attributes(thing: object) -> dict[str, Any]:
 
 
 def _is_pickled_as_it_is(thing: object) -> bool:
-    """Otherwise a copy may lack an attribute because that was left out on purpose."""
+    """False if its class may leave attributes out of a pickle on purpose."""
     methods = ("__getstate__", "__reduce__", "__reduce_ex__")
     return all(getattr(type(thing), m, None) is getattr(object, m, None) for m in methods)
 
@@ -197,7 +197,7 @@ def _fill_whole(target: Any, copy: Any) -> Any:
 
 
 def _fill_tensor(target: torch.Tensor, copy: torch.Tensor) -> None:
-    """This is for subclasses and sparse tensors. `TensorBuilder` fills dense ones directly."""
+    """Fill a subclass or a sparse tensor. `TensorBuilder` fills dense ones directly."""
     try:
         torch.utils.swap_tensors(target, copy)
     except RuntimeError:  # Autograd, or a weak reference, holds on to the tensor as it is.

@@ -17,7 +17,13 @@ from typing import Any, NamedTuple
 import torch
 
 from elastic_agent.runtime.checkpoints.outline import SKELETON
-from elastic_agent.runtime.checkpoints.tensors import as_storage, bytes_of, entry_of, layout_of
+from elastic_agent.runtime.checkpoints.tensors import (
+    as_storage,
+    bytes_of,
+    entry_of,
+    is_dense,
+    layout_of,
+)
 from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
@@ -111,7 +117,7 @@ class Packer:
         return pickler
 
     def _check_that_it_unpickles(self, pickler: "_Pickler", definitions: set[Any]) -> None:
-        """Otherwise the first fault would show it, and lose the job's work."""
+        """Raise now for what would fail to unpickle after a fault, and lose the job's work."""
         for definition in definitions:
             name = definition.__qualname__.partition(".")[0]
             if definition.__module__ == "__main__" and name not in self._defined_in_main:
@@ -162,7 +168,7 @@ class _Pickler(pickle.Pickler):
         if id(thing) in self._wrapped:
             return self._wrapped.pop(id(thing))
         place = self._places.get(id(thing))
-        if isinstance(thing, torch.Tensor) and (_is_dense(thing) or sharding.is_dtensor(thing)):
+        if isinstance(thing, torch.Tensor) and (is_dense(thing) or sharding.is_dtensor(thing)):
             if place:
                 self.filled_directly.add(place)
             return self._refer_to_tensor(thing, place)
@@ -200,7 +206,7 @@ class _Pickler(pickle.Pickler):
         values: torch.Tensor | None = local
         details["mesh"] = self._packer.saved_mesh(whole.device_mesh)
         start = self._packer.start_of_shard(whole)
-        if not _is_dense(local):
+        if not is_dense(local):
             details["subclass"], values = local, _wrapped_values(local)
         if values is None:
             details["start"] = start
@@ -241,16 +247,6 @@ class _Pickler(pickle.Pickler):
         return {id(p): place for place, p in parameters_by_place(self._things).items()}
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its values, strides and storage say all about it."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
-
-
 def _wrapped_values(subclass: Any) -> torch.Tensor | None:
     """Return the inner tensor of a subclass that has its shape and type, if there is just one.
 
@@ -260,7 +256,7 @@ def _wrapped_values(subclass: Any) -> torch.Tensor | None:
     names = subclass.__tensor_flatten__()[0] if hasattr(subclass, "__tensor_flatten__") else ()
     inner = (getattr(subclass, name) for name in names)
     alike = [t for t in inner if (t.shape, t.dtype) == (subclass.shape, subclass.dtype)]
-    return alike[0] if len(alike) == 1 and _is_dense(alike[0]) else None
+    return alike[0] if len(alike) == 1 and is_dense(alike[0]) else None
 
 
 def _device_of(tensor: torch.Tensor) -> str:

@@ -110,7 +110,9 @@ class Resharded:
                 f"which cannot be cut anew. Run {self.size} ranks, or use another checkpoint_dir."
             )
         values, _ = self._cuts[reference.name] = self._cut(reference)
-        plain = Reference(reference.name, "cpu", None, False, storage_of=reference.storage_of)
+        plain = Reference(
+            reference.name, "cpu", None, requires_grad=False, storage_of=reference.storage_of
+        )
         return TensorBuilder({}, {}, may_keep_values=True).build(plain, values)
 
     def _cut(self, reference: Reference) -> tuple[torch.Tensor, dict[str, Any]]:

@@ -4,17 +4,17 @@ import math
 
 import torch
 
+from elastic_agent.runtime.checkpoints.tensors import is_dense
 from elastic_agent.runtime.state import sharding
 
 
 def sample(tensor: torch.Tensor, most: int) -> torch.Tensor | None:
     """Return a view of at most so many values, spread over all of this rank's part of the tensor.
 
-    Which they are depends only on its shape and strides. Return None if it is no plain tensor.
+    The choice depends only on the shape and strides. Return None unless the tensor is dense.
     """
     tensor = sharding.local_of(tensor)
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+    if not is_dense(tensor):
         return None
     tensor = tensor.detach()
     if (count := tensor.numel()) <= most:

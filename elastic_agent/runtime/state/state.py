@@ -26,6 +26,7 @@ from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.sources import Restored, Sources
+from elastic_agent.runtime.state.weight_watch import WeightWatch
 
 # Under another launcher, how long a rank that exits waits for the others to join the last save.
 EXIT_WAIT = 10.0
@@ -63,6 +64,7 @@ class State:
 
     _open: ClassVar["State | None"] = None  # A rank's buffers serve one at a time.
     _saves_only_in_a_stop = False
+    _takes_a_last_snapshot = True
     _advice_if_inexact = "Hand to restore(): {}."
 
     def __init__(
@@ -150,7 +152,7 @@ class State:
 
     def _error_in_flight(self) -> BaseException | None:
         error = sys.exc_info()[1]
-        if not threading.main_thread().is_alive():  # This is one of the script's exit hooks.
+        if not threading.main_thread().is_alive():  # An exit hook has called `close`.
             error = getattr(sys, "last_value", None)
         is_an_ordinary_end = isinstance(error, StopIteration) or (
             isinstance(error, SystemExit) and not error.code
@@ -217,6 +219,7 @@ class State:
             self._agreement,
             restored,
             gpu=self._gpu,
+            weights=WeightWatch(objects if self._folder and self._takes_a_last_snapshot else {}),
             checker=self._checker,
             is_aborted=self._is_aborted,
         )
@@ -269,8 +272,8 @@ class State:
         assert self._committer and self._attachment
         with self._working():
             self._wait_for_the_others()
-            if self._folder and takes_a_snapshot:
-                self._take_last(self._committer, at_exit=False)
+            if self._folder and takes_a_snapshot and self._takes_a_last_snapshot:
+                self._committer.take_last(at_exit=False)
             self._check()
             if problem := self._attachment.holder.save_last(False, None):
                 raise SaveError(f"the last save has failed: {problem}")
@@ -280,9 +283,6 @@ class State:
             self._checker.wait(None)
         if self._committer:
             self._committer.wait()
-
-    def _take_last(self, committer: Committer, *, at_exit: bool) -> None:
-        committer.take_last(at_exit=at_exit)
 
     def _at_exit(self) -> None:
         committer, attachment = self._committer, self._attachment
@@ -299,7 +299,8 @@ class State:
             return
         try:
             with torch.cuda.device(self._gpu):
-                self._take_last(committer, at_exit=True)
+                if self._takes_a_last_snapshot:
+                    committer.take_last(at_exit=True)
         except Exception as error:
             notice(
                 f"warning: no snapshot could be taken at exit ({last_line(error)}), so the last "

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from elastic_agent.runtime.checkpoints.outline import Reference
-from elastic_agent.runtime.checkpoints.tensors import as_storage, layout_of
+from elastic_agent.runtime.checkpoints.tensors import as_storage, is_dense, layout_of
 from elastic_agent.runtime.state import objects, sharding
 from elastic_agent.runtime.state.originals import Place, parameters_by_place
 
@@ -58,13 +58,13 @@ class TensorBuilder:
                 local.copy_(reference.subclass)
             return original
         assert values is not None
-        if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
+        if not is_dense(local):
             return None
         if original is None:
             if not _can_take(local, reference, values):
                 return None
         elif self._owners.get(_address(local), reference.storage) != reference.storage:
-            return None  # It shared its memory at the start, and no longer did in the snapshot.
+            return None  # The original shares memory that the saved tensor did not share.
         elif not (_can_take(local, reference, values) and self._is_in_place(local, reference)):
             local.data = self._dense(reference, values)
             return original

@@ -25,7 +25,7 @@ _SHARED = re.compile(
 class Step(FrozenModel):
     env: dict[str, str | None]  # how the variables differed from those that the worker was given
     path: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # added to `sys.path`: front and back
-    is_late: bool = False  # It comes after the top of the program.
+    is_late: bool = False  # The modules are imported after the top of the program.
     modules: tuple[str, ...]
 
 

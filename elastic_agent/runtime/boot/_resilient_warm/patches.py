@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 
 # Libraries read these to print, or to describe the program, and many scripts replace them.
 _HARMLESS = {("sys", name) for name in ("argv", "excepthook", "path", "stderr", "stdout")}
-# These list all of torch's functions, to recognize them later. They call none.
+# Modules that list all of torch's functions to recognize them later, and call none.
 _CATALOGUES = ("torch._dynamo.trace_rules", "torch.overrides")
 
 
 def found_in(paths: Iterable[str]) -> set[tuple[str, str]]:
     patches = set()
     for path in paths:
-        with suppress(OSError, SyntaxError, ValueError):  # It is an extension module, or a folder.
+        with suppress(OSError, SyntaxError, ValueError):  # an extension module, or a folder
             patches |= SourceFile(path).patches()
     return {patch for patch in patches - _HARMLESS if not patch[0].startswith(("?", "."))}
 

@@ -29,7 +29,7 @@ _NATIVE = (
     *("TORCH_", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "ARROW_", "GRPC_", "TF_", "RAYON_"),
 )
 
-# These are preloaded wherever they are imported. torch imports the others only when it needs them.
+# Packages that are preloaded wherever they are imported. torch imports sympy and triton on demand.
 _ALWAYS_PRELOADED = {"torch", "sympy", "triton", "elastic_agent", *sys.stdlib_module_names}
 _IMPORTS_A_FRAMEWORK = "elastic_agent.runtime.frameworks.hugging_face"
 

@@ -34,7 +34,7 @@ _HALT_WAIT = 120.0  # for the agent to stop this worker
 
 
 class ResumeChecker:
-    """Its methods are for the training thread, with the rank's GPU current, unless they say so."""
+    """Call a method from the training thread, with the rank's GPU current, unless noted."""
 
     def __init__(
         self,
@@ -196,8 +196,10 @@ class ResumeChecker:
             has_other_outputs.set_result(found.has_other_outputs)
             must_halt.set_result(self._agree(found, hardware))
         finally:
-            for unsettled in (f for f in (has_other_outputs, must_halt) if not f.done()):
-                unsettled.set_result(unsettled is must_halt and has_other_outputs.result())
+            if not has_other_outputs.done():
+                has_other_outputs.set_result(False)
+            if not must_halt.done():  # The ranks have not agreed, so this rank decides alone.
+                must_halt.set_result(has_other_outputs.result())
         if first:  # The rank may have a new neighbour, and the same step may be restored again.
             self._holder.keep_fingerprint(self._restored.version, first)
 
@@ -219,8 +221,9 @@ class ResumeChecker:
         if found.differences:
             text = f"on rank {self._rank}, {'; '.join(found.differences)}. "
             text += self._advice.format("; ".join(found.remedies))
-            for key in ("any", *["outputs"] * found.has_other_outputs):
-                agreement.put_if_new(f"difference/{key}", text)
+            agreement.put_if_new("difference/any", text)
+            if found.has_other_outputs:
+                agreement.put_if_new("difference/outputs", text)
         is_fatal = hardware in self._rules["fails_on"]
         flags = [
             not found.has_compared_calls,

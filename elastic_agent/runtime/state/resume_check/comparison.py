@@ -10,7 +10,7 @@ _GENERATORS = {"python": "Python", "numpy": "NumPy", "torch": "torch", "cuda": "
 
 @dataclass
 class Comparison:
-    """One rank's."""
+    """What one rank has found."""
 
     has_compared_calls: bool = False
     has_other_inputs: bool = False  # or other random numbers, which would explain other outputs
@@ -19,8 +19,10 @@ class Comparison:
     remedies: list[str] = field(default_factory=list)  # what should have been restored
 
     def note(self, difference: str, remedy: str) -> None:
-        self.differences += [] if difference in self.differences else [difference]
-        self.remedies += [] if remedy in self.remedies else [remedy]
+        if difference not in self.differences:
+            self.differences.append(difference)
+        if remedy not in self.remedies:
+            self.remedies.append(remedy)
 
 
 def compare(first: Fingerprint, again: Fingerprint) -> Comparison:
@@ -59,7 +61,7 @@ def _is_the_same_call(first: Call, again: Call, found: Comparison) -> bool:
         return False
     if (apart := distance(first["outputs"], again["outputs"])) <= tolerance:
         return True
-    has_seen_inputs = len(again["inputs"]) > 1  # One sketch is of the numbers among them.
+    has_seen_inputs = len(again["inputs"]) > 1  # The last sketch is of plain numbers.
     found.has_other_inputs |= not has_seen_inputs
     found.has_other_outputs = not found.has_other_inputs
     how = f"by {apart:.1%}" if apart < math.inf else "in shape or type"

@@ -17,7 +17,7 @@ class Sketch(TypedDict):
     """Of one tensor, or of the numbers among a module's arguments."""
 
     exact: str  # its type and shape, and a digest of its values unless they are floating-point
-    # Otherwise sums of them with random signs, which keep the distance between two tensors.
+    # Sums of floating-point values with random signs, which keep the distance between two tensors.
     sums: list[float]
 
 

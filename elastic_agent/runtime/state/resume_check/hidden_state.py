@@ -105,7 +105,7 @@ def digests_of_generators(states: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _steps_in_state_of(optimizer: Optimizer) -> int:
-    """One that has state, but no count of its steps on the host, counts as having made one."""
+    """An optimizer with state, but with no step count on the host, counts as having made one."""
     if not optimizer.state:
         return 0
     state = next(iter(optimizer.state.values()))

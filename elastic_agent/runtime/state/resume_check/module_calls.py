@@ -29,7 +29,7 @@ from torch.utils.hooks import RemovableHandle
 
 from elastic_agent.runtime.boot._resilient_import_hook import after_import
 
-# It is given the module, its arguments and its output. It returns whether it wants another call.
+# A callback that gets a module, its arguments and its output, and returns whether to watch on.
 OnCall = Callable[[torch.nn.Module, object, object], bool]
 
 _MOST_CALLS = 256  # An evaluation between two steps is not watched to its end.
@@ -97,7 +97,7 @@ class ModuleCalls:
         return callbacks
 
     def _on_compile(self, *details: Any) -> None:
-        """This comes before the compiler looks at the hooks. torch 2.6 gives it no `details`."""
+        """torch calls this before it looks at the hooks. Release 2.6 passes no `details`."""
         is_tracing = all(one.callback_trigger.name == "DYNAMO" for one in details)
         if is_tracing and not _is_inside_an_uncompiled_module():
             self._is_safe = False
@@ -117,7 +117,7 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _is_trained(module: torch.nn.Module) -> bool:
-    """This leaves out an evaluation, which a restart may not repeat, and a frozen encoder."""
+    """False in an evaluation, which a restart may not repeat, and for a frozen encoder."""
     return (
         module.training
         and torch.is_grad_enabled()

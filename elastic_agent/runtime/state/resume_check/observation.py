@@ -36,7 +36,7 @@ class Observation:
     """`fingerprints` is for a side thread, and the other methods are for the training thread."""
 
     def __init__(self, start: Fingerprint, hidden: HiddenState, *, modules: int, gpu: int) -> None:
-        """It looks at the first call of each of so many `modules`."""
+        """`modules` is the number of modules whose first call is observed."""
         self._fingerprint, self._hidden, self._wanted, self._gpu = start, hidden, modules, gpu
         self._generator_names = set(generators.get_states())  # Others are not in the snapshot.
         self._seen: set[int] = set()
