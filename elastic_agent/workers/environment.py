@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.elastic.agent.server import WorkerSpec
 
+from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
@@ -42,6 +43,7 @@ def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict
         "TORCHELASTIC_MAX_RESTARTS": assignment.max_restarts,
         "TORCHELASTIC_RUN_ID": assignment.job_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
+        **_tracker_variables(assignment.run, rank(spec, assignment, local_rank)),
         nccl.WATCHDOG: os.environ.get(
             nccl.WATCHDOG, nccl.default_error_handling(torch.distributed)
         ),
@@ -53,6 +55,17 @@ def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict
         values["LOCAL_RANK"] = 0
         values["CUDA_VISIBLE_DEVICES"] = values[_device_list()] = devices[local_rank]
     return {name: str(value) for name, value in values.items()}
+
+
+def _tracker_variables(run: str, rank: int) -> dict[str, str]:
+    """Keep all rounds in one run of an experiment tracker. What the user has set is left alone."""
+    values = {RUN_VARIABLE: run}
+    # With any of these W&B chooses the run by itself, or refuses to resume one.
+    if not {"WANDB_SWEEP_ID", "WANDB_FORK_FROM", "WANDB_RESUME_FROM"} & os.environ.keys():
+        # Some scripts log from every rank, and two processes must not write to one W&B run.
+        defaults = {"WANDB_RUN_ID": f"{run}-rank{rank}" if rank else run, "WANDB_RESUME": "allow"}
+        values |= {name: value for name, value in defaults.items() if name not in os.environ}
+    return values
 
 
 def own_devices(spec: WorkerSpec) -> list[str]:

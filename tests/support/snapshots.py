@@ -12,18 +12,24 @@ from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.packing import Packer
 
 
+def copied(packer, things):
+    """Return the tensors of a snapshot, and the memory that they are in."""
+    draft = Draft(packer.pack(things))
+    memory = bytearray(draft.layout.size)
+    places = draft.layout.views(memoryview(memory))
+    draft.copy(places, by_way_of_clones=False)
+    draft.finish()
+    entries = draft.layout.entries
+    return {name: as_tensor(entry, places[name]) for name, entry in entries.items()}, memory
+
+
 def through_memory(build, change):
     """Return objects from `build` that `change` has been given, and new ones that are restored."""
     old = build()
     packer = Packer(old)
     change(**old)
-    draft = Draft(packer.pack(old))
-    memory = bytearray(draft.layout.size)
-    places = draft.layout.views(memoryview(memory))
-    draft.copy(places, by_way_of_clones=False)
-    draft.finish()
+    tensors, memory = copied(packer, old)
     new = build()
-    tensors = {name: as_tensor(entry, places[name]) for name, entry in draft.layout.entries.items()}
     load(new, Packer(new).originals, 1, tensors, is_shared=True)
     torch.frombuffer(memory, dtype=torch.uint8).fill_(0xA5)  # as the next snapshot would
     return old, new

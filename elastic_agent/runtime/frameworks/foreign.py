@@ -11,6 +11,10 @@ from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.sources import Foreign, attempt
 
 
+class OnlyWeightsError(Exception):
+    """A checkpoint is whole, and the trainer was told to save nothing that it could resume from."""
+
+
 class Checkpoints(Protocol):
     """One trainer's. Only rank 0 looks at them."""
 
@@ -18,7 +22,7 @@ class Checkpoints(Protocol):
         """The latest first."""
 
     def examine(self, path: str) -> Foreign:
-        """Raise any `Exception` if it is torn."""
+        """Raise `OnlyWeightsError`, or any other `Exception` if the checkpoint is torn."""
 
 
 def agree_on_newest(
@@ -48,13 +52,19 @@ def agree_on_newest(
 def newest(checkpoints: Checkpoints, named: str | None) -> Foreign | None:
     """`named` is one that the script has asked for. It may be another job's, to start from."""
     paths = checkpoints.paths()
-    whole = _whole(checkpoints, paths)
+    torn: list[str] = []
+    whole = _whole(checkpoints, paths, torn)
     found = next(whole, None)
     # If the one before lacks nothing, then a fault has cut the last save short.
     if found and found.lacks and (before := next(whole, None)) and not before.lacks:
         notice(f"warning: {found.path} lacks {found.lacks}, and is passed over.")
         found = before
     if named is None or any(is_same(path, named) for path in paths):
+        if torn and not found:
+            raise ValueError(
+                f"none is whole, as the warnings above say. To start from step 0, delete {torn[0]}"
+                + (f" and the {len(torn) - 1} before it" if torn[1:] else "")
+            )
         return found
     try:
         start = checkpoints.examine(named)
@@ -73,9 +83,12 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
-def _whole(checkpoints: Checkpoints, paths: Sequence[str]) -> Iterator[Foreign]:
+def _whole(checkpoints: Checkpoints, paths: Sequence[str], torn: list[str]) -> Iterator[Foreign]:
     for path in paths:
         try:
             yield checkpoints.examine(path)
+        except OnlyWeightsError:
+            notice(f"warning: {path} has only weights, and is passed over.")
         except Exception as error:
+            torn.append(path)
             notice(f"warning: {path} is not whole, and is passed over: {last_line(error)}")

@@ -1,26 +1,26 @@
 """`prepare_trainer` for Hugging Face's `Trainer`.
 
-The trainer finds its place in the data only when it resumes from a folder. So for a snapshot it is
-given a folder that has its `trainer_state.json` alone, and a callback then loads all the rest.
+The trainer resumes only from a folder. So for a snapshot it is given a folder that has its
+`trainer_state.json` alone, and `hugging_face_loop` then loads all the rest.
 """
 
 import contextlib
 import functools
-import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
-from transformers.trainer_callback import ExportableState
 
 from elastic_agent.runtime.checkpoints.outline import SKELETON, outline
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import STATE_FILE, TrainerCheckpoints
-from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in, replaced
+from elastic_agent.runtime.frameworks.hugging_face_loop import ResumableLoop
+from elastic_agent.runtime.frameworks.hugging_face_state import read_loop_state
+from elastic_agent.runtime.frameworks.patching import Patches, do_nothing
+from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in, run_id
 from elastic_agent.runtime.state.state import lacks_a_group
 from elastic_agent.runtime.threads import done
 
@@ -47,6 +47,7 @@ def prepare(trainer: Any, overhead: float | None) -> None:
             TrainerCheckpoints(folder, trainer.args.world_size),
             named=os.fspath(resume_from_checkpoint) if is_a_path else None,
         )
+        _keep_tensorboard_folder(trainer)
         with _resuming(trainer, resumption, obstacle) as path:
             output = train(path, *args, **kwargs)
         resumption.finish()
@@ -66,58 +67,34 @@ def _obstacle_to_snapshots(trainer: Any) -> str:
     return "" if trainer.args.device.type in ("cpu", "cuda") else trainer.args.device.type
 
 
+def _keep_tensorboard_folder(trainer: Any) -> None:
+    """The default is named for the time and the host, and so would be new in every round."""
+    for callback in trainer.callback_handler.callbacks if run_id() else ():
+        if hasattr(callback, "tb_writer") and getattr(callback, "logging_dir", "") is None:
+            callback.logging_dir = os.path.join(trainer.args.output_dir, "runs", run_id())
+
+
 @contextlib.contextmanager
 def _resuming(trainer: Any, resumption: Resumption, obstacle: str) -> Iterator[str | None]:
     """Return the folder for the trainer to resume from, and have our callbacks in place."""
-    with contextlib.ExitStack() as stack:
+    with Patches() as patches:
         path = resumption.path
         if resumption.tensors:
-            path = stack.enter_context(tempfile.TemporaryDirectory(prefix="snapshot-"))
-            saved = outline(bytes_of(resumption.tensors[SKELETON]))
-            Path(path, STATE_FILE).write_text(saved["progress"]["state"])
-            # This is the only private name that we use. It would refuse a folder with no weights.
-            stack.enter_context(replaced(trainer, "_load_from_checkpoint", lambda *_, **__: None))
-        callbacks = [
-            _SaveInAStop(resumption, obstacle) if obstacle else _Snapshots(trainer, resumption),
-            _NoStepPastTheLast(trainer, stack),
-        ]
+            path = patches.enter_context(tempfile.TemporaryDirectory(prefix="snapshot-"))
+            progress = outline(bytes_of(resumption.tensors[SKELETON]))["progress"]
+            Path(path, STATE_FILE).write_text(progress["state"])
+            patches.replace(trainer, "_load_from_checkpoint", do_nothing)  # It would want weights.
+            saved = progress.get("loop", {})
+        else:
+            saved = read_loop_state(trainer, path) if path else None
+        callbacks = [ResumableLoop(trainer, resumption, patches, saved)]
+        if obstacle:
+            callbacks.append(_SaveInAStop(resumption, obstacle))
         # Ours come first, so that the script's own see what has been restored.
         trainer.callback_handler.callbacks[:0] = callbacks
         for callback in callbacks:
-            stack.callback(trainer.remove_callback, callback)
+            patches.callback(trainer.remove_callback, callback)
         yield path
-
-
-class _Snapshots(TrainerCallback):
-    """It commits when a step begins, as the last one's evaluation and save are over only then.
-
-    So a save that a fault has torn is always made again.
-    """
-
-    def __init__(self, trainer: Any, resumption: Resumption) -> None:
-        self._trainer, self._resumption = trainer, resumption
-        self._committed = -1
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if self._resumption.tensors:
-            self._resumption.load(self._things())
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._resumption.restore_generators()
-        if state.global_step > self._committed:
-            self._committed = state.global_step
-            self._resumption.commit(state.global_step, self._things)
-
-    def _things(self) -> dict[str, Any]:
-        trainer = self._trainer
-        things = {
-            "model": _Adapters(trainer.model) if _is_peft(trainer.model) else trainer.model,
-            "optimizer": trainer.optimizer,
-            "scheduler": trainer.lr_scheduler,
-            "scaler": trainer.accelerator.scaler,
-            "progress": _Progress(trainer),
-        }
-        return {name: thing for name, thing in things.items() if thing is not None}
 
 
 class _SaveInAStop(TrainerCallback):
@@ -138,70 +115,3 @@ class _SaveInAStop(TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._stop:
             self._stop.close()
-
-
-class _NoStepPastTheLast(TrainerCallback):
-    """Resumed from its last step in the middle of an epoch, the trainer would make one more."""
-
-    def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
-        self._trainer, self._stack = trainer, stack
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step >= state.max_steps:
-            control.should_training_stop = True
-            self._stack.enter_context(
-                replaced(self._trainer, "get_batch_samples", lambda *_, **__: ([], None))
-            )
-
-
-class _Progress:
-    """The trainer's counters and logs, and the state of callbacks such as early stopping."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "state": json.dumps(vars(self._trainer.state), default=_as_plain_data),
-            "flos": self._trainer.current_flos,
-            "callbacks": {name: c.state()["attributes"] for name, c in self._callbacks().items()},
-        }
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """The trainer has read its "state" by itself."""
-        self._trainer.current_flos = saved["flos"]
-        for name, callback in self._callbacks().items():
-            for attribute, value in saved["callbacks"].get(name, {}).items():
-                setattr(callback, attribute, value)
-
-    def _callbacks(self) -> dict[str, Any]:
-        found = [
-            c for c in self._trainer.callback_handler.callbacks if isinstance(c, ExportableState)
-        ]
-        return {f"{type(callback).__name__}.{n}": callback for n, callback in enumerate(found)}
-
-
-class _Adapters:
-    """A PEFT model without its frozen weights, which its checkpoints do not have either."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            name: value.detach() if torch.is_tensor(value) else value
-            for name, value in self._model.state_dict(keep_vars=True).items()
-            if not isinstance(value, torch.nn.Parameter) or value.requires_grad
-        }
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._model.load_state_dict(saved, strict=False)
-
-
-def _is_peft(model: object) -> bool:
-    return bool(getattr(model, "peft_config", None))
-
-
-def _as_plain_data(value: Any) -> object:
-    """A script may log a tensor or an array."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -20,6 +20,11 @@ _NAME = re.compile(r"checkpoint-([0-9]+)")
 _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model.*")
 _OPTIMIZER = re.compile(r"optimizer.*")
 _DEEPSPEED = re.compile(r"global_step.*")  # Its folder has the weights, optimizer and scheduler.
+# A callback may add files of its own, in any format. These names are the trainer's.
+_TRAINERS_FILE = re.compile(
+    r"((adapter_|pytorch_)?model([-_]([0-9]+|fsdp).*)?|optimizer(_[0-9]+)?|scheduler|scaler"
+    r"|rng_state(_[0-9]+)?|training_args|.*_(model|optim)_states)\.(pt|pth|bin|safetensors)"
+)
 _READERS = 32  # There is a file for each rank, and often on a network's file system.
 
 
@@ -37,7 +42,7 @@ class TrainerCheckpoints:
         step = json.loads(Path(path, STATE_FILE).read_bytes())["global_step"]
         contents = list(Path(path).rglob("*"))
         with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(_check, contents))
+            list(pool.map(_check, (f for f in contents if _TRAINERS_FILE.fullmatch(f.name))))
         names = {file.name for file in contents}
         is_deepspeeds = any(map(_DEEPSPEED.fullmatch, names))
         if not (is_deepspeeds or any(map(_WEIGHTS.fullmatch, names))):
@@ -53,11 +58,8 @@ class TrainerCheckpoints:
 
 def _check(file: Path) -> None:
     """Both formats show whether a file was written to its end."""
-    if file.suffix in (".pt", ".pth", ".bin"):
-        is_whole = zipfile.is_zipfile(file)
-    else:
-        is_whole = file.suffix != ".safetensors" or _is_whole_safetensors(file)
-    if not is_whole:
+    is_whole = _is_whole_safetensors if file.suffix == ".safetensors" else zipfile.is_zipfile
+    if not is_whole(file):
         raise ValueError(f"{file.name} is cut short")
 
 

@@ -1,61 +1,61 @@
 """`prepare_trainer` for Lightning's `Trainer`, from `lightning` or from `pytorch_lightning`.
 
-A snapshot is the dict that Lightning would save. It is got by a save to a path that our
-`CheckpointIO` plug-in writes nothing to, and is given back when `fit` resumes from that path.
+A snapshot is the dict that Lightning would save, and is given back when `fit` resumes from a path
+that stands for it. This module connects the saving and the loading. `lightning_loop` decides when
+a snapshot is taken, and how the loop goes on from one.
 """
 
-import contextlib
 import functools
-import importlib
 import os
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
-from elastic_agent.runtime.frameworks.foreign import is_remote
-from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
-from elastic_agent.runtime.frameworks.lightning_epochs import (
-    begin_next_epoch,
-    has_more_to_do,
-    skip_done_batches,
-)
-from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in, replaced
+from elastic_agent.runtime.frameworks.foreign import is_remote, is_same
+from elastic_agent.runtime.frameworks.lightning_checkpoints import OUR_KEY, LightningCheckpoints
+from elastic_agent.runtime.frameworks.lightning_loggers import keep_log_folders
+from elastic_agent.runtime.frameworks.lightning_loop import ResumableLoop
+from elastic_agent.runtime.frameworks.lightning_package import fabric_module, package_of
+from elastic_agent.runtime.frameworks.patching import Patches
+from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
+from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in
 from elastic_agent.runtime.state.deferred import Value
+from elastic_agent.runtime.state.planned_stop import PlannedStop
+from elastic_agent.runtime.threads import done
 
 SNAPSHOT = "the resilient agents' snapshot"
+STOP_CHECKPOINT = "planned-stop"  # for a strategy that has no snapshots
 
-_FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
+_KEYWORDS = ("last", "best", "hpc")
 
 
 def prepare(trainer: Any, overhead: float | None) -> None:
-    strategies, version = _package_of(trainer).strategies, _package_of(trainer).__version__
-    if TorchVersion(version) < "2.5":
+    package = package_of(trainer)
+    if TorchVersion(package.__version__) < "2.5":
         raise RuntimeError(
-            f"prepare_trainer() needs Lightning 2.5 or later. This is {version}, which makes a "
-            "step twice when it resumes in the middle of an epoch. Upgrade it."
+            f"prepare_trainer() needs Lightning 2.5 or later. This is {package.__version__}, which "
+            "makes a step twice when it resumes in the middle of an epoch. Upgrade it."
         )
-    is_plain = isinstance(
-        trainer.strategy, strategies.DDPStrategy | strategies.SingleDeviceStrategy
+    strategies = package.strategies
+    served = (
+        strategies.SingleDeviceStrategy,
+        strategies.DDPStrategy,
+        strategies.FSDPStrategy,
+        strategies.ModelParallelStrategy,
     )
-    if not is_plain or isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
+    strategy = trainer.strategy
+    if not isinstance(strategy, served) or isinstance(strategy, strategies.DeepSpeedStrategy):
         raise TypeError(
-            f"prepare_trainer() serves Lightning with DDP or on one device, and this trainer has "
-            f"{type(trainer.strategy).__name__}. Leave the call out, and resume with "
-            'ModelCheckpoint(dirpath, save_last=True) and fit(ckpt_path="last").'
+            "prepare_trainer() serves Lightning on one device, and with DDP, FSDP or model "
+            f"parallelism. This trainer has {type(strategy).__name__}. Leave the call out, and "
+            'resume with ModelCheckpoint(dirpath, save_last=True) and fit(ckpt_path="last").'
         )
     # Not a closure, because a strategy that spawns its processes pickles the trainer.
     trainer.fit = functools.partial(_fit, trainer, overhead)
-
-
-def _package_of(trainer: Any) -> Any:
-    packages = map(sys.modules.get, _FABRICS)
-    return next(package for package in packages if package and isinstance(trainer, package.Trainer))
-
-
-def _fabric(trainer: Any, module: str) -> Any:
-    return importlib.import_module(f"{_FABRICS[_package_of(trainer).__name__]}.{module}")
 
 
 def _fit(
@@ -69,7 +69,6 @@ def _fit(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    strategy = trainer.strategy
     fit = functools.partial(
         type(trainer).fit, trainer, model, train_dataloaders, val_dataloaders, datamodule
     )
@@ -82,114 +81,191 @@ def _fit(
         fit(ckpt_path, *args, **kwargs)
         return
 
-    # With this environment Lightning starts the other processes itself, so each must choose alone.
-    own_environment = _fabric(trainer, "plugins.environments").LightningEnvironment
-    if not isinstance(getattr(strategy, "cluster_environment", None), own_environment):
-        strategy.setup_environment()
-    is_a_keyword = ckpt_path in ("last", "best", "hpc")
-    checkpoints = _checkpoints_of(trainer, given, home)
-    named = os.fspath(ckpt_path) if ckpt_path and not is_a_keyword else None
-    resumption = Resumption(home, overhead, checkpoints, named=named)
-    path, snapshot = resumption.path, Value()
-    if resumption.tensors:
-        path = SNAPSHOT
-        resumption.load({"checkpoint": snapshot})
-    elif not path and is_a_keyword and not given:
-        path = ckpt_path  # Lightning may know of one from before the trainer was prepared.
-    with _plugged_in(trainer, _Hooks(trainer, resumption), snapshot, checkpoints):
-        fit(path, *args, **kwargs)
-    resumption.finish()
-
-
-def _checkpoints_of(trainer: Any, given: list[str], home: str | None) -> LightningCheckpoints:
-    if len(given) < len(trainer.checkpoint_callbacks) and not trainer.loggers:
-        given = [*given, os.path.join(trainer.default_root_dir, "checkpoints")]
-    files = _fabric(trainer, "utilities.cloud_io")
-    suffix = getattr(trainer.checkpoint_callback, "FILE_EXTENSION", ".ckpt")
-    return LightningCheckpoints(given, home, suffix, files.get_filesystem)
-
-
-@contextlib.contextmanager
-def _plugged_in(
-    trainer: Any, hooks: "_Hooks", snapshot: Value, checkpoints: LightningCheckpoints
-) -> Iterator[None]:
-    package, strategy = _package_of(trainer), trainer.strategy
-    callback = package.callbacks.LambdaCallback(
-        on_train_start=hooks.on_train_start,
-        on_train_batch_end=hooks.on_train_batch_end,
-        on_save_checkpoint=hooks.on_save_checkpoint,
+    keep_log_folders(trainer)
+    fitting = _Fitting(overhead, given, home, ckpt_path)
+    callback = package_of(trainer).callbacks.LambdaCallback(
+        setup=fitting.setup,
+        on_save_checkpoint=fitting.on_save_checkpoint,
+        on_fit_end=fitting.on_fit_end,
     )
-    own = strategy.checkpoint_io
-    renames = type(own) is package.plugins.TorchCheckpointIO
-    strategy.checkpoint_io = _CheckpointIO(own, snapshot, checkpoints, renames=renames)
-    trainer.callbacks.append(callback)  # last, so that a step's own checkpoint is saved by then
-    skipping = functools.partial(skip_done_batches, trainer, strategy.process_dataloader)
+    trainer.callbacks.append(callback)
     try:
-        with replaced(strategy, "process_dataloader", skipping):
-            yield
+        with fitting.patches:
+            fit(None, *args, **kwargs)
     finally:
         trainer.callbacks = [other for other in trainer.callbacks if other is not callback]
-        strategy.checkpoint_io = own
 
 
-class _Hooks:
-    def __init__(self, trainer: Any, resumption: Resumption) -> None:
-        self._trainer, self._resumption = trainer, resumption
-        self._step, self._has_left_one_out = resumption.step, False
-        self._taking: Value | None = None
-
-    def on_train_start(self, trainer: Any, _: Any) -> None:
-        self._resumption.restore_generators()
-        begin_next_epoch(trainer)
-        # Only rank 0 gets the state of such an optimizer.
-        if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in trainer.optimizers):
-            self._resumption.end_snapshots("ZeroRedundancyOptimizer")
-
-    def on_train_batch_end(self, trainer: Any, _: Any, __: Any, ___: Any, index: int) -> None:
-        if trainer.global_step <= self._step:  # Gradients are being accumulated.
-            return
-        self._step = trainer.global_step
-        # Two in a row are not left out, or an epoch of one batch would never have a snapshot.
-        self._has_left_one_out = has_more_to_do(trainer, index) and not self._has_left_one_out
-        if not self._has_left_one_out:
-            self._resumption.commit(self._step, self._things)
-
-    def on_save_checkpoint(self, _: Any, __: Any, checkpoint: dict[str, Any]) -> None:
-        """Every rank gets the dict here, where only rank 0's plug-in does."""
-        if self._taking:
-            self._taking.value = checkpoint
-
-    def _things(self) -> dict[str, Any]:
-        self._taking = checkpoint = Value()
-        self._trainer.save_checkpoint(SNAPSHOT, weights_only=False)
-        self._taking = None
-        return {"checkpoint": checkpoint}
-
-
-class _CheckpointIO:
-    """The trainer's own plug-in, but for snapshots."""
+class _Fitting:
+    """One call of `fit`. Its work begins in `setup`, when the ranks exist and have a group."""
 
     def __init__(
-        self, own: Any, snapshot: Value, checkpoints: LightningCheckpoints, *, renames: bool
+        self, overhead: float | None, given: list[str], home: str | None, ckpt_path: Any
     ) -> None:
-        self._own, self._snapshot = own, snapshot
-        self._checkpoints, self._renames = checkpoints, renames
-        self.remove_checkpoint, self.teardown = own.remove_checkpoint, own.teardown
+        """`given` are the folders that the script has named for its checkpoints."""
+        self._overhead, self._given, self._home, self._asked = overhead, given, home, ckpt_path
+        self.patches = Patches()
+        self._is_taking_a_snapshot = False
+        self._stop: PlannedStop | None = None
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, **options: Any) -> None:
-        if path == SNAPSHOT:
+    def setup(self, trainer: Any, _: Any, stage: str) -> None:
+        if hasattr(self, "_trainer"):  # A callback has called `validate` or the like.
             return
-        path = os.fspath(path)
-        self._checkpoints.note(path)
-        if is_remote(path) or not self._renames:
-            self._own.save_checkpoint(checkpoint, path, **options)
-        else:
-            # Lightning copies over the file from TMPDIR, so a kill could tear the only checkpoint.
-            self._own.save_checkpoint(checkpoint, f"{path}.partial", **options)
-            os.replace(f"{path}.partial", path)
+        self._trainer, strategy = trainer, trainer.strategy
+        self._checkpoints = self._find_checkpoints()
+        named = os.fspath(self._asked) if self._asked and self._asked not in _KEYWORDS else None
+        self._resumption = Resumption(self._home, self._overhead, self._checkpoints, named=named)
+        self._loop = ResumableLoop(
+            trainer, self._resumption, self.patches, commit=self._commit, snapshot=self._snapshot
+        )
+        self.patches.wrap(trainer._checkpoint_connector, "resume_start", self._choose_path)
+        self.patches.wrap(strategy, "load_checkpoint", self._load)
+        self.patches.wrap(strategy, "save_checkpoint", self._save)
+        self._has_looked_for_obstacles = False
 
-    def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> Any:
+    def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
+        """Add what Lightning lacks to go on exactly. Every rank is here, as a barrier follows."""
+        is_failing = sys.exc_info()[1] is not None  # The other ranks may then never come.
+        if not self._loop.is_running or (is_failing and trainer.world_size > 1):
+            return
+        own = self._loop.state_dict()
+        if self._is_taking_a_snapshot:
+            ranks = {trainer.global_rank: own}
+        else:
+            ranks = dict(enumerate(_gather(to_portable(own), trainer)))
+        checkpoint[OUR_KEY] = {
+            "size": trainer.world_size,
+            "ranks": ranks,
+            "is_accumulating": self._loop.is_accumulating,
+        }
+
+    def on_fit_end(self, *_: Any) -> None:
+        if self._stop:
+            self._stop.close()
+        self._resumption.finish()
+
+    def _find_checkpoints(self) -> LightningCheckpoints:
+        trainer, folders = self._trainer, self._given
+        if len(folders) < len(trainer.checkpoint_callbacks) and not trainer.loggers:
+            folders = [*folders, os.path.join(trainer.default_root_dir, "checkpoints")]
+        filesystem_of = fabric_module(trainer, "utilities.cloud_io").get_filesystem
+        return LightningCheckpoints(folders, self._home, self._suffix, filesystem_of)
+
+    @property
+    def _suffix(self) -> str:
+        return str(getattr(self._trainer.checkpoint_callback, "FILE_EXTENSION", ".ckpt"))
+
+    def _is_of(self, strategy_name: str) -> bool:
+        kind = getattr(package_of(self._trainer).strategies, strategy_name)
+        return isinstance(self._trainer.strategy, kind)
+
+    def _choose_path(
+        self, resume_start: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """`path` is set only if Lightning knows of a checkpoint by itself."""
+        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        if self._loop.has_begun:
+            resume_start(path, *args, **kwargs)
+            return
+        if self._resumption.tensors:
+            path = SNAPSHOT
+        elif self._resumption.path:
+            path = self._resumption.path
+        elif self._asked in _KEYWORDS and not self._given:  # from before the trainer was prepared
+            path = connector._select_ckpt_path(trainer.state.fn, self._asked, True, True)
+        resume_start(path, *args, **kwargs)
+        if "loops" in connector._loaded_checkpoint:
+            self._loop.load_state_dict(
+                self._own_part(connector._loaded_checkpoint, is_a_file=path != SNAPSHOT),
+                reload=functools.partial(connector.restore, path, *args, **kwargs),
+                is_saved_to=functools.partial(is_same, str(path)),
+            )
+
+    def _own_part(self, checkpoint: dict[str, Any], *, is_a_file: bool) -> dict[str, Any]:
+        trainer, ours = self._trainer, checkpoint.get(OUR_KEY)
+        if not ours:
+            return {}
+        is_resized = ours["size"] != trainer.world_size
+        own = dict(ours["ranks"][0 if is_resized else trainer.global_rank])
+        if is_resized:  # Rank 0's random numbers and place in the data are of no use to the others.
+            for name in ("data", "generators", "epoch_generators"):
+                own.pop(name, None)
+        return from_portable(own, trainer.strategy.root_device) if is_a_file else own
+
+    def _load(self, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         if path != SNAPSHOT:
-            return self._own.load_checkpoint(path, *args, **options)
-        saved, self._snapshot.value = self._snapshot.value, None
-        return saved
+            return load(path, *args, **kwargs)
+        self._resumption.load({"checkpoint": (snapshot := Value())})
+        if self._is_of("ModelParallelStrategy"):  # Its own `load_checkpoint` loads these two.
+            self._trainer.lightning_module.load_state_dict(snapshot.value["state_dict"])
+            states = snapshot.value["optimizer_states"]
+            for optimizer, state in zip(self._trainer.optimizers, states, strict=True):
+                optimizer.load_state_dict(state)
+        return snapshot.value
+
+    def _save(
+        self, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
+    ) -> None:
+        trainer, path = self._trainer, os.fspath(filepath)
+        if sys.exc_info()[1] is None:
+            self._resumption.note_own_save()
+        if trainer.is_global_zero:
+            self._checkpoints.note(path)
+        plugin = type(trainer.strategy.checkpoint_io)
+        if is_remote(path) or plugin is not package_of(trainer).plugins.TorchCheckpointIO:
+            save(checkpoint, filepath, **options)
+            return
+        # Lightning writes over the last checkpoint of that name, so a kill could tear the only one.
+        save(checkpoint, f"{path}.partial", **options)
+        if os.path.exists(f"{path}.partial") and trainer.is_global_zero:
+            _move_into_place(f"{path}.partial", path)
+
+    def _commit(self) -> None:
+        trainer = self._trainer
+        self._look_for_obstacles()
+        if self._stop and self._stop.is_due():
+            assert self._home
+            trainer.save_checkpoint(os.path.join(self._home, STOP_CHECKPOINT + self._suffix))
+            self._stop.wait(done())
+        self._resumption.commit(trainer.global_step, self._snapshot)
+
+    def _look_for_obstacles(self) -> None:
+        """With one, the trainer saves a checkpoint of its own in a planned stop."""
+        if self._has_looked_for_obstacles:
+            return
+        self._has_looked_for_obstacles = True
+        # Only rank 0 gets the state of such an optimizer.
+        is_zero = any(hasattr(each, "consolidate_state_dict") for each in self._trainer.optimizers)
+        if is_zero or self._is_of("FSDPStrategy"):
+            self._stop = self._resumption.planned_stop() if self._home else None
+            self._resumption.end_snapshots("ZeroRedundancyOptimizer" if is_zero else "FSDPStrategy")
+
+    def _snapshot(self) -> dict[str, Any]:
+        trainer = self._trainer
+        with Patches() as patches:
+            patches.replace(self, "_is_taking_a_snapshot", True)
+            if self._is_of("ModelParallelStrategy"):  # It would gather the shards, or copy them.
+                state_dict = trainer.lightning_module.state_dict
+                patches.replace(trainer.strategy, "lightning_module_state_dict", state_dict)
+                patches.replace(trainer.strategy, "optimizer_state", lambda each: each.state_dict())
+            return {"checkpoint": Value(trainer._checkpoint_connector.dump_checkpoint(False))}
+
+
+def _gather(own: dict[str, Any], trainer: Any) -> list[Any]:
+    """Return every rank's part on rank 0, which writes the file."""
+    if trainer.world_size == 1:
+        return [own]
+    parts = [None] * trainer.world_size if trainer.is_global_zero else None
+    dist.gather_object(own, parts, dst=0)
+    return parts or []
+
+
+def _move_into_place(new: str, path: str) -> None:
+    """A sharded checkpoint is a folder, which a rename cannot replace."""
+    if not os.path.isdir(new) or not os.path.lexists(path):
+        os.replace(new, path)
+        return
+    shutil.rmtree(old := f"{path}.old", ignore_errors=True)
+    os.replace(path, old)
+    os.replace(new, path)
+    shutil.rmtree(old) if os.path.isdir(old) and not os.path.islink(old) else os.unlink(old)

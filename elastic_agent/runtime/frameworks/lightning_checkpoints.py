@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from elastic_agent.runtime.checkpoints.outline import unpickle_inertly
-from elastic_agent.runtime.frameworks.foreign import is_remote
+from elastic_agent.runtime.frameworks.foreign import OnlyWeightsError, is_remote
 from elastic_agent.runtime.state.sources import Foreign
 
 LIST = "_resilient_checkpoints.jsonl"
+OUR_KEY = "torchrun_resilient"  # in a checkpoint's dict, for what Lightning does not save
 
 
 class LightningCheckpoints:
@@ -43,12 +44,18 @@ class LightningCheckpoints:
         return sorted(paths, key=self._order, reverse=True)
 
     def examine(self, path: str) -> Foreign:
-        with self._filesystem_of(path).open(path) as file, zipfile.ZipFile(file) as archive:
+        filesystem = self._filesystem_of(path)
+        # A sharded checkpoint is a folder, in which this file is written last.
+        is_sharded = filesystem.isdir(path)
+        main_file = f"{path}/meta.pt" if is_sharded else path
+        with filesystem.open(main_file) as file, zipfile.ZipFile(file) as archive:
             [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             saved = unpickle_inertly(archive.read(name), lambda _: None)
-        if "optimizer_states" not in saved:
-            raise ValueError("it has only weights, from which Lightning cannot resume")
-        return Foreign(saved["global_step"], path)
+        if ("lr_schedulers" if is_sharded else "optimizer_states") not in saved:
+            raise OnlyWeightsError("it has only weights, from which Lightning cannot resume")
+        is_accumulating = saved.get(OUR_KEY, {}).get("is_accumulating")
+        lacks = "the gradients that were being accumulated" if is_accumulating else ""
+        return Foreign(saved["global_step"], path, lacks)
 
     def _noted(self) -> list[str]:
         paths = []

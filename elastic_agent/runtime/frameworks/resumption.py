@@ -1,17 +1,17 @@
 """What a prepared trainer does in any framework: it chooses among its checkpoints and ours."""
 
-import contextlib
 import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.frameworks.foreign import Checkpoints, agree_on_newest, is_same, newest
@@ -28,7 +28,22 @@ from elastic_agent.runtime.state.sources import attempt
 # Where a planned stop saves. Hugging Face's `push_to_hub` leaves out a name that begins so.
 FOLDER = "_resilient"
 
+OTHER_BATCHES = (
+    "the data loader gave other batches than before the restart when it read the epoch again. Seed "
+    "its random generators, or give it state_dict() and load_state_dict()"
+)
+
 _resumed: set[str] = set()  # the folders that a trainer of this process has used
+
+
+def run_id() -> str:
+    """Return "" under another launcher."""
+    return os.environ.get(RUN_VARIABLE, "")
+
+
+def is_this_run(saved_by: str | None) -> bool:
+    """Whether state that the run `saved_by` has saved is restored by a restart of that run."""
+    return bool(saved_by) and saved_by == run_id()
 
 
 def is_first_in(folder: str, rank: int) -> bool:
@@ -69,29 +84,33 @@ class Resumption:
         self._rank = self._state.agreement.rank
         foreign, unreadable = agree_on_newest(checkpoints, named, self._state.agreement)
         found = self._state.find(_read_resized, foreign, unreadable)
-        self.step, self._is_shared = found.restored.step, found.restored.version is not None
+        self.step = found.restored.step
         if self.step and (probe := sys.modules.get("_resilient_probe.trainers")):
             vars(probe)["has_resumed"] = True
         self.path = found.foreign.path if found.foreign else None  # for the framework to load
         self.tensors: Mapping[str, torch.Tensor] = found.resized or found.tensors  # for `load`
         self._has_own_generators = not found.resized
         self._generators: dict[str, Any] | None = None
+        self._committed, self._is_behind_the_disk = -1, False
         if found.foreign and found.foreign.lacks:
-            self.say(f"warning: {self.path} lacks {found.foreign.lacks}.")
+            self.report_inexact(f"{self.path} lacks {found.foreign.lacks}", on_every_rank=True)
         if named and (self.tensors or (self.path and not is_same(self.path, named))):
             self.say(f"the script asks for {named}, but goes on from the newest whole state.")
         if not self._state.attachment.is_the_agents:  # No snapshot would outlive this process.
             self.end_snapshots()
 
     def load(self, things: Mapping[str, Any]) -> None:
-        """Put `tensors` into the things. The random generators wait for `restore_generators`."""
-        with generators.preserved():
-            load(things, Originals({}), self.step, self.tensors, is_shared=self._is_shared)
-            self._generators = generators.get_states() if self._has_own_generators else None
-        self.tensors = {}
+        """Put `tensors` into the things. The random generators wait for `end_loading`.
 
-    def restore_generators(self) -> None:
+        Call this again to undo what a hook has done to the things since.
+        """
+        with generators.preserved():
+            load(things, Originals({}), self.step, self.tensors, is_shared=True)
+            self._generators = generators.get_states() if self._has_own_generators else None
+
+    def end_loading(self) -> None:
         """Call this where the snapshots are taken, as the framework draws numbers on the way."""
+        self.tensors = {}
         if self._generators:
             generators.set_states(self._generators)
             self._generators = None
@@ -99,8 +118,31 @@ class Resumption:
                 self._state.note_loaded()
 
     def commit(self, step: int, things: Callable[[], Mapping[str, Any]]) -> None:
-        if self._state and self._state.is_due(step):
+        """Call this before each step. Only the first call for a step counts."""
+        if step <= self._committed or not self._state:
+            return
+        self._committed = step
+        if self._state.is_due(step) or self._is_behind_the_disk:
             self._state.take(step, things())
+            self._is_behind_the_disk = False
+
+    def note_own_save(self) -> None:
+        """Have the next commit take a snapshot, so that a restart need not go to the disk."""
+        self._is_behind_the_disk = True
+
+    def commit_the_end(self, step: int, things: Callable[[], Mapping[str, Any]]) -> None:
+        """Take a last snapshot, so that a fault in the rest of the script repeats no step."""
+        self._is_behind_the_disk = True
+        self.commit(step, things)
+
+    def report_inexact(self, reason: str, *, on_every_rank: bool = False) -> None:
+        """Say that the training does not go on as it would have, and tell the agent."""
+        if on_every_rank and self._rank:
+            return
+        text = f"{reason}." if on_every_rank else f"on rank {self._rank}, {reason}."
+        notice(f"warning: {text}")
+        if self._state:
+            self._state.report_inexact(text)
 
     def planned_stop(self) -> PlannedStop | None:
         """For a trainer that takes no snapshots, and saves in a planned stop by itself."""
@@ -149,16 +191,3 @@ def _read_resized(checkpoint: Checkpoint, step: int) -> dict[str, torch.Tensor]:
             "the trainer has saved, or delete it to go back to the trainer's last checkpoint."
         )
     return part.read_all()
-
-
-@contextlib.contextmanager
-def replaced(thing: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Override a method on this one object, as a subclass would."""
-    own = vars(thing)
-    before = {name: own[name]} if name in own else {}
-    own[name] = method
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

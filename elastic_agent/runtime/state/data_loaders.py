@@ -50,11 +50,16 @@ def resume_without_drawing(restored: Iterable[object]) -> None:
     @functools.wraps(get_iterator)
     def get_resumed_iterator(loader: Any) -> Any:
         with contextlib.ExitStack() as undo:
-            if loader.next_iter_state is not None:
+            if (saved := loader.next_iter_state) is not None:
                 undo.enter_context(generators.preserved())
                 for generator in own_generators:
                     undo.callback(generator.set_state, generator.get_state())
-            return get_iterator(loader)
+            iterator = get_iterator(loader)
+        if saved and not loader.num_workers:
+            # When torchdata reads a stream again to find its place, it counts those batches twice.
+            # The next resumption would then skip as many that were never trained on.
+            iterator._num_yielded = saved["_num_yielded"]
+        return iterator
 
     vars(get_resumed_iterator)["unpatched"] = get_iterator
     loader_class._get_iterator = get_resumed_iterator

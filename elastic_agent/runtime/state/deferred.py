@@ -72,6 +72,11 @@ class DeferredState(State):
             with self._working():
                 self._checker.begin_repeated_step()
 
+    def report_inexact(self, difference: str) -> None:
+        """Call this on any rank that knows that some of the state could not be restored."""
+        if self._checker:
+            self._checker.report_inexact(difference)
+
     def is_due(self, step: int) -> bool:
         """Call this at every step, with the one to run next. If it is true, `take` must follow."""
         if self._attachment is None:

@@ -61,6 +61,7 @@ class ResumeChecker:
         self._has_other_outputs: futures.Future[bool] = done(False)  # on this rank
         self._must_halt: futures.Future[bool] = done(False)
         self._is_cut_off, self._has_failed = threading.Event(), False
+        self._is_known_inexact = False
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._worker = in_thread(self._work_through)
         if restored.source:
@@ -101,6 +102,11 @@ class ResumeChecker:
             self._has_other_outputs, self._must_halt = futures.Future(), futures.Future()
             self._work.put(self._check)
         self.wait(0)
+
+    def report_inexact(self, difference: str) -> None:
+        """Report what the restore itself has found. The repeated step is then not compared."""
+        self._is_known_inexact = True
+        self._work.put(partial(self._send, "inexact", difference=difference))
 
     def allows_snapshot(self) -> bool:
         """Any thread may call this. It waits for the comparison of a repeated step."""
@@ -206,7 +212,8 @@ class ResumeChecker:
     def _compare_with(self, first: Fingerprint | None) -> tuple[Comparison, str]:
         """Return also the hardware that the two steps have run on."""
         with self._unless_it_fails():
-            if first and self._repetition and self._rules["is_checked"]:
+            is_checked = self._rules["is_checked"] and not self._is_known_inexact
+            if first and self._repetition and is_checked:
                 for again in self._repetition.fingerprints():
                     if again["at_commit"] and not self._may_be_garbage():
                         hardware = " and ".join(sorted({first["hardware"], again["hardware"]}))
@@ -251,7 +258,8 @@ class ResumeChecker:
 
     def _report(self, resumed: str, **details: object) -> None:
         if self._rank == 0:
-            step, source = self._restored.step, self._restored.source
-            self._holder.report_resume(
-                {"step": step, "source": source, "resumed": resumed, **details}
-            )
+            self._send(resumed, **details)
+
+    def _send(self, resumed: str, **details: object) -> None:
+        step, source = self._restored.step, self._restored.source
+        self._holder.report_resume({"step": step, "source": source, "resumed": resumed, **details})

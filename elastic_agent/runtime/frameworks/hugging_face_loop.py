@@ -1,0 +1,347 @@
+"""Has the loop of Hugging Face's `Trainer` take snapshots, and go on exactly from saved state.
+
+The trainer works out its place in the data from the step, and skips batches with other random
+numbers than the epoch had. Here the place is saved, and a `ResumableLoader` finds it again.
+
+This uses some of the trainer's private methods. The tests compare resumed runs with undisturbed
+ones, and so fail when a release changes those methods.
+"""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers.trainer
+from transformers import TrainerCallback
+
+from elastic_agent.runtime.frameworks import hugging_face_state
+from elastic_agent.runtime.frameworks.hugging_face_peft import ChangingWeights, is_peft
+from elastic_agent.runtime.frameworks.patching import Patches, do_nothing
+from elastic_agent.runtime.frameworks.replay import draws
+from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
+from elastic_agent.runtime.frameworks.resumption import (
+    OTHER_BATCHES,
+    Resumption,
+    is_this_run,
+    run_id,
+)
+from elastic_agent.runtime.state import generators
+
+
+class ResumableLoop(TrainerCallback):
+    """A snapshot is taken before a step's batches are fetched.
+
+    The last step's evaluation and save are over by then, so a save that a fault has torn is always
+    made again.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        resumption: Resumption,
+        patches: Patches,
+        saved: Mapping[str, Any] | None,
+    ) -> None:
+        """`saved` is None for a new training, and empty if the state was saved without us."""
+        self._trainer, self._resumption = trainer, resumption
+        # With `auto_find_batch_size` the loop may begin several times, with other batches.
+        self._saved = {} if saved and trainer.args.auto_find_batch_size else saved
+        self._progress = hugging_face_state.Progress(trainer, self._state_dict)
+        self._loader: ResumableLoader | None = None
+        self._epoch, self._batches = -1, 0  # the batches of the epoch that have been fetched
+        self._has_epoch_ended, self._epoch_generators = False, draws.States()
+        self._began, self._earlier_seconds = time.time(), 0.0
+        self._has_begun = self._is_watching = self._is_over = False
+        self._rejoins_epoch = self._trainer_has_skipped = False
+        self._load_generators = trainer._load_rng_state
+        self._while_resuming = patches.enter_context(Patches())
+
+        patches.wrap(trainer, "get_train_dataloader", self._wrap_loader)
+        patches.wrap(trainer, "get_batch_samples", self._fetch_step)
+        patches.wrap(trainer, "_save_rng_state", self._save_in_checkpoint)
+        patches.wrap(transformers.trainer, "skip_first_batches", self._skip)
+        if hasattr(trainer, "_finalize_training"):  # Earlier releases have these in one method.
+            patches.wrap(trainer, "_init_training_state", self._choose_start)
+            patches.wrap(trainer, "_finalize_training", self._end_training)
+        if self._saved:
+            self._drop_what_does_not_apply()
+            patches.replace(trainer, "_load_rng_state", do_nothing)
+            self._while_resuming.replace(trainer.args, "eval_on_start", False)
+
+    # What follows are the hooks of a callback.
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer, self._has_begun = self._trainer, True
+        self._unsaved = hugging_face_state.UnsavedState(trainer)
+        self._weights = ChangingWeights(trainer.model) if is_peft(trainer.model) else None
+        if args.ignore_data_skip and not self._is_sized:
+            self._resumption.say(
+                "warning: with ignore_data_skip=True, a restart begins the data stream again, so "
+                "a fault changes the result. Leave that argument out for exact restarts."
+            )
+        if self._saved is None:
+            return
+        self._load_snapshot()
+        hugging_face_state.load_callback_states(trainer, self._saved.get("callbacks", {}))
+        self._is_over |= state.global_step >= state.max_steps
+        control.should_training_stop = self._is_over
+        if self._loader is not None:
+            data = self._saved.get("data") or bare_state(self._batches)
+            with generators.preserved():
+                self._loader.load_state_dict(data, is_finished=not self._needs_batches)
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._watch_attributes()
+        if self._saved is not None and self._rejoins_epoch:
+            draws.set_global_states(self._saved.get("epoch_generators", {}))
+        else:
+            self._restore()
+            self._epoch, self._batches = self._epoch + 1, 0
+        self._has_epoch_ended, self._epoch_generators = False, draws.global_states()
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._restore()
+        self._has_epoch_ended = True
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self._resumption.note_own_save()
+
+    # What follows takes the place of the trainer's methods.
+
+    def _wrap_loader(self, get_train_dataloader: Callable[[], Any]) -> Any:
+        loader = get_train_dataloader()
+        if self._has_begun or self._trainer.args.device.type not in ("cpu", "cuda"):
+            return loader
+        self._loader = resumable = ResumableLoader(loader)
+
+        def iterate() -> Iterator[Any]:
+            self._restore()
+            return iter(resumable)
+
+        return _StandIn(loader, iterate)
+
+    def _skip(self, skip_first_batches: Callable[..., Any], loader: Any, count: int) -> Any:
+        if type(loader) is not _StandIn:
+            return skip_first_batches(loader, count)
+        self._trainer_has_skipped = False
+        if not self._rejoins_epoch:  # `_choose_start` was not called.
+            self._rejoins_epoch, self._batches = True, count
+        return loader
+
+    def _choose_start(
+        self, init_training_state: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> tuple[int, int]:
+        """Return the epoch to begin, and its batches that are done."""
+        epoch, batches = init_training_state(*args, **kwargs)
+        trainer, saved = self._trainer, self._saved
+        state = trainer.state
+        if saved is None:
+            return epoch, batches
+        if "epoch" in saved:
+            epoch, batches = saved["epoch"], saved["batches"]
+        elif not self._is_sized and state.epoch:
+            # For a stream, the fraction is the pass's batches over those of all steps together.
+            epoch, most = (
+                int(state.epoch),
+                state.max_steps * trainer.args.gradient_accumulation_steps,
+            )
+            batches = round((state.epoch - epoch) * most)
+        # A stop that the script asks for may be only a pause, which a new launch is to end.
+        stays_stopped = is_this_run(saved.get("run")) or hugging_face_state.has_stopped_early(
+            trainer, saved.get("callbacks", {})
+        )
+        is_stopped = bool(saved.get("should_stop")) and stays_stopped
+        self._is_over = is_stopped or state.global_step >= state.max_steps
+        self._epoch, self._batches = epoch, batches
+        self._has_epoch_ended = saved.get("has_epoch_ended", False)
+        if self._has_epoch_ended and self._is_over:
+            return state.num_train_epochs, 0
+        if self._has_epoch_ended and saved.get("is_used_up"):
+            return epoch + 1, 0
+        if trainer.args.ignore_data_skip and self._is_sized and is_this_run(saved.get("run")):
+            self._while_resuming.replace(trainer.args, "ignore_data_skip", False)
+        elif trainer.args.ignore_data_skip and not saved.get("is_used_up"):
+            self._batches = batches = 0
+            self._saved = {name: part for name, part in saved.items() if name != "data"}
+            if is_this_run(saved.get("run")):
+                reason = "the data stream has begun again, as ignore_data_skip=True asks"
+                self._resumption.report_inexact(reason, on_every_rank=True)
+        self._rejoins_epoch = True
+        self._trainer_has_skipped = batches > 0  # in a way of its own, unless it calls `_skip`
+        return epoch, batches
+
+    def _fetch_step(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._restore()
+        if self._is_over:  # The trainer would make one more step before it looked at the limit.
+            return [], None
+        if not self._is_used_up():
+            self._resumption.commit(self._trainer.state.global_step, self._things)
+        fetched = get_batch_samples(*args, **kwargs)
+        self._batches += len(fetched[0])
+        return fetched
+
+    def _save_in_checkpoint(self, save_rng_state: Callable[[str], None], folder: str) -> None:
+        state = self._state_dict()
+        if self._weights:
+            state["changed_base_weights"] = self._weights.changed_base_weights()
+        hugging_face_state.save_with_generators(self._trainer, save_rng_state, folder, state)
+
+    def _end_training(self, finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._watch_attributes()
+        self._restore()
+        self._resumption.commit_the_end(self._trainer.state.global_step, self._things)
+        call = inspect.signature(finalize).bind(*args, **kwargs)
+        if "start_time" in call.arguments:  # The speed is of all steps, as the mean loss is.
+            call.arguments["start_time"] -= self._earlier_seconds
+        return finalize(*call.args, **call.kwargs)
+
+    # What follows saves and restores.
+
+    def _things(self) -> dict[str, Any]:
+        trainer = self._trainer
+        things = {
+            "model": self._weights or trainer.model,
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+            "scaler": trainer.accelerator.scaler,
+            "progress": self._progress,
+        }
+        return {name: thing for name, thing in things.items() if thing is not None}
+
+    def _state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        state = {
+            "run": run_id(),
+            "layout": self._layout,
+            "epoch": self._epoch,
+            "batches": self._batches,
+            "is_used_up": self._is_used_up() or trainer.control.should_epoch_stop,
+            "has_epoch_ended": self._has_epoch_ended,
+            "should_stop": trainer.control.should_training_stop,
+            "seconds": self._earlier_seconds + time.time() - self._began,
+            "epoch_generators": self._epoch_generators,
+            **self._unsaved.state_dict(),
+        }
+        return state if self._loader is None else state | {"data": self._loader.state_dict()}
+
+    @property
+    def _layout(self) -> list[int]:
+        """A place in the data holds only as long as these stay the same."""
+        args = self._trainer.args
+        return [args.world_size, args.train_batch_size, args.gradient_accumulation_steps]
+
+    def _drop_what_does_not_apply(self) -> None:
+        assert self._saved
+        if self._saved["layout"] != self._layout:
+            kept = ("run", "should_stop", "seconds", "settings", "counters", "callbacks")
+            self._saved = {name: self._saved[name] for name in kept if name in self._saved}
+
+    @property
+    def _is_sized(self) -> bool:
+        return self._loader is None or transformers.trainer.has_length(self._loader)
+
+    @property
+    def _needs_batches(self) -> bool:
+        is_used_up = (self._saved or {}).get("is_used_up")
+        return self._rejoins_epoch and not (self._is_over or is_used_up)
+
+    def _is_used_up(self) -> bool:
+        """Whether the epoch has no batch left. accelerate knows that, as it fetches one ahead."""
+        if self._loader is None:
+            return False
+        if self._loader.is_exhausted:
+            return True
+        if self._is_sized:
+            return self._batches >= len(self._loader)
+        return bool(self._batches and getattr(self._loader.loader, "end_of_dataloader", False))
+
+    def _watch_attributes(self) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            self._unsaved.watch_attributes()
+
+    def _load_snapshot(self) -> None:
+        if self._resumption.tensors:
+            self._resumption.load(self._things())
+            # Until now `_saved` has come from the snapshot's outline, which has no tensors.
+            saved = self._saved or {}
+            self._saved = {name: self._progress.loaded[name] for name in saved}
+
+    def _restore(self) -> None:
+        """Finish the resumption, at the point of the loop where the state was saved."""
+        if self._saved is None:
+            return
+        if self._has_start_hooks():
+            self._load_again()
+        saved = self._saved
+        if self._loader is not None and not self._trainer_has_skipped:
+            self._find_place_in_data(self._loader)
+        self._unsaved.load_state_dict(saved, is_same_run=is_this_run(saved.get("run")))
+        self._earlier_seconds, self._began = saved.get("seconds", 0.0), time.time()
+        self._report_gaps(saved)
+        self._while_resuming.close()
+        self._saved = None
+        if self._resumption.path:
+            self._load_generators(self._resumption.path)
+        self._resumption.end_loading()
+
+    def _find_place_in_data(self, loader: ResumableLoader) -> None:
+        if not self._needs_batches:
+            loader.pass_over()
+            if self._rejoins_epoch:
+                loader.hold()
+                self._trainer.control.should_epoch_stop = not self._is_over
+        elif not loader.replay(self._on_any_rank):
+            self._resumption.report_inexact(OTHER_BATCHES)
+
+    def _on_any_rank(self, is_true: bool) -> bool:
+        vote = torch.tensor(float(is_true), device=self._trainer.args.device)
+        return bool(self._trainer.accelerator.reduce(vote, "sum"))
+
+    def _has_start_hooks(self) -> bool:
+        """Whether the script's hooks, which have just run again, may have changed saved state."""
+        return any(
+            getattr(type(callback), hook, None) is not getattr(TrainerCallback, hook)
+            for callback in hugging_face_state.scripts_callbacks(self._trainer)
+            for hook in ("on_train_begin", "on_epoch_begin")
+        )
+
+    def _load_again(self) -> None:
+        trainer, path = self._trainer, self._resumption.path
+        self._load_snapshot()
+        has_run_them = self._rejoins_epoch or is_this_run((self._saved or {}).get("run"))
+        if path and has_run_them and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+            trainer._load_from_checkpoint(path)
+            trainer._load_optimizer_and_scheduler(path)
+
+    def _report_gaps(self, saved: Mapping[str, Any]) -> None:
+        lacks = [f"the trainer's {name}" for name in saved.get("left_out", ())]
+        if changed := saved.get("changed_base_weights"):
+            lacks.append(f"the changes to {len(changed)} frozen weights, such as {changed[0]}")
+        if lacks:
+            self._resumption.report_inexact(f"the checkpoint lacks {' and '.join(lacks)}")
+
+
+class _StandIn:
+    """Passes for the trainer's loader in everything but how it is iterated."""
+
+    def __init__(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:
+        vars(self).update(_loader=loader, _iterate=iterate)
+
+    def __iter__(self) -> Any:
+        return self._iterate()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_loader"], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._loader, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._loader.__class__

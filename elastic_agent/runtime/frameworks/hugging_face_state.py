@@ -1,0 +1,143 @@
+"""The state of a Hugging Face trainer that its checkpoints lack, and where we keep that in them."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import transformers.trainer
+from transformers import EarlyStoppingCallback
+from transformers.trainer_callback import ExportableState
+
+from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings
+from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
+
+# Each rank has a file with its random generators. The trainer ignores another key in it.
+OUR_KEY = "torchrun_resilient"
+# The logged loss is averaged with these. Releases before 5.3 keep the sum in a local variable.
+_LOSS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+
+
+def save_with_generators(
+    trainer: Any, save_rng_state: Callable[[str], None], folder: str, state: Mapping[str, Any]
+) -> None:
+    """The file is written once, so that a whole checkpoint never lacks our part."""
+    name = _generators_file(trainer)
+    with tempfile.TemporaryDirectory() as scratch:
+        save_rng_state(scratch)
+        generators = torch.load(os.path.join(scratch, name), weights_only=False)
+    os.makedirs(folder, exist_ok=True)
+    torch.save(generators | {OUR_KEY: to_portable(state)}, os.path.join(folder, name))
+
+
+def read_loop_state(trainer: Any, folder: str) -> dict[str, Any]:
+    """Return an empty dict if the checkpoint was saved without us."""
+    if not os.path.exists(path := os.path.join(folder, _generators_file(trainer))):
+        return {}
+    with transformers.trainer.safe_globals():
+        saved = torch.load(path, weights_only=True).get(OUR_KEY, {})
+    return dict(from_portable(saved, trainer.args.device))
+
+
+def _generators_file(trainer: Any) -> str:
+    args = trainer.args
+    return f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
+
+
+class UnsavedState:
+    """Make one before the script's `on_train_begin`, and call `watch_attributes` after it."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._settings = trainer, ModuleSettings(trainer.model)
+        has_loss = hasattr(trainer, "_tr_loss")
+        self._counters = ChangedAttributes(
+            {"trainer": trainer} if has_loss else {}, always=[("trainer", name) for name in _LOSS]
+        )
+        self._attributes = ChangedAttributes({})
+
+    def watch_attributes(self) -> None:
+        self._attributes = ChangedAttributes(
+            {
+                f"{type(callback).__name__}.{number}": callback
+                for number, callback in enumerate(scripts_callbacks(self._trainer))
+                if not isinstance(callback, ExportableState)
+            }
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "settings": self._settings.state_dict(),
+            "counters": self._counters.state_dict(),
+            "attributes": self._attributes.state_dict(),
+            "callbacks": callback_states(self._trainer),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any], *, is_same_run: bool) -> None:
+        """As in the trainer's own resumption, a new launch keeps its callbacks' attributes."""
+        if "settings" in saved:
+            self._settings.load_state_dict(saved["settings"])
+        self._counters.load_state_dict(saved.get("counters", {}))
+        if is_same_run:
+            self._attributes.load_state_dict(saved.get("attributes", {}))
+        load_callback_states(self._trainer, saved.get("callbacks", {}))
+
+
+class Progress:
+    """A snapshot's part beside the model and the optimizer. The trainer reads "state" by itself."""
+
+    def __init__(self, trainer: Any, loop_state: Callable[[], Mapping[str, Any]]) -> None:
+        self._trainer, self._loop_state = trainer, loop_state
+        self.loaded: Mapping[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "state": json.dumps(vars(self._trainer.state), default=_as_plain_data),
+            "flos": self._trainer.current_flos,
+            "callbacks": callback_states(self._trainer),
+            "loop": self._loop_state(),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._trainer.current_flos = saved["flos"]
+        load_callback_states(self._trainer, saved["callbacks"])
+        self.loaded = saved.get("loop", {})
+
+
+def callback_states(trainer: Any) -> dict[str, Any]:
+    return {name: callback.state()["attributes"] for name, callback in _exportable(trainer).items()}
+
+
+def load_callback_states(trainer: Any, saved: Mapping[str, Any]) -> None:
+    for name, callback in _exportable(trainer).items():
+        for attribute, value in saved.get(name, {}).items():
+            setattr(callback, attribute, value)
+
+
+def scripts_callbacks(trainer: Any) -> list[Any]:
+    return [
+        callback
+        for callback in trainer.callback_handler.callbacks
+        if type(callback).__module__.partition(".")[0] not in ("transformers", "elastic_agent")
+    ]
+
+
+def has_stopped_early(trainer: Any, saved_callbacks: Mapping[str, Any]) -> bool:
+    """A launch with more patience than the saved one has goes on."""
+    return any(
+        saved_callbacks.get(name, {}).get("early_stopping_patience_counter", -1)
+        >= callback.early_stopping_patience
+        for name, callback in _exportable(trainer).items()
+        if isinstance(callback, EarlyStoppingCallback)
+    )
+
+
+def _exportable(trainer: Any) -> dict[str, Any]:
+    found = [c for c in trainer.callback_handler.callbacks if isinstance(c, ExportableState)]
+    return {f"{type(callback).__name__}.{n}": callback for n, callback in enumerate(found)}
+
+
+def _as_plain_data(value: Any) -> object:
+    """A script may log a tensor or an array."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

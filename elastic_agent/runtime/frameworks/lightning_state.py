@@ -1,0 +1,123 @@
+"""The state of a Lightning module and its callbacks that Lightning's checkpoints lack."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from elastic_agent.runtime.frameworks import lightning_metrics
+from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings
+from elastic_agent.runtime.frameworks.lightning_package import package_of
+
+
+class UnsavedState:
+    """Make one before `on_train_start`, and call `watch_attributes` after it."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, module = trainer, trainer.lightning_module
+        self._settings = ModuleSettings(module)
+        self._torchmetrics = ChangedAttributes(lightning_metrics.torchmetrics_in(module))
+        self._owners: dict[str, Any] = {"module": module}
+        base = package_of(trainer).Callback
+        for number, callback in enumerate(trainer.callbacks):
+            # A callback with a `state_dict` has said what its state is.
+            if type(callback).state_dict is base.state_dict and not _is_lightnings(callback):
+                self._owners[f"{type(callback).__name__}.{number}"] = callback
+        self._attributes = self._in_this_epoch = ChangedAttributes({})
+
+    def watch_attributes(self) -> None:
+        """What `on_train_start` has set does not count, as each round sets that again."""
+        self._attributes = ChangedAttributes(self._owners)
+
+    def begin_batches(self) -> None:
+        self._in_this_epoch = ChangedAttributes(self._owners)
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        modes = trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
+        return {
+            "settings": self._settings.state_dict(modes if trainer.validating else None),
+            "torchmetrics": self._torchmetrics.state_dict(),
+            "metrics": lightning_metrics.state_dict(trainer),
+            "attributes": self._attributes.state_dict(),
+            "epoch_totals": self._in_this_epoch.state_dict(self._totals_for_the_epochs_end()),
+            "parameter_groups": parameter_groups(trainer),
+            "last_saves": [
+                getattr(callback, "_last_global_step_saved", 0)
+                for callback in trainer.checkpoint_callbacks
+            ],
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any], *, is_same_run: bool) -> None:
+        """As in Lightning, a new launch keeps the attributes that its script has made."""
+        if "settings" in saved:
+            self._settings.load_state_dict(saved["settings"])
+        self._torchmetrics.load_state_dict(saved.get("torchmetrics", {}))
+        if "metrics" in saved:
+            lightning_metrics.load_state_dict(self._trainer, saved["metrics"])
+        if is_same_run:
+            self._attributes.load_state_dict(saved.get("attributes", {}))
+        callbacks = self._trainer.checkpoint_callbacks
+        for callback, step in zip(callbacks, saved.get("last_saves", ()), strict=False):
+            callback._last_global_step_saved = step
+
+    def load_epoch_totals(self, saved: Mapping[str, Any]) -> None:
+        """Call this after `begin_batches` when an epoch goes on, in a new launch too."""
+        self._in_this_epoch.load_state_dict(saved.get("epoch_totals", {}))
+
+    def _totals_for_the_epochs_end(self) -> set[tuple[str, str]]:
+        """Name what the batches add to, and `on_train_epoch_end` reads: a list of losses, say."""
+
+        def names_used_by(owner: object) -> tuple[str, ...]:
+            hook = getattr(type(owner), "on_train_epoch_end", None)
+            return hook.__code__.co_names if hook and hasattr(hook, "__code__") else ()
+
+        changed = self._in_this_epoch.changed()
+        return {key for key in changed if key[1] in names_used_by(self._owners[key[0]])}
+
+
+def parameter_groups(trainer: Any) -> list[list[list[int]]]:
+    """For each group of each optimizer, return its parameters' places in the module, or -1."""
+    places = {id(p): place for place, p in enumerate(trainer.lightning_module.parameters())}
+    return [
+        [[places.get(id(p), -1) for p in group["params"]] for group in optimizer.param_groups]
+        for optimizer in trainer.optimizers
+    ]
+
+
+def add_parameter_groups(trainer: Any, saved: list[list[list[int]]]) -> None:
+    """Add the groups that hooks have added, without which an optimizer's state cannot be loaded."""
+    parameters = list(trainer.lightning_module.parameters())
+    for optimizer, groups in zip(trainer.optimizers, saved, strict=False):
+        for places in groups[len(optimizer.param_groups) :]:
+            if all(0 <= place < len(parameters) for place in places):
+                optimizer.add_param_group({"params": [parameters[place] for place in places]})
+
+
+def has_start_hooks(trainer: Any) -> bool:
+    """Whether a hook may change saved state when the training or an epoch starts."""
+    package = package_of(trainer)
+    harmless = ("Checkpoint", "ProgressBar", "Timer", "LearningRateMonitor")
+    harmless_kinds = tuple(getattr(package.callbacks, name) for name in harmless)
+    owners = [(trainer.lightning_module, package.LightningModule)] + [
+        (callback, package.Callback)
+        for callback in trainer.callbacks
+        if not isinstance(callback, harmless_kinds)
+    ]
+    return any(
+        getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook)
+        for owner, base in owners
+        for hook in ("on_train_start", "on_train_epoch_start")
+    )
+
+
+def has_stopped_early(trainer: Any) -> bool:
+    def has_stopped(callback: Any) -> bool:
+        reason = getattr(callback, "stopping_reason", None)  # from Lightning 2.6 on
+        if reason is not None:
+            return bool(reason.value)
+        return bool(callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1))
+
+    return any(map(has_stopped, trainer.early_stopping_callbacks))
+
+
+def _is_lightnings(callback: object) -> bool:
+    return type(callback).__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
