@@ -1,5 +1,6 @@
 """What a worker is told: its variables and its arguments."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.elastic.agent.server import WorkerSpec
 
-from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
+from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE, id_for_rank
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
@@ -59,11 +60,12 @@ def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict
 
 def _tracker_variables(run: str, rank: int) -> dict[str, str]:
     """Keep all rounds in one run of an experiment tracker. What the user has set is left alone."""
-    values = {RUN_VARIABLE: run}
+    # A run's own name has a node's in it, which need not be fit for a folder or for W&B.
+    run_id = hashlib.sha256(run.encode()).hexdigest()[:12]
+    values = {RUN_VARIABLE: run_id}
     # With any of these W&B chooses the run by itself, or refuses to resume one.
     if not {"WANDB_SWEEP_ID", "WANDB_FORK_FROM", "WANDB_RESUME_FROM"} & os.environ.keys():
-        # Some scripts log from every rank, and two processes must not write to one W&B run.
-        defaults = {"WANDB_RUN_ID": f"{run}-rank{rank}" if rank else run, "WANDB_RESUME": "allow"}
+        defaults = {"WANDB_RUN_ID": id_for_rank(run_id, rank), "WANDB_RESUME": "allow"}
         values |= {name: value for name, value in defaults.items() if name not in os.environ}
     return values
 

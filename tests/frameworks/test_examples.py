@@ -1,10 +1,14 @@
 """The lines in docs/frameworks.md."""
 
+import re
+
 import pytest
 
 from tests.support.cluster import BIN, ROOT
 
 pytestmark = pytest.mark.long
+
+KILLED_EXAMPLE = ROOT / "tests" / "support" / "killed_example.py"
 
 
 @pytest.mark.parametrize(
@@ -25,3 +29,17 @@ def test_an_example_runs(cluster, example, line):
     assert agent.wait() == 0
     agent.says("starting at step 0(.|\n)*final weights(.|\n)*the job succeeded in round 1")
     assert list(cluster.folder.glob("checkpoints/*60*"))
+
+
+@pytest.mark.parametrize("example", ["with_accelerate.py", "with_fabric.py"])
+def test_a_hand_written_loop_survives_a_killed_worker(training, cluster, example):
+    """The fault is in the second of three epochs."""
+    cluster.env["CUDA_VISIBLE_DEVICES"] = ""
+    line = (35, ROOT / "examples" / example, "--steps", 60)
+    training.prepare(*line, script=KILLED_EXAMPLE, seats=1, workers=2, warm_start=False)
+    agent = cluster.start("node0")
+    assert agent.wait() == 0
+    agent.says("restored step 34 from memory")
+    ours, undisturbed = re.findall(r"final weights: (\w+)", agent.output)
+    assert ours == undisturbed
+    assert training.resumes() == [None, "exact"]

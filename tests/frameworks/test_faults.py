@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests.support.cluster import ROOT, needs_fsdp, until
+from tests.support.libraries import add_libraries
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(500)]
 
@@ -15,19 +16,13 @@ HUGGING_FACE, LIGHTNING, STORAGE = (
     for name in ("hugging_face", "lightning", "storage")
 )
 COLD = {"seats": 1, "workers": 2, "warm_start": False}
+KILL = "import time; time.sleep(1); os.kill(os.getpid(), signal.SIGKILL)"  # once fingerprinted
 TEAR = "os.truncate(saved_file, 100); os.kill(os.getpid(), signal.SIGKILL)"
 
 
 @pytest.fixture(autouse=True)
 def on_cpus(cluster):
     cluster.env["CUDA_VISIBLE_DEVICES"] = ""
-
-
-@pytest.fixture
-def libraries(cluster):
-    folder = ROOT / ".tools" / "trainer-libraries"
-    assert folder.exists(), "run scripts/get-trainer-libraries"
-    cluster.env |= {"PYTHONPATH": str(folder), "PATH": f"{folder}/bin:{cluster.env['PATH']}"}
 
 
 def under_stock(cluster, *script):
@@ -143,8 +138,8 @@ def test_a_trainer_with_fsdp2_gets_its_shards_back(training, cluster):
     ends_as_if_undisturbed(training)
 
 
-@pytest.mark.usefixtures("libraries")
 def test_of_a_peft_model_only_the_adapters_are_taken(training, cluster):
+    add_libraries(cluster, "trainer-libraries")
     training.start("--lora", "--save-steps", 2, script=HUGGING_FACE, **COLD)
     assert cluster.resilient("restart")[0] == 0
     assert training.restarts() == training.committed(1)
@@ -155,8 +150,8 @@ def test_of_a_peft_model_only_the_adapters_are_taken(training, cluster):
     assert not (cluster.folder / "out" / "_resilient").exists()  # The trainer has saved since.
 
 
-@pytest.mark.usefixtures("libraries")
 def test_deepspeed_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(training, cluster):
+    add_libraries(cluster, "trainer-libraries")
     flags = ("--zero", 2, "--save-steps", 20)
     training.start(*flags, script=HUGGING_FACE, **COLD)
     cluster.on("node0").says("no snapshots are taken with DeepSpeed")
@@ -165,4 +160,27 @@ def test_deepspeed_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(
     assert training.restarts() == training.committed(1) - 20
     assert cluster.resilient("restart")[0] == 0
     assert training.restarts() == training.committed(2)
+    ends_as_if_undisturbed(training)
+
+
+def test_trls_sft_trainer_survives_a_killed_worker(training, cluster):
+    add_libraries(cluster, "datasets")
+    training.start("--trl", script=HUGGING_FACE, **COLD).until_complete()
+    training.order(1, "pause", KILL)
+    assert training.restarts() > 0
+    ends_as_if_undisturbed(training)
+    assert training.resumes() == [None, "exact"]
+
+
+@needs_fsdp
+def test_lightning_with_shards_resumes_from_memory_and_from_its_own_checkpoint(training, cluster):
+    training.start("--sharded", script=LIGHTNING, **COLD)
+    until(lambda: training.committed() > 18)  # The second save has replaced the first.
+    training.order(1, "pause", KILL)
+    assert training.restarts() >= 16
+    cluster.on("node0").says("restored step .* from (memory|.*only.ckpt)")
+    cluster.on("node0").kill_node()
+    stock, training.round = under_stock(cluster, LIGHTNING, "--sharded"), 0
+    stock.says("restored step .* from .*out/only.ckpt")
+    assert training.restarts() % 8 == 0
     ends_as_if_undisturbed(training)

@@ -1,6 +1,7 @@
 """One rank with no agent, where a prepared trainer has only its own checkpoints."""
 
 import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -135,3 +136,35 @@ def test_a_resumption_that_the_probe_has_missed_is_not_taken_for_a_start_from_0(
     assert last_seen_in(tmp_path / "second") == (9, False)
     assert trains(tmp_path / "first")[0] == 2
     assert last_seen_in(tmp_path / "third") == (9, True)
+
+
+def test_a_callbacks_own_files_do_not_make_a_checkpoint_torn(out):
+    for name in ("ema.pt", "model_card.bin", "sampler.pth", "notes.safetensors"):
+        (out / "checkpoint-10" / name).write_bytes(pickle.dumps({}))
+    assert trains(out)[0] == 0
+
+
+def test_a_training_whose_checkpoints_are_all_torn_does_not_start_over(out):
+    for file in out.glob("*/optimizer.pt"):
+        os.truncate(file, 100)
+    with pytest.raises(StateLostError, match=r"none is whole.* delete .*-10 and the 2 before it"):
+        trains(out)
+
+
+def test_a_checkpoint_with_our_part_still_serves_a_trainer_that_is_not_prepared(tmp_path):
+    _, weights = trains(tmp_path)
+    trainer = trainer_in(tmp_path)
+    trainer.train(str(tmp_path / "checkpoint-4"))
+    assert [p.tolist() for p in trainer.model.parameters()] == weights
+
+
+def test_of_a_peft_model_what_is_frozen_and_changes_is_taken():
+    from elastic_agent.runtime.frameworks.hugging_face_peft import ChangingWeights
+
+    names = ("base", "merged", "default", "teacher")
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(300, 3, bias=False) for name in names})
+    model.peft_config = {"default": None, "teacher": None}
+    model.requires_grad_(False).default.requires_grad_()
+    weights = ChangingWeights(model)
+    model.merged.weight.data[1, 7] += 1
+    assert set(weights.state_dict()) == {f"{name}.weight" for name in names[1:]}

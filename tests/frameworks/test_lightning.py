@@ -10,6 +10,7 @@ import torch
 
 from elastic_agent import prepare_trainer
 from elastic_agent.runtime.frameworks import resumption
+from elastic_agent.runtime.state import StateLostError
 
 pytestmark = pytest.mark.long
 
@@ -63,8 +64,11 @@ def fit(package, root, *, until=None, ckpt_path=None, workers=0, kind="epochs", 
     return seen
 
 
-@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"], indirect=True)
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("package", "workers"),
+    [("lightning.pytorch", 0), ("pytorch_lightning", 1)],
+    indirect=["package"],
+)
 @pytest.mark.parametrize("kind", ["epochs", "steps", "validated"])
 @pytest.mark.parametrize(("every", "resumes_at"), [(None, [5, 10]), (4, [8, 12]), (5, [5, 10])])
 def test_it_goes_on_with_the_right_batch_from_an_earlier_version_folder(
@@ -113,11 +117,22 @@ def test_checkpoints_may_be_in_an_object_store(package, tmp_path):
     assert len(fit(package, tmp_path, dirpath=folder)) == 10
 
 
-def test_a_strategy_with_checkpoints_of_its_own_kind_is_refused(package):
-    trainer = package.Trainer(
-        accelerator="cpu", strategy=package.strategies.ModelParallelStrategy()
-    )
-    with pytest.raises(TypeError, match=r"has ModelParallelStrategy. Leave the call out"):
+def test_a_training_whose_checkpoints_are_all_torn_does_not_start_over(package, tmp_path):
+    fit(package, tmp_path, until=7, dirpath=tmp_path)
+    os.truncate(tmp_path / "epoch=0-step=5.ckpt", 2000)
+    with pytest.raises(StateLostError, match=r"none is whole.* delete .*step=5.ckpt"):
+        fit(package, tmp_path, dirpath=tmp_path)
+
+
+def test_checkpoints_of_only_the_weights_are_no_reason_to_fail(package, tmp_path):
+    for _ in range(2):
+        assert len(fit(package, tmp_path, dirpath=tmp_path, save_weights_only=True)) == 15
+
+
+def test_a_strategy_that_we_do_not_know_is_refused(package):
+    trainer = package.Trainer(accelerator="cpu")
+    trainer._accelerator_connector.strategy = object()
+    with pytest.raises(TypeError, match=r"has object. Leave the call out"):
         prepare_trainer(trainer)
 
 

@@ -8,7 +8,7 @@ from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 from transformers import Trainer as StockTrainer
 
 from elastic_agent import prepare_trainer
-from tests.support.resumes import LOADERS, Killed, Numbers, as_a_new_process, loader_of
+from tests.support.resumes import LOADERS, WORKERS, Killed, Numbers, as_a_new_process, loader_of
 
 SAVING = {
     "never": {"save_strategy": "no"},
@@ -38,12 +38,15 @@ class Setup:
         options |= pick([{"eval_strategy": "steps", "eval_steps": 4}, {"eval_strategy": "epoch"}])
         options |= {"lr_scheduler_type": pick(["linear", "cosine", "reduce_lr_on_plateau"])}
         options |= pick([{}, {}, {"eval_on_start": True}])
+        chosen, workers = draw.sample(list(CALLBACKS), pick([0, 1, 2])), pick(WORKERS)
+        if workers == "persistent":  # Batches that are fetched and dropped move their generators.
+            chosen = [name for name in chosen if name != "short epochs"]
         return cls(
             loader,
             loader != "stateful" and pick([True, True, False]),
             pick([None, "torch", "python", "numpy"]),
-            pick([None] * 6 + ["fresh", "persistent"]),
-            draw.sample(list(CALLBACKS), pick([0, 1, 2])),
+            workers,
+            chosen,
             pick(saving),
             options,
         )

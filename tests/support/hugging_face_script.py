@@ -1,6 +1,7 @@
 """A tiny GPT-2 with dropout under Hugging Face's `Trainer`, in epochs of 13 steps."""
 
 import argparse
+import functools
 import gc
 import hashlib
 import os
@@ -29,6 +30,7 @@ parser.add_argument("--save-steps", type=int)
 parser.add_argument("--zero", type=int, help="DeepSpeed's stage")
 parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--lora", action="store_true")
+parser.add_argument("--trl", action="store_true", help="with its SFTTrainer")
 parser.add_argument("--folder", default="out")
 args = parser.parse_args()
 
@@ -68,8 +70,31 @@ def parallelism():
     return {"deepspeed": config, "optim": "adamw_torch"}
 
 
+def sft_trainer():
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+    from trl import SFTTrainer
+
+    words = models.WordLevel({f"w{number}": number for number in range(64)}, "w0")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="w0")
+    return SFTTrainer(
+        model,
+        arguments,
+        train_dataset=Dataset.from_dict({"input_ids": lines.tolist()}),
+        eval_dataset=Dataset.from_dict({"input_ids": lines[:4].tolist()}),
+        processing_class=tokenizer,
+        callbacks=[Observer],
+    )
+
+
+make_arguments = TrainingArguments
+if args.trl:
+    from trl import SFTConfig
+
+    make_arguments = functools.partial(SFTConfig, bf16=False, max_length=8)
 torch.save = save
-arguments = TrainingArguments(
+arguments = make_arguments(
     args.folder,
     max_steps=10_000,
     learning_rate=1e-3,
@@ -96,13 +121,16 @@ if args.lora:
     import peft
 
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1))
-trainer = Trainer(
-    model,
-    arguments,
-    train_dataset=torch.utils.data.StackDataset(input_ids=lines, labels=lines),
-    eval_dataset=torch.utils.data.StackDataset(input_ids=lines[:4], labels=lines[:4]),
-    callbacks=[Observer],
-)
+if args.trl:
+    trainer = sft_trainer()
+else:
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=torch.utils.data.StackDataset(input_ids=lines, labels=lines),
+        eval_dataset=torch.utils.data.StackDataset(input_ids=lines[:4], labels=lines[:4]),
+        callbacks=[Observer],
+    )
 trainer.remove_callback(PrinterCallback)
 if not args.unchanged:
     trainer = elastic_agent.prepare_trainer(trainer)

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.optim import lr_scheduler
 
 from elastic_agent import prepare_trainer
-from tests.support.resumes import LOADERS, Killed, as_a_new_process, loader_of
+from tests.support.resumes import LOADERS, WORKERS, Killed, as_a_new_process, loader_of
 
 SAVING = {
     "never": None,
@@ -44,7 +44,7 @@ class Setup:
         options |= pick([{}, {}, {"val_check_interval": 6}])
         options |= pick([{}, {}, {"reload_dataloaders_every_n_epochs": 2}])
         options |= pick([{}, {}, {"limit_train_batches": 9}, {"num_sanity_val_steps": 0}])
-        workers = pick([None] * 6 + ["fresh", "persistent"])
+        workers = pick(WORKERS)
         if workers == "persistent":  # Batches that are fetched and dropped move their generators.
             options.pop("limit_train_batches", None)
             options.pop("reload_dataloaders_every_n_epochs", None)

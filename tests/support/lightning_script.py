@@ -8,11 +8,14 @@ import signal  # noqa: F401 (for orders)
 import lightning
 import torch
 from journal import Steps, again_unchanged, note
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
 import elastic_agent
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--unchanged", action="store_true", help="without prepare_trainer")
+parser.add_argument("--sharded", action="store_true", help="with ModelParallelStrategy and FSDP2")
 parser.add_argument("--folder", default="out")
 args = parser.parse_args()
 
@@ -33,6 +36,12 @@ class Model(lightning.LightningModule):
         super().__init__()
         layers = torch.nn.Linear(8, 16), torch.nn.Dropout(), torch.nn.Linear(16, 1)
         self.net, self.evaluated = torch.nn.Sequential(*layers), []
+
+    def configure_model(self):
+        if args.sharded:
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch, _):
         return (self.net(batch) - batch.sum(1, keepdim=True)).square().mean()
@@ -55,16 +64,22 @@ class Model(lightning.LightningModule):
 
 torch.manual_seed(0)
 model, data = Model(), torch.randn(100, 8)
+strategy, callbacks = DDPStrategy(find_unused_parameters=True), [Observer()]
+if args.sharded:
+    strategy = ModelParallelStrategy(int(os.environ["WORLD_SIZE"]), 1)
+    callbacks.append(
+        ModelCheckpoint(args.folder, "only", every_n_train_steps=8, enable_version_counter=False)
+    )
 trainer = lightning.Trainer(
     accelerator="cpu",
-    strategy=lightning.pytorch.strategies.DDPStrategy(find_unused_parameters=True),
+    strategy=strategy,
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     max_epochs=1000,
     accumulate_grad_batches=2,
     default_root_dir=args.folder,
-    callbacks=[Observer()],
-    enable_checkpointing=False,  # Its own lack the random generators, and so are not exact.
+    callbacks=callbacks,
+    enable_checkpointing=args.sharded,
     enable_progress_bar=False,
     enable_model_summary=False,
 )
@@ -73,7 +88,8 @@ if not args.unchanged:
 loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True)
 trainer.fit(model, loader, torch.utils.data.DataLoader(data[:2], batch_size=2))
 
-weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+whole = (getattr(p, "full_tensor", p.detach)().detach() for p in model.parameters())
+weights = b"".join(tensor.numpy().tobytes() for tensor in whole)
 note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=model.evaluated)
 if not args.unchanged:
     again_unchanged()

@@ -163,6 +163,7 @@ class BucketSampler(CountingSampler):
 
 
 LOADERS = ["shuffled", "generator", "counting", "buckets", "stream", "sized stream", "stateful"]
+WORKERS = [*[None] * 6, "fresh", "persistent"]  # Those take most of the tests' time.
 
 
 def loader_of(kind, size, *, noisy, workers, form=lambda x: x):

@@ -1,1 +1,105 @@
+"""Keeps all rounds of a run in one run of MLflow, and in one default folder of TensorBoard.
+
+W&B takes its run's id from a variable, which the agent sets. These two have no such variable:
+`MLFLOW_RUN_ID` must name a run that exists, and only the server can make one.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False  # every worker imports this, and not every worker imports `typing`
+if TYPE_CHECKING:
+    from typing import Any
+
+# The same in every worker of a run. A requeue keeps it, and a new launch has another.
 RUN_VARIABLE = "TORCHRUN_RESILIENT_RUN_ID"
+
+_TAG = "torchrun_resilient_run"
+
+
+def install() -> None:
+    if os.environ.get(RUN_VARIABLE):
+        after_import = __import__("_resilient_import_hook").after_import
+        after_import("mlflow.tracking.client", "MlflowClient", _MlflowRuns().patch)
+        after_import("torch.utils.tensorboard.writer", "SummaryWriter", _patch_summary_writer)
+
+
+def id_for_rank(run: str, rank: int) -> str:
+    """Some scripts log from every rank, and two processes must not write to one tracker run."""
+    return f"{run}-rank{rank}" if rank else run
+
+
+def _own_id() -> str:
+    return id_for_rank(os.environ.get(RUN_VARIABLE, ""), int(os.environ.get("RANK", 0)))
+
+
+def _patch_summary_writer(writer_class: Any) -> Any:
+    init = writer_class.__init__
+
+    def init_with_folder(
+        writer: Any, log_dir: Any = None, comment: str = "", *args: Any, **kwargs: Any
+    ) -> None:
+        init(writer, log_dir or os.path.join("runs", _own_id() + comment), comment, *args, **kwargs)
+
+    writer_class.__init__ = init_with_folder
+    return writer_class
+
+
+class _MlflowRuns:
+    """A restarted script makes its runs in the same order, so each is tagged with its number."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, int] = {}  # by round, as a recoverable function stays in its process
+        self._logged_params: dict[str, set[str]] = {}  # by the id of each run that is resumed
+
+    def patch(self, client_class: Any) -> Any:
+        create_run, log_param = client_class.create_run, client_class.log_param
+        log_batch = client_class.log_batch
+
+        def create_or_resume_run(
+            client: Any,
+            experiment_id: Any,
+            start_time: Any = None,
+            tags: Any = None,
+            *a: Any,
+            **k: Any,
+        ) -> Any:
+            if "mlflow.parentRunId" not in (tags or {}):  # Nested runs may be one for each epoch.
+                tags = {**(tags or {}), _TAG: self._next_tag()}
+                if run := self._resume(client, experiment_id, tags[_TAG]):
+                    return run
+            return create_run(client, experiment_id, start_time, tags, *a, **k)
+
+        # MLflow refuses another value for a parameter, such as the name of a new host.
+        def log_new_param(client: Any, run_id: str, key: str, value: Any, *a: Any, **k: Any) -> Any:
+            if key in self._logged_params.get(run_id, ()):
+                value = client.get_run(run_id).data.params[key]
+            return log_param(client, run_id, key, value, *a, **k)
+
+        def log_with_new_params(
+            client: Any, run_id: str, metrics: Any = (), params: Any = (), *a: Any, **k: Any
+        ) -> Any:
+            if logged := self._logged_params.get(run_id):
+                params = [param for param in params if param.key not in logged]
+            return log_batch(client, run_id, metrics, params, *a, **k)
+
+        client_class.create_run, client_class.log_param = create_or_resume_run, log_new_param
+        client_class.log_batch = log_with_new_params
+        return client_class
+
+    def _next_tag(self) -> str:
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        self._made[restarts] = self._made.get(restarts, 0) + 1
+        return f"{_own_id()}-{self._made[restarts]}"
+
+    def _resume(self, client: Any, experiment_id: Any, tag: str) -> Any:
+        try:
+            for run in client.search_runs([experiment_id], f"tags.{_TAG} = '{tag}'", max_results=1):
+                client.update_run(run.info.run_id, status="RUNNING")
+                self._logged_params[run.info.run_id] = set(run.data.params)
+                return client.get_run(run.info.run_id)
+        except Exception as error:
+            print(f"[resilient] warning: cannot resume the MLflow run: {error}", file=sys.stderr)
+        return None

@@ -19,6 +19,7 @@ try:
     if sys.hexversion >= 0x030900F0:  # no torch that we support runs on an older one
         __import__("_resilient_reinit").install()
         __import__("_resilient_probe").install()
+        __import__("_resilient_trackers").install()
 finally:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
     sys.path_importer_cache.pop(_here, None)

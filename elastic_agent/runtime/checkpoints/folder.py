@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
 
-_STEP = re.compile(r"step-([0-9]+)")
+_STEP = re.compile(r"step-([0-9]{9,})")
+OTHERS_STEP = re.compile(r"step-[0-9]{1,8}")  # as torchtitan and other programs name theirs
 
 
 class Folder:
@@ -19,11 +20,18 @@ class Folder:
 
     def steps(self) -> list[int]:
         """The latest first."""
+        matches = map(_STEP.fullmatch, self._names())
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+    def others(self) -> list[str]:
+        """Return the names of the checkpoints that another program has saved here."""
+        return sorted(filter(OTHERS_STEP.fullmatch, self._names()))
+
+    def _names(self) -> list[str]:
         try:
-            names = os.listdir(self.path)
+            return os.listdir(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted((int(m[1]) for name in names if (m := _STEP.fullmatch(name))), reverse=True)
 
     def of(self, step: int) -> Path:
         return self.path / f"step-{step:09d}"

@@ -24,6 +24,8 @@ from torch.futures import Future
 from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference, outline
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
+from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
+from elastic_agent.runtime.frameworks.foreign import agree_on_newest
 from elastic_agent.runtime.snapshots.buffer import Entry
 from elastic_agent.runtime.state import generators, sharding
 from elastic_agent.runtime.state.deferred import DeferredState, Value
@@ -57,11 +59,17 @@ class SnapshotStorage(StorageWriter, StorageReader):
         settings = Settings(checkpoint_dir, save_every, keep, overhead)
         require_group("SnapshotStorage()")
         self._state, self._thread = DeferredState(settings), threading.get_ident()
-        found = self._state.find(lambda checkpoint, _: checkpoint.folder)
+        foreign, unreadable = None, None
+        if settings.folder:  # It may be the folder of a run that has saved without us until now.
+            checkpoints = DistributedCheckpoints(str(settings.folder.path))
+            foreign, unreadable = agree_on_newest(checkpoints, None, self._state.agreement)
+        found = self._state.find(lambda checkpoint, _: checkpoint.folder, foreign, unreadable)
         self.step = found.restored.step
         self._reader: _OwnPart | FileSystemReader | None = None
         if found.resized:  # Each step's folder is torch's kind too, and torch cuts shards anew.
             self._reader = FileSystemReader(found.resized)
+        elif found.foreign:
+            self._reader = FileSystemReader(found.foreign.path)
         elif found.origin:
             self._reader = _OwnPart(self.step, found.tensors, found.origin.entries)
         self._named: int | None = None  # the step in this call's `checkpoint_id`

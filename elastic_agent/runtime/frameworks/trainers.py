@@ -12,7 +12,7 @@ _prepared: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def prepare_trainer(trainer: T, *, overhead: float | None = 0.02) -> T:
-    """Have a Hugging Face or Lightning `Trainer` resume by itself, and return that trainer.
+    """Have a Hugging Face, Lightning or torchtitan `Trainer` resume by itself, and return it.
 
     Call it on every rank, before `train` or `fit`. Those then go on from the newest whole state,
     in the agents' memory or among the trainer's own checkpoints, which are saved as before. Under
@@ -26,10 +26,12 @@ def prepare_trainer(trainer: T, *, overhead: float | None = 0.02) -> T:
         from elastic_agent.runtime.frameworks.hugging_face import prepare
     elif _is_of(trainer, "lightning.pytorch") or _is_of(trainer, "pytorch_lightning"):
         from elastic_agent.runtime.frameworks.lightning import prepare
+    elif _is_of(trainer, "torchtitan.trainer"):
+        from elastic_agent.runtime.frameworks.torchtitan import prepare
     else:
         raise TypeError(
-            "prepare_trainer() takes the Trainer of Hugging Face or of Lightning, and this is a "
-            f"{type(trainer).__name__}. For a loop of your own, use elastic_agent.State."
+            "prepare_trainer() takes the Trainer of Hugging Face, Lightning or torchtitan, and "
+            f"this is a {type(trainer).__name__}. For a loop of your own, use elastic_agent.State."
         )
     if trainer not in _prepared:
         prepare(trainer, overhead)

@@ -61,7 +61,7 @@ class DeferredState(State):
             found = sources.find(read_resized, foreign)
         sources.report(found)
         self._restored = found.restored
-        if found.restored.step:
+        if found.restored.source:
             data_loaders.resume_without_drawing(())
         self._make_checker({}, found.restored)
         return found

@@ -243,6 +243,12 @@ class Sources:
                 f"every checkpoint in {self._folder.path} is torn or cannot be read, as the "
                 "warnings above say. To start from step 0, give another checkpoint_dir."
             )
+        if self._folder and (others := attempt(self._folder.others)[0]):
+            raise StateLostError(
+                f"{self._folder.path} has {others[-1]}, which another program has saved. "
+                "SnapshotStorage can go on from such a checkpoint. With State, load it yourself "
+                "before restore(), and give another checkpoint_dir."
+            )
         if self._reached:
             where = "there is no checkpoint_dir"
             if self._folder:

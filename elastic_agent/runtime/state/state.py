@@ -27,6 +27,7 @@ from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.sources import Restored, Sources
 from elastic_agent.runtime.state.weight_watch import WeightWatch
+from elastic_agent.runtime.state.wrappers import unwrapped
 
 # Under another launcher, how long a rank that exits waits for the others to join the last save.
 EXIT_WAIT = 10.0
@@ -94,11 +95,13 @@ class State:
         """Load the latest step that every rank can have into `objects`, and return its number.
 
         That is the step to run next, and 0 at the very start. Call this once, after
-        `init_process_group` and before wrapping a model in DDP. An object is anything with
+        `init_process_group`, and before wrapping a model in DDP or after Accelerate's `prepare`
+        or Fabric's `setup`. An object is anything with
         `state_dict` and `load_state_dict`, a `torch.Generator`, or a dict, which is changed in
         place, as are the tensors and containers in it. The global random generators of Python,
         NumPy and torch are restored too.
         """
+        objects = {name: unwrapped(thing) for name, thing in objects.items()}
         for name, thing in objects.items():
             stateful.check(name, thing)
         if self._has_restored:
@@ -183,7 +186,7 @@ class State:
         self._packer = Packer(objects)
         sources = Sources(attachment, self._folder, agreement)
         restored = sources.restore(objects, self._packer.originals)
-        if restored.step:
+        if restored.source:
             data_loaders.resume_without_drawing(objects.values())
         self._make_checker(objects, restored)
         self._start(objects, restored)

@@ -1,0 +1,148 @@
+"""`prepare_trainer` for torchtitan's `Trainer`.
+
+A snapshot has the objects that its checkpoint manager saves. That manager goes on saving as it was
+told to, and does the loading whenever one of its own checkpoints is the newest state.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent.runtime.frameworks.dcp_checkpoints import (
+    METADATA,
+    DistributedCheckpoints,
+    step_of,
+)
+from elastic_agent.runtime.frameworks.foreign import is_remote
+from elastic_agent.runtime.frameworks.patching import Patches, replaced
+from elastic_agent.runtime.frameworks.resumption import FOLDER, Resumption, is_first_in, run_id
+
+_TRAIN_STATE = "train_state"
+
+
+def prepare(trainer: Any, overhead: float | None) -> None:
+    # From torchtitan 0.4 on, the trainer has an engine, which has the manager.
+    manager = getattr(getattr(trainer, "engine", trainer), "checkpointer", None)
+    if not hasattr(manager, "dcp_save") or not hasattr(manager, "states"):
+        raise ValueError(
+            "prepare_trainer() needs torchtitan 0.3 or later, with its default checkpoint manager "
+            "switched on. Pass --checkpoint.enable, or from 0.4 on give the config a checkpointer."
+        )
+    train = trainer.train
+
+    @functools.wraps(train)
+    def resume_and_train() -> None:
+        if not is_first_in(manager.folder, dist.get_rank()):
+            train()
+            return
+        _keep_tensorboard_folder(trainer)
+        with Patches() as patches:
+            training = _Training(manager, overhead)
+            patches.wrap(manager, "load", training.load)
+            patches.wrap(manager, "save", training.save)
+            patches.wrap(trainer, "should_continue_training", training.commit)
+            train()
+        training.finish()
+
+    trainer.train = resume_and_train
+
+
+class _Training:
+    def __init__(self, manager: Any, overhead: float | None) -> None:
+        self._manager, self._overhead = manager, overhead
+        self._resumption: Resumption | None = None
+
+    def load(self, load: Callable[..., bool], step: int = -1) -> bool:
+        """`step` is the config's `load_step`."""
+        manager = self._manager
+        checkpoints = _Checkpoints(manager.folder, step)
+        if dist.get_rank() == 0 and (step != -1 or manager.exclude_from_loading):
+            checkpoints.mark_start_of_run()
+        folder = None if is_remote(manager.folder) or manager.load_only else manager.folder
+        self._resumption = resumption = Resumption(folder, self._overhead, checkpoints, named=None)
+        if resumption.tensors:
+            with torch.no_grad():
+                resumption.load(manager.states)
+            resumption.end_loading()
+            return True
+        if not resumption.path:  # This is a new start, perhaps from `initial_load_path`.
+            return load(step=step)
+        excluded = manager.exclude_from_loading
+        if excluded and checkpoints.is_from_this_run(resumption.path):
+            excluded = []  # That setting is for the checkpoint that the run began from.
+        with replaced(manager, "exclude_from_loading", excluded):
+            return load(step=resumption.step)
+
+    def save(self, save: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        has_saved = save(*args, **kwargs)
+        if has_saved and self._resumption:
+            self._resumption.note_own_save()
+        return has_saved
+
+    def commit(self, should_continue_training: Callable[[], bool]) -> bool:
+        """The loop asks this before each step, when the last one's save and validation are over."""
+        goes_on, states = should_continue_training(), self._manager.states
+        if resumption := self._resumption:
+            commit = resumption.commit if goes_on else resumption.commit_the_end
+            commit(states[_TRAIN_STATE].state_dict()["step"], lambda: states)
+        return goes_on
+
+    def finish(self) -> None:
+        if self._resumption:
+            self._resumption.finish()
+
+
+class _Checkpoints(DistributedCheckpoints):
+    """With `load_step`, a run goes back to that step, and ignores what earlier runs saved later."""
+
+    def __init__(self, folder: str, load_step: int) -> None:
+        super().__init__(folder, required=[_TRAIN_STATE])
+        self._load_step, self._mark = load_step, f"{self.folder}/.resilient-run-{run_id()}"
+
+    def paths(self) -> list[str]:
+        paths = [path for path in super().paths() if step_of(path)]  # Step 0 is only a seed.
+        if self._load_step == -1:
+            return paths
+        return [p for p in paths if step_of(p) == self._load_step or self.is_from_this_run(p)]
+
+    def mark_start_of_run(self) -> None:
+        if not self.filesystem.isdir(self.folder) or self.filesystem.exists(self._mark):
+            return
+        stopped = Path(self.folder, FOLDER)
+        if self._load_step != -1 and any(stopped.glob("step-*")):
+            stopped.rename(f"{stopped}-set-aside-{secrets.token_hex(4)}")
+        if run_id():
+            self.filesystem.touch(self._mark)
+
+    def is_from_this_run(self, path: str) -> bool:
+        try:
+            began, saved = map(self.filesystem.modified, (self._mark, f"{path}/{METADATA}"))
+        except FileNotFoundError:
+            return False
+        return bool(saved > began)
+
+
+def _keep_tensorboard_folder(trainer: Any) -> None:
+    """torchtitan names the folder for the minute in which the process has started."""
+    loggers = getattr(trainer.metrics_processor.logger, "_loggers", ())
+    for logger in loggers if run_id() else ():
+        if (writer := getattr(logger, "writer", None)) is None:
+            continue
+        old = writer.log_dir
+        new = re.sub(r"[0-9]{8}-[0-9]{4}(?=(/(replica|rank)_[0-9]+)*$)", run_id(), old)
+        if new == old or is_remote(old):
+            continue
+        writer.close()
+        logger.writer = type(writer)(new, max_queue=writer.max_queue)
+        for own_empty_log in Path(old).glob(f"events.out.tfevents.*.{os.getpid()}.*"):
+            own_empty_log.unlink()
+        with contextlib.suppress(OSError):
+            os.removedirs(old)

@@ -1,0 +1,68 @@
+"""Sees through the wrappers that Accelerate and Lightning Fabric put around a script's objects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+_FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+
+
+def unwrapped(thing: Any) -> Any:
+    """Return the object whose state is to be saved in place of `thing`."""
+    classes = {(kind.__module__, kind.__name__) for kind in type(thing).__mro__}
+
+    def is_a(name: str, *modules: str) -> bool:
+        return any((module, name) in classes for module in modules)
+
+    if is_a("AcceleratedOptimizer", "accelerate.optimizer") or is_a("_FabricOptimizer", *_FABRIC):
+        inner = thing.optimizer
+        # DeepSpeed's optimizer and ZeRO's have their state gathered by the wrapper.
+        return inner if type(inner).state_dict is torch.optim.Optimizer.state_dict else thing
+    if is_a("DataLoaderAdapter", "accelerate.data_loader"):
+        _require_state(
+            thing.base_dataloader, "DataLoaderConfiguration(use_stateful_dataloader=True)"
+        )
+        return _AccelerateLoader(thing)
+    if is_a("_FabricDataLoader", *_FABRIC):
+        _require_state(thing._dataloader, "torchdata's StatefulDataLoader")
+        return _FabricLoader(thing)
+    return thing
+
+
+def _require_state(loader: object, remedy: str) -> None:
+    if not hasattr(loader, "state_dict"):
+        raise TypeError(f"restore() was given a data loader that has no state. Use {remedy}.")
+
+
+class _AccelerateLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._loader.load_state_dict(state)
+        # Until its next batch, the wrapper would go on giving the state that it was made with.
+        self._loader.dl_state_dict = state
+
+
+class _FabricLoader:
+    """Fabric's wrapper has no state, though it counts the epochs for the sampler."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._loader = wrapper, wrapper._dataloader
+        self._resumed_epoch: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        begun = self._wrapper._num_iter_calls
+        epoch = begun if begun == self._resumed_epoch else max(begun - 1, 0)
+        return {"epoch": epoch, "loader": self._loader.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state["loader"])
+        # A loader that has been run to its end begins the next epoch with its next iterator.
+        is_finished = bool(state["loader"].get("_iterator_finished"))
+        self._wrapper._num_iter_calls = state["epoch"] + is_finished
+        self._resumed_epoch = None if is_finished else state["epoch"]
