@@ -165,7 +165,8 @@ def test_deepspeed_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(
 
 def test_trls_sft_trainer_survives_a_killed_worker(training, cluster):
     add_libraries(cluster, "datasets")
-    training.start("--trl", script=HUGGING_FACE, **COLD).until_complete()
+    training.start("--trl", script=HUGGING_FACE, **COLD)
+    cluster.until_noted("snapshot", 2 * 3)  # The second has its copies by the time of the third.
     training.order(1, "pause", KILL)
     assert training.restarts() > 0
     ends_as_if_undisturbed(training)

@@ -172,3 +172,10 @@ def test_a_release_that_would_repeat_a_step_is_refused(package, monkeypatch):
     monkeypatch.setattr(package, "__version__", "2.4.0")
     with pytest.raises(RuntimeError, match=r"needs Lightning 2.5 or later"):
         prepare_trainer(package.Trainer(accelerator="cpu"))
+
+
+def test_the_best_checkpoint_so_far_counts_in_a_new_version_folder(package, tmp_path):
+    saving = {"monitor": "step", "mode": "min", "save_last": True}
+    fit(package, tmp_path, until=7, **saving)
+    fit(package, tmp_path, **saving)
+    assert [path.name for path in tmp_path.rglob("epoch=*")] == ["epoch=0-step=5.ckpt"]

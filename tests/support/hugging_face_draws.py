@@ -8,7 +8,7 @@ from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 from transformers import Trainer as StockTrainer
 
 from elastic_agent import prepare_trainer
-from tests.support.resumes import LOADERS, WORKERS, Killed, Numbers, as_a_new_process, loader_of
+from tests.support.resumes import LOADERS, WORKERS, Killed, Numbers, as_a_new_process, loader_of, stop_workers
 
 SAVING = {
     "never": {"save_strategy": "no"},
@@ -158,6 +158,9 @@ def train(setup, folder, events, *, is_prepared=True):
         (prepare_trainer(trainer) if is_prepared else trainer).train()
     except Killed:
         return None
+    finally:
+        if setup.workers:
+            stop_workers()
     history = [
         {key: value for key, value in entry.items() if not key.endswith(("runtime", "second"))}
         for entry in trainer.state.log_history

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from journal import Steps, again_unchanged, at, note
+from journal import OVERHEAD, Steps, again_unchanged, at, note
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -133,7 +133,8 @@ else:
     )
 trainer.remove_callback(PrinterCallback)
 if not args.unchanged:
-    trainer = elastic_agent.prepare_trainer(trainer)
+    # Only with the default overhead is every snapshot's next step observed for the resume check.
+    trainer = elastic_agent.prepare_trainer(trainer, overhead=0.02 if args.trl else OVERHEAD)
 has_checkpoints = any(Path(args.folder).glob("checkpoint-*"))
 trainer.train(resume_from_checkpoint=args.resume_if_there and has_checkpoints)
 

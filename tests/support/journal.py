@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 RANK = int(os.environ.get("RANK", 0))
+OVERHEAD = 0.2  # With the default, a test on a busy machine waits a minute for three snapshots.
 
 
 def note(what, **details):

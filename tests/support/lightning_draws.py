@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.optim import lr_scheduler
 
 from elastic_agent import prepare_trainer
-from tests.support.resumes import LOADERS, WORKERS, Killed, as_a_new_process, loader_of
+from tests.support.resumes import LOADERS, WORKERS, Killed, as_a_new_process, loader_of, stop_workers
 
 SAVING = {
     "never": None,
@@ -205,4 +205,7 @@ def train(setup, folder, events, *, is_prepared=True):
         (prepare_trainer(trainer) if is_prepared else trainer).fit(module)
     except Killed:
         return None
+    finally:
+        if setup.workers:
+            stop_workers()
     return {name: tensor.tolist() for name, tensor in module.state_dict().items()}

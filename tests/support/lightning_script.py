@@ -7,7 +7,7 @@ import signal  # noqa: F401 (for orders)
 
 import lightning
 import torch
-from journal import Steps, again_unchanged, note
+from journal import OVERHEAD, Steps, again_unchanged, note
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 
@@ -84,7 +84,7 @@ trainer = lightning.Trainer(
     enable_model_summary=False,
 )
 if not args.unchanged:
-    trainer = elastic_agent.prepare_trainer(trainer)
+    trainer = elastic_agent.prepare_trainer(trainer, overhead=OVERHEAD)
 loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True)
 trainer.fit(model, loader, torch.utils.data.DataLoader(data[:2], batch_size=2))
 

@@ -1,6 +1,7 @@
 """Kills and resumes a prepared trainer within one process, with no launcher."""
 
 import contextlib
+import gc
 import os
 import random
 from types import SimpleNamespace
@@ -58,6 +59,13 @@ def as_a_new_process(seed=0):
     resumption._resumed.clear()
     for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
         set_seed(seed)
+
+
+def stop_workers():
+    """Left to the garbage collector, each worker of a killed training is waited for for 5 s."""
+    for thing in gc.get_objects():
+        if type(thing) is torch.utils.data.dataloader._MultiProcessingDataLoaderIter:
+            thing._shutdown_workers()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import signal  # noqa: F401 (for orders)
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from journal import RANK, Steps, again_unchanged, note
+from journal import OVERHEAD, RANK, Steps, again_unchanged, note
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -52,7 +52,7 @@ state, step, is_last = {"model": Model(), "loader": loader}, 0, False
 torch.manual_seed(RANK)
 
 if not args.unchanged:
-    storage = elastic_agent.SnapshotStorage(args.folder, save_every=1000)
+    storage = elastic_agent.SnapshotStorage(args.folder, save_every=10_000, overhead=OVERHEAD)
     if step := storage.step:
         dcp.load(state, storage_reader=storage)
 steps.begin(step)

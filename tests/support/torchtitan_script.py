@@ -1,4 +1,4 @@
-"""torchtitan's own `main` with a tiny Llama, made to run on CPUs. This is also its config module."""
+"""torchtitan's own `main` with a tiny Llama, on CPUs. This is also its config module."""
 
 # ruff: noqa: E402 (torchtitan's modules read the device when they are imported)
 import argparse

@@ -193,8 +193,19 @@ class _Fitting:
         return from_portable(own, trainer.strategy.root_device) if is_a_file else own
 
     def _load(self, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-        if path != SNAPSHOT:
-            return load(path, *args, **kwargs)
+        checkpoint = self._load_snapshot() if path == SNAPSHOT else load(path, *args, **kwargs)
+        if path == SNAPSHOT or self._checkpoints.has_noted(str(path)):
+            self._keep_best_checkpoints(checkpoint)
+        return checkpoint
+
+    def _keep_best_checkpoints(self, checkpoint: dict[str, Any]) -> None:
+        """In a new `version_N` folder, `ModelCheckpoint` would forget its best scores so far."""
+        for callback in self._trainer.checkpoint_callbacks:
+            state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+            if "dirpath" in state and str(callback.dirpath) not in self._given:
+                state["dirpath"] = callback.dirpath
+
+    def _load_snapshot(self) -> Any:
         self._resumption.load({"checkpoint": (snapshot := Value())})
         if self._is_of("ModelParallelStrategy"):  # Its own `load_checkpoint` loads these two.
             self._trainer.lightning_module.load_state_dict(snapshot.value["state_dict"])

@@ -38,6 +38,9 @@ class LightningCheckpoints:
             with self._list.open("a") as file:
                 file.write(f"\n{json.dumps(path)}")
 
+    def has_noted(self, path: str) -> bool:
+        return _absolute(path) in self._noted()
+
     def paths(self) -> list[str]:
         paths = {path for folder in self._folders for path in self._files_in(folder)}
         paths |= {path for path in self._noted() if self._filesystem_of(path).exists(path)}

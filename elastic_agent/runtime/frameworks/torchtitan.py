@@ -30,7 +30,7 @@ _TRAIN_STATE = "train_state"
 
 def prepare(trainer: Any, overhead: float | None) -> None:
     # From torchtitan 0.4 on, the trainer has an engine, which has the manager.
-    manager = getattr(getattr(trainer, "engine", trainer), "checkpointer", None)
+    manager: Any = getattr(getattr(trainer, "engine", trainer), "checkpointer", None)
     if not hasattr(manager, "dcp_save") or not hasattr(manager, "states"):
         raise ValueError(
             "prepare_trainer() needs torchtitan 0.3 or later, with its default checkpoint manager "
