@@ -129,3 +129,13 @@ def test_lightning_says_that_a_checkpoint_without_our_part_may_be_inexact(draws,
     draws.train(setup, tmp_path, last := Events())
     assert batches_in(last) == batches_in(calm)[15:]
     assert "lacks these ranks' random generators" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("draws", ["lightning"], indirect=True)
+@pytest.mark.parametrize("saving", ["never", "each epoch"])
+@pytest.mark.parametrize("batches", [11, 7])
+def test_a_loaders_state_from_the_end_of_a_pass_costs_no_batch(draws, tmp_path, saving, batches):
+    setup = draws.Setup(["hand-made"], saving=saving)
+    setup.options["limit_train_batches"] = batches
+    with one_run(Memory()) if saving == "never" else contextlib.nullcontext():
+        resumes_exactly(draws, setup, tmp_path, batch(batches))

@@ -1,5 +1,6 @@
 """`SnapshotStorage` with no agent, where only its checkpoints remain."""
 
+import os
 import re
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from elastic_agent import SnapshotStorage
+from elastic_agent import SnapshotStorage, State
+from elastic_agent.runtime.state import StateLostError
 from tests.support.cluster import needs_fsdp
 from tests.support.training import checkpoints
 
@@ -135,3 +137,23 @@ def test_shards_are_cut_anew_for_more_ranks_and_are_never_loaded_in_part(cluster
     more = run(3, 1)
     assert more.wait() == 0 and "restored step 7" in more.output
     run(2, 1).says("w was sharded in another way in step 7")
+
+
+def test_it_takes_over_a_run_that_has_saved_without_it(tmp_path, capsys):
+    for step in (8, 24, 32):
+        dcp.save(state_at(step), checkpoint_id=tmp_path / f"step-{step}")
+    os.truncate(tmp_path / "step-32" / "__0_0.distcp", 100)
+    with SnapshotStorage(tmp_path, keep=1) as storage:
+        dcp.load(state := state_at(0), storage_reader=storage)
+        assert storage.step == 24 and is_at(state, 24)
+        dcp.save(state_at(25), checkpoint_id="step-25", storage_writer=storage)
+    assert re.findall(r"(step-\d+) is (?:torn|not whole)", capsys.readouterr().err) == ["step-32"]
+    assert checkpoints(tmp_path) == [8, 24, 25, 32]
+    with SnapshotStorage(tmp_path) as storage:
+        assert storage.step == 25
+
+
+def test_a_state_does_not_start_from_0_beside_such_checkpoints(tmp_path):
+    dcp.save(state_at(24), checkpoint_id=tmp_path / "step-24")
+    with pytest.raises(StateLostError, match="step-24, which another program has saved"):
+        State(tmp_path).restore()

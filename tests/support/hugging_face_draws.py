@@ -8,7 +8,15 @@ from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 from transformers import Trainer as StockTrainer
 
 from elastic_agent import prepare_trainer
-from tests.support.resumes import LOADERS, WORKERS, Killed, Numbers, as_a_new_process, loader_of, stop_workers
+from tests.support.resumes import (
+    LOADERS,
+    WORKERS,
+    Killed,
+    Numbers,
+    as_a_new_process,
+    loader_of,
+    stop_workers,
+)
 
 SAVING = {
     "never": {"save_strategy": "no"},

@@ -11,7 +11,14 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.optim import lr_scheduler
 
 from elastic_agent import prepare_trainer
-from tests.support.resumes import LOADERS, WORKERS, Killed, as_a_new_process, loader_of, stop_workers
+from tests.support.resumes import (
+    LOADERS,
+    WORKERS,
+    Killed,
+    as_a_new_process,
+    loader_of,
+    stop_workers,
+)
 
 SAVING = {
     "never": None,
@@ -37,7 +44,7 @@ class Setup:
     def drawn(cls, seed, saving):
         draw = random.Random(seed)
         pick = draw.choice
-        loaders = draw.choices([*LOADERS, "stateful stream"], k=pick([1, 1, 2]))
+        loaders = draw.choices([*LOADERS, "stateful stream", "hand-made"], k=pick([1, 1, 2]))
         chosen = draw.sample(list(CALLBACKS), pick([0, 1, 2]))
         options = {} if "accumulation" in chosen else {"accumulate_grad_batches": pick([1, 2, 3])}
         options |= pick([{"max_epochs": 4}, {"max_epochs": 4, "max_steps": 14}])

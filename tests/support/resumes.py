@@ -170,6 +170,29 @@ class BucketSampler(CountingSampler):
             yield from bucket[torch.randperm(len(bucket))].tolist()
 
 
+class HandMadeLoader:
+    """Has a state, which still shows the last pass's end until the next one's first batch."""
+
+    def __init__(self, size, form):
+        self.batches = [form(torch.tensor([[n], [n + 0.5]])) for n in range(size // 2 + 1)]
+        self.resume_at = self.done = 0
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.done, self.resume_at = self.resume_at, 0
+        for batch in self.batches[self.done :]:
+            self.done += 1
+            yield batch
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.resume_at = state["done"]
+
+
 LOADERS = ["shuffled", "generator", "counting", "buckets", "stream", "sized stream", "stateful"]
 WORKERS = [*[None] * 6, "fresh", "persistent"]  # Those take most of the tests' time.
 
@@ -179,6 +202,8 @@ def loader_of(kind, size, *, noisy, workers, form=lambda x: x):
     options = {"batch_size": 2}
     if workers:
         options |= {"num_workers": 2, "persistent_workers": workers == "persistent"}
+    if kind == "hand-made":
+        return HandMadeLoader(size, form)
     if kind.startswith("stateful"):
         from torchdata.stateful_dataloader import StatefulDataLoader
 

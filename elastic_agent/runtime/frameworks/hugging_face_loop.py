@@ -21,6 +21,7 @@ from elastic_agent.runtime.frameworks.hugging_face_peft import ChangingWeights, 
 from elastic_agent.runtime.frameworks.patching import Patches, do_nothing
 from elastic_agent.runtime.frameworks.replay import draws
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
+from elastic_agent.runtime.frameworks.replay.wrap import resumable
 from elastic_agent.runtime.frameworks.resumption import (
     OTHER_BATCHES,
     Resumption,
@@ -114,11 +115,11 @@ class ResumableLoop(TrainerCallback):
         loader = get_train_dataloader()
         if self._has_begun or self._trainer.args.device.type not in ("cpu", "cuda"):
             return loader
-        self._loader = resumable = ResumableLoader(loader)
+        self._loader = wrapper = resumable(loader)
 
         def iterate() -> Iterator[Any]:
             self._restore()
-            return iter(resumable)
+            return iter(wrapper)
 
         return _StandIn(loader, iterate)
 

@@ -7,7 +7,9 @@ from typing import Any
 from elastic_agent.runtime.frameworks.patching import Patches, replaced
 from elastic_agent.runtime.frameworks.replay import draws
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
+from elastic_agent.runtime.frameworks.replay.wrap import resumable
 from elastic_agent.runtime.state import generators
+from elastic_agent.runtime.state.objects import is_stateful
 
 
 class TrainingData:
@@ -91,10 +93,10 @@ class TrainingData:
         is_cycling = self._loop._combined_loader._mode == "max_size_cycle"
         for loader in self._loaders:
             length = _length_of(loader) if is_cycling else None
-            state = bare_state((done - 1) % length + 1 if done and length else done)
-            if loader.is_stateful and (own_state := next(own, None)) is not None:
-                state["own"] = own_state
-            states.append(state)
+            in_pass = (done - 1) % length + 1 if done and length else done
+            states.append(
+                bare_state(in_pass, next(own, None) if is_stateful(loader.loader) else None)
+            )
         return {"loaders": states, "fetched": done}
 
     def _setup_data(self, setup_data: Callable[[], None]) -> None:
@@ -109,7 +111,9 @@ class TrainingData:
             self._loaders = [
                 known.pop(id(loader))
                 if id(loader) in known
-                else ResumableLoader(loader, is_read_ahead=is_read_ahead)
+                else resumable(
+                    loader, is_read_ahead=is_read_ahead, is_last_fetch=self._is_last_fetch
+                )
                 for loader in loaders
             ]
             for loader in self._loaders if self._is_holding else ():
@@ -119,6 +123,10 @@ class TrainingData:
         with Patches() as patches:
             patches.replace(self._loop, "_load_combined_loader_states", wrap_loaders)
             setup_data()
+
+    def _is_last_fetch(self) -> bool:
+        fetcher = self._loop._data_fetcher
+        return bool(fetcher.fetched + 1 == fetcher.length)
 
     def _begin_epoch(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
         self._loaded = None

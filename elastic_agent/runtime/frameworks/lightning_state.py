@@ -87,9 +87,13 @@ def add_parameter_groups(trainer: Any, saved: list[list[list[int]]]) -> None:
     """Add the groups that hooks have added, without which an optimizer's state cannot be loaded."""
     parameters = list(trainer.lightning_module.parameters())
     for optimizer, groups in zip(trainer.optimizers, saved, strict=False):
-        for places in groups[len(optimizer.param_groups) :]:
-            if all(0 <= place < len(parameters) for place in places):
-                optimizer.add_param_group({"params": [parameters[place] for place in places]})
+        present = optimizer.param_groups
+        is_known = all(0 <= place < len(parameters) for places in groups for place in places)
+        if is_known and len(groups) > len(present):  # The loading then sets the hyperparameters.
+            present[:] = [
+                present[0] | {"params": [parameters[place] for place in places]}
+                for places in groups
+            ]
 
 
 def has_start_hooks(trainer: Any) -> bool:

@@ -52,9 +52,9 @@ def set_states(generators: Mapping[str, Any], states: States) -> None:
         elif hasattr(generator, "setstate"):
             generator.setstate(marshal.loads(state))
         elif hasattr(generator, "set_state"):
-            generator.set_state(marshal.loads(state))
+            generator.set_state(_with_arrays(marshal.loads(state)))
         else:
-            generator.bit_generator.state = marshal.loads(state)
+            generator.bit_generator.state = _with_arrays(marshal.loads(state))
 
 
 def global_states() -> States:
@@ -81,7 +81,13 @@ def _encode(generator: Any) -> bytes:
 def _without_arrays(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _without_arrays(value) for key, value in state.items()}
-    return state.tolist() if hasattr(state, "tolist") else state
+    return (state.tobytes(), state.dtype.str) if hasattr(state, "tobytes") else state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_arrays(value) for key, value in state.items()}
+    return sys.modules["numpy"].frombuffer(*state) if isinstance(state, tuple) else state
 
 
 class DrawLog:
