@@ -43,6 +43,15 @@ def run(training, *options):
 
 @pytest.mark.long
 @pytest.mark.timeout(500)
+def test_a_new_run_survives_a_killed_worker(training, cluster, calm_weights):
+    run(training, "--dump_folder", "new", "--fatal-step", 14)
+    assert first_steps(cluster)[0] == 1 < first_steps(cluster)[1]
+    assert final_weights(cluster) == calm_weights
+    assert training.resumes() == [None, "exact"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(500)
 def test_it_takes_over_a_run_at_its_load_step_and_survives_a_killed_worker(
     training, cluster, calm_weights
 ):

@@ -138,13 +138,14 @@ class ResumableLoop:
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         step = self._trainer.global_step
         batches = self._epoch_loop.batch_progress.current.ready
-        if step > self._committed and not (batches and self.is_accumulating):
+        # A script's `on_save_checkpoint` may count on a step having been made.
+        if step > max(self._committed, 0) and not (batches and self.is_accumulating):
             self._committed = step
             self._commit()
         advance(fetcher)
 
     def _end_training(self, on_run_end: Callable[[], None]) -> None:
-        if self._committed >= 0 and not self.is_accumulating:
+        if self._trainer.global_step and not self.is_accumulating:
             self._resumption.commit_the_end(self._trainer.global_step, self._snapshot)
         on_run_end()
         self.is_running = False

@@ -59,6 +59,8 @@ class _Training:
     def __init__(self, manager: Any, overhead: float | None) -> None:
         self._manager, self._overhead = manager, overhead
         self._resumption: Resumption | None = None
+        # If it has none yet, asking for it makes a dummy step, which shifts Adam's bias correction.
+        self._may_lack_optimizer_state = True
 
     def load(self, load: Callable[..., bool], step: int = -1) -> bool:
         """`step` is the config's `load_step`."""
@@ -72,6 +74,7 @@ class _Training:
             with torch.no_grad():
                 resumption.load(manager.states)
             resumption.end_loading()
+            self._may_lack_optimizer_state = False
             return True
         if not resumption.path:  # This is a new start, perhaps from `initial_load_path`.
             return load(step=step)
@@ -90,7 +93,9 @@ class _Training:
     def commit(self, should_continue_training: Callable[[], bool]) -> bool:
         """The loop asks this before each step, when the last one's save and validation are over."""
         goes_on, states = should_continue_training(), self._manager.states
-        if resumption := self._resumption:
+        if self._may_lack_optimizer_state:
+            self._may_lack_optimizer_state = False
+        elif resumption := self._resumption:
             commit = resumption.commit if goes_on else resumption.commit_the_end
             commit(states[_TRAIN_STATE].state_dict()["step"], lambda: states)
         return goes_on
