@@ -8,6 +8,7 @@ ones, and so fail when a release changes those methods.
 """
 
 import inspect
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -29,6 +30,9 @@ from elastic_agent.runtime.frameworks.resumption import (
     run_id,
 )
 from elastic_agent.runtime.state import generators
+
+# The parts of the saved state that hold even if its place in the data does not.
+_WITHOUT_PLACE = ("run", "should_stop", "seconds", "settings", "counters", "callbacks")
 
 
 class ResumableLoop(TrainerCallback):
@@ -63,7 +67,9 @@ class ResumableLoop(TrainerCallback):
         patches.wrap(trainer, "get_batch_samples", self._fetch_step)
         patches.wrap(trainer, "_save_rng_state", self._save_in_checkpoint)
         patches.wrap(transformers.trainer, "skip_first_batches", self._skip)
-        if hasattr(trainer, "_finalize_training"):  # Earlier releases have these in one method.
+        # Early releases have the whole loop in one method.
+        self._can_choose_start = hasattr(trainer, "_finalize_training")
+        if self._can_choose_start:
             patches.wrap(trainer, "_init_training_state", self._choose_start)
             patches.wrap(trainer, "_finalize_training", self._end_training)
         if self._saved:
@@ -84,6 +90,8 @@ class ResumableLoop(TrainerCallback):
             )
         if self._saved is None:
             return
+        if not self._can_choose_start:
+            self._follow_trainers_start(self._saved)
         self._load_snapshot()
         hugging_face_state.load_callback_states(trainer, self._saved.get("callbacks", {}))
         self._is_over |= state.global_step >= state.max_steps
@@ -127,8 +135,6 @@ class ResumableLoop(TrainerCallback):
         if type(loader) is not _StandIn:
             return skip_first_batches(loader, count)
         self._trainer_has_skipped = False
-        if not self._rejoins_epoch:  # `_choose_start` was not called.
-            self._rejoins_epoch, self._batches = True, count
         return loader
 
     def _choose_start(
@@ -172,6 +178,25 @@ class ResumableLoop(TrainerCallback):
         self._rejoins_epoch = True
         self._trainer_has_skipped = batches > 0  # in a way of its own, unless it calls `_skip`
         return epoch, batches
+
+    def _follow_trainers_start(self, saved: Mapping[str, Any]) -> None:
+        """Work out where an early release will begin, and use the saved place if that is it."""
+        args, state = self._trainer.args, self._trainer.state
+        accumulation, steps_in_epoch = args.gradient_accumulation_steps, state.max_steps
+        if self._loader is not None and self._is_sized:
+            steps_in_epoch = math.ceil(len(self._loader) / accumulation)
+        epoch, steps = divmod(state.global_step, steps_in_epoch)
+        batches = 0 if args.ignore_data_skip else steps * accumulation
+        if saved.get("is_used_up") and (epoch, batches) == (saved["epoch"] + 1, 0):
+            self._epoch = epoch - 1
+            return
+        if "epoch" in saved and (epoch, batches) != (saved["epoch"], saved["batches"]):
+            self._saved = {name: saved[name] for name in _WITHOUT_PLACE if name in saved}
+            reason = "this release of transformers cannot go on at the right batch. Upgrade it"
+            self._resumption.report_inexact(reason, on_every_rank=True)
+        self._rejoins_epoch = "epoch" in saved or batches > 0
+        self._epoch, self._batches = epoch - (not self._rejoins_epoch), batches
+        self._trainer_has_skipped = batches > 0
 
     def _fetch_step(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._restore()
@@ -236,8 +261,7 @@ class ResumableLoop(TrainerCallback):
     def _drop_what_does_not_apply(self) -> None:
         assert self._saved
         if self._saved["layout"] != self._layout:
-            kept = ("run", "should_stop", "seconds", "settings", "counters", "callbacks")
-            self._saved = {name: self._saved[name] for name in kept if name in self._saved}
+            self._saved = {name: self._saved[name] for name in _WITHOUT_PLACE if name in self._saved}
 
     @property
     def _is_sized(self) -> bool:

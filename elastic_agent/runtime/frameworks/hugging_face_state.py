@@ -16,7 +16,7 @@ from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
 
 # Each rank has a file with its random generators. The trainer ignores another key in it.
 OUR_KEY = "torchrun_resilient"
-# The logged loss is averaged with these. Releases before 5.3 keep the sum in a local variable.
+# The logged loss is averaged with these. Early releases keep the sum in a local variable.
 _LOSS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
 
