@@ -185,3 +185,17 @@ def test_lightning_with_shards_resumes_from_memory_and_from_its_own_checkpoint(t
     stock.says("restored step .* from .*out/only.ckpt")
     assert training.restarts() % 8 == 0
     ends_as_if_undisturbed(training)
+
+
+@needs_fsdp
+def test_lightnings_fsdp_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(
+    training, cluster
+):
+    training.start("--fsdp", script=LIGHTNING, **COLD)
+    cluster.on("node0").says("no snapshots are taken with FSDPStrategy")
+    until(lambda: training.committed() > 9)
+    training.order(1, "pause", KILL)
+    assert training.restarts() in range(8, training.committed(1) + 1, 8)
+    assert cluster.resilient("restart")[0] == 0
+    assert training.restarts() == training.committed(2)
+    ends_as_if_undisturbed(training)

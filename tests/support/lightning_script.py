@@ -9,13 +9,15 @@ import lightning
 import torch
 from journal import OVERHEAD, Steps, again_unchanged, note
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import elastic_agent
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--unchanged", action="store_true", help="without prepare_trainer")
 parser.add_argument("--sharded", action="store_true", help="with ModelParallelStrategy and FSDP2")
+parser.add_argument("--fsdp", action="store_true", help="with FSDPStrategy")
 parser.add_argument("--folder", default="out")
 args = parser.parse_args()
 
@@ -62,11 +64,21 @@ class Model(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
+class FSDPOnCPUs(FSDPStrategy):
+    """Lightning allows its own class only on GPUs."""
+
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=self.root_device, use_orig_params=True)
+
+
 torch.manual_seed(0)
 model, data = Model(), torch.randn(100, 8)
 strategy, callbacks = DDPStrategy(find_unused_parameters=True), [Observer()]
 if args.sharded:
     strategy = ModelParallelStrategy(int(os.environ["WORLD_SIZE"]), 1)
+elif args.fsdp:
+    strategy = FSDPOnCPUs(state_dict_type="sharded")  # On CPUs, a full one crashes torch.
+if args.sharded or args.fsdp:
     callbacks.append(
         ModelCheckpoint(args.folder, "only", every_n_train_steps=8, enable_version_counter=False)
     )
@@ -79,7 +91,7 @@ trainer = lightning.Trainer(
     accumulate_grad_batches=2,
     default_root_dir=args.folder,
     callbacks=callbacks,
-    enable_checkpointing=args.sharded,
+    enable_checkpointing=len(callbacks) > 1,
     enable_progress_bar=False,
     enable_model_summary=False,
 )
@@ -88,8 +100,9 @@ if not args.unchanged:
 loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True)
 trainer.fit(model, loader, torch.utils.data.DataLoader(data[:2], batch_size=2))
 
-whole = (getattr(p, "full_tensor", p.detach)().detach() for p in model.parameters())
-weights = b"".join(tensor.numpy().tobytes() for tensor in whole)
+with FullyShardedDataParallel.summon_full_params(trainer.strategy.model):
+    whole = (getattr(p, "full_tensor", p.detach)().detach() for p in model.parameters())
+    weights = b"".join(tensor.numpy().tobytes() for tensor in whole)
 note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=model.evaluated)
 if not args.unchanged:
     again_unchanged()

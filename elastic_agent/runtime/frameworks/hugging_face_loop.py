@@ -261,7 +261,9 @@ class ResumableLoop(TrainerCallback):
     def _drop_what_does_not_apply(self) -> None:
         assert self._saved
         if self._saved["layout"] != self._layout:
-            self._saved = {name: self._saved[name] for name in _WITHOUT_PLACE if name in self._saved}
+            self._saved = {
+                name: self._saved[name] for name in _WITHOUT_PLACE if name in self._saved
+            }
 
     @property
     def _is_sized(self) -> bool:

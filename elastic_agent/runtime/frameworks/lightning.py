@@ -105,13 +105,14 @@ class _Fitting:
         """`given` are the folders that the script has named for its checkpoints."""
         self._overhead, self._given, self._home, self._asked = overhead, given, home, ckpt_path
         self.patches = Patches()
-        self._is_taking_a_snapshot = False
+        self._is_taking_a_snapshot = self._has_looked_for_obstacles = False
         self._stop: PlannedStop | None = None
 
     def setup(self, trainer: Any, _: Any, stage: str) -> None:
         if hasattr(self, "_trainer"):  # A callback has called `validate` or the like.
             return
         self._trainer, strategy = trainer, trainer.strategy
+        self._handled_at_start = sys.exc_info()[1]
         self._checkpoints = self._find_checkpoints()
         named = os.fspath(self._asked) if self._asked and self._asked not in _KEYWORDS else None
         self._resumption = Resumption(self._home, self._overhead, self._checkpoints, named=named)
@@ -121,12 +122,10 @@ class _Fitting:
         self.patches.wrap(trainer._checkpoint_connector, "resume_start", self._choose_path)
         self.patches.wrap(strategy, "load_checkpoint", self._load)
         self.patches.wrap(strategy, "save_checkpoint", self._save)
-        self._has_looked_for_obstacles = False
 
     def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
         """Add what Lightning lacks to go on exactly. Every rank is here, as a barrier follows."""
-        is_failing = sys.exc_info()[1] is not None  # The other ranks may then never come.
-        if not self._loop.is_running or (is_failing and trainer.world_size > 1):
+        if not self._loop.is_running or (self._is_failing() and trainer.world_size > 1):
             return
         own = self._loop.state_dict()
         if self._is_taking_a_snapshot:
@@ -143,6 +142,10 @@ class _Fitting:
         if self._stop:
             self._stop.close()
         self._resumption.finish()
+
+    def _is_failing(self) -> bool:
+        """A save that an exception has caused may be made by this rank alone."""
+        return sys.exc_info()[1] not in (None, self._handled_at_start)
 
     def _find_checkpoints(self) -> LightningCheckpoints:
         trainer, folders = self._trainer, self._given
@@ -218,7 +221,7 @@ class _Fitting:
         self, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
     ) -> None:
         trainer, path = self._trainer, os.fspath(filepath)
-        if sys.exc_info()[1] is None:
+        if not self._is_failing():
             self._resumption.note_own_save()
         if trainer.is_global_zero:
             self._checkpoints.note(path)
