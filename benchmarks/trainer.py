@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from statistics import mean, median
 
+import psutil
+
 from benchmarks.launchers import Job
 from benchmarks.recovery import SECONDS, start, steps_at_rest
 from benchmarks.steps import STEADY_HEAP
@@ -46,9 +48,10 @@ def computing(folder, etcd, *second_flags):
 
 def pin(processes, core):
     for process in processes:
-        for thread in process.threads():
-            with contextlib.suppress(ProcessLookupError):  # A snapshot's thread is short-lived.
-                os.sched_setaffinity(thread.id, {core})
+        with contextlib.suppress(psutil.NoSuchProcess):  # The fork server may have been replaced.
+            for thread in process.threads():
+                with contextlib.suppress(ProcessLookupError):  # A snapshot's thread is short-lived.
+                    os.sched_setaffinity(thread.id, {core})
 
 
 def measure(folder, etcd, runs):

@@ -54,6 +54,9 @@ def test_a_worker_gets_torchruns_variables_and_the_agents(job, monkeypatch):
         "TORCHELASTIC_MAX_RESTARTS": "5",
         "TORCHELASTIC_RUN_ID": "job",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHRUN_RESILIENT_RUN_ID": (run_id := seen["TORCHRUN_RESILIENT_RUN_ID"]),
+        "WANDB_RUN_ID": f"{run_id}-rank5",
+        "WANDB_RESUME": "allow",
         "TORCHELASTIC_ERROR_FILE": ending.error_file,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": default_error_handling(torch.distributed),
     }

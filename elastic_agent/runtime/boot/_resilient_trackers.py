@@ -31,27 +31,37 @@ def id_for_rank(run: str, rank: int) -> str:
     return f"{run}-rank{rank}" if rank else run
 
 
-def _own_id() -> str:
-    return id_for_rank(os.environ.get(RUN_VARIABLE, ""), int(os.environ.get("RANK", 0)))
+class _Ids:
+    """A restarted script makes its runs in the same order, so each is known by its number."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, int] = {}  # by round, as a recoverable function stays in its process
+
+    def next(self) -> str:
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        self._made[restarts] = number = self._made.get(restarts, 0) + 1
+        own = id_for_rank(os.environ.get(RUN_VARIABLE, ""), int(os.environ.get("RANK", 0)))
+        return own if number == 1 else f"{own}-{number}"
 
 
 def _patch_summary_writer(writer_class: Any) -> Any:
-    init = writer_class.__init__
+    init, ids = writer_class.__init__, _Ids()
 
     def init_with_folder(
         writer: Any, log_dir: Any = None, comment: str = "", *args: Any, **kwargs: Any
     ) -> None:
-        init(writer, log_dir or os.path.join("runs", _own_id() + comment), comment, *args, **kwargs)
+        log_dir = log_dir or os.path.join("runs", ids.next() + comment)
+        init(writer, log_dir, comment, *args, **kwargs)
 
     writer_class.__init__ = init_with_folder
     return writer_class
 
 
 class _MlflowRuns:
-    """A restarted script makes its runs in the same order, so each is tagged with its number."""
+    """Tags each run with an id, by which a restart finds that run again."""
 
     def __init__(self) -> None:
-        self._made: dict[str, int] = {}  # by round, as a recoverable function stays in its process
+        self._ids = _Ids()
         self._logged_params: dict[str, set[str]] = {}  # by the id of each run that is resumed
 
     def patch(self, client_class: Any) -> Any:
@@ -67,7 +77,7 @@ class _MlflowRuns:
             **k: Any,
         ) -> Any:
             if "mlflow.parentRunId" not in (tags or {}):  # Nested runs may be one for each epoch.
-                tags = {**(tags or {}), _TAG: self._next_tag()}
+                tags = {**(tags or {}), _TAG: self._ids.next()}
                 if run := self._resume(client, experiment_id, tags[_TAG]):
                     return run
             return create_run(client, experiment_id, start_time, tags, *a, **k)
@@ -88,11 +98,6 @@ class _MlflowRuns:
         client_class.create_run, client_class.log_param = create_or_resume_run, log_new_param
         client_class.log_batch = log_with_new_params
         return client_class
-
-    def _next_tag(self) -> str:
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        self._made[restarts] = self._made.get(restarts, 0) + 1
-        return f"{_own_id()}-{self._made[restarts]}"
 
     def _resume(self, client: Any, experiment_id: Any, tag: str) -> Any:
         try:

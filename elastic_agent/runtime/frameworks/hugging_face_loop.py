@@ -114,6 +114,11 @@ class ResumableLoop(TrainerCallback):
         self._restore()
         self._has_epoch_ended = True
 
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        handler = self._trainer.callback_handler
+        if type(handler.train_dataloader) is _StandIn and self._loader is not None:
+            handler.train_dataloader = self._loader.loader
+
     def on_save(self, *_: Any, **__: Any) -> None:
         self._resumption.note_own_save()
 

@@ -33,12 +33,21 @@ def save_with_generators(
 
 
 def read_loop_state(trainer: Any, folder: str) -> dict[str, Any]:
-    """Return an empty dict if the checkpoint was saved without us."""
-    if not os.path.exists(path := os.path.join(folder, _generators_file(trainer))):
+    """Return an empty dict if the checkpoint was saved without us.
+
+    If another number of ranks has saved it, all read rank 0's, so that all stop early together.
+    """
+    own = _read(os.path.join(folder, _generators_file(trainer)))
+    if not own or own["layout"][0] != trainer.args.world_size:
+        own = _read(f"{folder}/rng_state_0.pth") or _read(f"{folder}/rng_state.pth")
+    return dict(from_portable(own, trainer.args.device))
+
+
+def _read(path: str) -> Any:
+    if not os.path.exists(path):
         return {}
     with transformers.trainer.safe_globals():
-        saved = torch.load(path, weights_only=True).get(OUR_KEY, {})
-    return dict(from_portable(saved, trainer.args.device))
+        return torch.load(path, weights_only=True).get(OUR_KEY, {})
 
 
 def _generators_file(trainer: Any) -> str:

@@ -6,6 +6,7 @@ a snapshot is taken, and how the loop goes on from one.
 """
 
 import functools
+import importlib
 import os
 import shutil
 import sys
@@ -83,17 +84,24 @@ def _fit(
 
     keep_log_folders(trainer)
     fitting = _Fitting(overhead, given, home, ckpt_path)
-    callback = package_of(trainer).callbacks.LambdaCallback(
-        setup=fitting.setup,
-        on_save_checkpoint=fitting.on_save_checkpoint,
-        on_fit_end=fitting.on_fit_end,
-    )
+    callback = _callback_for(package_of(trainer).__name__, fitting)
     trainer.callbacks.append(callback)
     try:
         with fitting.patches:
             fit(None, *args, **kwargs)
     finally:
         trainer.callbacks = [other for other in trainer.callbacks if other is not callback]
+
+
+def _callback_for(package: str, fitting: "_Fitting") -> Any:
+    """The class is our own, as Lightning drops a callback if the module has one of its class."""
+
+    def pickled(_: object) -> tuple[Any, ...]:
+        return _callback_for, (package, fitting)
+
+    hooks = {name: getattr(fitting, name) for name in ("setup", "on_save_checkpoint", "on_fit_end")}
+    base = importlib.import_module(package).Callback
+    return type("ResilientCallback", (base,), {**hooks, "__reduce__": pickled})()
 
 
 class _Fitting:
@@ -117,7 +125,7 @@ class _Fitting:
         named = os.fspath(self._asked) if self._asked and self._asked not in _KEYWORDS else None
         self._resumption = Resumption(self._home, self._overhead, self._checkpoints, named=named)
         self._loop = ResumableLoop(
-            trainer, self._resumption, self.patches, commit=self._commit, snapshot=self._snapshot
+            trainer, self._resumption, self.patches, self._commit, self._commit_the_end
         )
         self.patches.wrap(trainer._checkpoint_connector, "resume_start", self._choose_path)
         self.patches.wrap(strategy, "load_checkpoint", self._load)
@@ -242,6 +250,10 @@ class _Fitting:
             trainer.save_checkpoint(os.path.join(self._home, STOP_CHECKPOINT + self._suffix))
             self._stop.wait(done())
         self._resumption.commit(trainer.global_step, self._snapshot)
+
+    def _commit_the_end(self) -> None:
+        self._look_for_obstacles()
+        self._resumption.commit_the_end(self._trainer.global_step, self._snapshot)
 
     def _look_for_obstacles(self) -> None:
         """With one, the trainer saves a checkpoint of its own in a planned stop."""

@@ -43,13 +43,12 @@ class ResumableLoop:
         trainer: Any,
         resumption: Resumption,
         patches: Patches,
-        *,
         commit: Callable[[], None],
-        snapshot: Callable[[], Mapping[str, Any]],
+        commit_the_end: Callable[[], None],
     ) -> None:
         """`commit` is called before each step's first batch is fetched."""
         self._trainer, self._resumption, self._patches = trainer, resumption, patches
-        self._commit, self._snapshot = commit, snapshot
+        self._commit, self._commit_the_end = commit, commit_the_end
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._data = TrainingData(trainer, patches)
         self._saved: Mapping[str, Any] | None = None
@@ -146,7 +145,7 @@ class ResumableLoop:
 
     def _end_training(self, on_run_end: Callable[[], None]) -> None:
         if self._trainer.global_step and not self.is_accumulating:
-            self._resumption.commit_the_end(self._trainer.global_step, self._snapshot)
+            self._commit_the_end()
         on_run_end()
         self.is_running = False
 
