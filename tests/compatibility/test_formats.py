@@ -1,6 +1,7 @@
 """What a release has stored opens, whole, in every later one. Never change what is in `stored`."""
 
 import contextlib
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -22,6 +23,7 @@ from rendezvous.version import VERSION
 from tests.checkpoints.test_one_rank import count_to
 from tests.frameworks.test_storage import is_at, state_at
 from tests.support.etcd import keys_of, write
+from tests.support.resumes import Events
 
 STORED = Path(__file__).with_name("stored")
 # A sample is named for its format. Those with no commit in the name are the format's first.
@@ -185,3 +187,23 @@ def test_as_many_ranks_as_saved_the_first_format_need_not_know_where_its_shards_
     found = state.find(read_resized=None)
     state.close()
     assert found.tensors["net.weight"].tolist() == SHARDED["weight"][:2]
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("framework", ["lightning", "hugging_face"])
+def test_a_trainer_goes_on_from_the_planned_stop_of_an_earlier_release(tmp_path, framework):
+    """Each was stopped after step 14, in its second epoch."""
+    draws = importlib.import_module(f"tests.support.{framework}_draws")
+    setup = draws.Setup(["stream"]) if framework == "lightning" else draws.Setup()
+    sample = f"checkpoint-2-{framework.replace('_', '-')}-d1bfdae"
+    shutil.copytree(STORED / sample, tmp_path / "out" / "_resilient")
+
+    def train(folder):
+        result = draws.train(setup, tmp_path / folder, events := Events())
+        batches = [[part for part in e if type(part) is tuple] for e in events if e[0] == "batch"]
+        return batches, result["head.weight"] if framework == "lightning" else result[0][0]
+
+    (calm, expected), (batches, weights) = train("calm"), train("out")
+    assert batches == calm[14:]
+    torch.testing.assert_close(weights, expected, rtol=1e-4, atol=1e-5)
