@@ -55,6 +55,7 @@ class ResumableLoop(TrainerCallback):
         self._saved = {} if saved and trainer.args.auto_find_batch_size else saved
         self._progress = hugging_face_state.Progress(trainer, self._state_dict)
         self._loader: ResumableLoader | None = None
+        self._length: int | None = None  # The trainer too asks for the loader's length only once.
         self._epoch, self._batches = -1, 0  # the batches of the epoch that have been fetched
         self._has_epoch_ended, self._epoch_generators = False, draws.States()
         self._began, self._earlier_seconds = time.time(), 0.0
@@ -129,6 +130,7 @@ class ResumableLoop(TrainerCallback):
         if self._has_begun or self._trainer.args.device.type not in ("cpu", "cuda"):
             return loader
         self._loader = wrapper = resumable(loader)
+        self._length = len(loader) if transformers.trainer.has_length(loader) else None
 
         def iterate() -> Iterator[Any]:
             self._restore()
@@ -188,8 +190,8 @@ class ResumableLoop(TrainerCallback):
         """Work out where an early release will begin, and use the saved place if that is it."""
         args, state = self._trainer.args, self._trainer.state
         accumulation, steps_in_epoch = args.gradient_accumulation_steps, state.max_steps
-        if self._loader is not None and self._is_sized:
-            steps_in_epoch = math.ceil(len(self._loader) / accumulation)
+        if self._length:
+            steps_in_epoch = math.ceil(self._length / accumulation)
         epoch, steps = divmod(state.global_step, steps_in_epoch)
         batches = 0 if args.ignore_data_skip else steps * accumulation
         if saved.get("is_used_up") and (epoch, batches) == (saved["epoch"] + 1, 0):
@@ -272,7 +274,7 @@ class ResumableLoop(TrainerCallback):
 
     @property
     def _is_sized(self) -> bool:
-        return self._loader is None or transformers.trainer.has_length(self._loader)
+        return self._loader is None or self._length is not None
 
     @property
     def _needs_batches(self) -> bool:
@@ -285,8 +287,8 @@ class ResumableLoop(TrainerCallback):
             return False
         if self._loader.is_exhausted:
             return True
-        if self._is_sized:
-            return self._batches >= len(self._loader)
+        if self._length is not None:
+            return self._batches >= self._length
         return bool(self._batches and getattr(self._loader.loader, "end_of_dataloader", False))
 
     def _watch_attributes(self) -> None:

@@ -80,8 +80,9 @@ class RereadLoader(ResumableLoader):
         return iterator
 
     def _next(self, iterator: Iterator[Any], *, is_first: bool) -> Any:
-        # accelerate makes its base loader's iterator only for the first batch.
-        with self._intercepting() if is_first else contextlib.nullcontext():
+        if not is_first:
+            return next(iterator, END)
+        with self._intercepting():  # accelerate makes its base loader's iterator only now.
             return next(iterator, END)
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:

@@ -1,16 +1,17 @@
 """Logs the random generators that a data loader draws from in the training process."""
 
-import contextlib
+import _random
+import ctypes
 import marshal
 import random
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
-from elastic_agent.runtime.checkpoints.tensors import bytes_of
-
+T = TypeVar("T")
 States = dict[str, bytes]  # by the generator's name
 
 START = -1  # in place of a batch's index, for the making of the iterator
@@ -68,7 +69,7 @@ def set_global_states(states: States) -> None:
 def _encode(generator: Any) -> bytes:
     if isinstance(generator, torch.Generator):
         tensor = generator.get_state()
-        return bytes(bytes_of(tensor))
+        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
     if hasattr(generator, "getstate"):
         state = generator.getstate()
     elif hasattr(generator, "get_state"):
@@ -76,6 +77,37 @@ def _encode(generator: Any) -> bytes:
     else:
         state = _without_arrays(generator.bit_generator.state)
     return marshal.dumps(state, 2)  # From version 3 on, equal values can give other bytes.
+
+
+def _reader_of(generator: Any) -> Callable[[], bytes]:
+    """Return a quick function whose result changes when the generator's state does.
+
+    Two of the global generators take tens of microseconds to give their state, and mostly have not
+    moved. So their Mersenne twisters are compared where they lie in memory.
+    """
+    if generator is random:
+        twister, header = vars(random)["_inst"], object.__basicsize__
+        size = _random.Random.__basicsize__ - header
+        return partial(ctypes.string_at, id(twister) + header, size)
+    if hasattr(generator, "get_bit_generator"):  # the module `numpy.random`
+        bits = generator.get_bit_generator()
+        if type(bits) is generator.MT19937:  # The state is 624 words, and a position among them.
+            return lambda: ctypes.string_at(bits.ctypes.state_address, 625 * 4)
+    return partial(_encode, generator)
+
+
+class _Watched:
+    """Gives a generator's state, and encodes that anew only if it has changed."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._read = generator, _reader_of(generator)
+        self._seen = self._state = b""
+
+    def state(self) -> bytes:
+        if (seen := self._read()) != self._seen:
+            is_encoded = isinstance(self._generator, torch.Generator)
+            self._seen, self._state = seen, seen if is_encoded else _encode(self._generator)
+        return self._state
 
 
 def _without_arrays(state: Any) -> Any:
@@ -103,28 +135,33 @@ class DrawLog:
         self._entries: dict[int, States] = {}
         self._recent: dict[int, States] = {}
         self._left: States = {}  # as the loader's last draw has left each generator
+        self._watch()
         self.has_overflowed = False
 
     def begin_pass(self) -> None:
         self._entries, self._recent, self._left = {}, {}, {}
+        self._watch()
 
-    @contextlib.contextmanager
-    def recording(self, index: int) -> Iterator[None]:
-        generators = self._generators()
-        before = states_of(generators)
-        yield
-        after = states_of(generators)
-        drawn = {name: state for name, state in before.items() if state != after[name]}
+    def record(self, index: int, fetch: Callable[..., T], *args: Any) -> T:
+        """Call `fetch`, and note what it has drawn from."""
+        before = [watched.state() for watched in self._watched.values()]
+        result = fetch(*args)
+        after = [watched.state() for watched in self._watched.values()]
         self._recent.pop(index - self._recent_count, None)
-        if not drawn:
-            return
+        if after != before:
+            self._note(index, zip(self._watched, before, after, strict=True))
+        return result
+
+    def _note(self, index: int, states: Iterable[tuple[str, bytes, bytes]]) -> None:
+        moved = {name: (before, after) for name, before, after in states if before != after}
+        drawn = {name: before for name, (before, _) in moved.items()}
         self._recent[index] = drawn
         if needed := {name: s for name, s in drawn.items() if s != self._left.get(name)}:
             if len(self._entries) < MOST_ENTRIES:
                 self._entries[index] = needed
             else:
                 self.has_overflowed = True
-        self._left |= {name: after[name] for name in drawn}
+        self._left |= {name: after for name, (_, after) in moved.items()}
 
     def entry(self, index: int) -> States:
         return self._recent.get(index) or self._entries.get(index, {})
@@ -140,6 +177,9 @@ class DrawLog:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._entries, self._recent, self._left = dict(state["entries"]), dict(state["recent"]), {}
+
+    def _watch(self) -> None:
+        self._watched = {name: _Watched(each) for name, each in self._generators().items()}
 
     def _generators(self) -> dict[str, Any]:
         return {**global_generators(), **self._own}

@@ -89,13 +89,11 @@ class ResumableLoader(abc.ABC):
     def _begin_pass(self) -> Iterator[Any]:
         self._draws.begin_pass()
         self._done, self.is_exhausted = 0, False
-        with self._draws.recording(draws.START):
-            return self._make_iterator()
+        return self._draws.record(draws.START, self._make_iterator)
 
     def _batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
         while True:
-            with self._draws.recording(self._done):
-                batch = self._fetch(iterator)
+            batch = self._draws.record(self._done, self._fetch, iterator)
             if batch is END:
                 self.is_exhausted = True
                 return

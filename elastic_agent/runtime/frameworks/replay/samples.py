@@ -1,5 +1,6 @@
 """Tells one batch from another by a few of its values."""
 
+import ctypes
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.state.sampling import sample
 
 _MOST_VALUES = 256  # of a tensor
+_SMALL = 2**14  # Copying so many bytes is quicker than picking values.
 _MOST_ITEMS = 16  # of a container
 _MOST_DEPTH = 5
 
@@ -33,11 +35,15 @@ class BatchSample:
                 on_cpu = value.cpu()
                 digest.update(bytes_of(on_cpu))
             else:
-                digest.update(repr(value).encode())
+                digest.update(value if isinstance(value, bytes) else repr(value).encode())
         return digest.hexdigest()
 
     def _add(self, value: Any, depth: int) -> None:
-        if isinstance(value, torch.Tensor) and (values := sample(value, _MOST_VALUES)) is not None:
+        if _is_small(value):
+            self._values.append(ctypes.string_at(value.data_ptr(), value.nbytes))
+        elif (
+            isinstance(value, torch.Tensor) and (values := sample(value, _MOST_VALUES)) is not None
+        ):
             self._values += [value.shape, values.clone(memory_format=torch.contiguous_format)]
         elif isinstance(value, int | float | str | bytes | None):
             self._values.append(value)
@@ -51,3 +57,8 @@ class BatchSample:
             self._add(vars(value), depth + 1)
         else:
             self._is_readable = False
+
+
+def _is_small(value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    return bool(is_plain and value.nbytes <= _SMALL and value.is_contiguous())
