@@ -17,11 +17,11 @@ args = parser.parse_args()
 
 accelerator = Accelerator(
     cpu=not torch.cuda.is_available(),
-    # These make the loader a StatefulDataLoader, whose order follows from the epoch alone.
+    # The loader becomes a StatefulDataLoader, whose order follows from the epoch alone.
     dataloader_config=DataLoaderConfiguration(
         use_stateful_dataloader=True, use_seedable_sampler=True, data_seed=0
     ),
-    # This is only for bit-identical weights.
+    # Only bit-identical weights need this option.
     kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
 )
 torch.manual_seed(0)

@@ -101,7 +101,11 @@ def test_a_kill_in_the_middle_of_a_save_costs_neither_the_job_nor_that_checkpoin
     assert own_checkpoints(cluster) == sorted(p.name for p in cluster.folder.glob("calm/check*"))
 
 
-@pytest.mark.parametrize("script", [HUGGING_FACE, LIGHTNING], ids=lambda script: script.stem)
+@pytest.mark.parametrize(
+    "script",
+    [pytest.param(HUGGING_FACE, marks=pytest.mark.exhaustive), LIGHTNING],
+    ids=lambda script: script.stem,
+)
 def test_a_trainer_that_starts_over_is_never_silent(training, cluster, script):
     training.start("--unchanged", script=script, seats=1, warm_start=False)
     until(lambda: training.committed() > 40)
@@ -188,6 +192,7 @@ def test_lightning_with_shards_resumes_from_memory_and_from_its_own_checkpoint(t
 
 
 @needs_fsdp
+@pytest.mark.exhaustive
 def test_lightnings_fsdp_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(
     training, cluster
 ):

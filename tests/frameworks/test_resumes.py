@@ -139,3 +139,20 @@ def test_a_loaders_state_from_the_end_of_a_pass_costs_no_batch(draws, tmp_path, 
     setup.options["limit_train_batches"] = batches
     with one_run(Memory()) if saving == "never" else contextlib.nullcontext():
         resumes_exactly(draws, setup, tmp_path, batch(batches))
+
+
+@pytest.mark.parametrize("draws", ["hugging_face"], indirect=True)
+def test_ignore_data_skip_does_not_apply_to_a_restart_unless_the_data_is_a_stream(
+    draws, tmp_path, capsys
+):
+    options = {"max_steps": 17, "ignore_data_skip": True}
+    with one_run(Memory()):
+        resumes_exactly(draws, draws.Setup(options=options), tmp_path, batch(14))
+    stream = draws.Setup("stream", saving="each step", options=options)
+    with one_run(None):
+        draws.train(stream, tmp_path / "calm stream", calm := Events())
+        assert "a restart begins the data stream again" in capsys.readouterr().err
+        draws.train(stream, tmp_path / "stream", Events(*batch(5)(calm)))
+        draws.train(stream, tmp_path / "stream", last := Events())
+    assert batches_in(last)[0][1] == batches_in(calm)[0][1]
+    assert "the data stream has begun again" in capsys.readouterr().err

@@ -51,6 +51,7 @@ def test_a_new_run_survives_a_killed_worker(training, cluster, calm_weights):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.timeout(500)
 def test_it_takes_over_a_run_at_its_load_step_and_survives_a_killed_worker(
     training, cluster, calm_weights

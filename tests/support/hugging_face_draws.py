@@ -61,7 +61,7 @@ class Setup:
 
 
 class Shrink(TrainerCallback):
-    """Its hook must take effect once in each epoch, and draws what the epoch's batches use."""
+    """The hook must take effect once in each epoch, and draws what the epoch's batches use."""
 
     def on_epoch_begin(self, args, state, control, model, **_):
         model.head.weight.data.mul_(0.9)

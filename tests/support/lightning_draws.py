@@ -70,7 +70,7 @@ class Setup:
 
 
 class Shrink(lightning.Callback):
-    """Its hook must take effect once in each epoch, and draws what the epoch's batches use."""
+    """The hook must take effect once in each epoch, and draws what the epoch's batches use."""
 
     def on_train_epoch_start(self, trainer, module):
         module.head.weight.data.mul_(0.9)

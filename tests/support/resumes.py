@@ -194,7 +194,7 @@ class HandMadeLoader:
 
 
 LOADERS = ["shuffled", "generator", "counting", "buckets", "stream", "sized stream", "stateful"]
-WORKERS = [*[None] * 6, "fresh", "persistent"]  # Those take most of the tests' time.
+WORKERS = [*[None] * 6, "fresh", "persistent"]  # Workers take most of the tests' time.
 
 
 def loader_of(kind, size, *, noisy, workers, form=lambda x: x):

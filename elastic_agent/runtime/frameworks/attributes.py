@@ -47,7 +47,7 @@ class ChangedAttributes:
         self._owners, self._changed, self._only_numbers = owners, set(always), only_numbers
         self._scalars = (int, float, bool, type(None), *[str] * with_strings)
         self._began = [clock() for clock in _CLOCKS]
-        self._initial = self._present()  # This also keeps the ids in the signatures from reuse.
+        self._initial = self._present()  # Holding the values keeps their ids from being reused.
         self._signatures = {key: _signature(value) for key, value in self._initial.items()}
 
     def changed(self) -> set[tuple[str, str]]:

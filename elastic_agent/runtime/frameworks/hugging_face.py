@@ -83,7 +83,8 @@ def _resuming(trainer: Any, resumption: Resumption, obstacle: str) -> Iterator[s
             path = patches.enter_context(tempfile.TemporaryDirectory(prefix="snapshot-"))
             progress = outline(bytes_of(resumption.tensors[SKELETON]))["progress"]
             Path(path, STATE_FILE).write_text(progress["state"])
-            patches.replace(trainer, "_load_from_checkpoint", do_nothing)  # It would want weights.
+            # The trainer would refuse a folder with no weights.
+            patches.replace(trainer, "_load_from_checkpoint", do_nothing)
             saved = progress.get("loop", {})
         else:
             saved = read_loop_state(trainer, path) if path else None

@@ -31,7 +31,7 @@ class ChangingWeights:
         }
 
     def changed_base_weights(self) -> list[str]:
-        """This waits for the GPU."""
+        """Return their names. The comparison waits for the GPU."""
         parameters = dict(self._model.named_parameters())
         differs = {
             name: (_sum_of(parameters[name]) != initial).any()

@@ -218,7 +218,7 @@ class _Fitting:
 
     def _load_snapshot(self) -> Any:
         self._resumption.load({"checkpoint": (snapshot := Value())})
-        if self._is_of("ModelParallelStrategy"):  # Its own `load_checkpoint` loads these two.
+        if self._is_of("ModelParallelStrategy"):  # Lightning leaves these two to the strategy.
             self._trainer.lightning_module.load_state_dict(snapshot.value["state_dict"])
             states = snapshot.value["optimizer_states"]
             for optimizer, state in zip(self._trainer.optimizers, states, strict=True):
@@ -270,7 +270,7 @@ class _Fitting:
         trainer = self._trainer
         with Patches() as patches:
             patches.replace(self, "_is_taking_a_snapshot", True)
-            if self._is_of("ModelParallelStrategy"):  # It would gather the shards, or copy them.
+            if self._is_of("ModelParallelStrategy"):  # Each rank keeps its shards, uncopied.
                 state_dict = trainer.lightning_module.state_dict
                 patches.replace(trainer.strategy, "lightning_module_state_dict", state_dict)
                 patches.replace(trainer.strategy, "optimizer_state", lambda each: each.state_dict())

@@ -37,7 +37,7 @@ def _choose_version(logger: Any) -> bool:
     )
     if path.exists():
         return True
-    _ = logger.experiment  # This makes the folder. A CSV logger would warn if the mark came first.
+    _ = logger.experiment  # A CSV logger would warn if it found the mark in its new folder.
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     return False

@@ -244,7 +244,7 @@ class ResumableLoop:
         batches = epoch_loop.batch_progress
         if stage is Stage.BATCH_END:
             batches.increment_completed()
-        elif batches.current.ready > batches.current.processed:  # That step is made again.
+        elif batches.current.ready > batches.current.processed:  # The step is made again.
             batches.total.ready -= 1
             batches.is_last_batch = False
             batches.reset_on_restart()
@@ -277,7 +277,7 @@ class ResumableLoop:
         self._restore_the_rest(saved)
         if stage is Stage.AFTER_EPOCH:
             return
-        # This is the rest of `on_advance_end`, in which the epoch does not count as completed yet.
+        # Do the rest of `on_advance_end`, in which the epoch does not count as completed yet.
         with replaced(fit_loop.epoch_progress.current, "completed", epoch):
             connector = self._trainer._logger_connector
             connector.epoch_end_reached()

@@ -60,7 +60,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
         require_group("SnapshotStorage()")
         self._state, self._thread = DeferredState(settings), threading.get_ident()
         foreign, unreadable = None, None
-        if settings.folder:  # It may be the folder of a run that has saved without us until now.
+        if settings.folder:  # The run may have saved there without us until now.
             checkpoints = DistributedCheckpoints(str(settings.folder.path))
             foreign, unreadable = agree_on_newest(checkpoints, None, self._state.agreement)
         found = self._state.find(lambda checkpoint, _: checkpoint.folder, foreign, unreadable)

@@ -59,7 +59,7 @@ class _Training:
     def __init__(self, manager: Any, overhead: float | None) -> None:
         self._manager, self._overhead = manager, overhead
         self._resumption: Resumption | None = None
-        # If it has none yet, asking for it makes a dummy step, which shifts Adam's bias correction.
+        # Asked for its state, a new optimizer makes a dummy step, which shifts Adam's corrections.
         self._may_lack_optimizer_state = True
 
     def load(self, load: Callable[..., bool], step: int = -1) -> bool:
@@ -76,11 +76,11 @@ class _Training:
             resumption.end_loading()
             self._may_lack_optimizer_state = False
             return True
-        if not resumption.path:  # This is a new start, perhaps from `initial_load_path`.
+        if not resumption.path:  # The run starts anew, perhaps from `initial_load_path`.
             return load(step=step)
         excluded = manager.exclude_from_loading
         if excluded and checkpoints.is_from_this_run(resumption.path):
-            excluded = []  # That setting is for the checkpoint that the run began from.
+            excluded = []  # The setting is only for the checkpoint that the run began from.
         with replaced(manager, "exclude_from_loading", excluded):
             return load(step=resumption.step)
 

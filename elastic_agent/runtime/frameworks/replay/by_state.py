@@ -37,7 +37,7 @@ class StatefulLoader(ResumableLoader):
         if self._before_fetch is not None:
             self._fetch_again()
         elif self._load(self._saved.get("own")) and not self._saved.get("is_exhausted"):
-            iter(self.loader)  # This takes the state up, so that the next pass begins afresh.
+            iter(self.loader)  # An iterator takes the state up, so the next pass begins afresh.
 
     def _make_iterator(self) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(self.loader)
