@@ -33,6 +33,9 @@ OTHER_BATCHES = (
     "its random generators, or give it state_dict() and load_state_dict()"
 )
 
+# The rest of `overhead` is left for following the data loader, which costs a little at every step.
+_SNAPSHOTS_SHARE = 0.75
+
 _resumed: set[str] = set()  # the folders that a trainer of this process has used
 
 
@@ -79,6 +82,7 @@ class Resumption:
         """
         self._folder = Path(folder, FOLDER).absolute() if folder else None
         self._checkpoints = checkpoints
+        overhead = overhead and overhead * _SNAPSHOTS_SHARE
         settings = Settings(self._folder, save_every=sys.maxsize, keep=1, overhead=overhead)
         self._state: DeferredState | None = DeferredState(settings, saves_only_in_a_stop=True)
         self._rank = self._state.agreement.rank
