@@ -22,8 +22,10 @@ from rendezvous.records import Fault, Task, Terms
 from rendezvous.settings import JoinRequest, etcd_settings
 from rendezvous.store import gateway
 from rendezvous.util.aio import Condition, forever, now, within
+from tests.simulation.code import Code, Disk
 
 SIZES = (32, 256, 1024, 2048)
+DISK = Disk()
 POLICY = RestartPolicy(max_restarts="unlimited")
 traffic = Counter()
 
@@ -66,6 +68,7 @@ class Node:
                 round_store=self,
                 checker=self,
                 probes=self,
+                code=Code(DISK),
                 optional_tasks={"the log": log_job},
             )
             self.member = lifecycle.member

@@ -1,8 +1,11 @@
 """Run `-m elastic_agent.torchtitan` in place of `-m torchtitan.train`, with the same arguments.
 
-That is torchtitan's own `main`, in which the trainer goes through `prepare_trainer`.
+That is torchtitan's own `main`, in which the trainer goes through `prepare_trainer`. The flag
+`--hyperparameters` is that function's argument.
 """
 
+import argparse
+import sys
 from typing import Any
 
 import torchtitan.train
@@ -12,10 +15,13 @@ from elastic_agent.runtime.frameworks.trainers import prepare_trainer
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--hyperparameters", choices=["new", "saved"])
+    ours, sys.argv[1:] = parser.parse_known_args()
     build = Trainer.Config.build
 
     def build_prepared(config: Any, **options: Any) -> Any:
-        return prepare_trainer(build(config, **options))
+        return prepare_trainer(build(config, **options), hyperparameters=ours.hyperparameters)
 
     Trainer.Config.build = build_prepared
     torchtitan.train.main()

@@ -38,6 +38,7 @@ class Keys:
         self.events = self.root + "events/"
         self.requests = self.root + "requests/"
         self.recipes = self.root + "recipes/"
+        self.all_informed = self.root + "informed/"
         self.all_partners = self.root + "partners/"
         self.all_progress = self.root + "pulses/"
         # What a requeue clears away.
@@ -47,6 +48,7 @@ class Keys:
             self.challenges,
             self.recipes,
             self.requests,
+            self.all_informed,
             self.all_partners,
             self.wait_reason,
             self.provider_problem,
@@ -91,6 +93,9 @@ class Keys:
 
     def partners(self, agent: str) -> str:
         return self.all_partners + _segment(agent)
+
+    def informed(self, node: str, starter: str) -> str:
+        return self.all_informed + _segment(f"{node} {starter}")
 
     def recipe(self, name: str) -> str:
         return self.recipes + _segment(name)

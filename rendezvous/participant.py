@@ -5,7 +5,7 @@ Our agent, stock torchrun's agent, the simulation and the scale benchmark all ta
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -66,6 +66,7 @@ class Participant:
         task: Task,
         terms: Terms,
         judge: Judge,
+        arguments: Mapping[str, str] | None = None,
         arbiter_tasks: Sequence[ArbiterTask] = (),
         even_if_excluded: bool = False,
     ) -> None:
@@ -77,6 +78,7 @@ class Participant:
             handle=request.handle,
             task=task,
             command=terms.command,
+            arguments=dict(arguments or {}),
             asks_for=request.asks_for,
             beacon_port=beacon.port if beacon else 0,
             secret=secrets.token_hex(16),
@@ -87,6 +89,7 @@ class Participant:
             member,
             terms,
             settings.connect_timeout,
+            starter=request.starter,
             even_if_excluded=even_if_excluded,
             find_store=location.find if location else None,
         )
@@ -94,10 +97,14 @@ class Participant:
         if succession:
             arbiter_tasks = [*arbiter_tasks, partial(keep_census, lambda: succession.census)]
         self._candidate = Candidate(member, judge, beacon, arbiter_tasks)
+        self._has_joined = False
+        self._replayed: Job | None = None
 
     async def join(self) -> Job | None:
-        """Register in the job. If this submission has already run, return its record instead."""
-        return await self._joining.run()
+        """Register in the job. If the agent has come too late, return the run's record instead."""
+        self._replayed = await self._joining.run()
+        self._has_joined = self._replayed is None
+        return self._replayed
 
     async def run(self) -> None:
         """Stay registered, and be the arbiter when elected, until cancelled."""
@@ -113,4 +120,10 @@ class Participant:
         await forever()
 
     async def leave(self) -> None:
-        await self.member.lease.release()
+        member = self.member
+        job = member.job if self._has_joined and not member.superseded else self._replayed
+        try:
+            if job and job.verdict:
+                await self._joining.note_verdict(job.run)
+        finally:
+            await member.lease.release()

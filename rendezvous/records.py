@@ -82,6 +82,14 @@ class Task(FrozenModel):
     script: str
 
 
+class TaskArguments(FrozenModel):
+    """What the seats of one task gave their script in the first round."""
+
+    task: Task
+    common: dict[str, str]  # as in `Presence.arguments`
+    varying: tuple[str, ...]  # the names of those that differed between the seats
+
+
 class Terms(FrozenModel):
     """What a run was launched with."""
 
@@ -192,6 +200,69 @@ class Tally(FrozenModel):
 class Endpoint(FrozenModel):
     address: str
     port: Port
+
+
+class CodeDigests(FrozenModel):
+    source: str = ""  # of the script, and the modules that its import statements lead to
+    configuration: str = ""  # of the files that the command line names
+
+
+class CodeOrigin(FrozenModel):
+    """Where an agent gets the files of one task."""
+
+    task: Task
+    digests: CodeDigests  # One is empty if the seats differed in it. Each node then uses its own.
+    server: Endpoint | None = None  # an agent that has the files
+    modules: Count = 0  # how many that agent has, which rises as its workers import more
+
+
+class CodeVersion(FrozenModel):
+    """The user's files, as the seats have read them when a round started."""
+
+    round: Count
+    origins: tuple[CodeOrigin, ...] = ()  # empty until every seat has read them
+
+    def origin_of(self, task: Task) -> CodeOrigin | None:
+        return next((origin for origin in self.origins if origin.task == task), None)
+
+
+class Update(FrozenModel):
+    """Edited code that is on trial."""
+
+    previous: CodeVersion
+    step: Count  # that the previous code had reached
+
+
+class Undo(FrozenModel):
+    """The state that the next round discards: what a version made of `step` during its trial."""
+
+    version: Count
+    step: Count
+
+
+class Code(FrozenModel):
+    """Which of the user's code a run runs. See `core.code` and `core.updates`."""
+
+    current: CodeVersion | None = None
+    is_outdated: bool = False  # An operator wants the next round to read the files again.
+    update: Update | None = None
+    undo: Undo | None = None
+    failed_update: str = ""  # the warning, until a later update has passed
+    written: tuple[str, ...] = ()  # files that the job itself writes, which are never kept
+    changed: tuple[str, ...] = ()  # files that could not be kept, for which the job waits
+
+
+class HeldCode(FrozenModel):
+    """What one agent has of the user's code. `written` and `changed` are as in `Code`."""
+
+    port: Port = 0  # where other agents fetch it
+    versions: tuple[Count, ...] = ()  # by their rounds
+    # These three describe the job's current version.
+    digests: CodeDigests = CodeDigests()
+    modules: Count = 0
+    is_edited: bool = False  # It differs from the previous one.
+    written: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
 
 
 class Stop(FrozenModel):
@@ -380,6 +451,8 @@ class Job(Record):
     health_comparison: HealthComparison | None = None
     stragglers: tuple[Straggler, ...] = ()
     tasks: tuple[Task, ...] = ()  # known once the first round has started
+    arguments: tuple[TaskArguments, ...] = ()  # and so are these
+    code: Code = Code()
     role_sizes: dict[str, int] = Field(default_factory=dict)  # in seats
     events: Count = 0  # how many there have been
     time_lost: float = 0.0  # the sum of the events' own, which is all that the first release reads
@@ -396,7 +469,12 @@ class Job(Record):
     @property
     def warnings(self) -> list[str]:
         """What may have spoilt the training, though the job has gone on."""
-        warnings = (self.started_over, self.other_arguments, self.resume_checks.warning)
+        warnings = (
+            self.started_over,
+            self.other_arguments,
+            self.resume_checks.warning,
+            self.code.failed_update,
+        )
         return [warning for warning in warnings if warning]
 
     @property
@@ -480,6 +558,8 @@ class Presence(Record):
     handle: str = ""  # what a provider knows it by, such as its pod
     task: Task
     command: str = ""  # as in `Terms`, and its own
+    arguments: dict[str, str] = Field(default_factory=dict)  # a digest of each, by its name
+    code: HeldCode | None = None  # None for the stock agent, which keeps none
     asks_for: Count | None = None  # a seat
     run: str = ""
     beacon_port: Port = 0
@@ -602,6 +682,12 @@ class Claim(Record):
     node: str
 
 
+class Informed(Record):
+    """An agent has left with the run's verdict. The key says what had started that agent."""
+
+    run: str
+
+
 class Challenge(Record):
     """Asks an agent to show that it is alive, by deleting this key."""
 
@@ -631,6 +717,7 @@ class RoundProgress(Record):
     step: Count = 0  # the last that the script has committed
     trainer_step: Count = 0  # the last that a framework's trainer has been seen at
     trainer_began_afresh: bool = False  # it has resumed from no checkpoint
+    has_passed_trial: bool = False  # as an update
     work: Work | None = None
     time: float = 0.0  # the agent's wall clock, which is only shown to people
 
@@ -716,6 +803,9 @@ class Event(Record):
         "resumed_inexactly",
         "started_over",
         "other_arguments",
+        "code_changed",
+        "updated",
+        "update_failed",
         "straggler",
         "agents_back",
     ]

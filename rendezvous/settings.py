@@ -68,6 +68,9 @@ class JoinRequest:
     store_port: int = 0  # of the TCPStore in a job of one node; 0 picks a new one for each round
     stock_store: tuple[str, int] | None = None  # where stock torchrun would have its TCPStore
     handle: str = ""  # what a provider knows this agent by, such as its pod
+    # Which of a scheduler's tasks or containers on this node has started the agent. If that starts
+    # a second one, a script is launching the job again. None where no scheduler starts agents.
+    starter: str | None = ""
     hosts_etcd: bool = False  # it runs the embedded etcd, unless another agent on its node does
 
     def own_address(self) -> str:

@@ -14,12 +14,13 @@ from typing import Protocol
 
 from elastic_agent.agent.fitness import Fitness
 from elastic_agent.agent.link_tests import LinkTests, Network
+from elastic_agent.code.versions import CodeVersions
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.workers import Assignment, Ending, Launcher, Workers
-from rendezvous.core import resumes
+from rendezvous.core import arguments, resumes
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
@@ -49,7 +50,14 @@ class Recreate:
     reason: str
 
 
-Outcome = Verdict | Signalled | Exclusion | Recreate
+@dataclass(frozen=True)
+class Misfit:
+    """This agent came before the first round, which has shown that it can never get a seat."""
+
+    reason: str
+
+
+Outcome = Verdict | Signalled | Exclusion | Recreate | Misfit
 
 
 class NodeChecker(Protocol):
@@ -75,6 +83,7 @@ class Agent:
         launcher: Launcher,
         round_store: RoundStore,
         checker: NodeChecker,
+        code: CodeVersions,
         monitor: ProgressMonitor,
         network: Network | None,
         idles_when_excluded: bool,
@@ -86,7 +95,7 @@ class Agent:
         self._member, self._policy = member, policy
         self._launcher, self._round_store, self._checker = launcher, round_store, checker
         self._idles_when_excluded = idles_when_excluded
-        self._monitor = monitor
+        self._monitor, self._code = monitor, code
         self._fitness = Fitness(member, checker.check_health if policy.health_check else None)
         self._link_tests = LinkTests(member, network)
         self._silence_limit, self._is_suspended = silence_limit, is_suspended
@@ -171,6 +180,8 @@ class Agent:
         if self.stop_signal:
             return Signalled(self.stop_signal)
         member, job = self._member, self._member.job
+        if not member.seat and (reason := arguments.misfit(job, member.presence)):
+            return Misfit(reason)
         exclusion = None if self._idles_when_excluded else member.exclusion
         must_be_recreated = member.presence.first_round < job.fresh_from
         return job.verdict or exclusion or (Recreate(job.ruling) if must_be_recreated else None)
@@ -198,6 +209,7 @@ class Agent:
         member = self._member
         if not (member.seat and member.presence.ready_for):
             await self._fitness.check()
+        await self._code.check()
         self._mark_ready(await self._round_store.reserve())
 
     def _mark_ready(self, port: int) -> None:
@@ -239,7 +251,10 @@ class Agent:
         self._checker.begin_round()
         env = self._monitor.begin_round()
         await (self._round_store.serve() if seat.number == 0 else self._round_store.retire())
-        assignment = self._assignment(job, seat, env)
+        # Reading the code can hang on a file system too.
+        if not (code := await race(self._code.begin_round(job), self._until_stopped(job.round))):
+            return
+        assignment = replace(self._assignment(job, seat, env | code[1]), code_version=code[0])
         if not await self._stop_parked(unless_in=assignment):
             return  # The arbiter excludes this node, which ends the round.
         self._reached = 0

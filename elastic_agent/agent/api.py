@@ -84,7 +84,9 @@ def _place(
         platform = _detect()
         platform.configure(lambda: policy)
         node = platform.node_name(node_name or os.environ.get("PET_NODE_NAME"))
-        return platform, replace(handler.request, node=node, handle=platform.handle)
+        return platform, replace(
+            handler.request, node=node, handle=platform.handle, starter=platform.starter
+        )
 
     # torch's dynamic handlers have `settings.max_nodes`, and its static one has `world_size`.
     size = getattr(getattr(handler, "settings", None), "max_nodes", None)

@@ -7,6 +7,8 @@ from functools import partial
 from elastic_agent.agent.agent import Agent, NodeChecker
 from elastic_agent.agent.lifecycle import Lifecycle, OptionalTask
 from elastic_agent.agent.link_tests import Network
+from elastic_agent.code import CodeAccess
+from elastic_agent.code.versions import CodeVersions
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.monitor.readings import Probes
 from elastic_agent.platforms.allocation import Allocation
@@ -35,6 +37,8 @@ def assemble(
     round_store: RoundStore,
     checker: NodeChecker,
     probes: Probes,
+    code: CodeAccess,
+    arguments: Mapping[str, str] | None = None,
     network: Network | None = None,
     provider: Provider | None = None,
     provider_name: ProviderName = "spares",
@@ -59,6 +63,7 @@ def assemble(
         connections,
         task=task,
         terms=terms,
+        arguments=arguments,
         judge=PolicyJudge(
             policy,
             provider_name,
@@ -69,12 +74,14 @@ def assemble(
         arbiter_tasks=arbiter_tasks,
         even_if_excluded=idles_when_excluded,
     )
+    versions = CodeVersions(participant.member, code)
     agent = Agent(
         participant.member,
         policy,
         launcher=launcher,
         round_store=round_store,
         checker=checker,
+        code=versions,
         monitor=ProgressMonitor(participant.member, probes, policy),
         network=network,
         idles_when_excluded=idles_when_excluded,
@@ -84,6 +91,7 @@ def assemble(
         allocation=allocation,
     )
     optional_tasks = dict(optional_tasks or {})
+    optional_tasks["keeping the job's code"] = lambda _: versions.run()
     if allocation:
         optional_tasks["watching the allocation"] = partial(allocation.watch, agent.leave)
     return Lifecycle(

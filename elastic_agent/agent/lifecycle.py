@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from elastic_agent.agent.agent import Agent, Outcome, Recreate, Signalled
+from elastic_agent.agent.agent import Agent, Misfit, Outcome, Recreate, Signalled
 from elastic_agent.platforms.allocation import Parting
 from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.core import replacements
@@ -110,7 +110,7 @@ class Lifecycle:
     async def _wind_up(self, outcome: Outcome) -> AgentResult:
         member = self.member
         if not isinstance(outcome, Verdict):
-            if self._has_provider and not isinstance(outcome, Signalled):
+            if self._has_provider and not isinstance(outcome, Signalled | Misfit):
                 name = replacements.ALL if isinstance(outcome, Recreate) else member.presence.agent
                 await race(within(PROVIDER_WAIT, self._request_served(name)), self._signalled())
             if member.is_arbiter:

@@ -7,6 +7,7 @@ import os
 import signal
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
@@ -15,12 +16,15 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsSpecs, SignalException
 
-from elastic_agent.agent.agent import Recreate, Signalled
+from elastic_agent.agent.agent import Misfit, Recreate, Signalled
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.agent.lifecycle import AgentResult, OptionalTask
 from elastic_agent.agent.signals import STOCK_DEFAULT, signals_to, stop_signals
-from elastic_agent.agent.task import configuration_digest, source_digest, task_of
+from elastic_agent.agent.task import arguments_of, task_of
 from elastic_agent.agent.worker_group import GroupUpdater, failures_of
+from elastic_agent.code.local import LocalCode
+from elastic_agent.code.requeue_file import RequeueFile
+from elastic_agent.code.working_copy import WorkingCopy
 from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.diagnosis.links import TcpNetwork
 from elastic_agent.diagnosis.node_check import LocalNodeChecker
@@ -41,6 +45,7 @@ from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.tracebacks import Tracebacks
 from elastic_agent.workers.warm.warmer import Warmer
+from rendezvous.core import arguments
 from rendezvous.embedded.location import Location
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.joining import REPLAYED
@@ -123,16 +128,20 @@ class _Runner:
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
         )
         self._task, command = task_of(spec)
+        self._working_copy, self._requeue_file = WorkingCopy(spec), None
+        if folder := (platform := config.platform).code_folder:
+            path = Path(folder, f".{platform.queued_as}.{self._task.script}.code")
+            self._requeue_file = RequeueFile(path, is_requeued=bool(platform.requeues))
         # A run in a store in memory is never met again, so nobody would compare its files.
-        is_stored = bool(request.settings.endpoints)
+        files = self._working_copy.read() if request.settings.endpoints else None
         self._terms = Terms(
             size=request.size,
             workers_per_seat=spec.local_world_size,
             version=VERSION,
             submission=request.settings.submission,
             command=command,
-            source=source_digest(spec) if is_stored else "",
-            configuration=configuration_digest(spec) if is_stored else "",
+            source=files.source.digest if files else "",
+            configuration=files.configuration.digest if files else "",
             policy=summary(policy),
             queued_as=config.platform.queued_as,
             requeues=config.platform.requeues,
@@ -144,6 +153,10 @@ class _Runner:
             async with hosting(request, node_lost, self._scheduler) as location:
                 while (result := await self._join_and_run(location)).rejoins:
                     log.warning("the job has gone on without this agent, which joins it again.")
+                parting = result.parting
+                is_over = parting and (not parting.end.requeue if parting.end else parting.verdict)
+                if is_over and self._requeue_file:
+                    self._requeue_file.remove()
                 return result
 
     async def _join_and_run(self, location: Location | None) -> AgentResult:
@@ -159,10 +172,18 @@ class _Runner:
             if settings.endpoints:
                 network = TcpNetwork(connections.agent, self._terms.workers_per_seat)
                 await stack.enter_context(contextlib.closing(network)).open()
+            code = LocalCode(
+                self._working_copy,
+                self._requeue_file,
+                size=request.size,
+                has_spares=bool(settings.endpoints),
+            )
+            stack.enter_context(contextlib.closing(code))
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
             optional_tasks["reporting on the snapshots"] = self._holder.report
+            optional_tasks["saving while the job waits"] = self._holder.save_when_held
             if self._warmer:
-                optional_tasks["warm start"] = partial(self._warmer.run, probes)
+                optional_tasks["warm start"] = partial(self._warmer.run, probes, code.source_of)
             # With a store in memory, nobody could revive the node. A requeue could replace it.
             may_idle = settings.endpoints or (self._allocation and self._allocation.is_managed)
             lifecycle = assemble(
@@ -177,6 +198,8 @@ class _Runner:
                 ),
                 checker=stack.enter_context(contextlib.closing(LocalNodeChecker(policy))),
                 probes=probes,
+                code=code,
+                arguments=arguments_of(self._config.group.spec, settings.job_id),
                 network=network,
                 provider=self._provider,
                 provider_name=platform.provider_name(policy),
@@ -220,6 +243,9 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
         raise ExcludedError(outcome.explained(config.request.settings.job_id))
     if isinstance(outcome, Recreate):
         raise RecreateError(f"{outcome.reason}. This agent exits, to be re-created.")
+    if isinstance(outcome, Misfit):
+        job_id = config.request.settings.job_id
+        raise UsageError(f"cannot get a seat in job {job_id}: {outcome.reason}. {arguments.FIX}")
     assert job
     level = logging.INFO if outcome.succeeded else logging.ERROR
     is_above = bool(job.cause and not job.has_trained and shown.has_shown(job.cause.error))

@@ -1,111 +1,57 @@
 """What an agent runs, named so that one launch can be told from another."""
 
-import functools
 import hashlib
-import inspect
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
+from collections import defaultdict
 
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 
-from elastic_agent.workers.main_file import main_file
+from elastic_agent.workers.main_file import python_arguments, words_of
 from rendezvous.options import parse_name
 from rendezvous.records import Task
 
-# An argument that ends so names something that people edit, and that a run does not write.
-_EDITED = (".py", ".sh", ".yaml", ".yml", ".toml")
-# Not `ast`, which takes seconds for a large project, and fails on the mistake that is to be mended.
-_IMPORT = re.compile(
-    r"\n[ \t]*(?:from +(?P<dots>\.*)(?P<base>[\w.]*) +)?import +(?P<names>\([^)]*\)|.*)"
-)
+# Only such a word is stored as it is. Any other may be a secret, as in `-pPASSWORD`.
+_OPTION = re.compile(r"(?s)(?P<name>--[A-Za-z][\w.-]{0,63}|-[A-Za-z]{1,3})(=(?P<value>.*))?")
+_MOST_ARGUMENTS = 128  # A shell may have expanded a pattern to thousands of files.
 
 
 def task_of(spec: WorkerSpec) -> tuple[Task, str]:
     """Return the task, and a digest of the command. Neither depends on where Python is."""
-    words = _words(spec)
+    words = words_of(spec)
     name = spec.get_entrypoint_name()
-    if _is_python(spec):
+    if python_arguments(spec) is not None:
         name = next((word for word in words if word not in ("-u", "-m")), name)
     script = parse_name("the script's name", os.path.basename(name.rstrip("/"))[-255:])
     return Task(role=parse_name("--role", spec.role), script=script), _digest([script, *words])
 
 
-def source_digest(spec: WorkerSpec) -> str:
-    """Covers the script, and the modules that it imports from beside it. This blocks."""
-    file = _script(spec)
-    root = os.getcwd() if _words(spec)[:2] == ["-u", "-m"] else None
-    return _digest_of_files([file] if file else [], root)
+def arguments_of(spec: WorkerSpec, job_id: str) -> dict[str, str]:
+    """Return a digest of each of the script's arguments, under a name for messages."""
+    words = words_of(spec)
+    if (arguments := python_arguments(spec)) is not None:
+        words = arguments[2:] if arguments[:1] == ["-m"] else arguments[1:]
+    values: dict[str, list[str]] = defaultdict(list)  # by option, and "" for those before any
+    option = ""
+    for word in words:
+        if match := _OPTION.fullmatch(word):
+            option = match["name"]
+            values[option] += [] if match["value"] is None else [match["value"]]
+        else:
+            values[option].append(word)
+
+    named: dict[str, list[str]] = defaultdict(list)
+    for option, given in values.items():
+        for number, value in enumerate(given or [""], start=1):
+            name = _name_of(option, number)
+            named[name if len(named) < _MOST_ARGUMENTS else "the last ones"] += [name, value]
+    return {name: _digest([job_id, *parts])[:8] for name, parts in named.items()}
 
 
-def configuration_digest(spec: WorkerSpec) -> str:
-    """Covers the files that the arguments name. This blocks."""
-    files = {word.rpartition("=")[2] for word in _words(spec) if word.endswith(_EDITED)}
-    return _digest_of_files(list(files - {_script(spec)}), None)
-
-
-def _digest_of_files(files: list[str], root: str | None) -> str:
-    """It does not depend on where they are. Their imports are looked for in `root`, or beside."""
-    waiting = [(path, root or os.path.dirname(path)) for path in map(os.path.realpath, files)]
-    names_in = functools.cache(_names_in)
-    digests: dict[str, str] = {}
-    while waiting:
-        path, folder = waiting.pop()
-        with suppress(OSError):
-            if path not in digests and os.path.isfile(path):
-                data = Path(path).read_bytes()
-                digests[path] = hashlib.sha256(data).hexdigest()
-                for start, module in _imports(data.decode(errors="replace"), path, folder):
-                    waiting += [(file, folder) for file in _files_of(module, start, names_in)]
-    return _digest(sorted(digests.values()))
-
-
-def _imports(text: str, path: str, root: str) -> Iterator[tuple[str, str]]:
-    """Yield each name that may be a module, with the folder that it starts from."""
-    for match in _IMPORT.finditer(f"\n{text}"):
-        start = os.path.normpath(path + "/.." * len(match["dots"])) if match["dots"] else root
-        for name in re.findall(r"[\w.]+", match["names"]) or [""]:
-            yield start, f"{match['base'] or ''}.{name}"
-
-
-def _files_of(module: str, folder: str, names_in: Callable[[str], set[str]]) -> Iterator[str]:
-    for part in filter(None, module.split(".")):
-        if f"{part}.py" in names_in(folder):
-            yield f"{folder}/{part}.py"
-        if part not in names_in(folder):
-            return
-        folder = f"{folder}/{part}"
-        yield f"{folder}/__init__.py"
-
-
-def _names_in(folder: str) -> set[str]:
-    with suppress(OSError):
-        return set(os.listdir(folder))
-    return set()
-
-
-def _script(spec: WorkerSpec) -> str | None:
-    if _is_python(spec):
-        words = _words(spec)
-        arguments = words[1:] if words[:1] == ["-u"] else words
-        return main_file(arguments) if arguments else None
-    with suppress(OSError, TypeError):
-        if callable(spec.entrypoint):
-            return inspect.getsourcefile(spec.entrypoint)
-        with open(path := shutil.which(str(spec.entrypoint)) or "", "rb") as file:
-            return path if file.read(2) == b"#!" else None
-    return None
-
-
-def _is_python(spec: WorkerSpec) -> bool:
-    return _words(spec)[:1] == ["-u"] or spec.get_entrypoint_name() == "run_script_path"
-
-
-def _words(spec: WorkerSpec) -> list[str]:
-    return [str(a) if isinstance(a, str | int | float) else type(a).__name__ for a in spec.args]
+def _name_of(option: str, number: int) -> str:
+    if not option:
+        return f"argument {number}"
+    return option if number == 1 else f"value {number} after {option}"
 
 
 def _digest(words: list[str]) -> str:

@@ -17,12 +17,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "folder", type=Path, metavar="FOLDER", help="a checkpoint_dir, or one step's folder in it"
     )
     parser.add_argument("file", type=Path, metavar="FILE", help="the file to write")
+    parser.add_argument(
+        "--from-lowest-rank",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an object, or a key such as net.bias, that may differ between the ranks",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     def warn(text: str) -> None:
         print(printable(f"warning: {text}."), file=sys.stderr)
 
-    step, names = export(args.folder, args.file, warn)
+    step, names = export(args.folder, args.file, args.from_lowest_rank, warn)
     print(printable(f"{args.file} has {', '.join(names) or 'nothing'}, from {step}."))
     return 0

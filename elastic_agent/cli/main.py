@@ -22,7 +22,7 @@ COMMANDS = {
     "mark-dead": ("orders", "exclude a node and move its seats, without waiting for it"),
     "drain": ("orders", "exclude a node after a planned stop, free of charge"),
     "revive": ("orders", "let an excluded node be used again"),
-    "restart": ("orders", "restart the gang after a planned stop, free of charge"),
+    "restart": ("orders", "restart the gang with the code as it is now, free of charge"),
     "stop": ("orders", "end the job with a planned stop"),
     "nodes": ("nodes", "list the bad nodes that jobs have told each other of"),
     "forget": ("forget", "remove ended jobs from etcd, by id or by age"),

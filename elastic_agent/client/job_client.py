@@ -111,7 +111,11 @@ class JobClient:
         return self._call(lambda store: self._revive(store, node, wait))
 
     def restart(self, reason: str = "", *, wait: bool | float = False) -> str:
-        """End the round with a planned stop and start another. It is not charged to the budget."""
+        """Start another round, with the user's files as they are now. It is not charged.
+
+        If they have been edited, `wait` lasts until the new code has trained a few steps, and
+        raises if the job has had to go back to the previous code.
+        """
         return self._call(lambda store: self._restart(store, _one_line(reason), wait))
 
     def stop(self, reason: str = "", *, wait: bool | float = False) -> str:
@@ -333,9 +337,25 @@ class JobClient:
         said = f"no round is running: job {view.job_id} is {view.phase}."
         if await self._order(store, view, lambda now: orders.restart(now.gang, round_, reason)):
             said, live_round = f"round {round_} is being stopped, for a restart.", round_ + 1
-        return said + await self._await(
-            view, wait, lambda now: now.job.phase == "running" and now.job.round >= live_round
-        )
+        if view.job.code.changed:
+            said = f"round {round_} will run the files as they are now."
+            live_round = round_
+
+        def has_settled(now: View) -> bool:
+            job = now.job
+            if job.code.is_outdated or job.code.update or job.round < live_round:
+                return False
+            if job.phase != "running" and not job.code.changed:
+                return False
+            failures = (
+                e for e in now.events if e.type == "update_failed" and e.round >= live_round
+            )
+            if failure := next(failures, None):
+                detail = failure.cause.detail if failure.cause else ""
+                raise ResilientError(f"{failure.message}\n{detail}".rstrip())
+            return job.phase == "running"
+
+        return said + await self._await(view, wait, has_settled)
 
     async def _stop(self, store: Store, reason: str, wait: bool | float) -> str:
         view = await self._view(store)

@@ -24,6 +24,7 @@ _FATAL = (
     "elastic_agent.runtime.state.StateLostError",
     "elastic_agent.runtime.errors.NoRoomError",
     "elastic_agent.runtime.errors.SaveError",
+    "elastic_agent.runtime.checkpoints.parts.MismatchError",
 )
 _MAY_BE_THE_SCRIPTS = ("user_code", "ambiguous")
 # torch.distributed.checkpoint raises on every rank, with the tracebacks of those that have failed.

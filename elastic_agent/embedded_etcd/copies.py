@@ -24,8 +24,9 @@ SAVE_EVERY = 120.0
 
 
 class Copies:
-    def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
+    def __init__(self, scheduler: Scheduler, settings: Settings, handle: str) -> None:
         self._scheduler, self._settings, self._keys = scheduler, settings, settings.keys
+        self._handle = handle
         self._saving = asyncio.Lock()
         self._has_warned = False
 
@@ -35,6 +36,8 @@ class Copies:
             ours = (settings.job_id, settings.submission)
             if copy is None or (copy.job_id, copy.job.terms.submission) != ours:
                 return None
+            if copy.job.verdict and self._handle and copy.saved_by == self._handle:
+                return None  # This container has had the verdict, and launches the job again.
             ended = await self._scheduler.ended(copy.seats)
         except ProviderError as error:
             self._warn(error)
@@ -82,7 +85,7 @@ class Copies:
             try:
                 copy = await JobCopy.read(location.store, self._keys, is_suspended=is_suspended)
                 if copy and copy.job.tasks:
-                    await self._scheduler.save_copy(copy)
+                    await self._scheduler.save_copy(copy.replace(saved_by=self._handle))
             except StoreError:
                 return False
             except ProviderError as error:

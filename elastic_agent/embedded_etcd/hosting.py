@@ -40,7 +40,7 @@ async def hosting(
         settings.endpoints[0][0],
     )
     call_timeout = Timing(request.size, node_lost).call_timeout
-    copies = Copies(scheduler, settings) if scheduler else None
+    copies = Copies(scheduler, settings, request.handle) if scheduler else None
     first_contents = copies.first_contents if copies else None
     with contextlib.closing(LocalSite(settings, call_timeout, first_contents)) as site:
         if not (site.can_run_etcd or request.hosts_etcd):

@@ -101,6 +101,7 @@ def handler_for(params: RendezvousParameters) -> EtcdHandler:
         size=fixed_size(params.min_nodes, params.max_nodes),
         node=platform.node_name(os.environ.get("PET_NODE_NAME")),
         address=params.local_addr,
+        starter=platform.starter,
     )
     return EtcdHandler(request)
 
@@ -165,6 +166,7 @@ def _request(settings: Settings, flags: RendezvousFlags, platform: Platform) -> 
         address=flags.local_addr,
         asks_for=flags.node_rank,
         handle=platform.handle,
+        starter=platform.starter,
     )
 
 

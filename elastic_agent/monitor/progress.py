@@ -21,7 +21,7 @@ from elastic_agent.monitor.readings import Probes, Reading, Transport, Uncaught
 from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, UncaughtError, Workers
-from rendezvous.core import hangs
+from rendezvous.core import hangs, updates
 from rendezvous.core.timing import report_every
 from rendezvous.member.member import Member
 from rendezvous.records import RankState, RoundProgress, Seat
@@ -54,6 +54,7 @@ class ProgressMonitor:
         self.work_log = WorkLog()
         self._progress = RoundProgress(start=0)
         self._began = 0.0
+        self._first_trainer_step = 0
         self._has_warned_of_blindness = False
 
     @property
@@ -116,6 +117,7 @@ class ProgressMonitor:
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)
             self.work_log.add(readings, workers.reached or self.trainer_step, now() - self._began)
+            self._record_trial(workers.reached)
             if pace := meter.add(readings, now()):
                 self._member.update_report(round_, pace=pace)
 
@@ -169,9 +171,22 @@ class ProgressMonitor:
             return
         # Only the round's first trainer counts, as a script may rightly begin a second from 0.
         if not self._progress.trainer_step:
+            self._first_trainer_step = step
             self._progress = self._progress.replace(trainer_began_afresh=not has_resumed)
             self._member.changed.notify()
         self._progress = self._progress.replace(trainer_step=step)
+
+    def _record_trial(self, step: int) -> None:
+        has_passed = updates.has_passed(
+            self._member.job,
+            step=step,
+            trainer_steps=self.trainer_step and self.trainer_step - self._first_trainer_step + 1,
+            worked=self.work_log.seconds,
+            age=now() - self._began,
+        )
+        if has_passed and not self._progress.has_passed_trial:
+            self._progress = self._progress.replace(has_passed_trial=True)
+            self._member.changed.notify()
 
     def _failed_collective(
         self, reading: Reading, idle: float, waited: float
@@ -197,7 +212,8 @@ class ProgressMonitor:
 
         def milestones() -> list[bool]:
             progress = self._progress
-            return list(map(bool, (progress.collectives, progress.step, progress.trainer_step)))
+            counts = progress.collectives, progress.step, progress.trainer_step
+            return [*map(bool, counts), progress.has_passed_trial]
 
         def has_milestone() -> bool:
             return milestones() != passed

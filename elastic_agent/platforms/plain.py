@@ -31,6 +31,8 @@ class Platform:
     # A provider has started this agent, with the command line of another.
     is_helper = False
     handle = ""  # what the platform's provider knows this agent by
+    starter: str | None = ""  # as in `JoinRequest`
+    code_folder: str | None = None  # where the job's code can outlast a requeue
     default_provider: ProviderName = "spares"
     # An agent on an excluded node stays, without a seat, where it would otherwise exit.
     idles_when_excluded = False

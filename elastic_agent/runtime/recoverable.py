@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
@@ -18,6 +18,7 @@ from elastic_agent.runtime.recovery import link as links
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.runtime.recovery.groups import Groups
 from elastic_agent.runtime.recovery.link import Link
+from elastic_agent.runtime.state.hyperparameters import Choice
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings
 from elastic_agent.runtime.state.state import RecoverableState, State
 
@@ -37,6 +38,8 @@ def recoverable(
     save_every: int = 100,
     keep: int = 3,
     overhead: float | None = None,
+    hyperparameters: Choice = None,
+    reset: Collection[str] = (),
 ) -> Callable[[Training[P, T]], Callable[P, T]]: ...
 
 
@@ -48,6 +51,8 @@ def recoverable(
     save_every: int = 100,
     keep: int = 3,
     overhead: float | None = None,
+    hyperparameters: Choice = None,
+    reset: Collection[str] = (),
 ) -> Any:
     """Have `function` called again, in the same process, whenever a peer has failed.
 
@@ -59,7 +64,7 @@ def recoverable(
     """
     if function is not None and not callable(function):
         raise TypeError('recoverable takes keywords. Write recoverable(checkpoint_dir="...").')
-    settings = Settings(checkpoint_dir, save_every, keep, overhead)
+    settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
 
     def decorate(function: Training[P, T]) -> Callable[P, T]:
         @functools.wraps(function)

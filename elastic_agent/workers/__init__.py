@@ -30,6 +30,7 @@ class Assignment:
     at_fault: int | None = None  # the rank that was blamed for the last round
     reached: int = 0  # the last step that the job is known to have committed
     why_cold: str = ""  # If this is set, no worker survives the last round, and none is forked.
+    code_version: int = 0  # No worker survives a change of it.
     # Whether a traceback that the console has already shown is now cut to its last line.
     shortens_repeats: Callable[[], bool] = field(default=bool, compare=False)
     # For the holder of the seat's snapshots.

@@ -18,6 +18,8 @@ from dataclasses import dataclass, field, replace
 
 from elastic_agent.process.kept_process import KeptProcess, Program, own_command
 from elastic_agent.process.streams import Stream
+from elastic_agent.process.threads import in_thread
+from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.holder import messages
 from elastic_agent.runtime.holder.client import STEP_BYTES
 from elastic_agent.runtime.holder.server import Setup
@@ -96,6 +98,7 @@ class HolderProcess:
         self._memory: _Memory | None = None
         self._round: _Round | None = None
         self._serving: asyncio.Task[None] | None = None
+        self._claims: dict[str, Claim] = {}  # on the job's checkpoint folders
         self._logged_size = 0
         self._changed = Condition()
 
@@ -175,9 +178,19 @@ class HolderProcess:
                 )
             await self._changed.next()
 
+    async def save_when_held(self, member: Member) -> None:
+        """Save the last snapshot whenever the job begins to wait for a file to be put back."""
+        while True:
+            await member.changed.until(lambda: member.job.code.changed)
+            if (round_ := self._round) and round_.assignment.restarts + 2 == member.job.round:
+                round_.order("stop", 0)
+            await member.changed.until(lambda: not member.job.code.changed)
+
     async def close(self) -> None:
         """The snapshots are gone after this."""
         await _cancel(self._serving)
+        while self._claims:
+            await in_thread(self._claims.popitem()[1].release)
         if self._memory:
             self._memory.close()
         self._memory = self._round = self._serving = None
@@ -265,6 +278,9 @@ class HolderProcess:
                 pass_on(replace(ending, unsaved=str(problem or "")))
             case ["resume", fields]:
                 round_.note_resume(Resume.model_validate(fields))
+            case ["claim", str(prefix), str(owner), int(rank)] if prefix not in self._claims:
+                self._claims[prefix] = Claim(prefix, owner, f"agent{rank}")
+                self._claims[prefix].hold()
             case ["stopped"]:
                 round_.has_stopped = True
         self._changed.notify()

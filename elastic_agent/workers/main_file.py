@@ -4,6 +4,21 @@ import importlib.util
 import os
 from importlib.machinery import ModuleSpec, PathFinder
 
+from torch.distributed.elastic.agent.server.api import WorkerSpec
+
+
+def words_of(spec: WorkerSpec) -> list[str]:
+    """Return the entrypoint's arguments, with the name of its type in place of an object."""
+    return [str(a) if isinstance(a, str | int | float) else type(a).__name__ for a in spec.args]
+
+
+def python_arguments(spec: WorkerSpec) -> list[str] | None:
+    """Return the words from the script's name or from `-m` on, or None if Python runs no script."""
+    words = words_of(spec)
+    if words[:1] == ["-u"]:
+        return words[1:]
+    return words if spec.get_entrypoint_name() == "run_script_path" else None
+
 
 def find_top_level(module: str) -> ModuleSpec | None:
     """Find the first part of a dotted name, where `python -m` would."""

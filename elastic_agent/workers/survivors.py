@@ -91,7 +91,9 @@ class Survivors:
 
     async def stop_parked(self, unless_in: Assignment | None = None) -> bool:
         if unless_in and self._assignment and unless_in.seat == self._assignment.seat:
-            self._survivors = set() if unless_in.why_cold else self._parked() - {unless_in.at_fault}
+            is_edited = unless_in.code_version != self._assignment.code_version
+            may_survive = not (is_edited or unless_in.why_cold)
+            self._survivors = self._parked() - {unless_in.at_fault} if may_survive else set()
             return await self._stop(signal.SIGKILL, 0, self._survivors)
         self._survivors = set()
         return await self._stop(signal.SIGTERM, 1, set())

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rendezvous.core import allocation
-from rendezvous.records import Account, Claim, Job, Presence, Task, Terms
+from rendezvous.core import allocation, arguments
+from rendezvous.records import Account, Claim, Job, Presence, Terms
 from rendezvous.util.text import abridged, counted
 
 
@@ -16,6 +16,8 @@ class Observed:
     is_recent: bool = False
     arbiter: str | None = None
     claim: Claim | None = None  # on the seat that the newcomer asks for
+    # A scheduler may have started the newcomer, and has had no agent there that got the verdict.
+    may_be_late: bool = False
     time: float = 0.0  # on the newcomer's wall clock
 
 
@@ -42,7 +44,7 @@ class Begin(Join):
 
 @dataclass(frozen=True)
 class Replay:
-    """This very submission has already run, and its verdict stands."""
+    """The scheduler has started this agent late, or once more, and the run's verdict stands."""
 
     job: Job
 
@@ -71,19 +73,18 @@ def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay
         if observed.has_members:
             return Obstacle("its agents from before the requeue are still there", _ANOTHER_ID)
         return Requeue(allocation.requeued(job, terms, observed.time), "it goes on after a requeue")
-    is_edited = _is_edited(job, terms)
     if job.verdict:
-        is_same = _same(job.terms, terms, "submission", "command") and not is_edited
-        if terms.submission and is_same and not _difference(job, terms, newcomer.task):
+        if observed.may_be_late and _belongs_to(job, terms, newcomer):
             return Replay(job)
         if observed.has_members:
             return Obstacle("the agents of its last run are still there", _ANOTHER_ID)
         return Begin(fresh, f"its last run has ended ({job.phase}), so this begins a new run")
     if observed.has_members:
-        return _obstacle(observed, job, terms, newcomer) or Join(job, _warning(job, terms))
-    if is_edited:
+        return _obstacle(observed, job, terms, newcomer) or Join(job)
+    # A new pod is the scheduler's doing, so its run goes on, and waits for the edit to be undone.
+    if _is_edited(job, terms) and not (newcomer.handle and terms.submission):
         return Begin(fresh, "the script has changed since its last run, so this begins a new run")
-    if _may_resume(observed, job, terms, newcomer.task):
+    if _may_resume(observed, job, terms, newcomer):
         remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
         return Resume(job.replace(terms=terms, resumed_at=observed.time), remark)
     is_alike = job.terms.launch_line == terms.launch_line
@@ -110,9 +111,11 @@ def _obstacle(observed: Observed, job: Job, terms: Terms, newcomer: Presence) ->
             f"agents and start them again. {_ANOTHER_ID}",
             observed.arbiter,
         )
-    if problem := _difference(job, terms, newcomer.task):
+    if problem := _difference(job, terms):
         fix = f"Start every agent of a job alike. {_ANOTHER_ID}"
         return Obstacle(problem, fix, observed.arbiter)
+    if problem := arguments.misfit(job, newcomer):
+        return Obstacle(problem, arguments.FIX, observed.arbiter)
     if observed.claim:
         return Obstacle(
             f"an agent on {observed.claim.node} has already asked for seat {newcomer.asks_for}",
@@ -122,7 +125,7 @@ def _obstacle(observed: Observed, job: Job, terms: Terms, newcomer: Presence) ->
     return None
 
 
-def _difference(job: Job, ours: Terms, task: Task) -> str | None:
+def _difference(job: Job, ours: Terms) -> str | None:
     theirs = job.terms
     if theirs.size != ours.size:
         return f"it has --nnodes {theirs.size}, and this agent has --nnodes {ours.size}"
@@ -140,16 +143,15 @@ def _difference(job: Job, ours: Terms, task: Task) -> str | None:
         if ours.policy.get(key, value) != value
     ]:
         return f"it has another restart policy ({abridged(differences, most=8)})"
-    if job.tasks and task not in job.tasks:
-        running = abridged([_describe(task) for task in job.tasks])
-        return f"it runs {running}, and this agent would run {_describe(task)}"
     return None
 
 
-def _warning(job: Job, terms: Terms) -> str:
-    if _same(job.terms, terms, "command"):
-        return ""
-    return "this agent's script or arguments are not those of the agent that began the run"
+def _belongs_to(job: Job, terms: Terms, newcomer: Presence) -> bool:
+    """Whether the newcomer is of the job's own submission, and could have had a seat in it."""
+    is_same = bool(terms.submission) and _same(job.terms, terms, "submission")
+    has_its_arguments = bool(job.arguments) or _same(job.terms, terms, "command")
+    is_misfit = _difference(job, terms) or arguments.misfit(job, newcomer)
+    return is_same and has_its_arguments and not is_misfit
 
 
 def _is_edited(job: Job, terms: Terms) -> bool:
@@ -161,20 +163,16 @@ def _is_edited(job: Job, terms: Terms) -> bool:
     return len(job.tasks) <= 1 and not _same(job.terms, terms, "source")
 
 
-def _may_resume(observed: Observed, job: Job, terms: Terms, task: Task) -> bool:
+def _may_resume(observed: Observed, job: Job, terms: Terms, newcomer: Presence) -> bool:
     if not _same(job.terms, terms, "submission", "size", "workers_per_seat"):
         return False
-    if job.tasks and task not in job.tasks:
+    if arguments.misfit(job, newcomer):
         return False
     return bool(terms.submission) or (observed.is_recent and _same(job.terms, terms, "command"))
 
 
 def _same(theirs: Terms, ours: Terms, *fields: str) -> bool:
     return all(getattr(theirs, field) == getattr(ours, field) for field in fields)
-
-
-def _describe(task: Task) -> str:
-    return f"{task.script} as role {task.role}"
 
 
 def _restarts(job: Job) -> str:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from rendezvous.core import (
     allocation,
     arguments,
+    code,
     exclusions,
     hangs,
     health,
@@ -26,6 +27,7 @@ from rendezvous.core import (
     store_loss,
     stragglers,
     suspects,
+    updates,
 )
 from rendezvous.core.account import ledger
 from rendezvous.core.blame import (
@@ -93,7 +95,13 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if requesting := replacements.replace_excluded(gang, limits):
         return requesting
 
-    for announcer in (_announce_failed_saves, starting_over.announce, resumes.announce):
+    announcers = (
+        _announce_failed_saves,
+        starting_over.announce,
+        resumes.announce,
+        updates.end_trial,
+    )
+    for announcer in announcers:
         if announcing := announcer(gang):
             return announcing
 
@@ -102,7 +110,7 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         return outcome
     if (seconds := replacements.until_lapse(gang, ages, limits)) > 0:
         outcome = Wait(outcome.reason, min(outcome.seconds, seconds))
-    return replacements.lapse(gang, ages, limits) or outcome
+    return replacements.lapse(gang, ages, limits) or code.follow(gang) or outcome
 
 
 def _announce_failed_saves(gang: Gang) -> Decision | None:
@@ -239,7 +247,7 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     cause = cause_among(faults)
     if cause and is_unexplained(cause) and (testing := network.advance(gang, ages)):
         return testing
-    return _end_round(gang, faults, judge)
+    return code.follow(gang) or _end_round(gang, faults, judge)
 
 
 def _lasts(first: Fault, gang: Gang) -> bool:
@@ -255,7 +263,12 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
     stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
     # A seat may wait in a collective while another still imports, so the least is the true one.
     worked = min((m.worked for m in stopped_agents if m.agent in gang.seats), default=0)
-    cause, is_everywhere, excluding = exclusions.after_round(gang, faults, worked, judge)
+    cause = cause_among(faults)
+    is_failed_update = cause is not None and updates.has_failed(job.code, cause)
+    if cause and is_failed_update:  # No node is to blame for it.
+        cause, is_everywhere, excluding = cause.replace(widespread=True), False, Decision(job)
+    else:
+        cause, is_everywhere, excluding = exclusions.after_round(gang, faults, worked, judge)
     if len(excluding.exclusions) == MAX_EXCLUSIONS:
         # One transaction holds no more. The next decision goes on from here.
         return replace(excluding, job=job)
@@ -270,6 +283,7 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
         is_everywhere=is_everywhere,
         has_trained=has_trained,
     )
+    ruling = updates.ruling(job) if is_failed_update else ruling
     job = suspects.after_round(gang, excluding.job, cause, worked).replace(has_trained=has_trained)
     if job.network_test:
         found = job.network_test.bad_nodes
@@ -300,10 +314,11 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
     )
     requests = replacements.after_round(gang, cause, limits, recreate=ruling.recreate_all)
     restart = Decision(job, events=(event,), requests=requests)
+    restart = updates.after_round(gang.job, restart, cause, max(steps))
     if excluding.events or requests:
         return excluding.then(restart)
     # If the seats can be filled at once, the same write starts the next round.
-    seating = _fill_seats(replace(gang, job=job), Ages(), limits)
+    seating = _fill_seats(replace(gang, job=restart.job), Ages(), limits)
     return restart if isinstance(seating, Wait) else restart.then(seating)
 
 
@@ -330,7 +345,12 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
         return Wait(f"backing off for {duration(job.pause)}", job.pause - ages.phase)
     if obstacle := health.obstacle(gang) or (comparing and comparing.reason):
         return _wait_for_health(gang, obstacle, ages, limits)
-    arrangement = arrange(gang, ages, limits)
+    arrangement, unable = arrange(gang, ages, limits), code.unable(gang)
+    needed = [member for member in unable if member.agent in gang.seats]
+    if not needed and isinstance(arrangement, Shortage) and arrangement.lacks_agents:
+        needed = [member for member in unable if member.code and member.code.changed]
+    if needed:
+        return code.wait_for(gang, needed, limits.join, ages.phase - job.pause)
     if isinstance(arrangement, Shortage):
         return _wait_for_agents(gang, arrangement, ages, limits)
     if len(arrangement) > MAX_MOVES:
@@ -402,7 +422,7 @@ def _lacks_first_node(gang: Gang) -> bool:
 def _start_round(gang: Gang, moves: list[Move]) -> Decision:
     job = gang.job
     seats = {seat.number: seat for seat in (*gang.seats.values(), *(m.seat for m in moves))}
-    host = gang.members[seats[0].agent]
+    host, seated = gang.members[seats[0].agent], (gang.members[s.agent] for s in seats.values())
     reason = f"all {counted(job.terms.size, 'seat')} filled."
     if job.restarts:
         changes = abridged([_describe(move) for move in moves]) or "every seat stays"
@@ -418,6 +438,8 @@ def _start_round(gang: Gang, moves: list[Move]) -> Decision:
         reseating=False,
         passed_over=(),
         tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
+        arguments=job.arguments or arguments.at_launch(seated),
+        code=code.for_round(job),
         role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
     )
     event = Event(type="started", round=job.round, message=reason)

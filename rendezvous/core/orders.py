@@ -23,10 +23,17 @@ def revive(gang: Gang, node: str) -> Decision | None:
 
 
 def restart(gang: Gang, round_: int, reason: str) -> Decision | None:
-    """End `round_` and no later one, so that a repeated write is not a second restart."""
-    if (gang.job.phase, gang.job.round) != ("running", round_):
+    """Have the next round read the user's files again.
+
+    This ends `round_` and no later one, so that a repeated write is not a second restart.
+    """
+    job = gang.job.replace(code=gang.job.code.replace(is_outdated=True))
+    if job.round != round_:
         return None
-    return Decision(_stopping(gang.job, "restart", reason))
+    if job.phase == "running":
+        return Decision(_stopping(job, "restart", reason))
+    is_held = job.phase == "waiting" and job.code.changed and not gang.job.code.is_outdated
+    return Decision(job) if is_held else None
 
 
 def stop(gang: Gang, reason: str) -> Decision | None:

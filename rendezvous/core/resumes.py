@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.gang import Decision, Gang
+from rendezvous.core.updates import TRIAL_STEPS
 from rendezvous.records import Event, Fault, FrozenModel, Job, Resume, ResumeChecks, Stop
 from rendezvous.util.text import counted
 
@@ -26,13 +27,25 @@ class ResumeRules(FrozenModel):
     is_checked: bool = True
     retries: bool = True  # Halt at other outputs, so that the step is tried cold.
     fails_on: tuple[str, ...] = ()  # On this hardware, halt so that the job fails.
+    # For an update. See `core.updates`.
+    version: int = 0  # of the code that is on trial
+    trial_until: int = 0  # Up to this step, the workers keep the snapshot that they have restored.
+    undone_version: int = 0  # Its snapshots are discarded.
+    undone_steps: tuple[int, ...] = ()  # Their checkpoints are that version's too.
 
 
 def rules(job: Job) -> ResumeRules:
-    checks = job.resume_checks
+    checks, code = job.resume_checks, job.code
+    update, undo = code.update, code.undo
     return ResumeRules(
-        # An operator's restart may deploy an edit.
-        is_checked=not (job.cause and job.cause.order == "restart"),
+        # The step's first run may have been with other code.
+        is_checked=not (update or undo or (job.cause and job.cause.order == "restart")),
+        version=code.current.round if update and code.current else 0,
+        trial_until=update.step + TRIAL_STEPS if update else 0,
+        undone_version=undo.version if undo else 0,
+        undone_steps=tuple(range(undo.step + 1, undo.step + TRIAL_STEPS + 1))
+        if undo and undo.step
+        else (),
         retries=not (checks.is_retrying or checks.outputs_vary),
         fails_on=checks.exact_on if checks.is_retrying else (),
     )

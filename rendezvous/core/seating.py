@@ -1,10 +1,11 @@
 """Pure: who gets the empty seats. Survivors keep theirs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
+from rendezvous.core import arguments, code
 from rendezvous.core.blame import blames_node, is_unexplained
 from rendezvous.core.gang import MAX_MOVES, Ages, Gang, Limits, Move, Wait
 from rendezvous.records import Endpoint, Presence, Seat, Task
@@ -27,8 +28,8 @@ class Shortage:
 def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     """Return the moves that fill every seat, lowest seat first. No seat moves unless all can."""
     job = gang.job
-    usable = sorted(filter(gang.is_usable, gang.members.values()), key=lambda m: m.arrival)
-    ready = {member.agent: member for member in usable if member.ready_for == job.round}
+    usable = sorted((m for m in gang.members.values() if _fits(gang, m)), key=lambda m: m.arrival)
+    ready = {m.agent: m for m in usable if m.ready_for == job.round and code.can_run(gang, m)}
     seats = {seat.number: seat for seat in gang.seats.values()}
     empty = [n for n in range(job.terms.size) if n not in seats or seats[n].agent not in ready]
     doubted = _doubted_seats(gang, ready, empty)
@@ -40,6 +41,10 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     suspicion = {node: rank for rank, node in enumerate(job.suspects, start=1)}
     wanted = set(empty)
     unseated = [member for member in ready.values() if member.agent not in gang.seats]
+    # An agent with the very arguments of a seat's last holder is best. At the launch, any agent
+    # with a stray argument is the one to leave without a seat.
+    leaving = [*(seats[number] for number in empty if number in seats), *doubted]
+    commands = Counter(one.command for one in (leaving or unseated))
     spares = sorted(
         (member for member in unseated if member.node not in doubtful),
         key=lambda m: (
@@ -47,6 +52,7 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
             m.node in job.failing,
             suspicion.get(m.node, 0),
             _seat_preference(m, wanted),
+            -commands[m.command],
             not m.warm,
         ),
     )
@@ -77,6 +83,11 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
         why = f"{filled}; some are kept a moment for agents that may ask for them"
         return Shortage(Wait(why, ASKER_WAIT - ages.phase), lacks_agents=False)
     return _moves(takers, seats, ready, job.round)
+
+
+def _fits(gang: Gang, member: Presence) -> bool:
+    is_misfit = member.agent not in gang.seats and arguments.misfit(gang.job, member)
+    return gang.is_usable(member) and not is_misfit
 
 
 def _doubted_seats(gang: Gang, ready: dict[str, Presence], empty: list[int]) -> list[Seat]:
@@ -147,10 +158,20 @@ def _match(empty: list[int], seats: dict[int, Seat], spares: list[Presence]) -> 
 def _place(
     chosen: list[Presence], numbers: list[int], seats: dict[int, Seat]
 ) -> dict[int, Presence]:
-    """Give each agent the seat that it asks for, or one that its node had, or the lowest left."""
+    """Give each agent the first of these seats that is free.
+
+    1. The one that it asks for.
+    2. The only one whose last holder had its arguments.
+    3. One that its node had.
+    4. The lowest.
+    """
     free = set(numbers)
     had = {seats[number].node: number for number in reversed(numbers) if number in seats}
-    wishes = [(m.asks_for, m) for m in chosen] + [(had.get(m.node), m) for m in chosen]
+    commands = Counter(seats[number].command for number in numbers if number in seats)
+    alike = {seats[n].command: n for n in numbers if n in seats and commands[seats[n].command] == 1}
+    wishes = [(m.asks_for, m) for m in chosen]
+    wishes += [(alike.get(m.command), m) for m in chosen]
+    wishes += [(had.get(m.node), m) for m in chosen]
     unplaced = {member.agent: member for member in chosen}
     placed = {}
     for number, member in wishes:

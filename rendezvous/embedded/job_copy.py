@@ -17,6 +17,7 @@ class JobCopy(Record):
 
     job_id: str
     job: Job
+    saved_by: str = ""  # the handle of that agent
     seats: tuple[Seat, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
     last_seen: LastSeen | None = None  # this and `progress` are for the account of the time

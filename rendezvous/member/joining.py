@@ -21,9 +21,17 @@ from rendezvous.core.admission import (
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
 from rendezvous.member.member import Member
-from rendezvous.records import Claim, Election, Exclusion, Job, Presence, Terms
-from rendezvous.store import Change, Delete, Put, RefusedError, Snapshot, StoreError
-from rendezvous.util.aio import now
+from rendezvous.records import Claim, Election, Exclusion, Informed, Job, Presence, Terms
+from rendezvous.store import (
+    Change,
+    Delete,
+    Put,
+    RefusedError,
+    Snapshot,
+    StoreError,
+    retry_until_answered,
+)
+from rendezvous.util.aio import now, within
 from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
@@ -32,11 +40,12 @@ log = logging.getLogger(__name__)
 OBSTACLE_WAIT = 40.0
 LOOK_AGAIN = 0.25
 REFUSAL_WAIT = 3.0
+VERDICT_NOTE_WAIT = 3.0
 
 REPLAYED = (
-    "NOTHING WAS RUN: this submission has already run, with the same script, arguments and flags, "
-    "so its verdict is repeated. To run it again, pass --rdzv-conf submission=NAME, with a new "
-    "name, on every node."
+    "NOTHING WAS RUN: this agent has come after its submission had ended, so the verdict is "
+    "repeated. To run the job again, pass --rdzv-conf submission=NAME, with a new name, on every "
+    "node."
 )
 
 
@@ -47,6 +56,7 @@ class Joining:
         terms: Terms,
         connect_timeout: float,
         *,
+        starter: str | None,
         even_if_excluded: bool = False,
         find_store: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
@@ -57,6 +67,8 @@ class Joining:
         self._connect_timeout = connect_timeout
         self._even_if_excluded = even_if_excluded
         self._obstacle: Obstacle | None = None
+        node = member.presence.node
+        self._informed = None if starter is None else self._keys.informed(node, starter)
 
     async def run(self) -> Job | None:
         """Register the member, or return a run that has ended and need not be repeated.
@@ -83,6 +95,12 @@ class Joining:
             if outcome:
                 await self._wait_for(outcome, deadline)
 
+    async def note_verdict(self, run: str) -> None:
+        """Record that what has started this agent is done with the run."""
+        if self._informed and self._terms.submission:
+            note = Put(self._informed, Informed(run=run).encode())
+            await within(VERDICT_NOTE_WAIT, retry_until_answered(self._store.write)([note], {}))
+
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
         is_refused = state.outcome and isinstance(state.outcome.exception(), RefusedError)
         limit = min(REFUSAL_WAIT, self._connect_timeout) if is_refused else self._connect_timeout
@@ -96,6 +114,7 @@ class Joining:
         me = member.presence
         claims = member.claims(self._terms)
         mine = [keys.member(me.agent), keys.exclusion(me.node), *claims]
+        mine += [self._informed] if self._informed else []
         found = await self._store.read(
             keys.job, keys.members, keys.recent, keys.election, *mine, limit=1
         )
@@ -105,12 +124,14 @@ class Joining:
             return Join(job)
 
         election = found.readable(keys.election, Election)
+        informed = found.readable(self._informed, Informed) if self._informed else None
         observed = Observed(
             job=job,
             has_members=bool(found.under(keys.members)),
             is_recent=keys.recent in found.entries,
             arbiter=election.agent if election else None,
             claim=next((found.readable(key, Claim) for key in claims), None),
+            may_be_late=bool(self._informed) and not (job and informed and informed.run == job.run),
             time=time.time(),
         )
         outcome = admit(observed, self._terms, me)

@@ -33,7 +33,7 @@ def trainer_in(folder, **options):
     """As in a new process. It has 10 steps, in epochs of 6."""
     import transformers
 
-    resumption._resumed.clear()
+    resumption._trainings.clear()
     torch.manual_seed(0)
     options = {"max_steps": 10, "save_steps": 4, "use_cpu": True, "report_to": "none"} | options
     arguments = transformers.TrainingArguments(str(folder), disable_tqdm=True, **options)

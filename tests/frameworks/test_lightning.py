@@ -45,7 +45,7 @@ def fit(package, root, *, until=None, ckpt_path=None, workers=0, kind="epochs", 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    resumption._resumed.clear()
+    resumption._trainings.clear()
     trainer = package.Trainer(
         accelerator="cpu",
         **{"max_steps": 15} if kind == "steps" else {"max_epochs": 3},

@@ -83,7 +83,12 @@ class Host(Process):
             is_embedded=True,
         )
         self._request = JoinRequest(
-            settings, world.size, self.node, address=self.node, hosts_etcd=self.node == FIRST
+            settings,
+            world.size,
+            self.node,
+            address=self.node,
+            hosts_etcd=self.node == FIRST,
+            starter=f"pod{next(world.numbers)}",
         )
         self.location = Location(self._request, self)
 

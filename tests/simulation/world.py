@@ -19,6 +19,7 @@ from rendezvous.participant import Connections
 from rendezvous.records import Job, Task, Terms
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import Condition, forever, now
+from tests.simulation.code import Code, Disk
 from tests.simulation.flaws import Flaws
 from tests.simulation.network import Etcd, Link
 
@@ -39,6 +40,7 @@ class Worker:
         self.run, self.master = process.member.job.run, assignment.master
         self.is_alive, self.has_finished, self.is_stuck = True, False, False
         self.collectives = 0
+        self.script, self.rules = assignment.env["script"], assignment.resume_rules
 
     def end(self, **how):
         if self.is_alive:
@@ -70,8 +72,9 @@ class Process:
     has_unkillable_survivor = False
     health_check_takes = 0.1
 
-    def __init__(self, world, node):
+    def __init__(self, world, node, arguments=None, starter=None):
         self.world, self.node = world, node
+        self.arguments, self.starter = arguments or {}, starter
         self.worker = self.result = None
         self.is_alive = self.is_reachable = True
         self.disturbed_at = -math.inf  # when it was last out of touch
@@ -83,7 +86,9 @@ class Process:
         self.link = Link(self.world.etcd, self.world.random, self.world.trouble)
 
     def _arrival(self):
-        request = JoinRequest(SETTINGS, size=self.world.size, node=self.node, address=self.id)
+        request = JoinRequest(
+            SETTINGS, self.world.size, self.node, self.id, starter=self.starter or self.id
+        )
         return request, Connections(self.id, store=self.link, beacon=self)
 
     def _begin_life(self):
@@ -92,7 +97,11 @@ class Process:
         self._lifecycle = assemble(
             *self._arrival(),
             task=Task(role="r", script="s"),
-            terms=Terms(size=world.size, workers_per_seat=1, submission="one"),
+            terms=Terms(
+                size=world.size, workers_per_seat=1, submission="one", command=str(self.arguments)
+            ),
+            arguments=self.arguments,
+            code=Code(world.disk, lambda: self.is_alive),
             policy=world.policy,
             launcher=self,
             round_store=self,
@@ -223,15 +232,15 @@ class World:
         self.sicknesses = {}  # by node
         self.health_checks = []  # the node of each
         self.kernel_logs = {}
-        self.flaws = Flaws(self)
+        self.flaws, self.disk = Flaws(self), Disk()
         self.broken = []
         self.job = None  # the furthest that the store has shown
         self.ended_at = None  # on the wall clock
         self.has_lost_data = False  # and its job record has not been put back yet
         self._revision_of_job = None
 
-    def start(self, node):
-        self.processes.append(Process(self, node))
+    def start(self, node, **details):
+        self.processes.append(Process(self, node, **details))
         return self.processes[-1]
 
     @property
@@ -303,6 +312,7 @@ class World:
         self.require(all(w.master == new.master for w in peers), "a round had two stores")
         others = (w for w in self.workers if w not in peers)
         self.require(all(w.master != new.master for w in others), "two rounds had one store")
+        self.require(all(w.script == new.script for w in peers), "a round ran two scripts")
         before = new.process.worker
         if before and (before.run, before.round) == (new.run, new.round - 1):
             self.require(before.rank == new.rank, "a survivor's rank moved")

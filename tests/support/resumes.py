@@ -12,8 +12,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks import resumption
 from elastic_agent.runtime.state import data_loaders
+from elastic_agent.runtime.state.hyperparameters import Hyperparameters
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.sources import Found, Restored
 from tests.support.snapshots import copied
@@ -29,12 +31,13 @@ class Memory:
     def __init__(self):
         self.step, self.tensors = 0, {}
 
-    def __call__(self, *_, **__):
+    def __call__(self, settings, **_):
+        self.hyperparameters = Hyperparameters(settings.hyperparameters, is_update=False)
         self.agreement = Agreement.for_default_group()
         self.attachment = SimpleNamespace(is_the_agents=True)
         return self
 
-    def find(self, _, foreign, unreadable):
+    def find(self, _, foreign, unreadable, asked):
         data_loaders.resume_without_drawing(())
         if foreign and not (self.tensors and (foreign.lacks or foreign.step <= self.step)):
             return Found(Restored(foreign.step), foreign=foreign)
@@ -56,7 +59,7 @@ class Memory:
 
 
 def as_a_new_process(seed=0):
-    resumption._resumed.clear()
+    resumption._trainings.clear()
     for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
         set_seed(seed)
 
@@ -72,7 +75,7 @@ def stop_workers():
 def one_run(memory):
     """Within this block each training is a round of one run, which has snapshots in `memory`."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, {resumption.RUN_VARIABLE: "run"}))
+        stack.enter_context(mock.patch.dict(os.environ, {RUN_VARIABLE: "run"}))
         if memory:
             stack.enter_context(mock.patch.object(resumption, "DeferredState", memory))
         yield

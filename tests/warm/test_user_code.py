@@ -45,7 +45,7 @@ VISIBLE = [
 
 def source(tmp_path, text):
     (path := tmp_path / "module.py").write_text(IMPORTS + text)
-    return SourceFile(str(path))
+    return SourceFile(path.read_bytes())
 
 
 @pytest.mark.parametrize("text", HARMLESS)
@@ -67,7 +67,7 @@ def test_the_main_block_of_a_script_is_read_statement_by_statement(tmp_path):
 def test_every_example_has_all_its_imports_at_the_top(path):
     lines = path.read_text().splitlines()
     last = max(n for n, line in enumerate(lines, 1) if line.startswith(("import ", "from ")))
-    assert SourceFile(str(path)).first_effect(is_main=True, own_packages=()) > last
+    assert SourceFile(path.read_bytes()).first_effect(is_main=True, own_packages=()) > last
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Kubernetes(Platform):
 
     def __init__(self, environ: Mapping[str, str], pod: Pod) -> None:
         super().__init__(environ)
-        self.pod, self.handle = pod, pod.handle
+        self.pod, self.handle, self.starter = pod, pod.handle, pod.handle or pod.name
 
     def is_this_host(self, host: str) -> bool:
         return self.pod.hostname == host.partition(".")[0] or super().is_this_host(host)

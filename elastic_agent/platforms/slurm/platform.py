@@ -40,6 +40,9 @@ class Slurm(Platform):
         self.requeues = requeues_in(environ)
         self.submission = f"{self.queued_as}.{self.requeues}"
         self.is_helper = bool(step and step.helper_id)
+        # Outside a step it is a batch script or a shell that starts the agent, and not Slurm.
+        self.starter = (step.helper_id or f"task {step.task}") if step else None
+        self.code_folder = step.folder if step else None
         # Nothing re-creates an agent under Slurm, and srun may end the whole step when one exits.
         self.idles_when_excluded = not self.is_helper
         if step and step.nodes > 1:

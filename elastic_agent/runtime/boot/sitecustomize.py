@@ -10,6 +10,7 @@ import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
 _recorder = _fresh_start = None
+_is_inherited = False  # by the worker's own Python processes
 
 try:
     if "TORCHRUN_RESILIENT_SERVER" in os.environ:
@@ -20,13 +21,14 @@ try:
         __import__("_resilient_reinit").install()
         __import__("_resilient_probe").install()
         __import__("_resilient_trackers").install()
+        _is_inherited = __import__("_resilient_code").install()
 finally:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
     sys.path_importer_cache.pop(_here, None)
     _rest = [
         entry
         for entry in os.environ.get("PYTHONPATH", _here).split(os.pathsep)
-        if os.path.abspath(entry) != _here
+        if os.path.abspath(entry) != _here or _is_inherited
     ]
     if _rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(_rest)

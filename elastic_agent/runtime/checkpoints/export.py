@@ -1,12 +1,13 @@
 """Writes a checkpoint's weights as one file, for `torch.load(weights_only=True)`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from elastic_agent.runtime.checkpoints.differences import is_among, may_differ
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.merged import merge
 from elastic_agent.runtime.checkpoints.outline import Reference, is_plain
@@ -16,39 +17,46 @@ from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.text import abridged
 
 
-def export(source: Path, target: Path, warn: Callable[[str], None]) -> tuple[Path, list[str]]:
+def export(
+    source: Path, target: Path, from_lowest_rank: Collection[str], warn: Callable[[str], None]
+) -> tuple[Path, list[str]]:
     """Return the step's folder that was exported, and the names in the file."""
-    folder = Folder(source)
     is_one_step = os.path.exists(index_file(source, 0))
-    steps = [source] if is_one_step else [folder.of(step) for step in folder.steps()]
+    steps = [source] if is_one_step else [saved.path for saved in Folder(source).checkpoints()]
     if not steps:
         raise UsageError(
             f"{source} has no checkpoint. Give a job's checkpoint_dir, or a step-N folder in it."
         )
     if target.is_dir() or not target.parent.is_dir():
         raise UsageError(f"cannot write {target}. Give the name of a file in a folder that exists.")
-    for step in steps:
-        try:
-            weights = _weights(Checkpoint(step), warn)
-        except MismatchError as error:
-            raise ResilientError(str(error)) from None
-        except Exception as error:
-            warn(f"{step} is torn, and is passed over: {last_line(error)}")
-        else:
-            _write(weights, target)
-            return step, list(weights)
-    raise ResilientError(f"every checkpoint in {source} is torn. Nothing was written.")
+    newest, *earlier = steps
+    try:
+        weights = _weights(Checkpoint(newest), from_lowest_rank, warn)
+    except MismatchError as error:
+        raise ResilientError(str(error)) from None
+    except Exception as error:
+        fix = f" To export the step before, give {earlier[0]}." if earlier else ""
+        raise ResilientError(
+            f"{newest} is torn: {last_line(error)}. Nothing was written.{fix}"
+        ) from None
+    _write(weights, target)
+    return newest, list(weights)
 
 
-def _weights(checkpoint: Checkpoint, warn: Callable[[str], None]) -> dict[str, Any]:
+def _weights(
+    checkpoint: Checkpoint, from_lowest_rank: Collection[str], warn: Callable[[str], None]
+) -> dict[str, Any]:
     tensors = merge(checkpoint)
     differing: list[str] = []
+    split: list[str] = []
     left_out: list[str] = []
 
     def filled(part: Part, value: Any, path: str) -> Any:
         if isinstance(value, Reference):
             tensor = tensors[part.paths.get(value.name, value.name)]
-            differing.extend([path] if tensor.others else [])
+            if tensor.others:
+                is_allowed = may_differ(value, tensor) or is_among(path, from_lowest_rank)
+                (differing if is_allowed else split).append(path)
             return tensor.read()
         if isinstance(value, Mapping) and is_plain(list(value)):
             return {key: filled(part, item, f"{path}.{key}") for key, item in value.items()}
@@ -69,6 +77,12 @@ def _weights(checkpoint: Checkpoint, warn: Callable[[str], None]) -> dict[str, A
             elif isinstance(weights[name], dict):  # A later stage of a pipeline has other layers.
                 new = {key: item for key, item in state.items() if key not in weights[name]}
                 weights[name] |= filled(part, new, name)
+    if split:
+        raise MismatchError(
+            f"the ranks differ in {abridged(split)}, so each may have only its share of the model. "
+            f"If one rank's values will do, pass --from-lowest-rank {split[0].partition('.')[0]}. "
+            "Nothing was written."
+        )
     if differing:
         warn(f"the ranks differ in {abridged(differing)}. The file has the lowest rank's")
     if left_out:

@@ -1,15 +1,23 @@
 """The folder that has a job's checkpoints: listing, publishing and removing them."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-_STEP = re.compile(r"step-([0-9]{9,})")
+ABOUT = "about.json"
+OUR_STEP = re.compile(r"step-([0-9]{9,})")
 OTHERS_STEP = re.compile(r"step-[0-9]{1,8}")  # as torchtitan and other programs name theirs
+
+
+class Saved(NamedTuple):
+    step: int
+    path: Path
+    run: str = ""  # empty under another launcher, and up to format 3
 
 
 class Folder:
@@ -18,10 +26,16 @@ class Folder:
         self._writer = self.path / ".writer"  # names the only round that may publish
         self._shared = self.path / ".shared"  # All nodes of some round have seen this folder.
 
-    def steps(self) -> list[int]:
-        """The latest first."""
-        matches = map(_STEP.fullmatch, self._names())
-        return sorted((int(match[1]) for match in matches if match), reverse=True)
+    def checkpoints(self) -> list[Saved]:
+        """The latest first. A name gives the step only if the checkpoint does not."""
+        found = []
+        for match in filter(None, map(OUR_STEP.fullmatch, self._names())):
+            saved = Saved(int(match[1]), self.path / match[0])
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                about = json.loads((saved.path / ABOUT).read_bytes())
+                saved = Saved(int(about["step"]), saved.path, str(about["run"]))
+            found.append(saved)
+        return sorted(found, reverse=True)
 
     def others(self) -> list[str]:
         """Return the names of the checkpoints that another program has saved here."""
@@ -68,8 +82,8 @@ class Folder:
         _sync(partial)
         partial.rename(self.of(step))
         _sync(self.path)
-        for old in [other for other in self.steps() if other <= step][keep:]:
-            self.remove(self.of(old))
+        for old in [other for other in self.checkpoints() if other.step <= step][keep:]:
+            self.remove(old.path)
 
     def remove_partials(self, *, sparing: Path) -> None:
         for stale in set(self.path.glob(".partial-*")) - {sparing}:

@@ -35,6 +35,7 @@ class Reference:
     mesh: tuple[str, bytes] | None = None  # a digest of a DTensor's ranks, and its pickled mesh
     subclass: Any = None  # a DTensor's shard, if that is no dense tensor
     start: list[int] | None = None  # of that shard, if no tensor of the snapshot has its values
+    is_buffer: bool = False  # of a module; up to format 3 this is not recorded
 
     @classmethod
     def of(cls, fields: Sequence[Any]) -> "Reference":
@@ -85,7 +86,24 @@ def outline(skeleton: bytes | memoryview) -> dict[str, Any]:
     return state
 
 
+def saved_hyperparameters(skeleton: bytes | memoryview) -> Any:
+    """Return the record of `state.hyperparameters`, or None up to format 3."""
+    unpickler = _inert_unpickler(skeleton, lambda _: None)
+    if len(unpickler.load()) > 1:
+        return None
+    match unpickler.load():
+        case (_, _, _, record):
+            return record
+    return None
+
+
 def unpickle_inertly(pickled: bytes | memoryview, tensor_for: Callable[[Any], object]) -> Any:
+    return _inert_unpickler(pickled, tensor_for).load()
+
+
+def _inert_unpickler(
+    pickled: bytes | memoryview, tensor_for: Callable[[Any], object]
+) -> pickle.Unpickler:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if module == "collections" and name in ("OrderedDict", "defaultdict", "Counter"):
@@ -95,7 +113,7 @@ def unpickle_inertly(pickled: bytes | memoryview, tensor_for: Callable[[Any], ob
         def persistent_load(self, reference: Any) -> object:
             return tensor_for(reference)
 
-    return Unpickler(io.BytesIO(pickled)).load()
+    return Unpickler(io.BytesIO(pickled))
 
 
 def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

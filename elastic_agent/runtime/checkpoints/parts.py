@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
+from elastic_agent.runtime.checkpoints.folder import ABOUT
 from elastic_agent.runtime.checkpoints.outline import (
     SKELETON,
     KeyPath,
@@ -23,12 +24,12 @@ from elastic_agent.runtime.checkpoints.outline import (
 from elastic_agent.runtime.checkpoints.tensors import bytes_of, dtype_of, entry_of
 from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
 
-FORMAT = 3
+FORMAT = 4
 METADATA = ".metadata"
 
 
 class MismatchError(ValueError):
-    """The checkpoint is whole, and is not for this job or this version."""
+    """The saved state is whole, and is not for this job. `diagnose` matches this by name."""
 
 
 def index_file(folder: Path, rank: int) -> Path:
@@ -50,6 +51,8 @@ class Checkpoint:
         self.folder = folder
         self._parts: dict[int, Part] = {}
         self.size: int = self.part(0).index["size"]
+        if self.size < 1:
+            raise ValueError("its index lists no ranks")
 
     def part(self, rank: int) -> "Part":
         if rank not in self._parts:
@@ -62,10 +65,12 @@ class Checkpoint:
         return self._parts[rank]
 
     def check_metadata(self) -> None:
-        """We do not read it, but a checkpoint that torch cannot read should be saved again."""
-        digest = self.part(0).index.get("metadata")
-        if digest and digest != digest_of_metadata(self.folder):
+        """A checkpoint that torch cannot read, or whose step is in doubt, should be saved again."""
+        index = self.part(0).index
+        if "metadata" in index and index["metadata"] != digest_of_metadata(self.folder):
             raise ValueError(f"{METADATA} is not as it was saved")
+        if "about" in index and index["about"] != json.loads((self.folder / ABOUT).read_bytes()):
+            raise ValueError(f"{ABOUT} is not as it was saved")
 
 
 class Part(ABC):
@@ -102,7 +107,7 @@ class Part(ABC):
 class PartOfFormat2(Part):
     """A tensor is stored once under its digest: by this rank, by rank 0, or by this rank's twin.
 
-    Format 3 has the same files. It differs only inside the skeleton.
+    Formats 3 and 4 store tensors in the same way.
     """
 
     @cached_property
@@ -177,7 +182,12 @@ class PartOfFormat1(Part):
         return start
 
 
-_READERS: dict[int, type[Part]] = {1: PartOfFormat1, 2: PartOfFormat2, 3: PartOfFormat2}
+_READERS: dict[int, type[Part]] = {
+    1: PartOfFormat1,
+    2: PartOfFormat2,
+    3: PartOfFormat2,
+    4: PartOfFormat2,
+}
 
 
 def _load(path: Path, offset: int, length: int) -> torch.Tensor:

@@ -14,7 +14,7 @@ import xxhash
 
 from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints import parts
-from elastic_agent.runtime.checkpoints.folder import Folder, synced
+from elastic_agent.runtime.checkpoints.folder import ABOUT, Folder, synced
 from elastic_agent.runtime.checkpoints.metadata import write_metadata
 from elastic_agent.runtime.checkpoints.outline import SKELETON, outline, paths_of
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
@@ -26,9 +26,11 @@ _LONGEST_SAVE = timedelta(days=1)
 
 
 class Saver:
-    def __init__(self, folder: Folder, keep: int, writers: list[str], agreement: Agreement) -> None:
+    def __init__(
+        self, folder: Folder, keep: int, writers: list[str], run: str, agreement: Agreement
+    ) -> None:
         """It publishes only while the folder's writer is one of `writers`."""
-        self._folder, self._keep, self._writers = folder, keep, writers
+        self._folder, self._keep, self._writers, self._run = folder, keep, writers, run
         self.agreement = agreement
 
     def agree_on_last(
@@ -51,7 +53,7 @@ class Saver:
         if f"began {began}" not in common:
             self.agreement.cancel()  # A worker ended before it had ordered its part of that save.
         agreement.timeout = _LONGEST_SAVE
-        last = Saver(self._folder, self._keep, self._writers, agreement)
+        last = Saver(self._folder, self._keep, self._writers, self._run, agreement)
         return last, max(common & {*versions}, default=None)
 
     def is_newer(self, step: int, than: int) -> bool:
@@ -142,7 +144,12 @@ class Saver:
             checkpoint = parts.Checkpoint(partial)
             write_metadata(checkpoint)
             digest = parts.digest_of_metadata(partial)
-            _write_index(partial, 0, checkpoint.part(0).index | {"metadata": digest})
+            about = {"step": step, "run": self._run}
+            with synced(partial / ABOUT) as file:
+                file.write(json.dumps(about).encode())
+            _write_index(
+                partial, 0, checkpoint.part(0).index | {"metadata": digest, "about": about}
+            )
             self._folder.check_writer(self._writers)
             self._folder.publish(partial, step, self._keep)
         except Exception as error:

@@ -1,14 +1,20 @@
 """Chooses the newest whole one of the checkpoints that a framework has saved in its own format."""
 
 import os
+import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import IO, Any, Protocol
 
 from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.checkpoints.outline import unpickle_inertly
 from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import StateLostError
-from elastic_agent.runtime.state.sources import Foreign, attempt
+from elastic_agent.runtime.state.ownership import Ownership, attempt
+from elastic_agent.runtime.state.sources import Foreign
+
+OUR_KEY = "torchrun_resilient"  # in a framework's checkpoint, for what the framework does not save
+OPTIMIZER_STATE = "the optimizer's state"  # as `Foreign.lacks`
 
 
 class OnlyWeightsError(Exception):
@@ -26,11 +32,11 @@ class Checkpoints(Protocol):
 
 
 def agree_on_newest(
-    checkpoints: Checkpoints, named: str | None, agreement: Agreement
+    checkpoints: Checkpoints, named: str | None, agreement: Agreement, ownership: Ownership | None
 ) -> tuple[Foreign | None, Exception | None]:
     """Return it, or else any reason why the training must not start from step 0."""
     if agreement.rank == 0:
-        agreement.put("foreign", attempt(lambda: newest(checkpoints, named)))
+        agreement.put("foreign", attempt(lambda: newest(checkpoints, named, ownership)))
     fields, problem = agreement.get("foreign")
     if fields:
         foreign = Foreign(*fields)
@@ -49,16 +55,23 @@ def agree_on_newest(
     return None, StateLostError(text)
 
 
-def newest(checkpoints: Checkpoints, named: str | None) -> Foreign | None:
+def newest(
+    checkpoints: Checkpoints, named: str | None, ownership: Ownership | None = None
+) -> Foreign | None:
     """`named` is one that the script has asked for. It may be another job's, to start from."""
     paths = checkpoints.paths()
     torn: list[str] = []
-    whole = _whole(checkpoints, paths, torn)
+    whole = (one for one in _whole(checkpoints, paths, torn) if _is_for_this_run(one, ownership))
     found = next(whole, None)
     # If the one before lacks nothing, then a fault has cut the last save short.
     if found and found.lacks and (before := next(whole, None)) and not before.lacks:
         notice(f"warning: {found.path} lacks {found.lacks}, and is passed over.")
         found = before
+    if found and found.lacks == OPTIMIZER_STATE and not (named and is_same(found.path, named)):
+        raise ValueError(
+            f"{found.path} lacks {found.lacks}. To go on without that, name the checkpoint in "
+            "resume_from_checkpoint. To start from step 0, give another folder"
+        )
     if named is None or any(is_same(path, named) for path in paths):
         if torn and not found:
             raise ValueError(
@@ -75,12 +88,29 @@ def newest(checkpoints: Checkpoints, named: str | None) -> Foreign | None:
     return found if found and found.step >= start.step else start
 
 
+def read_inertly(file: IO[bytes]) -> Any:
+    """Read what `torch.save` has written, without its tensors and without running its code."""
+    with zipfile.ZipFile(file) as archive:
+        [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return unpickle_inertly(archive.read(name), lambda _: None)
+
+
 def is_same(path: str, other: str) -> bool:
     return os.path.abspath(path) == os.path.abspath(other)
 
 
 def is_remote(path: str) -> bool:
     return "://" in path
+
+
+def _is_for_this_run(checkpoint: Foreign, ownership: Ownership | None) -> bool:
+    """Not every checkpoint that a run saves can say so, and one that does not is let through."""
+    if ownership is None:
+        return True
+    if checkpoint.run and not ownership.accepts(checkpoint.run):
+        notice(f"warning: {checkpoint.path} is from another run, and is passed over.")
+        return False
+    return not ownership.is_undone(checkpoint.step, checkpoint.run)
 
 
 def _whole(checkpoints: Checkpoints, paths: Sequence[str], torn: list[str]) -> Iterator[Foreign]:

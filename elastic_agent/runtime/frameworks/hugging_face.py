@@ -20,12 +20,14 @@ from elastic_agent.runtime.frameworks.hugging_face_checkpoints import STATE_FILE
 from elastic_agent.runtime.frameworks.hugging_face_loop import ResumableLoop
 from elastic_agent.runtime.frameworks.hugging_face_state import read_loop_state
 from elastic_agent.runtime.frameworks.patching import Patches, do_nothing
-from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in, run_id
+from elastic_agent.runtime.frameworks.resumption import Resumption, refuse_a_second_training
+from elastic_agent.runtime.run import run_id
+from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.state import lacks_a_group
 from elastic_agent.runtime.threads import done
 
 
-def prepare(trainer: Any, overhead: float | None) -> None:
+def prepare(trainer: Any, settings: Settings) -> None:
     if lacks_a_group():
         raise RuntimeError(
             "this trainer has joined no process group, so each rank would train alone. On CPUs, "
@@ -37,15 +39,16 @@ def prepare(trainer: Any, overhead: float | None) -> None:
     def resume_and_train(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         folder = trainer.args.output_dir
         is_a_trial = (args[0] if args else kwargs.get("trial")) is not None
-        if is_a_trial or not is_first_in(folder, trainer.args.process_index):
+        if is_a_trial:
             return train(resume_from_checkpoint, *args, **kwargs)
-        is_a_path = not isinstance(resume_from_checkpoint, bool | None)
+        refuse_a_second_training(folder)
         obstacle = _obstacle_to_snapshots(trainer)
         resumption = Resumption(
-            None if obstacle else folder,
-            overhead,
+            folder,
+            settings,
             TrainerCheckpoints(folder, trainer.args.world_size),
-            named=os.fspath(resume_from_checkpoint) if is_a_path else None,
+            asked=_asked(resume_from_checkpoint),
+            saves_in_a_stop=not obstacle,
         )
         _keep_tensorboard_folder(trainer)
         with _resuming(trainer, resumption, obstacle) as path:
@@ -54,6 +57,12 @@ def prepare(trainer: Any, overhead: float | None) -> None:
         return output
 
     trainer.train = resume_and_train
+
+
+def _asked(resume_from_checkpoint: Any) -> str | bool | None:
+    if isinstance(resume_from_checkpoint, bool | None):
+        return False if resume_from_checkpoint is False else None
+    return str(os.fspath(resume_from_checkpoint)) or None
 
 
 def _obstacle_to_snapshots(trainer: Any) -> str:

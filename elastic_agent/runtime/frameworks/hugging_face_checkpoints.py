@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from elastic_agent.runtime.frameworks.foreign import OPTIMIZER_STATE, OUR_KEY, read_inertly
 from elastic_agent.runtime.state.sources import Foreign
 
 STATE_FILE = "trainer_state.json"
@@ -49,11 +50,19 @@ class TrainerCheckpoints:
             raise ValueError("it has no weights")
         has_optimizer = "scheduler.pt" in names and any(map(_OPTIMIZER.fullmatch, names))
         if not (is_deepspeeds or has_optimizer):
-            return Foreign(step, path, "the optimizer's state")
+            return Foreign(step, path, OPTIMIZER_STATE)
         generators = {f"rng_state_{rank}.pth" for rank in range(self.ranks)}
         if not names >= (generators if self.ranks > 1 else {"rng_state.pth"}):
-            return Foreign(step, path, "a rank's random generators")
-        return Foreign(step, path)
+            return Foreign(step, path, "a rank's random generators", _run_of(path))
+        return Foreign(step, path, run=_run_of(path))
+
+
+def _run_of(path: str) -> str:
+    for file in (Path(path, "rng_state_0.pth"), Path(path, "rng_state.pth")):
+        if file.exists():
+            with file.open("rb") as opened:
+                return str(read_inertly(opened).get(OUR_KEY, {}).get("run", ""))
+    return ""
 
 
 def _check(file: Path) -> None:

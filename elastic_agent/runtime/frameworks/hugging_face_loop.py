@@ -9,6 +9,8 @@ ones, and so fail when a release changes those methods.
 
 import inspect
 import math
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,22 +19,29 @@ import torch
 import transformers.trainer
 from transformers import TrainerCallback
 
+from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.frameworks import hugging_face_state
 from elastic_agent.runtime.frameworks.hugging_face_peft import ChangingWeights, is_peft
 from elastic_agent.runtime.frameworks.patching import Patches, do_nothing
 from elastic_agent.runtime.frameworks.replay import draws
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
 from elastic_agent.runtime.frameworks.replay.wrap import resumable
-from elastic_agent.runtime.frameworks.resumption import (
-    OTHER_BATCHES,
-    Resumption,
-    is_this_run,
-    run_id,
-)
+from elastic_agent.runtime.frameworks.resumption import OTHER_BATCHES, Resumption
+from elastic_agent.runtime.run import is_this_run, run_id
 from elastic_agent.runtime.state import generators
 
 # The parts of the saved state that hold even if its place in the data does not.
-_WITHOUT_PLACE = ("run", "should_stop", "seconds", "settings", "counters", "callbacks")
+_WITHOUT_PLACE = (
+    "run",
+    "should_stop",
+    "seconds",
+    "settings",
+    "counters",
+    "callbacks",
+    "hyperparameters",
+    "script",
+)
+_DEFAULT_FOLDER = "trainer_output"
 
 
 class ResumableLoop(TrainerCallback):
@@ -68,12 +77,15 @@ class ResumableLoop(TrainerCallback):
         patches.wrap(trainer, "get_batch_samples", self._fetch_step)
         patches.wrap(trainer, "_save_rng_state", self._save_in_checkpoint)
         patches.wrap(transformers.trainer, "skip_first_batches", self._skip)
+        patches.wrap(trainer, "_load_optimizer_and_scheduler", self._note_launch_before)
+        patches.wrap(transformers.trainer, "deepspeed_load_checkpoint", self._note_launch_before)
         # Early releases have the whole loop in one method.
         self._can_choose_start = hasattr(trainer, "_finalize_training")
         if self._can_choose_start:
             patches.wrap(trainer, "_init_training_state", self._choose_start)
             patches.wrap(trainer, "_finalize_training", self._end_training)
         if self._saved:
+            self._refuse_another_scripts_state(self._saved)
             self._drop_what_does_not_apply()
             patches.replace(trainer, "_load_rng_state", do_nothing)
             self._while_resuming.replace(trainer.args, "eval_on_start", False)
@@ -82,6 +94,7 @@ class ResumableLoop(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, self._has_begun = self._trainer, True
+        self._note_launch_before(do_nothing)
         self._unsaved = hugging_face_state.UnsavedState(trainer)
         self._weights = ChangingWeights(trainer.model) if is_peft(trainer.model) else None
         if args.ignore_data_skip and not self._is_sized:
@@ -124,6 +137,11 @@ class ResumableLoop(TrainerCallback):
         self._resumption.note_own_save()
 
     # What follows takes the place of the trainer's methods.
+
+    def _note_launch_before(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._resumption.hyperparameters.values:
+            self._resumption.hyperparameters.note_launch(self._optimization)
+        return load(*args, **kwargs)
 
     def _wrap_loader(self, get_train_dataloader: Callable[[], Any]) -> Any:
         loader = get_train_dataloader()
@@ -232,6 +250,10 @@ class ResumableLoop(TrainerCallback):
 
     # What follows saves and restores.
 
+    @property
+    def _optimization(self) -> dict[str, Any]:
+        return {"the optimizer": self._trainer.optimizer, "scheduler": self._trainer.lr_scheduler}
+
     def _things(self) -> dict[str, Any]:
         trainer = self._trainer
         things = {
@@ -247,6 +269,8 @@ class ResumableLoop(TrainerCallback):
         trainer = self._trainer
         state = {
             "run": run_id(),
+            "script": os.path.basename(sys.argv[0]),
+            "hyperparameters": self._resumption.hyperparameters.record,
             "layout": self._layout,
             "epoch": self._epoch,
             "batches": self._batches,
@@ -265,9 +289,24 @@ class ResumableLoop(TrainerCallback):
         args = self._trainer.args
         return [args.world_size, args.train_batch_size, args.gradient_accumulation_steps]
 
+    def _refuse_another_scripts_state(self, saved: Mapping[str, Any]) -> None:
+        """All scripts that give no `output_dir` share one."""
+        script = os.path.basename(sys.argv[0])
+        if (
+            self._trainer.args.output_dir == _DEFAULT_FOLDER
+            and saved.get("script", script) != script
+        ):
+            raise MismatchError(
+                f"{_DEFAULT_FOLDER} has a training of {saved['script']}. Give {script} an "
+                "output_dir of its own."
+            )
+
     def _drop_what_does_not_apply(self) -> None:
         assert self._saved
-        if self._saved["layout"] != self._layout:
+        if (layout := self._saved["layout"]) != self._layout:
+            # With as many samples in a step as before, the trainer finds its place by itself.
+            if layout[0] != self._layout[0] and math.prod(layout) != math.prod(self._layout):
+                self._resumption.reset_data(saved_by=layout[0])
             self._saved = {
                 name: self._saved[name] for name in _WITHOUT_PLACE if name in self._saved
             }
@@ -310,6 +349,7 @@ class ResumableLoop(TrainerCallback):
         if self._has_start_hooks():
             self._load_again()
         saved = self._saved
+        self._resumption.hyperparameters.settle(saved.get("hyperparameters"), self._optimization)
         if self._loader is not None and not self._trainer_has_skipped:
             self._find_place_in_data(self._loader)
         self._unsaved.load_state_dict(saved, is_same_run=is_this_run(saved.get("run")))

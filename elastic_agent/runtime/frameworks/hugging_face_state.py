@@ -12,10 +12,9 @@ from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
 from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings
+from elastic_agent.runtime.frameworks.foreign import OUR_KEY
 from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
 
-# Each rank has a file with its random generators. The trainer ignores another key in it.
-OUR_KEY = "torchrun_resilient"
 # The logged loss is averaged with these. Early releases keep the sum in a local variable.
 _LOSS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
@@ -23,7 +22,10 @@ _LOSS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_
 def save_with_generators(
     trainer: Any, save_rng_state: Callable[[str], None], folder: str, state: Mapping[str, Any]
 ) -> None:
-    """The file is written once, so that a whole checkpoint never lacks our part."""
+    """Add a key to the file with this rank's random generators, which the trainer ignores.
+
+    The file is written once, so that a whole checkpoint never lacks our part.
+    """
     name = _generators_file(trainer)
     with tempfile.TemporaryDirectory() as scratch:
         save_rng_state(scratch)

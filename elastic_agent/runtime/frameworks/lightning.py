@@ -8,6 +8,7 @@ a snapshot is taken, and how the loop goes on from one.
 import functools
 import importlib
 import os
+import secrets
 import shutil
 import sys
 from collections.abc import Callable
@@ -16,16 +17,21 @@ from typing import Any
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
-from elastic_agent.runtime.frameworks.foreign import is_remote, is_same
-from elastic_agent.runtime.frameworks.lightning_checkpoints import OUR_KEY, LightningCheckpoints
+from elastic_agent.runtime.frameworks.foreign import OUR_KEY, is_remote, is_same
+from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
+from elastic_agent.runtime.frameworks.lightning_experiments import label_of
 from elastic_agent.runtime.frameworks.lightning_loggers import keep_log_folders
 from elastic_agent.runtime.frameworks.lightning_loop import ResumableLoop
 from elastic_agent.runtime.frameworks.lightning_package import fabric_module, package_of
 from elastic_agent.runtime.frameworks.patching import Patches
 from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
-from elastic_agent.runtime.frameworks.resumption import Resumption, is_first_in
+from elastic_agent.runtime.frameworks.resumption import Resumption, count_training
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.state.deferred import Value
+from elastic_agent.runtime.state.ownership import attempt
 from elastic_agent.runtime.state.planned_stop import PlannedStop
+from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.threads import done
 
 SNAPSHOT = "the resilient agents' snapshot"
@@ -34,7 +40,7 @@ STOP_CHECKPOINT = "planned-stop"  # for a strategy that has no snapshots
 _KEYWORDS = ("last", "best", "hpc")
 
 
-def prepare(trainer: Any, overhead: float | None) -> None:
+def prepare(trainer: Any, settings: Settings) -> None:
     package = package_of(trainer)
     if TorchVersion(package.__version__) < "2.5":
         raise RuntimeError(
@@ -56,12 +62,12 @@ def prepare(trainer: Any, overhead: float | None) -> None:
             'resume with ModelCheckpoint(dirpath, save_last=True) and fit(ckpt_path="last").'
         )
     # Not a closure, because a strategy that spawns its processes pickles the trainer.
-    trainer.fit = functools.partial(_fit, trainer, overhead)
+    trainer.fit = functools.partial(_fit, trainer, settings)
 
 
 def _fit(
     trainer: Any,
-    overhead: float | None,
+    settings: Settings,
     model: Any,
     train_dataloaders: Any = None,
     val_dataloaders: Any = None,
@@ -78,12 +84,13 @@ def _fit(
     is_a_trial = trainer.fast_dev_run or any(  # A `Tuner` calls `fit` with such a callback.
         getattr(callback, "_early_exit", False) for callback in trainer.callbacks
     )
-    if is_a_trial or not is_first_in(home or trainer.default_root_dir, trainer.global_rank):
+    if is_a_trial:
         fit(ckpt_path, *args, **kwargs)
         return
 
     keep_log_folders(trainer)
-    fitting = _Fitting(overhead, given, home, ckpt_path)
+    number = count_training(home or trainer.default_root_dir)
+    fitting = _Fitting(settings, given, home, number, ckpt_path)
     callback = _callback_for(package_of(trainer).__name__, fitting)
     trainer.callbacks.append(callback)
     try:
@@ -108,10 +115,15 @@ class _Fitting:
     """One call of `fit`. Its work begins in `setup`, when the ranks exist and have a group."""
 
     def __init__(
-        self, overhead: float | None, given: list[str], home: str | None, ckpt_path: Any
+        self, settings: Settings, given: list[str], home: str | None, number: int, ckpt_path: Any
     ) -> None:
-        """`given` are the folders that the script has named for its checkpoints."""
-        self._overhead, self._given, self._home, self._asked = overhead, given, home, ckpt_path
+        """
+        Args:
+            given: The folders that the script has named for its checkpoints.
+            number: Which of this process's trainings in `home` this one is.
+        """
+        self._number = number
+        self._settings, self._given, self._home, self._asked = settings, given, home, ckpt_path
         self.patches = Patches()
         self._is_taking_a_snapshot = self._has_looked_for_obstacles = False
         self._stop: PlannedStop | None = None
@@ -121,9 +133,12 @@ class _Fitting:
             return
         self._trainer, strategy = trainer, trainer.strategy
         self._handled_at_start = sys.exc_info()[1]
-        self._checkpoints = self._find_checkpoints()
         named = os.fspath(self._asked) if self._asked and self._asked not in _KEYWORDS else None
-        self._resumption = Resumption(self._home, self._overhead, self._checkpoints, named=named)
+        self._label = strategy.broadcast(self._find_label(named) if trainer.is_global_zero else "")
+        self._checkpoints = self._find_checkpoints()
+        self._resumption = Resumption(
+            self._home, self._settings, self._checkpoints, asked=named, label=self._label
+        )
         self._loop = ResumableLoop(
             trainer, self._resumption, self.patches, self._commit, self._commit_the_end
         )
@@ -133,6 +148,7 @@ class _Fitting:
 
     def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
         """Add what Lightning lacks to go on exactly. Every rank is here, as a barrier follows."""
+        checkpoint[OUR_KEY] = {"label": self._label, "run": run_id()}
         if not self._loop.is_running or (self._is_failing() and trainer.world_size > 1):
             return
         own = self._loop.state_dict()
@@ -140,7 +156,7 @@ class _Fitting:
             ranks = {trainer.global_rank: own}
         else:
             ranks = dict(enumerate(_gather(to_portable(own), trainer)))
-        checkpoint[OUR_KEY] = {
+        checkpoint[OUR_KEY] |= {
             "size": trainer.world_size,
             "ranks": ranks,
             "is_accumulating": self._loop.is_accumulating,
@@ -155,12 +171,21 @@ class _Fitting:
         """A save that an exception has caused may be made by this rank alone."""
         return sys.exc_info()[1] not in (None, self._handled_at_start)
 
+    def _find_label(self, named: str | None) -> str:
+        if self._given or self._home is None:
+            return f"-{self._number}" if self._number > 1 else ""
+        find = functools.partial(label_of, self._trainer, self._home, self._number, named)
+        label, problem = attempt(find)
+        if label is None:
+            notice(f"warning: cannot tell which training in {self._home} this is: {problem}.")
+        return f"-{run_id() or secrets.token_hex(4)}-{self._number}" if label is None else label
+
     def _find_checkpoints(self) -> LightningCheckpoints:
         trainer, folders = self._trainer, self._given
         if len(folders) < len(trainer.checkpoint_callbacks) and not trainer.loggers:
             folders = [*folders, os.path.join(trainer.default_root_dir, "checkpoints")]
         filesystem_of = fabric_module(trainer, "utilities.cloud_io").get_filesystem
-        return LightningCheckpoints(folders, self._home, self._suffix, filesystem_of)
+        return LightningCheckpoints(folders, self._home, self._suffix, filesystem_of, self._label)
 
     @property
     def _suffix(self) -> str:
@@ -182,7 +207,8 @@ class _Fitting:
             path = SNAPSHOT
         elif self._resumption.path:
             path = self._resumption.path
-        elif self._asked in _KEYWORDS and not self._given:  # from before the trainer was prepared
+        elif self._asked in _KEYWORDS and (self._number > 1 or not self._given):
+            # It was saved by an earlier `fit`, or before the trainer was prepared.
             path = connector._select_ckpt_path(trainer.state.fn, self._asked, True, True)
         resume_start(path, *args, **kwargs)
         if "loops" in connector._loaded_checkpoint:
@@ -194,13 +220,14 @@ class _Fitting:
 
     def _own_part(self, checkpoint: dict[str, Any], *, is_a_file: bool) -> dict[str, Any]:
         trainer, ours = self._trainer, checkpoint.get(OUR_KEY)
-        if not ours:
+        if not ours or "ranks" not in ours:
             return {}
         is_resized = ours["size"] != trainer.world_size
         own = dict(ours["ranks"][0 if is_resized else trainer.global_rank])
         if is_resized:  # Rank 0's random numbers and place in the data are of no use to the others.
             for name in ("data", "generators", "epoch_generators"):
                 own.pop(name, None)
+            own["resized_from"] = ours["size"]
         return from_portable(own, trainer.strategy.root_device) if is_a_file else own
 
     def _load(self, load: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -247,7 +274,8 @@ class _Fitting:
         self._look_for_obstacles()
         if self._stop and self._stop.is_due():
             assert self._home
-            trainer.save_checkpoint(os.path.join(self._home, STOP_CHECKPOINT + self._suffix))
+            name = STOP_CHECKPOINT + self._label + self._suffix
+            trainer.save_checkpoint(os.path.join(self._home, name))
             self._stop.wait(done())
         self._resumption.commit(trainer.global_step, self._snapshot)
 
@@ -260,11 +288,17 @@ class _Fitting:
         if self._has_looked_for_obstacles:
             return
         self._has_looked_for_obstacles = True
-        # Only rank 0 gets the state of such an optimizer.
-        is_zero = any(hasattr(each, "consolidate_state_dict") for each in self._trainer.optimizers)
-        if is_zero or self._is_of("FSDPStrategy"):
+        if obstacle := self._obstacle_to_snapshots():
             self._stop = self._resumption.planned_stop() if self._home else None
-            self._resumption.end_snapshots("ZeroRedundancyOptimizer" if is_zero else "FSDPStrategy")
+            self._resumption.end_snapshots(obstacle)
+
+    def _obstacle_to_snapshots(self) -> str:
+        if self._number > 1:  # A restart needs the first one's last snapshot, to get past that.
+            return "a second fit in one folder"
+        # Only rank 0 gets the state of such an optimizer.
+        if any(hasattr(each, "consolidate_state_dict") for each in self._trainer.optimizers):
+            return "ZeroRedundancyOptimizer"
+        return "FSDPStrategy" if self._is_of("FSDPStrategy") else ""
 
     def _snapshot(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -6,7 +6,7 @@ from typing import Any
 
 from elastic_agent.runtime.frameworks.foreign import is_remote
 from elastic_agent.runtime.frameworks.lightning_package import package_of
-from elastic_agent.runtime.frameworks.resumption import run_id
+from elastic_agent.runtime.run import run_id
 
 _MARK = ".resilient-run-{}"  # an empty file in the folder, named for the run
 

@@ -18,12 +18,8 @@ from elastic_agent.runtime.frameworks.lightning_data import TrainingData
 from elastic_agent.runtime.frameworks.lightning_package import package_module, package_of
 from elastic_agent.runtime.frameworks.patching import Patches, do_nothing, replaced
 from elastic_agent.runtime.frameworks.replay import draws
-from elastic_agent.runtime.frameworks.resumption import (
-    OTHER_BATCHES,
-    Resumption,
-    is_this_run,
-    run_id,
-)
+from elastic_agent.runtime.frameworks.resumption import OTHER_BATCHES, Resumption
+from elastic_agent.runtime.run import is_this_run, run_id
 
 
 class Stage(enum.Enum):
@@ -61,11 +57,20 @@ class ResumableLoop:
         patches.wrap(self._fit_loop, "on_run_end", self._end_training)
         patches.wrap(self._epoch_loop, "advance", self._run_batch)
         patches.wrap(trainer._checkpoint_connector, "restore_optimizers", self._load_optimizers)
+        patches.wrap(trainer.strategy, "setup_optimizers", self._make_optimizers)
 
     @property
     def is_accumulating(self) -> bool:
         is_automatic = self._trainer.lightning_module.automatic_optimization
         return bool(is_automatic and self._epoch_loop._should_accumulate())
+
+    @property
+    def _optimization(self) -> dict[str, Any]:
+        optimizers, configs = self._trainer.optimizers, self._trainer.lr_scheduler_configs
+        return {
+            **{f"optimizer {number}": one for number, one in enumerate(optimizers)},
+            **{f"scheduler {number}": one.scheduler for number, one in enumerate(configs)},
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's part of what Lightning's checkpoint lacks."""
@@ -73,6 +78,7 @@ class ResumableLoop:
         is_in_a_step = batches.current.ready > batches.current.processed
         return {
             "run": run_id(),
+            "hyperparameters": self._resumption.hyperparameters.record,
             "is_validating": self._trainer.validating,
             "should_stop": self._trainer.should_stop,
             "generators": draws.global_states(),
@@ -98,6 +104,10 @@ class ResumableLoop:
         self._saved, self._reload, self._is_saved_to = saved, reload, is_saved_to
 
     # What follows takes the place of Lightning's methods.
+
+    def _make_optimizers(self, setup_optimizers: Callable[[Any], None], trainer: Any) -> None:
+        setup_optimizers(trainer)
+        self._resumption.hyperparameters.note_launch(self._optimization)
 
     def _load_optimizers(self, restore_optimizers: Callable[[], None]) -> None:
         groups = (self._saved or {}).get("parameter_groups", [])
@@ -254,11 +264,14 @@ class ResumableLoop:
         left_out = set(saved.get("left_out", ()))
         if not is_this_run(saved.get("run")):
             left_out.discard("attributes")
+        is_in_an_epoch = needs_batches and self._epoch_loop.batch_idx >= 0
+        if is_in_an_epoch and "resized_from" in saved:
+            self._resumption.reset_data(saved_by=saved["resized_from"])
         if left_out:
             self._resumption.report_inexact(
                 f"the checkpoint could not hold the trainer's {', '.join(sorted(left_out))}"
             )
-        elif needs_batches and "data" not in saved and self._epoch_loop.batch_idx >= 0:
+        elif is_in_an_epoch and "data" not in saved:
             self._resumption.report_inexact(
                 "the checkpoint is from the middle of an epoch, and lacks these ranks' random "
                 "generators. The batches that are done are skipped, but their order may differ",
@@ -333,6 +346,7 @@ class ResumableLoop:
 
     def _restore_the_rest(self, saved: Mapping[str, Any]) -> None:
         trainer = self._trainer
+        self._resumption.hyperparameters.settle(saved.get("hyperparameters"), self._optimization)
         self._unsaved.load_state_dict(saved, is_same_run=is_this_run(saved.get("run")))
         for callback in trainer.checkpoint_callbacks:  # Such a callback notes a save only after it.
             paths = (getattr(callback, f"{kind}_model_path", "") for kind in ("best", "last"))

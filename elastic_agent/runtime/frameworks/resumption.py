@@ -4,26 +4,35 @@ import math
 import os
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
+from elastic_agent.runtime.checkpoints.differences import refuse_to_reset
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
-from elastic_agent.runtime.frameworks.foreign import Checkpoints, agree_on_newest, is_same, newest
+from elastic_agent.runtime.frameworks.asked import Asked, objection
+from elastic_agent.runtime.frameworks.foreign import (
+    Checkpoints,
+    agree_on_newest,
+    is_remote,
+    is_same,
+    newest,
+)
 from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import generators
 from elastic_agent.runtime.state.deferred import DeferredState
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
+from elastic_agent.runtime.state.ownership import Ownership, attempt
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
-from elastic_agent.runtime.state.sources import attempt
 
 # Where a planned stop saves. Hugging Face's `push_to_hub` leaves out a name that begins so.
 FOLDER = "_resilient"
@@ -36,31 +45,21 @@ OTHER_BATCHES = (
 # The rest of `overhead` is left for following the data loader, which costs a little at every step.
 _SNAPSHOTS_SHARE = 0.75
 
-_resumed: set[str] = set()  # the folders that a trainer of this process has used
+_trainings: Counter[str] = Counter()  # of this process, by folder
 
 
-def run_id() -> str:
-    """Return "" under another launcher."""
-    return os.environ.get(RUN_VARIABLE, "")
+def count_training(folder: str) -> int:
+    """Return which of this process's trainings in the folder this one is, from 1."""
+    _trainings[key := os.path.abspath(folder)] += 1
+    return _trainings[key]
 
 
-def is_this_run(saved_by: str | None) -> bool:
-    """Whether state that the run `saved_by` has saved is restored by a restart of that run."""
-    return bool(saved_by) and saved_by == run_id()
-
-
-def is_first_in(folder: str, rank: int) -> bool:
-    """A second training in one folder would take the first's last checkpoint for its own."""
-    key = os.path.abspath(folder)
-    if key not in _resumed:
-        _resumed.add(key)
-        return True
-    if rank == 0:
-        notice(
-            f"warning: this script has already trained in {folder}, so this training is NOT "
-            "PROTECTED. Give each one a trainer and a folder of its own."
+def refuse_a_second_training(folder: str) -> None:
+    """After a restart, the first training would take the second's checkpoints for its own."""
+    if count_training(folder) > 1:
+        raise MismatchError(
+            f"this script has already trained in {folder}. Give each training a folder of its own."
         )
-    return False
 
 
 class Resumption:
@@ -69,25 +68,41 @@ class Resumption:
     def __init__(
         self,
         folder: str | None,
-        overhead: float | None,
+        settings: Settings,
         checkpoints: Checkpoints,
         *,
-        named: str | None,
+        asked: Asked,
+        saves_in_a_stop: bool = True,
+        label: str = "",
     ) -> None:
         """Find the state to resume from.
 
         Args:
-            folder: The trainer's own, unless no planned stop is to save there.
-            named: The checkpoint that the script has asked for, which is taken if it is the newest.
+            folder: The trainer's own, unless we must not write there.
+            settings: What was given to `prepare_trainer`.
+            label: Sets our files apart from those of another training in the folder.
         """
-        self._folder = Path(folder, FOLDER).absolute() if folder else None
-        self._checkpoints = checkpoints
-        overhead = overhead and overhead * _SNAPSHOTS_SHARE
-        settings = Settings(self._folder, save_every=sys.maxsize, keep=1, overhead=overhead)
-        self._state: DeferredState | None = DeferredState(settings, saves_only_in_a_stop=True)
-        self._rank = self._state.agreement.rank
-        foreign, unreadable = agree_on_newest(checkpoints, named, self._state.agreement)
-        found = self._state.find(_read_resized, foreign, unreadable)
+        self._checkpoints, self._reset = checkpoints, settings.reset
+        self._ownership = Ownership(Path(folder).absolute(), label) if folder else None
+        stopped = Path(folder or "", FOLDER + label).absolute()
+        self._folder = stopped if folder and saves_in_a_stop else None
+        overhead = settings.overhead and settings.overhead * _SNAPSHOTS_SHARE
+        settings = replace(
+            settings, checkpoint_dir=self._folder, save_every=sys.maxsize, keep=1, overhead=overhead
+        )
+        state = DeferredState(settings, saves_only_in_a_stop=True, ownership=self._ownership)
+        self._state: DeferredState | None = state
+        self._rank, self.hyperparameters = state.agreement.rank, state.hyperparameters
+        named = asked if isinstance(asked, str) else None
+        asked = os.path.abspath(named) if named and not is_remote(named) else asked
+        if self._ownership and asked is not None:
+            check = partial(objection, asked, checkpoints, self._ownership, stopped)
+            if self._rank == 0:
+                state.agreement.put("objection", attempt(check)[0] or "")
+            if refusal := state.agreement.get("objection"):
+                raise MismatchError(refusal)
+        foreign, unreadable = agree_on_newest(checkpoints, named, state.agreement, self._ownership)
+        found = state.find(_read_resized, foreign, unreadable, asked)
         self.step = found.restored.step
         if self.step and (probe := sys.modules.get("_resilient_probe.trainers")):
             vars(probe)["has_resumed"] = True
@@ -100,7 +115,7 @@ class Resumption:
             self.report_inexact(f"{self.path} lacks {found.foreign.lacks}", on_every_rank=True)
         if named and (self.tensors or (self.path and not is_same(self.path, named))):
             self.say(f"the script asks for {named}, but goes on from the newest whole state.")
-        if not self._state.attachment.is_the_agents:  # No snapshot would outlive this process.
+        if not state.attachment.is_the_agents:  # No snapshot would outlive this process.
             self.end_snapshots()
 
     def load(self, things: Mapping[str, Any]) -> None:
@@ -148,6 +163,10 @@ class Resumption:
         if self._state:
             self._state.report_inexact(text)
 
+    def reset_data(self, saved_by: int) -> None:
+        """Call this if the place in the data is lost, as `saved_by` ranks have saved the state."""
+        refuse_to_reset(saved_by, ["data"], self._reset)
+
     def planned_stop(self) -> PlannedStop | None:
         """For a trainer that takes no snapshots, and saves in a planned stop by itself."""
         if not (self._state and isinstance(self._state.attachment, AgentAttachment)):
@@ -171,6 +190,8 @@ class Resumption:
         self.end_snapshots()
         if self._folder and self._rank == 0:
             attempt(partial(_remove_if_superseded, self._folder, self._checkpoints))
+        if self._ownership:
+            self._ownership.release()
 
     def say(self, text: str) -> None:
         if self._rank == 0:
@@ -179,9 +200,9 @@ class Resumption:
 
 def _remove_if_superseded(folder: Path, checkpoints: Checkpoints) -> None:
     """A planned stop's save is kept for as long as it is the newest state on the disk."""
-    if steps := Folder(folder).steps():
+    if saved := Folder(folder).checkpoints():
         own = newest(checkpoints, None)
-        if own is None or own.lacks or own.step < steps[0]:
+        if own is None or own.lacks or own.step < saved[0].step:
             return
     shutil.rmtree(folder)
 

@@ -6,7 +6,8 @@ import os
 import re
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, SupportsIndex
 
 import torch
@@ -21,20 +22,30 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, SavePlan
 from torch.futures import Future
 
-from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference, outline
-from elastic_agent.runtime.checkpoints.parts import MismatchError
+from elastic_agent.runtime.checkpoints import differences
+from elastic_agent.runtime.checkpoints.merged import merge
+from elastic_agent.runtime.checkpoints.outline import (
+    SKELETON,
+    Reference,
+    outline,
+    saved_hyperparameters,
+)
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
+from elastic_agent.runtime.frameworks import storage_hyperparameters
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
 from elastic_agent.runtime.frameworks.foreign import agree_on_newest
 from elastic_agent.runtime.snapshots.buffer import Entry
 from elastic_agent.runtime.state import generators, sharding
 from elastic_agent.runtime.state.deferred import DeferredState, Value
+from elastic_agent.runtime.state.hyperparameters import Choice
 from elastic_agent.runtime.state.loading import unpickle
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.state import require_group
 from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 _STEP = re.compile(r"([0-9]+)/*$")
+_GENERATOR = re.compile(r"(?i)rng|random|generator")  # in a key
 
 
 class SnapshotStorage(StorageWriter, StorageReader):
@@ -55,19 +66,29 @@ class SnapshotStorage(StorageWriter, StorageReader):
         save_every: int = 100,
         keep: int = 3,
         overhead: float | None = 0.02,
+        *,
+        hyperparameters: Choice = None,
+        reset: Collection[str] = (),
     ) -> None:
-        settings = Settings(checkpoint_dir, save_every, keep, overhead)
+        settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
         require_group("SnapshotStorage()")
         self._state, self._thread = DeferredState(settings), threading.get_ident()
         foreign, unreadable = None, None
         if settings.folder:  # The run may have saved there without us until now.
             checkpoints = DistributedCheckpoints(str(settings.folder.path))
-            foreign, unreadable = agree_on_newest(checkpoints, None, self._state.agreement)
-        found = self._state.find(lambda checkpoint, _: checkpoint.folder, foreign, unreadable)
+            foreign, unreadable = agree_on_newest(
+                checkpoints, None, self._state.agreement, self._state.ownership
+            )
+        found = self._state.find(lambda saved, _: _Resized(saved, reset), foreign, unreadable)
+        self._not_loaded: Collection[str] = found.resized.reset if found.resized else ()
+        skeleton = found.resized.skeleton if found.resized else found.tensors.get(SKELETON)
+        self._saved_hyperparameters = (
+            None if skeleton is None else saved_hyperparameters(bytes_of(skeleton))
+        )
         self.step = found.restored.step
         self._reader: _OwnPart | FileSystemReader | None = None
         if found.resized:  # Each step's folder is torch's kind too, and torch cuts shards anew.
-            self._reader = FileSystemReader(found.resized)
+            self._reader = FileSystemReader(found.resized.folder)
         elif found.foreign:
             self._reader = FileSystemReader(found.foreign.path)
         elif found.origin:
@@ -110,7 +131,8 @@ class SnapshotStorage(StorageWriter, StorageReader):
             # torch would leave a tensor that several ranks have to one of them. Here each rank
             # keeps all of its own, and so needs no other to restore, and sends rank 0 no plan.
             return SavePlan([], planner_data={})
-        return plan
+        items = [item for item in plan.items if item.dest_index.fqn not in self._not_loaded]
+        return replace(plan, items=items)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         return plans
@@ -131,6 +153,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
         assert step is not None
         self._reader, self._named, self._asked = None, None, step
         _refuse_other_kinds_of_shards(planner.state_dict)
+        storage_hyperparameters.note_save(self._state.hyperparameters, planner.state_dict)
         # Each entry of the flat dict is an object, so that its key on the disk is torch's own.
         self._state.take(step, {key: Value(value) for key, value in planner.state_dict.items()})
         return _done([])
@@ -147,7 +170,15 @@ class SnapshotStorage(StorageWriter, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Future[None]:
         self._named = None
+        launched = storage_hyperparameters.settings_among(planner.state_dict)
         loaded = self._source.read_data(plan, planner)
+        if launched:
+            storage_hyperparameters.settle(
+                self._state.hyperparameters,
+                self._saved_hyperparameters,
+                launched,
+                planner.original_state_dict,
+            )
         self._state.note_loaded()
         return loaded
 
@@ -159,6 +190,26 @@ class SnapshotStorage(StorageWriter, StorageReader):
                 "first is_due() or save."
             )
         return self._reader
+
+
+class _Resized:
+    """A checkpoint of another number of ranks. torch gives every rank the values of rank 0."""
+
+    def __init__(self, checkpoint: Checkpoint, may_be_reset: Collection[str]) -> None:
+        first, tensors = checkpoint.part(0), merge(checkpoint)
+        self.folder, self.skeleton = checkpoint.folder, first.read(SKELETON)
+
+        def may_differ(name: str, value: object) -> bool:
+            if not isinstance(value, Reference):
+                return bool(_GENERATOR.search(name))
+            return differences.may_differ(value, tensors[first.paths[value.name]])
+
+        self.reset = [
+            name
+            for name, value in first.outline.items()
+            if differences.differing_keys(checkpoint, tensors, name) and not may_differ(name, value)
+        ]
+        differences.refuse_to_reset(checkpoint.size, self.reset, may_be_reset)
 
 
 class _OwnPart:

@@ -23,12 +23,15 @@ from elastic_agent.runtime.frameworks.dcp_checkpoints import (
 )
 from elastic_agent.runtime.frameworks.foreign import is_remote
 from elastic_agent.runtime.frameworks.patching import Patches, replaced
-from elastic_agent.runtime.frameworks.resumption import FOLDER, Resumption, is_first_in, run_id
+from elastic_agent.runtime.frameworks.resumption import FOLDER, Resumption, refuse_a_second_training
+from elastic_agent.runtime.run import run_id
+from elastic_agent.runtime.state.hyperparameters import base_values, groups_in
+from elastic_agent.runtime.state.settings import Settings
 
 _TRAIN_STATE = "train_state"
 
 
-def prepare(trainer: Any, overhead: float | None) -> None:
+def prepare(trainer: Any, settings: Settings) -> None:
     # From torchtitan 0.4 on, the trainer has an engine, which has the manager.
     manager: Any = getattr(getattr(trainer, "engine", trainer), "checkpointer", None)
     if not hasattr(manager, "dcp_save") or not hasattr(manager, "states"):
@@ -40,12 +43,10 @@ def prepare(trainer: Any, overhead: float | None) -> None:
 
     @functools.wraps(train)
     def resume_and_train() -> None:
-        if not is_first_in(manager.folder, dist.get_rank()):
-            train()
-            return
+        refuse_a_second_training(manager.folder)
         _keep_tensorboard_folder(trainer)
         with Patches() as patches:
-            training = _Training(manager, overhead)
+            training = _Training(manager, settings)
             patches.wrap(manager, "load", training.load)
             patches.wrap(manager, "save", training.save)
             patches.wrap(trainer, "should_continue_training", training.commit)
@@ -56,8 +57,8 @@ def prepare(trainer: Any, overhead: float | None) -> None:
 
 
 class _Training:
-    def __init__(self, manager: Any, overhead: float | None) -> None:
-        self._manager, self._overhead = manager, overhead
+    def __init__(self, manager: Any, settings: Settings) -> None:
+        self._manager, self._settings = manager, settings
         self._resumption: Resumption | None = None
         # Asked for its state, a new optimizer makes a dummy step, which shifts Adam's corrections.
         self._may_lack_optimizer_state = True
@@ -69,7 +70,22 @@ class _Training:
         if dist.get_rank() == 0 and (step != -1 or manager.exclude_from_loading):
             checkpoints.mark_start_of_run()
         folder = None if is_remote(manager.folder) or manager.load_only else manager.folder
-        self._resumption = resumption = Resumption(folder, self._overhead, checkpoints, named=None)
+        self._resumption = resumption = Resumption(folder, self._settings, checkpoints, asked=None)
+        resumption.hyperparameters.note_launch(manager.states)
+        has_loaded = self._load(resumption, checkpoints, load, step)
+        # torchtitan changes no setting but by its scheduler, so the state needs no record of them.
+        saved = {"run": "", "values": base_values(groups_in(manager.states))}
+        resumption.hyperparameters.settle(saved, manager.states)
+        return has_loaded
+
+    def _load(
+        self,
+        resumption: Resumption,
+        checkpoints: "_Checkpoints",
+        load: Callable[..., bool],
+        step: int,
+    ) -> bool:
+        manager = self._manager
         if resumption.tensors:
             with torch.no_grad():
                 resumption.load(manager.states)

@@ -2,16 +2,24 @@
 
 import sys
 import weakref
+from collections.abc import Collection
 from typing import TypeVar
 
-from elastic_agent.runtime.state.settings import check_overhead
+from elastic_agent.runtime.state.hyperparameters import Choice
+from elastic_agent.runtime.state.settings import Settings
 
 T = TypeVar("T")
 
 _prepared: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def prepare_trainer(trainer: T, *, overhead: float | None = 0.02) -> T:
+def prepare_trainer(
+    trainer: T,
+    *,
+    overhead: float | None = 0.02,
+    hyperparameters: Choice = None,
+    reset: Collection[str] = (),
+) -> T:
     """Have a Hugging Face, Lightning or torchtitan `Trainer` resume by itself, and return it.
 
     Call it on every rank, before `train` or `fit`. Those then go on from the newest whole state,
@@ -19,9 +27,10 @@ def prepare_trainer(trainer: T, *, overhead: float | None = 0.02) -> T:
     another launcher only the checkpoints remain.
 
     Args:
-        overhead: The share of the training's time that snapshots may take, as for `State`.
+        overhead, hyperparameters: As for `State`.
+        reset: `["data"]` lets another number of ranks go on, without the place in the data.
     """
-    check_overhead(overhead)
+    settings = Settings(None, 1, 1, overhead, hyperparameters, reset)
     if _is_of(trainer, "transformers.trainer"):
         from elastic_agent.runtime.frameworks.hugging_face import prepare
     elif _is_of(trainer, "lightning.pytorch") or _is_of(trainer, "pytorch_lightning"):
@@ -34,7 +43,7 @@ def prepare_trainer(trainer: T, *, overhead: float | None = 0.02) -> T:
             f"this is a {type(trainer).__name__}. For a loop of your own, use elastic_agent.State."
         )
     if trainer not in _prepared:
-        prepare(trainer, overhead)
+        prepare(trainer, settings)
         _prepared.add(trainer)
     return trainer
 

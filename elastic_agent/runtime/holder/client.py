@@ -35,6 +35,8 @@ class Attachment:
 
     def __init__(self) -> None:
         self.rank = 0
+        # The fields of `ResumeRules` that hold with no agent too.
+        self.resume_rules: dict[str, Any] = {"version": 0, "trial_until": 0, "undone_steps": []}
         self._own([os.memfd_create("snapshot") for _ in range(2)])
         self.buffers = Buffers(self._fds)
         self.holder = Holder(
@@ -80,7 +82,7 @@ class AgentAttachment(Attachment):
         self.series, self.contact, self.reached = (
             welcome[name] for name in ("series", "contact", "reached")
         )
-        self.resume_rules: dict[str, Any] = welcome["resume_rules"]
+        self.resume_rules = welcome["resume_rules"]
         self._step_at = STEP_BYTES * welcome["local_rank"]
         self.buffers = Buffers(self._fds[1:])
 

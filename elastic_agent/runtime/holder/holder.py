@@ -7,6 +7,7 @@ from typing import Any
 
 from elastic_agent.runtime.errors import PeerLostError
 from elastic_agent.runtime.holder.saves import SaveOrder, Saves
+from elastic_agent.runtime.snapshots.buffer import is_from_trial
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -31,10 +32,13 @@ class Holder:
         predecessor: tuple[str, int] | None = None,
         fingerprints: Fingerprints | None = None,
         on_resume: Callable[[dict[str, Any]], None] = lambda resume: None,
+        on_claim: Callable[[str, str, int], None] = lambda prefix, owner, rank: None,
+        undone_update: int = 0,
     ) -> None:
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
         self._on_failed_save, self._secret, self._predecessor = on_failed_save, secret, predecessor
         self._fingerprints, self._on_resume = fingerprints, on_resume
+        self._on_claim, self._undone_update = on_claim, undone_update
         self._neighbour: Peer | None = None
         # A second connection, so that a fingerprint does not wait behind a snapshot's copy.
         self._neighbour_for_fingerprints: Peer | None = None
@@ -45,6 +49,9 @@ class Holder:
     def versions(self, neighbour: tuple[str, int] | None, timeout: float) -> list[str]:
         """Return the versions that this rank can have. Its copies are to go to `neighbour`."""
         self._timeout = timeout
+        for buffer in self._buffers.all:
+            if (label := buffer.label) and is_from_trial(label.version, self._undone_update):
+                buffer.clear()
         if self._predecessor:
             with contextlib.suppress(PeerLostError):
                 peer = self._connect(self._predecessor, _PREDECESSOR_WAIT)
@@ -54,7 +61,7 @@ class Holder:
             self._neighbour = self._connect(neighbour, timeout)
             self._sources |= dict.fromkeys(self._neighbour.versions(), neighbour)
         own = self._buffers.versions(self._series, self._rank, self._buffers.own)
-        return [*own, *self._sources]
+        return [*own, *(v for v in self._sources if not is_from_trial(v, self._undone_update))]
 
     def fetch(self, version: str) -> None:
         """Get one of those versions into one of the rank's own buffers, unless it is there."""
@@ -94,6 +101,10 @@ class Holder:
     def report_resume(self, resume: dict[str, Any]) -> None:
         """`resume` has the fields of the job's `Resume` record."""
         self._on_resume(resume)
+
+    def keep_claim(self, prefix: str, owner: str) -> None:
+        """Have the agent hold a `Claim` too, for the times when the job has no workers."""
+        self._on_claim(prefix, owner, self._rank)
 
     def prepare_saves(self, fields: list[Any]) -> bool:
         """Call this before the other methods for saves. Return whether one follows an exit."""

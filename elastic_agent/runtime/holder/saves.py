@@ -25,6 +25,7 @@ class SaveOrder(NamedTuple):
     folder: str
     keep: int
     writers: list[str]  # the rounds that the folder may name as its writer
+    run: str
     saved: int  # the step that is there already
     # For the ranks' `Agreement`.
     store: Any
@@ -95,7 +96,7 @@ class Saves:
         order = self._order
         store = tuple(order.store) if isinstance(order.store, list) else order.store
         agreement = Agreement(store, order.session, order.rank, order.size)
-        return Saver(Folder(order.folder), order.keep, order.writers, agreement)
+        return Saver(Folder(order.folder), order.keep, order.writers, order.run, agreement)
 
     def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
         """Report what goes wrong, and return it."""

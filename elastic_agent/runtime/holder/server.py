@@ -11,6 +11,7 @@ after its seat has moved. `workers.holder` is the agent's end, and `client` a wo
     ["exited", rank, patience]      ["stopped"]
                                     ["last save", rank, error]
                                     ["resume", fields]
+                                    ["claim", prefix, owner, rank]
 """
 
 import contextlib
@@ -128,6 +129,8 @@ class Server:
             predecessor=setup.predecessor,
             fingerprints=self._fingerprints,
             on_resume=partial(self._tell, "resume"),
+            on_claim=partial(self._tell, "claim"),
+            undone_update=setup.resume_rules["undone_version"],
         )
         welcome = {
             "series": series,

@@ -43,12 +43,16 @@ class Label(NamedTuple):
     interval: int = 0  # the commits since the snapshot before, for a restart to go on at that pace
 
 
-def version_of(step: int, session: str) -> str:
+def version_of(step: int, session: str, update: int = 0) -> str:
     """Name a snapshot. A step that is run again may come out differently, so the session counts.
 
-    Versions sort by their steps.
+    Versions sort by their steps. `update` is the version of the code, if that is on trial.
     """
-    return f"{step:020d}-{session}"
+    return f"{step:020d}-{session}" + (f"-update{update}" if update else "")
+
+
+def is_from_trial(version: str, update: int) -> bool:
+    return version.endswith(f"-update{update}")
 
 
 def step_of(version: str) -> int:

@@ -65,6 +65,9 @@ class Committer:
         self.step, self._saved = restored.step, restored.saved
         self._sealed = restored.step  # the step of the last snapshot that is whole on this rank
         self._complete = restored.version
+        # An update on trial leaves the restored step in memory, and alone on the disk.
+        self._trial_until = attachment.resume_rules["trial_until"] if restored.source else 0
+        self._restored_step = restored.step
         self._had_group = dist.is_initialized()
         self._schedule = Schedule(
             restored.step,
@@ -210,8 +213,12 @@ class Committer:
         self._pinned.pin(memories)
         self._capacity = min(map(len, memories))
 
+    def _is_on_trial(self, step: int) -> bool:
+        return self._restored_step < step <= self._trial_until
+
     def _label(self, *, at_exit: bool = False) -> Label:
-        version = version_of(self.step, self._agreement.name)
+        update = self._attachment.resume_rules["version"] if self._is_on_trial(self.step) else 0
+        version = version_of(self.step, self._agreement.name, update)
         series, rank = self._attachment.series, self._attachment.rank
         return Label(series, rank, version, at_exit, interval=self._schedule.interval)
 
@@ -247,10 +254,11 @@ class Committer:
         """With the other ranks: that it is complete, whether to save it, and when the next is."""
         step, every = step_of(version), self._save_every
         wants_save = every is not None and step // every > self._saved // every
+        wants_save = wants_save and not self._is_on_trial(step)
         is_saving = wants_save and not self._every_time and self._holder.is_saving()
         with self._deciding, contextlib.suppress(Cancelled):
             [any_is_saving] = self._agreement.maximum(f"step/{step}", [int(is_saving)])
-            self._complete = version
+            self._complete = self._complete if self._is_on_trial(step) else version
             # This snapshot's own thread holds the GIL, too.
             cost = cost and cost + time.thread_time() + _COST_ELSEWHERE
             if cost and self._checker:

@@ -8,6 +8,7 @@ from typing import Any
 from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state.devices import own_gpu
+from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Foreign, Found, ReadResized, Restored, Sources
@@ -37,14 +38,25 @@ class DeferredState(State):
     _takes_a_last_snapshot = False  # The objects are not at hand then, so the last one is saved.
     _advice_if_inexact = "Add to the state that is saved: {}."
 
-    def __init__(self, settings: Settings, *, saves_only_in_a_stop: bool = False) -> None:
-        """Every rank must make one at the same time."""
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        saves_only_in_a_stop: bool = False,
+        ownership: Ownership | None = None,
+    ) -> None:
+        """Every rank must make one at the same time.
+
+        A trainer gives the `ownership` of its own folder, and releases that itself.
+        """
         super().__init__(**vars(settings))
         self._saves_only_in_a_stop = saves_only_in_a_stop
+        self.ownership = self._ownership = ownership or self._ownership
         self._take_the_buffers()
         self._gpu = own_gpu(())
         with self._working():
             self.attachment, self.agreement = self._connect()
+        self.hyperparameters = self._hyperparameters
         self._restored, self._packer = Restored(), Packer({})
         self._objects: dict[str, Any] = {}  # only while a snapshot is taken
         self._asked, self._asked_at = -1, 0.0  # the last step given to `is_due`, and the time
@@ -55,11 +67,14 @@ class DeferredState(State):
         read_resized: ReadResized,
         foreign: Foreign | None = None,
         unreadable: Exception | None = None,
+        asked: str | bool | None = None,
     ) -> Found:
         with self._working():
-            sources = Sources(self.attachment, self._folder, self.agreement, unreadable)
+            sources = Sources(
+                self.attachment, self._folder, self.agreement, self.ownership, unreadable
+            )
             found = sources.find(read_resized, foreign)
-        sources.report(found)
+        sources.report(found, asked)
         self._restored = found.restored
         if found.restored.source:
             data_loaders.resume_without_drawing(())
@@ -99,6 +114,7 @@ class DeferredState(State):
         if step == self._restored.step and self._restored.version:
             return  # The objects have been loaded from this step's snapshot.
         self._objects.update(objects)
+        self._packer.hyperparameters = self.hyperparameters.record
         try:
             with self._working():
                 if step == self._taken:
@@ -128,6 +144,10 @@ class DeferredState(State):
             self._release()
         else:
             super()._close()
+
+    def _leave_the_folder(self) -> None:
+        if not self._saves_only_in_a_stop:
+            super()._leave_the_folder()
 
     def _begin_commit(self, step: int) -> bool:
         if not self._committer:

@@ -10,6 +10,13 @@ from typing import Any
 import torch
 
 
+def is_generator(thing: object) -> bool:
+    kinds = [random.Random, torch.Generator]
+    if numpy_random := sys.modules.get("numpy.random"):
+        kinds += [numpy_random.Generator, numpy_random.RandomState]
+    return isinstance(thing, tuple(kinds))
+
+
 def get_states(gpu: int | str = "cuda") -> dict[str, Any]:
     states = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if torch.cuda.is_initialized():

@@ -23,7 +23,7 @@ def load(
     tensors: Mapping[str, torch.Tensor],
     *,
     is_shared: bool,
-) -> None:
+) -> Extras:
     """The rank's own GPU must be current. No object may keep one of `tensors` that `is_shared`."""
     builder = TensorBuilder(things, originals.by_place, may_keep_values=not is_shared)
     has_strides = True
@@ -36,6 +36,7 @@ def load(
     states, extras = unpickle(tensors[SKELETON], tensor_for, things, step)
     set_states(things, states, extras, originals, has_strides=has_strides)
     generators.set_states(extras.generators)
+    return extras
 
 
 def set_states(

@@ -44,6 +44,7 @@ class Extras(NamedTuple):
     generators: dict[str, Any]
     originals: dict[Place, Any]  # those that are in the states, other than dense tensors
     parameter_kinds: dict[str, list[str]]  # of each optimizer; see `optimizers.parameter_kinds`
+    hyperparameters: dict[str, Any] | None = None  # `Hyperparameters.record`, from format 4 on
 
 
 @dataclass
@@ -71,7 +72,13 @@ class Packer:
 
     def __init__(self, things: Mapping[str, Any]) -> None:
         self.originals = Originals(things)
+        self.hyperparameters: dict[str, Any] | None = None  # for the `Extras`
         self._defined_in_main = set(vars(sys.modules["__main__"]))
+        self.buffer_names = {
+            f"{name}.{key}"
+            for name, module in objects.modules_among(things).items()
+            for key, _ in module.named_buffers(remove_duplicate=False)
+        }
         self._checked: set[object] = set()  # classes and functions
         self._shard_starts: dict[object, list[int]] = {}
         self._meshes: dict[int, tuple[Any, tuple[str, bytes]]] = {}  # by id
@@ -92,7 +99,8 @@ class Packer:
         states_size, state_names = pickler.file.tell(), list(pickler.tensors)
         found = dict(pickler.originals)
         self.originals.keep_only({*found, *pickler.filled_directly})
-        pickler.dump(tuple(Extras(generators.get_states(), found, optimizers.kinds_in(things))))
+        kinds = optimizers.kinds_in(things)
+        pickler.dump(tuple(Extras(generators.get_states(), found, kinds, self.hyperparameters)))
         pickler.add(SKELETON, torch.frombuffer(pickler.file.getbuffer(), dtype=torch.uint8))
         return Packed(pickler.tensors, pickler.entries, states_size, state_names)
 
@@ -195,6 +203,8 @@ class _Pickler(pickle.Pickler):
             place = place or self._parameter_places.get(id(tensor))
         if place:
             details["original"] = place
+        if name in self._packer.buffer_names:
+            details["is_buffer"] = True
         if sharding.is_dtensor(tensor):
             return self._refer_to_shard(name, tensor, details)
         if vars(tensor) and not is_a_modules:

@@ -1,28 +1,33 @@
 """Restores a checkpoint on another number of ranks than saved it.
 
 Sharded tensors are cut anew, as this job's objects are sharded. What was the same on all ranks is
-restored too. What differed from rank to rank has no meaning for other ranks, and stays as it is.
+restored too. What differed from rank to rank has no meaning for other ranks. It stays as it is, if
+it is a random generator or the user has named it. Otherwise the restore is refused.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from elastic_agent.runtime.checkpoints.merged import WholeTensor, merge
-from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference, leaves
-from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
-from elastic_agent.runtime.state import objects, sharding
+from elastic_agent.runtime.checkpoints.differences import differing_keys, refuse_to_reset
+from elastic_agent.runtime.checkpoints.merged import merge
+from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.state import generators, objects, sharding
 from elastic_agent.runtime.state.loading import set_states, unpickle
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.tensor_builder import TensorBuilder
+from elastic_agent.runtime.state.wrappers import is_a_loader
 
 
 class Resharded:
     """Making one reads all that this rank needs, and changes no object yet."""
 
-    def __init__(self, checkpoint: Checkpoint, step: int, things: Mapping[str, Any]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, step: int, things: Mapping[str, Any], reset: Collection[str]
+    ) -> None:
         self._checkpoint, self._things, self._first = checkpoint, things, checkpoint.part(0)
         self.size, self._step = checkpoint.size, step
         self._tensors = merge(checkpoint)
@@ -30,12 +35,17 @@ class Resharded:
         self._live = dict(
             objects.named_tensors({n: objects.state_of(t) for n, t in things.items()})
         )
-        self._differing = {name: self._differences(name) for name in self._first.outline}
+        self._differing = {
+            name: differing_keys(checkpoint, self._tensors, name) for name in self._first.outline
+        }
+        # All ranks may have counted the same batches, which were other samples than they are now.
+        self._differing |= {name: [""] for name, thing in things.items() if is_a_loader(thing)}
         self._refuse_unless_shards_can_be_joined()
+        refuse_to_reset(self.size, list(self._must_be_named()), reset)
         self._skeleton = self._first.read(SKELETON)
         # By name: this rank's values of each tensor, and the fields that its reference has now.
         self._cuts: dict[str, tuple[torch.Tensor, dict[str, Any]]] = {}
-        unpickle(self._skeleton, self._read, things, step)
+        self.extras = unpickle(self._skeleton, self._read, things, step)[1]
 
     def load(self, originals: Originals) -> list[str]:
         """Return what was each rank's own, and so is reset."""
@@ -62,29 +72,14 @@ class Resharded:
         set_states(things, states, extras, originals, has_strides=False)
         return reset
 
-    def _differences(self, name: str) -> list[Any]:
-        """The keys of an object's state whose values are not the same on all ranks."""
-        parts = map(self._checkpoint.part, range(self._checkpoint.size))
-        first, *others = (self._contents(part, name) for part in parts)
-        keys = dict.fromkeys(key for contents in (first, *others) for key in contents)
-        return [key for key in keys if any(other.get(key) != first.get(key) for other in others)]
-
-    def _contents(self, part: Part, name: str) -> dict[Any, str]:
-        def content(leaf: object) -> object:
-            if not isinstance(leaf, Reference):
-                return leaf
-            is_whole = leaf.sharding and not self._whole(part, leaf).others
-            return "sharded" if is_whole else part.digests[leaf.name]
-
-        def describe(value: object) -> str:
-            text = repr([(path, content(leaf)) for path, leaf in leaves(value)])
-            # A tensor inside an object of the script's own shows in that text by its name alone.
-            return text + "".join(part.digests[n] for n in unlisted if repr(n) in text)
-
-        unlisted = [n for n in part.entries if n not in part.paths]
-        state = part.outline.get(name)
-        items = state.items() if isinstance(state, Mapping) else [("", state)]
-        return {key: describe(value) for key, value in items}
+    def _must_be_named(self) -> Iterator[str]:
+        for name, thing in self._things.items():
+            differing = self._differing.get(name, ())
+            if objects.is_plain_dict(thing):
+                keys = (key for key in differing if not generators.is_generator(thing.get(key)))
+                yield from (f"{name}.{key}" for key in keys)
+            elif differing and not isinstance(thing, torch.nn.Module | torch.Generator):
+                yield name
 
     def _refuse_unless_shards_can_be_joined(self) -> None:
         for name, thing in self._things.items():
@@ -98,9 +93,6 @@ class Resharded:
                     f"{name}.{keys[0]} differed and was no DTensor, so it cannot be cut anew. "
                     f"Run {size} ranks, or use another checkpoint_dir."
                 )
-
-    def _whole(self, part: Part, reference: Reference) -> WholeTensor:
-        return self._tensors[part.paths.get(reference.name, reference.name)]
 
     def _read(self, reference: Reference) -> Any:
         """Read this rank's values of a tensor, and return them as a plain one."""
@@ -116,7 +108,7 @@ class Resharded:
         return TensorBuilder({}, {}, may_keep_values=True).build(plain, values)
 
     def _cut(self, reference: Reference) -> tuple[torch.Tensor, dict[str, Any]]:
-        whole = self._whole(self._first, reference)
+        whole = self._tensors[self._first.paths.get(reference.name, reference.name)]
         shape = torch.Size(whole.first.whole)
         like = next((t for t in self._counterparts(reference.name) if t.shape == shape), None)
         device = reference.device if torch.cuda.is_available() else "cpu"

@@ -1,12 +1,14 @@
-"""The arguments of `State` and of `recoverable`."""
+"""The arguments of `State`, which `recoverable` and the frameworks' entry points share."""
 
 import operator
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import SupportsIndex
 
 from elastic_agent.runtime.checkpoints.folder import Folder
+from elastic_agent.runtime.state.hyperparameters import Choice
 
 CheckpointDir = str | os.PathLike[str] | None
 
@@ -17,6 +19,8 @@ class Settings:
     save_every: int
     keep: int
     overhead: float | None
+    hyperparameters: Choice = None
+    reset: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.checkpoint_dir, str | os.PathLike | None):
@@ -27,7 +31,19 @@ class Settings:
             )
         if not isinstance(self.keep, Integral) or self.keep < 1:
             raise ValueError(f"keep is {self.keep!r}. Give a number of checkpoints, 1 or more.")
-        check_overhead(self.overhead)
+        if self.overhead is not None and not (
+            isinstance(self.overhead, Real) and 0 < float(self.overhead) <= 1
+        ):
+            raise ValueError(
+                f"overhead is {self.overhead!r}. Give the share of the time that snapshots may "
+                "take, such as 0.02 for 2%, or None for a snapshot at every commit."
+            )
+        if self.hyperparameters not in (None, "new", "saved"):
+            raise ValueError(
+                f'hyperparameters is {self.hyperparameters!r}. Give "new", "saved" or None.'
+            )
+        if not isinstance(self.reset, list | tuple | set):
+            raise TypeError(f'reset is {self.reset!r}. Give a list of names, such as ["loader"].')
         # NumPy's numbers are accepted, but JSON could not pass them on.
         vars(self).update(save_every=int(self.save_every), keep=int(self.keep))
 
@@ -42,11 +58,3 @@ def as_step(step: SupportsIndex) -> int:
         return operator.index(step)
     except TypeError:
         raise TypeError(f"the step is {step!r}. Give an integer: the step to run next.") from None
-
-
-def check_overhead(overhead: float | None) -> None:
-    if overhead is not None and not (isinstance(overhead, Real) and 0 < float(overhead) <= 1):
-        raise ValueError(
-            f"overhead is {overhead!r}. Give the share of the time that snapshots may take, "
-            "such as 0.02 for 2%, or None for a snapshot at every commit."
-        )

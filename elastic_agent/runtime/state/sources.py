@@ -2,15 +2,15 @@
 
 import os
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from elastic_agent.runtime.agreement import Agreement
-from elastic_agent.runtime.checkpoints.folder import Folder
+from elastic_agent.runtime.checkpoints.folder import Folder, Saved
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import UnfitNodeError, last_line
@@ -19,15 +19,12 @@ from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import StateLostError
+from elastic_agent.runtime.state.hyperparameters import Hyperparameters
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
+from elastic_agent.runtime.state.ownership import Ownership, attempt
 from elastic_agent.runtime.state.resharding import Resharded
-from elastic_agent.runtime.threads import in_thread
 
-T = TypeVar("T")
-
-# A file system that takes longer to list a folder must not keep a job from its state in memory.
-LISTING_WAIT = 60.0
 _LONGEST_LIST = 500  # characters
 
 
@@ -41,6 +38,7 @@ class Foreign(NamedTuple):
     step: int
     path: str
     lacks: str = ""  # what the framework can resume without, though not exactly
+    run: str = ""  # that has saved it, if that is known
 
 
 @dataclass
@@ -67,6 +65,7 @@ class Found:
     origin: Snapshot | Part | None = None
     resized: Any = None  # what `ReadResized` has returned
     foreign: Foreign | None = None
+    saved_by: str | None = None  # the run, if it is from the disk
 
 
 class Sources:
@@ -77,19 +76,28 @@ class Sources:
         attachment: Attachment,
         folder: Folder | None,
         agreement: Agreement,
+        ownership: Ownership | None,
         unreadable: Exception | None = None,
     ) -> None:
         """`unreadable` says why there may be more on disk than is found, if that is known."""
         self._attachment, self._folder, self._agreement = attachment, folder, agreement
-        self._on_disk: list[int] = []
+        self._ownership = ownership
+        self._on_disk: list[Saved] = []
         self._writers = [agreement.name]
         self._unreadable = unreadable
 
-    def restore(self, things: Mapping[str, Any], originals: Originals) -> Restored:
-        found = self.find(partial(Resharded, things=things))
+    def restore(
+        self,
+        things: Mapping[str, Any],
+        originals: Originals,
+        hyperparameters: Hyperparameters,
+        may_be_reset: Collection[str],
+    ) -> Restored:
+        found = self.find(partial(Resharded, things=things, reset=may_be_reset))
         restored = found.restored
         if found.resized:
             reset = textwrap.shorten(", ".join(found.resized.load(originals)), _LONGEST_LIST)
+            hyperparameters.settle(found.resized.extras.hyperparameters, things)
             ranks = "1 rank" if found.resized.size == 1 else f"{found.resized.size} ranks"
             self._say(
                 f"step {restored.step} was saved by {ranks}, and this job has "
@@ -97,7 +105,8 @@ class Sources:
             )
         elif found.tensors:
             is_shared = restored.version is not None
-            load(things, originals, restored.step, found.tensors, is_shared=is_shared)
+            extras = load(things, originals, restored.step, found.tensors, is_shared=is_shared)
+            hyperparameters.settle(extras.hyperparameters, things)
         self.report(found)
         return restored
 
@@ -110,14 +119,15 @@ class Sources:
         newest = foreign.step - 1 if foreign else newest
         if self._folder:
             self._survey(self._folder)
-            for step in (step for step in self._on_disk if step > newest):
-                if found := self._read_from_disk(self._folder, step, read_resized):
+            for one in (one for one in self._on_disk if one.step > newest):
+                if found := self._read_from_disk(one, read_resized):
                     return found
-        saved = max((step for step in self._on_disk if step <= newest), default=0)
+        saved = max((one.step for one in self._on_disk if one.step <= newest), default=0)
         if foreign:
             return Found(
                 Restored(foreign.step, None, saved, self._writers, source=foreign.path),
                 foreign=foreign,
+                saved_by=foreign.run,
             )
         if not version:
             self._refuse_to_start_afresh()
@@ -131,7 +141,10 @@ class Sources:
         restored = Restored(newest, version, saved, self._writers, label.interval, source="memory")
         return Found(restored, tensors, snapshot)
 
-    def report(self, found: Found) -> None:
+    def report(self, found: Found, asked: str | bool | None = None) -> None:
+        """Tell the user and the folder what the run goes on from. `asked` is the script's wish."""
+        if self._ownership and self._agreement.rank == 0:
+            self._ownership.note_launch(began_from=found.saved_by, asked=asked)
         step, source = found.restored.step, found.restored.source
         if not source:
             self._say("there is nothing to restore: starting at step 0.")
@@ -145,7 +158,7 @@ class Sources:
     @property
     def _reached(self) -> int:
         """A checkpoint that turned out torn still shows how far the job had got."""
-        return max([self._attachment.reached, *self._on_disk])
+        return max([self._attachment.reached, *(one.step for one in self._on_disk)])
 
     def _newest_in_memory(self) -> str | None:
         attachment, agreement, neighbour = self._attachment, self._agreement, None
@@ -163,9 +176,12 @@ class Sources:
         """List the checkpoints, and raise on a node that cannot see what the others do."""
         agreement = self._agreement
         if agreement.rank == 0:
-            found, problem = attempt(partial(self._take_over, folder))
+            found, problem = None, self._ownership.problem if self._ownership else ""
+            if not problem:
+                found, problem = attempt(partial(self._take_over, folder))
             agreement.put("on disk", [found or ["", []], problem])
-        (writer, self._on_disk), problem = agreement.get("on disk")
+        (writer, listed), problem = agreement.get("on disk")
+        self._on_disk = [Saved(step, folder.path / name, run) for step, name, run in listed]
         self._writers.append(writer)
         if problem:
             self._say(f"warning: cannot use checkpoint_dir {folder.path}: {problem}.")
@@ -176,8 +192,8 @@ class Sources:
         if agreement.size > 1:
             self._compare_views(folder)
 
-    def _take_over(self, folder: Folder) -> tuple[str, list[int]]:
-        """Return the round that was the folder's writer, and the steps in it."""
+    def _take_over(self, folder: Folder) -> tuple[str, list[tuple[int, str, str]]]:
+        """Return the round that was the folder's writer, and the checkpoints for this run."""
         writer = folder.writer()
         try:
             folder.take_over(self._agreement.name)
@@ -185,14 +201,22 @@ class Sources:
             if not folder.path.is_dir():
                 raise
             notice(f"warning: cannot write to checkpoint_dir {folder.path}: {error.strerror}.")
-        return writer, folder.steps()
+        usable, ownership = [], self._ownership
+        for step, path, run in folder.checkpoints():
+            if ownership and ownership.is_undone(step, run):
+                folder.remove(path)
+            elif ownership and not ownership.accepts(run):
+                notice(f"warning: {path} is from another run, and is passed over.")
+            else:
+                usable.append((step, path.name, run))
+        return writer, usable
 
     def _compare_views(self, folder: Folder) -> None:
         agreement, size = self._agreement, self._agreement.size
 
         def look() -> dict[str, bool]:
             # Either of the first two shows that some round's nodes all had this very folder.
-            is_known = bool(folder.steps()) or folder.is_shared()
+            is_known = bool(folder.checkpoints()) or folder.is_shared()
             return {"known": is_known, "current": folder.writer() == agreement.name}
 
         view = attempt(look)[0] or {"known": False, "current": False}
@@ -212,27 +236,28 @@ class Sources:
         elif counts["current"] == size and agreement.rank == 0:
             attempt(folder.mark_as_shared)
 
-    def _read_from_disk(self, folder: Folder, step: int, read_resized: ReadResized) -> Found | None:
+    def _read_from_disk(self, saved: Saved, read_resized: ReadResized) -> Found | None:
         """Return None if any rank's part is damaged."""
         agreement, found = self._agreement, None
-        restored = Restored(step, None, step, self._writers, source=str(folder.path))
+        step, path, run = saved
+        restored = Restored(step, None, step, self._writers, source=str(path.parent))
         try:
-            checkpoint = Checkpoint(folder.of(step))
+            checkpoint = Checkpoint(path)
             if agreement.rank == 0:
                 checkpoint.check_metadata()
             if checkpoint.size == agreement.size:
                 part = checkpoint.part(agreement.rank)
-                found = Found(restored, part.read_all(), part)
+                found = Found(restored, part.read_all(), part, saved_by=run)
             else:
-                found = Found(restored, resized=read_resized(checkpoint, step))
+                found = Found(restored, resized=read_resized(checkpoint, step), saved_by=run)
         except MismatchError:
             raise
         except Exception as error:
             notice(
-                f"warning: {folder.of(step)} is torn on rank {agreement.rank}, and is passed "
+                f"warning: {path} is torn on rank {agreement.rank}, and is passed "
                 f"over: {last_line(error)}"
             )
-        is_whole = agreement.intersection(f"load/{step}", ["whole"] if found else [])
+        is_whole = agreement.intersection(f"load/{path.name}", ["whole"] if found else [])
         return found if is_whole else None
 
     def _refuse_to_start_afresh(self) -> None:
@@ -261,12 +286,3 @@ class Sources:
     def _say(self, text: str) -> None:
         if self._agreement.rank == 0:
             notice(text)
-
-
-def attempt(work: Callable[[], T]) -> tuple[T | None, str]:
-    """Return what some work on a file system returns, or else what is wrong."""
-    future = in_thread(work)
-    try:
-        return future.result(LISTING_WAIT), ""
-    except Exception as error:
-        return None, last_line(error) if future.done() else "it does not answer"

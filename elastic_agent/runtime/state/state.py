@@ -5,7 +5,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import torch
@@ -18,10 +18,13 @@ from elastic_agent.runtime.holder.client import AgentAttachment, Attachment, att
 from elastic_agent.runtime.holder.saves import SaveOrder
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
+from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state import objects as stateful
 from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu
+from elastic_agent.runtime.state.hyperparameters import Choice, Hyperparameters
+from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
@@ -61,6 +64,10 @@ class State:
         keep: How many checkpoints are kept.
         overhead: The share of the training's time that snapshots may take. With None, every commit
             takes one, and waits until the one before has its copy on another node.
+        hyperparameters: Which are to win, "new" or "saved", if the optimizers are made with other
+            settings than in the run that has saved the state. With None, `restore` raises then.
+        reset: The objects, or entries such as "progress.position", that may start afresh if the
+            state was saved by another number of ranks.
     """
 
     _open: ClassVar["State | None"] = None  # A rank's buffers serve one at a time.
@@ -74,9 +81,15 @@ class State:
         save_every: int = 100,
         keep: int = 3,
         overhead: float | None = 0.02,
+        *,
+        hyperparameters: Choice = None,
+        reset: Collection[str] = (),
     ) -> None:
-        self._settings = Settings(checkpoint_dir, save_every, keep, overhead)
+        self._settings = Settings(
+            checkpoint_dir, save_every, keep, overhead, hyperparameters, reset
+        )
         self._folder = self._settings.folder  # The script may change its directory later.
+        self._ownership = Ownership(self._folder.path) if self._folder else None
         self._agreement: Agreement | None = None
         self._attachment: Attachment | None = None
         self._committer: Committer | None = None
@@ -184,8 +197,12 @@ class State:
     def _restore(self, objects: dict[str, Any]) -> int:
         attachment, agreement = self._connect()
         self._packer = Packer(objects)
-        sources = Sources(attachment, self._folder, agreement)
-        restored = sources.restore(objects, self._packer.originals)
+        self._hyperparameters.note_launch(objects)
+        sources = Sources(attachment, self._folder, agreement, self._ownership)
+        restored = sources.restore(
+            objects, self._packer.originals, self._hyperparameters, self._settings.reset
+        )
+        self._packer.hyperparameters = self._hyperparameters.record
         if restored.source:
             data_loaders.resume_without_drawing(objects.values())
         self._make_checker(objects, restored)
@@ -209,6 +226,10 @@ class State:
         self._agreement = Agreement.for_default_group()
         self._attachment = attach(self._agreement.timeout.total_seconds())
         self._check()  # An abort that came before the attachment existed has not cut it off.
+        is_update = bool(self._attachment.resume_rules["version"])
+        self._hyperparameters = Hyperparameters(self._settings.hyperparameters, is_update=is_update)
+        if self._ownership:
+            self._ownership.acquire(self._attachment, self._agreement)
         return self._attachment, self._agreement
 
     def _start(self, objects: Mapping[str, Any], restored: Restored) -> None:
@@ -241,6 +262,7 @@ class State:
             folder=str(self._folder.path),
             keep=self._settings.keep,
             writers=restored.writers,
+            run=run_id(),
             saved=restored.saved,
             store=store,
             session=f"{agreement.name}-saves",
@@ -326,9 +348,14 @@ class State:
             committer.close()
         if attachment:
             attachment.close()
+        self._leave_the_folder()
         if State._open is self:
             State._open = None
             atexit.unregister(self._at_exit)
+
+    def _leave_the_folder(self) -> None:
+        if self._ownership:
+            self._ownership.release()
 
 
 class RecoverableState(State):

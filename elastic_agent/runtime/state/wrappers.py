@@ -30,6 +30,10 @@ def unwrapped(thing: Any) -> Any:
     return thing
 
 
+def is_a_loader(thing: object) -> bool:
+    return isinstance(thing, torch.utils.data.DataLoader | _AccelerateLoader | _FabricLoader)
+
+
 def _require_state(loader: object, remedy: str) -> None:
     if not hasattr(loader, "state_dict"):
         raise TypeError(f"restore() was given a data loader that has no state. Use {remedy}.")

@@ -13,7 +13,8 @@ from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.boot._resilient_warm.recorder import is_native
-from elastic_agent.workers.warm.recipe import Recipe
+from elastic_agent.workers.warm import edits
+from elastic_agent.workers.warm.recipe import Recipe, SourceOf
 from rendezvous.util.aio import timeout
 
 IMPORT_LIMIT = 900.0
@@ -30,12 +31,18 @@ class ForkServer:
     """After any `ColdError` it is of no further use. Call `close` however it ends."""
 
     def __init__(
-        self, argv: Sequence[str], env: Mapping[str, str], per_worker: Collection[str]
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        per_worker: Collection[str],
+        source_of: SourceOf,
     ) -> None:
         self.recipe: Recipe | None = None  # the last that it was given
         self.skipped: dict[str, str] = {}  # modules that each worker imports itself, and why
         self.late: dict[str, int] = {}  # how many it imports after the program's top, by package
         self._argv, self._env, self._per_worker = argv, env, per_worker
+        self._source_of = source_of
+        self._sources: dict[str, bytes] = {}  # of the user's files, when it got the recipe
         self._read: set[str] = set()
         self._installed: list[int] = []
         self._channels: list[socket.socket] = []  # to its keepers, and closed when those end
@@ -51,8 +58,14 @@ class ForkServer:
     async def learn(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._installed = self._installed or await in_thread(lambda: _changed_at(recipe.libraries))
+        self._sources = await in_thread(
+            lambda: {p: self._source_of(p) or b"" for p in recipe.sources}
+        )
+        texts = [source.decode("latin-1") for source in self._sources.values()]
         with open(os.memfd_create("recipe"), "w") as file:
-            json.dump(recipe.model_dump() | {"per_worker": list(self._per_worker)}, file)
+            json.dump(
+                recipe.model_dump() | {"per_worker": list(self._per_worker), "texts": texts}, file
+            )
             file.flush()
             answer = await self._ask(b"learn", file.fileno(), IMPORT_LIMIT)
         self._read, self.skipped, self.late = set(answer["read"]), answer["skipped"], answer["late"]
@@ -110,8 +123,9 @@ class ForkServer:
 
     def _check_files(self) -> None:
         assert self.recipe
-        if path := self.recipe.edited_file():
-            raise ColdError(f"{path} has changed")
+        edited = {p: self._source_of(p) or b"" for p in self.recipe.edited_files(self._source_of)}
+        if edited and not edits.keep_set_up(self._sources, edited):
+            raise ColdError(f"{next(iter(edited))} has changed")
         if _changed_at(self.recipe.libraries) != self._installed:
             raise ColdError("packages have been installed or removed")
 

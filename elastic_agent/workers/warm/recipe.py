@@ -2,10 +2,8 @@
 
 import base64
 import contextlib
-import functools
 import hashlib
 import hmac
-import os
 import re
 import sys
 import zlib
@@ -20,6 +18,9 @@ _SHARED = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|CUDA|CUBLAS"
     r"|NCCL|HF|TRANSFORMERS|TOKENIZERS|TF)_(?!.*(TOKEN|SECRET|KEY|PASS|CRED|AUTH|URL|ENDPOINT))"
 )
+
+# Returns what a worker would get if it imported a file now, or None if that is not readable.
+SourceOf = Callable[[str], bytes | None]
 
 
 class Step(FrozenModel):
@@ -62,12 +63,12 @@ class Recipe(FrozenModel):
             and all(self.sources.get(path, old) == old for path, old in earlier.sources.items())
         )
 
-    def edited_file(self) -> str | None:
-        """Return one of the user's files that has changed, if any has. This blocks."""
-        return next((path for path, old in self.sources.items() if digest(path) != old), None)
+    def edited_files(self, source_of: SourceOf) -> list[str]:
+        """Return those of the user's files that a worker would get in another form. This blocks."""
+        return [path for path, old in self.sources.items() if digest(source_of(path)) != old]
 
 
-def combined(workers: Sequence[Recipe], varying: Sequence[str]) -> Recipe:
+def combined(workers: Sequence[Recipe], varying: Sequence[str], source_of: SourceOf) -> Recipe:
     """The first worker's recipe, with what the others add to it. This blocks."""
 
     common = set.intersection(*(recipe.modules for recipe in workers))
@@ -81,23 +82,13 @@ def combined(workers: Sequence[Recipe], varying: Sequence[str]) -> Recipe:
     return workers[0].replace(
         direct=tuple(name for name in workers[0].direct if name not in indirect),
         own=tuple(sorted({name for recipe in workers for name in recipe.own})),
-        sources={path: digest(path) for recipe in workers for path in recipe.sources},
+        sources={path: digest(source_of(path)) for recipe in workers for path in recipe.sources},
         varying=tuple(sorted({*differing, *varying})),
     )
 
 
-def digest(path: str) -> str:
-    """Empty if it is no readable file."""
-    with contextlib.suppress(OSError):
-        status = os.stat(path)
-        return _digest(path, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
-    return ""
-
-
-@functools.lru_cache(maxsize=4096)
-def _digest(path: str, *version: int) -> str:
-    with open(path, "rb") as file:
-        return hashlib.sha256(file.read()).hexdigest()[:16]
+def digest(source: bytes | None) -> str:
+    return "" if source is None else hashlib.sha256(source).hexdigest()[:16]
 
 
 class SharedRecipe(Record):

@@ -7,9 +7,10 @@ Whenever a forked worker could differ from a new one, the round starts cold, and
 import asyncio
 import hashlib
 import logging
+import os
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
@@ -17,12 +18,14 @@ from torch.distributed.elastic.agent.server import WorkerSpec
 
 from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
+from elastic_agent.runtime.boot._resilient_code.kept import on_disk
 from elastic_agent.runtime.boot._resilient_warm.recorder import VARIABLE
 from elastic_agent.workers import Assignment, environment, numa
 from elastic_agent.workers.main_file import main_file
 from elastic_agent.workers.warm.fork_server import ColdError, ForkServer
-from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, combined, digest
+from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, SourceOf, combined, digest
 from rendezvous.member.member import Member
+from rendezvous.records import HeldCode
 from rendezvous.store import Put, read_until, retry_until_answered
 from rendezvous.util.aio import Condition, now, race, within
 from rendezvous.util.text import abridged, counted, duration
@@ -54,6 +57,7 @@ class Warmer:
         self._obstacle = _obstacle(spec)
         self.variables = {} if self._obstacle else {VARIABLE: ""}  # for every worker
         self._why_cold = self._obstacle
+        self._source_of: SourceOf = on_disk
         self._recipe: Recipe | None = None
         self._is_own = False  # it was learned from this agent's workers
         self._ready: ForkServer | None = None
@@ -84,16 +88,15 @@ class Warmer:
             log.info("workers start cold: %s.", self._why_cold or _NOT_YET)
         return []
 
-    async def run(self, probes: Imports, member: Member) -> None:
+    async def run(self, probes: Imports, source_of: SourceOf, member: Member) -> None:
         """Keep a server ready. However this ends, forked workers live on until `close_servers`."""
         if self._obstacle:
             return
+        self._source_of = source_of
         try:
-            secret = await in_thread(self._secret)
-            key = member.keys.recipe(hashlib.sha256(b"name" + secret).hexdigest()[:16])
             await race(
-                self._learn(probes, partial(_publish, member, key, secret), member),
-                self._adopt(member, key, secret),
+                self._learn(probes, member),
+                self._adopt(member),
                 self._keep_servers(),
                 self._announce(member),
             )
@@ -109,11 +112,23 @@ class Warmer:
             task.cancel()
         await asyncio.gather(*self._retiring, return_exceptions=True)
 
-    def _secret(self) -> bytes:
+    async def _key_and_secret(self, member: Member) -> tuple[str, bytes]:
         """Agents share a recipe only if their version, script's text and arguments are the same."""
         arguments = self._argv[2:]  # after `python -u`
-        text = digest(main_file(arguments) or "")
-        return hashlib.sha256(ascii([VERSION, text, arguments]).encode()).digest()
+        text = await in_thread(
+            lambda: self._source_of(os.path.realpath(main_file(arguments) or ""))
+        )
+        secret = hashlib.sha256(ascii([VERSION, digest(text), arguments]).encode()).digest()
+        return member.keys.recipe(hashlib.sha256(b"name" + secret).hexdigest()[:16]), secret
+
+    async def _publish(self, member: Member, recipe: Recipe) -> None:
+        if member.seat and member.seat.role_index == 0 and recipe.is_worthwhile:
+            key, secret = await self._key_and_secret(member)
+            shared = Put(key, SharedRecipe.of(recipe, secret).encode())
+            await retry_until_answered(member.store.write)([shared], {})
+
+    async def _is_stale(self, recipe: Recipe) -> bool:
+        return bool(await in_thread(partial(recipe.edited_files, self._source_of)))
 
     def _set(self, ready: ForkServer | None, why_cold: str | None) -> None:
         self._ready, self._why_cold = ready, why_cold
@@ -126,16 +141,14 @@ class Warmer:
     async def _own_recipe(self) -> Recipe | None:
         """What it has learned itself, unless the user's code has changed since."""
         recipe = self._recipe if self._is_own else None
-        return None if recipe is None or await _is_stale(recipe) else recipe
+        return None if recipe is None or await self._is_stale(recipe) else recipe
 
     async def _announce(self, member: Member) -> None:
         while True:
             await self._changed.until(lambda: bool(self._ready) != member.presence.warm)
             member.update_presence(warm=bool(self._ready))
 
-    async def _learn(
-        self, probes: Imports, publish: Callable[[Recipe], Awaitable[None]], member: Member
-    ) -> None:
+    async def _learn(self, probes: Imports, member: Member) -> None:
         learned = seen = probes.modules()[0]
         since = now()
         while True:
@@ -154,31 +167,34 @@ class Warmer:
                     varying = (
                         [name for r in (before, *workers) for name in r.varying] if before else []
                     )
-                    recipe = await in_thread(partial(combined, workers, varying))
+                    recipe = await in_thread(partial(combined, workers, varying, self._source_of))
                     if recipe != before:
                         self._use(recipe, is_own=True)
-                        await publish(recipe)
+                        await self._publish(member, recipe)
 
-    async def _adopt(self, member: Member, key: str, secret: bytes) -> None:
+    async def _adopt(self, member: Member) -> None:
         """Use the recipe in the store while this agent is a spare, with no workers of its own."""
-        revision = 0
 
-        async def next_recipe() -> None:
-            nonlocal revision
-            found = await read_until(
-                member.store, key, wanted=lambda f: f.revision_of(key) != revision
-            )
-            shared = found.readable(key, SharedRecipe)
-            if (recipe := shared and shared.opened(secret)) and not await self._own_recipe():
-                self._use(recipe, is_own=False)
-            revision = found.revision_of(key)
+        async def follow_recipe() -> None:
+            (key, secret), revision = await self._key_and_secret(member), 0
+            while True:
+                found = await read_until(
+                    member.store,
+                    key,
+                    wanted=lambda f: f.revision_of(key) != revision,  # noqa: B023
+                )
+                shared = found.readable(key, SharedRecipe)
+                if (recipe := shared and shared.opened(secret)) and not await self._own_recipe():
+                    self._use(recipe, is_own=False)
+                revision = found.revision_of(key)
 
-        def is_spare() -> bool:
-            return bool(member.job.tasks) and not member.seat
+        def code_as_spare() -> HeldCode | None:
+            return member.presence.code if member.job.tasks and not member.seat else None
 
         while True:
-            await member.changed.until(is_spare)
-            await race(next_recipe(), member.changed.until(lambda: not is_spare()))
+            await member.changed.until(code_as_spare)
+            held = code_as_spare()
+            await race(follow_recipe(), member.changed.until(lambda: code_as_spare() != held))  # noqa: B023
 
     async def _keep_servers(self) -> None:
         """Start a server, and another whenever the last one is of no more use."""
@@ -191,7 +207,7 @@ class Warmer:
 
         while True:
             await self._changed.until(is_worth_a_try)
-            if self._recipe and await _is_stale(self._recipe):
+            if self._recipe and await self._is_stale(self._recipe):
                 await self._changed.next()
                 continue
             try:
@@ -202,7 +218,7 @@ class Warmer:
 
     async def _run_one_server(self) -> Recipe | None:
         """Return once the server is of no more use, with its recipe if it has never worked."""
-        server = ForkServer(self._argv, *environment.for_fork_server(self._spec))
+        server = ForkServer(self._argv, *environment.for_fork_server(self._spec), self._source_of)
         try:
             return None if await self._keep(server) else server.recipe
         finally:
@@ -237,18 +253,6 @@ class Warmer:
         except ColdError as error:
             self._warn_cold(str(error))
         return has_worked
-
-
-async def _is_stale(recipe: Recipe) -> bool:
-    path = await in_thread(recipe.edited_file)
-    return path is not None
-
-
-async def _publish(member: Member, key: str, secret: bytes, recipe: Recipe) -> None:
-    if member.seat and member.seat.role_index == 0 and recipe.is_worthwhile:
-        await retry_until_answered(member.store.write)(
-            [Put(key, SharedRecipe.of(recipe, secret).encode())], {}
-        )
 
 
 def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:

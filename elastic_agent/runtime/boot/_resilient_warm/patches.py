@@ -23,11 +23,11 @@ _HARMLESS = {("sys", name) for name in ("argv", "excepthook", "path", "stderr", 
 _CATALOGUES = ("torch._dynamo.trace_rules", "torch.overrides")
 
 
-def found_in(paths: Iterable[str]) -> set[tuple[str, str]]:
+def found_in(sources: Iterable[bytes]) -> set[tuple[str, str]]:
     patches = set()
-    for path in paths:
-        with suppress(OSError, SyntaxError, ValueError):  # an extension module, or a folder
-            patches |= SourceFile(path).patches()
+    for source in sources:
+        with suppress(SyntaxError, ValueError):  # an extension module
+            patches |= SourceFile(source).patches()
     return {patch for patch in patches - _HARMLESS if not patch[0].startswith(("?", "."))}
 
 

@@ -135,7 +135,8 @@ class Preloader:
         self._taint(_INITIALIZES_CUDA, frame)
 
     def _find_patches(self) -> None:
-        known, self._patches = self._patches, patches.found_in(self.recipe["sources"])
+        sources = (text.encode("latin-1") for text in self.recipe["texts"])
+        known, self._patches = self._patches, patches.found_in(sources)
         if self.stages and self._patches - known:
             raise BeginAgain("the user's code has more patches", self.recipe)
 

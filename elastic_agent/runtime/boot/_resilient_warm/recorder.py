@@ -2,7 +2,7 @@
 
 That is the server's recipe. It has the imports at the *top* of the program, which ends with the
 first of the user's statements that an import could see. After that it has only torch's own and the
-standard library's. The user's own modules are named apart, and are read afresh by every worker.
+standard library's. The user's own modules are named apart, and are loaded by every worker.
 """
 
 from __future__ import annotations
@@ -184,9 +184,9 @@ def _first_effect(path: str, module: str, own_packages: set[str]) -> float:
     if os.path.isdir(path):  # a package with no `__init__.py`
         return math.inf
     try:
-        return SourceFile(path).first_effect(
-            is_main=module == "__main__", own_packages=own_packages
-        )
+        with open(path, "rb") as file:
+            source = SourceFile(file.read())
+        return source.first_effect(is_main=module == "__main__", own_packages=own_packages)
     except (OSError, SyntaxError, ValueError, RecursionError):
         return 0
 

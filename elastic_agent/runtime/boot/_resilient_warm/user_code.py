@@ -35,12 +35,11 @@ _SETTERS = (
 
 
 class SourceFile:
-    def __init__(self, path: str) -> None:
-        """Raise `OSError`, `SyntaxError` or `ValueError` if it is no readable source."""
-        with open(path, "rb") as file:
-            self._tree = ast.parse(file.read(), path)
+    def __init__(self, source: bytes) -> None:
+        """Raise `SyntaxError` or `ValueError` if it is no Python."""
+        self.tree = ast.parse(source)
         self._names: dict[str, str] = {}  # what each stands for, as a dotted name
-        for node in ast.walk(self._tree):
+        for node in ast.walk(self.tree):
             self._note_names(node)
 
     def first_effect(self, *, is_main: bool, own_packages: Collection[str]) -> float:
@@ -51,12 +50,12 @@ class SourceFile:
         """
         self._is_main = is_main
         self._plain_bases = {"", "torch", *own_packages, *sys.stdlib_module_names}
-        return self._first_effect_in(self._tree.body)
+        return self._first_effect_in(self.tree.body)
 
     def patches(self) -> set[tuple[str, str]]:
         """Return each attribute that its code replaces, after the dotted name of its owner."""
         found = set()
-        for node in ast.walk(self._tree):
+        for node in ast.walk(self.tree):
             match node:
                 case ast.Attribute(value=owner, attr=name, ctx=ast.Store() | ast.Del()):
                     found.add((self._resolve(owner), name))

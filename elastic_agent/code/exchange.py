@@ -1,0 +1,58 @@
+"""Two files in the agent's memory, which its workers open through /proc.
+
+One has the kept copies, with an index for each round. In the other, workers note the modules that
+they have used and the files that they have written. Both only grow, so a worker that survives a
+round keeps its view. `runtime/boot/_resilient_code` is the other end.
+"""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from elastic_agent.runtime.boot._resilient_code.kept import VARIABLE
+
+
+class Exchange:
+    def __init__(self) -> None:
+        self._copies, self._notes = os.memfd_create("code"), os.memfd_create("notes")
+        fcntl.fcntl(self._notes, fcntl.F_SETFL, os.O_APPEND)
+        self._places: dict[bytes, tuple[int, int]] = {}  # by content
+        self._size = self._notes_read = 0
+
+    def show(self, contents: Mapping[str, bytes], **details: Any) -> dict[str, str]:
+        """Return the variable for the workers. `contents` are by real path."""
+        places = {path: self._place(content) for path, content in contents.items()}
+        offset, length = self._place(json.dumps({"files": places, **details}).encode())
+        folder = f"/proc/{os.readlink('/proc/self')}/fd"  # `getpid` may be of another namespace.
+        return {VARIABLE: f"{folder}/{self._copies} {folder}/{self._notes} {offset} {length}"}
+
+    def tell_written(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            os.write(self._notes, f"{json.dumps(['wrote', path, None])}\n".encode())
+
+    def new_notes(self) -> Iterator[tuple[str, str, bytes | None]]:
+        """Yield what was done, to which path, and the file's content if it can be kept."""
+        unread = os.pread(
+            self._notes, os.fstat(self._notes).st_size - self._notes_read, self._notes_read
+        )
+        *lines, unfinished = unread.split(b"\n")
+        self._notes_read += len(unread) - len(unfinished)
+        for line in lines:
+            with suppress(ValueError):
+                match json.loads(line):
+                    case [str(what), str(path), str() | None as text] if path.isprintable():
+                        yield what, path, None if text is None else text.encode("latin-1")
+
+    def close(self) -> None:
+        os.close(self._copies)
+        os.close(self._notes)
+
+    def _place(self, content: bytes) -> tuple[int, int]:
+        if content not in self._places:
+            os.pwrite(self._copies, content, self._size)
+            self._places[content] = self._size, len(content)
+            self._size += len(content)
+        return self._places[content]

@@ -1,0 +1,129 @@
+"""`CodeAccess` with a real disk, real workers and a real network."""
+
+import logging
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+
+from elastic_agent.code import Files, News, Part, transfer
+from elastic_agent.code.exchange import Exchange
+from elastic_agent.code.requeue_file import RequeueFile
+from elastic_agent.code.working_copy import WorkingCopy
+from elastic_agent.process.threads import in_thread
+from elastic_agent.runtime.boot._resilient_code.kept import on_disk
+from rendezvous.records import Endpoint
+from rendezvous.util.text import abridged, printable
+
+log = logging.getLogger(__name__)
+
+
+class LocalCode:
+    def __init__(
+        self,
+        working_copy: WorkingCopy,
+        requeue_file: RequeueFile | None,
+        *,
+        size: int,
+        has_spares: bool,
+    ) -> None:
+        self._disk, self._requeue_file, self._size = working_copy, requeue_file, size
+        self._exchange = Exchange()
+        self._server = transfer.CodeServer() if has_spares else None
+        self.port = self._server.port if self._server else 0
+        self._names: dict[str, str] = {}  # of the files that were last shown, by real path
+        self._current: Files | None = None
+        self._written: set[str] = set()
+        self._edited: list[str] = []
+
+    async def read(self, *, also: Collection[str] = (), is_launch: bool = False) -> Files:
+        files = await in_thread(partial(self._disk.read, also))
+        if is_launch and self._requeue_file and (kept := await in_thread(self._requeue_file.load)):
+            # The batch script has run again, and may have made the configuration anew.
+            if kept.configuration.digest != files.configuration.digest:
+                log.warning("a file that the command line names has changed since the requeue.")
+            return replace(files, source=kept.source)
+        return files
+
+    async def beyond_keeping(self, files: Files) -> list[str]:
+        if not (files.configuration.names or files.source.watched):
+            return []
+        return await in_thread(partial(self._disk.beyond_keeping, files))
+
+    async def changed_since(self, files: Files, time: float) -> list[str]:
+        return await in_thread(partial(self._disk.changed_since, files, time))
+
+    async def show(self, files: Files, *, is_first_round: bool) -> dict[str, str]:
+        contents = {**files.source.contents, **files.configuration.contents}
+
+        def look() -> tuple[dict[str, str], list[str]]:
+            self._disk.locate()
+            return {name: self._real_path(name) for name in contents}, self._disk.edited(files)
+
+        paths, edited = await in_thread(look)
+        self._names = {path: name for name, path in paths.items()}
+        edited = [name for name in edited if name not in self._written]
+        if edited and edited != self._edited:
+            log.info(
+                "%s has been edited. The workers run the job's own copy. To deploy the edit, run "
+                "`resilient restart`.",
+                printable(abridged(edited)),
+            )
+        self._edited = edited
+        return self._exchange.show(
+            {paths[name]: content for name, content in contents.items()},
+            names=[os.path.basename(name) for name in contents],
+            configuration=[paths[n] for n in files.configuration.contents if not n.endswith(".py")],
+            edited=[paths[name] for name in edited],
+            read_at=files.read_at,
+            is_first_round=is_first_round,
+            has_peers=self._size > 1,
+        )
+
+    def news(self, written_elsewhere: Collection[str]) -> News:
+        self._exchange.tell_written(map(self._real_path, set(written_elsewhere) - self._written))
+        self._written.update(written_elsewhere)
+        contents, watched, written = {}, {}, []
+        for what, path, content in self._exchange.new_notes():
+            name = self._names.get(path) or self._disk.name_of(path)
+            if what == "wrote" and name not in self._written:
+                self._written.add(name)
+                written.append(name)
+            elif what == "used" and content is not None:
+                contents[name] = content
+            elif what == "used" and not os.path.isabs(name):  # A build cache is elsewhere.
+                watched[name] = self._disk.digest(name)
+        return News(Part("", contents, watched), written)
+
+    def offer(self, versions: Mapping[int, Files], current: Files | None, secret: str) -> None:
+        self._current = current
+        if self._server:
+            self._server.versions, self._server.secret = versions, secret
+
+    async def fetch(self, server: Endpoint, secret: str) -> Mapping[int, Files]:
+        try:
+            return await in_thread(partial(transfer.fetch, server, secret))
+        except OSError as error:
+            log.debug("cannot fetch the job's code from %s: %s.", server.address, error)
+            return {}
+
+    async def keep_for_requeue(self, files: Files) -> None:
+        if self._requeue_file:
+            await in_thread(partial(self._requeue_file.save, files))
+
+    def source_of(self, path: str) -> bytes | None:
+        """Return what a worker would get if it imported that file now. This blocks."""
+        files, name = self._current, self._disk.name_of(os.path.normpath(path))
+        name = self._names.get(os.path.realpath(path), name)
+        for part in (files.source, files.configuration) if files else ():
+            if name in part.contents and name not in self._written:
+                return part.contents[name]
+        return on_disk(path)
+
+    def close(self) -> None:
+        self._exchange.close()
+        if self._server:
+            self._server.close()
+
+    def _real_path(self, name: str) -> str:
+        return os.path.realpath(self._disk.path_of(name))

@@ -1,0 +1,138 @@
+"""The copies that the agent keeps, and the notes in which workers tell it what they have used."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+
+TYPE_CHECKING = False  # every worker imports this, and not every worker imports `typing`
+if TYPE_CHECKING:
+    from typing import Any
+
+VARIABLE = "TORCHRUN_RESILIENT_CODE"
+LARGEST_FILE = 4 << 20
+# How long it takes to hear that a worker on another node has written a file.
+NEWS_WAIT = 3.0
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+_INSTALLED = tuple(os.path.join(path, "") for path in (os.path.dirname(os.__file__), _OURS))
+_WRITING = os.O_WRONLY | os.O_RDWR
+# The audit events that change a file, with the number of their arguments that are its paths.
+_CHANGES = {"open": 1, "os.remove": 1, "os.truncate": 1, "os.rename": 2}
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_INSTALLED)
+
+
+def on_disk(path: str) -> bytes | None:
+    """Read a file without `open`, which may be answering with the kept copies."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, LARGEST_FILE + 1)
+        finally:
+            os.close(descriptor)
+    return None
+
+
+def changed_at(path: str) -> float:
+    with suppress(OSError):
+        return os.stat(path).st_ctime
+    return 0.0
+
+
+class KeptFiles:
+    def __init__(self, where: str) -> None:
+        self._copies, self._notes, offset, length = where.split()
+        index = json.loads(self._read(int(offset), int(length)))
+        self._places: dict[str, list[int]] = index["files"]  # by real path
+        self._read_at, self._has_peers = index["read_at"], index["has_peers"]
+        self.configuration = set(index["configuration"])
+        self.edited = set(index["edited"])  # when the round began
+        self.is_first_round: bool = index["is_first_round"]  # of this version of the code
+        self._names = {os.path.basename(path) for path in self._places} | set(index["names"])
+        self._began = time.time()
+        self._written: set[str] = set()
+        self._opened: set[str] = set()
+
+    def path_of(self, file: object) -> str | None:
+        """Return the real path of a file that is kept. For most others this touches no disk."""
+        if not isinstance(file, (str, bytes, os.PathLike)):
+            return None
+        if os.path.basename(name := os.fsdecode(file)) not in self._names:
+            return None
+        return path if (path := os.path.realpath(name)) in self._places else None
+
+    def original(self, path: str) -> bytes | None:
+        """Return the kept copy of a file that someone else than the job has changed."""
+        try:
+            kept = self._read(*self._places[path])
+        except OSError:  # The worker has left a process behind, which has outlived the agent.
+            return None
+        if on_disk(path) == kept or self._is_written(path):
+            return None
+        if self._has_peers and changed_at(path) >= self._began and path not in self.edited:
+            self._has_peers = False  # One wait is enough for all that was written before it.
+            time.sleep(NEWS_WAIT)
+            return self.original(path)
+        return kept
+
+    def note_use(self, file: str, *, can_be_kept: bool) -> None:
+        """Tell of code that the agent has not found by itself, unless the job has just made it."""
+        if is_installed(file) or not 0 < changed_at(file) < self._read_at:
+            return
+        content = on_disk(file) if can_be_kept else None
+        if content is None or len(content) > LARGEST_FILE:
+            self._note("used", file)
+        else:
+            self._note("used", file, content.decode("latin-1"))
+
+    def audit(self, event: str, arguments: Any) -> None:
+        """Python calls this for every audit event, so the first test must be all that most cost."""
+        if event not in _CHANGES:
+            return
+        with suppress(Exception):  # It would be raised by the script's own call.
+            for path in filter(None, map(self.path_of, arguments[: _CHANGES[event]])):
+                if event != "open" or arguments[2] & _WRITING:
+                    self._note_written(path)
+                elif self.is_first_round and path in self.configuration - self._opened:
+                    self._compare_at_first_use(path)
+
+    def _compare_at_first_use(self, path: str) -> None:
+        """A wrapper or another program of the job's may have made the file since it was kept."""
+        self._opened.add(path)
+        if on_disk(path) != self._read(*self._places[path]):
+            self._note_written(path)
+
+    def _is_written(self, path: str) -> bool:
+        if path not in self._written:
+            with open(os.open(self._notes, os.O_RDONLY), "rb") as notes:
+                lines = [line for line in notes if line.startswith(b'["wrote"')]
+            self._written |= {json.loads(line)[1] for line in lines if line.endswith(b"\n")}
+        return path in self._written
+
+    def _note_written(self, path: str) -> None:
+        if path not in self._written:
+            self._written.add(path)
+            self._note("wrote", path)
+
+    def _note(self, what: str, path: str, content: str | None = None) -> None:
+        with suppress(OSError):
+            descriptor = os.open(self._notes, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(
+                    descriptor, f"{json.dumps([what, os.path.abspath(path), content])}\n".encode()
+                )
+            finally:
+                os.close(descriptor)
+
+    def _read(self, offset: int, length: int) -> bytes:
+        """The file is opened each time, because a script may close descriptors that it lacks."""
+        descriptor = os.open(self._copies, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, length, offset)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,122 @@
+"""Shows other jobs that a folder is in use, by a file that is rewritten every few seconds.
+
+File locks would not do. Many network file systems lack them, and a claim must last while a job has
+no workers. No clocks are compared: a claim has lapsed once it is seen not to change.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import socket
+import threading
+import time
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+from elastic_agent.runtime.threads import done, in_thread
+
+RENEW_EVERY = 1.0
+LAPSES_AFTER = 10.0
+_LOOK_EVERY = 0.1
+
+
+class Claim:
+    def __init__(self, prefix: str, owner: str, role: str) -> None:
+        """All claims on one folder have paths that begin with `prefix`.
+
+        Those of one `owner` do not exclude each other, and differ in their `role`.
+        """
+        self._prefix, self._owner = prefix, owner
+        self._path = Path(f"{prefix}{owner}_{role}")
+        self._renewals = itertools.count()
+        self._is_held, self._is_released = False, threading.Event()
+        self._renewing: futures.Future[None] = done()
+
+    def acquire(self) -> str:
+        """Hold the claim, or else say who does. Of two that ask at once, one gets it."""
+        self._write()
+        first_seen: dict[Path, tuple[float, str]] = {}
+        while rivals := self._rivals(first_seen):
+            for path, (record, is_alive) in rivals.items():
+                if is_alive and (record["is_held"] or path < self._path):
+                    self._remove(self._path)
+                    return f"process {record['pid']} on {record['host']}"
+            time.sleep(_LOOK_EVERY)
+            self._write()
+        self.hold()
+        return ""
+
+    def hold(self) -> None:
+        """Hold it without asking, until `release` or the end of this process."""
+        self._is_held = True
+        self._renewing = in_thread(self._renew)
+
+    def release(self) -> None:
+        """This waits for a file system only briefly."""
+        self._is_released.set()
+        futures.wait([self._renewing], RENEW_EVERY)
+
+    def _renew(self) -> None:
+        self._write()
+        while not self._is_released.wait(RENEW_EVERY):
+            self._write()
+        self._remove(self._path)
+
+    def _write(self) -> None:
+        record = {
+            "owner": self._owner,
+            "is_held": self._is_held,
+            "renewal": next(self._renewals),
+            "host": socket.gethostname(),
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "started": _start_of(os.getpid()),
+        }
+        with contextlib.suppress(OSError):  # A job that cannot write here can do no harm here.
+            self._path.write_text(json.dumps(record))
+
+    def _rivals(self, first_seen: dict[Path, tuple[float, str]]) -> dict[Path, tuple[Any, bool]]:
+        """Return the others' claims that have not lapsed, each with whether it is known to live."""
+        folder, start = os.path.split(self._prefix)
+        names = os.listdir(folder) if os.path.isdir(folder) else ()
+        rivals = {}
+        for path in (Path(folder, name) for name in names if name.startswith(start)):
+            if path.name.startswith(f"{start}{self._owner}_"):
+                continue
+            record = text = None
+            with contextlib.suppress(OSError, ValueError):  # It is being written, or was cut short.
+                record = json.loads(text := path.read_text())
+            since, first_text = first_seen.setdefault(path, (time.monotonic(), text or ""))
+            if record and record["machine"] == _machine():
+                is_alive = _start_of(record["pid"]) == record["started"]
+                has_lapsed = not is_alive
+            else:
+                is_alive = bool(record) and text != first_text
+                has_lapsed = not is_alive and time.monotonic() - since > LAPSES_AFTER
+            if has_lapsed:
+                self._remove(path)
+            else:
+                rivals[path] = record, is_alive
+        return rivals
+
+    def _remove(self, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _machine() -> str:
+    """Two processes with the same value can look each other up by their ids."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {socket.gethostname()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    return os.urandom(8).hex()
+
+
+def _start_of(pid: int) -> str:
+    """Return when a process has started, in clock ticks, or "" if it has ended."""
+    with contextlib.suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return "" if state == "Z" else fields[18]
+    return ""

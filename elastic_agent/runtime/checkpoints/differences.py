@@ -1,0 +1,65 @@
+"""Finds what the ranks that have saved a checkpoint did not have in common."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from elastic_agent.runtime.checkpoints.merged import WholeTensor
+from elastic_agent.runtime.checkpoints.outline import KeyPath, Reference, leaves
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
+
+# Only a module that is given to `restore` says which of its tensors are buffers.
+_USUAL_BUFFER = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
+
+
+def differing_keys(
+    checkpoint: Checkpoint, tensors: Mapping[KeyPath | str, WholeTensor], name: str
+) -> list[Any]:
+    """Return the keys of an object's state whose values are not the same on all ranks."""
+    parts = map(checkpoint.part, range(checkpoint.size))
+    first, *others = (_contents(part, tensors, name) for part in parts)
+    keys = dict.fromkeys(key for contents in (first, *others) for key in contents)
+    return [key for key in keys if any(other.get(key) != first.get(key) for other in others)]
+
+
+def may_differ(reference: Reference, whole: WholeTensor) -> bool:
+    """Whether a tensor is a buffer or a generator's state, and so no rank's share of a model."""
+    entry = whole.first.entry
+    is_a_generators = entry.dtype == "torch.uint8" and len(entry.shape) == 1
+    is_a_buffer = reference.is_buffer or bool(_USUAL_BUFFER.search(reference.name))
+    return is_a_buffer or is_a_generators
+
+
+def is_among(name: str, given: Collection[str]) -> bool:
+    """Whether the user has named it, or something that it is a part of."""
+    return any(name == other or name.startswith(f"{other}.") for other in given)
+
+
+def refuse_to_reset(saved_by: int, names: list[str], reset: Collection[str]) -> None:
+    """Raise unless the user has said of each name that it may be reset."""
+    if unnamed := [name for name in names if not is_among(name, reset)]:
+        raise MismatchError(
+            f"the state was saved by {saved_by} rank{'s' * (saved_by > 1)}, and no other number "
+            f"can go on from its {', '.join(unnamed[:4])}. Run that many, or pass "
+            f"reset={unnamed[:4]!r} to start that part afresh, which may repeat data."
+        )
+
+
+def _contents(
+    part: Part, tensors: Mapping[KeyPath | str, WholeTensor], name: str
+) -> dict[Any, str]:
+    def content(leaf: object) -> object:
+        if not isinstance(leaf, Reference):
+            return leaf
+        is_whole = leaf.sharding and not tensors[part.paths.get(leaf.name, leaf.name)].others
+        return "sharded" if is_whole else part.digests[leaf.name]
+
+    def describe(value: object) -> str:
+        text = repr([(path, content(leaf)) for path, leaf in leaves(value)])
+        # A tensor inside an object of the script's own shows in that text by its name alone.
+        return text + "".join(part.digests[n] for n in unlisted if repr(n) in text)
+
+    unlisted = [n for n in part.entries if n not in part.paths]
+    state = part.outline.get(name)
+    items = state.items() if isinstance(state, Mapping) else [("", state)]
+    return {key: describe(value) for key, value in items}

@@ -1,0 +1,82 @@
+"""Tells apart the trainings that share a folder of Lightning's.
+
+Without a `dirpath`, all scripts that are run in one directory save below it, and each would start
+afresh without us. So a launch goes on only from a training that was the same experiment.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+from elastic_agent.runtime.checkpoints import json_lines
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.run import is_this_run, run_id
+
+LOG = "_resilient_experiments.jsonl"
+
+
+def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
+    """Return what sets this training's files apart, which is nothing for the folder's first.
+
+    Args:
+        number: Which of this process's trainings in the folder it is.
+        named: The checkpoint that the script has asked for.
+    """
+    log, named = Path(home, LOG), named and os.path.abspath(named)
+    launch = {
+        "run": run_id(),
+        "number": number,
+        "script": _script(),
+        "model": _digest(re.sub(r"0x[0-9a-f]+", "", repr(trainer.lightning_module))),
+        # Whoever gives a `default_root_dir` has named the training by it.
+        "arguments": _arguments(trainer) if os.path.abspath(home) == os.getcwd() else [""],
+        "named": named,
+    }
+    earlier = [other for other in json_lines.read(log) if other["number"] == number]
+    match = next((other for other in earlier if is_this_run(other["run"])), None)
+    if match is None:
+        alike = next((other for other in reversed(earlier) if _is_alike(launch, other)), None)
+        if earlier and not alike:
+            notice(
+                f"the trainings in {home} had another script, model, ckpt_path or other arguments, "
+                "so this is a new one. To go on from one of those, pass its ckpt_path."
+            )
+        match = launch | {"id": secrets.token_hex(4)}
+        match |= {key: alike[key] for key in ("id", "named")} if alike else {}
+        if match not in earlier[-1:]:
+            json_lines.append(log, match)
+    # Read it again, as another job may have been the first by a moment.
+    return "" if match["id"] == json_lines.read(log)[0]["id"] else f"-{match['id']}"
+
+
+def _is_alike(launch: dict[str, Any], other: dict[str, Any]) -> bool:
+    return (
+        all(launch[key] == other[key] for key in ("script", "model"))
+        and not set(launch["arguments"]).isdisjoint(other["arguments"])
+        and launch["named"] in (None, other["named"])
+    )
+
+
+def _script() -> str:
+    relative = os.path.relpath(sys.argv[0] or ".")
+    return os.path.basename(relative) if relative.startswith("..") else relative
+
+
+def _arguments(trainer: Any) -> list[str]:
+    """Return digests. Two launches share one if they differ only in the trainer's limit."""
+    pieces = re.split(r"(?<![\w.])([0-9]+)(?![\w.])", "\0".join(sys.argv[1:]))
+    limits = {str(trainer.max_steps), str(trainer.max_epochs)}
+    places = [place for place, piece in enumerate(pieces) if place % 2 and piece in limits]
+    left_out = [[], places, *([place] for place in places)]
+    variants = (
+        ["" if n in hidden else piece for n, piece in enumerate(pieces)] for hidden in left_out
+    )
+    return sorted({_digest(repr(variant)) for variant in variants})
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,156 @@
+"""Compares the optimizers' settings in this launch with those that the saved run was launched with.
+
+Loading an optimizer's state overwrites its learning rate. So without this, a launch with another
+rate would train at the old one.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from elastic_agent.runtime.checkpoints.parts import MismatchError
+from elastic_agent.runtime.run import is_this_run, run_id
+
+Choice = Literal["new", "saved"] | None
+Groups = Mapping[str, dict[str, Any]]  # parameter groups, each under a name for messages
+Values = dict[str, dict[str, Any]]  # the same, with only their base values
+
+# These choose how a step is computed, or are no settings.
+_IGNORED = {
+    "params",
+    "param_names",
+    "initial_lr",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+}
+_MOST_SHOWN = 4
+
+
+class Difference(NamedTuple):
+    group: str
+    key: str
+    saved: Any
+    new: Any
+
+
+class Hyperparameters:
+    def __init__(self, choice: Choice, *, is_update: bool) -> None:
+        self._choice, self._is_update = choice, is_update
+        self.values: Values = {}  # those that the training goes by
+        self._base_rates: list[tuple[Any, list[Any]]] = []
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What is saved with the state."""
+        return {"run": run_id(), "values": self.values}
+
+    def note_launch(self, things: Mapping[str, Any]) -> None:
+        """Call this when the optimizers and schedulers among `things` are made, and not loaded."""
+        self.values = base_values(groups_in(things))
+        self._base_rates = [(one, list(one.base_lrs)) for one in _schedulers_in(things.values())]
+
+    def settle(self, record: Mapping[str, Any] | None, things: Mapping[str, Any]) -> None:
+        """Call this after each loading. `record` is the saved one, if the state has one."""
+        if self.settle_groups(record, groups_in(things)):
+            for scheduler, rates in self._base_rates:
+                scheduler.base_lrs[: len(rates)] = rates
+                scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+    def settle_groups(self, record: Mapping[str, Any] | None, groups: Groups) -> bool:
+        """Raise, or leave the winning values in the groups. Return whether the new ones won."""
+        saved: Values = record["values"] if record else _known_without_a_record(groups)
+        differences = [
+            Difference(name, key, old, self.values[name][key])
+            for name in saved
+            for key, old in saved[name].items()
+            if name in groups and self.values.get(name, {}).get(key, old) != old
+        ]
+        if not differences:
+            return False
+        if self._choice == "new":
+            for difference in differences:
+                _apply(groups[difference.group], difference)
+            return True
+        is_a_restart = record and is_this_run(record["run"]) and not self._is_update
+        if self._choice is None and not is_a_restart:
+            raise MismatchError(_refusal(differences))
+        self.values = {name: own | saved.get(name, {}) for name, own in self.values.items()}
+        return False
+
+
+def groups_in(things: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    for name, thing in things.items():
+        if isinstance(parts := getattr(thing, "optimizers", None), list):  # torchtitan's container
+            groups |= groups_in({f"{name}[{number}]": part for number, part in enumerate(parts)})
+        elif isinstance(own := getattr(thing, "param_groups", None), list):
+            groups |= {f"group {number} of {name}": group for number, group in enumerate(own)}
+    return groups
+
+
+def base_values(groups: Groups) -> Values:
+    """A scheduler keeps the rate that it began with as `initial_lr`."""
+    values: Values = {}
+    for name, group in groups.items():
+        given = group | ({"lr": group["initial_lr"]} if "initial_lr" in group else {})
+        plain = {key: _plain(value) for key, value in given.items() if key not in _IGNORED}
+        values[name] = {key: value for key, value in plain.items() if value is not None}
+    return values
+
+
+def _known_without_a_record(groups: Groups) -> Values:
+    """Any other value may have been changed by the script as it trained."""
+    scheduled = {name: group for name, group in groups.items() if "initial_lr" in group}
+    return {name: {"lr": values["lr"]} for name, values in base_values(scheduled).items()}
+
+
+def _plain(value: Any) -> Any:
+    """Return None for what cannot be compared."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
+        return value.item()
+    return value if type(value) in (bool, int, float, str) else None
+
+
+def _apply(group: dict[str, Any], difference: Difference) -> None:
+    """A schedule goes on from where it is, scaled to the new rate."""
+    _, key, old, new = difference
+    if key == "lr":
+        if "initial_lr" in group:
+            _set(group, "initial_lr", new)
+        new = _plain(group["lr"]) / old * new if old else new
+    _set(group, key, new)
+
+
+def _set(group: dict[str, Any], key: str, value: Any) -> None:
+    if torch.is_tensor(present := group.get(key)):
+        present.fill_(value)
+    else:
+        group[key] = tuple(value) if isinstance(present, tuple) else value
+
+
+def _schedulers_in(things: Iterable[Any]) -> Iterator[Any]:
+    for thing in things:
+        attributes = getattr(thing, "__dict__", {})
+        if "base_lrs" in attributes and "optimizer" in attributes:
+            yield thing
+        inner = attributes.get("_schedulers") or attributes.get("schedulers")
+        yield from _schedulers_in(inner if isinstance(inner, list | tuple) else ())
+        yield from _schedulers_in([attributes["scheduler"]] if "scheduler" in attributes else ())
+
+
+def _refusal(differences: list[Difference]) -> str:
+    # Most scripts give every group the same value, which is then shown once.
+    by_change = {(d.key, repr(d.saved), repr(d.new)): d.group for d in reversed(differences)}
+    shown = [
+        f"{key} was {old} and is now {new} in {group}"
+        for (key, old, new), group in reversed(by_change.items())
+    ]
+    return (
+        f"{'; '.join(shown[:_MOST_SHOWN])}. The saved run was launched with other hyperparameters "
+        'than this one. To say which are to win, pass hyperparameters="new" or "saved".'
+    )

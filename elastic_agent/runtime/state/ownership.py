@@ -1,0 +1,109 @@
+"""Whose a checkpoint folder is: the live job that claims it, and the runs that have used it."""
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.checkpoints import json_lines
+from elastic_agent.runtime.checkpoints.claim import Claim
+from elastic_agent.runtime.checkpoints.folder import OUR_STEP
+from elastic_agent.runtime.checkpoints.parts import METADATA, MismatchError, index_file
+from elastic_agent.runtime.errors import last_line
+from elastic_agent.runtime.holder.client import Attachment
+from elastic_agent.runtime.run import is_this_run, run_id
+from elastic_agent.runtime.threads import in_thread
+
+T = TypeVar("T")
+
+# A file system that takes longer to list a folder must not keep a job from its state in memory.
+LISTING_WAIT = 60.0
+
+
+class Ownership:
+    """Only rank 0's knows the folder's runs."""
+
+    def __init__(self, folder: Path, label: str = "") -> None:
+        """Trainings that have different labels can share a folder."""
+        self.folder = folder
+        self._log = folder / f"_resilient{label}_runs.jsonl"
+        self._claims = str(folder / f"_resilient{label}_claim_")
+        self._owner = run_id() or f"{socket.gethostname()}-{os.getpid()}"
+        self._claim = Claim(self._claims, self._owner, "worker")
+        self._undone_steps: list[int] = []
+        self.problem = ""  # why the folder could not be looked at
+        self.launches: list[dict[str, Any]] = []  # the earliest first
+
+    def acquire(self, attachment: Attachment, agreement: Agreement) -> None:
+        """Call this on every rank. It raises on all of them if the folder is not for this job."""
+        self._undone_steps = attachment.resume_rules["undone_steps"]
+        if agreement.rank == 0:
+            refusal, self.problem = attempt(self._look)
+            agreement.put("refusal", refusal or "")
+        if refusal := agreement.get("refusal"):
+            raise MismatchError(refusal)
+        if agreement.rank in (0, agreement.size - 1):  # One node may be lost.
+            attachment.holder.keep_claim(self._claims, self._owner)
+
+    def release(self) -> None:
+        self._claim.release()
+        atexit.unregister(self.release)
+
+    @property
+    def own_launch(self) -> dict[str, Any] | None:
+        """This run's record. There is none until its first round has chosen what to begin from."""
+        return next((launch for launch in self.launches if is_this_run(launch["run"])), None)
+
+    def accepts(self, saved_by: str) -> bool:
+        """A new run may begin from any run's checkpoint. After that, it keeps to those two runs."""
+        launch = self.own_launch
+        return launch is None or saved_by in (launch["run"], launch["began_from"])
+
+    def is_undone(self, step: int, saved_by: str) -> bool:
+        """Whether an update has saved it, which the job has gone back from."""
+        return step in self._undone_steps and saved_by in ("", run_id())
+
+    def note_launch(self, *, began_from: str | None, asked: str | bool | None) -> None:
+        """`began_from` is a run, and `asked` is what the script has asked to resume from."""
+        launch = {
+            "run": run_id(),
+            "script": os.path.basename(sys.argv[0]),
+            "asked": asked,
+            "began_from": began_from,
+        }
+        if not (self.problem or self.own_launch or self.launches[-1:] == [launch]):
+            attempt(lambda: json_lines.append(self._log, launch))
+
+    def _look(self) -> str:
+        """Claim the folder, or return why that must not be done."""
+        folder = self.folder
+        has_parts = os.path.exists(folder / METADATA) or os.path.exists(index_file(folder, 0))
+        if has_parts or OUR_STEP.fullmatch(folder.name):
+            return (
+                f"{folder} is one step of a checkpoint folder. To go on from the newest step, give "
+                f"{folder.parent}. To go back to this one, copy it into a new folder, and give that."
+            )
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if rival := self._claim.acquire():
+            return (
+                f"{folder} is in use by another job ({rival}). Give each job a folder of its own, "
+                "or wait for that job to end."
+            )
+        atexit.register(self.release)
+        self.launches = json_lines.read(self._log)
+        return ""
+
+
+def attempt(work: Callable[[], T]) -> tuple[T | None, str]:
+    """Return what some work on a file system returns, or else what is wrong."""
+    future = in_thread(work)
+    try:
+        return future.result(LISTING_WAIT), ""
+    except Exception as error:
+        return None, last_line(error) if future.done() else "it does not answer"

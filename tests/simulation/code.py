@@ -1,0 +1,47 @@
+"""A make-believe working copy of one script, and one wrapper that cannot be kept."""
+
+import asyncio
+
+from elastic_agent.code import Files, News, Part
+
+
+class Disk:
+    def __init__(self):
+        self.script, self.wrapper = "launched", "launched"
+        self.agents = []  # each one's `Code`
+
+
+class Code:
+    def __init__(self, disk, is_reachable=lambda: True):
+        self._disk, self._is_reachable, self._offered = disk, is_reachable, {}
+        disk.agents.append(self)
+        self.port = len(disk.agents) % 65536
+
+    async def read(self, *, also=(), is_launch=False):
+        script, wrapper = self._disk.script, self._disk.wrapper
+        return Files(
+            Part(script, {"train.py": script.encode()}), Part(wrapper, {}, {"run.sh": wrapper})
+        )
+
+    async def beyond_keeping(self, files):
+        return [] if files.configuration.digest == self._disk.wrapper else ["run.sh"]
+
+    async def changed_since(self, files, time):
+        return ["train.py"]
+
+    async def show(self, files, *, is_first_round):
+        return {"script": files.source.digest, "wrapper": self._disk.wrapper}
+
+    def news(self, written_elsewhere):
+        return News()
+
+    def offer(self, versions, current, secret):
+        self._offered = versions
+
+    async def fetch(self, server, secret):
+        await asyncio.sleep(0.01)
+        peer = self._disk.agents[server.port - 1]
+        return peer._offered if peer._is_reachable() else {}
+
+    async def keep_for_requeue(self, files):
+        pass
