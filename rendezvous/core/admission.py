@@ -156,8 +156,8 @@ def _belongs_to(job: Job, terms: Terms, newcomer: Presence) -> bool:
 
 def _is_edited(job: Job, terms: Terms) -> bool:
     """The job has the digests of one agent, and others may always have had files of their own."""
-    if not (job.terms.source and terms.source):
-        return False  # One of them is from an earlier release.
+    if not (job.terms.source and terms.source and _same(job.terms, terms, "version")):
+        return False  # Another release makes other digests, or none.
     if _same(job.terms, terms, "command"):
         return not _same(job.terms, terms, "source", "configuration")
     return len(job.tasks) <= 1 and not _same(job.terms, terms, "source")

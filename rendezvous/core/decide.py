@@ -110,7 +110,9 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         return outcome
     if (seconds := replacements.until_lapse(gang, ages, limits)) > 0:
         outcome = Wait(outcome.reason, min(outcome.seconds, seconds))
-    return replacements.lapse(gang, ages, limits) or code.follow(gang) or outcome
+    # In a resumed run any decision would end the wait for agents that were only cut off.
+    following = None if gang.job.resumed_at else code.follow(gang)
+    return replacements.lapse(gang, ages, limits) or following or outcome
 
 
 def _announce_failed_saves(gang: Gang) -> Decision | None:

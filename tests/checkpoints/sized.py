@@ -19,7 +19,7 @@ optimizer = torch.optim.AdamW(net.parameters())
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 data = torch.Generator().manual_seed(dist.get_rank())
 progress = {"epoch": 0, "position": 0}
-state = elastic_agent.State("ckpt")
+state = elastic_agent.State("ckpt", reset=sys.argv[4:])
 first = state.restore(net=net, optimizer=optimizer, schedule=schedule, data=data, progress=progress)
 
 

@@ -1,5 +1,7 @@
 """A checkpoint serves another number of ranks, torch's own tools, and `resilient export`."""
 
+import json
+import re
 import subprocess
 import sys
 from fractions import Fraction
@@ -34,10 +36,10 @@ def assert_same(one, other):
 @needs_fsdp
 @pytest.mark.parametrize("kind", ["fsdp", pytest.param("ddp", marks=pytest.mark.long)])
 def test_what_four_ranks_have_saved_is_read_by_torch_by_export_and_by_two(cluster, kind):
-    def train(ranks, name, steps):
+    def train(ranks, *arguments, code=0):
         flags = ["--agent", "resilient", "--standalone", "--local-addr", "127.0.0.1"]
-        agent = cluster.torchrun(*flags, "--nproc-per-node", ranks, SIZED, kind, name, steps)
-        assert agent.wait() == 0
+        agent = cluster.torchrun(*flags, "--nproc-per-node", ranks, SIZED, kind, *arguments)
+        assert agent.wait() == code
         return agent
 
     def load(name):
@@ -60,7 +62,9 @@ def test_what_four_ranks_have_saved_is_read_by_torch_by_export_and_by_two(cluste
     assert list(load("exported")) == ["net", "schedule", "data", "progress"]
     assert_same(load("exported")["net"], saved["net"])
 
-    reset = train(2, "two", 5).says("saved by 4 ranks, and this job has 2.* is reset: (.*)")[1]
+    reset = train(2, "two", 5, "progress.position").says(
+        "saved by 4 ranks, and this job has 2.* is reset: (.*)"
+    )[1]
     assert reset == (
         "the global random generators, net.1.running_mean (to rank 0's), "
         "net.1.running_var (to rank 0's), data, progress['position']."
@@ -84,15 +88,24 @@ def export(source, target):
     return resilient(["export", str(source), str(target)])
 
 
-def test_export_takes_the_newest_whole_step_and_leaves_out_what_needs_code(folder, capsys):
+def test_export_takes_the_newest_step_and_leaves_out_what_needs_code(folder, capsys):
     file = folder.with_name("weights.pt")
     assert export(folder, file) == 0
     assert torch.load(file, weights_only=True) == {"values": {"step": 2, "odd": None}}
     assert "values.odd would need the script's own classes" in capsys.readouterr().err
-    (folder / "step-000000002" / "__0_0.distcp").write_bytes(b"")
-    assert export(folder, file) == 0
-    assert torch.load(file, weights_only=True)["values"]["step"] == 1
-    assert "step-000000002 is torn" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("damage", ["a tensor", "no ranks"])
+def test_export_of_a_torn_newest_step_fails_and_names_the_one_before(folder, capsys, damage):
+    newest, file = folder / "step-000000002", folder.with_name("weights.pt")
+    if damage == "a tensor":
+        (newest / "__0_0.distcp").write_bytes(b"")
+    else:
+        index = newest / "rank-0" / "index.json"
+        index.write_text(json.dumps(json.loads(index.read_text()) | {"size": 0}))
+    assert export(folder, file) == 1 and not file.exists()
+    assert re.search(r"step-0*2 is torn.* give \S*step-0*1\.", capsys.readouterr().err)
+    assert export(folder / "step-000000001", file) == 0
 
 
 def test_export_runs_no_code_that_a_checkpoint_names(tmp_path):

@@ -84,7 +84,7 @@ def test_a_zombie_of_an_old_round_cannot_publish(tmp_path):
     Folder(tmp_path).take_over("a later round")
     with pytest.raises(RuntimeError, match="another round or job has taken over"):
         state.close()
-    assert os.listdir(tmp_path) == [".writer"]
+    assert sorted(os.listdir(tmp_path)) == [".writer", "_resilient_runs.jsonl"]
     state.close()  # It is closed all the same, and its failure is not raised again.
 
 

@@ -1,4 +1,4 @@
-"""When an edit makes a new run, and when it must not."""
+"""When an agent begins a new run, and when it must not."""
 
 import pytest
 
@@ -17,10 +17,11 @@ ENDED = JOB.replace(phase="failed")
 @pytest.mark.parametrize(
     ("observed", "changes", "outcome"),
     [
-        (Observed(ENDED), {}, Replay),
-        (Observed(ENDED), {"source": "edited"}, Begin),
-        (Observed(ENDED), {"configuration": "edited"}, Begin),
-        (Observed(ENDED.replace(terms=TERMS.launch_line)), {}, Replay),
+        (Observed(ENDED), {}, Begin),
+        (Observed(ENDED, may_be_late=True), {}, Replay),
+        (Observed(ENDED, may_be_late=True), {"source": "edited"}, Replay),
+        (Observed(ENDED, may_be_late=True), {"command": "other"}, Begin),
+        (Observed(ENDED, may_be_late=True), {"submission": "other"}, Begin),
         (Observed(JOB, has_members=True), {"source": "edited"}, Join),
         (Observed(JOB), {"source": "edited", "command": "other"}, Begin),
         (Observed(JOB), {"configuration": "its own", "command": "its own"}, Resume),
@@ -28,9 +29,16 @@ ENDED = JOB.replace(phase="failed")
         (Observed(JOB.replace(terms=TERMS.launch_line)), {}, Resume),
     ],
 )
-def test_an_edit_begins_a_new_run_only_where_no_agent_is_left(observed, changes, outcome):
+def test_only_a_late_agent_gets_a_verdict_and_only_an_unedited_one_resumes(
+    observed, changes, outcome
+):
     newcomer = Presence(agent="n", node="n", address="n", task=TASK)
     assert type(admit(observed, TERMS.replace(**changes), newcomer)) is outcome
+
+
+def test_a_pod_that_is_made_again_after_an_edit_goes_on_with_its_run():
+    pod = Presence(agent="n", node="n", address="n", task=TASK, handle="pod/uid")
+    assert type(admit(Observed(JOB), TERMS.replace(source="edited"), pod)) is Resume
 
 
 def test_after_an_outage_a_live_run_is_put_back_though_script_and_version_changed_meanwhile():
@@ -49,4 +57,4 @@ def test_a_live_run_of_another_version_is_not_joined_and_one_that_was_left_is_re
     assert refusal.problem == "it runs torchrun-resilient 0.1.0, and this agent has 9.0"
     resumed = admit(Observed(JOB), ours, newcomer)
     assert type(resumed) is Resume and resumed.job.terms.version == "9.0"
-    assert type(admit(Observed(ENDED), ours, newcomer)) is Replay
+    assert type(admit(Observed(ENDED, may_be_late=True), ours, newcomer)) is Replay

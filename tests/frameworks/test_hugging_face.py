@@ -11,10 +11,12 @@ import torch
 
 from elastic_agent import prepare_trainer
 from elastic_agent.runtime.boot._resilient_probe import trainers
+from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.frameworks import resumption
 from elastic_agent.runtime.frameworks.foreign import newest
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import TrainerCheckpoints
 from elastic_agent.runtime.state import StateLostError
+from tests.support.resumes import as_run
 
 pytestmark = pytest.mark.long
 
@@ -41,9 +43,9 @@ def trainer_in(folder, **options):
     return transformers.Trainer(Net(), arguments, train_dataset=data)
 
 
-def trains(folder, *args, **options):
+def trains(folder, *args, prepared=None, **options):
     """Return the steps that it has made, and the weights."""
-    trainer = prepare_trainer(trainer_in(folder, **options))
+    trainer = prepare_trainer(trainer_in(folder, **options), **prepared or {})
     trainer.train(*args)
     return trainer.model.calls, [p.tolist() for p in trainer.model.parameters()]
 
@@ -61,7 +63,7 @@ def out(tmp_path):
 
 def test_it_leaves_the_same_files_as_without_the_line(tmp_path, out):
     assert trains(tmp_path / "new", True)[0] == 10
-    assert files_in(tmp_path / "new") == files_in(out)
+    assert files_in(tmp_path / "new") == [Path("_resilient_runs.jsonl"), *files_in(out)]
 
 
 def test_a_finished_training_makes_no_further_step(tmp_path, out):
@@ -84,7 +86,7 @@ def test_a_checkpoint_with_any_file_cut_short_or_missing_is_passed_over(tmp_path
 
 
 def test_those_of_fewer_ranks_are_not_taken_for_torn(out):
-    assert newest(TrainerCheckpoints(str(out), 2), None)[::2] == (10, "a rank's random generators")
+    assert newest(TrainerCheckpoints(str(out), 2), None)[:3:2] == (10, "a rank's random generators")
 
 
 def test_the_one_that_the_script_names_is_only_the_start(tmp_path, out):
@@ -95,13 +97,74 @@ def test_the_one_that_the_script_names_is_only_the_start(tmp_path, out):
         trains(tmp_path / "other", out / "chekpoint-4")
 
 
-def test_a_second_training_in_one_folder_does_not_resume_from_the_first(tmp_path, capsys):
+def test_a_second_training_in_one_folder_is_refused(tmp_path):
     trainer = prepare_trainer(prepare_trainer(trainer_in(tmp_path)))
     trainer.train()
-    assert "NOT PROTECTED" not in capsys.readouterr().err
-    trainer.train()
-    assert trainer.model.calls == 20
-    assert "NOT PROTECTED" in capsys.readouterr().err
+    with pytest.raises(MismatchError, match="has already trained in"):
+        trainer.train()
+    assert trainer.model.calls == 10
+
+
+@pytest.mark.parametrize("is_prepared", [True, False], ids=["saved by us", "saved without us"])
+def test_another_learning_rate_is_refused_until_one_is_said_to_win(tmp_path, is_prepared):
+    def rate_at_step_12(choice):
+        folder = shutil.copytree(tmp_path / "first", tmp_path / str(choice))
+        trainer = trainer_in(folder, max_steps=12, learning_rate=0.5, **constant)
+        prepare_trainer(trainer, hyperparameters=choice).train()
+        return trainer.model.calls, trainer.optimizer.param_groups[0]["lr"]
+
+    constant = {"lr_scheduler_type": "constant"}
+    first = trainer_in(tmp_path / "first", learning_rate=0.25, **constant)
+    (prepare_trainer(first) if is_prepared else first).train()
+    with pytest.raises(MismatchError, match=r"lr was 0.25 and is now 0.5 .* hyperparameters="):
+        rate_at_step_12(None)
+    assert [rate_at_step_12("new"), rate_at_step_12("saved")] == [(2, 0.5), (2, 0.25)]
+    assert trains(tmp_path / "new", max_steps=14, learning_rate=0.5, **constant)[0] == 2
+
+
+def test_a_new_launch_that_asks_for_another_start_is_refused(tmp_path, out):
+    folder = tmp_path / "new"
+    trains(folder)
+    for asked in (False, folder / "checkpoint-4", out / "checkpoint-8"):
+        with pytest.raises(MismatchError, match="a training that was launched otherwise"):
+            trains(folder, asked, max_steps=12)
+    assert trains(folder, folder / "checkpoint-10", max_steps=12)[0] == 2
+    assert [trains(tmp_path / "fresh", False, max_steps=n)[0] for n in (10, 12)] == [10, 2]
+
+
+def test_a_checkpoint_without_the_optimizer_is_taken_only_if_the_script_names_it(tmp_path):
+    trains(tmp_path, save_only_model=True)
+    with pytest.raises(StateLostError, match="checkpoint-10 lacks the optimizer's state"):
+        trains(tmp_path, max_steps=12)
+    assert trains(tmp_path, tmp_path / "checkpoint-10", max_steps=12)[0] == 2
+
+
+def test_a_restart_passes_over_the_checkpoint_of_another_run(tmp_path):
+    with as_run("other"):
+        trains(tmp_path / "other", max_steps=12)
+    with as_run("ours"):
+        trains(tmp_path / "ours")
+        shutil.copytree(tmp_path / "other/checkpoint-12", tmp_path / "ours/checkpoint-12")
+        shutil.rmtree(tmp_path / "ours/checkpoint-10")
+        assert trains(tmp_path / "ours")[0] == 2
+
+
+def test_another_script_does_not_go_on_in_the_default_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trains("trainer_output")
+    monkeypatch.setattr(sys, "argv", ["other.py"])
+    with pytest.raises(MismatchError, match=r"Give other.py an output_dir of its own"):
+        trains("trainer_output")
+
+
+def test_the_place_in_the_data_of_more_ranks_is_reset_only_if_the_script_allows_it(tmp_path):
+    trains(tmp_path)
+    saved = torch.load(file := tmp_path / "checkpoint-10" / "rng_state.pth", weights_only=False)
+    saved["torchrun_resilient"]["layout"][0] = 2
+    torch.save(saved, file)
+    with pytest.raises(MismatchError, match=r"saved by 2 ranks.* reset=\['data'\]"):
+        trains(tmp_path, max_steps=12)
+    assert trains(tmp_path, max_steps=12, prepared={"reset": ["data"]})[0] == 2
 
 
 def test_ranks_that_would_each_train_alone_are_refused(tmp_path, monkeypatch):

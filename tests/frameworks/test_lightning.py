@@ -153,7 +153,8 @@ class Model(lightning.LightningModule):
 
 if __name__ == "__main__":
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=2, strategy=sys.argv[1], max_epochs=int(sys.argv[2])
+        accelerator="cpu", devices=2, strategy=sys.argv[1], max_epochs=int(sys.argv[2]),
+        default_root_dir="out",
     )
     trainer = elastic_agent.prepare_trainer(trainer)
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 1)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -23,36 +24,26 @@ def test_an_id_that_is_used_again_is_a_new_run(cluster):
     assert (cluster.status()["restarts"], len(cluster.journal("started"))) == (0, 6)
 
 
-def test_a_verdict_is_replayed_only_to_the_same_submission_and_command(cluster):
+def test_a_verdict_is_repeated_only_to_an_agent_that_comes_late(cluster):
+    def runs(node):
+        agent = cluster.start(node)
+        cluster.finish(agent)
+        return "NOTHING WAS RUN" not in agent.output
+
     cluster.size, cluster.conf = 1, "submission=one"
-    cluster.finish(cluster.start("a"))
-    cluster.finish(cluster.start("a"))
-    cluster.on("a").says("has already run.*To run it again, pass --rdzv-conf submission=.*\n$")
-    assert len(cluster.journal("started")) == 1
+    assert [runs("a"), runs("late"), runs("a"), runs("late"), runs("late")] == [1, 0, 1, 0, 1]
     cluster.script = [*cluster.script, "--other"]
-    cluster.finish(cluster.start("a"))
+    assert runs("b")
     cluster.conf = "submission=two"
-    cluster.finish(cluster.start("a"))
+    assert runs("c")
+    assert len(cluster.journal("started")) == 5
+
+
+def test_a_batch_script_that_launches_again_runs_again(cluster):
+    cluster.size = 1
+    for node in "aab":
+        cluster.finish(cluster.start(node, env={"SLURM_JOB_ID": "7"}))
     assert len(cluster.journal("started")) == 3
-
-
-def test_in_one_slurm_allocation_whatever_was_edited_is_run(cluster):
-    def run(*flags):
-        agent = cluster.start("a", "--max-restarts", 0, *flags, env={"SLURM_JOB_ID": "7"})
-        return agent.wait(), "NOTHING WAS RUN" in agent.output
-
-    cluster.size, cluster.script = 1, ["train.py", "--config=run.yaml"]
-    cluster.write("run.yaml", "lr: 1"), cluster.write("model.py", "")
-    cluster.write("train.py", "modle")
-    assert [run(), run()] == [(1, False), (1, True)]
-    cluster.write("train.py", "import model")
-    assert [run(), run()] == [(0, False), (0, True)]
-    cluster.write("run.yaml", "lr: 2")
-    assert run() == (0, False)
-    cluster.write("model.py", "1 / 0")
-    assert run() == (1, False)
-    assert run("--max-restarts", 1) == (1, False)
-    assert run("--max-restarts", 1, "--nproc-per-node", 2) == (1, False)
 
 
 def test_a_run_that_was_interrupted_is_not_resumed_by_an_edited_script(cluster):
@@ -68,10 +59,10 @@ def test_a_run_that_was_interrupted_is_not_resumed_by_an_edited_script(cluster):
     assert [entry.round for entry in cluster.until_noted("started", 2)] == [1, 1]
 
 
-def test_other_arguments_than_those_of_the_replaced_agent_are_told_everywhere(cluster):
+def test_only_arguments_that_differed_at_the_launch_may_differ_later(cluster):
     def start(node, *arguments):
         cluster.script = [PUPPET, *arguments]
-        return cluster.start_in_order(node)[0]
+        return cluster.start(node)
 
     def replace_b(round_, *arguments):
         cluster.on("b").signal(signal.SIGTERM)
@@ -80,14 +71,20 @@ def test_other_arguments_than_those_of_the_replaced_agent_are_told_everywhere(cl
         cluster.round(round_)
 
     cluster.policy(placement={"reuse_after": 0})
-    a, _ = start("a", "--part=a"), start("b", "--part=b")
+    a = start("a", "--part=a", "--lr", "1")
+    a.says("joined job")
+    start("b", "--part=b", "--lr", "1")
     cluster.round(1)
-    replace_b(2, "--part=b")
+    stray = start("c", "--part=b", "--lr", "2")
+    assert stray.wait() == 2
+    stray.says(r"gives puppet.py other arguments \(--lr\)")
+    replace_b(2, "--part=b", "--lr", "1")
     assert cluster.status()["warnings"] == []
-    replace_b(3, "--part=b", "--lr=2")
-    warning = "WARNING: from round 3 on, the script has OTHER ARGUMENTS than before in seat 1 on b"
+
+    replace_b(3, "--lr=1", "--part=c")
+    warning = "WARNING: from round 3 on, the script has OTHER ARGUMENTS .* seat 1 on b: --part"
     a.says(warning)
-    assert warning in cluster.resilient("status")[1]
+    assert re.search(warning, cluster.resilient("status")[1])
     events = json.loads(cluster.resilient("history", "--json")[1])["events"]
     assert [e["node"] for e in events if e["type"] == "other_arguments"] == ["b"]
     cluster.finish()

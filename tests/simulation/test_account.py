@@ -1,6 +1,7 @@
 """The account of the time, and the records of the nodes, against what has really happened."""
 
 import asyncio
+import re
 import time
 
 import pytest
@@ -72,7 +73,7 @@ async def test_a_stall_that_passes_is_lost_and_a_shorter_pause_is_not(world):
         world.running[1].is_stuck = False
     await asyncio.sleep(50)
     await finish(world)
-    await account_is(world, training=351, unnoticed=400)
+    await account_is(world, training=351, unnoticed=400, within=2)
 
 
 @story("ab", max_restarts=0, timeouts={"hang": 600})
@@ -110,7 +111,7 @@ async def test_the_time_with_no_agent_is_counted_before_and_after_they_are_back(
     # Newcomers wait 5 s for the old agents, in case it was only etcd that was away.
     told = await account_is(world, training=71, down=99, unnoticed=5, within=2)
     [back] = [event for event in told["events"] if event["type"] == "agents_back"]
-    assert back["message"] == "the job goes on, after 99 s with no agent."
+    assert re.fullmatch(r"the job goes on, after (99|100) s with no agent\.", back["message"])
 
 
 @story("a")

@@ -21,6 +21,8 @@ NODE_LOST = 4
 
 
 class Story:
+    has_ordered_restart = False
+
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         policy = RestartPolicy(
@@ -150,9 +152,18 @@ class Story:
         """It is no incident."""
         await self.world.order(lambda gang: orders.revive(gang, next(iter(gang.excluded), "")))
 
+    async def edit(self, process):
+        """It is no incident. The file is put back, in case every agent that has kept it is lost."""
+        world, code = self.world, self.world.job and self.world.job.code
+        if code and code.current and code.current.origins and not self.has_ordered_restart:
+            world.disk.script = "edited"
+            self.later(8, lambda: setattr(world.disk, "script", "launched"))
+
     async def operate(self, process):
         self.incidents += 1
         order = self.random.choice(["mark-dead", "drain", "restart", "restart", "stop"])
+        if order == "restart":
+            self.has_ordered_restart, self.world.disk.script = True, "launched"
         for other in self.world.living:
             if order == "mark-dead" and other.node == process.node:
                 other.disturbed_at = now() + 10
@@ -176,6 +187,7 @@ FAULTS = [
     Story.cut_off,
     Story.outage,
     Story.lose_data,
+    Story.edit,
     Story.operate,
     Story.revive,
 ]

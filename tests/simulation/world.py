@@ -14,7 +14,7 @@ from elastic_agent.workers import Ending
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core.store_loss import is_behind
 from rendezvous.core.writes import changes_for
-from rendezvous.errors import ExcludedError
+from rendezvous.errors import ExcludedError, UsageError
 from rendezvous.participant import Connections
 from rendezvous.records import Job, Task, Terms
 from rendezvous.settings import JoinRequest, Settings
@@ -40,6 +40,7 @@ class Worker:
         self.run, self.master = process.member.job.run, assignment.master
         self.is_alive, self.has_finished, self.is_stuck = True, False, False
         self.collectives = 0
+        self.version = process.member.job.code.current.round
         self.script, self.rules = assignment.env["script"], assignment.resume_rules
 
     def end(self, **how):
@@ -87,7 +88,12 @@ class Process:
 
     def _arrival(self):
         request = JoinRequest(
-            SETTINGS, self.world.size, self.node, self.id, starter=self.starter or self.id
+            SETTINGS,
+            self.world.size,
+            self.node,
+            self.id,
+            starter=self.starter or self.id,
+            handle=self.id,
         )
         return request, Connections(self.id, store=self.link, beacon=self)
 
@@ -124,6 +130,9 @@ class Process:
             self.result = result
         except ExcludedError:
             pass
+        except UsageError as error:
+            self.refusal = error
+            self.world.require(self.arguments, f"{self.id} was refused: {error}")
         except Exception as error:
             self.world.broken.append(f"{self.id} raised {error!r}")
             raise
@@ -312,7 +321,8 @@ class World:
         self.require(all(w.master == new.master for w in peers), "a round had two stores")
         others = (w for w in self.workers if w not in peers)
         self.require(all(w.master != new.master for w in others), "two rounds had one store")
-        self.require(all(w.script == new.script for w in peers), "a round ran two scripts")
+        alike = (w for w in self.workers if (w.run, w.version) == (new.run, new.version))
+        self.require(all(w.script == new.script for w in alike), "a restart deployed an edit")
         before = new.process.worker
         if before and (before.run, before.round) == (new.run, new.round - 1):
             self.require(before.rank == new.rank, "a survivor's rank moved")

@@ -71,11 +71,15 @@ def stop_workers():
             thing._shutdown_workers()
 
 
+def as_run(name):
+    return mock.patch.dict(os.environ, {RUN_VARIABLE: name})
+
+
 @contextlib.contextmanager
 def one_run(memory):
     """Within this block each training is a round of one run, which has snapshots in `memory`."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, {RUN_VARIABLE: "run"}))
+        stack.enter_context(as_run("run"))
         if memory:
             stack.enter_context(mock.patch.object(resumption, "DeferredState", memory))
         yield

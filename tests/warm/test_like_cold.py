@@ -76,8 +76,9 @@ def test_a_script_cannot_tell_and_nor_can_its_user(cluster):
 
     cluster.write("own.py", "VERSION = 22")
     cluster.order(cluster.round(4)[0], "sys.exit(3)")
-    assert [entry.facts["own"] for entry in noted(cluster, "facts", 5)] == [22, 22]
-    a.says("workers start cold: .*own.py has changed")
+    assert [(e.facts["own"], e.is_warm) for e in noted(cluster, "facts", 5)] == [(1, True)] * 2
+    assert cluster.resilient("restart")[0] == 0
+    assert [entry.facts["own"] for entry in noted(cluster, "facts", 6)] == [22, 22]
     cluster.finish(a)
 
 
@@ -134,26 +135,31 @@ def test_a_server_that_dies_costs_one_cold_start_and_no_worker(cluster, library)
     cluster.finish()
 
 
-def test_under_python_m_a_change_to_the_module_is_seen(cluster, library):
-    def recipes():
-        return {key for key in stored(cluster) if key.startswith("recipes/")}
-
+def test_under_python_m_an_edit_makes_a_start_cold_only_if_it_is_deployed_and_may_matter(
+    cluster, library
+):
     def start():
         (cluster.folder / "train.py").rename(module)
         return cluster.start("a")
+
+    def deploy(round_, text):
+        module.write_text(text)
+        assert cluster.resilient("restart")[0] == 0
+        return cluster.until_noted("shared", 2 * round_ + 2)[-1]
 
     (cluster.folder / "project").mkdir()
     module, cluster.script = cluster.folder / "project" / "train.py", ["-m", "project.train"]
     agent = library("", start, plain="")
     agent.says("warm start is ready")
+    launched = module.read_text()
+    module.write_text("1 / 0")
     assert restart(cluster, 1).plain
-    module.write_text(f"{module.read_text()}# edited\n")
-    assert not restart(cluster, 2).plain
-    agent.says("workers start cold: .*train.py has changed")
+    cluster.start("b")
+    until_warm(cluster, "spares")
 
-    cluster.start("b").says("is a spare")  # Its code is not what the recipe was sealed for.
-    agent.signal(signal.SIGTERM)
-    until(lambda: len(recipes()) == 2, "a recipe under another key")
+    assert deploy(2, f"RATE = 2\n{launched}").plain
+    assert not deploy(3, f"import json; json.loads('1')\n{launched}").plain
+    agent.says("workers start cold: .*train.py has changed")
 
 
 # While the file `broken` exists, the agent cannot make the file in which it passes a recipe on.

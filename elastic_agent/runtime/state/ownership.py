@@ -86,7 +86,8 @@ class Ownership:
         if has_parts or OUR_STEP.fullmatch(folder.name):
             return (
                 f"{folder} is one step of a checkpoint folder. To go on from the newest step, give "
-                f"{folder.parent}. To go back to this one, copy it into a new folder, and give that."
+                f"{folder.parent}. To go back to this one, copy it into a new folder, and "
+                "give that."
             )
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

@@ -42,18 +42,18 @@ def serve_modules(kept: KeptFiles) -> None:
 
 class _DeletedModules:
     def __init__(self, paths: set[str]) -> None:
-        self._paths = paths
+        from importlib.util import spec_from_file_location  # `find_spec` would be asked for it.
+
+        self._paths, self._spec_for = paths, spec_from_file_location
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
-        from importlib.util import spec_from_file_location
-
         for folder in map(str, sys.path if path is None else path):
             stem = os.path.join(folder, name.rpartition(".")[2])
             for file in (f"{stem}/__init__.py", f"{stem}.py"):
                 if os.path.realpath(file) in self._paths:
-                    return spec_from_file_location(name, os.path.abspath(file))
+                    return self._spec_for(name, os.path.abspath(file))
             inside = os.path.join(os.path.realpath(stem), "")
             if not os.path.isdir(stem) and any(one.startswith(inside) for one in self._paths):
                 spec = ModuleSpec(name, None, is_package=True)  # It had no `__init__.py`.

@@ -1,4 +1,4 @@
-"""Which files count as the script, when a run is told from the one before."""
+"""Which files are kept, and what tells one command from another."""
 
 import shutil
 import sys
@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from torch.distributed.elastic.agent.server import WorkerSpec
 
-from elastic_agent.agent.task import configuration_digest, source_digest
+from elastic_agent.agent.task import arguments_of
+from elastic_agent.code.working_copy import WorkingCopy
 
 FILES = {
     "train.py": "import os, a as b\nfrom pkg import (\n    sub,\n)\ndef f(:\n    import space.deep",
@@ -21,15 +22,15 @@ FILES = {
     "run.yaml": "",
     "run.sh": "#!/bin/sh",
     "unused.py": "",
-    "results.json": "",
+    "results.txt": "",
 }
-PYTHON = set(FILES) - {"run.yaml", "run.sh", "unused.py", "results.json"}
+PYTHON = set(FILES) - {"run.yaml", "run.sh", "unused.py", "results.txt"}
 
 
 @pytest.mark.parametrize(
     ("command", "counted"),
     [
-        ([sys.executable, "-u", "train.py", "results.json", "absent.py"], PYTHON),
+        ([sys.executable, "-u", "train.py", "results.txt", "absent.py"], PYTHON),
         ([sys.executable, "-u", "-m", "train", "--config=run.yaml"], {*PYTHON, "run.yaml"}),
         (["./run.sh", "train.py"], {*PYTHON, "run.sh"}),
     ],
@@ -39,7 +40,8 @@ def test_the_digest_changes_with_what_is_run_and_not_with_its_place(
 ):
     def digest():
         spec = WorkerSpec("r", 1, None, entrypoint=command[0], args=command[1:])
-        return source_digest(spec), configuration_digest(spec)
+        files = WorkingCopy(spec).read()
+        return files.source.digest, files.configuration.digest
 
     for name, text in FILES.items():
         (path := tmp_path / "here" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -52,3 +54,31 @@ def test_the_digest_changes_with_what_is_run_and_not_with_its_place(
         Path(name).write_text(f"{text}\n# edited")
         assert (digest() != before) == (name in counted), name
         Path(name).write_text(text)
+
+
+def arguments(line):
+    return arguments_of(WorkerSpec("r", 1, None, entrypoint="python", args=line.split()), "job")
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "differing"),
+    [
+        ("-u a/t.py --lr 1 -n 2", "-u b/t.py -n 2 --lr=1", set()),
+        ("-u -m t --lr 1 --name a", "-u -m t --lr 2 --name a", {"--lr"}),
+        ("-u t.py --shift -1", "-u t.py --shift -2", {"--shift"}),
+        ("-u t.py x lr=1", "-u t.py x lr=2 --amp", {"argument 2", "--amp"}),
+        (
+            "-u t.py --config c name=a lr=1",
+            "-u t.py --config c name=b lr=1",
+            {"value 2 after --config"},
+        ),
+        (f"-u t.py {'x ' * 999}y", f"-u t.py {'x ' * 999}z", {"the last ones"}),
+    ],
+    ids=range(6),
+)
+def test_each_argument_is_compared_by_itself(one, other, differing):
+    assert {name for name, _ in arguments(one).items() ^ arguments(other).items()} == differing
+
+
+def test_no_value_of_an_argument_is_stored():
+    assert "hunter" not in str(arguments("-u t.py hunter2 --key=hunter2 -phunter2 key=hunter2"))
