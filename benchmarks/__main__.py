@@ -11,6 +11,7 @@ from tests.support.cluster import ROOT
 
 TABLES = (
     "restart",
+    "updates",
     "takeover",
     "hangs",
     "stragglers",

@@ -55,14 +55,10 @@ class LocalCode:
 
     async def show(self, files: Files, *, is_first_round: bool) -> dict[str, str]:
         contents = {**files.source.contents, **files.configuration.contents}
-
-        def look() -> tuple[dict[str, str], list[str]]:
-            self._disk.locate()
-            return {name: self._real_path(name) for name in contents}, self._disk.edited(files)
-
-        paths, edited = await in_thread(look)
+        found = await in_thread(partial(self._disk.compare, contents))
+        paths = {name: file.real_path for name, file in found.items()}
         self._names = {path: name for name, path in paths.items()}
-        edited = [name for name in edited if name not in self._written]
+        edited = [name for name in found if found[name].is_edited and name not in self._written]
         if edited and edited != self._edited:
             log.info(
                 "%s has been edited. The workers run the job's own copy. To deploy the edit, run "
@@ -75,6 +71,7 @@ class LocalCode:
             names=[os.path.basename(name) for name in contents],
             configuration=[paths[n] for n in files.configuration.contents if not n.endswith(".py")],
             edited=[paths[name] for name in edited],
+            unedited=[file.stamp for file in found.values() if not file.is_edited],
             read_at=files.read_at,
             is_first_round=is_first_round,
             has_peers=self._size > 1,
@@ -114,7 +111,7 @@ class LocalCode:
     def source_of(self, path: str) -> bytes | None:
         """Return what a worker would get if it imported that file now. This blocks."""
         files, name = self._current, self._disk.name_of(os.path.normpath(path))
-        name = self._names.get(os.path.realpath(path), name)
+        name = self._names.get(path) or self._names.get(os.path.realpath(path), name)
         for part in (files.source, files.configuration) if files else ():
             if name in part.contents and name not in self._written:
                 return part.contents[name]

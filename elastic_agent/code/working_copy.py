@@ -8,12 +8,13 @@ import shutil
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 
 from elastic_agent.code import Files, Part
 from elastic_agent.code.imports import read_with_imports
-from elastic_agent.runtime.boot._resilient_code.kept import LARGEST_FILE, changed_at, on_disk
+from elastic_agent.runtime.boot._resilient_code.kept import LARGEST_FILE, changed_at, on_disk, stamp
 from elastic_agent.workers.main_file import main_file, python_arguments, words_of
 
 # An argument that ends so names a configuration file, unless that is as large as data.
@@ -21,6 +22,12 @@ _CONFIGURATION = (".yaml", ".yml", ".toml", ".json", ".jsonnet", ".ini", ".cfg",
 _LARGEST_CONFIGURATION = 1 << 20
 # A wrapper may read these without Python. It is unlikely to write them, as it may a JSON file.
 _READ_BY_WRAPPERS = (".yaml", ".yml", ".toml")
+
+
+class FileOnDisk(NamedTuple):
+    real_path: str
+    stamp: str
+    is_edited: bool
 
 
 class WorkingCopy:
@@ -71,10 +78,11 @@ class WorkingCopy:
         source = Part(found.digest, whole.contents, whole.watched)
         return Files(source, self._part(configuration, watched), read_at)
 
-    def edited(self, files: Files) -> list[str]:
-        """Name the kept files that are not on the disk as they were."""
-        contents = {**files.source.contents, **files.configuration.contents}
-        return [name for name in contents if self.digest(name) != _digest_of(contents[name])]
+    def compare(self, contents: Mapping[str, bytes]) -> dict[str, FileOnDisk]:
+        """Look at each kept file. A restart waits for this, so an untouched one costs a `stat`."""
+        self.locate()
+        paths = {name: self.path_of(name) for name in contents}
+        return {name: _compare(path, stamp(path), contents[name]) for name, path in paths.items()}
 
     def beyond_keeping(self, files: Files) -> list[str]:
         """A script may look whether its configuration exists, which no hook answers."""
@@ -92,8 +100,7 @@ class WorkingCopy:
     def digest(self, name: str) -> str:
         """Return "" if it is no readable file."""
         with suppress(OSError):
-            status = os.stat(path := self.path_of(name))
-            return _digest_of_file(path, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+            return _digest_of_file(path := self.path_of(name), stamp(path))
         return ""
 
     def _part(self, contents: Mapping[str, bytes], watched: Iterable[str] = ()) -> Part:
@@ -123,11 +130,16 @@ class WorkingCopy:
 
 
 @functools.lru_cache(maxsize=16384)
+def _compare(path: str, stamp: str, kept: bytes) -> FileOnDisk:
+    return FileOnDisk(os.path.realpath(path), stamp, on_disk(path) != kept)
+
+
+@functools.lru_cache(maxsize=16384)
 def _digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
 @functools.lru_cache(maxsize=16384)
-def _digest_of_file(path: str, *version: int) -> str:
+def _digest_of_file(path: str, _stamp: str) -> str:
     with open(path, "rb") as file:
         return hashlib.sha256(file.read()).hexdigest()[:32]

@@ -118,7 +118,8 @@ def as_lists(tensors):
 
 @written_by_torch_2_13
 @pytest.mark.parametrize(
-    "sample", ["checkpoint-1", "checkpoint-2", "checkpoint-2-d1bfdae", "checkpoint-3"]
+    "sample",
+    ["checkpoint-1", "checkpoint-2", "checkpoint-2-d1bfdae", "checkpoint-3", "checkpoint-4"],
 )
 def test_a_stored_checkpoint_is_resumed(tmp_path, sample):
     shutil.copytree(STORED / sample, tmp_path / "ckpt")

@@ -34,7 +34,11 @@ def check_that_the_history_goes_on(cluster):
 
 def test_the_time_limit(cluster, slurm, example, outside_etcd):
     cluster.opening(SAVE)
-    job = example("--time=60", nodes=2)
+    script = cluster.puppet_after("")
+    job = example("--time=60", nodes=2, edits={"examples/train.py": str(script)})
+    cluster.round(1)
+    until(lambda: list(script.parent.glob(".slurm-*.code")), "the code's copy")
+    script.write_text("1 / 0")  # The requeued job runs the script as it was launched.
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=1")
     slurm.says(r"the job was stopped in round 1 \(its time limit in Slurm is near\)")
     second_allocation(cluster)
@@ -44,6 +48,7 @@ def test_the_time_limit(cluster, slurm, example, outside_etcd):
     finish(cluster)
     assert slurm.final_state(job) == "COMPLETED"
     assert not slurm.helpers()
+    assert not list(script.parent.glob(".slurm-*.code"))
     check_that_the_history_goes_on(cluster)
 
 

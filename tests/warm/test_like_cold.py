@@ -147,6 +147,9 @@ def test_under_python_m_an_edit_makes_a_start_cold_only_if_it_is_deployed_and_ma
         assert cluster.resilient("restart")[0] == 0
         return cluster.until_noted("shared", 2 * round_ + 2)[-1]
 
+    def recipes():
+        return [key for key in stored(cluster) if key.startswith("recipes/")]
+
     (cluster.folder / "project").mkdir()
     module, cluster.script = cluster.folder / "project" / "train.py", ["-m", "project.train"]
     agent = library("", start, plain="")
@@ -158,7 +161,9 @@ def test_under_python_m_an_edit_makes_a_start_cold_only_if_it_is_deployed_and_ma
     until_warm(cluster, "spares")
 
     assert deploy(2, f"RATE = 2\n{launched}").plain
-    assert not deploy(3, f"import json; json.loads('1')\n{launched}").plain
+    until(lambda: len(recipes()) == 2, "the imports of the new code")
+    assert deploy(3, f"RATE = 3\n{launched}").plain
+    assert not deploy(4, f"import json; json.loads('1')\n{launched}").plain
     agent.says("workers start cold: .*train.py has changed")
 
 

@@ -70,8 +70,13 @@ class ForkServer:
             answer = await self._ask(b"learn", file.fileno(), IMPORT_LIMIT)
         self._read, self.skipped, self.late = set(answer["read"]), answer["skipped"], answer["late"]
 
-    def can_learn(self, recipe: Recipe) -> bool:
-        return recipe.extends(self.recipe or recipe, self._has_read)
+    async def can_learn(self, recipe: Recipe) -> bool:
+        earlier = self.recipe or recipe
+        if earlier.sources != recipe.sources and await in_thread(
+            lambda: not recipe.edited_files(self._source_of) and not self._edit_of_set_up()
+        ):
+            earlier = earlier.replace(sources={})
+        return recipe.extends(earlier, self._has_read)
 
     async def keepers_for(self, programs: Sequence[Program]) -> list[socket.socket]:
         """Return the channels to new keepers, whose workers will be as good as cold ones."""
@@ -121,11 +126,17 @@ class ForkServer:
             if self._has_read(name) and program.env.get(name) != self._env.get(name):
                 raise ColdError(f"{name} is read at import, and workers have another value for it")
 
-    def _check_files(self) -> None:
+    def _edit_of_set_up(self) -> str | None:
+        """Name an edited file, if the edits may have changed what the imports do. This blocks."""
         assert self.recipe
         edited = {p: self._source_of(p) or b"" for p in self.recipe.edited_files(self._source_of)}
-        if edited and not edits.keep_set_up(self._sources, edited):
-            raise ColdError(f"{next(iter(edited))} has changed")
+        is_harmless = not edited or edits.keep_set_up(self._sources, edited)
+        return None if is_harmless else next(iter(edited))
+
+    def _check_files(self) -> None:
+        assert self.recipe
+        if path := self._edit_of_set_up():
+            raise ColdError(f"{path} has changed")
         if _changed_at(self.recipe.libraries) != self._installed:
             raise ColdError("packages have been installed or removed")
 

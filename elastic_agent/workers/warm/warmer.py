@@ -240,7 +240,7 @@ class Warmer:
             return self._recipe is not server.recipe or not self._ready
 
         try:
-            while (recipe := self._recipe) and server.can_learn(recipe):
+            while (recipe := self._recipe) and await server.can_learn(recipe):
                 async with self._server_lock:
                     await server.learn(recipe)
                 if not has_worked:

@@ -38,6 +38,15 @@ def on_disk(path: str) -> bytes | None:
     return None
 
 
+def stamp(path: str) -> str:
+    """Return text that changes whenever the file at `path` does, or "" if there is no file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 def changed_at(path: str) -> float:
     with suppress(OSError):
         return os.stat(path).st_ctime
@@ -52,6 +61,7 @@ class KeptFiles:
         self._read_at, self._has_peers = index["read_at"], index["has_peers"]
         self.configuration = set(index["configuration"])
         self.edited = set(index["edited"])  # when the round began
+        self.unedited = set(index["unedited"])  # the stamps of the others
         self.is_first_round: bool = index["is_first_round"]  # of this version of the code
         self._names = {os.path.basename(path) for path in self._places} | set(index["names"])
         self._began = time.time()

@@ -6,7 +6,7 @@ import os
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder, SourceFileLoader
 
-from .kept import is_installed
+from .kept import is_installed, stamp
 from .opening import compile_original
 
 TYPE_CHECKING = False
@@ -23,6 +23,8 @@ def serve_modules(kept: KeptFiles) -> None:
     def get_kept_code(loader: Any, name: str) -> Any:
         file = loader.path
         if is_installed(file) or name.partition(".")[0] == "torch":  # It may be built in place.
+            return get_code(loader, name)
+        if stamp(file) in kept.unedited:
             return get_code(loader, name)
         if (path := kept.path_of(file)) is None:
             kept.note_use(file, can_be_kept=True)
