@@ -79,7 +79,7 @@ class WorkingCopy:
         return Files(source, self._part(configuration, watched), read_at)
 
     def compare(self, contents: Mapping[str, bytes]) -> dict[str, FileOnDisk]:
-        """Look at each kept file. A restart waits for this, so an untouched one costs a `stat`."""
+        """Look at each kept file. A restart waits for this, so an untouched one is not read."""
         self.locate()
         paths = {name: self.path_of(name) for name in contents}
         return {name: _compare(path, stamp(path), contents[name]) for name, path in paths.items()}

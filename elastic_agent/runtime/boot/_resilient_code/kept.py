@@ -39,12 +39,15 @@ def on_disk(path: str) -> bytes | None:
 
 
 def stamp(path: str) -> str:
-    """Return text that changes whenever the file at `path` does, or "" if there is no file."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ""
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    """Return text that changes whenever the file at `path` does, or "" if it is not readable."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)  # NFS may answer a bare `stat` from its cache.
+        try:
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return ""
 
 
 def changed_at(path: str) -> float:
