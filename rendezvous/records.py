@@ -260,7 +260,7 @@ class HeldCode(FrozenModel):
     # These three describe the job's current version.
     digests: CodeDigests = CodeDigests()
     modules: Count = 0
-    is_edited: bool = False  # It differs from the previous one.
+    is_edited: bool = False  # The current version differs from the previous one.
     written: tuple[str, ...] = ()
     changed: tuple[str, ...] = ()
 
@@ -451,7 +451,7 @@ class Job(Record):
     health_comparison: HealthComparison | None = None
     stragglers: tuple[Straggler, ...] = ()
     tasks: tuple[Task, ...] = ()  # known once the first round has started
-    arguments: tuple[TaskArguments, ...] = ()  # and so are these
+    arguments: tuple[TaskArguments, ...] = ()  # known from the first round on, too
     code: Code = Code()
     role_sizes: dict[str, int] = Field(default_factory=dict)  # in seats
     events: Count = 0  # how many there have been

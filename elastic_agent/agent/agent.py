@@ -254,7 +254,8 @@ class Agent:
         # Reading the code can hang on a file system too.
         if not (code := await race(self._code.begin_round(job), self._until_stopped(job.round))):
             return
-        assignment = replace(self._assignment(job, seat, env | code[1]), code_version=code[0])
+        version, variables = code
+        assignment = replace(self._assignment(job, seat, env | variables), code_version=version)
         if not await self._stop_parked(unless_in=assignment):
             return  # The arbiter excludes this node, which ends the round.
         self._reached = 0

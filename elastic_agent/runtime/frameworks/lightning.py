@@ -178,7 +178,8 @@ class _Fitting:
         label, problem = attempt(find)
         if label is None:
             notice(f"warning: cannot tell which training in {self._home} this is: {problem}.")
-        return f"-{run_id() or secrets.token_hex(4)}-{self._number}" if label is None else label
+            return f"-{run_id() or secrets.token_hex(4)}-{self._number}"
+        return label
 
     def _find_checkpoints(self) -> LightningCheckpoints:
         trainer, folders = self._trainer, self._given
@@ -208,7 +209,7 @@ class _Fitting:
         elif self._resumption.path:
             path = self._resumption.path
         elif self._asked in _KEYWORDS and (self._number > 1 or not self._given):
-            # It was saved by an earlier `fit`, or before the trainer was prepared.
+            # The keyword may mean a checkpoint of an earlier `fit`, or of an unprepared trainer.
             path = connector._select_ckpt_path(trainer.state.fn, self._asked, True, True)
         resume_start(path, *args, **kwargs)
         if "loops" in connector._loaded_checkpoint:
