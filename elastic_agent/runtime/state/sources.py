@@ -1,6 +1,5 @@
 """Finds the latest step that every rank can have, in memory or on disk, and restores it."""
 
-import os
 import textwrap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.hyperparameters import Hyperparameters
+from elastic_agent.runtime.state.in_memory import newest_in_memory
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.ownership import Ownership, attempt
@@ -111,7 +111,7 @@ class Sources:
         return restored
 
     def find(self, read_resized: ReadResized, foreign: Foreign | None = None) -> Found:
-        version = self._newest_in_memory()
+        version = newest_in_memory(self._attachment, self._agreement)
         newest = step_of(version) if version else -1
         # At the same step ours is the better, as it has every rank's random generators.
         if foreign and version and (foreign.lacks or foreign.step <= newest):
@@ -159,18 +159,6 @@ class Sources:
     def _reached(self) -> int:
         """A checkpoint that turned out torn still shows how far the job had got."""
         return max([self._attachment.reached, *(one.step for one in self._on_disk)])
-
-    def _newest_in_memory(self) -> str | None:
-        attachment, agreement, neighbour = self._attachment, self._agreement, None
-        if not attachment.is_the_agents:
-            return None
-        per_seat = int(os.environ["LOCAL_WORLD_SIZE"])
-        if per_seat < agreement.size == int(os.environ["WORLD_SIZE"]):
-            # A rank's copy is with the same local rank of the next seat.
-            agreement.put(f"holder/{attachment.rank}", attachment.contact)
-            neighbour = agreement.get(f"holder/{(attachment.rank + per_seat) % agreement.size}")
-        versions = attachment.holder.versions(neighbour, agreement.timeout.total_seconds())
-        return max(agreement.intersection("held", versions), default=None)
 
     def _survey(self, folder: Folder) -> None:
         """List the checkpoints, and raise on a node that cannot see what the others do."""
