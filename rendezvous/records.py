@@ -278,6 +278,7 @@ class AllocationEnd(FrozenModel):
     reason: str
     requeue: bool = False  # it could go on with others
     is_signalled: bool = False  # the scheduler signals every process, and will soon kill it
+    is_time_limit: bool = False
     grace: float | None = None  # the most that workers can be given
 
 
@@ -358,6 +359,90 @@ class ResumeChecks(FrozenModel):
     warning: str = ""  # of the last of those
 
 
+class TimedStep(FrozenModel):
+    step: Count
+    time: float | None = None  # on an agent's wall clock; None for a checkpoint that was only found
+    # The round, and which of the script's States. Later news counts, even if the step is lower.
+    seen_in: tuple[Count, Count] = (0, 0)
+
+
+class StateProgress(FrozenModel):
+    """What one agent has seen of the script's `State`."""
+
+    first_step: Count | None = None  # that the present round has restored or begun with
+    snapshot: TimedStep | None = None  # the latest
+    checkpoint: TimedStep | None = None  # the latest. Only rank 0's agent learns of each.
+    has_folder: bool = False  # for checkpoints
+    save_seconds: float = 0.0  # the longest that a save has taken
+    stall: str = ""  # a sentence, for as long as training goes on without snapshots
+
+    @property
+    def is_restored(self) -> bool:
+        """True once a second snapshot shows that the first is on every rank, with its copies."""
+        first, latest = self.first_step, self.snapshot
+        return first is not None and latest is not None and latest.step != first
+
+
+class HeldSnapshot(FrozenModel):
+    """A snapshot of all ranks of one seat. The agent may have it as its own or as a copy."""
+
+    seat: Count
+    version: str
+    step: Count
+    update: Count = 0  # the version of the code that has taken it, if that was on trial
+
+
+class SaveAnswer(FrozenModel):
+    """An agent has done its part of a `SaveRequest`, or has given up."""
+
+    number: Count
+    error: str = ""
+
+
+class HeldState(FrozenModel):
+    """What an agent has of the script's `State`, as of the last time that its workers stopped."""
+
+    snapshots: tuple[HeldSnapshot, ...] = ()
+    progress: StateProgress = StateProgress()
+    save_port: Port = 0  # where the agents can meet for a `SaveRequest`
+    has_unfinished_save: bool = False  # The end of the round has cut a save short.
+
+
+class SaveRequest(FrozenModel):
+    """Orders the agents to save a snapshot while no workers run."""
+
+    number: Count
+    round: Count  # the one that would come next
+    version: str
+    step: Count
+    host: str  # the agent that serves the store in which they meet
+    store: Endpoint
+    # The job is about to end, or waits for a node, or restarts too often for a save to finish.
+    purpose: Literal["end", "wait", "overdue"]
+    is_open: bool = True
+    error: str = ""
+
+
+class JobState(FrozenModel):
+    """What has become of the script's `State`. See `core.saving` and `core.handover`."""
+
+    snapshot: TimedStep | None = None
+    checkpoint: TimedStep | None = None
+    has_folder: bool = False
+    save_seconds: float = 0.0
+    request: SaveRequest | None = None  # the latest
+    unfinished_saves: Count = 0  # rounds that have cut a save short, since one was completed
+    failed_requests: Count = 0  # in a row
+    released: Count = 0  # Agents that had asked to leave by this `Job.serial` may do so.
+    shares_nodes: bool = False  # Some node has several seats.
+    before_requeue: Count = 0  # the step that was reached, until the job has restored again
+    first_step: Count | None = None  # after the latest requeue, once that is known
+    # Warnings.
+    stall: str = ""
+    loss: str = ""
+    missed_save: str = ""
+
+
 class Work(FrozenModel):
     """What one seat's workers have done in a round. Times are in seconds since the round began."""
 
@@ -436,6 +521,7 @@ class Job(Record):
     started_over: str = ""  # the warning of the last time that it did
     other_arguments: str = ""  # the warning of the last time that a seat's arguments changed
     resume_checks: ResumeChecks = ResumeChecks()
+    state: JobState = JobState()
     failed_saves: Count = 0  # of the script's checkpoints, in all rounds
     failed_saves_of_round: Count = 0  # those of them that are in the present round's reports
     # Nodes sign the snapshots that they send each other with it. The first round's start sets it.
@@ -474,6 +560,9 @@ class Job(Record):
             self.other_arguments,
             self.resume_checks.warning,
             self.code.failed_update,
+            self.state.stall,
+            self.state.loss,
+            self.state.missed_save,
         )
         return [warning for warning in warnings if warning]
 
@@ -520,7 +609,7 @@ class Seat(Record):
     task: Task
     command: str = ""  # as in `Terms`, and its holder's own
     role_index: Count  # its place among the seats of its role
-    predecessor: Endpoint | None = None  # where the seat's last holder serves its snapshots
+    sources: tuple[Endpoint, ...] = ()  # the agents that had its snapshots when it last moved
     since: Count = 0  # the first round of this holder
 
     def fault(self, kind: Cause) -> Fault:
@@ -564,6 +653,10 @@ class Presence(Record):
     run: str = ""
     beacon_port: Port = 0
     snapshot_port: Port = 0  # once its workers have had a `State`
+    state: HeldState | None = None  # likewise
+    is_saving: bool = False  # A planned stop is past its grace, as its save still makes progress.
+    save_answer: SaveAnswer | None = None
+    asked_to_leave: Count | None = None  # at this `Job.serial`. It stays for its snapshots' sake.
     echo_port: Port = 0  # this and `meeting_port` are for tests of the network
     meeting_port: Port = 0
     backend: Backend | None = None  # of its workers
@@ -718,6 +811,7 @@ class RoundProgress(Record):
     trainer_step: Count = 0  # the last that a framework's trainer has been seen at
     trainer_began_afresh: bool = False  # it has resumed from no checkpoint
     has_passed_trial: bool = False  # as an update
+    state: StateProgress | None = None
     work: Work | None = None
     time: float = 0.0  # the agent's wall clock, which is only shown to people
 
@@ -799,7 +893,10 @@ class Event(Record):
         "stalled",
         "resumed",
         "restored",
+        "saved",
         "save_failed",
+        "snapshots_stalled",
+        "state_lost",
         "resumed_inexactly",
         "started_over",
         "other_arguments",

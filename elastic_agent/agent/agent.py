@@ -7,6 +7,7 @@ A restart is driven by events alone: a worker ends, a signal arrives or the job'
 
 import asyncio
 import logging
+import math
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from typing import Protocol
 
 from elastic_agent.agent.fitness import Fitness
 from elastic_agent.agent.link_tests import LinkTests, Network
+from elastic_agent.agent.snapshot_duties import SnapshotDuties
 from elastic_agent.code.versions import CodeVersions
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.platforms.allocation import Allocation
@@ -85,6 +87,7 @@ class Agent:
         checker: NodeChecker,
         code: CodeVersions,
         monitor: ProgressMonitor,
+        snapshot_duties: SnapshotDuties,
         network: Network | None,
         idles_when_excluded: bool,
         silence_limit: float,
@@ -95,7 +98,7 @@ class Agent:
         self._member, self._policy = member, policy
         self._launcher, self._round_store, self._checker = launcher, round_store, checker
         self._idles_when_excluded = idles_when_excluded
-        self._monitor, self._code = monitor, code
+        self._monitor, self._code, self._snapshot_duties = monitor, code, snapshot_duties
         self._fitness = Fitness(member, checker.check_health if policy.health_check else None)
         self._link_tests = LinkTests(member, network)
         self._silence_limit, self._is_suspended = silence_limit, is_suspended
@@ -107,6 +110,7 @@ class Agent:
         self.was_signalled = False  # `leave` sets `stop_signal` too
         self.allocation_end: AllocationEnd | None = None  # if this agent has learnt of it itself
         self._leaving_since: float | None = None
+        self._is_hurried = False  # by a second Ctrl-C
 
     def stop(self, number: int) -> None:
         """Leave the gang because of a signal. The job goes on without this agent."""
@@ -114,9 +118,12 @@ class Agent:
         if self.stop_signal is None:
             self.stop_signal = number
             self._member.changed.notify()
-        elif number == signal.SIGINT and self.workers:
-            log.warning("interrupted again: killing the workers.")
-            self.workers.kill()
+        elif number == signal.SIGINT:
+            self._is_hurried = True
+            self._member.changed.notify()
+            if self.workers:
+                log.warning("interrupted again: killing the workers.")
+                self.workers.kill()
 
     def leave(self, end: AllocationEnd | None) -> None:
         """Leave as after SIGTERM. With `end`, the whole job is stopped."""
@@ -126,8 +133,24 @@ class Agent:
 
     async def run(self) -> Outcome:
         """Take part until the job ends or this agent must leave. No worker outlives the call."""
-        member, fitness = self._member, self._fitness
+        member = self._member
         await member.flush()
+        while True:
+            outcome = await self._work()
+            self._fitness.note_exclusion()
+            if isinstance(outcome, Signalled):
+                await self._report_leaving()
+                await self._stay_after_signal()
+                if not self.was_signalled:
+                    outcome = member.job.verdict or outcome
+                break
+            if await self._hand_over(outcome):
+                break
+        await within(LEAVING_WAIT, member.flush())
+        return outcome
+
+    async def _work(self) -> Outcome:
+        member, fitness = self._member, self._fitness
         try:
             while (outcome := self._outcome()) is None:
                 fitness.note_exclusion()
@@ -144,37 +167,69 @@ class Agent:
                     await race(self._wait_as_spare(), fitness.keep_checking(), has_work)
         finally:
             await self._stop_parked()
-        fitness.note_exclusion()
-        if isinstance(outcome, Signalled):
-            await self._report_leaving()
-            if self.allocation_end or member.job.allocation_end:
-                await self._await_verdict()
-            if not self.was_signalled:
-                outcome = member.job.verdict or outcome
-        await within(LEAVING_WAIT, member.flush())
         return outcome
 
-    async def _await_verdict(self) -> None:
-        """All agents are leaving. They stay for the others' workers, or none could end the job."""
-        member = self._member
+    async def _hand_over(self, outcome: Outcome) -> bool:
+        """Stay while the job needs these snapshots. Return False if `outcome` no longer holds."""
+        duties = self._snapshot_duties
+        duties.ask_to_leave()
+        if not duties.may_leave:
+            log.info("this agent leaves once the job no longer needs its snapshots, without limit.")
+            await self._stay_until(lambda: duties.may_leave or self._outcome() != outcome)
+        if self._outcome() == outcome:
+            return True
+        duties.withdraw_question()
+        return False
 
-        async def stay() -> None:
-            while not member.job.verdict:
-                self._mark_ready(port=0)
-                await member.changed.until(lambda: member.job.verdict or self._must_get_ready())
+    async def _stay_after_signal(self) -> None:
+        """Stay for the snapshots' sake, as long as the grace period allows.
 
-        spent = now() - (self._leaving_since or now())
-        await within(max(0, self._stop_grace - spent) + LEAVING_WAIT, stay())
+        When the allocation ends, all agents are leaving. They stay for the verdict too, or none
+        could end the job.
+        """
+        member, duties = self._member, self._snapshot_duties
+
+        def may_leave() -> object:
+            is_ending = self.allocation_end or member.job.allocation_end
+            return self._is_hurried or (member.job.verdict if is_ending else duties.may_leave)
+
+        async def time_is_up() -> None:
+            if not (self.allocation_end or await within(LEAVING_WAIT, member.flush())):
+                return  # Without etcd, no arbiter can answer.
+            await asyncio.sleep(max(0, self._stop_grace - self._time_leaving) + LEAVING_WAIT)
+            while duties.is_saving and (left := self._stop_deadline - self._time_leaving) > 0:
+                await within(left, member.changed.until(lambda: not duties.is_saving))
+                await asyncio.sleep(LEAVING_WAIT)
+
+        duties.ask_to_leave()
+        if not may_leave():
+            await race(self._stay_until(may_leave), time_is_up())
+
+    async def _stay_until(self, is_over: Callable[[], object]) -> None:
+        """An agent that is leaving must still tell the arbiter that it has no workers."""
+        while not is_over():
+            if self._must_get_ready():
+                self._mark_ready(await self._round_store.reserve())
+            await self._member.changed.until(lambda: is_over() or self._must_get_ready())
+
+    @property
+    def _time_leaving(self) -> float:
+        return now() - (self._leaving_since or now())
+
+    @property
+    def _stop_deadline(self) -> float:
+        """The seconds that a scheduler leaves for a stop, which no progress can extend."""
+        limits = [math.inf]
+        if self._allocation and self.was_signalled:
+            limits.append(self._allocation.longest_grace)
+        end = self.allocation_end or self._member.job.allocation_end
+        if end and end.grace is not None:
+            limits.append(end.grace)
+        return min(limits)
 
     @property
     def _stop_grace(self) -> float:
-        graces = [self._policy.timeouts.stop_grace]
-        if self._allocation and self.was_signalled:
-            graces.append(self._allocation.longest_grace)
-        end = self.allocation_end or self._member.job.allocation_end
-        if end and end.grace is not None:
-            graces.append(end.grace)
-        return min(graces)
+        return min(self._policy.timeouts.stop_grace, self._stop_deadline)
 
     def _outcome(self) -> Outcome | None:
         if self.stop_signal:
@@ -225,6 +280,8 @@ class Agent:
             has_trained=self._has_trained,
             backend=next((transport.backend for transport in monitor.transports.values()), None),
             links=None,
+            state=self._snapshot_duties.held(),
+            is_saving=False,
         )
 
     async def _test_links(self, order: NetworkTest) -> None:
@@ -333,16 +390,27 @@ class Agent:
 
     async def _stop(self, workers: Workers, round_: int) -> bool:
         (number, grace), job = self._how_to_stop(round_), self._member.job
+        # In an outage of etcd, the round still reads "running" when a signal ends it.
+        is_unordered = job.phase == "running" and self.stop_signal is not None
+        is_planned = is_unordered or (job.phase == "restarting" and job.stop.planned)
         began = now()
+
+        def grace_left() -> float:
+            """After a save that has taken all of the grace, the workers still get time to exit."""
+            spent = now() - began if is_planned else 0
+            least = min(self._policy.timeouts.crash_grace, grace, self._stop_deadline - spent)
+            return max(grace - spent, least, 0)
+
         try:
             if job.phase == "succeeded" and number != signal.SIGKILL:
                 is_signalled = self._member.changed.until(lambda: self.stop_signal)
                 await race(workers.wait_for_leftovers(grace), is_signalled)
+            if is_planned and number != signal.SIGKILL:
+                await self._snapshot_duties.save_before_stop(grace, self._stop_deadline)
             if job.phase == "restarting" and number != signal.SIGKILL:
-                await workers.park(save_within=grace if job.stop.planned else None)
+                await workers.park(save_within=grace_left() if is_planned else None)
         finally:
-            spent = now() - began if job.stop.planned else 0
-            grace = max(0, grace - spent)
+            grace = grace_left()
             all_gone = await race(workers.stop(number, grace), self._stop_waiting_to_leave(grace))
         return all_gone
 
@@ -420,7 +488,8 @@ class Agent:
             run=job.run,
             secret=job.secret,
             address=self._member.presence.address,
-            predecessor=seat.predecessor,
+            shared_node=seat.node if job.state.shares_nodes else "",
+            sources=seat.sources,
             resume_rules=resumes.rules(job),
             silence_limit=self._silence_limit,
         )

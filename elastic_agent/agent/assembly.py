@@ -7,6 +7,7 @@ from functools import partial
 from elastic_agent.agent.agent import Agent, NodeChecker
 from elastic_agent.agent.lifecycle import Lifecycle, OptionalTask
 from elastic_agent.agent.link_tests import Network
+from elastic_agent.agent.snapshot_duties import SnapshotDuties
 from elastic_agent.code import CodeAccess
 from elastic_agent.code.versions import CodeVersions
 from elastic_agent.monitor.progress import ProgressMonitor
@@ -16,7 +17,7 @@ from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.workers import Launcher
+from elastic_agent.workers import Launcher, Snapshots
 from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.dispatch import Notify, Provider, deliver_events, serve_requests
 from rendezvous.arbiter.inquiry import hold_inquiries
@@ -39,6 +40,7 @@ def assemble(
     probes: Probes,
     code: CodeAccess,
     arguments: Mapping[str, str] | None = None,
+    snapshots: Snapshots | None = None,
     network: Network | None = None,
     provider: Provider | None = None,
     provider_name: ProviderName = "spares",
@@ -75,6 +77,7 @@ def assemble(
         even_if_excluded=idles_when_excluded,
     )
     versions = CodeVersions(participant.member, code)
+    duties = SnapshotDuties(participant.member, snapshots, policy.timeouts.stop_grace)
     agent = Agent(
         participant.member,
         policy,
@@ -82,7 +85,8 @@ def assemble(
         round_store=round_store,
         checker=checker,
         code=versions,
-        monitor=ProgressMonitor(participant.member, probes, policy),
+        monitor=ProgressMonitor(participant.member, probes, policy, snapshots),
+        snapshot_duties=duties,
         network=network,
         idles_when_excluded=idles_when_excluded,
         # Nobody can go on without a job's only node, so it may be suspended for any time.
@@ -92,6 +96,7 @@ def assemble(
     )
     optional_tasks = dict(optional_tasks or {})
     optional_tasks["keeping the job's code"] = lambda _: versions.run()
+    optional_tasks["saving between rounds"] = lambda _: duties.serve_requests()
     if allocation:
         optional_tasks["watching the allocation"] = partial(allocation.watch, agent.leave)
     return Lifecycle(

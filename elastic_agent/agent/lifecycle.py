@@ -104,6 +104,7 @@ class Lifecycle:
             exclusions=member.exclusions,
             was_arbiter=was_arbiter,
             was_signalled=self.agent.was_signalled,
+            began_at_step_0=job.state.first_step == 0,
         )
         return replace(result, parting=parting)
 

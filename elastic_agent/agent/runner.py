@@ -181,7 +181,6 @@ class _Runner:
             stack.enter_context(contextlib.closing(code))
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
             optional_tasks["reporting on the snapshots"] = self._holder.report
-            optional_tasks["saving while the job waits"] = self._holder.save_when_held
             if self._warmer:
                 optional_tasks["warm start"] = partial(self._warmer.run, probes, code.source_of)
             # With a store in memory, nobody could revive the node. A requeue could replace it.
@@ -200,6 +199,7 @@ class _Runner:
                 probes=probes,
                 code=code,
                 arguments=arguments_of(self._config.group.spec, settings.job_id),
+                snapshots=self._holder,
                 network=network,
                 provider=self._provider,
                 provider_name=platform.provider_name(policy),

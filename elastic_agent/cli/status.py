@@ -12,7 +12,7 @@ from elastic_agent.cli.output import clock, show, table
 from elastic_agent.client.job_client import JobClient
 from elastic_agent.client.views import Json
 from rendezvous.errors import RecordError, ResilientError
-from rendezvous.util.text import counted
+from rendezvous.util.text import counted, duration
 
 WATCH_EVERY = 1.0
 _ROWS = 16  # of each kind, unless all are asked for
@@ -88,6 +88,7 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
     )
     notes = [
         status["reason"],
+        status["saved"],
         status["waiting_for"],
         status["provider_problem"],
         *status["unreadable"],
@@ -102,6 +103,9 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
         step = f"step {progress['step']}, " if progress["step"] else ""
         count = counted(progress["collectives"], "collective")
         yield f"  progress: {step}{count} in this round, as of {clock(progress['time'])}"
+    if status["snapshot"] or status["checkpoint"]:
+        yield f"  last snapshot: {_step_and_age(status['snapshot'])}"
+        yield f"  last checkpoint: {_step_and_age(status['checkpoint'])}"
 
     yield from _section("excluded", [(e["node"], e["reason"]) for e in status["excluded"]], most)
     yield from _section("unfit", [(u["node"], u["reason"]) for u in status["unfit"]], most)
@@ -113,6 +117,14 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
     yield from _section(f"seats ({states})", rows, most)
     rows_of_spares = [(s["node"], s["address"], _warmth(s)) for s in status["spares"]]
     yield from _section(f"spares ({len(rows_of_spares)})", rows_of_spares, most)
+
+
+def _step_and_age(latest: Json | None) -> str:
+    if latest is None:
+        return "none"
+    if latest["time"] is None:
+        return f"step {latest['step']}, found on the disk"
+    return f"step {latest['step']}, {duration(max(0, round(time.time() - latest['time'])))} ago"
 
 
 def _section(title: str, rows: Sequence[Sequence[object]], most: int) -> Iterator[str]:

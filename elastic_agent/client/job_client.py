@@ -18,7 +18,7 @@ from elastic_agent.client.history import history
 from elastic_agent.client.reading import ELECTION_WAIT, explaining_store_errors, job_ids, read_view
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
-from rendezvous.core import orders
+from rendezvous.core import orders, saving
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import RecordError, ResilientError, UsageError
@@ -119,7 +119,11 @@ class JobClient:
         return self._call(lambda store: self._restart(store, _one_line(reason), wait))
 
     def stop(self, reason: str = "", *, wait: bool | float = False) -> str:
-        """End the job with a planned stop. Its agents exit 1."""
+        """End the job with a planned stop. Its agents exit 1.
+
+        With `wait`, this says which step was reached and which is saved, and raises if the last
+        save has failed.
+        """
         return self._call(lambda store: self._stop(store, _one_line(reason), wait))
 
     def forget(self) -> str:
@@ -361,10 +365,20 @@ class JobClient:
         view = await self._view(store)
         said = f"job {view.job_id} is already being stopped."
         if view.job.verdict:
-            return f"job {view.job_id} has already ended: {view.job.reason}"
+            saved = _what_is_saved(view.job) if wait is not False else ""
+            return f"job {view.job_id} has already ended: {view.job.reason}{saved}"
         if await self._order(store, view, lambda now: orders.stop(now.gang, reason)):
             said = f"job {view.job_id} is being stopped."
-        return said + await self._await(view, wait, lambda now: now.job.verdict)
+        said += await self._await(view, wait, lambda now: now.job.verdict)
+        return said if wait is False else said + _what_is_saved(view.roster.one(Job) or view.job)
+
+
+def _what_is_saved(job: Job) -> str:
+    """Return a sentence with a space before it, or "". Raise if the last save has failed."""
+    outcome = saving.outcome_text(job)
+    if job.state.missed_save:
+        raise ResilientError(f"{job.reason} {job.state.missed_save} {outcome}".rstrip())
+    return outcome and f" {outcome}"
 
 
 def _one_line(reason: str) -> str:

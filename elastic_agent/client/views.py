@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rendezvous.arbiter.roster import Roster
-from rendezvous.core import health
+from rendezvous.core import health, saving, snapshots
 from rendezvous.core.gang import Gang
 from rendezvous.errors import ResilientError
-from rendezvous.records import Election, Event, Job, ProviderProblem, Seat, WaitReason
+from rendezvous.records import Election, Event, Job, ProviderProblem, Seat, TimedStep, WaitReason
 from rendezvous.util.text import abridged
 
 Json = dict[str, Any]
@@ -77,6 +77,8 @@ def status(view: View) -> Json:
     arbiter = gang.members.get(election.agent) if election else None
     spares = (m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m))
     progress, budget = gang.progress, job.terms.policy.get("max_restarts", "")
+    state = job.state if job.verdict else snapshots.latest_state(gang)
+    step = max(snapshots.reached(gang), job.reached if job.verdict else 0) or job.reached
     return {
         "job": view.job_id,
         "run": job.run,
@@ -93,9 +95,12 @@ def status(view: View) -> Json:
         "progress": {
             "stalled": job.quiet,
             "collectives": progress.collectives if progress else None,
-            "step": (progress and progress.step) or job.reached or None,
+            "step": step or None,
             "time": progress.time if progress else None,
         },
+        "snapshot": _timed_step(state.snapshot),
+        "checkpoint": _timed_step(state.checkpoint),
+        "saved": saving.outcome_text(job),
         "failed_saves": job.failed_saves,
         "warnings": job.warnings,
         "provider_problem": problem.problem if problem else None,
@@ -112,6 +117,10 @@ def status(view: View) -> Json:
         "stragglers": [{"node": s.node, "rank": s.rank} for s in job.present_stragglers],
         "unfit": [{"node": m.node, "reason": m.unfit} for m in health.failing_members(gang)],
     }
+
+
+def _timed_step(latest: TimedStep | None) -> Json | None:
+    return {"step": latest.step, "time": latest.time} if latest and latest.step else None
 
 
 def _seat(gang: Gang, seat: Seat) -> Json:

@@ -20,11 +20,11 @@ from elastic_agent.monitor.pace import PaceMeter
 from elastic_agent.monitor.readings import Probes, Reading, Transport, Uncaught
 from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.workers import FailedCollective, UncaughtError, Workers
+from elastic_agent.workers import FailedCollective, Snapshots, UncaughtError, Workers
 from rendezvous.core import hangs, updates
 from rendezvous.core.timing import report_every
 from rendezvous.member.member import Member
-from rendezvous.records import RankState, RoundProgress, Seat
+from rendezvous.records import RankState, RoundProgress, Seat, StateProgress
 from rendezvous.store import Put, StoreError
 from rendezvous.util.aio import now, race, within
 from rendezvous.util.text import duration, printable
@@ -47,7 +47,10 @@ _GROUPS_REPORTED = 32
 
 
 class ProgressMonitor:
-    def __init__(self, member: Member, probes: Probes, policy: RestartPolicy) -> None:
+    def __init__(
+        self, member: Member, probes: Probes, policy: RestartPolicy, snapshots: Snapshots | None
+    ) -> None:
+        self._snapshots = snapshots
         self._member, self._probes, self._hang = member, probes, policy.timeouts.hang
         stragglers = policy.stragglers
         self._window = math.inf if stragglers.action == "ignore" else stragglers.window
@@ -116,6 +119,7 @@ class ProgressMonitor:
             before, looked = progress, now()
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)
+            self._record_state()
             self.work_log.add(readings, workers.reached or self.trainer_step, now() - self._began)
             self._record_trial(workers.reached)
             if pace := meter.add(readings, now()):
@@ -176,6 +180,14 @@ class ProgressMonitor:
             self._member.changed.notify()
         self._progress = self._progress.replace(trainer_step=step)
 
+    def _record_state(self) -> None:
+        if self._snapshots:
+            before = self._progress.state
+            state = self._snapshots.progress(self._progress.collectives)
+            self._progress = self._progress.replace(state=state)
+            if _state_milestones(state) != _state_milestones(before):
+                self._member.changed.notify()
+
     def _record_trial(self, step: int) -> None:
         has_passed = updates.has_passed(
             self._member.job,
@@ -213,7 +225,11 @@ class ProgressMonitor:
         def milestones() -> list[bool]:
             progress = self._progress
             counts = progress.collectives, progress.step, progress.trainer_step
-            return [*map(bool, counts), progress.has_passed_trial]
+            return [
+                *map(bool, counts),
+                progress.has_passed_trial,
+                *_state_milestones(progress.state),
+            ]
 
         def has_milestone() -> bool:
             return milestones() != passed
@@ -259,6 +275,11 @@ async def _once_logged(failed: FailedCollective, rank: int, workers: Workers) ->
             break
         await asyncio.sleep(FASTEST_POLL)
     return replace(failed, waited=failed.waited + now() - began)
+
+
+def _state_milestones(state: StateProgress | None) -> list[bool]:
+    state = state or StateProgress()
+    return [state.first_step is not None, state.is_restored, bool(state.stall)]
 
 
 def _is_overdue(rank: int, lingering_since: dict[int, float]) -> bool:

@@ -18,6 +18,7 @@ class Parting:
     exclusions: Sequence[Exclusion]
     was_arbiter: bool
     was_signalled: bool
+    began_at_step_0: bool  # This allocation was seen to, although it follows a requeue.
 
 
 class Allocation(Protocol):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from elastic_agent.reporting.account import account_lines
+from rendezvous.core import saving
 from rendezvous.core.account import ledger
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.account.spans import lost_by_round
@@ -22,6 +23,8 @@ TERMINATION_LOG_BYTES = 4096
 
 def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = True) -> list[str]:
     lines = [job.reason]
+    if outcome := saving.outcome_text(job):
+        lines.append(outcome)
     if job.rule:
         lines.append(f"Rule: {job.rule}")
     account, spans = ledger.read(Gang(job, events=events), now=0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rendezvous.core.resumes import ResumeRules
-from rendezvous.records import Endpoint
+from rendezvous.records import Endpoint, HeldState, SaveRequest, StateProgress
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Assignment:
     run: str = ""
     secret: str = field(default="", repr=False)
     address: str = ""  # at which the other nodes reach this one
-    predecessor: Endpoint | None = None  # the holder on the node that had the seat before
+    shared_node: str = ""  # this node's name, if any node has several seats
+    sources: tuple[Endpoint, ...] = ()  # the agents that had the seat's snapshots when it moved
     resume_rules: ResumeRules = field(default_factory=ResumeRules)
 
 
@@ -136,4 +137,34 @@ class Launcher(Protocol):
         """Stop the workers that wait for the next round, and return whether they are gone.
 
         Before each `start`, call it with that assignment: the workers that can go on in it stay.
+        """
+
+
+class Snapshots(Protocol):
+    """The snapshots of the script's `State` in this agent's memory, which outlive the workers."""
+
+    def held(self) -> HeldState | None:
+        """None until a worker has had a `State`. Call this while no workers run."""
+
+    def progress(self, collectives: int) -> StateProgress | None:
+        """Call this regularly in a round, with the number of collectives that it has made."""
+
+    async def save_before_stop(self, patience: float, *, is_unordered: bool) -> None:
+        """Have the workers take a last snapshot, and have that saved.
+
+        Gives up after `patience` seconds without progress. `is_unordered` means that the arbiter
+        has not stopped the round, so that the other seats must be asked to take part.
+        """
+
+    async def save(
+        self,
+        request: SaveRequest,
+        patience: float,
+        *,
+        is_host: bool,
+        on_done: Callable[[str], None],
+    ) -> None:
+        """Write this agent's parts of a checkpoint, and then serve the others until cancelled.
+
+        `on_done` gets an error or "", at the latest after `patience` seconds without progress.
         """

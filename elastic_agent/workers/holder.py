@@ -1,35 +1,30 @@
-"""The shared memory that has a seat's snapshots, and the agent's child that serves it.
+"""The agent's end of the children that serve and save a seat's snapshots.
 
-The memory is the agent's own, so it outlives the workers and that child too. Nothing is made until
-a worker first calls, so a script without a `State` pays nothing. `runtime.holder.server` is the
-other end.
+The memory is the agent's own, so it outlives the workers and those children too. Nothing is made
+until a worker first calls, so a script without a `State` pays nothing. The other ends are
+`runtime.holder.server` and `runtime.holder.between_rounds`.
 """
 
 import asyncio
-import contextlib
-import json
 import logging
 import os
 import secrets
-import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 
-from elastic_agent.process.kept_process import KeptProcess, Program, own_command
-from elastic_agent.process.streams import Stream
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.checkpoints.claim import Claim
-from elastic_agent.runtime.holder import messages
-from elastic_agent.runtime.holder.client import STEP_BYTES
-from elastic_agent.runtime.holder.server import Setup
-from elastic_agent.runtime.snapshots.buffers import PER_RANK
+from elastic_agent.runtime.holder import between_rounds, server
+from elastic_agent.runtime.holder.saves import SaveOrder
 from elastic_agent.runtime.snapshots.memory import amount
 from elastic_agent.workers import Assignment, Ending
+from elastic_agent.workers.snapshot_child import SnapshotChild, readable, snapshot_child
+from elastic_agent.workers.snapshot_memory import SnapshotMemory
+from elastic_agent.workers.state_log import StateLog
 from rendezvous.member.member import Member
-from rendezvous.records import Resume
-from rendezvous.util.aio import Condition, within
-from rendezvous.util.net import listen
+from rendezvous.records import HeldState, Resume, SaveRequest, StateProgress
+from rendezvous.util.aio import Condition, forever, now, race, within
 from rendezvous.util.text import duration, printable, shortened
 
 log = logging.getLogger(__name__)
@@ -37,37 +32,17 @@ log = logging.getLogger(__name__)
 # After a planned stop's signal, workers that handle it are let out of `commit` this much later.
 # The others must have died of it by then, or they would begin a step that is lost.
 RELEASE_AFTER = 0.5
+# A holder that sends no heartbeat for this long is killed, which restarts the round.
+FROZEN_AFTER = 25.0
+_RESTART_AFTER = 5.0
 _LONGEST_ERROR = 500
 _LONGEST_DIFFERENCE = 1500
-
-
-class _Memory:
-    """What lasts from round to round."""
-
-    def __init__(self, per_seat: int) -> None:
-        self.for_peers = listen()
-        self.steps = os.memfd_create("steps")
-        self.fingerprints = os.memfd_create("fingerprints")
-        self.buffers = [
-            [os.memfd_create("snapshot") for _ in range(PER_RANK)] for _ in range(per_seat)
-        ]
-        self.files = [self.steps, self.fingerprints, *(fd for fds in self.buffers for fd in fds)]
-
-    def last_step(self) -> int:
-        data = os.pread(self.steps, STEP_BYTES * len(self.buffers), 0)
-        steps = (data[at : at + STEP_BYTES] for at in range(0, len(data), STEP_BYTES))
-        return max((int.from_bytes(step, "big") for step in steps), default=0)
-
-    def close(self) -> None:
-        self.for_peers.close()
-        for fd in self.files:
-            os.close(fd)
 
 
 @dataclass
 class _Round:
     assignment: Assignment
-    channel: socket.socket | None = None  # to the child, while it runs
+    child: SnapshotChild | None = None  # while it serves the workers
     saving: set[int] = field(default_factory=set)  # the ranks that have a checkpoint_dir
     # The workers that have exited 0 and whose last saves go on, with where to pass their endings.
     exited: dict[int, tuple[Ending, Callable[[Ending], None]]] = field(default_factory=dict)
@@ -76,26 +51,28 @@ class _Round:
     resume: Resume | None = None
     is_stopping: bool = False
     has_stopped: bool = False
+    progressed_at: float = 0.0  # when the save in a stop last did
 
     def note_resume(self, resume: Resume) -> None:
         """A script's second `State` must not hide that its first has resumed inexactly."""
         if resume.resumed == "inexact" or not (self.resume and self.resume.resumed == "inexact"):
             self.resume = resume.replace(
-                source=shortened(printable(resume.source), _LONGEST_ERROR, " ... "),
+                source=_one_line(resume.source),
                 difference=shortened(printable(resume.difference), _LONGEST_DIFFERENCE, " ... "),
             )
 
     def order(self, *message: object) -> None:
-        if self.channel:
-            with contextlib.suppress(OSError):
-                messages.send(self.channel, message)
+        if self.child:
+            self.child.send(*message)
 
 
 class HolderProcess:
     def __init__(self, per_seat: int, last_save_patience: float | None = None) -> None:
         """A rank that has exited waits `last_save_patience` seconds for the others to do so."""
         self._per_seat, self._patience = per_seat, last_save_patience
-        self._memory: _Memory | None = None
+        self._memory: SnapshotMemory | None = None
+        self._log = StateLog()
+        self._save_order: SaveOrder | None = None  # the workers' latest
         self._round: _Round | None = None
         self._serving: asyncio.Task[None] | None = None
         self._claims: dict[str, Claim] = {}  # on the job's checkpoint folders
@@ -111,7 +88,7 @@ class HolderProcess:
         """Return the value that tells workers where their holder is."""
         last = self._round.assignment if self._round and self.reached else None
         if last and (last.seat, last.restarts + 1) == (assignment.seat, assignment.restarts):
-            assignment = replace(assignment, predecessor=None)  # What is here is newer by now.
+            assignment = replace(assignment, sources=())  # What is here is newer by now.
         if self._memory:
             os.ftruncate(self._memory.steps, 0)
         address, token = f"torchrun-resilient-{secrets.token_hex(8)}", secrets.token_hex(16)
@@ -119,10 +96,9 @@ class HolderProcess:
         listener.bind(f"\0{address}")
         listener.listen()
         self._round = _Round(assignment)
-        self._serving = asyncio.create_task(
-            self._serve(self._round, listener, token, self._serving)
-        )
-        self._serving.add_done_callback(lambda _: listener.close())
+        self._log.begin_round(assignment.restarts + 1)
+        serving = self._serve_in_background(self._serve_round(self._round, listener, token))
+        serving.add_done_callback(lambda _: listener.close())
         return f"{address}:{token}"
 
     def after_last_save(self, ending: Ending, pass_on: Callable[[Ending], None]) -> None:
@@ -132,7 +108,7 @@ class HolderProcess:
             pass_on(ending)
         elif round_.is_stopping:
             pass_on(replace(ending, stopped=True))
-        elif round_.channel is None:
+        elif round_.child is None:
             pass_on(_without_holder(ending))
         else:
             if ending.local_rank == 0:
@@ -140,15 +116,69 @@ class HolderProcess:
             round_.exited[ending.rank] = ending, pass_on
             round_.order("exited", ending.rank, self._patience)
 
-    async def save_before_stop(self, seconds: float) -> None:
-        """Have the workers take a last snapshot, and have that saved. This takes bounded time."""
+    def held(self) -> HeldState | None:
+        if (memory := self._memory) is None:
+            return None
+        return HeldState(
+            snapshots=memory.whole_seats(self._log.state_number),
+            progress=self._log.progress,
+            save_port=memory.for_saves.getsockname()[1],
+            has_unfinished_save=self._log.has_unfinished_save,
+        )
+
+    def progress(self, collectives: int) -> StateProgress | None:
+        if self._memory is None:
+            return None
+        self._log.check_for_stall(self.reached, collectives, now())
+        return self._log.progress
+
+    async def save_before_stop(self, patience: float, *, is_unordered: bool) -> None:
         round_ = self._round
-        if round_ and round_.channel:
-            round_.is_stopping = True
-            round_.order("stop", seconds)
-            stopped = self._changed.until(lambda: round_.has_stopped or not round_.channel)
-            if not await within(seconds, stopped):
-                log.warning("the workers' state has not been saved in %s.", duration(seconds))
+        if not (round_ and round_.child):
+            return
+        if is_unordered and not self._log.progress.has_folder:
+            return  # The snapshot would go with this agent.
+        round_.is_stopping, round_.progressed_at = True, now()
+        round_.order("stop", patience, is_unordered)
+        while not round_.has_stopped and round_.child:
+            if not await within(round_.progressed_at + patience - now(), self._changed.next()):
+                log.warning("the save has made no progress for %s.", duration(patience))
+                return
+
+    async def save(
+        self,
+        request: SaveRequest,
+        patience: float,
+        *,
+        is_host: bool,
+        on_done: Callable[[str], None],
+    ) -> None:
+        memory, round_, order = self._memory, self._round, self._save_order
+        assert memory and round_ and order, "the agent has said that it has a snapshot and a folder"
+        if round_.child:  # A save that the round has left behind must not write beside this one.
+            self._serve_in_background(self._serve_peers(round_.assignment))
+        setup = between_rounds.Setup(
+            version=request.version,
+            session=f"{round_.assignment.run}-{request.number}",
+            size=order.size,
+            folder=order.folder,
+            keep=order.keep,
+            run=order.run,
+            store_address=request.store.address,
+            store_port=request.store.port,
+            listener=memory.for_saves.fileno() if is_host else None,
+            buffers=memory.buffers,
+        )
+        log.info("saving step %d in %s.", request.step, order.folder)
+        fds, began = [memory.for_saves.fileno(), *memory.files], now()
+        limit = round_.assignment.silence_limit
+        async with snapshot_child(between_rounds.__name__, fds, limit) as child:
+            child.send(*setup)
+            is_published, error = await _outcome_of_save(child, patience)
+            if is_published:
+                self._log.note_checkpoint(request.step, now() - began, request.round - 1)
+            on_done(_one_line(error))
+            await forever()
 
     def end_round(self) -> None:
         """Call this when the workers are signalled. No last save is waited for any longer."""
@@ -178,14 +208,6 @@ class HolderProcess:
                 )
             await self._changed.next()
 
-    async def save_when_held(self, member: Member) -> None:
-        """Save the last snapshot whenever the job begins to wait for a file to be put back."""
-        while True:
-            await member.changed.until(lambda: member.job.code.changed)
-            if (round_ := self._round) and round_.assignment.restarts + 2 == member.job.round:
-                round_.order("stop", 0)
-            await member.changed.until(lambda: not member.job.code.changed)
-
     async def close(self) -> None:
         """The snapshots are gone after this."""
         await _cancel(self._serving)
@@ -193,85 +215,101 @@ class HolderProcess:
             await in_thread(self._claims.popitem()[1].release)
         if self._memory:
             self._memory.close()
-        self._memory = self._round = self._serving = None
+        self._memory = self._round = self._serving = self._save_order = None
+        self._log = StateLog()
 
-    async def _serve(
-        self,
-        round_: _Round,
-        listener: socket.socket,
-        token: str,
-        earlier: asyncio.Task[None] | None,
-    ) -> None:
-        # Workers wait in the backlog meanwhile, so none uses a buffer that is still written to.
-        await _cancel(earlier)
+    def _serve_in_background(self, serving: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Workers wait in the backlog meanwhile, so none uses a buffer that is still written to."""
+        earlier = self._serving
+
+        async def take_over() -> None:
+            await _cancel(earlier)
+            await serving
+
+        self._serving = asyncio.create_task(take_over())
+        self._serving.add_done_callback(lambda _: serving.close())
+        return self._serving
+
+    async def _serve_round(self, round_: _Round, listener: socket.socket, token: str) -> None:
         if not (self._memory or round_.assignment.reached):
-            await _readable(listener)
-        try:
-            why = await self._run_child(round_, listener, token)
-        except OSError as error:
-            why = str(error)
+            await readable(listener)
+        why = await self._run_child(round_, listener, token)
         log.warning("the snapshot holder has ended (%s). The snapshots are still there.", why)
         while round_.exited:
             ending, pass_on = round_.exited.popitem()[1]
             pass_on(_without_holder(ending))
         self._changed.notify()
-        while True:  # A worker that is hung up on fails, and the next round has a new child.
-            await _readable(listener)
-            listener.accept()[0].close()
+        await race(_hang_up_on_callers(listener), self._serve_peers(round_.assignment))
 
-    async def _run_child(self, round_: _Round, listener: socket.socket, token: str) -> str:
-        """Return only if it dies, with what is known of that."""
-        self._memory = memory = self._memory or _Memory(self._per_seat)
-        self._changed.notify()
-        assignment, before = round_.assignment, round_.assignment.predecessor
-        setup = Setup(
-            run=assignment.run,
-            secret=assignment.secret,
-            token=token,
-            address=assignment.address,
-            predecessor=(before.address, before.port) if before else None,
-            reached=assignment.reached,
-            resume_rules=assignment.resume_rules.model_dump(),
-            for_workers=listener.fileno(),
-            for_peers=memory.for_peers.fileno(),
-            steps=memory.steps,
-            fingerprints=memory.fingerprints,
-            buffers=memory.buffers,
-        )
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with ours, contextlib.closing(Stream()) as output:
-            with theirs:
-                fds = [theirs.fileno(), setup.for_workers, setup.for_peers, *memory.files]
-                program = Program(
-                    own_command("elastic_agent.runtime.holder.server", theirs.fileno()),
-                    {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-                    {1: output.inlet, 2: output.inlet, **{fd: fd for fd in fds}},
-                )
-                child = KeptProcess(program, assignment.silence_limit)
-            try:
-                ours.setblocking(False)
-                round_.channel = ours
-                round_.order(*setup)
-                with contextlib.suppress(ConnectionError):
-                    while data := await asyncio.get_running_loop().sock_recv(
-                        ours, messages.LONGEST
-                    ):
-                        self._update(round_, json.loads(data))
-                return output.last_line() or "it was killed"
-            finally:
-                round_.channel = None
-                await child.stop(signal.SIGKILL, 0)
+    async def _serve_peers(self, assignment: Assignment) -> None:
+        """Other nodes can fetch the snapshots for as long as this agent lives."""
+        while True:
+            await self._run_child(_Round(assignment), None, "")
+            await asyncio.sleep(_RESTART_AFTER)
+
+    async def _run_child(self, round_: _Round, listener: socket.socket | None, token: str) -> str:
+        """Return only if the child dies or freezes, with what is known of that."""
+        assignment = round_.assignment
+        try:
+            self._memory = memory = self._memory or SnapshotMemory(self._per_seat)
+            self._changed.notify()
+            setup = server.Setup(
+                run=assignment.run,
+                secret=assignment.secret,
+                token=token,
+                address=assignment.address,
+                shared_node=assignment.shared_node,
+                former_holders=[(one.address, one.port) for one in assignment.sources],
+                reached=assignment.reached,
+                resume_rules=assignment.resume_rules.model_dump(),
+                for_workers=listener.fileno() if listener else None,
+                for_peers=memory.for_peers.fileno(),
+                steps=memory.steps,
+                fingerprints=memory.fingerprints,
+                buffers=memory.buffers,
+            )
+            fds = [setup.for_peers, *memory.files, *([listener.fileno()] if listener else [])]
+            async with snapshot_child(server.__name__, fds, assignment.silence_limit) as child:
+                round_.child = child
+                child.send(*setup)
+                while message := await child.receive(FROZEN_AFTER):
+                    self._update(round_, message)
+                return child.last_words
+        except TimeoutError:
+            return f"it was killed, as it had been frozen for {duration(FROZEN_AFTER)}"
+        except OSError as error:
+            return str(error)
+        finally:
+            round_.child = None
 
     def _update(self, round_: _Round, message: list[object]) -> None:
         match message:
-            case ["saves", int(rank)]:
-                round_.saving.add(rank)
+            case ["alive"]:
+                return
+            case ["state", int(number)]:
+                self._log.begin_state(number)
+            case ["folder", int(rank), list(fields)]:
+                self._save_order = order = SaveOrder._make(fields)
+                self._log.note_folder(order.saved)
+                if not order.only_in_a_stop:
+                    round_.saving.add(rank)
+            case ["snapshot", int(step)]:
+                self._log.note_snapshot(step, now())
+            case ["saving"]:
+                self._log.has_unfinished_save = True
+            case ["saved", int(step), float(seconds)]:
+                self._log.note_checkpoint(step, seconds)
+                if round_.is_stopping:
+                    log.info("step %d is saved.", step)
+            case ["progress"]:
+                round_.progressed_at = now()
             case ["grown", int(size)] if size > 1.1 * self._logged_size + (64 << 20):
                 self._logged_size = size
                 log.info("snapshots now take %s of this node's memory.", amount(size))
             case ["failed save", str(text)]:
                 round_.failed_saves += 1
-                round_.save_error = shortened(printable(text), _LONGEST_ERROR, " ... ")
+                round_.save_error = _one_line(text)
+                self._log.has_unfinished_save = False
                 log.warning("%s.", round_.save_error)
             case ["last save", int(rank), problem] if rank in round_.exited:
                 ending, pass_on = round_.exited.pop(rank)
@@ -292,13 +330,26 @@ def _without_holder(ending: Ending) -> Ending:
     return replace(ending, exit_code=None, recorded=error)
 
 
-async def _readable(connection: socket.socket) -> None:
-    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(connection, is_readable.set)
+async def _hang_up_on_callers(listener: socket.socket) -> None:
+    """A worker that is hung up on fails, and the next round has a new child."""
+    while True:
+        await readable(listener)
+        listener.accept()[0].close()
+
+
+async def _outcome_of_save(child: SnapshotChild, patience: float) -> tuple[bool, str]:
+    """Return whether the child has published the checkpoint, and its error or ""."""
     try:
-        await is_readable.wait()
-    finally:
-        loop.remove_reader(connection)
+        while message := await child.receive(patience):
+            if message[0] == "done":
+                return bool(message[1]), str(message[2])
+    except TimeoutError:
+        return False, f"the save has made no progress for {duration(patience)}"
+    return False, f"the process that saves has ended ({child.last_words})"
+
+
+def _one_line(error: str) -> str:
+    return shortened(printable(error), _LONGEST_ERROR, " ... ")
 
 
 async def _cancel(task: asyncio.Task[None] | None) -> None:

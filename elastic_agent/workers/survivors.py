@@ -103,7 +103,6 @@ class Survivors:
         if save_within is not None:
             # Save first, as neither an abort nor a worker's function is sure to return.
             deadline = now() + save_within
-            await self._holder.save_before_stop(save_within)
             patience = max(0, min(patience, deadline - now()))
         await asyncio.gather(*(self._park(r, link, patience) for r, link in self._links.items()))
 

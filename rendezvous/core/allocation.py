@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping
 
+from rendezvous.core import handover
 from rendezvous.core.blame import REQUEUE, SUSPENSION
-from rendezvous.core.gang import MAX_EXCLUSIONS, Ages, Decision, Gang, exclude, readmit
-from rendezvous.records import Exclusion, Job, Stop, Tally, Terms
-
-# A seat's new holder fetches the snapshots from the last one. That is taken to be over by then.
-HANDOVER_WAIT = 300.0
+from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude, readmit
+from rendezvous.records import Exclusion, Job, JobState, Stop, Tally, Terms
 
 
 def stop_at_end(gang: Gang) -> Decision | None:
@@ -49,11 +47,10 @@ def has_run_out(gang: Gang, allocated: int) -> bool:
     return bool(gang.seats) or (len(gang.members) >= allocated and sound < gang.job.terms.size)
 
 
-def nodes_to_give_back(gang: Gang, ages: Ages) -> set[str]:
+def nodes_to_give_back(gang: Gang) -> set[str]:
     """The excluded nodes on which the job has nothing left that it needs."""
     job = gang.job
-    has_restored = bool(gang.progress and gang.progress.step) or ages.phase >= HANDOVER_WAIT
-    if job.phase != "running" or (job.reached and not has_restored):
+    if job.phase != "running" or (job.reached and not handover.has_restored(gang)):
         return set()
     needed = {seat.node for seat in gang.seats.values()}
     needed |= {member.node for member in gang.members.values() if member.runs_etcd}
@@ -74,8 +71,8 @@ def is_requeue(job: Job, terms: Terms) -> bool:
 def requeued(job: Job, terms: Terms, now: float) -> Job:
     """The record with which the run goes on, with no seats and a new budget.
 
-    `reached` is not kept. The snapshots have gone with the nodes, and a job that has yet to write
-    a checkpoint would fail for that, where it is meant to start again.
+    `reached` is kept only as `before_requeue`, to report a loss. The snapshots have gone with the
+    nodes, and a job that has no checkpoint would fail for that, where it is meant to start again.
     """
     # The arbiter ends a round that was cut short, so that its time is accounted for.
     is_cut_short = job.phase in ("running", "restarting")
@@ -99,6 +96,13 @@ def requeued(job: Job, terms: Terms, now: float) -> Job:
         started_over=job.started_over,
         other_arguments=job.other_arguments,
         resume_checks=job.resume_checks.replace(is_retrying=False),
+        state=JobState(
+            checkpoint=job.state.checkpoint,
+            has_folder=job.state.has_folder,
+            save_seconds=job.state.save_seconds,
+            before_requeue=job.reached or job.state.before_requeue,
+            loss=job.state.loss,
+        ),
         failed_saves=job.failed_saves,
         suspects=job.suspects,
         tasks=job.tasks,

@@ -15,6 +15,7 @@ from rendezvous.core import (
     arguments,
     code,
     exclusions,
+    handover,
     hangs,
     health,
     inquiries,
@@ -22,8 +23,11 @@ from rendezvous.core import (
     orders,
     replacements,
     resumes,
+    saving,
     sharing,
+    snapshots,
     starting_over,
+    state_news,
     store_loss,
     stragglers,
     suspects,
@@ -74,6 +78,8 @@ def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if job.restoring:
         return store_loss.restore_seats(gang, ages)
     outcome = _next_step(gang, ages, judge)
+    if isinstance(outcome, Decision) and outcome.job.phase in ("failed", "stopped"):
+        outcome = saving.before_verdict(gang, outcome)
     if isinstance(outcome, Decision):
         outcome = resumes.with_resume(gang, outcome)
     if judge.limits.shares_exclusions and isinstance(outcome, Decision):
@@ -100,6 +106,8 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         starting_over.announce,
         resumes.announce,
         updates.end_trial,
+        saving.close_request,
+        state_news.announce,
     )
     for announcer in announcers:
         if announcing := announcer(gang):
@@ -111,7 +119,11 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     if (seconds := replacements.until_lapse(gang, ages, limits)) > 0:
         outcome = Wait(outcome.reason, min(outcome.seconds, seconds))
     # In a resumed run any decision would end the wait for agents that were only cut off.
-    following = None if gang.job.resumed_at else code.follow(gang)
+    following = None
+    if not gang.job.resumed_at:
+        following = (
+            code.follow(gang) or saving.while_waiting(gang) or handover.release(gang, limits)
+        )
     return replacements.lapse(gang, ages, limits) or following or outcome
 
 
@@ -135,6 +147,7 @@ def _advance(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         reason = (
             f"the job succeeded in round {job.round}, after {counted(job.restarts, 'restart')}."
         )
+        job = job.replace(state=snapshots.latest_state(gang).replace(stall=""))
         return announce(job.replace(phase="succeeded", reason=reason, cause=None, rule=None))
     if job.phase == "running":
         return _order_stop(gang, ages, judge)
@@ -220,6 +233,8 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         and gang.members[seat.agent].ready_for <= job.round
         and not gang.is_marked_dead(seat)
     ]
+    if saving_nodes := [seat.node for seat in stopping if gang.members[seat.agent].is_saving]:
+        return Wait(f"waiting for the save on {abridged(saving_nodes)}, which is making progress")
     if stopping and (seconds := max(limits.stop - ages.phase, ages.settling)) > 0:
         return Wait(
             f"waiting for the workers on {abridged([seat.node for seat in stopping])} to stop",
@@ -300,7 +315,9 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
     event = Event(
         type="restarting", round=job.round, message=f"{ended}.", cause=cause, rule=ruling.rule
     )
-    steps = [gang.progress.step if gang.progress else 0, *(m.reached for m in stopped_agents)]
+    reached, state = snapshots.reached(gang), saving.after_round(gang)
+    if cause == REQUEUE:
+        state = state.replace(before_requeue=max(reached, state.before_requeue))
     seen = (one.trainer_step for one in (gang.progress, *stopped_agents) if one)
     job = job.replace(
         phase="waiting",
@@ -310,13 +327,14 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
         quiet=False,
         failed_saves_of_round=0,
         fresh_from=job.round + 1 if ruling.recreate_all else job.fresh_from,
-        reached=0 if cause == REQUEUE else max(steps) or job.reached,
+        reached=0 if cause == REQUEUE else reached or job.reached,
+        state=state,
         trainer_step=max(seen, default=0) or job.trainer_step,
         blamed=replacements.blamed_node(cause),
     )
     requests = replacements.after_round(gang, cause, limits, recreate=ruling.recreate_all)
     restart = Decision(job, events=(event,), requests=requests)
-    restart = updates.after_round(gang.job, restart, cause, max(steps))
+    restart = updates.after_round(gang.job, restart, cause, reached)
     if excluding.events or requests:
         return excluding.then(restart)
     # If the seats can be filled at once, the same write starts the next round.
@@ -341,6 +359,8 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
         return orders.stopped(job)
     if requesting := replacements.replace_lost(gang, ages, limits):
         return requesting
+    if holding := saving.before_round(gang):
+        return holding
     if isinstance(comparing := health.compare(gang), Decision):
         return comparing
     if ages.phase < job.pause:
@@ -442,6 +462,9 @@ def _start_round(gang: Gang, moves: list[Move]) -> Decision:
         tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
         arguments=job.arguments or arguments.at_launch(seated),
         code=code.for_round(job),
+        state=saving.at_round_start(job.state).replace(
+            shares_nodes=len({seat.node for seat in seats.values()}) < len(seats)
+        ),
         role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
     )
     event = Event(type="started", round=job.round, message=reason)

@@ -3,6 +3,7 @@
 Each returns None if the job is already as the order wants it.
 """
 
+from rendezvous.core import saving
 from rendezvous.core.gang import Decision, Gang, announce, exclude, readmit
 from rendezvous.records import Exclusion, Fault, Job, Order, Stop
 
@@ -42,7 +43,7 @@ def stop(gang: Gang, reason: str) -> Decision | None:
         return None
     job = job.replace(ordered_to_stop=reason)
     if not gang.members:  # With no agent left, no arbiter would complete the stop.
-        return stopped(job)
+        return saving.conclude(gang, stopped(job))
     return Decision(_stopping(job, "stop", reason) if job.phase == "running" else job)
 
 

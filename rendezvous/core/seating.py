@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from rendezvous.core import arguments, code
+from rendezvous.core import arguments, code, snapshots
 from rendezvous.core.blame import blames_node, is_unexplained
 from rendezvous.core.gang import MAX_MOVES, Ages, Gang, Limits, Move, Wait
-from rendezvous.records import Endpoint, Presence, Seat, Task
+from rendezvous.records import Presence, Seat, Task
 from rendezvous.util.text import abridged, duration
 
 # How long a spare that is there has to say that it is ready, before it is passed over.
@@ -82,7 +82,7 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
     if not seats and ages.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
         why = f"{filled}; some are kept a moment for agents that may ask for them"
         return Shortage(Wait(why, ASKER_WAIT - ages.phase), lacks_agents=False)
-    return _moves(takers, seats, ready, job.round)
+    return _moves(gang, takers, seats)
 
 
 def _fits(gang: Gang, member: Presence) -> bool:
@@ -187,9 +187,8 @@ def _mixes_askers_and_others(takers: dict[int, Presence]) -> bool:
     )
 
 
-def _moves(
-    takers: dict[int, Presence], seats: dict[int, Seat], ready: dict[str, Presence], round_: int
-) -> list[Move]:
+def _moves(gang: Gang, takers: dict[int, Presence], seats: dict[int, Seat]) -> list[Move]:
+    holders = snapshots.sources_by_seat(gang)
     taken = {(seat.task.role, seat.role_index) for seat in seats.values()}
     indices: dict[str, Iterator[int]] = defaultdict(count)
     moves = []
@@ -205,14 +204,8 @@ def _moves(
             task=member.task,
             command=member.command,
             role_index=former.role_index if former else next(free),
-            predecessor=_snapshots_of(ready.get(former.agent)) if former else None,
-            since=round_,
+            sources=snapshots.sources_for(gang, former, holders.get(number, [])) if former else (),
+            since=gang.job.round,
         )
         moves.append(Move(seat, former))
     return moves
-
-
-def _snapshots_of(member: Presence | None) -> Endpoint | None:
-    if member and member.snapshot_port:
-        return Endpoint(address=member.address, port=member.snapshot_port)
-    return None

@@ -12,6 +12,7 @@ from pathlib import Path
 from elastic_agent.platforms.allocation import Parting
 from elastic_agent.platforms.slurm import batch_host, commands, requeue
 from elastic_agent.platforms.slurm.commands import JobState
+from elastic_agent.platforms.slurm.fresh_starts import MOST_FRESH_STARTS, FreshStarts
 from elastic_agent.platforms.slurm.helpers import HelperJobs, running_parent
 from elastic_agent.platforms.slurm.step import Step
 from elastic_agent.policy.model import RestartPolicy
@@ -33,6 +34,8 @@ NAME = "Slurm"
 ASK_EVERY = 10.0
 # The job is stopped this long, and the workers' grace, before its time limit.
 REQUEUE_MARGIN = 60.0
+# It is stopped earlier still, by this many times the longest save: one may be under way already.
+SAVES_AHEAD = 2
 # Of Slurm's KillWait, the agents keep this much to agree on the stop and to write the verdict.
 KILL_MARGIN = 5.0
 HELPERS_LEAVE_WITHIN = 3.0
@@ -71,7 +74,13 @@ class SlurmAllocation:
             else:
                 reason, goes_on = "it was cancelled in Slurm", False
             grace = None if math.isinf(self.longest_grace) else self.longest_grace
-            return AllocationEnd(reason=reason, requeue=goes_on, is_signalled=True, grace=grace)
+            return AllocationEnd(
+                reason=reason,
+                requeue=goes_on,
+                is_signalled=True,
+                is_time_limit=state.time_left <= 0,
+                grace=grace,
+            )
         return None
 
     async def watch(self, leave: Callable[[AllocationEnd | None], None], member: Member) -> None:
@@ -79,24 +88,30 @@ class SlurmAllocation:
         with self._tolerating("read KillWait"):
             kill_wait = float((await in_thread(commands.settings))["KillWait"])
             self.longest_grace = _less(kill_wait, KILL_MARGIN)
-        stop_at = ends_at = math.inf
+        limit = ends_at = math.inf
+
+        def stop_at() -> float:
+            margin = self._policy.timeouts.stop_grace + REQUEUE_MARGIN
+            margin += SAVES_AHEAD * member.job.state.save_seconds
+            return ends_at - min(margin, limit / 2)
+
         while self.is_managed and not member.job.verdict:
             if self._step.helper_id and await self._has_lost_parent():
                 log.warning("job %s has ended, and this helper job ends with it.", self._step.job)
                 leave(None)
                 return
             # The limit may have been changed, in either direction.
-            if member.is_arbiter or self._state is None or now() >= stop_at:
+            if member.is_arbiter or self._state is None or now() >= stop_at():
                 with self._tolerating("read the time limit"):
                     state = await self._read_state()
-                    stop_at, ends_at = now() + self._time_to_stop(state), now() + state.time_left
-            if now() >= stop_at:
+                    limit, ends_at = state.time_limit, now() + state.time_left
+            if now() >= stop_at():
                 log.warning("the job's time limit is near.")
                 grace = round(_less(max(0, ends_at - now()), REQUEUE_MARGIN / 2))
                 reason = "its time limit in Slurm is near"
-                leave(AllocationEnd(reason=reason, requeue=True, grace=grace))
+                leave(AllocationEnd(reason=reason, requeue=True, is_time_limit=True, grace=grace))
                 return
-            await asyncio.sleep(min(ASK_EVERY, stop_at - now()))
+            await asyncio.sleep(min(ASK_EVERY, stop_at() - now()))
 
     async def watch_nodes(self, leadership: Leadership) -> None:
         self._leadership = leadership
@@ -113,7 +128,10 @@ class SlurmAllocation:
             with self._tolerating("cancel the helper jobs"):
                 patience = 0 if end else HELPERS_LEAVE_WITHIN
                 self._helpers.close(is_arbiter=parting.was_arbiter, patience=patience)
-        if end and end.requeue and self.is_managed and not has_succeeded and self._may_requeue():
+        wants_requeue = end and end.requeue and self.is_managed and not has_succeeded
+        if parting.was_arbiter and parting.verdict and not wants_requeue:
+            FreshStarts(step).remove()
+        if end and wants_requeue and self._may_requeue(parting):
             if parting.was_arbiter or requeue.wait_for_turn(step, is_urgent=parting.was_signalled):
                 # Slurm itself keeps jobs off a node that it has drained, until it is mended.
                 bad = [one.node for one in parting.exclusions if one.ordered_by != NAME]
@@ -130,12 +148,6 @@ class SlurmAllocation:
             return await in_thread(partial(running_parent, self._step)) is None
         return False
 
-    def _time_to_stop(self, state: JobState) -> float:
-        if math.isinf(state.time_limit):
-            return math.inf
-        margin = self._policy.timeouts.stop_grace + REQUEUE_MARGIN
-        return _less(state.time_limit, margin) - (state.time_limit - state.time_left)
-
     async def _watch_nodes(self, leadership: Leadership) -> None:
         await leadership.roster.changed.until(
             lambda: leadership.job and not leadership.job.resumed_at
@@ -143,11 +155,10 @@ class SlurmAllocation:
         while True:
             with self._tolerating("ask for drained nodes"):
                 await apply_drains(leadership, await in_thread(commands.drained_nodes), NAME)
-            if self._helpers and (job := leadership.job):
-                gang, ages = leadership.roster.gang(job), leadership.member.timeline.ages
-                if nodes := nodes_to_give_back(gang, ages):
-                    with self._tolerating("give bad nodes back"):
-                        await in_thread(partial(self._give_back, nodes))
+            job = leadership.job
+            if self._helpers and job and (nodes := nodes_to_give_back(leadership.roster.gang(job))):
+                with self._tolerating("give bad nodes back"):
+                    await in_thread(partial(self._give_back, nodes))
             await asyncio.sleep(ASK_EVERY)
 
     def _give_back(self, nodes: Set[str]) -> None:
@@ -162,16 +173,28 @@ class SlurmAllocation:
             with tempfile.TemporaryDirectory() as folder:  # for the scripts that scontrol may write
                 commands.run("scontrol", "update", f"JobId={job}", f"NodeList={rest}", cwd=folder)
 
-    def _may_requeue(self) -> bool:
+    def _may_requeue(self, parting: Parting) -> bool:
         step, most = self._step, self._policy.max_requeues
         if self._state and not self._state.may_be_requeued:
             why = "Slurm requeues only a batch job that has `#SBATCH --requeue`"
         elif most is not None and step.requeues >= most:
             why = f"it has had {counted(step.requeues, 'requeue')}. Raise the policy's max_requeues"
+        elif self._count_fresh_starts(parting) >= MOST_FRESH_STARTS:
+            why = (
+                f"it has started from step 0 after each of its last {MOST_FRESH_STARTS} time "
+                "limits, so it would never finish. Have the script save and resume, as a State "
+                "with a checkpoint_dir does, or raise the time limit"
+            )
         else:
             return True
         log.error("the job is not requeued: %s.", why)
         return False
+
+    def _count_fresh_starts(self, parting: Parting) -> int:
+        may_requeue = parting.was_arbiter or self._step.task in range(requeue.STANDBYS)
+        if not (may_requeue and parting.end and parting.end.is_time_limit):
+            return 0
+        return FreshStarts(self._step).count_at_time_limit(began_at_step_0=parting.began_at_step_0)
 
     def _note_success(self) -> None:
         """srun exits with the worst code of all its tasks, those that were replaced included."""

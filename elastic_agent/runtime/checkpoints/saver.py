@@ -1,12 +1,13 @@
 """Saves one rank's part of a checkpoint. Rank 0 publishes it once all parts are written."""
 
 import contextlib
+import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -23,15 +24,23 @@ from elastic_agent.runtime.snapshots.buffer import digest_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 
 _LONGEST_SAVE = timedelta(days=1)
+_WRITE_AT_ONCE = 4 << 20
+_SYNC_EVERY = 256 << 20
 
 
 class Saver:
     def __init__(
-        self, folder: Folder, keep: int, writers: list[str], run: str, agreement: Agreement
+        self,
+        folder: Folder,
+        keep: int,
+        writers: list[str],
+        run: str,
+        agreement: Agreement,
+        on_write: Callable[[], None],
     ) -> None:
         """It publishes only while the folder's writer is one of `writers`."""
         self._folder, self._keep, self._writers, self._run = folder, keep, writers, run
-        self.agreement = agreement
+        self.agreement, self._on_write = agreement, on_write
 
     def agree_on_last(
         self, versions: list[str], began: int, patience: float | None
@@ -53,7 +62,7 @@ class Saver:
         if f"began {began}" not in common:
             self.agreement.cancel()  # A worker ended before it had ordered its part of that save.
         agreement.timeout = _LONGEST_SAVE
-        last = Saver(self._folder, self._keep, self._writers, self._run, agreement)
+        last = Saver(self._folder, self._keep, self._writers, self._run, agreement, self._on_write)
         return last, max(common & {*versions}, default=None)
 
     def is_newer(self, step: int, than: int) -> bool:
@@ -118,10 +127,11 @@ class Saver:
     ) -> None:
         stored: dict[str, tuple[int, int]] = {}
         with synced(partial / parts.data_file(self.agreement.rank)) as file:
+            piecewise: Any = _Piecewise(file, self._on_write)
             for name, digest in digests.items():
                 if digest not in elsewhere and digest not in stored:
                     offset = file.tell()
-                    torch.save(as_tensor(snapshot.entries[name], snapshot.data[name]), file)
+                    torch.save(as_tensor(snapshot.entries[name], snapshot.data[name]), piecewise)
                     stored[digest] = offset, file.tell() - offset
         snapshot.check()
         index = {
@@ -155,6 +165,24 @@ class Saver:
         except Exception as error:
             return last_line(error)
         return None
+
+
+class _Piecewise(io.RawIOBase):
+    """Writes and syncs a file in pieces, so that a slow disk is seen to make progress."""
+
+    def __init__(self, file: IO[bytes], on_write: Callable[[], None]) -> None:
+        self._file, self._on_write = file, on_write
+        self._unsynced = 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for offset in range(0, len(view), _WRITE_AT_ONCE):
+            self._unsynced += self._file.write(view[offset : offset + _WRITE_AT_ONCE])
+            if self._unsynced >= _SYNC_EVERY:
+                os.fdatasync(self._file.fileno())
+                self._unsynced = 0
+            self._on_write()
+        return len(view)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,11 @@ _ERRORS = {error.__name__: error for error in (NoRoomError, PeerLostError)}
 _UNLIMITED = ("attach", "save", "save_last", "listen")
 
 
+def _warn_of_failed_saves(kind: str, *details: object) -> None:
+    if kind == "failed save":
+        notice(f"warning: {details[0]}.")
+
+
 class Attachment:
     """One `State`'s buffers and holder, under another launcher."""
 
@@ -32,6 +37,7 @@ class Attachment:
     series = ""
     reached = 0  # the last step that the job is known to have committed
     contact: list[Any] | None = None  # where other nodes reach the holder
+    shared_node = ""  # this node's name, if any node of the job has several seats
 
     def __init__(self) -> None:
         self.rank = 0
@@ -44,7 +50,7 @@ class Attachment:
             Memory(self.buffers.all),
             self.series,
             self.rank,
-            on_failed_save=lambda text: notice(f"warning: {text}."),
+            tell=_warn_of_failed_saves,
         )
 
     def committed(self, step: int) -> None:
@@ -82,7 +88,7 @@ class AgentAttachment(Attachment):
         self.series, self.contact, self.reached = (
             welcome[name] for name in ("series", "contact", "reached")
         )
-        self.resume_rules = welcome["resume_rules"]
+        self.resume_rules, self.shared_node = welcome["resume_rules"], welcome["shared_node"]
         self._step_at = STEP_BYTES * welcome["local_rank"]
         self.buffers = Buffers(self._fds[1:])
 

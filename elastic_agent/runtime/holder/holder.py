@@ -1,20 +1,25 @@
 """What a worker asks for its snapshots. Arguments and results are such as JSON has."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
+from functools import partial
 from typing import Any
 
 from elastic_agent.runtime.errors import PeerLostError
+from elastic_agent.runtime.holder.activity import Activity
 from elastic_agent.runtime.holder.saves import SaveOrder, Saves
-from elastic_agent.runtime.snapshots.buffer import is_from_trial
+from elastic_agent.runtime.snapshots.buffer import is_from_trial, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
 from elastic_agent.runtime.snapshots.peers import Peer
+from elastic_agent.runtime.threads import in_thread
 
 # The seat's last node has just been given up, so it may well be broken.
-_PREDECESSOR_WAIT = 2.0
+_FORMER_HOLDER_WAIT = 2.0
+
+Address = tuple[str, int]
 
 
 class Holder:
@@ -27,52 +32,53 @@ class Holder:
         series: str,
         rank: int,
         *,
-        on_failed_save: Callable[[str], None],
+        tell: Callable[..., None],
+        activity: Activity | None = None,
         secret: str = "",
-        predecessor: tuple[str, int] | None = None,
+        former_holders: Sequence[Address] = (),
         fingerprints: Fingerprints | None = None,
-        on_resume: Callable[[dict[str, Any]], None] = lambda resume: None,
-        on_claim: Callable[[str, str, int], None] = lambda prefix, owner, rank: None,
         undone_update: int = 0,
     ) -> None:
+        """`tell` is given the messages for the agent that `server` lists."""
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
-        self._on_failed_save, self._secret, self._predecessor = on_failed_save, secret, predecessor
-        self._fingerprints, self._on_resume = fingerprints, on_resume
-        self._on_claim, self._undone_update = on_claim, undone_update
+        self._tell, self._activity, self._secret = tell, activity or Activity(), secret
+        self._former_holders, self._fingerprints = former_holders, fingerprints
+        self._undone_update = undone_update
         self._neighbour: Peer | None = None
         # A second connection, so that a fingerprint does not wait behind a snapshot's copy.
         self._neighbour_for_fingerprints: Peer | None = None
-        self._sources: dict[str, tuple[str, int]] = {}  # other nodes, by the versions they have
+        self._sources: dict[str, list[Address]] = {}  # other nodes, by the versions they have
         self._timeout = 0.0
-        self._saves: Saves | None = None
+        self.saves: Saves | None = None
 
-    def versions(self, neighbour: tuple[str, int] | None, timeout: float) -> list[str]:
+    def versions(self, neighbour: Address | None, timeout: float) -> list[str]:
         """Return the versions that this rank can have. Its copies are to go to `neighbour`."""
         self._timeout = timeout
         for buffer in self._buffers.all:
             if (label := buffer.label) and is_from_trial(label.version, self._undone_update):
                 buffer.clear()
-        if self._predecessor:
-            with contextlib.suppress(PeerLostError):
-                peer = self._connect(self._predecessor, _PREDECESSOR_WAIT)
-                with contextlib.closing(peer):
-                    self._sources |= dict.fromkeys(peer.versions(), self._predecessor)
+        former = {at: in_thread(partial(self._versions_at, at)) for at in self._former_holders}
+        found = {}
         if neighbour:
             self._neighbour = self._connect(neighbour, timeout)
-            self._sources |= dict.fromkeys(self._neighbour.versions(), neighbour)
+            found[self._neighbour.address] = self._neighbour.versions()
+        found |= {address: asking.result() for address, asking in former.items()}
+        for address, versions in found.items():
+            for version in versions:
+                self._sources.setdefault(version, []).append(address)
         own = self._buffers.versions(self._series, self._rank, self._buffers.own)
         return [*own, *(v for v in self._sources if not is_from_trial(v, self._undone_update))]
 
     def fetch(self, version: str) -> None:
         """Get one of those versions into one of the rank's own buffers, unless it is there."""
-        own = self._buffers.own
-        if version not in self._buffers.versions(self._series, self._rank, own):
-            with contextlib.closing(self._connect(self._sources[version], self._timeout)) as peer:
-                # If this node had another seat before, its successor there may be fetching the same
-                # version from here.
-                peer.fetch(version, free_of(own, keeping=version), self._memory)
-                if self._fingerprints and (found := peer.fingerprint(version)):
-                    self._fingerprints.keep(self._series, self._rank, version, found, is_copy=False)
+        if version in self._buffers.versions(self._series, self._rank, self._buffers.own):
+            return
+        *first_choices, last_choice = self._sources[version]
+        for address in first_choices:
+            with contextlib.suppress(PeerLostError):
+                self._fetch_from(address, version)
+                return
+        self._fetch_from(last_choice, version)
 
     def reserve(self, size: int) -> None:
         """Have both of the rank's own buffers be that large."""
@@ -84,6 +90,7 @@ class Holder:
             snapshot = self._buffers.read(self._series, self._rank, version)
             digests = self._buffers.offer(self._rank, version, snapshot)
             self._neighbour.send_copy(version, keeping, snapshot, digests)
+        self._tell("snapshot", step_of(version))
 
     def fingerprint(self, version: str) -> Any:
         """Return the fingerprint of the step after a snapshot that has been fetched, or None."""
@@ -100,45 +107,62 @@ class Holder:
 
     def report_resume(self, resume: dict[str, Any]) -> None:
         """`resume` has the fields of the job's `Resume` record."""
-        self._on_resume(resume)
+        self._tell("resume", resume)
 
     def keep_claim(self, prefix: str, owner: str) -> None:
         """Have the agent hold a `Claim` too, for the times when the job has no workers."""
-        self._on_claim(prefix, owner, self._rank)
+        self._tell("claim", prefix, owner, self._rank)
 
     def prepare_saves(self, fields: list[Any]) -> bool:
         """Call this before the other methods for saves. Return whether one follows an exit."""
         order = SaveOrder._make(fields)
-        self._saves = Saves(
+        self.saves = Saves(
             order,
             self._buffers,
             self._memory,
             self._series,
             self._rank,
-            self._on_failed_save,
+            self._activity,
+            self._tell,
         )
         return not order.only_in_a_stop
 
     def load_saver(self, wait: bool) -> None:
         """Import torch now, and not in the first save."""
-        if self._saves:
-            futures.wait([self._saves.load_saver()], None if wait else 0)
+        if self.saves:
+            futures.wait([self.saves.load_saver()], None if wait else 0)
 
     def is_saving(self) -> bool:
-        return self._saves is not None and self._saves.is_busy()
+        return self.saves is not None and self.saves.is_busy()
 
     def save(self, version: str) -> None:
         """Return once the last save has ended, and this one no longer needs the buffer."""
-        assert self._saves
-        self._saves.begin(version)
+        assert self.saves
+        self.saves.begin(version)
 
     def save_last(self, has_exited: bool, patience: float | None) -> str | None:
         """Save the newest version that every rank has. Return what went wrong, if anything did.
 
         The other ranks have `patience` seconds to call this too. A second call saves nothing more.
         """
-        return self._saves.save_last(has_exited, patience) if self._saves else None
+        return self.saves.save_last(has_exited, patience) if self.saves else None
 
-    def _connect(self, address: tuple[str, int], timeout: float) -> Peer:
+    def _versions_at(self, address: Address) -> list[str]:
+        with (
+            contextlib.suppress(PeerLostError),
+            contextlib.closing(self._connect(address, _FORMER_HOLDER_WAIT)) as peer,
+        ):
+            return peer.versions()
+        return []
+
+    def _fetch_from(self, address: Address, version: str) -> None:
+        with contextlib.closing(self._connect(address, self._timeout)) as peer:
+            # If this node had another seat before, its successor there may be fetching the same
+            # version from here.
+            peer.fetch(version, free_of(self._buffers.own, keeping=version), self._memory)
+            if self._fingerprints and (found := peer.fingerprint(version)):
+                self._fingerprints.keep(self._series, self._rank, version, found, is_copy=False)
+
+    def _connect(self, address: Address, timeout: float) -> Peer:
         host, port = address
         return Peer((host, port), self._secret, self._series, self._rank, timeout)

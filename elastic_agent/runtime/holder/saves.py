@@ -1,5 +1,6 @@
 """Runs one rank's saves in a thread, one at a time."""
 
+import contextlib
 import mmap
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.errors import Cancelled, SaveError, last_line
+from elastic_agent.runtime.holder.activity import Activity
 from elastic_agent.runtime.snapshots.buffer import Layout, copy_bytes, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -43,10 +45,12 @@ class Saves:
         memory: Memory,
         series: str,
         rank: int,
-        on_failure: Callable[[str], None],
+        activity: Activity,
+        tell: Callable[..., None],
     ) -> None:
+        """`tell` is given the messages for the agent that `server` lists."""
         self._order, self._buffers, self._memory = order, buffers, memory
-        self._series, self._rank, self._on_failure = series, rank, on_failure
+        self._series, self._rank, self._activity, self._tell = series, rank, activity, tell
         self._saver: Future[Saver] | None = None
         self._loading = threading.Lock()
         self._running: Future[Any] = done()
@@ -65,9 +69,10 @@ class Saves:
             return False
         if self._order.rank == 0 and time.monotonic() > self._overdue_at:
             self._overdue_at = time.monotonic() + OVERDUE_AFTER
-            self._on_failure(
+            self._tell(
+                "failed save",
                 f"step {self._began} is still not saved in {self._order.folder} after more than "
-                f"{OVERDUE_AFTER / 60:g} min, and later saves are left out"
+                f"{OVERDUE_AFTER / 60:g} min, and later saves are left out",
             )
         return True
 
@@ -75,6 +80,8 @@ class Saves:
         self._running.result()
         self._began = step = step_of(version)
         self._overdue_at = time.monotonic() + OVERDUE_AFTER
+        if self._order.rank == 0:
+            self._tell("saving")
         snapshot = self._read(version, as_copy=True)
         self._running = in_thread(
             lambda: self._attempt(lambda saver: self._save(saver, f"save-{step}", step, snapshot))
@@ -89,14 +96,30 @@ class Saves:
                 self._last_outcome.append(outcome)
             return self._last_outcome[0]
 
+    def ask_for_a_stop(self, seconds: float) -> None:
+        """Have the other seats begin a planned stop, which they hear of in `wait_for_a_stop`."""
+        self.load_saver().result().agreement.clone().put("stop", seconds)
+
+    def wait_for_a_stop(self) -> float:
+        """Return the seconds that the stop may take. Raises if the round's store has gone."""
+        import torch.distributed as dist
+
+        agreement = self.load_saver().result().agreement.clone()
+        while True:
+            with contextlib.suppress(dist.DistStoreError):  # The longest wait is a week.
+                return float(agreement.get("stop"))
+
     def _connect(self) -> "Saver":
-        from elastic_agent.runtime.agreement import Agreement
-        from elastic_agent.runtime.checkpoints.saver import Saver
+        with self._activity.of_this_thread():
+            from elastic_agent.runtime.agreement import Agreement
+            from elastic_agent.runtime.checkpoints.saver import Saver
 
         order = self._order
         store = tuple(order.store) if isinstance(order.store, list) else order.store
         agreement = Agreement(store, order.session, order.rank, order.size)
-        return Saver(Folder(order.folder), order.keep, order.writers, order.run, agreement)
+        self._activity.share_through(agreement)
+        folder, on_write = Folder(order.folder), self._activity.note_write
+        return Saver(folder, order.keep, order.writers, order.run, agreement, on_write)
 
     def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
         """Report what goes wrong, and return it."""
@@ -110,13 +133,19 @@ class Saves:
                 if isinstance(error, SaveError)
                 else f"a save has failed: {last_line(error)}"
             )
-            self._on_failure(problem)
+            self._tell("failed save", problem)
             return problem
         return None
 
     def _save(self, saver: "Saver", topic: str, step: int, snapshot: Snapshot | Exception) -> None:
-        saver.save(topic, step, snapshot)
-        self._saved = step if self._order.rank == 0 else 0
+        began = time.monotonic()
+        with self._activity.of_this_thread():
+            saver.save(topic, step, snapshot)
+        if self._order.rank == 0:
+            self._saved = step
+            self._tell("saved", step, time.monotonic() - began)
+        else:
+            self._saved = 0
 
     def _save_last(self, saver: "Saver", has_exited: bool, patience: float | None) -> None:
         buffers = self._buffers
@@ -137,10 +166,11 @@ class Saves:
     def _copy_of(self, snapshot: Snapshot) -> Snapshot:
         """With a copy, snapshots can go on for as long as the disk takes."""
         layout = Layout(snapshot.entries)
-        self._memory.check(layout.size, "a copy to save")
-        private = mmap.mmap(-1, layout.size, mmap.MAP_PRIVATE)
-        data = layout.views(memoryview(private))
-        for name, view in data.items():
-            copy_bytes(view, snapshot.data[name])
+        with self._memory.reserving(layout.size, "a copy to save") as filled:
+            private = mmap.mmap(-1, layout.size, mmap.MAP_PRIVATE)
+            data = layout.views(memoryview(private))
+            for name, view in data.items():
+                copy_bytes(view, snapshot.data[name])
+                filled(len(view))
         snapshot.check()
         return Snapshot(snapshot.entries, data, sources={})

@@ -5,10 +5,15 @@ it is simply killed when the agent starts another round. Until then it answers o
 after its seat has moved. `workers.holder` is the agent's end, and `client` a worker's.
 
     from the agent                  to the agent
-    a `Setup`                       ["grown", bytes]
-    ["stop", seconds]               ["saves", rank]
-    ["release"]                     ["failed save", text]
-    ["exited", rank, patience]      ["stopped"]
+    a `Setup`                       ["alive"], every second
+    ["stop", seconds, is_unordered] ["grown", bytes]
+    ["release"]                     ["state", how many the script has had]
+    ["exited", rank, patience]      ["folder", rank, the fields of its `SaveOrder`]
+                                    ["snapshot", step]
+                                    ["saving"]
+                                    ["saved", step, seconds]
+                                    ["failed save", text]
+                                    ["progress"], of the save in a stop, and ["stopped"]
                                     ["last save", rank, error]
                                     ["resume", fields]
                                     ["claim", prefix, owner, rank]
@@ -19,6 +24,7 @@ import os
 import secrets
 import signal
 import socket
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -26,6 +32,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from elastic_agent.runtime.holder.activity import Activity
 from elastic_agent.runtime.holder.holder import Holder
 from elastic_agent.runtime.holder.messages import receive, send
 from elastic_agent.runtime.snapshots import peers
@@ -37,6 +44,7 @@ from elastic_agent.runtime.threads import in_thread
 # In a planned stop, how late other seats may come to the last save, beyond their workers' limit.
 _LAST_SAVE_WAIT = 10.0
 _LONGEST_STOP_WAIT = 60.0
+HEARTBEAT_EVERY = 1.0
 
 
 class Setup(NamedTuple):
@@ -44,11 +52,12 @@ class Setup(NamedTuple):
     secret: str  # for other nodes
     token: str  # for this node's workers
     address: str
-    predecessor: tuple[str, int] | None
+    shared_node: str  # its name, if any node of the job has several seats
+    former_holders: list[tuple[str, int]]  # of this seat's snapshots
     reached: int
     resume_rules: dict[str, Any]  # the fields of `ResumeRules`, for the workers
     # Descriptors.
-    for_workers: int
+    for_workers: int | None  # None if this child replaces one that has died, and serves only peers
     for_peers: int
     steps: int
     fingerprints: int
@@ -58,7 +67,6 @@ class Setup(NamedTuple):
 class Server:
     def __init__(self, agent: socket.socket, setup: Setup) -> None:
         self._agent, self._setup = agent, setup
-        self._for_workers = socket.socket(fileno=setup.for_workers)
         self._for_peers = socket.socket(fileno=setup.for_peers)
         self._buffers = [Buffers(fds) for fds in setup.buffers]
         everything = [buffer for buffers in self._buffers for buffer in buffers.all]
@@ -67,6 +75,8 @@ class Server:
         self._holders: dict[int, Holder] = {}  # by rank
         self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
         self._listeners: dict[int, socket.socket] = {}  # the workers that wait for orders
+        self._activity = Activity()
+        self._stopping, self._has_stopped = threading.Lock(), threading.Event()
 
     def run(self) -> None:
         serve_peer = partial(
@@ -77,10 +87,14 @@ class Server:
             fingerprints=self._fingerprints,
         )
         in_thread(partial(_accept, self._for_peers, serve_peer))
-        in_thread(partial(_accept, self._for_workers, self._serve_worker))
+        if (for_workers := self._setup.for_workers) is not None:
+            in_thread(partial(_accept, socket.socket(fileno=for_workers), self._serve_worker))
+        in_thread(self._send_heartbeats)
         while message := receive(self._agent):
             match message:
-                case ["stop", seconds]:
+                case ["stop", seconds, is_unordered]:
+                    if is_unordered:
+                        in_thread(partial(self._ask_the_other_seats_to_stop, seconds))
                     in_thread(partial(self._stop, seconds))
                 case ["release"]:
                     self._order("release")
@@ -89,6 +103,15 @@ class Server:
 
     def _tell(self, *message: object) -> None:
         send(self._agent, message)
+
+    def _tell_for(self, local_rank: int, kind: str, *details: object) -> None:
+        if kind != "snapshot" or local_rank == 0:  # All ranks take the same snapshots.
+            self._tell(kind, *details)
+
+    def _send_heartbeats(self) -> None:
+        while True:
+            self._tell("alive")
+            time.sleep(HEARTBEAT_EVERY)
 
     def _serve_worker(self, connection: socket.socket) -> None:
         """Each call has a connection of its own."""
@@ -107,8 +130,10 @@ class Server:
             answer = {"result": getattr(self._holders[rank], method)(*arguments)}
         except Exception as error:
             answer = {"error": type(error).__name__, "text": str(error)}
-        if method == "prepare_saves" and answer.get("result"):
-            self._tell("saves", rank)
+        if method == "prepare_saves" and "result" in answer:
+            self._tell("folder", rank, *arguments)
+        if method == "load_saver" and rank % len(self._buffers) == 0:
+            in_thread(partial(self._stop_when_asked, self._holders[rank]))
         send(connection, answer)
 
     def _attach(self, rank: int, script: str) -> tuple[dict[str, Any], list[int]]:
@@ -118,18 +143,18 @@ class Server:
             earlier.save_last(True, _LAST_SAVE_WAIT)
         self._states[rank, script] += 1
         series = f"{setup.run}/{script}/{self._states[rank, script]}"
+        self._tell("state", self._states[rank, script])
         buffers = self._buffers[local_rank]
         self._holders[rank] = Holder(
             buffers,
             self._memory,
             series,
             rank,
-            on_failed_save=partial(self._tell, "failed save"),
+            tell=partial(self._tell_for, local_rank),
+            activity=self._activity,
             secret=setup.secret,
-            predecessor=setup.predecessor,
+            former_holders=[(host, port) for host, port in setup.former_holders],
             fingerprints=self._fingerprints,
-            on_resume=partial(self._tell, "resume"),
-            on_claim=partial(self._tell, "claim"),
             undone_update=setup.resume_rules["undone_version"],
         )
         welcome = {
@@ -137,6 +162,7 @@ class Server:
             "contact": [setup.address, self._for_peers.getsockname()[1]],
             "reached": 0 if earlier else setup.reached,
             "local_rank": local_rank,
+            "shared_node": setup.shared_node,
             "resume_rules": setup.resume_rules,
         }
         return welcome, [setup.steps, *(buffer.fd for buffer in buffers.own)]
@@ -148,7 +174,25 @@ class Server:
                 send(listener, order)
         return listeners
 
+    def _ask_the_other_seats_to_stop(self, seconds: float) -> None:
+        """In an outage of etcd, they cannot learn from the arbiter that this agent must leave."""
+        if saves := next((holder.saves for holder in self._holders.values()), None):
+            saves.ask_for_a_stop(seconds)
+
+    def _stop_when_asked(self, holder: Holder) -> None:
+        if holder.saves:
+            self._stop(holder.saves.wait_for_a_stop())
+
     def _stop(self, seconds: float) -> None:
+        if self._stopping.acquire(blocking=False):
+            in_thread(
+                partial(self._activity.watch, partial(self._tell, "progress"), self._has_stopped)
+            )
+            self._save_for_a_stop(seconds)
+            self._has_stopped.set()
+            self._tell("stopped")
+
+    def _save_for_a_stop(self, seconds: float) -> None:
         """Half of the time is for the workers to take a last snapshot, and the rest to save it."""
         for_workers = min(seconds / 2, _LONGEST_STOP_WAIT)
         deadline = time.monotonic() + for_workers
@@ -160,7 +204,6 @@ class Server:
         saves = [in_thread(partial(h.save_last, False, patience)) for h in self._holders.values()]
         for save in saves:
             save.exception()
-        self._tell("stopped")
 
     def _after_exit(self, rank: int, patience: float | None) -> None:
         self._tell("last save", rank, self._holders[rank].save_last(True, patience))

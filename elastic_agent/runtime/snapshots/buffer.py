@@ -10,6 +10,7 @@ whoever opens the buffer next finds a whole snapshot or none.
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class Label(NamedTuple):
     at_exit: bool = False  # It counts only if the worker that took it went on to exit 0.
     lender: int | None = None  # the rank whose snapshot of this version has the borrowed tensors
     interval: int = 0  # the commits since the snapshot before, for a restart to go on at that pace
+    sealed_at: float = 0.0  # on this machine's monotonic clock
 
 
 def version_of(step: int, session: str, update: int = 0) -> str:
@@ -49,6 +51,11 @@ def version_of(step: int, session: str, update: int = 0) -> str:
     Versions sort by their steps. `update` is the version of the code, if that is on trial.
     """
     return f"{step:020d}-{session}" + (f"-update{update}" if update else "")
+
+
+def update_of(version: str) -> int:
+    """Return the version of the code that was on trial when the snapshot was taken, or 0."""
+    return int(version.partition("-update")[2] or 0)
 
 
 def is_from_trial(version: str, update: int) -> bool:
@@ -132,7 +139,7 @@ class Buffer:
         return layout.views(self.mapped())
 
     def seal(self, label: Label) -> None:
-        os.pwrite(self.fd, json.dumps(label).encode(), 0)
+        os.pwrite(self.fd, json.dumps(label._replace(sealed_at=time.monotonic())).encode(), 0)
 
     def read(self) -> tuple[Layout, dict[str, memoryview]]:
         length = int.from_bytes(os.pread(self.fd, 8, _LABEL_SPACE), "big")

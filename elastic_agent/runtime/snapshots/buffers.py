@@ -47,6 +47,11 @@ class Buffers:
             and self._sources(series, rank, label.version, among)
         ]
 
+    def whole(self) -> list[Label]:
+        """The labels of all snapshots that are whole here and count, own and copies alike."""
+        labels = filter(None, (buffer.label for buffer in self.all))
+        return [one for one in labels if one.version in self.versions(*one[:2], self.all)]
+
     def read(self, series: str, rank: int, version: str) -> Snapshot:
         """Raise `LookupError` if it is not here."""
         if not (sources := self._sources(series, rank, version, self.all)):
@@ -87,11 +92,16 @@ class Buffers:
 
 
 def free_of(pair: Sequence[Buffer], keeping: str | None) -> Buffer:
-    """Return the buffer to write to next: not the one with the version `keeping`."""
+    """Return the buffer to write to next: not the one with the version `keeping`.
 
-    def worth(buffer: Buffer) -> tuple[bool, str]:
+    After seats have moved, both may have that version. The older is then another rank's.
+    """
+
+    def worth(buffer: Buffer) -> tuple[bool, str, float]:
         label = buffer.label
-        return (label.version == keeping, label.version) if label else (False, "")
+        return (
+            (label.version == keeping, label.version, label.sealed_at) if label else (False, "", 0)
+        )
 
     return min(pair, key=worth)
 

@@ -44,6 +44,7 @@ class Memory:
     ) -> None:
         self._buffers, self._on_growth = buffers, on_growth
         self._lock = threading.Lock()
+        self._reserved: dict[object, int] = {}  # bytes that the kernel does not count as used yet
 
     def grow(self, buffers: Sequence[Buffer], size: int, what: str) -> None:
         """Give each at least `size` bytes, with its content kept. Or raise `NoRoomError`."""
@@ -64,13 +65,31 @@ class Memory:
             os.ftruncate(buffer.fd, size + _HEADROOM)
         self.grow([buffer], size, what)
 
-    def check(self, size: int, what: str) -> None:
+    @contextlib.contextmanager
+    def reserving(self, size: int, what: str) -> Iterator[Callable[[int], None]]:
+        """Keep `size` bytes from the other ranks while the caller fills private memory.
+
+        The caller passes each amount that it has filled to the function that this yields.
+        """
+        key = object()
+
+        def filled(part: int) -> None:
+            with self._lock:
+                self._reserved[key] -= part
+
         with self._lock:
             self._check(size, what)
+            self._reserved[key] = size
+        try:
+            yield filled
+        finally:
+            with self._lock:
+                del self._reserved[key]
 
     def _check(self, size: int, what: str) -> None:
         files = [os.fstat(buffer.fd) for buffer in self._buffers]
         promised = sum(max(0, file.st_size - 512 * file.st_blocks) for file in files)
+        promised += sum(self._reserved.values())
         room, limit = available()
         if size > room - promised:
             raise NoRoomError(

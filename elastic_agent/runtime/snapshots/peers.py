@@ -130,7 +130,8 @@ def _receive_copy(
         name: entry._replace(is_borrowed=ours.get(name) == digests[name])
         for name, entry in Layout.of(manifest).entries.items()
     }
-    layout, buffer = Layout(entries), free_of(buffers.copies, keeping)
+    # A restored version comes with no `keeping`. Another seat may still be fetching it from here.
+    layout, buffer = Layout(entries), free_of(buffers.copies, keeping or version)
     try:
         memory.resize(buffer, layout.size, f"a copy of rank {rank}'s snapshot")
     except NoRoomError as error:

@@ -1,6 +1,8 @@
 """Finds the newest snapshot that every rank can have, and where each rank's copies go."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 
 from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.holder.client import Attachment
@@ -12,8 +14,33 @@ def newest_in_memory(attachment: Attachment, agreement: Agreement) -> str | None
         return None
     per_seat, neighbour = int(os.environ["LOCAL_WORLD_SIZE"]), None
     if per_seat < agreement.size == int(os.environ["WORLD_SIZE"]):
-        # A rank's copy is with the same local rank of the next seat.
+        # A rank's copy is with the same local rank of another seat.
         agreement.put(f"holder/{attachment.rank}", attachment.contact)
-        neighbour = agreement.get(f"holder/{(attachment.rank + per_seat) % agreement.size}")
+        seat, local_rank = divmod(attachment.rank, per_seat)
+        other_seat = _seat_for_copies(attachment, agreement, seat, agreement.size // per_seat)
+        neighbour = agreement.get(f"holder/{other_seat * per_seat + local_rank}")
     versions = attachment.holder.versions(neighbour, agreement.timeout.total_seconds())
     return max(agreement.intersection("held", versions), default=None)
+
+
+def seats_for_copies(nodes: Sequence[str]) -> list[int]:
+    """Given each seat's node, return for each seat the one that keeps its copies.
+
+    Every seat keeps the copies of exactly one other. That one is on another node, unless a single
+    node has more than half of the seats.
+    """
+    by_node = sorted(range(len(nodes)), key=lambda seat: (nodes[seat], seat))
+    distance = min(max(Counter(nodes).values()), len(nodes) // 2)
+    keepers = dict(zip(by_node, by_node[distance:] + by_node[:distance], strict=True))
+    return [keepers[seat] for seat in range(len(nodes))]
+
+
+def _seat_for_copies(attachment: Attachment, agreement: Agreement, seat: int, seats: int) -> int:
+    if not attachment.shared_node:
+        return (seat + 1) % seats
+    agreement.put(f"node/{seat}", attachment.shared_node)
+    if attachment.rank == 0:
+        nodes = [agreement.get(f"node/{number}") for number in range(seats)]
+        for number, keeper in enumerate(seats_for_copies(nodes)):
+            agreement.put(f"copies/{number}", keeper)
+    return int(agreement.get(f"copies/{seat}"))

@@ -1,0 +1,100 @@
+"""What an agent does with its snapshots for the job: it lists them, saves them, and stays for them.
+
+The decisions are the arbiter's, in `rendezvous.core.saving` and `rendezvous.core.handover`.
+"""
+
+import asyncio
+import logging
+
+from elastic_agent.workers import Snapshots
+from rendezvous.core import handover
+from rendezvous.member.member import Member
+from rendezvous.records import HeldState, SaveAnswer, SaveRequest
+from rendezvous.util.aio import forever, race, within
+from rendezvous.util.text import duration
+
+log = logging.getLogger(__name__)
+
+# The agents meet for a save only once each has imported torch, and see no progress until then.
+LEAST_PATIENCE = 20.0
+
+
+class SnapshotDuties:
+    def __init__(self, member: Member, snapshots: Snapshots | None, stop_grace: float) -> None:
+        self._member, self._snapshots = member, snapshots
+        self._patience = max(stop_grace, LEAST_PATIENCE)
+        self.is_saving = False  # on a request
+
+    def held(self) -> HeldState | None:
+        return self._snapshots.held() if self._snapshots else None
+
+    async def save_before_stop(self, grace: float, deadline: float) -> None:
+        """Save for as long as that makes progress, but for `deadline` seconds at most."""
+        if self._snapshots is None:
+            return
+        member = self._member
+        is_unordered = member.job.phase == "running"
+        saving = self._snapshots.save_before_stop(grace, is_unordered=is_unordered)
+        if not await within(deadline, race(saving, self._ask_for_more_time(grace))):
+            log.warning("the state has not been saved in the %s that are left.", duration(deadline))
+        member.update_presence(state=self.held())
+
+    async def serve_requests(self) -> None:
+        """Take part in each save that the arbiter orders. Runs until cancelled."""
+        member = self._member
+        while True:
+            await member.changed.until(self._request)
+            request = self._request()
+            assert request
+            is_over = member.changed.until(lambda: self._request() != request)  # noqa: B023
+            try:
+                await race(self._save(request), is_over)
+            finally:
+                self.is_saving = False
+                member.changed.notify()
+
+    def ask_to_leave(self) -> None:
+        """Call this once the workers have stopped. An agent without snapshots need not ask."""
+        member, held = self._member, self.held()
+        if held and held.snapshots and not member.job.verdict:
+            member.update_presence(state=held, asked_to_leave=member.job.serial)
+
+    def withdraw_question(self) -> None:
+        self._member.update_presence(asked_to_leave=None)
+
+    @property
+    def may_leave(self) -> bool:
+        member = self._member
+        has_asked = member.presence.asked_to_leave is not None
+        return not has_asked or handover.is_released(member.job, member.presence)
+
+    def _request(self) -> SaveRequest | None:
+        """Return the open request, if this agent has a part of its snapshot."""
+        request, held = self._member.job.state.request, self._member.presence.state
+        if not (request and request.is_open and held and held.progress.has_folder):
+            return None
+        is_wanted = any(snapshot.version == request.version for snapshot in held.snapshots)
+        return request if is_wanted and not self._member.job.verdict else None
+
+    async def _save(self, request: SaveRequest) -> None:
+        assert self._snapshots
+        member = self._member
+
+        def answer(error: str) -> None:
+            self.is_saving = False
+            given = SaveAnswer(number=request.number, error=error)
+            member.update_presence(state=self.held(), save_answer=given)
+
+        self.is_saving = True
+        is_host = request.host == member.presence.agent
+        try:
+            await self._snapshots.save(request, self._patience, is_host=is_host, on_done=answer)
+        except Exception as error:  # The arbiter waits for an answer.
+            answer(f"{member.presence.node} cannot take part: {error!r}")
+            await forever()
+
+    async def _ask_for_more_time(self, grace: float) -> None:
+        """The arbiter would take this agent for stuck. `mark_ready` clears the flag."""
+        await asyncio.sleep(grace)
+        self._member.update_presence(is_saving=True)
+        await forever()

@@ -1,0 +1,126 @@
+"""The agent's child that saves a snapshot while no workers run, on the arbiter's request.
+
+Each rank's part is written by whichever agent first claims it. An agent that has only the copy
+claims it a moment later, so the copy is used for a seat that has lost its agent.
+`workers.between_rounds` is the agent's end.
+
+    from the agent      to the agent
+    a `Setup`           ["progress"]
+                        ["done", whether this agent has published the checkpoint, an error or ""]
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from elastic_agent.runtime.checkpoints.folder import Folder
+from elastic_agent.runtime.errors import Cancelled, last_line
+from elastic_agent.runtime.holder.activity import Activity
+from elastic_agent.runtime.holder.messages import receive, send
+from elastic_agent.runtime.snapshots.buffer import Label, step_of
+from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
+from elastic_agent.runtime.threads import in_thread
+
+if TYPE_CHECKING:
+    from elastic_agent.runtime.agreement import Agreement
+
+_OWNERS_HEAD_START = 2.0
+_RECONNECT_AFTER = 0.5
+
+
+class Setup(NamedTuple):
+    version: str
+    session: str
+    size: int  # in ranks
+    folder: str
+    keep: int
+    run: str
+    store_address: str
+    store_port: int
+    listener: int | None  # a descriptor, if this agent is to serve the store
+    buffers: list[list[int]]  # descriptors, by local rank
+
+
+class _Save:
+    def __init__(self, setup: Setup, activity: Activity) -> None:
+        self._setup, self._activity = setup, activity
+        self._served_store: object = None
+
+    def run(self) -> bool:
+        """Write this agent's parts. Return whether it has published the checkpoint."""
+        setup = self._setup
+        with self._activity.of_this_thread():
+            import torch.distributed as dist
+
+            import elastic_agent.runtime.checkpoints.saver  # noqa: F401
+
+        if setup.listener is not None:
+            self._served_store = dist.TCPStore(
+                setup.store_address,
+                setup.store_port,
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=setup.listener,
+            )
+        parts = [
+            in_thread(partial(self._write_part, buffers, label))
+            for buffers in map(Buffers, setup.buffers)
+            for label in buffers.whole()
+            if label.version == setup.version
+        ]
+        published = [part.result() for part in parts]
+        return any(published)
+
+    def _write_part(self, buffers: Buffers, label: Label) -> bool:
+        from elastic_agent.runtime.checkpoints.saver import Saver
+
+        setup, activity = self._setup, self._activity
+        agreement = self._connect(label.rank)
+        activity.share_through(agreement)
+        if label.version not in buffers.versions(label.series, label.rank, buffers.own):
+            time.sleep(_OWNERS_HEAD_START)
+        claim = os.urandom(8).hex()
+        if agreement.put_if_new(f"writer/{label.rank}", claim) != claim:
+            return False
+        snapshot: Snapshot = buffers.read(label.series, label.rank, label.version)
+        folder = Folder(setup.folder)
+        # No round runs, so this save goes on in the name of the last one.
+        writers = [folder.writer()] if label.rank == 0 else []
+        saver = Saver(folder, setup.keep, writers, setup.run, agreement, activity.note_write)
+        with activity.of_this_thread():
+            saver.save("save", step_of(label.version), snapshot)
+        return label.rank == 0
+
+    def _connect(self, rank: int) -> "Agreement":
+        """The store's host may be slower to import torch. The agent bounds this wait."""
+        import torch.distributed as dist
+
+        from elastic_agent.runtime.agreement import Agreement
+
+        setup = self._setup
+        while True:
+            with contextlib.suppress(dist.DistError):
+                where = setup.store_address, setup.store_port
+                return Agreement(where, setup.session, rank, setup.size)
+            time.sleep(_RECONNECT_AFTER)
+
+
+def main(channel: int) -> None:
+    # Schedulers signal every process of a job, and that is when this save is made.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    agent, activity = socket.socket(fileno=channel), Activity()
+    save = _Save(Setup._make(receive(agent)), activity)
+    in_thread(partial(activity.watch, partial(send, agent, ["progress"]), threading.Event()))
+    try:
+        send(agent, ["done", save.run(), ""])
+    except Cancelled:
+        send(agent, ["done", False, "the agents have lost the store in which they met"])
+    except Exception as error:
+        send(agent, ["done", False, last_line(error)])
+    receive(agent)  # The other agents may still need the store.
+    os._exit(0)  # A thread that is inside torch would abort an ordinary exit.

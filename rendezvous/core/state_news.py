@@ -1,0 +1,58 @@
+"""Pure: what the job records and announces of seat 0's reports on the script's `State`."""
+
+from rendezvous.core.gang import Decision, Gang
+from rendezvous.records import Event, RoundProgress
+
+# Every agent is sent the job's record, so the time of a save is updated only if it has grown by so
+# much.
+_NOTABLE_GROWTH = 1.25
+_NOTABLE_SECONDS = 5.0
+
+
+def announce(gang: Gang) -> Decision | None:
+    if gang.progress is None or gang.job.phase == "waiting":
+        return None
+    return _first_step(gang, gang.progress) or _stall(gang) or _save_time(gang)
+
+
+def _first_step(gang: Gang, progress: RoundProgress) -> Decision | None:
+    """Note where the job has gone on after a requeue, and say if that has cost steps."""
+    job, state = gang.job, gang.job.state
+    if not job.terms.requeues or state.first_step is not None or not gang.seats:
+        return None
+    first = progress.state.first_step if progress.state else None
+    if first is None and progress.trainer_step:
+        first = 0 if progress.trainer_began_afresh else progress.trainer_step
+    if first is None:
+        return None
+    reached, state = state.before_requeue, state.replace(first_step=first, before_requeue=0)
+    if first >= reached:
+        return Decision(job.replace(state=state))
+    fix = "" if state.has_folder else " Give the State a checkpoint_dir."
+    message = (
+        f"STATE WAS LOST in a requeue: the job had reached step {reached}, and round {job.round} "
+        f"{'goes on' if first else 'starts again'} from step {first}.{fix}"
+    )
+    event = Event(type="state_lost", round=job.round, message=message)
+    return Decision(job.replace(state=state.replace(loss=message)), events=(event,))
+
+
+def _stall(gang: Gang) -> Decision | None:
+    job, seen = gang.job, gang.progress and gang.progress.state
+    if not seen:
+        return None
+    if seen.stall and not job.state.stall:
+        event = Event(type="snapshots_stalled", round=job.round, message=seen.stall)
+        return Decision(job.replace(state=job.state.replace(stall=seen.stall)), events=(event,))
+    if job.state.stall and seen.is_restored and not seen.stall:
+        return Decision(job.replace(state=job.state.replace(stall="")))
+    return None
+
+
+def _save_time(gang: Gang) -> Decision | None:
+    """Each agent needs that time, to stop early enough before a time limit."""
+    job, seen = gang.job, gang.progress and gang.progress.state
+    notable = max(_NOTABLE_SECONDS, _NOTABLE_GROWTH * job.state.save_seconds)
+    if not seen or seen.save_seconds <= notable:
+        return None
+    return Decision(job.replace(state=job.state.replace(save_seconds=seen.save_seconds)))
