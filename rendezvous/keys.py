@@ -15,8 +15,12 @@ class Keys:
         self.job_id = job_id
         self.all_jobs = f"{prefix.rstrip('/')}/"
         self.root = f"{self.all_jobs}{_segment(job_id)}/"
-        # No job's id can give this folder, as an "@" in one is quoted.
+        # No job's id can give these folders, as an "@" in one is quoted.
         self.shared_exclusions = self.all_jobs + "@shared/excluded/"
+        # Earlier runs are outside `root`, because the arbiter reads and watches all of `root`.
+        self.archive = f"{self.all_jobs}@archive/{_segment(job_id)}/"
+        self.run_summaries = self.archive + "summaries/"
+        self.archive_lock = self.root + "archiving"
         self.job = self.root + "job"
         self.election = self.root + "arbiter"
         self.wait_reason = self.root + "progress"
@@ -105,6 +109,12 @@ class Keys:
 
     def event(self, number: int) -> str:
         return f"{self.events}{number:010d}"
+
+    def run_summary(self, number: int) -> str:
+        return f"{self.run_summaries}{number:010d}"
+
+    def archived_run(self, number: int) -> str:
+        return f"{self.archive}runs/{number:010d}"
 
     def job_id_in(self, key: str) -> str:
         """The id of the job that a key under `all_jobs` belongs to."""

@@ -7,7 +7,7 @@ from elastic_agent.cli.job_flags import add_job_flags, client_for
 from elastic_agent.cli.output import clock, show, table
 from elastic_agent.client.views import Json
 from elastic_agent.reporting.account import account_lines
-from rendezvous.util.text import duration
+from rendezvous.util.text import counted, duration
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,7 +23,20 @@ def run(args: Namespace) -> int:
 
 
 def _lines(history: Json, *, errors: bool) -> Iterator[str]:
-    yield f"job {history['job']}: {history['phase']}"
+    earlier = history["earlier_runs"]
+    below = f" ({counted(len(earlier), 'earlier run')} below)" if earlier else ""
+    yield f"job {history['job']}: {history['phase']}{below}"
+    yield from _run_lines(history, errors)
+    for run in earlier:
+        yield ""
+        yield (
+            f"earlier run {run['run']}: {run['phase']}, launched {clock(run['launched'])}, "
+            f"replaced {clock(run['replaced'])}"
+        )
+        yield from _run_lines(run, errors)
+
+
+def _run_lines(history: Json, errors: bool) -> Iterator[str]:
     has_restarted = any(entry["round"] > 1 for entry in history["rounds"])
     may_hide_repeats = has_restarted and not history["knows_steps"]
     yield from account_lines(history["account"], may_hide_repeats=may_hide_repeats)

@@ -35,11 +35,11 @@ def idle_for(view: View, now: float) -> float:
 
 
 async def forget(store: Store, keys: Keys, view: View) -> bool:
-    """Delete all of an ended job's records. Return False if an agent has come to it since."""
+    """Delete an ended job's records, with its earlier runs. Return False if an agent has come."""
     if not has_ended(view):
         raise ResilientError(
             f"job {view.job_id} still has agents. End it with `resilient stop`, or wait until they "
             "have left. Nothing was changed."
         )
     expect = {keys.job: view.roster.revision_of(keys.job)}
-    return await store.write([Delete(keys.root)], expect) is not None
+    return await store.write([Delete(keys.root), Delete(keys.archive)], expect) is not None

@@ -1,35 +1,54 @@
 """Pure: a job's records as the JSON of `history`, which users' programs read."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
-from elastic_agent.client.views import Json, View
+from elastic_agent.client.views import LIVE_PHASES, Json, View
 from elastic_agent.reporting.events import cause_json, event_json
+from rendezvous.archive import ArchivedRun, RunSummary
 from rendezvous.core import resumes
 from rendezvous.core.account import ledger
-from rendezvous.core.account.replay import ENDS_OF_A_ROUND
+from rendezvous.core.account.replay import ENDS_OF_A_ROUND, progress_by_round
 from rendezvous.core.account.spans import lost_by_round
 from rendezvous.core.blame import blames_node
-from rendezvous.records import Event, Resume, RoundProgress, TimeClass
+from rendezvous.core.gang import Gang
+from rendezvous.records import Account, Event, Resume, RoundProgress, TimeClass
 
 
 def history(view: View, now: float) -> Json:
-    """Times are those of the arbiters' wall clocks, and `now` is the reader's."""
-    if view.phase == "stopped" and not view.job.verdict:
-        now = ledger.last_seen(view.gang, now)  # It has ended with its last agent.
-    events, (account, spans) = view.events, ledger.read(view.gang, now)
+    """The current run. Times are those of the arbiters' wall clocks, and `now` is the reader's."""
+    return _history(view.job_id, view.gang, view.phase, view.events, now)
+
+
+def archived_history(job_id: str, run: ArchivedRun) -> Json:
+    """An earlier run, as `history` would have shown it when the next run began."""
+    told = _history(job_id, run.gang, run.phase, run.events, run.replaced)
+    return told | {"replaced": run.replaced}
+
+
+def summary_json(summary: RunSummary) -> Json:
+    fields = summary.model_dump(include={"run", "phase", "reason", "restarts"})
+    return fields | _totals(summary.account)
+
+
+def _history(job_id: str, gang: Gang, phase: str, events: Sequence[Event], now: float) -> Json:
+    job = gang.job
+    if phase == "stopped" and not job.verdict:
+        now = ledger.last_seen(gang, now)  # It has ended with its last agent.
+    account, spans = ledger.read(gang, now)
+    progress = progress_by_round(gang.all_progress)
     starts = {event.round: event for event in events if event.type == "started"}
     ends = {event.round: event for event in reversed(events) if event.type in ENDS_OF_A_ROUND}
     lost, trained = lost_by_round(spans), defaultdict[int, float](float)
     for span in spans:
         trained[span.round] += span.end - span.start if span.kind == "training" else 0
-    last = account.until if view.is_live else ledger.last_seen(view.gang, now)
+    last = account.until if phase in LIVE_PHASES else ledger.last_seen(gang, now)
 
     def entry(start: Event, end: Event | None) -> Json:
         number = start.round
-        phases = _phases(lost.get(number, {}), end, view.roster.progress(number + 1))
-        resume = resumes.reported(view.gang) if number == view.job.round else None
+        phases = _phases(lost.get(number, {}), end, progress.get(number + 1))
+        resume = resumes.reported(gang) if number == job.round else None
         return {
             "round": number,
             "started": start.time,
@@ -45,13 +64,10 @@ def history(view: View, now: float) -> Json:
         }
 
     return {
-        "job": view.job_id,
-        "run": view.job.run,
-        "phase": view.phase,
-        "launched": account.launched,
-        "elapsed": round(account.elapsed, 3),
-        "time_lost": round(account.lost, 3),
-        "goodput": round(1 - account.lost / account.elapsed, 4) if account.elapsed else None,
+        "job": job_id,
+        "run": job.run,
+        "phase": phase,
+        **_totals(account),
         "account": {kind: round(account.seconds.get(kind, 0), 3) for kind in get_args(TimeClass)},
         "knows_steps": bool(account.furthest_step),
         "timeline": [
@@ -60,7 +76,16 @@ def history(view: View, now: float) -> Json:
         ],
         "rounds": [entry(start, ends.get(number)) for number, start in starts.items()],
         "faults_by_node": _faults_by_node(end for n, end in ends.items() if n in starts),
-        "events": [event_json(view.job_id, view.job.run, event) for event in events],
+        "events": [event_json(job_id, job.run, event) for event in events],
+    }
+
+
+def _totals(account: Account) -> Json:
+    return {
+        "launched": account.launched,
+        "elapsed": round(account.elapsed, 3),
+        "time_lost": round(account.lost, 3),
+        "goodput": round(1 - account.lost / account.elapsed, 4) if account.elapsed else None,
     }
 
 

@@ -1,15 +1,21 @@
 """Reads jobs from a store that is open, for `JobClient` and the dashboard."""
 
 import contextlib
+import logging
+import time
 from collections.abc import Iterator
 
-from elastic_agent.client.views import View
+from elastic_agent.client.history import archived_history, history
+from elastic_agent.client.views import Json, View
 from rendezvous.arbiter.roster import Roster
-from rendezvous.errors import ResilientError
+from rendezvous.archive import ArchivedRun, RunSummary, summaries_in
+from rendezvous.errors import RecordError, ResilientError
 from rendezvous.keys import Keys
 from rendezvous.records import Election, Job, Presence
 from rendezvous.store import RefusedError, Store, StoreError, read_until
 from rendezvous.util.aio import within
+
+log = logging.getLogger(__name__)
 
 # A job with live agents elects an arbiter within about this time.
 ELECTION_WAIT = 1.5
@@ -40,6 +46,35 @@ async def read_view(store: Store, keys: Keys) -> View | None:
     if keys.job in roster.unreadable:
         raise roster.unreadable[keys.job]
     return View(keys.job_id, job, roster) if (job := roster.one(Job)) else None
+
+
+async def read_run_summaries(store: Store, keys: Keys) -> dict[int, RunSummary | None]:
+    """The job's earlier runs by their numbers, oldest first. An unreadable summary is None."""
+    try:
+        return summaries_in(keys, await store.read(keys.run_summaries))
+    except RefusedError as error:  # An etcd user may have been granted only the job's own keys.
+        log.warning("cannot read the earlier runs of job %s: %s.", keys.job_id, error)
+        return {}
+
+
+async def read_earlier_run(store: Store, keys: Keys, number: int) -> Json | None:
+    """Return None if that run is not kept. Raises `RecordError` if its record is unreadable."""
+    key = keys.archived_run(number)
+    run = (await store.read(key)).get(key, ArchivedRun)
+    return archived_history(keys.job_id, run) if run else None
+
+
+async def read_history(store: Store, keys: Keys, view: View) -> Json:
+    """The history of the run in `view`, with the earlier runs, newest first."""
+    current, earlier = history(view, time.time()), []
+    # Each run may be a megabyte, so they are read one at a time.
+    for number in reversed(await read_run_summaries(store, keys)):
+        try:
+            if run := await read_earlier_run(store, keys, number):
+                earlier.append(run)
+        except RecordError as error:
+            log.warning("passing over an earlier run: %s", error)
+    return current | {"earlier_runs": earlier}
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ class Requeue(Resume):
 
 @dataclass(frozen=True)
 class Begin(Join):
-    """Clear away the last run, and start another."""
+    """Archive the last run, if there is one, and start another."""
 
 
 @dataclass(frozen=True)

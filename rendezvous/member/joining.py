@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import tenacity
 
@@ -20,6 +21,7 @@ from rendezvous.core.admission import (
 )
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
+from rendezvous.member.archiver import Archiver
 from rendezvous.member.member import Member
 from rendezvous.records import Claim, Election, Exclusion, Informed, Job, Presence, Terms
 from rendezvous.store import (
@@ -67,6 +69,7 @@ class Joining:
         self._connect_timeout = connect_timeout
         self._even_if_excluded = even_if_excluded
         self._obstacle: Obstacle | None = None
+        self._archiver = Archiver(self._store, self._keys, member.presence)
         node = member.presence.node
         self._informed = None if starter is None else self._keys.informed(node, starter)
 
@@ -116,7 +119,7 @@ class Joining:
         mine = [keys.member(me.agent), keys.exclusion(me.node), *claims]
         mine += [self._informed] if self._informed else []
         found = await self._store.read(
-            keys.job, keys.members, keys.recent, keys.election, *mine, limit=1
+            keys.job, keys.members, keys.recent, keys.election, keys.archive_lock, *mine, limit=1
         )
         job = found.get(keys.job, Job)
         if job and (registered := found.get(keys.member(me.agent), Presence)):
@@ -138,17 +141,25 @@ class Joining:
         exclusion = found.get(keys.exclusion(me.node), Exclusion)
         if exclusion and not self._even_if_excluded and not isinstance(outcome, Replay):
             raise ExcludedError(exclusion.explained(keys.job_id))
-        if isinstance(outcome, Join) and not await self._register(outcome, found, claims):
+        if not isinstance(outcome, Join):
+            return outcome
+        register = partial(self._register, outcome, found, claims)
+        if not (job and isinstance(outcome, Begin)):
+            return outcome if await register() else None
+        if not await self._archiver.lock(found):
+            await asyncio.sleep(LOOK_AGAIN)
             return None
-        return outcome
+        return outcome if await self._archiver.replace_run(job, register) else None
 
-    async def _register(self, join: Join, found: Snapshot, claims: dict[str, Claim]) -> bool:
+    async def _register(
+        self, join: Join, found: Snapshot, claims: dict[str, Claim], extra: Sequence[Change] = ()
+    ) -> bool:
         keys, member, job = self._keys, self._member, join.job
         me = member.presence.replace(
             run=job.run, arrival=found.revision, first_round=job.live_round
         )
         await member.lease.refresh()
-        changes: list[Change] = [Put(keys.member(me.agent), me.encode(), member.lease.id)]
+        changes: list[Change] = [*extra, Put(keys.member(me.agent), me.encode(), member.lease.id)]
         changes.append(Put(keys.node(me.node), attendance.arrival(me).encode()))
         changes += [Put(key, claim.encode(), member.lease.id) for key, claim in claims.items()]
         if isinstance(join, Begin):

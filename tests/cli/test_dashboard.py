@@ -195,3 +195,20 @@ def test_it_fits_a_phone_and_names_the_bad_seats(cluster, own_etcd, page, size):
         page.locator(".tile.straggler").click()
     expect(page.locator("main")).to_contain_text("Rank 8 holds the others up.")
     assert fits()
+
+
+def test_an_earlier_run_is_listed_and_has_a_page_with_its_errors(cluster, page):
+    cause = Fault(kind="crash", node="b", rank=1, detail=f"KeyError: {ODD}")
+    store(cluster.endpoint, records_of(cluster.job_id, causes=[cause], phase="abandoned"))
+    cluster.start("a")
+    cluster.on("a").says("so this begins a new run")
+    open_dashboard(page, cluster, f"#job={cluster.job_id}")
+    listed = page.locator("section", has_text="Earlier runs")
+    expect(listed.locator(".badge")).to_have_text(["abandoned"])
+    listed.get_by_role("link").click()
+    expect(page.locator("h1")).to_have_text("Earlier run r abandoned")
+    expect(page.locator(".bar .time-down")).to_have_count(1)
+    page.get_by_text("Error and stack").click()
+    expect(page.locator("pre")).to_have_text(f"KeyError: {ODD}")
+    page.get_by_role("link", name=cluster.job_id).click()
+    expect(page.locator("h1")).to_have_text(f"{cluster.job_id} waiting")

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field, replace
 
 from elastic_agent.cli.dashboard.metrics import Families, families
 from elastic_agent.client import views
-from elastic_agent.client.history import history
-from elastic_agent.client.reading import job_ids, read_view
+from elastic_agent.client.history import history, summary_json
+from elastic_agent.client.reading import job_ids, read_earlier_run, read_run_summaries, read_view
 from elastic_agent.client.views import Json, View
 from rendezvous.errors import RecordError
+from rendezvous.keys import Keys
 from rendezvous.settings import Settings
 from rendezvous.store import StoreError
 
@@ -43,7 +44,15 @@ class Jobs:
         self._reading = asyncio.Lock()
 
     async def view(self, job_id: str) -> View | None:
-        return await read_view(self._store, replace(self._settings, job_id=job_id).keys)
+        return await read_view(self._store, self._keys_of(job_id))
+
+    async def earlier_runs(self, job_id: str) -> list[Json]:
+        """A row for each earlier run of the job, newest first."""
+        found = await read_run_summaries(self._store, self._keys_of(job_id))
+        return [summary_json(one) | {"number": n} for n, one in reversed(found.items()) if one]
+
+    async def earlier_run(self, job_id: str, number: int) -> Json | None:
+        return await read_earlier_run(self._store, self._keys_of(job_id), number)
 
     async def summary(self, job_id: str) -> Summary | None:
         try:
@@ -69,6 +78,9 @@ class Jobs:
                 else:
                     del self._summaries[job_id]
             return [summary for summary in self._summaries.values() if summary]
+
+    def _keys_of(self, job_id: str) -> Keys:
+        return replace(self._settings, job_id=job_id).keys
 
     async def _watch(self, revision: int) -> None:
         """It ends if changes may have been missed, and all jobs are then read again."""

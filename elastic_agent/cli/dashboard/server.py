@@ -15,7 +15,7 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import resources
 from typing import Any, TypeVar
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -92,8 +92,15 @@ class _Answers:
             "history": history(view, now),
             "present": present_nodes(view),
             "absent": absent_nodes(view, now),
+            "earlier_runs": self._call(self._jobs.earlier_runs(job_id)),
             "labels": LABELS,
         }
+
+    def earlier_run(self, job_id: str, number: str) -> Json:
+        is_number = re.fullmatch(r"[0-9]{1,10}", number)
+        if not (told := is_number and self._call(self._jobs.earlier_run(job_id, int(number)))):
+            raise ResilientError(f"job {job_id!r} has no earlier run {number!r}.")
+        return {"history": told, "labels": LABELS}
 
     def metrics(self) -> bytes:
         try:
@@ -120,6 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         url, answers = urlsplit(self.path), self._answers
         name = url.path.removeprefix("/") or "index.html"
+        query = dict(parse_qsl(url.query))
         if self._is_rebound():
             self._send(403, "text/plain", b"Open this page as localhost, or by its address.\n")
         elif name in _FILES:
@@ -129,7 +137,11 @@ class _Handler(BaseHTTPRequestHandler):
         elif name == "jobs":
             self._send_json(answers.jobs)
         elif name == "state":
-            self._send_json(partial(answers.state, parse_qs(url.query).get("job", [""])[0]))
+            self._send_json(partial(answers.state, query.get("job", "")))
+        elif name == "run":
+            self._send_json(
+                partial(answers.earlier_run, query.get("job", ""), query.get("run", ""))
+            )
         elif name == "metrics":
             self._send(200, CONTENT_TYPE_LATEST, answers.metrics())
         else:

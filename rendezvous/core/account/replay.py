@@ -4,6 +4,8 @@ That gives the spans of any run. For a run of the first release, which stored no
 spans, it is also the migration.
 """
 
+from collections.abc import Mapping
+
 from rendezvous.core.account.spans import Boundary, add, begun, boundaries, interrupted
 from rendezvous.core.gang import Gang
 from rendezvous.records import Account, Event, RoundProgress, Span, Work
@@ -13,7 +15,7 @@ ENDS_OF_A_ROUND = ("restarting", "succeeded", "failed", "stopped")
 
 def replay(gang: Gang, now: float) -> tuple[Account, list[Span]]:
     events = sorted((e for e in gang.events if e.number <= gang.job.events), key=lambda e: e.number)
-    progress = {int(name): one for name, one in gang.all_progress.items() if name.isdecimal()}
+    progress = progress_by_round(gang.all_progress)
     account, spans = None, []
     for event in events:
         if event.spans:  # Events before this one may have been lost with an etcd.
@@ -33,6 +35,10 @@ def replay(gang: Gang, now: float) -> tuple[Account, list[Span]]:
         elif event.type in ENDS_OF_A_ROUND:
             account = account.replace(round_began=None)
     return account or Account(launched=now, until=now), spans
+
+
+def progress_by_round(by_name: Mapping[str, RoundProgress]) -> dict[int, RoundProgress]:
+    return {int(name): one for name, one in by_name.items() if name.isdecimal()}
 
 
 def work_in(progress: RoundProgress | None) -> Work:

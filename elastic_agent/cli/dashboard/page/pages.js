@@ -1,8 +1,8 @@
-// The three pages, each from what the server has answered. Each is a title and its elements.
+// The four pages, each from what the server has answered. Each is a title and its elements.
 import {h} from "./dom.js";
 import {
-  account, badge, clock, duration, events, href, longTable, nodeLink, note, percent, rounds, section,
-  table, timeline,
+  account, badge, clock, duration, events, href, longTable, nodeLink, note, percent, rounds, runHref,
+  section, table, timeline,
 } from "./parts.js";
 
 const MOST_TILES = 64;  // With more, each is a small square.
@@ -34,7 +34,7 @@ export function jobsPage({jobs}) {
       : note("This etcd has no job.")]};
 }
 
-export function jobPage({status, history, absent, labels}) {
+export function jobPage({status, history, absent, earlier_runs, labels}) {
   const {job, seats, spares} = status;
   const notes = [
     status.phase === "abandoned" && "All its agents are gone. The last that happened:",
@@ -54,16 +54,39 @@ export function jobPage({status, history, absent, labels}) {
     figures(status, history),
     problems.length > 0 && section("Needs attention", longTable(["Node", "State", "What"],
       problems.map(([key, node, state, what]) => [key, nodeLink(job, node), badge(state), what]))),
-    history.elapsed > 0 && section("Time", timeline(history, labels), account(history, labels),
-      status.restarts > 0 && !history.knows_steps
-        && note("The script's steps are not known, so any that it did again count as training.")),
+    timeSection(history, labels),
     section("Seats", seats.length > MOST_TILES && [note(countsOf(status)), finder()],
       seats.length ? grid(job, seats.map(seatTile)) : note("No round has started.")),
     section("Spares", spares.length ? grid(job, spares.map(spareTile)) : note("None.")),
     gone.length > 0 && section("Nodes that have gone", longTable(["Node", "Last seen", "Why"],
       gone.map(({node, last_seen, why}) => [node, nodeLink(job, node), clock(last_seen), why]))),
-    history.rounds.length > 0 && section("Rounds", rounds(job, history.rounds)),
+    history.rounds.length > 0 && section("Rounds", rounds(history.rounds, job)),
+    history.events.length > 0 && section("Events", events(history.events)),
+    earlier_runs.length > 0 && section("Earlier runs", earlierRuns(job, earlier_runs))]};
+}
+
+export function earlierRunPage({history, labels}) {
+  const {job, phase, launched, replaced} = history;
+  return {title: `earlier run: ${job}`, body: [
+    h("nav", {}, allJobs(), " / ", h("a", {href: href(job)}, job)),
+    heading(`Earlier run ${history.run}`, phase),
+    h("p", {}, `It was launched at ${clock(launched)}. A new run replaced it at ${clock(replaced)}.`),
+    timeSection(history, labels),
+    history.rounds.length > 0 && section("Rounds", rounds(history.rounds)),
     history.events.length > 0 && section("Events", events(history.events))]};
+}
+
+function earlierRuns(job, runs) {
+  const row = ({number, launched, phase, elapsed, restarts, goodput, reason}) => [
+    number, h("a", {href: runHref(job, number)}, clock(launched)), badge(phase), duration(elapsed),
+    restarts, goodput !== null && percent(goodput), reason];
+  return table(["Launched", "State", "Lasted", "Restarts", "Goodput", "Latest"], runs.map(row));
+}
+
+function timeSection(history, labels) {
+  return history.elapsed > 0 && section("Time", timeline(history, labels), account(history, labels),
+    history.rounds.some(({round}) => round > 1) && !history.knows_steps
+      && note("The script's steps are not known, so any that it did again count as training."));
 }
 
 function figures(status, history) {
@@ -142,6 +165,6 @@ export function nodePage({status, history, present, absent}, node) {
     h("nav", {}, allJobs(), " / ", h("a", {href: href(job)}, job), " ", badge(phaseOf(status))),
     heading(node, state),
     h("div", {}, sentences.map(text => text && h("p", {}, text))),
-    blamed.length > 0 && section("Rounds that it ended", rounds(job, blamed)),
+    blamed.length > 0 && section("Rounds that it ended", rounds(blamed, job)),
     told.length > 0 && section("Events", events(told))]};
 }

@@ -15,6 +15,7 @@ export function duration(s) {
 }
 
 export const href = (job, node) => "#" + new URLSearchParams({job, ...node && {node}});
+export const runHref = (job, run) => "#" + new URLSearchParams({job, run});
 export const nodeLink = (job, node) => h("a", {href: href(job, node)}, node);
 export const badge = state => h("span", {class: `badge ${state}`}, state);
 export const note = (...parts) => h("p", {class: "dim"}, parts);
@@ -61,13 +62,14 @@ export function account({account: seconds, elapsed}, labels) {
       h("td", {}, percent(seconds[name] / elapsed))))));
 }
 
-export function rounds(job, some) {
+// Without `job`, nodes are not linked: their pages describe only the current run.
+export function rounds(some, job) {
   const row = ({round, started, trained, time_lost, phases, cause, outcome}) => {
     const parts = Object.entries(phases).map(([name, s]) => `${name.replace("_", " ")} ${duration(s)}`);
     return [round, round, clock(started), duration(trained), time_lost !== null && duration(time_lost), [
       outcome && h("p", {"data-key": "outcome"}, outcome),
       parts.length > 0 && note(parts.join(", ")),
-      cause?.node && h("p", {"data-key": "node"}, "Node ", nodeLink(job, cause.node)),
+      cause?.node && h("p", {"data-key": "node"}, "Node ", job ? nodeLink(job, cause.node) : cause.node),
       cause?.detail && folded("Error and stack", h("pre", {}, cause.detail))]];
   };
   return longTable(["Round", "Started", "Trained", "Lost", "Outcome"], some.toReversed().map(row));

@@ -1,6 +1,6 @@
 // Follows the server, and shows the page that the address asks for.
 import {h, update} from "./dom.js";
-import {emptyPage, jobPage, jobsPage, nodePage} from "./pages.js";
+import {earlierRunPage, emptyPage, jobPage, jobsPage, nodePage} from "./pages.js";
 import {clock, href} from "./parts.js";
 
 const ASK_EVERY = 1000;
@@ -10,18 +10,31 @@ const NO_ANSWER = "the dashboard's server does not answer.";
 
 const main = document.querySelector("main"), banner = document.getElementById("trouble");
 
-// What is known of one job, or of the list if `job` is empty. It is dropped when the reader leaves.
+// What is known of one job, of its earlier run `run`, or of the list if `job` is empty. It is dropped
+// when the reader leaves.
 let known = null;
 
 function route() {
   const parameters = new URLSearchParams(location.hash.slice(1));
   const job = parameters.has("jobs") ? "" : parameters.get("job") || document.body.dataset.defaultJob;
-  return {job, node: job && parameters.get("node")};
+  return {job, node: job && parameters.get("node"), run: job && parameters.get("run")};
+}
+
+function currentPage() {
+  const {job, run, state} = known, {node} = route();
+  if (!state) return emptyPage(job);
+  if (!job) return jobsPage(state);
+  if (run) return earlierRunPage(state);
+  return node ? nodePage(state, node) : jobPage(state);
+}
+
+function pathFor({job, run}) {
+  if (!job) return "jobs";
+  return run ? "run?" + new URLSearchParams({job, run}) : "state?" + new URLSearchParams({job});
 }
 
 function draw() {
-  const {job, state, trouble, heardAt} = known, {node} = route();
-  const page = !state ? emptyPage(job) : !job ? jobsPage(state) : node ? nodePage(state, node) : jobPage(state);
+  const {job, state, trouble, heardAt} = known, page = currentPage();
   update(main, h("main", {class: trouble ? "stale" : ""}, page.body));
   document.title = trouble ? `not live: ${job || "Jobs"}` : page.title;
   const text = trouble ? `Not live: ${trouble}${state ? ` This is from ${clock(heardAt)}.` : ""}` : "";
@@ -35,21 +48,21 @@ async function follow(subject) {
     Object.assign(subject, news);
     if (subject === known) draw();
   };
-  const path = subject.job ? "state?" + new URLSearchParams({job: subject.job}) : "jobs";
   while (subject === known) {
     const late = setTimeout(learn, LATE_AFTER, {trouble: NO_ANSWER});
-    const answer = await fetch(path, {signal: AbortSignal.timeout(GIVE_UP_AFTER)})
+    const answer = await fetch(pathFor(subject), {signal: AbortSignal.timeout(GIVE_UP_AFTER)})
       .then(response => response.json())
       .catch(() => ({error: NO_ANSWER}));
     clearTimeout(late);
     learn(answer.error ? {trouble: answer.error} : {trouble: "", state: answer, heardAt: Date.now() / 1000});
+    if (subject.run && !answer.error) return;  // An earlier run never changes.
     await new Promise(resolve => setTimeout(resolve, ASK_EVERY));
   }
 }
 
 function navigate() {
-  const {job} = route();
-  if (job !== known?.job) follow(known = {job});
+  const {job, run} = route();
+  if (job !== known?.job || run !== known.run) follow(known = {job, run});
   main.replaceChildren();
   draw();
   scrollTo(0, 0);
