@@ -1,10 +1,11 @@
 """Pure: what the policy makes of a round's cause."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from elastic_agent.policy import patterns
+from elastic_agent.policy import outages, patterns
 from elastic_agent.policy.fields import Action, ProviderName
 from elastic_agent.policy.model import RestartPolicy, When, has_own_budget
 from elastic_agent.process import KILL_TIMEOUT
@@ -18,9 +19,13 @@ AUTO_JOIN = 1800.0
 # With `join: auto`, how long a gang waits for a helper job to start before it is requeued.
 HELPER_WAIT = 600.0
 MAX_BACKOFF = 300.0
-# With `backoff: auto`, the pauses after rounds that have failed at once and everywhere. The first
-# restart of the default budget has none, and the other four add up to more than five minutes.
+# With `backoff: auto`, the pauses in an outage, and after rounds that have failed at once and
+# everywhere. The first restart of the default budget has none, and the other four add up to more
+# than five minutes.
 AUTO_PAUSES = (10.0, 30.0, 90.0, 270.0, MAX_BACKOFF)
+# The pauses for an OSError that shows no sign of an outage. A missing file may be a mount that is
+# late, but a wrong path is more likely, so the default budget waits only 45 seconds in all.
+SHORT_PAUSES = (3.0, 6.0, 12.0, 24.0, 90.0, MAX_BACKOFF)
 # A round has failed at once if it trained for less than this, and less than half of the longest.
 AT_ONCE = 60.0
 # A job that has never trained fails when one mistake in its script has ended this many rounds.
@@ -88,6 +93,7 @@ class PolicyJudge:
     ) -> Ruling:
         choice = self.choose(cause)
         tally = _remember_work(cause, self._remember(cause, tally, round_lasted), worked)
+        tally = _remember_outage(cause, tally, worked)
         if refusal := self._why_not_restart(cause, choice, tally, has_trained):
             return Ruling(False, refusal, tally, choice.rule)
 
@@ -96,7 +102,7 @@ class PolicyJudge:
         tally = tally.replace(
             budget_used=tally.budget_used + choice.counts, in_a_row=tally.in_a_row + is_setback
         )
-        pause = self._backoff(tally, is_everywhere) if is_setback else 0.0
+        pause = self._backoff(cause, tally, is_everywhere) if is_setback else 0.0
         sentence = self._announce(choice, tally, pause)
         return Ruling(True, sentence, tally, choice.rule, pause, choice.action == "recreate_all")
 
@@ -123,7 +129,8 @@ class PolicyJudge:
                 f"in a row. {cause.advice or 'Fix the script, or raise max_repeats'}"
             )
         may_fail_early = not (has_trained or choice.rule or has_own_budget(self._policy))
-        if may_fail_early and cause.mistake and tally.repeats >= REPEATS_OF_A_MISTAKE:
+        is_mistake = cause.mistake and not outages.is_likely(cause)
+        if may_fail_early and is_mistake and tally.repeats >= REPEATS_OF_A_MISTAKE:
             fix = "Fix the script or its arguments. To retry such errors, pass --max-restarts"
             return (
                 f"No restart: this error has ended {counted(tally.repeats, 'round')} in a row, "
@@ -136,11 +143,15 @@ class PolicyJudge:
             return f"No restart{despite}: {why}. {cause.advice or more}"
         return None
 
-    def _backoff(self, tally: Tally, is_everywhere: bool) -> float:
+    def _backoff(self, cause: Fault, tally: Tally, is_everywhere: bool) -> float:
         first, in_a_row = self._policy.backoff, tally.in_a_row
         if first is None:
-            times = min(tally.failed_at_once, len(AUTO_PAUSES))
-            return AUTO_PAUSES[times - 1] if times and is_everywhere else 0.0
+            # The first restart after a possible outage has no pause, as another node may do better.
+            pauses = AUTO_PAUSES if outages.is_likely(cause) else SHORT_PAUSES
+            return max(
+                _nth_pause(pauses, tally.outages - 1),
+                _nth_pause(AUTO_PAUSES, tally.failed_at_once if is_everywhere else 0),
+            )
         if in_a_row < 2:
             return 0.0
         return min(math.ldexp(first, min(in_a_row - 2, 64)), max(first, MAX_BACKOFF))
@@ -165,6 +176,19 @@ def _remember_work(cause: Fault, tally: Tally, worked: float) -> Tally:
     if longest < STARTED or worked >= min(longest / 2, AT_ONCE):
         return tally.replace(longest_work=longest, failed_at_once=0)
     return tally.replace(failed_at_once=tally.failed_at_once + (cause.kind != "preempted"))
+
+
+def _remember_outage(cause: Fault, tally: Tally, worked: float) -> Tally:
+    if cause.kind == "preempted":
+        return tally
+    if not outages.is_possible(cause):
+        return tally.replace(outages=0)
+    return tally.replace(outages=tally.outages + 1 if worked < AT_ONCE else 1)
+
+
+def _nth_pause(pauses: Sequence[float], number: int) -> float:
+    """Count from 1. The last pause repeats."""
+    return pauses[min(number, len(pauses)) - 1] if number > 0 else 0.0
 
 
 def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:

@@ -2,8 +2,10 @@ import math
 
 import pytest
 
+from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.workers import Ending
 from rendezvous.core.gang import Limits, Ruling
 from rendezvous.records import Fault, Tally
 
@@ -207,3 +209,77 @@ def test_a_mistake_before_any_training_is_tried_twice_unless_the_user_has_said(
         ruling = judge(**keys).rule(cause, tally, 1.0, has_trained=has_trained)
         tally, went_on = ruling.tally, [*went_on, ruling.restart]
     assert went_on == [True] * (rounds - 1) + [False]
+
+
+def launch_failing_with(stderr, *, worked=0.0, has_trained=False, **keys):
+    """The pauses of a job whose every round ends in this output, until the job fails."""
+    policy, tally, pauses = RestartPolicy(**keys), Tally(), []
+    ending = Ending(0, 0, exit_code=1, stderr=stderr)
+    cause = diagnose(ending, (), policy, agent="a", node="gpu-1", seat=0)
+    while True:
+        ruling = PolicyJudge(policy).rule(cause, tally, 1, worked=worked, has_trained=has_trained)
+        if not ruling.restart:
+            return pauses
+        tally, pauses = ruling.tally, [*pauses, ruling.pause]
+
+
+def raised(error, source="load()"):
+    return f'Traceback (most recent call last):\n  File "t.py", line 1\n    {source}\n{error}\n'
+
+
+STALE = raised("OSError: [Errno 116] Stale file handle: '/shared/data'")
+OUTAGE_PAUSES = [0, 10, 30, 90, 270]
+
+
+@pytest.mark.parametrize(
+    "stderr",
+    [
+        STALE,
+        raised("OSError: [Errno 107] Transport endpoint is not connected"),
+        raised("OSError: [Errno 5] the mount is away"),
+        raised("ConnectionRefusedError: [Errno 111] Connection refused"),
+        raised("TimeoutError"),
+        raised("requests.exceptions.ConnectionError: Max retries exceeded"),
+        raised("urllib.error.URLError: <urlopen error Temporary failure in name resolution>"),
+        raised("httpx.HTTPStatusError: Server error '503 Service Unavailable'"),
+        raised("SafetensorError: I/O error: Input/output error (os error 5)"),
+        raised("OSError: [Errno 113] No route to host")
+        + "\nThe above exception was the direct cause of the following exception:\n\n"
+        + raised("RuntimeError: cannot load the dataset"),
+        "python: can't open file '/shared/t.py': [Errno 107] Transport endpoint is not connected\n",
+        "cat: /shared/config: Stale file handle\n",
+    ],
+)
+def test_the_budget_outlasts_an_outage_at_the_launch(stderr):
+    assert launch_failing_with(stderr) == OUTAGE_PAUSES
+
+
+def test_an_outage_gets_pauses_if_the_script_does_some_work_before_it_fails():
+    assert launch_failing_with(STALE, worked=5, has_trained=True) == OUTAGE_PAUSES
+    assert launch_failing_with(STALE, worked=600, has_trained=True) == [0] * 5
+
+
+def test_a_fabric_manager_that_has_yet_to_start_on_all_nodes_is_an_outage():
+    cause = fault(exit_code=1, widespread=True, error="CUDA error: system not yet initialized")
+    assert [ruling.pause for ruling in rulings(judge(), *[cause] * 5)] == OUTAGE_PAUSES
+
+
+def test_a_missing_file_gets_short_pauses():
+    missing = raised("FileNotFoundError: [Errno 2] No such file or directory: '/mnt/data'")
+    assert launch_failing_with(missing) == [0, 3, 6, 12, 24]
+
+
+def test_a_mistake_gets_no_pause():
+    typo = raised("NameError: name 'modle' is not defined", "modle.retry('Connection refused')")
+    assert launch_failing_with(typo) == [0]
+    assert launch_failing_with(typo, has_trained=True) == [0] * 5
+
+
+def test_a_backoff_in_the_policy_applies_to_an_outage_too():
+    assert launch_failing_with(STALE, backoff=0) == [0] * 5
+
+
+def test_another_fault_ends_an_outage_and_a_preemption_does_not():
+    away = fault(exit_code=1, error="OSError: [Errno 116] Stale file handle")
+    causes = (away, PREEMPTED, away, CRASH, away)
+    assert [ruling.pause for ruling in rulings(judge(), *causes)] == [0, 0, 10, 0, 0]
