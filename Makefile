@@ -28,9 +28,10 @@ demo: setup
 test: setup
 	$(PYTEST) --dist worksteal --numprocesses 3 -m "not (long or nccl or kubernetes or slurm or browser or prometheus) $(UNLESS)"
 
+# A test that is marked both `exhaustive` and `both_backends` runs only on the original backend.
 test-nccl: setup-nccl
 	.venv-nccl2/bin/python $(PYTEST_NCCL) --numprocesses 3 -m "nccl $(UNLESS)"
-	.venv-nccl/bin/python $(PYTEST_NCCL) --numprocesses 3 -m "nccl $(if $(UNLESS),and both_backends $(UNLESS))"
+	.venv-nccl/bin/python $(PYTEST_NCCL) --numprocesses 3 -m "nccl $(if $(UNLESS),and both_backends)"
 
 test-gpu: setup-nccl
 	.venv-nccl2/bin/python $(PYTEST_NCCL) -m gpu

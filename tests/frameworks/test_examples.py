@@ -31,7 +31,9 @@ def test_an_example_runs(cluster, example, line):
     assert list(cluster.folder.glob("checkpoints/*60*"))
 
 
-@pytest.mark.parametrize("example", ["with_accelerate.py", "with_fabric.py"])
+@pytest.mark.parametrize(
+    "example", ["with_accelerate.py", pytest.param("with_fabric.py", marks=pytest.mark.exhaustive)]
+)
 def test_a_hand_written_loop_survives_a_killed_worker(training, cluster, example):
     """The fault is in the second of three epochs."""
     cluster.env["CUDA_VISIBLE_DEVICES"] = ""

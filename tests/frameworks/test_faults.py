@@ -167,6 +167,7 @@ def test_deepspeed_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(
     ends_as_if_undisturbed(training)
 
 
+@pytest.mark.exhaustive
 def test_trls_sft_trainer_survives_a_killed_worker(training, cluster):
     add_libraries(cluster, "datasets")
     training.start("--trl", script=HUGGING_FACE, **COLD)

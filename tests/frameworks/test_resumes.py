@@ -14,7 +14,10 @@ from tests.support.resumes import Events, Memory, check_rounds, one_run
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 
-SEEDS = range(int(os.environ.get("RESUME_SEEDS", 10)))
+SEEDS = [
+    pytest.param(seed, marks=pytest.mark.exhaustive if seed >= 5 else ())
+    for seed in range(int(os.environ.get("RESUME_SEEDS", 10)))
+]
 
 
 @pytest.fixture(params=["lightning", "hugging_face"])

@@ -8,7 +8,11 @@ from tests.support.gpus import GPU, STANDIN, on
 
 @pytest.mark.parametrize(
     ("example", "seats", "workers"),
-    [("train.py", 1, 2), ("with_state.py", 2, 1), ("recoverable_fsdp.py", 2, 1)],
+    [
+        ("train.py", 1, 2),
+        pytest.param("with_state.py", 2, 1, marks=pytest.mark.exhaustive),
+        ("recoverable_fsdp.py", 2, 1),
+    ],
 )
 @on(STANDIN, GPU)
 def test_two_ranks_share_the_gpu(cluster, platform, example, seats, workers):

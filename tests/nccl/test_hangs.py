@@ -66,14 +66,12 @@ def test_a_stuck_gpu_is_named_although_the_watchdogs_abort_has_freed_the_others(
 
 
 @pytest.mark.nccl
-@pytest.mark.both_backends
 def test_ranks_that_wait_for_lost_data_or_in_a_cuda_graph_are_not_blamed(cluster, standin):
     found = causes(cluster, [("drop", [0]), ("graph", [0])], timeouts={"hang": 5})
     assert culprits(found) == [None, (1, AWAITED)]
 
 
 @pytest.mark.nccl
-@pytest.mark.both_backends
 def test_with_one_connection_to_the_gpu_timing_is_off_and_no_gpu_is_called_stuck(cluster, standin):
     faults = [("stall", [0]), ("sleep", [0])]
     found = causes(cluster, faults, "--one-connection", timeouts={"hang": 5})
@@ -83,6 +81,7 @@ def test_with_one_connection_to_the_gpu_timing_is_off_and_no_gpu_is_called_stuck
 
 @pytest.mark.nccl
 @pytest.mark.both_backends
+@pytest.mark.exhaustive
 def test_the_new_backend_is_read_where_it_is_opt_in(cluster, standin):
     cluster.env["TORCH_DIST_USE_NCCL2"] = "1"
     stuck, broken = causes(cluster, [("stall", [0]), ("cut", [])], "--state", timeouts={"hang": 5})

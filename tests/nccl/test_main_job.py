@@ -9,6 +9,7 @@ from tests.support.gpus import GPU, STANDIN, on
 
 SLEEP = "time.sleep(999)"
 EVERYONE = range(4)
+ONLY_ORIGINAL_BACKEND = [pytest.mark.both_backends, pytest.mark.exhaustive]  # in `make test-nccl`
 
 
 def start(training, cluster, *flags):
@@ -25,12 +26,11 @@ def recovers(training, flags, *, at_fault, cause):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.both_backends
 @pytest.mark.parametrize(
     "flags",
     [
-        pytest.param(["--plain", "--subgroups"], id="plain-subgroups"),
-        pytest.param([], id="recoverable-world"),
+        pytest.param(["--plain", "--subgroups"], id="plain-subgroups", marks=ONLY_ORIGINAL_BACKEND),
+        pytest.param([], id="recoverable-world", marks=pytest.mark.both_backends),
         pytest.param(["--plain"], id="plain-world", marks=pytest.mark.exhaustive),
         pytest.param(["--subgroups"], id="recoverable-subgroups", marks=pytest.mark.exhaustive),
     ],

@@ -16,7 +16,7 @@ FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
 
 
 @pytest.mark.timeout(600)
-@on(long(GLOO), exhaustive(STANDIN), GPU)
+@on(exhaustive(long(GLOO)), exhaustive(STANDIN), GPU)
 def test_kills_and_freezes_at_any_moment_under_ddp(training, cluster, platform):
     kill_and_freeze(training, cluster, platform, [], seats=4 if platform == "gloo" else 2)
 
@@ -80,7 +80,13 @@ threading.Thread(target=tell).start()
 
 
 @pytest.mark.nccl
-@pytest.mark.parametrize("is_checked", [pytest.param(True, marks=pytest.mark.both_backends), False])
+@pytest.mark.parametrize(
+    "is_checked",
+    [
+        pytest.param(True, marks=pytest.mark.both_backends),
+        pytest.param(False, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
     training, cluster, standin, is_checked
 ):
@@ -126,11 +132,12 @@ def test_the_policy_applies_to_an_error_of_the_ranks_own_and_not_to_its_victims(
 
 @pytest.mark.long
 @needs_fsdp
-def test_fifty_recoveries_leak_nothing(training, cluster):
+@pytest.mark.parametrize("times", [25, pytest.param(50, marks=pytest.mark.exhaustive)])
+def test_many_recoveries_leak_nothing(training, cluster, times):
     training.start("--sharded", seats=1, workers=2)
     training.until_warm()
     threads, fds, memory = [], [], []
-    for _ in range(50):
+    for _ in range(times):
         training.order(1, "pause", KILL)
         training.recovers(replaced=[1])
         survivor = psutil.Process(training.ranks[0].pid)
