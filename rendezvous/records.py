@@ -195,6 +195,7 @@ class Tally(FrozenModel):
     repeats: Count = 0  # the rounds in a row that it has ended
     longest_work: float = 0.0  # the most seconds that the workers of one round have trained for
     failed_at_once: Count = 0  # the rounds in a row that have ended much sooner than that
+    outages: Count = 0  # the rounds in a row that have ended in an error that an outage could cause
 
 
 class Endpoint(FrozenModel):

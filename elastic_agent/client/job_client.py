@@ -14,8 +14,13 @@ from typing import TypeVar
 import tenacity
 
 from elastic_agent.client import fleet, views
-from elastic_agent.client.history import history
-from elastic_agent.client.reading import ELECTION_WAIT, explaining_store_errors, job_ids, read_view
+from elastic_agent.client.reading import (
+    ELECTION_WAIT,
+    explaining_store_errors,
+    job_ids,
+    read_history,
+    read_view,
+)
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
 from rendezvous.core import orders, saving
@@ -79,7 +84,7 @@ class JobClient:
 
     def history(self) -> Json:
         """What `resilient history --json` prints."""
-        return history(self._call(self._view), time.time())
+        return self._call(self._history)
 
     def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Json]:
         """Yield the run's events from number `after` + 1, as `notify` gets them.
@@ -168,6 +173,9 @@ class JobClient:
         if not self._has_id:
             raise UsageError(f"say which job, with --rdzv-id or PET_RDZV_ID. {there}")
         raise ResilientError(f"there is no job {keys.job_id!r}. {there}")
+
+    async def _history(self, store: Store) -> Json:
+        return await read_history(store, self._settings.keys, await self._view(store))
 
     async def _next_events(self, store: Store, run: str, after: int) -> tuple[Job, list[Event]]:
         keys = self._settings.keys

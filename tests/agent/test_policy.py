@@ -105,7 +105,9 @@ def test_recreate_all_ends_every_agent_and_keeps_the_budget_and_the_exclusions(c
     cluster.finish()
 
 
-@pytest.mark.parametrize("times", [6, pytest.param(50, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "times", [6, pytest.param(50, marks=[pytest.mark.long, pytest.mark.exhaustive])]
+)
 def test_the_culprit_is_blamed_every_time(cluster, times):
     """In every other round its victims report first, and it takes a while to die."""
     chance = random.Random(0)

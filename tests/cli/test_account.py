@@ -107,6 +107,7 @@ def test_a_hang_until_a_collective_times_out_and_the_steps_that_are_done_again(c
     assert first["time_lost"] == near(max(again) - steps(cluster, 1)[1])
 
 
+@pytest.mark.exhaustive
 def test_a_stall_that_an_operator_ends(cluster):
     start(cluster)
     cluster.write("stall-1", "")
@@ -117,6 +118,7 @@ def test_a_stall_that_an_operator_ends(cluster):
     assert history(cluster, rounds=2)["account"]["unnoticed"] == near(stalled)
 
 
+@pytest.mark.exhaustive
 def test_a_hang_that_ends_the_job(cluster):
     start(cluster, max_restarts=0, timeouts={"hang": LONG})
     cluster.write("stall-1", "")
@@ -125,7 +127,9 @@ def test_a_hang_that_ends_the_job(cluster):
     assert (told["account"]["unnoticed"], told["rounds"][0]["time_lost"]) == (near(LONG),) * 2
 
 
-@pytest.mark.parametrize("then", ["started again", "stopped"])
+@pytest.mark.parametrize(
+    "then", ["started again", pytest.param("stopped", marks=pytest.mark.exhaustive)]
+)
 def test_all_agents_are_killed(cluster, then):
     start(cluster, timeouts={"node_lost": 4})
     kill_all(cluster)

@@ -34,8 +34,8 @@ OURS = ["--agent", "resilient"]
         (OURS, "static", "url,variables,store"),
         pytest.param(OURS, "c10d", "url,variables,store", marks=pytest.mark.long),
         ([], "static", "url"),
-        pytest.param([], "static", "variables", marks=pytest.mark.long),
-        pytest.param([], "static", "store", marks=pytest.mark.long),
+        pytest.param([], "static", "variables", marks=[pytest.mark.long, pytest.mark.exhaustive]),
+        pytest.param([], "static", "store", marks=[pytest.mark.long, pytest.mark.exhaustive]),
     ],
 )
 def test_on_two_nodes(cluster, agent, backend, ways):

@@ -81,7 +81,7 @@ def test_accelerate_takes_an_external_etcd_from_the_variables(training, cluster)
             "python -m accelerate.commands.launch --multi_gpu --num_processes 2"
             " --main_process_port 0 --mixed_precision fp16",
             "['-x'] fp16 2",
-            marks=pytest.mark.long,
+            marks=[pytest.mark.long, pytest.mark.exhaustive],
         ),
         ("python -m torch.distributed.launch --master-port 0", "['--local-rank=0', '-x'] None 1"),
     ],

@@ -119,6 +119,7 @@ def test_a_workers_last_step_and_its_exit_are_progress(cluster):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_when_the_backends_own_timeout_fires_the_counters_still_name_the_culprit(cluster):
     cluster.workers = 2
     found = causes(cluster, [("sleep", 2), ("init", 1)], group_timeout=15)

@@ -318,9 +318,22 @@ def test_the_default_budget_outlasts_a_file_system_that_is_away(away, restarts):
     outage()
 
 
+@pytest.mark.parametrize("failing_ranks", [(0,), (0, 1)])
+def test_the_default_budget_outlasts_an_outage_at_the_launch(failing_ranks):
+    @story("")
+    async def outage(world):
+        back = now() + 300
+        world.flaws.error_of = lambda w: w.rank in failing_ranks and now() < back and FILE_GONE
+        world.start("a"), world.start("b")
+        await asyncio.sleep(450)
+        assert (world.job.phase, world.job.restarts, len(world.running)) == ("running", 5, 2)
+
+    outage()
+
+
 @story("")
 async def test_a_script_that_has_never_trained_fails_without_pauses(world):
-    world.flaws.error_of = lambda worker: FILE_GONE
+    world.flaws.error_of = lambda worker: "KeyError: 'lr'"
     world.start("a"), world.start("b")
     await asyncio.sleep(10)
     assert (world.job.phase, world.job.restarts) == ("failed", 5)
@@ -329,7 +342,7 @@ async def test_a_script_that_has_never_trained_fails_without_pauses(world):
 @story("ab")
 async def test_one_nodes_error_gets_no_pause(world):
     await asyncio.sleep(20)
-    world.flaws.error_of = lambda worker: worker.rank == 1 and FILE_GONE
+    world.flaws.error_of = lambda worker: worker.rank == 1 and "KeyError: 'lr'"
     world.flaws.on_start(world.processes[1].worker)
     await asyncio.sleep(25)
     assert world.job.phase == "failed"

@@ -73,7 +73,7 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
     "example",
     [
         "with_state.py",
-        pytest.param("recoverable_ddp.py", marks=pytest.mark.long),
+        pytest.param("recoverable_ddp.py", marks=[pytest.mark.long, pytest.mark.exhaustive]),
         pytest.param("recoverable_fsdp.py", marks=[needs_fsdp, pytest.mark.long]),
     ],
 )

@@ -20,7 +20,7 @@ def test_under_ddp(training, cluster, platform):
 
 
 @needs_fsdp
-@on(exhaustive(long(GLOO)), STANDIN, GPU)
+@on(exhaustive(long(GLOO)), exhaustive(STANDIN), GPU)
 def test_under_fsdp(training, cluster, platform):
     Kills(training, cluster, "--backend", platform, "--sharded").run()
 

@@ -67,7 +67,9 @@ def test_an_inexact_resume_is_an_event_and_stays_in_the_reports(training, cluste
     assert f"WARNING: {message}" in agent.output.partition("the job succeeded")[2]
 
 
-@pytest.mark.parametrize("api", ["state", pytest.param("recoverable", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "api", ["state", pytest.param("recoverable", marks=[pytest.mark.long, pytest.mark.exhaustive])]
+)
 def test_other_outputs_in_a_warm_round_are_cured_by_a_cold_one(training, cluster, api):
     flags = ["--api", api, "--other-code", "is_warm and rank == 0"]
     agent = start(training, *flags, workers=2)
@@ -92,6 +94,7 @@ def test_changed_code_fails_a_job_that_has_resumed_exactly_before(training, clus
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_without_an_earlier_exact_resume_the_job_goes_on_and_says_so(training, cluster):
     assert start(training, "--other-code", "round > 1").wait() == 0
     assert training.resumes() == [None, "inexact", "inexact"]

@@ -77,7 +77,11 @@ def is_undisturbed(cluster):
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(signal.SIGKILL, marks=pytest.mark.long), signal.SIGSTOP]
+    "number",
+    [
+        pytest.param(signal.SIGKILL, marks=[pytest.mark.long, pytest.mark.exhaustive]),
+        signal.SIGSTOP,
+    ],
 )
 def test_losing_the_leader_which_agents_talk_to_causes_no_restart(cluster, etcd, number):
     leader = etcd.leader()
