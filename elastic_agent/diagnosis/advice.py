@@ -2,6 +2,7 @@
 
 import re
 
+from elastic_agent.runtime.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
 from rendezvous.core.starting_over import PREPARE_TRAINER
 
 # Frames of Hugging Face's and of Lightning's trainer, and the former's error for an empty folder.
@@ -16,6 +17,11 @@ _LOADING = re.compile(
 
 
 def advice_on(traceback: str) -> str:
+    if f"{CHECKPOINTS_AT_RISK}: " in traceback:
+        return (
+            "The checkpoints are unharmed. To resume from the newest whole one, add "
+            f"{PREPARE_TRAINER}. To start afresh, give the trainer another folder"
+        )
     if _LOADING.search(traceback) and "elastic_agent/runtime/frameworks/" not in traceback:
         return (
             "The trainer cannot load its checkpoint, which a fault may have torn. To resume from "

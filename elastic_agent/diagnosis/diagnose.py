@@ -11,6 +11,7 @@ from elastic_agent.diagnosis.output import Error, Line
 from elastic_agent.diagnosis.signatures import Finding
 from elastic_agent.policy import patterns
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.runtime.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
 from elastic_agent.workers import Ending, FailedCollective
 from rendezvous.records import Cause, Fault
 from rendezvous.util.text import abridged, printable, shortened
@@ -25,6 +26,7 @@ _FATAL = (
     "elastic_agent.runtime.errors.NoRoomError",
     "elastic_agent.runtime.errors.SaveError",
     "elastic_agent.runtime.checkpoints.parts.MismatchError",
+    CHECKPOINTS_AT_RISK,
 )
 _MAY_BE_THE_SCRIPTS = ("user_code", "ambiguous")
 # torch.distributed.checkpoint raises on every rank, with the tracebacks of those that have failed.

@@ -9,7 +9,7 @@ PREPARE_TRAINER = "`trainer = elastic_agent.prepare_trainer(trainer)` before it 
 def warning(round_: int, lost_steps: int) -> str:
     return (
         f"round {round_} has STARTED AGAIN FROM STEP 0, and at least {lost_steps} steps are lost: "
-        "the trainer has resumed from no checkpoint, and may go on to delete those that it has. "
+        "the trainer has resumed from no checkpoint. "
         f"If the script does not resume, add {PREPARE_TRAINER}."
     )
 

@@ -120,6 +120,24 @@ def test_a_trainer_that_starts_over_is_never_silent(training, cluster, script):
     assert '"type": "started_over"' in cluster.resilient("history", "--json")[1]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "command",
+    [(HUGGING_FACE, "--save-steps", 8), pytest.param((LIGHTNING, "--sharded"), marks=needs_fsdp)],
+    ids=lambda command: command[0].stem,
+)
+def test_a_trainer_that_would_harm_its_checkpoints_fails_the_job(training, cluster, command):
+    script, *flags = command
+    training.start("--unchanged", *flags, script=script, seats=1, workers=2)
+    until(lambda: training.committed() > 17)
+    training.order(0, "pause", "os.kill(os.getpid(), signal.SIGKILL)")  # outside any save
+    agent = cluster.on("node0")
+    assert agent.wait() == 1
+    agent.says("the job failed: .*begins at step 0, and would .*prepare_trainer")
+    assert "round 3" not in agent.output
+    assert [*cluster.folder.glob("out/checkpoint-*"), *cluster.folder.glob("out/only.ckpt")]
+
+
 def test_a_torn_checkpoint_of_an_unchanged_script_gets_the_advice(training, cluster):
     flags = ("--unchanged", "--save-steps", 8, "--resume-if-there")
     cluster.flags = ["--max-restarts", 2]

@@ -21,6 +21,7 @@ try:
         __import__("_resilient_reinit").install()
         __import__("_resilient_probe").install()
         __import__("_resilient_trackers").install()
+        __import__("_resilient_checkpoint_guard").install()
         _is_inherited = __import__("_resilient_code").install()
 finally:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
