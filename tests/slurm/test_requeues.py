@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.slurm.test_faults import GPU_FAULT, finish
@@ -135,3 +136,29 @@ def test_the_first_releases_script_still_requeues_the_job_itself(
     assert slurm.job(job)["Restarts"] == "1"
     assert "requeueing the job" not in slurm.output()
     check_that_the_history_goes_on(cluster)
+
+
+@pytest.mark.parametrize(
+    ("options", "files"),
+    [
+        ("--output=slurm-%j-%n.out", ["-0", "-1"]),
+        ("--label -o slurm-%j-%2t.out", ["-00", "-01"]),
+        ("--output=slurm-%j-all.out", ["-all"]),
+    ],
+    ids=["for each node", "with labels", "for all nodes"],
+)
+def test_no_log_is_lost_without_open_mode_append(cluster, slurm, example, options, files):
+    edits = {" --open-mode=append": "", "--output=slurm-%j-%n.out": options}
+    edits["\nsrun "] = '\necho "requeues: ${SLURM_RESTART_COUNT:-0}"\nsrun '
+    job = example(nodes=2, edits=AUTO | edits, placement={"reuse_after": 1})
+    until(lambda: len(list(cluster.folder.glob(".slurm-*.logs/*"))) == 2, "the lists of files")
+    psutil.Process(cluster.round(1)[1].pid).parent().parent().kill()  # a worker's keeper's agent
+    second_allocation(cluster)
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
+    for name in files:
+        assert "joined job" in (cluster.folder / f"slurm-{job}{name}.allocation1.out").read_text()
+    assert "requeues: 0" in (cluster.folder / f"slurm-{job}.allocation1.out").read_text()
+    assert "requeues: 1" in (cluster.folder / f"slurm-{job}.out").read_text()
+    assert "requeueing the job" in slurm.output()
+    assert not list(cluster.folder.glob(".slurm-*.logs"))

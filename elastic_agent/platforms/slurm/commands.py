@@ -110,6 +110,11 @@ def excluded_nodes(job: str) -> list[str]:
     return node_names(_squeue_job(job, "--format=%x").strip())
 
 
+def output_patterns(job: str) -> list[str]:
+    """The batch script's stdout and stderr. Slurm fills in only some of a pattern's fields."""
+    return re.findall(r"^ *Std(?:Out|Err)=(.+)", run("scontrol", "show", "job", job), re.MULTILINE)
+
+
 def steps(job: str) -> set[str]:
     """The numbers of the job's steps that run. Those of Slurm's own, such as `batch`, are words."""
     listed = run("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i").split()

@@ -1,0 +1,78 @@
+"""What the processes below a keeper are doing, read from /proc. Every function here blocks."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# The devices that CUDA, ROCm, Intel's GPUs, other accelerators and WSL keep open while in use.
+GPU_DEVICE = re.compile(r"/dev/(nvidia([0-9]+|-uvm)|kfd|dri/renderD[0-9]+|accel/accel[0-9]+|dxg)")
+
+
+def pids_below(parent: int) -> list[int]:
+    """A restart waits for this, so it reads no other process's files if the kernel allows."""
+    if not os.path.exists("/proc/thread-self/children"):
+        with suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(parent).children(recursive=True)]
+        return []
+    found = [parent]
+    for pid in found:
+        for thread in _listing(f"/proc/{pid}/task"):
+            found.extend(map(int, _read(f"{thread}/children").split()))
+    return found[1:]
+
+
+def open_files(pid: int) -> dict[str, str]:
+    """Map the link of each descriptor, such as /proc/7/fd/3, to the path that it has open."""
+    paths = {}
+    for link in _listing(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            paths[link] = os.readlink(link)
+    return paths
+
+
+def is_open_for_writing(link: str) -> bool:
+    flags = re.search(rb"flags:\s*([0-7]+)", _read(link.replace("/fd/", "/fdinfo/")))
+    return bool(flags and int(flags[1], 8) & os.O_ACCMODE != os.O_RDONLY)
+
+
+def bytes_written(pid: int) -> int:
+    """To storage, and not to pipes or sockets. It is 0 if the kernel does not count them."""
+    count = re.search(rb"(?m)^write_bytes: ([0-9]+)", _read(f"/proc/{pid}/io"))
+    return int(count[1]) if count else 0
+
+
+def waits_for_disk(pid: int) -> bool:
+    stats = (_read(f"{thread}/stat") for thread in _listing(f"/proc/{pid}/task"))
+    return any(stat.rpartition(b") ")[2].startswith(b"D") for stat in stats)
+
+
+def holds_gpu(pid: int) -> bool:
+    return any(map(GPU_DEVICE.fullmatch, open_files(pid).values()))
+
+
+def names_of(pids: Iterable[int]) -> list[str]:
+    """Name each by its program and its script. Other arguments may hold secrets."""
+    names = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            scripts = (word for word in process.cmdline()[1:] if word.endswith((".py", ".sh")))
+            words = [process.name(), os.path.basename(next(scripts, ""))]
+            names.append(f"{' '.join(filter(None, dict.fromkeys(words)))} (pid {pid})")
+    return names
+
+
+def _listing(folder: str) -> list[str]:
+    with suppress(OSError):
+        return [f"{folder}/{name}" for name in os.listdir(folder)]
+    return []
+
+
+def _read(path: str) -> bytes:
+    with suppress(OSError):
+        return Path(path).read_bytes()
+    return b""
