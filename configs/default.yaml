@@ -21,7 +21,7 @@ timeouts:
   node_lost: 20s      # the silence after which a node is lost
   hang: auto          # no progress on any rank; auto is the process group's own timeout
   stop_grace: 30s     # from the signal to SIGKILL in a planned stop
-  crash_grace: 1s     # the same after a fault
+  crash_grace: 1s     # the same after a fault, unless the worker is saving
   health_check: 1m    # for the health check to end
 
 placement:

@@ -128,10 +128,13 @@ class Timeouts(_Section):
         "auto: the process group's own timeout, while a rank waits in a collective.",
     )
     stop_grace: fields.Duration = Field(
-        default=30.0, description="From the signal to SIGKILL in a planned stop."
+        default=30.0,
+        description="From the signal to SIGKILL in a planned stop. "
+        "Also the longest wait for a worker that is saving at a fault.",
     )
     crash_grace: fields.Duration = Field(
-        default=1.0, description="From SIGTERM to SIGKILL after a fault."
+        default=1.0,
+        description="From SIGTERM to SIGKILL after a fault, unless the worker is saving.",
     )
     health_check: fields.Timeout = Field(
         default=60.0, description="For the health check to end, before it counts as failed."

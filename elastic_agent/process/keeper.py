@@ -5,8 +5,9 @@ imports the standard library only. It is a child subreaper: whatever a worker st
 however that detaches itself, and so "the keeper has no children" means that everything is gone.
 `kept_process` is the agent's end.
 
-The exception is a helper: a process that frees a dead worker's shared memory, and then exits. It
-gets no signal until it has had `HELPER_WAIT` for that.
+There are two exceptions. A helper is a process that frees a dead worker's shared memory, and then
+exits. It gets no signal until it has had `HELPER_WAIT` for that. And after "release" the keeper
+kills nothing: it answers "empty", and stays until all that is below it has ended by itself.
 
 The channel carries one JSON array per line. A forked keeper inherits no descriptors from the agent,
 so it is first sent those that the program needs.
@@ -16,8 +17,9 @@ so it is first sent those that the program needs.
     ["stop", signal]                   ["unrunnable", reason]
     ["kill"]                           ["ended", returncode, stopped]
     ["send", signal]                   ["agent frozen"]
-    ["alive", seconds]                 ["empty", whether helpers are left]
+    ["alive", seconds]                 ["empty", whether the keeper stays]
     ["descriptors", [number, ...]]
+    ["release"]
 
 The end of the file means "kill". So does an "alive" that no other follows within its seconds.
 """
@@ -67,6 +69,8 @@ MANAGER = b"torch_shm_manager\0"
 # The tracker is in the worker's process group, and ignores only these signals.
 HARMLESS = (signal.SIGTERM, signal.SIGINT)
 NAME = b"resilient-keep"
+# A released keeper takes this name, so that the fork server's keeper above it spares it too.
+RELEASED = b"resilient-left"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -94,24 +98,30 @@ def stats(directory: str) -> dict[int, list[bytes]]:
     return found
 
 
+def name_of(pid: int) -> bytes:
+    with suppress(OSError), open(f"/proc/{pid}/comm", "rb") as file:
+        return file.read().strip()
+    return b""
+
+
 def descendants() -> list[tuple[int, int]]:
-    """The pid and the process group of everything below this process."""
+    """The pid and the process group of everything below this process, down to a released keeper."""
     children: dict[int, list[tuple[int, int]]] = {}
     for pid, fields in stats("/proc").items():
         children.setdefault(int(fields[PARENT]), []).append((pid, int(fields[GROUP])))
     found = children.pop(os.getpid(), [])
     for pid, _ in found:
-        found.extend(children.pop(pid, ()))
+        if name_of(pid) != RELEASED:
+            found.extend(children.pop(pid, ()))
     return found
 
 
 def helper_kind(pid: int) -> bytes | None:
     """A keeper below the fork server's counts as a helper too, since it may have some below it."""
+    if (name := name_of(pid)) in (NAME, RELEASED):
+        return name
     with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
         command = file.read()
-        with open(f"/proc/{pid}/comm", "rb") as name:
-            if name.read().strip() == NAME:
-                return NAME
         return next((word for word in (TRACKER, MANAGER) if word in command), None)
     return None
 
@@ -194,6 +204,7 @@ class Keeper:
         self.helpers: dict[int, bytes] = {}  # by pid, with the kind of each
         self.helpers_until: float | None = None
         self.is_empty = False  # it has told the agent so
+        self.is_released = False
 
     def run(self) -> None:
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -237,6 +248,8 @@ class Keeper:
             self.lose_agent()
         if not self.reap():
             return not (self.started or self.killing)
+        if self.is_released:
+            return True
         if self.killing:
             self.signal_worker(signal.SIGKILL)
         elif self.worker:
@@ -252,6 +265,8 @@ class Keeper:
                     send(pid, self.pending_signal, signal.SIGCONT)
             self.pending_signal = None
         if self.helpers and not others:
+            if {*self.helpers.values()} == {RELEASED}:
+                return False
             self.wait_for_helpers()
         return True
 
@@ -265,8 +280,9 @@ class Keeper:
     def wait_for_helpers(self) -> None:
         self.helpers_until = self.helpers_until or time.monotonic() + HELPER_WAIT
         is_late = time.monotonic() > self.helpers_until
-        for pid in self.helpers:
-            send(pid, signal.SIGKILL if is_late else signal.SIGCONT)
+        for pid, kind in self.helpers.items():
+            if kind != RELEASED:
+                send(pid, signal.SIGKILL if is_late else signal.SIGCONT)
         if TRACKER not in self.helpers.values() and not self.is_empty:
             self.is_empty = True
             self.report("empty", True)
@@ -281,6 +297,10 @@ class Keeper:
         *lines, self.unread = (self.unread + data).split(b"\n")
         for line in lines:
             match json.loads(line):
+                case _ if self.is_released:
+                    pass
+                case ["release"] if not (self.worker or self.killing):
+                    self.release()
                 case ["descriptors", numbers]:
                     self.descriptors |= {number: self.received.pop(0) for number in numbers}
                 case ["start", program]:
@@ -305,9 +325,14 @@ class Keeper:
             self.signal_worker(number, signal.SIGCONT)
             self.pending_signal = number
 
+    def release(self) -> None:
+        self.is_released, self.deadline, self.helpers = True, None, {}
+        set_name(RELEASED)
+        self.report("empty", True)
+
     def lose_agent(self) -> None:
         self.listening = False
-        self.killing = True
+        self.killing = not self.is_released
         # This process stays as long as an unkillable child does. It must not keep the agent's
         # stderr open meanwhile, or whoever reads that would never see its end.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -9,16 +9,16 @@ import socket
 import subprocess
 import sys
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from elastic_agent.process import SLOW_DEATH, open_files, orphans
+from elastic_agent.process import SLOW_DEATH, inspection, open_files, orphans
 from elastic_agent.process.channel import Channel
 from elastic_agent.process.threads import in_thread
 from rendezvous.core.timing import FENCE_MARGIN
-from rendezvous.util.aio import Condition, within
+from rendezvous.util.aio import Condition, forever, race, within
 
 _KEEPER = Path(__file__).with_name("keeper.py")
 
@@ -88,7 +88,7 @@ class KeptProcess:
         self._channel = Channel(ours)
         self._channel.send(["start", encoded])
         self._pid = self._keeper_pid = 0
-        self._has_helpers = False
+        self._keeper_stays = False
         self._unrunnable = ""
         self._exit: Exit | None = None
         self._stopping = False
@@ -104,19 +104,46 @@ class KeptProcess:
         assert self._exit
         return self._exit
 
-    async def left_after(self, seconds: float) -> list[str]:
-        """Wait so long for it and all its descendants to end, and name those that have not."""
-        await within(seconds, self._changed.until(lambda: self._gone))
-        return [] if self._gone else await in_thread(lambda: orphans.named_below(self._keeper_pid))
+    async def gone(self) -> None:
+        """Wait until the program and all its descendants have ended, or are released."""
+        await self._changed.until(lambda: self._gone)
 
-    async def stop(self, number: int, grace: float, kill_timeout: float = SLOW_DEATH) -> bool:
-        """Return whether everything is gone. If this is cancelled, everything is killed."""
+    async def killed(self) -> None:
+        """Wait until the keeper has been told to kill everything."""
+        await self._changed.until(lambda: self._killed)
+
+    def pids(self) -> list[int]:
+        """Those of the program and all its descendants. This blocks."""
+        has_keeper = self._keeper_pid and not self._gone
+        return inspection.pids_below(self._keeper_pid) if has_keeper else []
+
+    async def release(self) -> None:
+        """Let what the ended program has left running outlive `stop`, and the agent."""
+        self._channel.send(["release"])
+        await within(SLOW_DEATH, self.gone())
+
+    async def wait_for(self, other: Awaitable[None], seconds: float) -> None:
+        """Wait for `other`, but no longer than `seconds`, or until all is gone or being killed."""
+        is_over = self._changed.until(lambda: self._gone or self._killed)
+        await within(seconds, race(other, is_over))
+
+    async def stop(
+        self,
+        number: int,
+        grace: float,
+        kill_timeout: float = SLOW_DEATH,
+        until: Callable[[], Awaitable[None]] = forever,
+    ) -> bool:
+        """Return whether everything is gone. If this is cancelled, everything is killed.
+
+        The grace ends early if `until` returns.
+        """
         try:
             self._stopping = True
             self._channel.send(["stop", number])
-            await within(grace, self._changed.until(lambda: self._gone or self._killed))
+            await self.wait_for(until(), grace)
             self.kill()
-            await within(kill_timeout, self._changed.until(lambda: self._gone))
+            await within(kill_timeout, self.gone())
             return self._gone
         finally:
             self.abandon()
@@ -144,7 +171,7 @@ class KeptProcess:
         heartbeats = asyncio.create_task(self._send_heartbeats(limit))
         try:
             orderly = await self._listen()
-            if not self._has_helpers:  # Their keeper stays until they have ended.
+            if not self._keeper_stays:  # It stays for helpers, and for what was released.
                 await reaped
             if not orderly:
                 self._end(-signal.SIGKILL, self._stopping)
@@ -174,8 +201,8 @@ class KeptProcess:
                     self._end(returncode, stopped)
                 case ["agent frozen"]:
                     self._agent_frozen = True
-                case ["empty", has_helpers]:
-                    self._has_helpers = has_helpers
+                case ["empty", keeper_stays]:
+                    self._keeper_stays = keeper_stays
                     return True
         return False
 

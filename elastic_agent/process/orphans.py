@@ -52,18 +52,6 @@ def _kill(mark: str, groups: Collection[int], seen: set[psutil.Process]) -> bool
     return alive
 
 
-def named_below(keeper: int) -> list[str]:
-    """Name each by its program and its script. Other arguments may hold secrets."""
-    names = []
-    with suppress(psutil.Error):
-        for process in psutil.Process(keeper).children(recursive=True):
-            with suppress(psutil.Error):
-                scripts = (word for word in process.cmdline()[1:] if word.endswith((".py", ".sh")))
-                words = [process.name(), os.path.basename(next(scripts, ""))]
-                names.append(f"{' '.join(filter(None, dict.fromkeys(words)))} (pid {process.pid})")
-    return names
-
-
 @contextmanager
 def reaping_as_init() -> Iterator[None]:
     """As PID 1 of a container, reap whatever is orphaned there, such as by `kubectl exec`.

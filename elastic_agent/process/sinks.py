@@ -3,7 +3,9 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import fcntl
 import logging
+import math
 import os
 import queue
 import select
@@ -11,13 +13,18 @@ import stat
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rendezvous.util.text import duration
+
 log = logging.getLogger(__name__)
 
-# At its exit, the agent gives up on output that has not moved for this many seconds.
+# An agent that must leave gives up on output that has not moved for this many seconds.
 STALL_TIMEOUT = 5.0
+# At the job's end it waits this long for a log file, and without a limit for a console.
+FILE_STALL_TIMEOUT = 60.0
 # With `diverting_stalled_console`, a console is given up once it has taken nothing for this long.
 DIVERT_AFTER = 10.0
 
@@ -25,6 +32,8 @@ _FULL = 256 << 10
 # A full sink holds back live workers, but not the last output of those that have ended. That would
 # add up over many rounds, so beyond this many bytes it is dropped.
 _OVERFLOWING = 16 << 20
+_LARGEST_PIPE = 1 << 20  # that Linux allows any user by default
+_LOOK_EVERY = 0.01
 
 
 @dataclass
@@ -40,28 +49,32 @@ class _Diversion:
 
 
 _diversion = _Diversion()  # There is one for the process, as there is one console.
+_sinks: "weakref.WeakSet[Sink]" = weakref.WeakSet()
 
 
 class Sink:
-    """A descriptor, and a thread that writes to it. No method but `join` blocks.
+    """A descriptor, and a thread that writes to it. Only `join` and `drain` block.
 
     The event loop cannot do the writing: a write to a file may block although `poll` calls it
     ready, and making a console non-blocking would do so for every process that shares it.
     """
 
-    def __init__(self, fd: int, name: str) -> None:
-        """Take `fd` over."""
+    def __init__(self, fd: int, name: str, patience: float = math.inf) -> None:
+        """Take `fd` over. `drain` gives up once nothing has been written for `patience` seconds."""
         self.fd = fd
         self.is_terminal = os.isatty(fd)
-        self._name = name
+        self.name, self._patience = name, patience
+        self._is_pipe = is_pipe(fd)
         self._queue: queue.SimpleQueue[bytes | concurrent.futures.Future[None] | None]
         self._queue = queue.SimpleQueue()
         self._accepted = 0  # bytes; only `write` changes it, which one thread at a time may call
         self._done = 0  # bytes; only the thread changes it
         self._busy_since: float | None = None  # when the system call under way began
+        self._enlarged_at = -math.inf
         self._has_warned = False
         self._thread = threading.Thread(target=self._run, name=f"write {name}", daemon=True)
         self._thread.start()
+        _sinks.add(self)
 
     @property
     def full(self) -> bool:
@@ -88,14 +101,38 @@ class Sink:
     def closed(self) -> bool:
         return not self._thread.is_alive()
 
-    def join(self) -> None:
-        """Block until it is closed or has stalled, which it may have done long ago."""
-        while not self.closed:
-            since = self._busy_since
-            left = STALL_TIMEOUT - (0 if since is None else time.monotonic() - since)
-            if left <= 0:
-                return
+    def join(self) -> bool:
+        """Block until it is closed or has stalled. Return whether all is written."""
+        self._make_room()
+        while not self.closed and (left := STALL_TIMEOUT - self._stalled_for()) > 0:
             self._thread.join(left)
+        return self._accepted == self._done
+
+    def drain(self) -> None:
+        """Block until all is written. A signal handler that raises ends the wait."""
+        self._make_room()
+        has_said = False
+        while self._accepted > self._done and self._stalled_for() < self._patience:
+            if self._stalled_for() > STALL_TIMEOUT and not has_said:
+                has_said = True
+                message = "the job has ended. Waiting %s for %s to take the rest of the output."
+                limit = f"up to {duration(self._patience)}"
+                log.info(
+                    message, "with no limit" if math.isinf(self._patience) else limit, self.name
+                )
+            time.sleep(_LOOK_EVERY)
+
+    def _stalled_for(self) -> float:
+        since = self._busy_since
+        return 0 if since is None else time.monotonic() - max(since, self._enlarged_at)
+
+    def _make_room(self) -> None:
+        """Enlarge a pipe that is behind. What fits into it can be read after the agent's exit."""
+        if self._is_pipe and self._accepted > self._done:
+            with contextlib.suppress(OSError):
+                if fcntl.fcntl(self.fd, fcntl.F_GETPIPE_SZ) < _LARGEST_PIPE:
+                    fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
+                    self._enlarged_at = time.monotonic()
 
     def _run(self) -> None:
         while (item := self._queue.get()) is not None:
@@ -142,7 +179,7 @@ class Sink:
             self._has_warned = True
             log.warning(
                 "cannot write to %s: %s. Workers go on; that output is lost while this lasts.",
-                self._name,
+                self.name,
                 error.strerror,
             )
 
@@ -165,6 +202,12 @@ def diverting_stalled_console(path: str) -> Iterator[None]:
         _diversion.path, _diversion.has_begun = None, False
 
 
+def drain_all() -> None:
+    """Block until the workers' output and the agent's log are written, however slow the reader."""
+    for sink in list(_sinks):
+        sink.drain()
+
+
 def is_pipe(fd: int) -> bool:
     with contextlib.suppress(OSError):
         return stat.S_ISFIFO(os.fstat(fd).st_mode)
@@ -173,7 +216,11 @@ def is_pipe(fd: int) -> bool:
 
 def open_file(path: str) -> Sink:
     """This blocks."""
-    return Sink(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666), path)
+    return Sink(
+        os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666),
+        path,
+        FILE_STALL_TIMEOUT,
+    )
 
 
 def open_stderr() -> Sink:

@@ -3,17 +3,22 @@
 import asyncio
 import fcntl
 import os
+import subprocess
+import sys
 import termios
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from elastic_agent.process.sinks import Sink
+from elastic_agent.process.threads import in_thread
 from rendezvous.util.text import printable, shortened
 
 TAIL_BYTES = 64 << 10
 TAIL_SECONDS = 300
 
+_RELAY = Path(__file__).with_name("relay.py")
 _CHUNK = 64 << 10
 _LONGEST_QUOTE = 200
 _HOLD = 0.02  # how long the start of a line waits for its end
@@ -130,6 +135,23 @@ class Stream:
     def close(self) -> None:
         self.close_inlet()
         self._catch_up()
+        self._shut()
+
+    def hand_over(self) -> None:
+        """Close it. If a process still has the inlet, a relay passes its output to the first sink.
+
+        The relay outlives the agent. Raises `OSError` if it cannot be started.
+        """
+        self._catch_up()
+        if self._open:
+            relay = subprocess.Popen(
+                [sys.executable, "-I", "-S", _RELAY],
+                stdin=self._fd,
+                stdout=self._outlets[0].sink.fd if self._outlets else subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            in_thread(relay.wait).cancel()  # Nobody waits for the thread that reaps it.
         self._shut()
 
     def _on_readable(self) -> None:

@@ -1,5 +1,6 @@
 """Where each worker's output goes, as torchrun's logging flags say."""
 
+import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from elastic_agent.process.streams import FilteredOutlet, Outlet, Stream
 from elastic_agent.workers.errorfile import ErrorFile
 from elastic_agent.workers.log_files import Envs, LogFiles
 from elastic_agent.workers.tracebacks import OnceOutlet, Tracebacks
+
+log = logging.getLogger(__name__)
 
 _STREAMS = ("stdout", "stderr")
 
@@ -101,7 +104,10 @@ class Logs:
         """Block until all is written, giving up on any sink that stalls."""
         for sink in (*self._files, *dict.fromkeys(self._consoles.values())):
             sink.close()
-            sink.join()
+            if not sink.join():
+                log.warning(
+                    "%s takes no more output, so the workers' last lines are lost.", sink.name
+                )
 
     def _prefix(self, rank: str, local_rank: int) -> bytes:
         names = {"role_name": self._role, "rank": rank, "local_rank": local_rank}

@@ -110,10 +110,10 @@ class Survivors:
     async def wait_for_leftovers(self, seconds: float) -> None:
         await asyncio.gather(*(each.wait_for_leftovers(seconds) for each in self._worker_sets))
 
-    async def stop(self, signal: int, grace: float) -> bool:
+    async def stop(self, signal: int, grace: float, save_grace: float = 0) -> bool:
         self._holder.end_round()
         try:
-            return await self._stop(signal, grace, self._parked())
+            return await self._stop(signal, grace, self._parked(), save_grace)
         finally:
             self._on_ending = None
 
@@ -154,10 +154,15 @@ class Survivors:
     def _parked(self) -> set[int]:
         return {rank for rank, link in self._links.items() if "parked" in link.said}
 
-    async def _stop(self, number: int, grace: float, sparing: set[int]) -> bool:
+    async def _stop(
+        self, number: int, grace: float, sparing: set[int], save_grace: float = 0
+    ) -> bool:
         async with self._stopping:
             gone = await asyncio.gather(
-                *(worker_set.stop(number, grace, sparing) for worker_set in self._worker_sets)
+                *(
+                    worker_set.stop(number, grace, sparing, save_grace)
+                    for worker_set in self._worker_sets
+                )
             )
             self._worker_sets = [worker_set for worker_set in self._worker_sets if worker_set.ranks]
         return all(gone)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal as signals
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.process.kept_process import Exit, KeptProcess, Program
 from elastic_agent.process.threads import in_thread
-from elastic_agent.workers import Ending
+from elastic_agent.workers import Ending, leftovers
 from elastic_agent.workers.entrypoint import Invocation
 from elastic_agent.workers.logs import Logs, WorkerLogs
-from rendezvous.util.aio import within
-from rendezvous.util.text import abridged, duration
+from elastic_agent.workers.own_saves import AFTER_SIGNAL, BEFORE_SIGNAL, Pauses, SaveWatch
+from rendezvous.util.aio import forever, now, within
+from rendezvous.util.optional import warning_on_failure
+from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,6 @@ T = TypeVar("T")
 
 # How long a restart waits for a file system or a console that may never answer.
 _IO_TIMEOUT = 0.5
-# Many libraries have a process that ends a moment after the worker, which is not worth a log line.
-_QUIET_WAIT = 1.0
 
 
 @dataclass(frozen=True)
@@ -94,33 +94,44 @@ class _Worker:
     async def wait_for_leftovers(self, seconds: float) -> None:
         if not (self.ending and self.ending.finished):
             return
-        rank, quiet = self.plan.rank, min(seconds, _QUIET_WAIT)
-        if names := await self.process.left_after(quiet):
-            left, grace = abridged(names), duration(seconds)
-            log.info("rank %d has left %s running, which has %s to end.", rank, left, grace)
-        if names := await self.process.left_after(seconds - quiet):
-            log.warning(
-                "killing %s, which rank %d has left running. To allow more than %s for such work, "
-                "raise the policy's timeouts.stop_grace.",
-                abridged(names, most=16),
-                rank,
-                duration(seconds),
-            )
+        if await leftovers.settle(self.process, self.plan.rank, seconds):
+            for stream in (self._stdout, self._stderr):
+                with warning_on_failure("passing on the output of what is left running"):
+                    stream.hand_over()
+            await self.process.release()
 
-    async def stop(self, signal: int, grace: float) -> bool:
-        warning = asyncio.get_running_loop().call_later(
-            grace + SLOW_DEATH,
-            log.warning,
-            "rank %d is slow to die of SIGKILL, as when it frees pinned memory. It has %s in all.",
-            self.plan.rank,
-            duration(self._options.kill_timeout),
-        )
+    async def stop(self, signal: int, grace: float, save_grace: float) -> bool:
+        """A script that is saving has `save_grace` in all, if that is more than `grace`."""
+        if save_grace <= grace:
+            return await self._stop(signal, grace, forever)
+        deadline = now() + save_grace
+        # Most scripts die of the signal at once, so it is held back too.
+        await self.process.wait_for(self._until_saved(BEFORE_SIGNAL, 0), save_grace - grace)
+        until_saved = partial(self._until_saved, AFTER_SIGNAL, grace)
+        return await self._stop(signal, max(grace, deadline - now()), until_saved)
+
+    async def _until_saved(self, pauses: Pauses, at_least: float) -> None:
+        message = "rank %d is writing a file. The restart waits for it, up to timeouts.stop_grace."
+        on_delay = partial(log.info, message, self.plan.rank)
+        await SaveWatch(self.process.pids, pauses).until_idle(at_least, on_delay)
+
+    async def _stop(self, signal: int, grace: float, until: Callable[[], Awaitable[None]]) -> bool:
+        warning = asyncio.create_task(self._warn_of_slow_death())
         try:
-            gone = await self.process.stop(signal, grace, self._options.kill_timeout)
+            gone = await self.process.stop(signal, grace, self._options.kill_timeout, until)
         finally:
             warning.cancel()
         await self._reporter
         return gone
+
+    async def _warn_of_slow_death(self) -> None:
+        await self.process.killed()
+        await asyncio.sleep(SLOW_DEATH)
+        log.warning(
+            "rank %d is slow to die of SIGKILL, as when it frees pinned memory. It has %s in all.",
+            self.plan.rank,
+            duration(self._options.kill_timeout),
+        )
 
     def close(self) -> None:
         self.process.abandon()
@@ -179,7 +190,9 @@ class WorkerSet:
     async def wait_for_leftovers(self, seconds: float) -> None:
         await asyncio.gather(*(w.wait_for_leftovers(seconds) for w in self._workers.values()))
 
-    async def stop(self, signal: int, grace: float, sparing: Collection[int] = ()) -> bool:
+    async def stop(
+        self, signal: int, grace: float, sparing: Collection[int] = (), save_grace: float = 0
+    ) -> bool:
         workers = [worker for rank, worker in self._workers.items() if rank not in sparing]
         if self._workers and not workers:
             return True
@@ -187,7 +200,9 @@ class WorkerSet:
             recorded = await asyncio.gather(*(worker.recorded() for worker in workers))
             for worker, text in zip(workers, recorded, strict=True):
                 worker.capture_output(text)
-            gone = await asyncio.gather(*(worker.stop(signal, grace) for worker in workers))
+            gone = await asyncio.gather(
+                *(worker.stop(signal, grace, save_grace) for worker in workers)
+            )
         finally:
             for worker in workers:
                 worker.close()
@@ -253,7 +268,9 @@ class FailedStart(WorkerSet):
         self._workers = {}
         self._reporter = asyncio.create_task(report())
 
-    async def stop(self, signal: int, grace: float, sparing: Collection[int] = ()) -> bool:
+    async def stop(
+        self, signal: int, grace: float, sparing: Collection[int] = (), save_grace: float = 0
+    ) -> bool:
         await self._reporter
         return True
 

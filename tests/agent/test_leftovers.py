@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import until
+from tests.support.cluster import BIN, until
 from tests.support.processes import is_dead
 
 LAUNCHERS = pytest.mark.parametrize("ours", [[], ["--agent", "resilient"]], ids=["stock", "ours"])
@@ -35,6 +35,23 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 memory = SharedMemory(create=True, size=4096)
 import yaml, elastic_agent; elastic_agent.heartbeat()
 note("memory", name=memory.name, is_warm="_resilient_warm.server" in sys.modules)
+"""
+SLOW_SAVE = """
+import os, sys, time
+if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+    sys.exit(0)
+while os.environ["RANK"] == "1":
+    if os.path.exists("model.pt"):
+        os.kill(os.getpid(), 9)
+    time.sleep(0.01)
+with open("model.pt", "wb", buffering=0) as file:
+    for _ in range(25):
+        file.write(bytes(1000))
+        time.sleep(0.05)
+"""
+WARM = """
+import yaml, elastic_agent; elastic_agent.heartbeat()
+note("warm", is_warm="_resilient_warm.server" in sys.modules)
 """
 UPLOAD = """
 import subprocess, sys
@@ -86,31 +103,38 @@ def test_torchs_manager_frees_its_memory(cluster):
     assert not memory.exists()
 
 
-@LAUNCHERS
-def test_a_last_upload_is_not_cut_short(cluster, ours):
+def test_a_peers_crash_does_not_tear_a_save(cluster):
+    flags = ["--agent", "resilient", "--standalone", "--nproc-per-node", 2]
+    assert cluster.torchrun(*flags, cluster.write("train.py", SLOW_SAVE)).wait() == 0
+    assert (cluster.folder / "model.pt").stat().st_size == 25_000
+
+
+@pytest.mark.parametrize("round_", [1, 2], ids=["cold", "warm"])
+def test_a_last_upload_outlives_the_agent_and_can_still_print(cluster, round_):
+    cluster.size = 1
     waiting = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
-    cluster.write("upload.py", f"{waiting}open('uploaded', 'w')")
-    agent = cluster.torchrun(*ours, "--standalone", cluster.write("train.py", UPLOAD))
-    agent.says(r"has left python\S* upload.py .*which has 30 s to end") if ours else agent.wait()
+    cluster.write("upload.py", f"{waiting}print('all is uploaded')")
+    cluster.opening(f"{WARM}if ROUND == {round_}: exec({UPLOAD!r})")
+    agent = cluster.start("a")
+    if round_ == 2:
+        agent.says("warm start is ready")
+        os.kill(cluster.round(1)[0].pid, signal.SIGKILL)
+    assert cluster.until_noted("warm", round_)[-1].is_warm == (round_ == 2)
+    # The fork server's keeper is above a warm worker's, and must leave the upload alone too.
+    keepers = agent.process.children() if round_ == 2 else []
+    cluster.finish()
+    agent.says(r"has left python\S* upload.py \(pid \d+\) running, and this agent does not wait")
+    until(lambda: all(map(is_dead, keepers)))
     cluster.write("go", "")
-    assert agent.wait() == 0
-    until((cluster.folder / "uploaded").exists)
-    assert "killing" not in agent.output
+    until(lambda: "all is uploaded" in agent.output)
+    assert "hunter2" not in agent.output
 
 
-def test_what_outlasts_the_grace_is_named_and_killed(cluster):
-    cluster.policy(timeouts={"stop_grace": 0.2})
-    cluster.write("upload.py", "import time; time.sleep(1000)")
-    agent = cluster.torchrun("--agent", "resilient", cluster.write("train.py", UPLOAD))
-    assert agent.wait() == 0
-    agent.says(r"killing python\S* upload.py \(pid \d+\), which rank 0 .* timeouts.stop_grace")
-    assert "hunter2" not in agent.output and not cluster.processes()
-
-
-def test_the_wait_for_it_yields_to_a_signal(cluster):
+def test_the_wait_for_a_leftover_yields_to_a_signal(cluster):
     cluster.policy(timeouts={"stop_grace": "never"})
     cluster.write("upload.py", "import time; time.sleep(1000)")
-    agent = cluster.torchrun("--agent", "resilient", cluster.write("train.py", UPLOAD))
+    as_a_task = ["sh", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "-", BIN / "resilient", "run"]
+    agent = cluster.execute(*as_a_task, cluster.write("train.py", UPLOAD))
     agent.says("which has unlimited time to end")
     agent.signal(signal.SIGTERM)
     assert agent.wait() == 143

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -47,3 +48,23 @@ def test_an_agent_whose_stderr_is_blocked_still_exits(cluster, ending):
     agent.signal(signal.SIGTERM) if ending == "SIGTERM" else cluster.write("finish", "")
     assert agent.wait() == (143 if ending == "SIGTERM" else 0)
     os.close(reader), os.close(writer)
+
+
+@pytest.mark.long
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("ending", ["read", "SIGTERM"])
+def test_at_the_end_a_slow_reader_is_waited_for(cluster, ending):
+    ours, theirs = socket.socketpair()  # Unlike a pipe, it cannot be enlarged to take the rest.
+    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    script = cluster.write("train.py", "print('x' * 100_000); print('the last line')")
+    with ours:
+        with theirs:
+            agent = cluster.execute(BIN / "resilient", "run", script, stdout=theirs)
+        agent.says("Waiting with no limit for stdout")
+        if ending == "read":
+            assert ours.makefile().read() == "x" * 100_000 + "\nthe last line\n"
+            assert agent.wait() == 0
+        else:
+            agent.signal(signal.SIGTERM)
+            assert agent.wait() == 143
+            agent.says("stdout takes no more output")

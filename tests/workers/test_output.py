@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
 
+from elastic_agent.process import sinks
+from elastic_agent.runtime.threads import in_thread
 from elastic_agent.workers import log_files
-from tests.support.launcher import announced, until
+from tests.support.launcher import PATIENCE, announced, until
 
 GREET = "print('out', LOCAL_RANK); print('err', LOCAL_RANK, file=sys.stderr)"
 
@@ -76,6 +78,29 @@ def test_a_console_that_is_not_read_holds_back_the_worker_but_not_the_stop(job, 
     assert int(ending.stderr) < 1_000_000
     with open(ours, "rb") as console:
         assert len(console.read(int(ending.stderr)).splitlines()) == int(ending.stderr) // 4096
+
+
+def test_the_last_output_is_left_in_a_pipe_that_is_read_only_after_the_exit(job):
+    ours, theirs = os.pipe()
+    finish(job("print('x' * 200_000)", stdout=theirs))
+    os.set_blocking(ours, False)
+    assert len(os.read(ours, 1 << 20)) == 200_001
+    os.close(ours), os.close(theirs)
+
+
+def test_draining_outlasts_a_stall_of_the_reader(monkeypatch, caplog):
+    caplog.set_level("INFO", "elastic_agent")
+    monkeypatch.setattr(sinks, "STALL_TIMEOUT", 0.01)
+    ours, theirs = socket.socketpair()
+    sink = sinks.Sink(theirs.detach(), "stdout")
+    sink.write(bytes(1 << 21))
+    draining = in_thread(sink.drain)
+    until(lambda: "Waiting with no limit for stdout" in caplog.text)
+    assert not draining.done()
+    sink.close()
+    with ours, ours.makefile("rb") as console:
+        assert len(console.read()) == 1 << 21
+    draining.result(PATIENCE)
 
 
 @pytest.mark.parametrize("trouble", ["Broken pipe", "No space left"])
