@@ -408,10 +408,13 @@ class Agent:
             if is_planned and number != signal.SIGKILL:
                 await self._snapshot_duties.save_before_stop(grace, self._stop_deadline)
             if job.phase == "restarting" and number != signal.SIGKILL:
-                await workers.park(save_within=grace_left() if is_planned else None)
+                await workers.park(grace_left() if is_planned else math.inf)
         finally:
             grace = grace_left()
-            all_gone = await race(workers.stop(number, grace), self._stop_waiting_to_leave(grace))
+            is_fault = job.phase == "restarting" and not is_planned
+            save_grace = self._stop_grace if is_fault and number != signal.SIGKILL else 0
+            stopping = workers.stop(number, grace, save_grace)
+            all_gone = await race(stopping, self._stop_waiting_to_leave(grace))
         return all_gone
 
     async def _stop_waiting_to_leave(self, grace: float) -> bool:

@@ -35,7 +35,7 @@ from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, check_commands, summary
 from elastic_agent.process import open_files
 from elastic_agent.process.orphans import reaping_as_init
-from elastic_agent.process.sinks import diverting_stalled_console
+from elastic_agent.process.sinks import diverting_stalled_console, drain_all
 from elastic_agent.reporting import report
 from elastic_agent.reporting.job_log import log_job
 from elastic_agent.reporting.notifier import notify
@@ -106,6 +106,9 @@ def run_agent(config: AgentConfig) -> RunResult:
         result = _conclude(config, ended, processes.tracebacks)
         if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
             result.return_values = processes.return_values
+        # A slow reader of the output must hold up neither a requeue nor the answer to a signal.
+        if not (ended.parting and (ended.parting.end or ended.parting.was_signalled)):
+            drain_all()
         return result
 
 

@@ -92,18 +92,22 @@ class Workers(Protocol):
     def reached(self) -> int:
         """The last step that a worker has committed to its `State`."""
 
-    async def park(self, *, save_within: float | None) -> None:
+    async def park(self, seconds: float) -> None:
         """Have recoverable workers unwind and wait for the next round, which `stop` lets them do.
 
-        In a planned stop, the workers' state is first saved within those seconds.
-        Either way the time is bounded.
+        They get `seconds` for that at most. The time is bounded even if that is infinite.
         """
 
     async def wait_for_leftovers(self, seconds: float) -> None:
-        """Let what the finished workers have left running end by itself, and name what does not."""
+        """Exempt from `stop` what finished workers have left running, unless it holds a GPU.
 
-    async def stop(self, signal: int, grace: float) -> bool:
+        A process that holds one has `seconds` to end by itself.
+        """
+
+    async def stop(self, signal: int, grace: float, save_grace: float = 0) -> bool:
         """Send `signal`, and SIGKILL after `grace` seconds. Return whether every process is gone.
+
+        Both wait for a worker that is writing a checkpoint, for `save_grace` seconds in all.
 
         Call it once in every round, also when the workers have ended by themselves. It returns
         after every worker's `Ending` has been passed on, and in bounded time if `grace` is finite.

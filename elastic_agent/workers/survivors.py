@@ -20,7 +20,7 @@ from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.worker_set import WorkerSet
 from rendezvous.records import FrozenModel
-from rendezvous.util.aio import Condition, now, within
+from rendezvous.util.aio import Condition, within
 from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
@@ -98,12 +98,8 @@ class Survivors:
         self._survivors = set()
         return await self._stop(signal.SIGTERM, 1, set())
 
-    async def park(self, *, save_within: float | None) -> None:
-        patience = UNWIND_WAIT
-        if save_within is not None:
-            # Save first, as neither an abort nor a worker's function is sure to return.
-            deadline = now() + save_within
-            patience = max(0, min(patience, deadline - now()))
+    async def park(self, seconds: float) -> None:
+        patience = min(UNWIND_WAIT, seconds)
         await asyncio.gather(*(self._park(r, link, patience) for r, link in self._links.items()))
 
     async def wait_for_leftovers(self, seconds: float) -> None:

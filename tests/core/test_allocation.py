@@ -22,8 +22,10 @@ from rendezvous.records import (
     Presence,
     Report,
     RoundProgress,
+    StateProgress,
     Tally,
     Terms,
+    TimedStep,
 )
 from tests.core.test_decisions import JUDGE, TASK, stopped, without
 
@@ -163,9 +165,13 @@ def test_only_the_schedulers_own_drains_end_when_it_resumes_a_node():
 def test_a_node_is_given_back_only_once_its_snapshots_have_been_fetched():
     excluded = {node: Exclusion(node=node, reason="") for node in "as"}
     gang = replace(in_phase(stopped("ab", spares="s"), "running"), excluded=excluded)
-    assert allocation.nodes_to_give_back(gang, Ages()) == {"s"}
+    assert allocation.nodes_to_give_back(gang) == {"s"}
     gang = in_phase(gang, "running", reached=40)
-    assert not allocation.nodes_to_give_back(gang, Ages())
-    gang = replace(gang, progress=RoundProgress(start=1, step=41))
-    assert allocation.nodes_to_give_back(gang, Ages()) == {"s"}
-    assert not allocation.nodes_to_give_back(in_phase(gang, "waiting"), Ages())
+    assert not allocation.nodes_to_give_back(gang)
+    state = StateProgress(first_step=40, snapshot=TimedStep(step=40))
+    gang = replace(gang, progress=RoundProgress(start=1, step=41, state=state))
+    assert not allocation.nodes_to_give_back(gang)  # Other ranks may still be fetching.
+    state = state.replace(snapshot=TimedStep(step=41))
+    gang = replace(gang, progress=RoundProgress(start=1, step=41, state=state))
+    assert allocation.nodes_to_give_back(gang) == {"s"}
+    assert not allocation.nodes_to_give_back(in_phase(gang, "waiting"))

@@ -50,13 +50,13 @@ class Worker:
             self.has_finished = how == {"exit_code": 0}
             self._on_ending(ending)
 
-    async def stop(self, number, grace):
+    async def stop(self, number, grace, save_grace=0):
         random = self.process.world.random
         await asyncio.sleep(min(grace, random.expovariate(3)) + self.takes_to_die)
         self.end(stopped=True, **random.choice([{"signal": number}, {"exit_code": 0}]))
         return not self.is_unkillable
 
-    async def park(self, *, save_within):
+    async def park(self, seconds):
         pass
 
     async def wait_for_leftovers(self, seconds):

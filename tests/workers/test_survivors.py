@@ -39,7 +39,7 @@ def test_a_parked_worker_that_outlives_sigkill_is_reported(job, loop, next_round
 
     call(survivors.start(ALONE, made.endings.put))
     worker = announced("worker0")
-    call(survivors.park(save_within=None))
+    call(survivors.park(10))
     assert call(survivors.stop(signal.SIGTERM, 0))
     assert call(survivors.stop_parked(ALONE)) and worker.is_running()
     with unkillable(worker.pid):

@@ -14,6 +14,7 @@ from elastic_agent.platforms.slurm import batch_host, commands, requeue
 from elastic_agent.platforms.slurm.commands import JobState
 from elastic_agent.platforms.slurm.fresh_starts import MOST_FRESH_STARTS, FreshStarts
 from elastic_agent.platforms.slurm.helpers import HelperJobs, running_parent
+from elastic_agent.platforms.slurm.output_files import OutputFiles
 from elastic_agent.platforms.slurm.step import Step
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.threads import in_thread
@@ -52,7 +53,7 @@ class SlurmAllocation:
         is_managed: bool,
     ) -> None:
         self._step, self._size, self._policy = step, size, policy
-        self._helpers = helpers
+        self._helpers, self._output_files = helpers, OutputFiles(step)
         self.agents, self.is_managed = step.tasks, is_managed
         self.longest_grace = math.inf
         self._state: JobState | None = None  # as it was last read
@@ -85,9 +86,12 @@ class SlurmAllocation:
 
     async def watch(self, leave: Callable[[AllocationEnd | None], None], member: Member) -> None:
         """Each agent knows when to stop, so that an outage of etcd cannot make the job late."""
+        settings: dict[str, str] = {}
         with self._tolerating("read KillWait"):
-            kill_wait = float((await in_thread(commands.settings))["KillWait"])
-            self.longest_grace = _less(kill_wait, KILL_MARGIN)
+            settings = await in_thread(commands.settings)
+            self.longest_grace = _less(float(settings["KillWait"]), KILL_MARGIN)
+        if self.is_managed:
+            self._output_files.find(settings)
         limit = ends_at = math.inf
 
         def stop_at() -> float:
@@ -129,15 +133,20 @@ class SlurmAllocation:
                 patience = 0 if end else HELPERS_LEAVE_WITHIN
                 self._helpers.close(is_arbiter=parting.was_arbiter, patience=patience)
         wants_requeue = end and end.requeue and self.is_managed and not has_succeeded
-        if parting.was_arbiter and parting.verdict and not wants_requeue:
-            FreshStarts(step).remove()
         if end and wants_requeue and self._may_requeue(parting):
+            self._output_files.keep(of_all_nodes=False)
             if parting.was_arbiter or requeue.wait_for_turn(step, is_urgent=parting.was_signalled):
                 # Slurm itself keeps jobs off a node that it has drained, until it is mended.
                 bad = [one.node for one in parting.exclusions if one.ordered_by != NAME]
+                self._output_files.keep(of_all_nodes=True)
+                self._output_files.remove_lists()
                 requeue.requeue(step, end.reason, bad)
-        elif parting.was_arbiter and (parting.verdict or end) and not parting.was_signalled:
-            self._end_job_if_no_script_will()
+        elif parting.was_arbiter and (parting.verdict or end):
+            self._output_files.remove_lists()
+            if not wants_requeue:  # The standbys must come to the same refusal.
+                FreshStarts(step).remove()
+            if not parting.was_signalled:
+                self._end_job_if_no_script_will()
 
     async def _read_state(self) -> JobState:
         self._state = await in_thread(partial(commands.job_state, self._step.reference))
