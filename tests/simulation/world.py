@@ -35,7 +35,7 @@ class Worker:
     takes_to_die = 0  # after SIGKILL
 
     def __init__(self, process, assignment, on_ending):
-        self.process, self._on_ending = process, on_ending
+        self.process, self.assignment, self._on_ending = process, assignment, on_ending
         self.round, self.rank = assignment.restarts + 1, assignment.seat
         self.run, self.master = process.member.job.run, assignment.master
         self.is_alive, self.has_finished, self.is_stuck = True, False, False
@@ -100,11 +100,16 @@ class Process:
     def _begin_life(self):
         world = self.world
         self.id = f"agent{next(world.numbers)}"
+        self.memory = world.training and world.training.memory_for(self)
         self._lifecycle = assemble(
             *self._arrival(),
             task=Task(role="r", script="s"),
             terms=Terms(
-                size=world.size, workers_per_seat=1, submission="one", command=str(self.arguments)
+                size=world.size,
+                workers_per_seat=1,
+                submission="one",
+                command=str(self.arguments),
+                requeues=world.requeues,
             ),
             arguments=self.arguments,
             code=Code(world.disk, lambda: self.is_alive),
@@ -113,6 +118,7 @@ class Process:
             round_store=self,
             checker=self,
             probes=self,
+            snapshots=self.memory,
             network=self,
             provider=world if world.has_provider else None,
             provider_name="command" if world.has_provider else "spares",
@@ -158,6 +164,8 @@ class Process:
         worker = Worker(self, assignment, on_ending)
         self.world.check_start(worker)
         self.worker = worker
+        if self.world.training:
+            self.world.training.on_start(worker)
         return worker
 
     async def stop_parked(self, unless_in=None):
@@ -232,7 +240,8 @@ class World:
         self.random, self.size, self.policy = random, size, policy
         self.trouble, self.has_provider = trouble, has_provider
         self.idles_when_excluded, self.optional_tasks = idles_when_excluded, {}
-        self.scheduler = None
+        self.scheduler = self.training = None
+        self.requeues = 0
         self.etcd = Etcd(self._check_record)
         self.numbers = itertools.count(1)
         self.changed = Condition()
@@ -344,7 +353,9 @@ class World:
             if job.run != before.run or is_behind(job, before):
                 return  # No agent may act on it, which `check_start` sees to.
             self.has_lost_data = False
-        if before:
+        if before and job.terms.requeues > before.terms.requeues:
+            self.require(job.run == before.run, "a requeue began another run")
+        elif before:
             self.require(job.run == before.run, "one submission had two runs")
             self.require(job.stage >= before.stage, "the job went back")
             self.require(job.round <= before.round + 1, "a round was skipped")
@@ -357,6 +368,8 @@ class World:
         self.require(is_whole and account.until <= time.time(), "the classes do not add up")
         if job.verdict and not (before and before.verdict):
             self.ended_at = time.time()
+            if self.training:
+                self.training.check_end(job)
         if job.phase == "running" and not job.restoring:
             self._check_seats(job, before, entries)
         if job.phase == "succeeded":
