@@ -67,7 +67,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 chaos: setup
-	$(BIN)/python -m tests.chaos --seed $(SEED) --duration $(DURATION) $(if $(FAULTS),--faults $(FAULTS))
+	$(BIN)/python -m tests.chaos --seed $(SEED) --duration $(DURATION) \
+		$(if $(FAULTS),--faults $(FAULTS)) $(if $(STATE),--state)
 
 bench: setup
 	$(BIN)/pip install --quiet --editable ".[bench]"

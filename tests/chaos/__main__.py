@@ -15,6 +15,7 @@ from statistics import median
 from examples.local_etcd import etcd_cluster
 from tests.chaos import bad_nodes
 from tests.chaos import network as networks
+from tests.chaos.state_storm import StateStorm
 from tests.chaos.storm import Storm
 from tests.support.cluster import Cluster
 
@@ -34,6 +35,9 @@ def main():
         choices=[*bad_nodes.OF_WORKERS, *bad_nodes.OF_LINKS],
         help="begin with a node of each of these kinds, or of every kind",
     )
+    parser.add_argument(
+        "--state", action="store_true", help="a job with a State, with drains and disk errors too"
+    )
     args = parser.parse_args()
     if _INSIDE not in os.environ and networks.is_allowed():
         os.environ[_INSIDE] = "1"
@@ -52,7 +56,8 @@ def main():
         )
         cluster = Cluster(folder / "job", ",".join(member.endpoint for member in members))
         stack.callback(close_quietly, cluster)
-        storm = Storm(cluster, members, network, random.Random(args.seed))
+        storm_class = StateStorm if args.state else Storm
+        storm = storm_class(cluster, members, network, random.Random(args.seed))
         storm.begin()
         began = time.monotonic()
         if storm.bad_nodes.keys().isdisjoint(bad_nodes.OF_LINKS):
@@ -88,9 +93,11 @@ def report(storm, restarts, seconds):
     for name, count in storm.faults.most_common():
         times = storm.recoveries[name]
         print(
-            f"  {name.replace('_', ' '):<20}{count:>4}"
+            f"  {name.replace('_', ' '):<26}{count:>4}"
             + (f"   training after {median(times):.1f} s" if times else "")
         )
+    for line in storm.findings():
+        print(line)
     for name, early, late in storm.growth():
         print(f"{name}: {early:g} in the second quarter, {late:g} in the last")
 

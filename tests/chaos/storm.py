@@ -8,8 +8,7 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
-
-import psutil
+from types import MappingProxyType
 
 from tests.chaos import bad_nodes
 from tests.chaos.network import FABRIC_INTERFACE, can_lose_packets
@@ -18,11 +17,34 @@ from tests.support.etcd import stored
 from tests.support.processes import signal_all
 
 VETERAN = "veteran"  # Its agent is never killed, so that a leak would show in it.
-NODE_LOST = 5
-SHARE_OF_BAD_NODES = 0.1
 
 
 class Storm:
+    """Faults are named after the methods that cause them."""
+
+    script = Path(__file__).with_name("victim.py")
+    timeouts = MappingProxyType({"node_lost": 5, "hang": 6, "stop_grace": 2})
+    share_of_bad_nodes = 0.1
+    weights = MappingProxyType(
+        {
+            "kill_worker": 14,
+            "stop_worker": 1,
+            "hang_worker": 1,
+            "kill_agent": 1,
+            "kill_node": 1,
+            "preempt": 1,
+            "freeze_node": 2,
+            "freeze_agent": 1,
+            "pause_node": 2,
+            "kill_etcd_member": 2,
+            "freeze_etcd_member": 1,
+            "partition": 2,
+        }
+    )
+    second_faults = ("kill_node", "preempt", "kill_etcd_member")  # in the first one's restart
+    fatal = ("kill_agent", "kill_node", "preempt")  # to the agent
+    harmless = ("pause_node", "kill_etcd_member", "freeze_etcd_member")  # These cause no restart.
+
     def __init__(self, cluster, members, network, chance):
         self.cluster, self.members, self.network, self.chance = cluster, members, network, chance
         self.faults, self.recoveries = Counter(), defaultdict(list)
@@ -32,16 +54,18 @@ class Storm:
         self._spoiled = set()  # nodes
         self.samples = []
         self._names = (f"node{number}" for number in itertools.count())
+        self._places = {}  # each node's network namespace and address
+        self._rejoined = set()  # a node's last round before it left and came back, and the node
         self._may_overlap = set()  # rounds of which a part was frozen or cut off
 
     def begin(self):
         cluster = self.cluster
         cluster.workers, cluster.has_zombies = 2, True
-        cluster.script = [Path(__file__).with_name("victim.py")]
+        cluster.script = [self.script]
         cluster.write("steps", str(10**9))
         cluster.policy(
             max_restarts="unlimited",
-            timeouts={"node_lost": NODE_LOST, "hang": 6, "stop_grace": 2},
+            timeouts=dict(self.timeouts),
             placement={"reuse_after": 0},
             stragglers={"action": "replace", "window": 10},
         )
@@ -52,32 +76,43 @@ class Storm:
 
     def strike(self):
         """One fault, or two with the second in the restart that the first has caused."""
-        if self.chance.random() < SHARE_OF_BAD_NODES:
+        if self.chance.random() < self.share_of_bad_nodes:
             self.spoil_a_node(self.chance.choice(list(self.bad_nodes)))
             return
-        kinds = dict(FAULTS) | ({Storm.partition: 2} if self.network else {})
         status = self._status()
-        [fault] = self.chance.choices(list(kinds), list(kinds.values()))
-        began = time.monotonic()
-        restarts, afterwards = self._hit(fault, status)
-        if is_double := restarts and self.chance.random() < 0.25:
+        weights = self._possible_faults(status)
+        [name] = self.chance.choices(list(weights), list(weights.values()))
+        self._recover(name, status)
+        self._sample()
+
+    def _possible_faults(self, status):
+        return {name: n for name, n in self.weights.items() if self.network or name != "partition"}
+
+    def _recover(self, name, status):
+        """Cause the fault, and wait until the job trains and has a spare again."""
+        began, names = time.monotonic(), [name]
+        restarts, afterwards = self._hit(name, status)
+        if restarts and self.chance.random() < 0.25:
             until(
                 lambda: (
                     self._status()["round"] > status["round"]
                     or self._status()["phase"] != "running"
                 )
             )
-            second = self.chance.choice([Storm.kill_node, Storm.preempt, Storm.kill_etcd_member])
-            _, and_then = self._hit(second, self._status(), sparing=afterwards.node)
+            names.append(self.chance.choice(self.second_faults))
+            _, and_then = self._hit(names[1], self._status(), sparing=afterwards.node)
             self.in_restarts += 1
             and_then()
-        started = self._until_training(status["round"] + restarts)
-        if restarts and not is_double:
-            self.recoveries[fault.__name__].append(started - began)
+        started = self._wait_for_recovery(status["round"] + restarts, names)
+        if restarts and len(names) == 1:
+            self.recoveries[name].append(started - began)
         afterwards()
         until(lambda: self._status()["spares"], "a spare")
         self._until_training(status["round"] + restarts)
-        self._sample()
+
+    def _wait_for_recovery(self, least, names):
+        """Return when training began again after the faults with these names."""
+        return self._until_training(least)
 
     def spoil_a_node(self, kind):
         """Give a seated node one of the `bad_nodes`' faults, and replace it once it is out."""
@@ -85,7 +120,7 @@ class Storm:
         nodes = [seat["node"] for seat in status["seats"] if seat["node"] != VETERAN]
         if kind == "accepts_nothing" and status["seats"][0]["node"] == VETERAN:
             # Only seat 0 is sure to be called, so the veteran must first be crashed out of it.
-            self._hit(Storm.kill_worker, status, sparing=status["seats"][1]["node"])
+            self._hit("kill_worker", status, sparing=status["seats"][1]["node"])
             self._until_training(status["round"] + 1)
             self.spoil_a_node(kind)
             return
@@ -118,18 +153,28 @@ class Storm:
     def end(self):
         """Return the final weights, and those of as many steps without faults."""
         cluster = self.cluster
-        saved = max(map(int, re.findall(r"step (\d+): loss", self._output())))
-        cluster.write("steps", str(saved + 30))
+        steps = self._last_step() + 60
+        cluster.write("steps", str(steps))
         assert cluster.resilient("restart")[0] == 0
         cluster.finish()
         until(lambda: not cluster.processes(), "every process to end")
         self._check_promises()
         [weights] = set(re.findall("final weights: (.*)", self._output()))
-        line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 4, TRAIN]
-        calm = cluster.torchrun(*line, "--steps", saved + 30, "--checkpoint-dir", "calm")
+        line = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 4]
+        calm = cluster.torchrun(*line, *self._calm_command(steps))
         while calm.is_running:
             time.sleep(0.5)
         return weights, calm.says("final weights: (.*)")[1]
+
+    def _last_step(self):
+        return max(map(int, re.findall(r"step (\d+): loss", self._output())))
+
+    def _calm_command(self, steps):
+        return [TRAIN, "--steps", steps, "--checkpoint-dir", "calm"]
+
+    def findings(self):
+        """Return further lines for the report."""
+        return []
 
     def growth(self):
         """Of the veteran agent and of etcd: each measure in the second and in the last quarter.
@@ -183,7 +228,7 @@ class Storm:
 
     def pause_node(self, agent, workers):
         agent.signal_node(signal.SIGSTOP)
-        time.sleep(NODE_LOST / 3)
+        time.sleep(self.timeouts["node_lost"] / 3)
         agent.signal_node(signal.SIGCONT)
         return False, lambda: None
 
@@ -199,31 +244,29 @@ class Storm:
         time.sleep(4)
         return False, lambda: member.process.send_signal(signal.SIGCONT)
 
-    def _hit(self, fault, status, sparing=None):
-        is_fatal = fault in (Storm.kill_agent, Storm.kill_node, Storm.preempt)
-        nodes = [
-            s["node"] for s in status["seats"] if s["node"] not in (sparing, is_fatal and VETERAN)
-        ]
+    def _hit(self, name, status, sparing=None):
+        spared = (sparing, name in self.fatal and VETERAN)
+        nodes = [seat["node"] for seat in status["seats"] if seat["node"] not in spared]
         nodes = [node for node in nodes if self.cluster.on(node).is_running]
         if not nodes:
-            return self._hit(Storm.kill_etcd_member, status)
+            return self._hit("kill_etcd_member", status)
         agent = self.cluster.on(self.chance.choice(nodes))
-        print(
-            f"round {status['round']}: {fault.__name__.replace('_', ' ')} ({agent.node})",
-            flush=True,
-        )
-        workers = [p for p in agent.family()[1:] if not is_a_helper(p)]
-        if fault in (Storm.freeze_node, Storm.partition):
+        print(f"round {status['round']}: {name.replace('_', ' ')} ({agent.node})", flush=True)
+        pids = {e.pid for e in self.cluster.journal("started") if e.round == status["round"]}
+        workers = [process for process in agent.family() if process.pid in pids]
+        if name in ("freeze_node", "partition"):
             self._may_overlap.add(status["round"])
-        self.faults[fault.__name__] += 1
-        restarts, then = fault(self, agent, workers)
+        self.faults[name] += 1
+        restarts, then = getattr(self, name)(agent, workers)
         then.node = agent.node
         return restarts, then
 
     def _start(self, node):
         if not self.network:
             return self.cluster.start(node)
-        namespace, address = self.network.add(node)
+        if node not in self._places:
+            self._places[node] = self.network.add(node)
+        namespace, address = self._places[node]
         env = {"TEST_NETWORK": namespace, "GLOO_SOCKET_IFNAME": FABRIC_INTERFACE}
         return self.cluster.start(node, "--local-addr", address, env=env)
 
@@ -258,17 +301,19 @@ class Storm:
         return until(is_training, f"round {least}")
 
     def _sample(self):
+        status = self._status()
+        seat = next((seat["seat"] for seat in status["seats"] if seat["node"] == VETERAN), None)
+        self.samples.append(((seat, status["arbiter"] == VETERAN), self._measures()))
+
+    def _measures(self):
         veteran = self.cluster.on(VETERAN).process
         lasting = ("events/", "pulses/", "nodes/", "excluded/")
         keys = [key for key in stored(self.cluster) if not key.startswith(lasting)]
-        status = self._status()
-        seat = next((seat["seat"] for seat in status["seats"] if seat["node"] == VETERAN), None)
-        measures = {
+        return {
             "memory in MiB": round(veteran.memory_info().rss / 2**20),
             "descriptors": veteran.num_fds(),
             "keys besides the history and the exclusions": len(keys),
         }
-        self.samples.append(((seat, status["arbiter"] == VETERAN), measures))
 
     def _output(self):
         return "".join(agent.output for agent in self.cluster.agents)
@@ -281,33 +326,13 @@ class Storm:
             assert set(worker.overlaps) <= self._may_overlap, f"an old round lived on: {worker}"
         seats = {(worker.round, worker.node): worker.rank // 2 for worker in started}
         for (round_, node), seat in seats.items():
-            assert seats.get((round_ + 1, node), seat) == seat, f"{node} moved after round {round_}"
-        harmless = sum(self.faults[name] for name in HARMLESS)
+            has_moved = seats.get((round_ + 1, node), seat) != seat
+            assert not has_moved or (round_, node) in self._rejoined, (
+                f"{node} moved after {round_=}"
+            )
+        harmless = sum(self.faults[name] for name in self.harmless)
         status, allowed = self._status(), self.faults.total() - harmless + len(self._spoiled)
         assert status["restarts"] - 1 <= allowed, "too many restarts"
         assert {e["node"] for e in status["excluded"]} <= self._spoiled, (
             "a healthy node is excluded"
         )
-
-
-def is_a_helper(process):
-    try:
-        return process.name().startswith("resilient-") or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-HARMLESS = ("pause_node", "kill_etcd_member", "freeze_etcd_member")
-FAULTS = {
-    Storm.kill_worker: 14,
-    Storm.stop_worker: 1,
-    Storm.hang_worker: 1,
-    Storm.kill_agent: 1,
-    Storm.kill_node: 1,
-    Storm.preempt: 1,
-    Storm.freeze_node: 2,
-    Storm.freeze_agent: 1,
-    Storm.pause_node: 2,
-    Storm.kill_etcd_member: 2,
-    Storm.freeze_etcd_member: 1,
-}

@@ -14,6 +14,7 @@ from tests.support.cluster import ROOT
         # The agents' own test of the links finds the first, and only a collective finds the second.
         "--seed 5 --faults 10 --bad-nodes drops_large_packets bad_fabric_port",
         pytest.param("--seed 5 --faults 10", marks=pytest.mark.exhaustive),
+        pytest.param("--state --seed 1 --faults 12", marks=pytest.mark.exhaustive),
         pytest.param("--bad-nodes", marks=pytest.mark.exhaustive),
     ],
 )

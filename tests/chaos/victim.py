@@ -1,11 +1,6 @@
-"""`examples/train.py`, with the puppet's journal. It hangs when it is told to.
+"""`examples/train.py`, with the puppet's journal and with `flaws`."""
 
-A file `flaw-NODE` makes every worker on that node crash, hang or be slow.
-"""
-
-import os
 import sys
-import time
 from pathlib import Path
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -13,23 +8,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 ROOT = Path(__file__).parents[2]
 sys.path[:0] = [str(ROOT / "tests" / "support"), str(ROOT / "examples")]
 
+import flaws  # noqa: E402
 import puppet  # noqa: E402
 import train  # noqa: E402
 
-FLAW = Path(f"flaw-{puppet.NODE}")
 steps = 0
 
 
 def after_a_step(*_):
     global steps
-    flaw = FLAW.read_text() if FLAW.exists() else ""
-    if flaw == "crashes":
-        os.abort()
-    time.sleep({"hangs": 999, "is slow": 0.4}.get(flaw, 0))
+    flaws.show()
     if (steps := steps + 1) == 2:
         puppet.note("training")
-    while os.path.exists(f"orders/{os.getpid()}"):
-        time.sleep(1)
 
 
 puppet.arrive()
