@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from rendezvous.arbiter.arbiter import ArbiterTask
+from rendezvous.arbiter.census import keep_census
 from rendezvous.arbiter.election import Candidate
 from rendezvous.core.gang import Judge
 from rendezvous.core.timing import Timing
-from rendezvous.embedded.census import keep_census
 from rendezvous.embedded.location import Location
 from rendezvous.embedded.succession import Succession
 from rendezvous.liveness.beacon import Beacon, TcpBeacon
+from rendezvous.liveness.peer_calls import PeerCalls, Peers
+from rendezvous.member.fence import Fence
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
 from rendezvous.records import Job, Presence, Task, Terms
@@ -33,6 +35,7 @@ class Connections:
     store: Store
     beacon: Beacon | None  # None in a job of one node, where nobody would call
     location: Location | None = None  # of an embedded etcd, whose store `store` then is
+    peers: Peers | None = None  # only with an external etcd, as `location` has its own
 
 
 @contextlib.asynccontextmanager
@@ -48,11 +51,13 @@ async def connect(
         else:
             store = settings.open_store(Timing(request.size, node_lost).call_timeout)
             stack.callback(store.close)
-        beacon = None
+        beacon = peers = None
         if settings.endpoints:
             beacon = stack.enter_context(contextlib.closing(TcpBeacon(agent)))
             await beacon.open()
-        yield Connections(agent, store, beacon, location)
+            if not location:
+                peers = stack.enter_context(contextlib.closing(PeerCalls(settings)))
+        yield Connections(agent, store, beacon, location, peers)
 
 
 class Participant:
@@ -71,6 +76,7 @@ class Participant:
         even_if_excluded: bool = False,
     ) -> None:
         settings, beacon, location = request.settings, connections.beacon, connections.location
+        peers = location.site if location else connections.peers
         presence = Presence(
             agent=connections.agent,
             node=request.node,
@@ -81,6 +87,7 @@ class Participant:
             arguments=dict(arguments or {}),
             asks_for=request.asks_for,
             beacon_port=beacon.port if beacon else 0,
+            peer_port=peers.peer_port if peers else 0,
             secret=secrets.token_hex(16),
         )
         timing = Timing(request.size, judge.limits.node_lost)
@@ -93,10 +100,16 @@ class Participant:
             even_if_excluded=even_if_excluded,
             find_store=location.find if location else None,
         )
-        self.succession = succession = Succession(location, member) if location else None
-        if succession:
-            arbiter_tasks = [*arbiter_tasks, partial(keep_census, lambda: succession.census)]
-        self._candidate = Candidate(member, judge, beacon, arbiter_tasks)
+        self.succession = Succession(location, member) if location else None
+        self._fence = None
+        if connections.peers:
+            # A call can stop workers. An external etcd may admit agents by their certificates or as
+            # different users, so the proof of belonging to the job is a secret that is kept there.
+            connections.peers.sign_with(lambda: member.job.secret)
+            self._fence = Fence(member, connections.peers)
+        if peers:
+            arbiter_tasks = [*arbiter_tasks, partial(keep_census, is_embedded=bool(location))]
+        self._candidate = Candidate(member, judge, beacon, peers, arbiter_tasks)
         self._has_joined = False
         self._replayed: Job | None = None
 
@@ -111,7 +124,8 @@ class Participant:
         if succession := self.succession:
             await race(succession.answer_calls(), self._run_in_each_etcd(succession))
         else:
-            await race(self.member.run(), self._candidate.run())
+            fence = self._fence.run() if self._fence else forever()
+            await race(self.member.run(), self._candidate.run(), fence)
 
     async def _run_in_each_etcd(self, succession: Succession) -> None:
         """Starting anew ends the calls to the lost etcd, and the pauses between them."""

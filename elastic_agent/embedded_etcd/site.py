@@ -11,7 +11,6 @@ from functools import partial
 
 from elastic_agent.embedded_etcd import forwarder
 from elastic_agent.embedded_etcd.binary import find_etcd
-from elastic_agent.embedded_etcd.peer_calls import PeerCalls
 from elastic_agent.embedded_etcd.supervisor import (
     Fill,
     on_loopback,
@@ -19,6 +18,7 @@ from elastic_agent.embedded_etcd.supervisor import (
     until_it_answers,
 )
 from rendezvous.errors import UsageError
+from rendezvous.liveness.peer_calls import PeerCalls
 from rendezvous.records import Endpoint
 from rendezvous.settings import Settings
 from rendezvous.store import Store
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 TRY_PORT_EVERY = 0.25
 
 
-class LocalSite:
+class LocalSite(PeerCalls):
     def __init__(
         self,
         settings: Settings,
@@ -38,16 +38,12 @@ class LocalSite:
         first_contents: Callable[[], Awaitable[Fill | None]] | None = None,
     ) -> None:
         """`first_contents` is asked before each new etcd on the job's port."""
+        super().__init__(settings)
         self._settings, self._call_timeout = settings, call_timeout
         self._first_contents = first_contents
         self._port = settings.endpoints[0][1]
-        self._calls = calls = PeerCalls(settings)
-        self.answer_calls, self.call, self.peer_port = calls.answer_calls, calls.call, calls.port
         self.can_run_etcd = find_etcd() is not None
         self.is_settled = asyncio.Event()  # an etcd runs on the job's port, or another agent has it
-
-    def close(self) -> None:
-        self._calls.close()
 
     def open_store(self, etcd: Endpoint) -> Store:
         settings = replace(self._settings, endpoints=((etcd.address, etcd.port),))

@@ -9,8 +9,10 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from functools import partial
 
+from rendezvous.arbiter.lost_seats import LostSeats
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core import attendance
 from rendezvous.core.decide import decide
@@ -20,6 +22,7 @@ from rendezvous.core.timing import report_every
 from rendezvous.core.writes import changes_for
 from rendezvous.liveness.beacon import Beacon
 from rendezvous.liveness.challenge import evict_when_dead
+from rendezvous.liveness.peer_calls import Peers
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
 from rendezvous.records import (
@@ -103,6 +106,7 @@ class Arbiter:
         leadership: Leadership,
         judge: Judge,
         beacon: Beacon | None,
+        peers: Peers | None,
         arbiter_tasks: Sequence[ArbiterTask],
     ) -> None:
         self._leadership, self._member, self._roster = (
@@ -112,6 +116,7 @@ class Arbiter:
         )
         self._store, self._keys = leadership.member.store, leadership.keys
         self._judge, self._beacon, self._arbiter_tasks = judge, beacon, arbiter_tasks
+        self._lost_seats = LostSeats(leadership.member, peers, judge.limits)
         self._last_write = now()
         self._departed: dict[str, Attendance] = {}  # as first noticed, until that is stored
 
@@ -127,8 +132,9 @@ class Arbiter:
         )
 
     async def _decide_forever(self) -> None:
-        while True:
-            await self._step()
+        with closing(self._lost_seats):
+            while True:
+                await self._step()
 
     @retry_until_answered
     async def _step(self) -> None:
@@ -142,7 +148,8 @@ class Arbiter:
             absent = gang.seats.keys() - gang.members.keys()
             timeline.saw_vanished({a for a in absent if gang.has_vanished(gang.seats[a])})
             self._note_departures(gang)
-            outcome = decide(gang, timeline.ages, self._judge)
+            self._lost_seats.keep_calling(gang, absent)
+            outcome = self._lost_seats.stop_before(gang, decide(gang, timeline.ages, self._judge))
             if isinstance(outcome, Decision):
                 # After either of these, nobody could tell any more when and why a node has gone.
                 is_last_chance = outcome.job.verdict or job.resumed_at
@@ -152,7 +159,9 @@ class Arbiter:
                 shared = [
                     self._keys.shared_exclusion(e.node) for e in outcome.exclusions if e.is_shared
                 ]
-                await self._write(changes, *shared)
+                # The provider's task may just have marked a request as done.
+                requests = map(self._keys.request, outcome.requests)
+                await self._write(changes, *shared, *requests)
                 return
             seconds = outcome.seconds
             if housekeeping := self._housekeeping(gang, outcome):

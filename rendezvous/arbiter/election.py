@@ -10,6 +10,7 @@ from rendezvous.arbiter.arbiter import Arbiter, ArbiterTask, Leadership
 from rendezvous.core.gang import Judge
 from rendezvous.liveness.beacon import Beacon
 from rendezvous.liveness.challenge import evict_when_dead
+from rendezvous.liveness.peer_calls import Peers
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
 from rendezvous.records import Election, Endpoint
@@ -29,9 +30,10 @@ class Candidate:
         member: Member,
         judge: Judge,
         beacon: Beacon | None,
+        peers: Peers | None,
         arbiter_tasks: Sequence[ArbiterTask] = (),
     ) -> None:
-        self._member = member
+        self._member, self._peers = member, peers
         self._judge, self._beacon, self._arbiter_tasks = judge, beacon, arbiter_tasks
         self._lease = Lease(member.store, member.timing.call_timeout)
 
@@ -57,7 +59,10 @@ class Candidate:
         elif member.is_arbiter:
             tasks.append(self._renew_lease())
             leadership = Leadership(member, election, self._judge.limits)
-            tasks.append(Arbiter(leadership, self._judge, self._beacon, self._arbiter_tasks).run())
+            arbiter = Arbiter(
+                leadership, self._judge, self._beacon, self._peers, self._arbiter_tasks
+            )
+            tasks.append(arbiter.run())
         elif self._beacon and random.random() * member.job.terms.size < ARBITER_WATCHERS:
             peer = (election.agent, election.beacon)
             tasks.append(evict_when_dead(member.store, member.keys, self._beacon, *peer))

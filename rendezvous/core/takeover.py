@@ -20,13 +20,15 @@ HostState = Literal["answers", "silent", "dead", "none"]
 
 
 class Call(FrozenModel):
-    """From an agent that has lost the etcd, to its host or to a successor."""
+    """From an agent that has lost the etcd to its host or a successor, or from the arbiter."""
 
     agent: str
     follows: Takeover | None = None  # None is the etcd at the job's first address
     census: Census | None = None
     silence: float = 0.0  # the seconds since that etcd last answered
     backs: Endpoint | None = None  # the one successor that may count it for a takeover
+    run: str = ""
+    ended: int = 0  # no worker of this round of `run`, or of an earlier round, may go on
 
 
 class Answer(FrozenModel):
@@ -36,6 +38,8 @@ class Answer(FrozenModel):
     is_candidate: bool = False  # it has lost that etcd too, and can run one
     callers: int = 0  # the agents that have lately called it
     has_counted_caller: bool = False  # for the takeover that it has just made
+    has_workers: bool = False
+    ended: int = 0  # as in `Call`
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,11 @@ def is_later(one: Takeover | None, other: Takeover | None) -> bool:
     return precedence(one) > precedence(other)
 
 
-def census_of(gang: Gang) -> Census:
-    """Successors are spread over the seats, since neighbours share a rack and its fate."""
+def census_of(gang: Gang, *, is_embedded: bool) -> Census:
+    """Successors are spread over the seats, since neighbours share a rack and its fate.
+
+    With an external etcd they only count their callers, which any agent can do.
+    """
 
     def peer(member: Presence) -> Endpoint:
         return Endpoint(address=member.address, port=member.peer_port)
@@ -107,8 +114,10 @@ def census_of(gang: Gang) -> Census:
 
     members = gang.members.values()
     host = next((member for member in members if member.runs_etcd), None)
-    able = sorted((m for m in members if m.can_run_etcd and m is not host), key=place)
-    able = [member for member in able if gang.is_usable(member)] or able
+    able = sorted(members, key=place)
+    if is_embedded:
+        able = [member for member in able if member.can_run_etcd and member is not host]
+        able = [member for member in able if gang.is_usable(member)] or able
     count = min(len(able), MAX_SUCCESSORS)
     return Census(
         run=gang.job.run,

@@ -58,12 +58,31 @@ class Timing:
 
     @property
     def call_peers_every(self) -> float:
-        """How often an agent that has lost the embedded etcd calls each successor."""
+        """How often an agent that has lost etcd calls each successor."""
         return max(0.2, self.size / PEER_CALLS_PER_SECOND)
 
     @property
     def peer_timeout(self) -> float:
         return min(max(0.25, self.node_lost / 8), 2.0)
+
+    @property
+    def caller_counts_for(self) -> float:
+        """How long a roll call counts an agent after its last call. One call may be missed."""
+        return 2 * (self.peer_timeout + self.call_peers_every)
+
+    @property
+    def trains_alone_for(self) -> float:
+        """How long workers may run after their agent last knew that no other gang can start.
+
+        The arbiter gives a seat away no sooner than `FENCE_MARGIN` after that. Only in a gang of
+        thousands does a roll call need longer.
+        """
+        return max(self.node_lost + self.renew_every, self.caller_counts_for)
+
+    @property
+    def vouches_for(self) -> float:
+        """How long after an agent's last call others may train on because they have counted it."""
+        return self.caller_counts_for + self.trains_alone_for + FENCE_MARGIN
 
     @property
     def call_timeout(self) -> float:

@@ -6,24 +6,17 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from rendezvous.core.takeover import Answer, Call
+from rendezvous.liveness.peer_calls import Peers
 from rendezvous.records import Endpoint
 from rendezvous.store import Store
 
 
-class Site(Protocol):
+class Site(Peers, Protocol):
     """What one agent's machine does for the embedded etcd."""
 
-    peer_port: int
     can_run_etcd: bool
 
     def open_store(self, etcd: Endpoint) -> Store: ...
-
-    async def answer_calls(self, answer: Callable[[Call], Answer]) -> None:
-        """Until cancelled."""
-
-    async def call(self, peer: Endpoint, call: Call) -> Answer:
-        """Raises `OSError`, which is `ConnectionRefusedError` if that agent's process is gone."""
 
     async def run_first_etcd(self, on_start: Callable[[], object]) -> None:
         """Until cancelled, run an etcd on the job's port, as soon as no other agent here does."""

@@ -7,12 +7,13 @@ import logging
 from rendezvous.core import takeover as rules
 from rendezvous.core.takeover import Answer, Call, is_later
 from rendezvous.embedded.location import TELL_EVERY, Location
-from rendezvous.embedded.roll_call import RollCall
 from rendezvous.errors import UsageError
+from rendezvous.liveness.peer_calls import ask
+from rendezvous.liveness.roll_call import RollCall
 from rendezvous.member.member import Member
 from rendezvous.records import Census, Endpoint, Takeover
 from rendezvous.store import Snapshot, StoreError, retry_until_answered
-from rendezvous.util.aio import forever, now, race, timeout, within
+from rendezvous.util.aio import forever, now, race, within
 from rendezvous.util.text import counted
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,6 @@ class Succession:
         self._roll_call: RollCall | None = None
         self._counted: set[str] = set()  # the agents of this one's takeover
         self._counted_at = 0.0
-        self.census: Census | None = None
         self._update_presence()
 
     @property
@@ -58,7 +58,7 @@ class Succession:
         return Call(
             agent=self._member.presence.agent,
             follows=self._location.takeover,
-            census=self.census,
+            census=self._member.census,
             silence=self._store.silence,
         )
 
@@ -67,52 +67,44 @@ class Succession:
         roll_call = self._roll_call if call.follows == location.takeover else None
         if roll_call:
             roll_call.note(call)
+        if (call.follows, call.run) == (location.takeover, member.job.run):
+            member.note_ended(call.ended)
         is_leaving = member.exclusion or (member.report and member.report.leaving)
         # An agent that comes much later may meanwhile have gone on with the earlier etcd.
         timing = self._timing
         is_in_time = now() - self._counted_at < timing.node_lost + timing.call_peers_every
         return Answer(
             follows=location.takeover,
-            census=self.census,
+            census=self._member.census,
             runs_etcd=location.runs_etcd,
             is_candidate=bool(roll_call and self._can_run_etcd and not is_leaving),
-            callers=len(roll_call.callers()) if roll_call else 0,
+            callers=roll_call.count_callers() if roll_call else 0,
             has_counted_caller=is_in_time and call.agent in self._counted,
+            has_workers=member.has_workers,
         )
 
     async def _ask(self, peer: Endpoint, call: Call) -> Answer:
         if peer == self._peer:
             return self._answer(call)
-        try:
-            async with timeout(self._timing.peer_timeout):
-                answer = await self._site.call(peer, call)
-        except asyncio.TimeoutError:
-            raise OSError("no answer") from None
+        answer = await ask(self._site, self._timing, peer, call)
         self._location.hear_of(answer.follows)
         return answer
 
     @retry_until_answered
     async def _watch(self) -> None:
         """It takes values from the watch itself, since the etcd may be gone before another read."""
-        keys = self._member.keys
+        key = self._member.keys.later_takeover
 
         def note(found: Snapshot) -> None:
-            census = found.readable(keys.census, Census)
-            if census and census.run == self._member.job.run:
-                self.census = census
-            self._location.hear_of(found.readable(keys.later_takeover, Takeover))
+            self._location.hear_of(found.readable(key, Takeover))
 
-        watched = (keys.census, keys.later_takeover)
-        note(first := await self._store.read(*watched))
-        async with contextlib.aclosing(
-            self._store.watch(*watched, after=first.revision)
-        ) as changes:
+        note(first := await self._store.read(key))
+        async with contextlib.aclosing(self._store.watch(key, after=first.revision)) as changes:
             async for entries in changes:
                 note(Snapshot(entries[-1].revision, {entry.key: entry for entry in entries}))
 
     def _update_presence(self) -> None:
         self._member.update_presence(
-            peer_port=self._site.peer_port,
             is_at_first_address=self._location.is_at_first_address,
             can_run_etcd=self._can_run_etcd,
             runs_etcd=self._location.runs_etcd,
@@ -140,7 +132,7 @@ class Succession:
         takeover, answer = await self._reach_later_takeover()
         log.warning("the job's etcd has been taken over by the agent at %s.", takeover.host.address)
         if answer.has_counted_caller:
-            self.census = answer.census
+            self._member.census = answer.census
             self._move(takeover)
         else:
             self._member.give_way()
@@ -158,11 +150,12 @@ class Succession:
         return is_failing or self._store.silence >= self._timing.node_lost / 2
 
     async def _replace_lost_etcd(self) -> None:
+        member = self._member
         while True:
-            while not (self._is_cut_off and self.census and not self._member.job.verdict):
+            while not (self._is_cut_off and member.census and not member.job.verdict):
                 seconds = max(self._timing.node_lost / 2 - self._store.silence, DECIDE_EVERY)
                 await within(seconds, self._location.changed.next())
-            roll_call = RollCall(self.census, self._timing, self._own_call, self._ask)
+            roll_call = RollCall(member.census, self._timing, self._own_call, self._ask)
             self._roll_call = roll_call
             try:
                 if await race(self._decide(roll_call), self._go_back(roll_call), roll_call.run()):
@@ -184,7 +177,11 @@ class Succession:
             # The host's side starts no round without this agent before its lease has ended.
             if silence >= timing.node_lost + timing.renew_every:
                 if roll_call.side.must_stop_training:
-                    self._abandon_round()
+                    self._member.abandon_round(
+                        "this agent is cut off from the job's etcd, and so from enough agents to "
+                        "fill the seats",
+                        silence,
+                    )
                 if self.is_stranded and not (has_warned or self._location.later_takeovers):
                     has_warned = True
                     self._say_stranded(side)
@@ -221,7 +218,7 @@ class Succession:
             self._can_run_etcd = False
             return False
         assert location.takeover
-        self.census = rules.after_takeover(census, location.takeover)
+        self._member.census = rules.after_takeover(census, location.takeover)
         self._counted, self._counted_at = backers, now()
         self._member.note_move(followed=location.takeover.number)
         return True
@@ -254,16 +251,6 @@ class Succession:
         log.warning("this agent goes back to an etcd at %s.", location.first.address)
         self._move(None)
         return True
-
-    def _abandon_round(self) -> None:
-        member = self._member
-        job, seat = member.job, member.seat
-        if seat and job.phase == "running" and member.abandoned < job.round:
-            log.warning(
-                "this agent is cut off from the job's etcd, and so from enough agents to go on "
-                "without it."
-            )
-            member.abandon_round(seat.fault("node_lost").replace(unnoticed=self._store.silence))
 
     def _say_stranded(self, side: rules.Side) -> None:
         log.error(

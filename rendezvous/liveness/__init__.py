@@ -1,1 +1,1 @@
-"""Noticing that an agent's process has died, long before its lease ends."""
+"""Finding out, without waiting for a lease, whether another agent is dead or only cut off."""

@@ -5,7 +5,7 @@ import contextlib
 import math
 
 from rendezvous.store import Store, StoreError
-from rendezvous.util.aio import within
+from rendezvous.util.aio import now, within
 
 LONGEST = 365 * 24 * 3600
 RELEASE_WAIT = 1.0
@@ -17,14 +17,22 @@ class Lease:
         self._refreshing = asyncio.Lock()
         self.seconds = math.ceil(min(seconds, LONGEST))
         self.id = 0
+        # When the last successful renewal was sent. etcd counts from no earlier than that.
+        self.renewed_at = -math.inf
+
+    @property
+    def silence(self) -> float:
+        return now() - self.renewed_at
 
     async def refresh(self) -> bool:
         """Renew the lease and return True, or take a new one and return False."""
         async with self._refreshing:
-            if self.id and await self._store.renew(self.id):
-                return True
-            self.id = await self._store.grant(self.seconds)
-            return False
+            sent_at = now()
+            is_held = bool(self.id) and await self._store.renew(self.id)
+            if not is_held:
+                self.id = await self._store.grant(self.seconds)
+            self.renewed_at = sent_at
+            return is_held
 
     async def release(self) -> None:
         """End it now if the store answers soon. Otherwise it ends by itself."""

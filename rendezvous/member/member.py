@@ -1,7 +1,7 @@
 """Keeps one agent's records in the store current, and its view of the job.
 
-The agent changes only `presence` and `report`, and reads the other attributes. One loop makes the
-store agree with those two, so no write is lost or out of order, whatever becomes of a connection.
+The agent changes only `presence`, `report` and `has_workers`. One loop makes the store agree with
+the first two, so no write is lost or out of order, whatever becomes of a connection.
 It touches a fixed number of keys, however large the gang. In most restarts it is sent two versions
 of the job's record, reads nothing, and writes once.
 """
@@ -20,10 +20,10 @@ from rendezvous.member.backup import Backup
 from rendezvous.member.lease import Lease
 from rendezvous.member.timeline import RETURN_WAIT, Timeline
 from rendezvous.records import (
+    Census,
     Claim,
     Election,
     Exclusion,
-    Fault,
     Job,
     Presence,
     Report,
@@ -68,6 +68,8 @@ class Member:
         self.superseded = False  # another run has taken the job's id
         self.displaced = False  # and that run is one to join, as a new agent
         self.abandoned = 0  # the last round that this agent has left without the arbiter's order
+        self.has_workers = False  # from before a round's workers start until they are all gone
+        self.census: Census | None = None
 
         # The lease must outlast `node_lost` even if the agent falls silent just before a renewal,
         # and give its keepers time to kill its workers. The arbiter adds RETURN_WAIT after the
@@ -148,9 +150,20 @@ class Member:
         self.job = self.job.replace(phase="failed", reason="the job has gone on elsewhere.")
         self.changed.notify()
 
-    def abandon_round(self, fault: Fault) -> None:
-        self.abandoned = self.job.round
-        self.update_report(self.job.round, fault=fault)
+    def abandon_round(self, why: str, unnoticed: float) -> None:
+        """Have the agent kill its workers, if it is seated in a running round."""
+        job, seat = self.job, self.seat
+        if seat and job.phase == "running" and self.abandoned < job.round:
+            log.warning("%s. It leaves round %d, so that two gangs never train.", why, job.round)
+            self.abandoned = job.round
+            fault = seat.fault("node_lost").replace(unnoticed=unnoticed)
+            self.update_report(job.round, fault=fault)
+
+    def note_ended(self, round_: int) -> None:
+        """Another agent says that the job has given up `round_` and all earlier rounds."""
+        if round_ >= self.job.round:
+            why = "this agent has lost touch with etcd, and the job has gone on without it"
+            self.abandon_round(why, self.lease.silence)
 
     def note_refusal(self, error: RefusedError) -> None:
         self.timeline.distrust_absences()  # The others cannot write either.
@@ -188,18 +201,31 @@ class Member:
         watched = (keys.job, keys.election, own, keys.challenge(me.agent), keys.exclusion(me.node))
         try:
             # Ask for the revision afresh: after a loss of data it is lower than the one last read.
-            after = (await self.store.read(keys.election)).revision
+            first = await self.store.read(keys.census)
+            self._note_census(first)
             self.request_read()
             # The seat's key needs no watch, because the job's record changes whenever a seat moves.
-            async with aclosing(self.store.watch(*watched, after=after)) as changes:
+            watch = self.store.watch(*watched, keys.census, after=first.revision)
+            async with aclosing(watch) as changes:
                 async for entries in changes:
-                    news = [e for e in entries if e.key != own or e.value is None]
+                    self._note_census(Snapshot(entries[-1].revision, {e.key: e for e in entries}))
+                    news = [
+                        e
+                        for e in entries
+                        if e.key != keys.census and (e.key != own or e.value is None)
+                    ]
                     if news and (
                         self._stale or self._is_reading or not all(map(self._follow, news))
                     ):
                         self.request_read()
         finally:
             self.request_read()
+
+    def _note_census(self, found: Snapshot) -> None:
+        """The census is taken from the watch itself, since etcd may be gone before another read."""
+        census = found.readable(self.keys.census, Census)
+        if census and census.run == self.job.run:
+            self.census = census
 
     def _follow(self, entry: Entry) -> bool:
         """Apply a change that the watch has brought. Return False if that takes a full read."""

@@ -27,6 +27,8 @@ class Route:
     def _etcd(self):
         """None if the call is refused, and False if it meets silence."""
         node, endpoint = self._process.node, self._endpoint
+        if not self._process.reaches_etcd:
+            return False
         while self._process.is_alive and self._world.reaches(node, endpoint.address):
             listener = self._world.listeners.get(endpoint)
             if not isinstance(listener, Endpoint):
@@ -70,6 +72,7 @@ class Host(Process):
     """It is also its `Site`."""
 
     can_run_etcd = True
+    reaches_etcd = True  # If not, it may still reach the agent that runs the etcd.
     etcd_fails = False
     etcd_starts_in = 0.35
 

@@ -1,6 +1,8 @@
-"""While the etcd does not answer: finding out whether its host is there, and who else is."""
+"""While etcd does not answer: finding out who else has lost it, and whether its host is there."""
 
 import asyncio
+import math
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from rendezvous.core.takeover import Answer, Call, HostState, Side, agents_known_to
@@ -20,7 +22,9 @@ class RollCall:
         self._timing, self._own_call, self._ask = timing, own_call, ask
         self._host: HostState | None = None if census.host else "none"
         self._answers: dict[Endpoint, Answer | None] = {}  # each successor's last, if it came
-        self._calls: dict[str, tuple[float, Call]] = {}  # the last of each agent, with its time
+        # The last call of each agent with its time, the oldest first.
+        self._calls: OrderedDict[str, tuple[float, Call]] = OrderedDict()
+        self._dead_from: dict[Endpoint, float] = {}  # the successors whose ports refuse calls
         self._changed = Condition()
 
     async def run(self) -> None:
@@ -28,11 +32,27 @@ class RollCall:
         await asyncio.gather(self._call_host(), *map(self._call_successor, self.census.successors))
 
     def note(self, call: Call) -> None:
-        self._calls[call.agent] = (now(), call)
+        if call.census:  # The arbiter's calls have none, and the arbiter has not lost the etcd.
+            self._calls[call.agent] = (now(), call)
+            self._calls.move_to_end(call.agent)
+
+    def count_callers(self) -> int:
+        self._forget_old_calls()
+        return len(self._calls)
 
     def callers(self) -> list[Call]:
-        since = now() - 2 * (self._timing.peer_timeout + self._timing.call_peers_every)
-        return [call for at, call in self._calls.values() if at >= since]
+        self._forget_old_calls()
+        return [call for _, call in self._calls.values()]
+
+    def _forget_old_calls(self) -> None:
+        since = now() - self._timing.caller_counts_for
+        while self._calls and next(iter(self._calls.values()))[0] < since:
+            self._calls.popitem(last=False)
+
+    @property
+    def dead(self) -> int:
+        """How many successors have died, apart from any that may still be counted as callers."""
+        return sum(since <= now() for since in self._dead_from.values())
 
     def backers(self, successor: Endpoint) -> set[str]:
         return {call.agent for call in self.callers() if call.backs == successor}
@@ -79,6 +99,11 @@ class RollCall:
             backed = self.backed
             try:
                 answer = await self._ask(successor, self._own_call().replace(backs=backed))
+                self._dead_from.pop(successor, None)
+            except ConnectionRefusedError:
+                answer, has_answered = None, self._answers.get(successor)
+                since = now() + self._timing.caller_counts_for if has_answered else -math.inf
+                self._dead_from.setdefault(successor, since)
             except OSError:
                 answer = None
             self._answers[successor] = answer

@@ -1,0 +1,88 @@
+"""Pure: keeping a round that has lost etcd from training beside the round that replaces it.
+
+An agent without etcd cannot read the order to stop, and must not stop merely because etcd is down
+for everyone. Two rules cover the two ways in which it can be cut off:
+
+- If the arbiter can reach the agent, the arbiter orders the stop directly, and gives the seat away
+  only when the workers are gone (`hold`).
+- If not, the agent stops its workers before its lease can have ended, unless a roll call shows that
+  too few agents still have etcd to fill the seats (`rules_out_second_gang`, `stop_at`).
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from rendezvous.core.gang import Decision, Gang, Limits, Wait
+from rendezvous.core.takeover import Side
+from rendezvous.core.timing import Timing
+from rendezvous.records import Census, Job
+from rendezvous.util.text import abridged
+
+# What the arbiter's calls have shown of a seated agent that is no longer registered.
+# "calling" lasts until the first answer, or until FIRST_ANSWER_WAIT has passed.
+Contact = Literal["calling", "has_workers", "stopped", "silent"]
+
+# This is less than the time that a vanished agent has to register again, so the calls to a dead
+# node delay no restart.
+FIRST_ANSWER_WAIT = 0.5
+CHECK_EVERY = 0.05
+
+
+def last_started(job: Job) -> int:
+    """The latest round that has had workers, or 0."""
+    return job.round - (job.phase == "waiting")
+
+
+def needs_roll_call(job: Job, census: Census) -> bool:
+    """Whether an agent that has lost etcd calls the roll. With no spare, no gang can replace it."""
+    return job.phase == "running" and census.agents > job.terms.size
+
+
+def rules_out_second_gang(side: Side, dead: int) -> bool:
+    """Whether too few agents to fill the seats may still have etcd.
+
+    `dead` counts the absent agents whose processes are known to be gone.
+    """
+    return side.absent - dead < side.seats
+
+
+def stop_at(timing: Timing, *, renewed: float, ruled_out: float, began: float) -> float:
+    """When an agent without etcd must kill its workers. All times are on its own clock.
+
+    The agent last `renewed` its lease, and a roll call last `ruled_out` a second gang, at those
+    times. The present roll call always gets time to count, even if it `began` late after a freeze.
+    """
+    return max(max(renewed, ruled_out) + timing.trains_alone_for, began + timing.caller_counts_for)
+
+
+def ends_lost_workers(decision: Decision) -> bool:
+    """Whether the workers of unregistered agents must be gone before this decision is written.
+
+    Until then those workers harm nobody, and their checkpoints are progress that the job keeps.
+    """
+    gives_seat_away = any(move.former for move in decision.moves)
+    return gives_seat_away or decision.job.phase in ("failed", "stopped")
+
+
+def hold(
+    gang: Gang, decision: Decision, contacts: Mapping[str, Contact], held_for: float, limits: Limits
+) -> Wait | None:
+    """Why a decision that `ends_lost_workers` has to wait, if it does. `contacts` is by agent."""
+    timing = Timing(gang.job.terms.size, limits.node_lost)
+    if held_for >= limits.stop + timing.vouches_for:
+        return None
+    stopping, silent = [], []
+    for agent, contact in contacts.items():
+        seat = gang.seats[agent]
+        if contact == "has_workers" or (contact == "calling" and gang.has_vanished(seat)):
+            stopping.append(seat.node)
+        elif contact == "silent" and gang.has_vanished(seat):
+            silent.append(seat.node)
+    if stopping:
+        return Wait(f"waiting for the workers on {abridged(stopping)} to stop", CHECK_EVERY)
+    # A silent agent may be training on because it counted an agent that has since come back to
+    # etcd. Every possible second gang includes such an agent, or the count would have been too low.
+    if silent and decision.moves and any(member.vouches for member in gang.members.values()):
+        why = f"waiting for the agents on {abridged(silent)} to notice that they are cut off"
+        return Wait(why, timing.renew_every)
+    return None
