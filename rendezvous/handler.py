@@ -143,13 +143,16 @@ class _StockAgent:
     def round_is_over(self) -> bool:
         if not (self._member and self._background):
             return False
+        if self._background.done() or self._member.abandoned == self._round > 0:
+            return True
         job = self._member.job
-        return self._background.done() or (job.phase, job.round) != ("running", self._round)
+        return (job.phase, job.round) != ("running", self._round)
 
     async def next_round(self) -> tuple[Job, Seat] | Verdict:
         member = self._member or await self._join()
         if self._background is None:
             return self._replayed or Verdict(run="", succeeded=False, reason="it has left the job")
+        member.has_workers = False  # The stock agent stops its workers before it asks.
         if self._round and not self.round_is_over:
             self._report_fault(member, fatal=False)
         work: Awaitable[Any] = self._until_seated(member)
@@ -198,7 +201,7 @@ class _StockAgent:
             if member.presence.ready_for < job.live_round:
                 member.mark_ready(job.live_round, await self._round_store.reserve())
             elif seat and job.phase == "running" and job.round > self._round:
-                self._round = job.round
+                self._round, member.has_workers = job.round, True
                 await (
                     self._round_store.serve() if seat.number == 0 else self._round_store.retire()
                 )

@@ -612,6 +612,7 @@ class Seat(Record):
     role_index: Count  # its place among the seats of its role
     sources: tuple[Endpoint, ...] = ()  # the agents that had its snapshots when it last moved
     since: Count = 0  # the first round of this holder
+    peer_port: Port = 0  # as in `Presence`
 
     def fault(self, kind: Cause) -> Fault:
         return Fault(kind=kind, agent=self.agent, node=self.node, seat=self.number)
@@ -685,8 +686,9 @@ class Presence(Record):
     failing_since: Count | None = None
     keeps_failing: bool = False  # it has failed for long since the last order to check
     needs_check: bool = False  # its node is or was excluded, and it has not checked it since
+    peer_port: Port = 0  # where other agents call this one, when either has lost etcd
+    vouches: bool = False  # others may be training on because it has told them that it lost etcd
     # The rest is set only with an embedded etcd.
-    peer_port: Port = 0  # where agents that have lost that etcd call this one
     is_at_first_address: bool = False  # where the job's etcd was started
     can_run_etcd: bool = False
     runs_etcd: bool = False
@@ -743,7 +745,7 @@ class Election(Record):
 
 
 class Census(Record):
-    """What agents must know of each other if their embedded etcd is lost.
+    """What agents must know of each other if they lose etcd.
 
     Every agent watches it, so its size does not depend on N. Agents are named by their peer ports.
     """
@@ -753,7 +755,7 @@ class Census(Record):
     agents: Count
     host: Endpoint | None = None  # None if the agent that runs the etcd is no member
     host_seat: Seat | None = None
-    successors: tuple[Endpoint, ...] = ()  # those that may take over, in that order
+    successors: tuple[Endpoint, ...] = ()  # they count callers, and may take over in this order
 
 
 class Takeover(Record):

@@ -159,7 +159,9 @@ class Agent:
                 elif self._must_get_ready():
                     await race(self._get_ready(), member.changed.until(self._outcome))
                 elif seat := self._seat_to_start():
+                    member.has_workers = True
                     await self._run_round(member.job, seat)
+                    member.has_workers = False
                 elif order := self._link_tests.due:
                     await self._test_links(order)
                 else:

@@ -206,6 +206,7 @@ def _moves(gang: Gang, takers: dict[int, Presence], seats: dict[int, Seat]) -> l
             role_index=former.role_index if former else next(free),
             sources=snapshots.sources_for(gang, former, holders.get(number, [])) if former else (),
             since=gang.job.round,
+            peer_port=member.peer_port,
         )
         moves.append(Move(seat, former))
     return moves
