@@ -92,10 +92,11 @@ def main():
     is_calm = "--calm" in sys.argv
     if not is_calm:
         puppet.arrive()
-    dist.init_process_group("gloo")
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(WIDTH, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, WIDTH))
     optimizer = torch.optim.AdamW(net.parameters(), lr=2e-3)
+    # The first optimizer imports much of torch. In a process group, that could pass for a hang.
+    dist.init_process_group("gloo")
     torch.manual_seed(puppet.RANK)
     objects = {"net": net, "optimizer": optimizer, "batches": Batches()}
     (train_calmly if is_calm else train_in_a_storm)(objects, int(Path("steps").read_text()))
