@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from elastic_agent.agent.departure import LEAVING_WAIT, Departure
 from elastic_agent.agent.fitness import Fitness
 from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.agent.snapshot_duties import SnapshotDuties
@@ -26,15 +27,13 @@ from rendezvous.core import arguments, resumes
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
-from rendezvous.records import AllocationEnd, Exclusion, Fault, Job, NetworkTest, Seat, Verdict
-from rendezvous.util.aio import forever, now, race, timeout, within
+from rendezvous.records import Exclusion, Fault, Job, NetworkTest, Seat, Verdict
+from rendezvous.util.aio import forever, now, race, within
 from rendezvous.util.optional import optional, warning_on_failure
 from rendezvous.util.text import duration, signal_name
 
 log = logging.getLogger(__name__)
 
-# An agent that is told to stop waits this long for the arbiter to order the whole gang to stop.
-LEAVING_WAIT = 2.0
 UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
 
 _UNKILLABLE = "a worker's process has outlived SIGKILL"
@@ -101,53 +100,44 @@ class Agent:
         self._monitor, self._code, self._snapshot_duties = monitor, code, snapshot_duties
         self._fitness = Fitness(member, checker.check_health if policy.health_check else None)
         self._link_tests = LinkTests(member, network)
-        self._silence_limit, self._is_suspended = silence_limit, is_suspended
-        self._allocation = allocation
+        self._silence_limit = silence_limit
         self._last_started = self._reached = 0
         self._has_trained = False
         self.workers: Workers | None = None
-        self.stop_signal: int | None = None
-        self.was_signalled = False  # `leave` sets `stop_signal` too
-        self.allocation_end: AllocationEnd | None = None  # if this agent has learnt of it itself
-        self._leaving_since: float | None = None
-        self._is_hurried = False  # by a second Ctrl-C
+        self.departure = Departure(
+            member,
+            snapshot_duties,
+            policy.timeouts.stop_grace,
+            allocation=allocation,
+            is_suspended=is_suspended,
+            confirm_idle=self._confirm_idle,
+        )
 
     def stop(self, number: int) -> None:
         """Leave the gang because of a signal. The job goes on without this agent."""
-        self.was_signalled = True
-        if self.stop_signal is None:
-            self.stop_signal = number
-            self._member.changed.notify()
-        elif number == signal.SIGINT:
-            self._is_hurried = True
-            self._member.changed.notify()
-            if self.workers:
-                log.warning("interrupted again: killing the workers.")
-                self.workers.kill()
-
-    def leave(self, end: AllocationEnd | None) -> None:
-        """Leave as after SIGTERM. With `end`, the whole job is stopped."""
-        if self.stop_signal is None:
-            self.stop_signal, self.allocation_end = signal.SIGTERM, end
-            self._member.changed.notify()
+        self.departure.note_signal(number)
+        if self.departure.is_hurried and self.workers:
+            log.warning("interrupted again: killing the workers.")
+            self.workers.kill()
 
     async def run(self) -> Outcome:
         """Take part until the job ends or this agent must leave. No worker outlives the call."""
-        member = self._member
+        member, departure = self._member, self.departure
         await member.flush()
-        while True:
+        outcome = await self._work()
+        while not (isinstance(outcome, Signalled) or await self._hand_over(outcome)):
             outcome = await self._work()
-            self._fitness.note_exclusion()
-            if isinstance(outcome, Signalled):
-                await self._report_leaving()
-                await self._stay_after_signal()
-                if not self.was_signalled:
-                    outcome = member.job.verdict or outcome
-                break
-            if await self._hand_over(outcome):
-                break
+        if isinstance(outcome, Signalled):
+            await departure.report(self._last_started)
+            await departure.stay_after_signal()
+            if not departure.was_signalled:
+                outcome = member.job.verdict or outcome
         await within(LEAVING_WAIT, member.flush())
         return outcome
+
+    async def _hand_over(self, outcome: Outcome) -> bool:
+        """Return False if `outcome` has changed meanwhile, as when the node is revived."""
+        return await self.departure.hand_over(is_called_off=lambda: self._outcome() != outcome)
 
     async def _work(self) -> Outcome:
         member, fitness = self._member, self._fitness
@@ -169,73 +159,12 @@ class Agent:
                     await race(self._wait_as_spare(), fitness.keep_checking(), has_work)
         finally:
             await self._stop_parked()
+        fitness.note_exclusion()
         return outcome
 
-    async def _hand_over(self, outcome: Outcome) -> bool:
-        """Stay while the job needs these snapshots. Return False if `outcome` no longer holds."""
-        duties = self._snapshot_duties
-        duties.ask_to_leave()
-        if not duties.may_leave:
-            log.info("this agent leaves once the job no longer needs its snapshots, without limit.")
-            await self._stay_until(lambda: duties.may_leave or self._outcome() != outcome)
-        if self._outcome() == outcome:
-            return True
-        duties.withdraw_question()
-        return False
-
-    async def _stay_after_signal(self) -> None:
-        """Stay for the snapshots' sake, as long as the grace period allows.
-
-        When the allocation ends, all agents are leaving. They stay for the verdict too, or none
-        could end the job.
-        """
-        member, duties = self._member, self._snapshot_duties
-
-        def may_leave() -> object:
-            is_ending = self.allocation_end or member.job.allocation_end
-            return self._is_hurried or (member.job.verdict if is_ending else duties.may_leave)
-
-        async def time_is_up() -> None:
-            if not (self.allocation_end or await within(LEAVING_WAIT, member.flush())):
-                return  # Without etcd, no arbiter can answer.
-            await asyncio.sleep(max(0, self._stop_grace - self._time_leaving) + LEAVING_WAIT)
-            while duties.is_saving and (left := self._stop_deadline - self._time_leaving) > 0:
-                await within(left, member.changed.until(lambda: not duties.is_saving))
-                await asyncio.sleep(LEAVING_WAIT)
-
-        duties.ask_to_leave()
-        if not may_leave():
-            await race(self._stay_until(may_leave), time_is_up())
-
-    async def _stay_until(self, is_over: Callable[[], object]) -> None:
-        """An agent that is leaving must still tell the arbiter that it has no workers."""
-        while not is_over():
-            if self._must_get_ready():
-                self._mark_ready(await self._round_store.reserve())
-            await self._member.changed.until(lambda: is_over() or self._must_get_ready())
-
-    @property
-    def _time_leaving(self) -> float:
-        return now() - (self._leaving_since or now())
-
-    @property
-    def _stop_deadline(self) -> float:
-        """The seconds that a scheduler leaves for a stop, which no progress can extend."""
-        limits = [math.inf]
-        if self._allocation and self.was_signalled:
-            limits.append(self._allocation.longest_grace)
-        end = self.allocation_end or self._member.job.allocation_end
-        if end and end.grace is not None:
-            limits.append(end.grace)
-        return min(limits)
-
-    @property
-    def _stop_grace(self) -> float:
-        return min(self._policy.timeouts.stop_grace, self._stop_deadline)
-
     def _outcome(self) -> Outcome | None:
-        if self.stop_signal:
-            return Signalled(self.stop_signal)
+        if self.departure.signal:
+            return Signalled(self.departure.signal)
         member, job = self._member, self._member.job
         if not member.seat and (reason := arguments.misfit(job, member.presence)):
             return Misfit(reason)
@@ -267,6 +196,9 @@ class Agent:
         if not (member.seat and member.presence.ready_for):
             await self._fitness.check()
         await self._code.check()
+        await self._confirm_idle()
+
+    async def _confirm_idle(self) -> None:
         self._mark_ready(await self._round_store.reserve())
 
     def _mark_ready(self, port: int) -> None:
@@ -355,14 +287,14 @@ class Agent:
             is_over = (member.job.phase, member.job.round) != ("running", round_)
             return is_over or not member.seat or member.abandoned == round_
 
-        await member.changed.until(lambda: ordered() or self.stop_signal)
+        await member.changed.until(lambda: ordered() or self.departure.signal)
         if (end := member.job.allocation_end) and end.is_signalled:
             # The scheduler's signal is on its way to these workers too, and must be their only one.
-            await within(LEAVING_WAIT, member.changed.until(lambda: self.stop_signal))
-        if self.stop_signal:
+            await within(LEAVING_WAIT, member.changed.until(lambda: self.departure.signal))
+        if self.departure.signal:
             # Wait for the arbiter's order, so that all ranks are signalled together and can save as
             # a group.
-            await self._report_leaving()
+            await self.departure.report(round_)
             await within(LEAVING_WAIT, member.changed.until(ordered))
 
     def _may_have_hung(self, round_: int) -> bool:
@@ -371,57 +303,38 @@ class Agent:
             job.cause and job.cause.victim
         )
 
-    async def _report_leaving(self) -> None:
-        """The whole job is suspended or ended by the same signal as this agent is preempted by."""
-        member = self._member
-        suspended = bool(member.report and member.report.suspended)
-        self._leaving_since = self._leaving_since or now()
-        if not (member.report and member.report.leaving):
-            with warning_on_failure("asking the scheduler about the signal"):
-                async with timeout(LEAVING_WAIT):
-                    if self._is_suspended:
-                        suspended = await self._is_suspended()
-                    if self._allocation and self.was_signalled and not self.allocation_end:
-                        self.allocation_end = await self._allocation.end()
-        member.update_report(
-            self._last_started,
-            leaving=self.stop_signal,
-            suspended=suspended or self.allocation_end is not None,
-            allocation_end=self.allocation_end,
-        )
-
     async def _stop(self, workers: Workers, round_: int) -> bool:
         (number, grace), job = self._how_to_stop(round_), self._member.job
         # In an outage of etcd, the round still reads "running" when a signal ends it.
-        is_unordered = job.phase == "running" and self.stop_signal is not None
+        is_unordered = job.phase == "running" and self.departure.signal is not None
         is_planned = is_unordered or (job.phase == "restarting" and job.stop.planned)
         began = now()
 
         def grace_left() -> float:
             """After a save that has taken all of the grace, the workers still get time to exit."""
             spent = now() - began if is_planned else 0
-            least = min(self._policy.timeouts.crash_grace, grace, self._stop_deadline - spent)
+            least = min(self._policy.timeouts.crash_grace, grace, self.departure.deadline - spent)
             return max(grace - spent, least, 0)
 
         try:
             if job.phase == "succeeded" and number != signal.SIGKILL:
-                is_signalled = self._member.changed.until(lambda: self.stop_signal)
+                is_signalled = self._member.changed.until(lambda: self.departure.signal)
                 await race(workers.wait_for_leftovers(grace), is_signalled)
             if is_planned and number != signal.SIGKILL:
-                await self._snapshot_duties.save_before_stop(grace, self._stop_deadline)
+                await self._snapshot_duties.save_before_stop(grace, self.departure.deadline)
             if job.phase == "restarting" and number != signal.SIGKILL:
                 await workers.park(grace_left() if is_planned else math.inf)
         finally:
             grace = grace_left()
             is_fault = job.phase == "restarting" and not is_planned
-            save_grace = self._stop_grace if is_fault and number != signal.SIGKILL else 0
+            save_grace = self.departure.grace if is_fault and number != signal.SIGKILL else 0
             stopping = workers.stop(number, grace, save_grace)
             all_gone = await race(stopping, self._stop_waiting_to_leave(grace))
         return all_gone
 
     async def _stop_waiting_to_leave(self, grace: float) -> bool:
         """Give up on a slow death soon if this agent is told to stop, without blaming its node."""
-        await self._member.changed.until(lambda: self.stop_signal)
+        await self._member.changed.until(lambda: self.departure.signal)
         await asyncio.sleep(grace + SLOW_DEATH)
         return True
 
@@ -432,12 +345,12 @@ class Agent:
         if job.round != round_ or is_left_out or is_marked_dead:
             log.warning("round %d ended without this agent: killing its workers.", round_)
             return signal.SIGKILL, 0
-        if self.stop_signal or job.phase != "restarting":
-            number, grace = self.stop_signal or signal.SIGTERM, self._stop_grace
+        if self.departure.signal or job.phase != "restarting":
+            number, grace = self.departure.signal or signal.SIGTERM, self.departure.grace
         else:
             number = job.stop.signal
-            grace = self._stop_grace if job.stop.planned else timeouts.crash_grace
-        if self.stop_signal or (job.phase == "restarting" and job.stop.planned):
+            grace = self.departure.grace if job.stop.planned else timeouts.crash_grace
+        if self.departure.signal or (job.phase == "restarting" and job.stop.planned):
             log.info("workers get %s, and %s to exit.", signal_name(number), duration(grace))
         return number, grace
 
@@ -449,7 +362,7 @@ class Agent:
         faults: list[Fault] = []
         finished = 0
         while ending := await endings.get():
-            if self.stop_signal:
+            if self.departure.signal:
                 continue  # A scheduler signals the workers too, so this ending need not be a fault.
             if ending.finished:
                 finished += 1

@@ -98,7 +98,7 @@ def assemble(
     optional_tasks["keeping the job's code"] = lambda _: versions.run()
     optional_tasks["saving between rounds"] = lambda _: duties.serve_requests()
     if allocation:
-        optional_tasks["watching the allocation"] = partial(allocation.watch, agent.leave)
+        optional_tasks["watching the allocation"] = partial(allocation.watch, agent.departure.begin)
     return Lifecycle(
         participant,
         agent,

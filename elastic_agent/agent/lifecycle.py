@@ -64,8 +64,8 @@ class Lifecycle:
                 assert replayed.verdict
                 events = await self._last_events(replayed)
                 return AgentResult(replayed.verdict, replayed, events, is_replay=True)
-            if self.agent.stop_signal:
-                return AgentResult(Signalled(self.agent.stop_signal))
+            if self.agent.departure.signal:
+                return AgentResult(Signalled(self.agent.departure.signal))
             background: list[Awaitable[Any]] = [
                 self._participant.run(),
                 self._remove_stuck_agents(),
@@ -77,7 +77,7 @@ class Lifecycle:
             await self._participant.leave()
 
     async def _signalled(self) -> None:
-        await self.member.changed.until(lambda: self.agent.stop_signal)
+        await self.member.changed.until(lambda: self.agent.departure.signal)
 
     async def _remove_stuck_agents(self) -> None:
         """With no etcd there is no arbiter to do it, and the first node's agent may be stuck."""
@@ -94,16 +94,17 @@ class Lifecycle:
         member = self.member
         if member.superseded:
             return AgentResult(
-                outcome, member.job, rejoins=member.displaced and not self.agent.stop_signal
+                outcome, member.job, rejoins=member.displaced and not self.agent.departure.signal
             )
         job, was_arbiter = member.job, member.is_arbiter
         result = await self._wind_up(outcome)
         parting = Parting(
             verdict=job.verdict,
-            end=job.allocation_end or (None if job.verdict else self.agent.allocation_end),
+            end=job.allocation_end
+            or (None if job.verdict else self.agent.departure.allocation_end),
             exclusions=member.exclusions,
             was_arbiter=was_arbiter,
-            was_signalled=self.agent.was_signalled,
+            was_signalled=self.agent.departure.was_signalled,
             began_at_step_0=job.state.first_step == 0,
         )
         return replace(result, parting=parting)
@@ -121,7 +122,7 @@ class Lifecycle:
             with warning_on_failure("cleaning up after the job"):
                 await within(CLEAN_UP_WAIT, self._scheduler.clean_up())
         # Every agent stays, so that there is always one left to take over as arbiter.
-        signalled = member.changed.until(lambda: self.agent.was_signalled)
+        signalled = member.changed.until(lambda: self.agent.departure.was_signalled)
         await race(within(LAST_EVENTS_WAIT, self._events_delivered()), signalled)
         return AgentResult(outcome, member.job, await self._last_events(member.job))
 

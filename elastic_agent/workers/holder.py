@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 RELEASE_AFTER = 0.5
 # A holder that sends no heartbeat for this long is killed, which restarts the round.
 FROZEN_AFTER = 25.0
-_RESTART_AFTER = 5.0
+_RESTART_AFTER = 5.0  # a child that serves only peers, if it has died too
 _LONGEST_ERROR = 500
 _LONGEST_DIFFERENCE = 1500
 

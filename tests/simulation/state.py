@@ -134,6 +134,7 @@ class Round:
         version = max(version, (training.saved, self.number), key=lambda one: one[0])
         world.require(version[0] >= training.newest_surviving(), "a restore missed a snapshot")
         if not version[0] and self._workers[0].assignment.reached:
+            training.was_lost = True
             self._workers[0].end(exit_code=1, stderr=outputs.traceback(LOST))
             return False
         self.step = version[0]
@@ -173,6 +174,7 @@ class Training:
 
     startup_seconds = 0.3
     save_seconds = 0.5
+    was_lost = False  # A restore has found nothing, although the job had trained.
     disk = "sound"  # or "fails", or "stalls"
 
     def __init__(self, world, *, has_folder=True, save_every=10**6):

@@ -156,7 +156,7 @@ def test_a_schedulers_deadline_ends_the_wait_for_a_slow_save():
     async def test(world, training):
         training.save_seconds = 3000
         for process in world.living:
-            process.agent.leave(TIME_LIMIT)
+            process.agent.departure.begin(TIME_LIMIT)
         await asyncio.sleep(TIME_LIMIT.grace + 10)
         assert not world.living
 
@@ -271,7 +271,7 @@ def test_frequent_restarts_do_not_starve_the_saves(disk, saves):
 def test_a_requeue_goes_on_from_the_last_step_or_reports_the_loss(has_folder, is_killed):
     async def test(world, training):
         for process in world.living:
-            process.kill(silently=False) if is_killed else process.agent.leave(TIME_LIMIT)
+            process.kill(silently=False) if is_killed else process.agent.departure.begin(TIME_LIMIT)
         await asyncio.sleep(5)
         reached = training.step
         await requeue(world)
@@ -304,7 +304,7 @@ class Story:
             idles_when_excluded=chance.random() < 0.3,
         )
         self.training = Training(
-            self.world, has_folder=chance.random() < 0.8, save_every=chance.choice([20, 10**6])
+            self.world, has_folder=chance.random() < 0.6, save_every=chance.choice([20, 10**6])
         )
         self.training.startup_seconds = chance.choice([0.1, 2])
         self.may_lose_state = False
@@ -325,7 +325,7 @@ class Story:
         world.require(not world.living, "the job never ended")
         if not self.may_lose_state:
             world.require(not world.job.state.missed_save, "a save was missed for no reason")
-            world.require("StateLost" not in world.job.reason, "the state was lost for no reason")
+            world.require(not self.training.was_lost, "the state was lost for no reason")
         return world.broken
 
     async def crash(self, process):
@@ -352,7 +352,7 @@ class Story:
 
     async def requeue(self, process):
         for each in self.world.living:
-            each.agent.leave(TIME_LIMIT)
+            each.agent.departure.begin(TIME_LIMIT)
         await requeue(self.world)
         await asyncio.sleep(1)
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from elastic_agent.runtime.snapshots.memory import available
+from elastic_agent.runtime.errors import NoRoomError
+from elastic_agent.runtime.snapshots.memory import Memory, available
 
 GIB = 1 << 30
 MACHINE = {"proc/meminfo": f"MemTotal: {100 << 20} kB\nMemAvailable: {60 << 20} kB\n"}
@@ -41,3 +42,13 @@ def test_the_tightest_limit_counts_and_the_page_cache_is_free(tmp_path, groups, 
     size, name = available(tmp_path)
     assert size == left * GIB
     assert name.startswith(limit)
+
+
+def test_ranks_cannot_all_count_on_the_same_free_memory():
+    memory, most = Memory([]), available()[0] * 2 // 3
+    with memory.reserving(most, "one rank's copy") as filled:
+        with pytest.raises(NoRoomError), memory.reserving(most, "another rank's copy"):
+            pass
+        filled(most)  # From here on the kernel would count it.
+        with memory.reserving(most, "another rank's copy"):
+            pass

@@ -1,0 +1,108 @@
+"""Where copies go, and how stalled snapshots, frozen holders and stuck saves are noticed."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter
+from dataclasses import replace
+
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from elastic_agent.runtime.holder.activity import Activity
+from elastic_agent.runtime.state.in_memory import seats_for_copies
+from elastic_agent.runtime.threads import in_thread
+from elastic_agent.workers import holder
+from elastic_agent.workers.state_log import StateLog
+from tests.support.launcher import ALONE
+from tests.support.seeded import seeded
+
+
+@settings(seeded)
+@given(st.lists(st.sampled_from("abcd"), min_size=2, max_size=12))
+def test_each_seat_keeps_one_copy_and_it_is_from_another_node_if_that_can_be(nodes):
+    keepers = seats_for_copies(nodes)
+    assert sorted(keepers) == list(range(len(nodes)))
+    sizes = Counter(nodes)
+    for seat, keeper in enumerate(keepers):
+        assert keeper != seat
+        assert nodes[keeper] != nodes[seat] or sizes[nodes[seat]] > len(nodes) / 2
+
+
+def log_with_snapshots_every(seconds):
+    log = StateLog()
+    log.begin_round(1)
+    for number in range(3):
+        log.note_snapshot(10 * number, number * seconds)
+    return log
+
+
+@pytest.mark.parametrize(
+    ("every", "committed", "pause", "stall"),
+    [
+        (1, 500, 59, ""),
+        (1, 500, 61, "last commit is step 500"),
+        (100, 500, 900, ""),
+        (100, 500, 1100, "last commit is step 500"),
+        (1, 20, 590, ""),
+        (1, 20, 610, "has not committed a step since"),
+    ],
+)
+def test_training_without_snapshots_is_named(every, committed, pause, stall):
+    log = log_with_snapshots_every(every)
+    log.check_for_stall(committed, collectives=1, now=2 * every + pause)
+    assert stall in log.progress.stall
+    assert bool(stall) == bool(log.progress.stall)
+    log.note_snapshot(600, 2 * every + pause)
+    assert not log.progress.stall
+
+
+def test_a_job_that_does_not_train_is_not_said_to_miss_snapshots():
+    log = log_with_snapshots_every(1)
+    for now in (3, 10_000):
+        log.check_for_stall(25, collectives=7, now=now)
+    assert not log.progress.stall
+
+
+@pytest.mark.parametrize("work", ["computes", "writes", "waits"])
+def test_only_a_save_that_computes_or_writes_makes_progress(work):
+    activity, has_progressed, is_over = Activity(), threading.Event(), threading.Event()
+    in_thread(lambda: activity.watch(has_progressed.set, is_over))
+    deadline = time.monotonic() + (1.2 if work == "waits" else 60)
+    with activity.of_this_thread():
+        while time.monotonic() < deadline and not has_progressed.is_set():
+            if work != "computes":
+                time.sleep(0.2)
+            if work == "writes":
+                activity.note_write()
+    is_over.set()
+    assert has_progressed.is_set() == (work != "waits")
+
+
+def test_a_frozen_holder_is_killed_and_another_serves_the_snapshots(monkeypatch, caplog):
+    async def new_holder(known=None):
+        while True:
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if child.name() == "resilient-hold" and child != known:
+                        return child
+            await asyncio.sleep(0.05)
+
+    async def main():
+        process = holder.HolderProcess(1)
+        process.begin_round(replace(ALONE, reached=1))
+        frozen = await new_holder()
+        monkeypatch.setattr(holder, "FROZEN_AFTER", 2)
+        await asyncio.sleep(1.5)  # The next heartbeat begins a wait with that limit.
+        frozen.suspend()
+        await new_holder(known=frozen)
+        assert not frozen.is_running()
+        await process.close()
+
+    with caplog.at_level(logging.WARNING):
+        asyncio.run(main())
+    assert "the snapshot holder has ended (it was killed, as it had been frozen" in caplog.text
