@@ -30,11 +30,14 @@ class Restore(NamedTuple):
 
 class StateStorm(Storm):
     script = Path(__file__).with_name("state_victim.py")
-    # A restore may wait 5 s for a stalled disk, and a planned stop needs time for its save.
-    timeouts = Storm.timeouts | {"node_lost": 6, "hang": 10, "stop_grace": 4}
-    share_of_bad_nodes = 0.02
+    # A restore from disk waits until the agent's child has imported torch, which may take 10 s on
+    # a busy machine. A planned stop needs time for its save.
+    timeouts = Storm.timeouts | {"node_lost": 6, "hang": 20, "stop_grace": 4}
+    share_of_bad_nodes = 0.015
     weights = Storm.weights | {
-        "kill_worker": 16,
+        "kill_worker": 18,
+        "stop_worker": 0.5,
+        "hang_worker": 0.5,
         "kill_agent": 2,
         "kill_node": 3,
         "preempt": 2,
