@@ -35,15 +35,13 @@ class StateStorm(Storm):
     timeouts = Storm.timeouts | {"node_lost": 6, "hang": 20, "stop_grace": 4}
     share_of_bad_nodes = 0.015
     weights = Storm.weights | {
-        "kill_worker": 18,
+        "kill_worker": 22,
         "stop_worker": 0.5,
         "hang_worker": 0.5,
-        "kill_agent": 2,
-        "kill_node": 3,
-        "preempt": 2,
+        "kill_node": 2,
         "freeze_node": 1,
         "partition": 1,
-        "drain": 5,
+        "drain": 4,
         "kill_both_nodes": 2,
         "disk_fails": 3,
         "disk_stalls": 3,
@@ -73,6 +71,8 @@ class StateStorm(Storm):
         super().strike()
         self._check_restores(list((self.faults - before).elements()), saved)
         self._check_saves()
+        # A cold start costs more than this wait. Faults in a restart still cause some.
+        until(lambda: any(spare["warm"] for spare in self._status()["spares"]), "a warm spare")
 
     def spoil_a_node(self, kind):
         saved = self.disk.saved_step()

@@ -60,6 +60,13 @@ def stepper(net, optimizer, batches):
     return take_a_step
 
 
+def note_reached(step):
+    """The file is never truncated, so that a kill cannot leave it empty."""
+    file = os.open(f"reached/{puppet.ROUND}", os.O_WRONLY | os.O_CREAT)
+    os.write(file, b"%12d" % step)
+    os.close(file)
+
+
 def train_calmly(objects, steps):
     take_a_step = stepper(**objects)
     for _ in range(steps):
@@ -71,7 +78,6 @@ def train_in_a_storm(objects, steps):
         first = state.restore(**objects)
         if puppet.RANK == 0:
             print(f"round {puppet.ROUND} has restored", file=sys.stderr, flush=True)
-            reached = os.open(f"reached/{puppet.ROUND}", os.O_WRONLY | os.O_CREAT)
         take_a_step, batches = stepper(**objects), objects["batches"]
         before, is_noted = batches.snapshots, False
         for step in range(first, steps):
@@ -79,7 +85,7 @@ def train_in_a_storm(objects, steps):
             flaws.show()
             state.commit(step + 1)
             if puppet.RANK == 0:
-                os.pwrite(reached, b"%12d" % (step + 1), 0)
+                note_reached(step + 1)
             # A snapshot is taken only once the restored one has its copy. From then on, the job
             # can lose a node without losing the state in memory.
             if batches.snapshots > before and not is_noted:
