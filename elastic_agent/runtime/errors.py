@@ -26,6 +26,21 @@ class SaveError(RuntimeError):
     """A checkpoint could not be saved."""
 
 
+class DamageError(ValueError):
+    """A file of a checkpoint is missing, or is not as it was saved."""
+
+
+class DiskError(OSError):
+    """The state may be on the disk, and cannot be read now. The script is not at fault."""
+
+
+class SnapshotsStopped(BaseException):
+    """The script commits, and no further snapshot can be taken.
+
+    It is no `Exception`, so that a loop that skips failed steps cannot train on unprotected.
+    """
+
+
 class HolderLostError(RuntimeError):
     """The agent's child that keeps the snapshots has died, or does not answer."""
 

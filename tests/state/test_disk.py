@@ -8,7 +8,9 @@ import pytest
 
 from elastic_agent import JobClient
 from elastic_agent.cli.dashboard import metrics
+from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint
+from elastic_agent.runtime.errors import SaveError
 from tests.support.cluster import BIN, ROOT, needs_fsdp, until
 from tests.support.training import COUNTER, checkpoints
 
@@ -92,6 +94,41 @@ def test_an_example_resumes_under_stock_torchrun_from_what_our_agent_saved(clust
     stock = run(folder="ckpt", steps=120)
     stock.says("restored step 100")
     assert stock.says("final weights: .*")[0] == ours.says("final weights: .*")[0]
+
+
+@pytest.mark.parametrize(
+    ("make_unreadable", "rounds"),
+    [(os.mkdir, 2), pytest.param(os.mkfifo, 1, marks=[pytest.mark.long, pytest.mark.exhaustive])],
+    ids=["errors", "a stall"],
+)
+def test_saves_go_on_after_restarts_that_could_not_use_the_folder(
+    training, cluster, make_unreadable, rounds
+):
+    folder = cluster.folder / "ckpt"
+    training.start("--checkpoint-dir", folder, script=COUNTER, seats=1, warm_start=False)
+    log, agent = folder / "_resilient_runs.jsonl", cluster.on("node0")
+    first_writer = Folder(folder).writer()
+    log.rename(cluster.folder / "log")
+    make_unreadable(log)
+    for _ in range(rounds):
+        os.kill(training.ranks[0].pid, signal.SIGKILL)
+        step = training.restarts()
+    agent.says(r"cannot use \S*ckpt: .* The state is in memory")
+    until(lambda: max(checkpoints(folder), default=0) > step + 10)
+    assert Folder(folder).writer() == first_writer
+
+    if log.is_fifo():  # End the reads that wait for it.
+        writing = os.open(log, os.O_RDWR)
+        log.unlink()
+        os.close(writing)
+    else:
+        log.rmdir()
+    until(lambda: Folder(folder).writer() != first_writer)
+    with pytest.raises(SaveError, match="has taken over"):
+        Folder(folder).check_writer([first_writer])
+    cluster.finish()
+    assert checkpoints(folder)[-1] == training.committed()
+    assert cluster.status()["failed_saves"] == 0
 
 
 def with_a_mount(cluster):

@@ -82,7 +82,7 @@ class Kills:
     def _frozen_in_a_save(self, rank):
         """Return the rank's holder, stopped between a save's first file and its own last one."""
         holder = self._training.holder(rank.node)
-        session = (self._folder / ".writer").read_text()
+        session = (self._folder / ".writer").read_text().split()[0]
 
         def is_saving():
             for partial in self._folder.glob(f".partial-{session}-*"):

@@ -8,5 +8,6 @@
 The `saver` writes each rank's part, and `metadata` for all. `folder` gives a step its name, by one
 rename, when every part is whole. `parts` reads them, in this format and the earlier ones. `merged`
 joins all ranks' parts, for `export` and for another number of ranks. A `claim` keeps other jobs
-out of the folder.
+out of the folder, and `writers` keeps earlier rounds out. `files` has the checks that need no
+tensor, and `access` tells damage from a disk that fails.
 """

@@ -15,6 +15,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
+from elastic_agent.runtime.checkpoints.access import names_in
 from elastic_agent.runtime.threads import done, in_thread
 
 RENEW_EVERY = 1.0
@@ -35,7 +36,12 @@ class Claim:
         self._renewing: futures.Future[None] = done()
 
     def acquire(self) -> str:
-        """Hold the claim, or else say who does. Of two that ask at once, one gets it."""
+        """Hold the claim, or else say who does. Of two that ask at once, one gets it.
+
+        This raises `OSError` if the other claims cannot be read, and may then be called again.
+        """
+        if self._is_held:
+            return ""
         self._write()
         first_seen: dict[Path, tuple[float, str]] = {}
         while rivals := self._rivals(first_seen):
@@ -80,13 +86,14 @@ class Claim:
     def _rivals(self, first_seen: dict[Path, tuple[float, str]]) -> dict[Path, tuple[Any, bool]]:
         """Return the others' claims that have not lapsed, each with whether it is known to live."""
         folder, start = os.path.split(self._prefix)
-        names = os.listdir(folder) if os.path.isdir(folder) else ()
+        names = names_in(folder)
         rivals = {}
         for path in (Path(folder, name) for name in names if name.startswith(start)):
             if path.name.startswith(f"{start}{self._owner}_"):
                 continue
             record = text = None
-            with contextlib.suppress(OSError, ValueError):  # It is being written, or was cut short.
+            # The claim may be gone, another user's, half written or cut short.
+            with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
                 record = json.loads(text := path.read_text())
             since, first_text = first_seen.setdefault(path, (time.monotonic(), text or ""))
             if record and record["machine"] == _machine():

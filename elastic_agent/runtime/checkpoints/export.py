@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from elastic_agent.runtime.checkpoints.access import exists, is_damage, retrying
 from elastic_agent.runtime.checkpoints.differences import is_among, may_differ
+from elastic_agent.runtime.checkpoints.files import index_file
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.merged import merge
 from elastic_agent.runtime.checkpoints.outline import Reference, is_plain
-from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part, index_file
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
 from elastic_agent.runtime.errors import last_line
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.text import abridged
@@ -21,8 +23,10 @@ def export(
     source: Path, target: Path, from_lowest_rank: Collection[str], warn: Callable[[str], None]
 ) -> tuple[Path, list[str]]:
     """Return the step's folder that was exported, and the names in the file."""
-    is_one_step = os.path.exists(index_file(source, 0))
-    steps = [source] if is_one_step else [saved.path for saved in Folder(source).checkpoints()]
+    try:
+        steps = retrying(lambda: _steps_in(source))
+    except OSError as error:
+        raise ResilientError(f"cannot read {source}: {last_line(error)}.") from None
     if not steps:
         raise UsageError(
             f"{source} has no checkpoint. Give a job's checkpoint_dir, or a step-N folder in it."
@@ -31,16 +35,26 @@ def export(
         raise UsageError(f"cannot write {target}. Give the name of a file in a folder that exists.")
     newest, *earlier = steps
     try:
-        weights = _weights(Checkpoint(newest), from_lowest_rank, warn)
+        weights = retrying(lambda: _weights(Checkpoint(newest), from_lowest_rank, warn))
     except MismatchError as error:
         raise ResilientError(str(error)) from None
     except Exception as error:
+        if isinstance(error, OSError) or not is_damage(error):
+            raise ResilientError(
+                f"cannot read {newest}: {last_line(error)}. Nothing was written."
+            ) from None
         fix = f" To export the step before, give {earlier[0]}." if earlier else ""
         raise ResilientError(
             f"{newest} is torn: {last_line(error)}. Nothing was written.{fix}"
         ) from None
     _write(weights, target)
     return newest, list(weights)
+
+
+def _steps_in(source: Path) -> list[Path]:
+    if exists(index_file(source, 0)):
+        return [source]
+    return [saved.path for saved in Folder(source).checkpoints()]
 
 
 def _weights(

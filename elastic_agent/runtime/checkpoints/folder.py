@@ -1,7 +1,6 @@
 """The folder that has a job's checkpoints: listing, publishing and removing them."""
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -9,7 +8,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-ABOUT = "about.json"
+from elastic_agent.runtime.checkpoints import files
+from elastic_agent.runtime.checkpoints.access import ABSENT, exists, names_in, retrying
+from elastic_agent.runtime.checkpoints.writers import is_earlier
+from elastic_agent.runtime.errors import DamageError, SaveError
+from elastic_agent.runtime.notice import notice
+
 OUR_STEP = re.compile(r"step-([0-9]{9,})")
 OTHERS_STEP = re.compile(r"step-[0-9]{1,8}")  # as torchtitan and other programs name theirs
 
@@ -21,31 +25,27 @@ class Saved(NamedTuple):
 
 
 class Folder:
+    """Its methods raise `OSError` for a folder that is there and cannot be read."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._writer = self.path / ".writer"  # names the only round that may publish
         self._shared = self.path / ".shared"  # All nodes of some round have seen this folder.
 
     def checkpoints(self) -> list[Saved]:
-        """The latest first. A name gives the step only if the checkpoint does not."""
-        found = []
-        for match in filter(None, map(OUR_STEP.fullmatch, self._names())):
-            saved = Saved(int(match[1]), self.path / match[0])
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                about = json.loads((saved.path / ABOUT).read_bytes())
-                saved = Saved(int(about["step"]), saved.path, str(about["run"]))
-            found.append(saved)
-        return sorted(found, reverse=True)
+        """Ours, the latest first. Damaged ones are among them."""
+        return sorted(map(_describe, filter(files.is_ours, self._steps())), reverse=True)
+
+    def has_checkpoints(self) -> bool:
+        return any(map(files.is_ours, self._steps()))
 
     def others(self) -> list[str]:
         """Return the names of the checkpoints that another program has saved here."""
-        return sorted(filter(OTHERS_STEP.fullmatch, self._names()))
+        others = [path.name for path in self._steps() if not files.is_ours(path)]
+        return sorted([*filter(OTHERS_STEP.fullmatch, names_in(self.path)), *others])
 
-    def _names(self) -> list[str]:
-        try:
-            return os.listdir(self.path)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+    def _steps(self) -> list[Path]:
+        return [self.path / name for name in names_in(self.path) if OUR_STEP.fullmatch(name)]
 
     def of(self, step: int) -> Path:
         return self.path / f"step-{step:09d}"
@@ -54,36 +54,76 @@ class Folder:
         return self.path / f".partial-{name}"
 
     def writer(self) -> str:
-        with contextlib.suppress(OSError):
-            return self._writer.read_text()
+        with contextlib.suppress(*ABSENT):
+            return self._writer.read_text(errors="replace")
         return ""
 
-    def take_over(self, session: str) -> None:
+    def take_over(self, writer: str) -> None:
         """Keep earlier rounds from publishing. Call this on rank 0, before steps are listed."""
         self.path.mkdir(parents=True, exist_ok=True)
-        draft = self.partial(f"writer-{session}")
-        draft.write_text(session)
+        draft = self.partial(f"writer-{writer}")
+        draft.write_text(writer)
         draft.replace(self._writer)
 
     def is_shared(self) -> bool:
-        return os.path.exists(self._shared)
+        return exists(self._shared)
 
     def mark_as_shared(self) -> None:
         with contextlib.suppress(OSError):
             self._shared.touch()
 
     def check_writer(self, writers: Collection[str]) -> None:
-        if self.writer() not in ("", *writers):
-            raise OSError(f"another round or job has taken over {self.path}")
+        """Raise unless the folder's writer is one of `writers`, or an earlier round than one."""
+        current = retrying(self.writer)
+        if current not in ("", *writers) and not any(is_earlier(current, w) for w in writers):
+            raise SaveError(f"another round or job has taken over {self.path}")
 
     def publish(self, partial: Path, step: int, keep: int) -> None:
-        # An older folder for this step must be damaged, or it would have been restored.
-        self.remove(self.of(step))
-        _sync(partial)
-        partial.rename(self.of(step))
-        _sync(self.path)
-        for old in [other for other in self.checkpoints() if other.step <= step][keep:]:
-            self.remove(old.path)
+        """Give a whole checkpoint its name, and then remove those beyond `keep`."""
+        retrying(lambda: _sync(partial))
+        path = retrying(lambda: self._put_in_place(partial, step))
+        retrying(lambda: _sync(self.path))
+        try:
+            self._remove_old(path, step, keep)
+        except OSError as error:
+            notice(f"warning: old checkpoints stay in {self.path} until the next save: {error}")
+
+    def _put_in_place(self, partial: Path, step: int) -> Path:
+        """An older checkpoint of this step is replaced, and stays if the new one cannot be named.
+
+        A folder with any of the script's own files stays too, and the new name gains a zero.
+        """
+        path = self.of(step)
+        while exists(path) and not (files.is_ours(path) and _has_only_our_files(path)):
+            path = path.with_name(path.name.replace("-", "-0"))
+        if not exists(path):
+            return partial.rename(path)
+        replaced = path.rename(self.partial(os.urandom(8).hex()))
+        try:
+            partial.rename(path)
+        except OSError:
+            retrying(lambda: replaced.rename(path))
+            raise
+        self.remove(replaced)
+        return path
+
+    def _remove_old(self, newest: Path, step: int, keep: int) -> None:
+        """Only whole checkpoints count. A damaged one goes once `keep` later ones are whole."""
+        older = [one for one in self.checkpoints() if one.step <= step and one.path != newest]
+        kept = 1
+        for one in older:
+            if one.step == step or kept >= keep:
+                self.discard(one.path)
+            elif len(older) >= keep and files.looks_whole(one.path):
+                kept += 1
+
+    def discard(self, checkpoint: Path) -> None:
+        """Remove a checkpoint, but no file that the script has put into its folder."""
+        if _has_only_our_files(checkpoint):
+            self.remove(checkpoint)
+            return
+        for name in filter(files.OUR_FILE.fullmatch, names_in(checkpoint)):
+            self.remove(checkpoint / name)
 
     def remove_partials(self, *, sparing: Path) -> None:
         for stale in set(self.path.glob(".partial-*")) - {sparing}:
@@ -95,6 +135,23 @@ class Folder:
         with contextlib.suppress(OSError):
             path.rename(renamed)
             shutil.rmtree(renamed) if renamed.is_dir() else renamed.unlink()
+
+
+def _describe(path: Path) -> Saved:
+    """A name gives the step only if the checkpoint does not."""
+    named = int(path.name.removeprefix("step-"))
+    about = files.read_about(path)
+    if about is None or about[0] != named:  # The folder is renamed, damaged, or of an old format.
+        with contextlib.suppress(DamageError, KeyError, TypeError, ValueError):
+            copy = files.read_index(path, 0)["about"]
+            about = int(copy["step"]), str(copy["run"])
+    step, run = about or (named, "")
+    return Saved(step, path, run)
+
+
+def _has_only_our_files(folder: Path) -> bool:
+    """Hidden files are taken to be the file system's."""
+    return all(name[0] == "." or files.OUR_FILE.fullmatch(name) for name in names_in(folder))
 
 
 @contextlib.contextmanager

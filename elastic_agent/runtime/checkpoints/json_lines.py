@@ -5,10 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from elastic_agent.runtime.checkpoints.access import ABSENT
+
 
 def read(path: Path) -> list[Any]:
+    try:
+        lines = path.read_bytes().split(b"\n")
+    except ABSENT:
+        return []
     values = []
-    for line in path.read_text().split("\n") if path.exists() else ():
+    for line in lines:
         with contextlib.suppress(ValueError):  # A kill has cut it short.
             values.append(json.loads(line))
     return values

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
-from elastic_agent.runtime.checkpoints.folder import ABOUT
+from elastic_agent.runtime.checkpoints import files
+from elastic_agent.runtime.checkpoints.access import exists
 from elastic_agent.runtime.checkpoints.outline import (
     SKELETON,
     KeyPath,
@@ -22,55 +23,44 @@ from elastic_agent.runtime.checkpoints.outline import (
     paths_of,
 )
 from elastic_agent.runtime.checkpoints.tensors import bytes_of, dtype_of, entry_of
+from elastic_agent.runtime.errors import DamageError
 from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
 
 FORMAT = 4
-METADATA = ".metadata"
 
 
 class MismatchError(ValueError):
     """The saved state is whole, and is not for this job. `diagnose` matches this by name."""
 
 
-def index_file(folder: Path, rank: int) -> Path:
-    return folder / f"rank-{rank}" / "index.json"
-
-
-def data_file(rank: int) -> str:
-    return f"__{rank}_0.distcp"
-
-
-def digest_of_metadata(folder: Path) -> str:
-    return xxhash.xxh3_128_hexdigest((folder / METADATA).read_bytes())
-
-
 class Checkpoint:
-    """One step's folder. If it is damaged, any use of it may raise any `Exception`."""
+    """One step's folder. Any use raises `DamageError` for damage, and for nothing else."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._parts: dict[int, Part] = {}
-        self.size: int = self.part(0).index["size"]
-        if self.size < 1:
-            raise ValueError("its index lists no ranks")
+        first = self.part(0).index
+        with files.detecting_damage(folder):
+            self.size: int = first["size"]
+            has_more = first["format"] > 1 and exists(files.index_file(folder, self.size))
+            if self.size < 1 or has_more:
+                raise DamageError("its index has the wrong number of ranks")
 
     def part(self, rank: int) -> "Part":
         if rank not in self._parts:
-            index = json.loads(index_file(self.folder, rank).read_text())
-            if index["format"] not in _READERS:
+            index = files.read_index(self.folder, rank)
+            if isinstance(index.get("format"), int) and index["format"] > FORMAT:
                 raise MismatchError(
                     f"{self.folder} is from a later torchrun-resilient. Upgrade it."
                 )
-            self._parts[rank] = _READERS[index["format"]](self, rank, index)
+            with files.detecting_damage(self.folder):
+                part = _READERS[index["format"]](self, rank, index)
+                part.check_index()
+            self._parts[rank] = part
         return self._parts[rank]
 
     def check_metadata(self) -> None:
-        """A checkpoint that torch cannot read, or whose step is in doubt, should be saved again."""
-        index = self.part(0).index
-        if "metadata" in index and index["metadata"] != digest_of_metadata(self.folder):
-            raise ValueError(f"{METADATA} is not as it was saved")
-        if "about" in index and index["about"] != json.loads((self.folder / ABOUT).read_bytes()):
-            raise ValueError(f"{ABOUT} is not as it was saved")
+        files.check_metadata(self.folder, self.part(0).index)
 
 
 class Part(ABC):
@@ -92,13 +82,19 @@ class Part(ABC):
         return outline(bytes_of(skeleton))
 
     def read(self, name: str) -> torch.Tensor:
-        tensor = self._read(name)
+        with files.detecting_damage(self._checkpoint.folder):
+            tensor = self._read(name)
         if digest_of(entry_of(tensor), bytes_of(tensor)) != self.digests[name]:
-            raise ValueError(f"{name} is not as it was saved")
+            raise DamageError(f"{name} is not as it was saved")
         return tensor
 
     def read_all(self) -> dict[str, torch.Tensor]:
         return {name: self.read(name) for name in self.digests}
+
+    def check_index(self) -> None:
+        """Up to version 0.5.0 an index has no checksum, so compare its fields with each other."""
+        if SKELETON not in self.digests:
+            raise DamageError(f"rank {self.rank}'s index lists no skeleton")
 
     @abstractmethod
     def _read(self, name: str) -> torch.Tensor: ...
@@ -118,12 +114,19 @@ class PartOfFormat2(Part):
     def paths(self) -> dict[str, KeyPath]:
         return {name: tuple(path) for name, path in self.index["paths"].items()}
 
+    def check_index(self) -> None:
+        super().check_index()
+        described = {name: f"{e.dtype}{e.shape}" for name, e in self.entries.items()}
+        digested = {name: digest[: digest.index("]") + 1] for name, digest in self.digests.items()}
+        if described != digested or not self.paths.keys() <= self.digests.keys():
+            raise DamageError(f"rank {self.rank}'s index contradicts itself")
+
     def place(self, name: str) -> tuple[str, int, int]:
         """Return the file that has the tensor, and its offset and length there."""
         for rank in (self.rank, 0, self.index["twin"]):
             if found := self._checkpoint.part(rank).index["stored"].get(self.digests[name]):
-                return data_file(rank), found[0], found[1]
-        raise ValueError(f"{name} was not saved")
+                return files.data_file(rank), found[0], found[1]
+        raise DamageError(f"{name} was not saved")
 
     def _read(self, name: str) -> torch.Tensor:
         file_name, offset, length = self.place(name)
@@ -192,6 +195,8 @@ _READERS: dict[int, type[Part]] = {
 
 def _load(path: Path, offset: int, length: int) -> torch.Tensor:
     with open(path, "rb") as file:
+        if offset + length > os.fstat(file.fileno()).st_size:
+            raise DamageError(f"{path.name} is cut short")
         file.seek(offset)
         tensor: torch.Tensor = torch.load(io.BytesIO(file.read(length)), weights_only=True)
     return tensor

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+from elastic_agent.runtime.checkpoints.access import exists, is_damage
 from elastic_agent.runtime.checkpoints.folder import Folder
-from elastic_agent.runtime.frameworks.foreign import Checkpoints, is_same, newest
+from elastic_agent.runtime.frameworks.foreign import Checkpoints, OnlyWeightsError, is_same, newest
 from elastic_agent.runtime.state.ownership import Ownership
 
 # A checkpoint's path, False for none at all, or None for the newest.
@@ -21,13 +22,13 @@ def objection(asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stop
     if asked is None or ownership.own_launch or (launches and launches[-1]["asked"] == asked):
         return ""
     paths = checkpoints.paths()
-    if not (paths or Folder(stopped).checkpoints()):
+    if not (paths or Folder(stopped).has_checkpoints()):
         return ""
     is_inside = isinstance(asked, str) and any(is_same(path, asked) for path in paths)
     if isinstance(asked, str) and is_inside and _stands_for_the_newest(asked, checkpoints):
         return ""
     # An earlier release has not recorded what it was asked, so this may be the same command.
-    if not (launches or is_inside) and (asked or stopped.exists()):
+    if not (launches or is_inside) and (asked or exists(stopped)):
         return ""
     wish = f"to resume from {asked}" if asked else "not to resume"
     return (
@@ -41,5 +42,10 @@ def _stands_for_the_newest(path: str, checkpoints: Checkpoints) -> bool:
     """Many scripts look for their last checkpoint themselves, which may even be torn."""
     if is_same(path, checkpoints.paths()[0]) or os.path.basename(path).startswith("last"):
         return True
-    found = newest(checkpoints, None)
-    return found is not None and checkpoints.examine(path).step >= found.step
+    try:
+        found = newest(checkpoints, None)
+        return found is not None and checkpoints.examine(path).step >= found.step
+    except Exception as error:
+        if not (isinstance(error, OnlyWeightsError) or is_damage(error)):
+            raise
+    return True

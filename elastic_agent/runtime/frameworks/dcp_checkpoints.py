@@ -7,7 +7,7 @@ from collections.abc import Collection
 from fsspec.core import url_to_fs
 
 from elastic_agent.runtime.checkpoints.folder import OTHERS_STEP
-from elastic_agent.runtime.frameworks.foreign import OnlyWeightsError
+from elastic_agent.runtime.frameworks.foreign import OnlyWeightsError, names_at
 from elastic_agent.runtime.state.sources import Foreign
 
 METADATA = ".metadata"  # written last
@@ -20,8 +20,7 @@ class DistributedCheckpoints:
         self.filesystem, _ = url_to_fs(folder)
 
     def paths(self) -> list[str]:
-        exists = self.filesystem.isdir(self.folder)
-        names = map(os.path.basename, self.filesystem.ls(self.folder, False) if exists else ())
+        names = names_at(self.filesystem, self.folder)
         found = [f"{self.folder}/{name}" for name in names if OTHERS_STEP.fullmatch(name)]
         return sorted(found, key=step_of, reverse=True)
 

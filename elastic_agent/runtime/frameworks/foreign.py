@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, Protocol
 
 from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.checkpoints.access import ABSENT, exists, is_damage
 from elastic_agent.runtime.checkpoints.outline import unpickle_inertly
 from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import StateLostError
-from elastic_agent.runtime.state.ownership import Ownership, attempt
+from elastic_agent.runtime.state.disk_access import DiskAccess
+from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.sources import Foreign
 
 OUR_KEY = "torchrun_resilient"  # in a framework's checkpoint, for what the framework does not save
@@ -21,26 +23,42 @@ class OnlyWeightsError(Exception):
     """A checkpoint is whole, and the trainer was told to save nothing that it could resume from."""
 
 
+class UnusableError(ValueError):
+    """The trainer's checkpoints can be read, and the training cannot go on from any of them."""
+
+
 class Checkpoints(Protocol):
-    """One trainer's. Only rank 0 looks at them."""
+    """One trainer's. Only rank 0 looks at them. A failure to read must be raised."""
 
     def paths(self) -> Sequence[str]:
         """The latest first."""
 
     def examine(self, path: str) -> Foreign:
-        """Raise `OnlyWeightsError`, or any other `Exception` if the checkpoint is torn."""
+        """Raise `OnlyWeightsError`, or an error that `is_damage` if the checkpoint is torn."""
 
 
 def agree_on_newest(
-    checkpoints: Checkpoints, named: str | None, agreement: Agreement, ownership: Ownership | None
+    checkpoints: Checkpoints,
+    named: str | None,
+    agreement: Agreement,
+    ownership: Ownership | None,
+    disk: DiskAccess,
 ) -> tuple[Foreign | None, Exception | None]:
     """Return it, or else any reason why the training must not start from step 0."""
+
+    def choose() -> tuple[Foreign | None, str]:
+        try:
+            return newest(checkpoints, named, ownership), ""
+        except UnusableError as error:
+            return None, str(error)
+
     if agreement.rank == 0:
-        agreement.put("foreign", attempt(lambda: newest(checkpoints, named, ownership)))
+        agreement.put("foreign", disk.attempt(choose, "the trainer's checkpoints") or (None, ""))
     fields, problem = agreement.get("foreign")
     if fields:
         foreign = Foreign(*fields)
-        view = {"sees": is_remote(foreign.path) or os.path.exists(foreign.path)}
+        path = foreign.path
+        view = {"sees": is_remote(path) or bool(disk.attempt(lambda: exists(path), path))}
         if (count := agreement.counts("sees foreign", view)["sees"]) == agreement.size:
             return foreign, None
         problem = (
@@ -68,13 +86,13 @@ def newest(
         notice(f"warning: {found.path} lacks {found.lacks}, and is passed over.")
         found = before
     if found and found.lacks == OPTIMIZER_STATE and not (named and is_same(found.path, named)):
-        raise ValueError(
+        raise UnusableError(
             f"{found.path} lacks {found.lacks}. To go on without that, name the checkpoint in "
             "resume_from_checkpoint. To start from step 0, give another folder"
         )
     if named is None or any(is_same(path, named) for path in paths):
         if torn and not found:
-            raise ValueError(
+            raise UnusableError(
                 f"none is whole, as the warnings above say. To start from step 0, delete {torn[0]}"
                 + (f" and the {len(torn) - 1} before it" if torn[1:] else "")
             )
@@ -82,9 +100,11 @@ def newest(
     try:
         start = checkpoints.examine(named)
     except Exception as error:
+        if not (isinstance(error, OnlyWeightsError) or is_damage(error)):
+            raise
         if found:  # The trainer may well have deleted it since, as it does with old ones.
             return found
-        raise ValueError(f"the script asks for {named}: {last_line(error)}") from None
+        raise UnusableError(f"the script asks for {named}: {last_line(error)}") from None
     return found if found and found.step >= start.step else start
 
 
@@ -93,6 +113,21 @@ def read_inertly(file: IO[bytes]) -> Any:
     with zipfile.ZipFile(file) as archive:
         [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         return unpickle_inertly(archive.read(name), lambda _: None)
+
+
+def kind_of(filesystem: Any, path: str) -> str:
+    """Return "file" or "directory" as fsspec does, or "" if there is nothing at `path`."""
+    try:
+        return str(filesystem.info(path)["type"])
+    except ABSENT:
+        return ""
+
+
+def names_at(filesystem: Any, folder: str) -> list[str]:
+    """List a folder of an fsspec file system. Return no names if there is no such folder."""
+    if kind_of(filesystem, folder) != "directory":
+        return []
+    return [os.path.basename(path) for path in filesystem.ls(folder, detail=False)]
 
 
 def is_same(path: str, other: str) -> bool:
@@ -120,5 +155,7 @@ def _whole(checkpoints: Checkpoints, paths: Sequence[str], torn: list[str]) -> I
         except OnlyWeightsError:
             notice(f"warning: {path} has only weights, and is passed over.")
         except Exception as error:
+            if not is_damage(error):
+                raise
             torn.append(path)
             notice(f"warning: {path} is not whole, and is passed over: {last_line(error)}")

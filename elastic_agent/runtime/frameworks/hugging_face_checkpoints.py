@@ -6,12 +6,16 @@ each rank's random generators may come later.
 """
 
 import json
+import os
 import re
+import stat
 import zipfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from elastic_agent.runtime.checkpoints.access import exists, is_damage, names_in
 from elastic_agent.runtime.frameworks.foreign import OPTIMIZER_STATE, OUR_KEY, read_inertly
 from elastic_agent.runtime.state.sources import Foreign
 
@@ -35,13 +39,14 @@ class TrainerCheckpoints:
     ranks: int
 
     def paths(self) -> list[str]:
-        found = ((_NAME.fullmatch(path.name), path) for path in Path(self.folder).glob("*-*"))
-        steps = {str(path): int(match[1]) for match, path in found if match and path.is_dir()}
+        matches = filter(None, map(_NAME.fullmatch, names_in(self.folder)))
+        found = {Path(self.folder, match[0]): int(match[1]) for match in matches}
+        steps = {str(path): step for path, step in found.items() if _is_folder(path)}
         return sorted(steps, key=steps.__getitem__, reverse=True)
 
     def examine(self, path: str) -> Foreign:
         step = json.loads(Path(path, STATE_FILE).read_bytes())["global_step"]
-        contents = list(Path(path).rglob("*"))
+        contents = list(_contents(path))
         with ThreadPoolExecutor(_READERS) as pool:
             list(pool.map(_check, (f for f in contents if _TRAINERS_FILE.fullmatch(f.name))))
         names = {file.name for file in contents}
@@ -57,9 +62,22 @@ class TrainerCheckpoints:
         return Foreign(step, path, run=_run_of(path))
 
 
+def _is_folder(path: Path) -> bool:
+    return exists(path) and stat.S_ISDIR(path.stat().st_mode)
+
+
+def _contents(folder: str) -> Iterator[Path]:
+    """Unlike `rglob`, this raises for a folder that cannot be read."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            yield Path(entry.path)
+            if entry.is_dir(follow_symlinks=False):
+                yield from _contents(entry.path)
+
+
 def _run_of(path: str) -> str:
     for file in (Path(path, "rng_state_0.pth"), Path(path, "rng_state.pth")):
-        if file.exists():
+        if exists(file):
             with file.open("rb") as opened:
                 return str(read_inertly(opened).get(OUR_KEY, {}).get("run", ""))
     return ""
@@ -67,9 +85,20 @@ def _run_of(path: str) -> str:
 
 def _check(file: Path) -> None:
     """Both formats show whether a file was written to its end."""
-    is_whole = _is_whole_safetensors if file.suffix == ".safetensors" else zipfile.is_zipfile
+    is_whole = _is_whole_safetensors if file.suffix == ".safetensors" else _is_whole_zip
     if not is_whole(file):
         raise ValueError(f"{file.name} is cut short")
+
+
+def _is_whole_zip(file: Path) -> bool:
+    """`zipfile.is_zipfile` would take a failure to read for damage."""
+    try:
+        zipfile.ZipFile(file).close()
+    except zipfile.BadZipFile as error:
+        if not is_damage(error):
+            raise
+        return False
+    return True
 
 
 def _is_whole_safetensors(file: Path) -> bool:

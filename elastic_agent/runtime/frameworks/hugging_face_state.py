@@ -11,6 +11,7 @@ import transformers.trainer
 from transformers import EarlyStoppingCallback
 from transformers.trainer_callback import ExportableState
 
+from elastic_agent.runtime.checkpoints.access import exists
 from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings
 from elastic_agent.runtime.frameworks.foreign import OUR_KEY
 from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
@@ -46,7 +47,7 @@ def read_loop_state(trainer: Any, folder: str) -> dict[str, Any]:
 
 
 def _read(path: str) -> Any:
-    if not os.path.exists(path):
+    if not exists(path):
         return {}
     with transformers.trainer.safe_globals():
         return torch.load(path, weights_only=True).get(OUR_KEY, {})

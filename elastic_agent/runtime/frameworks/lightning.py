@@ -8,7 +8,6 @@ a snapshot is taken, and how the loop goes on from one.
 import functools
 import importlib
 import os
-import secrets
 import shutil
 import sys
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
+from elastic_agent.runtime.checkpoints.access import exists, retrying
 from elastic_agent.runtime.frameworks.foreign import OUR_KEY, is_remote, is_same
 from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
 from elastic_agent.runtime.frameworks.lightning_experiments import label_of
@@ -26,10 +26,9 @@ from elastic_agent.runtime.frameworks.lightning_package import fabric_module, pa
 from elastic_agent.runtime.frameworks.patching import Patches
 from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
 from elastic_agent.runtime.frameworks.resumption import Resumption, count_training
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.state.deferred import Value
-from elastic_agent.runtime.state.ownership import attempt
+from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.threads import done
@@ -175,11 +174,8 @@ class _Fitting:
         if self._given or self._home is None:
             return f"-{self._number}" if self._number > 1 else ""
         find = functools.partial(label_of, self._trainer, self._home, self._number, named)
-        label, problem = attempt(find)
-        if label is None:
-            notice(f"warning: cannot tell which training in {self._home} this is: {problem}.")
-            return f"-{run_id() or secrets.token_hex(4)}-{self._number}"
-        return label
+        # Under a guessed label, the training would not find its own checkpoints.
+        return DiskAccess().attempt(find, self._home) or ""
 
     def _find_checkpoints(self) -> LightningCheckpoints:
         trainer, folders = self._trainer, self._given
@@ -267,7 +263,7 @@ class _Fitting:
             return
         # Lightning writes over the last checkpoint of that name, so a kill could tear the only one.
         save(checkpoint, f"{path}.partial", **options)
-        if os.path.exists(f"{path}.partial") and trainer.is_global_zero:
+        if trainer.is_global_zero and retrying(lambda: exists(f"{path}.partial")):
             _move_into_place(f"{path}.partial", path)
 
     def _commit(self) -> None:

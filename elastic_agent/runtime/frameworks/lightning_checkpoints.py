@@ -1,16 +1,19 @@
 """Finds a Lightning trainer's checkpoints, and reads their steps without running their code."""
 
-import contextlib
 import os
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from elastic_agent.runtime.checkpoints import json_lines
+from elastic_agent.runtime.checkpoints.access import is_damage, retrying
 from elastic_agent.runtime.frameworks.foreign import (
     OUR_KEY,
     OnlyWeightsError,
     is_remote,
+    kind_of,
+    names_at,
     read_inertly,
 )
 from elastic_agent.runtime.state.sources import Foreign
@@ -33,27 +36,35 @@ class LightningCheckpoints:
         filesystem_of: Callable[[str], Any],
         label: str,
     ) -> None:
-        self._folders = list(map(_absolute, folders))
+        self._given = [
+            folder if is_remote(folder) else Path(folder).absolute() for folder in folders
+        ]
         self._list = Path(home, LIST.format(label)).absolute() if home else None
         self._suffix, self._filesystem_of, self._label = suffix, filesystem_of, label
+
+    @cached_property
+    def _folders(self) -> list[str]:
+        """Resolving links may wait for the disk, so it is left to the first use."""
+        return [_absolute(str(folder)) for folder in self._given]
 
     def note(self, path: str) -> None:
         """Call this before the trainer saves there."""
         path = _absolute(path)
-        if self._list and os.path.dirname(path) not in self._folders and path not in self._noted():
-            json_lines.append(self._list, path)
+        is_elsewhere = os.path.dirname(path) not in self._folders
+        if self._list and is_elsewhere and not self.has_noted(path):
+            retrying(partial(json_lines.append, self._list, path))
 
     def has_noted(self, path: str) -> bool:
-        return _absolute(path) in self._noted()
+        return _absolute(path) in retrying(self._noted)
 
     def paths(self) -> list[str]:
         paths = {path for folder in self._folders for path in self._files_in(folder)}
-        paths |= {path for path in self._noted() if self._filesystem_of(path).exists(path)}
+        paths |= {path for path in self._noted() if kind_of(self._filesystem_of(path), path)}
         return sorted(filter(self._is_this_trainings, paths), key=self._order, reverse=True)
 
     def examine(self, path: str) -> Foreign:
         saved = self._read(path)
-        is_sharded = self._filesystem_of(path).isdir(path)
+        is_sharded = self._is_sharded(path)
         if ("lr_schedulers" if is_sharded else "optimizer_states") not in saved:
             raise OnlyWeightsError("it has only weights, from which Lightning cannot resume")
         ours = saved.get(OUR_KEY, {})
@@ -61,31 +72,37 @@ class LightningCheckpoints:
         return Foreign(saved["global_step"], path, lacks, ours.get("run", ""))
 
     def _read(self, path: str) -> Any:
-        filesystem = self._filesystem_of(path)
         # A sharded checkpoint is a folder, in which this file is written last.
-        with filesystem.open(f"{path}/meta.pt" if filesystem.isdir(path) else path) as file:
+        name = f"{path}/meta.pt" if self._is_sharded(path) else path
+        with self._filesystem_of(path).open(name) as file:
             return read_inertly(file)
+
+    def _is_sharded(self, path: str) -> bool:
+        return kind_of(self._filesystem_of(path), path) == "directory"
 
     def _is_this_trainings(self, path: str) -> bool:
         """One that does not say, or is torn, is the folder's first training's."""
-        with contextlib.suppress(Exception):
+        try:
             return bool(self._read(path)[OUR_KEY]["label"] == self._label)
+        except Exception as error:
+            if not is_damage(error):
+                raise
         return not self._label
 
     def _noted(self) -> list[str]:
         return json_lines.read(self._list) if self._list else []
 
     def _files_in(self, folder: str) -> list[str]:
-        filesystem = self._filesystem_of(folder)
-        paths = filesystem.ls(folder, detail=False) if filesystem.exists(folder) else ()
-        names = (os.path.basename(path) for path in paths if path.endswith(self._suffix))
-        return [f"{folder}/{name}" for name in names]
+        names = names_at(self._filesystem_of(folder), folder)
+        return [f"{folder}/{name}" for name in names if name.endswith(self._suffix)]
 
     def _order(self, path: str) -> tuple[float, str]:
         """A file that has no step to be read comes first, so that it is warned of."""
         try:
             return self.examine(path).step, path
-        except Exception:
+        except Exception as error:
+            if not (isinstance(error, OnlyWeightsError) or is_damage(error)):
+                raise
             return float("inf"), path
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from elastic_agent.runtime.checkpoints import json_lines
+from elastic_agent.runtime.checkpoints.access import is_lasting
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import is_this_run, run_id
 
@@ -48,7 +49,14 @@ def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
         match = launch | {"id": secrets.token_hex(4)}
         match |= {key: alike[key] for key in ("id", "named")} if alike else {}
         if match not in earlier[-1:]:
-            json_lines.append(log, match)
+            try:
+                json_lines.append(log, match)
+            except OSError as error:
+                if not is_lasting(error):
+                    raise
+                notice(f"warning: cannot note this training in {home}: {error}.")
+                if not alike:
+                    return f"-{run_id() or match['id']}-{number}"
     # Read it again, as another job may have been the first by a moment.
     return "" if match["id"] == json_lines.read(log)[0]["id"] else f"-{match['id']}"
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,11 +29,13 @@ from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import generators
 from elastic_agent.runtime.state.deferred import DeferredState
+from elastic_agent.runtime.state.disk_access import LISTING_WAIT, DiskAccess
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
-from elastic_agent.runtime.state.ownership import Ownership, attempt
+from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
+from elastic_agent.runtime.threads import in_thread
 
 # Where a planned stop saves. Hugging Face's `push_to_hub` leaves out a name that begins so.
 FOLDER = "_resilient"
@@ -74,6 +77,7 @@ class Resumption:
         asked: Asked,
         saves_in_a_stop: bool = True,
         label: str = "",
+        before_listing: Callable[[], None] | None = None,
     ) -> None:
         """Find the state to resume from.
 
@@ -81,6 +85,7 @@ class Resumption:
             folder: The trainer's own, unless we must not write there.
             settings: What was given to `prepare_trainer`.
             label: Sets our files apart from those of another training in the folder.
+            before_listing: Work on the folder that rank 0 does first, if the disk answers.
         """
         self._checkpoints, self._reset = checkpoints, settings.reset
         self._ownership = Ownership(Path(folder).absolute(), label) if folder else None
@@ -90,18 +95,25 @@ class Resumption:
         settings = replace(
             settings, checkpoint_dir=self._folder, save_every=sys.maxsize, keep=1, overhead=overhead
         )
-        state = DeferredState(settings, saves_only_in_a_stop=True, ownership=self._ownership)
+        disk = DiskAccess()
+        state = DeferredState(
+            settings, saves_only_in_a_stop=True, ownership=self._ownership, disk=disk
+        )
         self._state: DeferredState | None = state
         self._rank, self.hyperparameters = state.agreement.rank, state.hyperparameters
+        if before_listing and self._rank == 0:
+            disk.attempt(before_listing, "the trainer's checkpoints")
         named = asked if isinstance(asked, str) else None
         asked = os.path.abspath(named) if named and not is_remote(named) else asked
         if self._ownership and asked is not None:
             check = partial(objection, asked, checkpoints, self._ownership, stopped)
             if self._rank == 0:
-                state.agreement.put("objection", attempt(check)[0] or "")
+                state.agreement.put("objection", disk.attempt(check, folder) or "")
             if refusal := state.agreement.get("objection"):
                 raise MismatchError(refusal)
-        foreign, unreadable = agree_on_newest(checkpoints, named, state.agreement, self._ownership)
+        foreign, unreadable = agree_on_newest(
+            checkpoints, named, state.agreement, self._ownership, disk
+        )
         found = state.find(_read_resized, foreign, unreadable, asked)
         self.step = found.restored.step
         if self.step and (probe := sys.modules.get("_resilient_probe.trainers")):
@@ -189,7 +201,8 @@ class Resumption:
         """Call this when the training is done."""
         self.end_snapshots()
         if self._folder and self._rank == 0:
-            attempt(partial(_remove_if_superseded, self._folder, self._checkpoints))
+            remove = partial(_remove_if_superseded, self._folder, self._checkpoints)
+            futures.wait([in_thread(remove)], LISTING_WAIT)  # If that fails, the folder stays.
         if self._ownership:
             self._ownership.release()
 

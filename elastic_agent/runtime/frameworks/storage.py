@@ -77,7 +77,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
         if settings.folder:  # The run may have saved there without us until now.
             checkpoints = DistributedCheckpoints(str(settings.folder.path))
             foreign, unreadable = agree_on_newest(
-                checkpoints, None, self._state.agreement, self._state.ownership
+                checkpoints, None, self._state.agreement, self._state.ownership, self._state.disk
             )
         found = self._state.find(lambda saved, _: _Resized(saved, reset), foreign, unreadable)
         self._not_loaded: Collection[str] = found.resized.reset if found.resized else ()

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from elastic_agent.runtime.checkpoints.access import names_in
 from elastic_agent.runtime.frameworks.dcp_checkpoints import (
     METADATA,
     DistributedCheckpoints,
     step_of,
 )
-from elastic_agent.runtime.frameworks.foreign import is_remote
+from elastic_agent.runtime.frameworks.foreign import is_remote, kind_of
 from elastic_agent.runtime.frameworks.patching import Patches, replaced
 from elastic_agent.runtime.frameworks.resumption import FOLDER, Resumption, refuse_a_second_training
 from elastic_agent.runtime.run import run_id
@@ -67,10 +67,15 @@ class _Training:
         """`step` is the config's `load_step`."""
         manager = self._manager
         checkpoints = _Checkpoints(manager.folder, step)
-        if dist.get_rank() == 0 and (step != -1 or manager.exclude_from_loading):
-            checkpoints.mark_start_of_run()
+        needs_mark = step != -1 or manager.exclude_from_loading
         folder = None if is_remote(manager.folder) or manager.load_only else manager.folder
-        self._resumption = resumption = Resumption(folder, self._settings, checkpoints, asked=None)
+        self._resumption = resumption = Resumption(
+            folder,
+            self._settings,
+            checkpoints,
+            asked=None,
+            before_listing=checkpoints.mark_start_of_run if needs_mark else None,
+        )
         resumption.hyperparameters.note_launch(manager.states)
         has_loaded = self._load(resumption, checkpoints, load, step)
         # torchtitan changes no setting but by its scheduler, so the state needs no record of them.
@@ -135,10 +140,10 @@ class _Checkpoints(DistributedCheckpoints):
         return [p for p in paths if step_of(p) == self._load_step or self.is_from_this_run(p)]
 
     def mark_start_of_run(self) -> None:
-        if not self.filesystem.isdir(self.folder) or self.filesystem.exists(self._mark):
+        if not kind_of(self.filesystem, self.folder) or kind_of(self.filesystem, self._mark):
             return
         stopped = Path(self.folder, FOLDER)
-        if self._load_step != -1 and any(stopped.glob("step-*")):
+        if self._load_step != -1 and any(name.startswith("step-") for name in names_in(stopped)):
             stopped.rename(f"{stopped}-set-aside-{secrets.token_hex(4)}")
         if run_id():
             self.filesystem.touch(self._mark)

@@ -14,6 +14,7 @@ from concurrent import futures
 from functools import cache, partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from elastic_agent.runtime.agreement import Agreement
@@ -24,12 +25,14 @@ from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout, step_o
 from elastic_agent.runtime.snapshots.buffers import free_of
 from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
 from elastic_agent.runtime.state.draft import Draft
+from elastic_agent.runtime.state.lockstep import RULE, Lockstep
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.schedule import Plan, Schedule
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored
+from elastic_agent.runtime.state.stoppages import Stoppages
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.threads import done, in_thread
 
@@ -86,6 +89,8 @@ class Committer:
         self._deciding = threading.Lock()  # It is held while the side thread uses the store.
         self._weights = weights
         self._states_size = 0  # as in `Packed`, of the last snapshot
+        self._lockstep, self._stoppages = Lockstep(agreement), Stoppages()
+        self._snapshots = 0  # that this rank has taken
 
     def start(self) -> None:
         """See that the restored step is in memory, and that a new neighbour has its copy."""
@@ -97,7 +102,7 @@ class Committer:
             self._pending = in_thread(partial(self._complete_restored, self._complete))
         else:
             self._take()
-            self._pending.result()
+            self._wait_for_snapshot()
         attachment.committed(self.step)
         self._stop = PlannedStop(attachment.listen(), self._agreement, self._patience_in_a_stop)
 
@@ -106,15 +111,16 @@ class Committer:
 
     def begin_commit(self, step: int) -> bool:
         """Return whether this commit must take a snapshot."""
+        self._stoppages.check()
         if self._every_time or self._pending.done():
-            self._pending.result()
+            self._wait_for_snapshot()
         self._must_stop = self._stop is not None and self._stop.is_due()
         return self._schedule.is_due(step) or self._must_stop
 
     def end_commit(self, step: int, *, takes_a_snapshot: bool, spent: float = 0.0) -> None:
         """`spent` is the seconds that it has taken to get the objects for the snapshot."""
         if takes_a_snapshot:
-            self._pending.result()  # If the schedule has asked for this one, that is all but over.
+            self._wait_for_snapshot()  # If the schedule has asked for this one, that is brief.
         self.step = step
         self._weights.note_commit()
         if takes_a_snapshot:
@@ -124,9 +130,16 @@ class Committer:
         if self._stop and self._must_stop:
             self._stop.wait(self._pending)
 
-    def wait(self) -> None:
-        """Wait for the snapshot that is under way, and so for the other ranks."""
-        self._pending.result()
+    def finish(self) -> None:
+        """After the last commit: wait for the snapshot under way, and so for the other ranks."""
+        self._wait_for_snapshot()
+        self.check_end(may_raise=True)
+
+    def check_end(self, *, may_raise: bool) -> None:
+        """Compare the last commit with the other ranks'. The side thread must be at rest."""
+        if not self._is_aborted():
+            saves = self._save_every is not None
+            self._lockstep.check_end(self._snapshots, self.step, saves=saves, may_raise=may_raise)
 
     def is_as_in_last_snapshot(self) -> bool:
         """Whether the objects are as they were in this step's snapshot. This waits for the GPU."""
@@ -168,6 +181,11 @@ class Committer:
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
         draft.copy(buffer.begin(draft.layout), by_way_of_clones=False)
         self._seal(draft, buffer, self._label(at_exit=at_exit), needs_group=False)
+        if self._sealed != self.step and has_nccl_failed() and not self._is_aborted():
+            notice(
+                f"warning: NCCL has failed on rank {self._agreement.rank}, so step {self.step} "
+                "cannot be trusted, and the last checkpoint is of an earlier step."
+            )
 
     def cut_off(self) -> None:
         if self._stop:
@@ -180,7 +198,16 @@ class Committer:
         futures.wait([self._pending])
         self._pinned.unpin()
 
+    def _wait_for_snapshot(self) -> None:
+        if error := self._pending.exception():
+            with self._stoppages.fatal_errors():
+                raise error
+
     def _take(self, spent: float = 0.0) -> None:
+        with self._stoppages.fatal_errors():
+            self._begin_snapshot(spent)
+
+    def _begin_snapshot(self, spent: float) -> None:
         began = time.perf_counter() - spent
         self._schedule.taken()
         draft = Draft(packed := self._packer.pack(self._things))
@@ -197,15 +224,30 @@ class Committer:
         self._sealing = sealing = in_thread(seal) if draft.is_on_a_gpu else done(seal())
         cost = time.perf_counter() - began
 
+        self._snapshots = number = self._snapshots + 1
+
         def complete() -> None:
             if (on_the_gpu := sealing.result()) is not None:
+                is_first = self._check_lockstep(number, step_of(label.version))
                 self._holder.send_copy(label.version, self._complete)
-                self._agree(label.version, cost + on_the_gpu)
+                self._agree(label.version, cost + on_the_gpu, number if is_first else None)
                 self._load_saver()
 
         self._pending = in_thread(complete)
         if self._checker:
             self._checker.after_snapshot(label.version)
+
+    def _check_lockstep(self, number: int, step: int) -> bool:
+        """Return whether this rank is the first to take the snapshot, and so speaks for all."""
+        if not self._deciding.acquire(blocking=False):  # The worker is exiting.
+            return False
+        try:
+            is_first = self._lockstep.check_snapshot(number, step)
+        finally:
+            self._deciding.release()
+        if is_first:
+            self._stoppages.note_under_way(step)
+        return is_first
 
     def _grow(self, size: int) -> None:
         self._holder.reserve(size)
@@ -225,7 +267,7 @@ class Committer:
     def _seal(self, draft: Draft, buffer: Buffer, label: Label, needs_group: bool) -> float | None:
         """Return the seconds that it took of the GPU, or None if it does not count."""
         seconds = draft.finish()
-        if self._may_be_garbage(needs_group):
+        if self._may_be_garbage(step_of(label.version), needs_group):
             return None
         if self._checker and not self._checker.allows_snapshot():
             return None
@@ -233,15 +275,22 @@ class Committer:
         self._sealed = step_of(label.version)
         return seconds
 
-    def _may_be_garbage(self, needs_group: bool) -> bool:
+    def _may_be_garbage(self, step: int, needs_group: bool) -> bool:
         """An aborted collective returns garbage and raises nothing, and the optimizer applies it.
 
         The device's work is over, so if no abort has begun by now, none has touched the snapshot.
-        A group that is gone can no longer tell whether it was aborted.
+        A group that is gone can no longer tell whether it was aborted. Only collectives on a GPU
+        return garbage.
         """
-        return (
-            self._is_aborted() or has_nccl_failed() or (needs_group and not dist.is_initialized())
-        )
+        if self._is_aborted():
+            return True
+        if has_nccl_failed():
+            self._stoppages.note_nccl_failure(step)
+            return True
+        if needs_group and torch.cuda.is_initialized() and not dist.is_initialized():
+            self._stoppages.note_lost_group(step)
+            return True
+        return False
 
     def _complete_restored(self, version: str) -> None:
         attachment = self._attachment
@@ -250,15 +299,21 @@ class Committer:
         self._grow(Layout(snapshot.entries).size)
         self._agree(version, None)
 
-    def _agree(self, version: str, cost: float | None) -> None:
-        """With the other ranks: that it is complete, whether to save it, and when the next is."""
+    def _agree(self, version: str, cost: float | None, to_forget: int | None = None) -> None:
+        """With the other ranks: that it is complete, whether to save it, and when the next is.
+
+        `to_forget` is the snapshot's number, on the rank that was the first to take it.
+        """
         step, every = step_of(version), self._save_every
         wants_save = every is not None and step // every > self._saved // every
         wants_save = wants_save and not self._is_on_trial(step)
         is_saving = wants_save and not self._every_time and self._holder.is_saving()
         with self._deciding, contextlib.suppress(Cancelled):
-            [any_is_saving] = self._agreement.maximum(f"step/{step}", [int(is_saving)])
+            any_is_saving = self._meet(step, is_saving)
             self._complete = self._complete if self._is_on_trial(step) else version
+            if to_forget:
+                self._lockstep.forget(to_forget)
+                self._stoppages.note_complete()
             # This snapshot's own thread holds the GIL, too.
             cost = cost and cost + time.thread_time() + _COST_ELSEWHERE
             if cost and self._checker:
@@ -272,6 +327,19 @@ class Committer:
                     plan = Plan(*self._agreement.maximum(f"plan/{step}", proposal))
                 finally:
                     self._schedule.agree(plan)
+
+    def _meet(self, step: int, is_saving: bool) -> bool:
+        """Wait until every rank has the snapshot. Return whether any is still saving."""
+        try:
+            return bool(self._agreement.maximum(f"step/{step}", [int(is_saving)])[0])
+        except dist.DistStoreError as error:
+            if self.step == step:
+                raise
+            # The type and torch's words stay, as they tell the agent that this rank has waited.
+            raise dist.DistStoreError(
+                f"{error}. Rank {self._agreement.rank} is at step {self.step}, and another rank "
+                f"has not committed step {step}. {RULE}"
+            ) from None
 
     def _patience_in_a_stop(self) -> float:
         """If every commit has a snapshot, none is lost by giving up on a rank that is stuck."""

@@ -8,10 +8,11 @@ from typing import Any
 from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state.devices import own_gpu
+from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.settings import Settings
-from elastic_agent.runtime.state.sources import Foreign, Found, ReadResized, Restored, Sources
+from elastic_agent.runtime.state.sources import Foreign, Found, ReadResized, Restored
 from elastic_agent.runtime.state.state import State
 
 
@@ -44,14 +45,17 @@ class DeferredState(State):
         *,
         saves_only_in_a_stop: bool = False,
         ownership: Ownership | None = None,
+        disk: DiskAccess | None = None,
     ) -> None:
         """Every rank must make one at the same time.
 
-        A trainer gives the `ownership` of its own folder, and releases that itself.
+        A trainer gives the `ownership` of its own folder, and releases that itself. It looks
+        for its own checkpoints through the same `disk`, so that all waits share one limit.
         """
         super().__init__(**vars(settings))
         self._saves_only_in_a_stop = saves_only_in_a_stop
         self.ownership = self._ownership = ownership or self._ownership
+        self.disk = self._disk = disk or self._disk
         self._take_the_buffers()
         self._gpu = own_gpu(())
         with self._working():
@@ -70,9 +74,7 @@ class DeferredState(State):
         asked: str | bool | None = None,
     ) -> Found:
         with self._working():
-            sources = Sources(
-                self.attachment, self._folder, self.agreement, self.ownership, unreadable
-            )
+            sources = self._sources(unreadable)
             found = sources.find(read_resized, foreign)
         sources.report(found, asked)
         self._restored = found.restored
@@ -94,11 +96,14 @@ class DeferredState(State):
 
     def is_due(self, step: int) -> bool:
         """Call this at every step, with the one to run next. If it is true, `take` must follow."""
-        if self._attachment is None:
-            raise RuntimeError("these snapshots are closed, by close() or by another's restore.")
-        last = max(self._asked, self._restored.step)
-        if step < last or step == self._asked:
-            raise ValueError(f"step {step!r} follows step {last}. Give the step to run next.")
+        with self._refusals.counted():
+            if self._attachment is None:
+                raise RuntimeError(
+                    "these snapshots are closed, by close() or by another's restore."
+                )
+            last = max(self._asked, self._restored.step)
+            if step < last or step == self._asked:
+                raise ValueError(f"step {step!r} follows step {last}. Give the step to run next.")
         heartbeat()
         with self._working():
             if self._checker:

@@ -5,24 +5,26 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Callable
+import threading
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints import json_lines
+from elastic_agent.runtime.checkpoints.access import exists, is_lasting
 from elastic_agent.runtime.checkpoints.claim import Claim
-from elastic_agent.runtime.checkpoints.folder import OUR_STEP
-from elastic_agent.runtime.checkpoints.parts import METADATA, MismatchError, index_file
-from elastic_agent.runtime.errors import last_line
+from elastic_agent.runtime.checkpoints.files import METADATA, index_file
+from elastic_agent.runtime.checkpoints.folder import OUR_STEP, Folder
+from elastic_agent.runtime.checkpoints.parts import MismatchError
+from elastic_agent.runtime.checkpoints.writers import is_earlier
 from elastic_agent.runtime.holder.client import Attachment
+from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import is_this_run, run_id
+from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.threads import in_thread
 
-T = TypeVar("T")
-
-# A file system that takes longer to list a folder must not keep a job from its state in memory.
-LISTING_WAIT = 60.0
+CATCH_UP_EVERY = 1.0  # seconds
 
 
 class Ownership:
@@ -36,21 +38,42 @@ class Ownership:
         self._owner = run_id() or f"{socket.gethostname()}-{os.getpid()}"
         self._claim = Claim(self._claims, self._owner, "worker")
         self._undone_steps: list[int] = []
-        self.problem = ""  # why the folder could not be looked at
+        self._is_released = threading.Event()
         self.launches: list[dict[str, Any]] = []  # the earliest first
 
-    def acquire(self, attachment: Attachment, agreement: Agreement) -> None:
+    def acquire(self, attachment: Attachment, agreement: Agreement, disk: DiskAccess) -> None:
         """Call this on every rank. It raises on all of them if the folder is not for this job."""
         self._undone_steps = attachment.resume_rules["undone_steps"]
         if agreement.rank == 0:
-            refusal, self.problem = attempt(self._look)
-            agreement.put("refusal", refusal or "")
+            atexit.register(self.release)
+            agreement.put("refusal", disk.attempt(self._look, self.folder) or "")
         if refusal := agreement.get("refusal"):
             raise MismatchError(refusal)
         if agreement.rank in (0, agreement.size - 1):  # One node may be lost.
             attachment.holder.keep_claim(self._claims, self._owner)
 
+    def catch_up(self, folder: Folder, writer: str) -> Future[None]:
+        """Call this on rank 0 if the restore could not take `folder` over.
+
+        A thread then does so once the disk is back, unless a later round or another job has.
+        """
+
+        def take_over() -> None:
+            if refusal := self._look():
+                notice(f"warning: {refusal}")
+            elif not (is_earlier(writer, folder.writer()) or self._is_released.is_set()):
+                folder.take_over(writer)
+
+        def keep_trying() -> None:
+            while not self._is_released.wait(CATCH_UP_EVERY):
+                with contextlib.suppress(OSError):
+                    take_over()
+                    return
+
+        return in_thread(keep_trying)
+
     def release(self) -> None:
+        self._is_released.set()
         self._claim.release()
         atexit.unregister(self.release)
 
@@ -76,13 +99,18 @@ class Ownership:
             "asked": asked,
             "began_from": began_from,
         }
-        if not (self.problem or self.own_launch or self.launches[-1:] == [launch]):
-            attempt(lambda: json_lines.append(self._log, launch))
+        if self.own_launch or self.launches[-1:] == [launch]:
+            return
+        try:
+            json_lines.append(self._log, launch)
+        except OSError as error:
+            if not is_lasting(error):
+                raise
 
     def _look(self) -> str:
         """Claim the folder, or return why that must not be done."""
         folder = self.folder
-        has_parts = os.path.exists(folder / METADATA) or os.path.exists(index_file(folder, 0))
+        has_parts = exists(folder / METADATA) or exists(index_file(folder, 0))
         if has_parts or OUR_STEP.fullmatch(folder.name):
             return (
                 f"{folder} is one step of a checkpoint folder. To go on from the newest step, give "
@@ -96,15 +124,5 @@ class Ownership:
                 f"{folder} is in use by another job ({rival}). Give each job a folder of its own, "
                 "or wait for that job to end."
             )
-        atexit.register(self.release)
         self.launches = json_lines.read(self._log)
         return ""
-
-
-def attempt(work: Callable[[], T]) -> tuple[T | None, str]:
-    """Return what some work on a file system returns, or else what is wrong."""
-    future = in_thread(work)
-    try:
-        return future.result(LISTING_WAIT), ""
-    except Exception as error:
-        return None, last_line(error) if future.done() else "it does not answer"

@@ -1,7 +1,8 @@
 """Finds the latest step that every rank can have, in memory or on disk, and restores it."""
 
+import os
 import textwrap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,20 +10,24 @@ from typing import Any, NamedTuple
 import torch
 
 from elastic_agent.runtime.agreement import Agreement
+from elastic_agent.runtime.checkpoints.access import is_lasting, system_failure
+from elastic_agent.runtime.checkpoints.files import mark_as_damaged
 from elastic_agent.runtime.checkpoints.folder import Folder, Saved
-from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
-from elastic_agent.runtime.errors import UnfitNodeError, last_line
+from elastic_agent.runtime.checkpoints.writers import writer_name
+from elastic_agent.runtime.errors import DamageError, DiskError, UnfitNodeError
 from elastic_agent.runtime.holder.client import Attachment
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import StateLostError
+from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.hyperparameters import Hyperparameters
-from elastic_agent.runtime.state.in_memory import newest_in_memory
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
-from elastic_agent.runtime.state.ownership import Ownership, attempt
+from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.resharding import Resharded
 
 _LONGEST_LIST = 500  # characters
@@ -68,6 +73,15 @@ class Found:
     saved_by: str | None = None  # the run, if it is from the disk
 
 
+class _Survey(NamedTuple):
+    """What rank 0 has found in the folder."""
+
+    is_listed: bool = False
+    writer: str = ""  # before this round
+    checkpoints: Sequence[tuple[int, str, str]] = ()  # those for this run: step, name and run
+    unmade: str = ""  # why the folder cannot be made
+
+
 class Sources:
     """Every rank must use one at the same time."""
 
@@ -77,13 +91,21 @@ class Sources:
         folder: Folder | None,
         agreement: Agreement,
         ownership: Ownership | None,
+        disk: DiskAccess,
+        in_memory: str | None,
         unreadable: Exception | None = None,
     ) -> None:
-        """`unreadable` says why there may be more on disk than is found, if that is known."""
+        """
+        Args:
+            in_memory: The newest version that every rank can have from memory.
+            unreadable: Why there may be more on disk than is found, if that is known.
+        """
         self._attachment, self._folder, self._agreement = attachment, folder, agreement
-        self._ownership = ownership
+        self._ownership, self._disk, self._in_memory = ownership, disk, in_memory
         self._on_disk: list[Saved] = []
-        self._writers = [agreement.name]
+        restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
+        self._writer = writer_name(agreement.name, run_id(), restarts)
+        self._writers = [self._writer]
         self._unreadable = unreadable
 
     def restore(
@@ -111,7 +133,7 @@ class Sources:
         return restored
 
     def find(self, read_resized: ReadResized, foreign: Foreign | None = None) -> Found:
-        version = newest_in_memory(self._attachment, self._agreement)
+        version = self._in_memory
         newest = step_of(version) if version else -1
         # At the same step ours is the better, as it has every rank's random generators.
         if foreign and version and (foreign.lacks or foreign.step <= newest):
@@ -144,7 +166,11 @@ class Sources:
     def report(self, found: Found, asked: str | bool | None = None) -> None:
         """Tell the user and the folder what the run goes on from. `asked` is the script's wish."""
         if self._ownership and self._agreement.rank == 0:
-            self._ownership.note_launch(began_from=found.saved_by, asked=asked)
+            began_from = found.saved_by
+            if found.restored.version:  # An earlier round has begun, and could not note that.
+                began_from = next((one.run for one in self._on_disk if one.run != run_id()), None)
+            note = partial(self._ownership.note_launch, began_from=began_from, asked=asked)
+            self._disk.attempt(note, self._ownership.folder)
         step, source = found.restored.step, found.restored.source
         if not source:
             self._say("there is nothing to restore: starting at step 0.")
@@ -164,99 +190,117 @@ class Sources:
         """List the checkpoints, and raise on a node that cannot see what the others do."""
         agreement = self._agreement
         if agreement.rank == 0:
-            found, problem = None, self._ownership.problem if self._ownership else ""
-            if not problem:
-                found, problem = attempt(partial(self._take_over, folder))
-            agreement.put("on disk", [found or ["", []], problem])
-        (writer, listed), problem = agreement.get("on disk")
-        self._on_disk = [Saved(step, folder.path / name, run) for step, name, run in listed]
-        self._writers.append(writer)
-        if problem:
-            self._say(f"warning: cannot use checkpoint_dir {folder.path}: {problem}.")
-            self._unreadable = ValueError(
-                f"checkpoint_dir {folder.path} cannot be made or read: {problem}. "
+            agreement.put("on disk", self._take_over(folder))
+        survey = _Survey(*agreement.get("on disk"))
+        self._on_disk = [Saved(step, folder.path / n, run) for step, n, run in survey.checkpoints]
+        self._writers.append(survey.writer)
+        if survey.unmade:
+            self._say(f"warning: cannot use checkpoint_dir {folder.path}: {survey.unmade}.")
+            self._unreadable = DiskError(
+                f"checkpoint_dir {folder.path} cannot be made: {survey.unmade}. "
                 "Give a folder that every rank can write to."
             )
-        if agreement.size > 1:
+        if agreement.size > 1 and survey.is_listed:
             self._compare_views(folder)
 
-    def _take_over(self, folder: Folder) -> tuple[str, list[tuple[int, str, str]]]:
-        """Return the round that was the folder's writer, and the checkpoints for this run."""
-        writer = folder.writer()
-        try:
-            folder.take_over(self._agreement.name)
-        except OSError as error:
-            if not folder.path.is_dir():
-                raise
-            notice(f"warning: cannot write to checkpoint_dir {folder.path}: {error.strerror}.")
-        usable, ownership = [], self._ownership
-        for step, path, run in folder.checkpoints():
+    def _take_over(self, folder: Folder) -> _Survey:
+        """Become the folder's writer now or else later, and list this run's checkpoints."""
+        attempt, ownership = partial(self._disk.attempt, where=folder.path), self._ownership
+        writer = attempt(folder.writer)
+        refusal = attempt(partial(self._become_writer, folder))
+        if ownership and refusal != "":
+            ownership.catch_up(folder, self._writer)
+        listed = attempt(folder.checkpoints)
+        if listed is None:
+            return _Survey(writer=writer or "")
+        if refusal and not attempt(folder.path.is_dir):
+            return _Survey(True, unmade=refusal)
+        if refusal:
+            notice(f"warning: cannot write to checkpoint_dir {folder.path}: {refusal}.")
+        usable = []
+        for step, path, run in listed:
             if ownership and ownership.is_undone(step, run):
-                folder.remove(path)
+                attempt(partial(folder.discard, path))
             elif ownership and not ownership.accepts(run):
                 notice(f"warning: {path} is from another run, and is passed over.")
             else:
                 usable.append((step, path.name, run))
-        return writer, usable
+        return _Survey(True, writer or "", usable)
+
+    def _become_writer(self, folder: Folder) -> str:
+        """Return why the file system refuses that, if it does."""
+        try:
+            folder.take_over(self._writer)
+        except OSError as error:
+            if not is_lasting(error) and not isinstance(error, FileNotFoundError):
+                raise
+            return str(error)
+        return ""
 
     def _compare_views(self, folder: Folder) -> None:
+        """A rank whose look has failed shows nothing about its node's mounts."""
         agreement, size = self._agreement, self._agreement.size
 
         def look() -> dict[str, bool]:
             # Either of the first two shows that some round's nodes all had this very folder.
-            is_known = bool(folder.checkpoints()) or folder.is_shared()
-            return {"known": is_known, "current": folder.writer() == agreement.name}
+            is_known = folder.is_shared() or folder.has_checkpoints()
+            is_current = folder.writer() == self._writer
+            return {"known": is_known, "unknown": not is_known, "current": is_current}
 
-        view = attempt(look)[0] or {"known": False, "current": False}
+        view = self._disk.attempt(look, folder.path)
+        view = view or {"known": False, "unknown": False, "current": False}
         counts = agreement.counts("folder", view)
-        if size / 2 <= counts["known"] < size:
-            if not view["known"]:
+        if counts["unknown"] and counts["known"] >= size / 2:
+            if view["unknown"]:
                 raise UnfitNodeError(
                     f"this node cannot see checkpoint_dir {folder.path}, which the job's other "
                     "nodes share. Mount it here."
                 )
             agreement.barrier("never met")  # The round ends with that node's error.
-        elif 0 < counts["known"] < size:
+        elif counts["unknown"] and counts["known"]:
             text = f"only {counts['known']} of {size} ranks can see what is in {folder.path}"
             self._say(f"warning: {text}.")
             self._on_disk = []
             self._unreadable = StateLostError(f"{text}. Mount it on every node.")
         elif counts["current"] == size and agreement.rank == 0:
-            attempt(folder.mark_as_shared)
+            self._disk.attempt(folder.mark_as_shared, folder.path)
 
     def _read_from_disk(self, saved: Saved, read_resized: ReadResized) -> Found | None:
-        """Return None if any rank's part is damaged."""
-        agreement, found = self._agreement, None
-        step, path, run = saved
-        restored = Restored(step, None, step, self._writers, source=str(path.parent))
+        """Return None if any rank's part is damaged, or is unreadable and memory can serve."""
+        agreement, path, found = self._agreement, saved.path, None
         try:
-            checkpoint = Checkpoint(path)
-            if agreement.rank == 0:
-                checkpoint.check_metadata()
-            if checkpoint.size == agreement.size:
-                part = checkpoint.part(agreement.rank)
-                found = Found(restored, part.read_all(), part, saved_by=run)
-            else:
-                found = Found(restored, resized=read_resized(checkpoint, step), saved_by=run)
-        except MismatchError:
-            raise
+            if not self._disk.has_failed:
+                found = self._disk.retrying(partial(self._read, saved, read_resized))
+        except DamageError as error:
+            notice(f"warning: {path} is torn on rank {agreement.rank}, and is passed over: {error}")
+            mark_as_damaged(path)
         except Exception as error:
-            notice(
-                f"warning: {path} is torn on rank {agreement.rank}, and is passed "
-                f"over: {last_line(error)}"
-            )
+            if not system_failure(error):
+                raise
+            self._disk.fail(f"{path} on rank {agreement.rank}", error)
         is_whole = agreement.intersection(f"load/{path.name}", ["whole"] if found else [])
         return found if is_whole else None
+
+    def _read(self, saved: Saved, read_resized: ReadResized) -> Found:
+        step, path, run = saved
+        restored = Restored(step, None, step, self._writers, source=str(path.parent))
+        checkpoint = Checkpoint(path)
+        if self._agreement.rank == 0:
+            checkpoint.check_metadata()
+        if checkpoint.size != self._agreement.size:
+            return Found(restored, resized=read_resized(checkpoint, step), saved_by=run)
+        part = checkpoint.part(self._agreement.rank)
+        return Found(restored, part.read_all(), part, saved_by=run)
 
     def _refuse_to_start_afresh(self) -> None:
         if self._unreadable:
             raise self._unreadable
         if self._folder and self._on_disk:
             raise StateLostError(
-                f"every checkpoint in {self._folder.path} is torn or cannot be read, as the "
-                "warnings above say. To start from step 0, give another checkpoint_dir."
+                f"every checkpoint in {self._folder.path} is torn, as the warnings above say. "
+                "To start from step 0, give another checkpoint_dir."
             )
-        if self._folder and (others := attempt(self._folder.others)[0]):
+        if self._folder and (others := self._disk.attempt(self._folder.others, self._folder.path)):
             raise StateLostError(
                 f"{self._folder.path} has {others[-1]}, which another program has saved. "
                 "SnapshotStorage can go on from such a checkpoint. With State, load it yourself "

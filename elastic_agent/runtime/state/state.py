@@ -23,12 +23,15 @@ from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state import objects as stateful
 from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu
+from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.hyperparameters import Choice, Hyperparameters
+from elastic_agent.runtime.state.in_memory import newest_in_memory
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.sources import Restored, Sources
+from elastic_agent.runtime.state.stoppages import Refusals
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.state.wrappers import unwrapped
 
@@ -90,11 +93,16 @@ class State:
         )
         self._folder = self._settings.folder  # The script may change its directory later.
         self._ownership = Ownership(self._folder.path) if self._folder else None
+        self._disk = DiskAccess()
+        self._in_memory: str | None = (
+            None  # the version to restore, unless the disk has a later one
+        )
         self._agreement: Agreement | None = None
         self._attachment: Attachment | None = None
         self._committer: Committer | None = None
         self._checker: ResumeChecker | None = None
         self._has_restored = False
+        self._refusals = Refusals()
         self._gpu = NO_GPU
         self._handled_at_start = sys.exc_info()[1]
 
@@ -128,25 +136,33 @@ class State:
     def commit(self, step: SupportsIndex) -> None:
         """Say that the objects given to `restore` are ready to run `step`. Call it at every step.
 
-        Now and then it copies them, as `overhead` allows. It never waits for a GPU.
+        Now and then it copies them, as `overhead` allows. It never waits for a GPU. Do not catch
+        its errors: after a failed snapshot no other can be taken, so the next call raises too.
         """
-        if self._committer is None:
-            raise RuntimeError(
-                "this State is closed, by close() or by another one's restore(). Give all objects "
-                "to one State."
-                if self._has_restored
-                else "call state.restore(...) before state.commit()."
-            )
-        if (step := as_step(step)) <= self._committer.step:
-            raise ValueError(
-                f"commit({step!r}) follows step {self._committer.step}. Give the step to run next."
-            )
+        with self._refusals.counted():
+            committer = self._require_committer()
+            if (step := as_step(step)) <= committer.step:
+                raise ValueError(
+                    f"commit({step!r}) follows step {committer.step}. Give the step to run next."
+                )
         heartbeat()
         with self._working():
             if self._checker:
                 self._checker.at_commit(step)
                 self._check()
-            self._committer.commit(step)
+            committer.commit(step)
+
+    def _require_committer(self) -> Committer:
+        if self._committer:
+            return self._committer
+        if not self._has_restored:
+            raise RuntimeError("call state.restore(...) before state.commit().")
+        if State._open is self:
+            raise RuntimeError("this State's restore() has failed. Do not catch its errors.")
+        raise RuntimeError(
+            "this State is closed, by close() or by another one's restore(). Give all objects "
+            "to one State."
+        )
 
     def close(self) -> None:
         """Save the last commit, and wait for that. It happens at exit otherwise.
@@ -195,11 +211,10 @@ class State:
         atexit.register(self._at_exit)
 
     def _restore(self, objects: dict[str, Any]) -> int:
-        attachment, agreement = self._connect()
+        self._connect()
         self._packer = Packer(objects)
         self._hyperparameters.note_launch(objects)
-        sources = Sources(attachment, self._folder, agreement, self._ownership)
-        restored = sources.restore(
+        restored = self._sources().restore(
             objects, self._packer.originals, self._hyperparameters, self._settings.reset
         )
         self._packer.hyperparameters = self._hyperparameters.record
@@ -228,9 +243,24 @@ class State:
         self._check()  # An abort that came before the attachment existed has not cut it off.
         is_update = bool(self._attachment.resume_rules["version"])
         self._hyperparameters = Hyperparameters(self._settings.hyperparameters, is_update=is_update)
+        # Memory comes first, as it decides how long the disk is worth waiting for.
+        self._in_memory = newest_in_memory(self._attachment, self._agreement)
+        self._disk.is_optional = self._in_memory is not None
         if self._ownership:
-            self._ownership.acquire(self._attachment, self._agreement)
+            self._ownership.acquire(self._attachment, self._agreement, self._disk)
         return self._attachment, self._agreement
+
+    def _sources(self, unreadable: Exception | None = None) -> Sources:
+        assert self._attachment and self._agreement
+        return Sources(
+            self._attachment,
+            self._folder,
+            self._agreement,
+            self._ownership,
+            self._disk,
+            self._in_memory,
+            unreadable,
+        )
 
     def _start(self, objects: Mapping[str, Any], restored: Restored) -> None:
         assert self._attachment and self._agreement
@@ -307,7 +337,7 @@ class State:
         if self._checker:
             self._checker.wait(None)
         if self._committer:
-            self._committer.wait()
+            self._committer.finish()
 
     def _at_exit(self) -> None:
         committer, attachment = self._committer, self._attachment
@@ -320,8 +350,14 @@ class State:
             self._checker.close()
         if not (committer and attachment):
             return
-        if not committer.stop_waiting(1 if has_failed else None) or has_failed or not self._folder:
+        if not committer.stop_waiting(1 if has_failed else None) or not self._folder:
             return
+        if has_failed:
+            if isinstance(sys.last_value, KeyboardInterrupt) and not attachment.is_the_agents:
+                # The objects may be in the middle of a step, so only a snapshot can be saved.
+                attachment.holder.save_last(True, EXIT_WAIT)
+            return
+        committer.check_end(may_raise=False)
         try:
             with torch.cuda.device(self._gpu):
                 if self._takes_a_last_snapshot:

@@ -1,0 +1,91 @@
+"""Makes sure that the training does not go on in silence after its snapshots have stopped."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from elastic_agent.runtime.errors import SnapshotsStopped, last_line
+from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.state.lockstep import RULE
+
+OVERDUE_AFTER = 60.0  # seconds
+MOST_REFUSALS = 10  # in a row
+
+
+class Stoppages:
+    """One rank's. The training thread calls `check` at every commit, and any thread the rest."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._failure: BaseException | None = None
+        self._fatal: tuple[float, str] | None = None  # from when a commit raises, and why
+        self._under_way: tuple[float, int] | None = None  # since when, and the snapshot's step
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def fatal_errors(self) -> Iterator[None]:
+        """After an error in this block, the other ranks wait for a snapshot that never comes."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def note_under_way(self, step: int) -> None:
+        self._under_way = self._clock(), step
+
+    def note_complete(self) -> None:
+        self._under_way = None
+
+    def note_lost_group(self, step: int) -> None:
+        self._fatal = self._fatal or (
+            self._clock(),
+            f"the process group was destroyed during the snapshot of step {step}, so that "
+            "snapshot cannot be trusted. Keep the default group until the State is closed.",
+        )
+
+    def note_nccl_failure(self, step: int) -> None:
+        """The agent or torch ends the round for that, and can tell better whose fault it is."""
+        self._fatal = self._fatal or (
+            self._clock() + OVERDUE_AFTER,
+            f"NCCL had failed by step {step}, so no later state can be trusted. Let the worker "
+            "exit after a failed collective.",
+        )
+
+    def check(self) -> None:
+        if self._failure:
+            raise SnapshotsStopped(
+                f"a snapshot has failed ({last_line(self._failure)}), and the script has gone on. "
+                "No later snapshot can be taken. Do not catch the errors of commit()."
+            ) from self._failure
+        if self._fatal and self._clock() >= self._fatal[0]:
+            raise SnapshotsStopped(self._fatal[1])
+        under_way = self._under_way
+        if under_way and not self._has_warned and self._clock() - under_way[0] > OVERDUE_AFTER:
+            self._has_warned = True
+            notice(
+                f"warning: the snapshot of step {under_way[1]} is not complete after "
+                f"{OVERDUE_AFTER:g} s, and until then no other is taken or saved. It waits for "
+                f"another rank's commit, or for its copy on another node. {RULE}"
+            )
+
+
+class Refusals:
+    """Counts the commits in a row that were refused, as for a step that does not rise."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    @contextlib.contextmanager
+    def counted(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._count += 1
+            if self._count < MOST_REFUSALS:
+                raise
+            raise SnapshotsStopped(
+                f"{self._count} commits in a row were refused, and the script has caught the "
+                f"errors: {last_line(error)}"
+            ) from None
+        self._count = 0
