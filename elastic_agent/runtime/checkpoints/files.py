@@ -17,7 +17,9 @@ METADATA = ".metadata"
 DAMAGED = ".damaged"  # A restore leaves this mark on a checkpoint that it has found damaged.
 OUR_FILE = re.compile(r"rank-[0-9]+|__[0-9]+_[01]\.distcp|about\.json|\.metadata|\.damaged")
 
-_CHECKSUM = "checksum"  # in an index, of all its other fields. Up to version 0.5.0 there is none.
+# An index's last field is a checksum of its text without that field. Up to version 0.5.0 there is
+# none. A later format must keep this rule or drop the field, or this release takes it for damaged.
+_CHECKSUM = b', "checksum": '
 
 
 def index_file(folder: Path, rank: int) -> Path:
@@ -33,15 +35,17 @@ def digest_of_metadata(folder: Path) -> str:
 
 
 def encode_index(index: Mapping[str, Any]) -> bytes:
-    return json.dumps({**index, _CHECKSUM: _checksum(index)}).encode()
+    text = json.dumps(index).encode()
+    return text[:-1] + _CHECKSUM + _ending(text)
 
 
 def read_index(folder: Path, rank: int) -> dict[str, Any]:
     with detecting_damage(folder):
-        index = dict(json.loads(index_file(folder, rank).read_bytes()))
-        if _CHECKSUM in index and index.pop(_CHECKSUM) != _checksum(index):
+        text = index_file(folder, rank).read_bytes()
+        fields, has_checksum, ending = text.rpartition(_CHECKSUM)
+        if has_checksum and ending != _ending(text := fields + b"}"):
             raise DamageError(f"rank {rank}'s index is not as it was saved")
-        return index
+        return dict(json.loads(text))
 
 
 def read_about(folder: Path) -> tuple[int, str] | None:
@@ -112,5 +116,5 @@ def detecting_damage(folder: Path) -> Iterator[None]:
         raise DamageError(text) from error
 
 
-def _checksum(index: Mapping[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(index).encode())
+def _ending(text: bytes) -> bytes:
+    return b'"%s"}' % xxhash.xxh3_128_hexdigest(text).encode()

@@ -267,7 +267,7 @@ class Committer:
     def _seal(self, draft: Draft, buffer: Buffer, label: Label, needs_group: bool) -> float | None:
         """Return the seconds that it took of the GPU, or None if it does not count."""
         seconds = draft.finish()
-        if self._may_be_garbage(step_of(label.version), needs_group):
+        if self._may_be_garbage(needs_group):
             return None
         if self._checker and not self._checker.allows_snapshot():
             return None
@@ -275,7 +275,7 @@ class Committer:
         self._sealed = step_of(label.version)
         return seconds
 
-    def _may_be_garbage(self, step: int, needs_group: bool) -> bool:
+    def _may_be_garbage(self, needs_group: bool) -> bool:
         """An aborted collective returns garbage and raises nothing, and the optimizer applies it.
 
         The device's work is over, so if no abort has begun by now, none has touched the snapshot.
@@ -285,10 +285,10 @@ class Committer:
         if self._is_aborted():
             return True
         if has_nccl_failed():
-            self._stoppages.note_nccl_failure(step)
+            self._stoppages.note_nccl_failure(self.step)
             return True
         if needs_group and torch.cuda.is_initialized() and not dist.is_initialized():
-            self._stoppages.note_lost_group(step)
+            self._stoppages.note_lost_group(self.step)
             return True
         return False
 

@@ -40,7 +40,7 @@ class Stoppages:
     def note_lost_group(self, step: int) -> None:
         self._fatal = self._fatal or (
             self._clock(),
-            f"the process group was destroyed during the snapshot of step {step}, so that "
+            f"the process group was destroyed by step {step}, during a snapshot, so that "
             "snapshot cannot be trusted. Keep the default group until the State is closed.",
         )
 
