@@ -74,6 +74,7 @@ def main():
 
     print(f"weights: {weights}\nwithout faults: {calm}")
     assert weights == calm, "the weights differ"
+    assert not storm.problems, "\n".join(storm.problems)
     for name, early, late in storm.growth():
         assert late <= 1.02 * early + 3, f"{name} grew"
     shutil.rmtree(folder)

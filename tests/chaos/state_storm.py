@@ -14,8 +14,8 @@ from tests.chaos.storm import VETERAN, Storm
 from tests.support.cluster import until
 
 SHARE_WITH_A_BAD_DISK = 0.12  # of the restarts
-# The victim takes a snapshot every 10 steps at least. The last one may not have its copy yet.
-MOST_STEPS_LOST = 25
+# The victim takes a snapshot every 5 steps at least. The last one may not have its copy yet.
+MOST_STEPS_LOST = 12
 MOST_RESTARTS_WITHOUT_A_SAVE = 10
 LONG_OUTAGE = 12  # seconds. A save gives up its retries before that.
 NEVER_SAID = ("StateLostError", "SNAPSHOTS HAVE STOPPED", "is torn", "is from another run")
@@ -64,6 +64,7 @@ class StateStorm(Storm):
 
     def begin(self):
         super().begin()
+        self._add_spare()  # With two, fewer restarts wait for a cold start.
         self._until_saved()
 
     def strike(self):
@@ -71,8 +72,6 @@ class StateStorm(Storm):
         super().strike()
         self._check_restores(list((self.faults - before).elements()), saved)
         self._check_saves()
-        # A cold start costs more than this wait. Faults in a restart still cause some.
-        until(lambda: any(spare["warm"] for spare in self._status()["spares"]), "a warm spare")
 
     def spoil_a_node(self, kind):
         saved = self.disk.saved_step()
@@ -126,9 +125,9 @@ class StateStorm(Storm):
         until(lambda: self.disk.was_met(kind), "a call on the bad disk")
         time.sleep(LONG_OUTAGE if self.chance.random() < 0.1 else 0)
         step = self._last_step()
-        until(lambda: self._last_step() > step + 10, "training on a bad disk")
+        until(lambda: self._last_step() > step + 5, "training on a bad disk")
         self._mend_disk()
-        assert self._status()["round"] == round_, "a bad disk has caused a restart"
+        self._expect(self._status()["round"] == round_, "a bad disk has caused a restart")
         return False, lambda: None
 
     def _possible_faults(self, status):
@@ -190,11 +189,11 @@ class StateStorm(Storm):
                 continue
             print(f"round {round_}: {restore}", flush=True)
             self.restores[incident].append(restore)
-            assert restore.step >= saved, f"step {saved} was on disk"
+            self._expect(restore.step >= saved, f"step {saved} was on disk")
             if incident != "faults on both nodes":
                 most = 0 if incident == "a drain or SIGTERM" else MOST_STEPS_LOST
-                assert restore.source == "memory", f"the state in memory was lost by {names}"
-                assert restore.lost <= most, f"{names} may cost {most} steps"
+                self._expect(restore.source == "memory", f"{names} lost the state in memory")
+                self._expect(restore.lost <= most, f"{names} cost more than {most} steps")
         self._checked = latest
 
     def _restore_of(self, round_):
@@ -216,13 +215,13 @@ class StateStorm(Storm):
         if step > self._last_save[0]:
             self._last_save = step, round_
         starved = round_ - self._last_save[1]
-        assert starved <= MOST_RESTARTS_WITHOUT_A_SAVE, f"no save in {starved} restarts"
+        self._expect(starved <= MOST_RESTARTS_WITHOUT_A_SAVE, f"no save in {starved} restarts")
 
     def _check_promises(self):
         super()._check_promises()
         output = self._output()
         for words in NEVER_SAID:
-            assert words not in output, f"an agent has said {words!r}"
+            self._expect(words not in output, f"an agent has said {words!r}")
 
     def _last_step(self, before=float("inf")):
         """The last step that rank 0 has committed, in the latest round that has trained."""

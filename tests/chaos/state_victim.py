@@ -23,8 +23,8 @@ import train  # noqa: E402
 
 import elastic_agent  # noqa: E402
 
-SAVE_EVERY = 10
-PAUSE = 0.1  # seconds after each step
+SAVE_EVERY = 5
+PAUSE = 0.2  # seconds after each step
 WIDTH = 16
 
 

@@ -53,6 +53,7 @@ class Storm:
         self.bad_nodes = bad_nodes.OF_WORKERS | (bad_nodes.OF_LINKS if has_bad_links else {})
         self._spoiled = set()  # nodes
         self.samples = []
+        self.problems = []  # They fail the run at its end, so that one run can show several.
         self._names = (f"node{number}" for number in itertools.count())
         self._places = {}  # each node's network namespace and address
         self._rejoined = set()  # a node's last round before it left and came back, and the node
@@ -315,6 +316,11 @@ class Storm:
             "keys besides the history and the exclusions": len(keys),
         }
 
+    def _expect(self, condition, problem):
+        if not condition:
+            self.problems.append(f"round {self._status()['round']}: {problem}")
+            print(f"PROBLEM in {self.problems[-1]}", flush=True)
+
     def _output(self):
         return "".join(agent.output for agent in self.cluster.agents)
 
@@ -332,7 +338,7 @@ class Storm:
             )
         harmless = sum(self.faults[name] for name in self.harmless)
         status, allowed = self._status(), self.faults.total() - harmless + len(self._spoiled)
-        assert status["restarts"] - 1 <= allowed, "too many restarts"
+        self._expect(status["restarts"] - 1 <= allowed, "too many restarts")
         assert {e["node"] for e in status["excluded"]} <= self._spoiled, (
             "a healthy node is excluded"
         )
