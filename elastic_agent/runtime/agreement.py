@@ -21,6 +21,8 @@ NO_LIMIT = timedelta(days=7)  # The store has no value for "no timeout".
 # each, and a large job overflows its backlog.
 CONNECT_WAIT = 5.0
 CONNECT_WAIT_PER_RANK = 0.01
+# torch's store closes the connection for a value of more than 8 MiB.
+_PIECE = 4 << 20
 
 
 class Agreement:
@@ -68,6 +70,22 @@ class Agreement:
 
     def put(self, key: str, value: object) -> None:
         self._store.set(key, json.dumps(value))
+
+    def put_long(self, key: str, value: object) -> None:
+        """For a value that grows with the state. Use `get_long` and `delete_long` with it."""
+        text = json.dumps(value)
+        starts = range(0, len(text), _PIECE)
+        for number, start in enumerate(starts):
+            self._store.set(f"{key}/{number}", text[start : start + _PIECE])
+        self.put(key, len(starts))
+
+    def get_long(self, key: str) -> Any:
+        return json.loads(b"".join(self._store.get(f"{key}/{n}") for n in range(self.get(key))))
+
+    def delete_long(self, key: str) -> None:
+        for number in range(self.get(key)):
+            self.delete(f"{key}/{number}")
+        self.delete(key)
 
     def put_if_new(self, key: str, value: object) -> Any:
         """Return the value that was put first."""

@@ -306,7 +306,9 @@ class HolderProcess:
             case ["grown", int(size)] if size > 1.1 * self._logged_size + (64 << 20):
                 self._logged_size = size
                 log.info("snapshots now take %s of this node's memory.", amount(size))
-            case ["failed save", str(text)]:
+            case ["no saver", _] if round_.has_stopped:
+                return  # The round's store had gone before the child could connect to it.
+            case ["failed save" | "no saver", str(text)]:
                 round_.failed_saves += 1
                 round_.save_error = _one_line(text)
                 self._log.has_unfinished_save = False

@@ -14,8 +14,9 @@ import torch.distributed as dist
 import xxhash
 
 from elastic_agent.runtime.agreement import Agreement
-from elastic_agent.runtime.checkpoints import parts
-from elastic_agent.runtime.checkpoints.folder import ABOUT, Folder, synced
+from elastic_agent.runtime.checkpoints import files, parts
+from elastic_agent.runtime.checkpoints.access import exists, retrying
+from elastic_agent.runtime.checkpoints.folder import Folder, synced
 from elastic_agent.runtime.checkpoints.metadata import write_metadata
 from elastic_agent.runtime.checkpoints.outline import SKELETON, outline, paths_of
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
@@ -88,8 +89,8 @@ class Saver:
                 name: digest_of(e, snapshot.data[name]) for name, e in snapshot.entries.items()
             }
         if rank == 0:
-            agreement.put(f"{topic}/digests", list(digests.values()))
-        elsewhere = set(agreement.get(f"{topic}/digests") if rank else ())
+            agreement.put_long(f"{topic}/digests", list(digests.values()))
+        elsewhere = set(agreement.get_long(f"{topic}/digests") if rank else ())
         # Ranks with the same shards, as under HSDP, are twins. The first to come writes them.
         shards = {} if isinstance(snapshot, Exception) else _shards(snapshot, digests, elsewhere)
         claim = f"{topic}/twin/{xxhash.xxh3_128_hexdigest(json.dumps(shards).encode())}"
@@ -103,19 +104,23 @@ class Saver:
             if rank == 0:
                 self._folder.check_writer(self._writers)
                 self._folder.remove_partials(sparing=partial)
-            self._write(partial, snapshot, digests, elsewhere, twin)
+            retrying(lambda: self._write(partial, snapshot, digests, elsewhere, twin))
         except Exception as error:
             agreement.put_if_new(f"{topic}/error", f"on rank {rank}, {last_line(error)}")
         agreement.barrier(topic)
         agreement.delete(claim)
+        problem = None
         if rank == 0:
             problem = agreement.put_if_new(f"{topic}/error", "")
-            for name in ("digests", "error"):
-                agreement.delete(f"{topic}/{name}")
+            agreement.delete_long(f"{topic}/digests")
+            agreement.delete(f"{topic}/error")
             problem = problem or self._publish(partial, step)
             self._folder.remove(partial)
-            if problem:
-                raise SaveError(f"step {step} is not saved in {self._folder.path}: {problem}")
+        # No rank's `close` may return before the checkpoint has its name.
+        with contextlib.suppress(Cancelled, dist.DistError):
+            agreement.barrier(f"{topic}/published")
+        if problem:
+            raise SaveError(f"step {step} is not saved in {self._folder.path}: {problem}")
 
     def _write(
         self,
@@ -126,7 +131,7 @@ class Saver:
         twin: int,
     ) -> None:
         stored: dict[str, tuple[int, int]] = {}
-        with synced(partial / parts.data_file(self.agreement.rank)) as file:
+        with synced(partial / files.data_file(self.agreement.rank)) as file:
             piecewise: Any = _Piecewise(file, self._on_write)
             for name, digest in digests.items():
                 if digest not in elsewhere and digest not in stored:
@@ -143,28 +148,37 @@ class Saver:
             "stored": stored,
             "twin": twin,
         }
-        _write_index(partial, self.agreement.rank, index)
+        with synced(files.index_file(partial, self.agreement.rank)) as file:
+            file.write(files.encode_index(index))
 
     def _publish(self, partial: Path, step: int) -> str | None:
         """Return what went wrong, if anything did."""
-        for rank in range(self.agreement.size):
-            if not os.path.exists(parts.index_file(partial, rank)):
-                return f"rank {rank}'s part is missing. Can every node write to that folder?"
         try:
-            checkpoint = parts.Checkpoint(partial)
-            write_metadata(checkpoint)
-            digest = parts.digest_of_metadata(partial)
-            about = {"step": step, "run": self._run}
-            with synced(partial / ABOUT) as file:
-                file.write(json.dumps(about).encode())
-            _write_index(
-                partial, 0, checkpoint.part(0).index | {"metadata": digest, "about": about}
-            )
+            retrying(lambda: self._finish(partial, step))
             self._folder.check_writer(self._writers)
             self._folder.publish(partial, step, self._keep)
         except Exception as error:
             return last_line(error)
         return None
+
+    def _finish(self, partial: Path, step: int) -> None:
+        """Write the files that describe all ranks' parts."""
+        for rank in range(self.agreement.size):
+            if not exists(files.index_file(partial, rank)):
+                raise SaveError(
+                    f"rank {rank}'s part is missing. Can every node write to that folder?"
+                )
+        checkpoint = parts.Checkpoint(partial)
+        write_metadata(checkpoint)
+        digest = files.digest_of_metadata(partial)
+        about = {"step": step, "run": self._run}
+        with synced(partial / files.ABOUT) as file:
+            file.write(json.dumps(about).encode())
+        # A retry reads this index, so a failed write must leave it whole.
+        index = checkpoint.part(0).index | {"metadata": digest, "about": about}
+        with synced(draft := partial / "index.draft") as file:
+            file.write(files.encode_index(index))
+        draft.replace(files.index_file(partial, 0))
 
 
 class _Piecewise(io.RawIOBase):
@@ -200,8 +214,3 @@ def _shards(snapshot: Snapshot, digests: Mapping[str, str], without: set[str]) -
         for name, digest in digests.items()
         if snapshot.entries[name].whole and digest not in without
     }
-
-
-def _write_index(partial: Path, rank: int, index: Mapping[str, Any]) -> None:
-    with synced(parts.index_file(partial, rank)) as file:
-        file.write(json.dumps(index).encode())

@@ -18,6 +18,7 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from elastic_agent.runtime.checkpoints.access import retrying
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.errors import Cancelled, last_line
 from elastic_agent.runtime.holder.activity import Activity
@@ -90,7 +91,7 @@ class _Save:
         snapshot: Snapshot = buffers.read(label.series, label.rank, label.version)
         folder = Folder(setup.folder)
         # No round runs, so this save goes on in the name of the last one.
-        writers = [folder.writer()] if label.rank == 0 else []
+        writers = [retrying(folder.writer)] if label.rank == 0 else []
         saver = Saver(folder, setup.keep, writers, setup.run, agreement, activity.note_write)
         with activity.of_this_thread():
             saver.save("save", step_of(label.version), snapshot)

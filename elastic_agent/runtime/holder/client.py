@@ -26,7 +26,7 @@ _UNLIMITED = ("attach", "save", "save_last", "listen")
 
 
 def _warn_of_failed_saves(kind: str, *details: object) -> None:
-    if kind == "failed save":
+    if kind in ("failed save", "no saver"):
         notice(f"warning: {details[0]}.")
 
 

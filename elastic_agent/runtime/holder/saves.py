@@ -133,7 +133,7 @@ class Saves:
                 if isinstance(error, SaveError)
                 else f"a save has failed: {last_line(error)}"
             )
-            self._tell("failed save", problem)
+            self._tell("no saver" if self.load_saver().exception() else "failed save", problem)
             return problem
         return None
 

@@ -13,6 +13,7 @@ after its seat has moved. `workers.holder` is the agent's end, and `client` a wo
                                     ["saving"]
                                     ["saved", step, seconds]
                                     ["failed save", text]
+                                    ["no saver", text], if a save cannot even begin
                                     ["progress"], of the save in a stop, and ["stopped"]
                                     ["last save", rank, error]
                                     ["resume", fields]
