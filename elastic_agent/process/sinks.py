@@ -32,6 +32,7 @@ _FULL = 256 << 10
 # A full sink holds back live workers, but not the last output of those that have ended. That would
 # add up over many rounds, so beyond this many bytes it is dropped.
 _OVERFLOWING = 16 << 20
+_GAP = b"\n[resilient] output is missing here, because its reader was more than 16 MiB behind.\n"
 _LARGEST_PIPE = 1 << 20  # that Linux allows any user by default
 _LOOK_EVERY = 0.01
 
@@ -71,7 +72,7 @@ class Sink:
         self._done = 0  # bytes; only the thread changes it
         self._busy_since: float | None = None  # when the system call under way began
         self._enlarged_at = -math.inf
-        self._has_warned = False
+        self._has_warned = self._is_overflowing = False
         self._thread = threading.Thread(target=self._run, name=f"write {name}", daemon=True)
         self._thread.start()
         _sinks.add(self)
@@ -82,7 +83,13 @@ class Sink:
         return self._accepted - self._done >= _FULL
 
     def write(self, data: bytes) -> None:
-        if data and self._accepted - self._done < _OVERFLOWING:
+        if self._accepted - self._done < _OVERFLOWING:
+            self._is_overflowing = False
+        elif self._is_overflowing:
+            return
+        else:
+            self._is_overflowing, data = True, _GAP
+        if data:
             self._accepted += len(data)
             self._queue.put(data)
 

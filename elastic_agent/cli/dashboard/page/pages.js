@@ -38,7 +38,7 @@ export function jobPage({status, history, absent, earlier_runs, labels}) {
   const {job, seats, spares} = status;
   const notes = [
     status.phase === "abandoned" && "All its agents are gone. The last that happened:",
-    status.reason, status.waiting_for, status.provider_problem, ...status.unreadable,
+    status.reason, status.saved, status.waiting_for, status.provider_problem, ...status.unreadable,
     ...status.warnings.map(warning => `Warning: ${warning}`),
     status.failed_saves > 0 && `Checkpoints that could not be saved: ${status.failed_saves}.`];
   const problems = problemsOf(status), gone = absent.filter(node => node.state === "gone");
