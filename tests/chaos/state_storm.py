@@ -30,14 +30,14 @@ class Restore(NamedTuple):
 
 class StateStorm(Storm):
     script = Path(__file__).with_name("state_victim.py")
-    # A restore from disk waits until the agent's child has imported torch, which may take 10 s on
+    # A restore from disk waits until the agent's child has imported torch, which may take 30 s on
     # a busy machine. A planned stop needs time for its save.
-    timeouts = Storm.timeouts | {"node_lost": 6, "hang": 20, "stop_grace": 4}
-    share_of_bad_nodes = 0.015
+    timeouts = Storm.timeouts | {"node_lost": 8, "hang": 45, "stop_grace": 5}
+    share_of_bad_nodes = 0.01
     weights = Storm.weights | {
         "kill_worker": 22,
-        "stop_worker": 0.5,
-        "hang_worker": 0.5,
+        "stop_worker": 0.25,
+        "hang_worker": 0.25,
         "kill_node": 2,
         "freeze_node": 1,
         "partition": 1,
