@@ -16,6 +16,7 @@ from tests.support.cluster import until
 SHARE_WITH_A_BAD_DISK = 0.12  # of the restarts
 # The victim takes a snapshot every 5 steps at least. The last one may not have its copy yet.
 MOST_STEPS_LOST = 12
+STEPS_A_SECOND = 5  # at most
 MOST_RESTARTS_WITHOUT_A_SAVE = 10
 LONG_OUTAGE = 12  # seconds. A save gives up its retries before that.
 NEVER_SAID = ("StateLostError", "SNAPSHOTS HAVE STOPPED", "is torn", "is from another run")
@@ -59,6 +60,7 @@ class StateStorm(Storm):
         self.restores = defaultdict(list)  # by the kind of incident
         self._checked = 1  # the last round whose restore is checked
         self._last_save = 0, 1  # its step, and the round in which it was first seen
+        self._unsnapshotted = 0  # the steps that the present fault may let pass without a snapshot
         self._outage = None  # the disk's fault in the present restart
         (cluster.folder / "reached").mkdir()
 
@@ -104,6 +106,12 @@ class StateStorm(Storm):
             self._start(agent.node)
 
         return True, revive
+
+    def freeze_agent(self, agent, workers):
+        """Seat 0's agent serves the store. While it is frozen, the job trains with no snapshots."""
+        if self._status()["seats"][0]["node"] == agent.node:
+            self._unsnapshotted = self.timeouts["node_lost"] * STEPS_A_SECOND
+        return super().freeze_agent(agent, workers)
 
     def kill_both_nodes(self, agent, workers):
         """Every copy in memory is lost, unless the veteran has an old one."""
@@ -192,9 +200,10 @@ class StateStorm(Storm):
             self._expect(restore.step >= saved, f"step {saved} was on disk")
             if incident != "faults on both nodes":
                 most = 0 if incident == "a drain or SIGTERM" else MOST_STEPS_LOST
+                most += self._unsnapshotted
                 self._expect(restore.source == "memory", f"{names} lost the state in memory")
                 self._expect(restore.lost <= most, f"{names} cost more than {most} steps")
-        self._checked = latest
+        self._checked, self._unsnapshotted = latest, 0
 
     def _restore_of(self, round_):
         """Return None if the round ended before its restore."""
