@@ -94,9 +94,7 @@ class State:
         self._folder = self._settings.folder  # The script may change its directory later.
         self._ownership = Ownership(self._folder.path) if self._folder else None
         self._disk = DiskAccess()
-        self._in_memory: str | None = (
-            None  # the version to restore, unless the disk has a later one
-        )
+        self._in_memory: str | None = None  # the version to restore, unless the disk is ahead
         self._agreement: Agreement | None = None
         self._attachment: Attachment | None = None
         self._committer: Committer | None = None
