@@ -166,13 +166,12 @@ def test_no_log_is_lost_without_open_mode_append(cluster, slurm, example, option
 
 
 def test_a_job_with_no_spare_saves_a_lost_seat_before_it_is_requeued(cluster, slurm, example):
-    script = f"{COUNTER} --checkpoint-dir ckpt --save-every 1000000"
-    edits = AUTO | {"examples/train.py": script}
+    edits = AUTO | {"examples/train.py": f"{COUNTER} --save-every 1000000"}
     job = example(nodes=2, edits=edits, placement={"reuse_after": 1}, warm_start=False)
     cluster.until_noted("snapshot", 10)
     slurm.set_node("n2", "DOWN")
     slurm.says("requeueing the job, as no spare is left")
-    [saved] = checkpoints(cluster.folder / "ckpt")
+    [saved] = checkpoints(cluster.folder / "checkpoints" / str(job))
     assert [entry.step for entry in cluster.until_noted("entered", 4)[2:]] == [saved, saved]
     finish(cluster)
     assert slurm.final_state(job) == "COMPLETED"
