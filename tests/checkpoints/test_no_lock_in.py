@@ -34,7 +34,8 @@ def assert_same(one, other):
 
 
 @needs_fsdp
-@pytest.mark.parametrize("kind", ["fsdp", pytest.param("ddp", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["fsdp", pytest.param("ddp", marks=pytest.mark.exhaustive)])
 def test_what_four_ranks_have_saved_is_read_by_torch_by_export_and_by_two(cluster, kind):
     def train(ranks, *arguments, code=0):
         flags = ["--agent", "resilient", "--standalone", "--local-addr", "127.0.0.1"]

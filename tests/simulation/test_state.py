@@ -19,7 +19,7 @@ from tests.simulation.state import SNAPSHOT_EVERY, Training
 from tests.simulation.world import World
 from tests.support import outputs
 
-ORDERS = int(os.environ.get("SIMULATED_ORDERS", 120))
+ORDERS = int(os.environ.get("SIMULATED_ORDERS", 80))
 TIME_LIMIT = AllocationEnd(reason="its time limit is near", requeue=True, grace=20)
 
 

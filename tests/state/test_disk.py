@@ -144,7 +144,11 @@ def with_a_mount(cluster):
     ("damage", "error"),
     [
         ("os.system('cat /dev/zero > disk/filler')", "No space left on device"),
-        ("while os.system('mount -o remount,ro disk'): pass", "Read-only file system"),
+        pytest.param(
+            "while os.system('mount -o remount,ro disk'): pass",
+            "Read-only file system",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=["full", "read-only"],
 )
@@ -166,7 +170,12 @@ def test_a_killed_worker_goes_on_from_memory_however_bad_the_disk(training, clus
 
 
 @pytest.mark.parametrize(
-    "ending", ["exit", *(pytest.param(e, marks=pytest.mark.long) for e in ("close", "return"))]
+    "ending",
+    [
+        "exit",
+        pytest.param("close", marks=pytest.mark.long),
+        pytest.param("return", marks=[pytest.mark.long, pytest.mark.exhaustive]),
+    ],
 )
 def test_a_failed_save_is_an_event_and_a_metric_and_the_last_fails_the_job(
     training, cluster, ending
@@ -189,7 +198,8 @@ def test_a_failed_save_is_an_event_and_a_metric_and_the_last_fails_the_job(
     assert samples["failed_saves_total"] >= 1
 
 
-@pytest.mark.parametrize("seat", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("seat", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_a_spare_that_lacks_the_mount_is_at_fault_and_another_takes_the_seat(
     training, cluster, seat
 ):

@@ -93,7 +93,9 @@ def test_losing_the_leader_which_agents_talk_to_causes_no_restart(cluster, etcd,
     assert is_undisturbed(cluster)
 
 
-@pytest.mark.parametrize("how", ["killed", pytest.param("frozen", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "how", ["killed", pytest.param("frozen", marks=[pytest.mark.long, pytest.mark.exhaustive])]
+)
 def test_an_outage_longer_than_every_lease_stops_nothing_and_nor_does_its_end(cluster, etcd, how):
     workers = running(cluster, "a", "b", "c")
     etcd.kill() if how == "killed" else etcd.signal(signal.SIGSTOP)
