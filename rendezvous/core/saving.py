@@ -68,9 +68,11 @@ def outcome_text(job: Job) -> str:
 
 
 def while_waiting(gang: Gang) -> Decision | None:
-    """Order a save if no round can start for a while, as the agents may be ended meanwhile."""
+    """Order a save between two rounds, if agents are leaving or may be ended in a long wait."""
     job, request = gang.job, gang.job.state.request
-    if not is_held_up(job) or (request and (request.is_open or request.round == job.round)):
+    if job.phase != "waiting" or (request and (request.is_open or request.round == job.round)):
+        return None
+    if not (is_held_up(job) or any(gang.is_leaving(m.agent) for m in snapshots.holders(gang))):
         return None
     unsaved = _unsaved(gang)
     return _request(gang, unsaved, "wait") if unsaved else None

@@ -176,6 +176,23 @@ def test_a_signal_in_an_outage_of_etcd_saves(signalled):
     simulate(test)
 
 
+def test_agents_that_are_signalled_in_a_short_pause_save_before_they_leave():
+    async def test(world, training):
+        for _ in range(2):
+            await world.changed.until(lambda: world.job.phase == "running")
+            await asyncio.sleep(2)
+            crash(world.running[0])
+            await world.changed.until(lambda: world.job.phase != "running")
+        assert await within(10, world.changed.until(lambda: world.job.pause))
+        for process in world.living:
+            process.agent.stop(15)
+        await asyncio.sleep(10)
+        assert not world.living
+        assert training.saved > training.step - SNAPSHOT_EVERY
+
+    simulate(test, backoff=4.9, timeouts={"stop_grace": 1})
+
+
 def test_agents_that_are_all_to_be_recreated_save_first():
     async def test(world, training):
         crash(world.running[0])

@@ -1,0 +1,38 @@
+"""What the job makes of seat 0's reports on the script's `State`."""
+
+from dataclasses import replace
+
+import pytest
+
+from rendezvous.core import state_news
+from rendezvous.records import JobState, RoundProgress, StateProgress, TimedStep
+from tests.core.test_decisions import stopped
+
+
+def running(progress, requeues=0, **state):
+    gang = stopped("ab", state=JobState(**state))
+    job = gang.job.replace(phase="running", terms=gang.job.terms.replace(requeues=requeues))
+    return replace(gang, job=job, progress=RoundProgress(start=1, **progress))
+
+
+def test_stopped_snapshots_are_announced_once_and_the_warning_goes_with_the_next_snapshot():
+    seen = StateProgress(first_step=0, snapshot=TimedStep(step=9), stall="they have stopped")
+    decision = state_news.announce(running({"state": seen}))
+    assert [event.type for event in decision.events] == ["snapshots_stalled"]
+    assert decision.job.warnings == [seen.stall]
+    assert state_news.announce(running({"state": seen}, stall=seen.stall)) is None
+    mended = running({"state": seen.replace(stall="")}, stall=seen.stall)
+    assert state_news.announce(mended).job.warnings == []
+
+
+@pytest.mark.parametrize(("known", "seen", "told"), [(0, 2, 0), (0, 60, 60), (60, 65, 0)])
+def test_all_agents_learn_of_a_notably_longer_save(known, seen, told):
+    gang = running({"state": StateProgress(save_seconds=seen)}, save_seconds=known)
+    decision = state_news.announce(gang)
+    assert (decision.job.state.save_seconds if decision else 0) == told
+
+
+@pytest.mark.parametrize("began_afresh", [True, False])
+def test_a_trainer_without_a_state_shows_whether_a_requeue_began_at_step_0(began_afresh):
+    gang = running({"trainer_step": 7, "trainer_began_afresh": began_afresh}, requeues=1)
+    assert (state_news.announce(gang).job.state.first_step == 0) == began_afresh
