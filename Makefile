@@ -51,7 +51,7 @@ test-kubernetes: setup
 	$(PYTEST) --numprocesses 4 -m "kubernetes $(UNLESS)" tests/kubernetes
 
 test-slurm: setup
-	$(PYTEST) --numprocesses 6 -m slurm tests/slurm
+	$(PYTEST) --numprocesses 6 -m "slurm $(UNLESS)" tests/slurm
 
 test-dashboard: setup
 	scripts/get-from-apt prometheus promtool

@@ -175,3 +175,20 @@ def test_a_job_with_no_spare_saves_a_lost_seat_before_it_is_requeued(cluster, sl
     assert [entry.step for entry in cluster.until_noted("entered", 4)[2:]] == [saved, saved]
     finish(cluster)
     assert slurm.final_state(job) == "COMPLETED"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(400)
+def test_a_job_that_starts_from_step_0_after_each_time_limit_is_not_requeued_for_ever(
+    cluster, slurm, example
+):
+    edits = AUTO | {
+        "examples/train.py": str(COUNTER),
+        '--checkpoint-dir "checkpoints/$SLURM_JOB_ID"': "",
+    }
+    job = example("--time=1", nodes=2, edits=edits, placement={}, warm_start=False)
+    for allocation in (1, 2, 3):
+        assert cluster.until_noted("entered", 2 * allocation)[-1].step == 0
+    slurm.says("the job is not requeued: it has started from step 0 after each of its last 2")
+    assert slurm.final_state(job) == "FAILED"
+    assert slurm.job(job)["Restarts"] == "2"
