@@ -78,7 +78,9 @@ def status(view: View) -> Json:
     spares = (m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m))
     progress, budget = gang.progress, job.terms.policy.get("max_restarts", "")
     state = job.state if job.verdict else snapshots.latest_state(gang)
-    step = max(snapshots.reached(gang), job.reached if job.verdict else 0) or job.reached
+    reported = snapshots.reached(gang)
+    # After a verdict the agents leave, and what is left of their reports may be behind the record.
+    step = max(reported, job.reached) if job.verdict else reported or job.reached
     return {
         "job": view.job_id,
         "run": job.run,

@@ -113,7 +113,7 @@ class KeptProcess:
         await self._changed.until(lambda: self._killed)
 
     def pids(self) -> list[int]:
-        """Those of the program and all its descendants. This blocks."""
+        """Return the process ids of the program and all its descendants. This blocks."""
         has_keeper = self._keeper_pid and not self._gone
         return inspection.pids_below(self._keeper_pid) if has_keeper else []
 

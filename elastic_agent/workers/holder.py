@@ -34,7 +34,8 @@ log = logging.getLogger(__name__)
 RELEASE_AFTER = 0.5
 # A holder that sends no heartbeat for this long is killed, which restarts the round.
 FROZEN_AFTER = 25.0
-_RESTART_AFTER = 5.0  # a child that serves only peers, if it has died too
+# A child that serves only peers is started again this long after its death.
+_RESTART_AFTER = 5.0
 _LONGEST_ERROR = 500
 _LONGEST_DIFFERENCE = 1500
 
@@ -51,7 +52,7 @@ class _Round:
     resume: Resume | None = None
     is_stopping: bool = False
     has_stopped: bool = False
-    progressed_at: float = 0.0  # when the save in a stop last did
+    progressed_at: float = 0.0  # when a planned stop's save last made progress
 
     def note_resume(self, resume: Resume) -> None:
         """A script's second `State` must not hide that its first has resumed inexactly."""
@@ -137,7 +138,7 @@ class HolderProcess:
         if not (round_ and round_.child):
             return
         if is_unordered and not self._log.progress.has_folder:
-            return  # The snapshot would go with this agent.
+            return  # With no folder and no arbiter, nobody could keep a last snapshot.
         round_.is_stopping, round_.progressed_at = True, now()
         round_.order("stop", patience, is_unordered)
         while not round_.has_stopped and round_.child:

@@ -35,7 +35,7 @@ NAME = "Slurm"
 ASK_EVERY = 10.0
 # The job is stopped this long, and the workers' grace, before its time limit.
 REQUEUE_MARGIN = 60.0
-# It is stopped earlier still, by this many times the longest save: one may be under way already.
+# The stop also allows for this many of the longest save, as one save may already be under way.
 SAVES_AHEAD = 2
 # Of Slurm's KillWait, the agents keep this much to agree on the stop and to write the verdict.
 KILL_MARGIN = 5.0

@@ -25,7 +25,7 @@ class Saved(NamedTuple):
 
 
 class Folder:
-    """Its methods raise `OSError` for a folder that is there and cannot be read."""
+    """A checkpoint folder. The methods raise `OSError` if it exists and cannot be read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()

@@ -53,7 +53,7 @@ class Setup(NamedTuple):
     secret: str  # for other nodes
     token: str  # for this node's workers
     address: str
-    shared_node: str  # its name, if any node of the job has several seats
+    shared_node: str  # this node's name, if any node of the job has several seats
     former_holders: list[tuple[str, int]]  # of this seat's snapshots
     reached: int
     resume_rules: dict[str, Any]  # the fields of `ResumeRules`, for the workers
@@ -176,7 +176,7 @@ class Server:
         return listeners
 
     def _ask_the_other_seats_to_stop(self, seconds: float) -> None:
-        """In an outage of etcd, they cannot learn from the arbiter that this agent must leave."""
+        """In an outage of etcd, no arbiter can tell the other seats that this agent must leave."""
         if saves := next((holder.saves for holder in self._holders.values()), None):
             saves.ask_for_a_stop(seconds)
 

@@ -59,7 +59,7 @@ def update_of(version: str) -> int:
 
 
 def is_from_trial(version: str, update: int) -> bool:
-    return version.endswith(f"-update{update}")
+    return update != 0 and update_of(version) == update
 
 
 def step_of(version: str) -> int:
