@@ -52,7 +52,7 @@ class CodeAccess(Protocol):
     async def beyond_keeping(self, files: Files) -> list[str]:
         """Name the files that have changed in a way that the workers would see."""
 
-    async def changed_since(self, files: Files, time: float) -> list[str]:
+    async def changed_since(self, files: Files, moment: float) -> list[str]:
         """Name those of the files that may have been edited since then, and at least one."""
 
     async def show(self, files: Files, *, is_first_round: bool) -> dict[str, str]:

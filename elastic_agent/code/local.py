@@ -1,7 +1,9 @@
 """`CodeAccess` with a real disk, real workers and a real network."""
 
+import asyncio
 import logging
 import os
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,7 +13,7 @@ from elastic_agent.code.exchange import Exchange
 from elastic_agent.code.requeue_file import RequeueFile
 from elastic_agent.code.working_copy import WorkingCopy
 from elastic_agent.process.threads import in_thread
-from elastic_agent.runtime.boot._resilient_code.kept import on_disk
+from elastic_agent.runtime.boot._resilient_code.kept import NEWS_WAIT, on_disk
 from rendezvous.records import Endpoint
 from rendezvous.util.text import abridged, printable
 
@@ -50,8 +52,8 @@ class LocalCode:
             return []
         return await in_thread(partial(self._disk.beyond_keeping, files))
 
-    async def changed_since(self, files: Files, time: float) -> list[str]:
-        return await in_thread(partial(self._disk.changed_since, files, time))
+    async def changed_since(self, files: Files, moment: float) -> list[str]:
+        return await in_thread(partial(self._disk.changed_since, files, moment))
 
     async def show(self, files: Files, *, is_first_round: bool) -> dict[str, str]:
         contents = {**files.source.contents, **files.configuration.contents}
@@ -59,13 +61,11 @@ class LocalCode:
         paths = {name: file.real_path for name, file in found.items()}
         self._names = {path: name for name, path in paths.items()}
         edited = [name for name in found if found[name].is_edited and name not in self._written]
-        if edited and edited != self._edited:
-            log.info(
-                "%s has been edited. The workers run the job's own copy. To deploy the edit, run "
-                "`resilient restart`.",
-                printable(abridged(edited)),
-            )
-        self._edited = edited
+        if self._size > 1 and any(found[n].changed_at > time.time() - NEWS_WAIT for n in edited):
+            # The writer may be a worker on another node, which has started sooner.
+            asyncio.get_running_loop().call_later(NEWS_WAIT, self._log_edits, edited)
+        else:
+            self._log_edits(edited)
         return self._exchange.show(
             {paths[name]: content for name, content in contents.items()},
             names=[os.path.basename(name) for name in contents],
@@ -121,6 +121,16 @@ class LocalCode:
         self._exchange.close()
         if self._server:
             self._server.close()
+
+    def _log_edits(self, changed: Collection[str]) -> None:
+        edited = [name for name in changed if name not in self._written]
+        if edited and edited != self._edited:
+            log.info(
+                "%s has been edited. The workers run the job's own copy. To deploy the edit, run "
+                "`resilient restart`.",
+                printable(abridged(edited)),
+            )
+        self._edited = edited
 
     def _real_path(self, name: str) -> str:
         return os.path.realpath(self._disk.path_of(name))

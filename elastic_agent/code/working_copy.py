@@ -28,6 +28,7 @@ class FileOnDisk(NamedTuple):
     real_path: str
     stamp: str
     is_edited: bool
+    changed_at: float
 
 
 class WorkingCopy:
@@ -131,7 +132,7 @@ class WorkingCopy:
 
 @functools.lru_cache(maxsize=16384)
 def _compare(path: str, stamp: str, kept: bytes) -> FileOnDisk:
-    return FileOnDisk(os.path.realpath(path), stamp, on_disk(path) != kept)
+    return FileOnDisk(os.path.realpath(path), stamp, on_disk(path) != kept, changed_at(path))
 
 
 @functools.lru_cache(maxsize=16384)

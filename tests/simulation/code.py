@@ -26,7 +26,7 @@ class Code:
     async def beyond_keeping(self, files):
         return [] if files.configuration.digest == self._disk.wrapper else ["run.sh"]
 
-    async def changed_since(self, files, time):
+    async def changed_since(self, files, moment):
         return ["train.py"]
 
     async def show(self, files, *, is_first_round):

@@ -67,7 +67,7 @@ class KeptFiles:
         self.unedited = set(index["unedited"])  # the stamps of the others
         self.is_first_round: bool = index["is_first_round"]  # of this version of the code
         self._names = {os.path.basename(path) for path in self._places} | set(index["names"])
-        self._began = time.time()
+        self._seen_changed_at = dict.fromkeys(self.edited, time.time())
         self._written: set[str] = set()
         self._opened: set[str] = set()
 
@@ -85,12 +85,8 @@ class KeptFiles:
             kept = self._read(*self._places[path])
         except OSError:  # The worker has left a process behind, which has outlived the agent.
             return None
-        if on_disk(path) == kept or self._is_written(path):
+        if on_disk(path) == kept or self._is_written(path) or self._is_written_by_peer(path):
             return None
-        if self._has_peers and changed_at(path) >= self._began and path not in self.edited:
-            self._has_peers = False  # One wait is enough for all that was written before it.
-            time.sleep(NEWS_WAIT)
-            return self.original(path)
         return kept
 
     def note_use(self, file: str, *, can_be_kept: bool) -> None:
@@ -126,6 +122,22 @@ class KeptFiles:
                 lines = [line for line in notes if line.startswith(b'["wrote"')]
             self._written |= {json.loads(line)[1] for line in lines if line.endswith(b"\n")}
         return path in self._written
+
+    def _is_written_by_peer(self, path: str) -> bool:
+        """Wait until the change is old enough for news of its writer to have arrived.
+
+        Nodes start their workers at different moments, so a peer may have written the file before
+        this worker began. The file server's clock may be ahead, which must not lengthen the wait.
+        """
+        if not self._has_peers:
+            return False
+        seen_at = self._seen_changed_at.setdefault(path, time.time())
+        deadline = min(changed_at(path), seen_at) + NEWS_WAIT
+        while time.time() < deadline:
+            time.sleep(0.05)
+            if self._is_written(path):
+                return True
+        return False
 
     def _note_written(self, path: str) -> None:
         if path not in self._written:
