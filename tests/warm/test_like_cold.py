@@ -47,6 +47,7 @@ def test_a_script_cannot_tell_and_nor_can_its_user(cluster):
     shutil.copy(Path(__file__).with_name("observer.py"), cluster.folder)
     cluster.write("own.py", "VERSION = 1")
     cluster.size, cluster.workers, cluster.script = 1, 2, ["observer.py", "an argument"]
+    cluster.env["TMPDIR"] = "/tmp"  # The path of the data loader's socket must be short.
     cluster.policy(max_restarts=9)
     a, _ = cluster.start_in_order("a", "spare")
     cold = noted(cluster, "facts", 1)
