@@ -5,9 +5,13 @@ import contextlib
 import ipaddress
 import random
 import socket
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import psutil
+
+# A port stays free until its server has started, so probing alone could hand it out twice.
+_recently_picked: deque[int] = deque(maxlen=256)
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -27,11 +31,14 @@ def free_port() -> int:
     """Pick a port below the kernel's ephemeral range, so that no outgoing connection takes it."""
     while True:
         port = random.SystemRandom().randrange(20000, 32000)
+        if port in _recently_picked:
+            continue
         with socket.socket() as probe:
             try:
                 probe.bind(("", port))
             except OSError:
                 continue
+            _recently_picked.append(port)
             return port
 
 

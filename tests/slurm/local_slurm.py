@@ -68,14 +68,11 @@ class LocalSlurm:
         for number in range(8):
             (folder / f"gpu{number}").touch()
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
-        ports = set()
-        while len(ports) <= len(NODES):
-            ports.add(free_port())
         nodes = "\n".join(
-            f"NodeName={node} NodeHostname=localhost Port={ports.pop()} CPUs=64 Gres=gpu:8"
+            f"NodeName={node} NodeHostname=localhost Port={free_port()} CPUs=64 Gres=gpu:8"
             for node in NODES
         )
-        self.first_job = ports.pop()
+        self.first_job = free_port()
         values = {"port": self.first_job, "user": getpass.getuser(), "kill_wait": KILL_WAIT}
         (folder / "slurm.conf").write_text(
             CONFIGURATION.format(folder=folder, nodes=nodes, **values)
