@@ -1,7 +1,7 @@
 """Pure: what the job records and announces of seat 0's reports on the script's `State`."""
 
 from rendezvous.core.gang import Decision, Gang
-from rendezvous.records import Event, RoundProgress
+from rendezvous.records import Event, Job, RoundProgress, StateProgress
 
 # Every agent is sent the job's record, so the time of a save is updated only if it has grown by so
 # much.
@@ -12,7 +12,11 @@ _NOTABLE_SECONDS = 5.0
 def announce(gang: Gang) -> Decision | None:
     if gang.progress is None or gang.job.phase == "waiting":
         return None
-    return _first_step(gang, gang.progress) or _stall(gang) or _save_time(gang)
+    if first_step := _first_step(gang, gang.progress):
+        return first_step
+    if (seen := gang.progress.state) is None:
+        return None
+    return _stall(gang.job, seen) or _save_time(gang.job, seen)
 
 
 def _first_step(gang: Gang, progress: RoundProgress) -> Decision | None:
@@ -37,10 +41,7 @@ def _first_step(gang: Gang, progress: RoundProgress) -> Decision | None:
     return Decision(job.replace(state=state.replace(loss=message)), events=(event,))
 
 
-def _stall(gang: Gang) -> Decision | None:
-    job, seen = gang.job, gang.progress and gang.progress.state
-    if not seen:
-        return None
+def _stall(job: Job, seen: StateProgress) -> Decision | None:
     if seen.stall and not job.state.stall:
         event = Event(type="snapshots_stalled", round=job.round, message=seen.stall)
         return Decision(job.replace(state=job.state.replace(stall=seen.stall)), events=(event,))
@@ -49,10 +50,9 @@ def _stall(gang: Gang) -> Decision | None:
     return None
 
 
-def _save_time(gang: Gang) -> Decision | None:
+def _save_time(job: Job, seen: StateProgress) -> Decision | None:
     """Each agent needs that time, to stop early enough before a time limit."""
-    job, seen = gang.job, gang.progress and gang.progress.state
     notable = max(_NOTABLE_SECONDS, _NOTABLE_GROWTH * job.state.save_seconds)
-    if not seen or seen.save_seconds <= notable:
+    if seen.save_seconds <= notable:
         return None
     return Decision(job.replace(state=job.state.replace(save_seconds=seen.save_seconds)))

@@ -3,9 +3,14 @@
 import os
 from pathlib import Path
 
-from elastic_agent.runtime.checkpoints.access import exists, is_damage
+from elastic_agent.runtime.checkpoints.access import exists
 from elastic_agent.runtime.checkpoints.folder import Folder
-from elastic_agent.runtime.frameworks.foreign import Checkpoints, OnlyWeightsError, is_same, newest
+from elastic_agent.runtime.frameworks.foreign import (
+    Checkpoints,
+    is_same,
+    newest,
+    rules_out_checkpoint,
+)
 from elastic_agent.runtime.state.ownership import Ownership
 
 # A checkpoint's path, False for none at all, or None for the newest.
@@ -46,6 +51,6 @@ def _stands_for_the_newest(path: str, checkpoints: Checkpoints) -> bool:
         found = newest(checkpoints, None)
         return found is not None and checkpoints.examine(path).step >= found.step
     except Exception as error:
-        if not (isinstance(error, OnlyWeightsError) or is_damage(error)):
+        if not rules_out_checkpoint(error):
             raise
     return True

@@ -34,7 +34,12 @@ class Checkpoints(Protocol):
         """The latest first."""
 
     def examine(self, path: str) -> Foreign:
-        """Raise `OnlyWeightsError`, or an error that `is_damage` if the checkpoint is torn."""
+        """Raise `OnlyWeightsError`, or for a torn checkpoint an error that `is_damage` accepts."""
+
+
+def rules_out_checkpoint(error: Exception) -> bool:
+    """Whether an error of `examine` is the checkpoint's own fault, and not a failure to read it."""
+    return isinstance(error, OnlyWeightsError) or is_damage(error)
 
 
 def agree_on_newest(
@@ -100,7 +105,7 @@ def newest(
     try:
         start = checkpoints.examine(named)
     except Exception as error:
-        if not (isinstance(error, OnlyWeightsError) or is_damage(error)):
+        if not rules_out_checkpoint(error):
             raise
         if found:  # The trainer may well have deleted it since, as it does with old ones.
             return found

@@ -15,6 +15,7 @@ from elastic_agent.runtime.frameworks.foreign import (
     kind_of,
     names_at,
     read_inertly,
+    rules_out_checkpoint,
 )
 from elastic_agent.runtime.state.sources import Foreign
 
@@ -101,7 +102,7 @@ class LightningCheckpoints:
         try:
             return self.examine(path).step, path
         except Exception as error:
-            if not (isinstance(error, OnlyWeightsError) or is_damage(error)):
+            if not rules_out_checkpoint(error):
                 raise
             return float("inf"), path
 
