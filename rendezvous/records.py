@@ -655,7 +655,7 @@ class Presence(Record):
     run: str = ""
     beacon_port: Port = 0
     snapshot_port: Port = 0  # once its workers have had a `State`
-    state: HeldState | None = None  # likewise
+    state: HeldState | None = None  # None until its workers have had a `State`
     is_saving: bool = False  # A planned stop is past its grace, as its save still makes progress.
     save_answer: SaveAnswer | None = None
     asked_to_leave: Count | None = None  # at this `Job.serial`. It stays for its snapshots' sake.
@@ -687,7 +687,7 @@ class Presence(Record):
     keeps_failing: bool = False  # it has failed for long since the last order to check
     needs_check: bool = False  # its node is or was excluded, and it has not checked it since
     peer_port: Port = 0  # where other agents call this one, when either has lost etcd
-    vouches: bool = False  # others may be training on because it has told them that it lost etcd
+    vouches: bool = False  # Peers may keep training because this agent said it lost etcd too.
     # The rest is set only with an embedded etcd.
     is_at_first_address: bool = False  # where the job's etcd was started
     can_run_etcd: bool = False

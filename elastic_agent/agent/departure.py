@@ -35,8 +35,8 @@ class Departure:
         self._allocation, self._is_suspended = allocation, is_suspended
         self._confirm_idle = confirm_idle
         self.signal: int | None = None  # for the workers, once this agent has been told to leave
-        self.was_signalled = False  # `begin` sets `signal` too
-        self.is_hurried = False  # by a second Ctrl-C
+        self.was_signalled = False  # True only after a real signal, and not after `begin`.
+        self.is_hurried = False  # A second Ctrl-C has come.
         self.allocation_end: AllocationEnd | None = None  # if this agent has learnt of it itself
         self._reported_at: float | None = None
 

@@ -23,7 +23,7 @@ class SnapshotDuties:
     def __init__(self, member: Member, snapshots: Snapshots | None, stop_grace: float) -> None:
         self._member, self._snapshots = member, snapshots
         self._patience = max(stop_grace, LEAST_PATIENCE)
-        self.is_saving = False  # on a request
+        self.is_saving = False  # A save that the arbiter has ordered is under way.
 
     def held(self) -> HeldState | None:
         return self._snapshots.held() if self._snapshots else None

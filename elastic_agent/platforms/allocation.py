@@ -18,7 +18,7 @@ class Parting:
     exclusions: Sequence[Exclusion]
     was_arbiter: bool
     was_signalled: bool
-    began_at_step_0: bool  # This allocation was seen to, although it follows a requeue.
+    began_at_step_0: bool  # The training was seen to start from step 0 after a requeue.
 
 
 class Allocation(Protocol):

@@ -1,4 +1,4 @@
-"""Pure: one agent's record of the snapshots and checkpoints, and whether snapshots have stopped.
+"""One agent's record of the snapshots and checkpoints, and whether snapshots have stopped.
 
 Pauses are measured on a monotonic clock. The wall clock is only for people to read.
 """

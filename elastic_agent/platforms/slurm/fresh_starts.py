@@ -9,7 +9,7 @@ from pathlib import Path
 from elastic_agent.platforms.slurm.step import Step
 from rendezvous.records import Count, FrozenModel
 
-# After this many, another requeue would only repeat the same steps.
+# After this many starts from step 0, another requeue would only repeat the same steps.
 MOST_FRESH_STARTS = 2
 
 

@@ -2,7 +2,7 @@
 
 Each rank's part is written by whichever agent first claims it. An agent that has only the copy
 claims it a moment later, so the copy is used for a seat that has lost its agent.
-`workers.between_rounds` is the agent's end.
+`workers.holder` is the agent's end.
 
     from the agent      to the agent
     a `Setup`           ["progress"]
