@@ -112,6 +112,7 @@ def _run(function: Callable[[State], T], settings: Settings) -> T:
                         raise
                 result = None  # type: ignore[assignment]  # It may refer to the old groups.
                 link.has_unwound()
+            del state  # The state refers to the old model, whose GPU memory is to be freed now.
             groups.forget()
             link.park()
             sys.modules["_resilient_reinit"].groups.begin_round()

@@ -1,7 +1,6 @@
 """What `State` and `@recoverable` do to a GPU: its contexts, its streams and its memory."""
 
 import os
-import signal
 
 import pytest
 
@@ -90,8 +89,9 @@ def test_reserved_memory_does_not_grow_with_each_fsdp_recovery(training, cluster
     training.start("--backend", platform, "--sharded", seats=1, workers=2)
     training.until_warm()
     reserved = []
-    for _ in range(5):
-        os.kill(training.ranks[1].pid, signal.SIGKILL)
+    # Only in a collective does the survivor have live memory on one of FSDP's own streams.
+    for moment in ("pause", "optimizer", "commit", "collective", "collective"):
+        training.order(1, moment, "os.kill(os.getpid(), signal.SIGKILL)")
         training.recovers(replaced=[1])
         reserved.append(training.ranks[0].reserved)
     assert 0 < reserved[-1] <= reserved[0]

@@ -78,6 +78,7 @@ class Link:
         self._unwound.set()
         if self._aborter:
             self._aborter.join()
+        self.on_abort = lambda: None  # The old callback would keep its round's objects alive.
 
     def park(self) -> None:
         """Wait for the next round, and take on its variables."""
