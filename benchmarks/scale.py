@@ -16,6 +16,7 @@ from elastic_agent.agent.assembly import assemble
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.reporting.job_log import log_job
 from elastic_agent.workers import Ending
+from rendezvous.agent_port import AgentPort
 from rendezvous.options import Conf
 from rendezvous.participant import connect
 from rendezvous.records import Fault, Task, Terms
@@ -56,7 +57,10 @@ class Node:
     async def _live(self):
         gang = self._gang
         request = JoinRequest(gang.settings, gang.size, uuid.uuid4().hex[:12], "127.0.0.1")
-        async with connect(request, POLICY.timeouts.node_lost) as connections:
+        async with (
+            AgentPort.open(gang.settings.ports) as port,
+            connect(request, port, POLICY.timeouts.node_lost) as connections,
+        ):
             self._store, self._beacon = connections.store, connections.beacon
             lifecycle = assemble(
                 request,
@@ -77,7 +81,7 @@ class Node:
 
     @property
     def is_watched(self):
-        return self.member.is_arbiter or bool(self._beacon._watchers)
+        return self.member.is_arbiter or bool(self._beacon.watchers)
 
     def crash(self):
         self._on_ending(Ending(self.member.seat.number, 0, exit_code=1))
@@ -91,7 +95,6 @@ class Node:
         self._store._etcd.call = silence
         self._task.cancel()
         self._store.close()
-        self._beacon.close()
         self._gang.nodes.remove(self)
 
     async def start(self, assignment, on_ending):

@@ -142,7 +142,7 @@ def _archived(keys: Keys, job: Job, found: Snapshot, now: float) -> ArchivedRun:
     # The first release stored no account, so work it out before any event is left out.
     account = job.account or replay(gang, now)[0]
     archived = ArchivedRun(
-        job=job.replace(account=account, secret="", arguments=(), code=Code(), moved=()),
+        job=job.replace(account=account, arguments=(), code=Code(), moved=()),
         replaced=now,
         events=(),
         progress=progress,

@@ -19,6 +19,7 @@ from torch.distributed import PrefixStore, TCPStore
 from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from rendezvous.agent_port import AgentPort
 from rendezvous.core.gang import Limits, Ruling
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.member import Member
@@ -127,7 +128,7 @@ class _StockAgent:
             stop=math.inf,  # A stock agent may sit in torch's exit barrier for minutes.
             reuse_after=0,
         )
-        self._round_store = TcpRoundStore()
+        self._round_store = TcpRoundStore(settings.ports)
         self._opened = contextlib.AsyncExitStack()
         self._opened.callback(self._round_store.close)
         self._member: Member | None = None
@@ -171,10 +172,11 @@ class _StockAgent:
         await self._opened.aclose()
 
     async def _join(self) -> Member:
-        request = self._request
+        request, enter = self._request, self._opened.enter_async_context
+        port = await enter(AgentPort.open(request.settings.ports))
         participant = Participant(
             request,
-            await self._opened.enter_async_context(connect(request, self._limits.node_lost)),
+            await enter(connect(request, port, self._limits.node_lost)),
             task=Task(role="", script="stock torchrun"),
             terms=Terms(
                 size=request.size,

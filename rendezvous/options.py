@@ -31,11 +31,15 @@ _SPELLINGS = {
 _KEYS = {
     *_SPELLINGS.values(),
     *("protocol", "etcd_prefix", "submission", "read_timeout"),
-    *("user", "password_file", "transport", "is_host"),
+    *("user", "password_file", "transport", "is_host", "ports"),
     *("keep_alive_interval", "keep_alive_max_attempt"),
 }
 # Keys of torch's own backends that mean nothing here, and are ignored without a warning.
 _IGNORED_KEYS = {"last_call_timeout", "close_timeout", "heartbeat_timeout", "store_type"}
+# If one of these is misspelt and ignored, the job is less protected than its user believes.
+_PROTECTING_KEYS = {"password_file", "user", "protocol", "cacert", "cert", "key", "ports"}
+# An agent's own port, that of its snapshots, two rounds' stores, and an etcd that it takes over.
+PORTS_PER_AGENT = 5
 
 _ENDPOINT = re.compile(
     r"(?:(?P<scheme>https?)://)?(?:\[(?P<v6>[\w:.%-]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d+))?/?",
@@ -57,6 +61,7 @@ class Conf:
     join_timeout: float | None = None
     node_lost: float | None = None
     is_host: bool | None = None
+    ports: range | None = None
 
 
 def parse_conf(given: str | Mapping[str, object]) -> Conf:
@@ -74,6 +79,7 @@ def parse_conf(given: str | Mapping[str, object]) -> Conf:
         join_timeout=_number(options, "join_timeout"),
         node_lost=_node_lost(options),
         is_host=None if is_host is None else is_host.lower() in ("1", "true", "t", "yes", "y"),
+        ports=_port_range(options["ports"]) if "ports" in options else None,
     )
 
 
@@ -123,6 +129,19 @@ def fixed_size(least: int, most: int) -> int:
     return least
 
 
+def read_secret(path: str, name: str) -> str:
+    """Return the password or key in a file. Messages call the file `name`."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            secret = file.read(4096).rstrip("\r\n")
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", "it is not UTF-8 text")
+        raise UsageError(f"cannot read {name}: {why}.") from None
+    if not secret.strip():
+        raise UsageError(f"{name} is empty. Put the password or key in it.")
+    return secret
+
+
 def _pairs(text: str) -> dict[str, str]:
     conf = {}
     for pair in filter(None, map(str.strip, text.split(","))):
@@ -142,8 +161,12 @@ def _known_spellings(conf: Mapping[str, object]) -> dict[str, str]:
             "environment. Put it in a file, and give password_file=FILE."
         )
     for key in sorted(options.keys() - _KEYS - _IGNORED_KEYS):
-        close = difflib.get_close_matches(key, _KEYS, n=1)
+        close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
+        if re.search("pass|pw|secret|key.?file", key, re.IGNORECASE):
+            close = ["password_file"]
         hint = f" Did you mean {close[0]!r}?" if close else ""
+        if _PROTECTING_KEYS.intersection(close):
+            raise UsageError(f"--rdzv-conf: the key {key!r} is unknown.{hint}")
         log.warning("--rdzv-conf: the key %r is unknown, and is ignored.%s", key, hint)
     return options
 
@@ -158,6 +181,17 @@ def _number(options: Mapping[str, str], key: str) -> float | None:
     if not 0 < number < math.inf:
         raise UsageError(f"--rdzv-conf: {key} is {options[key]!r}. Give a number above 0.")
     return number
+
+
+def _port_range(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,5}) *[-:] *([0-9]{1,5})", text)
+    ports = range(int(match[1]), int(match[2]) + 1) if match else range(0)
+    if len(ports) < PORTS_PER_AGENT or ports[0] < 1 or ports[-1] > 65535:
+        raise UsageError(
+            f"--rdzv-conf: ports is {text!r}. Write FIRST-LAST, as in 30000-30019, with at least "
+            f"{PORTS_PER_AGENT} ports for each agent on a node."
+        )
+    return ports
 
 
 def _node_lost(options: Mapping[str, str]) -> float | None:
@@ -188,14 +222,7 @@ def _login(options: Mapping[str, str]) -> Login | None:
         if "user" in options:
             raise UsageError("--rdzv-conf has a user but no password. Add password_file=FILE.")
         return None
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            password = file.read(4096).rstrip("\r\n")
-    except (OSError, UnicodeError) as error:
-        why = getattr(error, "strerror", "it is not UTF-8 text")
-        raise UsageError(f"--rdzv-conf: cannot read password_file={path}: {why}.") from None
-    if not password:
-        raise UsageError(f"--rdzv-conf: password_file={path} is empty. Put the password in it.")
+    password = read_secret(path, f"--rdzv-conf password_file={path}")
     return Login(options.get("user", "root"), password)
 
 

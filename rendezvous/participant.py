@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from rendezvous.agent_port import AgentPort
 from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.census import keep_census
 from rendezvous.arbiter.election import Candidate
@@ -31,7 +32,7 @@ from rendezvous.util.aio import forever, race
 class Connections:
     """How one agent reaches the others. `connect` opens real ones."""
 
-    agent: str  # its id, which its beacon gives to whoever calls
+    agent: str  # its id
     store: Store
     beacon: Beacon | None  # None in a job of one node, where nobody would call
     location: Location | None = None  # of an embedded etcd, whose store `store` then is
@@ -40,9 +41,9 @@ class Connections:
 
 @contextlib.asynccontextmanager
 async def connect(
-    request: JoinRequest, node_lost: float, location: Location | None = None
+    request: JoinRequest, port: AgentPort | None, node_lost: float, location: Location | None = None
 ) -> AsyncIterator[Connections]:
-    """Open the connections of a new agent, with a new id."""
+    """Open the connections of a new agent, with a new id. A job with no etcd has no `port`."""
     agent, settings = secrets.token_hex(6), request.settings
     with contextlib.ExitStack() as stack:
         store: Store
@@ -52,11 +53,10 @@ async def connect(
             store = settings.open_store(Timing(request.size, node_lost).call_timeout)
             stack.callback(store.close)
         beacon = peers = None
-        if settings.endpoints:
-            beacon = stack.enter_context(contextlib.closing(TcpBeacon(agent)))
-            await beacon.open()
-            if not location:
-                peers = stack.enter_context(contextlib.closing(PeerCalls(settings)))
+        if port:
+            beacon = TcpBeacon(agent)
+            stack.enter_context(beacon.serving(port))
+            peers = None if location else PeerCalls(settings, port)
         yield Connections(agent, store, beacon, location, peers)
 
 
@@ -86,9 +86,8 @@ class Participant:
             command=terms.command,
             arguments=dict(arguments or {}),
             asks_for=request.asks_for,
-            beacon_port=beacon.port if beacon else 0,
             peer_port=peers.peer_port if peers else 0,
-            secret=secrets.token_hex(16),
+            key_id=settings.key.id_in(settings.job_id),
         )
         timing = Timing(request.size, judge.limits.node_lost)
         self.member = member = Member(connections.store, settings.keys, presence, timing)
@@ -103,9 +102,7 @@ class Participant:
         self.succession = Succession(location, member) if location else None
         self._fence = None
         if connections.peers:
-            # A call can stop workers. An external etcd may admit agents by their certificates or as
-            # different users, so the proof of belonging to the job is a secret that is kept there.
-            connections.peers.sign_with(lambda: member.job.secret)
+            connections.peers.also_sign_with(lambda: member.keyless_secret)
             self._fence = Fence(member, connections.peers)
         if peers:
             arbiter_tasks = [*arbiter_tasks, partial(keep_census, is_embedded=bool(location))]

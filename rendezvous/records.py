@@ -405,7 +405,6 @@ class HeldState(FrozenModel):
 
     snapshots: tuple[HeldSnapshot, ...] = ()
     progress: StateProgress = StateProgress()
-    save_port: Port = 0  # where the agents can meet for a `SaveRequest`
     has_unfinished_save: bool = False  # The end of the round has cut a save short.
 
 
@@ -487,6 +486,14 @@ class Account(FrozenModel):
         return sum(seconds for kind, seconds in self.seconds.items() if kind != "training")
 
 
+class SnapshotKey(FrozenModel):
+    """Which job key guards the job's snapshots, and a node that has it."""
+
+    key_id: str
+    node: str
+    address: str
+
+
 class Job(Record):
     """The state of the run. Every agent watches it, so its size does not depend on N."""
 
@@ -525,8 +532,7 @@ class Job(Record):
     state: JobState = JobState()
     failed_saves: Count = 0  # of the script's checkpoints, in all rounds
     failed_saves_of_round: Count = 0  # those of them that are in the present round's reports
-    # Nodes sign the snapshots that they send each other with it. The first round's start sets it.
-    secret: str = Field(default="", repr=False)
+    snapshot_key: SnapshotKey | None = None  # set only once an agent with another key is there
     blamed: str = ""  # the node that the last round failed on, unless the script was at fault
     suspects: tuple[str, ...] = ()  # nodes, the most recently blamed last
     failing: dict[str, Failures] = Field(default_factory=dict)  # by node
@@ -653,17 +659,15 @@ class Presence(Record):
     code: HeldCode | None = None  # None for the stock agent, which keeps none
     asks_for: Count | None = None  # a seat
     run: str = ""
-    beacon_port: Port = 0
     snapshot_port: Port = 0  # once its workers have had a `State`
     state: HeldState | None = None  # None until its workers have had a `State`
     is_saving: bool = False  # A planned stop is past its grace, as its save still makes progress.
     save_answer: SaveAnswer | None = None
     asked_to_leave: Count | None = None  # at this `Job.serial`. It stays for its snapshots' sake.
-    echo_port: Port = 0  # this and `meeting_port` are for tests of the network
-    meeting_port: Port = 0
+    tests_links: bool = False  # it takes part in tests of the network
     backend: Backend | None = None  # of its workers
     links: Links | None = None
-    secret: str = Field(default="", repr=False)  # random; the job takes that of its first seat 0
+    key_id: str = ""  # from `JobKey.id_in`
     arrival: Count = 0  # the store's revision when it joined
     first_round: Count = 0  # the first round whose end this agent can have seen
     # The agent has no worker left of any round before this one, and will start none. It holds
@@ -686,7 +690,7 @@ class Presence(Record):
     failing_since: Count | None = None
     keeps_failing: bool = False  # it has failed for long since the last order to check
     needs_check: bool = False  # its node is or was excluded, and it has not checked it since
-    peer_port: Port = 0  # where other agents call this one, when either has lost etcd
+    peer_port: Port = 0  # its `AgentPort`, where the other agents call it
     vouches: bool = False  # Peers may keep training because this agent said it lost etcd too.
     # The rest is set only with an embedded etcd.
     is_at_first_address: bool = False  # where the job's etcd was started
@@ -756,6 +760,7 @@ class Census(Record):
     host: Endpoint | None = None  # None if the agent that runs the etcd is no member
     host_seat: Seat | None = None
     successors: tuple[Endpoint, ...] = ()  # they count callers, and may take over in this order
+    keys_differ: bool = False  # The agents do not all have the same job key.
 
 
 class Takeover(Record):

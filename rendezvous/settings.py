@@ -2,17 +2,19 @@
 
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rendezvous.errors import UsageError
+from rendezvous.job_key import JobKey
 from rendezvous.keys import Keys
 from rendezvous.options import DEFAULT_PREFIX, Conf, parse_endpoint, parse_job_id, parse_name
 from rendezvous.store import CALL_TIMEOUT, Store, grpc
+from rendezvous.store.embedded_wires import CommandWire, EmbeddedWire, FindKeys
 from rendezvous.store.etcd import EtcdStore
 from rendezvous.store.gateway import Gateway
 from rendezvous.store.memory import MemoryStore
 from rendezvous.store.transport import Login, Transport, Wire
-from rendezvous.util.net import routable_address
+from rendezvous.util.net import Ports, routable_address
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Settings:
     node_lost: float | None = None
     # Other agents' addresses, which lead to an embedded etcd once it has been taken over.
     peer_endpoints: tuple[tuple[str, int], ...] = ()
+    key: JobKey = field(default_factory=JobKey, compare=False)  # an agent's
+    # Set for a command, which has to find out whether the etcd is embedded, and under which key.
+    find_keys: FindKeys | None = field(default=None, compare=False)
+    ports: Ports = field(default_factory=Ports)  # where an agent may listen
 
     @property
     def keys(self) -> Keys:
@@ -48,11 +54,19 @@ class Settings:
 
     def open_transport(self, call_timeout: float = CALL_TIMEOUT) -> Transport:
         wires: list[Wire]
+        if self.is_embedded:
+            wires = [EmbeddedWire(*address, self.key, self.job_id) for address in self.endpoints]
+            return Transport(wires, None, call_timeout)
         if self.uses_grpc:
             wires = [grpc.Grpc(host, port, self.tls_files) for host, port in self.endpoints]
         else:
             tls = None if self.tls_files is None else _tls_context(self.tls_files)
             wires = [Gateway(host, port, tls) for host, port in self.endpoints]
+        if self.find_keys and self.tls_files is None:
+            wires = [
+                CommandWire(*address, wire, self.find_keys)
+                for address, wire in zip(self.endpoints, wires, strict=True)
+            ]
         return Transport(wires, self.login, call_timeout)
 
 
@@ -111,6 +125,8 @@ def etcd_settings(
         connect_timeout=conf.read_timeout or Settings.connect_timeout,
         join_timeout=conf.join_timeout,
         node_lost=conf.node_lost,
+        # After a takeover, every agent needs the port of an embedded etcd.
+        ports=Ports(conf.ports, reserved={port for _, (_, port) in parsed}),
     )
 
 

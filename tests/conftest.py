@@ -45,6 +45,14 @@ def pytest_timeout_set_timer():
     return is_set
 
 
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Agents keep their key in the home folder, so the tests get one of their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(folder := tmp_path_factory.mktemp("home")))
+        yield folder
+
+
 @pytest.fixture(scope="session")
 def etcd(tmp_path_factory):
     with LocalEtcd(tmp_path_factory.mktemp("etcd") / "shared") as server:

@@ -23,7 +23,7 @@ from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.workers import Assignment, Ending, Launcher, Workers
-from rendezvous.core import arguments, resumes
+from rendezvous.core import arguments, job_keys, resumes
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
@@ -56,6 +56,11 @@ class Misfit:
     """This agent came before the first round, which has shown that it can never get a seat."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class WrongKey(Misfit):
+    """This agent is a spare, and could not fetch the job's snapshots."""
 
 
 Outcome = Verdict | Signalled | Exclusion | Recreate | Misfit
@@ -168,6 +173,8 @@ class Agent:
         member, job = self._member, self._member.job
         if not member.seat and (reason := arguments.misfit(job, member.presence)):
             return Misfit(reason)
+        if not member.seat and job_keys.lacks_key(job, member.presence):
+            return WrongKey("its snapshots need another key than this agent has")
         exclusion = None if self._idles_when_excluded else member.exclusion
         must_be_recreated = member.presence.first_round < job.fresh_from
         return job.verdict or exclusion or (Recreate(job.ruling) if must_be_recreated else None)
@@ -404,7 +411,6 @@ class Agent:
             why_cold=resumes.why_cold(job),
             shortens_repeats=lambda: may_fail_early and not self._monitor.has_trained(),
             run=job.run,
-            secret=job.secret,
             address=self._member.presence.address,
             shared_node=seat.node if job.state.shares_nodes else "",
             sources=seat.sources,

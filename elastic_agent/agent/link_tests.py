@@ -17,12 +17,6 @@ log = logging.getLogger(__name__)
 class Network(Protocol):
     """This node's end of its links. A problem is one line, and is empty if there is none."""
 
-    @property
-    def echo_port(self) -> int: ...
-
-    @property
-    def meeting_port(self) -> int: ...
-
     async def call(self, partner: Partner) -> str:
         """Send a large message to the partner's agent, which sends it back."""
 
@@ -32,6 +26,7 @@ class Network(Protocol):
         backend: Backend,
         partners: Sequence[Partner],
         transports: Mapping[int, Transport],
+        keyless_secret: str | None,
     ) -> dict[str, str]:
         """Return each partner's problem. One that could not be tried is left out."""
 
@@ -41,7 +36,7 @@ class LinkTests:
         self._member, self._network = member, network
         self._last_taken: NetworkTest | None = None
         if network:
-            member.update_presence(echo_port=network.echo_port, meeting_port=network.meeting_port)
+            member.update_presence(tests_links=True)
 
     @property
     def due(self) -> NetworkTest | None:
@@ -70,7 +65,7 @@ class LinkTests:
         assert self._network
         if order.backend:
             return await self._network.run_collectives(
-                order.number, order.backend, partners, transports
+                order.number, order.backend, partners, transports, self._member.keyless_secret
             )
         problems = await asyncio.gather(*map(self._network.call, partners))
         return {partner.agent: problem for partner, problem in zip(partners, problems, strict=True)}

@@ -16,7 +16,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsSpecs, SignalException
 
-from elastic_agent.agent.agent import Misfit, Recreate, Signalled
+from elastic_agent.agent.agent import Misfit, Recreate, Signalled, WrongKey
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.agent.lifecycle import AgentResult, OptionalTask
 from elastic_agent.agent.signals import STOCK_DEFAULT, signals_to, stop_signals
@@ -45,14 +45,15 @@ from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.tracebacks import Tracebacks
 from elastic_agent.workers.warm.warmer import Warmer
+from rendezvous.agent_port import AgentPort
 from rendezvous.core import arguments
 from rendezvous.embedded.location import Location
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.round_store import TcpRoundStore
 from rendezvous.participant import connect
-from rendezvous.records import Exclusion, Terms
-from rendezvous.settings import JoinRequest
+from rendezvous.records import Exclusion, Job, Terms
+from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.text import signal_name
 from rendezvous.version import VERSION
 
@@ -92,7 +93,7 @@ def run_agent(config: AgentConfig) -> RunResult:
     )
     # If rank 0's end is the job's, the other ranks need never end, and so never join a last save.
     patience = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
-    holder = HolderProcess(config.group.spec.local_world_size, last_save_patience=patience)
+    holder = HolderProcess(config.group.spec.local_world_size, request.settings, patience)
     with contextlib.ExitStack() as stack:
         if platform.fallback_output:
             stack.enter_context(diverting_stalled_console(platform.fallback_output))
@@ -152,9 +153,16 @@ class _Runner:
 
     async def run(self) -> AgentResult:
         request, node_lost = self._config.request, self._config.policy.timeouts.node_lost
+        settings = request.settings
+        # Without an etcd the job has no other agent.
+        opening = AgentPort.open(settings.ports) if settings.endpoints else contextlib.nullcontext()
         with open_files.raised():
-            async with hosting(request, node_lost, self._scheduler) as location:
-                while (result := await self._join_and_run(location)).rejoins:
+            async with (
+                opening as port,
+                hosting(request, port, node_lost, self._scheduler) as location,
+            ):
+                self._holder.agent_port = port
+                while (result := await self._join_and_run(port, location)).rejoins:
                     log.warning("the job has gone on without this agent, which joins it again.")
                 parting = result.parting
                 is_over = parting and (not parting.end.requeue if parting.end else parting.verdict)
@@ -162,26 +170,30 @@ class _Runner:
                     self._requeue_file.remove()
                 return result
 
-    async def _join_and_run(self, location: Location | None) -> AgentResult:
+    async def _join_and_run(self, port: AgentPort | None, location: Location | None) -> AgentResult:
         request, policy, platform = self._config.request, self._config.policy, self._config.platform
         settings = request.settings
         async with contextlib.AsyncExitStack() as stack:
             connections = await stack.enter_async_context(
-                connect(request, policy.timeouts.node_lost, location)
+                connect(request, port, policy.timeouts.node_lost, location)
             )
             probes = SocketProbes(self._terms.workers_per_seat)
             stack.enter_context(contextlib.closing(probes.server)).open()
             network = None
-            if settings.endpoints:
-                network = TcpNetwork(connections.agent, self._terms.workers_per_seat)
-                await stack.enter_context(contextlib.closing(network)).open()
+            if port:
+                workers = self._terms.workers_per_seat
+                secret = settings.key.derive("link tests", settings.keys.root)
+                network = TcpNetwork(connections.agent, workers, port, secret)
+                stack.enter_context(network.serving())
             code = LocalCode(
                 self._working_copy,
                 self._requeue_file,
                 size=request.size,
-                has_spares=bool(settings.endpoints),
+                key=settings.key,
             )
             stack.enter_context(contextlib.closing(code))
+            if port:
+                stack.enter_context(code.serving(port))
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
             optional_tasks["reporting on the snapshots"] = self._holder.report
             if self._warmer:
@@ -196,7 +208,7 @@ class _Runner:
                 policy=policy,
                 launcher=self._launcher,
                 round_store=stack.enter_context(
-                    contextlib.closing(TcpRoundStore(request.store_port))
+                    contextlib.closing(TcpRoundStore(settings.ports, request.store_port))
                 ),
                 checker=stack.enter_context(contextlib.closing(LocalNodeChecker(policy))),
                 probes=probes,
@@ -246,10 +258,12 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
         raise ExcludedError(outcome.explained(config.request.settings.job_id))
     if isinstance(outcome, Recreate):
         raise RecreateError(f"{outcome.reason}. This agent exits, to be re-created.")
-    if isinstance(outcome, Misfit):
-        job_id = config.request.settings.job_id
-        raise UsageError(f"cannot get a seat in job {job_id}: {outcome.reason}. {arguments.FIX}")
     assert job
+    settings = config.request.settings
+    key_fix = _how_to_get_the_key(job, settings)
+    if isinstance(outcome, Misfit):
+        fix = key_fix if isinstance(outcome, WrongKey) else arguments.FIX
+        raise UsageError(f"cannot get a seat in job {settings.job_id}: {outcome.reason}. {fix}")
     level = logging.INFO if outcome.succeeded else logging.ERROR
     is_above = bool(job.cause and not job.has_trained and shown.has_shown(job.cause.error))
     report.publish(
@@ -257,7 +271,17 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
         level=level,
         logged=report.final_report(job, ended.events, with_traceback=not is_above),
     )
+    if key_fix and not outcome.succeeded:
+        log.error("this agent has another key than the job's snapshots need. %s", key_fix)
     if ended.is_replay:
         log.warning("WARNING: %s", REPLAYED)
     group.state = WorkerState.SUCCEEDED if outcome.succeeded else WorkerState.FAILED
     return RunResult(group.state, failures={} if outcome.succeeded else failures_of(job))
+
+
+def _how_to_get_the_key(job: Job, settings: Settings) -> str:
+    """Return "" unless this agent lacks the key of the job's snapshots."""
+    wanted = job.snapshot_key
+    if wanted is None or wanted.key_id == settings.key.id_in(settings.job_id):
+        return ""
+    return f"{settings.key.how_to_share(wanted.address)}."

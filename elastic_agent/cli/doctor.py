@@ -25,9 +25,9 @@ from elastic_agent.runtime.recovery.nccl import why_abort_is_unsafe
 from rendezvous.errors import ResilientError
 from rendezvous.options import parse_nnodes
 from rendezvous.settings import Settings
-from rendezvous.store import Put, RefusedError, StoreError
+from rendezvous.store import ForeignServerError, Put, RefusedError, StoreError
 from rendezvous.util.aio import within
-from rendezvous.util.net import join_host_port, listen, routable_address
+from rendezvous.util.net import join_host_port, routable_address
 from rendezvous.util.text import printable
 
 
@@ -152,14 +152,16 @@ def _store(args: Namespace) -> str:
 
 def _store_problem(error: StoreError) -> ResilientError:
     fix = " Check --rdzv-endpoint, protocol= in --rdzv-conf, and that etcd is running."
-    return ResilientError(f"{error}.{'' if isinstance(error, RefusedError) else fix}")
+    names_its_fix = isinstance(error, RefusedError | ForeignServerError)
+    return ResilientError(f"{error}.{'' if names_its_fix else fix}")
 
 
 def _address(args: Namespace) -> str:
     address = args.local_addr or routable_address(_settings(args).endpoints)
     fix = "Pass --local-addr with an address of this node that the others can reach."
+    ports = _settings(args).ports
     try:
-        with listen() as server:
+        with ports.listen() as server:
             port = server.getsockname()[1]
             with socket.create_connection((address, port), 3) as connection:
                 reached = connection.getpeername()[0]
@@ -169,7 +171,8 @@ def _address(args: Namespace) -> str:
         ) from None
     if ipaddress.ip_address(reached.partition("%")[0]).is_loopback:
         raise _Warning(f"{address} serves only agents on this machine. {fix}")
-    return f"agents here advertise {address}. Any port of it must be open to the other nodes"
+    which = f"Ports {ports.allowed[0]} to {ports.allowed[-1]}" if ports.allowed else "Any port"
+    return f"agents here advertise {address}. {which} of it must be open to the other nodes"
 
 
 def _load_policy(args: Namespace) -> RestartPolicy:

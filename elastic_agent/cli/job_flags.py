@@ -4,10 +4,10 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from elastic_agent.client.job_client import JobClient
+from elastic_agent.client.reading import command_settings
 from elastic_agent.platforms.kubernetes.names import peers_of
 from elastic_agent.platforms.kubernetes.pod import is_in_a_pod
-from rendezvous.options import parse_conf
-from rendezvous.settings import Settings, etcd_settings
+from rendezvous.settings import Settings
 from rendezvous.util.net import join_host_port
 
 
@@ -33,8 +33,7 @@ def endpoint_of(args: Namespace) -> str:
 
 
 def settings_for(args: Namespace, fallback_id: str = "unnamed") -> Settings:
-    conf = parse_conf(args.rdzv_conf)
-    return etcd_settings(endpoint_of(args), args.rdzv_id, conf, fallback_id=fallback_id)
+    return command_settings(endpoint_of(args), args.rdzv_id, args.rdzv_conf, fallback_id)
 
 
 def client_for(args: Namespace) -> JobClient:

@@ -16,6 +16,7 @@ import tenacity
 from elastic_agent.client import fleet, views
 from elastic_agent.client.reading import (
     ELECTION_WAIT,
+    command_settings,
     explaining_store_errors,
     job_ids,
     read_history,
@@ -27,9 +28,7 @@ from rendezvous.core import orders, saving
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import RecordError, ResilientError, UsageError
-from rendezvous.options import parse_conf
 from rendezvous.records import Election, Event, Exclusion, Job, Order
-from rendezvous.settings import etcd_settings
 from rendezvous.store import (
     Delete,
     Store,
@@ -67,7 +66,7 @@ class JobClient:
         job_id: str | None = None,
         conf: str | Mapping[str, object] = "",
     ) -> None:
-        self._settings = etcd_settings(endpoint, job_id, parse_conf(conf), fallback_id="unnamed")
+        self._settings = command_settings(endpoint, job_id, conf, fallback_id="unnamed")
         self._has_id = bool(job_id)
 
     def jobs(self) -> list[str]:

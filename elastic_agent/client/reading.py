@@ -1,18 +1,24 @@
-"""Reads jobs from a store that is open, for `JobClient` and the dashboard."""
+"""Reads jobs from their store, for `JobClient` and the dashboard."""
 
 import contextlib
 import logging
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
 from elastic_agent.client.history import archived_history, history
 from elastic_agent.client.views import Json, View
+from elastic_agent.platforms.job_keys import keys_for_command
 from rendezvous.arbiter.roster import Roster
 from rendezvous.archive import ArchivedRun, RunSummary, summaries_in
 from rendezvous.errors import RecordError, ResilientError
 from rendezvous.keys import Keys
+from rendezvous.options import parse_conf
 from rendezvous.records import Election, Job, Presence
-from rendezvous.store import RefusedError, Store, StoreError, read_until
+from rendezvous.settings import Settings, etcd_settings
+from rendezvous.store import ForeignServerError, RefusedError, Store, StoreError, read_until
 from rendezvous.util.aio import within
 
 log = logging.getLogger(__name__)
@@ -21,6 +27,14 @@ log = logging.getLogger(__name__)
 ELECTION_WAIT = 1.5
 # etcd goes through all later keys for each page, so small pages would take quadratic time.
 KEYS_IN_A_PAGE = 2000
+
+
+def command_settings(
+    endpoint: str, job_id: str | None, conf: str | Mapping[str, object], fallback_id: str
+) -> Settings:
+    """Return settings that reach an external etcd, or an embedded one with any key of this user."""
+    settings = etcd_settings(endpoint, job_id, parse_conf(conf), fallback_id=fallback_id)
+    return replace(settings, find_keys=partial(keys_for_command, os.environ, settings.login))
 
 
 async def job_ids(store: Store, keys: Keys) -> list[str]:
@@ -81,7 +95,7 @@ async def read_history(store: Store, keys: Keys, view: View) -> Json:
 def explaining_store_errors() -> Iterator[None]:
     try:
         yield
-    except RefusedError as error:
+    except (RefusedError, ForeignServerError) as error:
         raise ResilientError(f"{error}.") from None
     except StoreError as error:
         raise ResilientError(f"{error}. Check --rdzv-endpoint, and that etcd is running.") from None

@@ -60,10 +60,10 @@ class CodeAccess(Protocol):
 
     def news(self, written_elsewhere: Collection[str]) -> News: ...
 
-    def offer(self, versions: Mapping[int, Files], current: Files | None, secret: str) -> None:
-        """Serve these to other agents. The next workers will get `current`."""
+    def offer(self, versions: Mapping[int, Files], current: Files | None, run: str) -> None:
+        """Serve these to the agents of `run`. The next workers will get `current`."""
 
-    async def fetch(self, server: Endpoint, secret: str) -> Mapping[int, Files]:
+    async def fetch(self, server: Endpoint, run: str) -> Mapping[int, Files]:
         """Return the versions that another agent offers, or none if it does not answer."""
 
     async def keep_for_requeue(self, files: Files) -> None: ...

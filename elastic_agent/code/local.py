@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,9 @@ from elastic_agent.code.requeue_file import RequeueFile
 from elastic_agent.code.working_copy import WorkingCopy
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.boot._resilient_code.kept import NEWS_WAIT, on_disk
+from elastic_agent.runtime.snapshots.channel import WrongKeyError
+from rendezvous.agent_port import AgentPort
+from rendezvous.job_key import JobKey
 from rendezvous.records import Endpoint
 from rendezvous.util.text import abridged, printable
 
@@ -27,16 +31,22 @@ class LocalCode:
         requeue_file: RequeueFile | None,
         *,
         size: int,
-        has_spares: bool,
+        key: JobKey,
     ) -> None:
         self._disk, self._requeue_file, self._size = working_copy, requeue_file, size
         self._exchange = Exchange()
-        self._server = transfer.CodeServer() if has_spares else None
-        self.port = self._server.port if self._server else 0
+        self._key, self._server = key, transfer.CodeServer(key)
+        self._has_warned_of_key = False
+        self.port = 0
         self._names: dict[str, str] = {}  # of the files that were last shown, by real path
         self._current: Files | None = None
         self._written: set[str] = set()
         self._edited: list[str] = []
+
+    def serving(self, port: AgentPort) -> AbstractContextManager[None]:
+        """Serve the code to the other agents during the block."""
+        self.port = port.number
+        return port.serving(transfer.SERVICE, self._server.serve)
 
     async def read(self, *, also: Collection[str] = (), is_launch: bool = False) -> Files:
         files = await in_thread(partial(self._disk.read, also))
@@ -92,17 +102,25 @@ class LocalCode:
                 watched[name] = self._disk.digest(name)
         return News(Part("", contents, watched), written)
 
-    def offer(self, versions: Mapping[int, Files], current: Files | None, secret: str) -> None:
+    def offer(self, versions: Mapping[int, Files], current: Files | None, run: str) -> None:
         self._current = current
-        if self._server:
-            self._server.versions, self._server.secret = versions, secret
+        self._server.versions, self._server.run = versions, run
 
-    async def fetch(self, server: Endpoint, secret: str) -> Mapping[int, Files]:
+    async def fetch(self, server: Endpoint, run: str) -> Mapping[int, Files]:
         try:
-            return await in_thread(partial(transfer.fetch, server, secret))
+            return await in_thread(partial(transfer.fetch, server, self._key, run))
+        except WrongKeyError:
+            if not self._has_warned_of_key:
+                log.warning(
+                    "this agent cannot fetch the job's code, as %s has another key. It uses its "
+                    "own files for as long as they are the same. %s.",
+                    server.address,
+                    self._key.how_to_share(server.address),
+                )
+            self._has_warned_of_key = True
         except OSError as error:
             log.debug("cannot fetch the job's code from %s: %s.", server.address, error)
-            return {}
+        return {}
 
     async def keep_for_requeue(self, files: Files) -> None:
         if self._requeue_file:
@@ -119,8 +137,6 @@ class LocalCode:
 
     def close(self) -> None:
         self._exchange.close()
-        if self._server:
-            self._server.close()
 
     def _log_edits(self, changed: Collection[str]) -> None:
         edited = [name for name in changed if name not in self._written]

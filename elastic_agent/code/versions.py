@@ -105,7 +105,7 @@ class CodeVersions:
 
     async def _obtain(self, job: Job, version: CodeVersion, origin: CodeOrigin) -> None:
         """Fetch the files. If no agent has them, the working copy will do while it is unedited."""
-        offered = await self._access.fetch(origin.server, job.secret) if origin.server else {}
+        offered = await self._access.fetch(origin.server, job.run) if origin.server else {}
         previous = job.code.update.previous if job.code.update else None
         for one in (version, previous):
             wanted = one and one.origin_of(origin.task)
@@ -158,7 +158,7 @@ class CodeVersions:
 
     def _publish(self) -> None:
         member, files, version = self._member, self.current, self._member.job.code.current
-        self._access.offer(dict(self._versions), files, member.job.secret)
+        self._access.offer(dict(self._versions), files, member.job.run)
         held = HeldCode(
             port=self._access.port,
             versions=tuple(sorted(self._versions)),

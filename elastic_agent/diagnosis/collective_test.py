@@ -1,7 +1,6 @@
 """The agent's child that runs a small collective with each partner, as its workers would.
 
-It reads its plan from standard input. Descriptor 3 listens for the partners, and a line of JSON for
-each goes to descriptor 4.
+It reads its plan from standard input. A line of JSON for each partner goes to descriptor 3.
 
 Each collective has a process of its own, forked before CUDA is touched. One that hangs on a bad
 link would otherwise hold the GPU up, and so fail the links to healthy partners too.
@@ -10,21 +9,19 @@ link would otherwise hold the GPU up, and so fail the links to healthy partners 
 import json
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rendezvous.member.round_store import serve_on
+from elastic_agent.runtime.meeting_store import MeetingStore
 
-_LISTENER, _RESULTS = 3, 4
-# The partner may take this long to import torch. If it takes longer, that is not the link's fault.
-MEETING_WAIT = timedelta(seconds=90)
+_RESULTS = 3
+# The partner may take this long to begin. If it takes longer, that is not the link's fault.
+MEETING_WAIT = 90.0
 SECONDS = {"gloo": 10, "nccl": 30}  # for connecting, and for the collective
 ELEMENTS = 1 << 20
 _FULL = ("out of memory", "failed to cuda calloc")
@@ -33,10 +30,8 @@ _FULL = ("out of memory", "failed to cuda calloc")
 def main() -> None:
     plan = json.load(sys.stdin)
     links = [_fork(partial(_test_link, plan, partner)) for partner in plan["partners"]]
-    store = serve_on(socket.socket(fileno=_LISTENER))  # It has a thread, so it follows the forks.
     for pid in links:
         os.waitpid(pid, 0)
-    del store
 
 
 def _test_link(plan: dict[str, Any], partner: dict[str, Any]) -> bool:
@@ -57,7 +52,8 @@ def _try(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) -> bool
     os.environ.update(plan["workers"][local_rank])
     rank = int(plan["agent"] > partner["agent"])
     try:
-        store = _meet(plan, partner, rank, local_rank)
+        meeting = _meet(plan, partner, rank)
+        store = dist.PrefixStore(f"{max(plan['agent'], partner['agent'])}/{local_rank}", meeting)
         try:
             backend, values = _prepare(plan["backend"])
         except Exception:
@@ -86,12 +82,10 @@ def _try(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) -> bool
     return True
 
 
-def _meet(plan: dict[str, Any], partner: dict[str, Any], rank: int, local_rank: int) -> dist.Store:
+def _meet(plan: dict[str, Any], partner: dict[str, Any], rank: int) -> dist.Store:
     """Connect to the store of the end that has rank 0."""
     host, port = (partner["address"], partner["port"]) if rank else ("localhost", plan["port"])
-    guest = max(plan["agent"], partner["agent"])
-    store = dist.TCPStore(host, port, timeout=MEETING_WAIT, wait_for_workers=False)
-    return dist.PrefixStore(f"{plan['test']}/{guest}/{local_rank}", store)
+    return MeetingStore(host, port, plan["meeting"], plan["secret"], MEETING_WAIT)
 
 
 def _prepare(backend: str) -> tuple[str, torch.Tensor]:

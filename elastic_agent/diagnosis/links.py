@@ -8,13 +8,14 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 
+from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.monitor.readings import Transport
 from elastic_agent.process.command import run_command
 from elastic_agent.process.kept_process import own_command
+from rendezvous.agent_port import AgentPort, call_service, private_name
 from rendezvous.core.network import COLLECTIVE_LIMIT, TCP_LIMIT
 from rendezvous.records import Backend, Partner
 from rendezvous.util.aio import timeout
-from rendezvous.util.net import listen
 from rendezvous.util.text import duration, printable, shortened
 
 log = logging.getLogger(__name__)
@@ -28,21 +29,13 @@ _LONGEST_PROBLEM = 200
 
 
 class TcpNetwork:
-    def __init__(self, agent: str, workers: int) -> None:
-        self._agent, self._workers = agent, workers
-        self._echo = listen()
-        # A child serves a TCPStore on this. Partners that come before it does wait in the backlog.
-        self._meeting = listen()
-        self._server: asyncio.Server | None = None
-        self.echo_port: int = self._echo.getsockname()[1]
-        self.meeting_port: int = self._meeting.getsockname()[1]
+    def __init__(self, agent: str, workers: int, port: AgentPort, secret: str) -> None:
+        """`secret` guards the store in which the ends of a collective meet."""
+        self._agent, self._workers, self._port, self._secret = agent, workers, port, secret
 
-    async def open(self) -> None:
-        self._server = await asyncio.start_server(self._answer, sock=self._echo)
-
-    def close(self) -> None:
-        (self._server or self._echo).close()
-        self._meeting.close()
+    def serving(self) -> contextlib.AbstractContextManager[None]:
+        """Answer the partners' calls during the block."""
+        return self._port.serving(private_name("echo", self._agent), self._echo)
 
     async def call(self, partner: Partner) -> str:
         if await _call(partner):
@@ -56,25 +49,29 @@ class TcpNetwork:
         backend: Backend,
         partners: Sequence[Partner],
         transports: Mapping[int, Transport],
+        keyless_secret: str | None = None,
     ) -> dict[str, str]:
+        meeting = f"link test {test}"
+        secret = keyless_secret or self._secret
         shared = next((transport.variables for transport in transports.values()), {})
         plan = {
-            "test": test,
+            "meeting": meeting,
+            "secret": secret,
             "backend": backend,
             "agent": self._agent,
-            "port": self.meeting_port,
+            "port": self._port.number,
             "partners": [partner.model_dump() for partner in partners],
             "workers": [
                 transports[n].variables if n in transports else shared | {"LOCAL_RANK": str(n)}
                 for n in range(self._workers)
             ],
         }
-        with tempfile.TemporaryFile() as results:
+        with tempfile.TemporaryFile() as results, serving_meeting(self._port, meeting, secret):
             failure = await run_command(
                 own_command("elastic_agent.diagnosis.collective_test"),
                 limit=COLLECTIVE_LIMIT,
                 stdin=json.dumps(plan).encode(),
-                fds={3: self._meeting.fileno(), 4: results.fileno()},
+                fds={3: results.fileno()},
             )
             results.seek(0)
             lines = [json.loads(line) for line in results]
@@ -83,26 +80,27 @@ class TcpNetwork:
                 log.warning("a test with a collective is inconclusive: %s.", _one_line(untried))
         return {line["partner"]: _one_line(line["problem"]) for line in lines if "problem" in line}
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        failures = (OSError, asyncio.TimeoutError, asyncio.CancelledError)
-        with contextlib.suppress(*failures):
+    async def _echo(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
             async with timeout(TCP_LIMIT):
                 writer.write(_greeting(self._agent))
                 while data := await reader.read(MESSAGE_BYTES):
                     writer.write(data)
                     await writer.drain()
-        writer.transport.abort()
+        finally:
+            writer.transport.abort()
 
 
 async def _call(partner: Partner) -> str:
     greeting, message = _greeting(partner.agent), os.urandom(MESSAGE_BYTES)
+    service = private_name("echo", partner.agent)
     step = f"connecting to {partner.address}"
     try:
         with contextlib.ExitStack() as stack:
             async with timeout(CALL_LIMIT):
-                reader, writer = await asyncio.open_connection(partner.address, partner.port)
+                reader, writer = await call_service(partner.address, partner.port, service)
                 stack.callback(writer.transport.abort)
-                if await reader.readexactly(len(greeting)) != greeting:
+                if await reader.readline() != greeting:
                     return f"another program answers at {partner.address}"
                 step = f"sending 1 MiB to {partner.address} and back"
                 writer.write(message)
@@ -110,12 +108,12 @@ async def _call(partner: Partner) -> str:
                 return "" if is_intact else f"{step} has changed it"
     except asyncio.TimeoutError:
         return f"{step} did not end within {duration(round(CALL_LIMIT))}"
-    except (OSError, EOFError, UnicodeError) as error:
+    except (OSError, EOFError, ValueError) as error:
         return f"{step} failed ({error})"
 
 
 def _greeting(agent: str) -> bytes:
-    return f"torchrun-resilient echo {agent}\n".encode()
+    return private_name("echo's greeting", agent).encode() + b"\n"
 
 
 def _one_line(text: str) -> str:

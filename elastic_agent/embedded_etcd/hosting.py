@@ -9,6 +9,7 @@ from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD
 from elastic_agent.embedded_etcd.copies import Copies
 from elastic_agent.embedded_etcd.site import LocalSite
 from elastic_agent.platforms.scheduler import Scheduler
+from rendezvous.agent_port import AgentPort
 from rendezvous.core.timing import Timing
 from rendezvous.embedded.location import Location
 from rendezvous.keys import Keys
@@ -26,11 +27,14 @@ RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
 
 @contextlib.asynccontextmanager
 async def hosting(
-    request: JoinRequest, node_lost: float, scheduler: Scheduler | None
+    request: JoinRequest,
+    agent_port: AgentPort | None,
+    node_lost: float,
+    scheduler: Scheduler | None,
 ) -> AsyncIterator[Location | None]:
     """Yield None if the job's etcd is not an embedded one."""
     settings = request.settings
-    if not settings.is_embedded:
+    if not (settings.is_embedded and agent_port):
         yield None
         return
     log.info(
@@ -42,27 +46,25 @@ async def hosting(
     call_timeout = Timing(request.size, node_lost).call_timeout
     copies = Copies(scheduler, settings, request.handle) if scheduler else None
     first_contents = copies.first_contents if copies else None
-    with contextlib.closing(LocalSite(settings, call_timeout, first_contents)) as site:
-        if not (site.can_run_etcd or request.hosts_etcd):
-            log.warning("this agent could not take over: it has no `etcd`. %s", HOW_TO_GET_ETCD)
-        location = Location(request, site)
-        copying = (
-            optional("copying the job's record", copies.keep_current(location))
-            if copies
-            else forever()
-        )
-        task = asyncio.create_task(race(location.run(), copying))
-        try:
-            if request.hosts_etcd:
-                await race(asyncio.shield(task), site.is_settled.wait())
-            yield location
-            if location.runs_etcd:
-                await within(VERDICT_WAIT, _wait_for_other_agents(location.store, settings.keys))
-                if copies:
-                    await copies.save_last(location)
-        finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+    site = LocalSite(settings, agent_port, call_timeout, first_contents)
+    if not (site.can_run_etcd or request.hosts_etcd):
+        log.warning("this agent could not take over: it has no `etcd`. %s", HOW_TO_GET_ETCD)
+    location = Location(request, site)
+    copying = (
+        optional("copying the job's record", copies.keep_current(location)) if copies else forever()
+    )
+    task = asyncio.create_task(race(location.run(), copying))
+    try:
+        if request.hosts_etcd:
+            await race(asyncio.shield(task), site.is_settled.wait())
+        yield location
+        if location.runs_etcd:
+            await within(VERDICT_WAIT, _wait_for_other_agents(location.store, settings.keys))
+            if copies:
+                await copies.save_last(location)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
 async def _wait_for_other_agents(store: Store, keys: Keys) -> None:

@@ -17,13 +17,14 @@ from elastic_agent.embedded_etcd.supervisor import (
     run_etcd,
     until_it_answers,
 )
+from rendezvous.agent_port import AgentPort
 from rendezvous.errors import UsageError
 from rendezvous.liveness.peer_calls import PeerCalls
 from rendezvous.records import Endpoint
 from rendezvous.settings import Settings
 from rendezvous.store import Store
 from rendezvous.util.aio import within
-from rendezvous.util.net import free_port, listen
+from rendezvous.util.net import listen
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +35,12 @@ class LocalSite(PeerCalls):
     def __init__(
         self,
         settings: Settings,
+        agent_port: AgentPort,
         call_timeout: float,
         first_contents: Callable[[], Awaitable[Fill | None]] | None = None,
     ) -> None:
         """`first_contents` is asked before each new etcd on the job's port."""
-        super().__init__(settings)
+        super().__init__(settings, agent_port)
         self._settings, self._call_timeout = settings, call_timeout
         self._first_contents = first_contents
         self._port = settings.endpoints[0][1]
@@ -69,8 +71,11 @@ class LocalSite(PeerCalls):
                     await asyncio.sleep(10)
 
     async def run_etcd(self, on_start: Callable[[int], object]) -> None:
-        port = free_port()
-        await run_etcd(self._settings, port, partial(on_start, port))
+        try:
+            with self._settings.ports.reserving() as port:
+                await run_etcd(self._settings, port, partial(on_start, port))
+        except OSError as error:
+            raise UsageError(f"cannot start an etcd: {error.strerror}.") from None
 
     async def forward(self, etcd: Endpoint) -> None:
         with socket.socket(socket.AF_UNIX) as lock:
@@ -88,7 +93,7 @@ class LocalSite(PeerCalls):
         return bool(lock.getsockname())
 
     async def _is_port_free(self) -> bool:
-        """Return False if an etcd already has the port. Raise if something else has."""
+        """Return False if the job's etcd already has the port. Raise if something else has."""
         try:
             listen(self._port).close()
         except OSError as error:

@@ -22,7 +22,7 @@ from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from rendezvous.errors import UsageError
 from rendezvous.settings import Settings
-from rendezvous.store import RefusedError, Store, StoreError
+from rendezvous.store import RefusedError, Store, StoreError, certificates
 from rendezvous.util.aio import race, within
 from rendezvous.util.net import free_port
 
@@ -53,41 +53,26 @@ async def run_etcd(
         async with _etcd(folder, f"0.0.0.0:{port}", on_loopback(settings, port)) as ended:
             if not has_started:
                 has_started = True
-                _announce(settings, port)
+                log.info(
+                    "this agent runs the job's etcd, on port %d. Clients need the key from %s.",
+                    port,
+                    settings.key.origin,
+                )
                 on_start()
             await ended
 
     with _data_folder(settings.endpoints[0][1]) as folder:
-        if settings.login or fill:
-            await _prepare(settings, folder, fill)
+        if fill:
+            await _fill_in_private(settings, folder, fill)
         await run(folder)
 
 
-async def _prepare(settings: Settings, folder: str, fill: Fill | None) -> None:
-    """Fill the etcd and turn passwords on, while only this machine can connect."""
-    port, login = free_port(), settings.login
-    local = replace(on_loopback(settings, port), login=None)
+async def _fill_in_private(settings: Settings, folder: str, fill: Fill) -> None:
+    """Use another port, so that no agent finds the etcd empty."""
+    local = on_loopback(settings, port := free_port())
     async with _etcd(folder, f"127.0.0.1:{port}", local):
-        if fill:
-            with contextlib.closing(local.open_store()) as store:
-                await fill(store)
-        if login:
-            with contextlib.closing(local.open_transport()) as etcd:
-                await etcd.call("auth/role/add", {"name": "root"})
-                for user in dict.fromkeys(["root", login.user]):
-                    await etcd.call("auth/user/add", {"name": user, "password": login.password})
-                    await etcd.call("auth/user/grant", {"user": user, "role": "root"})
-                await etcd.call("auth/enable", {})
-
-
-def _announce(settings: Settings, port: int) -> None:
-    access = "and wants the password from password_file"
-    if not settings.login:
-        access = (
-            "to anyone who can reach it, as c10d's store is. To require a shared secret, "
-            "pass --rdzv-conf password_file=FILE on every node"
-        )
-    log.info("this agent runs the job's etcd. Port %d is open, %s.", port, access)
+        with contextlib.closing(local.open_store()) as store:
+            await fill(store)
 
 
 def _is_for_etcd(variable: str) -> bool:
@@ -104,15 +89,24 @@ async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[
             f"this agent hosts the job's etcd, and there is no `etcd` on PATH. {HOW_TO_GET_ETCD}"
         )
     argv = [
-        *(binary, "--data-dir", folder, "--auto-compaction-retention", "1h"),
-        *("--listen-client-urls", f"http://{address}"),
-        *("--advertise-client-urls", f"http://{address}"),
-        *("--listen-peer-urls", "http://127.0.0.1:0"),  # It has no peers.
+        *(os.path.abspath(binary), "--data-dir", "data", "--auto-compaction-retention", "1h"),
+        *("--listen-client-urls", f"https://{address}"),
+        *("--advertise-client-urls", f"https://{address}"),
+        *("--cert-file", "/proc/self/fd/3", "--key-file", "/proc/self/fd/3"),
+        *("--client-cert-auth", "--trusted-ca-file", "/proc/self/fd/4"),
+        # It has no peers, but must listen for them. This is a socket in its private folder.
+        *("--listen-peer-urls", "unix://peers:0"),
         *("--heartbeat-interval", "50", "--election-timeout", "250"),
     ]
     env = {name: value for name, value in os.environ.items() if _is_for_etcd(name)}
-    with contextlib.closing(Stream()) as output:
-        process = KeptProcess(Program(argv, env, {1: output.inlet, 2: output.inlet}))
+    files = certificates.server_files(settings.key, settings.job_id)
+    with (
+        contextlib.closing(Stream()) as output,
+        certificates.file_in_memory(files.identity) as identity,
+        certificates.file_in_memory(files.trusted) as trusted,
+    ):
+        fds = {1: output.inlet, 2: output.inlet, 3: identity, 4: trusted}
+        process = KeptProcess(Program(argv, env, fds, cwd=folder))
 
         async def until_it_ends() -> None:
             await process.ended()
@@ -142,12 +136,12 @@ async def until_it_answers(settings: Settings) -> None:
 
 
 def on_loopback(settings: Settings, port: int) -> Settings:
-    return replace(settings, endpoints=(("127.0.0.1", port),), uses_grpc=False)
+    return replace(settings, endpoints=(("127.0.0.1", port),))
 
 
 @contextlib.contextmanager
 def _data_folder(port: int) -> Iterator[str]:
-    """Yield a new folder, after removing those that killed agents left, which are not locked."""
+    """Yield a private folder, after removing the unlocked ones that killed agents have left."""
     prefix = f"torchrun-resilient-etcd-{port}-"
     for old in Path(tempfile.gettempdir()).glob(f"{prefix}*/lock"):
         with contextlib.suppress(OSError), old.open() as file:
@@ -159,4 +153,4 @@ def _data_folder(port: int) -> Iterator[str]:
     ):
         fcntl.flock(file, fcntl.LOCK_EX)
         os.rename(file.name, f"{folder}/lock")
-        yield f"{folder}/data"
+        yield folder

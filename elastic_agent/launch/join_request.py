@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
 from elastic_agent.platforms.detection import detect_locally
+from elastic_agent.platforms.job_keys import key_for_agent
 from elastic_agent.platforms.plain import Platform
 from rendezvous.errors import UsageError
 from rendezvous.handler import EtcdHandler
 from rendezvous.options import fixed_size, parse_conf, parse_endpoint, parse_job_id, parse_nnodes
 from rendezvous.settings import JoinRequest, Settings, etcd_settings
-from rendezvous.util.net import join_host_port
+from rendezvous.util.net import Ports, join_host_port
 
 ETCD_BACKENDS = ("etcd", "etcd-v2", "etcd-v3")
 STOCK_PORTS = {"static": 29500, "c10d": 29400}
@@ -96,8 +97,9 @@ def handler_for(params: RendezvousParameters) -> EtcdHandler:
     """Make the backend "etcd-v3", for stock torchrun's agent or a `ResilientAgent` in Python."""
     platform = detect_locally(os.environ)
     conf = parse_conf(params.config)
+    settings = etcd_settings(params.endpoint, params.run_id, conf, submission=platform.submission)
     request = JoinRequest(
-        etcd_settings(params.endpoint, params.run_id, conf, submission=platform.submission),
+        _with_key(settings, platform),
         size=fixed_size(params.min_nodes, params.max_nodes),
         node=platform.node_name(os.environ.get("PET_NODE_NAME")),
         address=params.local_addr,
@@ -109,7 +111,7 @@ def handler_for(params: RendezvousParameters) -> EtcdHandler:
 def _with_external_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     job_id, conf = flags.job_id or platform.job_id, parse_conf(flags.conf)
     settings = etcd_settings(flags.endpoint, job_id, conf, submission=platform.submission)
-    return _request(settings, flags, platform)
+    return _request(_with_key(settings, platform), flags, platform)
 
 
 def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
@@ -123,7 +125,8 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
     )
     if settings.tls_files is not None:
         raise UsageError(
-            "the etcd that an agent runs has no TLS. Use --rdzv-backend etcd for that."
+            "the etcd that an agent runs makes its own TLS certificates. Leave protocol= and the "
+            "certificate files out of --rdzv-conf, or pass --rdzv-backend etcd for your own etcd."
         )
     wait = conf.read_timeout or conf.join_timeout or EMBEDDED_ETCD_WAIT
     wait = HELPERS_ETCD_WAIT if platform.is_helper else wait
@@ -131,6 +134,7 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
     settings = replace(
         settings, is_embedded=True, connect_timeout=wait, peer_endpoints=tuple(peers)
     )
+    settings = _with_key(settings, platform)
     if platform.is_helper:
         is_host = False
     elif conf.is_host is not None:
@@ -146,7 +150,8 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
 
 def _in_memory(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     job_id = None if flags.standalone else flags.job_id
-    settings = Settings(job_id or str(uuid.uuid4()))
+    is_loopback = flags.standalone and flags.local_addr in (None, "localhost", "127.0.0.1")
+    settings = Settings(job_id or str(uuid.uuid4()), ports=Ports(is_loopback=is_loopback))
     request = replace(_request(settings, flags, platform), asks_for=None)
     if flags.backend not in STOCK_PORTS or flags.standalone:
         return request
@@ -156,6 +161,10 @@ def _in_memory(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
         return request
     address, port = _stock_endpoint(flags)
     return replace(request, address=address, store_port=port)
+
+
+def _with_key(settings: Settings, platform: Platform) -> Settings:
+    return replace(settings, key=key_for_agent(settings, platform, os.environ))
 
 
 def _request(settings: Settings, flags: RendezvousFlags, platform: Platform) -> JoinRequest:

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Iterable, Mapping
 
+from elastic_agent.platforms import key_files
 from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.command import CommandProvider
 from elastic_agent.platforms.scheduler import Scheduler
@@ -10,6 +11,7 @@ from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
+from rendezvous.job_key import JobKey
 from rendezvous.options import parse_name
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.net import is_local
@@ -56,6 +58,10 @@ class Platform:
     def etcd_address(self, size: int) -> tuple[str, int] | None:
         """Where the embedded etcd starts, for a job whose flags name no address."""
         return None
+
+    def job_key(self) -> JobKey | None:
+        """Return the key that the job's other agents find too, after making it if need be."""
+        return next(filter(None, map(key_files.read_or_make, key_files.on_this_machine())), None)
 
     def node_name(self, given: str | None) -> str:
         """`given` is the user's choice, which comes first."""

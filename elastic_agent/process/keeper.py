@@ -166,6 +166,8 @@ def execute(program: "dict[str, Any]") -> "NoReturn":
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(program["open_files"], hard), hard))
+    if program["cwd"]:
+        os.chdir(raw(program["cwd"]))
     argv = [raw(word) for word in program["argv"]]
     os.execvpe(argv[0], argv, {raw(k): raw(v) for k, v in program["env"].items()})
 

@@ -30,6 +30,7 @@ class Program:
     # Maps each of its descriptors to one of ours. Stdin is inherited unless it is given.
     fds: Mapping[int, int]
     cpus: Collection[int] = ()  # if it is to be bound
+    cwd: str = ""  # by default, the agent's
 
 
 def own_command(module: str, *numbers: int) -> list[str]:
@@ -239,6 +240,7 @@ def _encode(program: Program, mark: str) -> dict[str, object]:
         "argv": [wire(word) for word in program.argv],
         "env": {wire(k): wire(v) for k, v in {**program.env, orphans.MARKER: mark}.items()},
         "fds": list(program.fds.items()),
+        "cwd": wire(program.cwd),
         "cpus": list(program.cpus),
         "open_files": open_files.given(),
     }

@@ -35,7 +35,6 @@ class Assignment:
     shortens_repeats: Callable[[], bool] = field(default=bool, compare=False)
     # For the holder of the seat's snapshots.
     run: str = ""
-    secret: str = field(default="", repr=False)
     address: str = ""  # at which the other nodes reach this one
     shared_node: str = ""  # this node's name, if any node has several seats
     sources: tuple[Endpoint, ...] = ()  # the agents that had the seat's snapshots when it moved

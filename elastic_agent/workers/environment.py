@@ -14,6 +14,7 @@ from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE, id_for_
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
+from rendezvous.job_key import KEY_VARIABLE
 from rendezvous.records import Endpoint
 
 BOOT = str(Path(__file__).parents[1] / "runtime" / "boot")
@@ -97,6 +98,7 @@ def complete(own: Mapping[str, str]) -> dict[str, str]:
     env = {**os.environ, **own}
     env |= nccl.for_the_probe(env, torch.__version__, torch.distributed.is_nccl_available())
     env.pop("PET_AGENT", None)  # a torchrun that the worker runs is not ours
+    env.pop(KEY_VARIABLE, None)  # Scripts and experiment trackers log their variables.
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
     return env
 

@@ -6,6 +6,7 @@ until a worker first calls, so a script without a `State` pays nothing. The othe
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import secrets
@@ -13,6 +14,7 @@ import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 
+from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.holder import between_rounds, server
@@ -22,8 +24,10 @@ from elastic_agent.workers import Assignment, Ending
 from elastic_agent.workers.snapshot_child import SnapshotChild, readable, snapshot_child
 from elastic_agent.workers.snapshot_memory import SnapshotMemory
 from elastic_agent.workers.state_log import StateLog
+from rendezvous.agent_port import AgentPort
 from rendezvous.member.member import Member
 from rendezvous.records import HeldState, Resume, SaveRequest, StateProgress
+from rendezvous.settings import Settings
 from rendezvous.util.aio import Condition, forever, now, race, within
 from rendezvous.util.text import duration, printable, shortened
 
@@ -68,9 +72,13 @@ class _Round:
 
 
 class HolderProcess:
-    def __init__(self, per_seat: int, last_save_patience: float | None = None) -> None:
+    def __init__(
+        self, per_seat: int, settings: Settings, last_save_patience: float | None = None
+    ) -> None:
         """A rank that has exited waits `last_save_patience` seconds for the others to do so."""
         self._per_seat, self._patience = per_seat, last_save_patience
+        self._key, self._ports = settings.key, settings.ports
+        self.agent_port: AgentPort | None = None  # where the agents meet for a save, if several do
         self._memory: SnapshotMemory | None = None
         self._log = StateLog()
         self._save_order: SaveOrder | None = None  # the workers' latest
@@ -123,7 +131,6 @@ class HolderProcess:
         return HeldState(
             snapshots=memory.whole_seats(self._log.state_number),
             progress=self._log.progress,
-            save_port=memory.for_saves.getsockname()[1],
             has_unfinished_save=self._log.has_unfinished_save,
         )
 
@@ -158,22 +165,25 @@ class HolderProcess:
         assert memory and round_ and order, "the agent has said that it has a snapshot and a folder"
         if round_.child:  # A save that the round has left behind must not write beside this one.
             self._serve_in_background(self._serve_peers(round_.assignment))
+        session = f"{round_.assignment.run}-{request.number}"
+        secret, port = self._key.derive("save", session), self.agent_port
         setup = between_rounds.Setup(
             version=request.version,
-            session=f"{round_.assignment.run}-{request.number}",
+            session=session,
             size=order.size,
             folder=order.folder,
             keep=order.keep,
             run=order.run,
-            store_address=request.store.address,
-            store_port=request.store.port,
-            listener=memory.for_saves.fileno() if is_host else None,
+            meeting=(request.store.address, request.store.port, session, secret) if port else None,
             buffers=memory.buffers,
         )
         log.info("saving step %d in %s.", request.step, order.folder)
-        fds, began = [memory.for_saves.fileno(), *memory.files], now()
-        limit = round_.assignment.silence_limit
-        async with snapshot_child(between_rounds.__name__, fds, limit) as child:
+        began, limit = now(), round_.assignment.silence_limit
+        async with contextlib.AsyncExitStack() as stack:
+            if port and is_host:
+                stack.enter_context(serving_meeting(port, session, secret))
+            starting = snapshot_child(between_rounds.__name__, memory.files, limit)
+            child = await stack.enter_async_context(starting)
             child.send(*setup)
             is_published, error = await _outcome_of_save(child, patience)
             if is_published:
@@ -252,11 +262,11 @@ class HolderProcess:
         """Return only if the child dies or freezes, with what is known of that."""
         assignment = round_.assignment
         try:
-            self._memory = memory = self._memory or SnapshotMemory(self._per_seat)
+            self._memory = memory = self._memory or SnapshotMemory(self._per_seat, self._ports)
             self._changed.notify()
             setup = server.Setup(
                 run=assignment.run,
-                secret=assignment.secret,
+                secret=self._key.derive("snapshots", assignment.job_id, assignment.run),
                 token=token,
                 address=assignment.address,
                 shared_node=assignment.shared_node,

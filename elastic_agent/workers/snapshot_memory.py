@@ -7,13 +7,12 @@ from elastic_agent.runtime.holder.client import STEP_BYTES
 from elastic_agent.runtime.snapshots.buffer import step_of, update_of
 from elastic_agent.runtime.snapshots.buffers import PER_RANK, Buffers
 from rendezvous.records import HeldSnapshot
-from rendezvous.util.net import listen
+from rendezvous.util.net import Ports
 
 
 class SnapshotMemory:
-    def __init__(self, per_seat: int) -> None:
-        self.for_peers = listen()  # Other nodes fetch snapshots and send copies here.
-        self.for_saves = listen()  # The agents may meet here for a save between rounds.
+    def __init__(self, per_seat: int, ports: Ports) -> None:
+        self.for_peers = ports.listen()  # Other nodes fetch snapshots and send copies here.
         self.steps = os.memfd_create("steps")
         self.fingerprints = os.memfd_create("fingerprints")
         self.buffers = [
@@ -46,6 +45,5 @@ class SnapshotMemory:
 
     def close(self) -> None:
         self.for_peers.close()
-        self.for_saves.close()
         for fd in self.files:
             os.close(fd)

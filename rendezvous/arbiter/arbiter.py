@@ -226,7 +226,7 @@ class Arbiter:
                     watchers.pop(agent).cancel()
                 newcomers = [m for a, m in members.items() if a != me and a not in watchers]
                 for count, member in enumerate(newcomers, start=1):
-                    endpoint = Endpoint(address=member.address, port=member.beacon_port)
+                    endpoint = Endpoint(address=member.address, port=member.peer_port)
                     watchers[member.agent] = asyncio.create_task(watch(member.agent, endpoint))
                     if count % CALLS_AT_ONCE == 0:
                         await asyncio.sleep(CALLS_EVERY)

@@ -71,7 +71,7 @@ class Candidate:
     async def _campaign(self) -> None:
         member, key = self._member, self._member.keys.election
         await asyncio.sleep(random.random() * min(STAGGER * member.job.terms.size, LONGEST_STAGGER))
-        beacon = Endpoint(address=member.presence.address, port=member.presence.beacon_port)
+        beacon = Endpoint(address=member.presence.address, port=member.presence.peer_port)
         election = Election(agent=member.presence.agent, term=secrets.token_hex(4), beacon=beacon)
         with contextlib.suppress(StoreError):
             await self._lease.refresh()

@@ -86,7 +86,8 @@ def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay
         return Begin(fresh, "the script has changed since its last run, so this begins a new run")
     if _may_resume(observed, job, terms, newcomer):
         remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
-        return Resume(job.replace(terms=terms, resumed_at=observed.time), remark)
+        resumed = job.replace(terms=terms, resumed_at=observed.time, snapshot_key=None)
+        return Resume(resumed, remark)
     is_alike = job.terms.launch_line == terms.launch_line
     why = "too long ago" if is_alike else "by another command or submission"
     return Begin(fresh, f"its last run was left unfinished {why}, so this begins a new run")

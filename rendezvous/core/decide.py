@@ -19,6 +19,7 @@ from rendezvous.core import (
     hangs,
     health,
     inquiries,
+    job_keys,
     network,
     orders,
     replacements,
@@ -108,6 +109,7 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         updates.end_trial,
         saving.close_request,
         state_news.announce,
+        job_keys.enforce,
     )
     for announcer in announcers:
         if announcing := announcer(gang):
@@ -455,7 +457,6 @@ def _start_round(gang: Gang, moves: list[Move]) -> Decision:
         phase="running",
         reason=reason,
         master=Endpoint(address=host.address, port=host.store_port),
-        secret=job.secret or host.secret,
         short_of_agents=False,
         reseating=False,
         passed_over=(),

@@ -110,13 +110,13 @@ def _connected_groups(results: _Results) -> list[set[str]]:
 
 
 def _ring(gang: Gang) -> list[Presence]:
-    """One agent of each node, the seats first. An agent of an older release takes no part."""
+    """One agent of each node, the seats first. Stock torchrun's agent takes no part."""
     seats = sorted(gang.seats.values(), key=lambda seat: seat.number)
     seated = [gang.members[seat.agent] for seat in seats if seat.agent in gang.members]
     by_node: dict[str, Presence] = {}
     # A spare need not be ready yet: it takes the test as soon as it is.
     for member in (*seated, *sorted(gang.members.values(), key=lambda one: one.arrival)):
-        if member.echo_port and gang.is_usable(member):
+        if member.tests_links and gang.is_usable(member):
             by_node.setdefault(member.node, member)
     return list(by_node.values())
 
@@ -142,7 +142,7 @@ def _order(
     job = gang.job
     if len(ring) < 2:
         return None
-    lists = ((m.agent, _partners(ring, place, job.serial, backend)) for place, m in enumerate(ring))
+    lists = ((m.agent, _partners(ring, place, job.serial)) for place, m in enumerate(ring))
     unwritten = ((agent, listed) for agent, listed in lists if gang.partners.get(agent) != listed)
     if batch := dict(islice(unwritten, MAX_PARTNER_LISTS)):
         return Decision(job, partners=batch)
@@ -152,10 +152,10 @@ def _order(
     return Decision(job.replace(network_test=order, reason=reason))
 
 
-def _partners(ring: Sequence[Presence], place: int, test: int, backend: Backend | None) -> Partners:
+def _partners(ring: Sequence[Presence], place: int, test: int) -> Partners:
     places = dict.fromkeys((place + step) % len(ring) for step in _NEIGHBOURS)
     partners = (
-        Partner(agent=m.agent, address=m.address, port=m.meeting_port if backend else m.echo_port)
+        Partner(agent=m.agent, address=m.address, port=m.peer_port)
         for m in (ring[other] for other in places if other != place)
     )
     return Partners(test=test, partners=tuple(partners))

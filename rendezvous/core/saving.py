@@ -159,14 +159,13 @@ def _request(
 ) -> Decision:
     job = gang.job
     host = min(snapshot.holders, key=lambda member: (not gang.is_usable(member), member.arrival))
-    assert host.state
     request = SaveRequest(
         number=job.serial,
         round=job.live_round,
         version=snapshot.version,
         step=snapshot.step,
         host=host.agent,
-        store=Endpoint(address=host.address, port=host.state.save_port),
+        store=Endpoint(address=host.address, port=host.peer_port),
         purpose=purpose,
     )
     return Decision(job.replace(state=latest_state(gang).replace(request=request)))

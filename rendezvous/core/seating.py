@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from rendezvous.core import arguments, code, snapshots
+from rendezvous.core import arguments, code, job_keys, snapshots
 from rendezvous.core.blame import blames_node, is_unexplained
 from rendezvous.core.gang import MAX_MOVES, Ages, Gang, Limits, Move, Wait
 from rendezvous.records import Presence, Seat, Task
@@ -86,7 +86,10 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
 
 
 def _fits(gang: Gang, member: Presence) -> bool:
-    is_misfit = member.agent not in gang.seats and arguments.misfit(gang.job, member)
+    job = gang.job
+    is_misfit = member.agent not in gang.seats and (
+        arguments.misfit(job, member) or job_keys.lacks_key(job, member)
+    )
     return gang.is_usable(member) and not is_misfit
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from rendezvous.core import job_keys
 from rendezvous.core.gang import Gang
 from rendezvous.records import Census, Endpoint, FrozenModel, Presence, Takeover
 
@@ -125,6 +126,7 @@ def census_of(gang: Gang, *, is_embedded: bool) -> Census:
         host=peer(host) if host else None,
         host_seat=gang.seats.get(host.agent) if host else None,
         successors=tuple(peer(able[n * len(able) // count]) for n in range(count)),
+        keys_differ=job_keys.differ(members),
     )
 
 

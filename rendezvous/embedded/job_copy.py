@@ -13,7 +13,7 @@ KEPT_EXCLUSIONS = 256
 
 
 class JobCopy(Record):
-    """It holds no secret and no traceback, as more people can read it than can read the etcd."""
+    """It holds no traceback, as more people can read it than can read the etcd."""
 
     job_id: str
     job: Job
@@ -36,7 +36,7 @@ class JobCopy(Record):
         progress = keys.round_progress(job.round)
         return cls(
             job_id=keys.job_id,
-            job=job.replace(secret="", cause=job.cause and job.cause.replace(detail=""), moved=()),
+            job=job.replace(cause=job.cause and job.cause.replace(detail=""), moved=()),
             seats=tuple(seat for seat in seats if seat),
             exclusions=tuple(one.replace(aliases=()) for one in exclusions if one),
             last_seen=found.readable(keys.last_seen, LastSeen),

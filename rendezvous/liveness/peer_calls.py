@@ -1,21 +1,25 @@
-"""The calls between agents when one of them has lost etcd: one signed line of JSON each way."""
+"""The calls between agents when one of them has lost etcd.
+
+The agent that is called sends a nonce. Then one signed line of JSON goes each way.
+"""
 
 import asyncio
 import contextlib
 import hmac
-import json
-import socket
+import itertools
+import secrets
 from collections.abc import Callable
 from typing import Protocol
 
+from rendezvous.agent_port import GREETING_WAIT, AgentPort, call_service
 from rendezvous.core.takeover import Answer, Call
 from rendezvous.core.timing import Timing
 from rendezvous.records import Endpoint, FrozenModel
 from rendezvous.settings import Settings
 from rendezvous.util.aio import forever, timeout
-from rendezvous.util.net import listen
 
-READ_WAIT = 5.0
+SERVICE = "calls"
+_NONCE = 16
 
 
 class Peers(Protocol):
@@ -29,8 +33,8 @@ class Peers(Protocol):
     async def call(self, peer: Endpoint, call: Call) -> Answer:
         """Raises `OSError`, which is `ConnectionRefusedError` if that agent's process is gone."""
 
-    def sign_with(self, secret: Callable[[], str]) -> None:
-        """From now on, talk only to agents for which `secret` returns the same."""
+    def also_sign_with(self, secret: Callable[[], str | None]) -> None:
+        """Talk also to agents with another job key, while `secret` returns the same for both."""
 
 
 async def ask(peers: Peers, timing: Timing, peer: Endpoint, call: Call) -> Answer:
@@ -43,54 +47,51 @@ async def ask(peers: Peers, timing: Timing, peer: Endpoint, call: Call) -> Answe
 
 
 class PeerCalls:
-    def __init__(self, settings: Settings) -> None:
-        """The signature keeps out other jobs, and whoever lacks the etcd's password."""
-        password = settings.login.password if settings.login else None
-        self._job = [settings.keys.root, settings.submission]
-        self._secret: Callable[[], str | None] = lambda: password
-        self._socket = listen()
-        self.peer_port: int = self._socket.getsockname()[1]
+    def __init__(self, settings: Settings, port: AgentPort) -> None:
+        """The signature keeps out other jobs, and whoever lacks the job key."""
+        self._agent_port, self.peer_port = port, port.number
+        self._secret = settings.key.derive("calls", settings.keys.root, settings.submission)
+        self._other_secret: Callable[[], str | None] = lambda: None
 
-    def close(self) -> None:
-        self._socket.close()
-
-    def sign_with(self, secret: Callable[[], str]) -> None:
-        self._secret = secret
+    def also_sign_with(self, secret: Callable[[], str | None]) -> None:
+        self._other_secret = secret
 
     async def answer_calls(self, answer: Callable[[Call], Answer]) -> None:
         async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            errors = (OSError, ValueError, asyncio.TimeoutError)
-            with contextlib.closing(writer), contextlib.suppress(*errors):
-                async with timeout(READ_WAIT):
-                    call = Call.model_validate_json(self._verified(await reader.readline()))
-                writer.write(self._signed(answer(call)))
+            writer.write(nonce := secrets.token_bytes(_NONCE))
+            async with timeout(GREETING_WAIT):
+                line = await reader.readline()
+            call = Call.model_validate_json(self._verified(line, nonce))
+            writer.write(self._signed(answer(call), line))
 
-        # The server closes its socket, and the port must stay open while the process lives.
-        server = await asyncio.start_server(
-            serve, sock=self._socket.dup(), backlog=socket.SOMAXCONN
-        )
-        with contextlib.closing(server):
+        with self._agent_port.serving(SERVICE, serve):
             await forever()
 
     async def call(self, peer: Endpoint, call: Call) -> Answer:
-        reader, writer = await asyncio.open_connection(peer.address, peer.port)
+        reader, writer = await call_service(peer.address, peer.port, SERVICE)
         with contextlib.closing(writer):
-            writer.write(self._signed(call))
             try:
-                return Answer.model_validate_json(self._verified(await reader.readline()))
-            except ValueError:
+                writer.write(line := self._signed(call, await reader.readexactly(_NONCE)))
+                return Answer.model_validate_json(self._verified(await reader.readline(), line))
+            except (ValueError, EOFError):
                 raise ConnectionError("no agent of this job has answered") from None
 
-    def _signed(self, message: FrozenModel) -> bytes:
+    def _signed(self, message: FrozenModel, in_reply_to: bytes) -> bytes:
         text = message.model_dump_json(exclude_none=True).encode()
-        return b"%s %s\n" % (self._signature(text), text)
+        return b"%s %s\n" % (b",".join(self._signatures(text, in_reply_to)), text)
 
-    def _verified(self, line: bytes) -> bytes:
-        signature, _, text = line.rstrip().partition(b" ")
-        if not hmac.compare_digest(signature, self._signature(text)):
+    def _verified(self, line: bytes, in_reply_to: bytes) -> bytes:
+        given, _, text = line.rstrip().partition(b" ")
+        pairs = itertools.product(given.split(b","), self._signatures(text, in_reply_to))
+        if not any(hmac.compare_digest(*pair) for pair in pairs):
             raise ValueError("the signature is wrong")
         return text
 
-    def _signature(self, text: bytes) -> bytes:
-        key = json.dumps([*self._job, self._secret()]).encode()
-        return hmac.digest(key, text, "sha256").hex().encode()
+    def _signatures(self, text: bytes, in_reply_to: bytes) -> list[bytes]:
+        """A signature covers the message that it replies to, so it cannot be used again."""
+        signed = in_reply_to.hex().encode() + b" " + text
+        return [
+            hmac.digest(secret.encode(), signed, "sha256").hex().encode()
+            for secret in (self._secret, self._other_secret())
+            if secret
+        ]

@@ -27,6 +27,7 @@ from rendezvous.records import Claim, Election, Exclusion, Informed, Job, Presen
 from rendezvous.store import (
     Change,
     Delete,
+    ForeignServerError,
     Put,
     RefusedError,
     Snapshot,
@@ -42,6 +43,8 @@ log = logging.getLogger(__name__)
 OBSTACLE_WAIT = 40.0
 LOOK_AGAIN = 0.25
 REFUSAL_WAIT = 3.0
+# The embedded etcd of a job that has just ended may keep its port for most of this time.
+OTHER_JOB_WAIT = 60.0
 VERDICT_NOTE_WAIT = 3.0
 
 REPLAYED = (
@@ -82,7 +85,7 @@ class Joining:
             retry=tenacity.retry_if_exception_type(StoreError),
             wait=tenacity.wait_random_exponential(multiplier=0.1, max=1),
             stop=self._gives_up,
-            before_sleep=lambda state: _say_unreachable(state, self._connect_timeout),
+            before_sleep=lambda state: _say_unreachable(state, self._time_limit(state)),
             retry_error_callback=_give_up,
         )
         limit = OBSTACLE_WAIT + min(self._member.lease.seconds, 600)
@@ -105,9 +108,15 @@ class Joining:
             await within(VERDICT_NOTE_WAIT, retry_until_answered(self._store.write)([note], {}))
 
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
-        is_refused = state.outcome and isinstance(state.outcome.exception(), RefusedError)
-        limit = min(REFUSAL_WAIT, self._connect_timeout) if is_refused else self._connect_timeout
-        return (state.seconds_since_start or 0) >= limit
+        return (state.seconds_since_start or 0) >= self._time_limit(state)
+
+    def _time_limit(self, state: tenacity.RetryCallState) -> float:
+        error = state.outcome and state.outcome.exception()
+        if isinstance(error, ForeignServerError) and error.may_pass:
+            return min(OTHER_JOB_WAIT, self._connect_timeout)
+        if isinstance(error, RefusedError | ForeignServerError):
+            return min(REFUSAL_WAIT, self._connect_timeout)
+        return self._connect_timeout
 
     async def _try(self) -> Join | Replay | Obstacle | None:
         """Make one attempt to join. Return None if another agent's write got in between."""
@@ -197,7 +206,10 @@ def _say_unreachable(state: tenacity.RetryCallState, seconds: float) -> None:
 
 def _give_up(state: tenacity.RetryCallState) -> None:
     assert state.outcome
-    if isinstance(error := state.outcome.exception(), RefusedError):
+    error = state.outcome.exception()
+    if isinstance(error, ForeignServerError) and error.may_pass:
+        raise UnreachableError(f"{error}.")
+    if isinstance(error, RefusedError | ForeignServerError):
         raise UsageError(f"{error}.")
     raise UnreachableError(
         f"{error}. Check that etcd 3.4 or later is running, that "

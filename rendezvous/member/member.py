@@ -97,6 +97,14 @@ class Member:
         return self.election is not None and self.election.agent == self.presence.agent
 
     @property
+    def keyless_secret(self) -> str | None:
+        """What agents with different job keys know each other by: the run's random id in etcd.
+
+        It never guards code or snapshots. None while all agents have the same key.
+        """
+        return self.job.run if self.census and self.census.keys_differ else None
+
+    @property
     def exclusions(self) -> list[Exclusion]:
         """All of the job's, as they were last read. They are there in an outage of the store."""
         return self._backup.exclusions

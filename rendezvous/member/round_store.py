@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from rendezvous.errors import UsageError
-from rendezvous.util.net import listen
+from rendezvous.util.net import Ports
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
@@ -31,8 +31,8 @@ class RoundStore(Protocol):
 
 
 class TcpRoundStore:
-    def __init__(self, fixed_port: int = 0) -> None:
-        self._fixed_port = fixed_port
+    def __init__(self, ports: Ports, fixed_port: int = 0) -> None:
+        self._ports, self._fixed_port = ports, fixed_port
         self._socket: socket.socket | None = None
         self.store: TCPStore | None = None
 
@@ -42,8 +42,12 @@ class TcpRoundStore:
         if self._fixed_port:
             await self.retire()
         try:
-            self._socket = listen(self._fixed_port)
+            self._socket = self._ports.listen(self._fixed_port)
         except OSError as error:
+            if not self._fixed_port:
+                raise UsageError(
+                    f"cannot listen for the workers' store: {error.strerror}."
+                ) from None
             raise UsageError(
                 f"cannot listen on port {self._fixed_port} for the workers' store: "
                 f"{error.strerror}. Give another --master-port, or none to have one picked."

@@ -34,6 +34,14 @@ class RefusedError(StoreError):
         self.code = code  # gRPC's
 
 
+class ForeignServerError(StoreError):
+    """The server has not proved that it is the job's embedded etcd, and was sent nothing."""
+
+    def __init__(self, message: str, *, may_pass: bool = False) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass  # It is another job's etcd, and that job may be about to end.
+
+
 class LeaseLostError(StoreError):
     """A write named a lease that has ended. Nothing was written."""
 

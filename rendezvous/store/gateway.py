@@ -128,6 +128,9 @@ class Gateway:
                 connection.close()
         self._idle.clear()
 
+    async def open_connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        return await asyncio.open_connection(self._host, self._port, ssl=self._tls)
+
     def _reuse(self) -> _Connection | None:
         while self._idle:
             connection = self._idle.pop()
@@ -137,6 +140,6 @@ class Gateway:
         return None
 
     async def _connect(self) -> _Connection:
-        reader, writer = await asyncio.open_connection(self._host, self._port, ssl=self._tls)
+        reader, writer = await self.open_connection()
         keep_alive(writer)
         return _Connection(reader, writer, self.where)

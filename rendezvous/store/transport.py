@@ -13,7 +13,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rendezvous.store import RefusedError, StoreError
+from rendezvous.store import ForeignServerError, RefusedError, StoreError
 from rendezvous.util.aio import timeout
 from rendezvous.util.text import duration
 
@@ -25,6 +25,7 @@ _FINAL_CODES = {3, NOT_FOUND, 6, 7, 8, 9, 11, 16}
 # These come with such a code too, but speak only of the member that sends them.
 _OF_THE_MEMBER = ("not supported for learner", "too many requests")
 
+LOG_IN = "auth/authenticate"
 _LOGIN_AGAIN = ("invalid auth token", "user name is empty", "revision of auth store is old")
 _FIXES = {
     "database space exceeded": "Compact and defragment it, then run `etcdctl alarm disarm`",
@@ -32,6 +33,8 @@ _FIXES = {
     "authentication failed": "Check user= and password_file= in --rdzv-conf",
     "permission denied": "--rdzv-conf needs user= and password_file=, and that user needs a role "
     "that may read and write under etcd_prefix",
+    "authentication is not enabled": "It admits anyone, so it may not be the etcd that the "
+    "password is for. Check --rdzv-endpoint, run `etcdctl auth enable`, or drop password_file=",
     "CommonName": "Add transport=grpc to --rdzv-conf",
 }
 
@@ -85,13 +88,14 @@ class Transport:
         last_turn = self._turn + len(self._wires)
         # There is one more attempt than there are members, since one may have been spent on a token
         # that had expired.
-        for _ in self._wires:
+        errors: list[StoreError] = []
+        while len(errors) <= len(self._wires) and self._turn < last_turn:
             try:
                 return await self._call(path, request)
-            except (_MemberError, _StaleTokenError):
-                if self._turn >= last_turn:
-                    raise
-        return await self._call(path, request)
+            except (_MemberError, _StaleTokenError, ForeignServerError) as error:
+                errors.append(error)
+        # A wrong key explains more than the silence of the other addresses does.
+        raise next((e for e in errors if isinstance(e, ForeignServerError)), errors[-1])
 
     async def stream(self, path: str, requests: Sequence[Json]) -> AsyncGenerator[Json, None]:
         with self._member() as wire:
@@ -115,13 +119,7 @@ class Transport:
             return self._token
         assert self._login
         request = {"name": self._login.user, "password": self._login.password}
-        try:
-            token = str((await wire.call("auth/authenticate", request, ""))["token"])
-        except RefusedError as error:
-            if "authentication is not enabled" not in str(error):
-                raise
-            token = ""
-        self._token = token
+        self._token = token = str((await wire.call(LOG_IN, request, ""))["token"])
         return token
 
     @contextlib.contextmanager
@@ -135,11 +133,13 @@ class Transport:
                 self._token = None
                 raise _StaleTokenError(str(error), error.code) from None
             raise
-        except (OSError, ValueError, asyncio.TimeoutError) as error:
+        except (OSError, ValueError, asyncio.TimeoutError, ForeignServerError) as error:
             if turn == self._turn:
                 self._turn += 1
                 # End this member's watches too. If it is frozen, they would stay silent for ever.
                 wire.close()
+            if isinstance(error, ForeignServerError):
+                raise
             why = _explain(error, self.call_timeout)
             raise _MemberError(f"cannot reach etcd at {wire.where}: {why}") from error
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import errno
 import ipaddress
 import random
 import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -25,6 +27,46 @@ def listen(port: int = 0) -> socket.socket:
             ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=65535
         )
     return socket.create_server(("", port), backlog=65535)
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Where an agent may listen."""
+
+    allowed: range | None = None  # By default the kernel picks a port.
+    is_loopback: bool = False
+    reserved: set[int] = field(default_factory=set)  # for a server that is not listening yet
+
+    def listen(self, port: int = 0) -> socket.socket:
+        """Listen on `port`, or else on any free port that is allowed."""
+        if port or self.allowed is None:
+            return self._listen(port)
+        for candidate in random.SystemRandom().sample(self.allowed, len(self.allowed)):
+            with contextlib.suppress(OSError):
+                if candidate not in self.reserved:
+                    return self._listen(candidate)
+        first, last = self.allowed[0], self.allowed[-1]
+        problem = f"no port from {first} to {last} is free. Widen --rdzv-conf ports="
+        raise OSError(errno.EADDRINUSE, problem)
+
+    @contextlib.contextmanager
+    def reserving(self) -> Iterator[int]:
+        """Yield a free port, for a child process to listen on during the block."""
+        if self.allowed is None:
+            port = free_port()
+        else:
+            with self.listen() as probe:
+                port = probe.getsockname()[1]
+        self.reserved.add(port)
+        try:
+            yield port
+        finally:
+            self.reserved.discard(port)
+
+    def _listen(self, port: int) -> socket.socket:
+        if self.is_loopback:
+            return socket.create_server(("127.0.0.1", port), backlog=65535)
+        return listen(port)
 
 
 def free_port() -> int:

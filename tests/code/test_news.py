@@ -9,6 +9,7 @@ from torch.distributed.elastic.agent.server import WorkerSpec
 from elastic_agent.code import local
 from elastic_agent.code.working_copy import WorkingCopy
 from elastic_agent.runtime.boot._resilient_code import kept
+from rendezvous.job_key import JobKey
 
 MOMENTS = ("the agent compares the files", "the worker starts", "the worker reads the file")
 
@@ -28,7 +29,7 @@ def test_only_the_users_change_is_hidden(tmp_path, monkeypatch, caplog, writer, 
             made.write_text("new")
 
     async def read_in_worker():
-        code = local.LocalCode(WorkingCopy(spec), None, size=2, has_spares=False)
+        code = local.LocalCode(WorkingCopy(spec), None, size=2, key=JobKey())
         files = await code.read()
         reach("the agent compares the files")
         variables = await code.show(files, is_first_round=True)

@@ -57,11 +57,10 @@ async def check_that_history_is_unchanged(etcd):
 def test_an_earlier_run_has_the_history_that_it_had_as_the_current_run(phase):
     async def relaunch():
         etcd = MemoryStore()
-        records = records_of("job", causes=[CRASH] * 3, phase=phase, secret="hush")
+        records = records_of("job", causes=[CRASH] * 3, phase=phase)
         await write_in_batches(etcd, records, {})
         await check_that_history_is_unchanged(etcd)
         entries = (await etcd.read(KEYS.all_jobs)).entries
-        assert not any(b"hush" in entry.value for entry in entries.values())
         under_root = (entry for key, entry in entries.items() if key.startswith(KEYS.root))
         assert not any(b"night" in entry.value for entry in under_root), "the arbiter loads these"
 

@@ -35,10 +35,10 @@ class Code:
     def news(self, written_elsewhere):
         return News()
 
-    def offer(self, versions, current, secret):
+    def offer(self, versions, current, run):
         self._offered = versions
 
-    async def fetch(self, server, secret):
+    async def fetch(self, server, run):
         await asyncio.sleep(0.01)
         peer = self._disk.agents[server.port - 1]
         return peer._offered if peer._is_reachable() else {}

@@ -13,11 +13,11 @@ class Peers:
     def __init__(self, process):
         self._process, self._world = process, process.world
         self.peer_port = next(self._world.numbers)
-        self.answer = self.secret = None
+        self.answer = None
         self.calls_made = 0
 
-    def sign_with(self, secret):
-        self.secret = secret
+    def also_sign_with(self, secret):
+        assert secret
 
     async def answer_calls(self, answer):
         self.answer = answer
@@ -34,7 +34,7 @@ class Peers:
         await world.changed.until(lambda: world.reaches(self._process, callee))
         if not callee.is_alive:
             raise ConnectionRefusedError
-        if not callee.peers.answer or callee.peers.secret() != self.secret():
+        if not callee.peers.answer:
             raise ConnectionError("no agent of this job has answered")
         answer = callee.peers.answer(call)
         await asyncio.sleep(world.random.expovariate(200))

@@ -69,7 +69,6 @@ class Worker:
 class Process:
     """An agent's process. It is also its launcher, round store, checker, probes and network."""
 
-    port = echo_port = meeting_port = 1
     has_unkillable_survivor = False
     health_check_takes = 0.1
 
@@ -189,7 +188,7 @@ class Process:
     async def call(self, partner):
         return await self.world.flaws.test_link(self, partner, has_collective=False)
 
-    async def run_collectives(self, test, backend, partners, transports):
+    async def run_collectives(self, test, backend, partners, transports, keyless_secret):
         tests = (self.world.flaws.test_link(self, p, has_collective=True) for p in partners)
         problems = zip(partners, await asyncio.gather(*tests), strict=True)
         return {partner.agent: problem for partner, problem in problems if problem is not None}

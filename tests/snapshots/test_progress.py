@@ -18,6 +18,7 @@ from elastic_agent.runtime.state.in_memory import seats_for_copies
 from elastic_agent.runtime.threads import in_thread
 from elastic_agent.workers import holder
 from elastic_agent.workers.state_log import StateLog
+from rendezvous.settings import Settings
 from tests.support.launcher import ALONE
 from tests.support.seeded import seeded
 
@@ -93,7 +94,7 @@ def test_a_frozen_holder_is_killed_and_another_serves_the_snapshots(monkeypatch,
             await asyncio.sleep(0.05)
 
     async def main():
-        process = holder.HolderProcess(1)
+        process = holder.HolderProcess(1, Settings("job"))
         process.begin_round(replace(ALONE, reached=1))
         frozen = await new_holder()
         monkeypatch.setattr(holder, "FROZEN_AFTER", 2)

@@ -19,7 +19,7 @@ from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import ProviderError, RecordError, UnreachableError
 from rendezvous.records import Job
 from rendezvous.settings import JoinRequest, Settings
-from rendezvous.store import RefusedError, StoreError
+from rendezvous.store import ForeignServerError, RefusedError, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class KubernetesJob(Kubernetes):
         with contextlib.closing(replace(settings, endpoints=endpoints).open_store()) as store:
             try:
                 job = (await store.read(key)).get(key, Job)
-            except RefusedError:
+            except (RefusedError, ForeignServerError):
                 return False
             except RecordError:
                 return True

@@ -127,6 +127,12 @@ def own_jobs() -> dict[str, str]:
     return _pairs(listed)
 
 
+def own_job_folders() -> set[str]:
+    """The working folders of this user's jobs that have not ended."""
+    listed = run("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%Z")
+    return set(listed.splitlines())
+
+
 def node_names(node_list: str) -> list[str]:
     """Expand `gpu[1-3]`. This asks no server."""
     return run("scontrol", "show", "hostnames", node_list).split() if node_list else []

@@ -9,13 +9,14 @@ from functools import cached_property, partial
 
 from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.plain import Platform
-from elastic_agent.platforms.slurm import advice, commands
+from elastic_agent.platforms.slurm import advice, commands, job_key
 from elastic_agent.platforms.slurm.allocation import SlurmAllocation
 from elastic_agent.platforms.slurm.helpers import HelperJobs, running_parent
 from elastic_agent.platforms.slurm.step import HELPER_PEER, Step, requeues_in
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import ProviderError, UsageError
+from rendezvous.job_key import JobKey
 from rendezvous.settings import JoinRequest
 from rendezvous.util.net import join_host_port
 
@@ -85,6 +86,11 @@ class Slurm(Platform):
         self._first_address = self._addresses[0]
         index = int(self._step.job) + PORTS_BETWEEN_STEPS * int(self._step.number)
         return self._first_address, ETCD_PORTS[index % len(ETCD_PORTS)]
+
+    def job_key(self) -> JobKey | None:
+        # The batch script may start one agent itself, outside any step, and the others with srun.
+        folder = self._environ.get("SLURM_SUBMIT_DIR")
+        return (job_key.read_or_make(folder) if folder else None) or super().job_key()
 
     def node_name(self, given: str | None) -> str:
         if not (self._step and self._is_managed):

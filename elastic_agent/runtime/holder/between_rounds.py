@@ -9,7 +9,7 @@ claims it a moment later, so the copy is used for a seat that has lost its agent
                         ["done", whether this agent has published the checkpoint, an error or ""]
 """
 
-import contextlib
+import math
 import os
 import signal
 import socket
@@ -28,10 +28,9 @@ from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
 from elastic_agent.runtime.threads import in_thread
 
 if TYPE_CHECKING:
-    from elastic_agent.runtime.agreement import Agreement
+    from torch.distributed import Store
 
 _OWNERS_HEAD_START = 2.0
-_RECONNECT_AFTER = 0.5
 
 
 class Setup(NamedTuple):
@@ -41,16 +40,13 @@ class Setup(NamedTuple):
     folder: str
     keep: int
     run: str
-    store_address: str
-    store_port: int
-    listener: int | None  # a descriptor, if this agent is to serve the store
+    meeting: tuple[str, int, str, str] | None  # as for `MeetingStore`. None if no other agent is.
     buffers: list[list[int]]  # descriptors, by local rank
 
 
 class _Save:
     def __init__(self, setup: Setup, activity: Activity) -> None:
         self._setup, self._activity = setup, activity
-        self._served_store: object = None
 
     def run(self) -> bool:
         """Write this agent's parts. Return whether it has published the checkpoint."""
@@ -59,17 +55,12 @@ class _Save:
             import torch.distributed as dist
 
             import elastic_agent.runtime.checkpoints.saver  # noqa: F401
+            from elastic_agent.runtime.meeting_store import MeetingStore
 
-        if setup.listener is not None:
-            self._served_store = dist.TCPStore(
-                setup.store_address,
-                setup.store_port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=setup.listener,
-            )
+        # The agent bounds the wait for the host.
+        store = MeetingStore(*setup.meeting, math.inf) if setup.meeting else dist.HashStore()
         parts = [
-            in_thread(partial(self._write_part, buffers, label))
+            in_thread(partial(self._write_part, store, buffers, label))
             for buffers in map(Buffers, setup.buffers)
             for label in buffers.whole()
             if label.version == setup.version
@@ -77,11 +68,12 @@ class _Save:
         published = [part.result() for part in parts]
         return any(published)
 
-    def _write_part(self, buffers: Buffers, label: Label) -> bool:
+    def _write_part(self, store: "Store", buffers: Buffers, label: Label) -> bool:
+        from elastic_agent.runtime.agreement import Agreement
         from elastic_agent.runtime.checkpoints.saver import Saver
 
         setup, activity = self._setup, self._activity
-        agreement = self._connect(label.rank)
+        agreement = Agreement(store, setup.session, label.rank, setup.size)
         activity.share_through(agreement)
         if label.version not in buffers.versions(label.series, label.rank, buffers.own):
             time.sleep(_OWNERS_HEAD_START)
@@ -97,19 +89,6 @@ class _Save:
             saver.save("save", step_of(label.version), snapshot)
         return label.rank == 0
 
-    def _connect(self, rank: int) -> "Agreement":
-        """The store's host may be slower to import torch. The agent bounds this wait."""
-        import torch.distributed as dist
-
-        from elastic_agent.runtime.agreement import Agreement
-
-        setup = self._setup
-        while True:
-            with contextlib.suppress(dist.DistError):
-                where = setup.store_address, setup.store_port
-                return Agreement(where, setup.session, rank, setup.size)
-            time.sleep(_RECONNECT_AFTER)
-
 
 def main(channel: int) -> None:
     # Schedulers signal every process of a job, and that is when this save is made.
@@ -123,5 +102,5 @@ def main(channel: int) -> None:
         send(agent, ["done", False, "the agents have lost the store in which they met"])
     except Exception as error:
         send(agent, ["done", False, last_line(error)])
-    receive(agent)  # The other agents may still need the store.
+    receive(agent)  # The agent ends this child when the request is closed.
     os._exit(0)  # A thread that is inside torch would abort an ordinary exit.

@@ -1,6 +1,6 @@
 """A connection between two nodes, on which every byte is authenticated. Nothing is encrypted.
 
-Each direction has one running BLAKE3 hash, keyed with the job's secret and both ends' nonces. Every
+Each direction has one running BLAKE3 hash, keyed with a shared secret and both ends' nonces. Every
 message ends with the hash of all that has been sent so far. So the bytes of tensors are vouched for
 by the message after them, and nothing can be replayed, left out or reordered.
 
@@ -11,13 +11,48 @@ import json
 import secrets
 import socket
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 
-_NONCE = 16
+if TYPE_CHECKING:  # The process that serves snapshots starts faster without it.
+    import asyncio
+
+_NONCE, _HEADER, _SIGNATURE = 16, 4, 32
 _LONGEST_MESSAGE = 256 << 20
 _CHUNK = 1 << 20  # so that it is still in the CPU's cache when it is hashed
+
+
+class WrongKeyError(ConnectionError):
+    """The other end does not have the secret."""
+
+
+class _Signer:
+    """One end's running hashes."""
+
+    def __init__(self, secret: str, ours: bytes, theirs: bytes, *, is_caller: bool) -> None:
+        key = blake3(secret.encode(), derive_key_context="torchrun-resilient snapshots").digest()
+        # The role is hashed too, so that an end cannot be answered with its own words.
+        self.sent = blake3(bytes([is_caller]) + ours + theirs, key=key)
+        self.received = blake3(bytes([not is_caller]) + theirs + ours, key=key)
+
+    def frame(self, message: object) -> bytes:
+        text = json.dumps(message).encode()
+        self.sent.update(framed := len(text).to_bytes(_HEADER, "big") + text)
+        return framed + self.sent.digest()
+
+    def length_after(self, header: bytes) -> int:
+        """Return how many more bytes the frame has."""
+        if (length := int.from_bytes(header, "big")) > _LONGEST_MESSAGE:
+            raise ConnectionError("a message is too long")
+        self.received.update(header)
+        return length + _SIGNATURE
+
+    def verified(self, signed: bytes) -> bytes:
+        self.received.update(text := signed[:-_SIGNATURE])
+        if not secrets.compare_digest(signed[-_SIGNATURE:], self.received.digest()):
+            raise WrongKeyError("its bytes are not signed with this job's key")
+        return text
 
 
 class Channel:
@@ -26,43 +61,33 @@ class Channel:
         self.socket = connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(ours := secrets.token_bytes(_NONCE))
-        theirs = self._read(_NONCE)
-        key = blake3(secret.encode(), derive_key_context="torchrun-resilient snapshots").digest()
-        # The role is hashed too, so that an end cannot be answered with its own words.
-        self._sent = blake3(bytes([is_caller]) + ours + theirs, key=key)
-        self._received = blake3(bytes([not is_caller]) + theirs + ours, key=key)
-        connection.sendall(self._sent.digest())
-        self._verify()
+        self._signer = _Signer(secret, ours, self._read(_NONCE), is_caller=is_caller)
+        connection.sendall(self._signer.sent.digest())
+        self._signer.verified(self._read(_SIGNATURE))
+
+    @classmethod
+    def calling(cls, connection: socket.socket, service: str, secret: str) -> "Channel":
+        """Open a channel to a service on an agent's port."""
+        connection.sendall(f"{service}\n".encode())
+        return cls(connection, secret, is_caller=True)
 
     def send(self, message: object) -> None:
-        text = json.dumps(message).encode()
-        self._sent.update(framed := len(text).to_bytes(4, "big") + text)
-        self.socket.sendall(framed + self._sent.digest())
+        self.socket.sendall(self._signer.frame(message))
 
     def receive(self) -> Any:
-        header = self._read(4)
-        if (length := int.from_bytes(header, "big")) > _LONGEST_MESSAGE:
-            raise ConnectionError("a message is too long")
-        text = self._read(length)
-        self._received.update(header + text)
-        self._verify()
-        return json.loads(text)
+        length = self._signer.length_after(self._read(_HEADER))
+        return json.loads(self._signer.verified(self._read(length)))
 
     def send_bytes(self, views: Iterable[memoryview]) -> None:
         for chunk in _chunks(views):
-            self._sent.update(chunk)
+            self._signer.sent.update(chunk)
             self.socket.sendall(chunk)
 
     def receive_bytes(self, views: Iterable[memoryview]) -> None:
         """They must not be trusted until the next message has been received."""
         for chunk in _chunks(views):
             self._fill(chunk)
-            self._received.update(chunk)
-
-    def _verify(self) -> None:
-        expected = self._received.digest()
-        if not secrets.compare_digest(self._read(len(expected)), expected):
-            raise ConnectionError("its bytes are not signed with this job's secret")
+            self._signer.received.update(chunk)
 
     def _read(self, size: int) -> bytes:
         self._fill(view := memoryview(bytearray(size)))
@@ -73,6 +98,33 @@ class Channel:
             if not (count := self.socket.recv_into(view)):
                 raise ConnectionError("the connection was closed")
             view = view[count:]
+
+
+class AsyncChannel:
+    """The end of a `Channel` that is called, for a server in an event loop."""
+
+    def __init__(
+        self, reader: "asyncio.StreamReader", writer: "asyncio.StreamWriter", signer: _Signer
+    ) -> None:
+        self._reader, self._writer, self._signer = reader, writer, signer
+
+    @classmethod
+    async def accept(
+        cls, reader: "asyncio.StreamReader", writer: "asyncio.StreamWriter", secret: str
+    ) -> "AsyncChannel":
+        writer.write(ours := secrets.token_bytes(_NONCE))
+        signer = _Signer(secret, ours, await reader.readexactly(_NONCE), is_caller=False)
+        writer.write(signer.sent.digest())
+        signer.verified(await reader.readexactly(_SIGNATURE))
+        return cls(reader, writer, signer)
+
+    async def send(self, message: object) -> None:
+        self._writer.write(self._signer.frame(message))
+        await self._writer.drain()
+
+    async def receive(self) -> Any:
+        length = self._signer.length_after(await self._reader.readexactly(_HEADER))
+        return json.loads(self._signer.verified(await self._reader.readexactly(length)))
 
 
 def _chunks(views: Iterable[memoryview]) -> Iterable[memoryview]:

@@ -1,0 +1,38 @@
+"""Pure: what follows when the agents of a job have different job keys.
+
+Only an external etcd admits such agents. A plain script needs no common key, and runs. Snapshots
+pass only between agents with the same key, so a job that takes snapshots cannot use the others.
+"""
+
+from collections.abc import Iterable
+
+from rendezvous.core.gang import Decision, Gang, announce
+from rendezvous.records import Job, Presence, SnapshotKey
+from rendezvous.util.text import abridged
+
+
+def differ(members: Iterable[Presence]) -> bool:
+    return len({member.key_id for member in members}) > 1
+
+
+def lacks_key(job: Job, agent: Presence) -> bool:
+    return job.snapshot_key is not None and job.snapshot_key.key_id != agent.key_id
+
+
+def enforce(gang: Gang) -> Decision | None:
+    """Name the snapshots' key, which makes spares without it leave. Fail if a seat lacks it."""
+    job, members = gang.job, gang.members.values()
+    holder = next((m for m in members if m.snapshot_port and m.agent in gang.seats), None)
+    if holder is None or not differ(members):
+        return None
+    if job.snapshot_key is None:
+        named = SnapshotKey(key_id=holder.key_id, node=holder.node, address=holder.address)
+        return Decision(job.replace(snapshot_key=named))
+    nodes = sorted({m.node for m in members if m.agent in gang.seats and lacks_key(job, m)})
+    if not nodes:
+        return None
+    reason = (
+        f"the job failed: its snapshots need the same key on every node, and {abridged(nodes)} "
+        f"has another than {job.snapshot_key.node}. The output there says how to copy the key."
+    )
+    return announce(job.replace(phase="failed", reason=reason))

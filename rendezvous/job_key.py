@@ -1,0 +1,62 @@
+"""The secret that a job's agents and its owner share, and the credentials that are derived from it.
+
+The key itself is never sent or stored. `elastic_agent.platforms.job_keys` finds it.
+"""
+
+import hashlib
+import hmac
+import json
+import secrets
+import shlex
+from dataclasses import dataclass, field
+from functools import cached_property
+
+KEY_VARIABLE = "RESILIENT_KEY"
+KEY_FILE_VARIABLE = "RESILIENT_KEY_FILE"
+
+_GENERATED_LENGTH = 64
+
+
+def new_key_text() -> str:
+    return secrets.token_hex(_GENERATED_LENGTH // 2)
+
+
+@dataclass(frozen=True)
+class JobKey:
+    text: str = field(default_factory=new_key_text, repr=False)
+    # Where the key was found, as in "the Secret train-resilient-key". Messages quote it.
+    origin: str = "this agent's memory"
+    # The path of a key file that an agent has made, which a copy from another node may replace.
+    file: str = ""
+    # How to give every node the same key, if copying `file` is not the way.
+    advice: str = ""
+    # The scheduler gives this key to all agents of the job. A server without it is another job's.
+    is_from_scheduler: bool = False
+
+    def derive(self, purpose: str, *scope: str | None) -> str:
+        """Return a credential that reveals nothing of the key, nor of any other credential."""
+        return hmac.new(
+            self._material, json.dumps([purpose, *scope]).encode(), "sha256"
+        ).hexdigest()
+
+    def id_in(self, job_id: str) -> str:
+        """Return a public value by which the agents of a job see whether they have the same key."""
+        return self.derive("id", job_id)[:16]
+
+    def how_to_share(self, host: str) -> str:
+        """Say how this node gets the key that `host` has."""
+        if self.advice:
+            return self.advice
+        if self.file:
+            remote = f"[{host}]" if ":" in host else host
+            command = shlex.join(["scp", f"{remote}:{self.file}", self.file])
+            return f"Copy that node's key, and start again: `{command}`"
+        return f"This node's key is from {self.origin}. Give every node the same key"
+
+    @cached_property
+    def _material(self) -> bytes:
+        """A short key may be a password that a person has chosen, so guessing it is made slow."""
+        text = self.text.encode(errors="surrogateescape")
+        if len(self.text) >= _GENERATED_LENGTH:
+            return text
+        return hashlib.scrypt(text, salt=b"torchrun-resilient", n=2**14, r=8, p=1)

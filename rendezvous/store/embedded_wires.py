@@ -1,0 +1,110 @@
+"""Wires to an embedded etcd, which speaks only TLS, and only to clients that have the job key."""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+
+from rendezvous.job_key import KEY_FILE_VARIABLE, JobKey
+from rendezvous.store import ForeignServerError
+from rendezvous.store.gateway import Gateway
+from rendezvous.store.transport import LOG_IN, Json, Wire
+from rendezvous.util.net import join_host_port
+
+FindKeys = Callable[[], Iterable[JobKey]]
+
+_HOSTNAME_MISMATCH = 62  # OpenSSL's code
+
+
+class EmbeddedWire(Gateway):
+    """With a `job_id` this is an agent's wire, and accepts only that job's etcd."""
+
+    def __init__(self, host: str, port: int, key: JobKey, job_id: str | None) -> None:
+        # The import takes as long as the rest of a command, and an external etcd needs none of it.
+        from rendezvous.store import certificates
+
+        super().__init__(host, port, certificates.client_context(key, job_id))
+        self._key = key
+        self._server_name = None if job_id is None else certificates.server_name(job_id)
+
+    async def open_connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        try:
+            return await asyncio.open_connection(
+                self._host, self._port, ssl=self._tls, server_hostname=self._server_name
+            )
+        except ssl.SSLCertVerificationError as error:
+            if error.verify_code == _HOSTNAME_MISMATCH or self._key.is_from_scheduler:
+                raise ForeignServerError(
+                    f"the etcd at {self.where} is another job's. Give each job its own port, and "
+                    "all agents of one job the same --rdzv-id",
+                    may_pass=True,
+                ) from None
+            raise ForeignServerError(
+                f"the etcd at {self.where} has another key than this agent. If it is another "
+                f"user's, choose another port. {self._key.how_to_share(self._host)}"
+            ) from None
+        except ssl.SSLError as error:
+            if error.reason != "WRONG_VERSION_NUMBER":
+                raise
+            raise ForeignServerError(
+                f"the server at {self.where} has no TLS, so no agent of this job and version has "
+                "started it. Choose another port, or pass --rdzv-backend etcd if it is your etcd"
+            ) from None
+
+
+class CommandWire:
+    """A command is given only an address, and finds out whether an agent runs the etcd there."""
+
+    def __init__(self, host: str, port: int, external: Wire, find_keys: FindKeys) -> None:
+        self._host, self._port, self._external, self._find_keys = host, port, external, find_keys
+        self.where = join_host_port(host, port)
+        self._wire: Wire | None = None
+
+    async def call(self, path: str, request: Json, token: str) -> Json:
+        wire = await self._chosen()
+        if path == LOG_IN and wire is not self._external:
+            return {"token": ""}  # The password has already served, as the job key.
+        return await wire.call(path, request, token)
+
+    async def stream(
+        self, path: str, requests: Sequence[Json], token: str
+    ) -> AsyncGenerator[Json, None]:
+        wire = await self._chosen()
+        async with contextlib.aclosing(wire.stream(path, requests, token)) as messages:
+            async for message in messages:
+                yield message
+
+    def close(self) -> None:
+        if self._wire:
+            self._wire.close()
+        self._wire = None
+
+    async def _chosen(self) -> Wire:
+        if self._wire is None:
+            wire = self._external if await self._speaks_plain_http() else await self._with_key()
+            self._wire = self._wire or wire  # A concurrent call may have chosen meanwhile.
+        return self._wire
+
+    async def _speaks_plain_http(self) -> bool:
+        """An etcd with TLS hangs up on this request."""
+        reader, writer = await asyncio.open_connection(self._host, self._port)
+        with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
+            writer.write(b"GET /version HTTP/1.0\r\n\r\n")
+            return await reader.read(1) == b"H"
+        return False
+
+    async def _with_key(self) -> Wire:
+        tried, keys = [], iter(self._find_keys())
+        # Looking for a key may read a network file system, or ask the scheduler.
+        while key := await asyncio.to_thread(next, keys, None):
+            wire = EmbeddedWire(self._host, self._port, key, None)
+            with contextlib.suppress(ForeignServerError):
+                (await wire.open_connection())[1].transport.abort()
+                return wire
+            tried.append(key.origin)
+        found = f"The keys from {', '.join(tried)} do not fit" if tried else "No key was found"
+        raise ForeignServerError(
+            f"the etcd at {self.where} admits only whoever has its job's key. {found}. Run this as "
+            f"the job's user on one of its nodes, or set {KEY_FILE_VARIABLE}. If it is an etcd of "
+            "your own with TLS, check that --rdzv-conf protocol= matches it"
+        )
