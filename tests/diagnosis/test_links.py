@@ -8,18 +8,26 @@ import pytest
 
 from elastic_agent.diagnosis.links import TcpNetwork
 from elastic_agent.monitor.readings import Transport
+from rendezvous.agent_port import AgentPort
 from rendezvous.records import Partner
+from rendezvous.util.net import Ports
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
 
 NOWHERE = "224.0.0.1"  # The kernel refuses at once to connect to a multicast address.
 
 
+@contextlib.asynccontextmanager
+async def network(agent, workers=1):
+    """Yield that agent's end, and the partner that it is to others."""
+    async with AgentPort.open(Ports()) as port:
+        with (end := TcpNetwork(agent, workers, port, "secret")).serving():
+            yield end, Partner(agent=agent, address="127.0.0.1", port=port.number)
+
+
 def test_a_call_passes_only_if_that_very_agent_sends_the_message_back():
     async def call(agent, address):
-        with contextlib.closing(TcpNetwork("b", 1)) as theirs:
-            await theirs.open()
-            with contextlib.closing(TcpNetwork("a", 1)) as ours:
-                return await ours.call(Partner(agent=agent, address=address, port=theirs.echo_port))
+        async with network("a") as (ours, _), network("b") as (_, theirs):
+            return await ours.call(theirs.replace(agent=agent, address=address))
 
     async def calls():
         return await asyncio.gather(
@@ -34,18 +42,14 @@ def test_a_call_passes_only_if_that_very_agent_sends_the_message_back():
 def collectives(backend, **variables):
     """Each of two agents' results, with two workers each."""
 
-    async def run(ours, agent, other, theirs):
-        partner = Partner(agent=other, address="127.0.0.1", port=theirs.meeting_port)
+    async def run(ours, agent, partner):
         shared = {"NCCL_HOSTID": agent, "NCCL_SOCKET_IFNAME": "lo", **variables.get(agent, {})}
         transports = {0: Transport(backend=backend, variables=shared | {"LOCAL_RANK": "0"})}
         return await ours.run_collectives(7, backend, [partner], transports)
 
     async def both():
-        with (
-            contextlib.closing(TcpNetwork("a", 2)) as a,
-            contextlib.closing(TcpNetwork("b", 2)) as b,
-        ):
-            return await asyncio.gather(run(a, "a", "b", b), run(b, "b", "a", a))
+        async with network("a", 2) as (a, at_a), network("b", 2) as (b, at_b):
+            return await asyncio.gather(run(a, "a", at_b), run(b, "b", at_a))
 
     return asyncio.run(both())
 

@@ -33,7 +33,7 @@ def etcd_of(agent):
 def test_a_static_launch_survives_a_kill_on_any_node_and_of_node_0(cluster, port):
     b = static(cluster, port, 1, "b")  # It is early, and waits for the host.
     a = static(cluster, port, 0, "a")
-    a.says(f"Port {port} is open, to anyone who can reach it")
+    a.says(f"on port {port}. Clients need the key from .*/.torchrun-resilient/key")
     b.says("another takes over if it is lost")
     os.kill(cluster.round(1)[1].pid, signal.SIGKILL)
     os.kill(cluster.round(2)[0].pid, signal.SIGKILL)
@@ -109,20 +109,23 @@ def test_the_host_stays_until_a_slow_agent_has_read_the_verdict(cluster, port):
     assert [spare.wait(), a.wait()] == [0, 0]
 
 
-def test_a_shared_secret_keeps_others_out(cluster, port):
+def test_a_password_file_serves_as_the_key(cluster, port):
     cluster.write("secret", "open sesame")
     conf = ["--rdzv-conf", "password_file=secret"]
     a, b, spare = (static(cluster, port, rank, node, *conf) for rank, node in enumerate("abs"))
-    a.says("wants the password")
+    a.says("need the key from password_file")
     spare.says("is a spare")
     cluster.round(1)
     assert "sesame" not in str([etcd_of(a).cmdline(), etcd_of(a).environ()])
     a.kill_node()
-    b.says("takes it over(.|\n)*wants the password")
+    b.says("takes it over(.|\n)*need the key from password_file")
     assert cluster.nodes(2) == ["s", "b"]
     stranger = static(cluster, port, 3, "c")
     assert stranger.wait() == 2
-    stranger.says("password_file=")
+    stranger.says("has another key than this agent")
+    assert cluster.resilient("status")[0] == 1
+    cluster.conf = f"user=trainer,password_file={cluster.folder}/secret"
+    assert cluster.status()["restarts"] == 1
     cluster.finish()
 
 

@@ -134,7 +134,7 @@ def test_noise_on_the_ports_that_agents_open_changes_nothing(cluster, pki):
         for connection in agent.process.net_connections("tcp")
         if connection.status == psutil.CONN_LISTEN
     ]
-    assert len(ports) >= 6
+    assert len(ports) >= 3
     for port in ports:
         for noise in (b"", b"GET / HTTP/1.1\r\n\r\n", bytes(range(256)) * 64):
             with socket.create_connection(("127.0.0.1", port)) as connection:

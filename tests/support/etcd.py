@@ -5,6 +5,7 @@ import contextlib
 import json
 import urllib.request
 
+from elastic_agent.client.reading import command_settings
 from rendezvous.options import parse_conf
 from rendezvous.settings import etcd_settings
 
@@ -30,7 +31,8 @@ def post(endpoint, path, request):
 
 def with_store(endpoint, action):
     async def run():
-        with contextlib.closing(settings_for(endpoint).open_store()) as store:
+        settings = command_settings(endpoint, "job", "", fallback_id="job")
+        with contextlib.closing(settings.open_store()) as store:
             return await action(store)
 
     return asyncio.run(run())
