@@ -80,6 +80,8 @@ class HolderProcess:
         self._key, self._ports = settings.key, settings.ports
         self.agent_port: AgentPort | None = None  # where the agents meet for a save, if several do
         self._memory: SnapshotMemory | None = None
+        # Any local user can have the child started, by connecting. Only a worker gets further.
+        self._has_state = False
         self._log = StateLog()
         self._save_order: SaveOrder | None = None  # the workers' latest
         self._round: _Round | None = None
@@ -105,6 +107,7 @@ class HolderProcess:
         listener.bind(f"\0{address}")
         listener.listen()
         self._round = _Round(assignment)
+        self._has_state |= bool(assignment.reached)
         self._log.begin_round(assignment.restarts + 1)
         serving = self._serve_in_background(self._serve_round(self._round, listener, token))
         serving.add_done_callback(lambda _: listener.close())
@@ -205,7 +208,8 @@ class HolderProcess:
     async def report(self, member: Member) -> None:
         """Tell the gang where the snapshots are served, of the resume, and of failed saves."""
         while True:
-            port = self._memory.for_peers.getsockname()[1] if self._memory else 0
+            memory = self._memory if self._has_state else None
+            port = memory.for_peers.getsockname()[1] if memory else 0
             if port != member.presence.snapshot_port:
                 member.update_presence(snapshot_port=port)
             round_, number = self._round, member.job.round
@@ -227,7 +231,7 @@ class HolderProcess:
         if self._memory:
             self._memory.close()
         self._memory = self._round = self._serving = self._save_order = None
-        self._log = StateLog()
+        self._log, self._has_state = StateLog(), False
 
     def _serve_in_background(self, serving: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Workers wait in the backlog meanwhile, so none uses a buffer that is still written to."""
@@ -299,6 +303,7 @@ class HolderProcess:
                 return
             case ["state", int(number)]:
                 self._log.begin_state(number)
+                self._has_state = True
             case ["folder", int(rank), list(fields)]:
                 self._save_order = order = SaveOrder._make(fields)
                 self._log.note_folder(order.saved)

@@ -43,8 +43,8 @@ class EmbeddedWire(Gateway):
                 f"the etcd at {self.where} has another key than this agent. If it is another "
                 f"user's, choose another port. {self._key.how_to_share(self._host)}"
             ) from None
-        except ssl.SSLError as error:
-            if error.reason != "WRONG_VERSION_NUMBER":
+        except (ssl.SSLError, ConnectionResetError):
+            if not await _speaks_plain_http(self._host, self._port):
                 raise
             raise ForeignServerError(
                 f"the server at {self.where} has no TLS, so no agent of this job and version has "
@@ -81,17 +81,10 @@ class CommandWire:
 
     async def _chosen(self) -> Wire:
         if self._wire is None:
-            wire = self._external if await self._speaks_plain_http() else await self._with_key()
+            is_external = await _speaks_plain_http(self._host, self._port)
+            wire = self._external if is_external else await self._with_key()
             self._wire = self._wire or wire  # A concurrent call may have chosen meanwhile.
         return self._wire
-
-    async def _speaks_plain_http(self) -> bool:
-        """An etcd with TLS hangs up on this request."""
-        reader, writer = await asyncio.open_connection(self._host, self._port)
-        with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
-            writer.write(b"GET /version HTTP/1.0\r\n\r\n")
-            return await reader.read(1) == b"H"
-        return False
 
     async def _with_key(self) -> Wire:
         tried, keys = [], iter(self._find_keys())
@@ -108,3 +101,12 @@ class CommandWire:
             f"the job's user on one of its nodes, or set {KEY_FILE_VARIABLE}. If it is an etcd of "
             "your own with TLS, check that --rdzv-conf protocol= matches it"
         )
+
+
+async def _speaks_plain_http(host: str, port: int) -> bool:
+    """An etcd with TLS hangs up on this request."""
+    reader, writer = await asyncio.open_connection(host, port)
+    with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
+        writer.write(b"GET /version HTTP/1.0\r\n\r\n")
+        return await reader.read(1) == b"H"
+    return False

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import PUPPET, TRAIN, until
+from tests.support.ports import AGENT, ETCD, check_that_only_the_owner_gets_in
 from tests.support.processes import signal_all
 
 pytestmark = pytest.mark.slurm
@@ -81,6 +82,24 @@ def test_a_job_that_ends_before_slurm_has_noticed_the_loss_of_its_batch_host(
     slurm.says("the batch host n1 seems to be lost")
     slurm.set_node("n1", "DOWN")
     assert [slurm.final_state(one) for one in (job, *slurm.helpers())] == ["CANCELLED", "COMPLETED"]
+
+
+def test_another_user_is_refused_and_nodes_with_homes_of_their_own_share_the_key(cluster, slurm):
+    agent = f"HOME=$PWD/$SLURMD_NODENAME; mkdir $HOME; exec resilient run --nnodes 2 {PUPPET}"
+    job = slurm.submit("--nodes=3", "--wrap", f"srun --no-kill sh -c '{agent}'")
+    flags = slurm.says("resilient status (--rdzv-endpoint (\\S+) --rdzv-id (\\S+))`")
+    cluster.round(1)
+    wait_for_agents(slurm, 3)
+    # With this folder and home, only squeue leads to the key.
+    line = ["env", "--chdir=/", "HOME=/nonexistent", "resilient", "status", *flags[1].split()]
+    assert "running" in slurm.run(*line)
+    cluster.endpoint, cluster.job_id = flags[2], flags[3]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(cluster.folder)
+        reached = check_that_only_the_owner_gets_in(cluster, {"HOME": "/"})
+    assert reached == [*[AGENT] * 3, ETCD]
+    finish(cluster)
+    assert slurm.final_state(job) == "COMPLETED"
 
 
 def test_a_drained_node_is_replaced_by_a_helper_job_and_given_back(cluster, slurm, example):

@@ -1,0 +1,50 @@
+"""What a job listens on, and who is let in there."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.etcd import stored
+
+CALLER = Path(__file__).with_name("caller.py")
+ETCD, AGENT, SNAPSHOTS = ["etcd"], ["calls", "code"], ["snapshots"]
+
+
+def listening(cluster):
+    """The addresses of the job's listening TCP sockets, but for those of workers and of Slurm."""
+    addresses = set()
+    for process in {*cluster.processes(), *(p for one in cluster.agents for p in one.family())}:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "RANK" not in process.environ() and not re.match("srun|slurm", process.name()):
+                sockets = process.net_connections("tcp")
+                addresses |= {one.laddr for one in sockets if one.status == psutil.CONN_LISTEN}
+    return addresses
+
+
+def check_that_only_the_owner_gets_in(cluster, env=None):
+    """Return what the owner reaches at each port, other than the workers' stores."""
+    records = {key: json.loads(entry.value) for key, entry in stored(cluster).items()}
+    job = records["job"]
+    members = [record for key, record in records.items() if key.startswith("members/")]
+    stores = {job["master"]["port"], *(member["store_port"] for member in members)}
+    ports = sorted({address.port for address in listening(cluster)} - stores)
+    public = {"id": cluster.job_id, "run": job["run"], "ports": ports}
+    public["submission"] = job["terms"].get("submission")
+
+    def admitted(who, env, cwd):
+        line = [sys.executable, CALLER, who, json.dumps(public)]
+        return json.loads(subprocess.check_output(line, env=env, cwd=cwd))
+
+    owner = cluster.env | (env or {})
+    if os.getuid() == 0:  # The other user looks for a key where the owner has it.
+        assert admitted("stranger", owner, cluster.folder) == [[]] * len(ports)
+    else:
+        homeless = {"HOME": "/nonexistent", "TMPDIR": "/nonexistent", "PATH": ""}
+        assert admitted("stranger", owner | homeless, "/") == [[]] * len(ports)
+    return sorted(admitted("owner", owner, cluster.folder))
