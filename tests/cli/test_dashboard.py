@@ -1,15 +1,21 @@
 """The dashboard in a real browser."""
 
+import contextlib
 import re
+import select
 import shutil
 import signal
+import socket
+import socketserver
+import threading
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from rendezvous.records import Fault, Straggler
 from tests.support.cluster import PATIENCE
-from tests.support.dashboard import records_of, serve, store
+from tests.support.dashboard import printed_url, records_of, serve, store, token_of
 
 pytestmark = pytest.mark.browser
 
@@ -40,7 +46,7 @@ def page(browser):
 
 def open_dashboard(page, cluster, place="", env=None):
     server, url = serve(cluster, "--rdzv-endpoint", cluster.endpoint, env=env)
-    page.goto(url + place)
+    page.goto(printed_url(url) + place)
     return server, url
 
 
@@ -48,6 +54,58 @@ def until_redrawn(page):
     """Wait for a change of the time that the job has trained for."""
     training = page.locator(".account td").first
     expect(training).not_to_have_text(training.inner_text())
+
+
+@contextlib.contextmanager
+def tunnel_to(port):
+    """Forward another local port to `port`, as `ssh -L` does. Yield the other port."""
+
+    class Forwarder(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)) as far:
+                other_end = {self.request: far, far: self.request}
+                while True:
+                    source = select.select(list(other_end), [], [])[0][0]
+                    if not (data := source.recv(65536)):
+                        return
+                    other_end[source].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forwarder) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
+def test_the_token_works_through_a_tunnel_until_the_dashboard_restarts(cluster, browser):
+    store(cluster.endpoint, records_of(cluster.job_id))
+    server, url = serve(cluster, *cluster.job_flags)
+    port, token, requests = urlsplit(url).port, token_of(url), []
+    with tunnel_to(port) as local_port, browser.new_context() as context:
+        page, tunnel = context.new_page(), f"http://localhost:{local_port}/"
+        page.on("request", lambda request: requests.append(request))
+        page.goto(f"{tunnel}?token={token}")
+        with context.expect_page() as new_tab:
+            page.locator(".tile").last.click(button="middle")
+        expect(new_tab.value.locator("h1")).to_have_text("b running")
+        page.locator(".tile").first.click()
+        expect(page.locator("h1")).to_have_text("a running")
+        assert {request.resource_type for request in requests} >= {"script", "fetch"}
+        assert not any(request.header_value("Referer") for request in requests)
+        assert {request.resource_type for request in requests if token in request.url} == {
+            "document"
+        }
+        page.reload()
+        expect(page.locator("h1")).to_have_text("a running")
+        assert context.cookies() == []
+
+        new_tab.value.goto(tunnel)
+        expect(new_tab.value.locator("body")).to_contain_text("This dashboard needs a token.")
+        server.kill_node()
+        serve(cluster, *cluster.job_flags, "--port", str(port))
+        expect(page.get_by_role("alert")).to_contain_text("has restarted with a new token")
 
 
 def test_lost_nodes_an_error_the_end_and_an_unreachable_store(cluster, own_etcd, page):
@@ -85,7 +143,7 @@ def test_lost_nodes_an_error_the_end_and_an_unreachable_store(cluster, own_etcd,
     cluster.finish(a, *spares)
     expect(heading).to_have_text(f"{cluster.job_id} succeeded")
     for node, state in (("never", "unknown"), (spare["node"], "left")):
-        page.goto(f"{url}#job={cluster.job_id}&node={node}")
+        page.goto(f"{printed_url(url)}#job={cluster.job_id}&node={node}")
         expect(heading).to_have_text(f"{node} {state}")
     own_etcd.kill()
     expect(page.get_by_role("alert")).to_contain_text("Not live: cannot reach etcd")
@@ -156,7 +214,7 @@ def test_each_job_is_shown_as_itself_and_a_stalled_one_is_not_green(cluster, own
     expect(page).to_have_title("stalled: stuck")
     expect(badge).to_have_text("stalled")
 
-    page.goto(f"{url}#job=other")
+    page.goto(f"{printed_url(url)}#job=other")
     expect(page.get_by_role("alert")).to_have_text("Not live: there is no job 'other'.")
     expect(page.locator("main")).to_have_text("All jobsother")
 

@@ -9,7 +9,7 @@ import urllib.error
 import pytest
 import yaml
 
-from rendezvous.records import ProviderProblem, Straggler
+from rendezvous.records import Exclusion, Fault, ProviderProblem, Straggler
 from rendezvous.store import Delete, Put
 from tests.support.cluster import ROOT, until
 from tests.support.dashboard import get, records_of, scrape, serve, store
@@ -82,6 +82,42 @@ def test_the_troubles_of_a_job_end_with_it(cluster, own_etcd):
     found = scrape(serve(cluster, "--rdzv-endpoint", cluster.endpoint)[1])
     for name in ("resilient_stalled", "resilient_stragglers", "resilient_provider_failing"):
         assert (found[name, "live"], found[name, "ended"]) == (1, 0)
+
+
+def test_the_open_metrics_have_no_free_text_even_when_reading_fails(cluster, own_etcd):
+    def keys(job):
+        return settings_for("", job).keys
+
+    cause = Fault(kind="crash", node="a", error="CANARY-error", detail="CANARY-traceback")
+    exclusion = Exclusion(node="z", reason="CANARY-exclusion")
+    problem = ProviderProblem(problem="CANARY-provider")
+    store(
+        cluster.endpoint,
+        records_of("live", causes=[cause]),
+        records_of("ended", causes=[cause], phase="failed"),
+        [Put(keys("live").exclusion("z"), exclusion.encode())],
+        [Put(keys("live").provider_problem, problem.encode())],
+        [Put(keys("unreadable").job, b'{"CANARY-record": 1}')],
+    )
+    _, url = serve(cluster, "--rdzv-endpoint", cluster.endpoint)
+    private = get(f"{url}state?job=live")
+    for text in ("error", "traceback", "exclusion", "provider"):
+        assert f"CANARY-{text}" in private
+    assert '"phase": "unreadable"' in get(f"{url}jobs")
+
+    public = get(f"{url}metrics", with_token=False)
+    assert 'resilient_faults{cause="crash",job_id="live",node="a"} 1' in public
+    assert "CANARY" not in public
+    # A new label must be checked for free text before it is added here.
+    labels = set(re.findall(r'(\w+)="', public))
+    assert labels == {"job_id", "node", "phase", "state", "class", "cause"}
+
+    own_etcd.kill()
+    assert get(f"{url}metrics", with_token=False).splitlines() == [
+        "# HELP resilient_store_up Whether etcd answers.",
+        "# TYPE resilient_store_up gauge",
+        "resilient_store_up 0.0",
+    ]
 
 
 ALWAYS = "1x90"

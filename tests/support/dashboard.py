@@ -3,6 +3,7 @@
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -13,23 +14,39 @@ from rendezvous.store import Put, write_in_batches
 from tests.support.cluster import BIN
 from tests.support.etcd import settings_for, with_store
 
+_TOKENS = {}  # by the address of each dashboard that `serve` has started
+
 
 def serve(cluster, *flags, env=None):
-    """Return the server and its URL."""
+    """Return the server, and its URL without the token."""
     line = (BIN / "resilient", "dashboard", "--port", "0", *flags)
     server = cluster.execute(*line, node="dashboard", env=env)
-    return server, server.says(r"serving (http://127\.0\.0\.1:\d+/)")[1]
+    url, token = server.says(r"serving (http://127\.0\.0\.1:\d+/)\?token=(\w+)\n").groups()
+    _TOKENS[urlsplit(url).netloc] = token
+    return server, url
 
 
-def get(url, **options):
+def token_of(url):
+    return _TOKENS[urlsplit(url).netloc]
+
+
+def printed_url(url):
+    return f"{url}?token={token_of(url)}"
+
+
+def get(url, *, with_token=True, headers=None, data=None):
+    """Return the body. A request to a dashboard has that dashboard's token by default."""
+    headers = headers or {}
+    if with_token and urlsplit(url).netloc in _TOKENS:
+        headers = {"Authorization": f"Bearer {token_of(url)}"} | headers
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(url, **options)) as answer:
+    with direct.open(urllib.request.Request(url, data, headers)) as answer:
         return answer.read().decode()
 
 
 def scrape(url):
     """The values by their metric's name and labels. The job's id comes first of those."""
-    families = text_string_to_metric_families(get(f"{url}metrics"))
+    families = text_string_to_metric_families(get(f"{url}metrics", with_token=False))
     return {
         (s.name, *sorted(s.labels.values(), key=lambda v: v != s.labels["job_id"])): s.value
         for family in families

@@ -1,4 +1,8 @@
-"""Jobs as Prometheus metrics. Each job is rendered by itself, so that its text can be kept."""
+"""Jobs as Prometheus metrics. Each job is rendered by itself, so that its text can be kept.
+
+Anyone may read the metrics without the token. So a label holds only a job's id, a node's name, a
+rank or a word from a fixed list, and never an error, a reason or other free text.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -19,7 +19,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from elastic_agent.cli.dashboard import metrics
+from elastic_agent.cli.dashboard import access, metrics
 from elastic_agent.cli.dashboard.jobs import Jobs
 from elastic_agent.cli.dashboard.nodes import absent_nodes, present_nodes
 from elastic_agent.cli.job_flags import add_job_flags, settings_for
@@ -35,8 +35,8 @@ from rendezvous.util.net import join_host_port
 T = TypeVar("T")
 
 _SCRIPTS = ("script.js", "dom.js", "pages.js", "parts.js")
-_FILES = {"index.html": "text/html", "style.css": "text/css"}  # with their types
-_FILES |= dict.fromkeys(_SCRIPTS, "text/javascript")
+# These files need no token: they hold no job data, and a browser asks for them without one.
+_STATIC_TYPES = {"style.css": "text/css"} | dict.fromkeys(_SCRIPTS, "text/javascript")
 _CONTENT_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'self'; style-src 'self'"
 )
@@ -49,7 +49,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    handler = partial(_Handler, _Answers(args))
+    token = access.new_token()
+    handler = partial(_Handler, _Answers(args), token)
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
@@ -62,7 +63,8 @@ def run(args: Namespace) -> int:
             f"cannot listen on {where}: {error}. Give another --host or --port."
         ) from None
     with server:
-        print(f"serving http://{join_host_port(args.host, server.server_port)}/", flush=True)
+        where = join_host_port(args.host, server.server_port)
+        print(f"serving http://{where}/?token={token}", flush=True)
         server.serve_forever()
     return 0
 
@@ -117,11 +119,15 @@ class _Answers:
             return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
+def _page_file(name: str) -> str:
+    return resources.files(__package__).joinpath(f"page/{name}").read_text("utf-8")
+
+
 class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
-    def __init__(self, answers: _Answers, *args: Any) -> None:
-        self._answers = answers
+    def __init__(self, answers: _Answers, token: str, *args: Any) -> None:
+        self._answers, self._token = answers, token
         super().__init__(*args)
 
     def do_GET(self) -> None:
@@ -130,10 +136,15 @@ class _Handler(BaseHTTPRequestHandler):
         query = dict(parse_qsl(url.query))
         if self._is_rebound():
             self._send(403, "text/plain", b"Open this page as localhost, or by its address.\n")
-        elif name in _FILES:
-            text = resources.files(__package__).joinpath(f"page/{name}").read_text("utf-8")
-            text = text.replace("$DEFAULT_JOB", html.escape(answers.default_job))
-            self._send(200, f"{_FILES[name]}; charset=utf-8", text.encode())
+        elif name in _STATIC_TYPES:
+            self._send(200, f"{_STATIC_TYPES[name]}; charset=utf-8", _page_file(name).encode())
+        elif name == "metrics":
+            self._send(200, CONTENT_TYPE_LATEST, answers.metrics())
+        elif not self._has_token(query):  # Every route below this line needs the token.
+            self._send(401, "text/plain", access.REFUSAL)
+        elif name == "index.html":
+            text = _page_file(name).replace("$DEFAULT_JOB", html.escape(answers.default_job))
+            self._send(200, "text/html; charset=utf-8", text.encode())
         elif name == "jobs":
             self._send_json(answers.jobs)
         elif name == "state":
@@ -142,13 +153,18 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_json(
                 partial(answers.earlier_run, query.get("job", ""), query.get("run", ""))
             )
-        elif name == "metrics":
-            self._send(200, CONTENT_TYPE_LATEST, answers.metrics())
         else:
             self._send(404, "text/plain", b"There are / and /metrics.\n")
 
     def log_message(self, *_: object, **__: object) -> None:
-        pass
+        """Log nothing: a request line may contain the token."""
+
+    def _has_token(self, query: dict[str, str]) -> bool:
+        return access.has_token(
+            self._token,
+            parameter=query.get("token", ""),
+            authorization=self.headers.get("Authorization", ""),
+        )
 
     def _send_json(self, answer: Callable[[], Json]) -> None:
         try:
@@ -174,6 +190,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Cache-Control", "no-store")
         self.send_header("Content-Security-Policy", _CONTENT_POLICY)
         self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Referrer-Policy", "no-referrer")  # The page's URL contains the token.
+        if code == 401:
+            self.send_header("WWW-Authenticate", "Bearer")
         with contextlib.suppress(ConnectionError):
             self.end_headers()
             self.wfile.write(body)

@@ -7,6 +7,10 @@ const ASK_EVERY = 1000;
 const LATE_AFTER = 4000;  // An answer may still come, but until then the page is not live.
 const GIVE_UP_AFTER = 30000;
 const NO_ANSWER = "the dashboard's server does not answer.";
+const OLD_TOKEN = "the dashboard has restarted with a new token. Open the URL that `resilient dashboard` printed.";
+
+// The token stays in the address. Links change only the fragment, so a reload or a new tab keeps it.
+const headers = {Authorization: `Bearer ${new URLSearchParams(location.search).get("token")}`};
 
 const main = document.querySelector("main"), banner = document.getElementById("trouble");
 
@@ -50,8 +54,8 @@ async function follow(subject) {
   };
   while (subject === known) {
     const late = setTimeout(learn, LATE_AFTER, {trouble: NO_ANSWER});
-    const answer = await fetch(pathFor(subject), {signal: AbortSignal.timeout(GIVE_UP_AFTER)})
-      .then(response => response.json())
+    const answer = await fetch(pathFor(subject), {headers, signal: AbortSignal.timeout(GIVE_UP_AFTER)})
+      .then(response => response.status === 401 ? {error: OLD_TOKEN} : response.json())
       .catch(() => ({error: NO_ANSWER}));
     clearTimeout(late);
     learn(answer.error ? {trouble: answer.error} : {trouble: "", state: answer, heardAt: Date.now() / 1000});
