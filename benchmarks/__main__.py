@@ -13,6 +13,7 @@ TABLES = (
     "restart",
     "updates",
     "takeover",
+    "security",
     "hangs",
     "stragglers",
     "steps",

@@ -48,6 +48,8 @@ KINDS = {
     "nodes": records.Attendance,
     "last-seen": records.LastSeen,
 }
+# These meant something only while the agents that wrote them were alive.
+DROPPED = {"job": {"secret"}, "members": {"secret", "beacon_port", "echo_port", "meeting_port"}}
 
 
 def is_within(part, whole):
@@ -57,10 +59,13 @@ def is_within(part, whole):
 
 
 @pytest.mark.parametrize("sample", [JOB, LATER_JOB], ids=["first", "d1bfdae"])
-def test_no_field_of_a_record_is_lost(sample):
+def test_no_field_of_a_record_is_lost_and_no_secret_is_written_back(sample):
     for key, value in sample.items():
-        record = KINDS[key.partition("/")[0]].decode(key, json.dumps(value).encode())
-        assert is_within(value, json.loads(record.encode())), key
+        kind = key.partition("/")[0]
+        written = json.loads(KINDS[kind].decode(key, json.dumps(value).encode()).encode())
+        dropped = DROPPED.get(kind, set())
+        assert is_within({name: value[name] for name in value.keys() - dropped}, written), key
+        assert dropped.isdisjoint(written)
 
 
 def test_a_changed_default_keeps_no_agent_out_of_a_running_job():
