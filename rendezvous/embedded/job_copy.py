@@ -1,19 +1,99 @@
 """A small copy of the job that a scheduler keeps, for when all agents and their etcd go at once."""
 
 from collections.abc import Collection
+from typing import Any, TypeVar, get_args
 
 from rendezvous.core.blame import SUSPENSION
 from rendezvous.keys import Keys
-from rendezvous.records import Delivered, Exclusion, Job, LastSeen, Record, RoundProgress, Seat
+from rendezvous.records import (
+    AllocationEnd,
+    Blame,
+    Code,
+    CodeDigests,
+    Delivered,
+    Endpoint,
+    Exclusion,
+    Fault,
+    FrozenModel,
+    Job,
+    JobState,
+    LastSeen,
+    NetworkTest,
+    Record,
+    ResumeChecks,
+    RoundProgress,
+    SaveRequest,
+    Seat,
+    SnapshotKey,
+    StateProgress,
+    Straggler,
+    Tally,
+    Task,
+    TaskArguments,
+    Terms,
+    Verdict,
+)
 from rendezvous.store import Put, Store, write_in_batches
 
 # Enough to tell what has ended the agents. The others' seats are given out anew.
 KEPT_SEATS = 16
 KEPT_EXCLUSIONS = 256
 
+M = TypeVar("M", bound=FrozenModel)
+
+# The only fields whose text is copied: names, ids, digests, and the words of an operator or a
+# scheduler. Any other text may quote a worker, so a new field is left out until it is listed here.
+_COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
+    AllocationEnd: {"reason"},
+    Blame: {"node", "wording"},
+    Code: {"written", "changed"},
+    CodeDigests: {"source", "configuration"},
+    Endpoint: {"address"},
+    Exclusion: {"node", "ordered_by"},
+    Fault: {"agent", "node", "matches", "ordered_by"},
+    Job: {
+        "run",
+        "epoch",
+        "rule",
+        "ordered_to_stop",
+        "blamed",
+        "suspects",
+        "failing",
+        "passed_over",
+        "role_sizes",
+    },
+    ResumeChecks: {"exact_on"},
+    SaveRequest: {"version", "host"},
+    Seat: {"agent", "node", "address", "handle", "command"},
+    SnapshotKey: {"key_id", "node", "address"},
+    Straggler: {"node"},
+    Tally: {"last_error"},
+    Task: {"role", "script"},
+    TaskArguments: {"common", "varying"},
+    Terms: {"version", "submission", "command", "source", "configuration", "policy", "queued_as"},
+    Verdict: {"run"},
+}
+_SEE_LOGS = "the details are in the logs of the earlier agents"
+# What stands in for a text that people are shown, so that a warning is not lost with its words.
+_SUBSTITUTES: dict[tuple[type[FrozenModel], str], str] = {
+    (Code, "failed_update"): f"AN UPDATE WAS UNDONE, so the previous code runs; {_SEE_LOGS}.",
+    (Exclusion, "reason"): f"a fault was found on it; {_SEE_LOGS}",
+    (Fault, "error"): _SEE_LOGS,
+    (Job, "other_arguments"): f"a seat has had OTHER ARGUMENTS than at the launch; {_SEE_LOGS}.",
+    (Job, "started_over"): f"the training has STARTED OVER; {_SEE_LOGS}.",
+    (JobState, "loss"): f"STATE WAS LOST; {_SEE_LOGS}.",
+    (JobState, "missed_save"): f"THE LAST SAVE HAS FAILED; {_SEE_LOGS}.",
+    (JobState, "stall"): f"the snapshots have stalled; {_SEE_LOGS}.",
+    (NetworkTest, "bad_nodes"): f"a test of its links has failed; {_SEE_LOGS}",
+    (ResumeChecks, "warning"): f"a resume was NOT EXACT; {_SEE_LOGS}.",
+    (SaveRequest, "error"): _SEE_LOGS,
+    (StateProgress, "stall"): f"the snapshots have stalled; {_SEE_LOGS}.",
+    (Verdict, "reason"): f"the job has ended; {_SEE_LOGS}.",
+}
+
 
 class JobCopy(Record):
-    """It holds no traceback, as more people can read it than can read the etcd."""
+    """It holds no text of a worker's error, as more people can read it than can read the etcd."""
 
     job_id: str
     job: Job
@@ -34,13 +114,15 @@ class JobCopy(Record):
         seats = (found.readable(key, Seat) for key in found.under(keys.seats) if _is_live(job))
         exclusions = (excluded.readable(key, Exclusion) for key in excluded.entries)
         progress = keys.round_progress(job.round)
+        last_progress = (await store.read(progress)).readable(progress, RoundProgress)
+        last_seen = found.readable(keys.last_seen, LastSeen)
         return cls(
             job_id=keys.job_id,
-            job=job.replace(cause=job.cause and job.cause.replace(detail=""), moved=()),
-            seats=tuple(seat for seat in seats if seat),
-            exclusions=tuple(one.replace(aliases=()) for one in exclusions if one),
-            last_seen=found.readable(keys.last_seen, LastSeen),
-            progress=(await store.read(progress)).readable(progress, RoundProgress),
+            job=_public_job(job),
+            seats=tuple(_public(seat) for seat in seats if seat),
+            exclusions=tuple(_public_exclusion(one) for one in exclusions if one),
+            last_seen=last_seen and _public(last_seen),
+            progress=last_progress and _public(last_progress),
         )
 
     async def write(self, store: Store, keys: Keys, ended: Collection[Seat]) -> None:
@@ -64,3 +146,51 @@ def _is_live(job: Job) -> bool:
     """Whether its round has yet to be ruled on, for a cause that its seats may tell."""
     is_suspended = bool(job.cause and job.cause.suspended)
     return job.phase == "running" or (job.phase == "restarting" and not is_suspended)
+
+
+def _public_job(job: Job) -> Job:
+    """The two sentences that agents log are written anew, from what is left of the cause."""
+    public = _public(job)
+    ruling = "the last round ended" + (f": {public.cause}" if public.cause else "")
+    if job.verdict:
+        how = "was stopped" if job.phase == "stopped" else job.phase
+        reason = f"the job {how}: {public.cause}." if public.cause else f"the job {how}."
+    else:
+        reason = f"the job goes on from the scheduler's copy of round {job.round}."
+    return public.replace(ruling=ruling if job.ruling else "", reason=reason)
+
+
+def _public_exclusion(exclusion: Exclusion) -> Exclusion:
+    public = _public(exclusion)
+    is_operators = exclusion.order and not exclusion.ordered_by
+    return public.replace(reason=exclusion.reason) if is_operators else public
+
+
+def _public(model: M) -> M:
+    """Return the model with no text at any depth, except that of `_COPIED_TEXT`."""
+    kind, changes = type(model), dict[str, Any]()
+    for name, field in kind.model_fields.items():
+        value = getattr(model, name)
+        if name in _COPIED_TEXT.get(kind, ()) or not _can_hold_text(field.annotation):
+            changes[name] = _with_public_models(value)
+        elif value and (substitute := _SUBSTITUTES.get((kind, name))):
+            is_by_node = isinstance(value, dict)
+            changes[name] = dict.fromkeys(value, substitute) if is_by_node else substitute
+        elif value:
+            changes[name] = type(value)()  # empty
+    return model.replace(**changes)
+
+
+def _with_public_models(value: object) -> object:
+    if isinstance(value, FrozenModel):
+        return _public(value)
+    if isinstance(value, tuple | list):
+        return type(value)(map(_with_public_models, value))
+    if isinstance(value, dict):
+        return {key: _with_public_models(item) for key, item in value.items()}
+    return value
+
+
+def _can_hold_text(annotation: object) -> bool:
+    """A `Literal` cannot, and a model's fields are looked at in their turn."""
+    return annotation in (str, Any) or any(map(_can_hold_text, get_args(annotation)))
