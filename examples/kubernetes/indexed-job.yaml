@@ -1,5 +1,30 @@
 # Two nodes, with no operator and no etcd to set up. A JobSet takes the same spec as its template.
 # It needs rbac.yaml, an image from the Dockerfile, and a ReadWriteMany claim named checkpoints.
+---
+# create: fence pods, which keep the job off a bad node. patch: to release a pod on a dead node.
+# With this Role, training code can run any pod in the namespace. Without it, the job has only its
+# spares to replace a bad node with.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: indexed-fences
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: indexed-fences
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: indexed-fences
+subjects:
+  - kind: ServiceAccount
+    name: resilient
+---
 apiVersion: v1
 kind: Service
 metadata:

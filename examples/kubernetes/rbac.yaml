@@ -1,5 +1,6 @@
-# All that the agents need. Put your jobs' names in resourceNames, and leave out the rules for the
-# kinds of job that you do not run.
+# What the agents of every kind of job need. Your training code has these permissions too.
+# Put your jobs' names in resourceNames, and leave out the names and kinds that you do not run.
+# The right to create fence pods is a separate Role, in trainer-v2.yaml and indexed-job.yaml.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -14,8 +15,8 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, delete]
-  # On the job itself, get: whether it is suspended. patch: a copy of the embedded etcd's record,
-  # and to keep bad nodes out of a PyTorchJob's templates.
+  # On the job itself, get: whether it is suspended. patch: where the job's key is, a copy of the
+  # embedded etcd's record, and to keep bad nodes out of a PyTorchJob's templates.
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs]
     resourceNames: [quick-start, production]
@@ -28,10 +29,21 @@ rules:
     resources: [jobs]
     resourceNames: [indexed]
     verbs: [get, patch]
-  # For a TrainJob, JobSet or Job. create: fence pods. patch: to release a pod on a dead node.
+  # The job's key, in the Secret JOB-resilient-key. Without these two rules, the key is kept in an
+  # annotation on the job.
   - apiGroups: [""]
-    resources: [pods]
-    verbs: [create, patch]
+    resources: [secrets]
+    resourceNames:
+      - quick-start-resilient-key
+      - production-resilient-key
+      - train-resilient-key
+      - indexed-resilient-key
+    verbs: [get]
+  # Kubernetes cannot limit create by name. Under a name above that no job is using, a pod could
+  # have the token of another service account issued, and read it. So list only jobs that you run.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
   # For a PyTorchJob, whose operator leaves only an event of a pod that was OOM-killed.
   - apiGroups: [""]
     resources: [events]

@@ -1,3 +1,4 @@
+import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from tests.support import forked
 from tests.support.cluster import PUPPET, ROOT, until
 
 MANIFESTS = ROOT / "examples" / "kubernetes"
+KEY = "torchrun-resilient/key"  # an annotation on the job
 ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
 
 
@@ -103,6 +105,21 @@ class Rig:
     def job(self):
         return self.api.request("GET", self._job)
 
+    def secret(self):
+        name = self._job.rpartition("/")[2]
+        path = f"/api/v1/namespaces/{self.namespace}/secrets/{name}-resilient-key"
+        return self.api.request("GET", path)
+
+    def key(self):
+        """The job's key, read as the manual says. It is empty until a pod has made it."""
+        if secret := self.secret():
+            return base64.b64decode(secret["data"]["key"]).decode()
+        return self.job()["metadata"].get("annotations", {}).get(KEY, "").partition(":")[2]
+
+    def forbid_secrets(self):
+        rules = self.rbac[1]["rules"]
+        rules[:] = [rule for rule in rules if rule["resources"] != ["secrets"]]
+
     def suspend(self, is_suspended):
         patch = {"suspend": is_suspended}
         is_operators = "pytorchjobs" in self._job
@@ -178,8 +195,14 @@ def api(tmp_path_factory):
 
 
 @pytest.fixture
-def rig(api, cluster):
-    made = Rig(api, cluster)
+def rig(api, cluster, monkeypatch):
+    made, run_command = Rig(api, cluster), cluster.resilient
+
+    def from_outside(*words):
+        monkeypatch.setenv("RESILIENT_KEY", made.key())
+        return run_command(*words)
+
+    cluster.resilient = from_outside
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(made.run)
         try:

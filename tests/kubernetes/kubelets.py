@@ -3,6 +3,7 @@
 A pod's command is a local process. Paths and names of the container are mapped to local ones.
 """
 
+import base64
 import re
 import signal
 
@@ -28,6 +29,13 @@ class Kubelets:
             container.reason = "OOMKilled"
         for container in containers:
             container.signal_node(signal.SIGKILL)
+
+    def execute(self, container, *command):
+        """As `kubectl exec`. Return the command's exit code and output."""
+        process = self._cluster.fork(*command, node=f"in {container.pod}", env=container.env)
+        code = process.wait()
+        self._cluster.agents.remove(process)
+        return code, process.output
 
     def reconcile(self, pods):
         by_uid = {pod["metadata"]["uid"]: pod for pod in pods}
@@ -102,7 +110,7 @@ class Kubelets:
         names = dict(self._names)
         for volume in spec["volumes"]:
             [mount] = (m for m in container["volumeMounts"] if m["name"] == volume["name"])
-            if "configMap" in volume or "hostPath" in volume:
+            if volume.keys() & {"configMap", "secret", "hostPath"}:
                 (folder / volume["name"]).mkdir(exist_ok=True)
                 names[mount["mountPath"]] = str(folder / volume["name"])
             if "configMap" in volume:
@@ -111,6 +119,11 @@ class Kubelets:
                 )
                 for file, text in self._api.request("GET", path)["data"].items():
                     self._cluster.write(f"{volume['name']}/{file}", text)
+            if "secret" in volume:
+                name = volume["secret"]["secretName"]
+                path = f"/api/v1/namespaces/{self._namespace}/secrets/{name}"
+                for file, data in self._api.request("GET", path)["data"].items():
+                    self._cluster.write(f"{volume['name']}/{file}", base64.b64decode(data).decode())
 
         def local(text):
             for inside, outside in names.items():
@@ -142,4 +155,9 @@ class Kubelets:
             "PET_NODE_NAME": "",
             "ON_NODE": node,
         }
-        return self.run_command(*map(local, container["command"]), node=node, env=env)
+        # Pods share no files, so a key that they agree on has come from the cluster.
+        (home := folder / f"home-{pod['metadata']['uid']}").mkdir(exist_ok=True)
+        env["HOME"] = str(home)
+        started = self.run_command(*map(local, container["command"]), node=node, env=env)
+        started.env = env
+        return started

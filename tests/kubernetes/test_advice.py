@@ -17,7 +17,7 @@ FAILS_UNLESS_ABOVE_127 = {
 
 def shipped(name):
     *others, job = manifest(f"{name}.yaml")
-    return job_set_for(others[0], job) if job["kind"] == "TrainJob" else job
+    return job_set_for(others[-1], job) if job["kind"] == "TrainJob" else job
 
 
 def advice(job, size=2, annotations=None):

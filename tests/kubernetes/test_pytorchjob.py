@@ -215,6 +215,7 @@ def test_without_the_patch_verb_it_says_so_and_goes_on_with_its_spare(rig, clust
         job["spec"]["runPolicy"] = {"backoffLimit": 0}
 
     rig.rbac[1]["rules"][1]["verbs"] = ["get"]
+    rig.forbid_secrets()  # So the pods have no common key, which a plain script does not need.
     rig.add_nodes("abc")
     rig.submit("production", spares=1, edit=careless)
     until(lambda: cluster.journal("started") and cluster.status()["spares"])

@@ -52,7 +52,8 @@ class _Group(NamedTuple):
 def for_unknown_job(pod: Pod) -> Remark:
     return Remark(
         f"this pod cannot look its job up, so {_CANNOT_MOVE}, and a suspension or an OOM kill "
-        f"counts as a lost node: {pod.problem}. See examples/kubernetes/rbac.yaml."
+        f"counts as a lost node: {pod.problem}. Nor can it get the job's key from Kubernetes. "
+        "See examples/kubernetes/rbac.yaml."
     )
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+import tenacity
+
 from elastic_agent.platforms.kubernetes.workload import Workload
 from rendezvous.errors import ProviderError
 
@@ -35,6 +37,16 @@ class ApiError(ProviderError):
     @property
     def is_transient(self) -> bool:
         return self.status in (409, 429) or self.status >= 500
+
+
+def retrying(timeout: float) -> tenacity.Retrying:
+    """Return a caller that tries again after a transient `ApiError`, for so many seconds."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.is_transient),
+        wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
+        stop=tenacity.stop_after_delay(timeout),
+        reraise=True,
+    )
 
 
 @contextlib.contextmanager
@@ -85,6 +97,13 @@ class Api:
         return list(
             self._call("list events", method, self.namespace, field_selector=selector)["items"]
         )
+
+    def secret(self, name: str) -> Json:
+        return self._call("get secrets", self._core.read_namespaced_secret, name, self.namespace)
+
+    def create_secret(self, secret: Json) -> Json:
+        method = self._core.create_namespaced_secret
+        return self._call("create secrets", method, self.namespace, secret)
 
     def job(self, job: Workload) -> Json:
         """Raises `ApiError` if another job has taken its name."""

@@ -49,7 +49,6 @@ class Fences:
             "labelSelector": {"matchLabels": {kind.label: job.name}},
             "topologyKey": "kubernetes.io/hostname",
         }
-        owner = {"apiVersion": f"{kind.group}/{kind.version}", "kind": kind.name}
         return {
             "apiVersion": "v1",
             "kind": "Pod",
@@ -57,7 +56,7 @@ class Fences:
                 "name": f"{job.name[:40].rstrip('-.')}-fence-{_digest(self._ours + node)}",
                 "labels": {LABEL: self._ours},
                 "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"},
-                "ownerReferences": [owner | {"name": job.name, "uid": job.uid}],
+                "ownerReferences": [job.as_owner],
             },
             "spec": {
                 "nodeName": node,

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from elastic_agent.platforms.kubernetes import advice, names
+from elastic_agent.platforms.kubernetes import advice, job_key, names
 from elastic_agent.platforms.kubernetes.pod import Pod, is_indexed, looks_like_a_replica
 from elastic_agent.platforms.kubernetes.provider import KubernetesProvider
 from elastic_agent.platforms.kubernetes.scheduler import KubernetesScheduler
@@ -16,7 +16,14 @@ from elastic_agent.platforms.plain import EXIT_EXCLUDED, EXIT_RECREATE, Platform
 from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
-from rendezvous.errors import ProviderError, RecordError, UnreachableError
+from rendezvous.errors import (
+    ProviderError,
+    RecordError,
+    RecreateError,
+    UnreachableError,
+    UsageError,
+)
+from rendezvous.job_key import JobKey
 from rendezvous.records import Job
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.store import ForeignServerError, RefusedError, StoreError
@@ -33,6 +40,32 @@ class Kubernetes(Platform):
     def __init__(self, environ: Mapping[str, str], pod: Pod) -> None:
         super().__init__(environ)
         self.pod, self.handle, self.starter = pod, pod.handle, pod.handle or pod.name
+        # Why this agent has only a key of its own, which no other pod can have.
+        self._key_error: RecreateError | UsageError | None = None
+
+    def job_key(self) -> JobKey:
+        """Never fail, as the job may need no key. `launch_advice` raises for one that does."""
+        try:
+            return job_key.read_or_make(self.pod)
+        except RecreateError as error:
+            self._key_error = error
+            return JobKey(advice=f"This pod {error}".rstrip("."))
+        except job_key.NoAccessError as error:
+            fix = f"This pod cannot get a key from Kubernetes: {error}. {job_key.HOW_TO_MOUNT}"
+        if key := super().job_key():  # The pods may share a home folder.
+            return replace(key, advice=fix)
+        self._key_error = UsageError(
+            f"the job's agents need a key, and no file can hold one. {fix}."
+        )
+        return JobKey(advice=fix)
+
+    def launch_advice(self, request: JoinRequest, workers: int) -> Iterable[str]:
+        """Raises if the agent lacks a key for an embedded etcd. Nothing has been started yet."""
+        if self._key_error and request.settings.is_embedded:
+            raise self._key_error
+        if isinstance(self._key_error, RecreateError):
+            return [f"{self._key_error} This agent goes on, but cannot exchange snapshots."]
+        return []
 
     def is_this_host(self, host: str) -> bool:
         return self.pod.hostname == host.partition(".")[0] or super().is_this_host(host)
@@ -43,6 +76,13 @@ class Kubernetes(Platform):
     def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
         is_blind = is_indexed(self._environ) and self.pod.problem
         return [advice.for_unknown_job(self.pod)] if is_blind else []
+
+    def exit_code(self, error: Exception, settings: Settings | None) -> int:
+        """A pod that lacks the key because the API server did not answer must not fail its job."""
+        may_get_key = is_indexed(self._environ) and self.pod.is_problem_transient
+        if may_get_key and job_key.HOW_TO_MOUNT in str(error):
+            return EXIT_RECREATE
+        return super().exit_code(error, settings)
 
     def least_lifetime(self, exit_code: int) -> float:
         return LEAST_LIFETIME if exit_code in (EXIT_EXCLUDED, EXIT_RECREATE) else 0.0

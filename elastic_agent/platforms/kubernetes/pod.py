@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import tenacity
-
-from elastic_agent.platforms.kubernetes.api import NO_ANSWER, Api, ApiError, Json
+from elastic_agent.platforms.kubernetes.api import NO_ANSWER, Api, ApiError, Json, retrying
 from elastic_agent.platforms.kubernetes.workload import JOB, JOB_SET, PYTORCH_JOB, Workload
 from rendezvous.errors import RecreateError
 
@@ -29,6 +27,7 @@ class Pod:
     # These are known if the pod may read itself. If not, `problem` says why.
     manifest: Json = field(default_factory=dict)
     problem: str | None = None
+    is_problem_transient: bool = False
 
     @property
     def uid(self) -> str | None:
@@ -74,17 +73,12 @@ def looks_like_a_replica(environ: Mapping[str, str]) -> bool:
     return _replica_name(environ) is not None or (is_indexed(environ) and has_peers)
 
 
-def this_pod(environ: Mapping[str, str]) -> Pod:
-    """Look this agent's pod up in the API server. This blocks."""
+def this_pod(environ: Mapping[str, str], timeout: float = LOOK_UP_WAIT) -> Pod:
+    """Look this agent's pod up in the API server. This blocks, and retries for `timeout`."""
     replica = _replica_name(environ)
     job = Workload(PYTORCH_JOB, replica[1]) if replica and not is_indexed(environ) else None
     pod = Pod(_pod_name(environ), Api(_namespace(environ)), job)
-    attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.is_transient),
-        wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
-        stop=tenacity.stop_after_delay(LOOK_UP_WAIT if job or is_indexed(environ) else 0),
-        reraise=True,
-    )
+    attempts = retrying(timeout if job or is_indexed(environ) else 0)
     try:
         found = attempts(_look_up, pod, environ)
         job = attempts(_job_of, found, pod.api)
@@ -94,7 +88,7 @@ def this_pod(environ: Mapping[str, str]) -> Pod:
         peers_may_know = job or (is_indexed(environ) and error.status != NO_ANSWER)
         if error.is_transient and peers_may_know:
             raise RecreateError(f"{error}.") from None
-        return replace(pod, problem=str(error))
+        return replace(pod, problem=str(error), is_problem_transient=error.is_transient)
     return replace(pod, name=found["metadata"]["name"], job=job, manifest=found)
 
 

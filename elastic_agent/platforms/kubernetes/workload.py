@@ -30,5 +30,11 @@ class Workload:
         return f"the {self.kind.name} {self.name}"
 
     @property
+    def as_owner(self) -> dict[str, str | None]:
+        """An entry of `ownerReferences`, with which an object is deleted along with this job."""
+        version = f"{self.kind.group}/{self.kind.version}"
+        return {"apiVersion": version, "kind": self.kind.name, "name": self.name, "uid": self.uid}
+
+    @property
     def selector(self) -> str:
         return f"{self.kind.label}={self.name}"
