@@ -32,6 +32,7 @@ class JobKey:
     advice: str = ""
     # The scheduler gives this key to all agents of the job. A server without it is another job's.
     is_from_scheduler: bool = False
+    is_new: bool = field(default=False, compare=False)  # This agent has just made `file`.
 
     def derive(self, purpose: str, *scope: str | None) -> str:
         """Return a credential that reveals nothing of the key, nor of any other credential."""
@@ -44,13 +45,13 @@ class JobKey:
         return self.derive("id", job_id)[:16]
 
     def how_to_share(self, host: str) -> str:
-        """Say how this node gets the key that `host` has."""
+        """Say how the other nodes get the key that `host` has."""
         if self.advice:
             return self.advice
         if self.file:
             remote = f"[{host}]" if ":" in host else host
             command = shlex.join(["scp", f"{remote}:{self.file}", self.file])
-            return f"Copy that node's key, and start again: `{command}`"
+            return f"Run `{command}` on each node that has another key than {host}, and start again"
         return f"This node's key is from {self.origin}. Give every node the same key"
 
     @cached_property

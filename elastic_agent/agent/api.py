@@ -16,6 +16,7 @@ from torch.distributed.elastic.multiprocessing import LogsSpecs
 
 from elastic_agent.agent.runner import AgentConfig, run_agent
 from elastic_agent.platforms.detection import detect, detect_locally
+from elastic_agent.platforms.job_keys import key_for_agent
 from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, overridden
 from rendezvous.errors import RecreateError, UsageError
@@ -84,8 +85,15 @@ def _place(
         platform = _detect()
         platform.configure(lambda: policy)
         node = platform.node_name(node_name or os.environ.get("PET_NODE_NAME"))
+        # The handler was made with no look at a Kubernetes job, which has a key of its own.
+        settings = handler.request.settings
+        settings = replace(settings, key=key_for_agent(settings, platform, os.environ))
         return platform, replace(
-            handler.request, node=node, handle=platform.handle, starter=platform.starter
+            handler.request,
+            settings=settings,
+            node=node,
+            handle=platform.handle,
+            starter=platform.starter,
         )
 
     # torch's dynamic handlers have `settings.max_nodes`, and its static one has `world_size`.

@@ -5,9 +5,11 @@ import contextlib
 import logging
 import os
 import signal
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
@@ -29,6 +31,7 @@ from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.diagnosis.links import TcpNetwork
 from elastic_agent.diagnosis.node_check import LocalNodeChecker
 from elastic_agent.embedded_etcd.hosting import hosting
+from elastic_agent.embedded_etcd.unshared_key import stop_if_key_is_unshared
 from elastic_agent.monitor.probes import SocketProbes
 from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.plain import Platform
@@ -54,6 +57,7 @@ from rendezvous.member.round_store import TcpRoundStore
 from rendezvous.participant import connect
 from rendezvous.records import Exclusion, Job, Terms
 from rendezvous.settings import JoinRequest, Settings
+from rendezvous.util.aio import race
 from rendezvous.util.text import signal_name
 from rendezvous.version import VERSION
 
@@ -162,13 +166,21 @@ class _Runner:
                 hosting(request, port, node_lost, self._scheduler) as location,
             ):
                 self._holder.agent_port = port
-                while (result := await self._join_and_run(port, location)).rejoins:
-                    log.warning("the job has gone on without this agent, which joins it again.")
+                work: list[Awaitable[Any]] = [
+                    self._take_part(port, location),
+                    stop_if_key_is_unshared(location, settings),
+                ]
+                result: AgentResult = await race(*work)
                 parting = result.parting
                 is_over = parting and (not parting.end.requeue if parting.end else parting.verdict)
                 if is_over and self._requeue_file:
                     self._requeue_file.remove()
                 return result
+
+    async def _take_part(self, port: AgentPort | None, location: Location | None) -> AgentResult:
+        while (result := await self._join_and_run(port, location)).rejoins:
+            log.warning("the job has gone on without this agent, which joins it again.")
+        return result
 
     async def _join_and_run(self, port: AgentPort | None, location: Location | None) -> AgentResult:
         request, policy, platform = self._config.request, self._config.policy, self._config.platform

@@ -7,7 +7,6 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
 
 from elastic_agent.embedded_etcd import forwarder
 from elastic_agent.embedded_etcd.binary import find_etcd
@@ -17,6 +16,7 @@ from elastic_agent.embedded_etcd.supervisor import (
     run_etcd,
     until_it_answers,
 )
+from elastic_agent.process.streams import Stream
 from rendezvous.agent_port import AgentPort
 from rendezvous.errors import UsageError
 from rendezvous.liveness.peer_calls import PeerCalls
@@ -46,13 +46,19 @@ class LocalSite(PeerCalls):
         self._port = settings.endpoints[0][1]
         self.can_run_etcd = find_etcd() is not None
         self.is_settled = asyncio.Event()  # an etcd runs on the job's port, or another agent has it
+        self._first_output: Stream | None = None
+
+    def first_etcd_output(self) -> str:
+        """The recent output of the etcd that this agent has started on the job's port, if any."""
+        return self._first_output.tail() if self._first_output else ""
 
     def open_store(self, etcd: Endpoint) -> Store:
         settings = replace(self._settings, endpoints=((etcd.address, etcd.port),))
         return settings.open_store(self._call_timeout)
 
     async def run_first_etcd(self, on_start: Callable[[], object]) -> None:
-        def started() -> None:
+        def started(output: Stream) -> None:
+            self._first_output = output
             on_start()
             self.is_settled.set()
 
@@ -73,7 +79,7 @@ class LocalSite(PeerCalls):
     async def run_etcd(self, on_start: Callable[[int], object]) -> None:
         try:
             with self._settings.ports.reserving() as port:
-                await run_etcd(self._settings, port, partial(on_start, port))
+                await run_etcd(self._settings, port, lambda _: on_start(port))
         except OSError as error:
             raise UsageError(f"cannot start an etcd: {error.strerror}.") from None
 

@@ -35,9 +35,12 @@ Fill = Callable[[Store], Awaitable[None]]
 
 
 async def run_etcd(
-    settings: Settings, port: int, on_start: Callable[[], object], fill: Fill | None = None
+    settings: Settings, port: int, on_start: Callable[[Stream], object], fill: Fill | None = None
 ) -> None:
-    """Run an etcd on `port` until cancelled. Raises `UsageError` if its first start fails."""
+    """Run an etcd on `port` until cancelled. Raises `UsageError` if its first start fails.
+
+    `on_start` is given the output of the first process.
+    """
     has_started = False
 
     def again(state: tenacity.RetryCallState) -> bool:
@@ -50,7 +53,7 @@ async def run_etcd(
     @tenacity.retry(retry=again, wait=tenacity.wait_exponential(multiplier=0.1, max=10))
     async def run(folder: str) -> None:
         nonlocal has_started
-        async with _etcd(folder, f"0.0.0.0:{port}", on_loopback(settings, port)) as ended:
+        async with _etcd(folder, f"0.0.0.0:{port}", on_loopback(settings, port)) as (ended, output):
             if not has_started:
                 has_started = True
                 log.info(
@@ -58,7 +61,7 @@ async def run_etcd(
                     port,
                     settings.key.origin,
                 )
-                on_start()
+                on_start(output)
             await ended
 
     with _data_folder(settings.endpoints[0][1]) as folder:
@@ -82,8 +85,10 @@ def _is_for_etcd(variable: str) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[asyncio.Task[None]]:
-    """Run etcd during the block. Once it answers, yield a task that raises if it ends."""
+async def _etcd(
+    folder: str, address: str, settings: Settings
+) -> AsyncIterator[tuple[asyncio.Task[None], Stream]]:
+    """Once etcd answers, yield a task that raises if it ends, and its output."""
     if (binary := find_etcd()) is None:
         raise UsageError(
             f"this agent hosts the job's etcd, and there is no `etcd` on PATH. {HOW_TO_GET_ETCD}"
@@ -118,7 +123,7 @@ async def _etcd(folder: str, address: str, settings: Settings) -> AsyncIterator[
                 START_WAIT, race(asyncio.shield(ended), until_it_answers(settings))
             ):
                 raise UsageError("the job's etcd does not answer. Check that it is 3.4 or later.")
-            yield ended
+            yield ended, output
         finally:
             ended.cancel()
             await process.stop(signal.SIGKILL, 0)

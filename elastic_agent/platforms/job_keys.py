@@ -15,7 +15,8 @@ from rendezvous.store.transport import Login
 
 def key_for_agent(settings: Settings, platform: Platform, environ: Mapping[str, str]) -> JobKey:
     """Make a key if there is none yet."""
-    if key := _supplied(environ, settings.login) or platform.job_key():
+    key = _supplied(environ, settings.login) or platform.job_key(is_needed=settings.is_embedded)
+    if key:
         return key
     fix = f"Set {KEY_FILE_VARIABLE} to a file that has the same random text on every node"
     if settings.is_embedded:

@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from rendezvous.errors import UsageError
@@ -37,6 +38,12 @@ def existing(paths: Iterable[Path]) -> Iterator[JobKey]:
         if not folder.st_uid == file.st_uid == os.geteuid():
             log.warning("%s belongs to another user, and is not used as a key.", path)
             continue
+        if file.st_mode & 0o070 and not file.st_mode & 0o007:
+            # A kubelet gives the pod's fsGroup access to every file of a volume that it mounts.
+            log.warning("the group of %s had access to that key, which is now taken away.", path)
+            with contextlib.suppress(OSError):
+                path.chmod(0o600)
+                file = path.stat()
         if file.st_mode & 0o077:
             raise UsageError(
                 f"other users have access to the key in {path}. Run `chmod 600` on that file, or "
@@ -50,16 +57,18 @@ def read_or_make(path: Path, text: str | None = None) -> JobKey | None:
 
     Return None if the file cannot be made, or could not be kept from other users.
     """
+    is_new = False
     if not os.path.lexists(path):
         try:
-            _create(path, text or new_key_text())
+            is_new = _create(path, text or new_key_text())
         except OSError as error:
             log.debug("cannot make a key in %s: %s.", path, error)
-    return next(existing([path]), None)
+    key = next(existing([path]), None)
+    return replace(key, is_new=is_new) if key else None
 
 
-def _create(path: Path, text: str) -> None:
-    """Of several agents that do this at once, one succeeds, and none sees half of a key."""
+def _create(path: Path, text: str) -> bool:
+    """Return False if another agent was first. None ever sees half of a key."""
     folder = path.parent
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != os.geteuid():
@@ -73,3 +82,5 @@ def _create(path: Path, text: str) -> None:
         os.fsync(draft.fileno())
         with contextlib.suppress(FileExistsError):
             os.link(draft.name, path)
+            return True
+    return False

@@ -59,8 +59,11 @@ class Platform:
         """Where the embedded etcd starts, for a job whose flags name no address."""
         return None
 
-    def job_key(self) -> JobKey | None:
-        """Return the key that the job's other agents find too, after making it if need be."""
+    def job_key(self, *, is_needed: bool) -> JobKey | None:
+        """Return the key that the job's other agents find too, after making it if need be.
+
+        Unless it `is_needed`, the job may run without a common key, so the lack of one is no error.
+        """
         return next(filter(None, map(key_files.read_or_make, key_files.on_this_machine())), None)
 
     def node_name(self, given: str | None) -> str:

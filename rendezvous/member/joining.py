@@ -112,9 +112,9 @@ class Joining:
 
     def _time_limit(self, state: tenacity.RetryCallState) -> float:
         error = state.outcome and state.outcome.exception()
-        if isinstance(error, ForeignServerError) and error.may_pass:
-            return min(OTHER_JOB_WAIT, self._connect_timeout)
-        if isinstance(error, RefusedError | ForeignServerError):
+        if isinstance(error, ForeignServerError):
+            return min(OTHER_JOB_WAIT, self._connect_timeout) if error.may_pass else 0
+        if isinstance(error, RefusedError):
             return min(REFUSAL_WAIT, self._connect_timeout)
         return self._connect_timeout
 

@@ -13,6 +13,8 @@ from rendezvous.util.net import join_host_port
 
 FindKeys = Callable[[], Iterable[JobKey]]
 
+# An agent that has another key than the etcd tells the etcd's host so, with this TLS server name.
+OTHER_KEY_NOTICE = "other-key.torchrun-resilient.invalid"
 _HOSTNAME_MISMATCH = 62  # OpenSSL's code
 
 
@@ -39,6 +41,7 @@ class EmbeddedWire(Gateway):
                     "all agents of one job the same --rdzv-id",
                     may_pass=True,
                 ) from None
+            await self._leave_notice()
             raise ForeignServerError(
                 f"the etcd at {self.where} has another key than this agent. If it is another "
                 f"user's, choose another port. {self._key.how_to_share(self._host)}"
@@ -50,6 +53,14 @@ class EmbeddedWire(Gateway):
                 f"the server at {self.where} has no TLS, so no agent of this job and version has "
                 "started it. Choose another port, or pass --rdzv-backend etcd if it is your etcd"
             ) from None
+
+    async def _leave_notice(self) -> None:
+        """This handshake fails too, and etcd logs the name that it has asked for."""
+        if self._server_name:
+            with contextlib.suppress(OSError):
+                await asyncio.open_connection(
+                    self._host, self._port, ssl=self._tls, server_hostname=OTHER_KEY_NOTICE
+                )
 
 
 class CommandWire:

@@ -9,6 +9,7 @@ import pytest
 
 from elastic_agent import JobClient
 from elastic_agent.code import transfer
+from rendezvous.job_key import JobKey
 from rendezvous.records import Endpoint
 from tests.support.cluster import PUPPET, until
 from tests.support.etcd import stored
@@ -94,7 +95,7 @@ def test_survivors_and_a_spare_that_starts_after_an_edit_run_what_was_launched(c
     job = json.loads(stored(cluster)["job"].value)
     server = Endpoint(**job["code"]["current"]["origins"][0]["server"])
     with pytest.raises(ConnectionError):
-        transfer.fetch(server, "another job's secret")
+        transfer.fetch(server, JobKey(), job["run"])
 
 
 def test_files_that_the_job_writes_are_never_put_back(cluster):

@@ -19,7 +19,6 @@ from elastic_agent.platforms.kubernetes.pod import Pod
 from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB, Workload
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.errors import RecreateError, UsageError
-from rendezvous.settings import JoinRequest, Settings
 from tests.kubernetes.conftest import KEY, manifest
 from tests.kubernetes.control_plane import path_of
 from tests.support.cluster import until
@@ -27,8 +26,6 @@ from tests.support.cluster import until
 JOB, SECRET = "quick-start", "quick-start-resilient-key"
 GET_JOB, PATCH_JOB = ("get", "pytorchjobs"), ("patch", "pytorchjobs")
 GET_SECRET, CREATE_SECRET = ("get", "secrets"), ("create", "secrets")
-EMBEDDED = JoinRequest(Settings("job", is_embedded=True), size=2, node="a")
-EXTERNAL = JoinRequest(Settings("job"), size=2, node="a")
 
 
 class Namespace:
@@ -182,23 +179,23 @@ def test_a_manifest_that_was_copied_from_a_running_job_gets_a_new_key(namespace)
 
 @pytest.mark.kubernetes
 def test_an_outage_is_waited_out_and_then_stops_only_an_agent_that_needs_the_key(
-    namespace, monkeypatch
+    namespace, monkeypatch, caplog
 ):
     pod = namespace.pod()
     with monkeypatch.context() as patch:
         patch.setattr(job_key, "LOOK_UP_WAIT", 0)
         patch.setattr(job_key, "new_key_text", lambda: "canary")
-        pod.api.failures = {"create secrets": [500]}
+        pod.api.failures = {"create secrets": [500, 500]}
         platform = KubernetesJob({}, pod)
-        assert not platform.job_key().is_from_scheduler
-    with pytest.raises(RecreateError, match="cannot create secrets: refused") as raised:
-        platform.launch_advice(EMBEDDED, 1)
+        assert not platform.job_key(is_needed=False).is_from_scheduler
+        with pytest.raises(RecreateError, match="cannot create secrets: refused") as raised:
+            platform.job_key(is_needed=True)
     assert base64.b64encode(b"canary").decode() not in str(raised.value)
-    assert "This agent goes on" in "".join(platform.launch_advice(EXTERNAL, 1))
+    assert "This agent goes on" in caplog.text
     assert KEY not in namespace.annotations()
 
     pod.api.failures = {"get secrets": [NO_ANSWER], "patch pytorchjobs": [429]}
-    assert KubernetesJob({}, pod).job_key().origin == f"the Secret {SECRET}"
+    assert KubernetesJob({}, pod).job_key(is_needed=True).origin == f"the Secret {SECRET}"
 
 
 @pytest.mark.kubernetes
@@ -206,7 +203,7 @@ def test_a_pod_that_may_use_neither_has_the_key_of_its_home_or_is_told_to_mount_
     namespace, monkeypatch
 ):
     pod = namespace.pod(GET_SECRET, PATCH_JOB)
-    key = KubernetesJob({}, pod).job_key()
+    key = KubernetesJob({}, pod).job_key(is_needed=True)
     assert key.file == str(key_files.in_home()) and not key.is_from_scheduler
     assert "may not patch pytorchjobs" in key.how_to_share("a")
     assert "RESILIENT_KEY_FILE" in key.how_to_share("a")
@@ -214,10 +211,9 @@ def test_a_pod_that_may_use_neither_has_the_key_of_its_home_or_is_told_to_mount_
     monkeypatch.setenv("HOME", os.devnull)
     monkeypatch.setattr("tempfile.tempdir", os.devnull)  # as on a read-only root file system
     platform = KubernetesJob({}, pod)
-    assert "kubectl create secret" in platform.job_key().how_to_share("a")
-    assert not platform.launch_advice(EXTERNAL, 1)
+    assert "kubectl create secret" in platform.job_key(is_needed=False).how_to_share("a")
     with pytest.raises(UsageError, match="kubectl create secret"):
-        platform.launch_advice(EMBEDDED, 1)
+        platform.job_key(is_needed=True)
 
 
 @pytest.mark.kubernetes
@@ -249,7 +245,8 @@ def test_only_the_examples_with_fence_pods_let_a_pod_create_pods(namespace):
 def test_a_pod_that_lacks_the_key_after_an_outage_does_not_fail_its_job(is_transient, code):
     pod = Pod("pod", Api("team"), problem="no answer", is_problem_transient=is_transient)
     platform = Kubernetes({"JOB_COMPLETION_INDEX": "1"}, pod)
-    refusal = UsageError(f"the etcd has another key. {platform.job_key().how_to_share('a')}.")
+    fix = platform.job_key(is_needed=True).how_to_share("a")
+    refusal = UsageError(f"the etcd has another key. {fix}.")
     assert platform.exit_code(refusal, None) == code
     assert platform.exit_code(UsageError("no such script"), None) == 2
 

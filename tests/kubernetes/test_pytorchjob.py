@@ -1,5 +1,6 @@
 """The shipped manifests and Role, under a real API server and a real scheduler."""
 
+import json
 import signal
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from tests.kubernetes.conftest import ECC, manifest, on
 from tests.support.cluster import PUPPET, TRAIN, until
+from tests.support.etcd import stored
 
 pytestmark = pytest.mark.kubernetes
 
@@ -85,6 +87,9 @@ def test_an_agent_that_is_made_in_python_moves_its_pod_too(rig, cluster):
     rig.kubelets.run_command = cluster.execute
     rig.add_nodes("abc")
     rig.submit("production", edit=from_python)
+    cluster.round(1)
+    members = (entry for key, entry in stored(cluster).items() if key.startswith("members/"))
+    assert len({json.loads(entry.value)["key_id"] for entry in members}) == 1
     cluster.order(on(cluster, "a"), ECC)
     assert sorted(cluster.nodes(2)) == ["b", "c"]
     assert rig.nodes_to_avoid() == {"a"}

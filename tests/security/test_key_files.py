@@ -90,7 +90,9 @@ def test_a_key_that_another_user_has_planted_is_not_used(monkeypatch):
     assert key_files.read_or_make(planted) is None
 
 
-def test_a_key_that_other_users_can_read_is_refused():
+def test_a_key_that_all_users_can_read_is_refused_and_a_groups_access_is_taken_away():
+    os.chmod((key := agents_key()).file, 0o660)
+    assert agents_key() == key and os.stat(key.file).st_mode & 0o777 == 0o600
     os.chmod(agents_key().file, 0o644)
     with pytest.raises(UsageError, match="chmod 600"):
         agents_key()

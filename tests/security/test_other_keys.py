@@ -8,6 +8,8 @@ import time
 import psutil
 import pytest
 
+from elastic_agent.embedded_etcd.unshared_key import PEERS_WAIT
+from elastic_agent.platforms import key_files
 from examples.local_etcd import LocalEtcd, free_port
 from tests.security.test_servers import static
 from tests.support.cluster import until
@@ -29,16 +31,35 @@ def copy_command(agent):
     return shlex.split(agent.says("`(scp .*)`")[1])
 
 
-def test_with_an_embedded_etcd_the_agent_stops_and_says_how_to_copy_the_key(cluster):
-    static(cluster, port := free_port(), 0, env=own_home(cluster, "a"))
-    lonely = static(cluster, port, 1, env=own_home(cluster, "b"))
-    assert lonely.wait() == 2
-    path = key_file(cluster, "b")
-    assert copy_command(lonely) == ["scp", f"127.0.0.1:{path}", str(path)]
-    shutil.copy(key_file(cluster, "a"), path)
-    static(cluster, port, 1, env=own_home(cluster, "b"))
+def test_with_an_embedded_etcd_the_agents_stop_and_say_how_to_copy_the_key(cluster):
+    def start(node):
+        return static(cluster, port, "ab".index(node), env=own_home(cluster, node))
+
+    port = free_port()
+    for node, agent in {node: start(node) for node in "ab"}.items():
+        assert agent.wait() == 2
+        path = key_file(cluster, node)
+        assert copy_command(agent) == ["scp", f"127.0.0.1:{path}", str(path)]
+    shutil.copy(key_file(cluster, "a"), key_file(cluster, "b"))
+    start("a"), start("b")
     cluster.round(1)
     cluster.finish()
+
+
+@pytest.mark.long
+def test_a_caller_with_another_key_stops_no_job_that_has_begun_or_whose_key_is_older(cluster):
+    own_home(cluster, "older")
+    key_files.read_or_make(key_file(cluster, "older"))
+    waiting = static(cluster, other_port := free_port(), 0, env=own_home(cluster, "older"))
+    port = free_port()
+    host = static(cluster, port, 0, env=own_home(cluster, "new"))
+    host.says("joined job")
+    static(cluster, port, 1, env=own_home(cluster, "new"))
+    cluster.round(1)
+    for one in (port, other_port):
+        assert static(cluster, one, 1, env=own_home(cluster, "stranger")).wait() == 2
+    time.sleep(PEERS_WAIT + 2)
+    assert host.is_running and waiting.is_running
 
 
 def test_a_variable_supplies_the_key_and_does_not_reach_the_workers(cluster):
@@ -67,6 +88,7 @@ def test_a_plain_script_on_an_external_etcd_restarts_and_trains_through_an_outag
         [worker] = cluster.round(2)
         cluster.start("c", env=own_home(cluster, "c")).says("is a spare")
         until(lambda: b'"keys_differ":true' in stored(cluster)["census"].value)
+        time.sleep(1)  # Agents do not acknowledge a census.
         etcd.kill()
         # If the spare did not answer the seat's calls, the worker would be killed in this time.
         seated.says("cannot reach etcd")

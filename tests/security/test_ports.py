@@ -41,6 +41,7 @@ def test_another_user_is_refused_at_each_port_also_after_a_takeover(cluster, tra
     assert cluster.status()["restarts"] == 1
 
 
+@pytest.mark.long
 def test_an_open_external_etcd_holds_nothing_that_opens_a_port(cluster, training, home):
     training.start(script=COUNTER, warm_start=False)
     reached = check_that_only_the_owner_gets_in(cluster)

@@ -106,7 +106,7 @@ def test_a_new_neighbours_copy_spares_the_one_that_a_spare_may_be_fetching(nodes
 
 
 def test_a_caller_without_the_secret_learns_nothing(nodes):
-    with pytest.raises(PeerLostError, match="not signed with this job's secret"):
+    with pytest.raises(PeerLostError, match="not signed with this job's key"):
         nodes[1].peer(0, secret="a guess")
 
 

@@ -37,14 +37,17 @@ def check_that_only_the_owner_gets_in(cluster, env=None):
     public = {"id": cluster.job_id, "run": job["run"], "ports": ports}
     public["submission"] = job["terms"].get("submission")
 
-    def admitted(who, env, cwd):
+    def start(who, env, cwd):
         line = [sys.executable, CALLER, who, json.dumps(public)]
-        return json.loads(subprocess.check_output(line, env=env, cwd=cwd))
+        return subprocess.Popen(line, env=env, cwd=cwd, stdout=subprocess.PIPE)
 
-    owner = cluster.env | (env or {})
+    env = cluster.env | (env or {})
+    owner = start("owner", env, cluster.folder)
     if os.getuid() == 0:  # The other user looks for a key where the owner has it.
-        assert admitted("stranger", owner, cluster.folder) == [[]] * len(ports)
+        stranger = start("stranger", env, cluster.folder)
     else:
         homeless = {"HOME": "/nonexistent", "TMPDIR": "/nonexistent", "PATH": ""}
-        assert admitted("stranger", owner | homeless, "/") == [[]] * len(ports)
-    return sorted(admitted("owner", owner, cluster.folder))
+        stranger = start("stranger", env | homeless, "/")
+    of_owner, of_stranger = (json.loads(one.communicate()[0]) for one in (owner, stranger))
+    assert of_stranger == [[]] * len(ports)
+    return sorted(of_owner)

@@ -40,32 +40,22 @@ class Kubernetes(Platform):
     def __init__(self, environ: Mapping[str, str], pod: Pod) -> None:
         super().__init__(environ)
         self.pod, self.handle, self.starter = pod, pod.handle, pod.handle or pod.name
-        # Why this agent has only a key of its own, which no other pod can have.
-        self._key_error: RecreateError | UsageError | None = None
 
-    def job_key(self) -> JobKey:
-        """Never fail, as the job may need no key. `launch_advice` raises for one that does."""
+    def job_key(self, *, is_needed: bool) -> JobKey:
         try:
             return job_key.read_or_make(self.pod)
         except RecreateError as error:
-            self._key_error = error
+            if is_needed:
+                raise
+            log.warning("%s This agent goes on, but cannot exchange snapshots.", error)
             return JobKey(advice=f"This pod {error}".rstrip("."))
         except job_key.NoAccessError as error:
             fix = f"This pod cannot get a key from Kubernetes: {error}. {job_key.HOW_TO_MOUNT}"
-        if key := super().job_key():  # The pods may share a home folder.
+        if key := super().job_key(is_needed=is_needed):  # The pods may share a home folder.
             return replace(key, advice=fix)
-        self._key_error = UsageError(
-            f"the job's agents need a key, and no file can hold one. {fix}."
-        )
+        if is_needed:
+            raise UsageError(f"the job's agents need a key, and no file can hold one. {fix}.")
         return JobKey(advice=fix)
-
-    def launch_advice(self, request: JoinRequest, workers: int) -> Iterable[str]:
-        """Raises if the agent lacks a key for an embedded etcd. Nothing has been started yet."""
-        if self._key_error and request.settings.is_embedded:
-            raise self._key_error
-        if isinstance(self._key_error, RecreateError):
-            return [f"{self._key_error} This agent goes on, but cannot exchange snapshots."]
-        return []
 
     def is_this_host(self, host: str) -> bool:
         return self.pod.hostname == host.partition(".")[0] or super().is_this_host(host)

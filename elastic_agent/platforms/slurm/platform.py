@@ -87,10 +87,11 @@ class Slurm(Platform):
         index = int(self._step.job) + PORTS_BETWEEN_STEPS * int(self._step.number)
         return self._first_address, ETCD_PORTS[index % len(ETCD_PORTS)]
 
-    def job_key(self) -> JobKey | None:
+    def job_key(self, *, is_needed: bool) -> JobKey | None:
         # The batch script may start one agent itself, outside any step, and the others with srun.
         folder = self._environ.get("SLURM_SUBMIT_DIR")
-        return (job_key.read_or_make(folder) if folder else None) or super().job_key()
+        key = job_key.read_or_make(folder) if folder else None
+        return key or super().job_key(is_needed=is_needed)
 
     def node_name(self, given: str | None) -> str:
         if not (self._step and self._is_managed):

@@ -1,0 +1,41 @@
+"""Stops the etcd's host at a first launch on machines that share no folder.
+
+The host has just made a key that no other node can have, so it would wait for its peers in vain.
+In any other case a caller with another key changes nothing, because that may be a stranger.
+"""
+
+import asyncio
+import contextlib
+
+from elastic_agent.embedded_etcd.site import LocalSite
+from rendezvous.embedded.location import Location
+from rendezvous.errors import UsageError
+from rendezvous.records import Job
+from rendezvous.settings import Settings
+from rendezvous.store import StoreError
+from rendezvous.store.embedded_wires import OTHER_KEY_NOTICE
+from rendezvous.util.aio import forever
+
+LOOK_EVERY = 0.5
+# The other nodes get this long to find the etcd, and to learn that they lack its key.
+PEERS_WAIT = 5.0
+
+
+async def stop_if_key_is_unshared(location: Location | None, settings: Settings) -> None:
+    """Raise `UsageError`, or run until cancelled."""
+    if not (location and isinstance(location.site, LocalSite) and settings.key.is_new):
+        await forever()
+        return
+    while OTHER_KEY_NOTICE not in location.site.first_etcd_output():
+        await asyncio.sleep(LOOK_EVERY)
+    await asyncio.sleep(PEERS_WAIT)
+    with contextlib.suppress(StoreError):
+        keys = settings.keys
+        found = await location.store.read(keys.job, keys.members, limit=2)
+        job = found.readable(keys.job, Job)
+        if job and not job.tasks and len(found.under(keys.members)) < 2:
+            raise UsageError(
+                "an agent with another key has called, and none with the key that this agent has "
+                f"just made. {settings.key.how_to_share(settings.endpoints[0][0])}."
+            )
+    await forever()
