@@ -101,7 +101,8 @@ async def _etcd(
         *("--client-cert-auth", "--trusted-ca-file", "/proc/self/fd/4"),
         # It has no peers, but must listen for them. This is a socket in its private folder.
         *("--listen-peer-urls", "unix://peers:0"),
-        *("--heartbeat-interval", "50", "--election-timeout", "250"),
+        # Its start waits for one election, which is most of the time that a takeover takes.
+        *("--heartbeat-interval", "10", "--election-timeout", "50"),
     ]
     env = {name: value for name, value in os.environ.items() if _is_for_etcd(name)}
     files = certificates.server_files(settings.key, settings.job_id)
@@ -131,7 +132,7 @@ async def _etcd(
 
 async def until_it_answers(settings: Settings) -> None:
     @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(StoreError), wait=tenacity.wait_fixed(0.05)
+        retry=tenacity.retry_if_exception_type(StoreError), wait=tenacity.wait_fixed(0.01)
     )
     async def ask() -> None:
         with contextlib.closing(settings.open_store()) as store, contextlib.suppress(RefusedError):
