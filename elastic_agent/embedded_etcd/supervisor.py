@@ -22,7 +22,7 @@ from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from rendezvous.errors import UsageError
 from rendezvous.settings import Settings
-from rendezvous.store import RefusedError, Store, StoreError, certificates
+from rendezvous.store import RefusedError, Store, StoreError
 from rendezvous.util.aio import race, within
 from rendezvous.util.net import free_port
 
@@ -89,6 +89,8 @@ async def _etcd(
     folder: str, address: str, settings: Settings
 ) -> AsyncIterator[tuple[asyncio.Task[None], Stream]]:
     """Once etcd answers, yield a task that raises if it ends, and its output."""
+    from rendezvous.store import certificates  # A job with another store is spared this import.
+
     if (binary := find_etcd()) is None:
         raise UsageError(
             f"this agent hosts the job's etcd, and there is no `etcd` on PATH. {HOW_TO_GET_ETCD}"

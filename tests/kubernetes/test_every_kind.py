@@ -212,7 +212,7 @@ def test_a_job_that_may_not_read_itself_is_told_to_mount_a_key_and_then_runs(rig
 
     rig.delete_job()
     until(lambda: not rig.pods() and not any(agent.is_running for agent in cluster.agents))
-    name = re.search(r"create secret generic (\S+) --from-literal=key=", advice)[1]
+    name = re.search(r"create secret generic (\S+) --from-file=key=", advice)[1]
     secret = {"apiVersion": "v1", "kind": "Secret", "stringData": {"key": "0f" * 32}}
     rig.api.create(secret | {"metadata": {"name": name}}, rig.namespace)
     rig.submit(TRAIN_JOB, edit=as_advised)

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 ANNOTATION = "torchrun-resilient/key"
 HOW_TO_MOUNT = (
     "Give the pods the Role in examples/kubernetes/rbac.yaml, with their job's name in it, or "
-    "mount a key. To mount one, run `kubectl create secret generic resilient-key "
-    "--from-literal=key=$(openssl rand -hex 32)`, and add to the pod's volumes: "
+    "mount a key. To mount one, run `openssl rand -hex 32 | kubectl create secret generic "
+    "resilient-key --from-file=key=/dev/stdin`, and add to the pod's volumes: "
     "{name: key, secret: {secretName: resilient-key}}, to its container's volumeMounts: "
     "{name: key, mountPath: /etc/resilient-key}, and to its env: "
     f"{{name: {KEY_FILE_VARIABLE}, value: /etc/resilient-key/key}}"
