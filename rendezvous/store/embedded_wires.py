@@ -16,6 +16,8 @@ FindKeys = Callable[[], Iterable[JobKey]]
 # An agent that has another key than the etcd tells the etcd's host so, with this TLS server name.
 OTHER_KEY_NOTICE = "other-key.torchrun-resilient.invalid"
 _HOSTNAME_MISMATCH = 62  # OpenSSL's code
+# A TLS server that gets plain HTTP hangs up, or first sends a TLS alert or Go's error page.
+_TLS_REFUSALS = (b"\x15", b"HTTP/1.0 400")
 
 
 class EmbeddedWire(Gateway):
@@ -41,13 +43,14 @@ class EmbeddedWire(Gateway):
                     "all agents of one job the same --rdzv-id",
                     may_pass=True,
                 ) from None
-            await self._leave_notice()
+            if self._server_name:  # A command is no agent, and must not stop the host.
+                await self._leave_notice()
             raise ForeignServerError(
                 f"the etcd at {self.where} has another key than this agent. If it is another "
                 f"user's, choose another port. {self._key.how_to_share(self._host)}"
             ) from None
         except (ssl.SSLError, ConnectionResetError):
-            if not await _speaks_plain_http(self._host, self._port):
+            if not await _answers_without_tls(self._host, self._port):
                 raise
             raise ForeignServerError(
                 f"the server at {self.where} has no TLS, so no agent of this job and version has "
@@ -55,12 +58,14 @@ class EmbeddedWire(Gateway):
             ) from None
 
     async def _leave_notice(self) -> None:
-        """This handshake fails too, and etcd logs the name that it has asked for."""
-        if self._server_name:
-            with contextlib.suppress(OSError):
-                await asyncio.open_connection(
-                    self._host, self._port, ssl=self._tls, server_hostname=OTHER_KEY_NOTICE
-                )
+        """etcd rejects a client that has no certificate, and logs the name that it asked for."""
+        anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE  # No data is sent.
+        with contextlib.suppress(OSError):
+            _, writer = await asyncio.open_connection(
+                self._host, self._port, ssl=anonymous, server_hostname=OTHER_KEY_NOTICE
+            )
+            writer.close()
 
 
 class CommandWire:
@@ -92,7 +97,7 @@ class CommandWire:
 
     async def _chosen(self) -> Wire:
         if self._wire is None:
-            is_external = await _speaks_plain_http(self._host, self._port)
+            is_external = await _answers_without_tls(self._host, self._port)
             wire = self._external if is_external else await self._with_key()
             self._wire = self._wire or wire  # A concurrent call may have chosen meanwhile.
         return self._wire
@@ -114,10 +119,11 @@ class CommandWire:
         )
 
 
-async def _speaks_plain_http(host: str, port: int) -> bool:
-    """An etcd with TLS hangs up on this request."""
+async def _answers_without_tls(host: str, port: int) -> bool:
+    """A server that speaks only gRPC answers too, although not with HTTP/1."""
     reader, writer = await asyncio.open_connection(host, port)
     with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
         writer.write(b"GET /version HTTP/1.0\r\n\r\n")
-        return await reader.read(1) == b"H"
+        answer = await reader.read(64)
+        return bool(answer) and not answer.startswith(_TLS_REFUSALS)
     return False
