@@ -1,6 +1,7 @@
 """The secret that a job's agents and its owner share, and the credentials that are derived from it.
 
-The key itself is never sent or stored. `elastic_agent.platforms.job_keys` finds it.
+Agents never send the key to each other, or write it to etcd. `elastic_agent.platforms.job_keys`
+finds the key.
 """
 
 import hashlib

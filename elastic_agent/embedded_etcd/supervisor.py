@@ -101,9 +101,9 @@ async def _etcd(
         *("--advertise-client-urls", f"https://{address}"),
         *("--cert-file", "/proc/self/fd/3", "--key-file", "/proc/self/fd/3"),
         *("--client-cert-auth", "--trusted-ca-file", "/proc/self/fd/4"),
-        # It has no peers, but must listen for them. This is a socket in its private folder.
+        # etcd has no peers here, but must listen for them, so it gets a socket in `folder`.
         *("--listen-peer-urls", "unix://peers:0"),
-        # Its start waits for one election, which is most of the time that a takeover takes.
+        # etcd answers only after its first election, so a short timeout speeds up a takeover.
         *("--heartbeat-interval", "10", "--election-timeout", "50"),
     ]
     env = {name: value for name, value in os.environ.items() if _is_for_etcd(name)}

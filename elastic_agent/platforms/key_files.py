@@ -40,7 +40,9 @@ def existing(paths: Iterable[Path]) -> Iterator[JobKey]:
             continue
         if file.st_mode & 0o070 and not file.st_mode & 0o007:
             # A kubelet gives the pod's fsGroup access to every file of a volume that it mounts.
-            log.warning("the group of %s had access to that key, which is now taken away.", path)
+            log.warning(
+                "the key in %s was open to the file's group. Setting its mode to 600.", path
+            )
             with contextlib.suppress(OSError):
                 path.chmod(0o600)
                 file = path.stat()
@@ -68,7 +70,7 @@ def read_or_make(path: Path, text: str | None = None) -> JobKey | None:
 
 
 def _create(path: Path, text: str) -> bool:
-    """Return False if another agent was first. None ever sees half of a key."""
+    """Return False if another agent was first. No agent ever sees half of a key."""
     folder = path.parent
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != os.geteuid():

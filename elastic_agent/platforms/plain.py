@@ -62,7 +62,7 @@ class Platform:
     def job_key(self, *, is_needed: bool) -> JobKey | None:
         """Return the key that the job's other agents find too, after making it if need be.
 
-        Unless it `is_needed`, the job may run without a common key, so the lack of one is no error.
+        If `is_needed` is false, the job may run without a common key, so lacking one is no error.
         """
         return next(filter(None, map(key_files.read_or_make, key_files.on_this_machine())), None)
 

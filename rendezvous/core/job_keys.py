@@ -32,7 +32,8 @@ def enforce(gang: Gang) -> Decision | None:
     if not nodes:
         return None
     reason = (
-        f"the job failed: its snapshots need the same key on every node, and {abridged(nodes)} "
-        f"has another than {job.snapshot_key.node}. The output there says how to copy the key."
+        f"the job failed: its snapshots need the same key on every node, and the key on "
+        f"{abridged(nodes)} differs from that on {job.snapshot_key.node}. The agents with the "
+        "other key print how to copy the right one."
     )
     return announce(job.replace(phase="failed", reason=reason))

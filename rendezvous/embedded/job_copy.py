@@ -93,7 +93,7 @@ _SUBSTITUTES: dict[tuple[type[FrozenModel], str], str] = {
 
 
 class JobCopy(Record):
-    """It holds no text of a worker's error, as more people can read it than can read the etcd."""
+    """The copy has no text of a worker's error, as more people can read it than the etcd."""
 
     job_id: str
     job: Job

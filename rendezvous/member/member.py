@@ -100,7 +100,7 @@ class Member:
     def keyless_secret(self) -> str | None:
         """What agents with different job keys know each other by: the run's random id in etcd.
 
-        It never guards code or snapshots. None while all agents have the same key.
+        The id never guards code or snapshots. Return None while all agents have the same key.
         """
         return self.job.run if self.census and self.census.keys_differ else None
 

@@ -39,7 +39,7 @@ class ForeignServerError(StoreError):
 
     def __init__(self, message: str, *, may_pass: bool = False) -> None:
         super().__init__(message)
-        self.may_pass = may_pass  # It is another job's etcd, and that job may be about to end.
+        self.may_pass = may_pass  # The server is another job's, which may be about to end.
 
 
 class LeaseLostError(StoreError):
