@@ -698,6 +698,11 @@ class Presence(Record):
     runs_etcd: bool = False
     followed: Count = 0  # the last takeover that it was counted in
 
+    @property
+    def endpoint(self) -> Endpoint:
+        """Where the other agents call this one."""
+        return Endpoint(address=self.address, port=self.peer_port)
+
 
 class Attendance(Record):
     """That a node has taken part in a run. It has no lease, so it outlives the node's agents."""

@@ -157,9 +157,9 @@ def _store_problem(error: StoreError) -> ResilientError:
 
 
 def _address(args: Namespace) -> str:
-    address = args.local_addr or routable_address(_settings(args).endpoints)
+    settings = _settings(args)
+    address, ports = args.local_addr or routable_address(settings.endpoints), settings.ports
     fix = "Pass --local-addr with an address of this node that the others can reach."
-    ports = _settings(args).ports
     try:
         with ports.listen() as server:
             port = server.getsockname()[1]

@@ -29,7 +29,6 @@ from rendezvous.records import (
     Attendance,
     Challenge,
     Election,
-    Endpoint,
     Job,
     LastSeen,
     Presence,
@@ -226,8 +225,8 @@ class Arbiter:
                     watchers.pop(agent).cancel()
                 newcomers = [m for a, m in members.items() if a != me and a not in watchers]
                 for count, member in enumerate(newcomers, start=1):
-                    endpoint = Endpoint(address=member.address, port=member.peer_port)
-                    watchers[member.agent] = asyncio.create_task(watch(member.agent, endpoint))
+                    watching = watch(member.agent, member.endpoint)
+                    watchers[member.agent] = asyncio.create_task(watching)
                     if count % CALLS_AT_ONCE == 0:
                         await asyncio.sleep(CALLS_EVERY)
         finally:

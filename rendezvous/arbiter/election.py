@@ -13,7 +13,7 @@ from rendezvous.liveness.challenge import evict_when_dead
 from rendezvous.liveness.peer_calls import Peers
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
-from rendezvous.records import Election, Endpoint
+from rendezvous.records import Election
 from rendezvous.store import Put, StoreError, retry_until_answered
 from rendezvous.util.aio import race
 
@@ -71,7 +71,7 @@ class Candidate:
     async def _campaign(self) -> None:
         member, key = self._member, self._member.keys.election
         await asyncio.sleep(random.random() * min(STAGGER * member.job.terms.size, LONGEST_STAGGER))
-        beacon = Endpoint(address=member.presence.address, port=member.presence.peer_port)
+        beacon = member.presence.endpoint
         election = Election(agent=member.presence.agent, term=secrets.token_hex(4), beacon=beacon)
         with contextlib.suppress(StoreError):
             await self._lease.refresh()

@@ -15,7 +15,7 @@ from typing import Literal
 from rendezvous.core import snapshots
 from rendezvous.core.gang import Decision, Gang, Wait
 from rendezvous.core.snapshots import WholeSnapshot, latest_state, saved_step
-from rendezvous.records import Endpoint, Event, Job, JobState, SaveRequest
+from rendezvous.records import Event, Job, JobState, SaveRequest
 
 # After this many rounds have cut a save short, the next round waits for one.
 UNFINISHED_SAVES = 3
@@ -165,7 +165,7 @@ def _request(
         version=snapshot.version,
         step=snapshot.step,
         host=host.agent,
-        store=Endpoint(address=host.address, port=host.peer_port),
+        store=host.endpoint,
         purpose=purpose,
     )
     return Decision(job.replace(state=latest_state(gang).replace(request=request)))

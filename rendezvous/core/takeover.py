@@ -106,9 +106,6 @@ def census_of(gang: Gang, *, is_embedded: bool) -> Census:
     With an external etcd they only count their callers, which any agent can do.
     """
 
-    def peer(member: Presence) -> Endpoint:
-        return Endpoint(address=member.address, port=member.peer_port)
-
     def place(member: Presence) -> tuple[int, int, str]:
         seat = gang.seats.get(member.agent)
         return seat.number if seat else gang.job.terms.size, member.arrival, member.agent
@@ -123,9 +120,9 @@ def census_of(gang: Gang, *, is_embedded: bool) -> Census:
     return Census(
         run=gang.job.run,
         agents=len(members),
-        host=peer(host) if host else None,
+        host=host.endpoint if host else None,
         host_seat=gang.seats.get(host.agent) if host else None,
-        successors=tuple(peer(able[n * len(able) // count]) for n in range(count)),
+        successors=tuple(able[n * len(able) // count].endpoint for n in range(count)),
         keys_differ=job_keys.differ(members),
     )
 

@@ -89,7 +89,7 @@ class Fence:
     async def _ask(self, peer: Endpoint, call: Call) -> Answer:
         me, roll_call, sent_at = self._member.presence, self._roll_call, now()
         assert roll_call
-        if (peer.address, peer.port) == (me.address, me.peer_port):
+        if peer == me.endpoint:
             answer = self._answer(call)
         else:
             answer = await ask(self._peers, self._timing, peer, call)

@@ -59,7 +59,7 @@ class TcpRoundStore:
         assert self._socket, "serve() follows reserve()"
         listener, self._socket = self._socket, None
         await self.retire()
-        self.store = await asyncio.to_thread(serve_on, listener)
+        self.store = await asyncio.to_thread(_serve_on, listener)
 
     async def retire(self) -> None:
         last_reference = [self.store]
@@ -73,7 +73,7 @@ class TcpRoundStore:
             self._socket.close()
 
 
-def serve_on(listener: socket.socket) -> "TCPStore":
+def _serve_on(listener: socket.socket) -> "TCPStore":
     from torch.distributed import TCPStore
 
     port, descriptor = listener.getsockname()[1], listener.detach()
