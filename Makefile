@@ -15,7 +15,7 @@ INSTALL_GC_SETTING = cp tests/support/collect_seldom.pth $(@D)/lib/python*/site-
 # Tests are handed out one by one, in the order that tests/conftest.py gives them.
 RUN_PYTEST := -m pytest --dist load --maxschedchunk 1
 PYTEST := $(BIN)/python $(RUN_PYTEST)
-PYTEST_NCCL := $(RUN_PYTEST) $(addprefix tests/,nccl agent diagnosis monitor recovery selftest state)
+PYTEST_NCCL := $(RUN_PYTEST) $(addprefix tests/,nccl agent diagnosis health monitor recovery selftest state)
 # With this set, each of the thousands of processes that the tests start would compile its modules.
 unexport PYTHONDONTWRITEBYTECODE
 

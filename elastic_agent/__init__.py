@@ -8,8 +8,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from elastic_agent.agent.api import ResilientAgent
     from elastic_agent.client.job_client import JobClient
+    from elastic_agent.launch.api import ResilientAgent
     from elastic_agent.policy.model import RestartPolicy
     from elastic_agent.runtime.frameworks.storage import SnapshotStorage
     from elastic_agent.runtime.frameworks.trainers import prepare_trainer
@@ -30,7 +30,7 @@ __all__ = [
 
 _HOMES = {
     "JobClient": "elastic_agent.client.job_client",
-    "ResilientAgent": "elastic_agent.agent.api",
+    "ResilientAgent": "elastic_agent.launch.api",
     "RestartPolicy": "elastic_agent.policy.model",
     "SnapshotStorage": "elastic_agent.runtime.frameworks.storage",
     "State": "elastic_agent.runtime.state.state",

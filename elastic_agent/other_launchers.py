@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from elastic_agent import hook
+from elastic_agent.boot._resilient_import_hook import after_import
 from elastic_agent.launch import flags
-from elastic_agent.runtime.boot._resilient_import_hook import after_import
 
 # With one of these, something else has started several processes, and this is one of them.
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from elastic_agent.diagnosis.gpu_check import check, multiply, open_driver, visible_devices
-from elastic_agent.diagnosis.nvml import Unhealthy
+from elastic_agent.health.gpu_check import check, multiply, open_driver, visible_devices
+from elastic_agent.health.nvml import Unhealthy
 from rendezvous.util.text import counted, printable
 
 

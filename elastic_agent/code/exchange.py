@@ -2,7 +2,7 @@
 
 One has the kept copies, with an index for each round. In the other, workers note the modules that
 they have used and the files that they have written. Both only grow, so a worker that survives a
-round keeps its view. `runtime/boot/_resilient_code` is the other end.
+round keeps its view. `boot/_resilient_code` is the other end.
 """
 
 import fcntl
@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from elastic_agent.runtime.boot._resilient_code.kept import VARIABLE
+from elastic_agent.boot._resilient_code.kept import VARIABLE
 
 
 class Exchange:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from elastic_agent.runtime.boot._resilient_code.kept import is_installed, on_disk
+from elastic_agent.boot._resilient_code.kept import is_installed, on_disk
 
 # Not `ast`, which takes seconds for a large project, and fails on the mistake that is to be mended.
 _IMPORT = re.compile(

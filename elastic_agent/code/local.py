@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
+from elastic_agent.boot._resilient_code.kept import NEWS_WAIT, on_disk
 from elastic_agent.code import Files, News, Part, transfer
 from elastic_agent.code.exchange import Exchange
 from elastic_agent.code.requeue_file import RequeueFile
 from elastic_agent.code.working_copy import WorkingCopy
 from elastic_agent.process.threads import in_thread
-from elastic_agent.runtime.boot._resilient_code.kept import NEWS_WAIT, on_disk
 from elastic_agent.runtime.snapshots.channel import WrongKeyError
 from rendezvous.agent_port import AgentPort
 from rendezvous.job_key import JobKey

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 
+from elastic_agent.boot._resilient_code.kept import LARGEST_FILE, changed_at, on_disk, stamp
 from elastic_agent.code import Files, Part
 from elastic_agent.code.imports import read_with_imports
-from elastic_agent.runtime.boot._resilient_code.kept import LARGEST_FILE, changed_at, on_disk, stamp
 from elastic_agent.workers.main_file import main_file, python_arguments, words_of
 
 # An argument that ends so names a configuration file, unless that is as large as data.

@@ -2,7 +2,7 @@
 
 import re
 
-from elastic_agent.runtime.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
+from elastic_agent.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
 from rendezvous.core.starting_over import PREPARE_TRAINER
 
 # Frames of Hugging Face's and of Lightning's trainer, and the former's error for an empty folder.

@@ -5,13 +5,13 @@ import re
 import signal
 from collections.abc import Sequence
 
+from elastic_agent.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
 from elastic_agent.diagnosis import output, signatures
 from elastic_agent.diagnosis.advice import advice_on
 from elastic_agent.diagnosis.output import Error, Line
 from elastic_agent.diagnosis.signatures import Finding
 from elastic_agent.policy import patterns
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.runtime.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
 from elastic_agent.workers import Ending, FailedCollective
 from rendezvous.records import Cause, Fault
 from rendezvous.util.text import abridged, printable, shortened

@@ -16,10 +16,10 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.multiprocessing import SignalException
 
-from elastic_agent.agent.runner import AgentConfig, run_agent
 from elastic_agent.agent.signals import exit_on_stop_signals
 from elastic_agent.launch import argument_checks
 from elastic_agent.launch.join_request import RendezvousFlags, request_for
+from elastic_agent.launch.runner import AgentConfig, run_agent
 from elastic_agent.platforms.detection import detect
 from elastic_agent.platforms.plain import EXIT_FAILED, Platform
 from elastic_agent.policy.model import RestartPolicy, overridden

@@ -1,4 +1,4 @@
-"""The agent's end of the probes in its workers (`runtime/boot/_resilient_probe`)."""
+"""The agent's end of the probes in its workers (`boot/_resilient_probe`)."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,9 @@ from typing import Literal
 import psutil
 from pydantic import ValidationError
 
+from elastic_agent.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.monitor.readings import Failure, Reading, Transport, Uncaught
 from elastic_agent.process.channel import LONGEST_LINE, Channel
-from elastic_agent.runtime.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
 from rendezvous.records import Count, FrozenModel, State

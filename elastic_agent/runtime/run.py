@@ -2,7 +2,7 @@
 
 import os
 
-from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
+from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 
 
 def run_id() -> str:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch.distributed.elastic.agent.server import WorkerSpec
 
-from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE, id_for_rank
+from elastic_agent.boot._resilient_trackers import RUN_VARIABLE, id_for_rank
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
 from rendezvous.job_key import KEY_VARIABLE
 from rendezvous.records import Endpoint
 
-BOOT = str(Path(__file__).parents[1] / "runtime" / "boot")
+BOOT = str(Path(__file__).parents[1] / "boot")
 
 _MACRO = re.compile(r"\$\$|\$\{local_rank\}|\$local_rank\b", re.ASCII)
 

@@ -10,10 +10,10 @@ from typing import Any
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
+from elastic_agent.boot._resilient_store import VARIABLE as STOCK_STORE
 from elastic_agent.process import KILL_TIMEOUT
 from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
-from elastic_agent.runtime.boot._resilient_store import VARIABLE as STOCK_STORE
 from elastic_agent.workers import (
     Assignment,
     Ending,

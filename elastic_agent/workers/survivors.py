@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
+from elastic_agent.boot._resilient_probe import HOLDER_VARIABLE, RECOVERY_VARIABLE
 from elastic_agent.process.channel import Channel
-from elastic_agent.runtime.boot._resilient_probe import HOLDER_VARIABLE, RECOVERY_VARIABLE
 from elastic_agent.workers import Assignment, Ending, FailedCollective, UncaughtError, Workers
 from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.launcher import ProcessLauncher

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from elastic_agent.boot import _resilient_checkpoint_guard as guard
 from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.runtime.boot import _resilient_checkpoint_guard as guard
 
 OURS = type("Callback", (), {"__module__": "elastic_agent.runtime.frameworks.lightning"})()
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 from torch.distributed.elastic.agent.server import WorkerSpec
 
+from elastic_agent.boot._resilient_code import kept
 from elastic_agent.code import local
 from elastic_agent.code.working_copy import WorkingCopy
-from elastic_agent.runtime.boot._resilient_code import kept
 from rendezvous.job_key import JobKey
 
 MOMENTS = ("the agent compares the files", "the worker starts", "the worker reads the file")

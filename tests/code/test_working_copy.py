@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from torch.distributed.elastic.agent.server import WorkerSpec
 
-from elastic_agent.agent.task import arguments_of
 from elastic_agent.code.working_copy import WorkingCopy
+from elastic_agent.launch.task import arguments_of
 
 FILES = {
     "train.py": "import os, a as b\nfrom pkg import (\n    sub,\n)\ndef f(:\n    import space.deep",

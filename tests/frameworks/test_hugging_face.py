@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from elastic_agent import prepare_trainer
-from elastic_agent.runtime.boot._resilient_probe import trainers
+from elastic_agent.boot._resilient_probe import trainers
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.frameworks import resumption
 from elastic_agent.runtime.frameworks.foreign import newest

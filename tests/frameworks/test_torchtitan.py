@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
+from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks.foreign import newest
 from elastic_agent.runtime.frameworks.torchtitan import _Checkpoints
 from tests.support.cluster import ROOT, until

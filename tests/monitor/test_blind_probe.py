@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from elastic_agent.runtime.boot import _resilient_probe
+from elastic_agent.boot import _resilient_probe
 from elastic_agent.runtime.recovery import link
 
 # A torch of which the probe can read the counters, until the `change` is made.

@@ -65,7 +65,7 @@ def test_a_gpu_that_has_vanished_or_needs_a_reset_fails(cluster, standin, fault,
 
 WITH_ANOTHER_KERNEL_LOG = """
 from elastic_agent.cli.main import main
-from elastic_agent.diagnosis import kernel_log
+from elastic_agent.health import kernel_log
 kernel_log.PATH = "kmsg"
 limit_to = kernel_log.KernelLog.limit_to
 kernel_log.KernelLog.limit_to = lambda *how: (limit_to(*how), print("it knows its GPUs"))

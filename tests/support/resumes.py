@@ -11,8 +11,8 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
+from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.agreement import Agreement
-from elastic_agent.runtime.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks import resumption
 from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state.hyperparameters import Hyperparameters

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from elastic_agent.runtime.boot._resilient_warm.user_code import SourceFile
+from elastic_agent.boot._resilient_warm.user_code import SourceFile
 from tests.support.cluster import ROOT
 
 IMPORTS = "import os, sys, logging, torch, lib, torch.nn.functional as F; from torch import nn\n"

@@ -11,8 +11,8 @@ import torch
 from torch.distributed.elastic.events.handlers import get_logging_handler
 from torch.distributed.elastic.timer import FileTimerRequest
 
+from elastic_agent.boot._resilient_probe.collectives import TIMING_IS_OURS
 from elastic_agent.process.orphans import MARKER
-from elastic_agent.runtime.boot._resilient_probe.collectives import TIMING_IS_OURS
 from elastic_agent.runtime.recovery.nccl import default_error_handling, for_the_probe
 from elastic_agent.workers import numa
 from rendezvous.errors import UsageError

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from types import ModuleType
 
-from elastic_agent.runtime.boot._resilient_probe.collectives import (
+from elastic_agent.boot._resilient_probe.collectives import (
     TIMING,
     TIMING_IS_OURS,
     TIMING_NAMES,

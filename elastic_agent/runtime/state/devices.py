@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from elastic_agent.runtime.boot._resilient_probe import backends
+from elastic_agent.boot._resilient_probe import backends
 from elastic_agent.runtime.notice import notice
 
 # torch hands out streams in turn from one pool for each priority. NCCL takes its own from the

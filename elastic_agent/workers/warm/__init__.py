@@ -1,1 +1,1 @@
-"""The agent's side of warm start. The workers' side is `runtime/boot/_resilient_warm`."""
+"""The agent's side of warm start. The workers' side is `boot/_resilient_warm`."""

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Mapping
 
-from elastic_agent.runtime.boot._resilient_warm.user_code import SourceFile
+from elastic_agent.boot._resilient_warm.user_code import SourceFile
 
 # The values that such code sets may come from any file, and a later import may read them.
 _CHANGES_THE_PROCESS = re.compile(

@@ -1,4 +1,4 @@
-"""The agent's end of a fork server (`runtime/boot/_resilient_warm/server.py`)."""
+"""The agent's end of a fork server (`boot/_resilient_warm/server.py`)."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ import socket
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from elastic_agent.boot._resilient_warm.recorder import is_native
 from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from elastic_agent.process.threads import in_thread
-from elastic_agent.runtime.boot._resilient_warm.recorder import is_native
 from elastic_agent.workers.warm import edits
 from elastic_agent.workers.warm.recipe import Recipe, SourceOf
 from rendezvous.util.aio import timeout

@@ -16,10 +16,10 @@ from typing import Protocol
 
 from torch.distributed.elastic.agent.server import WorkerSpec
 
+from elastic_agent.boot._resilient_code.kept import on_disk
+from elastic_agent.boot._resilient_warm.recorder import VARIABLE
 from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
-from elastic_agent.runtime.boot._resilient_code.kept import on_disk
-from elastic_agent.runtime.boot._resilient_warm.recorder import VARIABLE
 from elastic_agent.workers import Assignment, environment, numa
 from elastic_agent.workers.main_file import main_file
 from elastic_agent.workers.warm.fork_server import ColdError, ForkServer

@@ -27,7 +27,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from elastic_agent.runtime.boot._resilient_import_hook import after_import
+from elastic_agent.boot._resilient_import_hook import after_import
 
 # A callback that gets a module, its arguments and its output, and returns whether to watch on.
 OnCall = Callable[[torch.nn.Module, object, object], bool]

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from elastic_agent.diagnosis.links import TcpNetwork
+from elastic_agent.health.links import TcpNetwork
 from elastic_agent.monitor.readings import Transport
 from rendezvous.agent_port import AgentPort
 from rendezvous.records import Partner

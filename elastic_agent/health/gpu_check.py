@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple, Protocol
 
-from elastic_agent.diagnosis.nvml import Unhealthy, open_nvml
+from elastic_agent.health.nvml import Unhealthy, open_nvml
 from rendezvous.util.text import counted
 
 # For the matrices and for cuBLAS, which fails in ways of its own when it lacks memory.

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from elastic_agent.cli.main import main as resilient
-from elastic_agent.diagnosis import gpu_check
-from elastic_agent.diagnosis.gpu_check import Device, check, multiply
-from elastic_agent.diagnosis.nvml import Nvml, Unhealthy, open_nvml
+from elastic_agent.health import gpu_check
+from elastic_agent.health.gpu_check import Device, check, multiply
+from elastic_agent.health.nvml import Nvml, Unhealthy, open_nvml
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 4, 6, 9, 15
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"

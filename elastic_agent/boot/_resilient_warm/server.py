@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 VARIABLE = "TORCHRUN_RESILIENT_SERVER"  # the socket's descriptor, and after an exec a recipe's
 MAX_PASSES = 10  # To find and leave out a module that initializes CUDA takes up to three.
 
-_KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "..", "process", "keeper.py")
+_KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "process", "keeper.py")
 
 
 class _InWorker(BaseException):

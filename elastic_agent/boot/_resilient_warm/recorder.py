@@ -71,7 +71,7 @@ def libraries() -> list[str]:
     """The folders whose modules count as installed."""
     torch = file_of(sys.modules.get("torch"))  # even if it was built in place
     stdlib = os.path.dirname(os.__file__)
-    ours = os.path.dirname(os.path.dirname(_BOOT))  # even if it is installed as editable
+    ours = os.path.dirname(_BOOT)  # even if it is installed as editable
     folders = [stdlib, ours, *site.getsitepackages(), site.getusersitepackages()]
     return [
         *folders,

@@ -6,8 +6,8 @@ import threading
 import torch
 
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
-from elastic_agent.diagnosis.gpu_addresses import visible_gpu_addresses
-from elastic_agent.diagnosis.kernel_log import KernelLog
+from elastic_agent.health.gpu_addresses import visible_gpu_addresses
+from elastic_agent.health.kernel_log import KernelLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.command import run_command
 from elastic_agent.workers import Ending

@@ -14,7 +14,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
-from elastic_agent.agent.runner import AgentConfig, run_agent
+from elastic_agent.launch.runner import AgentConfig, run_agent
 from elastic_agent.platforms.detection import detect, detect_locally
 from elastic_agent.platforms.job_keys import key_for_agent
 from elastic_agent.platforms.plain import Platform

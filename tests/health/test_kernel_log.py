@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from elastic_agent.diagnosis.kernel_log import KernelLog
+from elastic_agent.health.kernel_log import KernelLog
 
 
 def xid(number: int, pid: int = 1) -> str:

@@ -16,7 +16,7 @@ LARGEST_FILE = 4 << 20
 # How long it takes to hear that a worker on another node has written a file.
 NEWS_WAIT = 3.0
 
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INSTALLED = tuple(os.path.join(path, "") for path in (os.path.dirname(os.__file__), _OURS))
 _WRITING = os.O_WRONLY | os.O_RDWR
 # The audit events that change a file, with the number of their arguments that are its paths.

@@ -68,7 +68,7 @@ class TcpNetwork:
         }
         with tempfile.TemporaryFile() as results, serving_meeting(self._port, meeting, secret):
             failure = await run_command(
-                own_command("elastic_agent.diagnosis.collective_test"),
+                own_command("elastic_agent.health.collective_test"),
                 limit=COLLECTIVE_LIMIT,
                 stdin=json.dumps(plan).encode(),
                 fds={3: results.fileno()},

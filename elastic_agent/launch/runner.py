@@ -22,16 +22,16 @@ from elastic_agent.agent.agent import Misfit, Recreate, Signalled, WrongKey
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.agent.lifecycle import AgentResult, OptionalTask
 from elastic_agent.agent.signals import STOCK_DEFAULT, signals_to, stop_signals
-from elastic_agent.agent.task import arguments_of, task_of
-from elastic_agent.agent.worker_group import GroupUpdater, failures_of
 from elastic_agent.code.local import LocalCode
 from elastic_agent.code.requeue_file import RequeueFile
 from elastic_agent.code.working_copy import WorkingCopy
 from elastic_agent.diagnosis.diagnose import is_own_error
-from elastic_agent.diagnosis.links import TcpNetwork
-from elastic_agent.diagnosis.node_check import LocalNodeChecker
 from elastic_agent.embedded_etcd.hosting import hosting
 from elastic_agent.embedded_etcd.unshared_key import stop_if_key_is_unshared
+from elastic_agent.health.links import TcpNetwork
+from elastic_agent.health.node_check import LocalNodeChecker
+from elastic_agent.launch.task import arguments_of, task_of
+from elastic_agent.launch.worker_group import GroupUpdater, failures_of
 from elastic_agent.monitor.probes import SocketProbes
 from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.plain import Platform
