@@ -11,12 +11,12 @@ from functools import partial
 
 from rendezvous.agent_port import AgentPort
 from rendezvous.arbiter.arbiter import ArbiterTask
-from rendezvous.arbiter.census import keep_census
 from rendezvous.arbiter.election import Candidate
+from rendezvous.arbiter.membership import keep_census
 from rendezvous.core.gang import Judge
 from rendezvous.core.timing import Timing
-from rendezvous.embedded.location import Location
-from rendezvous.embedded.succession import Succession
+from rendezvous.embedded.failover import Succession
+from rendezvous.embedded.locator import Location
 from rendezvous.liveness.beacon import Beacon, TcpBeacon
 from rendezvous.liveness.peer_calls import PeerCalls, Peers
 from rendezvous.member.fence import Fence

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from elastic_agent.agent.departure import LEAVING_WAIT, Departure
-from elastic_agent.agent.fitness import Fitness
+from elastic_agent.agent.health_checks import Fitness
 from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.agent.snapshot_duties import SnapshotDuties
 from elastic_agent.code.versions import CodeVersions

@@ -15,12 +15,12 @@ from elastic_agent.monitor.readings import Probes
 from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.fields import ProviderName
-from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.policy.rules import PolicyJudge
 from elastic_agent.workers import Launcher, Snapshots
 from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.dispatch import Notify, Provider, deliver_events, serve_requests
-from rendezvous.arbiter.inquiry import hold_inquiries
+from rendezvous.arbiter.oom_queries import hold_inquiries
 from rendezvous.member.round_store import RoundStore
 from rendezvous.participant import Connections, Participant
 from rendezvous.records import Task, Terms

@@ -1,4 +1,4 @@
-"""Takes this agent's part in a test of the network, which `rendezvous.core.network` orders."""
+"""Takes this agent's part in a test of the network, which `rendezvous.core.link_tests` orders."""
 
 import asyncio
 import logging

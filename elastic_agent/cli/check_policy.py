@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy import values
-from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.mistakes import Mistake
 from elastic_agent.policy.model import RestartPolicy, as_written
+from elastic_agent.policy.rules import PolicyJudge
 from elastic_agent.workers import Ending
 from rendezvous.errors import UsageError
 from rendezvous.records import Fault, Tally

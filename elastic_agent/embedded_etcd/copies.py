@@ -8,7 +8,7 @@ from functools import partial
 from elastic_agent.embedded_etcd.supervisor import Fill
 from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.embedded.job_copy import JobCopy
-from rendezvous.embedded.location import Location
+from rendezvous.embedded.locator import Location
 from rendezvous.errors import ProviderError
 from rendezvous.records import Job
 from rendezvous.settings import Settings

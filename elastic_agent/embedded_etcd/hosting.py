@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD
 from elastic_agent.embedded_etcd.copies import Copies
-from elastic_agent.embedded_etcd.site import LocalSite
+from elastic_agent.embedded_etcd.local_host import LocalSite
 from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.agent_port import AgentPort
 from rendezvous.core.timing import Timing
-from rendezvous.embedded.location import Location
+from rendezvous.embedded.locator import Location
 from rendezvous.keys import Keys
 from rendezvous.records import Job
 from rendezvous.settings import JoinRequest

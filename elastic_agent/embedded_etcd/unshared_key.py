@@ -7,8 +7,8 @@ In any other case a caller with another key changes nothing, because that may be
 import asyncio
 import contextlib
 
-from elastic_agent.embedded_etcd.site import LocalSite
-from rendezvous.embedded.location import Location
+from elastic_agent.embedded_etcd.local_host import LocalSite
+from rendezvous.embedded.locator import Location
 from rendezvous.errors import UsageError
 from rendezvous.records import Job
 from rendezvous.settings import Settings

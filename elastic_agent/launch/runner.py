@@ -43,14 +43,14 @@ from elastic_agent.reporting import report
 from elastic_agent.reporting.job_log import log_job
 from elastic_agent.reporting.notifier import notify
 from elastic_agent.workers import Launcher
-from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.launcher import ProcessLauncher
+from elastic_agent.workers.snapshot_server import HolderProcess
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.tracebacks import Tracebacks
 from elastic_agent.workers.warm.warmer import Warmer
 from rendezvous.agent_port import AgentPort
 from rendezvous.core import arguments
-from rendezvous.embedded.location import Location
+from rendezvous.embedded.locator import Location
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.round_store import TcpRoundStore

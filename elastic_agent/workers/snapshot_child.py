@@ -11,7 +11,7 @@ from typing import Any
 
 from elastic_agent.process.kept_process import KeptProcess, Program, own_command
 from elastic_agent.process.streams import Stream
-from elastic_agent.runtime.holder import messages
+from elastic_agent.runtime.snapshot_server import messages
 from rendezvous.util.aio import within
 
 _LOOK_EVERY = 1.0

@@ -15,9 +15,9 @@ from typing import Literal
 from elastic_agent.boot._resilient_probe import HOLDER_VARIABLE, RECOVERY_VARIABLE
 from elastic_agent.process.channel import Channel
 from elastic_agent.workers import Assignment, Ending, FailedCollective, UncaughtError, Workers
-from elastic_agent.workers.holder import HolderProcess
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
+from elastic_agent.workers.snapshot_server import HolderProcess
 from elastic_agent.workers.worker_set import WorkerSet
 from rendezvous.records import FrozenModel
 from rendezvous.util.aio import Condition, within

@@ -14,7 +14,7 @@ from functools import partial
 
 from rendezvous.arbiter.lost_seats import LostSeats
 from rendezvous.arbiter.roster import Roster
-from rendezvous.core import attendance
+from rendezvous.core import node_records
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import Decision, Gang, Judge, Limits, Wait
 from rendezvous.core.store_loss import is_behind
@@ -183,7 +183,7 @@ class Arbiter:
             return  # Now every agent leaves.
         present = {member.node for member in gang.members.values()}
         node_lost = self._judge.limits.node_lost
-        noticed = attendance.departures(gang, time.time(), node_lost=node_lost, present=present)
+        noticed = node_records.departures(gang, time.time(), node_lost=node_lost, present=present)
         self._departed = {
             node: record
             for node, record in (noticed | self._departed).items()
@@ -193,7 +193,7 @@ class Arbiter:
     def _housekeeping(self, gang: Gang, wait: Wait) -> list[Change]:
         """Publish what the job waits for and who has gone, and delete what those have left."""
         keys, roster = self._keys, self._roster
-        corrections = {} if gang.job.verdict else attendance.corrections(gang, self._departed)
+        corrections = {} if gang.job.verdict else node_records.corrections(gang, self._departed)
         changes: list[Change] = [
             Put(keys.node(node), record.encode()) if record else Delete(keys.node(node))
             for node, record in corrections.items()

@@ -18,9 +18,9 @@ from rendezvous.core import (
     handover,
     hangs,
     health,
-    inquiries,
     job_keys,
-    network,
+    link_tests,
+    oom_queries,
     orders,
     replacements,
     resumes,
@@ -249,7 +249,7 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         return orders.stopped(job)
     if comparing := health.compare(gang):
         return comparing
-    if limits.inquires and inquiries.due(gang):
+    if limits.inquires and oom_queries.due(gang):
         return Wait("asking the scheduler what became of the lost agents")
 
     evicted = [s for s in seats if s.agent in gang.evicted and s.agent not in gang.members]
@@ -259,12 +259,12 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         # The fault that stopped the round may have passed, as when a lost agent has come back. It
         # is still the cause.
         faults.insert(0, first)
-    faults = inquiries.with_findings(gang, faults)
+    faults = oom_queries.with_findings(gang, faults)
     if (cause := cause_among(faults)) and cause.kind == "hang" and cause.victim:
         faults.insert(0, hangs.with_culprit(gang, cause))
-    faults[:0] = (fault for fault in network.faults(gang) if fault.agent)
+    faults[:0] = (fault for fault in link_tests.faults(gang) if fault.agent)
     cause = cause_among(faults)
-    if cause and is_unexplained(cause) and (testing := network.advance(gang, ages)):
+    if cause and is_unexplained(cause) and (testing := link_tests.advance(gang, ages)):
         return testing
     return code.follow(gang) or _end_round(gang, faults, judge)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rendezvous.core import health, network, suspects
+from rendezvous.core import health, link_tests, suspects
 from rendezvous.core.blame import cause_among, is_on_most_nodes, may_be_everywhere
 from rendezvous.core.gang import Decision, Gang, Judge, exclude_for, readmit
 from rendezvous.records import Fault
@@ -47,8 +47,8 @@ def after_round(gang: Gang, faults: list[Fault], worked: float, judge: Judge) ->
         earlier = suspects.blame_for(cause)
 
     reasons = {f.node: str(f) for f in reversed([cause, *broken]) if judge.excludes(f)}
-    reasons |= {f.node: f.error for f in network.faults(gang) if judge.excludes(f)}
-    by_rule = {cause.node} - {fault.node for fault in (*broken, *network.faults(gang))}
+    reasons |= {f.node: f.error for f in link_tests.faults(gang) if judge.excludes(f)}
+    by_rule = {cause.node} - {fault.node for fault in (*broken, *link_tests.faults(gang))}
     excluding = exclude_for(gang, reasons, by_rule=by_rule)
     remembering = Decision(decision.job.replace(excluded_for=earlier))
     return Outcome(cause, is_everywhere, decision.then(excluding).then(remembering))

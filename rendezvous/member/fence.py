@@ -10,7 +10,7 @@ from functools import partial
 from rendezvous.core import fencing
 from rendezvous.core.takeover import Answer, Call
 from rendezvous.liveness.peer_calls import Peers, ask
-from rendezvous.liveness.roll_call import RollCall
+from rendezvous.liveness.peer_poll import RollCall
 from rendezvous.member.member import Member
 from rendezvous.records import Census, Endpoint
 from rendezvous.util.aio import now, race

@@ -8,7 +8,7 @@ from functools import partial
 
 import tenacity
 
-from rendezvous.core import attendance
+from rendezvous.core import node_records
 from rendezvous.core.admission import (
     Begin,
     Join,
@@ -169,7 +169,7 @@ class Joining:
         )
         await member.lease.refresh()
         changes: list[Change] = [*extra, Put(keys.member(me.agent), me.encode(), member.lease.id)]
-        changes.append(Put(keys.node(me.node), attendance.arrival(me).encode()))
+        changes.append(Put(keys.node(me.node), node_records.arrival(me).encode()))
         changes += [Put(key, claim.encode(), member.lease.id) for key, claim in claims.items()]
         if isinstance(join, Begin):
             changes += map(Delete, keys.of_one_run)

@@ -14,7 +14,6 @@ import torch.distributed.checkpoint as dcp
 
 from elastic_agent import State
 from elastic_agent.cli.main import main as resilient
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints import files
 from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.checkpoints.folder import Folder
@@ -22,11 +21,12 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.checkpoints.writers import writer_name
 from elastic_agent.runtime.errors import DamageError, DiskError, SaveError
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
-from elastic_agent.runtime.frameworks.foreign import agree_on_newest
+from elastic_agent.runtime.frameworks.framework_checkpoints import agree_on_newest
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import TrainerCheckpoints
 from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
 from elastic_agent.runtime.state import disk_access, ownership
 from elastic_agent.runtime.state.disk_access import DiskAccess
+from elastic_agent.runtime.store_collectives import Agreement
 from tests.checkpoints.faulty_disk import each_access_failing, failing
 from tests.support.cluster import until
 

@@ -6,8 +6,8 @@ import pytest
 
 from elastic_agent.client.history import history
 from elastic_agent.client.views import View
-from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.policy.rules import PolicyJudge
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core import allocation, store_loss
 from rendezvous.core.admission import Begin, Observed, Obstacle, Requeue, admit

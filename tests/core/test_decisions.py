@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.core import attendance, blame, hangs, store_loss
+from elastic_agent.policy.rules import PolicyJudge
+from rendezvous.core import blame, hangs, node_records, store_loss
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
 from rendezvous.core.timing import Timing
@@ -302,9 +302,10 @@ def test_a_trainer_that_starts_over_is_announced_once(seen, is_afresh):
 def test_the_records_of_an_earlier_run_and_of_the_nodes_that_went_longest_ago_are_deleted():
     gang = stopped("ab")
     nodes = {
-        member.node: attendance.arrival(member.replace(run="r")) for member in gang.members.values()
+        member.node: node_records.arrival(member.replace(run="r"))
+        for member in gang.members.values()
     }
     nodes["earlier"] = Attendance(run="other", node="earlier", agent="x")
     for n in range(attendance.KEPT_DEPARTURES + 3):
         nodes[f"n{n}"] = Attendance(run="r", node=f"n{n}", agent="x", last_seen=n)
-    assert attendance.corrections(replace(gang, nodes=nodes), {}) == {"earlier": None, "n0": None}
+    assert node_records.corrections(replace(gang, nodes=nodes), {}) == {"earlier": None, "n0": None}

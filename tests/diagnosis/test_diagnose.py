@@ -6,8 +6,8 @@ import pytest
 
 from elastic_agent.diagnosis import signatures
 from elastic_agent.diagnosis.diagnose import diagnose
-from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.policy.rules import PolicyJudge
 from elastic_agent.workers import Ending, FailedCollective
 from rendezvous.records import Fault
 from tests.support.outputs import (

@@ -13,7 +13,7 @@ from elastic_agent import prepare_trainer
 from elastic_agent.boot._resilient_probe import trainers
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.frameworks import resumption
-from elastic_agent.runtime.frameworks.foreign import newest
+from elastic_agent.runtime.frameworks.framework_checkpoints import newest
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import TrainerCheckpoints
 from elastic_agent.runtime.state import StateLostError
 from tests.support.resumes import as_run

@@ -5,7 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
-from elastic_agent.runtime.frameworks.foreign import newest
+from elastic_agent.runtime.frameworks.framework_checkpoints import newest
 from elastic_agent.runtime.frameworks.torchtitan import _Checkpoints
 from tests.support.cluster import ROOT, until
 from tests.support.libraries import add_libraries

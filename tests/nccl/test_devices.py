@@ -42,7 +42,7 @@ def test_a_script_that_binds_its_group_to_a_gpu_need_not_make_it_current(trainin
 BESIDE_A_COLLECTIVE = """
 import os, threading, time
 import torch, torch.distributed as dist
-from elastic_agent.runtime.state.draft import Draft
+from elastic_agent.runtime.state.pending_snapshot import Draft
 from elastic_agent.runtime.state.packing import Packer
 
 RANK = int(os.environ["RANK"])

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from elastic_agent.diagnosis.diagnose import diagnose
-from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy, as_written
+from elastic_agent.policy.rules import PolicyJudge
 from elastic_agent.policy.schema import json_schema
 from elastic_agent.workers import Ending
 from rendezvous.records import Fault

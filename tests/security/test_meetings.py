@@ -8,8 +8,8 @@ import pytest
 import torch.distributed as dist
 
 from elastic_agent.meeting_server import serving_meeting
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.meeting_store import MeetingStore
+from elastic_agent.runtime.store_collectives import Agreement
 from rendezvous.agent_port import AgentPort
 from rendezvous.util.net import Ports
 

@@ -5,7 +5,7 @@ import contextlib
 from collections import defaultdict
 from dataclasses import replace
 
-from rendezvous.embedded.location import Location
+from rendezvous.embedded.locator import Location
 from rendezvous.errors import UsageError
 from rendezvous.participant import Connections
 from rendezvous.records import Endpoint

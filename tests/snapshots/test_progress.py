@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_agent.runtime.holder.activity import Activity
+from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.state.in_memory import seats_for_copies
 from elastic_agent.runtime.threads import in_thread
-from elastic_agent.workers import holder
+from elastic_agent.workers import snapshot_server
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.settings import Settings
 from tests.support.launcher import ALONE
@@ -94,10 +94,10 @@ def test_a_frozen_holder_is_killed_and_another_serves_the_snapshots(monkeypatch,
             await asyncio.sleep(0.05)
 
     async def main():
-        process = holder.HolderProcess(1, Settings("job"))
+        process = snapshot_server.HolderProcess(1, Settings("job"))
         process.begin_round(replace(ALONE, reached=1))
         frozen = await new_holder()
-        monkeypatch.setattr(holder, "FROZEN_AFTER", 2)
+        monkeypatch.setattr(snapshot_server, "FROZEN_AFTER", 2)
         await asyncio.sleep(1.5)  # The next heartbeat begins a wait with that limit.
         frozen.suspend()
         await new_holder(known=frozen)

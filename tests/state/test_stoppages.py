@@ -8,10 +8,10 @@ import pytest
 import torch.distributed as dist
 
 from elastic_agent import State
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.errors import SnapshotsStopped
 from elastic_agent.runtime.state.lockstep import Lockstep
 from elastic_agent.runtime.state.stoppages import OVERDUE_AFTER, Stoppages
+from elastic_agent.runtime.store_collectives import Agreement
 from tests.support.training import checkpoints
 
 

@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.frameworks import resumption
 from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state.hyperparameters import Hyperparameters
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.sources import Found, Restored
+from elastic_agent.runtime.store_collectives import Agreement
 from tests.support.snapshots import copied
 
 

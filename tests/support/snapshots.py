@@ -7,9 +7,9 @@ import torch
 
 from elastic_agent import State
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
-from elastic_agent.runtime.state.draft import Draft
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.packing import Packer
+from elastic_agent.runtime.state.pending_snapshot import Draft
 
 
 def copied(packer, things):

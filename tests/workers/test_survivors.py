@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from elastic_agent.workers.holder import HolderProcess
+from elastic_agent.workers.snapshot_server import HolderProcess
 from elastic_agent.workers.survivors import Survivors
 from rendezvous.settings import Settings
 from tests.support.launcher import ALONE, PATIENCE, announced

@@ -1,7 +1,7 @@
 """Pure: what the page says of each node that a run has had."""
 
 from elastic_agent.client.views import Json, View
-from rendezvous.core import attendance
+from rendezvous.core import node_records
 
 
 def absent_nodes(view: View, now: float) -> list[Json]:
@@ -11,7 +11,7 @@ def absent_nodes(view: View, now: float) -> list[Json]:
     was_attended = job.verdict and not (job.account and job.account.down_since)
     # After the verdict the agents leave one by one, and no arbiter takes note of that.
     present = set() if job.verdict else {member.node for member in gang.members.values()}
-    unrecorded = attendance.departures(gang, now, node_lost=0, present=present)
+    unrecorded = node_records.departures(gang, now, node_lost=0, present=present)
     nodes = [
         _absent(record.node, "gone", record.last_seen, record.why_gone)
         for record in gang.nodes.values()

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints import files, parts
 from elastic_agent.runtime.checkpoints.access import exists, retrying
 from elastic_agent.runtime.checkpoints.folder import Folder, synced
@@ -23,6 +22,7 @@ from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import LATE_RANKS, Cancelled, SaveError, last_line
 from elastic_agent.runtime.snapshots.buffer import digest_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
+from elastic_agent.runtime.store_collectives import Agreement
 
 _LONGEST_SAVE = timedelta(days=1)
 _WRITE_AT_ONCE = 4 << 20

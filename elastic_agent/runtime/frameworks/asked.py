@@ -5,7 +5,7 @@ from pathlib import Path
 
 from elastic_agent.runtime.checkpoints.access import exists
 from elastic_agent.runtime.checkpoints.folder import Folder
-from elastic_agent.runtime.frameworks.foreign import (
+from elastic_agent.runtime.frameworks.framework_checkpoints import (
     Checkpoints,
     is_same,
     newest,

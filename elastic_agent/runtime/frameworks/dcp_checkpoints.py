@@ -7,7 +7,7 @@ from collections.abc import Collection
 from fsspec.core import url_to_fs
 
 from elastic_agent.runtime.checkpoints.folder import OTHERS_STEP
-from elastic_agent.runtime.frameworks.foreign import OnlyWeightsError, names_at
+from elastic_agent.runtime.frameworks.framework_checkpoints import OnlyWeightsError, names_at
 from elastic_agent.runtime.state.sources import Foreign
 
 METADATA = ".metadata"  # written last

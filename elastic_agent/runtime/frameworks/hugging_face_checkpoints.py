@@ -16,7 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_agent.runtime.checkpoints.access import exists, is_damage, names_in
-from elastic_agent.runtime.frameworks.foreign import OPTIMIZER_STATE, OUR_KEY, read_inertly
+from elastic_agent.runtime.frameworks.framework_checkpoints import (
+    OPTIMIZER_STATE,
+    OUR_KEY,
+    read_inertly,
+)
 from elastic_agent.runtime.state.sources import Foreign
 
 STATE_FILE = "trainer_state.json"

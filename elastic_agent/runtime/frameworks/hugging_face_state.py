@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from elastic_agent.runtime.checkpoints.access import exists
 from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings
-from elastic_agent.runtime.frameworks.foreign import OUR_KEY
+from elastic_agent.runtime.frameworks.framework_checkpoints import OUR_KEY
 from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
 
 # The logged loss is averaged with these. Early releases keep the sum in a local variable.

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 from elastic_agent.runtime.checkpoints.access import exists, retrying
-from elastic_agent.runtime.frameworks.foreign import OUR_KEY, is_remote, is_same
+from elastic_agent.runtime.frameworks.framework_checkpoints import OUR_KEY, is_remote, is_same
 from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
 from elastic_agent.runtime.frameworks.lightning_experiments import label_of
 from elastic_agent.runtime.frameworks.lightning_loggers import keep_log_folders

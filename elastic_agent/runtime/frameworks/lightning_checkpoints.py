@@ -8,7 +8,7 @@ from typing import Any
 
 from elastic_agent.runtime.checkpoints import json_lines
 from elastic_agent.runtime.checkpoints.access import is_damage, retrying
-from elastic_agent.runtime.frameworks.foreign import (
+from elastic_agent.runtime.frameworks.framework_checkpoints import (
     OUR_KEY,
     OnlyWeightsError,
     is_remote,

@@ -9,7 +9,7 @@ from elastic_agent.runtime.frameworks.replay import draws
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
 from elastic_agent.runtime.frameworks.replay.wrap import resumable
 from elastic_agent.runtime.state import generators
-from elastic_agent.runtime.state.objects import is_stateful
+from elastic_agent.runtime.state.stateful import is_stateful
 
 
 class TrainingData:

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from elastic_agent.runtime.frameworks.foreign import is_remote
+from elastic_agent.runtime.frameworks.framework_checkpoints import is_remote
 from elastic_agent.runtime.frameworks.lightning_package import package_of
 from elastic_agent.runtime.run import run_id
 

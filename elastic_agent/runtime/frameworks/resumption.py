@@ -18,15 +18,15 @@ from elastic_agent.runtime.checkpoints.differences import refuse_to_reset
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.frameworks.asked import Asked, objection
-from elastic_agent.runtime.frameworks.foreign import (
+from elastic_agent.runtime.frameworks.framework_checkpoints import (
     Checkpoints,
     agree_on_newest,
     is_remote,
     is_same,
     newest,
 )
-from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.snapshot_server.client import AgentAttachment
 from elastic_agent.runtime.state import generators
 from elastic_agent.runtime.state.deferred import DeferredState
 from elastic_agent.runtime.state.disk_access import LISTING_WAIT, DiskAccess

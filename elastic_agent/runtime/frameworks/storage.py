@@ -34,7 +34,7 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks import storage_hyperparameters
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
-from elastic_agent.runtime.frameworks.foreign import agree_on_newest
+from elastic_agent.runtime.frameworks.framework_checkpoints import agree_on_newest
 from elastic_agent.runtime.snapshots.buffer import Entry
 from elastic_agent.runtime.state import generators, sharding
 from elastic_agent.runtime.state.deferred import DeferredState, Value

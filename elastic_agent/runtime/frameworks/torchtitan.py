@@ -21,7 +21,7 @@ from elastic_agent.runtime.frameworks.dcp_checkpoints import (
     DistributedCheckpoints,
     step_of,
 )
-from elastic_agent.runtime.frameworks.foreign import is_remote, kind_of
+from elastic_agent.runtime.frameworks.framework_checkpoints import is_remote, kind_of
 from elastic_agent.runtime.frameworks.patching import Patches, replaced
 from elastic_agent.runtime.frameworks.resumption import FOLDER, Resumption, refuse_a_second_training
 from elastic_agent.runtime.run import run_id

@@ -17,16 +17,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.errors import Cancelled
-from elastic_agent.runtime.holder.client import AgentAttachment, Attachment
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attachment
 from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout, step_of, version_of
 from elastic_agent.runtime.snapshots.buffers import free_of
 from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
-from elastic_agent.runtime.state.draft import Draft
 from elastic_agent.runtime.state.lockstep import RULE, Lockstep
 from elastic_agent.runtime.state.packing import Packer
+from elastic_agent.runtime.state.pending_snapshot import Draft
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.schedule import Plan, Schedule
@@ -34,6 +33,7 @@ from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored
 from elastic_agent.runtime.state.stoppages import Stoppages
 from elastic_agent.runtime.state.weight_watch import WeightWatch
+from elastic_agent.runtime.store_collectives import Agreement
 from elastic_agent.runtime.threads import done, in_thread
 
 # About the CPU seconds that each snapshot takes where this process cannot time them: in the holder,

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from elastic_agent.runtime.agreement import Agreement
-from elastic_agent.runtime.holder.client import Attachment
+from elastic_agent.runtime.snapshot_server.client import Attachment
+from elastic_agent.runtime.store_collectives import Agreement
 
 
 def newest_in_memory(attachment: Attachment, agreement: Agreement) -> str | None:

@@ -10,7 +10,7 @@ import torch
 from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
-from elastic_agent.runtime.state import generators, objects, optimizers
+from elastic_agent.runtime.state import generators, optimizers, stateful
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.packing import Extras
 from elastic_agent.runtime.state.tensor_builder import TensorBuilder
@@ -47,10 +47,10 @@ def set_states(
     *,
     has_strides: bool,
 ) -> None:
-    dicts = [states[name] for name, thing in things.items() if objects.is_plain_dict(thing)]
+    dicts = [states[name] for name, thing in things.items() if stateful.is_plain_dict(thing)]
     originals.fill(dicts, extras.originals)
     for name, thing in things.items():
-        objects.set_state(thing, states[name])
+        stateful.set_state(thing, states[name])
         if optimizers.is_standard(thing):
             if extras.parameter_kinds.get(name) == optimizers.parameter_kinds(thing):
                 optimizers.undo_casts(thing, states[name])

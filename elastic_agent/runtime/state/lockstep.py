@@ -8,8 +8,8 @@ import contextlib
 
 import torch.distributed as dist
 
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.store_collectives import Agreement
 
 RULE = "Call commit() at every step, on every rank, with the same step."
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from elastic_agent.runtime.state import objects
+from elastic_agent.runtime.state import stateful
 
 # Where an original was at the start: the dict's name, and then each key, index or attribute.
 Place = tuple[str | int, ...]
@@ -32,7 +32,7 @@ class Originals:
         self.places: dict[int, Place] = {}  # by the objects' ids
         visited: dict[int, object] = {}
         for name, thing in things.items():
-            if objects.is_plain_dict(thing):
+            if stateful.is_plain_dict(thing):
                 for key, value in _children(dict(thing)):
                     self._add((name, key), value, visited)
 
@@ -73,7 +73,7 @@ def parameters_by_place(things: Mapping[str, Any]) -> dict[Place, torch.Tensor]:
     """The modules' parameters keep their identity too, even if a dict gets one only later."""
     return {
         (name, key): parameter
-        for name, module in objects.modules_among(things).items()
+        for name, module in stateful.modules_among(things).items()
         for key, parameter in module.named_parameters()
     }
 
@@ -140,7 +140,7 @@ def _is_open(thing: object) -> bool:
     """Whether its state is its items or its attributes, which can be filled one by one."""
     if isinstance(thing, dict | list | deque | tuple):
         return True
-    is_closed = objects.is_stateful(thing) or hasattr(thing, "__setstate__")
+    is_closed = stateful.is_stateful(thing) or hasattr(thing, "__setstate__")
     return not is_closed and not isinstance(thing, set) and bool(_attributes(thing))
 
 
@@ -183,8 +183,8 @@ def _fill_whole(target: Any, copy: Any) -> Any:
         target.update(copy)
     elif isinstance(target, bytearray):
         target[:] = copy
-    elif objects.is_stateful(target):
-        objects.set_state(target, objects.state_of(copy))
+    elif stateful.is_stateful(target):
+        stateful.set_state(target, stateful.state_of(copy))
     elif hasattr(target, "__setstate__"):
         match copy.__reduce_ex__(4):
             case (_, _, state, *_) if state is not None:

@@ -27,7 +27,7 @@ from elastic_agent.runtime.checkpoints.tensors import (
 from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
-from elastic_agent.runtime.state import generators, objects, optimizers, sharding
+from elastic_agent.runtime.state import generators, optimizers, sharding, stateful
 from elastic_agent.runtime.state.originals import Originals, Place, parameters_by_place
 
 # What these packages pickle is known to unpickle.
@@ -76,7 +76,7 @@ class Packer:
         self._defined_in_main = set(vars(sys.modules["__main__"]))
         self.buffer_names = {
             f"{name}.{key}"
-            for name, module in objects.modules_among(things).items()
+            for name, module in stateful.modules_among(things).items()
             for key, _ in module.named_buffers(remove_duplicate=False)
         }
         self._checked: set[object] = set()  # classes and functions
@@ -86,8 +86,8 @@ class Packer:
     def pack(self, things: Mapping[str, Any]) -> Packed:
         """Raise `TypeError` for what could not be restored. The rank's own GPU must be current."""
         # Modules come first, so that a view of a parameter is restored as a view of the live one.
-        names = [*objects.modules_among(things), *things]
-        states = {name: objects.state_of(things[name]) for name in dict.fromkeys(names)}
+        names = [*stateful.modules_among(things), *things]
+        states = {name: stateful.state_of(things[name]) for name in dict.fromkeys(names)}
         try:
             pickler = self._pickle(things, states)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
@@ -165,7 +165,7 @@ class _Pickler(pickle.Pickler):
         self.originals: dict[Place, Any] = {}
         self.filled_directly: set[Place] = set()  # the originals that are dense tensors
         self._packer, self._things, self._places = packer, things, packer.originals.places
-        self._paths = {id(tensor): path for path, tensor in objects.named_tensors(states)}
+        self._paths = {id(tensor): path for path, tensor in stateful.named_tensors(states)}
         self._first_names: dict[object, str] = {}  # of each tensor by its id, and of each storage
         self._wrapped: dict[int, _Fields] = {}  # inner tensors that are stored already, as shards
 

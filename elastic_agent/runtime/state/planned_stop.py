@@ -10,9 +10,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.errors import Cancelled
-from elastic_agent.runtime.holder.messages import receive, send
+from elastic_agent.runtime.snapshot_server.messages import receive, send
+from elastic_agent.runtime.store_collectives import Agreement
 from elastic_agent.runtime.threads import in_thread
 
 # A rank that has not named a commit by then is dead or frozen.

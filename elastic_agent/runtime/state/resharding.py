@@ -15,7 +15,7 @@ from elastic_agent.runtime.checkpoints.differences import differing_keys, refuse
 from elastic_agent.runtime.checkpoints.merged import merge
 from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
-from elastic_agent.runtime.state import generators, objects, sharding
+from elastic_agent.runtime.state import generators, sharding, stateful
 from elastic_agent.runtime.state.loading import set_states, unpickle
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.tensor_builder import TensorBuilder
@@ -33,7 +33,7 @@ class Resharded:
         self._tensors = merge(checkpoint)
         self._meshes = sharding.Meshes(things)
         self._live = dict(
-            objects.named_tensors({n: objects.state_of(t) for n, t in things.items()})
+            stateful.named_tensors({n: stateful.state_of(t) for n, t in things.items()})
         )
         self._differing = {
             name: differing_keys(checkpoint, self._tensors, name) for name in self._first.outline
@@ -62,7 +62,7 @@ class Resharded:
             state, differing = states[name], self._differing[name]
             if isinstance(thing, torch.nn.Module | torch.optim.Optimizer):
                 reset += [f"{name}.{key} (to rank 0's)" for key in differing]
-            elif objects.is_plain_dict(thing):
+            elif stateful.is_plain_dict(thing):
                 states[name] = {key: value for key, value in state.items() if key not in differing}
                 states[name] |= {key: thing[key] for key in differing if key in thing}
                 reset += [f"{name}[{key!r}]" for key in differing]
@@ -75,7 +75,7 @@ class Resharded:
     def _must_be_named(self) -> Iterator[str]:
         for name, thing in self._things.items():
             differing = self._differing.get(name, ())
-            if objects.is_plain_dict(thing):
+            if stateful.is_plain_dict(thing):
                 keys = (key for key in differing if not generators.is_generator(thing.get(key)))
                 yield from (f"{name}.{key}" for key in keys)
             elif differing and not isinstance(thing, torch.nn.Module | torch.Generator):

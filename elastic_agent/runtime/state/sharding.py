@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
-from elastic_agent.runtime.state import objects
+from elastic_agent.runtime.state import stateful
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -99,8 +99,8 @@ class Meshes:
         while self._unasked:
             thing = self._unasked.pop()
             is_optimizer = isinstance(thing, torch.optim.Optimizer)
-            held = thing.param_groups if is_optimizer else objects.state_of(thing)
-            meshes = (t.device_mesh for _, t in objects.named_tensors(held) if is_dtensor(t))
+            held = thing.param_groups if is_optimizer else stateful.state_of(thing)
+            meshes = (t.device_mesh for _, t in stateful.named_tensors(held) if is_dtensor(t))
             new = {id(mesh): mesh for mesh in meshes}
             self._found |= new
             yield from new.values()

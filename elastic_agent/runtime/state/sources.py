@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints.access import is_lasting, system_failure
 from elastic_agent.runtime.checkpoints.files import mark_as_damaged
 from elastic_agent.runtime.checkpoints.folder import Folder, Saved
@@ -17,9 +16,9 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.checkpoints.writers import writer_name
 from elastic_agent.runtime.errors import DamageError, DiskError, UnfitNodeError
-from elastic_agent.runtime.holder.client import Attachment
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import run_id
+from elastic_agent.runtime.snapshot_server.client import Attachment
 from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import StateLostError
@@ -29,6 +28,7 @@ from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.resharding import Resharded
+from elastic_agent.runtime.store_collectives import Agreement
 
 _LONGEST_LIST = 500  # characters
 

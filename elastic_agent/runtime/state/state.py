@@ -11,16 +11,14 @@ from typing import Any, ClassVar, SupportsIndex, TypeVar
 import torch
 import torch.distributed as dist
 
-from elastic_agent.runtime.agreement import NO_LIMIT, Agreement
 from elastic_agent.runtime.errors import LATE_RANKS, NoRoomError, SaveError, last_line
 from elastic_agent.runtime.heartbeat import heartbeat
-from elastic_agent.runtime.holder.client import AgentAttachment, Attachment, attach
-from elastic_agent.runtime.holder.saves import SaveOrder
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.run import run_id
-from elastic_agent.runtime.state import data_loaders
-from elastic_agent.runtime.state import objects as stateful
+from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attachment, attach
+from elastic_agent.runtime.snapshot_server.saves import SaveOrder
+from elastic_agent.runtime.state import data_loaders, stateful
 from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu
 from elastic_agent.runtime.state.disk_access import DiskAccess
@@ -34,6 +32,7 @@ from elastic_agent.runtime.state.sources import Restored, Sources
 from elastic_agent.runtime.state.stoppages import Refusals
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.state.wrappers import unwrapped
+from elastic_agent.runtime.store_collectives import NO_LIMIT, Agreement
 
 # Under another launcher, how long a rank that exits waits for the others to join the last save.
 EXIT_WAIT = 10.0

@@ -8,7 +8,7 @@ import torch
 
 from elastic_agent.runtime.checkpoints.outline import Reference
 from elastic_agent.runtime.checkpoints.tensors import as_storage, is_dense, layout_of
-from elastic_agent.runtime.state import objects, sharding
+from elastic_agent.runtime.state import sharding, stateful
 from elastic_agent.runtime.state.originals import Place, parameters_by_place
 
 
@@ -19,8 +19,8 @@ class TensorBuilder:
         self, things: Mapping[str, Any], originals: Mapping[Place, Any], *, may_keep_values: bool
     ) -> None:
         """Unless it `may_keep_values`, no tensor uses the memory that `build` is given."""
-        states = {name: m.state_dict() for name, m in objects.modules_among(things).items()}
-        self._in_modules = dict(objects.named_tensors(states))
+        states = {name: m.state_dict() for name, m in stateful.modules_among(things).items()}
+        self._in_modules = dict(stateful.named_tensors(states))
         self._originals = {**parameters_by_place(things), **originals}
         self._meshes, self._may_keep_values = sharding.Meshes(things), may_keep_values
         self._built: dict[str, torch.Tensor] = {}

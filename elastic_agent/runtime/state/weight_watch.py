@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from elastic_agent.runtime.state import objects, optimizer_steps, optimizers
+from elastic_agent.runtime.state import optimizer_steps, optimizers, stateful
 from elastic_agent.runtime.state.sampling import sample
 
 _SAMPLED_WEIGHTS = 4
@@ -26,8 +26,8 @@ class WeightWatch:
                 weights += thing.parameters()
             elif isinstance(thing, torch.optim.Optimizer):
                 weights += optimizers.parameters_of(thing)
-            elif objects.is_plain_dict(thing):
-                weights += (t for _, t in objects.named_tensors(thing) if t.requires_grad)
+            elif stateful.is_plain_dict(thing):
+                weights += (t for _, t in stateful.named_tensors(thing) if t.requires_grad)
         self._weights = {id(weight): weight for weight in weights}
         trained = [weight for weight in self._weights.values() if weight.requires_grad]
         self._sampled = trained[:: -math.ceil(len(trained) / _SAMPLED_WEIGHTS) or 1]

@@ -6,7 +6,7 @@ from typing import Any
 from elastic_agent.runtime.frameworks.replay.by_reading import RereadLoader
 from elastic_agent.runtime.frameworks.replay.by_state import StatefulLoader
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader
-from elastic_agent.runtime.state.objects import is_stateful
+from elastic_agent.runtime.state.stateful import is_stateful
 
 
 def resumable(

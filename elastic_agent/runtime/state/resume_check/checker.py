@@ -15,10 +15,9 @@ from typing import Any
 
 import torch
 
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.errors import last_line
-from elastic_agent.runtime.holder.client import AgentAttachment
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.snapshot_server.client import AgentAttachment
 from elastic_agent.runtime.state import optimizer_steps
 from elastic_agent.runtime.state.resume_check.budget import HookBudget
 from elastic_agent.runtime.state.resume_check.comparison import Comparison, compare
@@ -27,6 +26,7 @@ from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState
 from elastic_agent.runtime.state.resume_check.module_calls import module_calls
 from elastic_agent.runtime.state.resume_check.observation import Observation
 from elastic_agent.runtime.state.sources import Restored
+from elastic_agent.runtime.store_collectives import Agreement
 from elastic_agent.runtime.threads import done, in_thread
 
 _MOST_MODULES = 4

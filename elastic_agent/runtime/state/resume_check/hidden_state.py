@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
-from elastic_agent.runtime.state import objects, optimizer_steps, optimizers
+from elastic_agent.runtime.state import optimizer_steps, optimizers, stateful
 from elastic_agent.runtime.state.resume_check.fingerprint import digest
 
 # Others may be worked out from the gradients, which are not the same to the last bit.
@@ -24,7 +24,7 @@ class HiddenState:
         self._began = self._commit_before = self._last_commit = optimizer_steps.mark()
         self._given = {name: t for name, t in things.items() if isinstance(t, Optimizer)}
         self._has_given_scheduler = {id(getattr(t, "optimizer", None)) for t in things.values()}
-        modules = objects.modules_among(things)
+        modules = stateful.modules_among(things)
         self._parameters = {name: list(module.parameters()) for name, module in modules.items()}
         self._schedulers: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]
         self._schedulers = weakref.WeakKeyDictionary()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from elastic_agent.runtime.agreement import Agreement
+    from elastic_agent.runtime.store_collectives import Agreement
 
 _LOOK_EVERY = 0.5
 _LEAST_CPU_SECONDS = 0.05

@@ -5,7 +5,6 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, Protocol
 
-from elastic_agent.runtime.agreement import Agreement
 from elastic_agent.runtime.checkpoints.access import ABSENT, exists, is_damage
 from elastic_agent.runtime.checkpoints.outline import unpickle_inertly
 from elastic_agent.runtime.errors import last_line
@@ -14,6 +13,7 @@ from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.sources import Foreign
+from elastic_agent.runtime.store_collectives import Agreement
 
 OUR_KEY = "torchrun_resilient"  # in a framework's checkpoint, for what the framework does not save
 OPTIMIZER_STATE = "the optimizer's state"  # as `Foreign.lacks`

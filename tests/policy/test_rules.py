@@ -3,8 +3,8 @@ import math
 import pytest
 
 from elastic_agent.diagnosis.diagnose import diagnose
-from elastic_agent.policy.judge import PolicyJudge
 from elastic_agent.policy.model import RestartPolicy
+from elastic_agent.policy.rules import PolicyJudge
 from elastic_agent.workers import Ending
 from rendezvous.core.gang import Limits, Ruling
 from rendezvous.records import Fault, Tally

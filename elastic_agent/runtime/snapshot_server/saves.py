@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.errors import Cancelled, SaveError, last_line
-from elastic_agent.runtime.holder.activity import Activity
+from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshots.buffer import Layout, copy_bytes, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -111,8 +111,8 @@ class Saves:
 
     def _connect(self) -> "Saver":
         with self._activity.of_this_thread():
-            from elastic_agent.runtime.agreement import Agreement
             from elastic_agent.runtime.checkpoints.saver import Saver
+            from elastic_agent.runtime.store_collectives import Agreement
 
         order = self._order
         store = tuple(order.store) if isinstance(order.store, list) else order.store

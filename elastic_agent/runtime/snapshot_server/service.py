@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from elastic_agent.runtime.errors import PeerLostError
-from elastic_agent.runtime.holder.activity import Activity
-from elastic_agent.runtime.holder.saves import SaveOrder, Saves
+from elastic_agent.runtime.snapshot_server.activity import Activity
+from elastic_agent.runtime.snapshot_server.saves import SaveOrder, Saves
 from elastic_agent.runtime.snapshots.buffer import is_from_trial, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints

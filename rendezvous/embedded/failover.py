@@ -6,10 +6,10 @@ import logging
 
 from rendezvous.core import takeover as rules
 from rendezvous.core.takeover import Answer, Call, is_later
-from rendezvous.embedded.location import TELL_EVERY, Location
+from rendezvous.embedded.locator import TELL_EVERY, Location
 from rendezvous.errors import UsageError
 from rendezvous.liveness.peer_calls import ask
-from rendezvous.liveness.roll_call import RollCall
+from rendezvous.liveness.peer_poll import RollCall
 from rendezvous.member.member import Member
 from rendezvous.records import Census, Endpoint, Takeover
 from rendezvous.store import Snapshot, StoreError, retry_until_answered

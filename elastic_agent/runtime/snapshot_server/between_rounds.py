@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from elastic_agent.runtime.checkpoints.access import retrying
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.errors import Cancelled, last_line
-from elastic_agent.runtime.holder.activity import Activity
-from elastic_agent.runtime.holder.messages import receive, send
+from elastic_agent.runtime.snapshot_server.activity import Activity
+from elastic_agent.runtime.snapshot_server.messages import receive, send
 from elastic_agent.runtime.snapshots.buffer import Label, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
 from elastic_agent.runtime.threads import in_thread
@@ -69,8 +69,8 @@ class _Save:
         return any(published)
 
     def _write_part(self, store: "Store", buffers: Buffers, label: Label) -> bool:
-        from elastic_agent.runtime.agreement import Agreement
         from elastic_agent.runtime.checkpoints.saver import Saver
+        from elastic_agent.runtime.store_collectives import Agreement
 
         setup, activity = self._setup, self._activity
         agreement = Agreement(store, setup.session, label.rank, setup.size)

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field, replace
 from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.checkpoints.claim import Claim
-from elastic_agent.runtime.holder import between_rounds, server
-from elastic_agent.runtime.holder.saves import SaveOrder
+from elastic_agent.runtime.snapshot_server import between_rounds, server
+from elastic_agent.runtime.snapshot_server.saves import SaveOrder
 from elastic_agent.runtime.snapshots.memory import amount
 from elastic_agent.workers import Assignment, Ending
 from elastic_agent.workers.snapshot_child import SnapshotChild, readable, snapshot_child

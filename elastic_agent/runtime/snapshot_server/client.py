@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, cast
 
 from elastic_agent.runtime.errors import HolderLostError, NoRoomError, PeerLostError
-from elastic_agent.runtime.holder.holder import Holder
-from elastic_agent.runtime.holder.messages import LONGEST, send
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.snapshot_server.messages import LONGEST, send
+from elastic_agent.runtime.snapshot_server.service import Holder
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.memory import Memory
 

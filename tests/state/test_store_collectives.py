@@ -3,12 +3,12 @@ import threading
 
 import torch.distributed as dist
 
-from elastic_agent.runtime import agreement
+from elastic_agent.runtime import store_collectives
 from rendezvous.util.net import listen
 
 
 def test_a_rank_of_a_large_job_waits_its_turn_at_a_store_whose_backlog_is_full(monkeypatch):
-    monkeypatch.setattr(agreement, "CONNECT_WAIT", 0.2)
+    monkeypatch.setattr(store_collectives, "CONNECT_WAIT", 0.2)
     listener, hosted = listen(), []
     where = ("127.0.0.1", listener.getsockname()[1])
     listener.listen(0)
@@ -21,7 +21,7 @@ def test_a_rank_of_a_large_job_waits_its_turn_at_a_store_whose_backlog_is_full(m
     with socket.create_connection(where):  # It fills the backlog.
         late.start()
         try:
-            member = agreement.Agreement(where, "round", rank=0, size=10_000)
+            member = store_collectives.Agreement(where, "round", rank=0, size=10_000)
         finally:
             late.join()
     member.put("step", 7)

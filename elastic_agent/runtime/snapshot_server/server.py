@@ -33,9 +33,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from elastic_agent.runtime.holder.activity import Activity
-from elastic_agent.runtime.holder.holder import Holder
-from elastic_agent.runtime.holder.messages import receive, send
+from elastic_agent.runtime.snapshot_server.activity import Activity
+from elastic_agent.runtime.snapshot_server.messages import receive, send
+from elastic_agent.runtime.snapshot_server.service import Holder
 from elastic_agent.runtime.snapshots import peers
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints

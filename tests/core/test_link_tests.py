@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rendezvous.core.network import bad_nodes
+from rendezvous.core.link_tests import bad_nodes
 from tests.support.seeded import seeded
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from rendezvous.arbiter.arbiter import Leadership
-from rendezvous.core import inquiries
+from rendezvous.core import oom_queries
 from rendezvous.core.blame import unnoticed
 from rendezvous.records import Inquiry, Presence, Seat
 from rendezvous.store import Put, retry_until_answered
@@ -27,13 +27,13 @@ async def hold_inquiries(inquire: Inquire, leadership: Leadership) -> None:
         if not job or job.phase != "restarting":
             return False
         is_any_absent = not roster.all(Seat).keys() <= roster.all(Presence).keys()
-        return is_any_absent and inquiries.due(roster.gang(job))
+        return is_any_absent and oom_queries.due(roster.gang(job))
 
     while True:
         await roster.changed.until(is_due)
         assert leadership.job
         gang, revision = roster.gang(leadership.job), roster.revision_of(key)
-        seats, found = inquiries.due(gang), dict(gang.out_of_memory)
+        seats, found = oom_queries.due(gang), dict(gang.out_of_memory)
         ago = min(unnoticed(gang, seat, leadership.member.timing.node_lost) for seat in seats)
         with warning_on_failure("asking the scheduler what became of the lost agents"):
             async with timeout(LONGEST_INQUIRY):
