@@ -15,11 +15,11 @@ from benchmarks import c10d
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.reporting.job_log import log_job
-from elastic_agent.workers import Ending
+from elastic_agent.workers import WorkerExit
 from rendezvous.agent_port import AgentPort
 from rendezvous.options import Conf
 from rendezvous.participant import connect
-from rendezvous.records import Fault, Task, Terms
+from rendezvous.records import Fault, JobSpec, Task
 from rendezvous.settings import JoinRequest, etcd_settings
 from rendezvous.store import gateway
 from rendezvous.util.aio import Condition, forever, now, within
@@ -66,7 +66,7 @@ class Node:
                 request,
                 connections,
                 task=Task(role="default", script="train.py"),
-                terms=Terms(size=gang.size, workers_per_seat=8),
+                spec=JobSpec(size=gang.size, workers_per_seat=8),
                 policy=POLICY,
                 launcher=self,
                 round_store=self,
@@ -84,7 +84,7 @@ class Node:
         return self.member.is_arbiter or bool(self._beacon.watchers)
 
     def crash(self):
-        self._on_ending(Ending(self.member.seat.number, 0, exit_code=1))
+        self._on_ending(WorkerExit(self.member.seat.number, 0, exit_code=1))
 
     def kill(self):
         """As SIGKILL does: its connections close, and it says nothing more."""
@@ -143,7 +143,7 @@ class Gang:
             self.nodes += new
             for node in new:
                 await node.is_assembled.wait()
-                await node.member.changed.until(lambda: node.member.presence.ready_for)  # noqa: B023
+                await node.member.changed.until(lambda: node.member.record.ready_for)  # noqa: B023
                 await node.member.flush()
         await self._formed()
         await asyncio.sleep(1)  # for the arbiter's housekeeping

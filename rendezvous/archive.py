@@ -28,7 +28,7 @@ from rendezvous.records import (
     Resume,
     RoundProgress,
 )
-from rendezvous.store import Change, Delete, Put, Snapshot
+from rendezvous.store import Change, Delete, Put, ReadResult
 
 KEPT_RUNS = 10
 # By default, etcd refuses a request of more than 1.5 MiB.
@@ -88,7 +88,7 @@ def keys_to_read(keys: Keys) -> tuple[str, ...]:
     return keys.events, keys.all_progress, keys.last_seen, keys.reports, keys.run_summaries
 
 
-def changes_for(keys: Keys, job: Job, found: Snapshot, now: float) -> list[Change]:
+def changes_for(keys: Keys, job: Job, found: ReadResult, now: float) -> list[Change]:
     """Return the changes that archive the run `job`, and delete the runs that are not kept."""
     archived = _archived(keys, job, found, now)
     summaries = summaries_in(keys, found)
@@ -102,7 +102,7 @@ def changes_for(keys: Keys, job: Job, found: Snapshot, now: float) -> list[Chang
     return changes
 
 
-def summaries_in(keys: Keys, found: Snapshot) -> dict[int, RunSummary | None]:
+def summaries_in(keys: Keys, found: ReadResult) -> dict[int, RunSummary | None]:
     """The summaries by their numbers, oldest first. An unreadable summary is None."""
     names = {key: keys.split(key)[1] for key in found.under(keys.run_summaries)}
     return {
@@ -128,7 +128,7 @@ def _surplus(summaries: Mapping[int, RunSummary | None]) -> list[int]:
     return others[KEPT_RUNS - 2 :]
 
 
-def _archived(keys: Keys, job: Job, found: Snapshot, now: float) -> ArchivedRun:
+def _archived(keys: Keys, job: Job, found: ReadResult, now: float) -> ArchivedRun:
     def readable(folder: str, kind: type[R]) -> dict[str, R]:
         records = ((key, found.readable(key, kind)) for key in found.under(folder))
         return {keys.split(key)[1]: record for key, record in records if record}

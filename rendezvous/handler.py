@@ -20,12 +20,12 @@ from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from rendezvous.agent_port import AgentPort
-from rendezvous.core.gang import Limits, Ruling
+from rendezvous.core.gang import Limits, RestartDecision
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import STORE_TIMEOUT, TcpRoundStore
 from rendezvous.participant import Participant, connect
-from rendezvous.records import Fault, Job, Seat, Tally, Task, Terms, Verdict
+from rendezvous.records import Fault, Job, JobSpec, RestartCounters, Seat, Task, Verdict
 from rendezvous.settings import JoinRequest
 from rendezvous.util.aio import race, within
 from rendezvous.version import VERSION
@@ -67,7 +67,7 @@ class EtcdHandler(elastic.RendezvousHandler):
         client = TCPStore(job.master.address, job.master.port, timeout=STORE_TIMEOUT)
         bootstrap = elastic.RendezvousStoreInfo(job.master.address, job.master.port)
         store = PrefixStore("agents", client)
-        return elastic.RendezvousInfo(store, seat.number, job.terms.size, bootstrap)
+        return elastic.RendezvousInfo(store, seat.number, job.spec.size, bootstrap)
 
     def num_nodes_waiting(self) -> int:
         """Spares are not counted, as any number above 0 makes the stock agent restart."""
@@ -103,14 +103,18 @@ class EtcdHandler(elastic.RendezvousHandler):
             future.cancel()
 
 
-class _StockJudge:
+class _StockPolicy:
     """Always restarts, until a stock agent reports that its own budget is spent."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
 
-    def rule(self, cause: Fault, tally: Tally, round_lasted: float, **_: object) -> Ruling:
-        return Ruling(not cause.fatal, "No restart" if cause.fatal else "Restarting", tally)
+    def decide_restart(
+        self, cause: Fault, counters: RestartCounters, round_lasted: float, **_: object
+    ) -> RestartDecision:
+        return RestartDecision(
+            not cause.fatal, "No restart" if cause.fatal else "Restarting", counters
+        )
 
     def excludes(self, fault: Fault) -> bool:
         return False
@@ -178,13 +182,13 @@ class _StockAgent:
             request,
             await enter(connect(request, port, self._limits.node_lost)),
             task=Task(role="", script="stock torchrun"),
-            terms=Terms(
+            spec=JobSpec(
                 size=request.size,
                 workers_per_seat=0,
                 version=VERSION,
                 submission=request.settings.submission,
             ),
-            judge=_StockJudge(self._limits),
+            policy=_StockPolicy(self._limits),
         )
         self._opened.push_async_callback(participant.leave)
         self._member = participant.member
@@ -200,7 +204,7 @@ class _StockAgent:
             job, seat = member.job, member.seat
             if job.verdict:
                 return job.verdict
-            if member.presence.ready_for < job.live_round:
+            if member.record.ready_for < job.live_round:
                 member.mark_ready(job.live_round, await self._round_store.reserve())
             elif seat and job.phase == "running" and job.round > self._round:
                 self._round, member.has_workers = job.round, True

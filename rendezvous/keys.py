@@ -28,8 +28,8 @@ class Keys:
         self.last_seen = self.root + "last-seen"
         self.delivered = self.root + "delivered"
         self.provider_problem = self.root + "trouble"
-        self.inquiry = self.root + "inquiry"
-        self.census = self.root + "census"
+        self.oom_query = self.root + "inquiry"
+        self.membership = self.root + "census"
         self.takeover = self.root + "takeover"  # the one that began this very etcd
         self.later_takeover = self.root + "later-takeover"  # one that this etcd is to give way to
         self.members = self.root + "members/"
@@ -56,7 +56,7 @@ class Keys:
             self.all_partners,
             self.wait_reason,
             self.provider_problem,
-            self.inquiry,
+            self.oom_query,
         )
         # What a new run clears away. Exclusions outlive a run, its arbiter deletes the last run's
         # nodes, and the rest go with their leases.

@@ -12,17 +12,17 @@ from functools import partial
 from rendezvous.agent_port import AgentPort
 from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.election import Candidate
-from rendezvous.arbiter.membership import keep_census
-from rendezvous.core.gang import Judge
+from rendezvous.arbiter.membership import keep_membership
+from rendezvous.core.gang import Policy
 from rendezvous.core.timing import Timing
-from rendezvous.embedded.failover import Succession
-from rendezvous.embedded.locator import Location
+from rendezvous.embedded.failover import Failover
+from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.liveness.beacon import Beacon, TcpBeacon
 from rendezvous.liveness.peer_calls import PeerCalls, Peers
 from rendezvous.member.fence import Fence
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
-from rendezvous.records import Job, Presence, Task, Terms
+from rendezvous.records import AgentRecord, Job, JobSpec, Task
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Store
 from rendezvous.util.aio import forever, race
@@ -35,20 +35,23 @@ class Connections:
     agent: str  # its id
     store: Store
     beacon: Beacon | None  # None in a job of one node, where nobody would call
-    location: Location | None = None  # of an embedded etcd, whose store `store` then is
-    peers: Peers | None = None  # only with an external etcd, as `location` has its own
+    locator: EtcdLocator | None = None  # of an embedded etcd, whose store `store` then is
+    peers: Peers | None = None  # only with an external etcd, as `locator` has its own
 
 
 @contextlib.asynccontextmanager
 async def connect(
-    request: JoinRequest, port: AgentPort | None, node_lost: float, location: Location | None = None
+    request: JoinRequest,
+    port: AgentPort | None,
+    node_lost: float,
+    locator: EtcdLocator | None = None,
 ) -> AsyncIterator[Connections]:
     """Open the connections of a new agent, with a new id. A job with no etcd has no `port`."""
     agent, settings = secrets.token_hex(6), request.settings
     with contextlib.ExitStack() as stack:
         store: Store
-        if location:
-            store = location.store
+        if locator:
+            store = locator.store
         else:
             store = settings.open_store(Timing(request.size, node_lost).call_timeout)
             stack.callback(store.close)
@@ -56,8 +59,8 @@ async def connect(
         if port:
             beacon = TcpBeacon(agent)
             stack.enter_context(beacon.serving(port))
-            peers = None if location else PeerCalls(settings, port)
-        yield Connections(agent, store, beacon, location, peers)
+            peers = None if locator else PeerCalls(settings, port)
+        yield Connections(agent, store, beacon, locator, peers)
 
 
 class Participant:
@@ -69,44 +72,44 @@ class Participant:
         connections: Connections,
         *,
         task: Task,
-        terms: Terms,
-        judge: Judge,
+        spec: JobSpec,
+        policy: Policy,
         arguments: Mapping[str, str] | None = None,
         arbiter_tasks: Sequence[ArbiterTask] = (),
         even_if_excluded: bool = False,
     ) -> None:
-        settings, beacon, location = request.settings, connections.beacon, connections.location
-        peers = location.site if location else connections.peers
-        presence = Presence(
+        settings, beacon, locator = request.settings, connections.beacon, connections.locator
+        peers = locator.etcd_host if locator else connections.peers
+        record = AgentRecord(
             agent=connections.agent,
             node=request.node,
             address=request.own_address(),
             handle=request.handle,
             task=task,
-            command=terms.command,
+            command=spec.command,
             arguments=dict(arguments or {}),
             asks_for=request.asks_for,
             peer_port=peers.peer_port if peers else 0,
             key_id=settings.key.id_in(settings.job_id),
         )
-        timing = Timing(request.size, judge.limits.node_lost)
-        self.member = member = Member(connections.store, settings.keys, presence, timing)
+        timing = Timing(request.size, policy.limits.node_lost)
+        self.member = member = Member(connections.store, settings.keys, record, timing)
         self._joining = Joining(
             member,
-            terms,
+            spec,
             settings.connect_timeout,
             starter=request.starter,
             even_if_excluded=even_if_excluded,
-            find_store=location.find if location else None,
+            find_store=locator.find if locator else None,
         )
-        self.succession = Succession(location, member) if location else None
+        self.failover = Failover(locator, member) if locator else None
         self._fence = None
         if connections.peers:
             connections.peers.also_sign_with(lambda: member.keyless_secret)
             self._fence = Fence(member, connections.peers)
         if peers:
-            arbiter_tasks = [*arbiter_tasks, partial(keep_census, is_embedded=bool(location))]
-        self._candidate = Candidate(member, judge, beacon, peers, arbiter_tasks)
+            arbiter_tasks = [*arbiter_tasks, partial(keep_membership, is_embedded=bool(locator))]
+        self._candidate = Candidate(member, policy, beacon, peers, arbiter_tasks)
         self._has_joined = False
         self._replayed: Job | None = None
 
@@ -118,16 +121,16 @@ class Participant:
 
     async def run(self) -> None:
         """Stay registered, and be the arbiter when elected, until cancelled."""
-        if succession := self.succession:
-            await race(succession.answer_calls(), self._run_in_each_etcd(succession))
+        if failover := self.failover:
+            await race(failover.answer_calls(), self._run_in_each_etcd(failover))
         else:
             fence = self._fence.run() if self._fence else forever()
             await race(self.member.run(), self._candidate.run(), fence)
 
-    async def _run_in_each_etcd(self, succession: Succession) -> None:
+    async def _run_in_each_etcd(self, failover: Failover) -> None:
         """Starting anew ends the calls to the lost etcd, and the pauses between them."""
         while not self.member.superseded:
-            await race(self.member.run(), self._candidate.run(), succession.until_moved())
+            await race(self.member.run(), self._candidate.run(), failover.until_moved())
         await forever()
 
     async def leave(self) -> None:

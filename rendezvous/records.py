@@ -36,7 +36,9 @@ R = TypeVar("R", bound="Record")
 class FrozenModel(BaseModel):
     """The base of a record, and of the parts that it is made of."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, allow_inf_nan=False, populate_by_name=True
+    )
 
     def replace(self: P, **changes: Any) -> P:
         """Return a copy with these fields changed. The values are not validated."""
@@ -51,7 +53,7 @@ class Record(FrozenModel):
     format: Annotated[int, Field(ge=FORMAT, le=FORMAT)] = FORMAT
 
     def encode(self) -> bytes:
-        return self.model_dump_json(exclude_none=True).encode()
+        return self.model_dump_json(exclude_none=True, by_alias=True).encode()
 
     @classmethod
     def decode(cls: type[R], key: str, value: bytes) -> R:
@@ -86,11 +88,11 @@ class TaskArguments(FrozenModel):
     """What the seats of one task gave their script in the first round."""
 
     task: Task
-    common: dict[str, str]  # as in `Presence.arguments`
+    common: dict[str, str]  # as in `AgentRecord.arguments`
     varying: tuple[str, ...]  # the names of those that differed between the seats
 
 
-class Terms(FrozenModel):
+class JobSpec(FrozenModel):
     """What a run was launched with."""
 
     size: Annotated[int, Field(ge=1)]
@@ -107,7 +109,7 @@ class Terms(FrozenModel):
     requeues: Count = 0
 
     @property
-    def launch_line(self) -> "Terms":
+    def launch_line(self) -> "JobSpec":
         """These terms without what people change while a job runs: files and the installation."""
         return self.replace(source="", configuration="", version="")
 
@@ -186,7 +188,7 @@ class RankState(FrozenModel):
     saved: str | None = None  # the file, on its node, that has all its stacks
 
 
-class Tally(FrozenModel):
+class RestartCounters(FrozenModel):
     """What the restart policy remembers from one round to the next."""
 
     budget_used: Count = 0
@@ -316,7 +318,7 @@ class Blame(FrozenModel):
 
     node: str
     seat: Count
-    wording: str  # a digest
+    fingerprint: Annotated[str, Field(alias="wording")]  # a digest
 
 
 class Failures(FrozenModel):
@@ -498,7 +500,7 @@ class Job(Record):
     """The state of the run. Every agent watches it, so its size does not depend on N."""
 
     run: str
-    terms: Terms
+    spec: Annotated[JobSpec, Field(alias="terms")]
     epoch: str = ""  # random, and new whenever a run begins in an empty store
     generation: Count = 0  # the runs before this one in its epoch
     serial: Count = 0  # how often this record has changed
@@ -515,14 +517,14 @@ class Job(Record):
     stop: Stop = Stop()
     cause: Fault | None = None  # provisional while restarting
     rule: str | None = None
-    tally: Tally = Tally()
+    counters: Annotated[RestartCounters, Field(alias="tally")] = RestartCounters()
     pause: float = 0.0  # seconds to wait before this round starts
     short_of_agents: bool = False  # the wait for an agent has been announced for this round
-    quiet: bool = False  # it has been announced that no rank makes progress
+    is_stalled: Annotated[bool, Field(alias="quiet")] = False  # no rank makes progress
     ordered_to_stop: str | None = None  # the reason; an operator's may be empty
     allocation_end: AllocationEnd | None = None
     fresh_from: Count = 0  # agents from before this round are to be re-created
-    has_trained: bool = False  # in any round that has ended; see `Presence.has_trained`
+    has_trained: bool = False  # in any round that has ended; see `AgentRecord.has_trained`
     reached: Count = 0  # the last step that the script is known to have committed
     # The last step that a framework's trainer was seen at, until it is known to have started over.
     trainer_step: Count = 0
@@ -614,11 +616,11 @@ class Seat(Record):
     address: str
     handle: str = ""
     task: Task
-    command: str = ""  # as in `Terms`, and its holder's own
+    command: str = ""  # as in `JobSpec`, and its holder's own
     role_index: Count  # its place among the seats of its role
     sources: tuple[Endpoint, ...] = ()  # the agents that had its snapshots when it last moved
     since: Count = 0  # the first round of this holder
-    peer_port: Port = 0  # as in `Presence`
+    peer_port: Port = 0  # as in `AgentRecord`
 
     def fault(self, kind: Cause) -> Fault:
         return Fault(kind=kind, agent=self.agent, node=self.node, seat=self.number)
@@ -646,7 +648,7 @@ class Links(FrozenModel):
     is_only_witness: bool = False  # it lacked its workers' variables, so it may fail for that
 
 
-class Presence(Record):
+class AgentRecord(Record):
     """An agent is there. The key goes with the agent's lease."""
 
     agent: str  # new for every process
@@ -654,7 +656,7 @@ class Presence(Record):
     address: str
     handle: str = ""  # what a provider knows it by, such as its pod
     task: Task
-    command: str = ""  # as in `Terms`, and its own
+    command: str = ""  # as in `JobSpec`, and its own
     arguments: dict[str, str] = Field(default_factory=dict)  # a digest of each, by its name
     code: HeldCode | None = None  # None for the stock agent, which keeps none
     asks_for: Count | None = None  # a seat
@@ -704,7 +706,7 @@ class Presence(Record):
         return Endpoint(address=self.address, port=self.peer_port)
 
 
-class Attendance(Record):
+class NodeRecord(Record):
     """That a node has taken part in a run. It has no lease, so it outlives the node's agents."""
 
     run: str
@@ -734,7 +736,7 @@ class Report(Record):
     fault: Fault | None = None
     idle: float = 0.0  # no worker has made progress for at least this many seconds
     has_joined: bool = False  # a worker has entered torch.distributed, or called heartbeat()
-    standings: tuple[RankState, ...] = ()
+    rank_states: Annotated[tuple[RankState, ...], Field(alias="standings")] = ()
     pace: Pace | None = None
     failed_saves: Count = 0
     save_error: str = ""  # of the last of those
@@ -753,7 +755,7 @@ class Election(Record):
     beacon: Endpoint
 
 
-class Census(Record):
+class Membership(Record):
     """What agents must know of each other if they lose etcd.
 
     Every agent watches it, so its size does not depend on N. Agents are named by their peer ports.
@@ -800,7 +802,7 @@ class Challenge(Record):
     failed: bool = False  # it did not answer in time, and was evicted
 
 
-class Inquiry(Record):
+class OomQuery(Record):
     """What the scheduler knows of the agents that a round has lost."""
 
     round: Count
@@ -845,7 +847,7 @@ class Request(Record):
     node: str = ""
     handle: str = ""
     evict: bool = False  # the provider is to end that agent
-    shuns: bool = False  # new agents are to be kept off its node, for now
+    avoids_node: Annotated[bool, Field(alias="shuns")] = False  # keep new agents off it
     done: bool = False
 
 

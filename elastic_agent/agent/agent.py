@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from elastic_agent.agent.departure import LEAVING_WAIT, Departure
-from elastic_agent.agent.health_checks import Fitness
+from elastic_agent.agent.health_checks import HealthChecks
 from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.agent.snapshot_duties import SnapshotDuties
 from elastic_agent.code.versions import CodeVersions
@@ -22,7 +22,7 @@ from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
-from elastic_agent.workers import Assignment, Ending, Launcher, Workers
+from elastic_agent.workers import Assignment, Launcher, WorkerExit, Workers
 from rendezvous.core import arguments, job_keys, resumes
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
@@ -71,7 +71,7 @@ class NodeChecker(Protocol):
 
     def begin_round(self) -> None: ...
 
-    async def diagnose(self, ending: Ending, seat: Seat) -> Fault | None: ...
+    async def diagnose(self, ending: WorkerExit, seat: Seat) -> Fault | None: ...
 
     def diagnose_node(self, seat: Seat) -> Fault | None:
         """A hardware fault that the kernel has logged in this round."""
@@ -103,7 +103,9 @@ class Agent:
         self._launcher, self._round_store, self._checker = launcher, round_store, checker
         self._idles_when_excluded = idles_when_excluded
         self._monitor, self._code, self._snapshot_duties = monitor, code, snapshot_duties
-        self._fitness = Fitness(member, checker.check_health if policy.health_check else None)
+        self._health_checks = HealthChecks(
+            member, checker.check_health if policy.health_check else None
+        )
         self._link_tests = LinkTests(member, network)
         self._silence_limit = silence_limit
         self._last_started = self._reached = 0
@@ -145,12 +147,14 @@ class Agent:
         return await self.departure.hand_over(is_called_off=lambda: self._outcome() != outcome)
 
     async def _work(self) -> Outcome:
-        member, fitness = self._member, self._fitness
+        member, health_checks = self._member, self._health_checks
         try:
             while (outcome := self._outcome()) is None:
-                fitness.note_exclusion()
-                if fitness.was_revived:
-                    await race(fitness.check_after_revival(), member.changed.until(self._outcome))
+                health_checks.note_exclusion()
+                if health_checks.was_revived:
+                    await race(
+                        health_checks.check_after_revival(), member.changed.until(self._outcome)
+                    )
                 elif self._must_get_ready():
                     await race(self._get_ready(), member.changed.until(self._outcome))
                 elif seat := self._seat_to_start():
@@ -161,26 +165,26 @@ class Agent:
                     await self._test_links(order)
                 else:
                     has_work = member.changed.until(self._has_work)
-                    await race(self._wait_as_spare(), fitness.keep_checking(), has_work)
+                    await race(self._wait_as_spare(), health_checks.keep_checking(), has_work)
         finally:
             await self._stop_parked()
-        fitness.note_exclusion()
+        health_checks.note_exclusion()
         return outcome
 
     def _outcome(self) -> Outcome | None:
         if self.departure.signal:
             return Signalled(self.departure.signal)
         member, job = self._member, self._member.job
-        if not member.seat and (reason := arguments.misfit(job, member.presence)):
+        if not member.seat and (reason := arguments.misfit(job, member.record)):
             return Misfit(reason)
-        if not member.seat and job_keys.lacks_key(job, member.presence):
+        if not member.seat and job_keys.lacks_key(job, member.record):
             return WrongKey("its snapshots need another key than this agent has")
         exclusion = None if self._idles_when_excluded else member.exclusion
-        must_be_recreated = member.presence.first_round < job.fresh_from
+        must_be_recreated = member.record.first_round < job.fresh_from
         return job.verdict or exclusion or (Recreate(job.ruling) if must_be_recreated else None)
 
     def _must_get_ready(self) -> bool:
-        return self._member.presence.ready_for < self._member.job.live_round
+        return self._member.record.ready_for < self._member.job.live_round
 
     def _seat_to_start(self) -> Seat | None:
         job = self._member.job
@@ -189,7 +193,7 @@ class Agent:
 
     def _has_work(self) -> object:
         member = self._member
-        exclusion_has_changed = bool(member.exclusion) != member.presence.needs_check
+        exclusion_has_changed = bool(member.exclusion) != member.record.needs_check
         return (
             self._outcome()
             or exclusion_has_changed
@@ -200,8 +204,8 @@ class Agent:
 
     async def _get_ready(self) -> None:
         member = self._member
-        if not (member.seat and member.presence.ready_for):
-            await self._fitness.check()
+        if not (member.seat and member.record.ready_for):
+            await self._health_checks.check()
         await self._code.check()
         await self._confirm_idle()
 
@@ -240,12 +244,12 @@ class Agent:
         """Return whether those that had to go are gone. If not, the node is unfit."""
         stopping = self._launcher.stop_parked(unless_in)
         if not (all_gone := await race(stopping, self._stop_waiting_to_leave(0))):
-            self._fitness.declare_unfit(_UNKILLABLE)
+            self._health_checks.declare_unfit(_UNKILLABLE)
         return all_gone
 
     async def _run_round(self, job: Job, seat: Seat) -> None:
         self._last_started = job.round
-        endings: asyncio.Queue[Ending | None] = asyncio.Queue()
+        endings: asyncio.Queue[WorkerExit | None] = asyncio.Queue()
         self._checker.begin_round()
         env = self._monitor.begin_round()
         await (self._round_store.serve() if seat.number == 0 else self._round_store.retire())
@@ -282,10 +286,10 @@ class Agent:
             fault = worst([fault, logged] if fault else [logged])
             self._member.update_report(job.round, fault=fault)
         if not all_gone:
-            self._fitness.declare_unfit(_UNKILLABLE)
+            self._health_checks.declare_unfit(_UNKILLABLE)
         # After a hang any node may be the broken one, as its workers need not have failed.
         elif (fault or self._may_have_hung(job.round)) and not self._outcome():
-            await race(self._fitness.check(), self._member.changed.until(self._outcome))
+            await race(self._health_checks.check(), self._member.changed.until(self._outcome))
 
     async def _until_stopped(self, round_: int) -> None:
         member = self._member
@@ -362,7 +366,7 @@ class Agent:
         return number, grace
 
     async def _report_endings(
-        self, round_: int, seat: Seat, endings: asyncio.Queue[Ending | None]
+        self, round_: int, seat: Seat, endings: asyncio.Queue[WorkerExit | None]
     ) -> Fault | None:
         """Report on each worker as it ends. Return the gravest of their faults."""
         member = self._member
@@ -375,7 +379,7 @@ class Agent:
                 finished += 1
                 if ending.rank == 0 and not faults and self._policy.success == "rank0":
                     member.update_report(round_, rank0_finished=True)
-                if finished == member.job.terms.workers_per_seat:
+                if finished == member.job.spec.workers_per_seat:
                     log.info("this agent's workers have finished.")
                     work = self._monitor.work_log.finished
                     member.update_report(round_, finished=True, work=work)
@@ -385,7 +389,7 @@ class Agent:
                 member.update_report(round_, fault=worst(faults))
         return worst(faults)
 
-    def _with_traceback(self, ending: Ending) -> Ending:
+    def _with_traceback(self, ending: WorkerExit) -> WorkerExit:
         """The end of a worker's output may lack the start of a long error. Its probe has that."""
         if ending.exit_code != 1 or not (uncaught := self._monitor.uncaught(ending.rank)):
             return ending
@@ -401,7 +405,7 @@ class Agent:
             restarts=job.restarts,
             max_restarts=UNLIMITED_RESTARTS if budget is None else budget,
             seat=seat.number,
-            size=job.terms.size,
+            size=job.spec.size,
             role_index=seat.role_index,
             role_size=job.role_sizes[seat.task.role],
             master=job.master,
@@ -411,7 +415,7 @@ class Agent:
             why_cold=resumes.why_cold(job),
             shortens_repeats=lambda: may_fail_early and not self._monitor.has_trained(),
             run=job.run,
-            address=self._member.presence.address,
+            address=self._member.record.address,
             shared_node=seat.node if job.state.shares_nodes else "",
             sources=seat.sources,
             resume_rules=resumes.rules(job),

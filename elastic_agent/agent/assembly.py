@@ -16,14 +16,14 @@ from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.scheduler import Scheduler
 from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.policy.rules import PolicyJudge
+from elastic_agent.policy.rules import ConfiguredPolicy
 from elastic_agent.workers import Launcher, Snapshots
 from rendezvous.arbiter.arbiter import ArbiterTask
 from rendezvous.arbiter.dispatch import Notify, Provider, deliver_events, serve_requests
-from rendezvous.arbiter.oom_queries import hold_inquiries
+from rendezvous.arbiter.oom_queries import run_oom_queries
 from rendezvous.member.round_store import RoundStore
 from rendezvous.participant import Connections, Participant
-from rendezvous.records import Task, Terms
+from rendezvous.records import JobSpec, Task
 from rendezvous.settings import JoinRequest
 
 
@@ -32,7 +32,7 @@ def assemble(
     connections: Connections,
     *,
     task: Task,
-    terms: Terms,
+    spec: JobSpec,
     policy: RestartPolicy,
     launcher: Launcher,
     round_store: RoundStore,
@@ -55,7 +55,7 @@ def assemble(
     if provider:
         arbiter_tasks.append(partial(serve_requests, provider))
     if scheduler:
-        arbiter_tasks.append(partial(hold_inquiries, scheduler.out_of_memory))
+        arbiter_tasks.append(partial(run_oom_queries, scheduler.out_of_memory))
     if allocation:
         arbiter_tasks.append(allocation.watch_nodes)
     if notify:
@@ -64,12 +64,12 @@ def assemble(
         request,
         connections,
         task=task,
-        terms=terms,
+        spec=spec,
         arguments=arguments,
-        judge=PolicyJudge(
+        policy=ConfiguredPolicy(
             policy,
             provider_name,
-            inquires=scheduler is not None,
+            queries_oom=scheduler is not None,
             allocated=allocation.agents if allocation else 0,
             requeues=bool(allocation and allocation.is_managed),
         ),

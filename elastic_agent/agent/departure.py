@@ -134,7 +134,7 @@ class Departure:
         member = self._member
 
         def is_awaited() -> bool:
-            return member.presence.ready_for < member.job.live_round
+            return member.record.ready_for < member.job.live_round
 
         while not is_over():
             if is_awaited():

@@ -16,7 +16,7 @@ SPARE_CHECK_EVERY = 300.0
 FAILED_CHECK_EVERY = 3.0
 
 
-class Fitness:
+class HealthChecks:
     def __init__(self, member: Member, check: Callable[[], Awaitable[str | None]] | None) -> None:
         """`check` returns why the node is unfit, if it is."""
         self._member, self._check = member, check
@@ -26,29 +26,29 @@ class Fitness:
         """Have the node excluded, for a fault that cannot pass."""
         log.error("this node is unfit: %s.", problem)
         if not self._member.exclusion:
-            self._member.update_presence(unfit=problem, failing_since=None)
+            self._member.update_record(unfit=problem, failing_since=None)
 
     def note_exclusion(self) -> None:
         """Withdraw `unfit` once the node is excluded, or it would undo a later revival."""
         if self._member.exclusion:
-            self._member.update_presence(unfit=None, failing_since=None, needs_check=True)
+            self._member.update_record(unfit=None, failing_since=None, needs_check=True)
 
     @property
     def was_revived(self) -> bool:
-        return self._member.presence.needs_check and not self._member.exclusion
+        return self._member.record.needs_check and not self._member.exclusion
 
     async def check_after_revival(self) -> None:
         await self.check()
-        self._member.update_presence(needs_check=False)
+        self._member.update_record(needs_check=False)
 
     async def check(self) -> None:
         """Run a check that the next round waits for."""
         if self._can_check:
-            self._member.update_presence(checking=True)
+            self._member.update_record(checking=True)
             try:
                 await self._check_once()
             finally:
-                self._member.update_presence(checking=False)
+                self._member.update_record(checking=False)
 
     async def keep_checking(self) -> None:
         """Run the checks of an agent that has no workers, until cancelled."""
@@ -62,11 +62,11 @@ class Fitness:
 
     @property
     def _is_failing(self) -> bool:
-        return self._member.presence.failing_since is not None
+        return self._member.record.failing_since is not None
 
     @property
     def _can_check(self) -> bool:
-        is_unfit_for_good = self._member.presence.unfit and not self._is_failing
+        is_unfit_for_good = self._member.record.unfit and not self._is_failing
         return bool(self._check) and not is_unfit_for_good and not self._member.exclusion
 
     @property
@@ -77,7 +77,7 @@ class Fitness:
 
     @property
     def _is_asked(self) -> bool:
-        return (self._member.presence.checked or 0) < self._last_order
+        return (self._member.record.checked or 0) < self._last_order
 
     async def _check_once(self) -> None:
         assert self._check
@@ -88,12 +88,12 @@ class Fitness:
         if problem is None:
             if self._is_failing:
                 log.info("this node's health check passes again.")
-            member.update_presence(checked=began, unfit=None, failing_since=None)
+            member.update_record(checked=began, unfit=None, failing_since=None)
             return
         if not self._is_failing or order != self._failing_from[0]:
             self._failing_from = order, now()
         if not self._is_failing:
             log.error("this node is unfit: %s.", problem)
-            member.update_presence(unfit=problem, failing_since=member.job.serial)
+            member.update_record(unfit=problem, failing_since=member.job.serial)
         is_lasting = now() - self._failing_from[1] >= health.PATIENCE
-        member.update_presence(checked=began, keeps_failing=is_lasting)
+        member.update_record(checked=began, keeps_failing=is_lasting)

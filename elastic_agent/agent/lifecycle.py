@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from elastic_agent.agent.agent import Agent, Misfit, Outcome, Recreate, Signalled
-from elastic_agent.platforms.allocation import Parting
+from elastic_agent.platforms.allocation import ExitContext
 from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.core import replacements
 from rendezvous.member.member import Member
 from rendezvous.participant import Participant
 from rendezvous.records import Delivered, Event, Job, Request, Verdict
-from rendezvous.store import Snapshot, StoreError, read_until
+from rendezvous.store import ReadResult, StoreError, read_until
 from rendezvous.util.aio import forever, race, within
 from rendezvous.util.optional import optional, warning_on_failure
 
@@ -38,7 +38,9 @@ class AgentResult:
     events: tuple[Event, ...] = ()  # the job's last events, for the final report
     is_replay: bool = False  # the run had ended before this agent came
     rejoins: bool = False  # the job is not where this agent left it: see `Member.displaced`
-    parting: Parting | None = None  # None unless it was a member of the present run to its end
+    exit_context: ExitContext | None = (
+        None  # None unless it was a member of the present run to its end
+    )
 
 
 class Lifecycle:
@@ -81,10 +83,10 @@ class Lifecycle:
 
     async def _remove_stuck_agents(self) -> None:
         """With no etcd there is no arbiter to do it, and the first node's agent may be stuck."""
-        succession = self._participant.succession
-        while self._scheduler and succession:
+        failover = self._participant.failover
+        while self._scheduler and failover:
             await asyncio.sleep(self.member.timing.node_lost / 2)
-            if succession.is_stranded:
+            if failover.is_stranded:
                 with warning_on_failure("removing the agents of dead nodes"):
                     await self._scheduler.remove_stuck_agents()
         await forever()
@@ -98,7 +100,7 @@ class Lifecycle:
             )
         job, was_arbiter = member.job, member.is_arbiter
         result = await self._wind_up(outcome)
-        parting = Parting(
+        exit_context = ExitContext(
             verdict=job.verdict,
             end=job.allocation_end
             or (None if job.verdict else self.agent.departure.allocation_end),
@@ -107,13 +109,13 @@ class Lifecycle:
             was_signalled=self.agent.departure.was_signalled,
             began_at_step_0=job.state.first_step == 0,
         )
-        return replace(result, parting=parting)
+        return replace(result, exit_context=exit_context)
 
     async def _wind_up(self, outcome: Outcome) -> AgentResult:
         member = self.member
         if not isinstance(outcome, Verdict):
             if self._has_provider and not isinstance(outcome, Signalled | Misfit):
-                name = replacements.ALL if isinstance(outcome, Recreate) else member.presence.agent
+                name = replacements.ALL if isinstance(outcome, Recreate) else member.record.agent
                 await race(within(PROVIDER_WAIT, self._request_served(name)), self._signalled())
             if member.is_arbiter:
                 await within(LEAVER_EVENTS_WAIT, self._events_delivered())
@@ -129,7 +131,7 @@ class Lifecycle:
     async def _events_delivered(self) -> None:
         member, key = self.member, self.member.keys.delivered
 
-        def is_done(found: Snapshot) -> bool:
+        def is_done(found: ReadResult) -> bool:
             return (
                 found.readable(key, Delivered) or Delivered(events=0)
             ).events >= member.job.events
@@ -140,7 +142,7 @@ class Lifecycle:
     async def _request_served(self, name: str) -> None:
         keys = self.member.keys
 
-        def is_over(found: Snapshot) -> bool:
+        def is_over(found: ReadResult) -> bool:
             request = found.readable(keys.request(name), Request)
             return bool(request and request.done) or keys.provider_problem in found.entries
 

@@ -36,7 +36,7 @@ class LinkTests:
         self._member, self._network = member, network
         self._last_taken: NetworkTest | None = None
         if network:
-            member.update_presence(tests_links=True)
+            member.update_record(tests_links=True)
 
     @property
     def due(self) -> NetworkTest | None:
@@ -54,7 +54,7 @@ class LinkTests:
                 if problem := problems.get(partner.agent):
                     log.warning("the link to %s has failed its test: %s.", partner.address, problem)
             is_only_witness = bool(order.backend) and not transports
-            self._member.update_presence(
+            self._member.update_record(
                 links=Links(test=order.number, problems=problems, is_only_witness=is_only_witness)
             )
         self._last_taken = order
@@ -73,6 +73,6 @@ class LinkTests:
     @retry_until_answered
     async def _partners(self, order: NetworkTest) -> Sequence[Partner]:
         member = self._member
-        key = member.keys.partners(member.presence.agent)
+        key = member.keys.partners(member.record.agent)
         listed = (await member.store.read(key)).readable(key, Partners)
         return listed.partners if listed and listed.test == order.number else ()

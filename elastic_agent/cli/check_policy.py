@@ -8,10 +8,10 @@ from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy import values
 from elastic_agent.policy.mistakes import Mistake
 from elastic_agent.policy.model import RestartPolicy, as_written
-from elastic_agent.policy.rules import PolicyJudge
-from elastic_agent.workers import Ending
+from elastic_agent.policy.rules import ConfiguredPolicy
+from elastic_agent.workers import WorkerExit
 from rendezvous.errors import UsageError
-from rendezvous.records import Fault, Tally
+from rendezvous.records import Fault, RestartCounters
 from rendezvous.util.text import printable
 
 _TAIL = 64 * 1024  # bytes
@@ -60,10 +60,10 @@ def _as_yaml(policy: RestartPolicy) -> str:
     )
 
 
-def _ending(args: argparse.Namespace) -> Ending:
+def _ending(args: argparse.Namespace) -> WorkerExit:
     signal = _option("--signal", args.signal, values.signal_number)
     exit_code = _option("--exit-code", args.exit_code, values.exit_code)
-    return Ending(
+    return WorkerExit(
         rank=0,
         local_rank=0,
         exit_code=None if signal else exit_code or 1,
@@ -97,18 +97,18 @@ def _tail(path: str) -> str:
     return tail.decode(errors="replace")
 
 
-def _trial(policy: RestartPolicy, ending: Ending) -> str:
+def _trial(policy: RestartPolicy, ending: WorkerExit) -> str:
     fault = diagnose(ending, (), policy, agent="", node="a node", seat=0)
     assert fault, "a worker that dies by itself has a fault"
-    judge = PolicyJudge(policy)
-    choice = judge.choose(fault)
+    rules = ConfiguredPolicy(policy)
+    choice = rules.choose(fault)
     facts = {
         "failure": str(fault),
         "cause": fault.kind + _remark(fault),
         "matches": choice.title or "no rule, so the default applies",
         "action": choice.action,
-        "node": "excluded" if judge.excludes(fault) else "not excluded",
-        "outcome": judge.rule(fault, Tally(), round_lasted=0).sentence,
+        "node": "excluded" if rules.excludes(fault) else "not excluded",
+        "outcome": rules.decide_restart(fault, RestartCounters(), round_lasted=0).sentence,
     }
     return "\n".join(f"{name + ':':9}{text}" for name, text in facts.items())
 

@@ -6,7 +6,7 @@ from elastic_agent.client.views import Json, View
 from rendezvous.core.account import ledger
 from rendezvous.errors import RecordError, ResilientError
 from rendezvous.keys import Keys
-from rendezvous.records import Presence, SharedExclusion
+from rendezvous.records import AgentRecord, SharedExclusion
 from rendezvous.store import Delete, Store
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ async def shared_exclusions(store: Store, keys: Keys) -> list[Json]:
 
 def has_ended(view: View) -> bool:
     """An agent that is still registered would put the job's record back."""
-    return not view.roster.all(Presence)
+    return not view.roster.all(AgentRecord)
 
 
 def idle_for(view: View, now: float) -> float:

@@ -16,7 +16,7 @@ from rendezvous.archive import ArchivedRun, RunSummary, summaries_in
 from rendezvous.errors import RecordError, ResilientError
 from rendezvous.keys import Keys
 from rendezvous.options import parse_conf
-from rendezvous.records import Election, Job, Presence
+from rendezvous.records import AgentRecord, Election, Job
 from rendezvous.settings import Settings, etcd_settings
 from rendezvous.store import ForeignServerError, RefusedError, Store, StoreError, read_until
 from rendezvous.util.aio import within
@@ -54,7 +54,7 @@ async def read_view(store: Store, keys: Keys) -> View | None:
     roster = Roster(store, keys)
     await roster.load()
     job = roster.one(Job)
-    if job and not job.verdict and roster.all(Presence) and not roster.one(Election):
+    if job and not job.verdict and roster.all(AgentRecord) and not roster.one(Election):
         await within(ELECTION_WAIT, read_until(store, keys.election, wanted=lambda f: f.entries))
         await roster.load()
     if keys.job in roster.unreadable:

@@ -76,7 +76,7 @@ def status(view: View) -> Json:
     election, problem = roster.one(Election), roster.one(ProviderProblem)
     arbiter = gang.members.get(election.agent) if election else None
     spares = (m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m))
-    progress, budget = gang.progress, job.terms.policy.get("max_restarts", "")
+    progress, budget = gang.progress, job.spec.policy.get("max_restarts", "")
     state = job.state if job.verdict else snapshots.latest_state(gang)
     reported = snapshots.reached(gang)
     # After a verdict the agents leave, and what is left of their reports may be behind the record.
@@ -84,18 +84,18 @@ def status(view: View) -> Json:
     return {
         "job": view.job_id,
         "run": job.run,
-        "version": job.terms.version,
+        "version": job.spec.version,
         "phase": view.phase,
         "round": job.round,
         "restarts": job.restarts,
-        "budget_used": job.tally.budget_used,
+        "budget_used": job.counters.budget_used,
         "budget": int(budget) if budget.isdecimal() else None,
-        "size": job.terms.size,
+        "size": job.spec.size,
         "reason": job.reason,
         "waiting_for": (roster.one(WaitReason) or WaitReason()).note if arbiter else "",
         "arbiter": arbiter.node if arbiter else None,
         "progress": {
-            "stalled": job.quiet,
+            "stalled": job.is_stalled,
             "collectives": progress.collectives if progress else None,
             "step": step or None,
             "time": progress.time if progress else None,

@@ -35,9 +35,9 @@ class RequeueFile:
     def save(self, files: Files) -> None:
         try:
             # Only the user can read a temporary file.
-            with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as draft:
-                json.dump(transfer.to_json(files), draft)
-            os.replace(draft.name, self._path)
+            with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as pending:
+                json.dump(transfer.to_json(files), pending)
+            os.replace(pending.name, self._path)
         except OSError as error:
             log.warning("a requeue would run the files as they are then: %s.", error)
 

@@ -23,7 +23,7 @@ class CodeVersions:
         self._changed: list[str] = []
         self._modules = 0  # how many the job's origin had when this agent last caught up
         self._for_requeue: Files | None = None
-        member.update_presence(code=HeldCode(port=access.port))
+        member.update_record(code=HeldCode(port=access.port))
 
     @property
     def current(self) -> Files | None:
@@ -85,7 +85,7 @@ class CodeVersions:
         for number in self._versions.keys() - needed:
             del self._versions[number]
         self._take_news()
-        origin = version and version.origin_of(self._member.presence.task)
+        origin = version and version.origin_of(self._member.record.task)
         if version and origin and self._is_behind(origin):
             await self._obtain(job, version, origin)
             await self._compare()
@@ -172,5 +172,5 @@ class CodeVersions:
                 source=files.source.digest, configuration=files.configuration.digest
             )
             held = held.replace(digests=digests)
-        if held != member.presence.code:
-            member.update_presence(code=held)
+        if held != member.record.code:
+            member.update_record(code=held)

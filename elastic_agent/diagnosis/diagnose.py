@@ -12,7 +12,7 @@ from elastic_agent.diagnosis.output import Error, Line
 from elastic_agent.diagnosis.signatures import Finding
 from elastic_agent.policy import patterns
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.workers import Ending, FailedCollective
+from elastic_agent.workers import FailedCollective, WorkerExit
 from rendezvous.records import Cause, Fault
 from rendezvous.util.text import abridged, printable, shortened
 
@@ -51,7 +51,7 @@ _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
 
 def diagnose(
-    ending: Ending,
+    ending: WorkerExit,
     kernel_lines: Sequence[str],
     policy: RestartPolicy,
     *,
@@ -179,7 +179,7 @@ def _of_bad_arguments(stderr: Sequence[Line]) -> Finding | None:
     return refusal and Finding("user_code", refusal["line"])
 
 
-def _has_left_pdb(ending: Ending, finding: Finding) -> bool:
+def _has_left_pdb(ending: WorkerExit, finding: Finding) -> bool:
     """A debugger that was entered after an exception leaves no trace but its prompt."""
     is_at_prompt = ending.exit_code == 1 and _PDB_PROMPT.search(ending.stdout[-200:])
     return not ending.stopped and bool(finding.line.startswith("bdb.BdbQuit") or is_at_prompt)

@@ -8,11 +8,11 @@ from functools import partial
 from elastic_agent.embedded_etcd.supervisor import Fill
 from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.embedded.job_copy import JobCopy
-from rendezvous.embedded.locator import Location
+from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import ProviderError
 from rendezvous.records import Job
 from rendezvous.settings import Settings
-from rendezvous.store import Snapshot, StoreError, read_until
+from rendezvous.store import ReadResult, StoreError, read_until
 from rendezvous.util.aio import race, within
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Copies:
         try:
             copy, settings = await self._scheduler.load_copy(), self._settings
             ours = (settings.job_id, settings.submission)
-            if copy is None or (copy.job_id, copy.job.terms.submission) != ours:
+            if copy is None or (copy.job_id, copy.job.spec.submission) != ours:
                 return None
             if copy.job.verdict and self._handle and copy.saved_by == self._handle:
                 return None  # This container has had the verdict, and launches the job again.
@@ -45,16 +45,16 @@ class Copies:
         log.info("the etcd begins with the scheduler's copy of round %d.", copy.job.round)
         return partial(copy.write, keys=self._keys, ended=ended)
 
-    async def keep_current(self, location: Location) -> None:
+    async def keep_current(self, locator: EtcdLocator) -> None:
         """Until cancelled, save each stage of the job for as long as this agent runs its etcd."""
 
-        def stage_of(found: Snapshot) -> object:
+        def stage_of(found: ReadResult) -> object:
             job = found.readable(self._keys.job, Job)
             return job and job.tasks and not job.restoring and (job.run, job.stage, job.exclusions)
 
-        async def next_stage(after: object) -> Snapshot:
+        async def next_stage(after: object) -> ReadResult:
             return await read_until(
-                location.store,
+                locator.store,
                 self._keys.job,
                 wanted=lambda found: stage_of(found) and stage_of(found) != after,
             )
@@ -64,26 +64,26 @@ class Copies:
             while True:
                 await within(SAVE_EVERY, next_stage(saved))
                 found = await next_stage(None)
-                if await self._save(location, is_suspended=False):
+                if await self._save(locator, is_suspended=False):
                     saved = stage_of(found)
                 else:
                     await asyncio.sleep(RETRY_AFTER)
 
         while True:
-            await location.changed.until(lambda: location.runs_etcd)
-            await race(save_each_stage(), location.changed.until(lambda: not location.runs_etcd))
+            await locator.changed.until(lambda: locator.runs_etcd)
+            await race(save_each_stage(), locator.changed.until(lambda: not locator.runs_etcd))
 
-    async def save_last(self, location: Location) -> None:
+    async def save_last(self, locator: EtcdLocator) -> None:
         async def save() -> None:
             with contextlib.suppress(ProviderError):
-                await self._save(location, is_suspended=await self._scheduler.is_suspended())
+                await self._save(locator, is_suspended=await self._scheduler.is_suspended())
 
         await within(LAST_SAVE_WAIT, save())
 
-    async def _save(self, location: Location, *, is_suspended: bool) -> bool:
+    async def _save(self, locator: EtcdLocator, *, is_suspended: bool) -> bool:
         async with self._saving:  # or an earlier copy could arrive after a later one
             try:
-                copy = await JobCopy.read(location.store, self._keys, is_suspended=is_suspended)
+                copy = await JobCopy.read(locator.store, self._keys, is_suspended=is_suspended)
                 if copy and copy.job.tasks:
                     await self._scheduler.save_copy(copy.replace(saved_by=self._handle))
             except StoreError:

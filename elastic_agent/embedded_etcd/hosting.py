@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator
 
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD
 from elastic_agent.embedded_etcd.copies import Copies
-from elastic_agent.embedded_etcd.local_host import LocalSite
+from elastic_agent.embedded_etcd.local_host import LocalEtcdHost
 from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.agent_port import AgentPort
 from rendezvous.core.timing import Timing
-from rendezvous.embedded.locator import Location
+from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.keys import Keys
 from rendezvous.records import Job
 from rendezvous.settings import JoinRequest
-from rendezvous.store import Snapshot, Store, read_until, retry_until_answered
+from rendezvous.store import ReadResult, Store, read_until, retry_until_answered
 from rendezvous.util.aio import forever, race, within
 from rendezvous.util.optional import optional
 
@@ -31,7 +31,7 @@ async def hosting(
     agent_port: AgentPort | None,
     node_lost: float,
     scheduler: Scheduler | None,
-) -> AsyncIterator[Location | None]:
+) -> AsyncIterator[EtcdLocator | None]:
     """Yield None if the job's etcd is not an embedded one."""
     settings = request.settings
     if not (settings.is_embedded and agent_port):
@@ -46,29 +46,29 @@ async def hosting(
     call_timeout = Timing(request.size, node_lost).call_timeout
     copies = Copies(scheduler, settings, request.handle) if scheduler else None
     first_contents = copies.first_contents if copies else None
-    site = LocalSite(settings, agent_port, call_timeout, first_contents)
-    if not (site.can_run_etcd or request.hosts_etcd):
+    etcd_host = LocalEtcdHost(settings, agent_port, call_timeout, first_contents)
+    if not (etcd_host.can_run_etcd or request.hosts_etcd):
         log.warning("this agent could not take over: it has no `etcd`. %s", HOW_TO_GET_ETCD)
-    location = Location(request, site)
+    locator = EtcdLocator(request, etcd_host)
     copying = (
-        optional("copying the job's record", copies.keep_current(location)) if copies else forever()
+        optional("copying the job's record", copies.keep_current(locator)) if copies else forever()
     )
-    task = asyncio.create_task(race(location.run(), copying))
+    task = asyncio.create_task(race(locator.run(), copying))
     try:
         if request.hosts_etcd:
-            await race(asyncio.shield(task), site.is_settled.wait())
-        yield location
-        if location.runs_etcd:
-            await within(VERDICT_WAIT, _wait_for_other_agents(location.store, settings.keys))
+            await race(asyncio.shield(task), etcd_host.is_settled.wait())
+        yield locator
+        if locator.runs_etcd:
+            await within(VERDICT_WAIT, _wait_for_other_agents(locator.store, settings.keys))
             if copies:
-                await copies.save_last(location)
+                await copies.save_last(locator)
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
 
 
 async def _wait_for_other_agents(store: Store, keys: Keys) -> None:
-    def is_decided(found: Snapshot) -> bool:
+    def is_decided(found: ReadResult) -> bool:
         job = found.readable(keys.job, Job)
         return not (job and job.phase == "restarting")
 

@@ -1,4 +1,4 @@
-"""This machine's part in an embedded etcd: the `Site` with real processes and ports."""
+"""This machine's part in an embedded etcd: the `EtcdHost` with real processes and ports."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 TRY_PORT_EVERY = 0.25
 
 
-class LocalSite(PeerCalls):
+class LocalEtcdHost(PeerCalls):
     def __init__(
         self,
         settings: Settings,

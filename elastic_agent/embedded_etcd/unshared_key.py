@@ -7,8 +7,8 @@ In any other case a caller with another key changes nothing, because that may be
 import asyncio
 import contextlib
 
-from elastic_agent.embedded_etcd.local_host import LocalSite
-from rendezvous.embedded.locator import Location
+from elastic_agent.embedded_etcd.local_host import LocalEtcdHost
+from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import UsageError
 from rendezvous.records import Job
 from rendezvous.settings import Settings
@@ -21,17 +21,17 @@ LOOK_EVERY = 0.5
 PEERS_WAIT = 5.0
 
 
-async def stop_if_key_is_unshared(location: Location | None, settings: Settings) -> None:
+async def stop_if_key_is_unshared(locator: EtcdLocator | None, settings: Settings) -> None:
     """Raise `UsageError`, or run until cancelled."""
-    if not (location and isinstance(location.site, LocalSite) and settings.key.is_new):
+    if not (locator and isinstance(locator.etcd_host, LocalEtcdHost) and settings.key.is_new):
         await forever()
         return
-    while OTHER_KEY_NOTICE not in location.site.first_etcd_output():
+    while OTHER_KEY_NOTICE not in locator.etcd_host.first_etcd_output():
         await asyncio.sleep(LOOK_EVERY)
     await asyncio.sleep(PEERS_WAIT)
     with contextlib.suppress(StoreError):
         keys = settings.keys
-        found = await location.store.read(keys.job, keys.members, limit=2)
+        found = await locator.store.read(keys.job, keys.members, limit=2)
         job = found.readable(keys.job, Job)
         if job and not job.tasks and len(found.under(keys.members)) < 2:
             raise UsageError(

@@ -10,7 +10,7 @@ from elastic_agent.health.gpu_addresses import visible_gpu_addresses
 from elastic_agent.health.kernel_log import KernelLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.command import run_command
-from elastic_agent.workers import Ending
+from elastic_agent.workers import WorkerExit
 from rendezvous.records import Fault, Seat
 
 
@@ -25,7 +25,7 @@ class LocalNodeChecker:
     def begin_round(self) -> None:
         self._kernel.mark()
 
-    async def diagnose(self, ending: Ending, seat: Seat) -> Fault | None:
+    async def diagnose(self, ending: WorkerExit, seat: Seat) -> Fault | None:
         return await asyncio.to_thread(
             diagnose,
             ending,

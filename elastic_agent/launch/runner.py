@@ -44,18 +44,18 @@ from elastic_agent.reporting.job_log import log_job
 from elastic_agent.reporting.notifier import notify
 from elastic_agent.workers import Launcher
 from elastic_agent.workers.launcher import ProcessLauncher
-from elastic_agent.workers.snapshot_server import HolderProcess
+from elastic_agent.workers.snapshot_server import SnapshotServerProcess
 from elastic_agent.workers.survivors import Survivors
 from elastic_agent.workers.tracebacks import Tracebacks
 from elastic_agent.workers.warm.warmer import Warmer
 from rendezvous.agent_port import AgentPort
 from rendezvous.core import arguments
-from rendezvous.embedded.locator import Location
+from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.round_store import TcpRoundStore
 from rendezvous.participant import connect
-from rendezvous.records import Exclusion, Job, Terms
+from rendezvous.records import Exclusion, Job, JobSpec
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import race
 from rendezvous.util.text import signal_name
@@ -96,23 +96,27 @@ def run_agent(config: AgentConfig) -> RunResult:
         stock_store=config.request.stock_store,
     )
     # If rank 0's end is the job's, the other ranks need never end, and so never join a last save.
-    patience = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
-    holder = HolderProcess(config.group.spec.local_world_size, request.settings, patience)
+    timeout = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
+    snapshot_server = SnapshotServerProcess(
+        config.group.spec.local_world_size, request.settings, timeout
+    )
     with contextlib.ExitStack() as stack:
         if platform.fallback_output:
             stack.enter_context(diverting_stalled_console(platform.fallback_output))
         # A requeue ends this process, so it comes after all output has been written.
         at_last = stack.enter_context(contextlib.ExitStack())
         stack.callback(processes.close)
-        launcher = GroupUpdater(Survivors(processes, holder, is_own_error), config.group)
-        ended = asyncio.run(_Runner(config, launcher, holder, warmer, allocation).run())
-        if allocation and ended.parting:
-            at_last.callback(allocation.finish, ended.parting)
+        launcher = GroupUpdater(Survivors(processes, snapshot_server, is_own_error), config.group)
+        ended = asyncio.run(_Runner(config, launcher, snapshot_server, warmer, allocation).run())
+        if allocation and ended.exit_context:
+            at_last.callback(allocation.finish, ended.exit_context)
         result = _conclude(config, ended, processes.tracebacks)
         if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
             result.return_values = processes.return_values
         # A slow reader of the output must hold up neither a requeue nor the answer to a signal.
-        if not (ended.parting and (ended.parting.end or ended.parting.was_signalled)):
+        if not (
+            ended.exit_context and (ended.exit_context.end or ended.exit_context.was_signalled)
+        ):
             drain_all()
         return result
 
@@ -122,14 +126,14 @@ class _Runner:
         self,
         config: AgentConfig,
         launcher: Launcher,
-        holder: HolderProcess,
+        snapshot_server: SnapshotServerProcess,
         warmer: Warmer | None,
         allocation: Allocation | None,
     ) -> None:
         """A mistake in the configuration is raised here, before anything is started."""
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
-        self._holder, self._allocation = holder, allocation
+        self._snapshot_server, self._allocation = snapshot_server, allocation
         self._provider = config.platform.provider(policy, request)
         self._scheduler = config.platform.scheduler(request.settings)
         self._signals = stop_signals(
@@ -142,7 +146,7 @@ class _Runner:
             self._requeue_file = RequeueFile(path, is_requeued=bool(platform.requeues))
         # A run in a store in memory is never met again, so nobody would compare its files.
         files = self._working_copy.read() if request.settings.endpoints else None
-        self._terms = Terms(
+        self._spec = JobSpec(
             size=request.size,
             workers_per_seat=spec.local_world_size,
             version=VERSION,
@@ -163,37 +167,41 @@ class _Runner:
         with open_files.raised():
             async with (
                 opening as port,
-                hosting(request, port, node_lost, self._scheduler) as location,
+                hosting(request, port, node_lost, self._scheduler) as locator,
             ):
-                self._holder.agent_port = port
+                self._snapshot_server.agent_port = port
                 work: list[Awaitable[Any]] = [
-                    self._take_part(port, location),
-                    stop_if_key_is_unshared(location, settings),
+                    self._take_part(port, locator),
+                    stop_if_key_is_unshared(locator, settings),
                 ]
                 result: AgentResult = await race(*work)
-                parting = result.parting
-                is_over = parting and (not parting.end.requeue if parting.end else parting.verdict)
+                exit_context = result.exit_context
+                is_over = exit_context and (
+                    not exit_context.end.requeue if exit_context.end else exit_context.verdict
+                )
                 if is_over and self._requeue_file:
                     self._requeue_file.remove()
                 return result
 
-    async def _take_part(self, port: AgentPort | None, location: Location | None) -> AgentResult:
-        while (result := await self._join_and_run(port, location)).rejoins:
+    async def _take_part(self, port: AgentPort | None, locator: EtcdLocator | None) -> AgentResult:
+        while (result := await self._join_and_run(port, locator)).rejoins:
             log.warning("the job has gone on without this agent, which joins it again.")
         return result
 
-    async def _join_and_run(self, port: AgentPort | None, location: Location | None) -> AgentResult:
+    async def _join_and_run(
+        self, port: AgentPort | None, locator: EtcdLocator | None
+    ) -> AgentResult:
         request, policy, platform = self._config.request, self._config.policy, self._config.platform
         settings = request.settings
         async with contextlib.AsyncExitStack() as stack:
             connections = await stack.enter_async_context(
-                connect(request, port, policy.timeouts.node_lost, location)
+                connect(request, port, policy.timeouts.node_lost, locator)
             )
-            probes = SocketProbes(self._terms.workers_per_seat)
+            probes = SocketProbes(self._spec.workers_per_seat)
             stack.enter_context(contextlib.closing(probes.server)).open()
             network = None
             if port:
-                workers = self._terms.workers_per_seat
+                workers = self._spec.workers_per_seat
                 secret = settings.key.derive("link tests", settings.keys.root)
                 network = TcpNetwork(connections.agent, workers, port, secret)
                 stack.enter_context(network.serving())
@@ -207,7 +215,7 @@ class _Runner:
             if port:
                 stack.enter_context(code.serving(port))
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
-            optional_tasks["reporting on the snapshots"] = self._holder.report
+            optional_tasks["reporting on the snapshots"] = self._snapshot_server.report
             if self._warmer:
                 optional_tasks["warm start"] = partial(self._warmer.run, probes, code.source_of)
             # With a store in memory, nobody could revive the node. A requeue could replace it.
@@ -216,7 +224,7 @@ class _Runner:
                 request,
                 connections,
                 task=self._task,
-                terms=self._terms,
+                spec=self._spec,
                 policy=policy,
                 launcher=self._launcher,
                 round_store=stack.enter_context(
@@ -226,7 +234,7 @@ class _Runner:
                 probes=probes,
                 code=code,
                 arguments=arguments_of(self._config.group.spec, settings.job_id),
-                snapshots=self._holder,
+                snapshots=self._snapshot_server,
                 network=network,
                 provider=self._provider,
                 provider_name=platform.provider_name(policy),
@@ -238,7 +246,7 @@ class _Runner:
             )
             stack.enter_context(signals_to(lifecycle.agent, self._signals))
             stack.enter_context(reaping_as_init())
-            stack.push_async_callback(self._holder.close)
+            stack.push_async_callback(self._snapshot_server.close)
             if self._warmer:
                 stack.push_async_callback(self._warmer.close_servers)
             return await lifecycle.run()

@@ -7,7 +7,7 @@ from torch.distributed.elastic.agent.server.api import WorkerGroup, WorkerState
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from elastic_agent.reporting import report
-from elastic_agent.workers import Assignment, Ending, Launcher, Workers
+from elastic_agent.workers import Assignment, Launcher, WorkerExit, Workers
 from rendezvous.records import Job
 
 
@@ -18,7 +18,9 @@ class GroupUpdater:
         self._launcher, self._group = launcher, group
         self.restarts: int | None = None  # of the last round that it started
 
-    async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
+    async def start(
+        self, assignment: Assignment, on_ending: Callable[[WorkerExit], None]
+    ) -> Workers:
         group: Any = self._group  # torch leaves its fields untyped
         each = group.spec.local_world_size
         self.restarts = assignment.restarts
@@ -38,7 +40,7 @@ class GroupUpdater:
 
 def failures_of(job: Job) -> dict[int, ProcessFailure]:
     """The cause of a failed job, by its rank, which may be on another node."""
-    cause, each = job.cause, job.terms.workers_per_seat
+    cause, each = job.cause, job.spec.workers_per_seat
     rank = 0 if cause is None else cause.seat * each if cause.rank is None else cause.rank
     code = 1 if cause is None else -cause.signal if cause.signal else cause.exit_code or 1
     failure = ProcessFailure(local_rank=rank % each, pid=0, exitcode=1, error_file="")

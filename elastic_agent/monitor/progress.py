@@ -97,7 +97,7 @@ class ProgressMonitor:
             s.replace(stack=s.stack[-_STACK_CHARACTERS:] if place < _STACKS_REPORTED else "")
             for place, s in enumerate(ranks)
         )
-        self._member.update_report(round_, standings=tuple(brief))
+        self._member.update_report(round_, rank_states=tuple(brief))
 
     async def _poll(self, round_: int, workers: Workers) -> None:
         started = looked = now()
@@ -125,7 +125,7 @@ class ProgressMonitor:
             if pace := meter.add(readings, now()):
                 self._member.update_report(round_, pace=pace)
 
-            limits = (self._hang or math.inf, hangs.QUIET_AFTER)
+            limits = (self._hang or math.inf, hangs.STALLED_AFTER)
             passed = max((limit for limit in limits if idle >= limit), default=0.0)
             news = (passed, bool(passed) and any(reading.has_joined for reading in readings))
             if news != said:
@@ -246,14 +246,14 @@ class ProgressMonitor:
     async def _log_when_quiet(self, workers: Workers) -> None:
         member = self._member
         while True:
-            await member.changed.until(lambda: member.job.quiet)
+            await member.changed.until(lambda: member.job.is_stalled)
             for rank_state in await self._rank_states(workers):
                 for line in [
                     f"rank {rank_state.rank} is {rank_state.state}:",
                     *rank_state.stack.split("\n"),
                 ]:
                     log.warning("%s", line)
-            await member.changed.until(lambda: not member.job.quiet)
+            await member.changed.until(lambda: not member.job.is_stalled)
 
     async def _rank_states(self, workers: Workers) -> list[RankState]:
         # A wrapper script may run several Pythons for one rank.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from elastic_agent.monitor.readings import Reading
-from rendezvous.core.hangs import QUIET_AFTER
+from rendezvous.core.hangs import STALLED_AFTER
 from rendezvous.records import Work
 
 # A script makes a few collectives while it still starts, such as a barrier before it loads a
@@ -96,7 +96,7 @@ class WorkLog:
         if not (is_starting or has_ended or any(reading.lingers for reading in readings)):
             self._busy += elapsed
         # With torch imported, a script that will never join looks like one that has yet to.
-        if is_starting and self._age < QUIET_AFTER:
+        if is_starting and self._age < STALLED_AFTER:
             self._imports_ended = None
         elif self._imports_ended is None and not has_ended:
             self._imports_ended = 0.0 if is_starting else self._age

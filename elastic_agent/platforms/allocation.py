@@ -10,7 +10,7 @@ from rendezvous.records import AllocationEnd, Exclusion, Verdict
 
 
 @dataclass(frozen=True)
-class Parting:
+class ExitContext:
     """What an agent knows when it leaves. Acting on that takes no store."""
 
     verdict: Verdict | None
@@ -43,5 +43,5 @@ class Allocation(Protocol):
     async def watch_nodes(self, leadership: Leadership) -> None:
         """The arbiter's task. It runs until cancelled."""
 
-    def finish(self, parting: Parting) -> None:
+    def finish(self, exit_context: ExitContext) -> None:
         """Requeue the job, or see to it that it ends. This blocks, and a signal may end it."""

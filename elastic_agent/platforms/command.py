@@ -32,9 +32,9 @@ class CommandProvider:
             "reason": request.reason,
             "avoid": list(self._avoided),
             "job": self._settings.job_id,
-            "submission": job.terms.submission,
+            "submission": job.spec.submission,
             "endpoint": ",".join(join_host_port(*one) for one in endpoints),
-            "size": job.terms.size,
+            "size": job.spec.size,
         }
         text = json.dumps(fields) + "\n"
         if problem := await run_command(self._argv, limit=COMMAND_LIMIT, stdin=text.encode()):

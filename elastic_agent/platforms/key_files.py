@@ -75,14 +75,14 @@ def _create(path: Path, text: str) -> bool:
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != os.geteuid():
         raise PermissionError("the folder belongs to another user")
-    with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
-        if os.fstat(draft.fileno()).st_mode & 0o077:
+    with tempfile.NamedTemporaryFile("w", dir=folder) as pending:
+        if os.fstat(pending.fileno()).st_mode & 0o077:
             raise PermissionError("this file system has no private files")
         # A job is often submitted from a Git repository.
         (folder / ".gitignore").write_text("*\n")
-        print(text, file=draft, flush=True)
-        os.fsync(draft.fileno())
+        print(text, file=pending, flush=True)
+        os.fsync(pending.fileno())
         with contextlib.suppress(FileExistsError):
-            os.link(draft.name, path)
+            os.link(pending.name, path)
             return True
     return False

@@ -27,7 +27,7 @@ class Platform:
 
     job_id: str | None = None  # for a job that was given no --rdzv-id
     submission: str | None = None  # tells one submission of a job from the next
-    queued_as = ""  # this and `requeues` are as in `Terms`
+    queued_as = ""  # this and `requeues` are as in `JobSpec`
     requeues = 0
     fallback_output: str | None = None  # a file, if what reads the agent's output may be lost
     # A provider has started this agent, with the command line of another.

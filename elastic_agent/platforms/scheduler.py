@@ -12,7 +12,7 @@ class Scheduler(Protocol):
 
     async def is_suspended(self) -> bool: ...
 
-    async def out_of_memory(self, seats: Sequence[Seat], patience: float) -> dict[str, str]:
+    async def out_of_memory(self, seats: Sequence[Seat], timeout: float) -> dict[str, str]:
         """The agents that were killed for that, with the evidence. Wait so long for news."""
 
     async def ended(self, seats: Sequence[Seat]) -> list[Seat]:

@@ -9,10 +9,10 @@ from elastic_agent.policy import outages, patterns
 from elastic_agent.policy.fields import Action, ProviderName
 from elastic_agent.policy.model import RestartPolicy, When, has_own_budget
 from elastic_agent.process import KILL_TIMEOUT
-from rendezvous.core.blame import has_culprit, wording
-from rendezvous.core.gang import Limits, Ruling
+from rendezvous.core.blame import fingerprint, has_culprit
+from rendezvous.core.gang import Limits, RestartDecision
 from rendezvous.core.suspects import STARTED
-from rendezvous.records import Fault, Tally
+from rendezvous.records import Fault, RestartCounters
 from rendezvous.util.text import counted, duration
 
 AUTO_JOIN = 1800.0
@@ -43,19 +43,19 @@ class Choice(NamedTuple):
     title: str = ""  # as a sentence names it
 
 
-class PolicyJudge:
+class ConfiguredPolicy:
     def __init__(
         self,
         policy: RestartPolicy,
         provider: ProviderName = "spares",
         *,
-        inquires: bool = False,
+        queries_oom: bool = False,
         allocated: int = 0,
         requeues: bool = False,
     ) -> None:
         """`allocated` is the size of the job's `Allocation`. A managed one `requeues`."""
         self._policy = policy
-        self._limits = replace(_limits_of(policy, provider), inquires=inquires)
+        self._limits = replace(_limits_of(policy, provider), queries_oom=queries_oom)
         if allocated:  # Nothing would start the first node's agent again.
             self._limits = replace(self._limits, allocated=allocated, waits_for_first_node=False)
         if requeues:
@@ -81,41 +81,46 @@ class PolicyJudge:
         is_this_nodes = has_culprit(fault) and (fault.kind == "hardware" or not fault.widespread)
         return is_this_nodes and self.choose(fault).action == "replace_node"
 
-    def rule(
+    def decide_restart(
         self,
         cause: Fault,
-        tally: Tally,
+        counters: RestartCounters,
         round_lasted: float,
         *,
         worked: float = 0.0,
         is_everywhere: bool = False,
         has_trained: bool = True,
-    ) -> Ruling:
+    ) -> RestartDecision:
         choice = self.choose(cause)
-        tally = _remember_work(cause, self._remember(cause, tally, round_lasted), worked)
-        tally = _remember_outage(cause, tally, worked)
-        if refusal := self._why_not_restart(cause, choice, tally, has_trained):
-            return Ruling(False, refusal, tally, choice.rule)
+        counters = _remember_work(cause, self._remember(cause, counters, round_lasted), worked)
+        counters = _remember_outage(cause, counters, worked)
+        if refusal := self._why_not_restart(cause, choice, counters, has_trained):
+            return RestartDecision(False, refusal, counters, choice.rule)
 
         # A preemption says nothing about whether the next round will last.
         is_setback = cause.kind != "preempted"
-        tally = tally.replace(
-            budget_used=tally.budget_used + choice.counts, in_a_row=tally.in_a_row + is_setback
+        counters = counters.replace(
+            budget_used=counters.budget_used + choice.counts,
+            in_a_row=counters.in_a_row + is_setback,
         )
-        pause = self._backoff(cause, tally, is_everywhere) if is_setback else 0.0
-        sentence = self._announce(choice, tally, pause)
-        return Ruling(True, sentence, tally, choice.rule, pause, choice.action == "recreate_all")
+        pause = self._backoff(cause, counters, is_everywhere) if is_setback else 0.0
+        sentence = self._announce(choice, counters, pause)
+        return RestartDecision(
+            True, sentence, counters, choice.rule, pause, choice.action == "recreate_all"
+        )
 
-    def _remember(self, cause: Fault, tally: Tally, round_lasted: float) -> Tally:
-        error = wording(cause) if cause.user_code else ""
-        if error and error == tally.last_error:
-            return tally.replace(repeats=tally.repeats + 1)
+    def _remember(
+        self, cause: Fault, counters: RestartCounters, round_lasted: float
+    ) -> RestartCounters:
+        error = fingerprint(cause) if cause.user_code else ""
+        if error and error == counters.last_error:
+            return counters.replace(repeats=counters.repeats + 1)
         if round_lasted >= self._policy.reset_after:
-            tally = Tally(longest_work=tally.longest_work)
-        return tally.replace(last_error=error, repeats=1 if error else 0)
+            counters = RestartCounters(longest_work=counters.longest_work)
+        return counters.replace(last_error=error, repeats=1 if error else 0)
 
     def _why_not_restart(
-        self, cause: Fault, choice: Choice, tally: Tally, has_trained: bool
+        self, cause: Fault, choice: Choice, counters: RestartCounters, has_trained: bool
     ) -> str | None:
         budget, max_repeats = self._policy.max_restarts, self._policy.max_repeats
         if cause.fatal:
@@ -123,47 +128,47 @@ class PolicyJudge:
         if choice.action == "fail_job":
             return f"No restart: {choice.title} says fail_job"
         despite = f" for {choice.title}" if choice.rule else ""
-        if max_repeats is not None and tally.repeats >= max_repeats:
+        if max_repeats is not None and counters.repeats >= max_repeats:
             return (
-                f"No restart{despite}: this error has ended {counted(tally.repeats, 'round')} "
+                f"No restart{despite}: this error has ended {counted(counters.repeats, 'round')} "
                 f"in a row. {cause.advice or 'Fix the script, or raise max_repeats'}"
             )
         may_fail_early = not (has_trained or choice.rule or has_own_budget(self._policy))
         is_mistake = cause.mistake and not outages.is_likely(cause)
-        if may_fail_early and is_mistake and tally.repeats >= REPEATS_OF_A_MISTAKE:
+        if may_fail_early and is_mistake and counters.repeats >= REPEATS_OF_A_MISTAKE:
             fix = "Fix the script or its arguments. To retry such errors, pass --max-restarts"
             return (
-                f"No restart: this error has ended {counted(tally.repeats, 'round')} in a row, "
+                f"No restart: this error has ended {counted(counters.repeats, 'round')} in a row, "
                 f"before any training. {cause.advice or fix}"
             )
-        if choice.counts and budget is not None and tally.budget_used >= budget:
+        if choice.counts and budget is not None and counters.budget_used >= budget:
             spent = f"the budget of {counted(budget, 'restart')} is spent"
             more = "To allow more, raise --max-restarts or the policy's max_restarts"
             why = spent if budget else "max_restarts is 0"
             return f"No restart{despite}: {why}. {cause.advice or more}"
         return None
 
-    def _backoff(self, cause: Fault, tally: Tally, is_everywhere: bool) -> float:
-        first, in_a_row = self._policy.backoff, tally.in_a_row
+    def _backoff(self, cause: Fault, counters: RestartCounters, is_everywhere: bool) -> float:
+        first, in_a_row = self._policy.backoff, counters.in_a_row
         if first is None:
             # The first restart after a possible outage has no pause, as another node may do better.
             pauses = AUTO_PAUSES if outages.is_likely(cause) else SHORT_PAUSES
             return max(
-                _nth_pause(pauses, tally.outages - 1),
-                _nth_pause(AUTO_PAUSES, tally.failed_at_once if is_everywhere else 0),
+                _nth_pause(pauses, counters.outages - 1),
+                _nth_pause(AUTO_PAUSES, counters.failed_at_once if is_everywhere else 0),
             )
         if in_a_row < 2:
             return 0.0
         return min(math.ldexp(first, min(in_a_row - 2, 64)), max(first, MAX_BACKOFF))
 
-    def _announce(self, choice: Choice, tally: Tally, pause: float) -> str:
+    def _announce(self, choice: Choice, counters: RestartCounters, pause: float) -> str:
         budget = self._policy.max_restarts
         if not choice.counts:
             sentence = "Restart, not counted"
         elif budget is None:
-            sentence = f"Restart {tally.budget_used} (no limit)"
+            sentence = f"Restart {counters.budget_used} (no limit)"
         else:
-            sentence = f"Restart {tally.budget_used} of {budget}"
+            sentence = f"Restart {counters.budget_used} of {budget}"
         if choice.rule:
             sentence += f", by {choice.title}"
         if choice.action == "recreate_all":
@@ -171,19 +176,19 @@ class PolicyJudge:
         return f"{sentence}, after a pause of {duration(pause)}" if pause else sentence
 
 
-def _remember_work(cause: Fault, tally: Tally, worked: float) -> Tally:
-    longest = max(tally.longest_work, worked)
+def _remember_work(cause: Fault, counters: RestartCounters, worked: float) -> RestartCounters:
+    longest = max(counters.longest_work, worked)
     if longest < STARTED or worked >= min(longest / 2, AT_ONCE):
-        return tally.replace(longest_work=longest, failed_at_once=0)
-    return tally.replace(failed_at_once=tally.failed_at_once + (cause.kind != "preempted"))
+        return counters.replace(longest_work=longest, failed_at_once=0)
+    return counters.replace(failed_at_once=counters.failed_at_once + (cause.kind != "preempted"))
 
 
-def _remember_outage(cause: Fault, tally: Tally, worked: float) -> Tally:
+def _remember_outage(cause: Fault, counters: RestartCounters, worked: float) -> RestartCounters:
     if cause.kind == "preempted":
-        return tally
+        return counters
     if not outages.is_possible(cause):
-        return tally.replace(outages=0)
-    return tally.replace(outages=tally.outages + 1 if worked < AT_ONCE else 1)
+        return counters.replace(outages=0)
+    return counters.replace(outages=counters.outages + 1 if worked < AT_ONCE else 1)
 
 
 def _nth_pause(pauses: Sequence[float], number: int) -> float:

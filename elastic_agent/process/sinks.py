@@ -60,11 +60,11 @@ class Sink:
     ready, and making a console non-blocking would do so for every process that shares it.
     """
 
-    def __init__(self, fd: int, name: str, patience: float = math.inf) -> None:
-        """Take `fd` over. `drain` gives up once nothing has been written for `patience` seconds."""
+    def __init__(self, fd: int, name: str, timeout: float = math.inf) -> None:
+        """Take `fd` over. `drain` gives up once nothing has been written for `timeout` seconds."""
         self.fd = fd
         self.is_terminal = os.isatty(fd)
-        self.name, self._patience = name, patience
+        self.name, self._timeout = name, timeout
         self._is_pipe = is_pipe(fd)
         self._queue: queue.SimpleQueue[bytes | concurrent.futures.Future[None] | None]
         self._queue = queue.SimpleQueue()
@@ -119,13 +119,13 @@ class Sink:
         """Block until all is written. A signal handler that raises ends the wait."""
         self._make_room()
         has_said = False
-        while self._accepted > self._done and self._stalled_for() < self._patience:
+        while self._accepted > self._done and self._stalled_for() < self._timeout:
             if self._stalled_for() > STALL_TIMEOUT and not has_said:
                 has_said = True
                 message = "the job has ended. Waiting %s for %s to take the rest of the output."
-                limit = f"up to {duration(self._patience)}"
+                limit = f"up to {duration(self._timeout)}"
                 log.info(
-                    message, "with no limit" if math.isinf(self._patience) else limit, self.name
+                    message, "with no limit" if math.isinf(self._timeout) else limit, self.name
                 )
             time.sleep(_LOOK_EVERY)
 

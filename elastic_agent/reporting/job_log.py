@@ -15,8 +15,8 @@ LONGEST_SILENCE = 60.0
 
 async def log_job(member: Member) -> None:
     """Run until cancelled."""
-    terms = member.job.terms
-    seats, workers = counted(terms.size, "seat"), counted(terms.workers_per_seat, "worker")
+    spec = member.job.spec
+    seats, workers = counted(spec.size, "seat"), counted(spec.workers_per_seat, "worker")
     log.info("joined job %s: %s of %s.", member.keys.job_id, seats, workers)
     await member.flush()
     await race(_decisions(member), _warnings(member), _places(member), _waits(member))
@@ -53,8 +53,8 @@ async def _places(member: Member) -> None:
         if job.phase == "running" and job.round > said:
             said = job.round
             if seat:
-                first = seat.number * job.terms.workers_per_seat
-                last = first + job.terms.workers_per_seat - 1
+                first = seat.number * job.spec.workers_per_seat
+                last = first + job.spec.workers_per_seat - 1
                 ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
                 log.info("round %d: this agent has seat %d (%s).", said, seat.number, ranks)
             elif member.exclusion:

@@ -25,7 +25,7 @@ CONNECT_WAIT_PER_RANK = 0.01
 _PIECE = 4 << 20
 
 
-class Agreement:
+class StoreCollectives:
     """One rank's connection to the store. Only one thread at a time may use it, but for `cancel`.
 
     All ranks must go through the same topics in the same order, and use each once.
@@ -49,7 +49,7 @@ class Agreement:
         self._is_cancelled = False
 
     @classmethod
-    def for_default_group(cls) -> "Agreement":
+    def for_default_group(cls) -> "StoreCollectives":
         if not dist.is_initialized():
             return cls(None, secrets.token_hex(8), 0, 1)
         # The keys need a prefix of their own, as other launchers use one store for several rounds.
@@ -59,14 +59,14 @@ class Agreement:
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         where = (store.host, store.port) if isinstance(store, dist.TCPStore) else store
-        agreement = cls(where, name[0], dist.get_rank(), dist.get_world_size())
-        agreement.timeout = _timeout_of_default_group()
-        agreement._default_store = store
-        return agreement
+        collectives = cls(where, name[0], dist.get_rank(), dist.get_world_size())
+        collectives.timeout = _timeout_of_default_group()
+        collectives._default_store = store
+        return collectives
 
-    def clone(self) -> "Agreement":
+    def clone(self) -> "StoreCollectives":
         """Return another connection, for another thread. It has no timeout."""
-        return Agreement(self.where, self.name, self.rank, self.size)
+        return StoreCollectives(self.where, self.name, self.rank, self.size)
 
     def put(self, key: str, value: object) -> None:
         self._store.set(key, json.dumps(value))

@@ -34,15 +34,15 @@ class Checkpoints:
         if not CHECKPOINT.exists():
             return 0
         step, states = torch.load(CHECKPOINT, map_location="cpu")
-        for name, thing in objects.items():
-            thing.load_state_dict(states[name])
+        for name, obj in objects.items():
+            obj.load_state_dict(states[name])
         return int(step)
 
     def commit(self, step: int) -> None:
         if dist.get_rank() == 0 and step % SAVE_EVERY == 0:
-            states = {name: thing.state_dict() for name, thing in self._objects.items()}
-            torch.save([step, states], draft := CHECKPOINT.with_suffix(".draft"))
-            draft.replace(CHECKPOINT)
+            states = {name: obj.state_dict() for name, obj in self._objects.items()}
+            torch.save([step, states], pending := CHECKPOINT.with_suffix(".draft"))
+            pending.replace(CHECKPOINT)
 
 
 def report(kind: str, **facts: object) -> None:

@@ -35,7 +35,7 @@ class Setup(FrozenModel):
     backend: str
 
 
-class Step(FrozenModel):
+class StepReport(FrozenModel):
     number: int
     round: int
     rank: int
@@ -50,7 +50,7 @@ class Trial:
     restarts: int = 0  # There should be one.
     seconds_lost: float | None = None  # None if the job never got past its last step again
     kept_survivor: bool = False  # the other rank still has its process
-    steps: list[Step] = field(default_factory=list)  # of the round that followed
+    steps: list[StepReport] = field(default_factory=list)  # of the round that followed
     is_identical: bool = False  # their weights are those of the undisturbed run
 
     @property
@@ -67,8 +67,8 @@ class Trials:
         """With an etcd's `endpoint` there are two nodes and a spare, and without one, one node."""
         self._folder, self._endpoint, self._hang_timeout = folder, endpoint, hang_timeout
         self._jobs = 0
-        self._steps: list[Step] = []  # of the present job
-        self._latest: dict[int, Step] = {}  # by rank
+        self._steps: list[StepReport] = []  # of the present job
+        self._latest: dict[int, StepReport] = {}  # by rank
         self.setup: Setup | None = None
 
     def run(self, scripts: Sequence[str], faults: Sequence[str]) -> list[Trial]:
@@ -162,7 +162,7 @@ class Trials:
 
     def _update(self, line: str) -> None:
         if facts := line.partition("selftest step ")[2]:
-            self._steps.append(step := Step.model_validate_json(facts))
+            self._steps.append(step := StepReport.model_validate_json(facts))
             self._latest[step.rank] = step
         elif facts := line.partition("selftest setup ")[2]:
             self.setup = Setup.model_validate_json(facts)

@@ -58,7 +58,7 @@ class UncaughtError:
 
 
 @dataclass(frozen=True)
-class Ending:
+class WorkerExit:
     """How one worker ended. If the agent stopped it, the texts are as they were before that."""
 
     rank: int
@@ -109,14 +109,14 @@ class Workers(Protocol):
         Both wait for a worker that is writing a checkpoint, for `save_grace` seconds in all.
 
         Call it once in every round, also when the workers have ended by themselves. It returns
-        after every worker's `Ending` has been passed on, and in bounded time if `grace` is finite.
+        after every `WorkerExit` has been passed on, and in bounded time if `grace` is finite.
         """
 
     def error_output(self, rank: int) -> str:
         """The end of what a worker has written to stderr in this round."""
 
     def give_up(self, rank: int, why: FailedCollective | UncaughtError) -> None:
-        """Pass on an `Ending` for a worker that still runs. Another follows when it does end."""
+        """Pass on a `WorkerExit` for a worker that still runs. Another follows when it exits."""
 
     def kill(self) -> None:
         """Cut a grace period short."""
@@ -130,7 +130,9 @@ class Workers(Protocol):
 
 
 class Launcher(Protocol):
-    async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
+    async def start(
+        self, assignment: Assignment, on_ending: Callable[[WorkerExit], None]
+    ) -> Workers:
         """Start the workers. `on_ending` is called on the event loop, once for each, as it ends.
 
         A worker that cannot be started ends at once, with a shell's exit code and the reason.
@@ -152,22 +154,22 @@ class Snapshots(Protocol):
     def progress(self, collectives: int) -> StateProgress | None:
         """Call this regularly in a round, with the number of collectives that it has made."""
 
-    async def save_before_stop(self, patience: float, *, is_unordered: bool) -> None:
+    async def save_before_stop(self, timeout: float, *, is_unordered: bool) -> None:
         """Have the workers take a last snapshot, and have that saved.
 
-        Gives up after `patience` seconds without progress. `is_unordered` means that the arbiter
+        Gives up after `timeout` seconds without progress. `is_unordered` means that the arbiter
         has not stopped the round, so that the other seats must be asked to take part.
         """
 
     async def save(
         self,
         request: SaveRequest,
-        patience: float,
+        timeout: float,
         *,
         is_host: bool,
         on_done: Callable[[str], None],
     ) -> None:
         """Write this agent's parts of a checkpoint, and then serve the others until cancelled.
 
-        `on_done` gets an error or "", at the latest after `patience` seconds without progress.
+        `on_done` gets an error or "", at the latest after `timeout` seconds without progress.
         """

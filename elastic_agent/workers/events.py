@@ -6,10 +6,10 @@ import socket
 from torch.distributed.elastic import events
 from torch.distributed.elastic.agent.server import WorkerSpec
 
-from elastic_agent.workers import Assignment, Ending
+from elastic_agent.workers import Assignment, WorkerExit
 
 
-def record(spec: WorkerSpec, assignment: Assignment, ending: Ending) -> None:
+def record(spec: WorkerSpec, assignment: Assignment, ending: WorkerExit) -> None:
     """This blocks for as long as the handler does."""
     handler = getattr(spec, "event_log_handler", "null")
     if handler == "null":

@@ -16,7 +16,7 @@ from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
 from elastic_agent.workers import (
     Assignment,
-    Ending,
+    WorkerExit,
     environment,
     events,
     numa,
@@ -65,7 +65,7 @@ class ProcessLauncher:
     async def start(
         self,
         assignment: Assignment,
-        on_ending: Callable[[Ending], None],
+        on_ending: Callable[[WorkerExit], None],
         except_ranks: Collection[int] = (),
     ) -> WorkerSet:
         """Start the seat's workers, other than `except_ranks`.
@@ -136,9 +136,9 @@ class ProcessLauncher:
                 plans.append(Plan(rank, local_rank, program, invocation, logs))
         return plans
 
-    def _start_failures(self, assignment: Assignment, error: Exception) -> list[Ending]:
+    def _start_failures(self, assignment: Assignment, error: Exception) -> list[WorkerExit]:
         reason = f"cannot start the worker: {type(error).__name__}: {error}\n"
         return [
-            Ending(environment.rank(self._spec, assignment, i), i, exit_code=126, stderr=reason)
+            WorkerExit(environment.rank(self._spec, assignment, i), i, exit_code=126, stderr=reason)
             for i in range(self._spec.local_world_size)
         ]

@@ -29,7 +29,7 @@ class SnapshotChild:
         with contextlib.suppress(OSError):
             messages.send(self._channel, message)
 
-    async def receive(self, patience: float) -> Any:
+    async def receive(self, timeout: float) -> Any:
         """Return None once the child has died. Raise `TimeoutError` if it is silent for too long.
 
         Time in which the agent itself is suspended does not count.
@@ -40,10 +40,10 @@ class SnapshotChild:
             except ConnectionError:
                 return None
             except BlockingIOError:
-                if patience <= 0:
+                if timeout <= 0:
                     raise TimeoutError from None
             if not await within(_LOOK_EVERY, readable(self._channel)):
-                patience -= _LOOK_EVERY
+                timeout -= _LOOK_EVERY
 
 
 @contextlib.asynccontextmanager

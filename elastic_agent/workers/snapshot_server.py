@@ -2,7 +2,7 @@
 
 The memory is the agent's own, so it outlives the workers and those children too. Nothing is made
 until a worker first calls, so a script without a `State` pays nothing. The other ends are
-`runtime.holder.server` and `runtime.holder.between_rounds`.
+`runtime.snapshot_server.server` and `runtime.snapshot_server.between_rounds`.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.snapshot_server import between_rounds, server
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder
 from elastic_agent.runtime.snapshots.memory import amount
-from elastic_agent.workers import Assignment, Ending
+from elastic_agent.workers import Assignment, WorkerExit
 from elastic_agent.workers.snapshot_child import SnapshotChild, readable, snapshot_child
 from elastic_agent.workers.snapshot_memory import SnapshotMemory
 from elastic_agent.workers.state_log import StateLog
@@ -50,7 +50,7 @@ class _Round:
     child: SnapshotChild | None = None  # while it serves the workers
     saving: set[int] = field(default_factory=set)  # the ranks that have a checkpoint_dir
     # The workers that have exited 0 and whose last saves go on, with where to pass their endings.
-    exited: dict[int, tuple[Ending, Callable[[Ending], None]]] = field(default_factory=dict)
+    exited: dict[int, tuple[WorkerExit, Callable[[WorkerExit], None]]] = field(default_factory=dict)
     failed_saves: int = 0
     save_error: str = ""
     resume: Resume | None = None
@@ -71,12 +71,12 @@ class _Round:
             self.child.send(*message)
 
 
-class HolderProcess:
+class SnapshotServerProcess:
     def __init__(
         self, per_seat: int, settings: Settings, last_save_patience: float | None = None
     ) -> None:
         """A rank that has exited waits `last_save_patience` seconds for the others to do so."""
-        self._per_seat, self._patience = per_seat, last_save_patience
+        self._per_seat, self._timeout = per_seat, last_save_patience
         self._key, self._ports = settings.key, settings.ports
         self.agent_port: AgentPort | None = None  # where the agents meet for a save, if several do
         self._memory: SnapshotMemory | None = None
@@ -113,7 +113,7 @@ class HolderProcess:
         serving.add_done_callback(lambda _: listener.close())
         return f"{address}:{token}"
 
-    def after_last_save(self, ending: Ending, pass_on: Callable[[Ending], None]) -> None:
+    def after_last_save(self, ending: WorkerExit, pass_on: Callable[[WorkerExit], None]) -> None:
         """Pass an ending on. A worker that has exited 0 has finished only once it is saved."""
         round_ = self._round
         if not (round_ and ending.finished and ending.rank in round_.saving):
@@ -121,12 +121,12 @@ class HolderProcess:
         elif round_.is_stopping:
             pass_on(replace(ending, stopped=True))
         elif round_.child is None:
-            pass_on(_without_holder(ending))
+            pass_on(_without_server(ending))
         else:
             if ending.local_rank == 0:
                 log.info("the last save follows, once all ranks have ended. It has no time limit.")
             round_.exited[ending.rank] = ending, pass_on
-            round_.order("exited", ending.rank, self._patience)
+            round_.order("exited", ending.rank, self._timeout)
 
     def held(self) -> HeldState | None:
         if (memory := self._memory) is None:
@@ -143,23 +143,23 @@ class HolderProcess:
         self._log.check_for_stall(self.reached, collectives, now())
         return self._log.progress
 
-    async def save_before_stop(self, patience: float, *, is_unordered: bool) -> None:
+    async def save_before_stop(self, timeout: float, *, is_unordered: bool) -> None:
         round_ = self._round
         if not (round_ and round_.child):
             return
         if is_unordered and not self._log.progress.has_folder:
             return  # With no folder and no arbiter, nobody could keep a last snapshot.
         round_.is_stopping, round_.progressed_at = True, now()
-        round_.order("stop", patience, is_unordered)
+        round_.order("stop", timeout, is_unordered)
         while not round_.has_stopped and round_.child:
-            if not await within(round_.progressed_at + patience - now(), self._changed.next()):
-                log.warning("the save has made no progress for %s.", duration(patience))
+            if not await within(round_.progressed_at + timeout - now(), self._changed.next()):
+                log.warning("the save has made no progress for %s.", duration(timeout))
                 return
 
     async def save(
         self,
         request: SaveRequest,
-        patience: float,
+        timeout: float,
         *,
         is_host: bool,
         on_done: Callable[[str], None],
@@ -188,7 +188,7 @@ class HolderProcess:
             starting = snapshot_child(between_rounds.__name__, memory.files, limit)
             child = await stack.enter_async_context(starting)
             child.send(*setup)
-            is_published, error = await _outcome_of_save(child, patience)
+            is_published, error = await _outcome_of_save(child, timeout)
             if is_published:
                 self._log.note_checkpoint(request.step, now() - began, request.round - 1)
             on_done(_one_line(error))
@@ -210,8 +210,8 @@ class HolderProcess:
         while True:
             memory = self._memory if self._has_state else None
             port = memory.for_peers.getsockname()[1] if memory else 0
-            if port != member.presence.snapshot_port:
-                member.update_presence(snapshot_port=port)
+            if port != member.record.snapshot_port:
+                member.update_record(snapshot_port=port)
             round_, number = self._round, member.job.round
             has_news = round_ and (round_.failed_saves or round_.resume)
             if round_ and has_news and round_.assignment.restarts + 1 == number:
@@ -252,7 +252,7 @@ class HolderProcess:
         log.warning("the snapshot holder has ended (%s). The snapshots are still there.", why)
         while round_.exited:
             ending, pass_on = round_.exited.popitem()[1]
-            pass_on(_without_holder(ending))
+            pass_on(_without_server(ending))
         self._changed.notify()
         await race(_hang_up_on_callers(listener), self._serve_peers(round_.assignment))
 
@@ -274,7 +274,7 @@ class HolderProcess:
                 token=token,
                 address=assignment.address,
                 shared_node=assignment.shared_node,
-                former_holders=[(one.address, one.port) for one in assignment.sources],
+                former_servers=[(one.address, one.port) for one in assignment.sources],
                 reached=assignment.reached,
                 resume_rules=assignment.resume_rules.model_dump(),
                 for_workers=listener.fileno() if listener else None,
@@ -342,7 +342,7 @@ class HolderProcess:
         self._changed.notify()
 
 
-def _without_holder(ending: Ending) -> Ending:
+def _without_server(ending: WorkerExit) -> WorkerExit:
     """A restart brings a new holder, which makes the last save."""
     error = "HolderLostError: the agent's snapshot holder has died before the last save"
     return replace(ending, exit_code=None, recorded=error)
@@ -355,14 +355,14 @@ async def _hang_up_on_callers(listener: socket.socket) -> None:
         listener.accept()[0].close()
 
 
-async def _outcome_of_save(child: SnapshotChild, patience: float) -> tuple[bool, str]:
+async def _outcome_of_save(child: SnapshotChild, timeout: float) -> tuple[bool, str]:
     """Return whether the child has published the checkpoint, and its error or ""."""
     try:
-        while message := await child.receive(patience):
+        while message := await child.receive(timeout):
             if message[0] == "done":
                 return bool(message[1]), str(message[2])
     except TimeoutError:
-        return False, f"the save has made no progress for {duration(patience)}"
+        return False, f"the save has made no progress for {duration(timeout)}"
     return False, f"the process that saves has ended ({child.last_words})"
 
 

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from elastic_agent.boot._resilient_probe import HOLDER_VARIABLE, RECOVERY_VARIABLE
+from elastic_agent.boot._resilient_probe import RECOVERY_VARIABLE, SNAPSHOT_SERVER_VARIABLE
 from elastic_agent.process.channel import Channel
-from elastic_agent.workers import Assignment, Ending, FailedCollective, UncaughtError, Workers
+from elastic_agent.workers import Assignment, FailedCollective, UncaughtError, WorkerExit, Workers
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
-from elastic_agent.workers.snapshot_server import HolderProcess
+from elastic_agent.workers.snapshot_server import SnapshotServerProcess
 from elastic_agent.workers.worker_set import WorkerSet
 from rendezvous.records import FrozenModel
 from rendezvous.util.aio import Condition, within
@@ -51,28 +51,41 @@ class Survivors:
     """A `Launcher`, and the `Workers` of its present round."""
 
     def __init__(
-        self, launcher: ProcessLauncher, holder: HolderProcess, is_own_error: Callable[[str], bool]
+        self,
+        launcher: ProcessLauncher,
+        snapshot_server: SnapshotServerProcess,
+        is_own_error: Callable[[str], bool],
     ) -> None:
         """`is_own_error` says whether a traceback is the worker's fault, and not a peer's."""
-        self._launcher, self._holder, self._is_own_error = launcher, holder, is_own_error
+        self._launcher, self._snapshot_server, self._is_own_error = (
+            launcher,
+            snapshot_server,
+            is_own_error,
+        )
         self._server = LocalServer(self._serve)
         self._worker_sets: list[WorkerSet] = []
         self._links: dict[int, _Link] = {}  # by rank
         self._survivors: set[int] = set()  # the ranks that `stop_parked` has last spared
         self._assignment: Assignment | None = None
-        self._on_ending: Callable[[Ending], None] | None = None
+        self._on_ending: Callable[[WorkerExit], None] | None = None
         self._changed = Condition()
         self._stopping = asyncio.Lock()
 
     @property
     def reached(self) -> int:
-        return self._holder.reached
+        return self._snapshot_server.reached
 
-    async def start(self, assignment: Assignment, on_ending: Callable[[Ending], None]) -> Workers:
+    async def start(
+        self, assignment: Assignment, on_ending: Callable[[WorkerExit], None]
+    ) -> Workers:
         self._server.open()
         survivors = self._survivors
-        holder = self._holder.begin_round(assignment)
-        env = {**assignment.env, RECOVERY_VARIABLE: self._server.variable, HOLDER_VARIABLE: holder}
+        snapshot_server = self._snapshot_server.begin_round(assignment)
+        env = {
+            **assignment.env,
+            RECOVERY_VARIABLE: self._server.variable,
+            SNAPSHOT_SERVER_VARIABLE: snapshot_server,
+        }
         worker_set = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
         for older in self._worker_sets:
             older.begin_another_round()
@@ -82,10 +95,10 @@ class Survivors:
             if link := self._links.get(rank):
                 link.said.clear()
                 env = self._launcher.variables(assignment, rank)
-                link.order("enter", env=env, holder=holder)
+                link.order("enter", env=env, snapshot_server=snapshot_server)
             else:  # It has died since it was spared.
                 asyncio.get_running_loop().call_soon(
-                    on_ending, Ending(rank, 0, signal=signal.SIGKILL)
+                    on_ending, WorkerExit(rank, 0, signal=signal.SIGKILL)
                 )
         return self
 
@@ -99,14 +112,14 @@ class Survivors:
         return await self._stop(signal.SIGTERM, 1, set())
 
     async def park(self, seconds: float) -> None:
-        patience = min(UNWIND_WAIT, seconds)
-        await asyncio.gather(*(self._park(r, link, patience) for r, link in self._links.items()))
+        timeout = min(UNWIND_WAIT, seconds)
+        await asyncio.gather(*(self._park(r, link, timeout) for r, link in self._links.items()))
 
     async def wait_for_leftovers(self, seconds: float) -> None:
         await asyncio.gather(*(each.wait_for_leftovers(seconds) for each in self._worker_sets))
 
     async def stop(self, signal: int, grace: float, save_grace: float = 0) -> bool:
-        self._holder.end_round()
+        self._snapshot_server.end_round()
         try:
             return await self._stop(signal, grace, self._parked(), save_grace)
         finally:
@@ -125,7 +138,7 @@ class Survivors:
                 self._on_ending(replace(ending, collective=why))
 
     def kill(self) -> None:
-        self._holder.end_round()
+        self._snapshot_server.end_round()
         for worker_set in self._worker_sets:
             worker_set.kill()
 
@@ -162,12 +175,12 @@ class Survivors:
             self._worker_sets = [worker_set for worker_set in self._worker_sets if worker_set.ranks]
         return all(gone)
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self, ending: WorkerExit) -> None:
         self._links.pop(ending.rank, None)
         if self._on_ending:
-            self._holder.after_last_save(ending, self._on_ending)
+            self._snapshot_server.after_last_save(ending, self._on_ending)
 
-    async def _park(self, rank: int, link: _Link, patience: float) -> None:
+    async def _park(self, rank: int, link: _Link, timeout: float) -> None:
         async def says(word: Word, seconds: float) -> bool:
             await within(
                 seconds, self._changed.until(lambda: word in link.said or not link.is_open)
@@ -177,10 +190,10 @@ class Survivors:
         link.order("abort")
         if not await says("aborting", ANSWER_WAIT):
             return
-        if await says("parked", patience) or not link.is_open:
+        if await says("parked", timeout) or not link.is_open:
             return
         log.warning(
-            "rank %d has not unwound in %s, and gets a new process.", rank, duration(patience)
+            "rank %d has not unwound in %s, and gets a new process.", rank, duration(timeout)
         )
         self._links.pop(rank, None)
         link.order("locate")
@@ -210,5 +223,5 @@ class Survivors:
         elif message.say == "error" and self._on_ending:
             # The worker lives on. Report it as a victim, so that the round ends even if no culprit
             # shows itself.
-            self._on_ending(Ending(rank, 0, link.pid, recorded=message.text))
+            self._on_ending(WorkerExit(rank, 0, link.pid, recorded=message.text))
         self._changed.notify()

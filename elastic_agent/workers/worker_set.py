@@ -1,4 +1,4 @@
-"""Workers that were started together, from their start to their `Ending`s."""
+"""Workers that were started together, from their start to their `WorkerExit`s."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.process.kept_process import Exit, KeptProcess, Program
 from elastic_agent.process.threads import in_thread
-from elastic_agent.workers import Ending, leftovers
+from elastic_agent.workers import WorkerExit, leftovers
 from elastic_agent.workers.entrypoint import Invocation
 from elastic_agent.workers.logs import Logs, WorkerLogs
 from elastic_agent.workers.own_saves import AFTER_SIGNAL, BEFORE_SIGNAL, Pauses, SaveWatch
@@ -49,8 +49,8 @@ class SharedOptions:
     kill_timeout: float
     silence_limit: float
     return_values: dict[int, Any]  # by rank
-    on_ending: Callable[[Ending], None]
-    record_event: Callable[[Ending], None]
+    on_ending: Callable[[WorkerExit], None]
+    record_event: Callable[[WorkerExit], None]
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class _Worker:
         self._stdout.close_inlet()
         self._stderr.close_inlet()
         self._before_stop: _FinalOutput | None = None
-        self.ending: Ending | None = None
+        self.ending: WorkerExit | None = None
         self._reporter = asyncio.create_task(self._report())
 
     async def recorded(self) -> str:
@@ -87,9 +87,9 @@ class _Worker:
         self._stdout.clear_tail()
         self._stderr.clear_tail()
 
-    def as_if_ended(self) -> Ending:
+    def as_if_ended(self) -> WorkerExit:
         rank, local_rank = self.plan.rank, self.plan.local_rank
-        return Ending(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
+        return WorkerExit(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
 
     async def wait_for_leftovers(self, seconds: float) -> None:
         if not (self.ending and self.ending.finished):
@@ -147,12 +147,12 @@ class _Worker:
         self.ending = ending
         self._options.on_ending(ending)
 
-    async def _ending(self, ended: Exit) -> Ending:
+    async def _ending(self, ended: Exit) -> WorkerExit:
         if ended.stopped and self._before_stop:
             output = self._before_stop
         else:
             output = replace(self._final_output(""), recorded=await self.recorded())
-        return Ending(
+        return WorkerExit(
             rank=self.plan.rank,
             local_rank=self.plan.local_rank,
             pid=ended.pid,
@@ -220,8 +220,8 @@ class WorkerSet:
         for worker in self._workers.values():
             worker.clear_tails()
 
-    def as_if_ended(self, rank: int) -> Ending:
-        """Return an `Ending` for a worker that still runs, with what it has printed so far."""
+    def as_if_ended(self, rank: int) -> WorkerExit:
+        """Return an `WorkerExit` for a worker that still runs, with what it has printed so far."""
         return self._workers[rank].as_if_ended()
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
@@ -258,7 +258,10 @@ class FailedStart(WorkerSet):
     """Workers that could not be started."""
 
     def __init__(
-        self, endings: Sequence[Ending], resources: ExitStack, on_ending: Callable[[Ending], None]
+        self,
+        endings: Sequence[WorkerExit],
+        resources: ExitStack,
+        on_ending: Callable[[WorkerExit], None],
     ) -> None:
         async def report() -> None:
             for ending in endings:

@@ -16,7 +16,7 @@ from rendezvous.arbiter.lost_seats import LostSeats
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core import node_records
 from rendezvous.core.decide import decide
-from rendezvous.core.gang import Decision, Gang, Judge, Limits, Wait
+from rendezvous.core.gang import Decision, Gang, Limits, Policy, Wait
 from rendezvous.core.store_loss import is_behind
 from rendezvous.core.timing import report_every
 from rendezvous.core.writes import changes_for
@@ -26,12 +26,12 @@ from rendezvous.liveness.peer_calls import Peers
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
 from rendezvous.records import (
-    Attendance,
+    AgentRecord,
     Challenge,
     Election,
     Job,
     LastSeen,
-    Presence,
+    NodeRecord,
     Recent,
     Report,
     WaitReason,
@@ -103,7 +103,7 @@ class Arbiter:
     def __init__(
         self,
         leadership: Leadership,
-        judge: Judge,
+        policy: Policy,
         beacon: Beacon | None,
         peers: Peers | None,
         arbiter_tasks: Sequence[ArbiterTask],
@@ -114,10 +114,10 @@ class Arbiter:
             leadership.roster,
         )
         self._store, self._keys = leadership.member.store, leadership.keys
-        self._judge, self._beacon, self._arbiter_tasks = judge, beacon, arbiter_tasks
-        self._lost_seats = LostSeats(leadership.member, peers, judge.limits)
+        self._policy, self._beacon, self._arbiter_tasks = policy, beacon, arbiter_tasks
+        self._lost_seats = LostSeats(leadership.member, peers, policy.limits)
         self._last_write = now()
-        self._departed: dict[str, Attendance] = {}  # as first noticed, until that is stored
+        self._departed: dict[str, NodeRecord] = {}  # as first noticed, until that is stored
 
     async def run(self) -> None:
         """Run until cancelled."""
@@ -148,7 +148,9 @@ class Arbiter:
             timeline.saw_vanished({a for a in absent if gang.has_vanished(gang.seats[a])})
             self._note_departures(gang)
             self._lost_seats.keep_calling(gang, absent)
-            outcome = self._lost_seats.stop_before(gang, decide(gang, timeline.ages, self._judge))
+            outcome = self._lost_seats.stop_before(
+                gang, decide(gang, timeline.timers, self._policy)
+            )
             if isinstance(outcome, Decision):
                 # After either of these, nobody could tell any more when and why a node has gone.
                 is_last_chance = outcome.job.verdict or job.resumed_at
@@ -182,7 +184,7 @@ class Arbiter:
         if gang.job.verdict:
             return  # Now every agent leaves.
         present = {member.node for member in gang.members.values()}
-        node_lost = self._judge.limits.node_lost
+        node_lost = self._policy.limits.node_lost
         noticed = node_records.departures(gang, time.time(), node_lost=node_lost, present=present)
         self._departed = {
             node: record
@@ -202,7 +204,7 @@ class Arbiter:
             Delete(key(agent))
             for kind, key in ((Report, keys.report), (Challenge, keys.challenge))
             for agent in roster.all(kind)
-            if agent not in gang.seats and agent not in roster.all(Presence)
+            if agent not in gang.seats and agent not in roster.all(AgentRecord)
         ]
         wait_reason = WaitReason(note=wait.reason)
         if not changes and wait_reason == (roster.one(WaitReason) or WaitReason()):
@@ -213,7 +215,7 @@ class Arbiter:
         if self._beacon is None:
             return await forever()
         watch = partial(evict_when_dead, self._store, self._keys, self._beacon)
-        members, me = self._roster.all(Presence), self._member.presence.agent
+        members, me = self._roster.all(AgentRecord), self._member.record.agent
         watchers: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
@@ -261,4 +263,4 @@ class Arbiter:
 
         while True:
             await mark()
-            await asyncio.sleep(report_every(self._member.timeline.ages.phase))
+            await asyncio.sleep(report_every(self._member.timeline.timers.phase))

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Awaitable, Sequence
 
 from rendezvous.arbiter.arbiter import Arbiter, ArbiterTask, Leadership
-from rendezvous.core.gang import Judge
+from rendezvous.core.gang import Policy
 from rendezvous.liveness.beacon import Beacon
 from rendezvous.liveness.challenge import evict_when_dead
 from rendezvous.liveness.peer_calls import Peers
@@ -28,13 +28,13 @@ class Candidate:
     def __init__(
         self,
         member: Member,
-        judge: Judge,
+        policy: Policy,
         beacon: Beacon | None,
         peers: Peers | None,
         arbiter_tasks: Sequence[ArbiterTask] = (),
     ) -> None:
         self._member, self._peers = member, peers
-        self._judge, self._beacon, self._arbiter_tasks = judge, beacon, arbiter_tasks
+        self._policy, self._beacon, self._arbiter_tasks = policy, beacon, arbiter_tasks
         self._lease = Lease(member.store, member.timing.call_timeout)
 
     async def run(self) -> None:
@@ -58,21 +58,21 @@ class Candidate:
             tasks.append(self._campaign())
         elif member.is_arbiter:
             tasks.append(self._renew_lease())
-            leadership = Leadership(member, election, self._judge.limits)
+            leadership = Leadership(member, election, self._policy.limits)
             arbiter = Arbiter(
-                leadership, self._judge, self._beacon, self._peers, self._arbiter_tasks
+                leadership, self._policy, self._beacon, self._peers, self._arbiter_tasks
             )
             tasks.append(arbiter.run())
-        elif self._beacon and random.random() * member.job.terms.size < ARBITER_WATCHERS:
+        elif self._beacon and random.random() * member.job.spec.size < ARBITER_WATCHERS:
             peer = (election.agent, election.beacon)
             tasks.append(evict_when_dead(member.store, member.keys, self._beacon, *peer))
         await race(member.changed.until(is_over), *tasks)
 
     async def _campaign(self) -> None:
         member, key = self._member, self._member.keys.election
-        await asyncio.sleep(random.random() * min(STAGGER * member.job.terms.size, LONGEST_STAGGER))
-        beacon = member.presence.endpoint
-        election = Election(agent=member.presence.agent, term=secrets.token_hex(4), beacon=beacon)
+        await asyncio.sleep(random.random() * min(STAGGER * member.job.spec.size, LONGEST_STAGGER))
+        beacon = member.record.endpoint
+        election = Election(agent=member.record.agent, term=secrets.token_hex(4), beacon=beacon)
         with contextlib.suppress(StoreError):
             await self._lease.refresh()
             await member.store.write([Put(key, election.encode(), self._lease.id)], {key: 0})

@@ -46,7 +46,7 @@ class LostSeats:
         if self._peers is None:
             return
         for agent in sorted(wanted - self._callees.keys()):
-            call = Call(agent=self._member.presence.agent, follows=gang.takeover, run=gang.job.run)
+            call = Call(agent=self._member.record.agent, follows=gang.takeover, run=gang.job.run)
             self._callees[agent] = callee = _Callee(call, now())
             calling = self._call_forever(self._peers, gang.seats[agent], callee)
             self._tasks[agent] = asyncio.create_task(calling)

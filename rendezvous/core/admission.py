@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rendezvous.core import allocation, arguments
-from rendezvous.records import Account, Claim, Job, Presence, Terms
+from rendezvous.records import Account, AgentRecord, Claim, Job, JobSpec
 from rendezvous.util.text import abridged, counted
 
 
@@ -62,33 +62,33 @@ class Obstacle:
     blocker: str | None = None
 
 
-def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay | Obstacle:
+def admit(observed: Observed, spec: JobSpec, newcomer: AgentRecord) -> Join | Replay | Obstacle:
     job = observed.job
     account = Account(launched=observed.time, until=observed.time)
-    fresh = Job(run=newcomer.agent, epoch=newcomer.agent, terms=terms, account=account)
+    fresh = Job(run=newcomer.agent, epoch=newcomer.agent, spec=spec, account=account)
     if job is None:
         return Begin(fresh)
     fresh = fresh.replace(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
-    if allocation.is_requeue(job, terms) and (not job.tasks or newcomer.task in job.tasks):
+    if allocation.is_requeue(job, spec) and (not job.tasks or newcomer.task in job.tasks):
         if observed.has_members:
             return Obstacle("its agents from before the requeue are still there", _ANOTHER_ID)
-        return Requeue(allocation.requeued(job, terms, observed.time), "it goes on after a requeue")
+        return Requeue(allocation.requeued(job, spec, observed.time), "it goes on after a requeue")
     if job.verdict:
-        if observed.may_be_late and _belongs_to(job, terms, newcomer):
+        if observed.may_be_late and _belongs_to(job, spec, newcomer):
             return Replay(job)
         if observed.has_members:
             return Obstacle("the agents of its last run are still there", _ANOTHER_ID)
         return Begin(fresh, f"its last run has ended ({job.phase}), so this begins a new run")
     if observed.has_members:
-        return _obstacle(observed, job, terms, newcomer) or Join(job)
+        return _obstacle(observed, job, spec, newcomer) or Join(job)
     # A new pod is the scheduler's doing, so its run goes on, and waits for the edit to be undone.
-    if _is_edited(job, terms) and not (newcomer.handle and terms.submission):
+    if _is_edited(job, spec) and not (newcomer.handle and spec.submission):
         return Begin(fresh, "the script has changed since its last run, so this begins a new run")
-    if _may_resume(observed, job, terms, newcomer):
+    if _may_resume(observed, job, spec, newcomer):
         remark = f"all its agents had left, so this resumes it after {_restarts(job)}"
-        resumed = job.replace(terms=terms, resumed_at=observed.time, snapshot_key=None)
+        resumed = job.replace(spec=spec, resumed_at=observed.time, snapshot_key=None)
         return Resume(resumed, remark)
-    is_alike = job.terms.launch_line == terms.launch_line
+    is_alike = job.spec.launch_line == spec.launch_line
     why = "too long ago" if is_alike else "by another command or submission"
     return Begin(fresh, f"its last run was left unfinished {why}, so this begins a new run")
 
@@ -96,23 +96,25 @@ def admit(observed: Observed, terms: Terms, newcomer: Presence) -> Join | Replay
 _ANOTHER_ID = "If this is another job, give it another --rdzv-id."
 
 
-def _obstacle(observed: Observed, job: Job, terms: Terms, newcomer: Presence) -> Obstacle | None:
-    if job.terms.submission != terms.submission:
+def _obstacle(
+    observed: Observed, job: Job, spec: JobSpec, newcomer: AgentRecord
+) -> Obstacle | None:
+    if job.spec.submission != spec.submission:
         # There is no blocker here, because live agents are no reason to give up: a scheduler often
         # starts the next submission while the last is still being stopped.
-        theirs, ours = (t.submission or "none" for t in (job.terms, terms))
+        theirs, ours = (t.submission or "none" for t in (job.spec, spec))
         return Obstacle(
             f"it is in use by another submission ({theirs}; this agent's is {ours})",
             f"To join that one, pass the same --rdzv-conf submission=. {_ANOTHER_ID}",
         )
-    if job.terms.version != terms.version:
+    if job.spec.version != spec.version:
         return Obstacle(
-            f"it runs torchrun-resilient {job.terms.version}, and this agent has {terms.version}",
-            f"Install {job.terms.version} on this node. To change the job's version, end all its "
+            f"it runs torchrun-resilient {job.spec.version}, and this agent has {spec.version}",
+            f"Install {job.spec.version} on this node. To change the job's version, end all its "
             f"agents and start them again. {_ANOTHER_ID}",
             observed.arbiter,
         )
-    if problem := _difference(job, terms):
+    if problem := _difference(job, spec):
         fix = f"Start every agent of a job alike. {_ANOTHER_ID}"
         return Obstacle(problem, fix, observed.arbiter)
     if problem := arguments.misfit(job, newcomer):
@@ -126,8 +128,8 @@ def _obstacle(observed: Observed, job: Job, terms: Terms, newcomer: Presence) ->
     return None
 
 
-def _difference(job: Job, ours: Terms) -> str | None:
-    theirs = job.terms
+def _difference(job: Job, ours: JobSpec) -> str | None:
+    theirs = job.spec
     if theirs.size != ours.size:
         return f"it has --nnodes {theirs.size}, and this agent has --nnodes {ours.size}"
     if bool(theirs.workers_per_seat) != bool(ours.workers_per_seat):
@@ -147,32 +149,32 @@ def _difference(job: Job, ours: Terms) -> str | None:
     return None
 
 
-def _belongs_to(job: Job, terms: Terms, newcomer: Presence) -> bool:
+def _belongs_to(job: Job, spec: JobSpec, newcomer: AgentRecord) -> bool:
     """Whether the newcomer is of the job's own submission, and could have had a seat in it."""
-    is_same = bool(terms.submission) and _same(job.terms, terms, "submission")
-    has_its_arguments = bool(job.arguments) or _same(job.terms, terms, "command")
-    is_misfit = _difference(job, terms) or arguments.misfit(job, newcomer)
+    is_same = bool(spec.submission) and _same(job.spec, spec, "submission")
+    has_its_arguments = bool(job.arguments) or _same(job.spec, spec, "command")
+    is_misfit = _difference(job, spec) or arguments.misfit(job, newcomer)
     return is_same and has_its_arguments and not is_misfit
 
 
-def _is_edited(job: Job, terms: Terms) -> bool:
+def _is_edited(job: Job, spec: JobSpec) -> bool:
     """The job has the digests of one agent, and others may always have had files of their own."""
-    if not (job.terms.source and terms.source and _same(job.terms, terms, "version")):
+    if not (job.spec.source and spec.source and _same(job.spec, spec, "version")):
         return False  # Another release makes other digests, or none.
-    if _same(job.terms, terms, "command"):
-        return not _same(job.terms, terms, "source", "configuration")
-    return len(job.tasks) <= 1 and not _same(job.terms, terms, "source")
+    if _same(job.spec, spec, "command"):
+        return not _same(job.spec, spec, "source", "configuration")
+    return len(job.tasks) <= 1 and not _same(job.spec, spec, "source")
 
 
-def _may_resume(observed: Observed, job: Job, terms: Terms, newcomer: Presence) -> bool:
-    if not _same(job.terms, terms, "submission", "size", "workers_per_seat"):
+def _may_resume(observed: Observed, job: Job, spec: JobSpec, newcomer: AgentRecord) -> bool:
+    if not _same(job.spec, spec, "submission", "size", "workers_per_seat"):
         return False
     if arguments.misfit(job, newcomer):
         return False
-    return bool(terms.submission) or (observed.is_recent and _same(job.terms, terms, "command"))
+    return bool(spec.submission) or (observed.is_recent and _same(job.spec, spec, "command"))
 
 
-def _same(theirs: Terms, ours: Terms, *fields: str) -> bool:
+def _same(theirs: JobSpec, ours: JobSpec, *fields: str) -> bool:
     return all(getattr(theirs, field) == getattr(ours, field) for field in fields)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rendezvous.core import handover
 from rendezvous.core.blame import REQUEUE, SUSPENSION
 from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude, readmit
-from rendezvous.records import Exclusion, Job, JobState, Stop, Tally, Terms
+from rendezvous.records import Exclusion, Job, JobSpec, JobState, RestartCounters, Stop
 
 
 def stop_at_end(gang: Gang) -> Decision | None:
@@ -44,7 +44,7 @@ def follow_drains(gang: Gang, drained: Mapping[str, str], scheduler: str) -> Dec
 def has_run_out(gang: Gang, allocated: int) -> bool:
     """Whether empty seats are for want of nodes. At the launch, agents may only be slow to come."""
     sound = sum(member.node not in gang.excluded for member in gang.members.values())
-    return bool(gang.seats) or (len(gang.members) >= allocated and sound < gang.job.terms.size)
+    return bool(gang.seats) or (len(gang.members) >= allocated and sound < gang.job.spec.size)
 
 
 def nodes_to_give_back(gang: Gang) -> set[str]:
@@ -57,18 +57,18 @@ def nodes_to_give_back(gang: Gang) -> set[str]:
     return gang.excluded.keys() - needed
 
 
-def is_requeue(job: Job, terms: Terms) -> bool:
+def is_requeue(job: Job, spec: JobSpec) -> bool:
     """Whether an agent with these terms comes from a later allocation of the same job."""
-    theirs = job.terms
+    theirs = job.spec
     return (
         (theirs.queued_as, theirs.size, theirs.workers_per_seat)
-        == (terms.queued_as, terms.size, terms.workers_per_seat)
-        and theirs.requeues < terms.requeues
+        == (spec.queued_as, spec.size, spec.workers_per_seat)
+        and theirs.requeues < spec.requeues
         and job.phase != "succeeded"
     )
 
 
-def requeued(job: Job, terms: Terms, now: float) -> Job:
+def requeued(job: Job, spec: JobSpec, now: float) -> Job:
     """The record with which the run goes on, with no seats and a new budget.
 
     `reached` is kept only as `before_requeue`, to report a loss. The snapshots have gone with the
@@ -78,7 +78,7 @@ def requeued(job: Job, terms: Terms, now: float) -> Job:
     is_cut_short = job.phase in ("running", "restarting")
     return Job(
         run=job.run,
-        terms=terms,
+        spec=spec,
         epoch=job.epoch,
         generation=job.generation,
         previous=job.previous,
@@ -90,7 +90,7 @@ def requeued(job: Job, terms: Terms, now: float) -> Job:
         cause=REQUEUE if is_cut_short else None,
         reason=f"{REQUEUE}.",
         ruling=str(REQUEUE),
-        tally=Tally(longest_work=job.tally.longest_work),
+        counters=RestartCounters(longest_work=job.counters.longest_work),
         has_trained=job.has_trained,
         trainer_step=job.trainer_step,
         started_over=job.started_over,

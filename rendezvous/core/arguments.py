@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rendezvous.core.gang import Decision
-from rendezvous.records import Event, Job, Presence, Task, TaskArguments
+from rendezvous.records import AgentRecord, Event, Job, Task, TaskArguments
 from rendezvous.util.text import abridged
 
 FIX = (
@@ -18,14 +18,14 @@ FIX = (
 )
 
 
-def at_launch(seated: Iterable[Presence]) -> tuple[TaskArguments, ...]:
+def at_launch(seated: Iterable[AgentRecord]) -> tuple[TaskArguments, ...]:
     by_task: dict[Task, list[Mapping[str, str]]] = defaultdict(list)
     for member in seated:
         by_task[member.task].append(member.arguments)
     return tuple(_compare(task, given) for task, given in by_task.items())
 
 
-def misfit(job: Job, agent: Presence) -> str | None:
+def misfit(job: Job, agent: AgentRecord) -> str | None:
     """Say why the agent can never get a seat in this run, if that is so."""
     if job.tasks and agent.task not in job.tasks:
         running = abridged([_describe(task) for task in job.tasks])

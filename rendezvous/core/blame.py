@@ -56,7 +56,7 @@ def blames_node(cause: Fault) -> bool:
     return has_culprit(cause) and not is_shared and not is_unexplained(cause)
 
 
-def wording(fault: Fault) -> str:
+def fingerprint(fault: Fault) -> str:
     """Names a fault, whatever rank, size, address or step its message gives."""
     masked = re.sub(r"0x[0-9a-f]+|[0-9]+(\.[0-9]+)?( ?[KMG]iB| bytes)?", "#", fault.error)
     text = masked or f"{fault.exit_code} {fault.signal}"
@@ -72,8 +72,8 @@ def is_on_most_nodes(cause: Fault, faults: Iterable[Fault], gang: Gang) -> bool:
     """The rest may have been stopped before they came to the error. One node is not enough."""
     if not may_be_everywhere(cause):
         return False
-    wanted = wording(cause)
-    alike = {f.node for f in faults if may_be_everywhere(f) and wording(f) == wanted}
+    wanted = fingerprint(cause)
+    alike = {f.node for f in faults if may_be_everywhere(f) and fingerprint(f) == wanted}
     return len(alike) > max(1, len({seat.node for seat in gang.seats.values()}) / 2)
 
 
@@ -100,8 +100,8 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         for seat in silent
         if not gang.has_finished(seat.agent)
     ]
-    if len(gang.seats) < gang.job.terms.size:
-        missing = set(range(gang.job.terms.size)) - {s.number for s in gang.seats.values()}
+    if len(gang.seats) < gang.job.spec.size:
+        missing = set(range(gang.job.spec.size)) - {s.number for s in gang.seats.values()}
         faults.append(Fault(kind="node_lost", seat=min(missing), error="etcd lost its record"))
     return faults
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 from rendezvous.core.gang import Decision, Gang, Wait, announce
 from rendezvous.records import (
+    AgentRecord,
     Code,
     CodeDigests,
     CodeOrigin,
@@ -17,7 +18,6 @@ from rendezvous.records import (
     Event,
     HeldCode,
     Job,
-    Presence,
     Task,
     Update,
 )
@@ -37,7 +37,7 @@ def for_round(job: Job) -> Code:
     return code.replace(current=CodeVersion(round=job.round), is_outdated=False, update=update)
 
 
-def can_run(gang: Gang, member: Presence) -> bool:
+def can_run(gang: Gang, member: AgentRecord) -> bool:
     code, held = gang.job.code, member.code
     if held is None or code.current is None or code.is_outdated:
         return True
@@ -71,13 +71,13 @@ def latest(gang: Gang) -> Code:
     return code.replace(current=version.replace(origins=origins))
 
 
-def unable(gang: Gang) -> list[Presence]:
+def unable(gang: Gang) -> list[AgentRecord]:
     """Return the agents that are ready for the round, and cannot run its code."""
     ready = (member for member in gang.members.values() if member.ready_for == gang.job.round)
     return [member for member in ready if gang.is_usable(member) and not can_run(gang, member)]
 
 
-def wait_for(gang: Gang, needed: list[Presence], limit: float, waited: float) -> Decision | Wait:
+def wait_for(gang: Gang, needed: list[AgentRecord], limit: float, waited: float) -> Decision | Wait:
     """Hold the round until the `needed` agents can run its code, for `limit` seconds at most."""
     job = gang.job
     names = sorted({name for member in needed if member.code for name in member.code.changed})

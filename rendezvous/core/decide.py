@@ -47,12 +47,12 @@ from rendezvous.core.gang import (
     MAX_EXCLUSIONS,
     MAX_LISTED_MOVES,
     MAX_MOVES,
-    Ages,
     Decision,
     Gang,
-    Judge,
     Limits,
     Move,
+    Policy,
+    Timers,
     Wait,
     announce,
 )
@@ -72,29 +72,29 @@ EARLY = 120.0
 _SETTLING = "waiting for absent agents to register again, in case etcd was out of reach"
 
 
-def decide(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+def decide(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     job = gang.job
     if job.verdict:
         return Wait()
     if job.restoring:
-        return store_loss.restore_seats(gang, ages)
-    outcome = _next_step(gang, ages, judge)
+        return store_loss.restore_seats(gang, timers)
+    outcome = _next_step(gang, timers, policy)
     if isinstance(outcome, Decision) and outcome.job.phase in ("failed", "stopped"):
         outcome = saving.before_verdict(gang, outcome)
     if isinstance(outcome, Decision):
         outcome = resumes.with_resume(gang, outcome)
-    if judge.limits.shares_exclusions and isinstance(outcome, Decision):
+    if policy.limits.shares_exclusions and isinstance(outcome, Decision):
         outcome = sharing.publish(outcome)
     if job.resumed_at is None:
         return outcome
     # Agents that were only cut off from etcd get as long to return as the next step can wait.
-    if isinstance(outcome, Wait) and ages.settling:
-        return Wait(outcome.reason, min(outcome.seconds, ages.settling))
+    if isinstance(outcome, Wait) and timers.settling:
+        return Wait(outcome.reason, min(outcome.seconds, timers.settling))
     return ledger.announce_return(gang, job.resumed_at)
 
 
-def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
-    limits = judge.limits
+def _next_step(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
+    limits = policy.limits
     if stopping := allocation.stop_at_end(gang):
         return stopping
     if excluding := exclusions.of_unfit_nodes(gang) or sharing.adopt(gang):
@@ -115,10 +115,10 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         if announcing := announcer(gang):
             return announcing
 
-    outcome = _advance(gang, ages, judge)
+    outcome = _advance(gang, timers, policy)
     if isinstance(outcome, Decision):
         return outcome
-    if (seconds := replacements.until_lapse(gang, ages, limits)) > 0:
+    if (seconds := replacements.until_lapse(gang, timers, limits)) > 0:
         outcome = Wait(outcome.reason, min(outcome.seconds, seconds))
     # In a resumed run any decision would end the wait for agents that were only cut off.
     following = None
@@ -126,7 +126,7 @@ def _next_step(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         following = (
             code.follow(gang) or saving.while_waiting(gang) or handover.release(gang, limits)
         )
-    return replacements.lapse(gang, ages, limits) or following or outcome
+    return replacements.lapse(gang, timers, limits) or following or outcome
 
 
 def _announce_failed_saves(gang: Gang) -> Decision | None:
@@ -141,24 +141,24 @@ def _announce_failed_saves(gang: Gang) -> Decision | None:
     return Decision(job, events=(event,))
 
 
-def _advance(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+def _advance(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     job = gang.job
     if job.phase == "waiting":
-        return _fill_seats(gang, ages, judge.limits)
-    if _has_succeeded(gang, judge.limits):
+        return _fill_seats(gang, timers, policy.limits)
+    if _has_succeeded(gang, policy.limits):
         reason = (
             f"the job succeeded in round {job.round}, after {counted(job.restarts, 'restart')}."
         )
         job = job.replace(state=snapshots.latest_state(gang).replace(stall=""))
         return announce(job.replace(phase="succeeded", reason=reason, cause=None, rule=None))
     if job.phase == "running":
-        return _order_stop(gang, ages, judge)
-    return _await_stop(gang, ages, judge)
+        return _order_stop(gang, timers, policy)
+    return _await_stop(gang, timers, policy)
 
 
 def _has_succeeded(gang: Gang, limits: Limits) -> bool:
     if all(gang.has_finished(agent) for agent in gang.seats):
-        return len(gang.seats) == gang.job.terms.size
+        return len(gang.seats) == gang.job.spec.size
     if not limits.rank0_is_enough or gang.job.phase != "running":
         return False
     # Rank 0 may exit 0 early because a peer has failed or was told to stop. So its finish counts
@@ -172,62 +172,62 @@ def _has_succeeded(gang: Gang, limits: Limits) -> bool:
     return False
 
 
-def _order_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+def _order_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     """While the round runs: stop it at its first fault."""
-    limits = judge.limits
+    limits = policy.limits
     absent = [seat for seat in gang.seats.values() if seat.agent not in gang.members]
     lost = [
         seat
         for seat in absent
-        if seat.agent in gang.evicted or (gang.has_vanished(seat) and not ages.settling)
+        if seat.agent in gang.evicted or (gang.has_vanished(seat) and not timers.settling)
     ]
     faults = faults_of(gang, lost, limits.node_lost)
     cause = cause_among(faults)
     if cause and (cause.victim or cause.widespread):
         wait = WIDESPREAD_WAIT if cause.kind == "hardware" else CULPRIT_WAIT
-        if ages.first_fault < wait:
-            return Wait("waiting for the culprit to show itself", wait - ages.first_fault)
-    if cause and _waits_for_the_others(gang, cause, faults, ages, judge):
+        if timers.first_fault < wait:
+            return Wait("waiting for the culprit to show itself", wait - timers.first_fault)
+    if cause and _waits_for_the_others(gang, cause, faults, timers, policy):
         why = "waiting to see whether the other nodes fail alike"
-        return Wait(why, CULPRIT_WAIT - ages.first_fault)
-    if cause is None and ages.settling and any(map(gang.has_vanished, absent)):
-        return Wait(_SETTLING, ages.settling)
+        return Wait(why, CULPRIT_WAIT - timers.first_fault)
+    if cause is None and timers.settling and any(map(gang.has_vanished, absent)):
+        return Wait(_SETTLING, timers.settling)
     cause = cause or hangs.hang(gang, limits.hang) or stragglers.to_replace(gang, limits)
     if cause is None:
-        news = hangs.notice_quiet(gang) or stragglers.notice(gang, limits)
+        news = hangs.notice_stall(gang) or stragglers.notice(gang, limits)
         return news or health.compare(gang) or Wait()
 
-    cause = cause.replace(unnoticed=round(cause.unnoticed + _delay(gang, cause, ages, limits), 3))
+    cause = cause.replace(unnoticed=round(cause.unnoticed + _delay(gang, cause, timers, limits), 3))
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
     reason = f"stopping round {gang.job.round}: {cause}."
     return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
 
 
-def _delay(gang: Gang, cause: Fault, ages: Ages, limits: Limits) -> float:
+def _delay(gang: Gang, cause: Fault, timers: Timers, limits: Limits) -> float:
     """For how much longer the cause has lasted than it says itself."""
     if cause.kind != "node_lost":
-        return ages.first_fault
-    seat, timing = gang.seats.get(cause.agent), Timing(gang.job.terms.size, limits.node_lost)
+        return timers.first_fault
+    seat, timing = gang.seats.get(cause.agent), Timing(gang.job.spec.size, limits.node_lost)
     return timing.beyond_node_lost if seat and gang.has_vanished(seat) else 0
 
 
 def _waits_for_the_others(
-    gang: Gang, cause: Fault, faults: list[Fault], ages: Ages, judge: Judge
+    gang: Gang, cause: Fault, faults: list[Fault], timers: Timers, policy: Policy
 ) -> bool:
     """Whether the ruling depends on how nodes fare that have reported nothing yet."""
-    if ages.first_fault >= CULPRIT_WAIT or not may_be_everywhere(cause):
+    if timers.first_fault >= CULPRIT_WAIT or not may_be_everywhere(cause):
         return False
-    has_trained = gang.job.tally.longest_work >= suspects.STARTED
-    may_pause = judge.limits.pauses_if_everywhere and has_trained and ages.phase < EARLY
-    if not (may_pause or judge.excludes(cause)):
+    has_trained = gang.job.counters.longest_work >= suspects.STARTED
+    may_pause = policy.limits.pauses_if_everywhere and has_trained and timers.phase < EARLY
+    if not (may_pause or policy.excludes(cause)):
         return False
     unheard = {seat.node for seat in gang.seats.values()} - {fault.node for fault in faults}
     return bool(unheard) and not is_on_most_nodes(cause, faults, gang)
 
 
-def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
+def _await_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     """While the workers are being stopped: wait until every agent that is there says they are."""
-    job, seats, limits = gang.job, gang.seats.values(), judge.limits
+    job, seats, limits = gang.job, gang.seats.values(), policy.limits
     stopping = [
         seat
         for seat in seats
@@ -237,19 +237,19 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
     ]
     if saving_nodes := [seat.node for seat in stopping if gang.members[seat.agent].is_saving]:
         return Wait(f"waiting for the save on {abridged(saving_nodes)}, which is making progress")
-    if stopping and (seconds := max(limits.stop - ages.phase, ages.settling)) > 0:
+    if stopping and (seconds := max(limits.stop - timers.phase, timers.settling)) > 0:
         return Wait(
             f"waiting for the workers on {abridged([seat.node for seat in stopping])} to stop",
             seconds,
         )
     vanished = [seat for seat in seats if gang.has_vanished(seat)]
-    if vanished and ages.settling:
-        return Wait(_SETTLING, ages.settling)
+    if vanished and timers.settling:
+        return Wait(_SETTLING, timers.settling)
     if job.ordered_to_stop is not None:
         return orders.stopped(job)
     if comparing := health.compare(gang):
         return comparing
-    if limits.inquires and oom_queries.due(gang):
+    if limits.queries_oom and oom_queries.due(gang):
         return Wait("asking the scheduler what became of the lost agents")
 
     evicted = [s for s in seats if s.agent in gang.evicted and s.agent not in gang.members]
@@ -264,9 +264,9 @@ def _await_stop(gang: Gang, ages: Ages, judge: Judge) -> Decision | Wait:
         faults.insert(0, hangs.with_culprit(gang, cause))
     faults[:0] = (fault for fault in link_tests.faults(gang) if fault.agent)
     cause = cause_among(faults)
-    if cause and is_unexplained(cause) and (testing := link_tests.advance(gang, ages)):
+    if cause and is_unexplained(cause) and (testing := link_tests.advance(gang, timers)):
         return testing
-    return code.follow(gang) or _end_round(gang, faults, judge)
+    return code.follow(gang) or _end_round(gang, faults, policy)
 
 
 def _lasts(first: Fault, gang: Gang) -> bool:
@@ -276,9 +276,9 @@ def _lasts(first: Fault, gang: Gang) -> bool:
     return bool(first.kind in ("node_lost", "hang") or is_in_no_report or is_forgotten)
 
 
-def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
+def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
     """Once every worker is gone: pick the cause, ask the policy, and go on or give up."""
-    job, limits = gang.job, judge.limits
+    job, limits = gang.job, policy.limits
     stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
     # A seat may wait in a collective while another still imports, so the least is the true one.
     worked = min((m.worked for m in stopped_agents if m.agent in gang.seats), default=0)
@@ -287,16 +287,16 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
     if cause and is_failed_update:  # No node is to blame for it.
         cause, is_everywhere, excluding = cause.replace(widespread=True), False, Decision(job)
     else:
-        cause, is_everywhere, excluding = exclusions.after_round(gang, faults, worked, judge)
+        cause, is_everywhere, excluding = exclusions.after_round(gang, faults, worked, policy)
     if len(excluding.exclusions) == MAX_EXCLUSIONS:
         # One transaction holds no more. The next decision goes on from here.
         return replace(excluding, job=job)
 
     lasted = max((m.last_round_lasted for m in stopped_agents), default=0)
     has_trained = _has_trained(gang)
-    ruling = judge.rule(
+    ruling = policy.decide_restart(
         cause,
-        job.tally,
+        job.counters,
         lasted,
         worked=worked,
         is_everywhere=is_everywhere,
@@ -308,7 +308,9 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
         found = job.network_test.bad_nodes
         job = job.replace(network_test=None, unexplained=0 if found else job.unexplained)
     ended = f"round {job.round} ended: {cause}. {ruling.sentence}"
-    job = job.replace(cause=cause, rule=ruling.rule, tally=ruling.tally, ruling=ended, master=None)
+    job = job.replace(
+        cause=cause, rule=ruling.rule, counters=ruling.counters, ruling=ended, master=None
+    )
     if not ruling.restart:
         return excluding.then(
             announce(job.replace(phase="failed", reason=f"the job failed: {ended}."))
@@ -326,7 +328,7 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
         round=job.round + 1,
         reason=event.message,
         pause=ruling.pause,
-        quiet=False,
+        is_stalled=False,
         failed_saves_of_round=0,
         fresh_from=job.round + 1 if ruling.recreate_all else job.fresh_from,
         reached=0 if cause == REQUEUE else reached or job.reached,
@@ -340,7 +342,7 @@ def _end_round(gang: Gang, faults: list[Fault], judge: Judge) -> Decision:
     if excluding.events or requests:
         return excluding.then(restart)
     # If the seats can be filled at once, the same write starts the next round.
-    seating = _fill_seats(replace(gang, job=restart.job), Ages(), limits)
+    seating = _fill_seats(replace(gang, job=restart.job), Timers(), limits)
     return restart if isinstance(seating, Wait) else restart.then(seating)
 
 
@@ -354,29 +356,29 @@ def _has_trained(gang: Gang) -> bool:
     )
 
 
-def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
+def _fill_seats(gang: Gang, timers: Timers, limits: Limits) -> Decision | Wait:
     """While no workers run: start the round as soon as every seat has a ready agent."""
     job = gang.job
     if job.ordered_to_stop is not None:
         return orders.stopped(job)
-    if requesting := replacements.replace_lost(gang, ages, limits):
+    if requesting := replacements.replace_lost(gang, timers, limits):
         return requesting
     if holding := saving.before_round(gang):
         return holding
     if isinstance(comparing := health.compare(gang), Decision):
         return comparing
-    if ages.phase < job.pause:
-        return Wait(f"backing off for {duration(job.pause)}", job.pause - ages.phase)
+    if timers.phase < job.pause:
+        return Wait(f"backing off for {duration(job.pause)}", job.pause - timers.phase)
     if obstacle := health.obstacle(gang) or (comparing and comparing.reason):
-        return _wait_for_health(gang, obstacle, ages, limits)
-    arrangement, unable = arrange(gang, ages, limits), code.unable(gang)
+        return _wait_for_health(gang, obstacle, timers, limits)
+    arrangement, unable = arrange(gang, timers, limits), code.unable(gang)
     needed = [member for member in unable if member.agent in gang.seats]
     if not needed and isinstance(arrangement, Shortage) and arrangement.lacks_agents:
         needed = [member for member in unable if member.code and member.code.changed]
     if needed:
-        return code.wait_for(gang, needed, limits.join, ages.phase - job.pause)
+        return code.wait_for(gang, needed, limits.join, timers.phase - job.pause)
     if isinstance(arrangement, Shortage):
-        return _wait_for_agents(gang, arrangement, ages, limits)
+        return _wait_for_agents(gang, arrangement, timers, limits)
     if len(arrangement) > MAX_MOVES:
         is_unlisted = job.reseating or len(arrangement) > MAX_LISTED_MOVES
         decision = Decision(
@@ -387,9 +389,9 @@ def _fill_seats(gang: Gang, ages: Ages, limits: Limits) -> Decision | Wait:
     return arguments.with_warning(decision)
 
 
-def _wait_for_health(gang: Gang, obstacle: str, ages: Ages, limits: Limits) -> Decision | Wait:
+def _wait_for_health(gang: Gang, obstacle: str, timers: Timers, limits: Limits) -> Decision | Wait:
     job = gang.job
-    if (left := limits.join + job.pause - ages.phase) > 0:
+    if (left := limits.join + job.pause - timers.phase) > 0:
         return Wait(obstacle, left)
     reason = (
         f"the job failed: it was still {obstacle} after {duration(limits.join)}. Mend what the "
@@ -398,14 +400,16 @@ def _wait_for_health(gang: Gang, obstacle: str, ages: Ages, limits: Limits) -> D
     return announce(job.replace(phase="failed", reason=reason))
 
 
-def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) -> Decision | Wait:
+def _wait_for_agents(
+    gang: Gang, short: Shortage, timers: Timers, limits: Limits
+) -> Decision | Wait:
     job, wait = gang.job, short.wait
     if not short.lacks_agents:
         return wait
     limit = limits.join
     if limits.refill is not None and allocation.has_run_out(gang, limits.allocated):
         limit = limits.refill
-    left = max(limit + job.pause - ages.phase, ages.settling)
+    left = max(limit + job.pause - timers.phase, timers.settling)
     if limits.waits_for_provider and job.restarts and not gang.provider_fails:
         wait = Wait(f"{wait.reason}; the provider has been asked, with no time limit", wait.seconds)
         left = math.inf
@@ -425,7 +429,7 @@ def _wait_for_agents(gang: Gang, short: Shortage, ages: Ages, limits: Limits) ->
 def _fail_for_lack_of_agents(gang: Gang, what: str, limits: Limits) -> Decision:
     job = gang.job
     advice = (
-        f"Start at least {counted(job.terms.size, 'agent')} with the same --rdzv-id and "
+        f"Start at least {counted(job.spec.size, 'agent')} with the same --rdzv-id and "
         "--rdzv-endpoint, or allow more time with the policy's timeouts.join."
     )
     # If no round has begun and no node is bad, another allocation would fare no better.
@@ -447,12 +451,12 @@ def _start_round(gang: Gang, moves: list[Move]) -> Decision:
     job = gang.job
     seats = {seat.number: seat for seat in (*gang.seats.values(), *(m.seat for m in moves))}
     host, seated = gang.members[seats[0].agent], (gang.members[s.agent] for s in seats.values())
-    reason = f"all {counted(job.terms.size, 'seat')} filled."
+    reason = f"all {counted(job.spec.size, 'seat')} filled."
     if job.restarts:
         changes = abridged([_describe(move) for move in moves]) or "every seat stays"
         reason = f"{job.ruling}: {changes}."
     if moves and job.cause and is_unexplained(job.cause):
-        job = job.replace(next_swap=(job.next_swap + len(moves)) % job.terms.size)
+        job = job.replace(next_swap=(job.next_swap + len(moves)) % job.spec.size)
     job = job.replace(
         phase="running",
         reason=reason,

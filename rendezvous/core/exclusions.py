@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rendezvous.core import health, link_tests, suspects
 from rendezvous.core.blame import cause_among, is_on_most_nodes, may_be_everywhere
-from rendezvous.core.gang import Decision, Gang, Judge, exclude_for, readmit
+from rendezvous.core.gang import Decision, Gang, Policy, exclude_for, readmit
 from rendezvous.records import Fault
 
 _IS_THE_SCRIPTS = "This error has followed the seat to another node, so look for it in the script"
@@ -23,7 +23,7 @@ def of_unfit_nodes(gang: Gang) -> Decision | None:
     return excluding if excluding.exclusions else None
 
 
-def after_round(gang: Gang, faults: list[Fault], worked: float, judge: Judge) -> Outcome:
+def after_round(gang: Gang, faults: list[Fault], worked: float, policy: Policy) -> Outcome:
     """Pick the round's cause. It is marked as `widespread` if its node is not to blame for it."""
     job, cause = gang.job, cause_among(faults)
     assert cause, "a round is only ever stopped for a cause"
@@ -43,11 +43,11 @@ def after_round(gang: Gang, faults: list[Fault], worked: float, judge: Judge) ->
         advice = cause.advice or ("" if is_everywhere else _IS_THE_SCRIPTS)
         kind = "crash" if cause.kind == "hardware" else cause.kind
         cause = cause.replace(kind=kind, widespread=True, advice=advice)
-    elif is_new and judge.excludes(cause):
+    elif is_new and policy.excludes(cause):
         earlier = suspects.blame_for(cause)
 
-    reasons = {f.node: str(f) for f in reversed([cause, *broken]) if judge.excludes(f)}
-    reasons |= {f.node: f.error for f in link_tests.faults(gang) if judge.excludes(f)}
+    reasons = {f.node: str(f) for f in reversed([cause, *broken]) if policy.excludes(f)}
+    reasons |= {f.node: f.error for f in link_tests.faults(gang) if policy.excludes(f)}
     by_rule = {cause.node} - {fault.node for fault in (*broken, *link_tests.faults(gang))}
     excluding = exclude_for(gang, reasons, by_rule=by_rule)
     remembering = Decision(decision.job.replace(excluded_for=earlier))

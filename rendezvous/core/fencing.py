@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from typing import Literal
 
 from rendezvous.core.gang import Decision, Gang, Limits, Wait
-from rendezvous.core.takeover import Side
+from rendezvous.core.takeover import Partition
 from rendezvous.core.timing import Timing
-from rendezvous.records import Census, Job
+from rendezvous.records import Job, Membership
 from rendezvous.util.text import abridged
 
 # What the arbiter's calls have shown of a seated agent that is no longer registered.
@@ -33,12 +33,12 @@ def last_started(job: Job) -> int:
     return job.round - (job.phase == "waiting")
 
 
-def needs_roll_call(job: Job, census: Census) -> bool:
+def needs_peer_poll(job: Job, membership: Membership) -> bool:
     """Whether an agent that has lost etcd calls the roll. With no spare, no gang can replace it."""
-    return job.phase == "running" and census.agents > job.terms.size
+    return job.phase == "running" and membership.agents > job.spec.size
 
 
-def rules_out_second_gang(side: Side, dead: int) -> bool:
+def rules_out_second_gang(side: Partition, dead: int) -> bool:
     """Whether too few agents to fill the seats may still have etcd.
 
     `dead` counts the absent agents whose processes are known to be gone.
@@ -68,7 +68,7 @@ def hold(
     gang: Gang, decision: Decision, contacts: Mapping[str, Contact], held_for: float, limits: Limits
 ) -> Wait | None:
     """Why a decision that `ends_lost_workers` has to wait, if it does. `contacts` is by agent."""
-    timing = Timing(gang.job.terms.size, limits.node_lost)
+    timing = Timing(gang.job.spec.size, limits.node_lost)
     if held_for >= limits.stop + timing.vouches_for:
         return None
     stopping, silent = [], []

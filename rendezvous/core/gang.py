@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rendezvous.records import (
-    Attendance,
+    AgentRecord,
     Event,
     Exclusion,
     Fault,
-    Inquiry,
     Job,
     LastSeen,
+    NodeRecord,
+    OomQuery,
     Partners,
-    Presence,
     Report,
     Request,
+    RestartCounters,
     RoundProgress,
     Seat,
     SharedExclusion,
     Takeover,
-    Tally,
 )
 
 # These keep a decision within one transaction.
@@ -37,7 +37,7 @@ class Gang:
     """A run as the store had it at one revision. The mappings are keyed by agent."""
 
     job: Job
-    members: Mapping[str, Presence] = field(default_factory=dict)
+    members: Mapping[str, AgentRecord] = field(default_factory=dict)
     seats: Mapping[str, Seat] = field(default_factory=dict)
     reports: Mapping[str, Report] = field(default_factory=dict)  # the earliest written first
     evicted: Set[str] = frozenset()  # agents that failed a challenge, or were lost with the etcd
@@ -48,8 +48,8 @@ class Gang:
     provider_fails: bool = False
     progress: RoundProgress | None = None  # of the present round
     takeover: Takeover | None = None  # the one that began this etcd, if it is an embedded one
-    inquiry: Inquiry | None = None
-    nodes: Mapping[str, Attendance] = field(default_factory=dict)  # also those of an earlier run
+    oom_query: OomQuery | None = None
+    nodes: Mapping[str, NodeRecord] = field(default_factory=dict)  # also those of an earlier run
     last_seen: LastSeen | None = None
     events: Collection[Event] = ()  # those that are kept, in any order
     all_progress: Mapping[str, RoundProgress] = field(default_factory=dict)  # by round
@@ -82,11 +82,13 @@ class Gang:
     @property
     def out_of_memory(self) -> Mapping[str, str]:
         """The agents that were killed for that, with the evidence."""
-        return self.inquiry.out_of_memory if self.inquiry else {}
+        return self.oom_query.out_of_memory if self.oom_query else {}
 
-    def is_usable(self, member: Presence) -> bool:
+    def is_usable(self, member: AgentRecord) -> bool:
         request = self.requests.get(member.agent)
-        is_being_evicted = request and request.evict and request.shuns and not self.provider_fails
+        is_being_evicted = (
+            request and request.evict and request.avoids_node and not self.provider_fails
+        )
         return not (
             member.unfit
             or member.needs_check
@@ -96,7 +98,7 @@ class Gang:
             or is_being_evicted
         )
 
-    def is_idle(self, member: Presence) -> bool:
+    def is_idle(self, member: AgentRecord) -> bool:
         """Whether it has no workers, and is not about to start any."""
         job = self.job
         is_running = job.phase == "running" and member.agent in self.seats
@@ -104,7 +106,7 @@ class Gang:
 
     def aliases(self, node: str) -> tuple[str, ...]:
         """The other names by which an operator may know a node."""
-        everyone: list[Seat | Presence] = [*self.seats.values(), *self.members.values()]
+        everyone: list[Seat | AgentRecord] = [*self.seats.values(), *self.members.values()]
         names = (name for a in everyone if a.node == node for name in (a.address, a.agent))
         return tuple(dict.fromkeys(names))[:32]
 
@@ -122,7 +124,7 @@ class Gang:
 
 
 @dataclass(frozen=True)
-class Ages:
+class Timers:
     """Time, in seconds that the arbiter has counted on its own monotonic clock."""
 
     phase: float = 0.0  # since the job came to this phase of this round
@@ -147,7 +149,7 @@ class Limits:
     replaces_stragglers: bool = False
     pauses_if_everywhere: bool = False  # the pause depends on whether all nodes have failed alike
     rank0_is_enough: bool = False
-    inquires: bool = False  # the scheduler is asked about lost agents before a round is ruled on
+    queries_oom: bool = False  # the scheduler is asked about lost agents before a round is ruled on
     shares_exclusions: bool = False
     has_provider: bool = False
     provider_evicts: bool = False  # it gets a new agent by ending the old one
@@ -156,31 +158,31 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Ruling:
+class RestartDecision:
     restart: bool
     sentence: str  # "Restart 2 of 5", or why there is none
-    tally: Tally
+    counters: RestartCounters
     rule: str | None = None
     pause: float = 0.0
     recreate_all: bool = False
 
 
-class Judge(Protocol):
+class Policy(Protocol):
     """The restart policy, as the protocol sees it. Its methods are pure."""
 
     @property
     def limits(self) -> Limits: ...
 
-    def rule(
+    def decide_restart(
         self,
         cause: Fault,
-        tally: Tally,
+        counters: RestartCounters,
         round_lasted: float,
         *,
         worked: float = 0.0,
         is_everywhere: bool = False,
         has_trained: bool = True,
-    ) -> Ruling:
+    ) -> RestartDecision:
         """The workers have trained for `worked` seconds of the round, and `has_trained` in any."""
 
     def excludes(self, fault: Fault) -> bool:

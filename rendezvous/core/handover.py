@@ -7,10 +7,10 @@ asks to leave, and goes on serving them until the arbiter releases it.
 from rendezvous.core import saving, snapshots
 from rendezvous.core.gang import Decision, Gang, Limits
 from rendezvous.core.snapshots import latest_state, saved_step
-from rendezvous.records import Job, Presence
+from rendezvous.records import AgentRecord, Job
 
 
-def is_released(job: Job, member: Presence) -> bool:
+def is_released(job: Job, member: AgentRecord) -> bool:
     asked = member.asked_to_leave
     return bool(job.verdict) or (asked is not None and asked <= job.state.released)
 
@@ -30,7 +30,7 @@ def release(gang: Gang, limits: Limits) -> Decision | None:
     return Decision(job.replace(state=latest_state(gang).replace(released=job.serial)))
 
 
-def _are_needed(gang: Gang, asking: list[Presence], limits: Limits) -> bool:
+def _are_needed(gang: Gang, asking: list[AgentRecord], limits: Limits) -> bool:
     job, state = gang.job, latest_state(gang)
     # Every agent that is on its way out counts, as its question may be on its way too.
     leaving = [member for member in gang.members.values() if not gang.is_usable(member)]

@@ -11,7 +11,7 @@ from rendezvous.records import Event, Fault, RankState
 from rendezvous.util.text import duration
 
 # After this long without progress people are told, whatever the policy says.
-QUIET_AFTER = 300.0
+STALLED_AFTER = 300.0
 
 # The likeliest culprit first, by its state and whether it is behind another rank.
 _SUSPECTS: dict[tuple[str, bool], str] = {
@@ -44,16 +44,16 @@ def hang(gang: Gang, limit: float) -> Fault | None:
     return Fault(kind="hang", victim=True, timed_out=True, error=error, unnoticed=limit)
 
 
-def notice_quiet(gang: Gang) -> Decision | None:
+def notice_stall(gang: Gang) -> Decision | None:
     """Announce that no rank has made progress for long, or that they do again."""
-    job, quiet = gang.job, idle_for(gang) >= QUIET_AFTER
-    if quiet == job.quiet:
+    job, is_stalled = gang.job, idle_for(gang) >= STALLED_AFTER
+    if is_stalled == job.is_stalled:
         return None
     reason = f"round {job.round} makes progress again."
-    if quiet:
-        reason = f"round {job.round}: no rank has made progress for {duration(QUIET_AFTER)}."
-    event = Event(type="stalled" if quiet else "resumed", round=job.round, message=reason)
-    return Decision(job.replace(quiet=quiet, reason=reason), events=(event,))
+    if is_stalled:
+        reason = f"round {job.round}: no rank has made progress for {duration(STALLED_AFTER)}."
+    event = Event(type="stalled" if is_stalled else "resumed", round=job.round, message=reason)
+    return Decision(job.replace(is_stalled=is_stalled, reason=reason), events=(event,))
 
 
 def by_suspicion(ranks: Sequence[RankState]) -> list[RankState]:
@@ -71,8 +71,8 @@ def by_suspicion(ranks: Sequence[RankState]) -> list[RankState]:
 def with_culprit(gang: Gang, cause: Fault) -> Fault:
     """Return the hang `cause` as the fault of the rank that held up the others, if there is one."""
     reports = {agent: report for agent in gang.seats if (report := gang.report(agent))}
-    owners = {s.rank: agent for agent, report in reports.items() for s in report.standings}
-    ranks = by_suspicion([s for report in reports.values() for s in report.standings])
+    owners = {s.rank: agent for agent, report in reports.items() for s in report.rank_states}
+    ranks = by_suspicion([s for report in reports.values() for s in report.rank_states])
     if not ranks:
         return cause
     first, kinds = ranks[0], _kinds(ranks)

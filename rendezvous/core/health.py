@@ -7,7 +7,7 @@ that all nodes share excludes nobody, whenever it begins or ends.
 
 from rendezvous.core.blame import FEW_NODES
 from rendezvous.core.gang import Decision, Gang, Wait, exclude_for
-from rendezvous.records import Event, HealthComparison, Presence
+from rendezvous.records import AgentRecord, Event, HealthComparison
 from rendezvous.util.text import abridged
 
 # Where that order proves less, a check must go on failing for this long. Nodes come out of a shared
@@ -54,7 +54,7 @@ def last_order(order: HealthComparison) -> int:
     return max(order.asked, order.passed_elsewhere)
 
 
-def failing_members(gang: Gang) -> list[Presence]:
+def failing_members(gang: Gang) -> list[AgentRecord]:
     return [
         member
         for member in gang.members.values()
@@ -68,7 +68,7 @@ def obstacle(gang: Gang) -> str | None:
     """Why no round can start, if that is for a check that may yet pass."""
     if not (failing := failing_members(gang)):
         return None
-    lacks_agents = sum(map(gang.is_usable, gang.members.values())) < gang.job.terms.size
+    lacks_agents = sum(map(gang.is_usable, gang.members.values())) < gang.job.spec.size
     if lacks_agents or any(member.agent in gang.seats for member in failing):
         return f"waiting for the health check to pass on {_where_and_why(failing)}"
     return None
@@ -79,7 +79,7 @@ def _ask(gang: Gang, last: HealthComparison) -> Decision:
     return Decision(gang.job.replace(health_comparison=order))
 
 
-def _announce(gang: Gang, order: HealthComparison, failing: list[Presence]) -> Decision:
+def _announce(gang: Gang, order: HealthComparison, failing: list[AgentRecord]) -> Decision:
     order = HealthComparison(asked=order.asked, is_patient=True, is_everywhere=True)
     reason = (
         f"the health check fails on {_where_and_why(failing)}. It passes on too few other nodes, "
@@ -96,11 +96,11 @@ def _end(gang: Gang, order: HealthComparison) -> Decision:
     )
 
 
-def _has_been_seen_before(gang: Gang, failing: list[Presence]) -> bool:
+def _has_been_seen_before(gang: Gang, failing: list[AgentRecord]) -> bool:
     """Without this, a long outage would exclude each new spare that a provider sends."""
     return any(exclusion.reason == failing[0].unfit for exclusion in gang.excluded.values())
 
 
-def _where_and_why(failing: list[Presence]) -> str:
+def _where_and_why(failing: list[AgentRecord]) -> str:
     nodes = sorted({member.node for member in failing})
     return f"{abridged(nodes)} ({failing[0].node}: {failing[0].unfit})"

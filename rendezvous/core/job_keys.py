@@ -7,15 +7,15 @@ pass only between agents with the same key, so a job that takes snapshots cannot
 from collections.abc import Iterable
 
 from rendezvous.core.gang import Decision, Gang, announce
-from rendezvous.records import Job, Presence, SnapshotKey
+from rendezvous.records import AgentRecord, Job, SnapshotKey
 from rendezvous.util.text import abridged
 
 
-def differ(members: Iterable[Presence]) -> bool:
+def differ(members: Iterable[AgentRecord]) -> bool:
     return len({member.key_id for member in members}) > 1
 
 
-def lacks_key(job: Job, agent: Presence) -> bool:
+def lacks_key(job: Job, agent: AgentRecord) -> bool:
     return job.snapshot_key is not None and job.snapshot_key.key_id != agent.key_id
 
 

@@ -8,8 +8,8 @@ which end is bad. The links to the other partners do.
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from rendezvous.core.gang import MAX_EXCLUSIONS, MAX_PARTNER_LISTS, Ages, Decision, Gang, Wait
-from rendezvous.records import Backend, Fault, Links, NetworkTest, Partner, Partners, Presence
+from rendezvous.core.gang import MAX_EXCLUSIONS, MAX_PARTNER_LISTS, Decision, Gang, Timers, Wait
+from rendezvous.records import AgentRecord, Backend, Fault, Links, NetworkTest, Partner, Partners
 from rendezvous.util.text import abridged, counted
 
 # The most that an agent spends on each test, and how much longer its answer is waited for.
@@ -23,12 +23,12 @@ _NEIGHBOURS = (-1, 1, -2, 2)
 _Results = Mapping[tuple[str, str], str]
 
 
-def advance(gang: Gang, ages: Ages) -> Decision | Wait | None:
+def advance(gang: Gang, timers: Timers) -> Decision | Wait | None:
     """Take the next step of the tests, once all workers are gone. None if there is none left."""
     order = gang.job.network_test
     if order is None:
         is_networked = len({seat.node for seat in gang.seats.values()}) > 1
-        return _order(gang, ages, _ring(gang), None) if is_networked else None
+        return _order(gang, timers, _ring(gang), None) if is_networked else None
     if order.is_over:
         return None
 
@@ -41,12 +41,12 @@ def advance(gang: Gang, ages: Ages) -> Decision | Wait | None:
     ]
     answers = {m.agent: m.links for m in asked if m.links and m.links.test == order.number}
     limit = COLLECTIVE_LIMIT if order.backend else TCP_LIMIT
-    left = order.began + limit + ANSWER_WAIT - ages.phase
+    left = order.began + limit + ANSWER_WAIT - timers.phase
     if (silent := [m.node for m in asked if m.agent not in answers]) and left > 0:
         return Wait(f"waiting for {abridged(silent)} to test the network", left)
 
     results = _results(gang, answers)
-    if not order.backend and not any(results.values()) and (again := _collective(gang, ages)):
+    if not order.backend and not any(results.values()) and (again := _collective(gang, timers)):
         return again
     witnesses = {gang.members[a].node for a, links in answers.items() if links.is_only_witness}
     bad = [node for node in bad_nodes(results) if node not in witnesses][:MAX_EXCLUSIONS]
@@ -109,11 +109,11 @@ def _connected_groups(results: _Results) -> list[set[str]]:
     return groups
 
 
-def _ring(gang: Gang) -> list[Presence]:
+def _ring(gang: Gang) -> list[AgentRecord]:
     """One agent of each node, the seats first. Stock torchrun's agent takes no part."""
     seats = sorted(gang.seats.values(), key=lambda seat: seat.number)
     seated = [gang.members[seat.agent] for seat in seats if seat.agent in gang.members]
-    by_node: dict[str, Presence] = {}
+    by_node: dict[str, AgentRecord] = {}
     # A spare need not be ready yet: it takes the test as soon as it is.
     for member in (*seated, *sorted(gang.members.values(), key=lambda one: one.arrival)):
         if member.tests_links and gang.is_usable(member):
@@ -121,7 +121,7 @@ def _ring(gang: Gang) -> list[Presence]:
     return list(by_node.values())
 
 
-def _collective(gang: Gang, ages: Ages) -> Decision | None:
+def _collective(gang: Gang, timers: Timers) -> Decision | None:
     """Order a test with the workers' backend, if one is due and can tell which end is bad."""
     ring = _ring(gang)
     seated = [member for member in ring if member.agent in gang.seats]
@@ -132,11 +132,11 @@ def _collective(gang: Gang, ages: Ages) -> Decision | None:
     if backend is None or len(ring) < 3 or not (gang.job.unexplained or risks_state):
         return None
     # A spare lacks the variables that the script sets, so it serves only as a third partner.
-    return _order(gang, ages, ring[: max(3, len(seated))], backend)
+    return _order(gang, timers, ring[: max(3, len(seated))], backend)
 
 
 def _order(
-    gang: Gang, ages: Ages, ring: Sequence[Presence], backend: Backend | None
+    gang: Gang, timers: Timers, ring: Sequence[AgentRecord], backend: Backend | None
 ) -> Decision | None:
     """Write each agent's partners, and then the order, which is what wakes the agents."""
     job = gang.job
@@ -148,11 +148,11 @@ def _order(
         return Decision(job, partners=batch)
     how = "with a small collective" if backend else "over TCP"
     reason = f"round {job.round} has no clear culprit: {len(ring)} nodes test their links {how}."
-    order = NetworkTest(number=job.serial, began=round(ages.phase, 3), backend=backend)
+    order = NetworkTest(number=job.serial, began=round(timers.phase, 3), backend=backend)
     return Decision(job.replace(network_test=order, reason=reason))
 
 
-def _partners(ring: Sequence[Presence], place: int, test: int) -> Partners:
+def _partners(ring: Sequence[AgentRecord], place: int, test: int) -> Partners:
     places = dict.fromkeys((place + step) % len(ring) for step in _NEIGHBOURS)
     partners = (
         Partner(agent=m.agent, address=m.address, port=m.peer_port)

@@ -6,22 +6,22 @@ from itertools import chain
 from rendezvous.core.account import ledger
 from rendezvous.core.blame import EVICTION_WAIT
 from rendezvous.core.gang import Gang
-from rendezvous.records import Attendance, Presence, Seat
+from rendezvous.records import AgentRecord, NodeRecord, Seat
 from rendezvous.util.text import signal_name
 
 # Besides one for each seat, the records of this many nodes that have gone are kept.
 KEPT_DEPARTURES = 1024
 
 
-def arrival(member: Presence) -> Attendance:
-    return Attendance(
+def arrival(member: AgentRecord) -> NodeRecord:
+    return NodeRecord(
         run=member.run, node=member.node, agent=member.agent, first_round=member.first_round
     )
 
 
 def departures(
     gang: Gang, now: float, *, node_lost: float, present: Set[str]
-) -> dict[str, Attendance]:
+) -> dict[str, NodeRecord]:
     """The nodes that are not `present` and have no record of going, as if noticed `now`."""
     records = {node: record for node, record in gang.nodes.items() if record.run == gang.job.run}
     # The records of a lost etcd are not put back, but its seats are.
@@ -33,13 +33,13 @@ def departures(
     return {record.node: _departure(gang, record, now, node_lost) for record in unexplained}
 
 
-def corrections(gang: Gang, departed: dict[str, Attendance]) -> dict[str, Attendance | None]:
+def corrections(gang: Gang, departed: dict[str, NodeRecord]) -> dict[str, NodeRecord | None]:
     """The records that are to change, by node. None deletes one."""
-    changes: dict[str, Attendance | None] = {
+    changes: dict[str, NodeRecord | None] = {
         node: None for node, record in gang.nodes.items() if record.run != gang.job.run
     }
     gone = sorted((r.last_seen, node) for node, r in gang.nodes.items() if r.last_seen is not None)
-    changes |= {node: None for _, node in gone[: -KEPT_DEPARTURES - gang.job.terms.size]}
+    changes |= {node: None for _, node in gone[: -KEPT_DEPARTURES - gang.job.spec.size]}
     changes |= departed
     for member in gang.members.values():
         record = gang.nodes.get(member.node)
@@ -48,11 +48,11 @@ def corrections(gang: Gang, departed: dict[str, Attendance]) -> dict[str, Attend
     return changes
 
 
-def _of_seat(gang: Gang, seat: Seat) -> Attendance:
-    return Attendance(run=gang.job.run, node=seat.node, agent=seat.agent, first_round=seat.since)
+def _of_seat(gang: Gang, seat: Seat) -> NodeRecord:
+    return NodeRecord(run=gang.job.run, node=seat.node, agent=seat.agent, first_round=seat.since)
 
 
-def _departure(gang: Gang, record: Attendance, now: float, node_lost: float) -> Attendance:
+def _departure(gang: Gang, record: NodeRecord, now: float, node_lost: float) -> NodeRecord:
     report, takeover = gang.reports.get(record.agent), gang.takeover
     is_unwatched = gang.was_abandoned or not gang.members
     if report and report.suspended:

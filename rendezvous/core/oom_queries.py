@@ -12,7 +12,7 @@ _ADVICE = "Raise the container's memory limit, or have the script use less"
 
 def due(gang: Gang) -> list[Seat]:
     """The seats that have lost their agents for no known reason, unless all have been asked of."""
-    job, inquiry = gang.job, gang.inquiry
+    job, oom_query = gang.job, gang.oom_query
     if job.phase != "restarting" or job.restoring:
         return []
     lost = [
@@ -20,7 +20,7 @@ def due(gang: Gang) -> list[Seat]:
         for agent, seat in gang.seats.items()
         if not (agent in gang.members or gang.is_leaving(agent) or gang.has_finished(agent))
     ]
-    asked = set(inquiry.asked) if inquiry and inquiry.round == job.round else set()
+    asked = set(oom_query.asked) if oom_query and oom_query.round == job.round else set()
     return [] if all(seat.agent in asked for seat in lost) else lost
 
 

@@ -3,8 +3,8 @@
 from itertools import islice
 
 from rendezvous.core.blame import is_unexplained
-from rendezvous.core.gang import Ages, Decision, Gang, Limits
-from rendezvous.records import Fault, Presence, Request, Seat
+from rendezvous.core.gang import Decision, Gang, Limits, Timers
+from rendezvous.records import AgentRecord, Fault, Request, Seat
 
 ALL = "all"  # the name of a request to re-create every agent
 MAX_REQUESTS = 64  # in one transaction
@@ -17,7 +17,7 @@ KEPT_ROUNDS = 16
 def replace_excluded(gang: Gang, limits: Limits) -> Decision | None:
     if not (limits.has_provider and gang.excluded):
         return None
-    everyone: list[Seat | Presence] = [*gang.seats.values(), *gang.members.values()]
+    everyone: list[Seat | AgentRecord] = [*gang.seats.values(), *gang.members.values()]
     requests = {
         one.agent: _request(gang, one, f"node {one.node} is excluded: {exclusion.why}").replace(
             evict=limits.provider_evicts and exclusion.order == "mark-dead"
@@ -28,18 +28,18 @@ def replace_excluded(gang: Gang, limits: Limits) -> Decision | None:
     return _new(gang, requests)
 
 
-def replace_lost(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
+def replace_lost(gang: Gang, timers: Timers, limits: Limits) -> Decision | None:
     """Call this only while no workers run: an agent that is evicted gets no grace."""
     # After recreate_all every agent leaves on purpose, and one request covers them all.
     if not limits.has_provider or gang.job.round == gang.job.fresh_from or gang.is_suspended:
         return None
     requests = {
         seat.agent: _request(gang, seat, f"seat {seat.number} has lost its agent").replace(
-            evict=limits.provider_evicts, shuns=True
+            evict=limits.provider_evicts, avoids_node=True
         )
         for seat in gang.seats.values()
         if gang.is_leaving(seat.agent)
-        or (seat.agent not in gang.members and not (ages.settling and gang.has_vanished(seat)))
+        or (seat.agent not in gang.members and not (timers.settling and gang.has_vanished(seat)))
         if seat.agent not in gang.out_of_memory  # The scheduler starts it again, on a sound node.
     }
     return _new(gang, requests)
@@ -54,7 +54,7 @@ def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> 
     before, seat = gang.job.blamed, gang.seats.get(cause.agent)
     if seat and before and before == blamed_node(cause) and seat.agent not in gang.requests:
         request = _request(gang, seat, f"node {seat.node} was blamed twice running: {cause}")
-        return {seat.agent: request.replace(evict=limits.provider_evicts, shuns=True)}
+        return {seat.agent: request.replace(evict=limits.provider_evicts, avoids_node=True)}
     return {}
 
 
@@ -64,7 +64,7 @@ def blamed_node(cause: Fault) -> str:
     return cause.node if is_nodes and not is_unexplained(cause) else ""
 
 
-def until_lapse(gang: Gang, ages: Ages, limits: Limits) -> float:
+def until_lapse(gang: Gang, timers: Timers, limits: Limits) -> float:
     """Return the seconds until nodes that are only suspect may be used again.
 
     Without that limit, a job that finds no other node would wait for ever.
@@ -73,29 +73,29 @@ def until_lapse(gang: Gang, ages: Ages, limits: Limits) -> float:
     if job.phase == "restarting" or not gang.requests:
         return float("inf")
     lasts = job.pause + limits.reuse_after if job.phase == "waiting" else SUSPICION_LASTS
-    return lasts - ages.phase
+    return lasts - timers.phase
 
 
-def lapse(gang: Gang, ages: Ages, limits: Limits) -> Decision | None:
-    is_due = until_lapse(gang, ages, limits) <= 0
+def lapse(gang: Gang, timers: Timers, limits: Limits) -> Decision | None:
+    is_due = until_lapse(gang, timers, limits) <= 0
     changes: dict[str, Request | None] = {}
     for name, request in gang.requests.items():
         is_stale = request.round + KEPT_ROUNDS <= gang.job.round
         is_gone = request.agent not in gang.seats and request.agent not in gang.members
         if is_gone and (is_stale or (is_due and request.done)):
             changes[name] = None
-        elif request.shuns and (is_stale or is_due):
-            changes[name] = request.replace(shuns=False)
+        elif request.avoids_node and (is_stale or is_due):
+            changes[name] = request.replace(avoids_node=False)
     return _decision(gang, changes)
 
 
 def nodes_to_avoid(gang: Gang) -> list[str]:
     """The nodes on which no new agent should be put."""
-    shunned = (request.node for request in gang.requests.values() if request.shuns)
+    shunned = (request.node for request in gang.requests.values() if request.avoids_node)
     return sorted({*gang.excluded, *gang.shared, *shunned})
 
 
-def _request(gang: Gang, one: Seat | Presence, reason: str) -> Request:
+def _request(gang: Gang, one: Seat | AgentRecord, reason: str) -> Request:
     return Request(
         round=gang.job.round, reason=reason, agent=one.agent, node=one.node, handle=one.handle
     )

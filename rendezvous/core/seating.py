@@ -7,8 +7,8 @@ from itertools import count
 
 from rendezvous.core import arguments, code, job_keys, snapshots
 from rendezvous.core.blame import blames_node, is_unexplained
-from rendezvous.core.gang import MAX_MOVES, Ages, Gang, Limits, Move, Wait
-from rendezvous.records import Presence, Seat, Task
+from rendezvous.core.gang import MAX_MOVES, Gang, Limits, Move, Timers, Wait
+from rendezvous.records import AgentRecord, Seat, Task
 from rendezvous.util.text import abridged, duration
 
 # How long a spare that is there has to say that it is ready, before it is passed over.
@@ -25,19 +25,21 @@ class Shortage:
     lacks_agents: bool
 
 
-def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
+def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage:
     """Return the moves that fill every seat, lowest seat first. No seat moves unless all can."""
     job = gang.job
     usable = sorted((m for m in gang.members.values() if _fits(gang, m)), key=lambda m: m.arrival)
     ready = {m.agent: m for m in usable if m.ready_for == job.round and code.can_run(gang, m)}
     seats = {seat.number: seat for seat in gang.seats.values()}
-    empty = [n for n in range(job.terms.size) if n not in seats or seats[n].agent not in ready]
+    empty = [n for n in range(job.spec.size) if n not in seats or seats[n].agent not in ready]
     doubted = _doubted_seats(gang, ready, empty)
     if not empty and not doubted:
         return []
 
     vacated = {seats[number].node for number in empty if number in seats}
-    doubtful = _doubtful_nodes(gang, usable, vacated) if ages.phase < limits.reuse_after else set()
+    doubtful = (
+        _doubtful_nodes(gang, usable, vacated) if timers.phase < limits.reuse_after else set()
+    )
     suspicion = {node: rank for rank, node in enumerate(job.suspects, start=1)}
     wanted = set(empty)
     unseated = [member for member in ready.values() if member.agent not in gang.seats]
@@ -63,29 +65,32 @@ def arrange(gang: Gang, ages: Ages, limits: Limits) -> list[Move] | Shortage:
         left = [m for m in spares if m.agent not in taken and m.node not in job.passed_over]
         takers |= _swaps(doubted, left)
 
-    filled = f"{job.terms.size - len(missing)} of {job.terms.size} seats filled"
+    filled = f"{job.spec.size - len(missing)} of {job.spec.size} seats filled"
     could_be_better = (
         missing
         or any(seat.number not in takers for seat in doubted)
         or any(member.node in vacated for member in takers.values())
     )
-    if could_be_better and (seconds := _time_left_to_wait(usable, ready.keys(), ages, limits)) > 0:
+    if (
+        could_be_better
+        and (seconds := _time_left_to_wait(usable, ready.keys(), timers, limits)) > 0
+    ):
         return Shortage(Wait(filled, seconds), lacks_agents=False)
     if missing and (held := sorted({m.node for m in unseated} & doubtful)):
         why = (
             f"{filled}; a seat goes back to {abridged(held)} only if no other node comes "
             f"within {duration(limits.reuse_after)}"
         )
-        return Shortage(Wait(why, limits.reuse_after - ages.phase), lacks_agents=True)
+        return Shortage(Wait(why, limits.reuse_after - timers.phase), lacks_agents=True)
     if missing:
         return Shortage(Wait(filled), lacks_agents=True)
-    if not seats and ages.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
+    if not seats and timers.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
         why = f"{filled}; some are kept a moment for agents that may ask for them"
-        return Shortage(Wait(why, ASKER_WAIT - ages.phase), lacks_agents=False)
+        return Shortage(Wait(why, ASKER_WAIT - timers.phase), lacks_agents=False)
     return _moves(gang, takers, seats)
 
 
-def _fits(gang: Gang, member: Presence) -> bool:
+def _fits(gang: Gang, member: AgentRecord) -> bool:
     job = gang.job
     is_misfit = member.agent not in gang.seats and (
         arguments.misfit(job, member) or job_keys.lacks_key(job, member)
@@ -93,7 +98,7 @@ def _fits(gang: Gang, member: Presence) -> bool:
     return gang.is_usable(member) and not is_misfit
 
 
-def _doubted_seats(gang: Gang, ready: dict[str, Presence], empty: list[int]) -> list[Seat]:
+def _doubted_seats(gang: Gang, ready: dict[str, AgentRecord], empty: list[int]) -> list[Seat]:
     """Return the seats whose agents are ready, and which move if a spare is at hand.
 
     That is the culprit's. With no clear culprit it is each seat in turn, as the same gang would
@@ -108,7 +113,7 @@ def _doubted_seats(gang: Gang, ready: dict[str, Presence], empty: list[int]) -> 
     return []
 
 
-def _swaps(seats: list[Seat], spares: list[Presence]) -> dict[int, Presence]:
+def _swaps(seats: list[Seat], spares: list[AgentRecord]) -> dict[int, AgentRecord]:
     takers = {}
     for seat in seats:
         if spare := next((m for m in spares if m.node != seat.node and m.task == seat.task), None):
@@ -117,7 +122,7 @@ def _swaps(seats: list[Seat], spares: list[Presence]) -> dict[int, Presence]:
     return takers
 
 
-def _doubtful_nodes(gang: Gang, usable: list[Presence], vacated: set[str]) -> set[str]:
+def _doubtful_nodes(gang: Gang, usable: list[AgentRecord], vacated: set[str]) -> set[str]:
     """Return the nodes that lost a seat, unless an agent there survived and so shows them sound."""
     sound = {m.node for m in usable if m.first_round < gang.job.round}
     if not sound or gang.is_suspended:
@@ -125,14 +130,14 @@ def _doubtful_nodes(gang: Gang, usable: list[Presence], vacated: set[str]) -> se
     return vacated - sound - {s.node for s in gang.seats.values() if s.agent in gang.out_of_memory}
 
 
-def _seat_preference(member: Presence, empty: set[int]) -> int:
+def _seat_preference(member: AgentRecord, empty: set[int]) -> int:
     if member.asks_for is None:
         return 1
     return 0 if member.asks_for in empty else 2
 
 
 def _time_left_to_wait(
-    usable: list[Presence], ready: Iterable[str], ages: Ages, limits: Limits
+    usable: list[AgentRecord], ready: Iterable[str], timers: Timers, limits: Limits
 ) -> float:
     """How much longer to wait for agents that are there, but have not said that they are ready."""
     answered = set(ready)
@@ -141,16 +146,18 @@ def _time_left_to_wait(
         for member in usable
         if member.agent not in answered
     )
-    return max(waits, default=0) - ages.phase
+    return max(waits, default=0) - timers.phase
 
 
-def _match(empty: list[int], seats: dict[int, Seat], spares: list[Presence]) -> dict[int, Presence]:
+def _match(
+    empty: list[int], seats: dict[int, Seat], spares: list[AgentRecord]
+) -> dict[int, AgentRecord]:
     """Fill the `empty` seats with the first `spares` that have the right task."""
     by_task: dict[Task | None, list[int]] = defaultdict(list)
     for number in empty:
         by_task[seats[number].task if number in seats else None].append(number)
 
-    takers: dict[int, Presence] = {}
+    takers: dict[int, AgentRecord] = {}
     for task in sorted(by_task, key=lambda task: task is None):
         taken = {member.agent for member in takers.values()}
         fitting = [m for m in spares if m.agent not in taken and task in (None, m.task)]
@@ -159,8 +166,8 @@ def _match(empty: list[int], seats: dict[int, Seat], spares: list[Presence]) -> 
 
 
 def _place(
-    chosen: list[Presence], numbers: list[int], seats: dict[int, Seat]
-) -> dict[int, Presence]:
+    chosen: list[AgentRecord], numbers: list[int], seats: dict[int, Seat]
+) -> dict[int, AgentRecord]:
     """Give each agent the first of these seats that is free.
 
     1. The one that it asks for.
@@ -184,13 +191,13 @@ def _place(
     return placed | dict(zip(sorted(free), unplaced.values(), strict=False))
 
 
-def _mixes_askers_and_others(takers: dict[int, Presence]) -> bool:
+def _mixes_askers_and_others(takers: dict[int, AgentRecord]) -> bool:
     return any(m.asks_for is not None for m in takers.values()) and any(
         m.asks_for != number for number, m in takers.items()
     )
 
 
-def _moves(gang: Gang, takers: dict[int, Presence], seats: dict[int, Seat]) -> list[Move]:
+def _moves(gang: Gang, takers: dict[int, AgentRecord], seats: dict[int, Seat]) -> list[Move]:
     holders = snapshots.sources_by_seat(gang)
     taken = {(seat.task.role, seat.role_index) for seat in seats.values()}
     indices: dict[str, Iterator[int]] = defaultdict(count)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rendezvous.core.gang import Gang
-from rendezvous.records import Endpoint, HeldSnapshot, Job, JobState, Presence, Seat, TimedStep
+from rendezvous.records import AgentRecord, Endpoint, HeldSnapshot, Job, JobState, Seat, TimedStep
 
 _MAX_SOURCES = 4
 
@@ -16,41 +16,41 @@ class WholeSnapshot:
 
     step: int
     version: str
-    holders: tuple[Presence, ...]
+    holders: tuple[AgentRecord, ...]
 
 
-def holders(gang: Gang) -> list[Presence]:
+def holders(gang: Gang) -> list[AgentRecord]:
     """Return the agents that have snapshots and no workers that could overwrite them."""
     return [m for m in gang.members.values() if held_by(m) and gang.is_idle(m)]
 
 
-def held_by(member: Presence) -> tuple[HeldSnapshot, ...]:
+def held_by(member: AgentRecord) -> tuple[HeldSnapshot, ...]:
     return member.state.snapshots if member.state else ()
 
 
-def newest_whole(job: Job, members: Iterable[Presence]) -> WholeSnapshot | None:
+def newest_whole(job: Job, members: Iterable[AgentRecord]) -> WholeSnapshot | None:
     """Return the newest snapshot that these agents could restore together."""
     seats: dict[tuple[int, str], set[int]] = defaultdict(set)
-    agents: dict[tuple[int, str], dict[str, Presence]] = defaultdict(dict)
+    agents: dict[tuple[int, str], dict[str, AgentRecord]] = defaultdict(dict)
     for member in members:
         for held in held_by(member):
             if not _is_in_doubt(job, held):
                 seats[held.step, held.version].add(held.seat)
                 agents[held.step, held.version][member.agent] = member
-    newest = max((key for key in seats if len(seats[key]) == job.terms.size), default=None)
+    newest = max((key for key in seats if len(seats[key]) == job.spec.size), default=None)
     return WholeSnapshot(*newest, tuple(agents[newest].values())) if newest else None
 
 
-def sources_by_seat(gang: Gang) -> dict[int, list[Presence]]:
+def sources_by_seat(gang: Gang) -> dict[int, list[AgentRecord]]:
     """Return the agents that have each seat's snapshots, with the newest snapshot first."""
-    found: dict[int, dict[str, Presence]] = defaultdict(dict)
+    found: dict[int, dict[str, AgentRecord]] = defaultdict(dict)
     pairs = ((held, member) for member in holders(gang) for held in held_by(member))
     for held, member in sorted(pairs, key=lambda pair: -pair[0].step):
         found[held.seat].setdefault(member.agent, member)
     return {seat: list(members.values()) for seat, members in found.items()}
 
 
-def sources_for(gang: Gang, former: Seat, known: list[Presence]) -> tuple[Endpoint, ...]:
+def sources_for(gang: Gang, former: Seat, known: list[AgentRecord]) -> tuple[Endpoint, ...]:
     """Return where the seat's next agent is to look, given the agents `known` to have its state.
 
     An agent that was marked dead has not said what it has. It is the last resort.

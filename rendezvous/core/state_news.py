@@ -22,7 +22,7 @@ def announce(gang: Gang) -> Decision | None:
 def _first_step(gang: Gang, progress: RoundProgress) -> Decision | None:
     """Note where the job has gone on after a requeue, and say if that has cost steps."""
     job, state = gang.job, gang.job.state
-    if not job.terms.requeues or state.first_step is not None or not gang.seats:
+    if not job.spec.requeues or state.first_step is not None or not gang.seats:
         return None
     first = progress.state.first_step if progress.state else None
     if first is None and progress.trainer_step:

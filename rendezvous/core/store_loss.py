@@ -6,7 +6,7 @@ the store has puts the record back (`backup` does that), and the arbiter then co
 
 from typing import Literal
 
-from rendezvous.core.gang import MAX_MOVES, Ages, Decision, Gang, Move, Wait
+from rendezvous.core.gang import MAX_MOVES, Decision, Gang, Move, Timers, Wait
 from rendezvous.records import Event, Job, Seat
 
 # How the stored record compares with the one that an agent knows. If it is "lost", the agent puts
@@ -19,17 +19,17 @@ def compare(known: Job, stored: Job | None) -> Comparison:
     """Of any two records all agents prefer the same, so they never overwrite each other in turn."""
     if stored is None:
         return "lost"
-    if stored.run == known.run and stored.terms.requeues != known.terms.requeues:
-        return "lost" if stored.terms.requeues < known.terms.requeues else "superseded"
+    if stored.run == known.run and stored.spec.requeues != known.spec.requeues:
+        return "lost" if stored.spec.requeues < known.spec.requeues else "superseded"
     if stored.run == known.run:
         return "lost" if is_behind(stored, known) else "current"
     if stored.epoch == known.epoch and stored.generation < known.generation:
         return "lost"
-    if known.verdict or stored.terms.submission != known.terms.submission:
+    if known.verdict or stored.spec.submission != known.spec.submission:
         return "superseded"
     if stored.epoch == known.epoch and stored.generation > known.generation:
         # After a long outage, a newcomer may get in first and take the run for abandoned.
-        is_alike = stored.terms.launch_line == known.terms.launch_line
+        is_alike = stored.spec.launch_line == known.spec.launch_line
         began_too_soon = is_alike and not (stored.previous or stored.tasks)
         return "lost" if began_too_soon and known.tasks and not stored.verdict else "superseded"
     return "lost" if (known.stage, known.run) > (stored.stage, stored.run) else "displaced"
@@ -54,7 +54,7 @@ def still_holds(seen: Job, job: Job) -> bool:
     return seen.stage >= job.replace(round=last_started, phase="running").stage
 
 
-def restore_seats(gang: Gang, ages: Ages) -> Decision | Wait:
+def restore_seats(gang: Gang, timers: Timers) -> Decision | Wait:
     """Put the seats back. One that nobody remembers stays empty, which ends the round."""
     job = gang.job
     seats: dict[int, Seat] = {}
@@ -69,16 +69,18 @@ def restore_seats(gang: Gang, ages: Ages) -> Decision | Wait:
     seats |= {seat.number: seat for seat in gang.seats.values()}
     # An agent that asks for a seat and does not hold it has come in place of the one that did.
     asked = {m.asks_for for m in gang.members.values() if m.held_in == job.restored}
-    missing = set(range(job.terms.size)) - known - asked
-    if missing and ages.settling and not _have_all_followed(gang):
-        return Wait("etcd has lost data: waiting for the agents to say their seats", ages.settling)
+    missing = set(range(job.spec.size)) - known - asked
+    if missing and timers.settling and not _have_all_followed(gang):
+        return Wait(
+            "etcd has lost data: waiting for the agents to say their seats", timers.settling
+        )
 
     moves = [Move(seat, None) for seat in seats.values() if seat.agent not in gang.seats]
     if len(moves) > MAX_MOVES:
         return Decision(job, moves=tuple(moves[:MAX_MOVES]))
     what = "etcd has been taken over" if gang.takeover else "etcd had lost data"
     reason = (
-        f"{what}. The job's record and {len(seats)} of {job.terms.size} seats have been put back."
+        f"{what}. The job's record and {len(seats)} of {job.spec.size} seats have been put back."
     )
     event = Event(type="restored", round=job.round, message=reason)
     return Decision(

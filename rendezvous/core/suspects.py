@@ -1,6 +1,6 @@
 """Pure: what is remembered against nodes from round to round, and when it is taken back."""
 
-from rendezvous.core.blame import blames_node, is_unexplained, wording
+from rendezvous.core.blame import blames_node, fingerprint, is_unexplained
 from rendezvous.core.gang import Gang
 from rendezvous.records import Blame, Failures, Fault, Job
 
@@ -49,12 +49,12 @@ def blame_for(cause: Fault) -> Blame | None:
     """What to remember of an exclusion. Only a worker's error can follow a seat."""
     if cause.rank is None:
         return None
-    return Blame(node=cause.node, seat=cause.seat, wording=wording(cause))
+    return Blame(node=cause.node, seat=cause.seat, fingerprint=fingerprint(cause))
 
 
 def has_spread(earlier: Blame, cause: Fault) -> bool:
     """Whether the error that a node was excluded for has come back without that node."""
-    is_same = cause.rank is not None and wording(cause) == earlier.wording
+    is_same = cause.rank is not None and fingerprint(cause) == earlier.fingerprint
     is_shared = cause.seat == earlier.seat or not blames_node(cause)
     return is_same and is_shared and cause.node != earlier.node
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from rendezvous.core import job_keys
 from rendezvous.core.gang import Gang
-from rendezvous.records import Census, Endpoint, FrozenModel, Presence, Takeover
+from rendezvous.records import AgentRecord, Endpoint, FrozenModel, Membership, Takeover
 
 MAX_SUCCESSORS = 5
 KEPT_ETCDS = 8
@@ -25,7 +25,7 @@ class Call(FrozenModel):
 
     agent: str
     follows: Takeover | None = None  # None is the etcd at the job's first address
-    census: Census | None = None
+    membership: Membership | None = None
     silence: float = 0.0  # the seconds since that etcd last answered
     backs: Endpoint | None = None  # the one successor that may count it for a takeover
     run: str = ""
@@ -34,7 +34,7 @@ class Call(FrozenModel):
 
 class Answer(FrozenModel):
     follows: Takeover | None = None
-    census: Census | None = None
+    membership: Membership | None = None
     runs_etcd: bool = False
     is_candidate: bool = False  # it has lost that etcd too, and can run one
     callers: int = 0  # the agents that have lately called it
@@ -44,7 +44,7 @@ class Answer(FrozenModel):
 
 
 @dataclass(frozen=True)
-class Side:
+class Partition:
     """The agents that have found each other, and what they know of the rest."""
 
     seats: int
@@ -81,11 +81,11 @@ class Side:
 
 def agents_known_to(calls: Collection[Call], node_lost: float) -> int:
     """How many agents there were. The newest census lacks those that were cut off well before."""
-    censuses = [(call.census, call.silence) for call in calls if call.census]
-    newest, silence = max(censuses, key=lambda pair: pair[0].serial)
+    memberships = [(call.membership, call.silence) for call in calls if call.membership]
+    newest, silence = max(memberships, key=lambda pair: pair[0].serial)
     return newest.agents + sum(
-        census.serial < newest.serial and seconds > silence + node_lost / 2
-        for census, seconds in censuses
+        membership.serial < newest.serial and seconds > silence + node_lost / 2
+        for membership, seconds in memberships
     )
 
 
@@ -100,15 +100,15 @@ def is_later(one: Takeover | None, other: Takeover | None) -> bool:
     return precedence(one) > precedence(other)
 
 
-def census_of(gang: Gang, *, is_embedded: bool) -> Census:
+def membership_of(gang: Gang, *, is_embedded: bool) -> Membership:
     """Successors are spread over the seats, since neighbours share a rack and its fate.
 
     With an external etcd they only count their callers, which any agent can do.
     """
 
-    def place(member: Presence) -> tuple[int, int, str]:
+    def place(member: AgentRecord) -> tuple[int, int, str]:
         seat = gang.seats.get(member.agent)
-        return seat.number if seat else gang.job.terms.size, member.arrival, member.agent
+        return seat.number if seat else gang.job.spec.size, member.arrival, member.agent
 
     members = gang.members.values()
     host = next((member for member in members if member.runs_etcd), None)
@@ -117,7 +117,7 @@ def census_of(gang: Gang, *, is_embedded: bool) -> Census:
         able = [member for member in able if member.can_run_etcd and member is not host]
         able = [member for member in able if gang.is_usable(member)] or able
     count = min(len(able), MAX_SUCCESSORS)
-    return Census(
+    return Membership(
         run=gang.job.run,
         agents=len(members),
         host=host.endpoint if host else None,
@@ -127,12 +127,12 @@ def census_of(gang: Gang, *, is_embedded: bool) -> Census:
     )
 
 
-def after_takeover(census: Census, takeover: Takeover) -> Census:
+def after_takeover(membership: Membership, takeover: Takeover) -> Membership:
     """What holds until the new etcd's arbiter has counted."""
-    return Census(
-        run=census.run,
-        serial=census.serial + 1,
+    return Membership(
+        run=membership.run,
+        serial=membership.serial + 1,
         agents=takeover.followers,
         host=takeover.host,
-        successors=tuple(peer for peer in census.successors if peer != takeover.host),
+        successors=tuple(peer for peer in membership.successors if peer != takeover.host),
     )

@@ -53,7 +53,7 @@ class Timing:
 
     @property
     def count_every(self) -> float:
-        """The least time between two versions of the `Census`, each of which all agents read."""
+        """The least time between two versions of the `Membership`, as all agents read each."""
         return max(0.02, self.size / WRITES_PER_SECOND)
 
     @property

@@ -4,7 +4,7 @@ During the trial the agents keep the previous code, and the workers keep the sna
 restored. If the new code fails, the next round takes up both again.
 """
 
-from rendezvous.core.gang import Decision, Gang, Ruling
+from rendezvous.core.gang import Decision, Gang, RestartDecision
 from rendezvous.records import Code, Event, Fault, Job, Undo
 
 TRIAL_STEPS = 5
@@ -61,11 +61,11 @@ def has_failed(code: Code, cause: Fault) -> bool:
     return code.update is not None and cause.kind in ("crash", "hang")
 
 
-def ruling(job: Job) -> Ruling:
+def ruling(job: Job) -> RestartDecision:
     assert job.code.update
     step = f" and to step {job.code.update.step}" if job.code.update.step else ""
     sentence = f"The update has failed. Restart, not counted, back to the previous code{step}"
-    return Ruling(True, sentence, job.tally)
+    return RestartDecision(True, sentence, job.counters)
 
 
 def after_round(ended: Job, restart: Decision, cause: Fault, reached: int) -> Decision:

@@ -1,6 +1,6 @@
 """An etcd that one of the job's own agents runs, and that another takes over when it is lost.
 
-`core.takeover` has the rules, and `succession` applies them. The processes and ports are a `Site`.
+`core.takeover` has the rules, and `failover` applies them. An `EtcdHost` runs the processes.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from rendezvous.records import Endpoint
 from rendezvous.store import Store
 
 
-class Site(Peers, Protocol):
+class EtcdHost(Peers, Protocol):
     """What one agent's machine does for the embedded etcd."""
 
     can_run_etcd: bool

@@ -6,13 +6,13 @@ import logging
 
 from rendezvous.core import takeover as rules
 from rendezvous.core.takeover import Answer, Call, is_later
-from rendezvous.embedded.locator import TELL_EVERY, Location
+from rendezvous.embedded.locator import TELL_EVERY, EtcdLocator
 from rendezvous.errors import UsageError
 from rendezvous.liveness.peer_calls import ask
-from rendezvous.liveness.peer_poll import RollCall
+from rendezvous.liveness.peer_poll import PeerPoll
 from rendezvous.member.member import Member
-from rendezvous.records import Census, Endpoint, Takeover
-from rendezvous.store import Snapshot, StoreError, retry_until_answered
+from rendezvous.records import Endpoint, Membership, Takeover
+from rendezvous.store import ReadResult, StoreError, retry_until_answered
 from rendezvous.util.aio import forever, now, race, within
 from rendezvous.util.text import counted
 
@@ -21,25 +21,25 @@ log = logging.getLogger(__name__)
 DECIDE_EVERY = 0.05
 
 
-class Succession:
-    def __init__(self, location: Location, member: Member) -> None:
-        self._location, self._member = location, member
-        self._store, self._site, self._timing = location.store, location.site, member.timing
-        self._can_run_etcd = location.site.can_run_etcd
-        self._roll_call: RollCall | None = None
+class Failover:
+    def __init__(self, locator: EtcdLocator, member: Member) -> None:
+        self._locator, self._member = locator, member
+        self._store, self._etcd_host, self._timing = locator.store, locator.etcd_host, member.timing
+        self._can_run_etcd = locator.etcd_host.can_run_etcd
+        self._peer_poll: PeerPoll | None = None
         self._counted: set[str] = set()  # the agents of this one's takeover
         self._counted_at = 0.0
-        self._update_presence()
+        self._update_record()
 
     @property
     def is_stranded(self) -> bool:
         """Whether the agents that are left cannot take over. Of each side, one agent says so."""
-        roll_call = self._roll_call
+        peer_poll = self._peer_poll
         is_overdue = self._store.silence > 2 * self._timing.node_lost
-        return bool(roll_call and is_overdue and roll_call.backed == self._peer)
+        return bool(peer_poll and is_overdue and peer_poll.backed == self._peer)
 
     async def answer_calls(self) -> None:
-        await self._site.answer_calls(self._answer)
+        await self._etcd_host.answer_calls(self._answer)
 
     async def until_moved(self) -> None:
         """Return once the member has another etcd, or is to join that as a new agent."""
@@ -47,38 +47,38 @@ class Succession:
             self._follow_later_takeover(),
             self._replace_lost_etcd(),
             self._watch(),
-            self._keep_presence(),
+            self._keep_record(),
         )
 
     @property
     def _peer(self) -> Endpoint:
-        return Endpoint(address=self._member.presence.address, port=self._site.peer_port)
+        return Endpoint(address=self._member.record.address, port=self._etcd_host.peer_port)
 
     def _own_call(self) -> Call:
         return Call(
-            agent=self._member.presence.agent,
-            follows=self._location.takeover,
-            census=self._member.census,
+            agent=self._member.record.agent,
+            follows=self._locator.takeover,
+            membership=self._member.membership,
             silence=self._store.silence,
         )
 
     def _answer(self, call: Call) -> Answer:
-        location, member = self._location, self._member
-        roll_call = self._roll_call if call.follows == location.takeover else None
-        if roll_call:
-            roll_call.note(call)
-        if (call.follows, call.run) == (location.takeover, member.job.run):
+        locator, member = self._locator, self._member
+        peer_poll = self._peer_poll if call.follows == locator.takeover else None
+        if peer_poll:
+            peer_poll.note(call)
+        if (call.follows, call.run) == (locator.takeover, member.job.run):
             member.note_ended(call.ended)
         is_leaving = member.exclusion or (member.report and member.report.leaving)
         # An agent that comes much later may meanwhile have gone on with the earlier etcd.
         timing = self._timing
         is_in_time = now() - self._counted_at < timing.node_lost + timing.call_peers_every
         return Answer(
-            follows=location.takeover,
-            census=self._member.census,
-            runs_etcd=location.runs_etcd,
-            is_candidate=bool(roll_call and self._can_run_etcd and not is_leaving),
-            callers=roll_call.count_callers() if roll_call else 0,
+            follows=locator.takeover,
+            membership=self._member.membership,
+            runs_etcd=locator.runs_etcd,
+            is_candidate=bool(peer_poll and self._can_run_etcd and not is_leaving),
+            callers=peer_poll.count_callers() if peer_poll else 0,
             has_counted_caller=is_in_time and call.agent in self._counted,
             has_workers=member.has_workers,
         )
@@ -86,8 +86,8 @@ class Succession:
     async def _ask(self, peer: Endpoint, call: Call) -> Answer:
         if peer == self._peer:
             return self._answer(call)
-        answer = await ask(self._site, self._timing, peer, call)
-        self._location.hear_of(answer.follows)
+        answer = await ask(self._etcd_host, self._timing, peer, call)
+        self._locator.hear_of(answer.follows)
         return answer
 
     @retry_until_answered
@@ -95,31 +95,31 @@ class Succession:
         """It takes values from the watch itself, since the etcd may be gone before another read."""
         key = self._member.keys.later_takeover
 
-        def note(found: Snapshot) -> None:
-            self._location.hear_of(found.readable(key, Takeover))
+        def note(found: ReadResult) -> None:
+            self._locator.hear_of(found.readable(key, Takeover))
 
         note(first := await self._store.read(key))
         async with contextlib.aclosing(self._store.watch(key, after=first.revision)) as changes:
             async for entries in changes:
-                note(Snapshot(entries[-1].revision, {entry.key: entry for entry in entries}))
+                note(ReadResult(entries[-1].revision, {entry.key: entry for entry in entries}))
 
-    def _update_presence(self) -> None:
-        self._member.update_presence(
-            is_at_first_address=self._location.is_at_first_address,
+    def _update_record(self) -> None:
+        self._member.update_record(
+            is_at_first_address=self._locator.is_at_first_address,
             can_run_etcd=self._can_run_etcd,
-            runs_etcd=self._location.runs_etcd,
+            runs_etcd=self._locator.runs_etcd,
         )
 
-    async def _keep_presence(self) -> None:
+    async def _keep_record(self) -> None:
         while True:
-            self._update_presence()
-            await self._location.changed.next()
+            self._update_record()
+            await self._locator.changed.next()
 
     async def _reach_later_takeover(self) -> tuple[Takeover, Answer]:
-        location = self._location
+        locator = self._locator
         while True:
-            await location.changed.until(lambda: location.later_takeovers)
-            for takeover in location.later_takeovers:
+            await locator.changed.until(lambda: locator.later_takeovers)
+            for takeover in locator.later_takeovers:
                 with contextlib.suppress(OSError):
                     answer = await self._ask(takeover.host, self._own_call())
                     is_running = answer.follows == takeover and answer.runs_etcd
@@ -132,131 +132,131 @@ class Succession:
         takeover, answer = await self._reach_later_takeover()
         log.warning("the job's etcd has been taken over by the agent at %s.", takeover.host.address)
         if answer.has_counted_caller:
-            self._member.census = answer.census
+            self._member.membership = answer.membership
             self._move(takeover)
         else:
             self._member.give_way()
 
     def _move(self, takeover: Takeover | None) -> None:
-        self._location.move(takeover)
+        self._locator.move(takeover)
         self._member.note_move(followed=takeover.number if takeover else 0)
 
     @property
     def _is_cut_off(self) -> bool:
-        location = self._location
+        locator = self._locator
         # If the host has died, an agent beside it starts an etcd on the job's port unasked.
-        gives_it_time = location.is_at_first_address and location.takeover is None
+        gives_it_time = locator.is_at_first_address and locator.takeover is None
         is_failing = self._store.is_failing and not gives_it_time
         return is_failing or self._store.silence >= self._timing.node_lost / 2
 
     async def _replace_lost_etcd(self) -> None:
         member = self._member
         while True:
-            while not (self._is_cut_off and member.census and not member.job.verdict):
+            while not (self._is_cut_off and member.membership and not member.job.verdict):
                 seconds = max(self._timing.node_lost / 2 - self._store.silence, DECIDE_EVERY)
-                await within(seconds, self._location.changed.next())
-            roll_call = RollCall(member.census, self._timing, self._own_call, self._ask)
-            self._roll_call = roll_call
+                await within(seconds, self._locator.changed.next())
+            peer_poll = PeerPoll(member.membership, self._timing, self._own_call, self._ask)
+            self._peer_poll = peer_poll
             try:
-                if await race(self._decide(roll_call), self._go_back(roll_call), roll_call.run()):
+                if await race(self._decide(peer_poll), self._go_back(peer_poll), peer_poll.run()):
                     return
             finally:
-                self._roll_call = None
+                self._peer_poll = None
 
-    async def _decide(self, roll_call: RollCall) -> bool:
+    async def _decide(self, peer_poll: PeerPoll) -> bool:
         """Return True once this agent has taken over, and False if the etcd answers again."""
         timing, has_warned = self._timing, False
         while self._is_cut_off:
-            backers = roll_call.backers(self._peer)
-            side, silence = roll_call.side_of(len(backers)), self._store.silence
+            backers = peer_poll.backers(self._peer)
+            side, silence = peer_poll.side_of(len(backers)), self._store.silence
             is_due = side.may_take_over and silence >= timing.node_lost
-            is_backed = self._member.presence.agent in backers and self._can_run_etcd
+            is_backed = self._member.record.agent in backers and self._can_run_etcd
             is_allowed = is_backed and (is_due or side.may_take_over_at_once)
-            if is_allowed and await self._take_over(roll_call.census, backers):
+            if is_allowed and await self._take_over(peer_poll.membership, backers):
                 return True
             # The host's side starts no round without this agent before its lease has ended.
             if silence >= timing.node_lost + timing.renew_every:
-                if roll_call.side.must_stop_training:
+                if peer_poll.side.must_stop_training:
                     self._member.abandon_round(
                         "this agent is cut off from the job's etcd, and so from enough agents to "
                         "fill the seats",
                         silence,
                     )
-                if self.is_stranded and not (has_warned or self._location.later_takeovers):
+                if self.is_stranded and not (has_warned or self._locator.later_takeovers):
                     has_warned = True
                     self._say_stranded(side)
             await asyncio.sleep(DECIDE_EVERY)
         return False
 
-    async def _take_over(self, census: Census, backers: set[str]) -> bool:
-        location, peer, silence = self._location, self._peer, self._store.silence
-        lost, heard = location.takeover, location.heard
+    async def _take_over(self, membership: Membership, backers: set[str]) -> bool:
+        locator, peer, silence = self._locator, self._peer, self._store.silence
+        lost, heard = locator.takeover, locator.heard
 
-        def describe(port: int) -> tuple[Takeover, Census]:
+        def describe(port: int) -> tuple[Takeover, Membership]:
             takeover = Takeover(
                 number=(heard[0].number if heard else 0) + 1,
                 host=peer,
                 etcd=peer.replace(port=port),
                 followers=len(backers),
-                lost_seat=census.host_seat,
+                lost_seat=membership.host_seat,
                 unnoticed=round(silence, 3),
-                first_host=lost.first_host if lost else census.host,
+                first_host=lost.first_host if lost else membership.host,
                 earlier=(*lost.earlier, lost.etcd)[-rules.KEPT_ETCDS :] if lost else (),
             )
-            return takeover, rules.after_takeover(census, takeover)
+            return takeover, rules.after_takeover(membership, takeover)
 
         log.warning(
             "the job's etcd is lost. This agent takes it over, for %s.",
             counted(len(backers), "agent"),
         )
         try:
-            if not await location.take_over(describe, self._member.job.terms):
+            if not await locator.take_over(describe, self._member.job.spec):
                 log.info("the takeover is called off, as the job has an etcd again.")
                 return False
         except (UsageError, StoreError) as error:
             log.error("this agent cannot take over, and leaves it to the next: %s", error)
             self._can_run_etcd = False
             return False
-        assert location.takeover
-        self._member.census = rules.after_takeover(census, location.takeover)
+        assert locator.takeover
+        self._member.membership = rules.after_takeover(membership, locator.takeover)
         self._counted, self._counted_at = backers, now()
-        self._member.note_move(followed=location.takeover.number)
+        self._member.note_move(followed=locator.takeover.number)
         return True
 
-    async def _go_back(self, roll_call: RollCall) -> bool:
+    async def _go_back(self, peer_poll: PeerPoll) -> bool:
         """If a takeover is lost too and no other can follow, return to the job's first address."""
-        location, keys = self._location, self._member.keys
-        if (lost := location.takeover) is None:
+        locator, keys = self._locator, self._member.keys
+        if (lost := locator.takeover) is None:
             await forever()
         assert lost
         await asyncio.sleep(max(0, 2 * self._timing.node_lost - self._store.silence))
         while True:
             await asyncio.sleep(TELL_EVERY)
-            found, side = await location.search.look(location.first), roll_call.side
+            found, side = await locator.search.look(locator.first), peer_poll.side
             if side.host == "answers":
                 continue
             if isinstance(found, StoreError):
-                if location.is_at_first_address and side.may_go_back:
+                if locator.is_at_first_address and side.may_go_back:
                     break
             elif other := found.readable(keys.takeover, Takeover):
-                location.hear_of(other)
+                locator.hear_of(other)
                 if is_later(lost, other) and not side.rest_may_train:
                     self._member.give_way()
                     return True
             else:
-                census = found.readable(keys.census, Census)
-                is_old = census and census.host and census.host == lost.first_host
+                membership = found.readable(keys.membership, Membership)
+                is_old = membership and membership.host and membership.host == lost.first_host
                 if not (is_old and side.rest_may_train):
                     break
-        log.warning("this agent goes back to an etcd at %s.", location.first.address)
+        log.warning("this agent goes back to an etcd at %s.", locator.first.address)
         self._move(None)
         return True
 
-    def _say_stranded(self, side: rules.Side) -> None:
+    def _say_stranded(self, side: rules.Partition) -> None:
         log.error(
             "the job's etcd is not taken over, as that could split the job: %s can be reached, and "
             "%d cannot. It goes on when they are back, or when an agent is started at %s.",
             counted(side.present, "agent"),
             side.absent,
-            self._location.first.address,
+            self._locator.first.address,
         )

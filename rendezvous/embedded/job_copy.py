@@ -16,10 +16,12 @@ from rendezvous.records import (
     Fault,
     FrozenModel,
     Job,
+    JobSpec,
     JobState,
     LastSeen,
     NetworkTest,
     Record,
+    RestartCounters,
     ResumeChecks,
     RoundProgress,
     SaveRequest,
@@ -27,10 +29,8 @@ from rendezvous.records import (
     SnapshotKey,
     StateProgress,
     Straggler,
-    Tally,
     Task,
     TaskArguments,
-    Terms,
     Verdict,
 )
 from rendezvous.store import Put, Store, write_in_batches
@@ -45,7 +45,7 @@ M = TypeVar("M", bound=FrozenModel)
 # scheduler. Any other text may quote a worker, so a new field is left out until it is listed here.
 _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     AllocationEnd: {"reason"},
-    Blame: {"node", "wording"},
+    Blame: {"node", "fingerprint"},
     Code: {"written", "changed"},
     CodeDigests: {"source", "configuration"},
     Endpoint: {"address"},
@@ -67,10 +67,10 @@ _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     Seat: {"agent", "node", "address", "handle", "command"},
     SnapshotKey: {"key_id", "node", "address"},
     Straggler: {"node"},
-    Tally: {"last_error"},
+    RestartCounters: {"last_error"},
     Task: {"role", "script"},
     TaskArguments: {"common", "varying"},
-    Terms: {"version", "submission", "command", "source", "configuration", "policy", "queued_as"},
+    JobSpec: {"version", "submission", "command", "source", "configuration", "policy", "queued_as"},
     Verdict: {"run"},
 }
 _SEE_LOGS = "the details are in the logs of the earlier agents"

@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Awaitable, Callable
 
 from rendezvous.core.takeover import KEPT_ETCDS, is_later, precedence
-from rendezvous.embedded import Site
+from rendezvous.embedded import EtcdHost
 from rendezvous.embedded.search import Search
 from rendezvous.embedded.store import MovableStore
-from rendezvous.records import Census, Endpoint, Takeover, Terms
+from rendezvous.records import Endpoint, JobSpec, Membership, Takeover
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Put, StoreError
 from rendezvous.util.aio import forever, now, race
@@ -17,18 +17,18 @@ TELL_EVERY = 0.5
 LOOKUPS_PER_SECOND = 50
 
 
-class Location:
+class EtcdLocator:
     """It lasts as long as the agent's process, which may join more than once."""
 
-    def __init__(self, request: JoinRequest, site: Site) -> None:
+    def __init__(self, request: JoinRequest, etcd_host: EtcdHost) -> None:
         settings = request.settings
-        self.site, self._keys = site, settings.keys
+        self.etcd_host, self._keys = etcd_host, settings.keys
         self.is_at_first_address = request.hosts_etcd
         self.first, *self._others = (
             Endpoint(address=host, port=port) for host, port in settings.all_endpoints
         )
-        self.search = Search(site, self._keys)
-        self.store = MovableStore(site.open_store(self.first), self._keys, self.hear_of)
+        self.search = Search(etcd_host, self._keys)
+        self.store = MovableStore(etcd_host.open_store(self.first), self._keys, self.hear_of)
         self.changed = self.store.changed
         self.heard: list[Takeover] = []  # the latest first, whether or not they still run
         # While a large job's first node is late, all its agents' lookups would swamp the DNS.
@@ -87,10 +87,12 @@ class Location:
             self._own.cancel()
         self._own = None
         self.hear_of(takeover)
-        self.store.move(self.site.open_store(takeover.etcd if takeover else self.first), takeover)
+        self.store.move(
+            self.etcd_host.open_store(takeover.etcd if takeover else self.first), takeover
+        )
 
     async def take_over(
-        self, describe: Callable[[int], tuple[Takeover, Census]], terms: Terms
+        self, describe: Callable[[int], tuple[Takeover, Membership]], spec: JobSpec
     ) -> bool:
         """Start an etcd and move to it. `describe` is given its port.
 
@@ -102,15 +104,15 @@ class Location:
         described: asyncio.Future[Takeover] = loop.create_future()
 
         async def run_etcd() -> None:
-            await race(self.site.run_etcd(port.set_result), self._tell_others(described, terms))
+            await race(self.etcd_host.run_etcd(port.set_result), self._tell_others(described, spec))
 
         self._tasks.add(task := asyncio.create_task(run_etcd()))
         task.add_done_callback(self._tasks.discard)
         try:
             await race(asyncio.shield(task), asyncio.shield(port))
-            takeover, census = describe(port.result())
-            records = {self._keys.takeover: takeover, self._keys.census: census}
-            with contextlib.closing(self.site.open_store(takeover.etcd)) as store:
+            takeover, membership = describe(port.result())
+            records = {self._keys.takeover: takeover, self._keys.membership: membership}
+            with contextlib.closing(self.etcd_host.open_store(takeover.etcd)) as store:
                 await store.write([Put(key, value.encode()) for key, value in records.items()], {})
         except BaseException:
             task.cancel()
@@ -123,13 +125,13 @@ class Location:
         self._own = task
         return True
 
-    async def _tell_others(self, described: Awaitable[Takeover], terms: Terms) -> None:
+    async def _tell_others(self, described: Awaitable[Takeover], spec: JobSpec) -> None:
         """An earlier host may only have been cut off, and a newcomer may start an etcd afresh."""
         takeover = await described
 
         async def tell(etcd: Endpoint) -> None:
             while True:
-                self.hear_of(await self.search.tell(etcd, takeover, terms))
+                self.hear_of(await self.search.tell(etcd, takeover, spec))
                 await asyncio.sleep(TELL_EVERY)
 
         await race(*map(tell, (self.first, *takeover.earlier)))
@@ -143,9 +145,9 @@ class Location:
 
         takeover, forwards = present = use()
         if takeover and forwards:
-            work = self.site.forward(takeover.etcd)
+            work = self.etcd_host.forward(takeover.etcd)
         elif takeover is None and self.is_at_first_address:
-            work = self.site.run_first_etcd(self._note_first_etcd)
+            work = self.etcd_host.run_first_etcd(self._note_first_etcd)
         else:
             work = forever()
         try:

@@ -5,26 +5,26 @@ import contextlib
 from collections.abc import Sequence
 
 from rendezvous.core.takeover import is_later
-from rendezvous.embedded import Site
+from rendezvous.embedded import EtcdHost
 from rendezvous.keys import Keys
-from rendezvous.records import Endpoint, Job, Takeover, Terms
-from rendezvous.store import Put, Snapshot, Store, StoreError
+from rendezvous.records import Endpoint, Job, JobSpec, Takeover
+from rendezvous.store import Put, ReadResult, Store, StoreError
 
 
 class Search:
-    def __init__(self, site: Site, keys: Keys) -> None:
-        self._site, self._keys = site, keys
+    def __init__(self, etcd_host: EtcdHost, keys: Keys) -> None:
+        self._etcd_host, self._keys = etcd_host, keys
         self._stores: dict[Endpoint, Store] = {}  # kept, because logging in is costly for etcd
 
     def close(self) -> None:
         for store in self._stores.values():
             store.close()
 
-    async def look(self, etcd: Endpoint) -> Snapshot | StoreError:
+    async def look(self, etcd: Endpoint) -> ReadResult | StoreError:
         keys = self._keys
         if etcd not in self._stores:
-            self._stores[etcd] = self._site.open_store(etcd)
-        wanted = (keys.job, keys.census, keys.takeover, keys.later_takeover)
+            self._stores[etcd] = self._etcd_host.open_store(etcd)
+        wanted = (keys.job, keys.membership, keys.takeover, keys.later_takeover)
         try:
             return await self._stores[etcd].read(*wanted)
         except StoreError as error:
@@ -38,7 +38,7 @@ class Search:
         keys = self._keys
         sights = await asyncio.gather(*map(self.look, dict.fromkeys([first, *others])))
         best = None
-        for found in (sight for sight in sights if isinstance(sight, Snapshot)):
+        for found in (sight for sight in sights if isinstance(sight, ReadResult)):
             for key in (keys.takeover, keys.later_takeover):
                 takeover = found.readable(key, Takeover)
                 if takeover and is_later(takeover, best) and await self._is_running(takeover):
@@ -47,13 +47,13 @@ class Search:
             raise sights[0]
         return best
 
-    async def tell(self, etcd: Endpoint, takeover: Takeover, terms: Terms) -> Takeover | None:
+    async def tell(self, etcd: Endpoint, takeover: Takeover, spec: JobSpec) -> Takeover | None:
         """Tell an etcd that has the same job of `takeover`. Return the one that began that etcd."""
         keys, found = self._keys, await self.look(etcd)
         if isinstance(found, StoreError):
             return None
         job = found.readable(keys.job, Job)
-        if job is None or job.terms.submission != terms.submission:
+        if job is None or job.spec.submission != spec.submission:
             return None
         own, told = (found.readable(key, Takeover) for key in (keys.takeover, keys.later_takeover))
         if is_later(takeover, own) and told != takeover:
@@ -63,4 +63,4 @@ class Search:
 
     async def _is_running(self, takeover: Takeover) -> bool:
         found = await self.look(takeover.etcd)
-        return isinstance(found, Snapshot) and found.value_of(self._keys.takeover) is not None
+        return isinstance(found, ReadResult) and found.value_of(self._keys.takeover) is not None

@@ -10,8 +10,8 @@ from rendezvous.store import (
     Entry,
     Expectations,
     LeaseLostError,
+    ReadResult,
     RefusedError,
-    Snapshot,
     Store,
     StoreError,
 )
@@ -38,18 +38,18 @@ class MovableStore:
         self.is_failing, self.answered_at = False, now()
         self.changed.notify()
 
-    async def read(self, *keys: str, limit: int = 0) -> Snapshot:
+    async def read(self, *keys: str, limit: int = 0) -> ReadResult:
         """The job's port may come to lead to another etcd, which must not get this agent's copy."""
         key, store, takeover = self._keys.takeover, self._store, self.takeover
 
-        async def read_and_check() -> Snapshot:
+        async def read_and_check() -> ReadResult:
             found = await store.read(*keys, key, limit=limit)
             if (other := found.readable(key, Takeover)) and other != takeover:
                 self._hear_of(other)
                 raise StoreError("the job's etcd has been taken over")
             if self._keys.root in keys:
                 return found
-            return Snapshot(found.revision, {k: e for k, e in found.entries.items() if k != key})
+            return ReadResult(found.revision, {k: e for k, e in found.entries.items() if k != key})
 
         return await self._noting(read_and_check())
 

@@ -7,7 +7,7 @@ import logging
 from rendezvous.core.blame import EVICTION_WAIT
 from rendezvous.keys import Keys
 from rendezvous.liveness.beacon import Beacon
-from rendezvous.records import Challenge, Claim, Election, Endpoint, Presence
+from rendezvous.records import AgentRecord, Challenge, Claim, Election, Endpoint
 from rendezvous.store import (
     Change,
     Delete,
@@ -53,21 +53,21 @@ async def _evict_unless_it_answers(store: Store, keys: Keys, agent: str) -> None
 
     while True:
         found = await store.read(key, member, keys.election)
-        presence = found.readable(member, Presence)
-        if not asked or found.revision_of(key) != asked or presence is None:
+        record = found.readable(member, AgentRecord)
+        if not asked or found.revision_of(key) != asked or record is None:
             return
         changes: list[Change] = [Delete(member), Put(key, Challenge(failed=True).encode())]
         expect = {key: asked, member: found.revision_of(member)}
         if (election := found.readable(keys.election, Election)) and election.agent == agent:
             changes.append(Delete(keys.election))
             expect[keys.election] = found.revision_of(keys.election)
-        if presence.asks_for is not None:
-            claim_key = keys.claim(presence.asks_for)
+        if record.asks_for is not None:
+            claim_key = keys.claim(record.asks_for)
             claims = await store.read(claim_key)
             if (claim := claims.readable(claim_key, Claim)) and claim.agent == agent:
                 changes.append(Delete(claim_key))
                 expect[claim_key] = claims.revision_of(claim_key)
         # Log before writing, because deleting the agent's keys gets this task cancelled.
-        log.info("the agent on %s has died.", presence.node)
+        log.info("the agent on %s has died.", record.node)
         if await store.write(changes, expect):
             return

@@ -5,22 +5,22 @@ import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
-from rendezvous.core.takeover import Answer, Call, HostState, Side, agents_known_to
+from rendezvous.core.takeover import Answer, Call, HostState, Partition, agents_known_to
 from rendezvous.core.timing import Timing
-from rendezvous.records import Census, Endpoint
+from rendezvous.records import Endpoint, Membership
 from rendezvous.util.aio import Condition, now, within
 
 Ask = Callable[[Endpoint, Call], Awaitable[Answer]]
 
 
-class RollCall:
+class PeerPoll:
     def __init__(
-        self, census: Census, timing: Timing, own_call: Callable[[], Call], ask: Ask
+        self, membership: Membership, timing: Timing, own_call: Callable[[], Call], ask: Ask
     ) -> None:
         """`ask` raises `OSError` if no answer comes in time."""
-        self.census = census
+        self.membership = membership
         self._timing, self._own_call, self._ask = timing, own_call, ask
-        self._host: HostState | None = None if census.host else "none"
+        self._host: HostState | None = None if membership.host else "none"
         self._answers: dict[Endpoint, Answer | None] = {}  # each successor's last, if it came
         # The last call of each agent with its time, the oldest first.
         self._calls: OrderedDict[str, tuple[float, Call]] = OrderedDict()
@@ -29,10 +29,12 @@ class RollCall:
 
     async def run(self) -> None:
         """Until cancelled. Each peer has a loop of its own, so a silent one delays no other."""
-        await asyncio.gather(self._call_host(), *map(self._call_successor, self.census.successors))
+        await asyncio.gather(
+            self._call_host(), *map(self._call_successor, self.membership.successors)
+        )
 
     def note(self, call: Call) -> None:
-        if call.census:  # The arbiter's calls have none, and the arbiter has not lost the etcd.
+        if call.membership:  # The arbiter's calls have none, and the arbiter has not lost the etcd.
             self._calls[call.agent] = (now(), call)
             self._calls.move_to_end(call.agent)
 
@@ -57,19 +59,21 @@ class RollCall:
     def backers(self, successor: Endpoint) -> set[str]:
         return {call.agent for call in self.callers() if call.backs == successor}
 
-    def side_of(self, present: int) -> Side:
+    def side_of(self, present: int) -> Partition:
         agents = agents_known_to([self._own_call(), *self.callers()], self._timing.node_lost)
-        return Side(self._timing.size, present, max(0, agents - present), self._host or "answers")
+        return Partition(
+            self._timing.size, present, max(0, agents - present), self._host or "answers"
+        )
 
     @property
-    def side(self) -> Side:
+    def side(self) -> Partition:
         """This agent's side, as far as any successor on it has counted."""
         return self.side_of(max([1, *(a.callers for a in self._answers.values() if a)]))
 
     @property
     def backed(self) -> Endpoint | None:
         """The first successor that can take over. An agent backs one, so that only one can win."""
-        for successor in self.census.successors:
+        for successor in self.membership.successors:
             if successor not in self._answers:
                 return None
             if (answer := self._answers[successor]) and answer.is_candidate:
@@ -78,7 +82,7 @@ class RollCall:
 
     async def _call_host(self) -> None:
         misses = 0
-        while host := self.census.host:
+        while host := self.membership.host:
             try:
                 answer = await self._ask(host, call := self._own_call())
                 is_host = answer.runs_etcd and answer.follows == call.follows

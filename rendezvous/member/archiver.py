@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from rendezvous import archive
 from rendezvous.keys import Keys
-from rendezvous.records import Claim, Job, Presence
-from rendezvous.store import Change, Delete, Put, RefusedError, Snapshot, Store, StoreError
+from rendezvous.records import AgentRecord, Claim, Job
+from rendezvous.store import Change, Delete, Put, ReadResult, RefusedError, Store, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,12 @@ class Archiver:
     transaction that begins a run depends on the job's record, so only one of them succeeds.
     """
 
-    def __init__(self, store: Store, keys: Keys, me: Presence) -> None:
+    def __init__(self, store: Store, keys: Keys, me: AgentRecord) -> None:
         self._store, self._keys = store, keys
         self._claim = Claim(agent=me.agent, node=me.node).encode()
         self._failures = 0
 
-    async def lock(self, found: Snapshot) -> bool:
+    async def lock(self, found: ReadResult) -> bool:
         """Return False if another agent holds the lock, or the job has changed since `found`."""
         keys = self._keys
         if keys.archive_lock in found.entries:

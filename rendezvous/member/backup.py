@@ -10,7 +10,7 @@ from rendezvous.core import store_loss
 from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
 from rendezvous.records import Delivered, Exclusion, Job
-from rendezvous.store import Change, Delete, Put, Snapshot, Store, write_in_batches
+from rendezvous.store import Change, Delete, Put, ReadResult, Store, write_in_batches
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +30,17 @@ class Backup:
                 found.append(Exclusion.decode(key, value))
         return found
 
-    def update(self, job: Job, found: Snapshot) -> bool:
+    def update(self, job: Job, found: ReadResult) -> bool:
         """Refresh the copy of the exclusions. Return False if they must first be read again."""
         if self.is_stale:
             self._version, self._exclusions = job.exclusions, self._exclusions_in(found)
         self.is_stale = self._version != job.exclusions
         return not self.is_stale
 
-    async def restore(self, known: Job, stored: Job | None, revision: int, presence: Put) -> None:
+    async def restore(self, known: Job, stored: Job | None, revision: int, record: Put) -> None:
         """Put `known` back, unless the job's key has moved on from `revision`.
 
-        The agent's `presence` goes with it, so that no newcomer takes the run for abandoned.
+        The agent's `record` goes with it, so that no newcomer takes the run for abandoned.
         """
         keys, guard = self._keys, {self._keys.job: revision}
         there = self._exclusions_in(await self._store.read(keys.exclusions))
@@ -57,7 +57,7 @@ class Backup:
         changes: list[Change] = [
             Put(keys.job, store_loss.restored(known, stored).encode()),
             Put(keys.delivered, Delivered(events=known.events).encode()),
-            presence,
+            record,
             *map(Delete, sorted(stale)),
         ]
         if await self._store.write(changes, guard):
@@ -67,5 +67,5 @@ class Backup:
                 known.round,
             )
 
-    def _exclusions_in(self, found: Snapshot) -> dict[str, bytes]:
+    def _exclusions_in(self, found: ReadResult) -> dict[str, bytes]:
         return {key: found.value_of(key) or b"" for key in found.under(self._keys.exclusions)}

@@ -1,6 +1,6 @@
 """Stops an agent's workers when the job may go on without it, in an external etcd.
 
-`core.fencing` has the rules. With an embedded etcd, `embedded.succession` calls the roll instead.
+`core.fencing` has the rules. With an embedded etcd, `embedded.failover` calls the roll instead.
 """
 
 import asyncio
@@ -10,16 +10,16 @@ from functools import partial
 from rendezvous.core import fencing
 from rendezvous.core.takeover import Answer, Call
 from rendezvous.liveness.peer_calls import Peers, ask
-from rendezvous.liveness.peer_poll import RollCall
+from rendezvous.liveness.peer_poll import PeerPoll
 from rendezvous.member.member import Member
-from rendezvous.records import Census, Endpoint
+from rendezvous.records import Endpoint, Membership
 from rendezvous.util.aio import now, race
 
 
 class Fence:
     def __init__(self, member: Member, peers: Peers) -> None:
         self._member, self._peers, self._timing = member, peers, member.timing
-        self._roll_call: RollCall | None = None
+        self._peer_poll: PeerPoll | None = None
         self._ruled_out_at = -math.inf  # when a roll call last showed that no second gang can form
         self._last_called_at = -math.inf
 
@@ -34,22 +34,22 @@ class Fence:
     async def _watch_lease(self) -> None:
         member, timing = self._member, self._timing
         while True:
-            census = member.census
-            if self._is_cut_off and census and fencing.needs_roll_call(member.job, census):
-                await self._call_roll(census)
-            elif member.presence.vouches and now() >= self._last_called_at + timing.vouches_for:
-                member.update_presence(vouches=False)
+            membership = member.membership
+            if self._is_cut_off and membership and fencing.needs_peer_poll(member.job, membership):
+                await self._call_roll(membership)
+            elif member.record.vouches and now() >= self._last_called_at + timing.vouches_for:
+                member.update_record(vouches=False)
             until_cut_off = timing.node_lost / 2 - member.lease.silence
             await asyncio.sleep(until_cut_off if until_cut_off > 0 else timing.call_peers_every)
 
-    async def _call_roll(self, census: Census) -> None:
+    async def _call_roll(self, membership: Membership) -> None:
         """Return when etcd answers again."""
-        self._member.update_presence(vouches=True)
-        self._roll_call = roll_call = RollCall(census, self._timing, self._own_call, self._ask)
+        self._member.update_record(vouches=True)
+        self._peer_poll = peer_poll = PeerPoll(membership, self._timing, self._own_call, self._ask)
         try:
-            await race(roll_call.run(), self._stop_workers_when_due())
+            await race(peer_poll.run(), self._stop_workers_when_due())
         finally:
-            self._roll_call, self._last_called_at = None, now()
+            self._peer_poll, self._last_called_at = None, now()
 
     async def _stop_workers_when_due(self) -> None:
         member = self._member
@@ -66,35 +66,35 @@ class Fence:
     def _own_call(self) -> Call:
         member = self._member
         return Call(
-            agent=member.presence.agent,
-            census=member.census,
+            agent=member.record.agent,
+            membership=member.membership,
             silence=member.lease.silence,
             run=member.job.run,
             ended=fencing.last_started(member.job) - 1,
         )
 
     def _answer(self, call: Call) -> Answer:
-        member, roll_call = self._member, self._roll_call
+        member, peer_poll = self._member, self._peer_poll
         if call.run != member.job.run:
             return Answer()
         member.note_ended(call.ended)
-        if roll_call:
-            roll_call.note(call)
+        if peer_poll:
+            peer_poll.note(call)
         return Answer(
-            callers=roll_call.count_callers() if roll_call else 0,
+            callers=peer_poll.count_callers() if peer_poll else 0,
             has_workers=member.has_workers,
             ended=fencing.last_started(member.job) - 1,
         )
 
     async def _ask(self, peer: Endpoint, call: Call) -> Answer:
-        me, roll_call, sent_at = self._member.presence, self._roll_call, now()
-        assert roll_call
+        me, peer_poll, sent_at = self._member.record, self._peer_poll, now()
+        assert peer_poll
         if peer == me.endpoint:
             answer = self._answer(call)
         else:
             answer = await ask(self._peers, self._timing, peer, call)
         self._member.note_ended(answer.ended)
-        side = roll_call.side_of(max(1, answer.callers))
-        if fencing.rules_out_second_gang(side, roll_call.dead):
+        side = peer_poll.side_of(max(1, answer.callers))
+        if fencing.rules_out_second_gang(side, peer_poll.dead):
             self._ruled_out_at = max(self._ruled_out_at, sent_at)
         return answer

@@ -23,14 +23,14 @@ from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
 from rendezvous.member.archiver import Archiver
 from rendezvous.member.member import Member
-from rendezvous.records import Claim, Election, Exclusion, Informed, Job, Presence, Terms
+from rendezvous.records import AgentRecord, Claim, Election, Exclusion, Informed, Job, JobSpec
 from rendezvous.store import (
     Change,
     Delete,
     ForeignServerError,
     Put,
+    ReadResult,
     RefusedError,
-    Snapshot,
     StoreError,
     retry_until_answered,
 )
@@ -58,7 +58,7 @@ class Joining:
     def __init__(
         self,
         member: Member,
-        terms: Terms,
+        spec: JobSpec,
         connect_timeout: float,
         *,
         starter: str | None,
@@ -68,12 +68,12 @@ class Joining:
         """`find_store` is awaited before each attempt, and may raise `StoreError`."""
         self._member, self._find_store = member, find_store
         self._store, self._keys = member.store, member.keys
-        self._terms = terms
+        self._spec = spec
         self._connect_timeout = connect_timeout
         self._even_if_excluded = even_if_excluded
         self._obstacle: Obstacle | None = None
-        self._archiver = Archiver(self._store, self._keys, member.presence)
-        node = member.presence.node
+        self._archiver = Archiver(self._store, self._keys, member.record)
+        node = member.record.node
         self._informed = None if starter is None else self._keys.informed(node, starter)
 
     async def run(self) -> Job | None:
@@ -103,7 +103,7 @@ class Joining:
 
     async def note_verdict(self, run: str) -> None:
         """Record that what has started this agent is done with the run."""
-        if self._informed and self._terms.submission:
+        if self._informed and self._spec.submission:
             note = Put(self._informed, Informed(run=run).encode())
             await within(VERDICT_NOTE_WAIT, retry_until_answered(self._store.write)([note], {}))
 
@@ -123,15 +123,15 @@ class Joining:
         if self._find_store:
             await self._find_store()
         keys, member = self._keys, self._member
-        me = member.presence
-        claims = member.claims(self._terms)
+        me = member.record
+        claims = member.claims(self._spec)
         mine = [keys.member(me.agent), keys.exclusion(me.node), *claims]
         mine += [self._informed] if self._informed else []
         found = await self._store.read(
             keys.job, keys.members, keys.recent, keys.election, keys.archive_lock, *mine, limit=1
         )
         job = found.get(keys.job, Job)
-        if job and (registered := found.get(keys.member(me.agent), Presence)):
+        if job and (registered := found.get(keys.member(me.agent), AgentRecord)):
             member.enter(job, registered)  # An earlier attempt got through after all.
             return Join(job)
 
@@ -146,7 +146,7 @@ class Joining:
             may_be_late=bool(self._informed) and not (job and informed and informed.run == job.run),
             time=time.time(),
         )
-        outcome = admit(observed, self._terms, me)
+        outcome = admit(observed, self._spec, me)
         exclusion = found.get(keys.exclusion(me.node), Exclusion)
         if exclusion and not self._even_if_excluded and not isinstance(outcome, Replay):
             raise ExcludedError(exclusion.explained(keys.job_id))
@@ -161,12 +161,10 @@ class Joining:
         return outcome if await self._archiver.replace_run(job, register) else None
 
     async def _register(
-        self, join: Join, found: Snapshot, claims: dict[str, Claim], extra: Sequence[Change] = ()
+        self, join: Join, found: ReadResult, claims: dict[str, Claim], extra: Sequence[Change] = ()
     ) -> bool:
         keys, member, job = self._keys, self._member, join.job
-        me = member.presence.replace(
-            run=job.run, arrival=found.revision, first_round=job.live_round
-        )
+        me = member.record.replace(run=job.run, arrival=found.revision, first_round=job.live_round)
         await member.lease.refresh()
         changes: list[Change] = [*extra, Put(keys.member(me.agent), me.encode(), member.lease.id)]
         changes.append(Put(keys.node(me.node), node_records.arrival(me).encode()))

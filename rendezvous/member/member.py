@@ -1,6 +1,6 @@
 """Keeps one agent's records in the store current, and its view of the job.
 
-The agent changes only `presence`, `report` and `has_workers`. One loop makes the store agree with
+The agent changes only `record`, `report` and `has_workers`. One loop makes the store agree with
 the first two, so no write is lost or out of order, whatever becomes of a connection.
 It touches a fixed number of keys, however large the gang. In most restarts it is sent two versions
 of the job's record, reads nothing, and writes once.
@@ -20,15 +20,15 @@ from rendezvous.member.backup import Backup
 from rendezvous.member.lease import Lease
 from rendezvous.member.timeline import RETURN_WAIT, Timeline
 from rendezvous.records import (
-    Census,
+    AgentRecord,
     Claim,
     Election,
     Exclusion,
     Job,
-    Presence,
+    JobSpec,
+    Membership,
     Report,
     Seat,
-    Terms,
     WaitReason,
 )
 from rendezvous.store import (
@@ -36,8 +36,8 @@ from rendezvous.store import (
     Delete,
     Entry,
     Put,
+    ReadResult,
     RefusedError,
-    Snapshot,
     Store,
     StoreError,
     retry_until_answered,
@@ -54,9 +54,9 @@ class Member:
     job: Job  # from `enter` on
     timeline: Timeline
 
-    def __init__(self, store: Store, keys: Keys, presence: Presence, timing: Timing) -> None:
+    def __init__(self, store: Store, keys: Keys, record: AgentRecord, timing: Timing) -> None:
         self.store, self.keys, self.timing = store, keys, timing
-        self.presence = presence
+        self.record = record
         self.report: Report | None = None
         self.changed = Condition()
 
@@ -69,7 +69,7 @@ class Member:
         self.displaced = False  # and that run is one to join, as a new agent
         self.abandoned = 0  # the last round that this agent has left without the arbiter's order
         self.has_workers = False  # from before a round's workers start until they are all gone
-        self.census: Census | None = None
+        self.membership: Membership | None = None
 
         # The lease must outlast `node_lost` even if the agent falls silent just before a renewal,
         # and give its keepers time to kill its workers. The arbiter adds RETURN_WAIT after the
@@ -82,19 +82,19 @@ class Member:
         self._stale = True
         self._is_reading = False
         self._read_at = self._written_at = 0  # revisions: of the last read, and of the member key
-        self._stored: tuple[Presence, Report | None] | None = None
+        self._stored: tuple[AgentRecord, Report | None] | None = None
         self._outage: tuple[float, float] | None = None  # when it began, and was last logged
 
-    def enter(self, job: Job, presence: Presence) -> None:
-        """Record that `presence` has been registered in `job`."""
-        self.job, self.presence = job, presence
+    def enter(self, job: Job, record: AgentRecord) -> None:
+        """Record that `record` has been registered in `job`."""
+        self.job, self.record = job, record
         self._registered_with = self.lease.id
         self.timeline = Timeline(self.timing.node_lost)
         self.timeline.saw(job)
 
     @property
     def is_arbiter(self) -> bool:
-        return self.election is not None and self.election.agent == self.presence.agent
+        return self.election is not None and self.election.agent == self.record.agent
 
     @property
     def keyless_secret(self) -> str | None:
@@ -102,33 +102,33 @@ class Member:
 
         The id never guards code or snapshots. Return None while all agents have the same key.
         """
-        return self.job.run if self.census and self.census.keys_differ else None
+        return self.job.run if self.membership and self.membership.keys_differ else None
 
     @property
     def exclusions(self) -> list[Exclusion]:
         """All of the job's, as they were last read. They are there in an outage of the store."""
         return self._backup.exclusions
 
-    def claims(self, terms: Terms) -> dict[str, Claim]:
+    def claims(self, spec: JobSpec) -> dict[str, Claim]:
         """Return this agent's claim on the seat that it asks for, by key, or nothing."""
-        me = self.presence
-        if me.asks_for is None or me.asks_for >= terms.size:
+        me = self.record
+        if me.asks_for is None or me.asks_for >= spec.size:
             return {}
         return {self.keys.claim(me.asks_for): Claim(agent=me.agent, node=me.node)}
 
-    def update_presence(self, **changes: Any) -> None:
-        self.presence = self.presence.replace(**changes)
+    def update_record(self, **changes: Any) -> None:
+        self.record = self.record.replace(**changes)
         self.changed.notify()
 
     def mark_ready(self, round_: int, store_port: int, **of_last_round: Any) -> None:
         lasted = self.timeline.lasted(round_ - 1)
-        self.update_presence(
+        self.update_record(
             ready_for=round_, store_port=store_port, last_round_lasted=lasted, **of_last_round
         )
 
     def update_report(self, round_: int, **changes: Any) -> None:
         """Add to the report on `round_`, which replaces that on an earlier one."""
-        report = self.report or Report(run=self.presence.run)
+        report = self.report or Report(run=self.record.run)
         if report.round != round_:
             lasting = {
                 key: getattr(report, key) for key in ("leaving", "suspended", "allocation_end")
@@ -144,12 +144,12 @@ class Member:
     def note_move(self, *, followed: int) -> None:
         """The store now leads to another etcd. `run` must be started anew."""
         self._stored, self.election = None, None
-        ready_for = self.presence.ready_for
+        ready_for = self.record.ready_for
         if self.job.phase != "running":
             # The other etcd may have begun the next round with this agent's port, so it gets ready
             # again, with another.
             ready_for = min(ready_for, self.job.live_round - 1)
-        self.update_presence(followed=followed, ready_for=ready_for)
+        self.update_record(followed=followed, ready_for=ready_for)
         self.request_read()
 
     def give_way(self) -> None:
@@ -178,12 +178,12 @@ class Member:
         self._log_outage(error)
 
     async def flush(self) -> None:
-        """Wait, without a limit, until the store has the present `presence` and `report`."""
+        """Wait, without a limit, until the store has the present `record` and `report`."""
         await self.changed.until(lambda: self.superseded or self._is_stored)
 
     @property
     def _is_stored(self) -> bool:
-        return self._stored == (self.presence, self.report)
+        return self._stored == (self.record, self.report)
 
     async def run(self) -> None:
         """Keep in step with the store until cancelled. Raises `RecordError` if it cannot."""
@@ -203,24 +203,26 @@ class Member:
 
     @retry_until_answered
     async def _watch(self) -> None:
-        keys, me = self.keys, self.presence
+        keys, me = self.keys, self.record
         # Only the deletion of this key is news, since nobody else writes it.
         own = keys.member(me.agent)
         watched = (keys.job, keys.election, own, keys.challenge(me.agent), keys.exclusion(me.node))
         try:
             # Ask for the revision afresh: after a loss of data it is lower than the one last read.
-            first = await self.store.read(keys.census)
-            self._note_census(first)
+            first = await self.store.read(keys.membership)
+            self._note_membership(first)
             self.request_read()
             # The seat's key needs no watch, because the job's record changes whenever a seat moves.
-            watch = self.store.watch(*watched, keys.census, after=first.revision)
+            watch = self.store.watch(*watched, keys.membership, after=first.revision)
             async with aclosing(watch) as changes:
                 async for entries in changes:
-                    self._note_census(Snapshot(entries[-1].revision, {e.key: e for e in entries}))
+                    self._note_membership(
+                        ReadResult(entries[-1].revision, {e.key: e for e in entries})
+                    )
                     news = [
                         e
                         for e in entries
-                        if e.key != keys.census and (e.key != own or e.value is None)
+                        if e.key != keys.membership and (e.key != own or e.value is None)
                     ]
                     if news and (
                         self._stale or self._is_reading or not all(map(self._follow, news))
@@ -229,16 +231,16 @@ class Member:
         finally:
             self.request_read()
 
-    def _note_census(self, found: Snapshot) -> None:
+    def _note_membership(self, found: ReadResult) -> None:
         """The census is taken from the watch itself, since etcd may be gone before another read."""
-        census = found.readable(self.keys.census, Census)
-        if census and census.run == self.job.run:
-            self.census = census
+        membership = found.readable(self.keys.membership, Membership)
+        if membership and membership.run == self.job.run:
+            self.membership = membership
 
     def _follow(self, entry: Entry) -> bool:
         """Apply a change that the watch has brought. Return False if that takes a full read."""
         keys, known = self.keys, self.job
-        found = Snapshot(entry.revision, {entry.key: entry})
+        found = ReadResult(entry.revision, {entry.key: entry})
         if entry.revision <= self._read_at:
             return True
         if entry.key == keys.election:
@@ -247,7 +249,7 @@ class Member:
             return self.election is not None or entry.value is None
         job = found.readable(keys.job, Job)
         may_have_moved = known.restoring or known.reseating
-        if job is None or job.restoring or may_have_moved or self.presence.agent in job.moved:
+        if job is None or job.restoring or may_have_moved or self.record.agent in job.moved:
             return False
         expected = (known.run, known.serial + 1, known.restored, known.exclusions)
         if (job.run, job.serial, job.restored, job.exclusions) != expected:
@@ -292,7 +294,7 @@ class Member:
 
     async def _write_changes(self) -> bool:
         """Write without reading first. Return False if the member key has changed meanwhile."""
-        keys, me, report = self.keys, self.presence, self.report
+        keys, me, report = self.keys, self.record, self.report
         changes: list[Change] = [Put(keys.member(me.agent), me.encode(), self._registered_with)]
         if report and (self._stored is None or self._stored[1] != report):
             changes.append(Put(keys.report(me.agent), report.encode()))
@@ -301,7 +303,7 @@ class Member:
             self._note_stored(me, report, revision)
         return bool(revision)
 
-    def _note_stored(self, me: Presence, report: Report | None, revision: int) -> None:
+    def _note_stored(self, me: AgentRecord, report: Report | None, revision: int) -> None:
         self._stored, self._written_at = (me, report), revision
         self.changed.notify()
 
@@ -310,7 +312,7 @@ class Member:
 
         Return False if that must be repeated.
         """
-        keys, me = self.keys, self.presence
+        keys, me = self.keys, self.record
         self._stale = False
         own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
         shared = [keys.job, keys.election, keys.wait_reason, keys.exclusion(me.node)]
@@ -318,7 +320,7 @@ class Member:
         # Until this read is applied, the watch applies nothing. If it applied a newer record, this
         # read would look older than what is known, and so like a loss of data.
         self._is_reading = True
-        found = await self.store.read(*own, *self.claims(self.job.terms), *shared, *extra)
+        found = await self.store.read(*own, *self.claims(self.job.spec), *shared, *extra)
         if self.superseded:
             return True
 
@@ -326,8 +328,8 @@ class Member:
         comparison = store_loss.compare(self.job, job)
         if job is None or comparison == "lost":
             await self._renew()
-            presence = Put(keys.member(me.agent), self.presence.encode(), self.lease.id)
-            await self._backup.restore(self.job, job, found.revision_of(keys.job), presence)
+            record = Put(keys.member(me.agent), self.record.encode(), self.lease.id)
+            await self._backup.restore(self.job, job, found.revision_of(keys.job), record)
             return False
         if comparison != "current":
             self.superseded, self.displaced = True, comparison == "displaced"
@@ -341,13 +343,13 @@ class Member:
         self._is_reading, self._read_at = False, found.revision
         return await self._write_own(found)
 
-    def _update(self, job: Job, found: Snapshot) -> None:
-        keys, me = self.keys, self.presence
+    def _update(self, job: Job, found: ReadResult) -> None:
+        keys, me = self.keys, self.record
         if not job.restoring:
             self.seat = found.readable(keys.seat(me.agent), Seat)
         elif not store_loss.still_holds(self.job, job):
             self.seat = None
-        self.presence = me.replace(held=self.seat if job.restoring else None, held_in=job.restored)
+        self.record = me.replace(held=self.seat if job.restoring else None, held_in=job.restored)
         self.job = job
         self.exclusion = found.readable(keys.exclusion(me.node), Exclusion)
         self.election = found.readable(keys.election, Election)
@@ -355,9 +357,9 @@ class Member:
         self.timeline.saw(job)
         self.changed.notify()
 
-    async def _write_own(self, found: Snapshot) -> bool:
+    async def _write_own(self, found: ReadResult) -> bool:
         """Write whatever `found` lacks. False if it was out of date."""
-        keys, me, report = self.keys, self.presence, self.report
+        keys, me, report = self.keys, self.record, self.report
         own, challenge = keys.member(me.agent), keys.challenge(me.agent)
         expect = {own: found.revision_of(own)}
         changes: list[Change] = []
@@ -367,7 +369,7 @@ class Member:
             changes.append(Put(keys.report(me.agent), report.encode()))
         if challenge in found.entries:
             changes.append(Delete(challenge))
-        for key, claim in self.claims(self.job.terms).items():
+        for key, claim in self.claims(self.job.spec).items():
             if key not in found.entries:
                 changes.append(Put(key, claim.encode(), self.lease.id))
                 expect[key] = 0
@@ -398,7 +400,7 @@ class Member:
         )
 
 
-def _job_in(found: Snapshot, key: str) -> Job | None:
+def _job_in(found: ReadResult, key: str) -> Job | None:
     """Return None if the record is missing or corrupt. Either way it is put back."""
     try:
         return found.get(key, Job)

@@ -5,7 +5,7 @@ Every agent does so, not only the arbiter, so that a change of arbiter starts no
 
 from collections.abc import Set
 
-from rendezvous.core.gang import Ages
+from rendezvous.core.gang import Timers
 from rendezvous.records import Job
 from rendezvous.util.aio import now
 
@@ -64,8 +64,8 @@ class Timeline:
         return self._last_run[1] if self._last_run[0] == round_ else 0.0
 
     @property
-    def ages(self) -> Ages:
-        return Ages(
+    def timers(self) -> Timers:
+        return Timers(
             phase=now() - self._stage_began,
             first_fault=0.0 if self._first_fault is None else now() - self._first_fault,
             settling=self._node_lost if self._cut_off else max(0.0, self._settled_at - now()),

@@ -54,7 +54,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ReadResult:
     revision: int
     entries: Mapping[str, Entry]
 
@@ -101,7 +101,7 @@ Expectations = Mapping[str, int | bytes]  # a key's revision (0: it is absent), 
 class Store(Protocol):
     """Every call ends in bounded time, or raises `StoreError`. Use it from one event loop."""
 
-    async def read(self, *keys: str, limit: int = 0) -> Snapshot:
+    async def read(self, *keys: str, limit: int = 0) -> ReadResult:
         """Read all of `keys` at one revision, and at most `limit` entries of each if given."""
 
     async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
@@ -158,7 +158,9 @@ def retry_until_answered(
 
 
 @retry_until_answered
-async def read_until(store: Store, *keys: str, wanted: Callable[[Snapshot], object]) -> Snapshot:
+async def read_until(
+    store: Store, *keys: str, wanted: Callable[[ReadResult], object]
+) -> ReadResult:
     """Read `keys` each time that they change, until they are as `wanted`."""
     while not wanted(snapshot := await store.read(*keys)):
         async with aclosing(store.watch(*keys, after=snapshot.revision)) as changes:

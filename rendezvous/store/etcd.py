@@ -11,8 +11,8 @@ from rendezvous.store import (
     Expectations,
     LeaseLostError,
     Put,
+    ReadResult,
     RefusedError,
-    Snapshot,
     StoreError,
 )
 from rendezvous.store.transport import NOT_FOUND, Json, Transport
@@ -53,7 +53,7 @@ class EtcdStore:
     def __init__(self, transport: Transport) -> None:
         self._etcd = transport
 
-    async def read(self, *keys: str, limit: int = 0) -> Snapshot:
+    async def read(self, *keys: str, limit: int = 0) -> ReadResult:
         ranges = [{"request_range": _span(key) | {"limit": limit}} for key in keys]
         answer = await self._etcd.call("kv/txn", {"success": ranges})
         entries = (
@@ -61,7 +61,9 @@ class EtcdStore:
             for response in answer.get("responses", ())
             for pair in response["response_range"].get("kvs", ())
         )
-        return Snapshot(int(answer["header"]["revision"]), {entry.key: entry for entry in entries})
+        return ReadResult(
+            int(answer["header"]["revision"]), {entry.key: entry for entry in entries}
+        )
 
     async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
         request = {

@@ -13,7 +13,7 @@ from rendezvous.store import (
     Expectations,
     LeaseLostError,
     Put,
-    Snapshot,
+    ReadResult,
     StoreError,
 )
 from rendezvous.util.aio import Condition
@@ -36,14 +36,14 @@ class MemoryStore:
         self._expiries: dict[int, asyncio.TimerHandle] = {}
         self._lease_of: dict[str, int] = {}
 
-    async def read(self, *keys: str, limit: int = 0) -> Snapshot:
+    async def read(self, *keys: str, limit: int = 0) -> ReadResult:
         found = (key for wanted in keys for key in self._matching(wanted)[: limit or None])
-        return Snapshot(self._revision, {key: self._entries[key] for key in found})
+        return ReadResult(self._revision, {key: self._entries[key] for key in found})
 
     async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
         if len(changes) > MAX_CHANGES:
             raise StoreError("too many operations in one transaction")
-        present = Snapshot(self._revision, self._entries)
+        present = ReadResult(self._revision, self._entries)
         for key, expected in expect.items():
             if expected not in (present.revision_of(key), present.value_of(key)):
                 return None

@@ -26,7 +26,7 @@ from elastic_agent.runtime.frameworks.hugging_face_checkpoints import TrainerChe
 from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
 from elastic_agent.runtime.state import disk_access, ownership
 from elastic_agent.runtime.state.disk_access import DiskAccess
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from tests.checkpoints.faulty_disk import each_access_failing, failing
 from tests.support.cluster import until
 
@@ -129,7 +129,7 @@ def test_no_error_costs_a_frameworks_own_checkpoint(tmp_path, save):
     checkpoints = save(tmp_path)
 
     def newest():
-        alone = Agreement(None, "", 0, 1)
+        alone = StoreCollectives(None, "", 0, 1)
         return agree_on_newest(checkpoints, None, alone, None, DiskAccess())[0].step
 
     assert set(each_access_failing(tmp_path, newest)) == {2}
@@ -268,7 +268,7 @@ def test_the_scripts_own_step_folders_do_not_count_and_are_never_deleted(tmp_pat
 
 def test_the_digests_of_very_many_tensors_pass_through_the_store():
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    first, second = (Agreement(("127.0.0.1", server.port), "", rank, 2) for rank in (0, 1))
+    first, second = (StoreCollectives(("127.0.0.1", server.port), "", rank, 2) for rank in (0, 1))
     digests, keys = [f"{number:050}" for number in range(200_000)], server.num_keys()
     first.put_long("digests", digests)
     assert second.get_long("digests") == digests

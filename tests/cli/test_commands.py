@@ -12,7 +12,7 @@ import pytest
 
 from elastic_agent import JobClient
 from elastic_agent.client.reading import KEYS_IN_A_PAGE
-from rendezvous.records import Election, Endpoint, Job, Presence, Seat, Task, Terms
+from rendezvous.records import AgentRecord, Election, Endpoint, Job, JobSpec, Seat, Task
 from rendezvous.store import Put
 from tests.support.cluster import BIN, until
 from tests.support.dashboard import records_of, store
@@ -153,7 +153,7 @@ def test_history_tells_the_night_and_the_terminal_obeys_none_of_it(cluster):
 
 def test_at_2048_seats_status_fits_on_a_screen_with_the_problems_first(cluster):
     keys, task = keys_of(cluster), Task(role="r", script="s")
-    job = Job(run="r", terms=Terms(size=2048, workers_per_seat=8), phase="running")
+    job = Job(run="r", spec=JobSpec(size=2048, workers_per_seat=8), phase="running")
     election = Election(agent="0", beacon=Endpoint(address="x", port=1))
     puts = [Put(keys.job, job.encode()), Put(keys.election, election.encode())]
     for number in range(2048):
@@ -162,7 +162,7 @@ def test_at_2048_seats_status_fits_on_a_screen_with_the_problems_first(cluster):
             Put(keys.seat(str(number)), Seat(**where, number=number, role_index=0).encode())
         )
         if number != 1999:
-            puts.append(Put(keys.member(str(number)), Presence(**where, run="r").encode()))
+            puts.append(Put(keys.member(str(number)), AgentRecord(**where, run="r").encode()))
     for start in range(0, len(puts), 128):
         write(cluster, *puts[start : start + 128])
     line, env = [BIN / "resilient", "status", *cluster.job_flags], {"PYTHONIOENCODING": "ascii"}

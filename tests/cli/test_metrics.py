@@ -75,7 +75,7 @@ def test_the_troubles_of_a_job_end_with_it(cluster, own_etcd):
     slow = (Straggler(node="a", seat=0, rank=0, round=1),)
     for job, phase in (("live", "running"), ("ended", "failed")):
         problem = ProviderProblem(problem="it is down").encode()
-        records = records_of(job, phase=phase, quiet=True, stragglers=slow)
+        records = records_of(job, phase=phase, is_stalled=True, stragglers=slow)
         store(
             cluster.endpoint, records, [Put(settings_for("", job).keys.provider_problem, problem)]
         )

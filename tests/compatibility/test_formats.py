@@ -33,7 +33,7 @@ JOB, LATER_JOB = (
 KINDS = {
     "job": records.Job,
     "arbiter": records.Election,
-    "members": records.Presence,
+    "members": records.AgentRecord,
     "seats": records.Seat,
     "claims": records.Claim,
     "reports": records.Report,
@@ -45,7 +45,7 @@ KINDS = {
     "progress": records.WaitReason,
     "delivered": records.Delivered,
     "recent": records.Recent,
-    "nodes": records.Attendance,
+    "nodes": records.NodeRecord,
     "last-seen": records.LastSeen,
 }
 # These meant something only while the agents that wrote them were alive.
@@ -70,19 +70,19 @@ def test_no_field_of_a_record_is_lost_and_no_secret_is_written_back(sample):
 
 def test_a_changed_default_keeps_no_agent_out_of_a_running_job():
     stored = records.Job.decode("job", json.dumps(JOB["job"]).encode())
-    commands = {key: stored.terms.policy[key] for key in ("notify", "placement.command")}
+    commands = {key: stored.spec.policy[key] for key in ("notify", "placement.command")}
 
-    def terms(**keys):
-        return stored.terms.replace(policy=summary(RestartPolicy(**keys)) | commands)
+    def spec(**keys):
+        return stored.spec.replace(policy=summary(RestartPolicy(**keys)) | commands)
 
     def admits(theirs, ours):
-        newcomer = records.Presence(agent="x", node="x", address="x", task=stored.tasks[0])
-        observed = Observed(stored.replace(terms=theirs), has_members=True)
+        newcomer = records.AgentRecord(agent="x", node="x", address="x", task=stored.tasks[0])
+        observed = Observed(stored.replace(spec=theirs), has_members=True)
         return isinstance(admit(observed, ours, newcomer), Join)
 
-    assert admits(stored.terms, terms()) and admits(terms(), stored.terms)
-    assert not admits(stored.terms, terms(backoff=5))
-    assert not admits(terms(), terms(backoff=0))
+    assert admits(stored.spec, spec()) and admits(spec(), stored.spec)
+    assert not admits(stored.spec, spec(backoff=5))
+    assert not admits(spec(), spec(backoff=0))
 
 
 # The first release stored no account, so that one is worked out from the events.

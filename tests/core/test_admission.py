@@ -4,13 +4,13 @@ import pytest
 
 from rendezvous.core import store_loss
 from rendezvous.core.admission import Begin, Join, Observed, Replay, Resume, admit
-from rendezvous.records import Job, Presence, Task, Terms
+from rendezvous.records import AgentRecord, Job, JobSpec, Task
 
 TASK, OTHER_TASK = Task(role="r", script="s"), Task(role="r", script="t")
-TERMS = Terms(
+TERMS = JobSpec(
     size=2, workers_per_seat=1, submission="1", command="c", source="s", configuration="f"
 )
-JOB = Job(run="r", epoch="r", terms=TERMS, phase="running", tasks=(TASK,))
+JOB = Job(run="r", epoch="r", spec=TERMS, phase="running", tasks=(TASK,))
 ENDED = JOB.replace(phase="failed")
 
 
@@ -26,35 +26,35 @@ ENDED = JOB.replace(phase="failed")
         (Observed(JOB), {"source": "edited", "command": "other"}, Begin),
         (Observed(JOB), {"configuration": "its own", "command": "its own"}, Resume),
         (Observed(JOB.replace(tasks=(OTHER_TASK, TASK))), {"source": "t", "command": "t"}, Resume),
-        (Observed(JOB.replace(terms=TERMS.launch_line)), {}, Resume),
+        (Observed(JOB.replace(spec=TERMS.launch_line)), {}, Resume),
     ],
 )
 def test_only_a_late_agent_gets_a_verdict_and_only_an_unedited_one_resumes(
     observed, changes, outcome
 ):
-    newcomer = Presence(agent="n", node="n", address="n", task=TASK)
+    newcomer = AgentRecord(agent="n", node="n", address="n", task=TASK)
     assert type(admit(observed, TERMS.replace(**changes), newcomer)) is outcome
 
 
 def test_a_pod_that_is_made_again_after_an_edit_goes_on_with_its_run():
-    pod = Presence(agent="n", node="n", address="n", task=TASK, handle="pod/uid")
+    pod = AgentRecord(agent="n", node="n", address="n", task=TASK, handle="pod/uid")
     assert type(admit(Observed(JOB), TERMS.replace(source="edited"), pod)) is Resume
 
 
 def test_after_an_outage_a_live_run_is_put_back_though_script_and_version_changed_meanwhile():
     newcomers = Job(
-        run="n", epoch="r", generation=1, terms=TERMS.replace(source="edited", version="9.0")
+        run="n", epoch="r", generation=1, spec=TERMS.replace(source="edited", version="9.0")
     )
     assert store_loss.compare(JOB.replace(round=3), newcomers) == "lost"
 
 
 def test_a_live_run_of_another_version_is_not_joined_and_one_that_was_left_is_resumed():
     newcomer, ours = (
-        Presence(agent="n", node="n", address="n", task=TASK),
+        AgentRecord(agent="n", node="n", address="n", task=TASK),
         TERMS.replace(version="9.0"),
     )
     refusal = admit(Observed(JOB, has_members=True, arbiter="a"), ours, newcomer)
     assert refusal.problem == "it runs torchrun-resilient 0.1.0, and this agent has 9.0"
     resumed = admit(Observed(JOB), ours, newcomer)
-    assert type(resumed) is Resume and resumed.job.terms.version == "9.0"
+    assert type(resumed) is Resume and resumed.job.spec.version == "9.0"
     assert type(admit(Observed(ENDED, may_be_late=True), ours, newcomer)) is Replay

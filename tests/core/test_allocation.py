@@ -7,32 +7,34 @@ import pytest
 from elastic_agent.client.history import history
 from elastic_agent.client.views import View
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.policy.rules import PolicyJudge
+from elastic_agent.policy.rules import ConfiguredPolicy
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core import allocation, store_loss
 from rendezvous.core.admission import Begin, Observed, Obstacle, Requeue, admit
 from rendezvous.core.decide import decide
-from rendezvous.core.gang import Ages, Gang, Wait
+from rendezvous.core.gang import Gang, Timers, Wait
 from rendezvous.keys import Keys
 from rendezvous.records import (
     Account,
+    AgentRecord,
     AllocationEnd,
     Exclusion,
     Job,
-    Presence,
+    JobSpec,
     Report,
+    RestartCounters,
     RoundProgress,
     StateProgress,
-    Tally,
-    Terms,
     TimedStep,
 )
 from tests.core.test_decisions import JUDGE, TASK, stopped, without
 
-FIRST = Terms(size=2, workers_per_seat=1, submission="7.0.0", queued_as="7.0")
+FIRST = JobSpec(size=2, workers_per_seat=1, submission="7.0.0", queued_as="7.0")
 SECOND = FIRST.replace(submission="7.0.1", requeues=1)
-JOB = Job(run="r", terms=FIRST, round=3, tasks=(TASK,), reached=40, tally=Tally(budget_used=2))
-NEWCOMER = Presence(agent="n", node="n", address="n", task=TASK)
+JOB = Job(
+    run="r", spec=FIRST, round=3, tasks=(TASK,), reached=40, counters=RestartCounters(budget_used=2)
+)
+NEWCOMER = AgentRecord(agent="n", node="n", address="n", task=TASK)
 
 
 def in_phase(gang, phase, **job):
@@ -53,7 +55,7 @@ def test_a_requeue_goes_on_with_the_run_and_a_new_budget(phase, goes_on_as):
     outcome = admit(Observed(JOB.replace(phase=phase)), SECOND, NEWCOMER)
     assert isinstance(outcome, Requeue)
     job = outcome.job
-    assert (job.run, (job.phase, job.round), job.tally.budget_used) == ("r", goes_on_as, 0)
+    assert (job.run, (job.phase, job.round), job.counters.budget_used) == ("r", goes_on_as, 0)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_a_requeue_goes_on_with_the_run_and_a_new_budget(phase, goes_on_as):
         (Observed(JOB.replace(phase="succeeded")), {}, Begin),
         (Observed(JOB), {"queued_as": "8.0"}, Begin),
         (Observed(JOB), {"size": 3}, Begin),
-        (Observed(JOB.replace(terms=FIRST.replace(queued_as=""))), {}, Begin),
+        (Observed(JOB.replace(spec=FIRST.replace(queued_as=""))), {}, Begin),
         (Observed(JOB, has_members=True), {}, Obstacle),
     ],
 )
@@ -73,8 +75,8 @@ def test_what_is_not_taken_for_a_requeue(observed, changes, outcome):
 def test_a_round_that_a_requeue_has_cut_short_is_not_charged_and_its_snapshots_not_expected():
     job = allocation.requeued(JOB.replace(phase="running"), SECOND, 0).replace(resumed_at=None)
     gang = Gang(job, progress=RoundProgress(start=1, step=50))
-    after = decide(gang, Ages(), JUDGE).job
-    assert (after.phase, after.round, after.tally.budget_used, after.reached) == (
+    after = decide(gang, Timers(), JUDGE).job
+    assert (after.phase, after.round, after.counters.budget_used, after.reached) == (
         "waiting",
         4,
         0,
@@ -95,9 +97,9 @@ def test_one_agent_that_learns_of_the_end_stops_the_job(reporter):
     end = AllocationEnd(reason="it was cancelled")
     reports = {reporter: Report(run="r", leaving=15, suspended=True, allocation_end=end)}
     gang = replace(in_phase(stopped("ab", spares="s"), "running"), reports=reports)
-    stopping = decide(gang, Ages(), JUDGE).job
+    stopping = decide(gang, Timers(), JUDGE).job
     assert (stopping.phase, stopping.stop.planned) == ("restarting", True)
-    ended = decide(replace(gang, job=stopping), Ages(), JUDGE).job
+    ended = decide(replace(gang, job=stopping), Timers(), JUDGE).job
     assert ended.reason == "the job was stopped in round 1 (it was cancelled)."
 
 
@@ -119,19 +121,19 @@ def test_a_job_whose_agents_are_killed_before_its_verdict_has_stopped_and_loses_
     ],
 )
 def test_how_long_a_gang_waits_for_a_node_before_it_asks_for_a_requeue(provider, policy, seconds):
-    judge = PolicyJudge(RestartPolicy(**policy), provider, allocated=2, requeues=True)
+    policy = ConfiguredPolicy(RestartPolicy(**policy), provider, allocated=2, requeues=True)
     gang = in_phase(without(stopped("ab"), "b"), "waiting", round=2, tasks=(TASK,))
-    while not isinstance(outcome := decide(gang, Ages(phase=seconds - 1), judge), Wait):
+    while not isinstance(outcome := decide(gang, Timers(phase=seconds - 1), policy), Wait):
         gang = replace(gang, job=outcome.job, requests={**gang.requests, **outcome.requests})
-    job = decide(gang, Ages(phase=seconds), judge).job
+    job = decide(gang, Timers(phase=seconds), policy).job
     assert (job.phase, job.allocation_end.requeue) == ("failed", True)
 
 
 def test_agents_that_never_came_are_waited_for_long_and_are_no_reason_for_a_requeue():
-    judge = PolicyJudge(RestartPolicy(), allocated=2, requeues=True)
-    gang = Gang(Job(run="r", terms=FIRST), members={"n": NEWCOMER.replace(ready_for=1)})
-    assert isinstance(decide(gang, Ages(phase=1799), judge), Wait)
-    job = decide(gang, Ages(phase=1800), judge).job
+    policy = ConfiguredPolicy(RestartPolicy(), allocated=2, requeues=True)
+    gang = Gang(Job(run="r", spec=FIRST), members={"n": NEWCOMER.replace(ready_for=1)})
+    assert isinstance(decide(gang, Timers(phase=1799), policy), Wait)
+    job = decide(gang, Timers(phase=1800), policy).job
     assert (job.phase, job.allocation_end) == ("failed", None)
 
 
@@ -147,9 +149,9 @@ def test_a_slow_launch_is_given_up_only_if_all_agents_are_there_and_too_few_may_
         for node, ready_for in (("a", 1), ("b", 0))
     }
     excluded = {node: Exclusion(node=node, reason="") for node in excluded}
-    gang = Gang(Job(run="r", terms=FIRST), members=members, excluded=excluded)
-    judge = PolicyJudge(RestartPolicy(), allocated=allocated, requeues=True)
-    outcome = decide(gang, Ages(phase=600), judge)
+    gang = Gang(Job(run="r", spec=FIRST), members=members, excluded=excluded)
+    policy = ConfiguredPolicy(RestartPolicy(), allocated=allocated, requeues=True)
+    outcome = decide(gang, Timers(phase=600), policy)
     assert outcome.job.allocation_end.requeue if is_requeued else isinstance(outcome, Wait)
 
 

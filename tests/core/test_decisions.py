@@ -7,42 +7,44 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.policy.rules import PolicyJudge
+from elastic_agent.policy.rules import ConfiguredPolicy
 from rendezvous.core import blame, hangs, node_records, store_loss
 from rendezvous.core.decide import decide
-from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, Ages, Gang, Wait
+from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, Gang, Timers, Wait
 from rendezvous.core.timing import Timing
 from rendezvous.core.writes import changes_for
 from rendezvous.keys import Keys
 from rendezvous.member.timeline import OUTAGE_SHARE
 from rendezvous.records import (
-    Attendance,
+    AgentRecord,
     Fault,
     Job,
-    Presence,
+    JobSpec,
+    NodeRecord,
     RankState,
     Report,
     RoundProgress,
     Seat,
     Task,
-    Terms,
 )
 from rendezvous.store import MAX_CHANGES
 from tests.support.seeded import seeded
 
 TASK = Task(role="r", script="s")
-JUDGE = PolicyJudge(RestartPolicy())
+JUDGE = ConfiguredPolicy(RestartPolicy())
 
 
 def stopped(seated, spares="", **job):
     """Round 1 has been stopped. Each letter is an agent, and in lower case its node."""
-    job = Job(run="r", terms=Terms(size=len(seated), workers_per_seat=1), phase="restarting", **job)
+    job = Job(
+        run="r", spec=JobSpec(size=len(seated), workers_per_seat=1), phase="restarting", **job
+    )
     where = {
         a: {"agent": a, "node": a.lower(), "address": a, "task": TASK} for a in [*seated, *spares]
     }
     return Gang(
         job,
-        members={a: Presence(**where[a], ready_for=2, first_round=1) for a in where},
+        members={a: AgentRecord(**where[a], ready_for=2, first_round=1) for a in where},
         seats={a: Seat(**where[a], number=n, role_index=n) for n, a in enumerate(seated)},
     )
 
@@ -78,7 +80,7 @@ CRASH, HARDWARE, VICTIM = {"kind": "crash"}, {"kind": "hardware"}, {"kind": "cra
     ],
 )
 def test_the_cause_is_the_earliest_of_the_gravest(faults, node, kind):
-    decision = decide(reporting(stopped("abc"), **faults), Ages(), JUDGE)
+    decision = decide(reporting(stopped("abc"), **faults), Timers(), JUDGE)
     assert (decision.job.cause.node, decision.job.cause.kind) == (node, kind)
     assert [e.node for e in decision.exclusions] == ([node] if kind == "hardware" else [])
 
@@ -103,18 +105,18 @@ def test_a_node_whose_gpus_do_not_work_is_excluded_unless_that_is_so_everywhere(
     seated, spares, broken, excluded
 ):
     gang = reporting(stopped(seated, spares), **dict.fromkeys(broken, NO_GPU))
-    assert sorted(e.node for e in decide(gang, Ages(), JUDGE).exclusions) == list(excluded)
+    assert sorted(e.node for e in decide(gang, Timers(), JUDGE).exclusions) == list(excluded)
 
 
 def test_a_lost_node_is_graver_than_any_report():
     gang = without(reporting(stopped("abc"), a=CRASH), "c")
-    assert decide(gang, Ages(), JUDGE).job.cause.kind == "node_lost"
+    assert decide(gang, Timers(), JUDGE).job.cause.kind == "node_lost"
 
 
 def test_no_round_starts_while_an_agent_that_is_there_has_not_stopped():
     gang = reporting(stopped("ab"), a=CRASH)
     gang = replace(gang, members=gang.members | {"b": gang.members["b"].replace(ready_for=1)})
-    assert decide(gang, Ages(), JUDGE).reason == "waiting for the workers on b to stop"
+    assert decide(gang, Timers(), JUDGE).reason == "waiting for the workers on b to stop"
 
 
 @pytest.mark.parametrize(
@@ -122,22 +124,22 @@ def test_no_round_starts_while_an_agent_that_is_there_has_not_stopped():
     [("Bc", (), "c"), ("cd", ("c",), "d"), ("cd", ("d", "c"), "d"), ("B", (), "B")],
 )
 def test_a_lost_seat_goes_to_another_node_and_to_a_suspect_last(spares, suspects, taker):
-    decision = decide(without(stopped("ab", spares, suspects=suspects), "b"), Ages(), JUDGE)
+    decision = decide(without(stopped("ab", spares, suspects=suspects), "b"), Timers(), JUDGE)
     assert [(move.seat.number, move.seat.agent) for move in decision.moves] == [(1, taker)]
 
 
 def test_after_an_outage_an_absence_is_not_believed_at_once():
     gang = replace(without(stopped("ab", "c"), "b"), evicted=set())
     gang = replace(gang, job=gang.job.replace(phase="running"))
-    assert isinstance(decide(gang, Ages(settling=5), JUDGE), Wait)
-    assert decide(gang, Ages(), JUDGE).job.phase == "restarting"
+    assert isinstance(decide(gang, Timers(settling=5), JUDGE), Wait)
+    assert decide(gang, Timers(), JUDGE).job.phase == "restarting"
 
 
 def test_a_thousand_bad_nodes_are_excluded_in_transactions_that_etcd_accepts():
     names = [f"n{number}" for number in range(1001)]
     gang = reporting(stopped(names, events=999), **dict.fromkeys(names[1:], HARDWARE))
-    judge = PolicyJudge(RestartPolicy(), "kubernetes")
-    while not isinstance(decision := decide(gang, Ages(), judge), Wait):
+    policy = ConfiguredPolicy(RestartPolicy(), "kubernetes")
+    while not isinstance(decision := decide(gang, Timers(), policy), Wait):
         assert len(changes_for(Keys("/p", "j"), gang, decision, 0)) <= MAX_CHANGES
         excluded = gang.excluded | {exclusion.node: exclusion for exclusion in decision.exclusions}
         gang = replace(
@@ -163,7 +165,7 @@ def test_the_culprit_of_a_hang(ranks, culprit):
     gang = stopped("abc"[: len(ranks)])
     reports = {
         agent: Report(
-            run="r", round=1, standings=[RankState(rank=rank, state=state, counts={"0": count})]
+            run="r", round=1, rank_states=[RankState(rank=rank, state=state, counts={"0": count})]
         )
         for rank, (agent, (state, count)) in enumerate(zip(gang.seats, ranks, strict=True))
     }
@@ -191,7 +193,7 @@ def test_when_most_gpus_look_stuck_as_in_a_cuda_graph_the_others_are_suspected(
 ):
     gang = stopped("abc"[: len(ranks)])
     reports = {
-        agent: Report(run="r", round=1, standings=[RankState(rank=rank, **state)])
+        agent: Report(run="r", round=1, rank_states=[RankState(rank=rank, **state)])
         for rank, (agent, state) in enumerate(zip(gang.seats, ranks, strict=True))
     }
     cause = hangs.with_culprit(replace(gang, reports=reports), Fault(kind="hang", victim=True))
@@ -200,12 +202,12 @@ def test_when_most_gpus_look_stuck_as_in_a_cuda_graph_the_others_are_suspected(
 
 
 def test_a_stuck_gpu_is_blamed_before_a_rank_that_was_only_late_to_answer():
-    standings = [
+    rank_states = [
         RankState(rank=0, state="silent", counts={"0": 30}),
         RankState(rank=1, state="waiting", counts={"0": 9}),
         RankState(rank=2, state="waiting", counts={"0": 8}, device_stuck=True),
     ]
-    assert hangs.by_suspicion(standings)[0].rank == 2
+    assert hangs.by_suspicion(rank_states)[0].rank == 2
 
 
 def records(run, epoch):
@@ -213,7 +215,7 @@ def records(run, epoch):
         Job,
         run=st.just(run),
         epoch=st.just(epoch),
-        terms=st.just(Terms(size=2, workers_per_seat=1)),
+        spec=st.just(JobSpec(size=2, workers_per_seat=1)),
         round=st.integers(1, 3),
         phase=st.sampled_from(["waiting", "running", "restarting"]),
         restored=st.integers(0, 2),
@@ -239,7 +241,7 @@ def test_an_agent_whose_seat_moves_is_named_in_the_record_or_else_all_are_told_t
         gang = replace(without(gang, name), evicted=set(names))
     sent = []
     while gang.job.phase != "running":
-        decision = decide(gang, Ages(), JUDGE)
+        decision = decide(gang, Timers(), JUDGE)
         changes = changes_for(keys, gang, decision, 0)
         sent += [Job.decode(c.key, c.value) for c in changes if c.key == keys.job]
         gone = {move.former.agent for move in decision.moves}
@@ -274,13 +276,13 @@ def test_a_seat_that_has_just_finished_gives_the_others_their_full_time(idle, is
 def test_each_failed_save_is_counted_once_whoever_is_the_arbiter():
     report = Report(run="r", round=1, failed_saves=2, save_error="step 20 is not saved")
     gang = replace(stopped("ab", failed_saves=5, failed_saves_of_round=1), reports={"a": report})
-    decision = decide(gang, Ages(), JUDGE)
+    decision = decide(gang, Timers(), JUDGE)
     assert [(e.type, e.message) for e in decision.events] == [
         ("save_failed", "step 20 is not saved.")
     ]
     assert decision.job.failed_saves == 6
     gang = replace(reporting(gang, b=CRASH), job=decision.job)
-    job = decide(replace(gang, reports={**gang.reports, "a": report}), Ages(), JUDGE).job
+    job = decide(replace(gang, reports={**gang.reports, "a": report}), Timers(), JUDGE).job
     assert (job.round, job.failed_saves, job.failed_saves_of_round) == (2, 6, 0)
 
 
@@ -288,14 +290,14 @@ def test_each_failed_save_is_counted_once_whoever_is_the_arbiter():
 def test_a_trainer_that_starts_over_is_announced_once(seen, is_afresh):
     gang = reporting(stopped("ab"), b=CRASH)
     members = {**gang.members, "b": gang.members["b"].replace(trainer_step=seen)}
-    job = decide(replace(gang, members=members), Ages(), JUDGE).job
+    job = decide(replace(gang, members=members), Timers(), JUDGE).job
     progress = RoundProgress(start=0, trainer_step=1, trainer_began_afresh=is_afresh)
     gang = replace(gang, job=job, reports={}, progress=progress)
-    outcome = decide(gang, Ages(), JUDGE)
+    outcome = decide(gang, Timers(), JUDGE)
     if seen and is_afresh:
         [event] = outcome.events
         assert event.type == "started_over" and "at least 40 steps" in event.message
-        outcome = decide(replace(gang, job=outcome.job), Ages(), JUDGE)
+        outcome = decide(replace(gang, job=outcome.job), Timers(), JUDGE)
     assert isinstance(outcome, Wait)
 
 
@@ -305,7 +307,7 @@ def test_the_records_of_an_earlier_run_and_of_the_nodes_that_went_longest_ago_ar
         member.node: node_records.arrival(member.replace(run="r"))
         for member in gang.members.values()
     }
-    nodes["earlier"] = Attendance(run="other", node="earlier", agent="x")
-    for n in range(attendance.KEPT_DEPARTURES + 3):
-        nodes[f"n{n}"] = Attendance(run="r", node=f"n{n}", agent="x", last_seen=n)
+    nodes["earlier"] = NodeRecord(run="other", node="earlier", agent="x")
+    for n in range(node_records.KEPT_DEPARTURES + 3):
+        nodes[f"n{n}"] = NodeRecord(run="r", node=f"n{n}", agent="x", last_seen=n)
     assert node_records.corrections(replace(gang, nodes=nodes), {}) == {"earlier": None, "n0": None}

@@ -6,7 +6,7 @@ import pytest
 
 from rendezvous.core import fencing
 from rendezvous.core.decide import decide
-from rendezvous.core.gang import Ages, Limits
+from rendezvous.core.gang import Limits, Timers
 from rendezvous.core.timing import FENCE_MARGIN, Timing
 from rendezvous.keys import Keys
 from rendezvous.member.member import Member
@@ -29,7 +29,7 @@ def test_an_agent_that_wakes_from_a_freeze_calls_the_roll_before_it_kills():
 def test_the_wait_for_workers_that_do_not_die_has_a_limit():
     gang = stopped("A", "S")
     del gang.members["A"]
-    decision = decide(gang, Ages(), JUDGE)
+    decision = decide(gang, Timers(), JUDGE)
     assert fencing.ends_lost_workers(decision)
     contacts, limits = {"A": "has_workers"}, Limits(stop=100)
     assert "workers on a" in fencing.hold(gang, decision, contacts, 99, limits).reason

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rendezvous.core import resumes
 from rendezvous.core.allocation import requeued
 from rendezvous.core.decide import decide
-from rendezvous.core.gang import Ages, Decision
+from rendezvous.core.gang import Decision, Timers
 from rendezvous.records import Fault, Report, Resume
 from tests.core.test_decisions import JUDGE, stopped
 
@@ -35,7 +35,7 @@ class Run:
     def _settled(self, gang, ready_for):
         members = {name: m.replace(ready_for=ready_for) for name, m in gang.members.items()}
         gang = replace(gang, members=members)
-        while isinstance(decision := decide(gang, Ages(), JUDGE), Decision):
+        while isinstance(decision := decide(gang, Timers(), JUDGE), Decision):
             gang = replace(gang, job=decision.job)
             self.events += decision.events
         return gang
@@ -47,14 +47,14 @@ def test_an_inexact_resume_is_announced_once_and_outlasts_exact_ones_and_a_reque
     assert [event.round for event in run.events if event.type == "resumed_inexactly"] == [1, 2]
     ends = [event.resume.resumed for event in run.events if event.type == "restarting"]
     assert ends == ["inexact", "inexact", "exact"]
-    [warning] = requeued(run.job, run.job.terms, now=1).warnings
+    [warning] = requeued(run.job, run.job.spec, now=1).warnings
     assert "round 2 has RESUMED INEXACTLY at step 7" in warning and "1 inexact resume" in warning
 
 
 def test_a_cold_restart_that_cures_other_outputs_is_free_and_later_ones_are_cold_too():
     run = Run()
     assert run.resumes(OTHER_OUTPUTS) and resumes.why_cold(run.job)
-    assert (run.job.tally.budget_used, run.job.suspects) == (0, ())
+    assert (run.job.counters.budget_used, run.job.suspects) == (0, ())
     assert not run.resumes(EXACT)
     assert resumes.why_cold(run.job) and not run.job.warnings
 

@@ -11,7 +11,7 @@ from tests.core.test_decisions import stopped
 
 def running(progress, requeues=0, **state):
     gang = stopped("ab", state=JobState(**state))
-    job = gang.job.replace(phase="running", terms=gang.job.terms.replace(requeues=requeues))
+    job = gang.job.replace(phase="running", spec=gang.job.spec.replace(requeues=requeues))
     return replace(gang, job=job, progress=RoundProgress(start=1, **progress))
 
 

@@ -7,8 +7,8 @@ import pytest
 from elastic_agent.diagnosis import signatures
 from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.policy.rules import PolicyJudge
-from elastic_agent.workers import Ending, FailedCollective
+from elastic_agent.policy.rules import ConfiguredPolicy
+from elastic_agent.workers import FailedCollective, WorkerExit
 from rendezvous.records import Fault
 from tests.support.outputs import (
     AT_EXIT,
@@ -43,7 +43,7 @@ LINK_DOWN = (
 
 
 def fault_of(stderr="", *, kernel=(), policy=None, **how) -> Fault | None:
-    ending = Ending(rank=3, local_rank=1, stderr=stderr, **(how or EXIT_1))
+    ending = WorkerExit(rank=3, local_rank=1, stderr=stderr, **(how or EXIT_1))
     return diagnose(ending, kernel, policy or RestartPolicy(), agent="a", node="gpu-1", seat=2)
 
 
@@ -410,7 +410,7 @@ def test_a_long_traceback_keeps_its_start_and_its_end():
 def rule_for(stderr: str, *patterns: str) -> str | None:
     rules = [{"when": {"stderr": pattern}, "action": "fail_job"} for pattern in patterns]
     policy = RestartPolicy(rules=rules)
-    return PolicyJudge(policy).choose(fault_of(stderr, policy=policy)).rule
+    return ConfiguredPolicy(policy).choose(fault_of(stderr, policy=policy)).rule
 
 
 def test_a_pattern_sees_lines_without_colours_and_rank_prefixes():

@@ -8,7 +8,7 @@ import pytest
 
 from rendezvous.embedded.job_copy import JobCopy
 from rendezvous.keys import Keys
-from rendezvous.records import Exclusion, Fault, FrozenModel, Job, RoundProgress, Seat, Terms
+from rendezvous.records import Exclusion, Fault, FrozenModel, Job, JobSpec, RoundProgress, Seat
 from rendezvous.store import Put
 from rendezvous.store.memory import MemoryStore
 from tests.support.cluster import ROOT
@@ -76,7 +76,7 @@ def test_every_text_is_either_needed_and_kept_or_known_to_be_left_out():
     left_out = texts_in(job, *others.values()) - texts_in(copy := copy_of(job, **others))
     assert left_out == {f"{name}.{path}" for name in LEFT_OUT for path in LEFT_OUT[name].split()}
     assert len(copy.job.warnings) == len(job.warnings)
-    assert (copy.job.tally, copy.job.account) == (job.tally, job.account)
+    assert (copy.job.counters, copy.job.account) == (job.counters, job.account)
     assert copy.job.network_test.bad_nodes.keys() == job.network_test.bad_nodes.keys()
 
 
@@ -84,7 +84,7 @@ def test_every_text_is_either_needed_and_kept_or_known_to_be_left_out():
 def test_a_workers_error_is_nowhere_but_where_it_happened_is_still_told(phase):
     error = f"ValueError: {CANARY}"
     cause = Fault(kind="hardware", node="b", rank=1, exit_code=1, error=error, detail=error)
-    job = Job(run="r", terms=Terms(size=2, workers_per_seat=1), phase=phase, cause=cause)
+    job = Job(run="r", spec=JobSpec(size=2, workers_per_seat=1), phase=phase, cause=cause)
     job = job.replace(reason=f"{cause}.", ruling=str(cause))
     copy = copy_of(job, exclusion=Exclusion(node="b", reason=str(cause)))
     assert CANARY not in copy.encode().decode()
@@ -96,7 +96,7 @@ def test_a_workers_error_is_nowhere_but_where_it_happened_is_still_told(phase):
 @pytest.mark.parametrize(("ordered_by", "is_kept"), [(None, True), ("job other", False)])
 def test_only_an_operators_reason_for_an_exclusion_is_kept(ordered_by, is_kept):
     drained = Exclusion(node="b", reason=CANARY, order="drain", ordered_by=ordered_by)
-    copy = copy_of(Job(run="r", terms=Terms(size=2, workers_per_seat=1)), exclusion=drained)
+    copy = copy_of(Job(run="r", spec=JobSpec(size=2, workers_per_seat=1)), exclusion=drained)
     assert (CANARY in copy.exclusions[0].why) == is_kept
 
 
@@ -109,4 +109,4 @@ def test_an_earlier_versions_copy_loads_and_loses_its_error_when_it_is_saved_aga
     assert b"ECC" in loaded.encode()
     saved = copy_of(loaded.job, exclusion=loaded.exclusions[0])
     assert b"ECC" not in saved.encode()
-    assert (saved.job.round, saved.job.terms) == (loaded.job.round, loaded.job.terms)
+    assert (saved.job.round, saved.job.spec) == (loaded.job.round, loaded.job.spec)

@@ -96,8 +96,8 @@ class Rig:
             self.cluster.endpoint = f"127.0.0.1:{self.port}"
             self.cluster.policy(**policy)
         edit(job)
-        for thing in (*self.rbac, *others, job):
-            self.api.create(thing, self.namespace)
+        for obj in (*self.rbac, *others, job):
+            self.api.create(obj, self.namespace)
         self.cluster.job_id = f"{self.namespace}/{job['metadata']['name']}"
         self.operator.outcome = None
         self._job = f"{path_of(job, self.namespace)}/{job['metadata']['name']}"

@@ -30,9 +30,9 @@ def definition(group, version, kind):
     }
 
 
-def path_of(thing, namespace=None):
+def path_of(obj, namespace=None):
     """The path of all objects of its kind."""
-    version, kind = thing["apiVersion"], thing["kind"].lower()
+    version, kind = obj["apiVersion"], obj["kind"].lower()
     plural = re.sub("ys$", "ies", kind + ("es" if kind.endswith("s") else "s"))
     scope = f"/namespaces/{namespace}" if namespace else ""
     return f"/{'apis' if '/' in version else 'api'}/{version}{scope}/{plural}"
@@ -58,8 +58,8 @@ class ControlPlane:
                 assert error.code in (404, 409), error.read().decode()
             return None
 
-    def create(self, thing, namespace=None):
-        return self.request("POST", f"{path_of(thing, namespace)}?fieldValidation=Strict", thing)
+    def create(self, obj, namespace=None):
+        return self.request("POST", f"{path_of(obj, namespace)}?fieldValidation=Strict", obj)
 
     def kubeconfig(self, path, token):
         config = {

@@ -36,11 +36,11 @@ class Operator:
                 if pod and is_suspended:
                     self._delete(pod)
                 elif pod:  # Even one that is terminating blocks its successor.
-                    self._judge(job, pod, spec, decides=kind == "Master" or "Master" not in specs)
+                    self._policy(job, pod, spec, decides=kind == "Master" or "Master" not in specs)
                 elif not is_suspended:
                     self._api.create(self._pod(job, kind, index, name), self._namespace)
 
-    def _judge(self, job, pod, spec, *, decides):
+    def _policy(self, job, pod, spec, *, decides):
         phase, policy = pod["status"]["phase"], spec["restartPolicy"]
         ends = (s["state"].get("terminated") for s in pod["status"].get("containerStatuses", ()))
         code = next((end["exitCode"] for end in ends if end), NO_EXIT_CODE)

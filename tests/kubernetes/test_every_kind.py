@@ -48,8 +48,8 @@ def test_an_excluded_node_stays_out_until_it_is_revived(rig, cluster):
     rig.add_nodes("abc")
     rig.submit(TRAIN_JOB, edit=with_priority)
     bad, good = reversed(cluster.nodes(1))
-    terms = json.loads(until_copied(rig, 1))["job"]["terms"]
-    assert terms["submission"] == rig.job()["metadata"]["uid"]
+    spec = json.loads(until_copied(rig, 1))["job"]["terms"]
+    assert spec["submission"] == rig.job()["metadata"]["uid"]
     cluster.order(on(cluster, bad), ECC)
     assert cluster.on(bad).wait() == 200
     assert cluster.nodes(2) == [good, "c"]

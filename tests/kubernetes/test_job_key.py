@@ -61,8 +61,8 @@ class Namespace:
             rule["verbs"] = [v for v in rule["verbs"] if (v, *rule["resources"]) not in forbidden]
         role["rules"] = [rule for rule in role["rules"] if rule["verbs"]]
         binding["roleRef"]["name"] = binding["subjects"][0]["name"] = name
-        for thing in (account, role, binding):
-            self.api.create(thing | {"metadata": {"name": name}}, self.name)
+        for obj in (account, role, binding):
+            self.api.create(obj | {"metadata": {"name": name}}, self.name)
         path = f"/api/v1/namespaces/{self.name}/serviceaccounts/{name}/token"
         token = self.api.request("POST", path, {"spec": {}})["status"]["token"]
         self._monkeypatch.setenv("KUBECONFIG", self.api.kubeconfig(self._folder / name, token))
@@ -238,7 +238,7 @@ def test_only_the_examples_with_fence_pods_let_a_pod_create_pods(namespace):
     pod = replace(pod, manifest={"metadata": {"uid": "u"}, "status": {}})
     assert list(KubernetesJob({}, pod).advice(2, RestartPolicy())) == []
     for name in ("quick-start", "production"):
-        assert "Role" not in [thing["kind"] for thing in manifest(f"{name}.yaml")]
+        assert "Role" not in [obj["kind"] for obj in manifest(f"{name}.yaml")]
 
 
 @pytest.mark.parametrize(("is_transient", "code"), [(True, 201), (False, 2)])

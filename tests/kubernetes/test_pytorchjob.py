@@ -284,5 +284,5 @@ def test_a_pod_that_fails_with_no_exit_code_is_made_again(rig, cluster):
 
 
 def test_the_api_server_accepts_the_etcd_manifest(rig):
-    for thing in manifest("etcd.yaml"):
-        assert rig.api.create(thing, rig.namespace)
+    for obj in manifest("etcd.yaml"):
+        assert rig.api.create(obj, rig.namespace)

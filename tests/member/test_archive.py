@@ -15,7 +15,7 @@ from rendezvous.core.timing import Timing
 from rendezvous.member.archiver import LOCK_SECONDS
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
-from rendezvous.records import Fault, Presence, Task, Terms
+from rendezvous.records import AgentRecord, Fault, JobSpec, Task
 from rendezvous.store import Delete, Put, RefusedError, StoreError, write_in_batches
 from rendezvous.store.memory import MemoryStore
 from rendezvous.util.aio import forever, now
@@ -30,9 +30,9 @@ SAMPLES = sorted(Path(__file__).parents[1].glob("compatibility/stored/job-*.json
 
 
 async def join(etcd, name="new", keys=KEYS):
-    presence = Presence(agent=name, node=name, address=name, task=Task(role="r", script="s"))
-    member = Member(etcd, keys, presence, Timing(2, 20))
-    await Joining(member, Terms(size=2, workers_per_seat=1), 60, starter=None).run()
+    record = AgentRecord(agent=name, node=name, address=name, task=Task(role="r", script="s"))
+    member = Member(etcd, keys, record, Timing(2, 20))
+    await Joining(member, JobSpec(size=2, workers_per_seat=1), 60, starter=None).run()
     return member
 
 

@@ -171,7 +171,7 @@ def test_a_long_quiet_is_logged_with_the_stacks_and_notified_and_kills_nothing(c
             time.sleep(0.1)
     """
     main = "from rendezvous.core import hangs; from elastic_agent.cli.main import main\n"
-    main += "hangs.QUIET_AFTER = 2; raise SystemExit(main())"
+    main += "hangs.STALLED_AFTER = 2; raise SystemExit(main())"
     agent = cluster.execute(
         sys.executable, "-c", main, "run", "--standalone", cluster.write("slow.py", script)
     )

@@ -6,7 +6,7 @@ import pytest
 
 from elastic_agent.platforms.detection import detect
 from elastic_agent.platforms.slurm import advice, commands
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.errors import UsageError
 from rendezvous.settings import JoinRequest, Settings
@@ -46,7 +46,8 @@ def test_times(text, seconds):
 
 def test_an_arrays_last_task_is_not_taken_for_the_whole_array():
     assert (
-        Step.read(TASK | {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}).reference == "7_3"
+        JobStep.read(TASK | {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "3"}).reference
+        == "7_3"
     )
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from elastic_agent.platforms.slurm import output_files
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from tests.platforms.test_slurm import TASK
 
 
@@ -18,7 +18,7 @@ def test_files_that_slurm_appends_to_are_left_alone(monkeypatch, mode, site, is_
     started = []
     monkeypatch.setattr(output_files, "in_thread", started.append)
     environ = {"SLURM_OPEN_MODE": mode} if mode else {}
-    output_files.OutputFiles(Step.read(TASK), environ).find({"JobFileAppend": site})
+    output_files.OutputFiles(JobStep.read(TASK), environ).find({"JobFileAppend": site})
     assert bool(started) == is_emptied
 
 
@@ -31,7 +31,7 @@ def test_a_lost_nodes_file_is_renamed_while_it_is_written(tmp_path):
     (tmp_path / "train.log").write_text("loss")
     (tmp_path / "empty").touch()
     environ = TASK | {"SLURM_SUBMIT_DIR": str(tmp_path), "SLURM_RESTART_COUNT": "2"}
-    files = output_files.OutputFiles(Step.read(environ), environ)
+    files = output_files.OutputFiles(JobStep.read(environ), environ)
     with (tmp_path / names[0]).open("w") as log:
         print("first", file=log, flush=True)
         files.keep(of_all_nodes=True)

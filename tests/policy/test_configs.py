@@ -9,9 +9,9 @@ import yaml
 
 from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy, as_written
-from elastic_agent.policy.rules import PolicyJudge
+from elastic_agent.policy.rules import ConfiguredPolicy
 from elastic_agent.policy.schema import json_schema
-from elastic_agent.workers import Ending
+from elastic_agent.workers import WorkerExit
 from rendezvous.records import Fault
 from tests.support import outputs
 
@@ -45,9 +45,9 @@ def test_each_policy_does_what_its_comments_say(name, error, action, counts):
     where = {"agent": "a", "node": "n", "seat": 0}
     fault = Fault(kind="node_lost", **where)
     if error:
-        ending = Ending(0, 0, exit_code=1, stderr=outputs.traceback(error))
+        ending = WorkerExit(0, 0, exit_code=1, stderr=outputs.traceback(error))
         fault = diagnose(ending, (), policy, **where)
-    assert PolicyJudge(policy).choose(fault)[:2] == (action, counts)
+    assert ConfiguredPolicy(policy).choose(fault)[:2] == (action, counts)
 
 
 def test_the_json_schema_is_up_to_date():

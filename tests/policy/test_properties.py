@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy, as_written
-from elastic_agent.workers import Ending
+from elastic_agent.workers import WorkerExit
 from rendezvous.errors import UsageError
 from rendezvous.records import Report
 from tests.support import outputs
@@ -87,7 +87,7 @@ output = st.lists(st.sampled_from(LINES) | st.text(max_size=5), max_size=12).map
 @settings(seeded, max_examples=300)
 @given(output, output, st.just("") | output, st.sampled_from([1, 42]))
 def test_any_output_gives_a_small_fault_that_can_be_stored(stderr, stdout, recorded, exit_code):
-    ending = Ending(0, 0, exit_code=exit_code, stderr=stderr, stdout=stdout, recorded=recorded)
+    ending = WorkerExit(0, 0, exit_code=exit_code, stderr=stderr, stdout=stdout, recorded=recorded)
     policy = RestartPolicy(rules={"when": {"stderr": "é+$"}, "action": "restart"})
     fault = diagnose(ending, (), policy, agent="a", node="n", seat=0)
     assert fault.error.isprintable() and fault.detail.replace("\n", "").isprintable()

@@ -4,31 +4,33 @@ import pytest
 
 from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy
-from elastic_agent.policy.rules import PolicyJudge
-from elastic_agent.workers import Ending
-from rendezvous.core.gang import Limits, Ruling
-from rendezvous.records import Fault, Tally
+from elastic_agent.policy.rules import ConfiguredPolicy
+from elastic_agent.workers import WorkerExit
+from rendezvous.core.gang import Limits, RestartDecision
+from rendezvous.records import Fault, RestartCounters
 
 
 def fault(kind="crash", **facts) -> Fault:
     return Fault(kind=kind, agent="a", node="gpu-1", seat=0, **facts)
 
 
-def judge(**keys) -> PolicyJudge:
-    return PolicyJudge(RestartPolicy(**keys))
+def configured(**keys) -> ConfiguredPolicy:
+    return ConfiguredPolicy(RestartPolicy(**keys))
 
 
-def rulings(judge: PolicyJudge, *causes: Fault, lasted: float = 1.0) -> list[Ruling]:
+def decisions(
+    configured: ConfiguredPolicy, *causes: Fault, lasted: float = 1.0
+) -> list[RestartDecision]:
     """The rulings on rounds that end, one after another, in these causes."""
-    results, tally = [], Tally()
+    results, counters = [], RestartCounters()
     for cause in causes:
-        results.append(judge.rule(cause, tally, lasted))
-        tally = results[-1].tally
+        results.append(configured.decide_restart(cause, counters, lasted))
+        counters = results[-1].counters
     return results
 
 
-def restarts(judge: PolicyJudge, *causes: Fault, lasted: float = 1.0) -> list[bool]:
-    return [ruling.restart for ruling in rulings(judge, *causes, lasted=lasted)]
+def restarts(configured: ConfiguredPolicy, *causes: Fault, lasted: float = 1.0) -> list[bool]:
+    return [decision.restart for decision in decisions(configured, *causes, lasted=lasted)]
 
 
 CRASH = fault(exit_code=1)
@@ -38,7 +40,7 @@ BAD_KEY = TYPO.replace(error="KeyError: 'lr'")
 
 
 def test_the_budget_runs_out():
-    assert [r.sentence for r in rulings(judge(max_restarts=2), CRASH, CRASH, CRASH)] == [
+    assert [r.sentence for r in decisions(configured(max_restarts=2), CRASH, CRASH, CRASH)] == [
         "Restart 1 of 2",
         "Restart 2 of 2",
         "No restart: the budget of 2 restarts is spent. "
@@ -47,19 +49,19 @@ def test_the_budget_runs_out():
 
 
 def test_an_unlimited_budget_does_not():
-    assert all(restarts(judge(max_restarts="unlimited"), *[CRASH] * 50))
+    assert all(restarts(configured(max_restarts="unlimited"), *[CRASH] * 50))
 
 
 @pytest.mark.parametrize("kind", ["crash", "hang", "node_lost", "hardware", "preempted"])
 def test_only_a_preemption_is_free_by_default(kind):
-    assert restarts(judge(max_restarts=0), fault(kind)) == [kind == "preempted"]
+    assert restarts(configured(max_restarts=0), fault(kind)) == [kind == "preempted"]
 
 
 def test_a_rule_that_does_not_count_restarts_with_the_budget_spent():
     free = {"name": "flaky", "when": {"exit_codes": 75}, "action": "restart", "counts": False}
-    _, ruling = rulings(judge(max_restarts=1, rules=free), CRASH, fault(exit_code=75))
-    assert (ruling.restart, ruling.rule, ruling.tally.budget_used) == (True, "flaky", 1)
-    assert ruling.sentence == "Restart, not counted, by rule 'flaky'"
+    _, decision = decisions(configured(max_restarts=1, rules=free), CRASH, fault(exit_code=75))
+    assert (decision.restart, decision.rule, decision.counters.budget_used) == (True, "flaky", 1)
+    assert decision.sentence == "Restart, not counted, by rule 'flaky'"
 
 
 def test_the_first_rule_that_matches_decides():
@@ -67,7 +69,7 @@ def test_the_first_rule_that_matches_decides():
         {"when": {"exit_codes": 3}, "action": "restart"},
         {"when": {"exit_codes": [3, 42]}, "action": "fail_job"},
     ]
-    first, second = rulings(judge(rules=rules), fault(exit_code=3), fault(exit_code=42))
+    first, second = decisions(configured(rules=rules), fault(exit_code=3), fault(exit_code=42))
     assert (first.restart, first.sentence) == (True, "Restart 1 of 5, by rule 1")
     assert (second.restart, second.rule) == (False, "rule 2")
     assert second.sentence == "No restart: rule 2 says fail_job"
@@ -92,23 +94,23 @@ def test_the_first_rule_that_matches_decides():
     ],
 )
 def test_every_condition_of_a_rule_must_hold(when, cause, matches):
-    assert restarts(judge(rules={"when": when, "action": "fail_job"}), cause) == [not matches]
+    assert restarts(configured(rules={"when": when, "action": "fail_job"}), cause) == [not matches]
 
 
 def test_a_long_round_refills_the_budget():
-    policy = judge(max_restarts=1, reset_after="10m")
+    policy = configured(max_restarts=1, reset_after="10m")
     assert restarts(policy, CRASH, TYPO, BAD_KEY, CRASH, lasted=600) == [True] * 4
     assert restarts(policy, CRASH, CRASH, lasted=599) == [True, False]
 
 
 def test_but_not_if_it_ends_in_the_same_user_code_error():
-    assert restarts(judge(max_restarts=1), TYPO, TYPO, lasted=1e6) == [True, False]
+    assert restarts(configured(max_restarts=1), TYPO, TYPO, lasted=1e6) == [True, False]
 
 
 def test_the_same_error_in_a_row_fails_early():
     causes = (TYPO, BAD_KEY, CRASH, CRASH, BAD_KEY, BAD_KEY)
-    *earlier, last = rulings(judge(max_restarts=99, max_repeats=2), *causes)
-    assert all(ruling.restart for ruling in earlier)
+    *earlier, last = decisions(configured(max_restarts=99, max_repeats=2), *causes)
+    assert all(decision.restart for decision in earlier)
     assert not last.restart
     assert "ended 2 rounds in a row. Fix the script, or raise max_repeats" in last.sentence
 
@@ -116,29 +118,33 @@ def test_the_same_error_in_a_row_fails_early():
 def test_an_error_is_the_same_whatever_numbers_it_gives():
     sizes = ("20.00 MiB at 0x7f1a", "1.5 GiB at 0x55bc")
     causes = (TYPO.replace(error=f"CUDA out of memory. Tried to allocate {size}") for size in sizes)
-    assert restarts(judge(max_repeats=2), *causes) == [True, False]
+    assert restarts(configured(max_repeats=2), *causes) == [True, False]
 
 
 def test_backoff_starts_at_the_second_restart_and_doubles_up_to_five_minutes():
-    results = rulings(judge(max_restarts=None, backoff="1m"), *[CRASH] * 2000)
-    assert [ruling.pause for ruling in results[:6]] == [0, 60, 120, 240, 300, 300]
+    results = decisions(configured(max_restarts=None, backoff="1m"), *[CRASH] * 2000)
+    assert [decision.pause for decision in results[:6]] == [0, 60, 120, 240, 300, 300]
     assert results[-1].pause == 300
     assert results[1].sentence == "Restart 2 (no limit), after a pause of 60 s"
 
 
 def test_backoff_spares_preemptions_and_ends_with_a_long_round():
-    policy = judge(backoff=1, reset_after=60)
-    assert [r.pause for r in rulings(policy, CRASH, PREEMPTED, CRASH)] == [0, 0, 1]
-    assert [r.pause for r in rulings(policy, CRASH, CRASH, lasted=60)] == [0, 0]
+    policy = configured(backoff=1, reset_after=60)
+    assert [r.pause for r in decisions(policy, CRASH, PREEMPTED, CRASH)] == [0, 0, 1]
+    assert [r.pause for r in decisions(policy, CRASH, CRASH, lasted=60)] == [0, 0]
 
 
 def test_backoff_also_slows_a_loop_of_restarts_that_do_not_count():
     free = {"when": {"cause": "crash"}, "action": "restart", "counts": False}
-    assert [r.pause for r in rulings(judge(backoff=1, rules=free), *[CRASH] * 3)] == [0, 1, 2]
+    assert [r.pause for r in decisions(configured(backoff=1, rules=free), *[CRASH] * 3)] == [
+        0,
+        1,
+        2,
+    ]
 
 
 def test_a_fatal_fault_fails_the_job():
-    assert restarts(judge(), CRASH.replace(fatal=True)) == [False]
+    assert restarts(configured(), CRASH.replace(fatal=True)) == [False]
 
 
 @pytest.mark.parametrize(
@@ -159,14 +165,14 @@ def test_a_fatal_fault_fails_the_job():
 )
 def test_which_nodes_are_excluded(action, cause, excluded):
     rules = [{"when": {"cause": cause.kind}, "action": action}] if action else []
-    assert judge(rules=rules).excludes(cause) is excluded
+    assert configured(rules=rules).excludes(cause) is excluded
 
 
 def test_the_protocol_gets_its_limits_from_the_policy():
     timeouts = {"join": 99, "node_lost": 3, "stop_grace": 5, "crash_grace": 7, "health_check": 100}
     keys = {"timeouts": timeouts, "success": "rank0", "placement": {"reuse_after": 8}}
     keys |= {"backoff": 0, "stragglers": {"action": "replace", "ratio": 2}}
-    assert judge(**keys, health_check="check").limits == Limits(
+    assert configured(**keys, health_check="check").limits == Limits(
         node_lost=3,
         join=99,
         reuse_after=8,
@@ -176,12 +182,12 @@ def test_the_protocol_gets_its_limits_from_the_policy():
         replaces_stragglers=True,
         rank0_is_enough=True,
     )
-    assert (judge(**keys).limits.stop, judge(**keys).limits.health_check) == (157, 0)
+    assert (configured(**keys).limits.stop, configured(**keys).limits.health_check) == (157, 0)
 
 
 @pytest.mark.parametrize(("reuse_after", "join"), [(30, 1800), (math.inf, 1800), (3600, 5400)])
 def test_the_automatic_join_timeout_outlasts_the_wait_for_another_node(reuse_after, join):
-    assert judge(placement={"reuse_after": reuse_after}).limits.join == join
+    assert configured(placement={"reuse_after": reuse_after}).limits.join == join
 
 
 @pytest.mark.parametrize(
@@ -204,23 +210,25 @@ def test_the_automatic_join_timeout_outlasts_the_wait_for_another_node(reuse_aft
 def test_a_mistake_before_any_training_is_tried_twice_unless_the_user_has_said(
     keys, cause, has_trained, rounds
 ):
-    tally, went_on = Tally(), []
+    counters, went_on = RestartCounters(), []
     for _ in range(rounds):
-        ruling = judge(**keys).rule(cause, tally, 1.0, has_trained=has_trained)
-        tally, went_on = ruling.tally, [*went_on, ruling.restart]
+        decision = configured(**keys).decide_restart(cause, counters, 1.0, has_trained=has_trained)
+        counters, went_on = decision.counters, [*went_on, decision.restart]
     assert went_on == [True] * (rounds - 1) + [False]
 
 
 def launch_failing_with(stderr, *, worked=0.0, has_trained=False, **keys):
     """The pauses of a job whose every round ends in this output, until the job fails."""
-    policy, tally, pauses = RestartPolicy(**keys), Tally(), []
-    ending = Ending(0, 0, exit_code=1, stderr=stderr)
+    policy, counters, pauses = RestartPolicy(**keys), RestartCounters(), []
+    ending = WorkerExit(0, 0, exit_code=1, stderr=stderr)
     cause = diagnose(ending, (), policy, agent="a", node="gpu-1", seat=0)
     while True:
-        ruling = PolicyJudge(policy).rule(cause, tally, 1, worked=worked, has_trained=has_trained)
-        if not ruling.restart:
+        decision = ConfiguredPolicy(policy).decide_restart(
+            cause, counters, 1, worked=worked, has_trained=has_trained
+        )
+        if not decision.restart:
             return pauses
-        tally, pauses = ruling.tally, [*pauses, ruling.pause]
+        counters, pauses = decision.counters, [*pauses, decision.pause]
 
 
 def raised(error, source="load()"):
@@ -261,7 +269,7 @@ def test_an_outage_gets_pauses_if_the_script_does_some_work_before_it_fails():
 
 def test_a_fabric_manager_that_has_yet_to_start_on_all_nodes_is_an_outage():
     cause = fault(exit_code=1, widespread=True, error="CUDA error: system not yet initialized")
-    assert [ruling.pause for ruling in rulings(judge(), *[cause] * 5)] == OUTAGE_PAUSES
+    assert [decision.pause for decision in decisions(configured(), *[cause] * 5)] == OUTAGE_PAUSES
 
 
 def test_a_missing_file_gets_short_pauses():
@@ -282,4 +290,4 @@ def test_a_backoff_in_the_policy_applies_to_an_outage_too():
 def test_another_fault_ends_an_outage_and_a_preemption_does_not():
     away = fault(exit_code=1, error="OSError: [Errno 116] Stale file handle")
     causes = (away, PREEMPTED, away, CRASH, away)
-    assert [ruling.pause for ruling in rulings(judge(), *causes)] == [0, 0, 10, 0, 0]
+    assert [decision.pause for decision in decisions(configured(), *causes)] == [0, 0, 10, 0, 0]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.runtime.meeting_store import MeetingStore
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from rendezvous.agent_port import AgentPort
 from rendezvous.util.net import Ports
 
@@ -47,7 +47,7 @@ def test_it_answers_as_torchs_own_store_does():
 def test_ranks_that_share_one_client_wait_for_each_other():
     def agree(store):
         def as_rank(rank):
-            return Agreement(store, "name", rank, 8).maximum("topic", [rank, -rank])
+            return StoreCollectives(store, "name", rank, 8).maximum("topic", [rank, -rank])
 
         with ThreadPoolExecutor(8) as pool:
             return list(pool.map(as_rank, range(8)))

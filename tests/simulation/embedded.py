@@ -5,7 +5,7 @@ import contextlib
 from collections import defaultdict
 from dataclasses import replace
 
-from rendezvous.embedded.locator import Location
+from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import UsageError
 from rendezvous.participant import Connections
 from rendezvous.records import Endpoint
@@ -69,7 +69,7 @@ class Route:
 
 
 class Host(Process):
-    """It is also its `Site`."""
+    """It is also its `EtcdHost`."""
 
     can_run_etcd = True
     reaches_etcd = True  # If not, it may still reach the agent that runs the etcd.
@@ -93,18 +93,18 @@ class Host(Process):
             hosts_etcd=self.node == FIRST,
             starter=f"pod{next(world.numbers)}",
         )
-        self.location = Location(self._request, self)
+        self.locator = EtcdLocator(self._request, self)
 
     def _arrival(self):
-        return self._request, Connections(self.id, self.location.store, self, self.location)
+        return self._request, Connections(self.id, self.locator.store, self, self.locator)
 
     async def _live(self):
         async def live_and_linger():
             await Process._live(self)
-            if self.location.runs_etcd:
+            if self.locator.runs_etcd:
                 await asyncio.sleep(1)
 
-        await race(live_and_linger(), self.location.run())
+        await race(live_and_linger(), self.locator.run())
 
     def kill(self, *, silently):
         self.is_alive = False
@@ -227,7 +227,7 @@ class EmbeddedWorld(World):
 
     @property
     def hosts(self):
-        return sorted(process.node for process in self.living if process.location.runs_etcd)
+        return sorted(process.node for process in self.living if process.locator.runs_etcd)
 
     @property
     def gangs(self):

@@ -46,11 +46,11 @@ class Memory:
     def progress(self, collectives):
         return self.log.progress if self.is_in_use else None
 
-    async def save_before_stop(self, patience, *, is_unordered):
+    async def save_before_stop(self, timeout, *, is_unordered):
         if round_ := self._training.rounds.get(self.process.worker.round):
-            await round_.stop(self.process.worker, patience, is_unordered)
+            await round_.stop(self.process.worker, timeout, is_unordered)
 
-    async def save(self, request, patience, *, is_host, on_done):
+    async def save(self, request, timeout, *, is_host, on_done):
         training = self._training
         version = tuple(map(int, request.version.split("-")))
         joined = training.savers[request.number]
@@ -62,8 +62,8 @@ class Memory:
 
         try:
             error = "the save has made no progress"
-            if await within(patience, training.changed.until(has_all_parts)):
-                error = await training.write(version[0], patience, has_all_parts)
+            if await within(timeout, training.changed.until(has_all_parts)):
+                error = await training.write(version[0], timeout, has_all_parts)
             if not error and (0, *version) in self.parts:
                 self.log.note_checkpoint(version[0], training.save_seconds, request.round - 1)
             on_done(error)
@@ -89,24 +89,24 @@ class Round:
     def _is_whole(self):
         return all(worker.is_alive and not worker.is_stuck for worker in self._workers)
 
-    async def stop(self, worker, patience, is_unordered):
+    async def stop(self, worker, timeout, is_unordered):
         training = self._training
         if self._latest is None:
             return
         self._stopping |= set(self._workers) if is_unordered else {worker}
         training.changed.notify()
-        if await within(patience, training.changed.until(self._are_all_stopping)):
-            self._last_save = self._last_save or asyncio.create_task(self._save_last(patience))
+        if await within(timeout, training.changed.until(self._are_all_stopping)):
+            self._last_save = self._last_save or asyncio.create_task(self._save_last(timeout))
             await asyncio.shield(self._last_save)
 
     def _are_all_stopping(self):
         return len(self._stopping) == len(self._workers)
 
-    async def _save_last(self, patience):
+    async def _save_last(self, timeout):
         if self._is_whole:
             self._snapshot((self.step, self.number))
         if self._training.has_folder and self._latest[0] > self._training.saved:
-            await self._save(self._latest[0], patience)
+            await self._save(self._latest[0], timeout)
 
     async def _run(self):
         training = self._training
@@ -141,7 +141,7 @@ class Round:
         training.restores.append(self.step)
         for worker, memory in zip(self._workers, self._memories, strict=True):
             worker.reached, memory.is_in_use = self.step, True
-            memory.process.member.update_presence(snapshot_port=memory.port)
+            memory.process.member.update_record(snapshot_port=memory.port)
             if training.has_folder:
                 memory.log.note_folder(training.saved)
         self._snapshot(version)
@@ -160,12 +160,12 @@ class Round:
             self._memories[0].log.has_unfinished_save = True
             self._saving = asyncio.create_task(self._save(version[0], 600))
 
-    async def _save(self, step, patience):
+    async def _save(self, step, timeout):
         def goes_on():
             agents = (worker.process for worker in self._workers)
             return all(agent.is_alive and agent.worker.round == self.number for agent in agents)
 
-        if not await self._training.write(step, patience, goes_on):
+        if not await self._training.write(step, timeout, goes_on):
             self._memories[0].log.note_checkpoint(step, self._training.save_seconds)
 
 
@@ -207,10 +207,10 @@ class Training:
         versions = {part[1:] for memory in memories for part in memory.parts}
         return max((one[0] for one in versions if self.is_whole(one, memories)), default=0)
 
-    async def write(self, step, patience, goes_on):
+    async def write(self, step, timeout, goes_on):
         """Return an error, or "" once the step is saved."""
         if self.disk == "stalls":
-            await asyncio.sleep(patience)
+            await asyncio.sleep(timeout)
             return "the save has made no progress"
         await asyncio.sleep(self.save_seconds)
         if self.disk == "fails" or not goes_on():

@@ -175,7 +175,7 @@ async def test_the_account_goes_on_in_the_etcd_that_has_taken_over(world):
     await asyncio.sleep(100)
     world.on("a").kill(silently=True)
     await asyncio.sleep(50)
-    etcd = world.listeners[world.on("b").location.takeover.etcd]
+    etcd = world.listeners[world.on("b").locator.takeover.etcd]
     await account_is(world, etcd=etcd, training=152, unnoticed=5, within=2)
     why = "it was lost together with the job's etcd"
     assert await absent(world, etcd) == {"a": ("gone", ago(50), why)}

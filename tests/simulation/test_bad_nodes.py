@@ -74,7 +74,7 @@ async def test_a_bad_fabric_port_is_found_by_a_collective_in_the_second_round(wo
     await world.changed.until(lambda: world.job.restarts == 1)
     assert not any(has_collective for _, has_collective in world.flaws.tested)
     await asyncio.sleep(60)
-    assert (world.excluded, world.job.restarts, world.job.tally.budget_used) == ({"c"}, 2, 2)
+    assert (world.excluded, world.job.restarts, world.job.counters.budget_used) == ({"c"}, 2, 2)
     assert "its links to b, d have failed a test" in world.job.cause.error
     assert not any(key.startswith(KEYS.all_partners) for key in world.etcd.snapshot()[1])
 

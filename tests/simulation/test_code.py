@@ -138,7 +138,7 @@ async def test_an_update_that_fails_is_undone_at_no_cost_and_blames_no_node(worl
     await asyncio.sleep(5)
     job = world.job
     assert (scripts(world), world.seated, job.reached) == (["launched"] * 2, ["a", "b"], 100)
-    assert (job.tally.budget_used, job.suspects, events(world)) == (0, (), ["update_failed"])
+    assert (job.counters.budget_used, job.suspects, events(world)) == (0, (), ["update_failed"])
     assert [worker.rules.undone_version for worker in world.running] == [2, 2]
     assert "THE UPDATE WAS UNDONE" in job.warnings[0]
 
@@ -153,7 +153,7 @@ async def test_an_update_that_has_trained_a_few_steps_stays_through_a_fault(worl
     world.running[0].end(exit_code=1)
     await asyncio.sleep(5)
     assert (scripts(world), events(world)) == (["better"] * 2, ["updated"])
-    assert (world.job.tally.budget_used, world.running[0].rules.undone_version) == (1, 0)
+    assert (world.job.counters.budget_used, world.running[0].rules.undone_version) == (1, 0)
 
 
 @story("abc")
@@ -183,4 +183,4 @@ async def test_a_restart_with_no_edit_is_no_update(world):
     await deploy(world, "launched")
     world.running[0].end(exit_code=1)
     await asyncio.sleep(5)
-    assert (world.job.tally.budget_used, events(world)) == (1, [])
+    assert (world.job.counters.budget_used, events(world)) == (1, [])

@@ -141,11 +141,11 @@ class Story:
         if world.job and len(knows) == len(world.living) and not self.mendings:
             await world.lose_data(self.random.choice(self.snapshots))
             self.snapshots = [None]
-            budget, seen = world.job.tally.budget_used, world.job.stage
+            budget, seen = world.job.counters.budget_used, world.job.stage
             await asyncio.sleep(3)
             for job in (p.member.job for p in world.living):
                 world.require(
-                    job.stage >= seen and job.tally.budget_used >= budget, "the job forgot"
+                    job.stage >= seen and job.counters.budget_used >= budget, "the job forgot"
                 )
 
     async def revive(self, process):

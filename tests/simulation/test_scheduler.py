@@ -23,7 +23,7 @@ class Scheduler:
         await self._answer()
         return self.suspended
 
-    async def out_of_memory(self, seats, patience):
+    async def out_of_memory(self, seats, timeout):
         await self._answer()
         return {seat.agent: "OOM" for seat in seats if seat.agent in self.killed}
 
@@ -71,7 +71,7 @@ def test_a_suspension_blames_no_node_even_if_an_agent_is_killed_before_it_can_sa
         world.scheduler.suspended = False
         await come_back(world, "abc")
         job = world.job
-        assert (job.round, job.tally.budget_used, job.suspects, world.requests) == (2, 0, (), [])
+        assert (job.round, job.counters.budget_used, job.suspects, world.requests) == (2, 0, (), [])
         assert str(job.cause) == "the job was suspended"
 
     simulate(test, seed)
@@ -86,7 +86,7 @@ def test_agents_that_run_out_of_memory_cost_one_counted_crash_and_no_node(nodes)
                 process.kill(silently=False)
         await come_back(world, nodes)
         job = world.job
-        assert (job.round, job.tally.budget_used, world.requests) == (2, 1, [])
+        assert (job.round, job.counters.budget_used, world.requests) == (2, 1, [])
         assert (job.cause.kind, job.cause.signal) == ("crash", 9)
         assert job.cause.widespread == (len(nodes) > 1)
 

@@ -77,7 +77,7 @@ def test_a_total_outage_stops_no_training_and_nor_does_its_end(nodes, size, node
         assert await trains_on(world, 2 * node_lost + 2)
         world.etcd.set_down(False)
         assert await trains_on(world, 2 * node_lost + 2)
-        assert not any(process.member.presence.vouches for process in world.living)
+        assert not any(process.member.record.vouches for process in world.living)
 
     simulate(test, nodes, size, node_lost=node_lost)
 
@@ -203,7 +203,7 @@ def test_two_rounds_never_overlap_in_any_series_of_splits(caplog):
                 world.cut_from_etcd(cut_off)
                 isolated = set(chance.sample(cut_off, chance.choice([0, 1, len(cut_off)])))
                 # Nothing can stop an unreachable gang that does not know of the other agents.
-                if any(process.member.census.agents < len(nodes) for process in world.living):
+                if any(process.member.membership.agents < len(nodes) for process in world.living):
                     isolated = set()
                 world.split(isolated, set(nodes) - isolated)
                 await asyncio.sleep(chance.uniform(0, 4 * NODE_LOST))

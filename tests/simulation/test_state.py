@@ -214,7 +214,7 @@ def test_drained_agents_stay_until_their_snapshots_are_fetched(drained, pause):
         await asyncio.sleep(10)
         assert {process.node for process in world.living} == set(world.seated) <= set("cd")
         assert min(training.restores[1:]) >= 60
-        assert world.job.tally.budget_used == 0
+        assert world.job.counters.budget_used == 0
 
     size = len(drained)
     simulate(test, nodes=drained + "cd"[:size], size=size, training={"has_folder": False})

@@ -195,7 +195,7 @@ async def test_restarts_back_off_and_a_long_round_refills_the_budget(world):
     assert [await seconds_to_restart(), await seconds_to_restart()] == [0, 1]
     await asyncio.sleep(600)
     assert await seconds_to_restart() == 0
-    assert (world.job.restarts, world.job.tally.budget_used) == (3, 1)
+    assert (world.job.restarts, world.job.counters.budget_used) == (3, 1)
 
 
 @story("abc")

@@ -53,7 +53,7 @@ async def seconds_until(condition, limit=60):
 
 def progress(world):
     """What all living agents hold to be the round and the budget used."""
-    [agreed] = {(p.member.job.round, p.member.job.tally.budget_used) for p in world.living}
+    [agreed] = {(p.member.job.round, p.member.job.counters.budget_used) for p in world.living}
     return agreed
 
 
@@ -172,9 +172,9 @@ async def test_of_two_agents_the_host_is_replaced_anywhere_that_the_list_leads_t
 
 @story("aab")
 async def test_an_agent_beside_the_host_starts_the_etcd_on_the_same_port(world):
-    next(p for p in world.living if p.location.runs_etcd).kill(silently=False)
+    next(p for p in world.living if p.locator.runs_etcd).kill(silently=False)
     await seconds_until(lambda: world.gangs)
-    assert (world.hosts, world.on("b").location.takeover) == (["a"], None)
+    assert (world.hosts, world.on("b").locator.takeover) == (["a"], None)
     await finish(world)
 
 

@@ -10,13 +10,13 @@ from elastic_agent.client.history import history
 from elastic_agent.client.views import View
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
 from elastic_agent.monitor.readings import Reading, Transport
-from elastic_agent.workers import Ending
+from elastic_agent.workers import WorkerExit
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core.store_loss import is_behind
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import ExcludedError, UsageError
 from rendezvous.participant import Connections
-from rendezvous.records import Job, Task, Terms
+from rendezvous.records import Job, JobSpec, Task
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import Condition, forever, now
 from tests.simulation.code import Code, Disk
@@ -46,7 +46,7 @@ class Worker:
     def end(self, **how):
         if self.is_alive:
             self.is_alive = False
-            ending = Ending(self.rank, 0, **how)
+            ending = WorkerExit(self.rank, 0, **how)
             self.has_finished = how == {"exit_code": 0}
             self._on_ending(ending)
 
@@ -103,7 +103,7 @@ class Process:
         self._lifecycle = assemble(
             *self._arrival(),
             task=Task(role="r", script="s"),
-            terms=Terms(
+            spec=JobSpec(
                 size=world.size,
                 workers_per_seat=1,
                 submission="one",
@@ -352,13 +352,13 @@ class World:
             if job.run != before.run or is_behind(job, before):
                 return  # No agent may act on it, which `check_start` sees to.
             self.has_lost_data = False
-        if before and job.terms.requeues > before.terms.requeues:
+        if before and job.spec.requeues > before.spec.requeues:
             self.require(job.run == before.run, "a requeue began another run")
         elif before:
             self.require(job.run == before.run, "one submission had two runs")
             self.require(job.stage >= before.stage, "the job went back")
             self.require(job.round <= before.round + 1, "a round was skipped")
-            is_kept = job.tally.budget_used >= before.tally.budget_used
+            is_kept = job.counters.budget_used >= before.counters.budget_used
             self.require(is_kept or now() > self.policy.reset_after, "the budget was reset")
             self.require(job.account.launched == before.account.launched, "the account began anew")
             self.require(before.verdict in (None, job.verdict), "the verdict changed")

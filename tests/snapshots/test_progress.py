@@ -94,7 +94,7 @@ def test_a_frozen_holder_is_killed_and_another_serves_the_snapshots(monkeypatch,
             await asyncio.sleep(0.05)
 
     async def main():
-        process = snapshot_server.HolderProcess(1, Settings("job"))
+        process = snapshot_server.SnapshotServerProcess(1, Settings("job"))
         process.begin_round(replace(ALONE, reached=1))
         frozen = await new_holder()
         monkeypatch.setattr(snapshot_server, "FROZEN_AFTER", 2)

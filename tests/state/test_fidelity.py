@@ -152,7 +152,7 @@ def assert_trains_alike(train, old, new):
     [moments] = new["optimizer"].state.values()
     assert type(sharding.local_of(moments["exp_avg"])).__name__ == "OptimState8bit"
     train(**old), train(**new)
-    assert torch.equal(*(sharding.local_of(things["net"].weight) for things in (old, new)))
+    assert torch.equal(*(sharding.local_of(objects["net"].weight) for objects in (old, new)))
 
 
 @on_both_routes
@@ -258,10 +258,10 @@ def test_weights_that_have_changed_since_the_last_commit_are_not_saved_as_that_s
     tmp_path, capsys, change, given
 ):
     net = nn.Sequential(*(nn.Linear(1, 1) for _ in range(12)))
-    things = {"net": net, "optimizer": torch.optim.AdamW(net.parameters(), fused=True)}
+    objects = {"net": net, "optimizer": torch.optim.AdamW(net.parameters(), fused=True)}
     with State(tmp_path) as state:
-        state.commit(state.restore(**{name: things[name] for name in given}) + 1)
-        change(*things.values())
+        state.commit(state.restore(**{name: objects[name] for name in given}) + 1)
+        change(*objects.values())
     assert "weights have changed since commit(1)" in capsys.readouterr().err
     assert checkpoints(tmp_path) == []
 
@@ -291,17 +291,17 @@ def batches_and_noise(folder, last, order, *, by_storage=False):
         "set_epoch": {"sampler": sampler},
     }
     loader, progress = StatefulDataLoader(data, 2, **options[order]), {"epoch": 0}
-    things, drawn = {"loader": loader, "progress": progress}, {}
+    objects, drawn = {"loader": loader, "progress": progress}, {}
     with (SnapshotStorage if by_storage else State)(folder, overhead=None) as state:
-        step = state.step if by_storage else state.restore(**things, generator=generator)
+        step = state.step if by_storage else state.restore(**objects, generator=generator)
         if by_storage and step:
-            dcp.load(things, storage_reader=state)
+            dcp.load(objects, storage_reader=state)
         while step < last:
             sampler.set_epoch(progress["epoch"])
             for batch in loader:
                 drawn[step], step = (batch.tolist(), torch.rand(1).item()), step + 1
                 if by_storage:
-                    dcp.save(things, checkpoint_id=str(step), storage_writer=state)
+                    dcp.save(objects, checkpoint_id=str(step), storage_writer=state)
                 else:
                     state.commit(step)
                 if step == last:

@@ -279,7 +279,7 @@ def test_training_goes_on_bit_for_bit(route, layers, is_tied, dtype, layout, opt
     assert facts(new["optimizer"].state_dict()["state"]) == facts(
         by_torch(old["optimizer"].state_dict()["state"])
     )
-    for things in (old, new):
+    for objects in (old, new):
         torch.manual_seed(1)
-        train(**things)
+        train(**objects)
     assert state_facts(**new) == state_facts(**old)

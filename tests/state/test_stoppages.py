@@ -11,7 +11,7 @@ from elastic_agent import State
 from elastic_agent.runtime.errors import SnapshotsStopped
 from elastic_agent.runtime.state.lockstep import Lockstep
 from elastic_agent.runtime.state.stoppages import OVERDUE_AFTER, Stoppages
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from tests.support.training import checkpoints
 
 
@@ -30,7 +30,7 @@ class FailsOnce:
 
 def test_a_script_that_swallows_a_failed_snapshot_cannot_train_on(tmp_path):
     with State(tmp_path, save_every=2) as state:
-        state.restore(thing=FailsOnce())
+        state.restore(obj=FailsOnce())
         with pytest.raises(SnapshotsStopped, match="for a moment"):
             for step in range(1, 5):
                 with contextlib.suppress(Exception):
@@ -71,7 +71,7 @@ def test_saves_on_a_cpu_outlive_the_process_group(tmp_path):
 @pytest.fixture
 def ranks():
     store = dist.HashStore()
-    return [Lockstep(Agreement(store, "", rank, 2)) for rank in (0, 1)]
+    return [Lockstep(StoreCollectives(store, "", rank, 2)) for rank in (0, 1)]
 
 
 def test_ranks_that_commit_other_steps_are_named(ranks):

@@ -21,7 +21,7 @@ def test_a_rank_of_a_large_job_waits_its_turn_at_a_store_whose_backlog_is_full(m
     with socket.create_connection(where):  # It fills the backlog.
         late.start()
         try:
-            member = store_collectives.Agreement(where, "round", rank=0, size=10_000)
+            member = store_collectives.StoreCollectives(where, "round", rank=0, size=10_000)
         finally:
             late.join()
     member.put("step", 7)

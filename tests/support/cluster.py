@@ -128,9 +128,9 @@ class Cluster:
         )
 
     def write(self, name, text):
-        path, draft = self.folder / name, self.folder / f"draft-{uuid.uuid4().hex}"
-        draft.write_text(textwrap.dedent(text))
-        draft.replace(path)
+        path, pending = self.folder / name, self.folder / f"draft-{uuid.uuid4().hex}"
+        pending.write_text(textwrap.dedent(text))
+        pending.replace(path)
         return path
 
     @property

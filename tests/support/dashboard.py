@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rendezvous.core.gang import Decision, Gang, announce
 from rendezvous.core.writes import changes_for
-from rendezvous.records import Election, Endpoint, Event, Job, Presence, Seat, Task, Terms
+from rendezvous.records import AgentRecord, Election, Endpoint, Event, Job, JobSpec, Seat, Task
 from rendezvous.store import Put, write_in_batches
 from tests.support.cluster import BIN
 from tests.support.etcd import settings_for, with_store
@@ -57,10 +57,12 @@ def scrape(url):
 def records_of(job_id, nodes="ab", *, gone=(), causes=(), phase="running", **fields):
     """A job of the last hour, with a restart for each of `causes`."""
     keys, task = settings_for("", job_id).keys, Task(role="r", script="s")
-    terms = Terms(size=len(nodes), workers_per_seat=8, policy={"max_restarts": "5"})
-    job, changes, moment = Job(run="r", terms=terms, **fields), {}, time.time() - 3600
+    spec = JobSpec(size=len(nodes), workers_per_seat=8, policy={"max_restarts": "5"})
+    job, changes, moment = Job(run="r", spec=spec, **fields), {}, time.time() - 3600
     where = [{"agent": node, "node": node, "address": "10.0.0.1", "task": task} for node in nodes]
-    members = {one["agent"]: Presence(**one, run="r") for one in where if one["node"] not in gone}
+    members = {
+        one["agent"]: AgentRecord(**one, run="r") for one in where if one["node"] not in gone
+    }
 
     def decide(decision, after):
         nonlocal job, moment

@@ -59,17 +59,17 @@ def train(state):
     net = nn.Sequential(*layers, nn.Linear(16, 8)).to(device)
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
-    things = {"net": net, "optimizer": optimizer, "schedule": schedule}
-    things = {name: thing for name, thing in things.items() if name != args.flaw}
-    things["snapshots"] = snapshots = Snapshots()
+    objects = {"net": net, "optimizer": optimizer, "schedule": schedule}
+    objects = {name: obj for name, obj in objects.items() if name != args.flaw}
+    objects["snapshots"] = snapshots = Snapshots()
     torch.manual_seed(RANK)
     if args.api == "storage":
         state = elastic_agent.SnapshotStorage()
         if step := state.step:
             get_optimizer_state_dict(net, optimizer)  # It gives the optimizer state to load into.
-            dcp.load(things, storage_reader=state)
+            dcp.load(objects, storage_reader=state)
     else:
-        step = state.restore(**things)
+        step = state.restore(**objects)
     first, model = step, nn.parallel.DistributedDataParallel(net)
     note("entered", step=step, is_warm=is_warm)
     ahead = torch.randn(4, 8) if args.flaw == "prefetch" else None
@@ -85,7 +85,7 @@ def train(state):
         if args.api != "storage":
             state.commit(step)
         elif state.is_due(step):
-            dcp.save(things, storage_writer=state)
+            dcp.save(objects, storage_writer=state)
         time.sleep(0.02)
         taken = [one for one in snapshots.steps if one > first + 2]
         is_ready = os.path.exists("ready") and taken and step == taken[-1] + 2

@@ -17,7 +17,7 @@ from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state.hyperparameters import Hyperparameters
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.sources import Found, Restored
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from tests.support.snapshots import copied
 
 
@@ -33,21 +33,25 @@ class Memory:
 
     def __call__(self, settings, **_):
         self.hyperparameters = Hyperparameters(settings.hyperparameters, is_update=False)
-        self.agreement = Agreement.for_default_group()
+        self.collectives = StoreCollectives.for_default_group()
         self.attachment = SimpleNamespace(is_the_agents=True)
         return self
 
-    def find(self, _, foreign, unreadable, asked):
+    def find(self, _, framework_checkpoint, unreadable, asked):
         data_loaders.resume_without_drawing(())
-        if foreign and not (self.tensors and (foreign.lacks or foreign.step <= self.step)):
-            return Found(Restored(foreign.step), foreign=foreign)
+        if framework_checkpoint and not (
+            self.tensors and (framework_checkpoint.lacks or framework_checkpoint.step <= self.step)
+        ):
+            return Found(
+                Restored(framework_checkpoint.step), framework_checkpoint=framework_checkpoint
+            )
         return Found(Restored(self.step, "version" if self.tensors else None), self.tensors)
 
     def is_due(self, step):
         return True
 
-    def take(self, step, things):
-        self.step, (self.tensors, _) = step, copied(Packer({}), things)
+    def take(self, step, objects):
+        self.step, (self.tensors, _) = step, copied(Packer({}), objects)
 
     def close(self):
         pass
@@ -66,9 +70,9 @@ def as_a_new_process(seed=0):
 
 def stop_workers():
     """Left to the garbage collector, each worker of a killed training is waited for for 5 s."""
-    for thing in gc.get_objects():
-        if type(thing) is torch.utils.data.dataloader._MultiProcessingDataLoaderIter:
-            thing._shutdown_workers()
+    for obj in gc.get_objects():
+        if type(obj) is torch.utils.data.dataloader._MultiProcessingDataLoaderIter:
+            obj._shutdown_workers()
 
 
 def as_run(name):

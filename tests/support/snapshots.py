@@ -9,17 +9,17 @@ from elastic_agent import State
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.packing import Packer
-from elastic_agent.runtime.state.pending_snapshot import Draft
+from elastic_agent.runtime.state.pending_snapshot import PendingSnapshot
 
 
-def copied(packer, things):
+def copied(packer, objects):
     """Return the tensors of a snapshot, and the memory that they are in."""
-    draft = Draft(packer.pack(things))
-    memory = bytearray(draft.layout.size)
-    places = draft.layout.views(memoryview(memory))
-    draft.copy(places, by_way_of_clones=False)
-    draft.finish()
-    entries = draft.layout.entries
+    pending = PendingSnapshot(packer.pack(objects))
+    memory = bytearray(pending.layout.size)
+    places = pending.layout.views(memoryview(memory))
+    pending.copy(places, by_way_of_clones=False)
+    pending.finish()
+    entries = pending.layout.entries
     return {name: as_tensor(entry, places[name]) for name, entry in entries.items()}, memory
 
 

@@ -88,14 +88,14 @@ class Files:
         step = max((step for step in saved if saved[step] == dist.get_world_size()), default=0)
         if step:
             states, on_host, on_device = torch.load(f"{step}-rank{RANK}.pt")
-            for name, thing in objects.items():
-                thing.load_state_dict(states[name])
+            for name, obj in objects.items():
+                obj.load_state_dict(states[name])
             torch.set_rng_state(on_host)
             torch.cuda.set_rng_state(on_device)
         return step
 
     def commit(self, step):
-        states = {name: thing.state_dict() for name, thing in self._objects.items()}
+        states = {name: obj.state_dict() for name, obj in self._objects.items()}
         torch.save([states, torch.get_rng_state(), torch.cuda.get_rng_state()], f"draft-{RANK}")
         os.replace(f"draft-{RANK}", f"{step}-rank{RANK}.pt")
 

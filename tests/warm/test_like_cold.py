@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, Step
+from elastic_agent.workers.warm.recipe import ImportStep, Recipe, SharedRecipe
 from tests.support.cluster import BIN, PUPPET, until
 from tests.support.etcd import stored
 
@@ -309,7 +309,7 @@ def test_numa_binding_is_the_same_after_a_restart(cluster, library, pinning):
 
 def test_a_recipe_from_the_store_is_used_only_with_the_jobs_own_seal():
     recipe = Recipe(
-        steps=[Step(env={"OMP_X": "1", "HF_TOKEN": "t", "LD_PRELOAD": "x"}, modules=["a"])]
+        steps=[ImportStep(env={"OMP_X": "1", "HF_TOKEN": "t", "LD_PRELOAD": "x"}, modules=["a"])]
     )
     shared = SharedRecipe.of(recipe, b"ours")
     assert shared.opened(b"ours").steps[0].env == {"OMP_X": "1"}

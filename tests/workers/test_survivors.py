@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from elastic_agent.workers.snapshot_server import HolderProcess
+from elastic_agent.workers.snapshot_server import SnapshotServerProcess
 from elastic_agent.workers.survivors import Survivors
 from rendezvous.settings import Settings
 from tests.support.launcher import ALONE, PATIENCE, announced
@@ -32,7 +32,7 @@ for order in map(json.loads, link.makefile()):
 )
 def test_a_parked_worker_that_outlives_sigkill_is_reported(job, loop, next_round):
     made = job(PARKS, kill_timeout=0.2)
-    holder = HolderProcess(1, Settings("job"))
+    holder = SnapshotServerProcess(1, Settings("job"))
     survivors = Survivors(made.launcher, holder, is_own_error=lambda traceback: False)
 
     def call(work):

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "TORCHRUN_RESILIENT_PROBE"
 RECOVERY_VARIABLE = "TORCHRUN_RESILIENT_RECOVERY"
-HOLDER_VARIABLE = "TORCHRUN_RESILIENT_HOLDER"
+SNAPSHOT_SERVER_VARIABLE = "TORCHRUN_RESILIENT_HOLDER"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
 EXITING = b"exiting "  # begins the last line, which is sent unasked
 
@@ -71,7 +71,7 @@ def install() -> None:
     """Start the probe. Its variables are removed, so that the worker's children start none."""
     global recovery, holder
     recovery = os.environ.pop(RECOVERY_VARIABLE, "")
-    holder = os.environ.pop(HOLDER_VARIABLE, "")
+    holder = os.environ.pop(SNAPSHOT_SERVER_VARIABLE, "")
     collectives = Collectives()
     address, _, token = os.environ.pop(VARIABLE, "").partition(":")
     if not token:

@@ -93,7 +93,7 @@ class Jobs:
 def _summarize(view: View, now: float) -> Summary:
     status, told = views.status(view), history(view, now)
     row = {name: status[name] for name in ("job", "round", "size", "reason")}
-    is_stalled = view.phase == "running" and view.job.quiet
+    is_stalled = view.phase == "running" and view.job.is_stalled
     row |= {"phase": "stalled" if is_stalled else view.phase, "goodput": told["goodput"]}
     expires = math.inf if view.job.verdict or view.phase == "stopped" else now
     if view.phase == "abandoned":

@@ -31,8 +31,8 @@ class KubernetesScheduler:
         spec = (await in_thread(partial(self._api.job, self._job)))["spec"]
         return bool(spec.get("suspend") or spec.get("runPolicy", {}).get("suspend"))
 
-    async def out_of_memory(self, seats: Sequence[Seat], patience: float) -> dict[str, str]:
-        deadline = now() + patience
+    async def out_of_memory(self, seats: Sequence[Seat], timeout: float) -> dict[str, str]:
+        deadline = now() + timeout
         while True:
             found = await in_thread(partial(self._endings, seats, reads_events=True))
             if len(found) == len(seats) or now() >= deadline:

@@ -5,21 +5,21 @@ import re
 from collections.abc import Iterator, Mapping
 
 from elastic_agent.platforms.slurm import commands
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from elastic_agent.process.sinks import is_pipe
 from rendezvous.util.text import counted
 
 _NO_KILL = r"\s(--no-kill|-k)(?!\S)"
 
 
-def on_separate_jobs(step: Step) -> str:
+def on_separate_jobs(step: JobStep) -> str:
     return (
         f"each of this step's {step.tasks} tasks runs A SEPARATE JOB, as --nnodes is 1. "
         "To train on all of them together, pass --nnodes auto."
     )
 
 
-def on_this_task(step: Step, environ: Mapping[str, str], workers: int) -> Iterator[str]:
+def on_this_task(step: JobStep, environ: Mapping[str, str], workers: int) -> Iterator[str]:
     if step.nodes > 1 and is_pipe(1):
         yield (
             "all output goes through srun, and is lost or held up if the batch host is. Give srun "
@@ -34,7 +34,7 @@ def on_this_task(step: Step, environ: Mapping[str, str], workers: int) -> Iterat
         )
 
 
-def on_the_job(step: Step, environ: Mapping[str, str], *, is_managed: bool) -> Iterator[str]:
+def on_the_job(step: JobStep, environ: Mapping[str, str], *, is_managed: bool) -> Iterator[str]:
     """Slurm does not show --no-kill, so this goes by the batch script. Raises `ProviderError`."""
     state = commands.job_state(step.reference)
     if is_managed and not state.may_be_requeued:

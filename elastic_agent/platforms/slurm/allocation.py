@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Set
 from functools import partial
 from pathlib import Path
 
-from elastic_agent.platforms.allocation import Parting
+from elastic_agent.platforms.allocation import ExitContext
 from elastic_agent.platforms.slurm import batch_host, commands, requeue
 from elastic_agent.platforms.slurm.commands import JobState
 from elastic_agent.platforms.slurm.fresh_starts import MOST_FRESH_STARTS, FreshStarts
 from elastic_agent.platforms.slurm.helpers import HelperJobs, running_parent
 from elastic_agent.platforms.slurm.output_files import OutputFiles
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.threads import in_thread
 from rendezvous.arbiter.arbiter import Leadership
@@ -23,7 +23,7 @@ from rendezvous.arbiter.drains import apply_drains
 from rendezvous.core.allocation import nodes_to_give_back
 from rendezvous.errors import ProviderError
 from rendezvous.member.member import Member
-from rendezvous.records import AllocationEnd, Attendance
+from rendezvous.records import AllocationEnd, NodeRecord
 from rendezvous.util.aio import forever, now
 from rendezvous.util.optional import optional
 from rendezvous.util.text import abridged, counted
@@ -45,7 +45,7 @@ HELPERS_LEAVE_WITHIN = 3.0
 class SlurmAllocation:
     def __init__(
         self,
-        step: Step,
+        step: JobStep,
         size: int,
         policy: RestartPolicy,
         helpers: HelperJobs | None,
@@ -123,29 +123,31 @@ class SlurmAllocation:
             await optional("watching for drained nodes", self._watch_nodes(leadership))
         await forever()
 
-    def finish(self, parting: Parting) -> None:
-        step, end = self._step, parting.end
-        has_succeeded = bool(parting.verdict and parting.verdict.succeeded)
-        if has_succeeded and (parting.was_arbiter or step.task == 0):
+    def finish(self, exit_context: ExitContext) -> None:
+        step, end = self._step, exit_context.end
+        has_succeeded = bool(exit_context.verdict and exit_context.verdict.succeeded)
+        if has_succeeded and (exit_context.was_arbiter or step.task == 0):
             self._note_success()
-        if self._helpers and (parting.verdict or end):
+        if self._helpers and (exit_context.verdict or end):
             with self._tolerating("cancel the helper jobs"):
-                patience = 0 if end else HELPERS_LEAVE_WITHIN
-                self._helpers.close(is_arbiter=parting.was_arbiter, patience=patience)
+                timeout = 0 if end else HELPERS_LEAVE_WITHIN
+                self._helpers.close(is_arbiter=exit_context.was_arbiter, timeout=timeout)
         wants_requeue = end and end.requeue and self.is_managed and not has_succeeded
-        if end and wants_requeue and self._may_requeue(parting):
+        if end and wants_requeue and self._may_requeue(exit_context):
             self._output_files.keep(of_all_nodes=False)
-            if parting.was_arbiter or requeue.wait_for_turn(step, is_urgent=parting.was_signalled):
+            if exit_context.was_arbiter or requeue.wait_for_turn(
+                step, is_urgent=exit_context.was_signalled
+            ):
                 # Slurm itself keeps jobs off a node that it has drained, until it is mended.
-                bad = [one.node for one in parting.exclusions if one.ordered_by != NAME]
+                bad = [one.node for one in exit_context.exclusions if one.ordered_by != NAME]
                 self._output_files.keep(of_all_nodes=True)
                 self._output_files.remove_lists()
                 requeue.requeue(step, end.reason, bad)
-        elif parting.was_arbiter and (parting.verdict or end):
+        elif exit_context.was_arbiter and (exit_context.verdict or end):
             self._output_files.remove_lists()
             if not wants_requeue:  # The standbys must come to the same refusal.
                 FreshStarts(step).remove()
-            if not parting.was_signalled:
+            if not exit_context.was_signalled:
                 self._end_job_if_no_script_will()
 
     async def _read_state(self) -> JobState:
@@ -182,13 +184,13 @@ class SlurmAllocation:
             with tempfile.TemporaryDirectory() as folder:  # for the scripts that scontrol may write
                 commands.run("scontrol", "update", f"JobId={job}", f"NodeList={rest}", cwd=folder)
 
-    def _may_requeue(self, parting: Parting) -> bool:
+    def _may_requeue(self, exit_context: ExitContext) -> bool:
         step, most = self._step, self._policy.max_requeues
         if self._state and not self._state.may_be_requeued:
             why = "Slurm requeues only a batch job that has `#SBATCH --requeue`"
         elif most is not None and step.requeues >= most:
             why = f"it has had {counted(step.requeues, 'requeue')}. Raise the policy's max_requeues"
-        elif self._count_fresh_starts(parting) >= MOST_FRESH_STARTS:
+        elif self._count_fresh_starts(exit_context) >= MOST_FRESH_STARTS:
             why = (
                 f"it has started from step 0 after each of its last {MOST_FRESH_STARTS} time "
                 "limits, so it would never finish. Have the script save and resume, as a State "
@@ -199,11 +201,13 @@ class SlurmAllocation:
         log.error("the job is not requeued: %s.", why)
         return False
 
-    def _count_fresh_starts(self, parting: Parting) -> int:
-        may_requeue = parting.was_arbiter or self._step.task in range(requeue.STANDBYS)
-        if not (may_requeue and parting.end and parting.end.is_time_limit):
+    def _count_fresh_starts(self, exit_context: ExitContext) -> int:
+        may_requeue = exit_context.was_arbiter or self._step.task in range(requeue.STANDBYS)
+        if not (may_requeue and exit_context.end and exit_context.end.is_time_limit):
             return 0
-        return FreshStarts(self._step).count_at_time_limit(began_at_step_0=parting.began_at_step_0)
+        return FreshStarts(self._step).count_at_time_limit(
+            began_at_step_0=exit_context.began_at_step_0
+        )
 
     def _note_success(self) -> None:
         """srun exits with the worst code of all its tasks, those that were replaced included."""
@@ -216,7 +220,7 @@ class SlurmAllocation:
     def _end_job_if_no_script_will(self) -> None:
         if not self.is_managed and self._step.tasks >= 2 * self._size:
             return  # The step could hold a second gang, which may still be training.
-        records = self._leadership.roster.all(Attendance) if self._leadership else {}
+        records = self._leadership.roster.all(NodeRecord) if self._leadership else {}
         present = {node for node, record in records.items() if record.last_seen is None}
         with self._tolerating("see to it that the job ends"):
             batch_host.end_job_if_lost(self._step, {self._step.node, *present})

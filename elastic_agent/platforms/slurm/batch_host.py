@@ -7,7 +7,7 @@ from collections.abc import Set
 
 from elastic_agent.platforms.slurm import commands
 from elastic_agent.platforms.slurm.commands import JobState
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ LOOK_EVERY = 3.0
 CONNECT_WAIT = 5.0
 
 
-def end_job_if_lost(step: Step, present: Set[str]) -> None:
+def end_job_if_lost(step: JobStep, present: Set[str]) -> None:
     """`present` are the nodes that had an agent to the end."""
     state = commands.job_state(step.reference)
     if not state.is_batch:
@@ -46,7 +46,7 @@ def _is_dropped(state: JobState) -> bool:
     return state.batch_host not in commands.node_names(state.node_list)
 
 
-def _srun_answers(step: Step) -> bool:
+def _srun_answers(step: JobStep) -> bool:
     """srun prints an error for such a call, so this is the last thing to ask."""
     try:
         if step.srun:

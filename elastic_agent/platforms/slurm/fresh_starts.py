@@ -6,7 +6,7 @@ The count is in a file, because an embedded etcd ends with the allocation.
 import contextlib
 from pathlib import Path
 
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from rendezvous.records import Count, FrozenModel
 
 # After this many starts from step 0, another requeue would only repeat the same steps.
@@ -21,7 +21,7 @@ class _Count(FrozenModel):
 class FreshStarts:
     """Every method blocks. If the file cannot be used, the count stays at 0."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: JobStep) -> None:
         self._path = Path(step.folder, f".slurm-{step.job}.fresh-starts")
         self._requeues = step.requeues
 

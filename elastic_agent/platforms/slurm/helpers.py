@@ -13,7 +13,7 @@ from functools import partial
 
 from elastic_agent.platforms.slurm import commands
 from elastic_agent.platforms.slurm.commands import JobState
-from elastic_agent.platforms.slurm.step import HELPER_ID, HELPER_PEER, INHERITED, Step
+from elastic_agent.platforms.slurm.step import HELPER_ID, HELPER_PEER, INHERITED, JobStep
 from elastic_agent.process.threads import in_thread
 from rendezvous.errors import ProviderError
 from rendezvous.records import Job, Request
@@ -36,7 +36,7 @@ _COPIED = {
 
 
 class HelperJobs:
-    def __init__(self, step: Step, environ: Mapping[str, str], request: JoinRequest) -> None:
+    def __init__(self, step: JobStep, environ: Mapping[str, str], request: JoinRequest) -> None:
         self._step, self._environ, self._own_address = step, environ, request.own_address
         self._avoided: Sequence[str] = ()
         # A submission goes on in its thread when the arbiter's task is cancelled.
@@ -50,17 +50,17 @@ class HelperJobs:
         if job.ordered_to_stop is None:
             await in_thread(partial(self._submit_unless_closed, request))
 
-    def close(self, *, is_arbiter: bool, patience: float) -> None:
+    def close(self, *, is_arbiter: bool, timeout: float) -> None:
         """Submit no more, and cancel the helpers, if this agent is the arbiter or has made any.
 
-        Those that have joined have the verdict, and get `patience` to exit with its code.
+        Those that have joined have the verdict, and get `timeout` to exit with its code.
         """
         self._is_closed = True
         with self._submitting:
             if not (is_arbiter or self._has_submitted):
                 return
-        if patience and self._other_helpers():
-            time.sleep(patience)
+        if timeout and self._other_helpers():
+            time.sleep(timeout)
         if left := self._other_helpers():
             commands.run("scancel", *left)
 
@@ -123,7 +123,7 @@ class HelperJobs:
         return f'#!/bin/sh\nexport {HELPER_ID}="$SLURM_JOB_ID"\nexport {exports}\nexec {command}\n'
 
 
-def running_parent(step: Step) -> JobState | None:
+def running_parent(step: JobStep) -> JobState | None:
     """The job's state, or None if the step has ended, or the job has been requeued since."""
     try:
         state = commands.job_state(step.reference)
@@ -135,5 +135,5 @@ def running_parent(step: Step) -> JobState | None:
     return state if is_same and step.number in commands.steps(step.reference) else None
 
 
-def _name_prefix(step: Step) -> str:
+def _name_prefix(step: JobStep) -> str:
     return f"resilient-helper-{step.job}.{step.number}.{step.requeues}-"

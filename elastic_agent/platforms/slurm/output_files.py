@@ -23,7 +23,7 @@ import psutil
 from pydantic import TypeAdapter
 
 from elastic_agent.platforms.slurm import commands
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from elastic_agent.process import inspection
 from elastic_agent.runtime.threads import in_thread
 from rendezvous.errors import ProviderError
@@ -42,7 +42,7 @@ _PER_NODE_OPTION = re.compile(r"\0(?:--(?:output|error)[=\0]|-[oe]\0?)([^\0]*%[0
 class OutputFiles:
     """A failure here costs at most a log, and never the requeue."""
 
-    def __init__(self, step: Step, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, step: JobStep, environ: Mapping[str, str] = os.environ) -> None:
         self._step, self._environ = step, environ
         self._lists = Path(step.folder, f".slurm-{step.job}.{step.number}.logs")
         self._own: list[str] = []

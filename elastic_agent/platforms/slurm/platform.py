@@ -12,7 +12,7 @@ from elastic_agent.platforms.plain import Platform
 from elastic_agent.platforms.slurm import advice, commands, job_key
 from elastic_agent.platforms.slurm.allocation import SlurmAllocation
 from elastic_agent.platforms.slurm.helpers import HelperJobs, running_parent
-from elastic_agent.platforms.slurm.step import HELPER_PEER, Step, requeues_in
+from elastic_agent.platforms.slurm.step import HELPER_PEER, JobStep, requeues_in
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.arbiter.dispatch import Provider
 from rendezvous.errors import ProviderError, UsageError
@@ -33,7 +33,7 @@ LAUNCH_WAIT = 120.0
 class Slurm(Platform):
     def __init__(self, environ: Mapping[str, str]) -> None:
         super().__init__(environ)
-        self._step = step = Step.read(environ)
+        self._step = step = JobStep.read(environ)
         self._is_managed = False  # see `Allocation.is_managed`
         self._helpers: HelperJobs | None = None
         self._first_address: str | None = None  # of the embedded etcd, if it was left to Slurm

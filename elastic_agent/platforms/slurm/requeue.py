@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from functools import partial
 
 from elastic_agent.platforms.slurm import commands
-from elastic_agent.platforms.slurm.step import Step
+from elastic_agent.platforms.slurm.step import JobStep
 from rendezvous.errors import ProviderError
 from rendezvous.util.text import abridged, duration
 
@@ -26,7 +26,7 @@ STANDBYS = 8
 TURN = 5.0
 
 
-def wait_for_turn(step: Step, *, is_urgent: bool) -> bool:
+def wait_for_turn(step: JobStep, *, is_urgent: bool) -> bool:
     """Return False if this agent has no turn. Another's requeue ends the wait, by SIGTERM.
 
     Once Slurm has signalled the job, there is no time to take turns.
@@ -41,7 +41,7 @@ def wait_for_turn(step: Step, *, is_urgent: bool) -> bool:
     return True
 
 
-def requeue(step: Step, why: str, bad_nodes: Collection[str]) -> None:
+def requeue(step: JobStep, why: str, bad_nodes: Collection[str]) -> None:
     """Have the job run again, with `bad_nodes` added to those that it excludes."""
     with _ignoring_sigterm():
         try:
@@ -61,7 +61,7 @@ def requeue(step: Step, why: str, bad_nodes: Collection[str]) -> None:
             )
 
 
-def _request(step: Step, why: str) -> bool:
+def _request(step: JobStep, why: str) -> bool:
     """Return whether the job is now requeued. One that has been cancelled must stay so."""
     state = commands.job_state(step.reference)
     if state.requeues > step.requeues:
@@ -73,7 +73,7 @@ def _request(step: Step, why: str) -> bool:
     return True
 
 
-def _exclude(step: Step, bad_nodes: Collection[str]) -> None:
+def _exclude(step: JobStep, bad_nodes: Collection[str]) -> None:
     before = set(commands.excluded_nodes(step.reference))
     # Slurm refuses a name that it does not know, and a node that the job also asks for.
     required = commands.node_names(commands.job_fields(step.reference, "ReqNodes")[0])

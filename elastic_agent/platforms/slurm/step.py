@@ -27,7 +27,7 @@ HELPER_PEER = "RESILIENT_HELPER_PEER"
 
 
 @dataclass(frozen=True)
-class Step:
+class JobStep:
     job: str
     # The job as commands must be given it. An array's last task has the id of the whole array.
     reference: str
@@ -43,7 +43,7 @@ class Step:
     folder: str  # that the job was submitted from
 
     @classmethod
-    def read(cls, environ: Mapping[str, str]) -> "Step | None":
+    def read(cls, environ: Mapping[str, str]) -> "JobStep | None":
         """Return None for an agent that srun has not started."""
         if not (environ.get("SLURM_STEP_NODELIST") and environ.get("SLURMD_NODENAME")):
             return None

@@ -106,12 +106,12 @@ def _weights(
 
 def _write(weights: dict[str, Any], target: Path) -> None:
     """A file that is there already is replaced only by a whole one."""
-    draft = target.with_name(f".partial-{os.urandom(8).hex()}")
+    pending = target.with_name(f".partial-{os.urandom(8).hex()}")
     try:
-        with open(draft, "wb") as file:
+        with open(pending, "wb") as file:
             torch.save(weights, file)
-        draft.replace(target)
+        pending.replace(target)
     except (OSError, RuntimeError) as error:
         raise ResilientError(f"cannot write {target}: {last_line(error)}.") from None
     finally:
-        draft.unlink(missing_ok=True)
+        pending.unlink(missing_ok=True)

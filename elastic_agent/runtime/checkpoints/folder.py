@@ -61,9 +61,9 @@ class Folder:
     def take_over(self, writer: str) -> None:
         """Keep earlier rounds from publishing. Call this on rank 0, before steps are listed."""
         self.path.mkdir(parents=True, exist_ok=True)
-        draft = self.partial(f"writer-{writer}")
-        draft.write_text(writer)
-        draft.replace(self._writer)
+        pending = self.partial(f"writer-{writer}")
+        pending.write_text(writer)
+        pending.replace(self._writer)
 
     def is_shared(self) -> bool:
         return exists(self._shared)

@@ -22,7 +22,7 @@ from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import LATE_RANKS, Cancelled, SaveError, last_line
 from elastic_agent.runtime.snapshots.buffer import digest_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _LONGEST_SAVE = timedelta(days=1)
 _WRITE_AT_ONCE = 4 << 20
@@ -36,65 +36,70 @@ class Saver:
         keep: int,
         writers: list[str],
         run: str,
-        agreement: Agreement,
+        collectives: StoreCollectives,
         on_write: Callable[[], None],
     ) -> None:
         """It publishes only while the folder's writer is one of `writers`."""
         self._folder, self._keep, self._writers, self._run = folder, keep, writers, run
-        self.agreement, self._on_write = agreement, on_write
+        self.collectives, self._on_write = collectives, on_write
 
     def agree_on_last(
-        self, versions: list[str], began: int, patience: float | None
+        self, versions: list[str], began: int, timeout: float | None
     ) -> tuple["Saver", str | None]:
         """Return a saver for the last save, and the newest version that every rank has.
 
         `began` is the step of the last save that this rank has begun, which may still be running.
         """
         with _unless_the_store_is_gone():
-            agreement = self.agreement.clone()
-            if patience is not None:
-                agreement.timeout, agreement.cancels_at_timeout = timedelta(seconds=patience), True
+            collectives = self.collectives.clone()
+            if timeout is not None:
+                collectives.timeout, collectives.cancels_at_timeout = (
+                    timedelta(seconds=timeout),
+                    True,
+                )
             try:
-                common = agreement.intersection("last", [*versions, f"began {began}"])
+                common = collectives.intersection("last", [*versions, f"began {began}"])
             except Cancelled:
-                if agreement.rank:
+                if collectives.rank:
                     raise
                 raise SaveError(LATE_RANKS) from None
         if f"began {began}" not in common:
-            self.agreement.cancel()  # A worker ended before it had ordered its part of that save.
-        agreement.timeout = _LONGEST_SAVE
-        last = Saver(self._folder, self._keep, self._writers, self._run, agreement, self._on_write)
+            self.collectives.cancel()  # A worker ended before it had ordered its part of that save.
+        collectives.timeout = _LONGEST_SAVE
+        last = Saver(
+            self._folder, self._keep, self._writers, self._run, collectives, self._on_write
+        )
         return last, max(common & {*versions}, default=None)
 
     def is_newer(self, step: int, than: int) -> bool:
         """Whether `step` is later than what any rank says is saved."""
         with _unless_the_store_is_gone():
-            return step > self.agreement.maximum("saved", [than])[0]
+            return step > self.collectives.maximum("saved", [than])[0]
 
     def save(self, topic: str, step: int, snapshot: Snapshot | Exception) -> None:
         """Call this on every rank, with the snapshot or with why there is none.
 
         It raises `SaveError` on rank 0 if any rank has failed.
         """
-        self.agreement.timeout = _LONGEST_SAVE
+        self.collectives.timeout = _LONGEST_SAVE
         with _unless_the_store_is_gone():
             self._save(topic, step, snapshot)
 
     def _save(self, topic: str, step: int, snapshot: Snapshot | Exception) -> None:
-        agreement, rank = self.agreement, self.agreement.rank
-        partial = self._folder.partial(f"{agreement.name}-{topic}")
+        collectives, rank = self.collectives, self.collectives.rank
+        partial = self._folder.partial(f"{collectives.name}-{topic}")
         digests = {}
         if isinstance(snapshot, Snapshot):
             digests = {
                 name: digest_of(e, snapshot.data[name]) for name, e in snapshot.entries.items()
             }
         if rank == 0:
-            agreement.put_long(f"{topic}/digests", list(digests.values()))
-        elsewhere = set(agreement.get_long(f"{topic}/digests") if rank else ())
+            collectives.put_long(f"{topic}/digests", list(digests.values()))
+        elsewhere = set(collectives.get_long(f"{topic}/digests") if rank else ())
         # Ranks with the same shards, as under HSDP, are twins. The first to come writes them.
         shards = {} if isinstance(snapshot, Exception) else _shards(snapshot, digests, elsewhere)
         claim = f"{topic}/twin/{xxhash.xxh3_128_hexdigest(json.dumps(shards).encode())}"
-        twin = agreement.put_if_new(claim, rank) if shards and rank else rank
+        twin = collectives.put_if_new(claim, rank) if shards and rank else rank
         if twin != rank:
             elsewhere |= set(shards.values())
 
@@ -106,19 +111,19 @@ class Saver:
                 self._folder.remove_partials(sparing=partial)
             retrying(lambda: self._write(partial, snapshot, digests, elsewhere, twin))
         except Exception as error:
-            agreement.put_if_new(f"{topic}/error", f"on rank {rank}, {last_line(error)}")
-        agreement.barrier(topic)
-        agreement.delete(claim)
+            collectives.put_if_new(f"{topic}/error", f"on rank {rank}, {last_line(error)}")
+        collectives.barrier(topic)
+        collectives.delete(claim)
         problem = None
         if rank == 0:
-            problem = agreement.put_if_new(f"{topic}/error", "")
-            agreement.delete_long(f"{topic}/digests")
-            agreement.delete(f"{topic}/error")
+            problem = collectives.put_if_new(f"{topic}/error", "")
+            collectives.delete_long(f"{topic}/digests")
+            collectives.delete(f"{topic}/error")
             problem = problem or self._publish(partial, step)
             self._folder.remove(partial)
         # No rank's `close` may return before the checkpoint has its name.
         with contextlib.suppress(Cancelled, dist.DistError):
-            agreement.barrier(f"{topic}/published")
+            collectives.barrier(f"{topic}/published")
         if problem:
             raise SaveError(f"step {step} is not saved in {self._folder.path}: {problem}")
 
@@ -131,7 +136,7 @@ class Saver:
         twin: int,
     ) -> None:
         stored: dict[str, tuple[int, int]] = {}
-        with synced(partial / files.data_file(self.agreement.rank)) as file:
+        with synced(partial / files.data_file(self.collectives.rank)) as file:
             piecewise: Any = _Piecewise(file, self._on_write)
             for name, digest in digests.items():
                 if digest not in elsewhere and digest not in stored:
@@ -141,14 +146,14 @@ class Saver:
         snapshot.check()
         index = {
             "format": parts.FORMAT,
-            "size": self.agreement.size,
+            "size": self.collectives.size,
             "digests": digests,
             "entries": snapshot.entries,
             "paths": paths_of(outline(snapshot.data[SKELETON])),
             "stored": stored,
             "twin": twin,
         }
-        with synced(files.index_file(partial, self.agreement.rank)) as file:
+        with synced(files.index_file(partial, self.collectives.rank)) as file:
             file.write(files.encode_index(index))
 
     def _publish(self, partial: Path, step: int) -> str | None:
@@ -163,7 +168,7 @@ class Saver:
 
     def _finish(self, partial: Path, step: int) -> None:
         """Write the files that describe all ranks' parts."""
-        for rank in range(self.agreement.size):
+        for rank in range(self.collectives.size):
             if not exists(files.index_file(partial, rank)):
                 raise SaveError(
                     f"rank {rank}'s part is missing. Can every node write to that folder?"
@@ -176,9 +181,9 @@ class Saver:
             file.write(json.dumps(about).encode())
         # A retry reads this index, so a failed write must leave it whole.
         index = checkpoint.part(0).index | {"metadata": digest, "about": about}
-        with synced(draft := partial / "index.draft") as file:
+        with synced(pending := partial / "index.draft") as file:
             file.write(files.encode_index(index))
-        draft.replace(files.index_file(partial, 0))
+        pending.replace(files.index_file(partial, 0))
 
 
 class _Piecewise(io.RawIOBase):

@@ -8,7 +8,7 @@ from fsspec.core import url_to_fs
 
 from elastic_agent.runtime.checkpoints.folder import OTHERS_STEP
 from elastic_agent.runtime.frameworks.framework_checkpoints import OnlyWeightsError, names_at
-from elastic_agent.runtime.state.sources import Foreign
+from elastic_agent.runtime.state.sources import FrameworkCheckpoint
 
 METADATA = ".metadata"  # written last
 
@@ -24,7 +24,7 @@ class DistributedCheckpoints:
         found = [f"{self.folder}/{name}" for name in names if OTHERS_STEP.fullmatch(name)]
         return sorted(found, key=step_of, reverse=True)
 
-    def examine(self, path: str) -> Foreign:
+    def examine(self, path: str) -> FrameworkCheckpoint:
         files = self.filesystem.ls(path, detail=True)
         sizes = {os.path.basename(file["name"]): file["size"] for file in files}
         if METADATA not in sizes:
@@ -39,7 +39,7 @@ class DistributedCheckpoints:
         keys = {key.partition(".")[0] for key in metadata.state_dict_metadata}
         if not keys.issuperset(self._required):
             raise OnlyWeightsError("it has only weights")
-        return Foreign(step_of(path), path)
+        return FrameworkCheckpoint(step_of(path), path)
 
 
 def step_of(path: str) -> int:

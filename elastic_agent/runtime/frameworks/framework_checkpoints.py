@@ -12,11 +12,11 @@ from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.ownership import Ownership
-from elastic_agent.runtime.state.sources import Foreign
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.state.sources import FrameworkCheckpoint
+from elastic_agent.runtime.store_collectives import StoreCollectives
 
 OUR_KEY = "torchrun_resilient"  # in a framework's checkpoint, for what the framework does not save
-OPTIMIZER_STATE = "the optimizer's state"  # as `Foreign.lacks`
+OPTIMIZER_STATE = "the optimizer's state"  # as `FrameworkCheckpoint.lacks`
 
 
 class OnlyWeightsError(Exception):
@@ -33,7 +33,7 @@ class Checkpoints(Protocol):
     def paths(self) -> Sequence[str]:
         """The latest first."""
 
-    def examine(self, path: str) -> Foreign:
+    def examine(self, path: str) -> FrameworkCheckpoint:
         """Raise `OnlyWeightsError`, or for a torn checkpoint an error that `is_damage` accepts."""
 
 
@@ -45,42 +45,42 @@ def rules_out_checkpoint(error: Exception) -> bool:
 def agree_on_newest(
     checkpoints: Checkpoints,
     named: str | None,
-    agreement: Agreement,
+    collectives: StoreCollectives,
     ownership: Ownership | None,
     disk: DiskAccess,
-) -> tuple[Foreign | None, Exception | None]:
+) -> tuple[FrameworkCheckpoint | None, Exception | None]:
     """Return it, or else any reason why the training must not start from step 0."""
 
-    def choose() -> tuple[Foreign | None, str]:
+    def choose() -> tuple[FrameworkCheckpoint | None, str]:
         try:
             return newest(checkpoints, named, ownership), ""
         except UnusableError as error:
             return None, str(error)
 
-    if agreement.rank == 0:
-        agreement.put("foreign", disk.attempt(choose, "the trainer's checkpoints") or (None, ""))
-    fields, problem = agreement.get("foreign")
+    if collectives.rank == 0:
+        collectives.put("foreign", disk.attempt(choose, "the trainer's checkpoints") or (None, ""))
+    fields, problem = collectives.get("foreign")
     if fields:
-        foreign = Foreign(*fields)
-        path = foreign.path
+        framework_checkpoint = FrameworkCheckpoint(*fields)
+        path = framework_checkpoint.path
         view = {"sees": is_remote(path) or bool(disk.attempt(lambda: exists(path), path))}
-        if (count := agreement.counts("sees foreign", view)["sees"]) == agreement.size:
-            return foreign, None
+        if (count := collectives.counts("sees foreign", view)["sees"]) == collectives.size:
+            return framework_checkpoint, None
         problem = (
-            f"only {count} of {agreement.size} ranks can see {foreign.path}. "
+            f"only {count} of {collectives.size} ranks can see {framework_checkpoint.path}. "
             "Keep them in a folder that every node can reach"
         )
     if not problem:
         return None, None
     text = f"the trainer's checkpoints cannot be used: {problem.rstrip('.')}."
-    if agreement.rank == 0:
+    if collectives.rank == 0:
         notice(f"warning: {text}")
     return None, StateLostError(text)
 
 
 def newest(
     checkpoints: Checkpoints, named: str | None, ownership: Ownership | None = None
-) -> Foreign | None:
+) -> FrameworkCheckpoint | None:
     """`named` is one that the script has asked for. It may be another job's, to start from."""
     paths = checkpoints.paths()
     torn: list[str] = []
@@ -143,7 +143,7 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
-def _is_for_this_run(checkpoint: Foreign, ownership: Ownership | None) -> bool:
+def _is_for_this_run(checkpoint: FrameworkCheckpoint, ownership: Ownership | None) -> bool:
     """Not every checkpoint that a run saves can say so, and one that does not is let through."""
     if ownership is None:
         return True
@@ -153,7 +153,9 @@ def _is_for_this_run(checkpoint: Foreign, ownership: Ownership | None) -> bool:
     return not ownership.is_undone(checkpoint.step, checkpoint.run)
 
 
-def _whole(checkpoints: Checkpoints, paths: Sequence[str], torn: list[str]) -> Iterator[Foreign]:
+def _whole(
+    checkpoints: Checkpoints, paths: Sequence[str], torn: list[str]
+) -> Iterator[FrameworkCheckpoint]:
     for path in paths:
         try:
             yield checkpoints.examine(path)

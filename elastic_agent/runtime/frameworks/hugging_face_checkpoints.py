@@ -21,7 +21,7 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import (
     OUR_KEY,
     read_inertly,
 )
-from elastic_agent.runtime.state.sources import Foreign
+from elastic_agent.runtime.state.sources import FrameworkCheckpoint
 
 STATE_FILE = "trainer_state.json"
 
@@ -48,7 +48,7 @@ class TrainerCheckpoints:
         steps = {str(path): step for path, step in found.items() if _is_folder(path)}
         return sorted(steps, key=steps.__getitem__, reverse=True)
 
-    def examine(self, path: str) -> Foreign:
+    def examine(self, path: str) -> FrameworkCheckpoint:
         step = json.loads(Path(path, STATE_FILE).read_bytes())["global_step"]
         contents = list(_contents(path))
         with ThreadPoolExecutor(_READERS) as pool:
@@ -59,11 +59,11 @@ class TrainerCheckpoints:
             raise ValueError("it has no weights")
         has_optimizer = "scheduler.pt" in names and any(map(_OPTIMIZER.fullmatch, names))
         if not (is_deepspeeds or has_optimizer):
-            return Foreign(step, path, OPTIMIZER_STATE)
+            return FrameworkCheckpoint(step, path, OPTIMIZER_STATE)
         generators = {f"rng_state_{rank}.pth" for rank in range(self.ranks)}
         if not names >= (generators if self.ranks > 1 else {"rng_state.pth"}):
-            return Foreign(step, path, "a rank's random generators", _run_of(path))
-        return Foreign(step, path, run=_run_of(path))
+            return FrameworkCheckpoint(step, path, "a rank's random generators", _run_of(path))
+        return FrameworkCheckpoint(step, path, run=_run_of(path))
 
 
 def _is_folder(path: Path) -> bool:

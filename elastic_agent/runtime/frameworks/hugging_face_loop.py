@@ -228,7 +228,7 @@ class ResumableLoop(TrainerCallback):
         if self._is_over:  # The trainer would make one more step before it looked at the limit.
             return [], None
         if not self._is_used_up():
-            self._resumption.commit(self._trainer.state.global_step, self._things)
+            self._resumption.commit(self._trainer.state.global_step, self._objects)
         fetched = get_batch_samples(*args, **kwargs)
         self._batches += len(fetched[0])
         return fetched
@@ -242,7 +242,7 @@ class ResumableLoop(TrainerCallback):
     def _end_training(self, finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._watch_attributes()
         self._restore()
-        self._resumption.commit_the_end(self._trainer.state.global_step, self._things)
+        self._resumption.commit_the_end(self._trainer.state.global_step, self._objects)
         call = inspect.signature(finalize).bind(*args, **kwargs)
         if "start_time" in call.arguments:  # The speed is of all steps, as the mean loss is.
             call.arguments["start_time"] -= self._earlier_seconds
@@ -254,16 +254,16 @@ class ResumableLoop(TrainerCallback):
     def _optimization(self) -> dict[str, Any]:
         return {"the optimizer": self._trainer.optimizer, "scheduler": self._trainer.lr_scheduler}
 
-    def _things(self) -> dict[str, Any]:
+    def _objects(self) -> dict[str, Any]:
         trainer = self._trainer
-        things = {
+        objects = {
             "model": self._weights or trainer.model,
             "optimizer": trainer.optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
             "progress": self._progress,
         }
-        return {name: thing for name, thing in things.items() if thing is not None}
+        return {name: obj for name, obj in objects.items() if obj is not None}
 
     def _state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -337,7 +337,7 @@ class ResumableLoop(TrainerCallback):
 
     def _load_snapshot(self) -> None:
         if self._resumption.tensors:
-            self._resumption.load(self._things())
+            self._resumption.load(self._objects())
             # Until now `_saved` has come from the snapshot's outline, which has no tensors.
             saved = self._saved or {}
             self._saved = {name: self._progress.loaded[name] for name in saved}

@@ -17,7 +17,7 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import (
     read_inertly,
     rules_out_checkpoint,
 )
-from elastic_agent.runtime.state.sources import Foreign
+from elastic_agent.runtime.state.sources import FrameworkCheckpoint
 
 LIST = "_resilient{}_checkpoints.jsonl"
 
@@ -63,14 +63,14 @@ class LightningCheckpoints:
         paths |= {path for path in self._noted() if kind_of(self._filesystem_of(path), path)}
         return sorted(filter(self._is_this_trainings, paths), key=self._order, reverse=True)
 
-    def examine(self, path: str) -> Foreign:
+    def examine(self, path: str) -> FrameworkCheckpoint:
         saved = self._read(path)
         is_sharded = self._is_sharded(path)
         if ("lr_schedulers" if is_sharded else "optimizer_states") not in saved:
             raise OnlyWeightsError("it has only weights, from which Lightning cannot resume")
         ours = saved.get(OUR_KEY, {})
         lacks = "the gradients that were being accumulated" if ours.get("is_accumulating") else ""
-        return Foreign(saved["global_step"], path, lacks, ours.get("run", ""))
+        return FrameworkCheckpoint(saved["global_step"], path, lacks, ours.get("run", ""))
 
     def _read(self, path: str) -> Any:
         # A sharded checkpoint is a folder, in which this file is written last.

@@ -100,7 +100,7 @@ class Resumption:
             settings, saves_only_in_a_stop=True, ownership=self._ownership, disk=disk
         )
         self._state: DeferredState | None = state
-        self._rank, self.hyperparameters = state.agreement.rank, state.hyperparameters
+        self._rank, self.hyperparameters = state.collectives.rank, state.hyperparameters
         if before_listing and self._rank == 0:
             disk.attempt(before_listing, "the trainer's checkpoints")
         named = asked if isinstance(asked, str) else None
@@ -108,35 +108,39 @@ class Resumption:
         if self._ownership and asked is not None:
             check = partial(objection, asked, checkpoints, self._ownership, stopped)
             if self._rank == 0:
-                state.agreement.put("objection", disk.attempt(check, folder) or "")
-            if refusal := state.agreement.get("objection"):
+                state.collectives.put("objection", disk.attempt(check, folder) or "")
+            if refusal := state.collectives.get("objection"):
                 raise MismatchError(refusal)
-        foreign, unreadable = agree_on_newest(
-            checkpoints, named, state.agreement, self._ownership, disk
+        framework_checkpoint, unreadable = agree_on_newest(
+            checkpoints, named, state.collectives, self._ownership, disk
         )
-        found = state.find(_read_resized, foreign, unreadable, asked)
+        found = state.find(_read_resized, framework_checkpoint, unreadable, asked)
         self.step = found.restored.step
         if self.step and (probe := sys.modules.get("_resilient_probe.trainers")):
             vars(probe)["has_resumed"] = True
-        self.path = found.foreign.path if found.foreign else None  # for the framework to load
+        self.path = (
+            found.framework_checkpoint.path if found.framework_checkpoint else None
+        )  # for the framework to load
         self.tensors: Mapping[str, torch.Tensor] = found.resized or found.tensors  # for `load`
         self._has_own_generators = not found.resized
         self._generators: dict[str, Any] | None = None
         self._committed, self._is_behind_the_disk = -1, False
-        if found.foreign and found.foreign.lacks:
-            self.report_inexact(f"{self.path} lacks {found.foreign.lacks}", on_every_rank=True)
+        if found.framework_checkpoint and found.framework_checkpoint.lacks:
+            self.report_inexact(
+                f"{self.path} lacks {found.framework_checkpoint.lacks}", on_every_rank=True
+            )
         if named and (self.tensors or (self.path and not is_same(self.path, named))):
             self.say(f"the script asks for {named}, but goes on from the newest whole state.")
         if not state.attachment.is_the_agents:  # No snapshot would outlive this process.
             self.end_snapshots()
 
-    def load(self, things: Mapping[str, Any]) -> None:
+    def load(self, objects: Mapping[str, Any]) -> None:
         """Put `tensors` into the things. The random generators wait for `end_loading`.
 
         Call this again to undo what a hook has done to the things since.
         """
         with generators.preserved():
-            load(things, Originals({}), self.step, self.tensors, is_shared=True)
+            load(objects, Originals({}), self.step, self.tensors, is_shared=True)
             self._generators = generators.get_states() if self._has_own_generators else None
 
     def end_loading(self) -> None:
@@ -148,23 +152,23 @@ class Resumption:
             if self._state:
                 self._state.note_loaded()
 
-    def commit(self, step: int, things: Callable[[], Mapping[str, Any]]) -> None:
+    def commit(self, step: int, objects: Callable[[], Mapping[str, Any]]) -> None:
         """Call this before each step. Only the first call for a step counts."""
         if step <= self._committed or not self._state:
             return
         self._committed = step
         if self._state.is_due(step) or self._is_behind_the_disk:
-            self._state.take(step, things())
+            self._state.take(step, objects())
             self._is_behind_the_disk = False
 
     def note_own_save(self) -> None:
         """Have the next commit take a snapshot, so that a restart need not go to the disk."""
         self._is_behind_the_disk = True
 
-    def commit_the_end(self, step: int, things: Callable[[], Mapping[str, Any]]) -> None:
+    def commit_the_end(self, step: int, objects: Callable[[], Mapping[str, Any]]) -> None:
         """Take a last snapshot, so that a fault in the rest of the script repeats no step."""
         self._is_behind_the_disk = True
-        self.commit(step, things)
+        self.commit(step, objects)
 
     def report_inexact(self, reason: str, *, on_every_rank: bool = False) -> None:
         """Say that the training does not go on as it would have, and tell the agent."""
@@ -183,7 +187,9 @@ class Resumption:
         """For a trainer that takes no snapshots, and saves in a planned stop by itself."""
         if not (self._state and isinstance(self._state.attachment, AgentAttachment)):
             return None
-        return PlannedStop(self._state.attachment.listen(), self._state.agreement, lambda: math.inf)
+        return PlannedStop(
+            self._state.attachment.listen(), self._state.collectives, lambda: math.inf
+        )
 
     def end_snapshots(self, why: str = "") -> None:
         """The last one stays in the agents' memory."""

@@ -73,13 +73,15 @@ class SnapshotStorage(StorageWriter, StorageReader):
         settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
         require_group("SnapshotStorage()")
         self._state, self._thread = DeferredState(settings), threading.get_ident()
-        foreign, unreadable = None, None
+        framework_checkpoint, unreadable = None, None
         if settings.folder:  # The run may have saved there without us until now.
             checkpoints = DistributedCheckpoints(str(settings.folder.path))
-            foreign, unreadable = agree_on_newest(
-                checkpoints, None, self._state.agreement, self._state.ownership, self._state.disk
+            framework_checkpoint, unreadable = agree_on_newest(
+                checkpoints, None, self._state.collectives, self._state.ownership, self._state.disk
             )
-        found = self._state.find(lambda saved, _: _Resized(saved, reset), foreign, unreadable)
+        found = self._state.find(
+            lambda saved, _: _Resized(saved, reset), framework_checkpoint, unreadable
+        )
         self._not_loaded: Collection[str] = found.resized.reset if found.resized else ()
         skeleton = found.resized.skeleton if found.resized else found.tensors.get(SKELETON)
         self._saved_hyperparameters = (
@@ -89,8 +91,8 @@ class SnapshotStorage(StorageWriter, StorageReader):
         self._reader: _OwnPart | FileSystemReader | None = None
         if found.resized:  # Each step's folder is torch's kind too, and torch cuts shards anew.
             self._reader = FileSystemReader(found.resized.folder)
-        elif found.foreign:
-            self._reader = FileSystemReader(found.foreign.path)
+        elif found.framework_checkpoint:
+            self._reader = FileSystemReader(found.framework_checkpoint.path)
         elif found.origin:
             self._reader = _OwnPart(self.step, found.tensors, found.origin.entries)
         self._named: int | None = None  # the step in this call's `checkpoint_id`

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from elastic_agent.runtime.store_collectives import Agreement
+    from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _LOOK_EVERY = 0.5
 _LEAST_CPU_SECONDS = 0.05
@@ -25,7 +25,7 @@ class Activity:
         self._lock = threading.Lock()
         self._writes = 0
         self._cpu_seconds: dict[int, float] = {}  # by a thread's clock, when it last counted
-        self._connect: Callable[[], Agreement] | None = None
+        self._connect: Callable[[], StoreCollectives] | None = None
 
     def note_write(self) -> None:
         self._writes += 1
@@ -42,13 +42,13 @@ class Activity:
             with self._lock:
                 del self._cpu_seconds[clock]
 
-    def share_through(self, agreement: "Agreement") -> None:
+    def share_through(self, collectives: "StoreCollectives") -> None:
         """From now on, exchange news of progress with the other nodes in that agreement's store."""
-        self._connect = agreement.clone
+        self._connect = collectives.clone
 
     def watch(self, on_progress: Callable[[], None], until: threading.Event) -> None:
         """Call `on_progress` for as long as this node or any other makes progress."""
-        agreement, writes, last_news = None, self._writes, ""
+        collectives, writes, last_news = None, self._writes, ""
         while not until.wait(_LOOK_EVERY):
             has_written, writes = writes != self._writes, self._writes
             if is_active := self._has_computed() or has_written:
@@ -56,10 +56,10 @@ class Activity:
             if self._connect is None:
                 continue
             with contextlib.suppress(RuntimeError):  # torch's errors of a store that has gone
-                agreement = agreement or self._connect()
+                collectives = collectives or self._connect()
                 if is_active:
-                    agreement.put("progress", secrets.token_hex(8))
-                if (news := agreement.put_if_new("progress", "")) != last_news:
+                    collectives.put("progress", secrets.token_hex(8))
+                if (news := collectives.put_if_new("progress", "")) != last_news:
                     last_news = news
                     on_progress()
 

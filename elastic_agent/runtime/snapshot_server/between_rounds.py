@@ -70,21 +70,21 @@ class _Save:
 
     def _write_part(self, store: "Store", buffers: Buffers, label: Label) -> bool:
         from elastic_agent.runtime.checkpoints.saver import Saver
-        from elastic_agent.runtime.store_collectives import Agreement
+        from elastic_agent.runtime.store_collectives import StoreCollectives
 
         setup, activity = self._setup, self._activity
-        agreement = Agreement(store, setup.session, label.rank, setup.size)
-        activity.share_through(agreement)
+        collectives = StoreCollectives(store, setup.session, label.rank, setup.size)
+        activity.share_through(collectives)
         if label.version not in buffers.versions(label.series, label.rank, buffers.own):
             time.sleep(_OWNERS_HEAD_START)
         claim = os.urandom(8).hex()
-        if agreement.put_if_new(f"writer/{label.rank}", claim) != claim:
+        if collectives.put_if_new(f"writer/{label.rank}", claim) != claim:
             return False
         snapshot: Snapshot = buffers.read(label.series, label.rank, label.version)
         folder = Folder(setup.folder)
         # No round runs, so this save goes on in the name of the last one.
         writers = [retrying(folder.writer)] if label.rank == 0 else []
-        saver = Saver(folder, setup.keep, writers, setup.run, agreement, activity.note_write)
+        saver = Saver(folder, setup.keep, writers, setup.run, collectives, activity.note_write)
         with activity.of_this_thread():
             saver.save("save", step_of(label.version), snapshot)
         return label.rank == 0

@@ -14,7 +14,7 @@ from typing import Any, cast
 from elastic_agent.runtime.errors import HolderLostError, NoRoomError, PeerLostError
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.snapshot_server.messages import LONGEST, send
-from elastic_agent.runtime.snapshot_server.service import Holder
+from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.memory import Memory
 
@@ -45,7 +45,7 @@ class Attachment:
         self.resume_rules: dict[str, Any] = {"version": 0, "trial_until": 0, "undone_steps": []}
         self._own([os.memfd_create("snapshot") for _ in range(2)])
         self.buffers = Buffers(self._fds)
-        self.holder = Holder(
+        self.snapshot_server = SnapshotService(
             self.buffers,
             Memory(self.buffers.all),
             self.series,
@@ -80,7 +80,7 @@ class AgentAttachment(Attachment):
         self._connections: set[socket.socket] = set()
         self._is_cut_off = False
         self._own([])
-        self.holder = cast(Holder, _Proxy(self._call))
+        self.snapshot_server = cast(SnapshotService, _Proxy(self._call))
 
     def attach(self) -> None:
         """Raise `ConnectionRefusedError` if the agent cannot be reached from this process."""

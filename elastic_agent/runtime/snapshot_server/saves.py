@@ -29,7 +29,7 @@ class SaveOrder(NamedTuple):
     writers: list[str]  # the rounds that the folder may name as its writer
     run: str
     saved: int  # the step that is there already
-    # For the ranks' `Agreement`.
+    # For the ranks' `StoreCollectives`.
     store: Any
     session: str
     rank: int
@@ -87,39 +87,39 @@ class Saves:
             lambda: self._attempt(lambda saver: self._save(saver, f"save-{step}", step, snapshot))
         )
 
-    def save_last(self, has_exited: bool, patience: float | None) -> str | None:
+    def save_last(self, has_exited: bool, timeout: float | None) -> str | None:
         if has_exited and self._order.only_in_a_stop:
             return None
         with self._last:
             if not self._last_outcome:
-                outcome = self._attempt(lambda saver: self._save_last(saver, has_exited, patience))
+                outcome = self._attempt(lambda saver: self._save_last(saver, has_exited, timeout))
                 self._last_outcome.append(outcome)
             return self._last_outcome[0]
 
     def ask_for_a_stop(self, seconds: float) -> None:
         """Have the other seats begin a planned stop, which they hear of in `wait_for_a_stop`."""
-        self.load_saver().result().agreement.clone().put("stop", seconds)
+        self.load_saver().result().collectives.clone().put("stop", seconds)
 
     def wait_for_a_stop(self) -> float:
         """Return the seconds that the stop may take. Raises if the round's store has gone."""
         import torch.distributed as dist
 
-        agreement = self.load_saver().result().agreement.clone()
+        collectives = self.load_saver().result().collectives.clone()
         while True:
             with contextlib.suppress(dist.DistStoreError):  # The longest wait is a week.
-                return float(agreement.get("stop"))
+                return float(collectives.get("stop"))
 
     def _connect(self) -> "Saver":
         with self._activity.of_this_thread():
             from elastic_agent.runtime.checkpoints.saver import Saver
-            from elastic_agent.runtime.store_collectives import Agreement
+            from elastic_agent.runtime.store_collectives import StoreCollectives
 
         order = self._order
         store = tuple(order.store) if isinstance(order.store, list) else order.store
-        agreement = Agreement(store, order.session, order.rank, order.size)
-        self._activity.share_through(agreement)
+        collectives = StoreCollectives(store, order.session, order.rank, order.size)
+        self._activity.share_through(collectives)
         folder, on_write = Folder(order.folder), self._activity.note_write
-        return Saver(folder, order.keep, order.writers, order.run, agreement, on_write)
+        return Saver(folder, order.keep, order.writers, order.run, collectives, on_write)
 
     def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
         """Report what goes wrong, and return it."""
@@ -147,10 +147,10 @@ class Saves:
         else:
             self._saved = 0
 
-    def _save_last(self, saver: "Saver", has_exited: bool, patience: float | None) -> None:
+    def _save_last(self, saver: "Saver", has_exited: bool, timeout: float | None) -> None:
         buffers = self._buffers
         versions = buffers.versions(self._series, self._rank, buffers.own, at_exit=has_exited)
-        last, version = saver.agree_on_last(versions, self._began, patience)
+        last, version = saver.agree_on_last(versions, self._began, timeout)
         self._running.result()
         if version and last.is_newer(step_of(version), than=self._saved):
             self._save(last, "last-save", step_of(version), self._read(version, as_copy=False))

@@ -2,7 +2,7 @@
 
 It keeps nothing of its own: the buffers are the agent's, and say by themselves what they hold. So
 it is simply killed when the agent starts another round. Until then it answers other nodes, also
-after its seat has moved. `workers.holder` is the agent's end, and `client` a worker's.
+after its seat has moved. `workers.service` is the agent's end, and `client` a worker's.
 
     from the agent                  to the agent
     a `Setup`                       ["alive"], every second
@@ -35,7 +35,7 @@ from typing import Any, NamedTuple
 
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshot_server.messages import receive, send
-from elastic_agent.runtime.snapshot_server.service import Holder
+from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots import peers
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
@@ -54,7 +54,7 @@ class Setup(NamedTuple):
     token: str  # for this node's workers
     address: str
     shared_node: str  # this node's name, if any node of the job has several seats
-    former_holders: list[tuple[str, int]]  # of this seat's snapshots
+    former_servers: list[tuple[str, int]]  # of this seat's snapshots
     reached: int
     resume_rules: dict[str, Any]  # the fields of `ResumeRules`, for the workers
     # Descriptors.
@@ -73,7 +73,7 @@ class Server:
         everything = [buffer for buffers in self._buffers for buffer in buffers.all]
         self._memory = Memory(everything, partial(self._tell, "grown"))
         self._fingerprints = Fingerprints(setup.fingerprints, len(setup.buffers))
-        self._holders: dict[int, Holder] = {}  # by rank
+        self._holders: dict[int, SnapshotService] = {}  # by rank
         self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
         self._listeners: dict[int, socket.socket] = {}  # the workers that wait for orders
         self._activity = Activity()
@@ -99,8 +99,8 @@ class Server:
                     in_thread(partial(self._stop, seconds))
                 case ["release"]:
                     self._order("release")
-                case ["exited", rank, patience]:
-                    in_thread(partial(self._after_exit, rank, patience))
+                case ["exited", rank, timeout]:
+                    in_thread(partial(self._after_exit, rank, timeout))
 
     def _tell(self, *message: object) -> None:
         send(self._agent, message)
@@ -146,7 +146,7 @@ class Server:
         series = f"{setup.run}/{script}/{self._states[rank, script]}"
         self._tell("state", self._states[rank, script])
         buffers = self._buffers[local_rank]
-        self._holders[rank] = Holder(
+        self._holders[rank] = SnapshotService(
             buffers,
             self._memory,
             series,
@@ -154,7 +154,7 @@ class Server:
             tell=partial(self._tell_for, local_rank),
             activity=self._activity,
             secret=setup.secret,
-            former_holders=[(host, port) for host, port in setup.former_holders],
+            former_servers=[(host, port) for host, port in setup.former_servers],
             fingerprints=self._fingerprints,
             undone_update=setup.resume_rules["undone_version"],
         )
@@ -177,12 +177,12 @@ class Server:
 
     def _ask_the_other_seats_to_stop(self, seconds: float) -> None:
         """In an outage of etcd, no arbiter can tell the other seats that this agent must leave."""
-        if saves := next((holder.saves for holder in self._holders.values()), None):
+        if saves := next((service.saves for service in self._holders.values()), None):
             saves.ask_for_a_stop(seconds)
 
-    def _stop_when_asked(self, holder: Holder) -> None:
-        if holder.saves:
-            self._stop(holder.saves.wait_for_a_stop())
+    def _stop_when_asked(self, service: SnapshotService) -> None:
+        if service.saves:
+            self._stop(service.saves.wait_for_a_stop())
 
     def _stop(self, seconds: float) -> None:
         if self._stopping.acquire(blocking=False):
@@ -201,13 +201,13 @@ class Server:
             with contextlib.suppress(OSError):
                 listener.settimeout(max(0, deadline - time.monotonic()))
                 receive(listener)
-        patience = for_workers + _LAST_SAVE_WAIT
-        saves = [in_thread(partial(h.save_last, False, patience)) for h in self._holders.values()]
+        timeout = for_workers + _LAST_SAVE_WAIT
+        saves = [in_thread(partial(h.save_last, False, timeout)) for h in self._holders.values()]
         for save in saves:
             save.exception()
 
-    def _after_exit(self, rank: int, patience: float | None) -> None:
-        self._tell("last save", rank, self._holders[rank].save_last(True, patience))
+    def _after_exit(self, rank: int, timeout: float | None) -> None:
+        self._tell("last save", rank, self._holders[rank].save_last(True, timeout))
 
 
 def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:

@@ -22,7 +22,7 @@ _FORMER_HOLDER_WAIT = 2.0
 Address = tuple[str, int]
 
 
-class Holder:
+class SnapshotService:
     """Serves one rank's `State`. Only a call about fingerprints may overlap with another call."""
 
     def __init__(
@@ -35,14 +35,14 @@ class Holder:
         tell: Callable[..., None],
         activity: Activity | None = None,
         secret: str = "",
-        former_holders: Sequence[Address] = (),
+        former_servers: Sequence[Address] = (),
         fingerprints: Fingerprints | None = None,
         undone_update: int = 0,
     ) -> None:
         """`tell` is given the messages for the agent that `server` lists."""
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
         self._tell, self._activity, self._secret = tell, activity or Activity(), secret
-        self._former_holders, self._fingerprints = former_holders, fingerprints
+        self._former_holders, self._fingerprints = former_servers, fingerprints
         self._undone_update = undone_update
         self._neighbour: Peer | None = None
         # A second connection, so that a fingerprint does not wait behind a snapshot's copy.
@@ -140,12 +140,12 @@ class Holder:
         assert self.saves
         self.saves.begin(version)
 
-    def save_last(self, has_exited: bool, patience: float | None) -> str | None:
+    def save_last(self, has_exited: bool, timeout: float | None) -> str | None:
         """Save the newest version that every rank has. Return what went wrong, if anything did.
 
-        The other ranks have `patience` seconds to call this too. A second call saves nothing more.
+        The other ranks have `timeout` seconds to call this too. A second call saves nothing more.
         """
-        return self.saves.save_last(has_exited, patience) if self.saves else None
+        return self.saves.save_last(has_exited, timeout) if self.saves else None
 
     def _versions_at(self, address: Address) -> list[str]:
         with (

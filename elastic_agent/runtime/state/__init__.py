@@ -1,7 +1,7 @@
 """A script's training state: `state` has the class that restores and commits it.
 
-The `committer` takes a snapshot when the `schedule` or a `planned_stop` says so, by way of a
-`draft`. `sources` finds the step to restore, which `loading` or `resharding` puts into the objects.
+The `committer` takes a snapshot when the `schedule` or a `planned_stop` says so, through a
+`pending_snapshot`. `sources` finds the step, which `loading` or `resharding` puts into the objects.
 `deferred` does the same for a framework that does not hand its objects over at the start.
 """
 

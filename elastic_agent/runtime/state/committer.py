@@ -25,7 +25,7 @@ from elastic_agent.runtime.snapshots.buffers import free_of
 from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
 from elastic_agent.runtime.state.lockstep import RULE, Lockstep
 from elastic_agent.runtime.state.packing import Packer
-from elastic_agent.runtime.state.pending_snapshot import Draft
+from elastic_agent.runtime.state.pending_snapshot import PendingSnapshot
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.schedule import Plan, Schedule
@@ -33,7 +33,7 @@ from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored
 from elastic_agent.runtime.state.stoppages import Stoppages
 from elastic_agent.runtime.state.weight_watch import WeightWatch
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
 
 # About the CPU seconds that each snapshot takes where this process cannot time them: in the holder,
@@ -47,11 +47,11 @@ class Committer:
 
     def __init__(
         self,
-        things: Mapping[str, Any],
+        objects: Mapping[str, Any],
         packer: Packer,
         settings: Settings,
         attachment: Attachment,
-        agreement: Agreement,
+        collectives: StoreCollectives,
         restored: Restored,
         *,
         gpu: int,
@@ -60,8 +60,12 @@ class Committer:
         is_aborted: Callable[[], bool],
     ) -> None:
         """`is_aborted` must turn true before any abort of ours begins."""
-        self._things, self._attachment, self._agreement = things, attachment, agreement
-        self._holder, self._is_aborted, self._packer = attachment.holder, is_aborted, packer
+        self._objects, self._attachment, self._collectives = objects, attachment, collectives
+        self._snapshot_server, self._is_aborted, self._packer = (
+            attachment.snapshot_server,
+            is_aborted,
+            packer,
+        )
         self._checker = checker
         self._every_time = settings.overhead is None
         self._save_every = settings.save_every if settings.folder else None
@@ -83,13 +87,13 @@ class Committer:
         self._must_stop = False  # at the commit that has begun
         self._pinned, self._capacity = PinnedMemory(gpu), 0
         # After a restart, seconds of imports would slow the fetches and the first snapshot.
-        self._load_saver = cache(partial(self._holder.load_saver, False))
+        self._load_saver = cache(partial(self._snapshot_server.load_saver, False))
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
         self._deciding = threading.Lock()  # It is held while the side thread uses the store.
         self._weights = weights
         self._states_size = 0  # as in `Packed`, of the last snapshot
-        self._lockstep, self._stoppages = Lockstep(agreement), Stoppages()
+        self._lockstep, self._stoppages = Lockstep(collectives), Stoppages()
         self._snapshots = 0  # that this rank has taken
 
     def start(self) -> None:
@@ -104,7 +108,7 @@ class Committer:
             self._take()
             self._wait_for_snapshot()
         attachment.committed(self.step)
-        self._stop = PlannedStop(attachment.listen(), self._agreement, self._patience_in_a_stop)
+        self._stop = PlannedStop(attachment.listen(), self._collectives, self._patience_in_a_stop)
 
     def commit(self, step: int) -> None:
         self.end_commit(step, takes_a_snapshot=self.begin_commit(step))
@@ -144,7 +148,7 @@ class Committer:
     def is_as_in_last_snapshot(self) -> bool:
         """Whether the objects are as they were in this step's snapshot. This waits for the GPU."""
         self._sealing.result()
-        attachment, packed = self._attachment, self._packer.pack(self._things)
+        attachment, packed = self._attachment, self._packer.pack(self._objects)
         try:
             saved = attachment.buffers.read(
                 attachment.series, attachment.rank, self._label().version
@@ -161,7 +165,7 @@ class Committer:
         """
         if self._stop:
             self._stop.close()
-        self._agreement.cancel()
+        self._collectives.cancel()
         is_sealed = bool(futures.wait([self._sealing], timeout).done)
         return self._deciding.acquire(timeout=-1 if timeout is None else timeout) and is_sealed
 
@@ -171,19 +175,19 @@ class Committer:
             return
         if self._weights.has_changed():
             notice(
-                f"warning: rank {self._agreement.rank}'s weights have changed since "
+                f"warning: rank {self._collectives.rank}'s weights have changed since "
                 f"commit({self.step}), so the last checkpoint is of an earlier step. "
                 "Call state.close() right after the loop."
             )
             return
-        draft = Draft(self._packer.pack(self._things))
-        self._holder.reserve(draft.layout.size)
+        pending = PendingSnapshot(self._packer.pack(self._objects))
+        self._snapshot_server.reserve(pending.layout.size)
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
-        draft.copy(buffer.begin(draft.layout), by_way_of_clones=False)
-        self._seal(draft, buffer, self._label(at_exit=at_exit), needs_group=False)
+        pending.copy(buffer.begin(pending.layout), by_way_of_clones=False)
+        self._seal(pending, buffer, self._label(at_exit=at_exit), needs_group=False)
         if self._sealed != self.step and has_nccl_failed() and not self._is_aborted():
             notice(
-                f"warning: NCCL has failed on rank {self._agreement.rank}, so step {self.step} "
+                f"warning: NCCL has failed on rank {self._collectives.rank}, so step {self.step} "
                 "cannot be trusted, and the last checkpoint is of an earlier step."
             )
 
@@ -210,18 +214,18 @@ class Committer:
     def _begin_snapshot(self, spent: float) -> None:
         began = time.perf_counter() - spent
         self._schedule.taken()
-        draft = Draft(packed := self._packer.pack(self._things))
+        pending = PendingSnapshot(packed := self._packer.pack(self._objects))
         self._states_size = packed.states_size
-        if draft.layout.size > self._capacity:
+        if pending.layout.size > self._capacity:
             paused = time.perf_counter()
-            in_thread(partial(self._grow, draft.layout.size)).result()
+            in_thread(partial(self._grow, pending.layout.size)).result()
             began += time.perf_counter() - paused  # It happens once, so it is not the cost.
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
-        draft.copy(buffer.begin(draft.layout), by_way_of_clones=self._every_time)
+        pending.copy(buffer.begin(pending.layout), by_way_of_clones=self._every_time)
         label = self._label()
-        seal = partial(self._seal, draft, buffer, label, needs_group=self._had_group)
+        seal = partial(self._seal, pending, buffer, label, needs_group=self._had_group)
         # From the CPU it counts at once, even if the script fails in its next line.
-        self._sealing = sealing = in_thread(seal) if draft.is_on_a_gpu else done(seal())
+        self._sealing = sealing = in_thread(seal) if pending.is_on_a_gpu else done(seal())
         cost = time.perf_counter() - began
 
         self._snapshots = number = self._snapshots + 1
@@ -229,7 +233,7 @@ class Committer:
         def complete() -> None:
             if (on_the_gpu := sealing.result()) is not None:
                 is_first = self._check_lockstep(number, step_of(label.version))
-                self._holder.send_copy(label.version, self._complete)
+                self._snapshot_server.send_copy(label.version, self._complete)
                 self._agree(label.version, cost + on_the_gpu, number if is_first else None)
                 self._load_saver()
 
@@ -250,7 +254,7 @@ class Committer:
         return is_first
 
     def _grow(self, size: int) -> None:
-        self._holder.reserve(size)
+        self._snapshot_server.reserve(size)
         memories = [buffer.mapped() for buffer in self._attachment.buffers.own]
         self._pinned.pin(memories)
         self._capacity = min(map(len, memories))
@@ -260,13 +264,15 @@ class Committer:
 
     def _label(self, *, at_exit: bool = False) -> Label:
         update = self._attachment.resume_rules["version"] if self._is_on_trial(self.step) else 0
-        version = version_of(self.step, self._agreement.name, update)
+        version = version_of(self.step, self._collectives.name, update)
         series, rank = self._attachment.series, self._attachment.rank
         return Label(series, rank, version, at_exit, interval=self._schedule.interval)
 
-    def _seal(self, draft: Draft, buffer: Buffer, label: Label, needs_group: bool) -> float | None:
+    def _seal(
+        self, pending: PendingSnapshot, buffer: Buffer, label: Label, needs_group: bool
+    ) -> float | None:
         """Return the seconds that it took of the GPU, or None if it does not count."""
-        seconds = draft.finish()
+        seconds = pending.finish()
         if self._may_be_garbage(needs_group):
             return None
         if self._checker and not self._checker.allows_snapshot():
@@ -294,7 +300,7 @@ class Committer:
 
     def _complete_restored(self, version: str) -> None:
         attachment = self._attachment
-        self._holder.send_copy(version, None)
+        self._snapshot_server.send_copy(version, None)
         snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
         self._grow(Layout(snapshot.entries).size)
         self._agree(version, None)
@@ -307,7 +313,7 @@ class Committer:
         step, every = step_of(version), self._save_every
         wants_save = every is not None and step // every > self._saved // every
         wants_save = wants_save and not self._is_on_trial(step)
-        is_saving = wants_save and not self._every_time and self._holder.is_saving()
+        is_saving = wants_save and not self._every_time and self._snapshot_server.is_saving()
         with self._deciding, contextlib.suppress(Cancelled):
             any_is_saving = self._meet(step, is_saving)
             self._complete = self._complete if self._is_on_trial(step) else version
@@ -320,24 +326,24 @@ class Committer:
                 cost = max(cost, self._checker.budget.least_cost_of_a_snapshot)
             if wants_save and not any_is_saving:
                 self._saved = step
-                self._holder.save(version)
+                self._snapshot_server.save(version)
             if not self._every_time:
                 plan, proposal = None, self._schedule.propose(cost)
                 try:
-                    plan = Plan(*self._agreement.maximum(f"plan/{step}", proposal))
+                    plan = Plan(*self._collectives.maximum(f"plan/{step}", proposal))
                 finally:
                     self._schedule.agree(plan)
 
     def _meet(self, step: int, is_saving: bool) -> bool:
         """Wait until every rank has the snapshot. Return whether any is still saving."""
         try:
-            return bool(self._agreement.maximum(f"step/{step}", [int(is_saving)])[0])
+            return bool(self._collectives.maximum(f"step/{step}", [int(is_saving)])[0])
         except dist.DistStoreError as error:
             if self.step == step:
                 raise
             # The type and torch's words stay, as they tell the agent that this rank has waited.
             raise dist.DistStoreError(
-                f"{error}. Rank {self._agreement.rank} is at step {self.step}, and another rank "
+                f"{error}. Rank {self._collectives.rank} is at step {self.step}, and another rank "
                 f"has not committed step {step}. {RULE}"
             ) from None
 

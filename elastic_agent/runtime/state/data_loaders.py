@@ -45,7 +45,7 @@ def resume_without_drawing(restored: Iterable[object]) -> None:
     if (loader_class := _loader_class()) is None:
         return
     get_iterator = getattr(loader_class._get_iterator, "unpatched", loader_class._get_iterator)
-    own_generators = [thing for thing in restored if isinstance(thing, torch.Generator)]
+    own_generators = [obj for obj in restored if isinstance(obj, torch.Generator)]
 
     @functools.wraps(get_iterator)
     def get_resumed_iterator(loader: Any) -> Any:

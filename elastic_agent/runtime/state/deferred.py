@@ -12,7 +12,7 @@ from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.settings import Settings
-from elastic_agent.runtime.state.sources import Foreign, Found, ReadResized, Restored
+from elastic_agent.runtime.state.sources import Found, FrameworkCheckpoint, ReadResized, Restored
 from elastic_agent.runtime.state.state import State
 
 
@@ -59,7 +59,7 @@ class DeferredState(State):
         self._take_the_buffers()
         self._gpu = own_gpu(())
         with self._working():
-            self.attachment, self.agreement = self._connect()
+            self.attachment, self.collectives = self._connect()
         self.hyperparameters = self._hyperparameters
         self._restored, self._packer = Restored(), Packer({})
         self._objects: dict[str, Any] = {}  # only while a snapshot is taken
@@ -69,13 +69,13 @@ class DeferredState(State):
     def find(
         self,
         read_resized: ReadResized,
-        foreign: Foreign | None = None,
+        framework_checkpoint: FrameworkCheckpoint | None = None,
         unreadable: Exception | None = None,
         asked: str | bool | None = None,
     ) -> Found:
         with self._working():
             sources = self._sources(unreadable)
-            found = sources.find(read_resized, foreign)
+            found = sources.find(read_resized, framework_checkpoint)
         sources.report(found, asked)
         self._restored = found.restored
         if found.restored.source:

@@ -28,7 +28,7 @@ def own_gpu(objects: Iterable[object]) -> int:
         return int(bound.index) if bound.type == "cuda" else NO_GPU
     if not torch.cuda.is_initialized():
         return NO_GPU
-    modules = (thing for thing in objects if isinstance(thing, torch.nn.Module))
+    modules = (obj for obj in objects if isinstance(obj, torch.nn.Module))
     tensors = (
         t for module in modules for t in itertools.chain(module.parameters(), module.buffers())
     )

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 
-def is_generator(thing: object) -> bool:
+def is_generator(obj: object) -> bool:
     kinds = [random.Random, torch.Generator]
     if numpy_random := sys.modules.get("numpy.random"):
         kinds += [numpy_random.Generator, numpy_random.RandomState]
-    return isinstance(thing, tuple(kinds))
+    return isinstance(obj, tuple(kinds))
 
 
 def get_states(gpu: int | str = "cuda") -> dict[str, Any]:

@@ -47,14 +47,14 @@ class Hyperparameters:
         """What is saved with the state."""
         return {"run": run_id(), "values": self.values}
 
-    def note_launch(self, things: Mapping[str, Any]) -> None:
-        """Call this when the optimizers and schedulers among `things` are made, and not loaded."""
-        self.values = base_values(groups_in(things))
-        self._base_rates = [(one, list(one.base_lrs)) for one in _schedulers_in(things.values())]
+    def note_launch(self, objects: Mapping[str, Any]) -> None:
+        """Call this when the optimizers and schedulers among `objects` are made, and not loaded."""
+        self.values = base_values(groups_in(objects))
+        self._base_rates = [(one, list(one.base_lrs)) for one in _schedulers_in(objects.values())]
 
-    def settle(self, record: Mapping[str, Any] | None, things: Mapping[str, Any]) -> None:
+    def settle(self, record: Mapping[str, Any] | None, objects: Mapping[str, Any]) -> None:
         """Call this after each loading. `record` is the saved one, if the state has one."""
-        if self.settle_groups(record, groups_in(things)):
+        if self.settle_groups(record, groups_in(objects)):
             for scheduler, rates in self._base_rates:
                 scheduler.base_lrs[: len(rates)] = rates
                 scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
@@ -81,12 +81,12 @@ class Hyperparameters:
         return False
 
 
-def groups_in(things: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def groups_in(objects: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     groups: dict[str, dict[str, Any]] = {}
-    for name, thing in things.items():
-        if isinstance(parts := getattr(thing, "optimizers", None), list):  # torchtitan's container
+    for name, obj in objects.items():
+        if isinstance(parts := getattr(obj, "optimizers", None), list):  # torchtitan's container
             groups |= groups_in({f"{name}[{number}]": part for number, part in enumerate(parts)})
-        elif isinstance(own := getattr(thing, "param_groups", None), list):
+        elif isinstance(own := getattr(obj, "param_groups", None), list):
             groups |= {f"group {number} of {name}": group for number, group in enumerate(own)}
     return groups
 
@@ -133,11 +133,11 @@ def _set(group: dict[str, Any], key: str, value: Any) -> None:
         group[key] = tuple(value) if isinstance(present, tuple) else value
 
 
-def _schedulers_in(things: Iterable[Any]) -> Iterator[Any]:
-    for thing in things:
-        attributes = getattr(thing, "__dict__", {})
+def _schedulers_in(objects: Iterable[Any]) -> Iterator[Any]:
+    for obj in objects:
+        attributes = getattr(obj, "__dict__", {})
         if "base_lrs" in attributes and "optimizer" in attributes:
-            yield thing
+            yield obj
         inner = attributes.get("_schedulers") or attributes.get("schedulers")
         yield from _schedulers_in(inner if isinstance(inner, list | tuple) else ())
         yield from _schedulers_in([attributes["scheduler"]] if "scheduler" in attributes else ())

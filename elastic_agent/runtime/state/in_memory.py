@@ -5,22 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 
 from elastic_agent.runtime.snapshot_server.client import Attachment
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 
 
-def newest_in_memory(attachment: Attachment, agreement: Agreement) -> str | None:
+def newest_in_memory(attachment: Attachment, collectives: StoreCollectives) -> str | None:
     """Return the snapshot's version. Every rank must call this at the same time."""
     if not attachment.is_the_agents:
         return None
     per_seat, neighbour = int(os.environ["LOCAL_WORLD_SIZE"]), None
-    if per_seat < agreement.size == int(os.environ["WORLD_SIZE"]):
+    if per_seat < collectives.size == int(os.environ["WORLD_SIZE"]):
         # A rank's copy is with the same local rank of another seat.
-        agreement.put(f"holder/{attachment.rank}", attachment.contact)
+        collectives.put(f"holder/{attachment.rank}", attachment.contact)
         seat, local_rank = divmod(attachment.rank, per_seat)
-        other_seat = _seat_for_copies(attachment, agreement, seat, agreement.size // per_seat)
-        neighbour = agreement.get(f"holder/{other_seat * per_seat + local_rank}")
-    versions = attachment.holder.versions(neighbour, agreement.timeout.total_seconds())
-    return max(agreement.intersection("held", versions), default=None)
+        other_seat = _seat_for_copies(attachment, collectives, seat, collectives.size // per_seat)
+        neighbour = collectives.get(f"holder/{other_seat * per_seat + local_rank}")
+    versions = attachment.snapshot_server.versions(neighbour, collectives.timeout.total_seconds())
+    return max(collectives.intersection("held", versions), default=None)
 
 
 def seats_for_copies(nodes: Sequence[str]) -> list[int]:
@@ -35,12 +35,14 @@ def seats_for_copies(nodes: Sequence[str]) -> list[int]:
     return [keepers[seat] for seat in range(len(nodes))]
 
 
-def _seat_for_copies(attachment: Attachment, agreement: Agreement, seat: int, seats: int) -> int:
+def _seat_for_copies(
+    attachment: Attachment, collectives: StoreCollectives, seat: int, seats: int
+) -> int:
     if not attachment.shared_node:
         return (seat + 1) % seats
-    agreement.put(f"node/{seat}", attachment.shared_node)
+    collectives.put(f"node/{seat}", attachment.shared_node)
     if attachment.rank == 0:
-        nodes = [agreement.get(f"node/{number}") for number in range(seats)]
+        nodes = [collectives.get(f"node/{number}") for number in range(seats)]
         for number, keeper in enumerate(seats_for_copies(nodes)):
-            agreement.put(f"copies/{number}", keeper)
-    return int(agreement.get(f"copies/{seat}"))
+            collectives.put(f"copies/{number}", keeper)
+    return int(collectives.get(f"copies/{seat}"))

@@ -17,7 +17,7 @@ from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 
 def load(
-    things: Mapping[str, Any],
+    objects: Mapping[str, Any],
     originals: Originals,
     step: int,
     tensors: Mapping[str, torch.Tensor],
@@ -25,7 +25,7 @@ def load(
     is_shared: bool,
 ) -> Extras:
     """The rank's own GPU must be current. No object may keep one of `tensors` that `is_shared`."""
-    builder = TensorBuilder(things, originals.by_place, may_keep_values=not is_shared)
+    builder = TensorBuilder(objects, originals.by_place, may_keep_values=not is_shared)
     has_strides = True
 
     def tensor_for(reference: Reference) -> Any:
@@ -33,35 +33,35 @@ def load(
         has_strides &= not reference.is_of_an_earlier_format
         return builder.build(reference, tensors.get(reference.name))
 
-    states, extras = unpickle(tensors[SKELETON], tensor_for, things, step)
-    set_states(things, states, extras, originals, has_strides=has_strides)
+    states, extras = unpickle(tensors[SKELETON], tensor_for, objects, step)
+    set_states(objects, states, extras, originals, has_strides=has_strides)
     generators.set_states(extras.generators)
     return extras
 
 
 def set_states(
-    things: Mapping[str, Any],
+    objects: Mapping[str, Any],
     states: Mapping[str, Any],
     extras: Extras,
     originals: Originals,
     *,
     has_strides: bool,
 ) -> None:
-    dicts = [states[name] for name, thing in things.items() if stateful.is_plain_dict(thing)]
+    dicts = [states[name] for name, obj in objects.items() if stateful.is_plain_dict(obj)]
     originals.fill(dicts, extras.originals)
-    for name, thing in things.items():
-        stateful.set_state(thing, states[name])
-        if optimizers.is_standard(thing):
-            if extras.parameter_kinds.get(name) == optimizers.parameter_kinds(thing):
-                optimizers.undo_casts(thing, states[name])
+    for name, obj in objects.items():
+        stateful.set_state(obj, states[name])
+        if optimizers.is_standard(obj):
+            if extras.parameter_kinds.get(name) == optimizers.parameter_kinds(obj):
+                optimizers.undo_casts(obj, states[name])
             if not has_strides:
-                optimizers.take_strides_of_parameters(thing, states[name])
+                optimizers.take_strides_of_parameters(obj, states[name])
 
 
 def unpickle(
     skeleton: torch.Tensor,
     tensor_for: Callable[[Reference], Any],
-    things: Mapping[str, Any],
+    objects: Mapping[str, Any],
     step: int,
 ) -> tuple[dict[str, Any], Extras]:
     """Return the objects' states by name, and the rest."""
@@ -76,7 +76,7 @@ def unpickle(
             extras = Extras(generator_states, originals={}, parameter_kinds={})
         case (states,):
             extras = Extras(*unpickler.load())
-    if missing := things.keys() - states.keys():
+    if missing := objects.keys() - states.keys():
         raise MismatchError(
             f"the state of step {step} has {', '.join(states)}, but no {missing.pop()}. "
             "Give restore() the names that it had then, or use another checkpoint_dir."

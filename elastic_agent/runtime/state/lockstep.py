@@ -9,16 +9,16 @@ import contextlib
 import torch.distributed as dist
 
 from elastic_agent.runtime.notice import notice
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 
 RULE = "Call commit() at every step, on every rank, with the same step."
 
 
 class Lockstep:
-    """Use it from the thread that has the `Agreement` at the time."""
+    """Use it from the thread that has the `StoreCollectives` at the time."""
 
-    def __init__(self, agreement: Agreement) -> None:
-        self._agreement, self._rank = agreement, agreement.rank
+    def __init__(self, collectives: StoreCollectives) -> None:
+        self._collectives, self._rank = collectives, collectives.rank
 
     def check_snapshot(self, number: int, step: int) -> bool:
         """Raise if another rank does not take this snapshot. Return whether this rank is first."""
@@ -37,7 +37,7 @@ class Lockstep:
 
     def forget(self, number: int) -> None:
         """Call this on one rank, once that snapshot is complete."""
-        self._agreement.delete(f"snapshot/{number}")
+        self._collectives.delete(f"snapshot/{number}")
 
     def check_end(self, snapshots: int, step: int, *, saves: bool, may_raise: bool) -> None:
         """Call this after the last commit, with the number of snapshots that this rank has taken.
@@ -56,7 +56,7 @@ class Lockstep:
                 notice(f"warning: {text}, so the last checkpoint is of an earlier step. {RULE}")
 
     def _first(self, number: int, step: int, *, has_ended: bool) -> tuple[int, int, bool]:
-        rank, step, has_ended = self._agreement.put_if_new(
+        rank, step, has_ended = self._collectives.put_if_new(
             f"snapshot/{number}", [self._rank, step, has_ended]
         )
         return rank, step, has_ended

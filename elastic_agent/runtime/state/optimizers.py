@@ -16,15 +16,15 @@ def parameter_kinds(optimizer: torch.optim.Optimizer) -> list[str]:
     return sorted(f"{dtype} on {device}" for dtype, device in kinds)
 
 
-def kinds_in(things: Mapping[str, Any]) -> dict[str, list[str]]:
-    return {name: parameter_kinds(thing) for name, thing in things.items() if is_standard(thing)}
+def kinds_in(objects: Mapping[str, Any]) -> dict[str, list[str]]:
+    return {name: parameter_kinds(obj) for name, obj in objects.items() if is_standard(obj)}
 
 
-def is_standard(thing: object) -> bool:
+def is_standard(obj: object) -> bool:
     """Whether it is an optimizer whose `state_dict` is torch's own, and so has its live tensors."""
     return (
-        isinstance(thing, torch.optim.Optimizer)
-        and type(thing).state_dict is torch.optim.Optimizer.state_dict
+        isinstance(obj, torch.optim.Optimizer)
+        and type(obj).state_dict is torch.optim.Optimizer.state_dict
     )
 
 

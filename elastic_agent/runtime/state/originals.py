@@ -26,26 +26,26 @@ _ATOMS = (int, float, complex, str, bytes, type(None), type, FunctionType, Modul
 
 
 class Originals:
-    def __init__(self, things: Mapping[str, Any]) -> None:
-        """Make this before the dicts among `things` are restored or changed."""
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        """Make this before the dicts among `objects` are restored or changed."""
         self.by_place: dict[Place, Any] = {}
         self.places: dict[int, Place] = {}  # by the objects' ids
         visited: dict[int, object] = {}
-        for name, thing in things.items():
-            if stateful.is_plain_dict(thing):
-                for key, value in _children(dict(thing)):
+        for name, obj in objects.items():
+            if stateful.is_plain_dict(obj):
+                for key, value in _children(dict(obj)):
                     self._add((name, key), value, visited)
 
     def keep_only(self, places: Collection[Place]) -> None:
         """Forget the others, so that what the script has dropped can be freed."""
-        self.by_place = {p: thing for p, thing in self.by_place.items() if p in places}
-        self.places = {id(thing): place for place, thing in self.by_place.items()}
+        self.by_place = {p: obj for p, obj in self.by_place.items() if p in places}
+        self.places = {id(obj): place for place, obj in self.by_place.items()}
 
     def outside_of(self, keys: Mapping[str, Iterable[object]]) -> "Originals":
         """Return those that are not under these keys, which are given for each dict."""
         left_out = {(name, repr(key)) for name in keys for key in keys[name]}
         rest = Originals({})
-        rest.by_place = {p: thing for p, thing in self.by_place.items() if p[:2] not in left_out}
+        rest.by_place = {p: obj for p, obj in self.by_place.items() if p[:2] not in left_out}
         return rest
 
     def fill(self, states: Iterable[dict[Any, Any]], copies: Mapping[Place, Any]) -> None:
@@ -59,21 +59,21 @@ class Originals:
         for state in states if targets else ():
             filler.visit(state)
 
-    def _add(self, place: Place, thing: object, visited: dict[int, object]) -> None:
-        if isinstance(thing, _ATOMS) or id(thing) in visited:
+    def _add(self, place: Place, obj: object, visited: dict[int, object]) -> None:
+        if isinstance(obj, _ATOMS) or id(obj) in visited:
             return
-        visited[id(thing)] = thing
-        if not _is_a_value(thing):
-            self.by_place[place], self.places[id(thing)] = thing, place
-        for key, value in _children(thing):
+        visited[id(obj)] = obj
+        if not _is_a_value(obj):
+            self.by_place[place], self.places[id(obj)] = obj, place
+        for key, value in _children(obj):
             self._add((*place, key), value, visited)
 
 
-def parameters_by_place(things: Mapping[str, Any]) -> dict[Place, torch.Tensor]:
+def parameters_by_place(objects: Mapping[str, Any]) -> dict[Place, torch.Tensor]:
     """The modules' parameters keep their identity too, even if a dict gets one only later."""
     return {
         (name, key): parameter
-        for name, module in stateful.modules_among(things).items()
+        for name, module in stateful.modules_among(objects).items()
         for key, parameter in module.named_parameters()
     }
 
@@ -131,40 +131,40 @@ def _set_children(target: Any, copy: Any, children: list[Any]) -> None:
             object.__setattr__(target, name, value)
 
 
-def _is_a_value(thing: object) -> bool:
+def _is_a_value(obj: object) -> bool:
     """What is hashed by its contents, such as a tuple or a path, is not to be changed."""
-    return type(thing).__hash__ not in (None, object.__hash__, torch.Tensor.__hash__)
+    return type(obj).__hash__ not in (None, object.__hash__, torch.Tensor.__hash__)
 
 
-def _is_open(thing: object) -> bool:
+def _is_open(obj: object) -> bool:
     """Whether its state is its items or its attributes, which can be filled one by one."""
-    if isinstance(thing, dict | list | deque | tuple):
+    if isinstance(obj, dict | list | deque | tuple):
         return True
-    is_closed = stateful.is_stateful(thing) or hasattr(thing, "__setstate__")
-    return not is_closed and not isinstance(thing, set) and bool(_attributes(thing))
+    is_closed = stateful.is_stateful(obj) or hasattr(obj, "__setstate__")
+    return not is_closed and not isinstance(obj, set) and bool(_attributes(obj))
 
 
-def _children(thing: Any) -> Iterator[tuple[str | int, Any]]:
-    if isinstance(thing, dict):
-        for index, (key, value) in enumerate(thing.items()):
+def _children(obj: Any) -> Iterator[tuple[str | int, Any]]:
+    if isinstance(obj, dict):
+        for index, (key, value) in enumerate(obj.items()):
             # Another key's text may have an address, which differs in the next process.
             yield repr(key) if isinstance(key, str | int) else index, value
-    elif isinstance(thing, list | deque | tuple):
-        yield from enumerate(thing)
-    elif _is_open(thing):
-        yield from _attributes(thing).items()
+    elif isinstance(obj, list | deque | tuple):
+        yield from enumerate(obj)
+    elif _is_open(obj):
+        yield from _attributes(obj).items()
 
 
-def _attributes(thing: object) -> dict[str, Any]:
-    slots = vars(copyreg)["_slotnames"](type(thing))
-    in_slots = {name: getattr(thing, name) for name in slots if hasattr(thing, name)}
-    return {**getattr(thing, "__dict__", {}), **in_slots}
+def _attributes(obj: object) -> dict[str, Any]:
+    slots = vars(copyreg)["_slotnames"](type(obj))
+    in_slots = {name: getattr(obj, name) for name in slots if hasattr(obj, name)}
+    return {**getattr(obj, "__dict__", {}), **in_slots}
 
 
-def _is_pickled_as_it_is(thing: object) -> bool:
+def _is_pickled_as_it_is(obj: object) -> bool:
     """False if its class may leave attributes out of a pickle on purpose."""
     methods = ("__getstate__", "__reduce__", "__reduce_ex__")
-    return all(getattr(type(thing), m, None) is getattr(object, m, None) for m in methods)
+    return all(getattr(type(obj), m, None) is getattr(object, m, None) for m in methods)
 
 
 def _fill_whole(target: Any, copy: Any) -> Any:

@@ -21,7 +21,7 @@ from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import is_this_run, run_id
 from elastic_agent.runtime.snapshot_server.client import Attachment
 from elastic_agent.runtime.state.disk_access import DiskAccess
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import in_thread
 
 CATCH_UP_EVERY = 1.0  # seconds
@@ -41,16 +41,18 @@ class Ownership:
         self._is_released = threading.Event()
         self.launches: list[dict[str, Any]] = []  # the earliest first
 
-    def acquire(self, attachment: Attachment, agreement: Agreement, disk: DiskAccess) -> None:
+    def acquire(
+        self, attachment: Attachment, collectives: StoreCollectives, disk: DiskAccess
+    ) -> None:
         """Call this on every rank. It raises on all of them if the folder is not for this job."""
         self._undone_steps = attachment.resume_rules["undone_steps"]
-        if agreement.rank == 0:
+        if collectives.rank == 0:
             atexit.register(self.release)
-            agreement.put("refusal", disk.attempt(self._look, self.folder) or "")
-        if refusal := agreement.get("refusal"):
+            collectives.put("refusal", disk.attempt(self._look, self.folder) or "")
+        if refusal := collectives.get("refusal"):
             raise MismatchError(refusal)
-        if agreement.rank in (0, agreement.size - 1):  # One node may be lost.
-            attachment.holder.keep_claim(self._claims, self._owner)
+        if collectives.rank in (0, collectives.size - 1):  # One node may be lost.
+            attachment.snapshot_server.keep_claim(self._claims, self._owner)
 
     def catch_up(self, folder: Folder, writer: str) -> Future[None]:
         """Call this on rank 0 if the restore could not take `folder` over.

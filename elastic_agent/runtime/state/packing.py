@@ -70,36 +70,36 @@ class Packed:
 class Packer:
     """Packs one `State`'s snapshots. Make it before the objects are restored."""
 
-    def __init__(self, things: Mapping[str, Any]) -> None:
-        self.originals = Originals(things)
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self.originals = Originals(objects)
         self.hyperparameters: dict[str, Any] | None = None  # for the `Extras`
         self._defined_in_main = set(vars(sys.modules["__main__"]))
         self.buffer_names = {
             f"{name}.{key}"
-            for name, module in stateful.modules_among(things).items()
+            for name, module in stateful.modules_among(objects).items()
             for key, _ in module.named_buffers(remove_duplicate=False)
         }
         self._checked: set[object] = set()  # classes and functions
         self._shard_starts: dict[object, list[int]] = {}
         self._meshes: dict[int, tuple[Any, tuple[str, bytes]]] = {}  # by id
 
-    def pack(self, things: Mapping[str, Any]) -> Packed:
+    def pack(self, objects: Mapping[str, Any]) -> Packed:
         """Raise `TypeError` for what could not be restored. The rank's own GPU must be current."""
         # Modules come first, so that a view of a parameter is restored as a view of the live one.
-        names = [*stateful.modules_among(things), *things]
-        states = {name: stateful.state_of(things[name]) for name in dict.fromkeys(names)}
+        names = [*stateful.modules_among(objects), *objects]
+        states = {name: stateful.state_of(objects[name]) for name in dict.fromkeys(names)}
         try:
-            pickler = self._pickle(things, states)
+            pickler = self._pickle(objects, states)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
             raise TypeError(
-                f"{self._culprit(things, states)} holds something that cannot be restored: "
+                f"{self._culprit(objects, states)} holds something that cannot be restored: "
                 f"{last_line(error).rstrip('.')}. Leave that out of its state, or make it "
                 "picklable."
             ) from error
         states_size, state_names = pickler.file.tell(), list(pickler.tensors)
         found = dict(pickler.originals)
         self.originals.keep_only({*found, *pickler.filled_directly})
-        kinds = optimizers.kinds_in(things)
+        kinds = optimizers.kinds_in(objects)
         pickler.dump(tuple(Extras(generators.get_states(), found, kinds, self.hyperparameters)))
         pickler.add(SKELETON, torch.frombuffer(pickler.file.getbuffer(), dtype=torch.uint8))
         return Packed(pickler.tensors, pickler.entries, states_size, state_names)
@@ -116,8 +116,8 @@ class Packer:
             self._meshes[id(mesh)] = mesh, (sharding.digest_of_ranks(mesh), pickle.dumps(mesh))
         return self._meshes[id(mesh)][1]
 
-    def _pickle(self, things: Mapping[str, Any], states: dict[str, Any]) -> "_Pickler":
-        pickler = _Pickler(self, things, states)
+    def _pickle(self, objects: Mapping[str, Any], states: dict[str, Any]) -> "_Pickler":
+        pickler = _Pickler(self, objects, states)
         pickler.dump((states,))
         if new := pickler.definitions - self._checked:
             self._check_that_it_unpickles(pickler, new)
@@ -145,17 +145,17 @@ class Packer:
             except Exception as error:
                 raise TypeError(f"it is pickled, but unpickling raises {error!r}") from error
 
-    def _culprit(self, things: Mapping[str, Any], states: dict[str, Any]) -> str:
+    def _culprit(self, objects: Mapping[str, Any], states: dict[str, Any]) -> str:
         for name, state in states.items():
             try:
-                self._pickle(things, {name: state})
+                self._pickle(objects, {name: state})
             except Exception:
                 return name
         return "the state"
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, packer: Packer, things: Mapping[str, Any], states: dict[str, Any]) -> None:
+    def __init__(self, packer: Packer, objects: Mapping[str, Any], states: dict[str, Any]) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file)
         self.tensors: dict[str, torch.Tensor] = {}
@@ -164,28 +164,28 @@ class _Pickler(pickle.Pickler):
         self.definitions: set[object] = set()  # the classes and functions that are pickled by name
         self.originals: dict[Place, Any] = {}
         self.filled_directly: set[Place] = set()  # the originals that are dense tensors
-        self._packer, self._things, self._places = packer, things, packer.originals.places
+        self._packer, self._objects, self._places = packer, objects, packer.originals.places
         self._paths = {id(tensor): path for path, tensor in stateful.named_tensors(states)}
         self._first_names: dict[object, str] = {}  # of each tensor by its id, and of each storage
         self._wrapped: dict[int, _Fields] = {}  # inner tensors that are stored already, as shards
 
-    def persistent_id(self, thing: Any) -> object:
-        """Return the fields of a `Reference`, or None to have `thing` pickled."""
-        if type(thing) in _SCALARS:
+    def persistent_id(self, obj: Any) -> object:
+        """Return the fields of a `Reference`, or None to have `obj` pickled."""
+        if type(obj) in _SCALARS:
             return None
-        if id(thing) in self._wrapped:
-            return self._wrapped.pop(id(thing))
-        place = self._places.get(id(thing))
-        if isinstance(thing, torch.Tensor) and (is_dense(thing) or sharding.is_dtensor(thing)):
+        if id(obj) in self._wrapped:
+            return self._wrapped.pop(id(obj))
+        place = self._places.get(id(obj))
+        if isinstance(obj, torch.Tensor) and (is_dense(obj) or sharding.is_dtensor(obj)):
             if place:
                 self.filled_directly.add(place)
-            return self._refer_to_tensor(thing, place)
-        if isinstance(thing, _STORAGES):
-            return self._refer_to_storage(thing)
+            return self._refer_to_tensor(obj, place)
+        if isinstance(obj, _STORAGES):
+            return self._refer_to_storage(obj)
         if place:
-            self.originals[place] = thing
-        if isinstance(thing, (type, FunctionType)):
-            self.definitions.add(thing)
+            self.originals[place] = obj
+        if isinstance(obj, (type, FunctionType)):
+            self.definitions.add(obj)
         return None
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
@@ -245,16 +245,16 @@ class _Pickler(pickle.Pickler):
         first = self._first_names.setdefault(address, name) if layout[2] else name
         return {"layout": layout, "storage": first}
 
-    def _name_for(self, thing: object) -> str:
-        name = self._paths.get(id(thing), "tensor")
+    def _name_for(self, obj: object) -> str:
+        name = self._paths.get(id(obj), "tensor")
         if name in self.referenced or name == SKELETON:
             name = f"{name}#{len(self.referenced)}"
-        self.referenced[name] = thing
+        self.referenced[name] = obj
         return name
 
     @cached_property
     def _parameter_places(self) -> dict[int, Place]:
-        return {id(p): place for place, p in parameters_by_place(self._things).items()}
+        return {id(p): place for place, p in parameters_by_place(self._objects).items()}
 
 
 def _wrapped_values(subclass: Any) -> torch.Tensor | None:

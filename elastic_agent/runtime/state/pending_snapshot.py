@@ -11,7 +11,7 @@ from elastic_agent.runtime.state.devices import copy_to_host
 from elastic_agent.runtime.state.packing import Packed
 
 
-class Draft:
+class PendingSnapshot:
     """A snapshot in the making."""
 
     def __init__(self, packed: Packed) -> None:

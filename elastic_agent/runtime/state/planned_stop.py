@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from elastic_agent.runtime.errors import Cancelled
 from elastic_agent.runtime.snapshot_server.messages import receive, send
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import in_thread
 
 # A rank that has not named a commit by then is dead or frozen.
@@ -21,12 +21,12 @@ AGREEMENT_WAIT = timedelta(seconds=5)
 
 class PlannedStop:
     def __init__(
-        self, orders: socket.socket, agreement: Agreement, patience: Callable[[], float]
+        self, orders: socket.socket, collectives: StoreCollectives, timeout: Callable[[], float]
     ) -> None:
-        """`patience` gives the seconds for which the next commit is worth waiting for."""
-        self._orders, self._patience = orders, patience
-        self._connect = agreement.clone
-        self._agreement: Agreement | None = None
+        """`timeout` gives the seconds for which the next commit is worth waiting for."""
+        self._orders, self._timeout = orders, timeout
+        self._connect = collectives.clone
+        self._collectives: StoreCollectives | None = None
         self._changed = threading.Condition()
         self._commits = 0
         self._is_agreeing = self._is_released = False
@@ -56,8 +56,8 @@ class PlannedStop:
 
     def close(self) -> None:
         self.cut_off()
-        if self._agreement:
-            self._agreement.cancel()
+        if self._collectives:
+            self._collectives.cancel()
         futures.wait([self._listening], timeout=1)
 
     def _listen(self) -> None:
@@ -71,19 +71,19 @@ class PlannedStop:
             self._release()
 
     def _take_last_snapshot(self, seconds: float) -> None:
-        self._agreement = agreement = self._connect()
-        agreement.timeout, agreement.cancels_at_timeout = AGREEMENT_WAIT, True
+        self._collectives = collectives = self._connect()
+        collectives.timeout, collectives.cancels_at_timeout = AGREEMENT_WAIT, True
         with self._changed:
             self._is_agreeing, proposal = True, self._commits + 1
         try:
-            [self._at] = agreement.maximum("stop", [proposal])
+            [self._at] = collectives.maximum("stop", [proposal])
         finally:
             with self._changed:
                 self._is_agreeing = False
                 self._changed.notify_all()
         with self._changed:
-            patience = min(seconds, self._patience())
-            self._changed.wait_for(lambda: self._snapshot or self._is_released, patience)
+            timeout = min(seconds, self._timeout())
+            self._changed.wait_for(lambda: self._snapshot or self._is_released, timeout)
         if self._snapshot:
             futures.wait([self._snapshot], seconds)
 

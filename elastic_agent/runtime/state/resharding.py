@@ -26,66 +26,66 @@ class Resharded:
     """Making one reads all that this rank needs, and changes no object yet."""
 
     def __init__(
-        self, checkpoint: Checkpoint, step: int, things: Mapping[str, Any], reset: Collection[str]
+        self, checkpoint: Checkpoint, step: int, objects: Mapping[str, Any], reset: Collection[str]
     ) -> None:
-        self._checkpoint, self._things, self._first = checkpoint, things, checkpoint.part(0)
+        self._checkpoint, self._objects, self._first = checkpoint, objects, checkpoint.part(0)
         self.size, self._step = checkpoint.size, step
         self._tensors = merge(checkpoint)
-        self._meshes = sharding.Meshes(things)
+        self._meshes = sharding.Meshes(objects)
         self._live = dict(
-            stateful.named_tensors({n: stateful.state_of(t) for n, t in things.items()})
+            stateful.named_tensors({n: stateful.state_of(t) for n, t in objects.items()})
         )
         self._differing = {
             name: differing_keys(checkpoint, self._tensors, name) for name in self._first.outline
         }
         # All ranks may have counted the same batches, which were other samples than they are now.
-        self._differing |= {name: [""] for name, thing in things.items() if is_a_loader(thing)}
+        self._differing |= {name: [""] for name, obj in objects.items() if is_a_loader(obj)}
         self._refuse_unless_shards_can_be_joined()
         refuse_to_reset(self.size, list(self._must_be_named()), reset)
         self._skeleton = self._first.read(SKELETON)
         # By name: this rank's values of each tensor, and the fields that its reference has now.
         self._cuts: dict[str, tuple[torch.Tensor, dict[str, Any]]] = {}
-        self.extras = unpickle(self._skeleton, self._read, things, step)[1]
+        self.extras = unpickle(self._skeleton, self._read, objects, step)[1]
 
     def load(self, originals: Originals) -> list[str]:
         """Return what was each rank's own, and so is reset."""
         originals = originals.outside_of(self._differing)
-        builder = TensorBuilder(self._things, originals.by_place, may_keep_values=True)
+        builder = TensorBuilder(self._objects, originals.by_place, may_keep_values=True)
 
         def tensor_for(reference: Reference) -> Any:
             values, fields = self._cuts[reference.name]
             return builder.build(replace(reference, **fields), values)
 
-        states, extras = unpickle(self._skeleton, tensor_for, self._things, self._step)
-        reset, things = ["the global random generators"], dict(self._things)
-        for name, thing in self._things.items():
+        states, extras = unpickle(self._skeleton, tensor_for, self._objects, self._step)
+        reset, objects = ["the global random generators"], dict(self._objects)
+        for name, obj in self._objects.items():
             state, differing = states[name], self._differing[name]
-            if isinstance(thing, torch.nn.Module | torch.optim.Optimizer):
+            if isinstance(obj, torch.nn.Module | torch.optim.Optimizer):
                 reset += [f"{name}.{key} (to rank 0's)" for key in differing]
-            elif stateful.is_plain_dict(thing):
+            elif stateful.is_plain_dict(obj):
                 states[name] = {key: value for key, value in state.items() if key not in differing}
-                states[name] |= {key: thing[key] for key in differing if key in thing}
+                states[name] |= {key: obj[key] for key in differing if key in obj}
                 reset += [f"{name}[{key!r}]" for key in differing]
             elif differing:
                 reset.append(name)
-                del things[name]
-        set_states(things, states, extras, originals, has_strides=False)
+                del objects[name]
+        set_states(objects, states, extras, originals, has_strides=False)
         return reset
 
     def _must_be_named(self) -> Iterator[str]:
-        for name, thing in self._things.items():
+        for name, obj in self._objects.items():
             differing = self._differing.get(name, ())
-            if stateful.is_plain_dict(thing):
-                keys = (key for key in differing if not generators.is_generator(thing.get(key)))
+            if stateful.is_plain_dict(obj):
+                keys = (key for key in differing if not generators.is_generator(obj.get(key)))
                 yield from (f"{name}.{key}" for key in keys)
-            elif differing and not isinstance(thing, torch.nn.Module | torch.Generator):
+            elif differing and not isinstance(obj, torch.nn.Module | torch.Generator):
                 yield name
 
     def _refuse_unless_shards_can_be_joined(self) -> None:
-        for name, thing in self._things.items():
-            essential = {"state"} if isinstance(thing, torch.optim.Optimizer) else set()
-            if isinstance(thing, torch.nn.Module):
-                essential = {key for key, _ in thing.named_parameters(remove_duplicate=False)}
+        for name, obj in self._objects.items():
+            essential = {"state"} if isinstance(obj, torch.optim.Optimizer) else set()
+            if isinstance(obj, torch.nn.Module):
+                essential = {key for key, _ in obj.named_parameters(remove_duplicate=False)}
             if keys := [key for key in self._differing.get(name, ()) if key in essential]:
                 size = self._checkpoint.size
                 raise MismatchError(
@@ -138,5 +138,5 @@ class Resharded:
         # A new optimizer has no state yet. What has a parameter's shape is sharded as that is.
         match self._first.paths.get(name):
             case (str(owner), "state", str(index), *rest) if index.isdigit() and rest != ["step"]:
-                groups = getattr(self._things.get(owner), "param_groups", ())
+                groups = getattr(self._objects.get(owner), "param_groups", ())
                 yield from [p for group in groups for p in group["params"]][int(index) :][:1]

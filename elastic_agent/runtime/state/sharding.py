@@ -68,8 +68,8 @@ def from_shard(local: torch.Tensor, mesh: Any, sharding: tuple[Any, ...]) -> tor
 class Meshes:
     """This round's device meshes. The objects are asked for them only as far as is needed."""
 
-    def __init__(self, things: Mapping[str, Any]) -> None:
-        self._unasked = sorted(things.values(), key=lambda t: isinstance(t, torch.nn.Module))
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._unasked = sorted(objects.values(), key=lambda t: isinstance(t, torch.nn.Module))
         self._found: dict[int, Any] = {}
         self._matches: dict[object, Any] = {}
 
@@ -97,9 +97,9 @@ class Meshes:
     def _all(self) -> Iterator[Any]:
         yield from list(self._found.values())
         while self._unasked:
-            thing = self._unasked.pop()
-            is_optimizer = isinstance(thing, torch.optim.Optimizer)
-            held = thing.param_groups if is_optimizer else stateful.state_of(thing)
+            obj = self._unasked.pop()
+            is_optimizer = isinstance(obj, torch.optim.Optimizer)
+            held = obj.param_groups if is_optimizer else stateful.state_of(obj)
             meshes = (t.device_mesh for _, t in stateful.named_tensors(held) if is_dtensor(t))
             new = {id(mesh): mesh for mesh in meshes}
             self._found |= new

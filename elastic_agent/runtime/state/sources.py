@@ -28,7 +28,7 @@ from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.resharding import Resharded
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _LONGEST_LIST = 500  # characters
 
@@ -37,7 +37,7 @@ _LONGEST_LIST = 500  # characters
 ReadResized = Callable[[Checkpoint, int], Any]
 
 
-class Foreign(NamedTuple):
+class FrameworkCheckpoint(NamedTuple):
     """A checkpoint that a framework has saved in its own format, and loads by itself."""
 
     step: int
@@ -58,7 +58,7 @@ class Restored:
 
 @dataclass
 class Found:
-    """A step that is read, and not loaded yet. It has `tensors`, `resized`, `foreign` or nothing.
+    """A step that is read but not loaded: `tensors`, `resized`, `framework_checkpoint` or none.
 
     Tensors from memory are the snapshot's own, so drop this before the next one is taken.
     """
@@ -69,7 +69,7 @@ class Found:
     # work them out, and cannot for every mesh.
     origin: Snapshot | Part | None = None
     resized: Any = None  # what `ReadResized` has returned
-    foreign: Foreign | None = None
+    framework_checkpoint: FrameworkCheckpoint | None = None
     saved_by: str | None = None  # the run, if it is from the disk
 
 
@@ -89,7 +89,7 @@ class Sources:
         self,
         attachment: Attachment,
         folder: Folder | None,
-        agreement: Agreement,
+        collectives: StoreCollectives,
         ownership: Ownership | None,
         disk: DiskAccess,
         in_memory: str | None,
@@ -100,63 +100,75 @@ class Sources:
             in_memory: The newest version that every rank can have from memory.
             unreadable: Why there may be more on disk than is found, if that is known.
         """
-        self._attachment, self._folder, self._agreement = attachment, folder, agreement
+        self._attachment, self._folder, self._collectives = attachment, folder, collectives
         self._ownership, self._disk, self._in_memory = ownership, disk, in_memory
         self._on_disk: list[Saved] = []
         restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
-        self._writer = writer_name(agreement.name, run_id(), restarts)
+        self._writer = writer_name(collectives.name, run_id(), restarts)
         self._writers = [self._writer]
         self._unreadable = unreadable
 
     def restore(
         self,
-        things: Mapping[str, Any],
+        objects: Mapping[str, Any],
         originals: Originals,
         hyperparameters: Hyperparameters,
         may_be_reset: Collection[str],
     ) -> Restored:
-        found = self.find(partial(Resharded, things=things, reset=may_be_reset))
+        found = self.find(partial(Resharded, objects=objects, reset=may_be_reset))
         restored = found.restored
         if found.resized:
             reset = textwrap.shorten(", ".join(found.resized.load(originals)), _LONGEST_LIST)
-            hyperparameters.settle(found.resized.extras.hyperparameters, things)
+            hyperparameters.settle(found.resized.extras.hyperparameters, objects)
             ranks = "1 rank" if found.resized.size == 1 else f"{found.resized.size} ranks"
             self._say(
                 f"step {restored.step} was saved by {ranks}, and this job has "
-                f"{self._agreement.size}. What was each rank's own is reset: {reset}."
+                f"{self._collectives.size}. What was each rank's own is reset: {reset}."
             )
         elif found.tensors:
             is_shared = restored.version is not None
-            extras = load(things, originals, restored.step, found.tensors, is_shared=is_shared)
-            hyperparameters.settle(extras.hyperparameters, things)
+            extras = load(objects, originals, restored.step, found.tensors, is_shared=is_shared)
+            hyperparameters.settle(extras.hyperparameters, objects)
         self.report(found)
         return restored
 
-    def find(self, read_resized: ReadResized, foreign: Foreign | None = None) -> Found:
+    def find(
+        self, read_resized: ReadResized, framework_checkpoint: FrameworkCheckpoint | None = None
+    ) -> Found:
         version = self._in_memory
         newest = step_of(version) if version else -1
         # At the same step ours is the better, as it has every rank's random generators.
-        if foreign and version and (foreign.lacks or foreign.step <= newest):
-            foreign = None
-        newest = foreign.step - 1 if foreign else newest
+        if (
+            framework_checkpoint
+            and version
+            and (framework_checkpoint.lacks or framework_checkpoint.step <= newest)
+        ):
+            framework_checkpoint = None
+        newest = framework_checkpoint.step - 1 if framework_checkpoint else newest
         if self._folder:
             self._survey(self._folder)
             for one in (one for one in self._on_disk if one.step > newest):
                 if found := self._read_from_disk(one, read_resized):
                     return found
         saved = max((one.step for one in self._on_disk if one.step <= newest), default=0)
-        if foreign:
+        if framework_checkpoint:
             return Found(
-                Restored(foreign.step, None, saved, self._writers, source=foreign.path),
-                foreign=foreign,
-                saved_by=foreign.run,
+                Restored(
+                    framework_checkpoint.step,
+                    None,
+                    saved,
+                    self._writers,
+                    source=framework_checkpoint.path,
+                ),
+                framework_checkpoint=framework_checkpoint,
+                saved_by=framework_checkpoint.run,
             )
         if not version:
             self._refuse_to_start_afresh()
             return Found(Restored(writers=self._writers))
 
         attachment = self._attachment
-        attachment.holder.fetch(version)
+        attachment.snapshot_server.fetch(version)
         snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
         [label] = snapshot.sources.values()
@@ -165,7 +177,7 @@ class Sources:
 
     def report(self, found: Found, asked: str | bool | None = None) -> None:
         """Tell the user and the folder what the run goes on from. `asked` is the script's wish."""
-        if self._ownership and self._agreement.rank == 0:
+        if self._ownership and self._collectives.rank == 0:
             began_from = found.saved_by
             if found.restored.version:  # An earlier round has begun, and could not note that.
                 began_from = next((one.run for one in self._on_disk if one.run != run_id()), None)
@@ -188,10 +200,10 @@ class Sources:
 
     def _survey(self, folder: Folder) -> None:
         """List the checkpoints, and raise on a node that cannot see what the others do."""
-        agreement = self._agreement
-        if agreement.rank == 0:
-            agreement.put("on disk", self._take_over(folder))
-        survey = _Survey(*agreement.get("on disk"))
+        collectives = self._collectives
+        if collectives.rank == 0:
+            collectives.put("on disk", self._take_over(folder))
+        survey = _Survey(*collectives.get("on disk"))
         self._on_disk = [Saved(step, folder.path / n, run) for step, n, run in survey.checkpoints]
         self._writers.append(survey.writer)
         if survey.unmade:
@@ -200,7 +212,7 @@ class Sources:
                 f"checkpoint_dir {folder.path} cannot be made: {survey.unmade}. "
                 "Give a folder that every rank can write to."
             )
-        if agreement.size > 1 and survey.is_listed:
+        if collectives.size > 1 and survey.is_listed:
             self._compare_views(folder)
 
     def _take_over(self, folder: Folder) -> _Survey:
@@ -239,7 +251,7 @@ class Sources:
 
     def _compare_views(self, folder: Folder) -> None:
         """A rank whose look has failed shows nothing about its node's mounts."""
-        agreement, size = self._agreement, self._agreement.size
+        collectives, size = self._collectives, self._collectives.size
 
         def look() -> dict[str, bool]:
             # Either of the first two shows that some round's nodes all had this very folder.
@@ -249,47 +261,49 @@ class Sources:
 
         view = self._disk.attempt(look, folder.path)
         view = view or {"known": False, "unknown": False, "current": False}
-        counts = agreement.counts("folder", view)
+        counts = collectives.counts("folder", view)
         if counts["unknown"] and counts["known"] >= size / 2:
             if view["unknown"]:
                 raise UnfitNodeError(
                     f"this node cannot see checkpoint_dir {folder.path}, which the job's other "
                     "nodes share. Mount it here."
                 )
-            agreement.barrier("never met")  # The round ends with that node's error.
+            collectives.barrier("never met")  # The round ends with that node's error.
         elif counts["unknown"] and counts["known"]:
             text = f"only {counts['known']} of {size} ranks can see what is in {folder.path}"
             self._say(f"warning: {text}.")
             self._on_disk = []
             self._unreadable = StateLostError(f"{text}. Mount it on every node.")
-        elif counts["current"] == size and agreement.rank == 0:
+        elif counts["current"] == size and collectives.rank == 0:
             self._disk.attempt(folder.mark_as_shared, folder.path)
 
     def _read_from_disk(self, saved: Saved, read_resized: ReadResized) -> Found | None:
         """Return None if any rank's part is damaged, or is unreadable and memory can serve."""
-        agreement, path, found = self._agreement, saved.path, None
+        collectives, path, found = self._collectives, saved.path, None
         try:
             if not self._disk.has_failed:
                 found = self._disk.retrying(partial(self._read, saved, read_resized))
         except DamageError as error:
-            notice(f"warning: {path} is torn on rank {agreement.rank}, and is passed over: {error}")
+            notice(
+                f"warning: {path} is torn on rank {collectives.rank}, and is passed over: {error}"
+            )
             mark_as_damaged(path)
         except Exception as error:
             if not system_failure(error):
                 raise
-            self._disk.fail(f"{path} on rank {agreement.rank}", error)
-        is_whole = agreement.intersection(f"load/{path.name}", ["whole"] if found else [])
+            self._disk.fail(f"{path} on rank {collectives.rank}", error)
+        is_whole = collectives.intersection(f"load/{path.name}", ["whole"] if found else [])
         return found if is_whole else None
 
     def _read(self, saved: Saved, read_resized: ReadResized) -> Found:
         step, path, run = saved
         restored = Restored(step, None, step, self._writers, source=str(path.parent))
         checkpoint = Checkpoint(path)
-        if self._agreement.rank == 0:
+        if self._collectives.rank == 0:
             checkpoint.check_metadata()
-        if checkpoint.size != self._agreement.size:
+        if checkpoint.size != self._collectives.size:
             return Found(restored, resized=read_resized(checkpoint, step), saved_by=run)
-        part = checkpoint.part(self._agreement.rank)
+        part = checkpoint.part(self._collectives.rank)
         return Found(restored, part.read_all(), part, saved_by=run)
 
     def _refuse_to_start_afresh(self) -> None:
@@ -316,5 +330,5 @@ class Sources:
             )
 
     def _say(self, text: str) -> None:
-        if self._agreement.rank == 0:
+        if self._collectives.rank == 0:
             notice(text)

@@ -32,7 +32,7 @@ from elastic_agent.runtime.state.sources import Restored, Sources
 from elastic_agent.runtime.state.stoppages import Refusals
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.state.wrappers import unwrapped
-from elastic_agent.runtime.store_collectives import NO_LIMIT, Agreement
+from elastic_agent.runtime.store_collectives import NO_LIMIT, StoreCollectives
 
 # Under another launcher, how long a rank that exits waits for the others to join the last save.
 EXIT_WAIT = 10.0
@@ -94,7 +94,7 @@ class State:
         self._ownership = Ownership(self._folder.path) if self._folder else None
         self._disk = DiskAccess()
         self._in_memory: str | None = None  # the version to restore, unless the disk is ahead
-        self._agreement: Agreement | None = None
+        self._collectives: StoreCollectives | None = None
         self._attachment: Attachment | None = None
         self._committer: Committer | None = None
         self._checker: ResumeChecker | None = None
@@ -119,9 +119,9 @@ class State:
         place, as are the tensors and containers in it. The global random generators of Python,
         NumPy and torch are restored too.
         """
-        objects = {name: unwrapped(thing) for name, thing in objects.items()}
-        for name, thing in objects.items():
-            stateful.check(name, thing)
+        objects = {name: unwrapped(obj) for name, obj in objects.items()}
+        for name, obj in objects.items():
+            stateful.check(name, obj)
         if self._has_restored:
             raise RuntimeError("restore() has been called already. Give it all objects at once.")
         self._open_up()
@@ -224,35 +224,35 @@ class State:
         return restored.step
 
     def _make_checker(self, objects: Mapping[str, Any], restored: Restored) -> None:
-        if isinstance(self._attachment, AgentAttachment) and self._agreement:
+        if isinstance(self._attachment, AgentAttachment) and self._collectives:
             self._checker = ResumeChecker(
                 objects,
                 self._attachment,
-                self._agreement,
+                self._collectives,
                 restored,
                 may_be_garbage=lambda: self._is_aborted() or has_nccl_failed(),
                 advice=self._advice_if_inexact,
             )
 
-    def _connect(self) -> tuple[Attachment, Agreement]:
-        self._agreement = Agreement.for_default_group()
-        self._attachment = attach(self._agreement.timeout.total_seconds())
+    def _connect(self) -> tuple[Attachment, StoreCollectives]:
+        self._collectives = StoreCollectives.for_default_group()
+        self._attachment = attach(self._collectives.timeout.total_seconds())
         self._check()  # An abort that came before the attachment existed has not cut it off.
         is_update = bool(self._attachment.resume_rules["version"])
         self._hyperparameters = Hyperparameters(self._settings.hyperparameters, is_update=is_update)
         # Memory comes first, as it decides how long the disk is worth waiting for.
-        self._in_memory = newest_in_memory(self._attachment, self._agreement)
+        self._in_memory = newest_in_memory(self._attachment, self._collectives)
         self._disk.is_optional = self._in_memory is not None
         if self._ownership:
-            self._ownership.acquire(self._attachment, self._agreement, self._disk)
-        return self._attachment, self._agreement
+            self._ownership.acquire(self._attachment, self._collectives, self._disk)
+        return self._attachment, self._collectives
 
     def _sources(self, unreadable: Exception | None = None) -> Sources:
-        assert self._attachment and self._agreement
+        assert self._attachment and self._collectives
         return Sources(
             self._attachment,
             self._folder,
-            self._agreement,
+            self._collectives,
             self._ownership,
             self._disk,
             self._in_memory,
@@ -260,14 +260,14 @@ class State:
         )
 
     def _start(self, objects: Mapping[str, Any], restored: Restored) -> None:
-        assert self._attachment and self._agreement
-        self._prepare_saves(self._attachment, self._agreement, restored)
+        assert self._attachment and self._collectives
+        self._prepare_saves(self._attachment, self._collectives, restored)
         self._committer = Committer(
             objects,
             self._packer,
             self._settings,
             self._attachment,
-            self._agreement,
+            self._collectives,
             restored,
             gpu=self._gpu,
             weights=WeightWatch(objects if self._folder and self._takes_a_last_snapshot else {}),
@@ -277,14 +277,14 @@ class State:
         self._committer.start()
 
     def _prepare_saves(
-        self, attachment: Attachment, agreement: Agreement, restored: Restored
+        self, attachment: Attachment, collectives: StoreCollectives, restored: Restored
     ) -> None:
         if self._folder is None:
             return
-        store: Any = agreement.where
+        store: Any = collectives.where
         if attachment.is_the_agents:  # The agent's store is the one that outlives the workers.
             address = [os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])]
-            store = address if agreement.size > 1 else None
+            store = address if collectives.size > 1 else None
         order = SaveOrder(
             folder=str(self._folder.path),
             keep=self._settings.keep,
@@ -292,14 +292,14 @@ class State:
             run=run_id(),
             saved=restored.saved,
             store=store,
-            session=f"{agreement.name}-saves",
-            rank=agreement.rank,
-            size=agreement.size,
+            session=f"{collectives.name}-saves",
+            rank=collectives.rank,
+            size=collectives.size,
             only_in_a_stop=self._saves_only_in_a_stop,
         )
-        attachment.holder.prepare_saves(list(order))
+        attachment.snapshot_server.prepare_saves(list(order))
         if restored.version is None:  # A restart from memory does it later, beside the training.
-            attachment.holder.load_saver(True)
+            attachment.snapshot_server.load_saver(True)
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -327,7 +327,7 @@ class State:
             if self._folder and takes_a_snapshot and self._takes_a_last_snapshot:
                 self._committer.take_last(at_exit=False)
             self._check()
-            if problem := self._attachment.holder.save_last(False, None):
+            if problem := self._attachment.snapshot_server.save_last(False, None):
                 raise SaveError(f"the last save has failed: {problem}")
 
     def _wait_for_the_others(self) -> None:
@@ -352,7 +352,7 @@ class State:
         if has_failed:
             if isinstance(sys.last_value, KeyboardInterrupt) and not attachment.is_the_agents:
                 # The objects may be in the middle of a step, so only a snapshot can be saved.
-                attachment.holder.save_last(True, EXIT_WAIT)
+                attachment.snapshot_server.save_last(True, EXIT_WAIT)
             return
         committer.check_end(may_raise=False)
         try:
@@ -368,7 +368,7 @@ class State:
         if attachment.is_the_agents:
             return
         # A rank that is late may have failed, and is then the one for the launcher to report.
-        if attachment.holder.save_last(True, EXIT_WAIT) not in (None, LATE_RANKS):
+        if attachment.snapshot_server.save_last(True, EXIT_WAIT) not in (None, LATE_RANKS):
             sys.stdout.flush()
             os._exit(1)  # An exception here would leave the exit code as it is.
 
@@ -376,7 +376,7 @@ class State:
         committer, attachment = self._committer, self._attachment
         if self._checker:
             self._checker.close()
-        self._committer = self._attachment = self._agreement = self._checker = None
+        self._committer = self._attachment = self._collectives = self._checker = None
         if committer:
             committer.close()
         if attachment:
@@ -400,12 +400,12 @@ class RecoverableState(State):
 
     def finish(self) -> None:
         """Call this when the function has returned."""
-        if self._committer and self._agreement:
+        if self._committer and self._collectives:
             self._save_last(takes_a_snapshot=self._link is not None)
             if self._link:
                 # If a rank fails from here on, the others are still there to go on with it.
-                self._agreement.timeout = NO_LIMIT
-                self._agreement.barrier("finished")
+                self._collectives.timeout = NO_LIMIT
+                self._collectives.barrier("finished")
 
     def _close(self) -> None:
         self.finish()

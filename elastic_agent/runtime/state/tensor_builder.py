@@ -16,13 +16,13 @@ class TensorBuilder:
     """For one snapshot. The rank's own GPU must be current."""
 
     def __init__(
-        self, things: Mapping[str, Any], originals: Mapping[Place, Any], *, may_keep_values: bool
+        self, objects: Mapping[str, Any], originals: Mapping[Place, Any], *, may_keep_values: bool
     ) -> None:
         """Unless it `may_keep_values`, no tensor uses the memory that `build` is given."""
-        states = {name: m.state_dict() for name, m in stateful.modules_among(things).items()}
+        states = {name: m.state_dict() for name, m in stateful.modules_among(objects).items()}
         self._in_modules = dict(stateful.named_tensors(states))
-        self._originals = {**parameters_by_place(things), **originals}
-        self._meshes, self._may_keep_values = sharding.Meshes(things), may_keep_values
+        self._originals = {**parameters_by_place(objects), **originals}
+        self._meshes, self._may_keep_values = sharding.Meshes(objects), may_keep_values
         self._built: dict[str, torch.Tensor] = {}
         # Both by `Reference.storage`: where that storage is now, and the reverse.
         self._storages: dict[str | None, torch.UntypedStorage] = {}

@@ -19,15 +19,15 @@ _VALUES_OF_EACH = 64
 
 
 class WeightWatch:
-    def __init__(self, things: Mapping[str, Any]) -> None:
+    def __init__(self, objects: Mapping[str, Any]) -> None:
         weights: list[torch.Tensor] = []
-        for thing in things.values():
-            if isinstance(thing, torch.nn.Module):
-                weights += thing.parameters()
-            elif isinstance(thing, torch.optim.Optimizer):
-                weights += optimizers.parameters_of(thing)
-            elif stateful.is_plain_dict(thing):
-                weights += (t for _, t in stateful.named_tensors(thing) if t.requires_grad)
+        for obj in objects.values():
+            if isinstance(obj, torch.nn.Module):
+                weights += obj.parameters()
+            elif isinstance(obj, torch.optim.Optimizer):
+                weights += optimizers.parameters_of(obj)
+            elif stateful.is_plain_dict(obj):
+                weights += (t for _, t in stateful.named_tensors(obj) if t.requires_grad)
         self._weights = {id(weight): weight for weight in weights}
         trained = [weight for weight in self._weights.values() if weight.requires_grad]
         self._sampled = trained[:: -math.ceil(len(trained) / _SAMPLED_WEIGHTS) or 1]

@@ -8,30 +8,28 @@ import torch
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 
-def unwrapped(thing: Any) -> Any:
-    """Return the object whose state is to be saved in place of `thing`."""
-    classes = {(kind.__module__, kind.__name__) for kind in type(thing).__mro__}
+def unwrapped(obj: Any) -> Any:
+    """Return the object whose state is to be saved in place of `obj`."""
+    classes = {(kind.__module__, kind.__name__) for kind in type(obj).__mro__}
 
     def is_a(name: str, *modules: str) -> bool:
         return any((module, name) in classes for module in modules)
 
     if is_a("AcceleratedOptimizer", "accelerate.optimizer") or is_a("_FabricOptimizer", *_FABRIC):
-        inner = thing.optimizer
+        inner = obj.optimizer
         # DeepSpeed's optimizer and ZeRO's have their state gathered by the wrapper.
-        return inner if type(inner).state_dict is torch.optim.Optimizer.state_dict else thing
+        return inner if type(inner).state_dict is torch.optim.Optimizer.state_dict else obj
     if is_a("DataLoaderAdapter", "accelerate.data_loader"):
-        _require_state(
-            thing.base_dataloader, "DataLoaderConfiguration(use_stateful_dataloader=True)"
-        )
-        return _AccelerateLoader(thing)
+        _require_state(obj.base_dataloader, "DataLoaderConfiguration(use_stateful_dataloader=True)")
+        return _AccelerateLoader(obj)
     if is_a("_FabricDataLoader", *_FABRIC):
-        _require_state(thing._dataloader, "torchdata's StatefulDataLoader")
-        return _FabricLoader(thing)
-    return thing
+        _require_state(obj._dataloader, "torchdata's StatefulDataLoader")
+        return _FabricLoader(obj)
+    return obj
 
 
-def is_a_loader(thing: object) -> bool:
-    return isinstance(thing, torch.utils.data.DataLoader | _AccelerateLoader | _FabricLoader)
+def is_a_loader(obj: object) -> bool:
+    return isinstance(obj, torch.utils.data.DataLoader | _AccelerateLoader | _FabricLoader)
 
 
 def _require_state(loader: object, remedy: str) -> None:

@@ -23,7 +23,7 @@ _SHARED = re.compile(
 SourceOf = Callable[[str], bytes | None]
 
 
-class Step(FrozenModel):
+class ImportStep(FrozenModel):
     env: dict[str, str | None]  # how the variables differed from those that the worker was given
     path: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # added to `sys.path`: front and back
     is_late: bool = False  # The modules are imported after the top of the program.
@@ -31,7 +31,7 @@ class Step(FrozenModel):
 
 
 class Recipe(FrozenModel):
-    steps: tuple[Step, ...]
+    steps: tuple[ImportStep, ...]
     # The file and line of the user's first statement that a later import could see.
     end_of_top: str = ""
     left_out: tuple[str, ...] = ()  # the installed modules after that, other than torch's own

@@ -102,7 +102,7 @@ class Warmer:
             )
         except Exception as error:
             self._set(None, f"warm start has failed ({error!r})")
-            member.update_presence(warm=False)
+            member.update_record(warm=False)
             raise
 
     async def close_servers(self) -> None:
@@ -145,8 +145,8 @@ class Warmer:
 
     async def _announce(self, member: Member) -> None:
         while True:
-            await self._changed.until(lambda: bool(self._ready) != member.presence.warm)
-            member.update_presence(warm=bool(self._ready))
+            await self._changed.until(lambda: bool(self._ready) != member.record.warm)
+            member.update_record(warm=bool(self._ready))
 
     async def _learn(self, probes: Imports, member: Member) -> None:
         learned = seen = probes.modules()[0]
@@ -189,7 +189,7 @@ class Warmer:
                 revision = found.revision_of(key)
 
         def code_as_spare() -> HeldCode | None:
-            return member.presence.code if member.job.tasks and not member.seat else None
+            return member.record.code if member.job.tasks and not member.seat else None
 
         while True:
             await member.changed.until(code_as_spare)

@@ -12,7 +12,7 @@ from rendezvous.core.account.replay import ENDS_OF_A_ROUND, replay, work_in
 from rendezvous.core.account.spans import add, begun, boundaries, interrupted
 from rendezvous.core.blame import REQUEUE
 from rendezvous.core.gang import Decision, Gang
-from rendezvous.core.hangs import QUIET_AFTER
+from rendezvous.core.hangs import STALLED_AFTER
 from rendezvous.records import Account, Event, Span, Work
 from rendezvous.util.text import duration
 
@@ -33,8 +33,8 @@ def record(gang: Gang, decision: Decision, now: float) -> Decision:
     """Return `decision` with what it adds to the account."""
     before, job = gang.job, decision.job
     account = stored = _account_of(gang, now)
-    if job.quiet and not before.quiet:
-        account = interrupted(account, now - QUIET_AFTER)
+    if job.is_stalled and not before.is_stalled:
+        account = interrupted(account, now - STALLED_AFTER)
     if (before.phase, job.phase) == ("running", "restarting"):
         account = interrupted(account, now - (job.cause.unnoticed if job.cause else 0))
         account = account.replace(stop_ordered=now)

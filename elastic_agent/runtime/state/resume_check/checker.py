@@ -26,7 +26,7 @@ from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState
 from elastic_agent.runtime.state.resume_check.module_calls import module_calls
 from elastic_agent.runtime.state.resume_check.observation import Observation
 from elastic_agent.runtime.state.sources import Restored
-from elastic_agent.runtime.store_collectives import Agreement
+from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
 
 _MOST_MODULES = 4
@@ -38,26 +38,26 @@ class ResumeChecker:
 
     def __init__(
         self,
-        things: Mapping[str, Any],
+        objects: Mapping[str, Any],
         attachment: AgentAttachment,
-        agreement: Agreement,
+        collectives: StoreCollectives,
         restored: Restored,
         *,
         may_be_garbage: Callable[[], bool],
         advice: str,
     ) -> None:
         """`advice` is a sentence on what to restore, with `{}` in the place of that."""
-        self._holder, self._rules = attachment.holder, attachment.resume_rules
-        self._rank, self._connect = agreement.rank, agreement.clone
+        self._snapshot_server, self._rules = attachment.snapshot_server, attachment.resume_rules
+        self._rank, self._connect = collectives.rank, collectives.clone
         self._restored, self._may_be_garbage, self._advice = restored, may_be_garbage, advice
-        self._hidden, self._calls = HiddenState(things), module_calls()
+        self._hidden, self._calls = HiddenState(objects), module_calls()
         self.budget, self._is_watching_calls = HookBudget(), False
         trained = sum(map(bool, self._hidden.trained().values()))
         self._modules = min(max(trained, 1), _MOST_MODULES)
         self._step, self._stride = restored.step, 1  # of the last commit, and since the one before
         self._observation: Observation | None = None
         self._repetition: Observation | None = None
-        self._agreement: Agreement | None = None
+        self._collectives: StoreCollectives | None = None
         self._has_other_outputs: futures.Future[bool] = done(False)  # on this rank
         self._must_halt: futures.Future[bool] = done(False)
         self._is_cut_off, self._has_failed = threading.Event(), False
@@ -128,8 +128,8 @@ class ResumeChecker:
         self._is_cut_off.set()
         for observation in filter(None, (self._observation, self._repetition)):
             observation.cancel()
-        if self._agreement:
-            self._agreement.cancel()
+        if self._collectives:
+            self._collectives.cancel()
 
     def close(self) -> None:
         """No thread is left inside torch, where its return would abort the interpreter's exit."""
@@ -191,13 +191,13 @@ class ResumeChecker:
         for fingerprint in observation.fingerprints():
             if self._may_be_garbage():
                 return
-            self._holder.keep_fingerprint(version, fingerprint)
+            self._snapshot_server.keep_fingerprint(version, fingerprint)
 
     def _check(self) -> None:
         assert self._restored.version
         has_other_outputs, must_halt = self._has_other_outputs, self._must_halt
         try:
-            first = self._holder.fingerprint(self._restored.version)
+            first = self._snapshot_server.fingerprint(self._restored.version)
             found, hardware = self._compare_with(first)
             has_other_outputs.set_result(found.has_other_outputs)
             must_halt.set_result(self._agree(found, hardware))
@@ -207,7 +207,7 @@ class ResumeChecker:
             if not must_halt.done():  # The ranks have not agreed, so this rank decides alone.
                 must_halt.set_result(has_other_outputs.result())
         if first:  # The rank may have a new neighbour, and the same step may be restored again.
-            self._holder.keep_fingerprint(self._restored.version, first)
+            self._snapshot_server.keep_fingerprint(self._restored.version, first)
 
     def _compare_with(self, first: Fingerprint | None) -> tuple[Comparison, str]:
         """Return also the hardware that the two steps have run on."""
@@ -222,15 +222,15 @@ class ResumeChecker:
 
     def _agree(self, found: Comparison, hardware: str) -> bool:
         """Return whether the round is to end."""
-        self._agreement = agreement = self._connect()
+        self._collectives = collectives = self._connect()
         if self._is_cut_off.is_set():
-            agreement.cancel()
+            collectives.cancel()
         if found.differences:
             text = f"on rank {self._rank}, {'; '.join(found.differences)}. "
             text += self._advice.format("; ".join(found.remedies))
-            agreement.put_if_new("difference/any", text)
+            collectives.put_if_new("difference/any", text)
             if found.has_other_outputs:
-                agreement.put_if_new("difference/outputs", text)
+                collectives.put_if_new("difference/outputs", text)
         is_fatal = hardware in self._rules["fails_on"]
         flags = [
             not found.has_compared_calls,
@@ -239,7 +239,7 @@ class ResumeChecker:
             found.has_other_outputs,
             found.has_other_outputs and (self._rules["retries"] or is_fatal),
         ]
-        is_unchecked, differs, other_inputs, other_outputs, halts = agreement.maximum(
+        is_unchecked, differs, other_inputs, other_outputs, halts = collectives.maximum(
             "resume", list(map(int, flags))
         )
         # With tensor or pipeline parallelism, one rank's inputs change the others' outputs.
@@ -248,7 +248,9 @@ class ResumeChecker:
         if differs and self._rank == 0:
             self._report(
                 "inexact",
-                difference=agreement.get(f"difference/{'outputs' if has_other_outputs else 'any'}"),
+                difference=collectives.get(
+                    f"difference/{'outputs' if has_other_outputs else 'any'}"
+                ),
                 has_other_outputs=has_other_outputs,
                 has_halted=must_halt,
             )
@@ -262,4 +264,6 @@ class ResumeChecker:
 
     def _send(self, resumed: str, **details: object) -> None:
         step, source = self._restored.step, self._restored.source
-        self._holder.report_resume({"step": step, "source": source, "resumed": resumed, **details})
+        self._snapshot_server.report_resume(
+            {"step": step, "source": source, "resumed": resumed, **details}
+        )
