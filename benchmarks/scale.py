@@ -19,7 +19,8 @@ from elastic_agent.workers import WorkerExit
 from rendezvous.agent_port import AgentPort
 from rendezvous.options import Conf
 from rendezvous.participant import connect
-from rendezvous.records import Fault, JobSpec, Task
+from rendezvous.records.faults import Fault
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.settings import JoinRequest, etcd_settings
 from rendezvous.store import gateway
 from rendezvous.util.aio import Condition, forever, now, within

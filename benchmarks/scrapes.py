@@ -5,7 +5,7 @@ import io
 import time
 from statistics import median
 
-from rendezvous.records import Fault
+from rendezvous.records.faults import Fault
 from tests.support.cluster import Cluster
 from tests.support.dashboard import get, records_of, serve, store
 

@@ -15,19 +15,12 @@ from rendezvous.core.account import ledger
 from rendezvous.core.account.replay import progress_by_round, replay
 from rendezvous.core.gang import Gang
 from rendezvous.keys import Keys
-from rendezvous.records import (
-    Account,
-    Code,
-    Count,
-    Event,
-    Job,
-    LastSeen,
-    Phase,
-    Record,
-    Report,
-    Resume,
-    RoundProgress,
-)
+from rendezvous.records.account import Account, LastSeen
+from rendezvous.records.agents import Report, RoundProgress
+from rendezvous.records.base import Count, Record
+from rendezvous.records.code import Code
+from rendezvous.records.job import Event, Job, Phase
+from rendezvous.records.state import Resume
 from rendezvous.store import Change, Delete, Put, ReadResult
 
 KEPT_RUNS = 10

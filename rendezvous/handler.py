@@ -25,7 +25,10 @@ from rendezvous.member.joining import REPLAYED
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import STORE_TIMEOUT, TcpRoundStore
 from rendezvous.participant import Participant, connect
-from rendezvous.records import Fault, Job, JobSpec, RestartCounters, Seat, Task, Verdict
+from rendezvous.records.agents import Seat
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Job, RestartCounters, Verdict
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.settings import JoinRequest
 from rendezvous.util.aio import race, within
 from rendezvous.version import VERSION

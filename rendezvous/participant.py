@@ -22,7 +22,9 @@ from rendezvous.liveness.peer_calls import PeerCalls, Peers
 from rendezvous.member.fence import Fence
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
-from rendezvous.records import AgentRecord, Job, JobSpec, Task
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.job import Job
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Store
 from rendezvous.util.aio import forever, race

@@ -14,7 +14,10 @@ class ImportsOnly(Contract):
 
     def check(self, graph, verbose):
         own = graph.find_descendants(self.source_module) | {self.source_module}
-        allowed = {*own, *self.allowed, *(sys.stdlib_module_names if self.standard_library else ())}
+        packages = (name[:-2] for name in self.allowed if name.endswith(".*"))
+        allowed = own.union(self.allowed, *map(graph.find_descendants, packages))
+        if self.standard_library:
+            allowed |= sys.stdlib_module_names
         others = [
             f"{importer} imports {imported}"
             for importer in sorted(own)

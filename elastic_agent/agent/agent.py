@@ -27,7 +27,10 @@ from rendezvous.core import arguments, job_keys, resumes
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
-from rendezvous.records import Exclusion, Fault, Job, NetworkTest, Seat, Verdict
+from rendezvous.records.agents import Seat
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Job, Verdict
+from rendezvous.records.nodes import Exclusion, NetworkTest
 from rendezvous.util.aio import forever, now, race, within
 from rendezvous.util.optional import optional, warning_on_failure
 from rendezvous.util.text import duration, signal_name

@@ -23,7 +23,7 @@ from rendezvous.arbiter.dispatch import Notify, Provider, deliver_events, serve_
 from rendezvous.arbiter.oom_queries import run_oom_queries
 from rendezvous.member.round_store import RoundStore
 from rendezvous.participant import Connections, Participant
-from rendezvous.records import JobSpec, Task
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.settings import JoinRequest
 
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from elastic_agent.agent.snapshot_duties import SnapshotDuties
 from elastic_agent.platforms.allocation import Allocation
 from rendezvous.member.member import Member
-from rendezvous.records import AllocationEnd
+from rendezvous.records.faults import AllocationEnd
 from rendezvous.util.aio import now, race, timeout, within
 from rendezvous.util.optional import warning_on_failure
 

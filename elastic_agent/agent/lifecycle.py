@@ -12,7 +12,8 @@ from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.core import replacements
 from rendezvous.member.member import Member
 from rendezvous.participant import Participant
-from rendezvous.records import Delivered, Event, Job, Request, Verdict
+from rendezvous.records.job import Delivered, Event, Job, Verdict
+from rendezvous.records.nodes import Request
 from rendezvous.store import ReadResult, StoreError, read_until
 from rendezvous.util.aio import forever, race, within
 from rendezvous.util.optional import optional, warning_on_failure

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from elastic_agent.monitor.readings import Transport
 from rendezvous.member.member import Member
-from rendezvous.records import Backend, Links, NetworkTest, Partner, Partners
+from rendezvous.records.nodes import Backend, Links, NetworkTest, Partner, Partners
 from rendezvous.store import retry_until_answered
 from rendezvous.util.optional import warning_on_failure
 

@@ -9,7 +9,7 @@ import logging
 from elastic_agent.workers import Snapshots
 from rendezvous.core import handover
 from rendezvous.member.member import Member
-from rendezvous.records import HeldState, SaveAnswer, SaveRequest
+from rendezvous.records.state import HeldState, SaveAnswer, SaveRequest
 from rendezvous.util.aio import forever, race, within
 from rendezvous.util.text import duration
 

@@ -11,7 +11,8 @@ from elastic_agent.policy.model import RestartPolicy, as_written
 from elastic_agent.policy.rules import ConfiguredPolicy
 from elastic_agent.workers import WorkerExit
 from rendezvous.errors import UsageError
-from rendezvous.records import Fault, RestartCounters
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import RestartCounters
 from rendezvous.util.text import printable
 
 _TAIL = 64 * 1024  # bytes

@@ -6,7 +6,8 @@ from elastic_agent.client.views import Json, View
 from rendezvous.core.account import ledger
 from rendezvous.errors import RecordError, ResilientError
 from rendezvous.keys import Keys
-from rendezvous.records import AgentRecord, SharedExclusion
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.nodes import SharedExclusion
 from rendezvous.store import Delete, Store
 
 log = logging.getLogger(__name__)

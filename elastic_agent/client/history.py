@@ -13,7 +13,10 @@ from rendezvous.core.account.replay import ENDS_OF_A_ROUND, progress_by_round
 from rendezvous.core.account.spans import lost_by_round
 from rendezvous.core.blame import blames_node
 from rendezvous.core.gang import Gang
-from rendezvous.records import Account, Event, Resume, RoundProgress, TimeClass
+from rendezvous.records.account import Account, TimeClass
+from rendezvous.records.agents import RoundProgress
+from rendezvous.records.job import Event
+from rendezvous.records.state import Resume
 
 
 def history(view: View, now: float) -> Json:

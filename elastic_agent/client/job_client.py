@@ -28,7 +28,10 @@ from rendezvous.core import orders, saving
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import RecordError, ResilientError, UsageError
-from rendezvous.records import Election, Event, Exclusion, Job, Order
+from rendezvous.records.agents import Election
+from rendezvous.records.faults import Order
+from rendezvous.records.job import Event, Job
+from rendezvous.records.nodes import Exclusion
 from rendezvous.store import (
     Delete,
     Store,

@@ -16,7 +16,8 @@ from rendezvous.archive import ArchivedRun, RunSummary, summaries_in
 from rendezvous.errors import RecordError, ResilientError
 from rendezvous.keys import Keys
 from rendezvous.options import parse_conf
-from rendezvous.records import AgentRecord, Election, Job
+from rendezvous.records.agents import AgentRecord, Election
+from rendezvous.records.job import Job
 from rendezvous.settings import Settings, etcd_settings
 from rendezvous.store import ForeignServerError, RefusedError, Store, StoreError, read_until
 from rendezvous.util.aio import within

@@ -8,7 +8,10 @@ from rendezvous.arbiter.roster import Roster
 from rendezvous.core import health, saving, snapshots
 from rendezvous.core.gang import Gang
 from rendezvous.errors import ResilientError
-from rendezvous.records import Election, Event, Job, ProviderProblem, Seat, TimedStep, WaitReason
+from rendezvous.records.agents import Election, Seat
+from rendezvous.records.job import Event, Job, WaitReason
+from rendezvous.records.nodes import ProviderProblem
+from rendezvous.records.state import TimedStep
 from rendezvous.util.text import abridged
 
 Json = dict[str, Any]

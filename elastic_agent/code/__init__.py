@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from elastic_agent.process.threads import in_thread
 from elastic_agent.runtime.snapshots.channel import WrongKeyError
 from rendezvous.agent_port import AgentPort
 from rendezvous.job_key import JobKey
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.util.text import abridged, printable
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from elastic_agent.code import Files, Part
 from elastic_agent.runtime.snapshots.channel import AsyncChannel, Channel
 from rendezvous.agent_port import GREETING_WAIT
 from rendezvous.job_key import JobKey
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import timeout
 
 SERVICE = "code"

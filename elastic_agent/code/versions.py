@@ -6,7 +6,8 @@ from dataclasses import replace
 from elastic_agent.code import CodeAccess, Files
 from rendezvous.core.code import MAX_WRITTEN
 from rendezvous.member.member import Member
-from rendezvous.records import CodeDigests, CodeOrigin, CodeVersion, HeldCode, Job
+from rendezvous.records.code import CodeDigests, CodeOrigin, CodeVersion, HeldCode
+from rendezvous.records.job import Job
 from rendezvous.util.aio import within
 
 LOOK_EVERY = 0.5

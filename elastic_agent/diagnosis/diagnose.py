@@ -13,7 +13,7 @@ from elastic_agent.diagnosis.signatures import Finding
 from elastic_agent.policy import patterns
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, WorkerExit
-from rendezvous.records import Cause, Fault
+from rendezvous.records.faults import Cause, Fault
 from rendezvous.util.text import abridged, printable, shortened
 
 MAX_ERROR = 240  # bytes

@@ -10,7 +10,7 @@ from elastic_agent.platforms.scheduler import Scheduler
 from rendezvous.embedded.job_copy import JobCopy
 from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import ProviderError
-from rendezvous.records import Job
+from rendezvous.records.job import Job
 from rendezvous.settings import Settings
 from rendezvous.store import ReadResult, StoreError, read_until
 from rendezvous.util.aio import race, within

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import forever, race
 
 

@@ -13,7 +13,7 @@ from rendezvous.agent_port import AgentPort
 from rendezvous.core.timing import Timing
 from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.keys import Keys
-from rendezvous.records import Job
+from rendezvous.records.job import Job
 from rendezvous.settings import JoinRequest
 from rendezvous.store import ReadResult, Store, read_until, retry_until_answered
 from rendezvous.util.aio import forever, race, within

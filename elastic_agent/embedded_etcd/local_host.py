@@ -20,7 +20,7 @@ from elastic_agent.process.streams import Stream
 from rendezvous.agent_port import AgentPort
 from rendezvous.errors import UsageError
 from rendezvous.liveness.peer_calls import PeerCalls
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.settings import Settings
 from rendezvous.store import Store
 from rendezvous.util.aio import within

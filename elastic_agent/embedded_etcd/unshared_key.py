@@ -10,7 +10,7 @@ import contextlib
 from elastic_agent.embedded_etcd.local_host import LocalEtcdHost
 from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import UsageError
-from rendezvous.records import Job
+from rendezvous.records.job import Job
 from rendezvous.settings import Settings
 from rendezvous.store import StoreError
 from rendezvous.store.embedded_wires import OTHER_KEY_NOTICE

@@ -14,7 +14,7 @@ from elastic_agent.process.command import run_command
 from elastic_agent.process.kept_process import own_command
 from rendezvous.agent_port import AgentPort, call_service, private_name
 from rendezvous.core.link_tests import COLLECTIVE_LIMIT, TCP_LIMIT
-from rendezvous.records import Backend, Partner
+from rendezvous.records.nodes import Backend, Partner
 from rendezvous.util.aio import timeout
 from rendezvous.util.text import duration, printable, shortened
 

@@ -11,7 +11,8 @@ from elastic_agent.health.kernel_log import KernelLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.command import run_command
 from elastic_agent.workers import WorkerExit
-from rendezvous.records import Fault, Seat
+from rendezvous.records.agents import Seat
+from rendezvous.records.faults import Fault
 
 
 class LocalNodeChecker:

@@ -55,7 +55,9 @@ from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.round_store import TcpRoundStore
 from rendezvous.participant import connect
-from rendezvous.records import Exclusion, Job, JobSpec
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import Exclusion
+from rendezvous.records.spec import JobSpec
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import race
 from rendezvous.util.text import signal_name

@@ -9,7 +9,7 @@ from torch.distributed.elastic.agent.server.api import WorkerSpec
 
 from elastic_agent.workers.main_file import python_arguments, words_of
 from rendezvous.options import parse_name
-from rendezvous.records import Task
+from rendezvous.records.spec import Task
 
 # Only such a word is stored as it is. Any other may be a secret, as in `-pPASSWORD`.
 _OPTION = re.compile(r"(?s)(?P<name>--[A-Za-z][\w.-]{0,63}|-[A-Za-z]{1,3})(=(?P<value>.*))?")

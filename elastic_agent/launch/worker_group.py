@@ -8,7 +8,7 @@ from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 
 from elastic_agent.reporting import report
 from elastic_agent.workers import Assignment, Launcher, WorkerExit, Workers
-from rendezvous.records import Job
+from rendezvous.records.job import Job
 
 
 class GroupUpdater:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from elastic_agent.monitor.readings import Reading
-from rendezvous.records import Pace
+from rendezvous.records.agents import Pace
 
 # A window is cut into this many parts, of which the median counts. So a rank that keeps the others
 # waiting once, as for a checkpoint or an evaluation, does not look slow.

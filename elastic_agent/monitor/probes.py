@@ -15,7 +15,8 @@ from elastic_agent.monitor.readings import Failure, Reading, Transport, Uncaught
 from elastic_agent.process.channel import LONGEST_LINE, Channel
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
-from rendezvous.records import Count, FrozenModel, State
+from rendezvous.records.base import Count, FrozenModel
+from rendezvous.records.faults import State
 from rendezvous.util.aio import Condition, within
 
 log = logging.getLogger(__name__)

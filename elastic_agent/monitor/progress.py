@@ -24,7 +24,9 @@ from elastic_agent.workers import FailedCollective, Snapshots, UncaughtError, Wo
 from rendezvous.core import hangs, updates
 from rendezvous.core.timing import report_every
 from rendezvous.member.member import Member
-from rendezvous.records import RankState, RoundProgress, Seat, StateProgress
+from rendezvous.records.agents import RoundProgress, Seat
+from rendezvous.records.faults import RankState
+from rendezvous.records.state import StateProgress
 from rendezvous.store import Put, StoreError
 from rendezvous.util.aio import now, race, within
 from rendezvous.util.text import duration, printable

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from rendezvous.records import Backend, FrozenModel, State
+from rendezvous.records.base import FrozenModel
+from rendezvous.records.faults import State
+from rendezvous.records.nodes import Backend
 
 Failure = Literal["timeout", "error"]
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from elastic_agent.monitor.readings import Reading
 from rendezvous.core.hangs import STALLED_AFTER
-from rendezvous.records import Work
+from rendezvous.records.account import Work
 
 # A script makes a few collectives while it still starts, such as a barrier before it loads a
 # checkpoint. Training has begun after the last unusual pause among this many advances.

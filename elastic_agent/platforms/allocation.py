@@ -6,7 +6,9 @@ from typing import Protocol
 
 from rendezvous.arbiter.arbiter import Leadership
 from rendezvous.member.member import Member
-from rendezvous.records import AllocationEnd, Exclusion, Verdict
+from rendezvous.records.faults import AllocationEnd
+from rendezvous.records.job import Verdict
+from rendezvous.records.nodes import Exclusion
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from functools import partial
 from elastic_agent.process.command import run_command
 from elastic_agent.process.threads import in_thread
 from rendezvous.errors import ProviderError
-from rendezvous.records import Job, Request
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import Request
 from rendezvous.settings import JoinRequest
 from rendezvous.util.net import join_host_port
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from rendezvous.embedded.job_copy import JobCopy
-from rendezvous.records import Seat
+from rendezvous.records.agents import Seat
 
 
 class Scheduler(Protocol):

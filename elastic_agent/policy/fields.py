@@ -11,7 +11,7 @@ from pydantic.json_schema import JsonSchemaValue
 from elastic_agent.policy import patterns, values
 from elastic_agent.policy.mistakes import Mistake
 from rendezvous.options import workable_node_lost
-from rendezvous.records import Cause
+from rendezvous.records.faults import Cause
 
 Action = Literal["restart", "replace_node", "recreate_all", "fail_job"]
 ProviderName = Literal["spares", "kubernetes", "slurm", "command"]

@@ -5,7 +5,7 @@ import os
 import re
 
 from rendezvous.core.blame import may_be_everywhere
-from rendezvous.records import Fault
+from rendezvous.records.faults import Fault
 
 _OUTAGE_ERRNOS = (
     errno.EIO,

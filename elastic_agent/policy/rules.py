@@ -12,7 +12,8 @@ from elastic_agent.process import KILL_TIMEOUT
 from rendezvous.core.blame import fingerprint, has_culprit
 from rendezvous.core.gang import Limits, RestartDecision
 from rendezvous.core.suspects import STARTED
-from rendezvous.records import Fault, RestartCounters
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import RestartCounters
 from rendezvous.util.text import counted, duration
 
 AUTO_JOIN = 1800.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from rendezvous.records import TimeClass
+from rendezvous.records.account import TimeClass
 from rendezvous.util.text import duration
 
 LABELS: dict[TimeClass, str] = {

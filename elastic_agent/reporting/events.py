@@ -3,7 +3,8 @@
 from typing import Any
 
 from rendezvous.core.blame import has_culprit
-from rendezvous.records import Event, Fault
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Event
 
 # Users' programs read these, so they are chosen here and not by what happens to be stored.
 _EVENT_FIELDS = {"number", "time", "type", "round", "message", "rule", "node", "time_lost"}

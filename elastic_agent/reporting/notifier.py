@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from elastic_agent.process.command import run_command
 from elastic_agent.reporting.events import event_json
-from rendezvous.records import Event, Job
+from rendezvous.records.job import Event, Job
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from rendezvous.core.account import ledger
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.account.spans import lost_by_round
 from rendezvous.core.gang import Gang
-from rendezvous.records import Event, Job, Span
+from rendezvous.records.account import Span
+from rendezvous.records.job import Event, Job
 from rendezvous.util.text import counted, duration, printable, shortened
 
 log = logging.getLogger(__name__)

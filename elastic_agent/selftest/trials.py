@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from elastic_agent.selftest.local_job import JobError, LocalJob
-from rendezvous.records import FrozenModel
+from rendezvous.records.base import FrozenModel
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rendezvous.core.resumes import ResumeRules
-from rendezvous.records import Endpoint, HeldState, SaveRequest, StateProgress
+from rendezvous.records.base import Endpoint
+from rendezvous.records.state import HeldState, SaveRequest, StateProgress
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from elastic_agent.runtime.recovery import nccl
 from elastic_agent.workers import Assignment
 from rendezvous.errors import UsageError
 from rendezvous.job_key import KEY_VARIABLE
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 
 BOOT = str(Path(__file__).parents[1] / "boot")
 

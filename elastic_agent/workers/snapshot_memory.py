@@ -6,7 +6,7 @@ from collections import Counter
 from elastic_agent.runtime.snapshot_server.client import STEP_BYTES
 from elastic_agent.runtime.snapshots.buffer import step_of, update_of
 from elastic_agent.runtime.snapshots.buffers import PER_RANK, Buffers
-from rendezvous.records import HeldSnapshot
+from rendezvous.records.state import HeldSnapshot
 from rendezvous.util.net import Ports
 
 

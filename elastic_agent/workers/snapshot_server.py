@@ -26,7 +26,7 @@ from elastic_agent.workers.snapshot_memory import SnapshotMemory
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.agent_port import AgentPort
 from rendezvous.member.member import Member
-from rendezvous.records import HeldState, Resume, SaveRequest, StateProgress
+from rendezvous.records.state import HeldState, Resume, SaveRequest, StateProgress
 from rendezvous.settings import Settings
 from rendezvous.util.aio import Condition, forever, now, race, within
 from rendezvous.util.text import duration, printable, shortened

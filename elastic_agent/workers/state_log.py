@@ -5,7 +5,7 @@ Pauses are measured on a monotonic clock. The wall clock is only for people to r
 
 import time
 
-from rendezvous.records import StateProgress, TimedStep
+from rendezvous.records.state import StateProgress, TimedStep
 from rendezvous.util.text import duration
 
 # Snapshots have stopped if there has been none for this many times the longest pause so far, and

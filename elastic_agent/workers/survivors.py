@@ -19,7 +19,7 @@ from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.snapshot_server import SnapshotServerProcess
 from elastic_agent.workers.worker_set import WorkerSet
-from rendezvous.records import FrozenModel
+from rendezvous.records.base import FrozenModel
 from rendezvous.util.aio import Condition, within
 from rendezvous.util.text import duration, printable
 

@@ -25,17 +25,10 @@ from rendezvous.liveness.challenge import evict_when_dead
 from rendezvous.liveness.peer_calls import Peers
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
-from rendezvous.records import (
-    AgentRecord,
-    Challenge,
-    Election,
-    Job,
-    LastSeen,
-    NodeRecord,
-    Recent,
-    Report,
-    WaitReason,
-)
+from rendezvous.records.account import LastSeen
+from rendezvous.records.agents import AgentRecord, Challenge, Election, Report
+from rendezvous.records.job import Job, Recent, WaitReason
+from rendezvous.records.nodes import NodeRecord
 from rendezvous.store import (
     MAX_CHANGES,
     Change,

@@ -14,7 +14,8 @@ import tenacity
 from rendezvous.arbiter.arbiter import Leadership
 from rendezvous.core import replacements
 from rendezvous.errors import ProviderError
-from rendezvous.records import Delivered, Event, Job, ProviderProblem, Request
+from rendezvous.records.job import Delivered, Event, Job
+from rendezvous.records.nodes import ProviderProblem, Request
 from rendezvous.store import Change, Delete, Put, retry_until_answered
 from rendezvous.util.aio import within
 from rendezvous.util.optional import warning_on_failure

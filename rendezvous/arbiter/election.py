@@ -13,7 +13,7 @@ from rendezvous.liveness.challenge import evict_when_dead
 from rendezvous.liveness.peer_calls import Peers
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
-from rendezvous.records import Election
+from rendezvous.records.agents import Election
 from rendezvous.store import Put, StoreError, retry_until_answered
 from rendezvous.util.aio import race
 

@@ -9,7 +9,8 @@ from rendezvous.core.gang import Decision, Gang, Limits, Wait
 from rendezvous.core.takeover import Call
 from rendezvous.liveness.peer_calls import Peers, ask
 from rendezvous.member.member import Member
-from rendezvous.records import Endpoint, Seat
+from rendezvous.records.agents import Seat
+from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import Condition, now, within
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from rendezvous.arbiter.arbiter import Leadership
 from rendezvous.core.takeover import membership_of
-from rendezvous.records import Membership
+from rendezvous.records.agents import Membership
 from rendezvous.store import Put, retry_until_answered
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from rendezvous.arbiter.arbiter import Leadership
 from rendezvous.core import oom_queries
 from rendezvous.core.blame import unnoticed
-from rendezvous.records import AgentRecord, OomQuery, Seat
+from rendezvous.records.agents import AgentRecord, OomQuery, Seat
 from rendezvous.store import Put, retry_until_answered
 from rendezvous.util.aio import timeout
 from rendezvous.util.optional import warning_on_failure

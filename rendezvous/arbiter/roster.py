@@ -8,28 +8,27 @@ from typing import Any, TypeVar
 from rendezvous.core.gang import Gang
 from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
-from rendezvous.records import (
+from rendezvous.records.account import LastSeen
+from rendezvous.records.agents import (
     AgentRecord,
     Challenge,
-    Delivered,
     Election,
-    Event,
-    Exclusion,
-    Job,
-    LastSeen,
     Membership,
-    NodeRecord,
     OomQuery,
-    Partners,
-    ProviderProblem,
-    Record,
     Report,
-    Request,
     RoundProgress,
     Seat,
-    SharedExclusion,
     Takeover,
-    WaitReason,
+)
+from rendezvous.records.base import Record
+from rendezvous.records.job import Delivered, Event, Job, WaitReason
+from rendezvous.records.nodes import (
+    Exclusion,
+    NodeRecord,
+    Partners,
+    ProviderProblem,
+    Request,
+    SharedExclusion,
 )
 from rendezvous.store import Entry, Store, retry_until_answered
 from rendezvous.util.aio import Condition

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from rendezvous.core import allocation, arguments
-from rendezvous.records import Account, AgentRecord, Claim, Job, JobSpec
+from rendezvous.records.account import Account
+from rendezvous.records.agents import AgentRecord, Claim
+from rendezvous.records.job import Job
+from rendezvous.records.spec import JobSpec
 from rendezvous.util.text import abridged, counted
 
 

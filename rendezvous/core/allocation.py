@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from rendezvous.core import handover
 from rendezvous.core.blame import REQUEUE, SUSPENSION
 from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude, readmit
-from rendezvous.records import Exclusion, Job, JobSpec, JobState, RestartCounters, Stop
+from rendezvous.records.faults import Stop
+from rendezvous.records.job import Job, RestartCounters
+from rendezvous.records.nodes import Exclusion
+from rendezvous.records.spec import JobSpec
+from rendezvous.records.state import JobState
 
 
 def stop_at_end(gang: Gang) -> Decision | None:

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rendezvous.core.gang import Decision
-from rendezvous.records import AgentRecord, Event, Job, Task, TaskArguments
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.job import Event, Job
+from rendezvous.records.spec import Task, TaskArguments
 from rendezvous.util.text import abridged
 
 FIX = (

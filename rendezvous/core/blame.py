@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from rendezvous.core.gang import Gang
-from rendezvous.records import Cause, Exclusion, Fault, Order, Seat
+from rendezvous.records.agents import Seat
+from rendezvous.records.faults import Cause, Fault, Order
+from rendezvous.records.nodes import Exclusion
 
 # The time that an agent has to answer a challenge. It can be short, because by then the agent's
 # beacon has already closed a connection and refused another.

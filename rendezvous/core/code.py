@@ -8,19 +8,11 @@ version fetches the files from another agent.
 from collections import defaultdict
 
 from rendezvous.core.gang import Decision, Gang, Wait, announce
-from rendezvous.records import (
-    AgentRecord,
-    Code,
-    CodeDigests,
-    CodeOrigin,
-    CodeVersion,
-    Endpoint,
-    Event,
-    HeldCode,
-    Job,
-    Task,
-    Update,
-)
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.base import Endpoint
+from rendezvous.records.code import Code, CodeDigests, CodeOrigin, CodeVersion, HeldCode, Update
+from rendezvous.records.job import Event, Job
+from rendezvous.records.spec import Task
 from rendezvous.util.text import abridged, duration
 
 MAX_WRITTEN = 256

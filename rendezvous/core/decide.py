@@ -58,7 +58,9 @@ from rendezvous.core.gang import (
 )
 from rendezvous.core.seating import Shortage, arrange
 from rendezvous.core.timing import Timing
-from rendezvous.records import AllocationEnd, Endpoint, Event, Fault, Stop
+from rendezvous.records.base import Endpoint
+from rendezvous.records.faults import AllocationEnd, Fault, Stop
+from rendezvous.records.job import Event
 from rendezvous.util.text import abridged, counted, duration
 
 # While only victims have reported, the stop waits this long for the culprit to die by itself.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rendezvous.core import health, link_tests, suspects
 from rendezvous.core.blame import cause_among, is_on_most_nodes, may_be_everywhere
 from rendezvous.core.gang import Decision, Gang, Policy, exclude_for, readmit
-from rendezvous.records import Fault
+from rendezvous.records.faults import Fault
 
 _IS_THE_SCRIPTS = "This error has followed the seat to another node, so look for it in the script"
 

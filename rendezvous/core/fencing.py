@@ -15,7 +15,8 @@ from typing import Literal
 from rendezvous.core.gang import Decision, Gang, Limits, Wait
 from rendezvous.core.takeover import Partition
 from rendezvous.core.timing import Timing
-from rendezvous.records import Job, Membership
+from rendezvous.records.agents import Membership
+from rendezvous.records.job import Job
 from rendezvous.util.text import abridged
 
 # What the arbiter's calls have shown of a seated agent that is no longer registered.

@@ -5,24 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rendezvous.records import (
-    AgentRecord,
-    Event,
-    Exclusion,
-    Fault,
-    Job,
-    LastSeen,
-    NodeRecord,
-    OomQuery,
-    Partners,
-    Report,
-    Request,
-    RestartCounters,
-    RoundProgress,
-    Seat,
-    SharedExclusion,
-    Takeover,
-)
+from rendezvous.records.account import LastSeen
+from rendezvous.records.agents import AgentRecord, OomQuery, Report, RoundProgress, Seat, Takeover
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Event, Job, RestartCounters
+from rendezvous.records.nodes import Exclusion, NodeRecord, Partners, Request, SharedExclusion
 
 # These keep a decision within one transaction.
 MAX_MOVES = 56

@@ -7,7 +7,8 @@ asks to leave, and goes on serving them until the arbiter releases it.
 from rendezvous.core import saving, snapshots
 from rendezvous.core.gang import Decision, Gang, Limits
 from rendezvous.core.snapshots import latest_state, saved_step
-from rendezvous.records import AgentRecord, Job
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.job import Job
 
 
 def is_released(job: Job, member: AgentRecord) -> bool:

@@ -7,7 +7,8 @@ counts only serve to name the culprit.
 from collections.abc import Iterable, Sequence
 
 from rendezvous.core.gang import Decision, Gang
-from rendezvous.records import Event, Fault, RankState
+from rendezvous.records.faults import Fault, RankState
+from rendezvous.records.job import Event
 from rendezvous.util.text import duration
 
 # After this long without progress people are told, whatever the policy says.

@@ -7,7 +7,9 @@ that all nodes share excludes nobody, whenever it begins or ends.
 
 from rendezvous.core.blame import FEW_NODES
 from rendezvous.core.gang import Decision, Gang, Wait, exclude_for
-from rendezvous.records import AgentRecord, Event, HealthComparison
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.job import Event
+from rendezvous.records.nodes import HealthComparison
 from rendezvous.util.text import abridged
 
 # Where that order proves less, a check must go on failing for this long. Nodes come out of a shared

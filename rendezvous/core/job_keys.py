@@ -7,7 +7,9 @@ pass only between agents with the same key, so a job that takes snapshots cannot
 from collections.abc import Iterable
 
 from rendezvous.core.gang import Decision, Gang, announce
-from rendezvous.records import AgentRecord, Job, SnapshotKey
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.job import Job
+from rendezvous.records.state import SnapshotKey
 from rendezvous.util.text import abridged
 
 

@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from rendezvous.core.gang import MAX_EXCLUSIONS, MAX_PARTNER_LISTS, Decision, Gang, Timers, Wait
-from rendezvous.records import AgentRecord, Backend, Fault, Links, NetworkTest, Partner, Partners
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.faults import Fault
+from rendezvous.records.nodes import Backend, Links, NetworkTest, Partner, Partners
 from rendezvous.util.text import abridged, counted
 
 # The most that an agent spends on each test, and how much longer its answer is waited for.

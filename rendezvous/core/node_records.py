@@ -6,7 +6,8 @@ from itertools import chain
 from rendezvous.core.account import ledger
 from rendezvous.core.blame import EVICTION_WAIT
 from rendezvous.core.gang import Gang
-from rendezvous.records import AgentRecord, NodeRecord, Seat
+from rendezvous.records.agents import AgentRecord, Seat
+from rendezvous.records.nodes import NodeRecord
 from rendezvous.util.text import signal_name
 
 # Besides one for each seat, the records of this many nodes that have gone are kept.

@@ -5,7 +5,8 @@ Only the scheduler knows better, so it is asked before the policy is.
 
 from rendezvous.core.blame import SIGKILL
 from rendezvous.core.gang import Gang
-from rendezvous.records import Fault, Seat
+from rendezvous.records.agents import Seat
+from rendezvous.records.faults import Fault
 
 _ADVICE = "Raise the container's memory limit, or have the script use less"
 

@@ -5,7 +5,9 @@ Each returns None if the job is already as the order wants it.
 
 from rendezvous.core import saving
 from rendezvous.core.gang import Decision, Gang, announce, exclude, readmit
-from rendezvous.records import Exclusion, Fault, Job, Order, Stop
+from rendezvous.records.faults import Fault, Order, Stop
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import Exclusion
 
 
 def take_out(gang: Gang, exclusion: Exclusion) -> Decision | None:

@@ -4,7 +4,9 @@ from itertools import islice
 
 from rendezvous.core.blame import is_unexplained
 from rendezvous.core.gang import Decision, Gang, Limits, Timers
-from rendezvous.records import AgentRecord, Fault, Request, Seat
+from rendezvous.records.agents import AgentRecord, Seat
+from rendezvous.records.faults import Fault
+from rendezvous.records.nodes import Request
 
 ALL = "all"  # the name of a request to re-create every agent
 MAX_REQUESTS = 64  # in one transaction

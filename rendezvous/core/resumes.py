@@ -11,7 +11,10 @@ from dataclasses import replace
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.core.updates import TRIAL_STEPS
-from rendezvous.records import Event, Fault, FrozenModel, Job, Resume, ResumeChecks, Stop
+from rendezvous.records.base import FrozenModel
+from rendezvous.records.faults import Fault, Stop
+from rendezvous.records.job import Event, Job
+from rendezvous.records.state import Resume, ResumeChecks
 from rendezvous.util.text import counted
 
 _KEPT_HARDWARE = 8

@@ -15,7 +15,8 @@ from typing import Literal
 from rendezvous.core import snapshots
 from rendezvous.core.gang import Decision, Gang, Wait
 from rendezvous.core.snapshots import WholeSnapshot, latest_state, saved_step
-from rendezvous.records import Event, Job, JobState, SaveRequest
+from rendezvous.records.job import Event, Job
+from rendezvous.records.state import JobState, SaveRequest
 
 # After this many rounds have cut a save short, the next round waits for one.
 UNFINISHED_SAVES = 3

@@ -8,7 +8,8 @@ from itertools import count
 from rendezvous.core import arguments, code, job_keys, snapshots
 from rendezvous.core.blame import blames_node, is_unexplained
 from rendezvous.core.gang import MAX_MOVES, Gang, Limits, Move, Timers, Wait
-from rendezvous.records import AgentRecord, Seat, Task
+from rendezvous.records.agents import AgentRecord, Seat
+from rendezvous.records.spec import Task
 from rendezvous.util.text import abridged, duration
 
 # How long a spare that is there has to say that it is ready, before it is passed over.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude
-from rendezvous.records import Exclusion
+from rendezvous.records.nodes import Exclusion
 
 
 def publish(decision: Decision) -> Decision:

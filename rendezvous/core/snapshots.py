@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rendezvous.core.gang import Gang
-from rendezvous.records import AgentRecord, Endpoint, HeldSnapshot, Job, JobState, Seat, TimedStep
+from rendezvous.records.agents import AgentRecord, Seat
+from rendezvous.records.base import Endpoint
+from rendezvous.records.job import Job
+from rendezvous.records.state import HeldSnapshot, JobState, TimedStep
 
 _MAX_SOURCES = 4
 

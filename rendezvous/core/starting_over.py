@@ -1,7 +1,7 @@
 """Pure: tells of a trainer that a restart has sent back to step 0."""
 
 from rendezvous.core.gang import Decision, Gang
-from rendezvous.records import Event
+from rendezvous.records.job import Event
 
 PREPARE_TRAINER = "`trainer = elastic_agent.prepare_trainer(trainer)` before it trains"
 

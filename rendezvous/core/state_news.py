@@ -1,7 +1,9 @@
 """Pure: what the job records and announces of seat 0's reports on the script's `State`."""
 
 from rendezvous.core.gang import Decision, Gang
-from rendezvous.records import Event, Job, RoundProgress, StateProgress
+from rendezvous.records.agents import RoundProgress
+from rendezvous.records.job import Event, Job
+from rendezvous.records.state import StateProgress
 
 # Every agent is sent the job's record, so the time of a save is updated only if it has grown by so
 # much.

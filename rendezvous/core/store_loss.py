@@ -7,7 +7,8 @@ the store has puts the record back (`backup` does that), and the arbiter then co
 from typing import Literal
 
 from rendezvous.core.gang import MAX_MOVES, Decision, Gang, Move, Timers, Wait
-from rendezvous.records import Event, Job, Seat
+from rendezvous.records.agents import Seat
+from rendezvous.records.job import Event, Job
 
 # How the stored record compares with the one that an agent knows. If it is "lost", the agent puts
 # its own back. If the agent's run is "superseded", that run is over and another has its id. If it

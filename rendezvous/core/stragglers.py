@@ -11,7 +11,10 @@ from statistics import median_low
 
 from rendezvous.core import suspects
 from rendezvous.core.gang import Decision, Gang, Limits, cleared
-from rendezvous.records import Event, Fault, Job, Pace, Seat, Straggler
+from rendezvous.records.agents import Pace, Seat
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Event, Job
+from rendezvous.records.nodes import Straggler
 
 # More slow seats than this are no broken part. Only the slowest are named, and none is moved.
 MAX_NAMED = 8

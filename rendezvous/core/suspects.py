@@ -2,7 +2,9 @@
 
 from rendezvous.core.blame import blames_node, fingerprint, is_unexplained
 from rendezvous.core.gang import Gang
-from rendezvous.records import Blame, Failures, Fault, Job
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import Blame, Failures
 
 MAX_SUSPECTS = 16
 # Workers that have trained for this many seconds have got past their start.

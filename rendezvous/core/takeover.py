@@ -11,7 +11,8 @@ from typing import Literal
 
 from rendezvous.core import job_keys
 from rendezvous.core.gang import Gang
-from rendezvous.records import AgentRecord, Endpoint, FrozenModel, Membership, Takeover
+from rendezvous.records.agents import AgentRecord, Membership, Takeover
+from rendezvous.records.base import Endpoint, FrozenModel
 
 MAX_SUCCESSORS = 5
 KEPT_ETCDS = 8

@@ -5,7 +5,9 @@ restored. If the new code fails, the next round takes up both again.
 """
 
 from rendezvous.core.gang import Decision, Gang, RestartDecision
-from rendezvous.records import Code, Event, Fault, Job, Undo
+from rendezvous.records.code import Code, Undo
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Event, Job
 
 TRIAL_STEPS = 5
 # For a script whose steps cannot be seen, the trial is this many seconds of training.

@@ -3,7 +3,8 @@
 from rendezvous.core.account import ledger
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.keys import Keys
-from rendezvous.records import SharedExclusion, WaitReason
+from rendezvous.records.job import WaitReason
+from rendezvous.records.nodes import SharedExclusion
 from rendezvous.store import Change, Delete, Put
 
 KEPT_EVENTS = 256

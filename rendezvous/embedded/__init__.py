@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rendezvous.liveness.peer_calls import Peers
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.store import Store
 
 

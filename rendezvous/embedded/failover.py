@@ -11,7 +11,8 @@ from rendezvous.errors import UsageError
 from rendezvous.liveness.peer_calls import ask
 from rendezvous.liveness.peer_poll import PeerPoll
 from rendezvous.member.member import Member
-from rendezvous.records import Endpoint, Membership, Takeover
+from rendezvous.records.agents import Membership, Takeover
+from rendezvous.records.base import Endpoint
 from rendezvous.store import ReadResult, StoreError, retry_until_answered
 from rendezvous.util.aio import forever, now, race, within
 from rendezvous.util.text import counted

@@ -5,34 +5,15 @@ from typing import Any, TypeVar, get_args
 
 from rendezvous.core.blame import SUSPENSION
 from rendezvous.keys import Keys
-from rendezvous.records import (
-    AllocationEnd,
-    Blame,
-    Code,
-    CodeDigests,
-    Delivered,
-    Endpoint,
-    Exclusion,
-    Fault,
-    FrozenModel,
-    Job,
-    JobSpec,
-    JobState,
-    LastSeen,
-    NetworkTest,
-    Record,
-    RestartCounters,
-    ResumeChecks,
-    RoundProgress,
-    SaveRequest,
-    Seat,
-    SnapshotKey,
-    StateProgress,
-    Straggler,
-    Task,
-    TaskArguments,
-    Verdict,
-)
+from rendezvous.records.account import LastSeen
+from rendezvous.records.agents import RoundProgress, Seat
+from rendezvous.records.base import Endpoint, FrozenModel, Record
+from rendezvous.records.code import Code, CodeDigests
+from rendezvous.records.faults import AllocationEnd, Fault
+from rendezvous.records.job import Delivered, Job, RestartCounters, Verdict
+from rendezvous.records.nodes import Blame, Exclusion, NetworkTest, Straggler
+from rendezvous.records.spec import JobSpec, Task, TaskArguments
+from rendezvous.records.state import JobState, ResumeChecks, SaveRequest, SnapshotKey, StateProgress
 from rendezvous.store import Put, Store, write_in_batches
 
 # Enough to tell what has ended the agents. The others' seats are given out anew.

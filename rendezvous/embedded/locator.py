@@ -8,7 +8,9 @@ from rendezvous.core.takeover import KEPT_ETCDS, is_later, precedence
 from rendezvous.embedded import EtcdHost
 from rendezvous.embedded.search import Search
 from rendezvous.embedded.store import MovableStore
-from rendezvous.records import Endpoint, JobSpec, Membership, Takeover
+from rendezvous.records.agents import Membership, Takeover
+from rendezvous.records.base import Endpoint
+from rendezvous.records.spec import JobSpec
 from rendezvous.settings import JoinRequest
 from rendezvous.store import Put, StoreError
 from rendezvous.util.aio import forever, now, race

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from rendezvous.core.takeover import is_later
 from rendezvous.embedded import EtcdHost
 from rendezvous.keys import Keys
-from rendezvous.records import Endpoint, Job, JobSpec, Takeover
+from rendezvous.records.agents import Takeover
+from rendezvous.records.base import Endpoint
+from rendezvous.records.job import Job
+from rendezvous.records.spec import JobSpec
 from rendezvous.store import Put, ReadResult, Store, StoreError
 
 

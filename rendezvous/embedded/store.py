@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from rendezvous.keys import Keys
-from rendezvous.records import Takeover
+from rendezvous.records.agents import Takeover
 from rendezvous.store import (
     Change,
     Entry,

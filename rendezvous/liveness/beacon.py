@@ -12,7 +12,7 @@ from typing import Protocol
 import tenacity
 
 from rendezvous.agent_port import AgentPort, call_service, private_name
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import timeout
 from rendezvous.util.net import keep_alive
 

@@ -7,7 +7,8 @@ import logging
 from rendezvous.core.blame import EVICTION_WAIT
 from rendezvous.keys import Keys
 from rendezvous.liveness.beacon import Beacon
-from rendezvous.records import AgentRecord, Challenge, Claim, Election, Endpoint
+from rendezvous.records.agents import AgentRecord, Challenge, Claim, Election
+from rendezvous.records.base import Endpoint
 from rendezvous.store import (
     Change,
     Delete,

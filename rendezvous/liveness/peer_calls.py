@@ -14,7 +14,7 @@ from typing import Protocol
 from rendezvous.agent_port import GREETING_WAIT, AgentPort, call_service
 from rendezvous.core.takeover import Answer, Call
 from rendezvous.core.timing import Timing
-from rendezvous.records import Endpoint, FrozenModel
+from rendezvous.records.base import Endpoint, FrozenModel
 from rendezvous.settings import Settings
 from rendezvous.util.aio import forever, timeout
 

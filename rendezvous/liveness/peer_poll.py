@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 
 from rendezvous.core.takeover import Answer, Call, HostState, Partition, agents_known_to
 from rendezvous.core.timing import Timing
-from rendezvous.records import Endpoint, Membership
+from rendezvous.records.agents import Membership
+from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import Condition, now, within
 
 Ask = Callable[[Endpoint, Call], Awaitable[Answer]]

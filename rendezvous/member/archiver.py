@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from rendezvous import archive
 from rendezvous.keys import Keys
-from rendezvous.records import AgentRecord, Claim, Job
+from rendezvous.records.agents import AgentRecord, Claim
+from rendezvous.records.job import Job
 from rendezvous.store import Change, Delete, Put, ReadResult, RefusedError, Store, StoreError
 
 log = logging.getLogger(__name__)

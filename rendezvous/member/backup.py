@@ -9,7 +9,8 @@ import logging
 from rendezvous.core import store_loss
 from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
-from rendezvous.records import Delivered, Exclusion, Job
+from rendezvous.records.job import Delivered, Job
+from rendezvous.records.nodes import Exclusion
 from rendezvous.store import Change, Delete, Put, ReadResult, Store, write_in_batches
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,8 @@ from rendezvous.core.takeover import Answer, Call
 from rendezvous.liveness.peer_calls import Peers, ask
 from rendezvous.liveness.peer_poll import PeerPoll
 from rendezvous.member.member import Member
-from rendezvous.records import Endpoint, Membership
+from rendezvous.records.agents import Membership
+from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import now, race
 
 

@@ -23,7 +23,10 @@ from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
 from rendezvous.member.archiver import Archiver
 from rendezvous.member.member import Member
-from rendezvous.records import AgentRecord, Claim, Election, Exclusion, Informed, Job, JobSpec
+from rendezvous.records.agents import AgentRecord, Claim, Election
+from rendezvous.records.job import Informed, Job
+from rendezvous.records.nodes import Exclusion
+from rendezvous.records.spec import JobSpec
 from rendezvous.store import (
     Change,
     Delete,

@@ -19,18 +19,10 @@ from rendezvous.keys import Keys
 from rendezvous.member.backup import Backup
 from rendezvous.member.lease import Lease
 from rendezvous.member.timeline import RETURN_WAIT, Timeline
-from rendezvous.records import (
-    AgentRecord,
-    Claim,
-    Election,
-    Exclusion,
-    Job,
-    JobSpec,
-    Membership,
-    Report,
-    Seat,
-    WaitReason,
-)
+from rendezvous.records.agents import AgentRecord, Claim, Election, Membership, Report, Seat
+from rendezvous.records.job import Job, WaitReason
+from rendezvous.records.nodes import Exclusion
+from rendezvous.records.spec import JobSpec
 from rendezvous.store import (
     Change,
     Delete,

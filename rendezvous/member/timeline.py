@@ -6,7 +6,7 @@ Every agent does so, not only the arbiter, so that a change of arbiter starts no
 from collections.abc import Set
 
 from rendezvous.core.gang import Timers
-from rendezvous.records import Job
+from rendezvous.records.job import Job
 from rendezvous.util.aio import now
 
 # A newcomer counts nobody as lost for this long, since it may have missed an outage of the store.

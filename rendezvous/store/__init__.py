@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 import tenacity
 
 from rendezvous.errors import RecordError, ResilientError
-from rendezvous.records import Record
+from rendezvous.records.base import Record
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Record)

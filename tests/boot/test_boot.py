@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from torch.distributed import TCPStore
 
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 
 SHOW = """
 import os, sys

@@ -12,7 +12,10 @@ import pytest
 
 from elastic_agent import JobClient
 from elastic_agent.client.reading import KEYS_IN_A_PAGE
-from rendezvous.records import AgentRecord, Election, Endpoint, Job, JobSpec, Seat, Task
+from rendezvous.records.agents import AgentRecord, Election, Seat
+from rendezvous.records.base import Endpoint
+from rendezvous.records.job import Job
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.store import Put
 from tests.support.cluster import BIN, until
 from tests.support.dashboard import records_of, store

@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from rendezvous.records import Fault, Straggler
+from rendezvous.records.faults import Fault
+from rendezvous.records.nodes import Straggler
 from tests.support.cluster import PATIENCE
 from tests.support.dashboard import printed_url, records_of, serve, store, token_of
 

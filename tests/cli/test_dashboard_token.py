@@ -4,7 +4,7 @@ import urllib.error
 
 import pytest
 
-from rendezvous.records import Fault
+from rendezvous.records.faults import Fault
 from tests.support.dashboard import get, records_of, serve, store, token_of
 
 

@@ -9,7 +9,8 @@ import urllib.error
 import pytest
 import yaml
 
-from rendezvous.records import Exclusion, Fault, ProviderProblem, Straggler
+from rendezvous.records.faults import Fault
+from rendezvous.records.nodes import Exclusion, ProviderProblem, Straggler
 from rendezvous.store import Delete, Put
 from tests.support.cluster import ROOT, until
 from tests.support.dashboard import get, records_of, scrape, serve, store

@@ -10,7 +10,7 @@ import pytest
 from elastic_agent import JobClient
 from elastic_agent.code import transfer
 from rendezvous.job_key import JobKey
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from tests.support.cluster import PUPPET, until
 from tests.support.etcd import stored
 from tests.support.training import COUNTER, checkpoints

@@ -4,7 +4,9 @@ import pytest
 
 from rendezvous.core import store_loss
 from rendezvous.core.admission import Begin, Join, Observed, Replay, Resume, admit
-from rendezvous.records import AgentRecord, Job, JobSpec, Task
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.job import Job
+from rendezvous.records.spec import JobSpec, Task
 
 TASK, OTHER_TASK = Task(role="r", script="s"), Task(role="r", script="t")
 TERMS = JobSpec(

@@ -14,19 +14,13 @@ from rendezvous.core.admission import Begin, Observed, Obstacle, Requeue, admit
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import Gang, Timers, Wait
 from rendezvous.keys import Keys
-from rendezvous.records import (
-    Account,
-    AgentRecord,
-    AllocationEnd,
-    Exclusion,
-    Job,
-    JobSpec,
-    Report,
-    RestartCounters,
-    RoundProgress,
-    StateProgress,
-    TimedStep,
-)
+from rendezvous.records.account import Account
+from rendezvous.records.agents import AgentRecord, Report, RoundProgress
+from rendezvous.records.faults import AllocationEnd
+from rendezvous.records.job import Job, RestartCounters
+from rendezvous.records.nodes import Exclusion
+from rendezvous.records.spec import JobSpec
+from rendezvous.records.state import StateProgress, TimedStep
 from tests.core.test_decisions import JUDGE, TASK, stopped, without
 
 FIRST = JobSpec(size=2, workers_per_seat=1, submission="7.0.0", queued_as="7.0")

@@ -15,18 +15,11 @@ from rendezvous.core.timing import Timing
 from rendezvous.core.writes import changes_for
 from rendezvous.keys import Keys
 from rendezvous.member.timeline import OUTAGE_SHARE
-from rendezvous.records import (
-    AgentRecord,
-    Fault,
-    Job,
-    JobSpec,
-    NodeRecord,
-    RankState,
-    Report,
-    RoundProgress,
-    Seat,
-    Task,
-)
+from rendezvous.records.agents import AgentRecord, Report, RoundProgress, Seat
+from rendezvous.records.faults import Fault, RankState
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import NodeRecord
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.store import MAX_CHANGES
 from tests.support.seeded import seeded
 

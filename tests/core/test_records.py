@@ -1,6 +1,6 @@
 import pytest
 
-from rendezvous.records import Stop
+from rendezvous.records.faults import Stop
 
 
 def test_replace_changes_only_the_fields_that_it_is_given():

@@ -6,7 +6,9 @@ from rendezvous.core import resumes
 from rendezvous.core.allocation import requeued
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import Decision, Timers
-from rendezvous.records import Fault, Report, Resume
+from rendezvous.records.agents import Report
+from rendezvous.records.faults import Fault
+from rendezvous.records.state import Resume
 from tests.core.test_decisions import JUDGE, stopped
 
 EXACT = Resume(step=7, source="memory", resumed="exact", hardware="H100")

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from rendezvous.core import state_news
-from rendezvous.records import JobState, RoundProgress, StateProgress, TimedStep
+from rendezvous.records.agents import RoundProgress
+from rendezvous.records.state import JobState, StateProgress, TimedStep
 from tests.core.test_decisions import stopped
 
 

@@ -9,7 +9,7 @@ from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.policy.rules import ConfiguredPolicy
 from elastic_agent.workers import FailedCollective, WorkerExit
-from rendezvous.records import Fault
+from rendezvous.records.faults import Fault
 from tests.support.outputs import (
     AT_EXIT,
     CUDA_WARNINGS,

@@ -8,7 +8,12 @@ import pytest
 
 from rendezvous.embedded.job_copy import JobCopy
 from rendezvous.keys import Keys
-from rendezvous.records import Exclusion, Fault, FrozenModel, Job, JobSpec, RoundProgress, Seat
+from rendezvous.records.agents import RoundProgress, Seat
+from rendezvous.records.base import FrozenModel
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import Exclusion
+from rendezvous.records.spec import JobSpec
 from rendezvous.store import Put
 from rendezvous.store.memory import MemoryStore
 from tests.support.cluster import ROOT

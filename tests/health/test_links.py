@@ -9,7 +9,7 @@ import pytest
 from elastic_agent.health.links import TcpNetwork
 from elastic_agent.monitor.readings import Transport
 from rendezvous.agent_port import AgentPort
-from rendezvous.records import Partner
+from rendezvous.records.nodes import Partner
 from rendezvous.util.net import Ports
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
 

@@ -7,7 +7,7 @@ from rendezvous.agent_port import AgentPort, call_service
 from rendezvous.core.takeover import Answer, Call
 from rendezvous.job_key import JobKey
 from rendezvous.liveness.peer_calls import SERVICE, PeerCalls
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.settings import Settings
 from rendezvous.util.aio import race
 

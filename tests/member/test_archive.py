@@ -15,7 +15,9 @@ from rendezvous.core.timing import Timing
 from rendezvous.member.archiver import LOCK_SECONDS
 from rendezvous.member.joining import Joining
 from rendezvous.member.member import Member
-from rendezvous.records import AgentRecord, Fault, JobSpec, Task
+from rendezvous.records.agents import AgentRecord
+from rendezvous.records.faults import Fault
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.store import Delete, Put, RefusedError, StoreError, write_in_batches
 from rendezvous.store.memory import MemoryStore
 from rendezvous.util.aio import forever, now

@@ -12,7 +12,7 @@ from elastic_agent.policy.model import RestartPolicy, as_written
 from elastic_agent.policy.rules import ConfiguredPolicy
 from elastic_agent.policy.schema import json_schema
 from elastic_agent.workers import WorkerExit
-from rendezvous.records import Fault
+from rendezvous.records.faults import Fault
 from tests.support import outputs
 
 ROOT = Path(__file__).parents[2]

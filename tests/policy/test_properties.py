@@ -13,7 +13,7 @@ from elastic_agent.diagnosis.diagnose import diagnose
 from elastic_agent.policy.model import RestartPolicy, as_written
 from elastic_agent.workers import WorkerExit
 from rendezvous.errors import UsageError
-from rendezvous.records import Report
+from rendezvous.records.agents import Report
 from tests.support import outputs
 from tests.support.seeded import seeded
 

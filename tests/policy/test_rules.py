@@ -7,7 +7,8 @@ from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.policy.rules import ConfiguredPolicy
 from elastic_agent.workers import WorkerExit
 from rendezvous.core.gang import Limits, RestartDecision
-from rendezvous.records import Fault, RestartCounters
+from rendezvous.records.faults import Fault
+from rendezvous.records.job import RestartCounters
 
 
 def fault(kind="crash", **facts) -> Fault:

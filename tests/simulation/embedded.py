@@ -8,7 +8,7 @@ from dataclasses import replace
 from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import UsageError
 from rendezvous.participant import Connections
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.settings import JoinRequest
 from rendezvous.store import CALL_TIMEOUT, StoreError
 from rendezvous.store.memory import MemoryStore

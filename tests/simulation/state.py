@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from elastic_agent.runtime.state.in_memory import seats_for_copies
 from elastic_agent.workers.state_log import StateLog
-from rendezvous.records import HeldSnapshot, HeldState
+from rendezvous.records.state import HeldSnapshot, HeldState
 from rendezvous.util.aio import Condition, forever, now, within
 from tests.support import outputs
 

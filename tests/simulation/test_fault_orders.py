@@ -9,7 +9,8 @@ import pytest
 
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.core import orders
-from rendezvous.records import Exclusion, Verdict
+from rendezvous.records.job import Verdict
+from rendezvous.records.nodes import Exclusion
 from rendezvous.util.aio import now, within
 from tests.simulation import clock
 from tests.simulation.world import World

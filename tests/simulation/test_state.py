@@ -12,7 +12,8 @@ import pytest
 
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.core import orders, saving
-from rendezvous.records import AllocationEnd, Exclusion
+from rendezvous.records.faults import AllocationEnd
+from rendezvous.records.nodes import Exclusion
 from rendezvous.util.aio import now, within
 from tests.simulation import clock
 from tests.simulation.state import SNAPSHOT_EVERY, Training

@@ -8,7 +8,7 @@ import pytest
 
 from rendezvous.core import orders
 from rendezvous.core.gang import MAX_LISTED_MOVES, MAX_MOVES, exclude
-from rendezvous.records import Exclusion
+from rendezvous.records.nodes import Exclusion
 from rendezvous.util.aio import now
 from tests.simulation.story import story
 from tests.support import outputs

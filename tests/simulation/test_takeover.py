@@ -9,7 +9,7 @@ import random
 import pytest
 
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.records import Verdict
+from rendezvous.records.job import Verdict
 from rendezvous.util.aio import now
 from tests.simulation import clock
 from tests.simulation.embedded import EmbeddedWorld

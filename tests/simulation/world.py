@@ -16,7 +16,8 @@ from rendezvous.core.store_loss import is_behind
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import ExcludedError, UsageError
 from rendezvous.participant import Connections
-from rendezvous.records import Job, JobSpec, Task
+from rendezvous.records.job import Job
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import Condition, forever, now
 from tests.simulation.code import Code, Disk

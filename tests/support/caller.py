@@ -19,7 +19,7 @@ from elastic_agent.runtime.snapshots.channel import Channel
 from rendezvous.core.takeover import Call
 from rendezvous.job_key import JobKey
 from rendezvous.liveness.peer_calls import PeerCalls
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from rendezvous.settings import Settings
 from rendezvous.store import StoreError, certificates
 from rendezvous.store.etcd import EtcdStore

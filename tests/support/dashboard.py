@@ -9,7 +9,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rendezvous.core.gang import Decision, Gang, announce
 from rendezvous.core.writes import changes_for
-from rendezvous.records import AgentRecord, Election, Endpoint, Event, Job, JobSpec, Seat, Task
+from rendezvous.records.agents import AgentRecord, Election, Seat
+from rendezvous.records.base import Endpoint
+from rendezvous.records.job import Event, Job
+from rendezvous.records.spec import JobSpec, Task
 from rendezvous.store import Put, write_in_batches
 from tests.support.cluster import BIN
 from tests.support.etcd import settings_for, with_store

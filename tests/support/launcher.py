@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from elastic_agent.workers import Assignment
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 
 PATIENCE = 60
 ROOT = Path(__file__).parents[2]

@@ -16,7 +16,7 @@ from elastic_agent.process.orphans import MARKER
 from elastic_agent.runtime.recovery.nccl import default_error_handling, for_the_probe
 from elastic_agent.workers import numa
 from rendezvous.errors import UsageError
-from rendezvous.records import Endpoint
+from rendezvous.records.base import Endpoint
 from tests.support.launcher import announced, until
 
 SHOW = "print(json.dumps(dict(os.environ)))"

@@ -24,7 +24,7 @@ from rendezvous.errors import (
     UsageError,
 )
 from rendezvous.job_key import JobKey
-from rendezvous.records import Job
+from rendezvous.records.job import Job
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.store import ForeignServerError, RefusedError, StoreError
 

@@ -14,7 +14,8 @@ from elastic_agent.platforms.kubernetes.pod import Pod, parse_handle
 from elastic_agent.platforms.kubernetes.stuck_pods import StuckPods
 from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB
 from elastic_agent.process.threads import in_thread
-from rendezvous.records import Job, Request
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import Request
 from rendezvous.util.text import abridged
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB
 from elastic_agent.process.threads import in_thread
 from rendezvous.embedded.job_copy import JobCopy
 from rendezvous.errors import RecordError
-from rendezvous.records import Seat
+from rendezvous.records.agents import Seat
 from rendezvous.util.aio import now
 
 COPY = "torchrun-resilient/record"  # an annotation on the job

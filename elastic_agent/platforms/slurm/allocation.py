@@ -23,7 +23,8 @@ from rendezvous.arbiter.drains import apply_drains
 from rendezvous.core.allocation import nodes_to_give_back
 from rendezvous.errors import ProviderError
 from rendezvous.member.member import Member
-from rendezvous.records import AllocationEnd, NodeRecord
+from rendezvous.records.faults import AllocationEnd
+from rendezvous.records.nodes import NodeRecord
 from rendezvous.util.aio import forever, now
 from rendezvous.util.optional import optional
 from rendezvous.util.text import abridged, counted

@@ -7,7 +7,7 @@ import contextlib
 from pathlib import Path
 
 from elastic_agent.platforms.slurm.step import JobStep
-from rendezvous.records import Count, FrozenModel
+from rendezvous.records.base import Count, FrozenModel
 
 # After this many starts from step 0, another requeue would only repeat the same steps.
 MOST_FRESH_STARTS = 2

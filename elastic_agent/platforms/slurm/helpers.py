@@ -16,7 +16,8 @@ from elastic_agent.platforms.slurm.commands import JobState
 from elastic_agent.platforms.slurm.step import HELPER_ID, HELPER_PEER, INHERITED, JobStep
 from elastic_agent.process.threads import in_thread
 from rendezvous.errors import ProviderError
-from rendezvous.records import Job, Request
+from rendezvous.records.job import Job
+from rendezvous.records.nodes import Request
 from rendezvous.settings import JoinRequest
 
 log = logging.getLogger(__name__)

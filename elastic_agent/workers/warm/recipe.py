@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
-from rendezvous.records import FrozenModel, Record
+from rendezvous.records.base import FrozenModel, Record
 
 # Only variables that match this are shared through the store, which must hold no secret.
 _SHARED = re.compile(

@@ -25,7 +25,7 @@ from elastic_agent.workers.main_file import main_file
 from elastic_agent.workers.warm.fork_server import ColdError, ForkServer
 from elastic_agent.workers.warm.recipe import Recipe, SharedRecipe, SourceOf, combined, digest
 from rendezvous.member.member import Member
-from rendezvous.records import HeldCode
+from rendezvous.records.code import HeldCode
 from rendezvous.store import Put, read_until, retry_until_answered
 from rendezvous.util.aio import Condition, now, race, within
 from rendezvous.util.text import abridged, counted, duration

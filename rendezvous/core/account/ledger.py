@@ -13,7 +13,8 @@ from rendezvous.core.account.spans import add, begun, boundaries, interrupted
 from rendezvous.core.blame import REQUEUE
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.core.hangs import STALLED_AFTER
-from rendezvous.records import Account, Event, Span, Work
+from rendezvous.records.account import Account, Span, Work
+from rendezvous.records.job import Event
 from rendezvous.util.text import duration
 
 _SETTLING_EVENTS = ("started", "resumed", "agents_back", *ENDS_OF_A_ROUND)

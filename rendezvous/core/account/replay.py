@@ -8,7 +8,9 @@ from collections.abc import Mapping
 
 from rendezvous.core.account.spans import Boundary, add, begun, boundaries, interrupted
 from rendezvous.core.gang import Gang
-from rendezvous.records import Account, Event, RoundProgress, Span, Work
+from rendezvous.records.account import Account, Span, Work
+from rendezvous.records.agents import RoundProgress
+from rendezvous.records.job import Event
 
 ENDS_OF_A_ROUND = ("restarting", "succeeded", "failed", "stopped")
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from rendezvous.records import Account, Span, TimeClass, Work
+from rendezvous.records.account import Account, Span, TimeClass, Work
 
 # A class, the round that it goes with, and the moment up to which it lasts.
 Boundary = tuple[TimeClass, int, float]
