@@ -53,7 +53,7 @@ class ArchivedRun(Record):
     def phase(self) -> Literal[Phase, "abandoned"]:
         if self.job.verdict:
             return self.job.phase
-        return "stopped" if self.job.allocation_end else "abandoned"
+        return "stopped" if self.job.shutdown.allocation_end else "abandoned"
 
     @property
     def gang(self) -> Gang:
@@ -127,7 +127,9 @@ def _archived(keys: Keys, job: Job, found: ReadResult, now: float) -> ArchivedRu
         return {keys.split(key)[1]: record for key, record in records if record}
 
     events = [
-        event for event in readable(keys.events, Event).values() if event.number <= job.events
+        event
+        for event in readable(keys.events, Event).values()
+        if event.number <= job.changes.events
     ]
     reports = {a: r for a, r in readable(keys.reports, Report).items() if r.run == job.run}
     progress = readable(keys.all_progress, RoundProgress)
@@ -135,7 +137,9 @@ def _archived(keys: Keys, job: Job, found: ReadResult, now: float) -> ArchivedRu
     # The first release stored no account, so work it out before any event is left out.
     account = job.account or replay(gang, now)[0]
     archived = ArchivedRun(
-        job=job.replace(account=account, arguments=(), code=Code(), moved=()),
+        job=job.replace(
+            account=account, layout={"arguments": ()}, code=Code(), changes={"moved": ()}
+        ),
         replaced=now,
         events=(),
         progress=progress,

@@ -27,7 +27,7 @@ from rendezvous.core import arguments, job_keys, resumes
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
-from rendezvous.records.agents import Seat
+from rendezvous.records.agents import LastRound, Seat
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import Job, Verdict
 from rendezvous.records.nodes import Exclusion, NetworkTest
@@ -184,7 +184,7 @@ class Agent:
             return WrongKey("its snapshots need another key than this agent has")
         exclusion = None if self._idles_when_excluded else member.exclusion
         must_be_recreated = member.record.first_round < job.fresh_from
-        return job.verdict or exclusion or (Recreate(job.ruling) if must_be_recreated else None)
+        return job.verdict or exclusion or (Recreate(job.outcome) if must_be_recreated else None)
 
     def _must_get_ready(self) -> bool:
         return self._member.record.ready_for < self._member.job.live_round
@@ -196,7 +196,7 @@ class Agent:
 
     def _has_work(self) -> object:
         member = self._member
-        exclusion_has_changed = bool(member.exclusion) != member.record.needs_check
+        exclusion_has_changed = bool(member.exclusion) != member.record.health.needs_check
         return (
             self._outcome()
             or exclusion_has_changed
@@ -218,19 +218,19 @@ class Agent:
     def _mark_ready(self, port: int) -> None:
         member, monitor = self._member, self._monitor
         had_workers = self._last_started == member.job.live_round - 1 > 0
-        member.mark_ready(
-            member.job.live_round,
-            port,
-            reached=self._reached,
-            trainer_step=monitor.trainer_step,
-            worked=monitor.work_log.seconds,
-            work=monitor.work_log.work if had_workers else None,
-            has_trained=self._has_trained,
-            backend=next((transport.backend for transport in monitor.transports.values()), None),
+        member.update_record(
+            last_round=LastRound(
+                reached=self._reached,
+                trainer_step=monitor.trainer_step,
+                worked=monitor.work_log.seconds,
+                work=monitor.work_log.work if had_workers else None,
+                has_trained=self._has_trained,
+                backend=next((one.backend for one in monitor.transports.values()), None),
+            ),
             links=None,
-            state=self._snapshot_duties.held(),
-            is_saving=False,
+            snapshots={"state": self._snapshot_duties.held(), "is_saving": False},
         )
+        member.mark_ready(member.job.live_round, port)
 
     async def _test_links(self, order: NetworkTest) -> None:
         tests = self._link_tests
@@ -302,7 +302,7 @@ class Agent:
             return is_over or not member.seat or member.abandoned == round_
 
         await member.changed.until(lambda: ordered() or self.departure.signal)
-        if (end := member.job.allocation_end) and end.is_signalled:
+        if (end := member.job.shutdown.allocation_end) and end.is_signalled:
             # The scheduler's signal is on its way to these workers too, and must be their only one.
             await within(LEAVING_WAIT, member.changed.until(lambda: self.departure.signal))
         if self.departure.signal:
@@ -402,7 +402,7 @@ class Agent:
     def _assignment(self, job: Job, seat: Seat, env: dict[str, str]) -> Assignment:
         assert job.master, "a running round has a store"
         budget = self._policy.max_restarts
-        may_fail_early = not (job.has_trained or has_own_budget(self._policy))
+        may_fail_early = not (job.training.has_trained or has_own_budget(self._policy))
         return Assignment(
             job_id=self._member.keys.job_id,
             restarts=job.restarts,
@@ -410,11 +410,11 @@ class Agent:
             seat=seat.number,
             size=job.spec.size,
             role_index=seat.role_index,
-            role_size=job.role_sizes[seat.task.role],
+            role_size=job.layout.role_sizes[seat.task.role],
             master=job.master,
             env=env,
             at_fault=job.cause.rank if job.cause and has_culprit(job.cause) else None,
-            reached=job.reached,
+            reached=job.training.reached,
             why_cold=resumes.why_cold(job),
             shortens_repeats=lambda: may_fail_early and not self._monitor.has_trained(),
             run=job.run,

@@ -114,7 +114,7 @@ class Departure:
 
     @property
     def _end(self) -> AllocationEnd | None:
-        return self.allocation_end or self._member.job.allocation_end
+        return self.allocation_end or self._member.job.shutdown.allocation_end
 
     @property
     def _spent(self) -> float:

@@ -103,7 +103,7 @@ class Lifecycle:
         result = await self._wind_up(outcome)
         exit_context = ExitContext(
             verdict=job.verdict,
-            end=job.allocation_end
+            end=job.shutdown.allocation_end
             or (None if job.verdict else self.agent.departure.allocation_end),
             exclusions=member.exclusions,
             was_arbiter=was_arbiter,
@@ -135,7 +135,7 @@ class Lifecycle:
         def is_done(found: ReadResult) -> bool:
             return (
                 found.readable(key, Delivered) or Delivered(events=0)
-            ).events >= member.job.events
+            ).events >= member.job.changes.events
 
         if self._notifies:
             await read_until(member.store, key, wanted=is_done)
@@ -153,7 +153,9 @@ class Lifecycle:
 
     async def _last_events(self, job: Job) -> tuple[Event, ...]:
         member = self.member
-        keys = [member.keys.event(number + 1) for number in range(job.events)[-REPORTED_EVENTS:]]
+        keys = [
+            member.keys.event(number + 1) for number in range(job.changes.events)[-REPORTED_EVENTS:]
+        ]
         with contextlib.suppress(StoreError):
             found = await member.store.read(*keys)
             return tuple(event for key in keys if (event := found.readable(key, Event)))

@@ -41,7 +41,7 @@ class LinkTests:
     @property
     def due(self) -> NetworkTest | None:
         job = self._member.job
-        order = job.network_test if job.phase == "restarting" and self._network else None
+        order = job.search.network_test if job.phase == "restarting" and self._network else None
         return order if order and not order.is_over and order != self._last_taken else None
 
     async def take(self, order: NetworkTest, transports: Mapping[int, Transport]) -> None:

@@ -37,7 +37,7 @@ class SnapshotDuties:
         saving = self._snapshots.save_before_stop(grace, is_unordered=is_unordered)
         if not await within(deadline, race(saving, self._ask_for_more_time(grace))):
             log.warning("the state has not been saved in the %s that are left.", duration(deadline))
-        member.update_record(state=self.held())
+        member.update_record(snapshots={"state": self.held()})
 
     async def serve_requests(self) -> None:
         """Take part in each save that the arbiter orders. Runs until cancelled."""
@@ -57,20 +57,22 @@ class SnapshotDuties:
         """Call this once the workers have stopped. An agent without snapshots need not ask."""
         member, held = self._member, self.held()
         if held and held.snapshots and not member.job.verdict:
-            member.update_record(state=held, asked_to_leave=member.job.serial)
+            member.update_record(
+                snapshots={"state": held, "asked_to_leave": member.job.changes.serial}
+            )
 
     def withdraw_question(self) -> None:
-        self._member.update_record(asked_to_leave=None)
+        self._member.update_record(snapshots={"asked_to_leave": None})
 
     @property
     def may_leave(self) -> bool:
         member = self._member
-        has_asked = member.record.asked_to_leave is not None
+        has_asked = member.record.snapshots.asked_to_leave is not None
         return not has_asked or handover.is_released(member.job, member.record)
 
     def _request(self) -> SaveRequest | None:
         """Return the open request, if this agent has a part of its snapshot."""
-        request, held = self._member.job.state.request, self._member.record.state
+        request, held = self._member.job.state.request, self._member.record.snapshots.state
         if not (request and request.is_open and held and held.progress.has_folder):
             return None
         is_wanted = any(snapshot.version == request.version for snapshot in held.snapshots)
@@ -83,7 +85,7 @@ class SnapshotDuties:
         def answer(error: str) -> None:
             self.is_saving = False
             given = SaveAnswer(number=request.number, error=error)
-            member.update_record(state=self.held(), save_answer=given)
+            member.update_record(snapshots={"state": self.held(), "save_answer": given})
 
         self.is_saving = True
         is_host = request.host == member.record.agent
@@ -96,5 +98,5 @@ class SnapshotDuties:
     async def _ask_for_more_time(self, grace: float) -> None:
         """The arbiter would take this agent for stuck. `mark_ready` clears the flag."""
         await asyncio.sleep(grace)
-        self._member.update_record(is_saving=True)
+        self._member.update_record(snapshots={"is_saving": True})
         await forever()

@@ -115,7 +115,9 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
     states = ", ".join(f"{n} {state}" for state, n in Counter(s["state"] for s in seats).items())
     rows = [(s["seat"], s["node"], s["address"], s["state"], _warmth(s)) for s in seats]
     yield from _section(f"seats ({states})", rows, most)
-    rows_of_spares = [(s["node"], s["address"], _warmth(s)) for s in status["spares"]]
+    rows_of_spares = [
+        (s["node"], s["address"], _warmth(s), s["why_no_seat"]) for s in status["spares"]
+    ]
     yield from _section(f"spares ({len(rows_of_spares)})", rows_of_spares, most)
 
 

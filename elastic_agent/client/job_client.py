@@ -97,7 +97,7 @@ class JobClient:
         run, job, events = view.job.run, view.job, view.events
         while job.run == run:
             yield from (event_json(view.job_id, run, e) for e in events if e.number > after)
-            after = max(after, job.events)
+            after = max(after, job.changes.events)
             if job.verdict or not follow:
                 return
             job, events = self._call(lambda store: self._next_events(store, run, after))  # noqa: B023
@@ -183,7 +183,9 @@ class JobClient:
         keys = self._settings.keys
 
         def is_news(job: Job | None) -> bool:
-            return job is not None and (job.events > after or job.run != run or bool(job.verdict))
+            return job is not None and (
+                job.changes.events > after or job.run != run or bool(job.verdict)
+            )
 
         @retry_until_answered
         async def read() -> tuple[Job, list[Event]]:
@@ -193,7 +195,7 @@ class JobClient:
             job = found.get(keys.job, Job)
             assert job
             found = await store.read(keys.events)
-            wanted = (keys.event(number + 1) for number in range(after, job.events))
+            wanted = (keys.event(number + 1) for number in range(after, job.changes.events))
             return job, [event for key in wanted if (event := found.readable(key, Event))]
 
         return await read()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rendezvous.arbiter.roster import Roster
-from rendezvous.core import health, saving, snapshots
+from rendezvous.core import health, saving, seating, snapshots
 from rendezvous.core.gang import Gang
 from rendezvous.errors import ResilientError
 from rendezvous.records.agents import Election, Seat
@@ -39,7 +39,7 @@ class View:
         if self.job.verdict or self.gang.members:
             return self.job.phase
         # A scheduler may kill the agents before they have completed the stop.
-        return "stopped" if self.job.allocation_end else "abandoned"
+        return "stopped" if self.job.shutdown.allocation_end else "abandoned"
 
     @property
     def is_live(self) -> bool:
@@ -47,7 +47,7 @@ class View:
 
     @property
     def events(self) -> list[Event]:
-        kept = (e for e in self.roster.all(Event).values() if e.number <= self.job.events)
+        kept = (e for e in self.roster.all(Event).values() if e.number <= self.job.changes.events)
         return sorted(kept, key=lambda event: event.number)
 
     def node_named(self, name: str) -> str:
@@ -78,12 +78,13 @@ def status(view: View) -> Json:
     job, gang, roster = view.job, view.gang, view.roster
     election, problem = roster.one(Election), roster.one(ProviderProblem)
     arbiter = gang.members.get(election.agent) if election else None
-    spares = (m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m))
+    spares = [m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m)]
+    why_no_seat = seating.why_no_seat(gang, spares)
     progress, budget = gang.progress, job.spec.policy.get("max_restarts", "")
     state = job.state if job.verdict else snapshots.latest_state(gang)
     reported = snapshots.reached(gang)
     # After a verdict the agents leave, and what is left of their reports may be behind the record.
-    step = max(reported, job.reached) if job.verdict else reported or job.reached
+    step = max(reported, job.training.reached) if job.verdict else reported or job.training.reached
     return {
         "job": view.job_id,
         "run": job.run,
@@ -106,7 +107,7 @@ def status(view: View) -> Json:
         "snapshot": _timed_step(state.snapshot),
         "checkpoint": _timed_step(state.checkpoint),
         "saved": saving.outcome_text(job),
-        "failed_saves": job.failed_saves,
+        "failed_saves": job.training.failed_saves,
         "warnings": job.warnings,
         "provider_problem": problem.problem if problem else None,
         "unreadable": [str(error) for error in roster.unreadable.values()],
@@ -114,13 +115,19 @@ def status(view: View) -> Json:
             _seat(gang, seat) for seat in sorted(gang.seats.values(), key=lambda s: s.number)
         ],
         "spares": [
-            {"node": spare.node, "address": spare.address, "agent": spare.agent, "warm": spare.warm}
+            {
+                "node": spare.node,
+                "address": spare.address,
+                "agent": spare.agent,
+                "warm": spare.warm,
+                "why_no_seat": why_no_seat[spare.agent],
+            }
             for spare in sorted(spares, key=lambda member: member.arrival)
         ],
         "excluded": [{"node": e.node, "reason": e.why} for e in gang.excluded.values()],
         "suspects": list(job.suspects),
         "stragglers": [{"node": s.node, "rank": s.rank} for s in job.present_stragglers],
-        "unfit": [{"node": m.node, "reason": m.unfit} for m in health.failing_members(gang)],
+        "unfit": [{"node": m.node, "reason": m.health.unfit} for m in health.failing_members(gang)],
     }
 
 

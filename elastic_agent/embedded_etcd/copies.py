@@ -50,7 +50,12 @@ class Copies:
 
         def stage_of(found: ReadResult) -> object:
             job = found.readable(self._keys.job, Job)
-            return job and job.tasks and not job.restoring and (job.run, job.stage, job.exclusions)
+            return (
+                job
+                and job.layout.tasks
+                and not job.data_loss.restoring
+                and (job.run, job.stage, job.changes.exclusions)
+            )
 
         async def next_stage(after: object) -> ReadResult:
             return await read_until(
@@ -84,7 +89,7 @@ class Copies:
         async with self._saving:  # or an earlier copy could arrive after a later one
             try:
                 copy = await JobCopy.read(locator.store, self._keys, is_suspended=is_suspended)
-                if copy and copy.job.tasks:
+                if copy and copy.job.layout.tasks:
                     await self._scheduler.save_copy(copy.replace(saved_by=self._handle))
             except StoreError:
                 return False

@@ -75,7 +75,9 @@ async def _wait_for_other_agents(store: Store, keys: Keys) -> None:
     read = retry_until_answered(store.read)
     job = (await read(keys.job)).readable(keys.job, Job)
     # A scheduler that has signalled the job kills it before a lost agent's lease would end.
-    is_short_of_time = job and job.allocation_end and job.allocation_end.is_signalled
+    is_short_of_time = (
+        job and job.shutdown.allocation_end and job.shutdown.allocation_end.is_signalled
+    )
     if job and job.verdict and not is_short_of_time:
         while (await read(keys.members, limit=1)).entries:
             # Poll, because a watch would wake once for each of the N agents that leave.

@@ -33,7 +33,7 @@ async def stop_if_key_is_unshared(locator: EtcdLocator | None, settings: Setting
         keys = settings.keys
         found = await locator.store.read(keys.job, keys.members, limit=2)
         job = found.readable(keys.job, Job)
-        if job and not job.tasks and len(found.under(keys.members)) < 2:
+        if job and not job.layout.tasks and len(found.under(keys.members)) < 2:
             raise UsageError(
                 "an agent with another key has called, and none with the key that this agent has "
                 f"just made. {settings.key.how_to_share(settings.endpoints[0][0])}."

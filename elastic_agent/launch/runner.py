@@ -287,7 +287,7 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
         fix = key_fix if isinstance(outcome, WrongKey) else arguments.FIX
         raise UsageError(f"cannot get a seat in job {settings.job_id}: {outcome.reason}. {fix}")
     level = logging.INFO if outcome.succeeded else logging.ERROR
-    is_above = bool(job.cause and not job.has_trained and shown.has_shown(job.cause.error))
+    is_above = bool(job.cause and not job.training.has_trained and shown.has_shown(job.cause.error))
     report.publish(
         report.final_report(job, ended.events),
         level=level,

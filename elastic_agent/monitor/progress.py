@@ -83,7 +83,7 @@ class ProgressMonitor:
         job = self._member.job
         self.work_log = WorkLog(
             job.account.furthest_step if job.account else 0,
-            expects_progress=job.has_trained and len(job.tasks) == 1,
+            expects_progress=job.training.has_trained and len(job.layout.tasks) == 1,
         )
         return self._probes.begin_round()
 

@@ -45,6 +45,6 @@ class CommandProvider:
         """The first address may be lost, and this agent's own then leads to the embedded etcd."""
         settings = self._settings
         endpoints = list(settings.all_endpoints)
-        if settings.is_embedded and job.restored:
+        if settings.is_embedded and job.data_loss.restored:
             endpoints.append((self._own_address(), endpoints[0][1]))
         return list(dict.fromkeys(endpoints))

@@ -374,9 +374,6 @@ def summary(policy: RestartPolicy) -> dict[str, str]:
     rules = [_flow(rule) for rule in keys.pop("rules")]
     for section in ("timeouts", "placement", "stragglers"):
         keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
-    # The default used to be 0s, and agents compare only the keys that both know. With `auto` in a
-    # key of its own, a job that has either default admits an agent that has the other.
-    keys |= {"backoff": duration_text(policy.backoff or 0), "backoff: auto": policy.backoff is None}
     flat = {key: _flow(value) for key, value in keys.items()}
     for key, argv in _commands(policy).items():
         flat[key] = f"[{os.path.basename(argv[0])[:40]}, ...] (digest {_digest(argv)})"

@@ -11,7 +11,7 @@ from elastic_agent.policy.model import RestartPolicy, When, has_own_budget
 from elastic_agent.process import KILL_TIMEOUT
 from rendezvous.core.blame import fingerprint, has_culprit
 from rendezvous.core.gang import Limits, RestartDecision
-from rendezvous.core.suspects import STARTED
+from rendezvous.core.node_history import STARTED
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import RestartCounters
 from rendezvous.util.text import counted, duration
@@ -67,9 +67,8 @@ class ConfiguredPolicy:
         return self._limits
 
     def choose(self, fault: Fault) -> Choice:
-        # Rules do not apply to an operator's order, or where nothing has failed.
-        is_exempt = fault.order or fault.slow or fault.suspended or fault.other_outputs
-        if is_exempt and fault.kind == "preempted":
+        # Rules apply to a failure, a lost node and a signal, and not to other planned stops.
+        if fault.stop_reason not in (None, "signal", "mark-dead"):
             return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
             if _holds(rule.when, fault):

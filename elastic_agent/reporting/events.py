@@ -8,14 +8,14 @@ from rendezvous.records.job import Event
 
 # Users' programs read these, so they are chosen here and not by what happens to be stored.
 _EVENT_FIELDS = {"number", "time", "type", "round", "message", "rule", "node", "time_lost"}
-_CAUSE_FIELDS = {"kind", "node", "seat", "rank", "exit_code", "signal", "error", "detail", "order"}
+_CAUSE_FIELDS = {"kind", "node", "seat", "rank", "exit_code", "signal", "error", "detail"}
 
 
 def cause_json(cause: Fault) -> dict[str, Any]:
     fields = cause.model_dump(include=_CAUSE_FIELDS)
     if not has_culprit(cause):
         fields |= {"node": None, "seat": None, "rank": None}
-    return fields | {"text": str(cause)}
+    return fields | {"order": cause.order, "text": str(cause)}
 
 
 def event_json(job_id: str, run: str, event: Event) -> dict[str, Any]:

@@ -24,14 +24,14 @@ async def log_job(member: Member) -> None:
 
 async def _decisions(member: Member) -> None:
     said = member.job.reason if member.job.phase == "running" else ""
-    ruling = member.job.ruling
+    ruling = member.job.outcome
     while True:
         # The final report logs the verdict.
         if member.job.reason != said and not member.job.verdict:
             # Of two decisions in quick succession an agent may see only the second.
-            if member.job.ruling != ruling and member.job.ruling not in member.job.reason:
-                log.info("%s.", member.job.ruling)
-            said, ruling = member.job.reason, member.job.ruling
+            if member.job.outcome != ruling and member.job.outcome not in member.job.reason:
+                log.info("%s.", member.job.outcome)
+            said, ruling = member.job.reason, member.job.outcome
             log.info("%s", said)
         await member.changed.next()
 

@@ -210,8 +210,8 @@ class SnapshotServerProcess:
         while True:
             memory = self._memory if self._has_state else None
             port = memory.for_peers.getsockname()[1] if memory else 0
-            if port != member.record.snapshot_port:
-                member.update_record(snapshot_port=port)
+            if port != member.record.snapshots.snapshot_port:
+                member.update_record(snapshots={"snapshot_port": port})
             round_, number = self._round, member.job.round
             has_news = round_ and (round_.failed_saves or round_.resume)
             if round_ and has_news and round_.assignment.restarts + 1 == number:

@@ -150,9 +150,9 @@ class Arbiter:
                 earlier = is_last_chance and self._departed and self._housekeeping(gang, Wait())
                 changes = earlier or changes_for(self._keys, gang, outcome, time.time())
                 # The shared exclusions come by a watch of their own, which may be behind.
-                shared = [
-                    self._keys.shared_exclusion(e.node) for e in outcome.exclusions if e.is_shared
-                ]
+                nodes = [one.node for one in outcome.exclusions if one.is_shared]
+                nodes += outcome.revivals if self._policy.limits.shares_exclusions else ()
+                shared = map(self._keys.shared_exclusion, nodes)
                 # The provider's task may just have marked a request as done.
                 requests = map(self._keys.request, outcome.requests)
                 await self._write(changes, *shared, *requests)

@@ -66,7 +66,7 @@ async def serve_requests(provider: Provider, leadership: Leadership) -> None:
         if (job := leadership.job) is None or job.verdict:
             return None
         gang = leadership.roster.gang(job)
-        if not (job.tasks or gang.excluded):
+        if not (job.layout.tasks or gang.excluded):
             # This run may have been begun in an etcd that had lost its data. It would then give way
             # to the old run, whose nodes to avoid must not be cleared meanwhile.
             return None

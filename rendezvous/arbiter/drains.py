@@ -11,7 +11,9 @@ from rendezvous.store import retry_until_answered
 
 @retry_until_answered
 async def apply_drains(leadership: Leadership, drained: Mapping[str, str], scheduler: str) -> None:
-    while (job := leadership.job) and not (job.verdict or job.restoring or job.resumed_at):
+    while (job := leadership.job) and not (
+        job.verdict or job.data_loss.restoring or job.resumed_at
+    ):
         gang = leadership.roster.gang(job)
         if (decision := follow_drains(gang, drained, scheduler)) is None:
             return

@@ -13,7 +13,7 @@ async def keep_membership(leadership: Leadership, *, is_embedded: bool) -> None:
     while True:
         seen, job = roster.batches, leadership.job
         # While the seats are being put back, agents are absent that are about to return.
-        if job and not job.restoring and not job.verdict:
+        if job and not job.data_loss.restoring and not job.verdict:
             membership = membership_of(roster.gang(job), is_embedded=is_embedded)
             stored = roster.one(Membership)
             if stored is None or membership != stored.replace(serial=0):

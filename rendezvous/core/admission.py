@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rendezvous.core import allocation, arguments
 from rendezvous.records.account import Account
 from rendezvous.records.agents import AgentRecord, Claim
-from rendezvous.records.job import Job
+from rendezvous.records.job import Job, Lineage
 from rendezvous.records.spec import JobSpec
 from rendezvous.util.text import abridged, counted
 
@@ -68,11 +68,16 @@ class Obstacle:
 def admit(observed: Observed, spec: JobSpec, newcomer: AgentRecord) -> Join | Replay | Obstacle:
     job = observed.job
     account = Account(launched=observed.time, until=observed.time)
-    fresh = Job(run=newcomer.agent, epoch=newcomer.agent, spec=spec, account=account)
+    fresh = Job(
+        run=newcomer.agent, spec=spec, account=account, lineage=Lineage(epoch=newcomer.agent)
+    )
     if job is None:
         return Begin(fresh)
-    fresh = fresh.replace(epoch=job.epoch, generation=job.generation + 1, previous=job.verdict)
-    if allocation.is_requeue(job, spec) and (not job.tasks or newcomer.task in job.tasks):
+    lineage = job.lineage.replace(generation=job.lineage.generation + 1, previous=job.verdict)
+    fresh = fresh.replace(lineage=lineage)
+    if allocation.is_requeue(job, spec) and (
+        not job.layout.tasks or newcomer.task in job.layout.tasks
+    ):
         if observed.has_members:
             return Obstacle("its agents from before the requeue are still there", _ANOTHER_ID)
         return Requeue(allocation.requeued(job, spec, observed.time), "it goes on after a requeue")
@@ -142,12 +147,13 @@ def _difference(job: Job, ours: JobSpec) -> str | None:
             f"it has --nproc-per-node {theirs.workers_per_seat}, "
             f"and this agent has --nproc-per-node {ours.workers_per_seat}"
         )
-    # A key that only one side has comes from another version, and is not the user's doing.
-    if differences := [
-        f"{key} is {value} in the job and {ours.policy[key]} here"
+    differences = [
+        f"{key} is {value} in the job and {ours.policy.get(key, 'unset')} here"
         for key, value in theirs.policy.items()
-        if ours.policy.get(key, value) != value
-    ]:
+        if ours.policy.get(key) != value
+    ]
+    # A record that another release has stored has another summary even of the same policy.
+    if differences and theirs.version == ours.version:
         return f"it has another restart policy ({abridged(differences, most=8)})"
     return None
 
@@ -155,7 +161,7 @@ def _difference(job: Job, ours: JobSpec) -> str | None:
 def _belongs_to(job: Job, spec: JobSpec, newcomer: AgentRecord) -> bool:
     """Whether the newcomer is of the job's own submission, and could have had a seat in it."""
     is_same = bool(spec.submission) and _same(job.spec, spec, "submission")
-    has_its_arguments = bool(job.arguments) or _same(job.spec, spec, "command")
+    has_its_arguments = bool(job.layout.arguments) or _same(job.spec, spec, "command")
     is_misfit = _difference(job, spec) or arguments.misfit(job, newcomer)
     return is_same and has_its_arguments and not is_misfit
 
@@ -166,7 +172,7 @@ def _is_edited(job: Job, spec: JobSpec) -> bool:
         return False  # Another release makes other digests, or none.
     if _same(job.spec, spec, "command"):
         return not _same(job.spec, spec, "source", "configuration")
-    return len(job.tasks) <= 1 and not _same(job.spec, spec, "source")
+    return len(job.layout.tasks) <= 1 and not _same(job.spec, spec, "source")
 
 
 def _may_resume(observed: Observed, job: Job, spec: JobSpec, newcomer: AgentRecord) -> bool:

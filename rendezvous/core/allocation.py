@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 
 from rendezvous.core import handover
-from rendezvous.core.blame import REQUEUE, SUSPENSION
 from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude, readmit
-from rendezvous.records.faults import Stop
-from rendezvous.records.job import Job, RestartCounters
-from rendezvous.records.nodes import Exclusion
+from rendezvous.records.faults import Stop, stop_for
+from rendezvous.records.job import Job, RestartCounters, Shutdown
+from rendezvous.records.nodes import Exclusion, NodeHistory
 from rendezvous.records.spec import JobSpec
 from rendezvous.records.state import JobState
 
@@ -15,18 +14,18 @@ from rendezvous.records.state import JobState
 def stop_at_end(gang: Gang) -> Decision | None:
     """Stop the job as soon as one agent has learnt that the allocation ends."""
     job = gang.job
-    if job.ordered_to_stop is not None:
+    if job.shutdown.ordered_to_stop is not None:
         return None
     if not (
         end := next((r.allocation_end for r in gang.reports.values() if r.allocation_end), None)
     ):
         return None
-    job = job.replace(ordered_to_stop=end.reason, allocation_end=end)
+    job = job.replace(shutdown=Shutdown(ordered_to_stop=end.reason, allocation_end=end))
     if job.phase == "running":
         job = job.replace(
             phase="restarting",
             stop=Stop(planned=True),
-            cause=SUSPENSION.replace(error=end.reason),
+            cause=stop_for("suspended", error=end.reason),
             reason=f"stopping round {job.round}: {end.reason}.",
         )
     return Decision(job)
@@ -54,15 +53,15 @@ def has_run_out(gang: Gang, allocated: int) -> bool:
 def nodes_to_give_back(gang: Gang) -> set[str]:
     """The excluded nodes on which the job has nothing left that it needs."""
     job = gang.job
-    if job.phase != "running" or (job.reached and not handover.has_restored(gang)):
+    if job.phase != "running" or (job.training.reached and not handover.has_restored(gang)):
         return set()
     needed = {seat.node for seat in gang.seats.values()}
-    needed |= {member.node for member in gang.members.values() if member.runs_etcd}
+    needed |= {member.node for member in gang.members.values() if member.etcd.runs_etcd}
     return gang.excluded.keys() - needed
 
 
 def is_requeue(job: Job, spec: JobSpec) -> bool:
-    """Whether an agent with these terms comes from a later allocation of the same job."""
+    """Whether an agent with this spec comes from a later allocation of the same job."""
     theirs = job.spec
     return (
         (theirs.queued_as, theirs.size, theirs.workers_per_seat)
@@ -80,38 +79,32 @@ def requeued(job: Job, spec: JobSpec, now: float) -> Job:
     """
     # The arbiter ends a round that was cut short, so that its time is accounted for.
     is_cut_short = job.phase in ("running", "restarting")
+    cause = stop_for("requeued")
     return Job(
         run=job.run,
         spec=spec,
-        epoch=job.epoch,
-        generation=job.generation,
-        previous=job.previous,
-        serial=job.serial + 1,
-        restored=job.restored,
-        exclusions=job.exclusions,
         phase="restarting" if is_cut_short else "waiting",
         round=job.round + bool(job.verdict),
-        cause=REQUEUE if is_cut_short else None,
-        reason=f"{REQUEUE}.",
-        ruling=str(REQUEUE),
+        cause=cause,
+        reason=f"{cause}.",
+        outcome=str(cause),
         counters=RestartCounters(longest_work=job.counters.longest_work),
-        has_trained=job.has_trained,
-        trainer_step=job.trainer_step,
-        started_over=job.started_over,
-        other_arguments=job.other_arguments,
+        lineage=job.lineage,
+        changes=job.changes.replace(serial=job.changes.serial + 1, moved=(), reseating=False),
+        data_loss=job.data_loss.replace(restoring=False),
+        layout=job.layout.replace(arguments=(), role_sizes={}),
+        training=job.training.replace(reached=0, failed_saves_of_round=0),
+        nodes={
+            node: NodeHistory(times_blamed=job.nodes[node].times_blamed) for node in job.suspects
+        },
         resume_checks=job.resume_checks.replace(is_retrying=False),
         state=JobState(
             checkpoint=job.state.checkpoint,
             has_folder=job.state.has_folder,
             save_seconds=job.state.save_seconds,
-            before_requeue=job.reached or job.state.before_requeue,
+            before_requeue=job.training.reached or job.state.before_requeue,
             loss=job.state.loss,
         ),
-        failed_saves=job.failed_saves,
-        suspects=job.suspects,
-        tasks=job.tasks,
-        events=job.events,
-        time_lost=job.time_lost,
         account=job.account and job.account.replace(down_since=None),
         resumed_at=now,
     )

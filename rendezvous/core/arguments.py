@@ -29,10 +29,10 @@ def at_launch(seated: Iterable[AgentRecord]) -> tuple[TaskArguments, ...]:
 
 def misfit(job: Job, agent: AgentRecord) -> str | None:
     """Say why the agent can never get a seat in this run, if that is so."""
-    if job.tasks and agent.task not in job.tasks:
-        running = abridged([_describe(task) for task in job.tasks])
+    if job.layout.tasks and agent.task not in job.layout.tasks:
+        running = abridged([_describe(task) for task in job.layout.tasks])
         return f"it runs {running}, and this agent would run {_describe(agent.task)}"
-    rule = next((rule for rule in job.arguments if rule.task == agent.task), None)
+    rule = next((rule for rule in job.layout.arguments if rule.task == agent.task), None)
     if rule is None:
         return None
     names = [
@@ -54,7 +54,9 @@ def with_warning(decision: Decision) -> Decision:
         if move.former and move.former.command not in ("", move.seat.command)
     ]
     tasks = {seat.task for seat in changed}
-    if not (names := [n for rule in job.arguments if rule.task in tasks for n in rule.varying]):
+    if not (
+        names := [n for rule in job.layout.arguments if rule.task in tasks for n in rule.varying]
+    ):
         return decision
     seats = abridged([f"seat {seat.number} on {seat.node}" for seat in changed])
     warning = (
@@ -63,7 +65,7 @@ def with_warning(decision: Decision) -> Decision:
         "If the value affects the training, have the script derive it from GROUP_RANK."
     )
     event = Event(type="other_arguments", round=job.round, message=warning, node=changed[0].node)
-    job = job.replace(other_arguments=warning)
+    job = job.replace(layout={"other_arguments": warning})
     return replace(decision, job=job, events=(*decision.events, event))
 
 

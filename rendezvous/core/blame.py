@@ -1,12 +1,13 @@
 """Pure: the faults of a round, and the one among them that is its cause."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterable, Sequence
 
 from rendezvous.core.gang import Gang
 from rendezvous.records.agents import Seat
-from rendezvous.records.faults import Cause, Fault, Order
+from rendezvous.records.faults import Cause, Fault, stop_for
 from rendezvous.records.nodes import Exclusion
 
 # The time that an agent has to answer a challenge. It can be short, because by then the agent's
@@ -16,12 +17,8 @@ EVICTION_WAIT = 0.25
 FEW_NODES = 4
 SIGKILL = 9
 
-SUSPENSION = Fault(kind="preempted", suspended=True)
-REQUEUE = SUSPENSION.replace(error="the job was requeued")
-
 _ORDER: dict[Cause, int] = {"node_lost": 0, "preempted": 0, "hardware": 1, "hang": 2, "crash": 3}
 _VICTIM = 4
-_EXCLUDED_AS: dict[Order | None, Cause] = {"mark-dead": "node_lost", "drain": "preempted"}
 
 
 def worst(faults: Iterable[Fault]) -> Fault | None:
@@ -48,7 +45,7 @@ def has_culprit(cause: Fault) -> bool:
 
 
 def is_unexplained(cause: Fault) -> bool:
-    """Whether the node that has reported it may only have met a bad link or a bad peer."""
+    """Whether the node that reported the cause may only have met a bad link or a bad peer."""
     return cause.kind in ("crash", "hang") and (cause.victim or cause.network) and not cause.fatal
 
 
@@ -59,24 +56,33 @@ def blames_node(cause: Fault) -> bool:
 
 
 def fingerprint(fault: Fault) -> str:
-    """Names a fault, whatever rank, size, address or step its message gives."""
+    """A digest of the fault's message that ignores ranks, sizes, addresses and steps."""
     masked = re.sub(r"0x[0-9a-f]+|[0-9]+(\.[0-9]+)?( ?[KMG]iB| bytes)?", "#", fault.error)
     text = masked or f"{fault.exit_code} {fault.signal}"
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
 def may_be_everywhere(fault: Fault) -> bool:
-    """Whether it is a worker's own error, such as a file system that is away gives on all nodes."""
+    """Whether this is a worker's own error, which an outage could cause on all nodes at once."""
     return fault.kind == "crash" and not fault.victim and fault.signal != SIGKILL
 
 
+def is_everywhere(affected: int, total: int, *, more_than: float) -> bool:
+    """Whether a fault is too common to be blamed on the nodes, seats or ranks that it affects.
+
+    That takes all of at least two, or a majority of `more_than` a few. A majority is enough because
+    the others may have been stopped before they met the fault.
+    """
+    return affected == total > 1 or affected > max(more_than, total / 2)
+
+
 def is_on_most_nodes(cause: Fault, faults: Iterable[Fault], gang: Gang) -> bool:
-    """The rest may have been stopped before they came to the error. One node is not enough."""
+    """Whether most nodes, and at least two, have failed with the cause's error."""
     if not may_be_everywhere(cause):
         return False
     wanted = fingerprint(cause)
     alike = {f.node for f in faults if may_be_everywhere(f) and fingerprint(f) == wanted}
-    return len(alike) > max(1, len({seat.node for seat in gang.seats.values()}) / 2)
+    return is_everywhere(len(alike), len({seat.node for seat in gang.seats.values()}), more_than=1)
 
 
 def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Fault]:
@@ -86,9 +92,9 @@ def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Faul
         if agent not in gang.seats or gang.has_finished(agent):
             continue
         if report.suspended:
-            faults.insert(0, SUSPENSION.replace(signal=report.leaving))
+            faults.insert(0, stop_for("suspended", signal=report.leaving))
         elif report.leaving:
-            faults.append(gang.seats[agent].fault("preempted").replace(signal=report.leaving))
+            faults.append(gang.seats[agent].stop_for("signal").replace(signal=report.leaving))
         if report.fault and report.round == gang.job.round:
             faults.append(report.fault)
     faults = _unless_everywhere(faults, gang)
@@ -116,26 +122,28 @@ def unnoticed(gang: Gang, seat: Seat, node_lost: float) -> float:
 
 
 def _of_excluded(gang: Gang, seat: Seat, exclusion: Exclusion) -> Fault:
-    fault = seat.fault(_EXCLUDED_AS.get(exclusion.order, "hardware"))
-    own = report.fault if (report := gang.report(seat.agent)) else None
-    if own and not exclusion.order:  # A worker has failed, and then the node was found unfit.
-        fault = own.replace(kind="hardware", victim=False, timed_out=False, user_code=False)
-    return fault.replace(
-        error=exclusion.reason, order=exclusion.order, ordered_by=exclusion.ordered_by
-    )
+    fault, report = seat.fault("hardware"), gang.report(seat.agent)
+    if exclusion.order:
+        fault = seat.stop_for(exclusion.order)
+    elif report and report.fault:  # A worker has failed, and then the node was found unfit.
+        fault = report.fault.replace(
+            kind="hardware", victim=False, timed_out=False, user_code=False
+        )
+    return fault.replace(error=exclusion.reason, ordered_by=exclusion.ordered_by)
 
 
 def _unless_everywhere(faults: list[Fault], gang: Gang) -> list[Fault]:
-    """A hardware fault on every node is not the fault of any of them."""
+    """Turn hardware faults into crashes if they are everywhere, so that no node is excluded."""
     nodes = {seat.node for seat in gang.seats.values()}
     broken = {fault.node for fault in faults if fault.kind == "hardware"}
     widespread = {fault.node for fault in faults if fault.kind == "hardware" and fault.widespread}
-    # In a large gang, some nodes are always too slow to have met the error yet.
-    if (len(nodes) > 1 and broken == nodes) or len(widespread) > max(FEW_NODES, len(nodes) / 2):
+    # For conclusive errors no majority is enough: every node must have one.
+    is_on_all = is_everywhere(len(broken), len(nodes), more_than=math.inf)
+    if is_on_all or is_everywhere(len(widespread), len(nodes), more_than=FEW_NODES):
         return [
             f.replace(kind="crash", widespread=True) if f.kind == "hardware" else f for f in faults
         ]
-    # With no second node to compare with, or to go on with, it is a crash like any other.
+    # With no second node to compare with or to move to, treat the fault as an ordinary crash.
     if widespread and len(nodes) == 1 and all(m.node in nodes for m in gang.members.values()):
         return [f.replace(kind="crash", widespread=False) if f.widespread else f for f in faults]
     return faults

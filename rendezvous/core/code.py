@@ -25,7 +25,7 @@ def for_round(job: Job) -> Code:
         return code
     update = code.update
     if code.current and not update:
-        update = Update(previous=code.current, step=job.reached)
+        update = Update(previous=code.current, step=job.training.reached)
     return code.replace(current=CodeVersion(round=job.round), is_outdated=False, update=update)
 
 

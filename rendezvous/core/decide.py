@@ -20,6 +20,7 @@ from rendezvous.core import (
     health,
     job_keys,
     link_tests,
+    node_history,
     oom_queries,
     orders,
     replacements,
@@ -31,12 +32,10 @@ from rendezvous.core import (
     state_news,
     store_loss,
     stragglers,
-    suspects,
     updates,
 )
 from rendezvous.core.account import ledger
 from rendezvous.core.blame import (
-    REQUEUE,
     cause_among,
     faults_of,
     is_on_most_nodes,
@@ -78,7 +77,7 @@ def decide(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     job = gang.job
     if job.verdict:
         return Wait()
-    if job.restoring:
+    if job.data_loss.restoring:
         return store_loss.restore_seats(gang, timers)
     outcome = _next_step(gang, timers, policy)
     if isinstance(outcome, Decision) and outcome.job.phase in ("failed", "stopped"):
@@ -99,8 +98,10 @@ def _next_step(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     limits = policy.limits
     if stopping := allocation.stop_at_end(gang):
         return stopping
-    if excluding := exclusions.of_unfit_nodes(gang) or sharing.adopt(gang):
+    if excluding := exclusions.of_unfit_nodes(gang):
         return excluding
+    if limits.shares_exclusions and (adopting := sharing.follow(gang)):
+        return adopting
     if requesting := replacements.replace_excluded(gang, limits):
         return requesting
 
@@ -135,12 +136,12 @@ def _announce_failed_saves(gang: Gang) -> Decision | None:
     job = gang.job
     reports = [r for r in gang.reports.values() if r.failed_saves and r.round == job.round]
     total = sum(report.failed_saves for report in reports)
-    if total <= job.failed_saves_of_round:
+    if total <= job.training.failed_saves_of_round:
         return None
-    new = total - job.failed_saves_of_round
+    new = total - job.training.failed_saves_of_round
     event = Event(type="save_failed", round=job.round, message=f"{reports[-1].save_error}.")
-    job = job.replace(failed_saves=job.failed_saves + new, failed_saves_of_round=total)
-    return Decision(job, events=(event,))
+    counts = {"failed_saves": job.training.failed_saves + new, "failed_saves_of_round": total}
+    return Decision(job.replace(training=counts), events=(event,))
 
 
 def _advance(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
@@ -206,7 +207,7 @@ def _order_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
 
 
 def _delay(gang: Gang, cause: Fault, timers: Timers, limits: Limits) -> float:
-    """For how much longer the cause has lasted than it says itself."""
+    """The seconds to add to `cause.unnoticed`, for the arbiter's own waits."""
     if cause.kind != "node_lost":
         return timers.first_fault
     seat, timing = gang.seats.get(cause.agent), Timing(gang.job.spec.size, limits.node_lost)
@@ -216,10 +217,10 @@ def _delay(gang: Gang, cause: Fault, timers: Timers, limits: Limits) -> float:
 def _waits_for_the_others(
     gang: Gang, cause: Fault, faults: list[Fault], timers: Timers, policy: Policy
 ) -> bool:
-    """Whether the ruling depends on how nodes fare that have reported nothing yet."""
+    """Whether the policy's decision depends on nodes that have reported nothing yet."""
     if timers.first_fault >= CULPRIT_WAIT or not may_be_everywhere(cause):
         return False
-    has_trained = gang.job.counters.longest_work >= suspects.STARTED
+    has_trained = gang.job.counters.longest_work >= node_history.STARTED
     may_pause = policy.limits.pauses_if_everywhere and has_trained and timers.phase < EARLY
     if not (may_pause or policy.excludes(cause)):
         return False
@@ -237,7 +238,9 @@ def _await_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
         and gang.members[seat.agent].ready_for <= job.round
         and not gang.is_marked_dead(seat)
     ]
-    if saving_nodes := [seat.node for seat in stopping if gang.members[seat.agent].is_saving]:
+    if saving_nodes := [
+        seat.node for seat in stopping if gang.members[seat.agent].snapshots.is_saving
+    ]:
         return Wait(f"waiting for the save on {abridged(saving_nodes)}, which is making progress")
     if stopping and (seconds := max(limits.stop - timers.phase, timers.settling)) > 0:
         return Wait(
@@ -247,7 +250,7 @@ def _await_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     vanished = [seat for seat in seats if gang.has_vanished(seat)]
     if vanished and timers.settling:
         return Wait(_SETTLING, timers.settling)
-    if job.ordered_to_stop is not None:
+    if job.shutdown.ordered_to_stop is not None:
         return orders.stopped(job)
     if comparing := health.compare(gang):
         return comparing
@@ -272,10 +275,10 @@ def _await_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
 
 
 def _lasts(first: Fault, gang: Gang) -> bool:
-    # The report of a preempted agent goes with the embedded etcd, if that agent has run it.
-    is_forgotten = first.kind == "preempted" and first.agent not in gang.reports
-    is_in_no_report = first.order or first.slow or first.other_outputs
-    return bool(first.kind in ("node_lost", "hang") or is_in_no_report or is_forgotten)
+    """Whether the fault that stopped the round may be missing from the agents' reports."""
+    if first.stop_reason == "signal":
+        return first.agent not in gang.reports  # lost with the embedded etcd that this agent ran
+    return first.stop_reason is not None or first.kind in ("node_lost", "hang")
 
 
 def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
@@ -283,7 +286,7 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
     job, limits = gang.job, policy.limits
     stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
     # A seat may wait in a collective while another still imports, so the least is the true one.
-    worked = min((m.worked for m in stopped_agents if m.agent in gang.seats), default=0)
+    worked = min((m.last_round.worked for m in stopped_agents if m.agent in gang.seats), default=0)
     cause = cause_among(faults)
     is_failed_update = cause is not None and updates.has_failed(job.code, cause)
     if cause and is_failed_update:  # No node is to blame for it.
@@ -294,9 +297,9 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
         # One transaction holds no more. The next decision goes on from here.
         return replace(excluding, job=job)
 
-    lasted = max((m.last_round_lasted for m in stopped_agents), default=0)
+    lasted = max((m.last_round.lasted for m in stopped_agents), default=0)
     has_trained = _has_trained(gang)
-    ruling = policy.decide_restart(
+    answer = policy.decide_restart(
         cause,
         job.counters,
         lasted,
@@ -304,41 +307,44 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
         is_everywhere=is_everywhere,
         has_trained=has_trained,
     )
-    ruling = updates.ruling(job) if is_failed_update else ruling
-    job = suspects.after_round(gang, excluding.job, cause, worked).replace(has_trained=has_trained)
-    if job.network_test:
-        found = job.network_test.bad_nodes
-        job = job.replace(network_test=None, unexplained=0 if found else job.unexplained)
-    ended = f"round {job.round} ended: {cause}. {ruling.sentence}"
-    job = job.replace(
-        cause=cause, rule=ruling.rule, counters=ruling.counters, ruling=ended, master=None
-    )
-    if not ruling.restart:
+    answer = updates.restart_decision(job) if is_failed_update else answer
+    job = node_history.after_round(gang, excluding.job, cause, worked)
+    if test := job.search.network_test:
+        unexplained = 0 if test.bad_nodes else job.search.unexplained
+        job = job.replace(search={"network_test": None, "unexplained": unexplained})
+    ended = f"round {job.round} ended: {cause}. {answer.sentence}"
+    job = job.replace(cause=cause, rule=answer.rule, counters=answer.counters, outcome=ended)
+    job = job.replace(master=None, training={"has_trained": has_trained})
+    if not answer.restart:
         return excluding.then(
             announce(job.replace(phase="failed", reason=f"the job failed: {ended}."))
         )
 
     event = Event(
-        type="restarting", round=job.round, message=f"{ended}.", cause=cause, rule=ruling.rule
+        type="restarting", round=job.round, message=f"{ended}.", cause=cause, rule=answer.rule
     )
     reached, state = snapshots.reached(gang), saving.after_round(gang)
-    if cause == REQUEUE:
+    steps = [member.last_round.trainer_step for member in stopped_agents]
+    trainer_step = max([gang.progress.trainer_step if gang.progress else 0, *steps])
+    training = job.training.replace(
+        reached=reached or job.training.reached,
+        trainer_step=trainer_step or job.training.trainer_step,
+        failed_saves_of_round=0,
+    )
+    if cause.stop_reason == "requeued":
         state = state.replace(before_requeue=max(reached, state.before_requeue))
-    seen = (one.trainer_step for one in (gang.progress, *stopped_agents) if one)
+        training = training.replace(reached=0)
     job = job.replace(
         phase="waiting",
         round=job.round + 1,
         reason=event.message,
-        pause=ruling.pause,
+        pause=answer.pause,
         is_stalled=False,
-        failed_saves_of_round=0,
-        fresh_from=job.round + 1 if ruling.recreate_all else job.fresh_from,
-        reached=0 if cause == REQUEUE else reached or job.reached,
+        fresh_from=job.round + 1 if answer.recreate_all else job.fresh_from,
         state=state,
-        trainer_step=max(seen, default=0) or job.trainer_step,
-        blamed=replacements.blamed_node(cause),
+        training=training,
     )
-    requests = replacements.after_round(gang, cause, limits, recreate=ruling.recreate_all)
+    requests = replacements.after_round(gang, cause, limits, recreate=answer.recreate_all)
     restart = Decision(job, events=(event,), requests=requests)
     restart = updates.after_round(gang.job, restart, cause, reached)
     if excluding.events or requests:
@@ -352,8 +358,8 @@ def _has_trained(gang: Gang) -> bool:
     """Seat 0's record of its progress is all that is left of a round whose agents were all lost."""
     progress = gang.progress
     return (
-        gang.job.has_trained
-        or any(member.has_trained for member in gang.members.values())
+        gang.job.training.has_trained
+        or any(member.last_round.has_trained for member in gang.members.values())
         or bool(progress and (progress.collectives or progress.step))
     )
 
@@ -361,7 +367,7 @@ def _has_trained(gang: Gang) -> bool:
 def _fill_seats(gang: Gang, timers: Timers, limits: Limits) -> Decision | Wait:
     """While no workers run: start the round as soon as every seat has a ready agent."""
     job = gang.job
-    if job.ordered_to_stop is not None:
+    if job.shutdown.ordered_to_stop is not None:
         return orders.stopped(job)
     if requesting := replacements.replace_lost(gang, timers, limits):
         return requesting
@@ -382,9 +388,9 @@ def _fill_seats(gang: Gang, timers: Timers, limits: Limits) -> Decision | Wait:
     if isinstance(arrangement, Shortage):
         return _wait_for_agents(gang, arrangement, timers, limits)
     if len(arrangement) > MAX_MOVES:
-        is_unlisted = job.reseating or len(arrangement) > MAX_LISTED_MOVES
+        is_unlisted = job.changes.reseating or len(arrangement) > MAX_LISTED_MOVES
         decision = Decision(
-            job.replace(reseating=is_unlisted), moves=tuple(arrangement[:MAX_MOVES])
+            job.replace(changes={"reseating": is_unlisted}), moves=tuple(arrangement[:MAX_MOVES])
         )
     else:
         decision = _start_round(gang, arrangement)
@@ -435,17 +441,18 @@ def _fail_for_lack_of_agents(gang: Gang, what: str, limits: Limits) -> Decision:
         "--rdzv-endpoint, or allow more time with the policy's timeouts.join."
     )
     # If no round has begun and no node is bad, another allocation would fare no better.
-    if limits.refill is not None and (job.tasks or gang.excluded):
-        job = job.replace(allocation_end=AllocationEnd(reason="no spare is left", requeue=True))
+    if limits.refill is not None and (job.layout.tasks or gang.excluded):
+        end = AllocationEnd(reason="no spare is left", requeue=True)
+        job = job.replace(shutdown={"allocation_end": end})
         advice = "Its allocation has no spare left."
-    before = f" Before that, {job.ruling}." if job.ruling else ""
+    before = f" Before that, {job.outcome}." if job.outcome else ""
     return announce(job.replace(phase="failed", reason=f"the job failed: {what}. {advice}{before}"))
 
 
 def _lacks_first_node(gang: Gang) -> bool:
-    """Whether it was away when this wait began. Without a takeover, that wait has no limit."""
+    """True if etcd has failed over, and its first host had not rejoined when this wait began."""
     return bool(gang.takeover) and not any(
-        m.is_at_first_address and m.first_round < gang.job.round for m in gang.members.values()
+        m.etcd.is_at_first_address and m.first_round < gang.job.round for m in gang.members.values()
     )
 
 
@@ -456,23 +463,24 @@ def _start_round(gang: Gang, moves: list[Move]) -> Decision:
     reason = f"all {counted(job.spec.size, 'seat')} filled."
     if job.restarts:
         changes = abridged([_describe(move) for move in moves]) or "every seat stays"
-        reason = f"{job.ruling}: {changes}."
+        reason = f"{job.outcome}: {changes}."
     if moves and job.cause and is_unexplained(job.cause):
-        job = job.replace(next_swap=(job.next_swap + len(moves)) % job.spec.size)
+        job = job.replace(search={"next_swap": (job.search.next_swap + len(moves)) % job.spec.size})
     job = job.replace(
         phase="running",
         reason=reason,
         master=Endpoint(address=host.address, port=host.store_port),
         short_of_agents=False,
-        reseating=False,
-        passed_over=(),
-        tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
-        arguments=job.arguments or arguments.at_launch(seated),
+        changes={"reseating": False},
+        layout=job.layout.replace(
+            tasks=tuple(dict.fromkeys(seat.task for seat in seats.values())),
+            role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
+            arguments=job.layout.arguments or arguments.at_launch(seated),
+        ),
         code=code.for_round(job),
         state=saving.at_round_start(job.state).replace(
             shares_nodes=len({seat.node for seat in seats.values()}) < len(seats)
         ),
-        role_sizes=dict(Counter(seat.task.role for seat in seats.values())),
     )
     event = Event(type="started", round=job.round, message=reason)
     return Decision(job, moves=tuple(moves), events=(event,))

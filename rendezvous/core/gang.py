@@ -9,7 +9,14 @@ from rendezvous.records.account import LastSeen
 from rendezvous.records.agents import AgentRecord, OomQuery, Report, RoundProgress, Seat, Takeover
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import Event, Job, RestartCounters
-from rendezvous.records.nodes import Exclusion, NodeRecord, Partners, Request, SharedExclusion
+from rendezvous.records.nodes import (
+    Exclusion,
+    NodeHistory,
+    NodeRecord,
+    Partners,
+    Request,
+    SharedExclusion,
+)
 
 # These keep a decision within one transaction.
 MAX_MOVES = 56
@@ -34,11 +41,11 @@ class Gang:
     partners: Mapping[str, Partners] = field(default_factory=dict)
     provider_fails: bool = False
     progress: RoundProgress | None = None  # of the present round
-    takeover: Takeover | None = None  # the one that began this etcd, if it is an embedded one
+    takeover: Takeover | None = None  # the takeover that began this etcd, if it is embedded
     oom_query: OomQuery | None = None
     nodes: Mapping[str, NodeRecord] = field(default_factory=dict)  # also those of an earlier run
     last_seen: LastSeen | None = None
-    events: Collection[Event] = ()  # those that are kept, in any order
+    events: Collection[Event] = ()  # the events that are kept, in any order
     all_progress: Mapping[str, RoundProgress] = field(default_factory=dict)  # by round
 
     def report(self, agent: str) -> Report | None:
@@ -68,25 +75,31 @@ class Gang:
 
     @property
     def out_of_memory(self) -> Mapping[str, str]:
-        """The agents that were killed for that, with the evidence."""
+        """The agents that were killed for lack of memory, with the evidence."""
         return self.oom_query.out_of_memory if self.oom_query else {}
 
     def is_usable(self, member: AgentRecord) -> bool:
+        return self.why_unusable(member) is None
+
+    def why_unusable(self, member: AgentRecord) -> str | None:
+        """Say why the agent can take no part in the next round, if that is so."""
+        if exclusion := self.excluded.get(member.node):
+            return f"its node is excluded: {exclusion.why}"
+        if member.health.unfit:
+            return member.health.unfit
+        if member.health.needs_check:
+            return "its node was revived, and has yet to be checked"
+        if member.first_round < self.job.fresh_from:
+            return "the policy has every agent re-created"
+        if self.is_leaving(member.agent):
+            return "it was told to stop"
         request = self.requests.get(member.agent)
-        is_being_evicted = (
-            request and request.evict and request.avoids_node and not self.provider_fails
-        )
-        return not (
-            member.unfit
-            or member.needs_check
-            or member.node in self.excluded
-            or member.first_round < self.job.fresh_from
-            or self.is_leaving(member.agent)
-            or is_being_evicted
-        )
+        if request and request.evict and request.avoids_node and not self.provider_fails:
+            return f"the provider is replacing it: {request.reason}"
+        return None
 
     def is_idle(self, member: AgentRecord) -> bool:
-        """Whether it has no workers, and is not about to start any."""
+        """Whether the agent has no workers, and is not about to start any."""
         job = self.job
         is_running = job.phase == "running" and member.agent in self.seats
         return member.ready_for == job.live_round and not is_running
@@ -101,7 +114,7 @@ class Gang:
         return seat.node in self.excluded and self.excluded[seat.node].order == "mark-dead"
 
     def has_vanished(self, seat: Seat) -> bool:
-        """Whether its agent is gone for no known reason. An etcd outage can look like that."""
+        """Whether the seat's agent is gone for no known reason, as in an etcd outage."""
         return not (
             seat.agent in self.members
             or seat.agent in self.evicted
@@ -139,7 +152,7 @@ class Limits:
     queries_oom: bool = False  # the scheduler is asked about lost agents before a round is ruled on
     shares_exclusions: bool = False
     has_provider: bool = False
-    provider_evicts: bool = False  # it gets a new agent by ending the old one
+    provider_evicts: bool = False  # the provider gets a new agent by ending the old one
     waits_for_provider: bool = False  # `join` does not apply while the provider works
     waits_for_first_node: bool = False  # nor while the first host of an embedded etcd is away
 
@@ -170,7 +183,7 @@ class Policy(Protocol):
         is_everywhere: bool = False,
         has_trained: bool = True,
     ) -> RestartDecision:
-        """The workers have trained for `worked` seconds of the round, and `has_trained` in any."""
+        """`worked` is this round's seconds of training. `has_trained` covers all rounds."""
 
     def excludes(self, fault: Fault) -> bool:
         """Whether the node with this fault must not be used again."""
@@ -227,15 +240,13 @@ def exclude(gang: Gang, exclusions: Iterable[Exclusion]) -> Decision:
     return Decision(gang.job, exclusions=new, events=tuple(events))
 
 
-def exclude_for(
-    gang: Gang, reasons: Mapping[str, str], *, by_rule: Set[str] = frozenset()
-) -> Decision:
-    """Exclude those of these nodes that are not yet, as far as one transaction holds them.
+def exclude_for(gang: Gang, reasons: Mapping[str, str], *, hardware: Set[str]) -> Decision:
+    """Exclude the nodes in `reasons` that are not excluded yet, as many as one transaction holds.
 
-    It is for their hardware, except for the nodes `by_rule`.
+    The nodes in `hardware` have a fault that any job would meet, so their exclusions may be shared.
     """
     new = [
-        Exclusion(node=node, reason=why, is_hardware=node not in by_rule)
+        Exclusion(node=node, reason=why, is_hardware=node in hardware)
         for node, why in reasons.items()
         if node not in gang.excluded
     ]
@@ -254,14 +265,9 @@ def readmit(gang: Gang, node: str, why: str) -> Decision:
 
 
 def cleared(job: Job, node: str) -> Job:
-    """Forget all that speaks against a node."""
-    blame = job.excluded_for
-    return job.replace(
-        suspects=tuple(suspect for suspect in job.suspects if suspect != node),
-        failing={name: failures for name, failures in job.failing.items() if name != node},
-        stragglers=tuple(s for s in job.stragglers if s.node != node or s.goes_with == "seat"),
-        excluded_for=None if blame and blame.node == node else blame,
-    )
+    """Forget all that speaks against a node. A seat that is slow on any node stays known."""
+    kept = tuple(one for one in job.history(node).stragglers if one.goes_with == "seat")
+    return job.with_histories(job.nodes | {node: NodeHistory(stragglers=kept)})
 
 
 @dataclass(frozen=True)

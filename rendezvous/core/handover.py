@@ -12,7 +12,7 @@ from rendezvous.records.job import Job
 
 
 def is_released(job: Job, member: AgentRecord) -> bool:
-    asked = member.asked_to_leave
+    asked = member.snapshots.asked_to_leave
     return bool(job.verdict) or (asked is not None and asked <= job.state.released)
 
 
@@ -25,10 +25,12 @@ def has_restored(gang: Gang) -> bool:
 def release(gang: Gang, limits: Limits) -> Decision | None:
     """Release all agents that have asked to leave, if the job loses nothing by that."""
     job = gang.job
-    asking = [m for m in gang.members.values() if m.asked_to_leave and not is_released(job, m)]
+    asking = [
+        m for m in gang.members.values() if m.snapshots.asked_to_leave and not is_released(job, m)
+    ]
     if not asking or _are_needed(gang, asking, limits):
         return None
-    return Decision(job.replace(state=latest_state(gang).replace(released=job.serial)))
+    return Decision(job.replace(state=latest_state(gang).replace(released=job.changes.serial)))
 
 
 def _are_needed(gang: Gang, asking: list[AgentRecord], limits: Limits) -> bool:

@@ -6,6 +6,7 @@ counts only serve to name the culprit.
 
 from collections.abc import Iterable, Sequence
 
+from rendezvous.core.blame import is_everywhere
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.records.faults import Fault, RankState
 from rendezvous.records.job import Event
@@ -110,8 +111,8 @@ def _kinds(ranks: Sequence[RankState]) -> dict[int, tuple[str, bool]]:
     # looks stuck. If most GPUs look stuck, they are probably waiting there for the other ranks.
     # The same holds for exactly half, if none of the other ranks can be waiting for that half.
     may_be_awaited = any(r.state in ("waiting", "silent") for r in ranks if r.rank not in stuck)
-    half = len(ranks) / 2
-    are_waiting = len(stuck) > half or (len(stuck) == half and not may_be_awaited)
+    is_half = 2 * len(stuck) == len(ranks) and not may_be_awaited
+    are_waiting = is_half or is_everywhere(len(stuck), len(ranks), more_than=0)
     most = _highest(ranks)
 
     def kind(rank_state: RankState) -> tuple[str, bool]:

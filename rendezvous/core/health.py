@@ -5,7 +5,7 @@ has failed there, then passed on other nodes, and then failed there again. In th
 that all nodes share excludes nobody, whenever it begins or ends.
 """
 
-from rendezvous.core.blame import FEW_NODES
+from rendezvous.core.blame import FEW_NODES, is_everywhere
 from rendezvous.core.gang import Decision, Gang, Wait, exclude_for
 from rendezvous.records.agents import AgentRecord
 from rendezvous.records.job import Event
@@ -14,41 +14,47 @@ from rendezvous.util.text import abridged
 
 # Where that order proves less, a check must go on failing for this long. Nodes come out of a shared
 # outage at different moments, and nodes that are training cannot be asked.
-PATIENCE = 30.0
+KEEPS_FAILING_FOR = 30.0
 
 
 def compare(gang: Gang) -> Decision | Wait | None:
     """Take the next step. A `Wait` lasts for one check at most, and None may last for ever."""
-    job, order = gang.job, gang.job.health_comparison
+    job, order = gang.job, gang.job.search.health_comparison
     if not (failing := failing_members(gang)):
         return _end(gang, order) if order else None
     if order is None:
         return _ask(gang, HealthComparison(asked=0))
 
-    asked = (m for m in gang.members.values() if gang.is_idle(m) and m.checked is not None)
+    asked = (m for m in gang.members.values() if gang.is_idle(m) and m.health.checked is not None)
     usable = [member for member in asked if gang.is_usable(member)]
-    unanswered = [m.node for m in usable if (m.checked or 0) < order.asked]
-    unanswered += [m.node for m in failing if (m.checked or 0) < last_order(order)]
+    unanswered = [m.node for m in usable if (m.health.checked or 0) < order.asked]
+    unanswered += [m.node for m in failing if (m.health.checked or 0) < last_order(order)]
     if unanswered:
         return Wait(f"waiting for the health check on {abridged(unanswered)}")
-    if any((member.failing_since or 0) >= order.asked for member in failing):
+    if any((member.health.failing_since or 0) >= order.asked for member in failing):
         return _ask(gang, order)  # The others may have passed before the outage began.
 
     bad = {member.node for member in failing}
     good = {member.node for member in usable} - bad
-    if len(bad) > max(FEW_NODES, len(good)) or (len(bad) > 1 and not good):
+    if is_everywhere(len(bad), len(bad | good), more_than=FEW_NODES):
         return None if order.is_everywhere else _announce(gang, order, failing)
     if not good and (order.is_everywhere or _has_been_seen_before(gang, failing)):
         return None
     if not order.passed_elsewhere:
         is_patient = order.is_patient or not good or len(bad) > len(good)
         order = HealthComparison(
-            asked=order.asked, passed_elsewhere=job.serial + 1, is_patient=is_patient
+            asked=order.asked, passed_elsewhere=job.changes.serial + 1, is_patient=is_patient
         )
-        return Decision(job.replace(health_comparison=order))
+        return Decision(job.replace(search={"health_comparison": order}))
     is_patient = order.is_patient or not good
-    reasons = {m.node: m.unfit for m in failing if m.unfit and (m.keeps_failing or not is_patient)}
-    return exclude_for(gang, reasons) if reasons else None
+    unfit = [member for member in failing if member.health.keeps_failing or not is_patient]
+    return exclude_unfit(gang, unfit) if unfit else None
+
+
+def exclude_unfit(gang: Gang, members: list[AgentRecord]) -> Decision:
+    """Exclude the nodes of those `members` that say that they are unfit."""
+    reasons = {m.node: m.health.unfit for m in members if m.health.unfit}
+    return exclude_for(gang, reasons, hardware={m.node for m in members if m.health.is_hardware})
 
 
 def last_order(order: HealthComparison) -> int:
@@ -60,7 +66,7 @@ def failing_members(gang: Gang) -> list[AgentRecord]:
     return [
         member
         for member in gang.members.values()
-        if member.failing_since is not None
+        if member.health.failing_since is not None
         and member.node not in gang.excluded
         and gang.is_idle(member)
     ]
@@ -77,8 +83,8 @@ def obstacle(gang: Gang) -> str | None:
 
 
 def _ask(gang: Gang, last: HealthComparison) -> Decision:
-    order = last.replace(asked=gang.job.serial + 1, passed_elsewhere=0)
-    return Decision(gang.job.replace(health_comparison=order))
+    order = last.replace(asked=gang.job.changes.serial + 1, passed_elsewhere=0)
+    return Decision(gang.job.replace(search={"health_comparison": order}))
 
 
 def _announce(gang: Gang, order: HealthComparison, failing: list[AgentRecord]) -> Decision:
@@ -88,11 +94,13 @@ def _announce(gang: Gang, order: HealthComparison, failing: list[AgentRecord]) -
         "so none is excluded, and they are used once it passes."
     )
     event = Event(type="waiting", round=gang.job.round, message=reason)
-    return Decision(gang.job.replace(health_comparison=order, reason=reason), events=(event,))
+    return Decision(
+        gang.job.replace(search={"health_comparison": order}, reason=reason), events=(event,)
+    )
 
 
 def _end(gang: Gang, order: HealthComparison) -> Decision:
-    job = gang.job.replace(health_comparison=None)
+    job = gang.job.replace(search={"health_comparison": None})
     return Decision(
         job.replace(reason="the health check passes again.") if order.is_everywhere else job
     )
@@ -100,9 +108,9 @@ def _end(gang: Gang, order: HealthComparison) -> Decision:
 
 def _has_been_seen_before(gang: Gang, failing: list[AgentRecord]) -> bool:
     """Without this, a long outage would exclude each new spare that a provider sends."""
-    return any(exclusion.reason == failing[0].unfit for exclusion in gang.excluded.values())
+    return any(exclusion.reason == failing[0].health.unfit for exclusion in gang.excluded.values())
 
 
 def _where_and_why(failing: list[AgentRecord]) -> str:
     nodes = sorted({member.node for member in failing})
-    return f"{abridged(nodes)} ({failing[0].node}: {failing[0].unfit})"
+    return f"{abridged(nodes)} ({failing[0].node}: {failing[0].health.unfit})"

@@ -8,6 +8,7 @@ which end is bad. The links to the other partners do.
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
+from rendezvous.core.blame import is_everywhere
 from rendezvous.core.gang import MAX_EXCLUSIONS, MAX_PARTNER_LISTS, Decision, Gang, Timers, Wait
 from rendezvous.records.agents import AgentRecord
 from rendezvous.records.faults import Fault
@@ -27,7 +28,7 @@ _Results = Mapping[tuple[str, str], str]
 
 def advance(gang: Gang, timers: Timers) -> Decision | Wait | None:
     """Take the next step of the tests, once all workers are gone. None if there is none left."""
-    order = gang.job.network_test
+    order = gang.job.search.network_test
     if order is None:
         is_networked = len({seat.node for seat in gang.seats.values()}) > 1
         return _order(gang, timers, _ring(gang), None) if is_networked else None
@@ -53,12 +54,14 @@ def advance(gang: Gang, timers: Timers) -> Decision | Wait | None:
     witnesses = {gang.members[a].node for a, links in answers.items() if links.is_only_witness}
     bad = [node for node in bad_nodes(results) if node not in witnesses][:MAX_EXCLUSIONS]
     order = order.replace(is_over=True, bad_nodes={n: _what_is_wrong(n, results) for n in bad})
-    return Decision(gang.job.replace(network_test=order, reason=_outcome(order, results)))
+    return Decision(
+        gang.job.replace(search={"network_test": order}, reason=_outcome(order, results))
+    )
 
 
 def faults(gang: Gang) -> list[Fault]:
     """Those that the test has found, of seats and of spares."""
-    order = gang.job.network_test
+    order = gang.job.search.network_test
     if order is None:
         return []
     seats = {seat.node: seat for seat in gang.seats.values()}
@@ -75,9 +78,12 @@ def bad_nodes(results: _Results) -> list[str]:
     """Return the nodes that cannot reach two others which do reach the rest."""
     failed = [link for link, problem in results.items() if problem]
     groups = sorted(_connected_groups(results), key=len, reverse=True)
-    if not failed or len(groups[0]) < 2 or 2 * len(groups[0]) < sum(map(len, groups)):
+    if not failed:
         return []
     sound, *others = groups
+    cut_off = sum(map(len, others))
+    if len(sound) < 2 or is_everywhere(cut_off, cut_off + len(sound), more_than=0):
+        return []
     if not others:  # Every node reaches some other, so only a node in all the failures stands out.
         return sorted(set(failed[0]).intersection(*failed)) if len(failed) > 1 else []
     group_of = {node: number for number, group in enumerate(others) for node in group}
@@ -129,9 +135,13 @@ def _collective(gang: Gang, timers: Timers) -> Decision | None:
     seated = [member for member in ring if member.agent in gang.seats]
     # A seat that is swapped for no reason leaves its neighbour's snapshots without a copy, just
     # when that neighbour may be about to be excluded. So such a job takes this test at once.
-    risks_state = len(ring) > len(seated) and any(member.snapshot_port for member in seated)
-    backend = next((member.backend for member in seated if member.backend), None)
-    if backend is None or len(ring) < 3 or not (gang.job.unexplained or risks_state):
+    risks_state = len(ring) > len(seated) and any(
+        member.snapshots.snapshot_port for member in seated
+    )
+    backend = next(
+        (member.last_round.backend for member in seated if member.last_round.backend), None
+    )
+    if backend is None or len(ring) < 3 or not (gang.job.search.unexplained or risks_state):
         return None
     # A spare lacks the variables that the script sets, so it serves only as a third partner.
     return _order(gang, timers, ring[: max(3, len(seated))], backend)
@@ -144,14 +154,14 @@ def _order(
     job = gang.job
     if len(ring) < 2:
         return None
-    lists = ((m.agent, _partners(ring, place, job.serial)) for place, m in enumerate(ring))
+    lists = ((m.agent, _partners(ring, place, job.changes.serial)) for place, m in enumerate(ring))
     unwritten = ((agent, listed) for agent, listed in lists if gang.partners.get(agent) != listed)
     if batch := dict(islice(unwritten, MAX_PARTNER_LISTS)):
         return Decision(job, partners=batch)
     how = "with a small collective" if backend else "over TCP"
     reason = f"round {job.round} has no clear culprit: {len(ring)} nodes test their links {how}."
-    order = NetworkTest(number=job.serial, began=round(timers.phase, 3), backend=backend)
-    return Decision(job.replace(network_test=order, reason=reason))
+    order = NetworkTest(number=job.changes.serial, began=round(timers.phase, 3), backend=backend)
+    return Decision(job.replace(search={"network_test": order}, reason=reason))
 
 
 def _partners(ring: Sequence[AgentRecord], place: int, test: int) -> Partners:

@@ -3,7 +3,7 @@
 Only the scheduler knows better, so it is asked before the policy is.
 """
 
-from rendezvous.core.blame import SIGKILL
+from rendezvous.core.blame import SIGKILL, is_everywhere
 from rendezvous.core.gang import Gang
 from rendezvous.records.agents import Seat
 from rendezvous.records.faults import Fault
@@ -14,7 +14,7 @@ _ADVICE = "Raise the container's memory limit, or have the script use less"
 def due(gang: Gang) -> list[Seat]:
     """The seats that have lost their agents for no known reason, unless all have been asked of."""
     job, oom_query = gang.job, gang.oom_query
-    if job.phase != "restarting" or job.restoring:
+    if job.phase != "restarting" or job.data_loss.restoring:
         return []
     lost = [
         seat
@@ -35,7 +35,7 @@ def with_findings(gang: Gang, faults: list[Fault]) -> list[Fault]:
         signal=SIGKILL,
         error=gang.out_of_memory[seat.agent],
         advice=_ADVICE,
-        widespread=len(killed) > max(1, len(gang.seats) / 2),
+        widespread=is_everywhere(len(killed), len(gang.seats), more_than=1),
         unnoticed=max((fault.unnoticed for fault in filter(_is_absence, faults)), default=0),
     )
     return [crash, *(fault for fault in faults if not _is_absence(fault))]
@@ -43,4 +43,4 @@ def with_findings(gang: Gang, faults: list[Fault]) -> list[Fault]:
 
 def _is_absence(fault: Fault) -> bool:
     """An operator's `mark-dead` is a lost node too, but its reason is known."""
-    return fault.kind == "node_lost" and not fault.order
+    return fault.kind == "node_lost" and not fault.stop_reason

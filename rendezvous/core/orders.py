@@ -5,7 +5,7 @@ Each returns None if the job is already as the order wants it.
 
 from rendezvous.core import saving
 from rendezvous.core.gang import Decision, Gang, announce, exclude, readmit
-from rendezvous.records.faults import Fault, Order, Stop
+from rendezvous.records.faults import Order, Stop, stop_for
 from rendezvous.records.job import Job
 from rendezvous.records.nodes import Exclusion
 
@@ -41,22 +41,22 @@ def restart(gang: Gang, round_: int, reason: str) -> Decision | None:
 
 def stop(gang: Gang, reason: str) -> Decision | None:
     job = gang.job
-    if job.verdict or (job.ordered_to_stop is not None and gang.members):
+    if job.verdict or (job.shutdown.ordered_to_stop is not None and gang.members):
         return None
-    job = job.replace(ordered_to_stop=reason)
+    job = job.replace(shutdown={"ordered_to_stop": reason})
     if not gang.members:  # With no agent left, no arbiter would complete the stop.
         return saving.conclude(gang, stopped(job))
     return Decision(_stopping(job, "stop", reason) if job.phase == "running" else job)
 
 
 def stopped(job: Job) -> Decision:
-    why = f" ({job.ordered_to_stop})" if job.ordered_to_stop else ""
-    who = "" if job.allocation_end else " by an operator"
+    why = f" ({job.shutdown.ordered_to_stop})" if job.shutdown.ordered_to_stop else ""
+    who = "" if job.shutdown.allocation_end else " by an operator"
     reason = f"the job was stopped{who} in round {job.round}{why}."
     return announce(job.replace(phase="stopped", reason=reason, cause=None, rule=None, master=None))
 
 
 def _stopping(job: Job, order: Order, reason: str) -> Job:
-    cause = Fault(kind="preempted", order=order, error=reason)
+    cause = stop_for(order, error=reason)
     reason = f"stopping round {job.round}: {cause}."
     return job.replace(phase="restarting", stop=Stop(planned=True), cause=cause, reason=reason)

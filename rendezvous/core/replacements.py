@@ -2,8 +2,8 @@
 
 from itertools import islice
 
-from rendezvous.core.blame import is_unexplained
 from rendezvous.core.gang import Decision, Gang, Limits, Timers
+from rendezvous.core.node_history import crashed_node
 from rendezvous.records.agents import AgentRecord, Seat
 from rendezvous.records.faults import Fault
 from rendezvous.records.nodes import Request
@@ -53,17 +53,12 @@ def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> 
         return {}
     if recreate:
         return {ALL: Request(action="recreate_all", round=gang.job.round, reason=str(cause))}
-    before, seat = gang.job.blamed, gang.seats.get(cause.agent)
-    if seat and before and before == blamed_node(cause) and seat.agent not in gang.requests:
+    seat = gang.seats.get(cause.agent)
+    is_again = crashed_node(cause) and gang.job.history(cause.node).crashed_last_round
+    if seat and is_again and seat.agent not in gang.requests:
         request = _request(gang, seat, f"node {seat.node} was blamed twice running: {cause}")
         return {seat.agent: request.replace(evict=limits.provider_evicts, avoids_node=True)}
     return {}
-
-
-def blamed_node(cause: Fault) -> str:
-    """Return the cause's node, if being blamed like this twice in a row should replace it."""
-    is_nodes = cause.kind in ("crash", "hang") and not (cause.user_code or cause.widespread)
-    return cause.node if is_nodes and not is_unexplained(cause) else ""
 
 
 def until_lapse(gang: Gang, timers: Timers, limits: Limits) -> float:
@@ -93,8 +88,8 @@ def lapse(gang: Gang, timers: Timers, limits: Limits) -> Decision | None:
 
 def nodes_to_avoid(gang: Gang) -> list[str]:
     """The nodes on which no new agent should be put."""
-    shunned = (request.node for request in gang.requests.values() if request.avoids_node)
-    return sorted({*gang.excluded, *gang.shared, *shunned})
+    avoided = (request.node for request in gang.requests.values() if request.avoids_node)
+    return sorted({*gang.excluded, *gang.shared, *avoided})
 
 
 def _request(gang: Gang, one: Seat | AgentRecord, reason: str) -> Request:

@@ -12,7 +12,7 @@ from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.core.updates import TRIAL_STEPS
 from rendezvous.records.base import FrozenModel
-from rendezvous.records.faults import Fault, Stop
+from rendezvous.records.faults import Stop, stop_for
 from rendezvous.records.job import Event, Job
 from rendezvous.records.state import Resume, ResumeChecks
 from rendezvous.util.text import counted
@@ -106,9 +106,8 @@ def announce(gang: Gang) -> Decision | None:
 
 def _halt(job: Job, checks: ResumeChecks, resume: Resume) -> Job:
     is_fatal = checks.is_retrying
-    cause = Fault(
-        kind="preempted",
-        other_outputs=True,
+    cause = stop_for(
+        "other_outputs",
         error=f"the step after step {resume.step} gave other outputs when it was repeated"
         + (", also in cold workers" if is_fatal else ""),
         fatal=is_fatal,

@@ -39,7 +39,10 @@ def before_verdict(gang: Gang, ending: Decision) -> Decision | Wait:
 def conclude(gang: Gang, ending: Decision) -> Decision:
     """Add the steps that were reached and saved to `ending`, and an event if a save is missed."""
     job, state = ending.job, latest_state(gang)
-    job = job.replace(reached=snapshots.reached(gang) or job.reached, state=state.replace(stall=""))
+    job = job.replace(
+        training={"reached": snapshots.reached(gang) or job.training.reached},
+        state=state.replace(stall=""),
+    )
     unsaved = _unsaved(gang)
     last = unsaved.step if unsaved else state.snapshot.step if state.snapshot else 0
     # The agents may know of a snapshot that never became whole. Only a whole one can be missed.
@@ -51,15 +54,13 @@ def conclude(gang: Gang, ending: Decision) -> Decision:
         why = (state.request and state.request.error) or "no agent has saved it"
     message = f"THE LAST SAVE HAS FAILED: step {last} is not saved: {why}."
     event = Event(type="save_failed", round=job.round, message=message)
-    job = job.replace(
-        failed_saves=job.failed_saves + 1, state=job.state.replace(missed_save=message)
-    )
+    job = _count_failure(job).replace(state=job.state.replace(missed_save=message))
     return replace(ending, job=job, events=(event, *ending.events))
 
 
 def outcome_text(job: Job) -> str:
     """Return a sentence on the steps that a failed or stopped job has reached and saved, or ""."""
-    reached, saved = max(job.reached, saved_step(job.state)), saved_step(job.state)
+    reached, saved = max(job.training.reached, saved_step(job.state)), saved_step(job.state)
     if not reached or job.phase not in ("failed", "stopped"):
         return ""
     if saved:
@@ -89,7 +90,9 @@ def is_held_up(job: Job) -> bool:
 def after_round(gang: Gang) -> JobState:
     """Return the record with which the job goes on after the present round."""
     before, state = gang.job.state, latest_state(gang)
-    was_cut_short = any(m.state and m.state.has_unfinished_save for m in snapshots.holders(gang))
+    was_cut_short = any(
+        m.snapshots.state and m.snapshots.state.has_unfinished_save for m in snapshots.holders(gang)
+    )
     has_saved = saved_step(state) > saved_step(before)
     return state.replace(
         unfinished_saves=0 if has_saved else state.unfinished_saves + was_cut_short,
@@ -136,21 +139,25 @@ def close_request(gang: Gang) -> Decision | None:
         return Decision(job)
     message = f"the agents could not save step {request.step}: {error}."
     event = Event(type="save_failed", round=job.round, message=message)
-    return Decision(job.replace(failed_saves=job.failed_saves + 1, reason=message), events=(event,))
+    return Decision(_count_failure(job).replace(reason=message), events=(event,))
 
 
 def _failure(gang: Gang, request: SaveRequest) -> str:
     unsaved = _unsaved(gang)
     if request.host not in gang.members or not unsaved or unsaved.version != request.version:
         return "an agent that the save needs has gone"
-    answers = [member.save_answer for member in unsaved.holders]
+    answers = [member.snapshots.save_answer for member in unsaved.holders]
     given = [answer for answer in answers if answer and answer.number == request.number]
     error = next((answer.error for answer in given if answer.error), "")
     return error or ("the save was cut short" if len(given) == len(answers) else "")
 
 
 def _unsaved(gang: Gang) -> WholeSnapshot | None:
-    able = (m for m in snapshots.holders(gang) if m.state and m.state.progress.has_folder)
+    able = (
+        m
+        for m in snapshots.holders(gang)
+        if m.snapshots.state and m.snapshots.state.progress.has_folder
+    )
     newest = snapshots.newest_whole(gang.job, able)
     return newest if newest and newest.step > saved_step(latest_state(gang)) else None
 
@@ -161,7 +168,7 @@ def _request(
     job = gang.job
     host = min(snapshot.holders, key=lambda member: (not gang.is_usable(member), member.arrival))
     request = SaveRequest(
-        number=job.serial,
+        number=job.changes.serial,
         round=job.live_round,
         version=snapshot.version,
         step=snapshot.step,
@@ -170,3 +177,7 @@ def _request(
         purpose=purpose,
     )
     return Decision(job.replace(state=latest_state(gang).replace(request=request)))
+
+
+def _count_failure(job: Job) -> Job:
+    return job.replace(training={"failed_saves": job.training.failed_saves + 1})

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from rendezvous.core import arguments, code, job_keys, snapshots
+from rendezvous.core import code, snapshots
 from rendezvous.core.blame import blames_node, is_unexplained
 from rendezvous.core.gang import MAX_MOVES, Gang, Limits, Move, Timers, Wait
+from rendezvous.core.ranking import rank
 from rendezvous.records.agents import AgentRecord, Seat
 from rendezvous.records.spec import Task
 from rendezvous.util.text import abridged, duration
@@ -29,7 +30,8 @@ class Shortage:
 def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage:
     """Return the moves that fill every seat, lowest seat first. No seat moves unless all can."""
     job = gang.job
-    usable = sorted((m for m in gang.members.values() if _fits(gang, m)), key=lambda m: m.arrival)
+    usable = [member for member in gang.members.values() if not rank(gang, member).is_out]
+    usable.sort(key=lambda member: member.arrival)
     ready = {m.agent: m for m in usable if m.ready_for == job.round and code.can_run(gang, m)}
     seats = {seat.number: seat for seat in gang.seats.values()}
     empty = [n for n in range(job.spec.size) if n not in seats or seats[n].agent not in ready]
@@ -38,22 +40,18 @@ def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage
         return []
 
     vacated = {seats[number].node for number in empty if number in seats}
-    doubtful = (
-        _doubtful_nodes(gang, usable, vacated) if timers.phase < limits.reuse_after else set()
-    )
-    suspicion = {node: rank for rank, node in enumerate(job.suspects, start=1)}
+    is_early = timers.phase < limits.reuse_after
+    doubtful = _doubtful_nodes(gang, usable, vacated) if is_early else set()
     wanted = set(empty)
     unseated = [member for member in ready.values() if member.agent not in gang.seats]
-    # An agent with the very arguments of a seat's last holder is best. At the launch, any agent
-    # with a stray argument is the one to leave without a seat.
+    # Prefer an agent with the very arguments of a seat's last agent. At the launch, prefer the most
+    # common arguments, so that an agent with a stray one is left without a seat.
     leaving = [*(seats[number] for number in empty if number in seats), *doubted]
     commands = Counter(one.command for one in (leaving or unseated))
     spares = sorted(
         (member for member in unseated if member.node not in doubtful),
         key=lambda m: (
-            m.node in vacated,
-            m.node in job.failing,
-            suspicion.get(m.node, 0),
+            rank(gang, m, vacated),
             _seat_preference(m, wanted),
             -commands[m.command],
             not m.warm,
@@ -63,8 +61,8 @@ def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage
     missing = [number for number in empty if number not in takers]
     taken = {member.agent for member in takers.values()}
     if not missing:
-        left = [m for m in spares if m.agent not in taken and m.node not in job.passed_over]
-        takers |= _swaps(doubted, left)
+        left = [m for m in spares if m.agent not in taken]
+        takers |= _swaps(doubted, [m for m in left if not job.history(m.node).is_passed_over])
 
     filled = f"{job.spec.size - len(missing)} of {job.spec.size} seats filled"
     could_be_better = (
@@ -91,23 +89,42 @@ def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage
     return _moves(gang, takers, seats)
 
 
-def _fits(gang: Gang, member: AgentRecord) -> bool:
+def why_no_seat(gang: Gang, spares: Iterable[AgentRecord]) -> dict[str, str]:
+    """Say for each of these agents, by its id, why it has no seat."""
     job = gang.job
-    is_misfit = member.agent not in gang.seats and (
-        arguments.misfit(job, member) or job_keys.lacks_key(job, member)
-    )
-    return gang.is_usable(member) and not is_misfit
+    lost = [
+        seat
+        for seat in gang.seats.values()
+        if job.phase == "waiting"
+        and not (seat.agent in gang.members and gang.is_usable(gang.members[seat.agent]))
+    ]
+    vacated, wanted_tasks = {seat.node for seat in lost}, {seat.task for seat in lost}
+
+    def why(spare: AgentRecord) -> str:
+        if reason := rank(gang, spare, vacated).reason:
+            return reason
+        if job.phase != "waiting":
+            return "every seat is filled"
+        if spare.ready_for != job.round or not code.can_run(gang, spare):
+            return f"it is not ready for round {job.round}"
+        if lost and spare.task not in wanted_tasks:
+            return "no empty seat has its script and role"
+        return "seats are given out only when the round can start"
+
+    return {spare.agent: why(spare) for spare in spares}
 
 
 def _doubted_seats(gang: Gang, ready: dict[str, AgentRecord], empty: list[int]) -> list[Seat]:
     """Return the seats whose agents are ready, and which move if a spare is at hand.
 
-    That is the culprit's. With no clear culprit it is each seat in turn, as the same gang would
-    fail in the same way.
+    Normally that is the culprit's seat. With no clear culprit, each seat takes its turn, because
+    the same gang would fail in the same way.
     """
     job, cause = gang.job, gang.job.cause
     if cause and is_unexplained(cause) and not empty:
-        turns = sorted(gang.seats.values(), key=lambda s: (s.number < job.next_swap, s.number))
+        turns = sorted(
+            gang.seats.values(), key=lambda s: (s.number < job.search.next_swap, s.number)
+        )
         return turns[:MAX_MOVES]
     if cause and blames_node(cause) and cause.agent in ready and cause.agent in gang.seats:
         return [gang.seats[cause.agent]]
@@ -124,7 +141,7 @@ def _swaps(seats: list[Seat], spares: list[AgentRecord]) -> dict[int, AgentRecor
 
 
 def _doubtful_nodes(gang: Gang, usable: list[AgentRecord], vacated: set[str]) -> set[str]:
-    """Return the nodes that lost a seat, unless an agent there survived and so shows them sound."""
+    """Return the nodes that lost a seat. A node on which another agent survived is sound."""
     sound = {m.node for m in usable if m.first_round < gang.job.round}
     if not sound or gang.is_suspended:
         return set()  # If the whole gang went, no node is to blame.
@@ -143,7 +160,7 @@ def _time_left_to_wait(
     """How much longer to wait for agents that are there, but have not said that they are ready."""
     answered = set(ready)
     waits = (
-        SPARE_WAIT + (limits.health_check if member.checking else 0)
+        SPARE_WAIT + (limits.health_check if member.health.checking else 0)
         for member in usable
         if member.agent not in answered
     )
@@ -171,9 +188,9 @@ def _place(
 ) -> dict[int, AgentRecord]:
     """Give each agent the first of these seats that is free.
 
-    1. The one that it asks for.
-    2. The only one whose last holder had its arguments.
-    3. One that its node had.
+    1. The seat that the agent asks for.
+    2. The only seat whose last agent had the same arguments.
+    3. A seat that the agent's node had.
     4. The lowest.
     """
     free = set(numbers)
@@ -199,7 +216,7 @@ def _mixes_askers_and_others(takers: dict[int, AgentRecord]) -> bool:
 
 
 def _moves(gang: Gang, takers: dict[int, AgentRecord], seats: dict[int, Seat]) -> list[Move]:
-    holders = snapshots.sources_by_seat(gang)
+    sources = snapshots.sources_by_seat(gang)
     taken = {(seat.task.role, seat.role_index) for seat in seats.values()}
     indices: dict[str, Iterator[int]] = defaultdict(count)
     moves = []
@@ -215,7 +232,7 @@ def _moves(gang: Gang, takers: dict[int, AgentRecord], seats: dict[int, Seat]) -
             task=member.task,
             command=member.command,
             role_index=former.role_index if former else next(free),
-            sources=snapshots.sources_for(gang, former, holders.get(number, [])) if former else (),
+            sources=snapshots.sources_for(gang, former, sources.get(number, [])) if former else (),
             since=gang.job.round,
             peer_port=member.peer_port,
         )

@@ -1,26 +1,27 @@
-"""Pure: the exclusions that jobs on one etcd share. Those are the ones for hardware."""
+"""Pure: jobs on one etcd can share the exclusions that they make for hardware faults."""
 
 from dataclasses import replace
 
-from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude
+from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude, readmit
 from rendezvous.records.nodes import Exclusion
 
 
 def publish(decision: Decision) -> Decision:
-    """Have the same write tell the other jobs, as this one may end with it."""
+    """Share hardware exclusions in the same write, because this job may end with that write."""
     marked = (
         one.replace(is_shared=True) if one.is_hardware else one for one in decision.exclusions
     )
     return replace(decision, exclusions=tuple(marked))
 
 
-def adopt(gang: Gang) -> Decision | None:
-    """Exclude this job's nodes that another has found bad.
+def follow(gang: Gang) -> Decision | None:
+    """Exclude this job's nodes that another job has found bad, and revive them with that job.
 
-    It counts as a drain, because nothing has failed here: workers on such a node may save.
+    An adopted exclusion counts as a drain, because nothing has failed here: workers may save.
     """
-    if not gang.shared:
-        return None
+    for node, exclusion in gang.excluded.items():
+        if exclusion.is_shared and exclusion.ordered_by and node not in gang.shared:
+            return readmit(gang, node, f"as the exclusion from {exclusion.ordered_by} was lifted")
     nodes = {member.node for member in gang.members.values()} - gang.excluded.keys()
     new = [
         Exclusion(

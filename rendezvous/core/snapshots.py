@@ -28,7 +28,7 @@ def holders(gang: Gang) -> list[AgentRecord]:
 
 
 def held_by(member: AgentRecord) -> tuple[HeldSnapshot, ...]:
-    return member.state.snapshots if member.state else ()
+    return member.snapshots.state.snapshots if member.snapshots.state else ()
 
 
 def newest_whole(job: Job, members: Iterable[AgentRecord]) -> WholeSnapshot | None:
@@ -60,13 +60,18 @@ def sources_for(gang: Gang, former: Seat, known: list[AgentRecord]) -> tuple[End
     """
     if not known and (silent := gang.members.get(former.agent)):
         known = [silent]
-    serving = [member for member in known if member.snapshot_port][:_MAX_SOURCES]
-    return tuple(Endpoint(address=member.address, port=member.snapshot_port) for member in serving)
+    serving = [member for member in known if member.snapshots.snapshot_port][:_MAX_SOURCES]
+    return tuple(
+        Endpoint(address=member.address, port=member.snapshots.snapshot_port) for member in serving
+    )
 
 
 def latest_state(gang: Gang) -> JobState:
     """Return the job's record of its state, with what the agents have said since."""
-    state, held = gang.job.state, (m.state for m in gang.members.values() if m.state)
+    state, held = (
+        gang.job.state,
+        (m.snapshots.state for m in gang.members.values() if m.snapshots.state),
+    )
     news = [one.progress for one in held]
     if gang.progress and gang.progress.state:
         news.append(gang.progress.state)
@@ -87,7 +92,7 @@ def reached(gang: Gang) -> int:
     job = gang.job
     if job.phase == "waiting":
         return 0
-    stopped = (m.reached for m in gang.members.values() if m.ready_for == job.round + 1)
+    stopped = (m.last_round.reached for m in gang.members.values() if m.ready_for == job.round + 1)
     return max([gang.progress.step if gang.progress else 0, *stopped])
 
 

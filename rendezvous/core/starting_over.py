@@ -16,9 +16,11 @@ def warning(round_: int, lost_steps: int) -> str:
 
 def announce(gang: Gang) -> Decision | None:
     job, progress = gang.job, gang.progress
-    if not (job.trainer_step and progress and progress.trainer_began_afresh):
+    if not (job.training.trainer_step and progress and progress.trainer_began_afresh):
         return None
     event = Event(
-        type="started_over", round=job.round, message=warning(job.round, job.trainer_step)
+        type="started_over", round=job.round, message=warning(job.round, job.training.trainer_step)
     )
-    return Decision(job.replace(trainer_step=0, started_over=event.message), events=(event,))
+    return Decision(
+        job.replace(training={"trainer_step": 0, "started_over": event.message}), events=(event,)
+    )

@@ -9,14 +9,15 @@ import math
 from collections.abc import Mapping
 from statistics import median_low
 
-from rendezvous.core import suspects
+from rendezvous.core import node_history
 from rendezvous.core.gang import Decision, Gang, Limits, cleared
 from rendezvous.records.agents import Pace, Seat
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import Event, Job
 from rendezvous.records.nodes import Straggler
 
-# More slow seats than this are no broken part. Only the slowest are named, and none is moved.
+# If more seats than this are slow, the cause is probably the job and not the hardware. Only the
+# slowest are then named, and none is replaced.
 MAX_NAMED = 8
 MAX_REMEMBERED = 32
 # The shares are sampled, and among 10,000 ranks some are 4 standard errors off by chance.
@@ -24,7 +25,7 @@ STANDARD_ERRORS = 5.0
 
 
 def notice(gang: Gang, limits: Limits) -> Decision | None:
-    """Judge the last window, once every seat has reported on it."""
+    """Name the stragglers of the last window, once every seat has reported on it."""
     job = gang.job
     paces = _paces(gang)
     if not (shares := [share for pace in paces.values() for share in pace.busy.values()]):
@@ -53,7 +54,7 @@ def to_replace(gang: Gang, limits: Limits) -> Fault | None:
     is_full = len(named) >= MAX_NAMED or len(job.stragglers) >= MAX_REMEMBERED
     if not (limits.replaces_stragglers and named) or is_full:
         return None
-    unwanted = suspects.unwanted_nodes(job)
+    unwanted = node_history.no_better_than_a_straggler(job)
     spares = (m for m in gang.members.values() if gang.is_idle(m) and gang.is_usable(m))
     tasks = {spare.task for spare in spares if spare.node not in unwanted}
     seats = {seat.number: seat for seat in gang.seats.values()}
@@ -61,8 +62,7 @@ def to_replace(gang: Gang, limits: Limits) -> Fault | None:
         return None
     for straggler in named:
         if (seat := seats[straggler.seat]).task in tasks:
-            fault = Fault(kind="preempted", slow=True, agent=seat.agent, node=seat.node)
-            return fault.replace(seat=seat.number, rank=straggler.rank)
+            return seat.stop_for("straggler").replace(rank=straggler.rank)
     return None
 
 
@@ -85,18 +85,18 @@ def _stands_out(pace: Pace, typical: float, ratio: float) -> bool:
 
 
 def _without_recovered(gang: Gang, slow: set[int]) -> Job:
-    """Drop a node that has caught up. Keep one whose seat has caught up without it."""
+    """Forget a node that has caught up. Remember a node whose seat has caught up elsewhere."""
     seats = {seat.number: seat for seat in gang.seats.values()}
     kept = []
     for known in gang.job.stragglers:
         seat = seats[known.seat]
-        # Only the very next holder can show that the slowness has followed the seat.
+        # Only the seat's very next node can show that the slowness has followed the seat.
         is_comparable = seat.node == known.node or seat.since == known.round + 1
         if known.goes_with or (known.seat in slow and is_comparable):
             kept.append(known)
         elif seat.node != known.node:
             kept.append(known.replace(goes_with="node"))
-    return gang.job.replace(stragglers=tuple(kept))
+    return _with_stragglers(gang.job, kept)
 
 
 def _name(job: Job, seat: Seat, pace: Pace, typical: float) -> Decision:
@@ -104,8 +104,8 @@ def _name(job: Job, seat: Seat, pace: Pace, typical: float) -> Decision:
     found = Straggler(node=seat.node, seat=seat.number, rank=rank, round=job.round)
     before = next((s for s in job.stragglers if s.seat == seat.number and not s.goes_with), None)
     if before and before.node == seat.node:
-        same = (before.replace(round=job.round) if s is before else s for s in job.stragglers)
-        return Decision(job.replace(stragglers=tuple(same)))
+        same = [before.replace(round=job.round) if s is before else s for s in job.stragglers]
+        return Decision(_with_stragglers(job, same))
     if before:
         job, found = cleared(job, before.node), found.replace(goes_with="seat")
         reason = (
@@ -118,6 +118,17 @@ def _name(job: Job, seat: Seat, pace: Pace, typical: float) -> Decision:
             f"{1 - typical:.0%} of their time, and it waits for {1 - busy:.0%}."
         )
     others = (s for s in job.stragglers if (s.node, s.goes_with) != (seat.node, "node"))
-    job = job.replace(stragglers=(*others, found)[-MAX_REMEMBERED:], reason=reason)
+    job = _with_stragglers(job, [*others, found][-MAX_REMEMBERED:]).replace(reason=reason)
     event = Event(type="straggler", round=job.round, message=reason)
     return Decision(job, events=(event if before else event.replace(node=seat.node),))
+
+
+def _with_stragglers(job: Job, stragglers: list[Straggler]) -> Job:
+    return job.with_histories(
+        {
+            node: job.history(node).replace(
+                stragglers=tuple(s for s in stragglers if s.node == node)
+            )
+            for node in (*job.nodes, *(straggler.node for straggler in stragglers))
+        }
+    )

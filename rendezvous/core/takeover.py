@@ -112,10 +112,10 @@ def membership_of(gang: Gang, *, is_embedded: bool) -> Membership:
         return seat.number if seat else gang.job.spec.size, member.arrival, member.agent
 
     members = gang.members.values()
-    host = next((member for member in members if member.runs_etcd), None)
+    host = next((member for member in members if member.etcd.runs_etcd), None)
     able = sorted(members, key=place)
     if is_embedded:
-        able = [member for member in able if member.can_run_etcd and member is not host]
+        able = [member for member in able if member.etcd.can_run_etcd and member is not host]
         able = [member for member in able if gang.is_usable(member)] or able
     count = min(len(able), MAX_SUCCESSORS)
     return Membership(

@@ -33,9 +33,9 @@ def has_passed(job: Job, *, step: int, trainer_steps: int, worked: float, age: f
         return True
     if step or update.step:
         return step > update.step + TRIAL_STEPS
-    if trainer_steps or job.trainer_step:
+    if trainer_steps or job.training.trainer_step:
         return trainer_steps > TRIAL_STEPS
-    return worked >= TRIAL_WORK or (age >= TRIAL_AGE and not job.has_trained)
+    return worked >= TRIAL_WORK or (age >= TRIAL_AGE and not job.training.has_trained)
 
 
 def end_trial(gang: Gang) -> Decision | None:
@@ -48,7 +48,7 @@ def end_trial(gang: Gang) -> Decision | None:
     ):
         return None
     stopped = (member for member in gang.members.values() if member.ready_for > job.round)
-    steps = (member.reached for member in stopped if member.agent in gang.seats)
+    steps = (member.last_round.reached for member in stopped if member.agent in gang.seats)
     is_past = max(steps, default=0) > update.step + TRIAL_STEPS
     if not (is_past or (gang.progress and gang.progress.has_passed_trial)):
         return None
@@ -63,7 +63,7 @@ def has_failed(code: Code, cause: Fault) -> bool:
     return code.update is not None and cause.kind in ("crash", "hang")
 
 
-def ruling(job: Job) -> RestartDecision:
+def restart_decision(job: Job) -> RestartDecision:
     assert job.code.update
     step = f" and to step {job.code.update.step}" if job.code.update.step else ""
     sentence = f"The update has failed. Restart, not counted, back to the previous code{step}"
@@ -81,7 +81,7 @@ def after_round(ended: Job, restart: Decision, cause: Fault, reached: int) -> De
         )
     if code.current and (reached or not code.undo):
         code = code.replace(undo=Undo(version=code.current.round, step=update.step))
-    job = job.replace(reached=update.step)
+    job = job.replace(training={"reached": update.step})
     if not has_failed(code, cause):
         return restart.then(Decision(job.replace(code=code)))
     message = f"THE UPDATE WAS UNDONE in round {ended.round}, so the previous code runs: {cause}."

@@ -30,9 +30,9 @@ def changes_for(keys: Keys, gang: Gang, decision: Decision, wall_clock: float) -
         key = keys.request(name)
         changes.append(Put(key, request.encode()) if request else Delete(key))
     changes += [Put(keys.partners(a), p.encode()) for a, p in decision.partners.items()]
-    if before.network_test and not decision.job.network_test:
+    if before.search.network_test and not decision.job.search.network_test:
         changes.append(Delete(keys.all_partners))
-    for number, event in enumerate(decision.events, start=before.events + 1):
+    for number, event in enumerate(decision.events, start=before.changes.events + 1):
         changes.append(
             Put(keys.event(number), event.replace(number=number, time=wall_clock).encode())
         )
@@ -41,15 +41,17 @@ def changes_for(keys: Keys, gang: Gang, decision: Decision, wall_clock: float) -
     if decision.job.round > max(before.round, KEPT_PROGRESS_RECORDS):
         changes.append(Delete(keys.round_progress(decision.job.round - KEPT_PROGRESS_RECORDS)))
 
-    job = decision.job.replace(
-        events=before.events + len(decision.events),
-        exclusions=before.exclusions + bool(decision.exclusions or decision.revivals),
+    counts = decision.job.changes.replace(
+        events=before.changes.events + len(decision.events),
+        exclusions=before.changes.exclusions + bool(decision.exclusions or decision.revivals),
     )
+    job = decision.job.replace(changes=counts)
     moved = tuple(seat.agent for m in decision.moves for seat in (m.seat, m.former) if seat)
-    is_listed = moved and not (job.reseating or job.restoring)
+    is_listed = moved and not (counts.reseating or job.data_loss.restoring)
     # Every agent watches the job's key, so it is written only if they need to know.
     if job != before or is_listed:
-        changes.append(Put(keys.job, job.replace(serial=before.serial + 1, moved=moved).encode()))
+        job = job.replace(changes={"serial": before.changes.serial + 1, "moved": moved})
+        changes.append(Put(keys.job, job.encode()))
     return changes
 
 

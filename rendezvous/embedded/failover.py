@@ -106,9 +106,11 @@ class Failover:
 
     def _update_record(self) -> None:
         self._member.update_record(
-            is_at_first_address=self._locator.is_at_first_address,
-            can_run_etcd=self._can_run_etcd,
-            runs_etcd=self._locator.runs_etcd,
+            etcd={
+                "is_at_first_address": self._locator.is_at_first_address,
+                "can_run_etcd": self._can_run_etcd,
+                "runs_etcd": self._locator.runs_etcd,
+            }
         )
 
     async def _keep_record(self) -> None:

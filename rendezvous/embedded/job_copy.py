@@ -3,15 +3,23 @@
 from collections.abc import Collection
 from typing import Any, TypeVar, get_args
 
-from rendezvous.core.blame import SUSPENSION
 from rendezvous.keys import Keys
 from rendezvous.records.account import LastSeen
 from rendezvous.records.agents import RoundProgress, Seat
 from rendezvous.records.base import Endpoint, FrozenModel, Record
 from rendezvous.records.code import Code, CodeDigests
-from rendezvous.records.faults import AllocationEnd, Fault
-from rendezvous.records.job import Delivered, Job, RestartCounters, Verdict
-from rendezvous.records.nodes import Blame, Exclusion, NetworkTest, Straggler
+from rendezvous.records.faults import AllocationEnd, Fault, stop_for
+from rendezvous.records.job import (
+    Delivered,
+    Job,
+    Layout,
+    Lineage,
+    RestartCounters,
+    Shutdown,
+    Training,
+    Verdict,
+)
+from rendezvous.records.nodes import ExcludedFor, Exclusion, NetworkTest, Straggler
 from rendezvous.records.spec import JobSpec, Task, TaskArguments
 from rendezvous.records.state import JobState, ResumeChecks, SaveRequest, SnapshotKey, StateProgress
 from rendezvous.store import Put, Store, write_in_batches
@@ -26,26 +34,19 @@ M = TypeVar("M", bound=FrozenModel)
 # scheduler. Any other text may quote a worker, so a new field is left out until it is listed here.
 _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     AllocationEnd: {"reason"},
-    Blame: {"node", "fingerprint"},
     Code: {"written", "changed"},
     CodeDigests: {"source", "configuration"},
     Endpoint: {"address"},
     Exclusion: {"node", "ordered_by"},
     Fault: {"agent", "node", "matches", "ordered_by"},
-    Job: {
-        "run",
-        "epoch",
-        "rule",
-        "ordered_to_stop",
-        "blamed",
-        "suspects",
-        "failing",
-        "passed_over",
-        "role_sizes",
-    },
+    ExcludedFor: {"fingerprint"},
+    Job: {"run", "rule", "nodes"},
+    Layout: {"role_sizes"},
+    Lineage: {"epoch"},
     ResumeChecks: {"exact_on"},
     SaveRequest: {"version", "host"},
     Seat: {"agent", "node", "address", "handle", "command"},
+    Shutdown: {"ordered_to_stop"},
     SnapshotKey: {"key_id", "node", "address"},
     Straggler: {"node"},
     RestartCounters: {"last_error"},
@@ -60,8 +61,8 @@ _SUBSTITUTES: dict[tuple[type[FrozenModel], str], str] = {
     (Code, "failed_update"): f"AN UPDATE WAS UNDONE, so the previous code runs; {_SEE_LOGS}.",
     (Exclusion, "reason"): f"a fault was found on it; {_SEE_LOGS}",
     (Fault, "error"): _SEE_LOGS,
-    (Job, "other_arguments"): f"a seat has had OTHER ARGUMENTS than at the launch; {_SEE_LOGS}.",
-    (Job, "started_over"): f"the training has STARTED OVER; {_SEE_LOGS}.",
+    (Layout, "other_arguments"): f"a seat has had OTHER ARGUMENTS than at the launch; {_SEE_LOGS}.",
+    (Training, "started_over"): f"the training has STARTED OVER; {_SEE_LOGS}.",
     (JobState, "loss"): f"STATE WAS LOST; {_SEE_LOGS}.",
     (JobState, "missed_save"): f"THE LAST SAVE HAS FAILED; {_SEE_LOGS}.",
     (JobState, "stall"): f"the snapshots have stalled; {_SEE_LOGS}.",
@@ -88,10 +89,10 @@ class JobCopy(Record):
     async def read(cls, store: Store, keys: Keys, *, is_suspended: bool) -> "JobCopy | None":
         found = await store.read(keys.job, keys.last_seen, keys.seats, limit=KEPT_SEATS)
         excluded = await store.read(keys.exclusions, limit=KEPT_EXCLUSIONS)
-        if (job := found.readable(keys.job, Job)) is None or job.restoring:
+        if (job := found.readable(keys.job, Job)) is None or job.data_loss.restoring:
             return None
         if is_suspended and job.phase in ("running", "restarting"):
-            job = job.replace(phase="restarting", cause=SUSPENSION)
+            job = job.replace(phase="restarting", cause=stop_for("suspended"))
         seats = (found.readable(key, Seat) for key in found.under(keys.seats) if _is_live(job))
         exclusions = (excluded.readable(key, Exclusion) for key in excluded.entries)
         progress = keys.round_progress(job.round)
@@ -116,8 +117,10 @@ class JobCopy(Record):
             **{keys.seat(seat.agent): seat for seat in ended},
             keys.last_seen: self.last_seen,
             keys.round_progress(self.job.round): self.progress,
-            keys.delivered: Delivered(events=self.job.events),
-            keys.job: self.job.replace(serial=0, restoring=_is_live(self.job)),
+            keys.delivered: Delivered(events=self.job.changes.events),
+            keys.job: self.job.replace(
+                changes={"serial": 0}, data_loss={"restoring": _is_live(self.job)}
+            ),
         }
         puts = [Put(key, record.encode()) for key, record in records.items() if record]
         await write_in_batches(store, puts, {})
@@ -125,20 +128,20 @@ class JobCopy(Record):
 
 def _is_live(job: Job) -> bool:
     """Whether its round has yet to be ruled on, for a cause that its seats may tell."""
-    is_suspended = bool(job.cause and job.cause.suspended)
+    is_suspended = job.cause and job.cause.stop_reason in ("suspended", "requeued")
     return job.phase == "running" or (job.phase == "restarting" and not is_suspended)
 
 
 def _public_job(job: Job) -> Job:
     """The two sentences that agents log are written anew, from what is left of the cause."""
     public = _public(job)
-    ruling = "the last round ended" + (f": {public.cause}" if public.cause else "")
+    outcome = "the last round ended" + (f": {public.cause}" if public.cause else "")
     if job.verdict:
         how = "was stopped" if job.phase == "stopped" else job.phase
         reason = f"the job {how}: {public.cause}." if public.cause else f"the job {how}."
     else:
         reason = f"the job goes on from the scheduler's copy of round {job.round}."
-    return public.replace(ruling=ruling if job.ruling else "", reason=reason)
+    return public.replace(outcome=outcome if job.outcome else "", reason=reason)
 
 
 def _public_exclusion(exclusion: Exclusion) -> Exclusion:

@@ -34,8 +34,8 @@ class Backup:
     def update(self, job: Job, found: ReadResult) -> bool:
         """Refresh the copy of the exclusions. Return False if they must first be read again."""
         if self.is_stale:
-            self._version, self._exclusions = job.exclusions, self._exclusions_in(found)
-        self.is_stale = self._version != job.exclusions
+            self._version, self._exclusions = job.changes.exclusions, self._exclusions_in(found)
+        self.is_stale = self._version != job.changes.exclusions
         return not self.is_stale
 
     async def restore(self, known: Job, stored: Job | None, revision: int, record: Put) -> None:
@@ -57,7 +57,7 @@ class Backup:
             stale -= {keys.events, keys.all_progress, keys.recipes, keys.requests}
         changes: list[Change] = [
             Put(keys.job, store_loss.restored(known, stored).encode()),
-            Put(keys.delivered, Delivered(events=known.events).encode()),
+            Put(keys.delivered, Delivered(events=known.changes.events).encode()),
             record,
             *map(Delete, sorted(stale)),
         ]

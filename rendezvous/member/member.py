@@ -112,11 +112,9 @@ class Member:
         self.record = self.record.replace(**changes)
         self.changed.notify()
 
-    def mark_ready(self, round_: int, store_port: int, **of_last_round: Any) -> None:
+    def mark_ready(self, round_: int, store_port: int) -> None:
         lasted = self.timeline.lasted(round_ - 1)
-        self.update_record(
-            ready_for=round_, store_port=store_port, last_round_lasted=lasted, **of_last_round
-        )
+        self.update_record(ready_for=round_, store_port=store_port, last_round={"lasted": lasted})
 
     def update_report(self, round_: int, **changes: Any) -> None:
         """Add to the report on `round_`, which replaces that on an earlier one."""
@@ -141,7 +139,7 @@ class Member:
             # The other etcd may have begun the next round with this agent's port, so it gets ready
             # again, with another.
             ready_for = min(ready_for, self.job.live_round - 1)
-        self.update_record(followed=followed, ready_for=ready_for)
+        self.update_record(etcd={"followed": followed}, ready_for=ready_for)
         self.request_read()
 
     def give_way(self) -> None:
@@ -240,11 +238,26 @@ class Member:
             self.changed.notify()
             return self.election is not None or entry.value is None
         job = found.readable(keys.job, Job)
-        may_have_moved = known.restoring or known.reseating
-        if job is None or job.restoring or may_have_moved or self.record.agent in job.moved:
+        may_have_moved = known.data_loss.restoring or known.changes.reseating
+        if (
+            job is None
+            or job.data_loss.restoring
+            or may_have_moved
+            or self.record.agent in job.changes.moved
+        ):
             return False
-        expected = (known.run, known.serial + 1, known.restored, known.exclusions)
-        if (job.run, job.serial, job.restored, job.exclusions) != expected:
+        expected = (
+            known.run,
+            known.changes.serial + 1,
+            known.data_loss.restored,
+            known.changes.exclusions,
+        )
+        if (
+            job.run,
+            job.changes.serial,
+            job.data_loss.restored,
+            job.changes.exclusions,
+        ) != expected:
             return False
         self.job, self.wait_reason = job, ""
         self.timeline.saw(job)
@@ -337,11 +350,13 @@ class Member:
 
     def _update(self, job: Job, found: ReadResult) -> None:
         keys, me = self.keys, self.record
-        if not job.restoring:
+        if not job.data_loss.restoring:
             self.seat = found.readable(keys.seat(me.agent), Seat)
         elif not store_loss.still_holds(self.job, job):
             self.seat = None
-        self.record = me.replace(held=self.seat if job.restoring else None, held_in=job.restored)
+        self.record = me.replace(
+            held=self.seat if job.data_loss.restoring else None, held_in=job.data_loss.restored
+        )
         self.job = job
         self.exclusion = found.readable(keys.exclusion(me.node), Exclusion)
         self.election = found.readable(keys.election, Election)

@@ -32,8 +32,8 @@ class Timeline:
 
     def saw(self, job: Job) -> None:
         """Call this with every job record that is read, in any order."""
-        if job.restoring and job.restored > self._restored:
-            self._restored = job.restored
+        if job.data_loss.restoring and job.data_loss.restored > self._restored:
+            self._restored = job.data_loss.restored
             self.distrust_absences()
         if job.stage <= self._stage:
             return

@@ -1,6 +1,6 @@
-"""Everything that is stored, as validated JSON.
+"""Everything that is stored in etcd, as validated JSON.
 
-Readers ignore fields that they do not know, so a field with a default can be added without
-changing `FORMAT`. So can a type of event, as an event that cannot be read is passed over. Any other
-change needs a new format, and a migration from this one.
+Readers ignore unknown fields and skip events that they cannot read. So a field with a default, or
+a type of event, can be added without changing `base.FORMAT`. A renamed field keeps its stored name
+as an alias. Any other change needs a migration, tested in `tests/compatibility`.
 """

@@ -1,9 +1,18 @@
 """The base classes of all records."""
 
+import functools
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from rendezvous.errors import NewerFormatError, RecordError
 
@@ -17,17 +26,27 @@ R = TypeVar("R", bound="Record")
 
 
 class FrozenModel(BaseModel):
-    """The base of a record, and of the parts that it is made of."""
+    """The base of a record and of its parts."""
 
     model_config = ConfigDict(
         frozen=True, defer_build=True, allow_inf_nan=False, populate_by_name=True
     )
 
     def replace(self: P, **changes: Any) -> P:
-        """Return a copy with these fields changed. The values are not validated."""
+        """Return a copy with these fields changed. The values are not validated.
+
+        A dict for a field that holds a `Group` changes only those fields of the group.
+        """
         if unknown := changes.keys() - type(self).model_fields.keys():
             raise TypeError(f"{type(self).__name__} has no field {unknown.pop()!r}")
+        for name, value in changes.items():
+            if isinstance(value, dict) and isinstance(group := getattr(self, name), Group):
+                changes[name] = group.replace(**value)
         return self.model_copy(update=changes)
+
+
+class Group(FrozenModel):
+    """The fields of a `GroupedRecord` that belong to one feature."""
 
 
 class Record(FrozenModel):
@@ -44,6 +63,30 @@ class Record(FrozenModel):
             return cls.model_validate_json(value)
         except ValidationError as error:
             raise _why_unreadable(key, value, error) from None
+
+
+class GroupedRecord(Record):
+    """A record that is nested in Python and flat in the store, so regrouping needs no migration."""
+
+    @classmethod
+    @functools.cache
+    def _groups(cls) -> list[str]:
+        return [
+            name for name, field in cls.model_fields.items() if isinstance(field.default, Group)
+        ]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, data: Any) -> Any:
+        """Give each group the whole record, from which the group picks its own fields."""
+        return dict.fromkeys(cls._groups(), data) | data if isinstance(data, dict) else data
+
+    @model_serializer(mode="wrap")
+    def _flatten(self, serialize: Callable[["GroupedRecord"], dict[str, Any]]) -> dict[str, Any]:
+        data = serialize(self)
+        for name in self._groups():
+            data.update(data.pop(name, ()))
+        return data
 
 
 def _why_unreadable(key: str, value: bytes, error: ValidationError) -> RecordError:

@@ -1,24 +1,37 @@
 """Why a round ends, and how its workers are stopped."""
 
-from typing import Literal
+from typing import Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rendezvous.records.base import Count, FrozenModel, Signal
 from rendezvous.util.text import signal_name
 
 Cause = Literal["crash", "hang", "node_lost", "preempted", "hardware"]
 Order = Literal["mark-dead", "drain", "restart", "stop"]  # an operator's
+# Why a round is stopped although no worker has failed. Users' policies and programs see "mark-dead"
+# as the cause "node_lost", and all others as "preempted".
+StopReason = Literal[
+    Order,
+    "signal",  # an agent was told to stop
+    "straggler",  # a slow rank's seat is to move
+    "suspended",  # the scheduler has suspended the whole job, or is ending its allocation
+    "requeued",
+    "other_outputs",  # a repeated step has come out differently
+]
 # A worker is "stopped" by SIGSTOP, "silent" as it holds the GIL, "outside" any collective,
 # "waiting" in one, or has "ended".
 State = Literal["stopped", "silent", "outside", "waiting", "ended"]
 
+_REQUEUED = "the job was requeued"
+
 
 class Fault(FrozenModel):
-    """One agent's report, or its disappearance."""
+    """Something that ends a round: a worker's failure, a lost agent or a planned stop."""
 
     kind: Cause
-    agent: str = ""  # this, `node` and `seat` are unset if no seat in particular failed
+    stop_reason: StopReason | None = None
+    agent: str = ""  # `agent`, `node` and `seat` are unset if no seat in particular failed
     node: str = ""
     seat: Count = 0
     rank: Count | None = None
@@ -26,55 +39,81 @@ class Fault(FrozenModel):
     signal: Signal | None = None
     error: str = ""  # one line
     detail: str = ""  # the traceback, or the end of the error output
-    victim: bool = False  # it only saw a peer go
-    timed_out: bool = False  # it is a victim that waited for a collective in vain
+    victim: bool = False  # the worker only saw a peer go
+    timed_out: bool = False  # the worker is a victim whose collective timed out
     user_code: bool = False  # the script is wrong, not the node
-    mistake: bool = False  # and it is no OSError, which may pass by itself
-    # This error is known to hit every node at once, or has been seen on most, or follows its seat.
+    mistake: bool = False  # `user_code`, and not an OSError, which may pass by itself
+    # The error is known to hit all nodes at once, was seen on most, or has followed its seat.
     widespread: bool = False
-    network: bool = False  # it is trouble with a connection, of which either end may be the bad one
-    slow: bool = False  # nothing has failed: the round is stopped to replace a straggler
-    suspended: bool = False  # nothing has failed: the scheduler has suspended the whole job
-    other_outputs: bool = False  # nothing has failed: a repeated step has come out differently
+    network: bool = False  # a connection has failed, and either end may be at fault
     fatal: bool = False  # no restart can help, or the stock agent has given up
-    advice: str = ""  # what to do about it, if that is known and is not to restart more often
-    matches: tuple[str, ...] = ()  # the policy's patterns that its error output matched
-    order: Order | None = None
+    advice: str = ""  # the fix, if one is known other than more restarts
+    matches: tuple[str, ...] = ()  # the policy's patterns that the error output matched
     ordered_by: str | None = None  # as in `Exclusion`
-    unnoticed: float = 0.0  # about how many seconds it had lasted when it was noticed
+    unnoticed: float = 0.0  # about how many seconds the fault had lasted when it was noticed
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_flags(cls, data: Any) -> Any:
+        """Releases up to 0.7 stored an `order` and three flags in place of `stop_reason`."""
+        if not isinstance(data, dict) or "stop_reason" in data:
+            return data
+        reason = data.get("order")
+        if data.get("suspended"):
+            reason = "requeued" if data.get("error") == _REQUEUED else "suspended"
+        elif data.get("slow"):
+            reason = "straggler"
+        elif data.get("other_outputs"):
+            reason = "other_outputs"
+        elif not reason and data.get("kind") == "preempted":
+            reason = "signal"
+        return data | {"stop_reason": reason}
+
+    @property
+    def order(self) -> StopReason | None:
+        """The stop reason, if it is an `Order`."""
+        return self.stop_reason if self.stop_reason in get_args(Order) else None
 
     def __str__(self) -> str:
-        if self.order in ("restart", "stop"):
-            what = f"an operator ordered a {self.order}"
-        elif self.order:
-            how = "marked dead" if self.order == "mark-dead" else "drained"
-            who = self.ordered_by or "an operator"
-            what = f"node {self.node} (seat {self.seat}) was {how} by {who}"
-        elif self.suspended:
-            return self.error or "the job was suspended"
-        elif self.other_outputs:
-            return self.error
-        elif self.slow:
-            what = f"rank {self.rank} on {self.node} was slow"
-        elif self.kind == "node_lost":
-            who = f"node {self.node} (seat {self.seat})" if self.node else f"seat {self.seat}"
-            what = f"{who} was lost"
-        elif self.kind == "hang":
-            what = "the gang hung" if self.victim else f"rank {self.rank} on {self.node} hung"
-        elif self.kind == "preempted":
-            by = f" by {signal_name(self.signal)}" if self.signal else ""
-            what = f"the agent on {self.node} (seat {self.seat}) was told to stop{by}"
-        elif self.rank is None:
-            what = f"seat {self.seat} on {self.node} failed"
-        elif self.signal:
-            what = f"rank {self.rank} on {self.node} exited with {signal_name(self.signal)}"
-        elif self.exit_code is not None:
-            what = f"rank {self.rank} on {self.node} exited with code {self.exit_code}"
-        else:
-            what = f"rank {self.rank} on {self.node} failed"
+        node = f"node {self.node} (seat {self.seat})" if self.node else f"seat {self.seat}"
+        match self.stop_reason:
+            case "requeued":
+                return _REQUEUED
+            case "suspended" | "other_outputs":
+                return self.error or "the job was suspended"
+            case "restart" | "stop":
+                what = f"an operator ordered a {self.stop_reason}"
+            case "mark-dead" | "drain":
+                how = "drained" if self.stop_reason == "drain" else "marked dead"
+                what = f"{node} was {how} by {self.ordered_by or 'an operator'}"
+            case "straggler":
+                what = f"rank {self.rank} on {self.node} was slow"
+            case "signal":
+                by = f" by {signal_name(self.signal)}" if self.signal else ""
+                what = f"the agent on {self.node} (seat {self.seat}) was told to stop{by}"
+            case None:
+                what = f"{node} was lost" if self.kind == "node_lost" else self._failure()
         if self.kind == "hardware":
             what += " after a hardware fault"
         return f"{what} ({self.error})" if self.error else what
+
+    def _failure(self) -> str:
+        worker = f"rank {self.rank} on {self.node}"
+        if self.kind == "hang":
+            return "the gang hung" if self.victim else f"{worker} hung"
+        if self.rank is None:
+            return f"seat {self.seat} on {self.node} failed"
+        if self.signal:
+            return f"{worker} exited with {signal_name(self.signal)}"
+        if self.exit_code is not None:
+            return f"{worker} exited with code {self.exit_code}"
+        return f"{worker} failed"
+
+
+def stop_for(reason: StopReason, **fields: Any) -> Fault:
+    """Return the cause of a round that is stopped for `reason`."""
+    kind: Cause = "node_lost" if reason == "mark-dead" else "preempted"
+    return Fault(kind=kind, stop_reason=reason, **fields)
 
 
 class RankState(FrozenModel):
@@ -83,9 +122,9 @@ class RankState(FrozenModel):
     rank: Count
     state: State
     counts: dict[str, int] = Field(default_factory=dict)  # collectives entered, by process group
-    device_stuck: bool = False  # its GPU does not get to the collectives that it was given
+    device_stuck: bool = False  # the GPU does not reach the collectives that it was given
     stack: str = ""
-    saved: str | None = None  # the file, on its node, that has all its stacks
+    saved: str | None = None  # the file on the rank's node that has all its stacks
 
 
 class Stop(FrozenModel):
@@ -99,7 +138,7 @@ class AllocationEnd(FrozenModel):
     """Why a job cannot go on with the nodes that its scheduler has given it."""
 
     reason: str
-    requeue: bool = False  # it could go on with others
-    is_signalled: bool = False  # the scheduler signals every process, and will soon kill it
+    requeue: bool = False  # the job could go on with other nodes
+    is_signalled: bool = False  # the scheduler signals every process, and will soon kill them
     is_time_limit: bool = False
-    grace: float | None = None  # the most that workers can be given
+    grace: float | None = None  # the most seconds that workers can be given to stop

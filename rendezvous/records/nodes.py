@@ -8,44 +8,14 @@ from pydantic import Field
 from rendezvous.records.base import Count, FrozenModel, Port, Record
 from rendezvous.records.faults import Order
 
-Backend = Literal["nccl", "gloo", "default"]  # "default": the script leaves it to torch
+Backend = Literal["nccl", "gloo", "default"]  # "default": the script leaves the choice to torch
 
 
-class NetworkTest(FrozenModel):
-    """Orders the agents to test their links, while a round is being stopped."""
+class ExcludedFor(FrozenModel):
+    """The error that a node was excluded for. If it follows the seat, the node is revived."""
 
-    number: Count
-    began: float  # in seconds since the stop was ordered
-    backend: Backend | None = None  # of a collective. Without one, the agents' own TCP is tested.
-    is_over: bool = False
-    bad_nodes: dict[str, str] = Field(default_factory=dict)  # each with what is wrong
-
-
-class HealthComparison(FrozenModel):
-    """Orders health checks, to learn whether one that has failed does so everywhere.
-
-    The numbers are values of `Job.serial`.
-    """
-
-    asked: Count  # every agent without workers is to begin a check after this
-    passed_elsewhere: Count = 0  # those whose check fails are to begin another after this
-    is_patient: bool = False  # their nodes are excluded only if it keeps failing
-    is_everywhere: bool = False
-
-
-class Blame(FrozenModel):
-    """The fault that a node was excluded for."""
-
-    node: str
     seat: Count
-    fingerprint: Annotated[str, Field(alias="wording")]  # a digest
-
-
-class Failures(FrozenModel):
-    """Of a node that has been blamed for every round since it got a seat."""
-
-    times: Count
-    has_trained: bool
+    fingerprint: Annotated[str, Field(alias="wording")]
 
 
 class Straggler(FrozenModel):
@@ -54,72 +24,43 @@ class Straggler(FrozenModel):
     node: str
     seat: Count
     rank: Count
-    round: Count  # the last in which it was
+    round: Count  # the last round in which the rank was slow
     goes_with: Literal["node", "seat"] | None = None  # known once the seat has moved
 
 
-class Partner(FrozenModel):
-    agent: str
-    address: str
-    port: Port
+class NodeHistory(FrozenModel):
+    """What a run remembers against one node. `core.ranking` turns this into a preference."""
 
-
-class Partners(Record):
-    """With whom one agent takes a test of the network."""
-
-    test: Count
-    partners: tuple[Partner, ...]
-
-
-class Links(FrozenModel):
-    """What one agent has found in a test of the network."""
-
-    test: Count
-    # By partner, and empty if all was well. A link that could not be tested is left out.
-    problems: dict[str, str] = Field(default_factory=dict)
-    is_only_witness: bool = False  # it lacked its workers' variables, so it may fail for that
+    times_blamed: Count = 0
+    crashed_last_round: bool = False  # or hung, with no sign that the script was at fault
+    # Rounds in a row that the node has ended early, beginning with its first round in a seat.
+    early_failures: Count = 0
+    has_trained: bool = False  # in any of those rounds
+    is_passed_over: bool = False  # in the last restart, the node could only get an empty seat
+    excluded_for: ExcludedFor | None = None  # kept until a round has lasted
+    stragglers: tuple[Straggler, ...] = ()
 
 
 class NodeRecord(Record):
-    """That a node has taken part in a run. It has no lease, so it outlives the node's agents."""
+    """A node has taken part in a run. The key has no lease, so it outlives the node's agents."""
 
     run: str
     node: str
-    agent: str  # one that is there, or the last that was
+    agent: str  # an agent that is on the node, or the last that was
     first_round: Count = 0  # of that agent
     last_seen: float | None = None  # on the arbiter's wall clock; set once the node has gone
     why_gone: str = ""
 
 
-class Request(Record):
-    """Asks the provider for another agent in place of one, on another node."""
-
-    action: Literal["replace_node", "recreate_all"] = "replace_node"
-    round: Count
-    reason: str
-    agent: str = ""  # this, `node` and `handle` are unset for recreate_all
-    node: str = ""
-    handle: str = ""
-    evict: bool = False  # the provider is to end that agent
-    avoids_node: Annotated[bool, Field(alias="shuns")] = False  # keep new agents off it
-    done: bool = False
-
-
-class ProviderProblem(Record):
-    """The key exists while the provider fails."""
-
-    problem: str
-
-
 class Exclusion(Record):
-    """A node that is not used until it is revived. It outlives the run."""
+    """A node that is not used until it is revived. The key outlives the run."""
 
     node: str
-    reason: str  # an operator's may be empty
+    reason: str  # may be empty for an operator's order
     order: Order | None = None
-    ordered_by: str | None = None  # the scheduler or another job, if it was no operator
-    aliases: tuple[str, ...] = ()  # the addresses and ids of the agents that were there
-    is_hardware: bool = False
+    ordered_by: str | None = None  # the scheduler or another job; None for an operator
+    aliases: tuple[str, ...] = ()  # the addresses and ids of the agents that were on the node
+    is_hardware: bool = False  # the node would fail in any job
     is_shared: bool = False  # there is a `SharedExclusion` too
 
     @property
@@ -139,9 +80,73 @@ class Exclusion(Record):
 
 
 class SharedExclusion(Record):
-    """A node in which one job has found a hardware fault, for the other jobs on its etcd."""
+    """Tells the other jobs on an etcd that one job has found a hardware fault on a node."""
 
     node: str
     reason: str
     job: str
-    time: float  # the arbiter's wall clock; for people only
+    time: float  # the arbiter's wall clock; only shown to people
+
+
+class HealthComparison(FrozenModel):
+    """Orders health checks, to learn whether a failed check fails everywhere.
+
+    The numbers are values of `Changes.serial`.
+    """
+
+    asked: Count  # every agent without workers is to begin a check after this change
+    passed_elsewhere: Count = 0  # agents whose check fails are to begin another after this change
+    is_patient: bool = False  # a node is excluded only if its check keeps failing
+    is_everywhere: bool = False
+
+
+class NetworkTest(FrozenModel):
+    """Orders the agents to test their links, while a round is being stopped."""
+
+    number: Count
+    began: float  # in seconds since the stop was ordered
+    backend: Backend | None = None  # of a test collective; None tests the agents' own TCP
+    is_over: bool = False
+    bad_nodes: dict[str, str] = Field(default_factory=dict)  # what is wrong, by node
+
+
+class Partner(FrozenModel):
+    agent: str
+    address: str
+    port: Port
+
+
+class Partners(Record):
+    """The agents to which one agent is to test its links."""
+
+    test: Count
+    partners: tuple[Partner, ...]
+
+
+class Links(FrozenModel):
+    """What one agent has found in a link test."""
+
+    test: Count
+    # By partner; "" if the link works. A link that could not be tested is left out.
+    problems: dict[str, str] = Field(default_factory=dict)
+    is_only_witness: bool = False  # the agent lacked its workers' variables, and may fail for that
+
+
+class Request(Record):
+    """Asks the provider to replace an agent with one on another node."""
+
+    action: Literal["replace_node", "recreate_all"] = "replace_node"
+    round: Count
+    reason: str
+    agent: str = ""  # `agent`, `node` and `handle` are unset for recreate_all
+    node: str = ""
+    handle: str = ""
+    evict: bool = False  # the provider is to end the agent
+    avoids_node: Annotated[bool, Field(alias="shuns")] = False  # for new agents, for now
+    done: bool = False
+
+
+class ProviderProblem(Record):
+    """The key exists while the provider fails."""
+
+    problem: str

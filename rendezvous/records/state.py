@@ -6,12 +6,12 @@ from rendezvous.records.base import Count, Endpoint, FrozenModel
 
 
 class Resume(FrozenModel):
-    """What a round has restored, and how the step that it has repeated compares with the first."""
+    """What a round has restored, and how its repeated step compares with the step's first run."""
 
     step: Count
     source: str  # "memory", or a checkpoint's path
     resumed: Literal["exact", "inexact", "unchecked"]
-    hardware: str = ""  # on which it was exact: the model of GPU, or "CPU"
+    hardware: str = ""  # on which the resume was exact: the model of GPU, or "CPU"
     difference: str = ""  # what differs, and what to restore
     has_other_outputs: bool = False  # although the inputs were the same
     has_halted: bool = False  # for that reason, the workers wait for the round to be ended
@@ -20,13 +20,13 @@ class Resume(FrozenModel):
 class ResumeChecks(FrozenModel):
     """What a run has learned from its resumes."""
 
-    exact_on: tuple[str, ...] = ()  # the hardware on which one has been exact
+    exact_on: tuple[str, ...] = ()  # the hardware on which a resume has been exact
     is_retrying: bool = False  # A resume gave other outputs, so the next uses cold workers.
-    needs_cold_starts: bool = False  # Such a try has cured that.
-    outputs_vary: bool = False  # Such a try has not, and the job has gone on. No other is made.
+    needs_cold_starts: bool = False  # Cold workers have then given the same outputs.
+    outputs_vary: bool = False  # Cold workers differed too, so they are not tried again.
     last_inexact_round: Count = 0
-    inexact_resumes: Count = 0  # that the job has gone on from
-    warning: str = ""  # of the last of those
+    inexact_resumes: Count = 0  # how many the job has gone on from
+    warning: str = ""  # about the last inexact resume
 
 
 class TimedStep(FrozenModel):
@@ -39,7 +39,7 @@ class TimedStep(FrozenModel):
 class StateProgress(FrozenModel):
     """What one agent has seen of the script's `State`."""
 
-    first_step: Count | None = None  # that the present round has restored or begun with
+    first_step: Count | None = None  # the step that this round has restored or begun with
     snapshot: TimedStep | None = None  # the latest
     checkpoint: TimedStep | None = None  # the latest. Only rank 0's agent learns of each.
     has_folder: bool = False  # for checkpoints
@@ -59,7 +59,7 @@ class HeldSnapshot(FrozenModel):
     seat: Count
     version: str
     step: Count
-    update: Count = 0  # the version of the code that has taken it, if that was on trial
+    update: Count = 0  # the version of the code that took the snapshot, if it was on trial
 
 
 class SaveAnswer(FrozenModel):
@@ -81,10 +81,10 @@ class SaveRequest(FrozenModel):
     """Orders the agents to save a snapshot while no workers run."""
 
     number: Count
-    round: Count  # the one that would come next
+    round: Count  # the round that would come next
     version: str
     step: Count
-    host: str  # the agent that serves the store in which they meet
+    host: str  # the agent that serves the TCPStore for the save
     store: Endpoint
     # The job is about to end, or waits for a node, or restarts too often for a save to finish.
     purpose: Literal["end", "wait", "overdue"]
@@ -102,7 +102,7 @@ class JobState(FrozenModel):
     request: SaveRequest | None = None  # the latest
     unfinished_saves: Count = 0  # rounds that have cut a save short, since one was completed
     failed_requests: Count = 0  # in a row
-    released: Count = 0  # Agents that had asked to leave by this `Job.serial` may do so.
+    released: Count = 0  # Agents that had asked to leave by this `Changes.serial` may do so.
     shares_nodes: bool = False  # Some node has several seats.
     before_requeue: Count = 0  # the step that was reached, until the job has restored again
     first_step: Count | None = None  # after the latest requeue, once that is known

@@ -10,14 +10,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from elastic_agent import JobClient, RestartPolicy, SnapshotStorage, State
+from elastic_agent import JobClient, SnapshotStorage, State
 from elastic_agent.cli.main import main as resilient
-from elastic_agent.policy.model import summary
 from elastic_agent.runtime.state.deferred import DeferredState
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.workers.warm.recipe import SharedRecipe
-from rendezvous import records
-from rendezvous.core.admission import Join, Observed, admit
+from rendezvous.errors import RecordError
+from rendezvous.records.account import LastSeen
+from rendezvous.records.agents import AgentRecord, Claim, Election, Report, RoundProgress, Seat
+from rendezvous.records.job import Delivered, Event, Job, Recent, WaitReason
+from rendezvous.records.nodes import Exclusion, NodeHistory, NodeRecord, Request
 from rendezvous.store import Put
 from rendezvous.version import VERSION
 from tests.checkpoints.test_one_rank import count_to
@@ -31,30 +33,35 @@ JOB, LATER_JOB = (
     json.loads((STORED / name).read_text()) for name in ("job-1.json", "job-1-d1bfdae.json")
 )
 KINDS = {
-    "job": records.Job,
-    "arbiter": records.Election,
-    "members": records.AgentRecord,
-    "seats": records.Seat,
-    "claims": records.Claim,
-    "reports": records.Report,
-    "excluded": records.Exclusion,
-    "events": records.Event,
-    "pulses": records.RoundProgress,
-    "requests": records.Request,
+    "job": Job,
+    "arbiter": Election,
+    "members": AgentRecord,
+    "seats": Seat,
+    "claims": Claim,
+    "reports": Report,
+    "excluded": Exclusion,
+    "events": Event,
+    "pulses": RoundProgress,
+    "requests": Request,
     "recipes": SharedRecipe,
-    "progress": records.WaitReason,
-    "delivered": records.Delivered,
-    "recent": records.Recent,
-    "nodes": records.NodeRecord,
-    "last-seen": records.LastSeen,
+    "progress": WaitReason,
+    "delivered": Delivered,
+    "recent": Recent,
+    "nodes": NodeRecord,
+    "last-seen": LastSeen,
 }
 # These meant something only while the agents that wrote them were alive.
 DROPPED = {"job": {"secret"}, "members": {"secret", "beacon_port", "echo_port", "meeting_port"}}
+DROPPED["job"].add("time_lost")  # the sum of the events' own
+# These are migrated, which has its own tests below.
+NODE_LISTS = {"blamed", "suspects", "failing", "passed_over", "excluded_for", "stragglers"}
+MERGED = {*NODE_LISTS, "order", "slow", "other_outputs"}
 
 
 def is_within(part, whole):
     if isinstance(part, dict):
-        return all(key in whole and is_within(value, whole[key]) for key, value in part.items())
+        kept = part.keys() - MERGED - ({"suspended"} if "kind" in part else set())
+        return all(key in whole and is_within(part[key], whole[key]) for key in kept)
     return part == whole
 
 
@@ -68,21 +75,48 @@ def test_no_field_of_a_record_is_lost_and_no_secret_is_written_back(sample):
         assert dropped.isdisjoint(written)
 
 
-def test_a_changed_default_keeps_no_agent_out_of_a_running_job():
-    stored = records.Job.decode("job", json.dumps(JOB["job"]).encode())
-    commands = {key: stored.spec.policy[key] for key in ("notify", "placement.command")}
+def test_the_six_lists_of_nodes_become_one_history_for_each():
+    slow = {"node": "e", "seat": 1, "rank": 9, "round": 1, "goes_with": "node"}
+    stored = LATER_JOB["job"] | {
+        "blamed": "c",
+        "suspects": ["d", "b", "c"],
+        "failing": {"c": {"times": 2, "has_trained": True}},
+        "passed_over": ["e"],
+        "stragglers": [slow],
+    }
+    job = Job.decode("job", json.dumps(stored).encode())
+    assert job.suspects == ("d", "b", "c")
+    assert job.nodes == {
+        "d": NodeHistory(times_blamed=1),
+        "b": NodeHistory(times_blamed=1, excluded_for={"seat": 1, "fingerprint": "b8883e21ee2b"}),
+        "c": NodeHistory(
+            times_blamed=1, crashed_last_round=True, early_failures=2, has_trained=True
+        ),
+        "e": NodeHistory(is_passed_over=True, stragglers=[slow]),
+    }
+    assert Job.decode("job", job.encode()) == job
+    with pytest.raises(RecordError, match="corrupt"):
+        Job.decode("job", json.dumps(stored | {"failing": ["c"]}).encode())
 
-    def spec(**keys):
-        return stored.spec.replace(policy=summary(RestartPolicy(**keys)) | commands)
 
-    def admits(theirs, ours):
-        newcomer = records.AgentRecord(agent="x", node="x", address="x", task=stored.tasks[0])
-        observed = Observed(stored.replace(spec=theirs), has_members=True)
-        return isinstance(admit(observed, ours, newcomer), Join)
-
-    assert admits(stored.spec, spec()) and admits(spec(), stored.spec)
-    assert not admits(stored.spec, spec(backoff=5))
-    assert not admits(spec(), spec(backoff=0))
+@pytest.mark.parametrize(
+    ("flags", "reason", "order"),
+    [
+        ({"signal": 15}, "signal", None),
+        ({"slow": True}, "straggler", None),
+        ({"suspended": True}, "suspended", None),
+        ({"suspended": True, "error": "the job was requeued"}, "requeued", None),
+        ({"other_outputs": True}, "other_outputs", None),
+        ({"order": "drain"}, "drain", "drain"),
+        ({"kind": "node_lost", "order": "mark-dead"}, "mark-dead", "mark-dead"),
+        ({"kind": "crash"}, None, None),
+    ],
+)
+def test_the_flags_of_a_planned_stop_become_one_reason(flags, reason, order):
+    stored = LATER_JOB["job"] | {"cause": {"kind": "preempted", "slow": False, **flags}}
+    job = Job.decode("job", json.dumps(stored).encode())
+    assert (job.cause.stop_reason, job.cause.order) == (reason, order)
+    assert Job.decode("job", job.encode()) == job
 
 
 # The first release stored no account, so that one is worked out from the events.

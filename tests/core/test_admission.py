@@ -27,7 +27,11 @@ ENDED = JOB.replace(phase="failed")
         (Observed(JOB, has_members=True), {"source": "edited"}, Join),
         (Observed(JOB), {"source": "edited", "command": "other"}, Begin),
         (Observed(JOB), {"configuration": "its own", "command": "its own"}, Resume),
-        (Observed(JOB.replace(tasks=(OTHER_TASK, TASK))), {"source": "t", "command": "t"}, Resume),
+        (
+            Observed(JOB.replace(layout={"tasks": (OTHER_TASK, TASK)})),
+            {"source": "t", "command": "t"},
+            Resume,
+        ),
         (Observed(JOB.replace(spec=TERMS.launch_line)), {}, Resume),
     ],
 )

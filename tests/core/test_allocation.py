@@ -70,13 +70,13 @@ def test_a_round_that_a_requeue_has_cut_short_is_not_charged_and_its_snapshots_n
     job = allocation.requeued(JOB.replace(phase="running"), SECOND, 0).replace(resumed_at=None)
     gang = Gang(job, progress=RoundProgress(start=1, step=50))
     after = decide(gang, Timers(), JUDGE).job
-    assert (after.phase, after.round, after.counters.budget_used, after.reached) == (
+    assert (after.phase, after.round, after.counters.budget_used, after.training.reached) == (
         "waiting",
         4,
         0,
         0,
     )
-    assert after.ruling == "round 3 ended: the job was requeued. Restart, not counted"
+    assert after.outcome == "round 3 ended: the job was requeued. Restart, not counted"
 
 
 def test_an_agent_from_before_a_requeue_does_not_put_its_verdict_back():
@@ -100,7 +100,7 @@ def test_one_agent_that_learns_of_the_end_stops_the_job(reporter):
 def test_a_job_whose_agents_are_killed_before_its_verdict_has_stopped_and_loses_no_more_time():
     account = Account(launched=100, until=160, seconds={"training": 60})
     end = AllocationEnd(reason="it was cancelled")
-    job = JOB.replace(phase="restarting", allocation_end=end, account=account)
+    job = JOB.replace(phase="restarting", shutdown={"allocation_end": end}, account=account)
     told = history(View("job", job, Roster(None, Keys("/", "job"))), now=1000)
     assert (told["phase"], told["elapsed"]) == ("stopped", 60)
 
@@ -116,11 +116,11 @@ def test_a_job_whose_agents_are_killed_before_its_verdict_has_stopped_and_loses_
 )
 def test_how_long_a_gang_waits_for_a_node_before_it_asks_for_a_requeue(provider, policy, seconds):
     policy = ConfiguredPolicy(RestartPolicy(**policy), provider, allocated=2, requeues=True)
-    gang = in_phase(without(stopped("ab"), "b"), "waiting", round=2, tasks=(TASK,))
+    gang = in_phase(without(stopped("ab"), "b"), "waiting", round=2, layout={"tasks": (TASK,)})
     while not isinstance(outcome := decide(gang, Timers(phase=seconds - 1), policy), Wait):
         gang = replace(gang, job=outcome.job, requests={**gang.requests, **outcome.requests})
     job = decide(gang, Timers(phase=seconds), policy).job
-    assert (job.phase, job.allocation_end.requeue) == ("failed", True)
+    assert (job.phase, job.shutdown.allocation_end.requeue) == ("failed", True)
 
 
 def test_agents_that_never_came_are_waited_for_long_and_are_no_reason_for_a_requeue():
@@ -128,7 +128,7 @@ def test_agents_that_never_came_are_waited_for_long_and_are_no_reason_for_a_requ
     gang = Gang(Job(run="r", spec=FIRST), members={"n": NEWCOMER.replace(ready_for=1)})
     assert isinstance(decide(gang, Timers(phase=1799), policy), Wait)
     job = decide(gang, Timers(phase=1800), policy).job
-    assert (job.phase, job.allocation_end) == ("failed", None)
+    assert (job.phase, job.shutdown.allocation_end) == ("failed", None)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_slow_launch_is_given_up_only_if_all_agents_are_there_and_too_few_may_
     gang = Gang(Job(run="r", spec=FIRST), members=members, excluded=excluded)
     policy = ConfiguredPolicy(RestartPolicy(), allocated=allocated, requeues=True)
     outcome = decide(gang, Timers(phase=600), policy)
-    assert outcome.job.allocation_end.requeue if is_requeued else isinstance(outcome, Wait)
+    assert outcome.job.shutdown.allocation_end.requeue if is_requeued else isinstance(outcome, Wait)
 
 
 def test_only_the_schedulers_own_drains_end_when_it_resumes_a_node():
@@ -162,7 +162,7 @@ def test_a_node_is_given_back_only_once_its_snapshots_have_been_fetched():
     excluded = {node: Exclusion(node=node, reason="") for node in "as"}
     gang = replace(in_phase(stopped("ab", spares="s"), "running"), excluded=excluded)
     assert allocation.nodes_to_give_back(gang) == {"s"}
-    gang = in_phase(gang, "running", reached=40)
+    gang = in_phase(gang, "running", training={"reached": 40})
     assert not allocation.nodes_to_give_back(gang)
     state = StateProgress(first_step=40, snapshot=TimedStep(step=40))
     gang = replace(gang, progress=RoundProgress(start=1, step=41, state=state))

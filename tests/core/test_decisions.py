@@ -18,7 +18,7 @@ from rendezvous.member.timeline import OUTAGE_SHARE
 from rendezvous.records.agents import AgentRecord, Report, RoundProgress, Seat
 from rendezvous.records.faults import Fault, RankState
 from rendezvous.records.job import Job
-from rendezvous.records.nodes import NodeRecord
+from rendezvous.records.nodes import NodeHistory, NodeRecord
 from rendezvous.records.spec import JobSpec, Task
 from rendezvous.store import MAX_CHANGES
 from tests.support.seeded import seeded
@@ -117,7 +117,8 @@ def test_no_round_starts_while_an_agent_that_is_there_has_not_stopped():
     [("Bc", (), "c"), ("cd", ("c",), "d"), ("cd", ("d", "c"), "d"), ("B", (), "B")],
 )
 def test_a_lost_seat_goes_to_another_node_and_to_a_suspect_last(spares, suspects, taker):
-    decision = decide(without(stopped("ab", spares, suspects=suspects), "b"), Timers(), JUDGE)
+    nodes = {node: NodeHistory(times_blamed=1) for node in suspects}
+    decision = decide(without(stopped("ab", spares, nodes=nodes), "b"), Timers(), JUDGE)
     assert [(move.seat.number, move.seat.agent) for move in decision.moves] == [(1, taker)]
 
 
@@ -208,7 +209,7 @@ def records(run, epoch):
         Job,
         run=st.just(run),
         epoch=st.just(epoch),
-        spec=st.just(JobSpec(size=2, workers_per_seat=1)),
+        terms=st.just(JobSpec(size=2, workers_per_seat=1)),
         round=st.integers(1, 3),
         phase=st.sampled_from(["waiting", "running", "restarting"]),
         restored=st.integers(0, 2),
@@ -242,10 +243,10 @@ def test_an_agent_whose_seat_moves_is_named_in_the_record_or_else_all_are_told_t
         seats |= {move.seat.agent: move.seat for move in decision.moves}
         gang = replace(gang, job=sent[-1], seats=seats)
     if lost <= MAX_LISTED_MOVES:
-        assert {agent for job in sent for agent in job.moved} == {*names, *spares}
-        assert not any(job.reseating for job in sent)
+        assert {agent for job in sent for agent in job.changes.moved} == {*names, *spares}
+        assert not any(job.changes.reseating for job in sent)
     else:
-        assert [job.reseating for job in sent] == [True, False]
+        assert [job.changes.reseating for job in sent] == [True, False]
 
 
 @settings(seeded, max_examples=200)
@@ -273,16 +274,16 @@ def test_each_failed_save_is_counted_once_whoever_is_the_arbiter():
     assert [(e.type, e.message) for e in decision.events] == [
         ("save_failed", "step 20 is not saved.")
     ]
-    assert decision.job.failed_saves == 6
+    assert decision.job.training.failed_saves == 6
     gang = replace(reporting(gang, b=CRASH), job=decision.job)
     job = decide(replace(gang, reports={**gang.reports, "a": report}), Timers(), JUDGE).job
-    assert (job.round, job.failed_saves, job.failed_saves_of_round) == (2, 6, 0)
+    assert (job.round, job.training.failed_saves, job.training.failed_saves_of_round) == (2, 6, 0)
 
 
 @pytest.mark.parametrize(("seen", "is_afresh"), [(40, True), (40, False), (0, True)])
 def test_a_trainer_that_starts_over_is_announced_once(seen, is_afresh):
     gang = reporting(stopped("ab"), b=CRASH)
-    members = {**gang.members, "b": gang.members["b"].replace(trainer_step=seen)}
+    members = {**gang.members, "b": gang.members["b"].replace(last_round={"trainer_step": seen})}
     job = decide(replace(gang, members=members), Timers(), JUDGE).job
     progress = RoundProgress(start=0, trainer_step=1, trainer_began_afresh=is_afresh)
     gang = replace(gang, job=job, reports={}, progress=progress)

@@ -7,7 +7,7 @@ from rendezvous.core.allocation import requeued
 from rendezvous.core.decide import decide
 from rendezvous.core.gang import Decision, Timers
 from rendezvous.records.agents import Report
-from rendezvous.records.faults import Fault
+from rendezvous.records.faults import Fault, stop_for
 from rendezvous.records.state import Resume
 from tests.core.test_decisions import JUDGE, stopped
 
@@ -76,5 +76,5 @@ def test_any_other_job_goes_on_with_a_warning_and_is_not_tried_cold_again():
 
 
 def test_the_round_after_an_operators_restart_is_not_checked():
-    job = stopped("ab", cause=Fault(kind="preempted", order="restart")).job
+    job = stopped("ab", cause=stop_for("restart")).job
     assert not resumes.rules(job).is_checked

@@ -23,8 +23,9 @@ CANARY = "canary"
 # All the text in the copied records that a resumed job can do without.
 LEFT_OUT = {
     "job": """
-        reason ruling moved started_over other_arguments cause.error cause.detail cause.advice
-        previous.reason resume_checks.warning code.failed_update network_test.bad_nodes
+        reason outcome changes.moved training.started_over layout.other_arguments cause.error
+        cause.detail cause.advice lineage.previous.reason resume_checks.warning
+        code.failed_update search.network_test.bad_nodes
         state.stall state.loss state.missed_save state.request.error
     """,
     "exclusion": "reason aliases",
@@ -82,7 +83,7 @@ def test_every_text_is_either_needed_and_kept_or_known_to_be_left_out():
     assert left_out == {f"{name}.{path}" for name in LEFT_OUT for path in LEFT_OUT[name].split()}
     assert len(copy.job.warnings) == len(job.warnings)
     assert (copy.job.counters, copy.job.account) == (job.counters, job.account)
-    assert copy.job.network_test.bad_nodes.keys() == job.network_test.bad_nodes.keys()
+    assert copy.job.search.network_test.bad_nodes.keys() == job.search.network_test.bad_nodes.keys()
 
 
 @pytest.mark.parametrize("phase", ["restarting", "running", "failed"])
@@ -90,10 +91,10 @@ def test_a_workers_error_is_nowhere_but_where_it_happened_is_still_told(phase):
     error = f"ValueError: {CANARY}"
     cause = Fault(kind="hardware", node="b", rank=1, exit_code=1, error=error, detail=error)
     job = Job(run="r", spec=JobSpec(size=2, workers_per_seat=1), phase=phase, cause=cause)
-    job = job.replace(reason=f"{cause}.", ruling=str(cause))
+    job = job.replace(reason=f"{cause}.", outcome=str(cause))
     copy = copy_of(job, exclusion=Exclusion(node="b", reason=str(cause)))
     assert CANARY not in copy.encode().decode()
-    assert "rank 1 on b exited with code 1 after a hardware fault" in copy.job.ruling
+    assert "rank 1 on b exited with code 1 after a hardware fault" in copy.job.outcome
     assert copy.job.reason.startswith("the job failed: rank 1 on b") == (phase == "failed")
     assert copy.exclusions[0].why.startswith("a fault was found on it")
 

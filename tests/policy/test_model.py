@@ -130,7 +130,7 @@ def test_an_agent_with_no_policy_file_imports_no_parser():
     script = (
         "import sys, elastic_agent.gpu_check, elastic_agent.diagnosis.diagnose\n"
         "from elastic_agent.policy import model, rules\n"
-        "rules.PolicyJudge(model.overridden(model.RestartPolicy()))\n"
+        "rules.ConfiguredPolicy(model.overridden(model.RestartPolicy()))\n"
         "print(*{'yaml', 'regex', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -141,7 +141,7 @@ class Round:
         training.restores.append(self.step)
         for worker, memory in zip(self._workers, self._memories, strict=True):
             worker.reached, memory.is_in_use = self.step, True
-            memory.process.member.update_record(snapshot_port=memory.port)
+            memory.process.member.update_record(snapshots={"snapshot_port": memory.port})
             if training.has_folder:
                 memory.log.note_folder(training.saved)
         self._snapshot(version)

@@ -131,7 +131,7 @@ async def test_a_network_that_is_down_everywhere_excludes_nobody(world):
 async def test_a_test_of_the_network_outlives_its_arbiter_and_does_not_blame_its_partners(world):
     world.flaws.give("b", "is cut off")
     world.start("e")
-    await world.changed.until(lambda: world.job.network_test)
+    await world.changed.until(lambda: world.job.search.network_test)
     world.processes[0].kill(silently=False)
     await asyncio.sleep(90)
     assert (world.excluded, sorted(world.seated)) == ({"b"}, ["c", "d", "e"])
@@ -276,16 +276,17 @@ async def test_spares_that_come_in_a_long_outage_are_not_excluded_one_by_one(wor
     assert set(world.health_checks[2:]) == set("cde"), "no check may run beside workers"
 
 
+NO_GPU = "RuntimeError: CUDA unknown error"
 RULE = {"rules": [{"when": {"stderr": "KeyError"}, "action": "replace_node"}]}
 
 
-@pytest.mark.parametrize("error", [outputs.ECC, "KeyError: 'shard 3'"])
+@pytest.mark.parametrize("error", [NO_GPU, "KeyError: 'shard 3'"])
 def test_an_error_that_follows_the_seat_stops_at_the_second_node_and_frees_the_first(error):
     @story("abcde", idles=True, **RULE)
     async def follow(world):
         world.flaws.error_of = lambda worker: worker.rank == 1 and error
         world.flaws.on_start(world.processes[1].worker)
-        await asyncio.sleep(60)
+        await asyncio.sleep(120)
         assert (world.job.phase, world.excluded) == ("failed", set())
         changes = [(e.type, e.node) for e in world.events if e.type in ("excluded", "revived")]
         assert changes == [("excluded", "b"), ("revived", "b")]
@@ -294,13 +295,18 @@ def test_an_error_that_follows_the_seat_stops_at_the_second_node_and_frees_the_f
     follow()
 
 
-@story("abcd")
-async def test_two_nodes_that_break_in_one_seat_long_apart_are_both_excluded(world):
-    for _ in range(2):
-        await asyncio.sleep(620)
-        max(world.running, key=lambda w: w.rank).end(exit_code=1, recorded=outputs.ECC)
-    await asyncio.sleep(5)
-    assert world.excluded == {"b", "c"}
+@pytest.mark.parametrize(("error", "apart"), [(outputs.ECC, 5), (outputs.ECC, 620), (NO_GPU, 620)])
+def test_two_nodes_that_break_in_one_seat_are_both_excluded(error, apart):
+    @story("abcd")
+    async def break_twice(world):
+        for _ in range(2):
+            await asyncio.sleep(apart)
+            max(world.running, key=lambda w: w.rank).end(exit_code=1, recorded=error)
+        await asyncio.sleep(30)
+        assert (world.excluded, world.seated) == ({"b", "c"}, ["a", "d"])
+        assert [e.cause.kind for e in world.events if e.type == "restarting"] == ["hardware"] * 2
+
+    break_twice()
 
 
 @pytest.mark.parametrize(("away", "restarts"), [(5, 2), (30, 3), (300, 5)])

@@ -137,7 +137,11 @@ async def test_an_update_that_fails_is_undone_at_no_cost_and_blames_no_node(worl
     world.running[0].end(exit_code=1)
     await asyncio.sleep(5)
     job = world.job
-    assert (scripts(world), world.seated, job.reached) == (["launched"] * 2, ["a", "b"], 100)
+    assert (scripts(world), world.seated, job.training.reached) == (
+        ["launched"] * 2,
+        ["a", "b"],
+        100,
+    )
     assert (job.counters.budget_used, job.suspects, events(world)) == (0, (), ["update_failed"])
     assert [worker.rules.undone_version for worker in world.running] == [2, 2]
     assert "THE UPDATE WAS UNDONE" in job.warnings[0]
@@ -167,7 +171,7 @@ async def test_a_trial_goes_on_after_a_lost_node_and_the_spare_can_go_back_too(w
     await deploy(world, "broken too")
     world.running[0].end(exit_code=1)
     await asyncio.sleep(5)
-    assert (scripts(world), world.job.reached) == (["launched"] * 2, 100)
+    assert (scripts(world), world.job.training.reached) == (["launched"] * 2, 100)
 
 
 @story("ab")

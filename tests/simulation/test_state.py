@@ -110,7 +110,7 @@ def test_a_replacement_does_not_wait_for_that_save():
         assert world.job.state.request.is_open
         world.start("c")
         await asyncio.sleep(3)
-        assert (world.seated, world.job.failed_saves) == (["a", "c"], 0)
+        assert (world.seated, world.job.training.failed_saves) == (["a", "c"], 0)
 
     simulate(test)
 

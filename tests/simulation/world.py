@@ -370,7 +370,7 @@ class World:
             self.ended_at = time.time()
             if self.training:
                 self.training.check_end(job)
-        if job.phase == "running" and not job.restoring:
+        if job.phase == "running" and not job.data_loss.restoring:
             self._check_seats(job, before, entries)
         if job.phase == "succeeded":
             done = {w.rank for w in self.workers if w.has_finished and w.round == job.round}
@@ -381,7 +381,7 @@ class World:
 
     def _check_seats(self, job, before, entries):
         seats = [key for key in entries if key.startswith(KEYS.seats)]
-        if not job.restored or job.stage > before.stage:
+        if not job.data_loss.restored or job.stage > before.stage:
             self.require(len(seats) == self.size, "a round ran with an empty seat")
         # After a loss of data, a seat stays empty only if its agent was not there to remember it.
         for worker in self.running:

@@ -12,6 +12,7 @@ from rendezvous.core.writes import changes_for
 from rendezvous.records.agents import AgentRecord, Election, Seat
 from rendezvous.records.base import Endpoint
 from rendezvous.records.job import Event, Job
+from rendezvous.records.nodes import NodeHistory
 from rendezvous.records.spec import JobSpec, Task
 from rendezvous.store import Put, write_in_batches
 from tests.support.cluster import BIN
@@ -57,10 +58,11 @@ def scrape(url):
     }
 
 
-def records_of(job_id, nodes="ab", *, gone=(), causes=(), phase="running", **fields):
+def records_of(job_id, nodes="ab", *, gone=(), causes=(), phase="running", stragglers=(), **fields):
     """A job of the last hour, with a restart for each of `causes`."""
     keys, task = settings_for("", job_id).keys, Task(role="r", script="s")
     spec = JobSpec(size=len(nodes), workers_per_seat=8, policy={"max_restarts": "5"})
+    fields["nodes"] = {one.node: NodeHistory(stragglers=[one]) for one in stragglers}
     job, changes, moment = Job(run="r", spec=spec, **fields), {}, time.time() - 3600
     where = [{"agent": node, "node": node, "address": "10.0.0.1", "task": task} for node in nodes]
     members = {

@@ -135,7 +135,7 @@ class KubernetesJob(Kubernetes):
                 if not settings.is_embedded:
                     return True
                 job = await self._copied_job(settings)
-        return bool(job and job.tasks and job.spec.submission == settings.submission)
+        return bool(job and job.layout.tasks and job.spec.submission == settings.submission)
 
     async def _copied_job(self, settings: Settings) -> Job | None:
         with contextlib.suppress(ProviderError):

@@ -48,7 +48,7 @@ class HelperJobs:
         self._avoided = nodes
 
     async def fulfil(self, job: Job, request: Request) -> None:
-        if job.ordered_to_stop is None:
+        if job.shutdown.ordered_to_stop is None:
             await in_thread(partial(self._submit_unless_closed, request))
 
     def close(self, *, is_arbiter: bool, timeout: float) -> None:

@@ -189,7 +189,7 @@ class Warmer:
                 revision = found.revision_of(key)
 
         def code_as_spare() -> HeldCode | None:
-            return member.record.code if member.job.tasks and not member.seat else None
+            return member.record.code if member.job.layout.tasks and not member.seat else None
 
         while True:
             await member.changed.until(code_as_spare)

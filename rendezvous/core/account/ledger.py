@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND, replay, work_in
 from rendezvous.core.account.spans import add, begun, boundaries, interrupted
-from rendezvous.core.blame import REQUEUE
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.core.hangs import STALLED_AFTER
 from rendezvous.records.account import Account, Span, Work
@@ -45,9 +44,8 @@ def record(gang: Gang, decision: Decision, now: float) -> Decision:
         if event.type in _SETTLING_EVENTS:
             account, event = _settle_with(event, gang, account, now)
         events.append(event)
-        job = job.replace(time_lost=job.time_lost + (event.time_lost or 0))
     if job.round > before.round:  # The last steps of a planned stop come after the last look.
-        account = account.replace(furthest_step=max(account.furthest_step, job.reached))
+        account = account.replace(furthest_step=max(account.furthest_step, job.training.reached))
     if job.verdict and not (before.verdict or gang.members):
         account = account.replace(down_since=last_seen(gang, now))
     job = job if account == stored else job.replace(account=account)
@@ -60,7 +58,8 @@ def announce_return(gang: Gang, resumed_at: float) -> Decision:
     if not gang.was_abandoned:
         return Decision(job)
     seconds = max(0, resumed_at - last_seen(gang, resumed_at))
-    where = "in the queue" if job.ruling == str(REQUEUE) and not gang.seats else "with no agent"
+    is_requeued = job.cause and job.cause.stop_reason == "requeued"
+    where = "in the queue" if is_requeued and not gang.seats else "with no agent"
     message = f"the job goes on, after {duration(seconds)} {where}."
     return Decision(job, events=(Event(type="agents_back", round=job.round, message=message),))
 
@@ -114,7 +113,7 @@ def _settle(gang: Gang, account: Account, work: Work, now: float) -> tuple[Accou
 
 def _work_of(gang: Gang) -> Work:
     stopped = (m for m in gang.members.values() if m.ready_for == gang.job.round + 1)
-    seats = [member.work for member in stopped if member.work]
+    seats = [member.last_round.work for member in stopped if member.last_round.work]
     return _merged(seats) if seats else work_in(gang.progress)
 
 

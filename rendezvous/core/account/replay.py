@@ -16,7 +16,9 @@ ENDS_OF_A_ROUND = ("restarting", "succeeded", "failed", "stopped")
 
 
 def replay(gang: Gang, now: float) -> tuple[Account, list[Span]]:
-    events = sorted((e for e in gang.events if e.number <= gang.job.events), key=lambda e: e.number)
+    events = sorted(
+        (e for e in gang.events if e.number <= gang.job.changes.events), key=lambda e: e.number
+    )
     progress = progress_by_round(gang.all_progress)
     account, spans = None, []
     for event in events:
