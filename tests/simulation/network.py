@@ -10,16 +10,17 @@ from rendezvous.util.aio import Condition, race
 
 
 class Etcd(MemoryStore):
-    def __init__(self, on_change):
+    def __init__(self, *observers):
         super().__init__()
-        self._on_change = on_change
+        self.observers = list(observers)  # called with all entries after each change
         self.is_down = False
         self.restarts = 0
         self.disturbed = Condition()
 
     def _apply(self, changes):
         super()._apply(changes)
-        self._on_change(self._entries)
+        for observe in self.observers:
+            observe(self._entries)
 
     def set_down(self, is_down):
         self.is_down = is_down

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import time
+from dataclasses import replace
 
 from elastic_agent.agent.assembly import assemble
 from elastic_agent.client.history import history
@@ -88,7 +89,7 @@ class Process:
 
     def _arrival(self):
         request = JoinRequest(
-            SETTINGS,
+            self.world.settings,
             self.world.size,
             self.node,
             self.id,
@@ -235,15 +236,27 @@ class Process:
 
 class World:
     def __init__(
-        self, random, size, policy, *, trouble=0.0, has_provider=False, idles_when_excluded=False
+        self,
+        random,
+        size,
+        policy,
+        *,
+        trouble=0.0,
+        has_provider=False,
+        idles_when_excluded=False,
+        neighbour=None,
     ):
+        """With a `neighbour`, this is a second job on that world's etcd."""
+        self.settings = replace(SETTINGS, job_id="other") if neighbour else SETTINGS
+        self.keys = self.settings.keys
         self.random, self.size, self.policy = random, size, policy
         self.trouble, self.has_provider = trouble, has_provider
         self.idles_when_excluded, self.optional_tasks = idles_when_excluded, {}
         self.scheduler = self.training = None
         self.requeues = 0
-        self.etcd = Etcd(self._check_record)
-        self.numbers = itertools.count(1)
+        self.etcd = neighbour.etcd if neighbour else Etcd()
+        self.etcd.observers.append(self._check_record)
+        self.numbers = neighbour.numbers if neighbour else itertools.count(1)
         self.changed = Condition()
         self.processes, self.workers = [], []
         self.events, self.requests = [], []
@@ -277,7 +290,7 @@ class World:
     @property
     def excluded(self):
         keys = self.etcd.snapshot()[1]
-        return {KEYS.split(key)[1] for key in keys if key.startswith(KEYS.exclusions)}
+        return {self.keys.split(key)[1] for key in keys if key.startswith(self.keys.exclusions)}
 
     def peers_of(self, worker):
         return [w for w in self.workers if (w.run, w.round) == (worker.run, worker.round)]
@@ -294,12 +307,12 @@ class World:
     async def order(self, decide):
         """Do as `JobClient` does."""
         if (view := await self.view()) and (decision := decide(view.gang)):
-            await self.etcd.write(changes_for(KEYS, view.gang, decision, time.time()), {})
+            await self.etcd.write(changes_for(self.keys, view.gang, decision, time.time()), {})
 
     async def view(self, etcd=None):
-        roster = Roster(etcd or self.etcd, KEYS)
+        roster = Roster(etcd or self.etcd, self.keys)
         await roster.load()
-        return (job := roster.one(Job)) and View("job", job, roster)
+        return (job := roster.one(Job)) and View(self.keys.job_id, job, roster)
 
     async def history(self, etcd=None):
         """Also checks that every second since the launch is in exactly one class."""
@@ -344,11 +357,11 @@ class World:
         self.flaws.on_start(new)
 
     def _check_record(self, entries):
-        entry = entries.get(KEYS.job)
+        entry = entries.get(self.keys.job)
         if entry is None or entry is self._revision_of_job:
             return
         self._revision_of_job = entry
-        job, before = Job.decode(KEYS.job, entry.value), self.job
+        job, before = Job.decode(self.keys.job, entry.value), self.job
         if self.has_lost_data:
             if job.run != before.run or is_behind(job, before):
                 return  # No agent may act on it, which `check_start` sees to.
@@ -380,10 +393,12 @@ class World:
         self.changed.notify()
 
     def _check_seats(self, job, before, entries):
-        seats = [key for key in entries if key.startswith(KEYS.seats)]
+        seats = [key for key in entries if key.startswith(self.keys.seats)]
         if not job.data_loss.restored or job.stage > before.stage:
             self.require(len(seats) == self.size, "a round ran with an empty seat")
         # After a loss of data, a seat stays empty only if its agent was not there to remember it.
         for worker in self.running:
             if worker.round == job.round and not worker.process.is_out_of_touch:
-                self.require(KEYS.seat(worker.process.id) in seats, "a live agent lost its seat")
+                self.require(
+                    self.keys.seat(worker.process.id) in seats, "a live agent lost its seat"
+                )
