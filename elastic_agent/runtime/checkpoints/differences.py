@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from elastic_agent.runtime.checkpoints.merged import WholeTensor
-from elastic_agent.runtime.checkpoints.outline import KeyPath, Reference, leaves
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
+from elastic_agent.runtime.checkpoints.structure import KeyPath, Reference, leaves
 
 # Only a module that is given to `restore` says which of its tensors are buffers.
 _USUAL_BUFFER = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
@@ -60,6 +60,6 @@ def _contents(
         return text + "".join(part.digests[n] for n in unlisted if repr(n) in text)
 
     unlisted = [n for n in part.entries if n not in part.paths]
-    state = part.outline.get(name)
+    state = part.structure.get(name)
     items = state.items() if isinstance(state, Mapping) else [("", state)]
     return {key: describe(value) for key, value in items}

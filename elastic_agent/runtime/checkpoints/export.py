@@ -12,8 +12,8 @@ from elastic_agent.runtime.checkpoints.differences import is_among, may_differ
 from elastic_agent.runtime.checkpoints.files import index_file
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.merged import merge
-from elastic_agent.runtime.checkpoints.outline import Reference, is_plain
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
+from elastic_agent.runtime.checkpoints.structure import Reference, is_plain
 from elastic_agent.runtime.errors import last_line
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.text import abridged
@@ -83,7 +83,7 @@ def _weights(
 
     weights: dict[str, Any] = {}
     for part in map(checkpoint.part, range(checkpoint.size)):
-        for name, state in part.outline.items():
+        for name, state in part.structure.items():
             if isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys():
                 continue  # An optimizer's state is twice as large as the weights, and is none.
             if name not in weights:

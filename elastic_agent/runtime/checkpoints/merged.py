@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from elastic_agent.runtime.checkpoints.outline import SKELETON, KeyPath
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, KeyPath
 from elastic_agent.runtime.checkpoints.tensors import dtype_of
 from elastic_agent.runtime.snapshots.buffer import Entry
 
@@ -78,7 +78,7 @@ def merge(checkpoint: Checkpoint) -> dict[KeyPath | str, WholeTensor]:
     tensors: dict[KeyPath | str, WholeTensor] = {}
     for part in map(checkpoint.part, range(checkpoint.size)):
         for name in part.entries:
-            if name != SKELETON:
+            if name != STRUCTURE:
                 chunk = Chunk(part, name)
                 tensors.setdefault(part.paths.get(name, name), WholeTensor(chunk)).add(chunk)
     return tensors

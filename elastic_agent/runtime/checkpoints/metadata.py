@@ -23,8 +23,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from elastic_agent.runtime.checkpoints.folder import synced
 from elastic_agent.runtime.checkpoints.merged import Chunk, merge
-from elastic_agent.runtime.checkpoints.outline import KeyPath, is_plain, leaves
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, PartOfFormat2
+from elastic_agent.runtime.checkpoints.structure import KeyPath, is_plain, leaves
 from elastic_agent.runtime.checkpoints.tensors import dtype_of
 
 _VALUES = "__0_1.distcp"  # all that is not a tensor, such as a learning rate
@@ -39,7 +39,7 @@ def write_metadata(checkpoint: Checkpoint) -> None:
                 whole = {(0,) * len(other.start): other}
                 listing.add_tensor((f"rank-{other.part.rank}", *path), other.entry.shape, whole)
     with synced(checkpoint.folder / _VALUES) as file:
-        for path, value in leaves(checkpoint.part(0).outline):
+        for path, value in leaves(checkpoint.part(0).structure):
             if is_plain(value):
                 torch.save(value, pickled := io.BytesIO())
                 listing.add_value(path, file.tell(), file.write(pickled.getvalue()))

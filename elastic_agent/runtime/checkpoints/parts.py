@@ -14,13 +14,13 @@ import torch
 
 from elastic_agent.runtime.checkpoints import files
 from elastic_agent.runtime.checkpoints.access import exists
-from elastic_agent.runtime.checkpoints.outline import (
-    SKELETON,
+from elastic_agent.runtime.checkpoints.structure import (
+    STRUCTURE,
     KeyPath,
     Reference,
     leaves,
-    outline,
     paths_of,
+    read_structure,
 )
 from elastic_agent.runtime.checkpoints.tensors import bytes_of, dtype_of, entry_of
 from elastic_agent.runtime.errors import DamageError
@@ -77,9 +77,9 @@ class Part(ABC):
     def paths(self) -> dict[str, KeyPath]: ...
 
     @cached_property
-    def outline(self) -> dict[str, Any]:
-        skeleton = self.read(SKELETON)
-        return outline(bytes_of(skeleton))
+    def structure(self) -> dict[str, Any]:
+        structure = self.read(STRUCTURE)
+        return read_structure(bytes_of(structure))
 
     def read(self, name: str) -> torch.Tensor:
         with files.detecting_damage(self._checkpoint.folder):
@@ -93,8 +93,8 @@ class Part(ABC):
 
     def check_index(self) -> None:
         """Up to version 0.5.0 an index has no checksum, so compare its fields with each other."""
-        if SKELETON not in self.digests:
-            raise DamageError(f"rank {self.rank}'s index lists no skeleton")
+        if STRUCTURE not in self.digests:
+            raise DamageError(f"rank {self.rank}'s index lists no structure")
 
     @abstractmethod
     def _read(self, name: str) -> torch.Tensor: ...
@@ -139,7 +139,7 @@ class PartOfFormat1(Part):
     @cached_property
     def entries(self) -> dict[str, Entry]:
         entries = {name: _entry_in(digest) for name, digest in self.digests.items()}
-        for _, leaf in leaves(self.outline):
+        for _, leaf in leaves(self.structure):
             if isinstance(leaf, Reference) and leaf.sharding:
                 (_, _, mesh), placements, whole, _ = leaf.sharding
                 start = self._start_of_shard(mesh, placements, whole)
@@ -148,7 +148,7 @@ class PartOfFormat1(Part):
 
     @cached_property
     def paths(self) -> dict[str, KeyPath]:
-        return paths_of(self.outline)
+        return paths_of(self.structure)
 
     @cached_property
     def _places(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from elastic_agent.runtime.checkpoints import files, parts
 from elastic_agent.runtime.checkpoints.access import exists, retrying
 from elastic_agent.runtime.checkpoints.folder import Folder, synced
 from elastic_agent.runtime.checkpoints.metadata import write_metadata
-from elastic_agent.runtime.checkpoints.outline import SKELETON, outline, paths_of
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, paths_of, read_structure
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import LATE_RANKS, Cancelled, SaveError, last_line
 from elastic_agent.runtime.snapshots.buffer import digest_of
@@ -149,7 +149,7 @@ class Saver:
             "size": self.collectives.size,
             "digests": digests,
             "entries": snapshot.entries,
-            "paths": paths_of(outline(snapshot.data[SKELETON])),
+            "paths": paths_of(read_structure(snapshot.data[STRUCTURE])),
             "stored": stored,
             "twin": twin,
         }

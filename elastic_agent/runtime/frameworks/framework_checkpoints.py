@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, Protocol
 
 from elastic_agent.runtime.checkpoints.access import ABSENT, exists, is_damage
-from elastic_agent.runtime.checkpoints.outline import unpickle_inertly
+from elastic_agent.runtime.checkpoints.structure import unpickle_inertly
 from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import StateLostError

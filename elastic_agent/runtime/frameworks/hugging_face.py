@@ -14,7 +14,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from elastic_agent.runtime.checkpoints.outline import SKELETON, outline
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, read_structure
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks.hugging_face_checkpoints import STATE_FILE, TrainerCheckpoints
 from elastic_agent.runtime.frameworks.hugging_face_loop import ResumableLoop
@@ -90,7 +90,7 @@ def _resuming(trainer: Any, resumption: Resumption, obstacle: str) -> Iterator[s
         path = resumption.path
         if resumption.tensors:
             path = patches.enter_context(tempfile.TemporaryDirectory(prefix="snapshot-"))
-            progress = outline(bytes_of(resumption.tensors[SKELETON]))["progress"]
+            progress = read_structure(bytes_of(resumption.tensors[STRUCTURE]))["progress"]
             Path(path, STATE_FILE).write_text(progress["state"])
             # The trainer would refuse a folder with no weights.
             patches.replace(trainer, "_load_from_checkpoint", do_nothing)

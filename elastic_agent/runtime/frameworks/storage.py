@@ -24,13 +24,13 @@ from torch.futures import Future
 
 from elastic_agent.runtime.checkpoints import differences
 from elastic_agent.runtime.checkpoints.merged import merge
-from elastic_agent.runtime.checkpoints.outline import (
-    SKELETON,
+from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.checkpoints.structure import (
+    STRUCTURE,
     Reference,
-    outline,
+    read_structure,
     saved_hyperparameters,
 )
-from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks import storage_hyperparameters
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
@@ -83,7 +83,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
             lambda saved, _: _Resized(saved, reset), framework_checkpoint, unreadable
         )
         self._not_loaded: Collection[str] = found.resized.reset if found.resized else ()
-        skeleton = found.resized.skeleton if found.resized else found.tensors.get(SKELETON)
+        skeleton = found.resized.skeleton if found.resized else found.tensors.get(STRUCTURE)
         self._saved_hyperparameters = (
             None if skeleton is None else saved_hyperparameters(bytes_of(skeleton))
         )
@@ -199,7 +199,7 @@ class _Resized:
 
     def __init__(self, checkpoint: Checkpoint, may_be_reset: Collection[str]) -> None:
         first, tensors = checkpoint.part(0), merge(checkpoint)
-        self.folder, self.skeleton = checkpoint.folder, first.read(SKELETON)
+        self.folder, self.skeleton = checkpoint.folder, first.read(STRUCTURE)
 
         def may_differ(name: str, value: object) -> bool:
             if not isinstance(value, Reference):
@@ -208,7 +208,7 @@ class _Resized:
 
         self.reset = [
             name
-            for name, value in first.outline.items()
+            for name, value in first.structure.items()
             if differences.differing_keys(checkpoint, tensors, name) and not may_differ(name, value)
         ]
         differences.refuse_to_reset(checkpoint.size, self.reset, may_be_reset)
@@ -223,7 +223,7 @@ class _OwnPart:
         self._step = step
         self._shards: dict[int, tuple[Any, Any]] = {}  # by id: the whole's shape, and the start
         builder = TensorBuilder({}, {}, may_keep_values=False)
-        keys = outline(bytes_of(tensors[SKELETON])).values()
+        keys = read_structure(bytes_of(tensors[STRUCTURE])).values()
         copied_by_torch = {value.name for value in keys if isinstance(value, Reference)}
 
         def tensor_for(reference: Reference) -> Any:
@@ -235,7 +235,7 @@ class _OwnPart:
                 self._shards[id(local)] = reference.sharding[2], start
             return local
 
-        self._values, extras = unpickle(tensors[SKELETON], tensor_for, {}, step)
+        self._values, extras = unpickle(tensors[STRUCTURE], tensor_for, {}, step)
         self._generators = extras.generators
 
     def read_metadata(self) -> Metadata:

@@ -1,4 +1,4 @@
-"""Puts one rank's snapshot back into the script's objects. Only here is its skeleton unpickled."""
+"""Puts one rank's snapshot back into the script's objects. Only here is its structure unpickled."""
 
 import io
 import pickle
@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
 from elastic_agent.runtime.checkpoints.parts import MismatchError
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Reference
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.state import generators, optimizers, stateful
 from elastic_agent.runtime.state.originals import Originals
@@ -33,7 +33,7 @@ def load(
         has_strides &= not reference.is_of_an_earlier_format
         return builder.build(reference, tensors.get(reference.name))
 
-    states, extras = unpickle(tensors[SKELETON], tensor_for, objects, step)
+    states, extras = unpickle(tensors[STRUCTURE], tensor_for, objects, step)
     set_states(objects, states, extras, originals, has_strides=has_strides)
     generators.set_states(extras.generators)
     return extras
@@ -59,7 +59,7 @@ def set_states(
 
 
 def unpickle(
-    skeleton: torch.Tensor,
+    structure: torch.Tensor,
     tensor_for: Callable[[Reference], Any],
     objects: Mapping[str, Any],
     step: int,
@@ -70,7 +70,7 @@ def unpickle(
         def persistent_load(self, fields: Any) -> Any:
             return tensor_for(Reference.of(fields))
 
-    unpickler = Unpickler(io.BytesIO(bytes_of(skeleton)))
+    unpickler = Unpickler(io.BytesIO(bytes_of(structure)))
     match unpickler.load():
         case (states, generator_states):  # Up to format 2 a checkpoint has only this pickle.
             extras = Extras(generator_states, originals={}, parameter_kinds={})

@@ -1,6 +1,6 @@
-"""Splits the script's objects into their dense tensors and a skeleton, which is all the rest.
+"""Splits the script's objects into their dense tensors and a structure, which is all the rest.
 
-The skeleton is two pickles, one after the other: the objects' states, and then the `Extras`. In
+The structure is two pickles, one after the other: the objects' states, and then the `Extras`. In
 both, each dense tensor is a `Reference`. Any other kind of tensor pickles itself as it does for
 `torch.save`, and the tensors or storages inside it become references in their turn.
 """
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from elastic_agent.runtime.checkpoints.outline import SKELETON
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE
 from elastic_agent.runtime.checkpoints.tensors import (
     as_storage,
     bytes_of,
@@ -49,16 +49,16 @@ class Extras(NamedTuple):
 
 @dataclass
 class Packed:
-    tensors: dict[str, torch.Tensor]  # the script's own, and the skeleton as a tensor of bytes
+    tensors: dict[str, torch.Tensor]  # the script's own, and the structure as a tensor of bytes
     entries: dict[str, Entry]
     # The part that is the objects' states, and not the `Extras`.
-    states_size: int  # the bytes of the skeleton
+    states_size: int  # the bytes of the structure
     state_names: list[str]  # the tensors
 
     def has_same_states(self, saved: Snapshot, states_size: int) -> bool:
         """`states_size` is that of the `saved` snapshot. This waits for the GPU."""
-        skeleton = bytes_of(self.tensors[SKELETON])
-        if skeleton[: self.states_size] != saved.data[SKELETON][:states_size]:
+        structure = bytes_of(self.tensors[STRUCTURE])
+        if structure[: self.states_size] != saved.data[STRUCTURE][:states_size]:
             return False
         for name in self.state_names:
             values, entry = self.tensors[name].cpu().contiguous(), self.entries[name]
@@ -101,7 +101,7 @@ class Packer:
         self.originals.keep_only({*found, *pickler.filled_directly})
         kinds = optimizers.kinds_in(objects)
         pickler.dump(tuple(Extras(generators.get_states(), found, kinds, self.hyperparameters)))
-        pickler.add(SKELETON, torch.frombuffer(pickler.file.getbuffer(), dtype=torch.uint8))
+        pickler.add(STRUCTURE, torch.frombuffer(pickler.file.getbuffer(), dtype=torch.uint8))
         return Packed(pickler.tensors, pickler.entries, states_size, state_names)
 
     def start_of_shard(self, whole: Any) -> list[int]:
@@ -247,7 +247,7 @@ class _Pickler(pickle.Pickler):
 
     def _name_for(self, obj: object) -> str:
         name = self._paths.get(id(obj), "tensor")
-        if name in self.referenced or name == SKELETON:
+        if name in self.referenced or name == STRUCTURE:
             name = f"{name}#{len(self.referenced)}"
         self.referenced[name] = obj
         return name

@@ -13,8 +13,8 @@ import torch
 
 from elastic_agent.runtime.checkpoints.differences import differing_keys, refuse_to_reset
 from elastic_agent.runtime.checkpoints.merged import merge
-from elastic_agent.runtime.checkpoints.outline import SKELETON, Reference
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Reference
 from elastic_agent.runtime.state import generators, sharding, stateful
 from elastic_agent.runtime.state.loading import set_states, unpickle
 from elastic_agent.runtime.state.originals import Originals
@@ -36,16 +36,16 @@ class Resharded:
             stateful.named_tensors({n: stateful.state_of(t) for n, t in objects.items()})
         )
         self._differing = {
-            name: differing_keys(checkpoint, self._tensors, name) for name in self._first.outline
+            name: differing_keys(checkpoint, self._tensors, name) for name in self._first.structure
         }
         # All ranks may have counted the same batches, which were other samples than they are now.
         self._differing |= {name: [""] for name, obj in objects.items() if is_a_loader(obj)}
         self._refuse_unless_shards_can_be_joined()
         refuse_to_reset(self.size, list(self._must_be_named()), reset)
-        self._skeleton = self._first.read(SKELETON)
+        self._structure = self._first.read(STRUCTURE)
         # By name: this rank's values of each tensor, and the fields that its reference has now.
         self._cuts: dict[str, tuple[torch.Tensor, dict[str, Any]]] = {}
-        self.extras = unpickle(self._skeleton, self._read, objects, step)[1]
+        self.extras = unpickle(self._structure, self._read, objects, step)[1]
 
     def load(self, originals: Originals) -> list[str]:
         """Return what was each rank's own, and so is reset."""
@@ -56,7 +56,7 @@ class Resharded:
             values, fields = self._cuts[reference.name]
             return builder.build(replace(reference, **fields), values)
 
-        states, extras = unpickle(self._skeleton, tensor_for, self._objects, self._step)
+        states, extras = unpickle(self._structure, tensor_for, self._objects, self._step)
         reset, objects = ["the global random generators"], dict(self._objects)
         for name, obj in self._objects.items():
             state, differing = states[name], self._differing[name]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from elastic_agent.runtime.checkpoints.outline import Reference
+from elastic_agent.runtime.checkpoints.structure import Reference
 from elastic_agent.runtime.checkpoints.tensors import as_storage, is_dense, layout_of
 from elastic_agent.runtime.state import sharding, stateful
 from elastic_agent.runtime.state.originals import Place, parameters_by_place

@@ -1,6 +1,6 @@
-"""Reads a snapshot's skeleton without running any code that it names.
+"""Reads a snapshot's structure without running any code that it names.
 
-The skeleton is the pickle of all that is not a tensor. It may name the script's own classes, which
+The structure is the pickle of all that is not a tensor. It may name the script's own classes, which
 only its workers have. Here they become inert stand-ins, and each tensor becomes a `Reference`.
 """
 
@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-SKELETON = "skeleton"  # its name among a snapshot's tensors, where it is a tensor of bytes
+STRUCTURE = "skeleton"  # its name among a snapshot's tensors, where it is a tensor of bytes
 
 KeyPath = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reference:
-    """Stands for a tensor in the skeleton. Its fields' names are part of the stored format."""
+    """Stands for a tensor in the structure. Its fields' names are part of the stored format."""
 
     name: str  # of its values among the snapshot's tensors, which are contiguous
     device: str
@@ -75,20 +75,20 @@ class Opaque:
         return f"{type(self).__name__}{self.parts}"
 
 
-def outline(skeleton: bytes | memoryview) -> dict[str, Any]:
+def read_structure(structure: bytes | memoryview) -> dict[str, Any]:
     """Return the state of each object that was given to `restore`, by its name."""
 
     def stand_in(fields: Sequence[Any]) -> object:
         reference = Reference.of(fields)
         return reference if reference.is_stored else reference.subclass
 
-    state: dict[str, Any] = unpickle_inertly(skeleton, stand_in)[0]
+    state: dict[str, Any] = unpickle_inertly(structure, stand_in)[0]
     return state
 
 
-def saved_hyperparameters(skeleton: bytes | memoryview) -> Any:
+def saved_hyperparameters(structure: bytes | memoryview) -> Any:
     """Return the record of `state.hyperparameters`, or None up to format 3."""
-    unpickler = _inert_unpickler(skeleton, lambda _: None)
+    unpickler = _inert_unpickler(structure, lambda _: None)
     if len(unpickler.load()) > 1:
         return None
     match unpickler.load():
