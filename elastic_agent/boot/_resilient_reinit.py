@@ -16,11 +16,14 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
+    from ._resilient_probe.worker_handle import WorkerHandle
+
 _C10D = "torch.distributed.distributed_c10d"
 
 
 def install() -> None:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        groups = _Groups()
         groups.begin_round()
         __import__("_resilient_store").install()
         __import__("_resilient_import_hook").after_import(_C10D, "rendezvous", groups.wrap)
@@ -29,9 +32,14 @@ def install() -> None:
 class _Groups:
     """The process groups that this process has made on the agent's store."""
 
+    def __init__(self) -> None:
+        self._store, self._probe = __import__("_resilient_store"), __import__("_resilient_probe")
+        self._handle: WorkerHandle = self._probe.handle
+        self._handle.on_new_round = self.begin_round
+
     def begin_round(self) -> None:
-        self._store = __import__("_resilient_store")
         self._store.begin_round()
+        self._handle.store_port = self._store.port
         self._world_size = os.environ.get("WORLD_SIZE")
         self._made: dict[int, int] = {}  # by size, since only some ranks may join a smaller one
 
@@ -40,8 +48,7 @@ class _Groups:
 
         def rendezvous(*args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
             # The caller is `init_process_group`, which may now fail for a bad network.
-            if probe := sys.modules.get("_resilient_probe"):
-                probe.note_transport(sys._getframe(1).f_locals.get("backend", ""))
+            self._probe.note_transport(sys._getframe(1).f_locals.get("backend", ""))
             for store, rank, size in original(*args, **kwargs):
                 prefix = self._next_prefix(size) if self._is_the_agents(store) else None
                 yield c10d.PrefixStore(prefix, store) if prefix else store, rank, size
@@ -60,6 +67,3 @@ class _Groups:
         first = not self._made or (size not in self._made and str(size) == self._world_size)
         self._made[size] = self._made.get(size, 0) + 1
         return None if first else f"group/{size}/{self._made[size]}"
-
-
-groups = _Groups()

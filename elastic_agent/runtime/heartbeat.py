@@ -1,6 +1,6 @@
 """`elastic_agent.heartbeat`."""
 
-import sys
+from elastic_agent.runtime.probe import worker_handle
 
 
 def heartbeat() -> None:
@@ -9,5 +9,4 @@ def heartbeat() -> None:
     Call it from any thread of the worker's own process, on any rank, as often as you like: it only
     adds 1 to a counter. Under another launcher it does nothing.
     """
-    if probe := sys.modules.get("_resilient_probe"):
-        vars(probe)["beats"] += 1
+    worker_handle().beats += 1

@@ -5,7 +5,6 @@ import functools
 import importlib
 import itertools
 import os
-import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import torch
 
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.recovery import link as links
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.runtime.recovery.groups import Groups
@@ -115,7 +115,6 @@ def _run(function: Callable[[State], T], settings: Settings) -> T:
             del state  # The state refers to the old model, whose GPU memory is to be freed now.
             groups.forget()
             link.park()
-            sys.modules["_resilient_reinit"].groups.begin_round()
 
 
 @contextlib.contextmanager
@@ -148,7 +147,7 @@ def _prepare_nccl(link: Link) -> None:
         problems.append(
             f"{name} is {value}, and an abort needs {wanted}" if value != wanted else None
         )
-    vars(sys.modules["_resilient_probe"])["enforces_timeouts"] = nccl.WATCHDOG not in link.given
+    worker_handle().enforces_timeouts = nccl.WATCHDOG not in link.given
     if os.environ["RANK"] == "0":
         for problem in filter(None, problems):
             notice(f"{problem}. Survivors may get new processes instead.")

@@ -184,8 +184,7 @@ def test_bad_arguments_are_named():
 def test_a_resumption_that_the_probe_has_missed_is_not_taken_for_a_start_from_0(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(sys.modules, "_resilient_probe.trainers", trainers)
-    monkeypatch.setattr(trainers, "has_resumed", False)
+    monkeypatch.setattr(trainers.handle, "has_resumed", False)
 
     def last_seen_in(folder):
         seen, trainer = [], trainer_in(folder)

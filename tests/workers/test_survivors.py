@@ -13,7 +13,7 @@ from tests.support.unkillable import unkillable
 
 PARKS = """
 import socket
-address, token = sys.modules["_resilient_probe"].recovery.split(":")
+address, token = sys.modules["_resilient_probe"].handle.recovery.split(":")
 link = socket.socket(socket.AF_UNIX)
 link.connect(f"\\0{address}")
 link.sendall(f"{token} 0\\n".encode())

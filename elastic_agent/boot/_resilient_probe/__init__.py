@@ -26,6 +26,7 @@ from . import trainers, uncaught
 from .collectives import C10D, Collectives
 from .pending import LONG_WAIT
 from .tracker import Tracker
+from .worker_handle import RECORDER, handle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +40,6 @@ SNAPSHOT_SERVER_VARIABLE = "TORCHRUN_RESILIENT_HOLDER"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
 EXITING = b"exiting "  # begins the last line, which is sent unasked
 
-_RECORDER = "_resilient_warm.recorder"
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _WAITING_IN = (
     C10D,
@@ -49,12 +49,6 @@ _WAITING_IN = (
 )
 # The variables that say how a worker reaches its peers, and from which GPU.
 _TRANSPORT_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "FI_", "CUDA_VISIBLE_DEVICES", "LOCAL_RANK")
-
-# The rest of the runtime uses these.
-recovery = ""  # where `@recoverable` reaches the agent
-holder = ""  # where a `State` reaches this round's holder of its snapshots
-beats = 0  # calls of `heartbeat` and of `commit`
-enforces_timeouts = False  # NCCL's own watchdog has been turned off by us, not by the user
 
 _untold: dict[str, Any] = {}  # goes into the next answer
 
@@ -69,9 +63,8 @@ def note_transport(backend: object) -> None:
 
 def install() -> None:
     """Start the probe. Its variables are removed, so that the worker's children start none."""
-    global recovery, holder
-    recovery = os.environ.pop(RECOVERY_VARIABLE, "")
-    holder = os.environ.pop(SNAPSHOT_SERVER_VARIABLE, "")
+    handle.recovery = os.environ.pop(RECOVERY_VARIABLE, "")
+    handle.snapshot_server = os.environ.pop(SNAPSHOT_SERVER_VARIABLE, "")
     collectives = Collectives()
     address, _, token = os.environ.pop(VARIABLE, "").partition(":")
     if not token:
@@ -133,7 +126,7 @@ class _Probe:
                     try:
                         line = json.dumps(self._answer(questions))
                     except Exception as error:  # With no answer, this worker would look hung.
-                        line = json.dumps({"beats": beats, "blind": _describe(error)})
+                        line = json.dumps({"beats": handle.beats, "blind": _describe(error)})
                     self._connection.sendall(f"\n{line}\n".encode(), socket.MSG_NOSIGNAL)
 
     def _answer(self, questions: bytes) -> dict[str, Any]:
@@ -156,7 +149,7 @@ class _Probe:
         del frames
         if b"i" in questions:
             with _noting_errors(answer, "imports_error"):
-                answer["imports"] = sys.modules[_RECORDER].recorder.recipe()
+                answer["imports"] = sys.modules[RECORDER].recorder.recipe()
         if has_torch:
             self._add_collectives(answer, in_depth=in_depth)
         if answer.get("pending") == "host" and not may_block:
@@ -189,9 +182,9 @@ class _Probe:
         # This comes last. If it shows no failure, the position was read before any abort.
         with _noting_errors(answer, "blind"):
             # With 0 or 2, torch leaves it to the script to deal with a failure.
-            if enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2"):
+            if handle.enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2"):
                 answer["failure"] = collectives.failure()
-                answer["has_watchdog"] = not enforces_timeouts
+                answer["has_watchdog"] = not handle.enforces_timeouts
 
     def _add_timeout(
         self, answer: dict[str, Any], statuses: list[tuple[int, int]], *, in_depth: bool
@@ -207,7 +200,7 @@ class _Probe:
             self._timeouts = self._collectives.recorders.pending_timeouts()
         if self._timeouts:
             answer["waiting"] = True
-            if enforces_timeouts or os.environ.get(_WATCHDOG) != "0":
+            if handle.enforces_timeouts or os.environ.get(_WATCHDOG) != "0":
                 answer["timeout"] = max(self._timeouts)
 
     def _stacks(self, frames: dict[int, FrameType]) -> str:
@@ -222,7 +215,7 @@ class _Probe:
 
 
 def _news(*, is_exiting: bool = False) -> dict[str, Any]:
-    news: dict[str, Any] = {"beats": beats}
+    news: dict[str, Any] = {"beats": handle.beats}
     if transport := _untold.pop("transport", None):
         news["transport"] = transport
     with suppress(Exception):  # The script's own code runs when its exception is put into words.

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+from .worker_handle import handle
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
 _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
-
-# A prepared trainer sets this. One that resumes near its last step can be over before the agent
-# asks, and the script's next trainer would then seem to be the first, and to have started over.
-has_resumed = False
 
 
 def position(frame: FrameType | None) -> tuple[int, bool] | None:
@@ -24,9 +22,9 @@ def position(frame: FrameType | None) -> tuple[int, bool] | None:
         if (module, function) == ("transformers.trainer", "train"):
             names = frame.f_locals
             checkpoint = names["resume_from_checkpoint"]
-            return int(names["self"].state.global_step), has_resumed or bool(checkpoint)
+            return int(names["self"].state.global_step), handle.has_resumed or bool(checkpoint)
         if module in _LIGHTNING and function == "fit":
             trainer = frame.f_locals["self"]
-            return int(trainer.global_step), has_resumed or bool(trainer.ckpt_path)
+            return int(trainer.global_step), handle.has_resumed or bool(trainer.ckpt_path)
         frame = frame.f_back
     return None

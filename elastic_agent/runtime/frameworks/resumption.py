@@ -26,6 +26,7 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import (
     newest,
 )
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment
 from elastic_agent.runtime.state import generators
 from elastic_agent.runtime.state.deferred import DeferredState
@@ -116,8 +117,8 @@ class Resumption:
         )
         found = state.find(_read_resized, framework_checkpoint, unreadable, asked)
         self.step = found.restored.step
-        if self.step and (probe := sys.modules.get("_resilient_probe.trainers")):
-            vars(probe)["has_resumed"] = True
+        if self.step:
+            worker_handle().has_resumed = True
         self.path = (
             found.framework_checkpoint.path if found.framework_checkpoint else None
         )  # for the framework to load

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 
+from elastic_agent.runtime.probe import worker_handle
+
 _DESTRUCTOR_WAIT = 0.1
 
 
@@ -56,7 +58,7 @@ class Groups:
         neither has the store, so their connections are shut down under them.
         """
         before = self._before_new_group
-        store_port = getattr(sys.modules.get("_resilient_store"), "port", 0)
+        store_port = worker_handle().store_port
         for name, fd in _sockets().items():
             with contextlib.suppress(OSError), _borrowed(fd) as connection:
                 if connection.family in (socket.AF_INET, socket.AF_INET6):

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.recovery.groups import Groups
 
 INTERRUPT_SIGNAL = 60  # a real-time signal that nothing well known uses
@@ -87,11 +88,7 @@ class Link:
             if order["order"] == "gone":
                 raise SystemExit(1)
         ours = {name: value for name, value in order["env"].items() if _changes_by_round(name)}
-        os.environ.update(ours)
-        if recorder := getattr(sys.modules.get("_resilient_warm.recorder"), "recorder", None):
-            recorder.take_as_given(ours)
-        vars(sys.modules["_resilient_probe"])["holder"] = order["holder"]
-        vars(sys.modules["_resilient_probe.trainers"])["has_resumed"] = False
+        worker_handle().enter_round(ours, order["snapshot_server"])
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -155,7 +152,7 @@ def _changes_by_round(name: str) -> bool:
 
 def connect(groups: Groups) -> Link | None:
     """Return None if this worker was not started by our agent."""
-    where = getattr(sys.modules.get("_resilient_probe"), "recovery", "")
+    where = worker_handle().recovery
     with contextlib.suppress(OSError, ValueError):
         return Link(where, groups) if where else None
     return None

@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from elastic_agent.runtime.errors import HolderLostError, NoRoomError, PeerLostError
 from elastic_agent.runtime.notice import notice
+from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.snapshot_server.messages import LONGEST, send
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots.buffers import Buffers
@@ -155,7 +156,7 @@ class _Proxy:
 
 
 def attach(timeout: float) -> Attachment:
-    if where := getattr(sys.modules.get("_resilient_probe"), "holder", ""):
+    if where := worker_handle().snapshot_server:
         attachment = AgentAttachment(where, timeout)
         try:
             attachment.attach()
