@@ -32,7 +32,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Resume(Join):
-    """Take up a run that all its agents have left."""
+    """Resume a run that all its agents have left."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def admit(observed: Observed, spec: JobSpec, newcomer: AgentRecord) -> Join | Re
         return Begin(fresh, f"its last run has ended ({job.phase}), so this begins a new run")
     if observed.has_members:
         return _obstacle(observed, job, spec, newcomer) or Join(job)
-    # A new pod is the scheduler's doing, so its run goes on, and waits for the edit to be undone.
+    # A pod that the scheduler has started resumes the run, and waits for the edit to be undone.
     if _is_edited(job, spec) and not (newcomer.handle and spec.submission):
         return Begin(fresh, "the script has changed since its last run, so this begins a new run")
     if _may_resume(observed, job, spec, newcomer):
@@ -167,7 +167,7 @@ def _belongs_to(job: Job, spec: JobSpec, newcomer: AgentRecord) -> bool:
 
 
 def _is_edited(job: Job, spec: JobSpec) -> bool:
-    """The job has the digests of one agent, and others may always have had files of their own."""
+    """Whether the newcomer's files differ from the job's. Other tasks may have other files."""
     if not (job.spec.source and spec.source and _same(job.spec, spec, "version")):
         return False  # Another release makes other digests, or none.
     if _same(job.spec, spec, "command"):

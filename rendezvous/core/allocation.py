@@ -32,7 +32,7 @@ def stop_at_end(gang: Gang) -> Decision | None:
 
 
 def follow_drains(gang: Gang, drained: Mapping[str, str], scheduler: str) -> Decision | None:
-    """Drain the job's nodes that are `drained`, with why, and revive those that no longer are."""
+    """Follow the scheduler's drains and their ends. `drained` has the reasons, by node."""
     for node, exclusion in gang.excluded.items():
         if exclusion.ordered_by == scheduler and node not in drained:
             return readmit(gang, node, f"by {scheduler}")
@@ -45,7 +45,7 @@ def follow_drains(gang: Gang, drained: Mapping[str, str], scheduler: str) -> Dec
 
 
 def has_run_out(gang: Gang, allocated: int) -> bool:
-    """Whether empty seats are for want of nodes. At the launch, agents may only be slow to come."""
+    """Whether seats are empty for lack of nodes. At the launch, agents may only be slow."""
     sound = sum(member.node not in gang.excluded for member in gang.members.values())
     return bool(gang.seats) or (len(gang.members) >= allocated and sound < gang.job.spec.size)
 
@@ -72,7 +72,7 @@ def is_requeue(job: Job, spec: JobSpec) -> bool:
 
 
 def requeued(job: Job, spec: JobSpec, now: float) -> Job:
-    """The record with which the run goes on, with no seats and a new budget.
+    """Return the record with which the run goes on, with no seats and a new budget.
 
     `reached` is kept only as `before_requeue`, to report a loss. The snapshots have gone with the
     nodes, and a job that has no checkpoint would fail for that, where it is meant to start again.

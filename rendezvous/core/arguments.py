@@ -1,7 +1,7 @@
 """Pure: which arguments an agent must give the script, to get a seat in a job.
 
-The seats of the first round set the rule. What they agree on, every later agent must have too. What
-differs between them, such as `--run-name $HOSTNAME`, is free.
+The seats of the first round set the rule. Every later agent must have the arguments that they agree
+on. An argument that differs between them, such as `--run-name $HOSTNAME`, may have any value.
 """
 
 from collections import defaultdict
@@ -46,7 +46,7 @@ def misfit(job: Job, agent: AgentRecord) -> str | None:
 
 
 def with_warning(decision: Decision) -> Decision:
-    """Tell of a seat whose varying arguments change. The script may use one to pick its data."""
+    """Warn when a seat's varying arguments change. The script may use one to pick its data."""
     job = decision.job
     changed = [
         move.seat

@@ -19,7 +19,7 @@ MAX_WRITTEN = 256
 
 
 def for_round(job: Job) -> Code:
-    """Return the record with which the job's next round starts."""
+    """Return the `Code` with which the job's next round starts."""
     code = job.code.replace(changed=())
     if code.current and not code.is_outdated:
         return code
@@ -112,7 +112,7 @@ def _unanimous(digests: set[str]) -> str:
 
 
 def _with_server(gang: Gang, version: CodeVersion, origin: CodeOrigin) -> CodeOrigin:
-    """Pick the agent that has the most modules, and keep to it for as long as that is so."""
+    """Pick the agent with the most modules as the server. On a tie, keep the present server."""
     servers = [
         (member.code.modules, Endpoint(address=member.address, port=member.code.port))
         for member in gang.members.values()

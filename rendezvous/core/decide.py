@@ -64,7 +64,7 @@ from rendezvous.util.text import abridged, counted, duration
 
 # While only victims have reported, the stop waits this long for the culprit to die by itself.
 CULPRIT_WAIT = 2.0
-# A node whose GPUs do not work is excluded only after this long, in case that is so on every node.
+# A node whose GPUs do not work is excluded only after this long, in case no node's GPUs work.
 # Such an error comes when a worker starts, and not all workers start at the same moment.
 WIDESPREAD_WAIT = 10.0
 # An error this early in a round that follows a fault may be about to show on the other nodes too.
@@ -285,16 +285,16 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
     """Once every worker is gone: pick the cause, ask the policy, and go on or give up."""
     job, limits = gang.job, policy.limits
     stopped_agents = [m for m in gang.members.values() if m.ready_for == job.live_round]
-    # A seat may wait in a collective while another still imports, so the least is the true one.
+    # A seat may wait in a collective while another still imports, so take the least.
     worked = min((m.last_round.worked for m in stopped_agents if m.agent in gang.seats), default=0)
     cause = cause_among(faults)
     is_failed_update = cause is not None and updates.has_failed(job.code, cause)
-    if cause and is_failed_update:  # No node is to blame for it.
+    if cause and is_failed_update:  # No node is to blame for an edit.
         cause, is_everywhere, excluding = cause.replace(widespread=True), False, Decision(job)
     else:
         cause, is_everywhere, excluding = exclusions.after_round(gang, faults, worked, policy)
     if len(excluding.exclusions) == MAX_EXCLUSIONS:
-        # One transaction holds no more. The next decision goes on from here.
+        # One transaction holds no more exclusions. The next decision goes on from here.
         return replace(excluding, job=job)
 
     lasted = max((m.last_round.lasted for m in stopped_agents), default=0)
@@ -355,7 +355,7 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
 
 
 def _has_trained(gang: Gang) -> bool:
-    """Seat 0's record of its progress is all that is left of a round whose agents were all lost."""
+    """Also read seat 0's progress, which is all that is left if every agent was lost."""
     progress = gang.progress
     return (
         gang.job.training.has_trained

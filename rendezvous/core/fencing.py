@@ -1,11 +1,11 @@
-"""Pure: keeping a round that has lost etcd from training beside the round that replaces it.
+"""Pure: fencing, which keeps a round that has lost etcd from training beside its replacement.
 
 An agent without etcd cannot read the order to stop, and must not stop merely because etcd is down
 for everyone. Two rules cover the two ways in which it can be cut off:
 
 - If the arbiter can reach the agent, the arbiter orders the stop directly, and gives the seat away
   only when the workers are gone (`hold`).
-- If not, the agent stops its workers before its lease can have ended, unless a roll call shows that
+- If not, the agent stops its workers before its lease can have ended, unless a peer poll shows that
   too few agents still have etcd to fill the seats (`rules_out_second_gang`, `stop_at`).
 """
 
@@ -23,8 +23,8 @@ from rendezvous.util.text import abridged
 # "calling" lasts until the first answer, or until FIRST_ANSWER_WAIT has passed.
 Contact = Literal["calling", "has_workers", "stopped", "silent"]
 
-# This is less than the time that a vanished agent has to register again, so the calls to a dead
-# node delay no restart.
+# Shorter than the time that a vanished agent has to register again, so that calls to a dead node
+# never delay a restart.
 FIRST_ANSWER_WAIT = 0.5
 CHECK_EVERY = 0.05
 
@@ -35,23 +35,23 @@ def last_started(job: Job) -> int:
 
 
 def needs_peer_poll(job: Job, membership: Membership) -> bool:
-    """Whether an agent that has lost etcd calls the roll. With no spare, no gang can replace it."""
+    """Whether an agent without etcd polls its peers. With no spare, no second gang can form."""
     return job.phase == "running" and membership.agents > job.spec.size
 
 
-def rules_out_second_gang(side: Partition, dead: int) -> bool:
+def rules_out_second_gang(partition: Partition, dead: int) -> bool:
     """Whether too few agents to fill the seats may still have etcd.
 
     `dead` counts the absent agents whose processes are known to be gone.
     """
-    return side.absent - dead < side.seats
+    return partition.absent - dead < partition.seats
 
 
 def stop_at(timing: Timing, *, renewed: float, ruled_out: float, began: float) -> float:
-    """When an agent without etcd must kill its workers. All times are on its own clock.
+    """When an agent without etcd must kill its workers. All times are on the agent's clock.
 
-    The agent last `renewed` its lease, and a roll call last `ruled_out` a second gang, at those
-    times. The present roll call always gets time to count, even if it `began` late after a freeze.
+    `renewed` is the lease's last renewal, and `ruled_out` the last poll that ruled out a second
+    gang. The present poll always gets time to count, even if it `began` late after a freeze.
     """
     return max(max(renewed, ruled_out) + timing.trains_alone_for, began + timing.caller_counts_for)
 

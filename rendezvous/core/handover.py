@@ -35,11 +35,11 @@ def release(gang: Gang, limits: Limits) -> Decision | None:
 
 def _are_needed(gang: Gang, asking: list[AgentRecord], limits: Limits) -> bool:
     job, state = gang.job, latest_state(gang)
-    # Every agent that is on its way out counts, as its question may be on its way too.
+    # Count every agent that is on its way out, because its request may not have arrived yet.
     leaving = [member for member in gang.members.values() if not gang.is_usable(member)]
     theirs = (held.step for member in (*asking, *leaving) for held in snapshots.held_by(member))
     is_saved = job.phase != "running" and max(theirs, default=0) <= saved_step(state)
-    # After a signal there is no time to lose, so a checkpoint is as good as a handover.
+    # A signalled agent has little time, so it leaves as soon as its snapshots are on disk.
     if is_saved and all(gang.is_leaving(member.agent) for member in asking):
         return False
     if not saving.is_held_up(job):

@@ -32,8 +32,8 @@ _SUSPECTS: dict[tuple[str, bool], str] = {
 
 def idle_for(gang: Gang) -> float:
     """Return for how long no rank has made progress. It is 0 until some rank can show progress."""
-    # A seat that has finished counts too, since finishing is progress, and its agent reports when
-    # that is long ago. If the agent has left, it never will, so it is left out.
+    # Finishing is progress too, so a finished seat counts, and its agent reports when that was long
+    # ago. A finished seat whose agent has left would never report, so it is left out.
     reports = [gang.report(a) for a in gang.seats if a in gang.members or not gang.has_finished(a)]
     has_joined = any(report.has_joined for report in map(gang.report, gang.seats) if report)
     return min((r.idle if r else 0.0 for r in reports), default=0.0) if has_joined else 0.0
@@ -47,7 +47,7 @@ def hang(gang: Gang, limit: float) -> Fault | None:
 
 
 def notice_stall(gang: Gang) -> Decision | None:
-    """Announce that no rank has made progress for long, or that they do again."""
+    """Announce that no rank has made progress for long, or that the ranks have resumed."""
     job, is_stalled = gang.job, idle_for(gang) >= STALLED_AFTER
     if is_stalled == job.is_stalled:
         return None

@@ -12,13 +12,13 @@ from rendezvous.records.job import Event
 from rendezvous.records.nodes import HealthComparison
 from rendezvous.util.text import abridged
 
-# Where that order proves less, a check must go on failing for this long. Nodes come out of a shared
-# outage at different moments, and nodes that are training cannot be asked.
+# Where that sequence proves little, a check must keep failing for this long. Nodes come out of a
+# shared outage at different moments, and nodes that are training cannot be asked.
 KEEPS_FAILING_FOR = 30.0
 
 
 def compare(gang: Gang) -> Decision | Wait | None:
-    """Take the next step. A `Wait` lasts for one check at most, and None may last for ever."""
+    """Take the comparison's next step. A `Wait` lasts for one check at most."""
     job, order = gang.job, gang.job.search.health_comparison
     if not (failing := failing_members(gang)):
         return _end(gang, order) if order else None
@@ -58,7 +58,7 @@ def exclude_unfit(gang: Gang, members: list[AgentRecord]) -> Decision:
 
 
 def last_order(order: HealthComparison) -> int:
-    """The last order to an agent whose check fails."""
+    """The serial of the last order to an agent whose check fails."""
     return max(order.asked, order.passed_elsewhere)
 
 
@@ -73,7 +73,7 @@ def failing_members(gang: Gang) -> list[AgentRecord]:
 
 
 def obstacle(gang: Gang) -> str | None:
-    """Why no round can start, if that is for a check that may yet pass."""
+    """Say why no round can start, if the reason is a health check that may yet pass."""
     if not (failing := failing_members(gang)):
         return None
     lacks_agents = sum(map(gang.is_usable, gang.members.values())) < gang.job.spec.size
@@ -107,7 +107,7 @@ def _end(gang: Gang, order: HealthComparison) -> Decision:
 
 
 def _has_been_seen_before(gang: Gang, failing: list[AgentRecord]) -> bool:
-    """Without this, a long outage would exclude each new spare that a provider sends."""
+    """Whether a node is already excluded for this. If so, excluding each new spare is futile."""
     return any(exclusion.reason == failing[0].health.unfit for exclusion in gang.excluded.values())
 
 

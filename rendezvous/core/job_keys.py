@@ -22,7 +22,7 @@ def lacks_key(job: Job, agent: AgentRecord) -> bool:
 
 
 def enforce(gang: Gang) -> Decision | None:
-    """Name the snapshots' key, which makes spares without it leave. Fail if a seat lacks it."""
+    """Record the snapshots' key, so that spares without it leave. Fail if a seat lacks it."""
     job, members = gang.job, gang.members.values()
     holder = next((m for m in members if m.snapshots.snapshot_port and m.agent in gang.seats), None)
     if holder is None or not differ(members):

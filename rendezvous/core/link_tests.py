@@ -15,7 +15,7 @@ from rendezvous.records.faults import Fault
 from rendezvous.records.nodes import Backend, Links, NetworkTest, Partner, Partners
 from rendezvous.util.text import abridged, counted
 
-# The most that an agent spends on each test, and how much longer its answer is waited for.
+# The most seconds that an agent spends on each test, and the extra time that its answer gets.
 TCP_LIMIT = 10.0
 COLLECTIVE_LIMIT = 300.0
 ANSWER_WAIT = 15.0
@@ -60,7 +60,7 @@ def advance(gang: Gang, timers: Timers) -> Decision | Wait | None:
 
 
 def faults(gang: Gang) -> list[Fault]:
-    """Those that the test has found, of seats and of spares."""
+    """The faults that the test has found, of seats and of spares."""
     order = gang.job.search.network_test
     if order is None:
         return []
@@ -174,7 +174,7 @@ def _partners(ring: Sequence[AgentRecord], place: int, test: int) -> Partners:
 
 
 def _results(gang: Gang, answers: Mapping[str, Links]) -> _Results:
-    """An agent that is frozen, gone or short of memory fails its partners too, so both must say."""
+    """Keep the links that both ends have tested. A frozen or lost agent fails its partners too."""
     return {
         (gang.members[agent].node, gang.members[partner].node): problem or theirs.problems[agent]
         for agent, ours in answers.items()

@@ -73,7 +73,7 @@ def note_exclusion(job: Job, cause: Fault | None) -> Job:
 
 
 def _can_follow_its_seat(cause: Fault) -> bool:
-    """A worker's error can. But two conclusive hardware errors in one seat are two broken nodes."""
+    """A worker's error can, unless it is conclusive: two ECC errors are two broken nodes."""
     is_conclusive = cause.kind == "hardware" and not cause.widespread
     return cause.rank is not None and not is_conclusive
 

@@ -1,6 +1,6 @@
 """Pure: an agent that is killed with its container for lack of memory looks like a lost node.
 
-Only the scheduler knows better, so it is asked before the policy is.
+Only the scheduler can tell the difference, so the arbiter asks it before applying the policy.
 """
 
 from rendezvous.core.blame import SIGKILL, is_everywhere
@@ -12,7 +12,7 @@ _ADVICE = "Raise the container's memory limit, or have the script use less"
 
 
 def due(gang: Gang) -> list[Seat]:
-    """The seats that have lost their agents for no known reason, unless all have been asked of."""
+    """The seats whose agents are lost for no known reason, if any has yet to be asked about."""
     job, oom_query = gang.job, gang.oom_query
     if job.phase != "restarting" or job.data_loss.restoring:
         return []
@@ -26,7 +26,7 @@ def due(gang: Gang) -> list[Seat]:
 
 
 def with_findings(gang: Gang, faults: list[Fault]) -> list[Fault]:
-    """If any agent ran out of memory, that stands for all that were lost with it."""
+    """If any agent ran out of memory, report that in place of all agents lost with it."""
     killed = [seat for seat in gang.seats.values() if seat.agent in gang.out_of_memory]
     if not killed:
         return faults

@@ -92,7 +92,7 @@ def announce(gang: Gang) -> Decision | None:
             is_retrying=False, needs_cold_starts=checks.needs_cold_starts or checks.is_retrying
         )
     if resume.resumed == "exact":
-        # At step 0 nothing has had the time to drift, so that shows little.
+        # An exact resume at step 0 proves little, because nothing has had the time to drift.
         exact_on = dict.fromkeys([*checks.exact_on, *([resume.hardware] if resume.step else [])])
         checks = checks.replace(exact_on=tuple(exact_on)[-_KEPT_HARDWARE:], outputs_vary=False)
         return None if checks == job.resume_checks else Decision(job.replace(resume_checks=checks))

@@ -1,4 +1,4 @@
-"""Pure: when the agents save a snapshot without the workers, and what the job says of that.
+"""Pure: when the agents save a snapshot while no workers run, and how the job reports the saves.
 
 A round's own saves end with the round. So the arbiter orders a save of the newest whole snapshot:
 
@@ -45,7 +45,7 @@ def conclude(gang: Gang, ending: Decision) -> Decision:
     )
     unsaved = _unsaved(gang)
     last = unsaved.step if unsaved else state.snapshot.step if state.snapshot else 0
-    # The agents may know of a snapshot that never became whole. Only a whole one can be missed.
+    # The agents may know of a snapshot that never became whole. That is not a missed save.
     is_intact = snapshots.newest_whole(job, snapshots.holders(gang)) is not None
     if not state.has_folder or last <= saved_step(state) or (is_intact and not unsaved):
         return replace(ending, job=job)
@@ -88,7 +88,7 @@ def is_held_up(job: Job) -> bool:
 
 
 def after_round(gang: Gang) -> JobState:
-    """Return the record with which the job goes on after the present round."""
+    """Return the `JobState` with which the job goes on after the present round."""
     before, state = gang.job.state, latest_state(gang)
     was_cut_short = any(
         m.snapshots.state and m.snapshots.state.has_unfinished_save for m in snapshots.holders(gang)
@@ -114,7 +114,7 @@ def before_round(gang: Gang) -> Decision | Wait | None:
 
 
 def at_round_start(state: JobState) -> JobState:
-    """The round's workers are about to overwrite the snapshots, which ends any save of them."""
+    """Cancel an open save, because the round's workers are about to overwrite the snapshots."""
     return state.replace(request=state.request and state.request.replace(is_open=False))
 
 

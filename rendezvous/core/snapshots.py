@@ -56,7 +56,7 @@ def sources_by_seat(gang: Gang) -> dict[int, list[AgentRecord]]:
 def sources_for(gang: Gang, former: Seat, known: list[AgentRecord]) -> tuple[Endpoint, ...]:
     """Return where the seat's next agent is to look, given the agents `known` to have its state.
 
-    An agent that was marked dead has not said what it has. It is the last resort.
+    An agent that was marked dead has not said which snapshots it has, so it is the last resort.
     """
     if not known and (silent := gang.members.get(former.agent)):
         known = [silent]
@@ -68,11 +68,8 @@ def sources_for(gang: Gang, former: Seat, known: list[AgentRecord]) -> tuple[End
 
 def latest_state(gang: Gang) -> JobState:
     """Return the job's record of its state, with what the agents have said since."""
-    state, held = (
-        gang.job.state,
-        (m.snapshots.state for m in gang.members.values() if m.snapshots.state),
-    )
-    news = [one.progress for one in held]
+    state = gang.job.state
+    news = [m.snapshots.state.progress for m in gang.members.values() if m.snapshots.state]
     if gang.progress and gang.progress.state:
         news.append(gang.progress.state)
     return state.replace(
@@ -97,7 +94,7 @@ def reached(gang: Gang) -> int:
 
 
 def _is_in_doubt(job: Job, held: HeldSnapshot) -> bool:
-    """What edited code has made counts only once the edit has passed its trial."""
+    """A snapshot from edited code counts only once the edit has passed its trial."""
     code = job.code
     is_on_trial = bool(code.update and code.current and code.current.round == held.update)
     return is_on_trial or bool(code.undo and code.undo.version == held.update)

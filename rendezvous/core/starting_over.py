@@ -1,4 +1,4 @@
-"""Pure: tells of a trainer that a restart has sent back to step 0."""
+"""Pure: warns when a restart has sent a trainer back to step 0."""
 
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.records.job import Event

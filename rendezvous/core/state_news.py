@@ -1,12 +1,11 @@
-"""Pure: what the job records and announces of seat 0's reports on the script's `State`."""
+"""Pure: records and announces what seat 0 reports about the script's `State`."""
 
 from rendezvous.core.gang import Decision, Gang
 from rendezvous.records.agents import RoundProgress
 from rendezvous.records.job import Event, Job
 from rendezvous.records.state import StateProgress
 
-# Every agent is sent the job's record, so the time of a save is updated only if it has grown by so
-# much.
+# Every change of the job's record goes to every agent, so small changes in save time are ignored.
 _NOTABLE_GROWTH = 1.25
 _NOTABLE_SECONDS = 5.0
 
@@ -53,7 +52,7 @@ def _stall(job: Job, seen: StateProgress) -> Decision | None:
 
 
 def _save_time(job: Job, seen: StateProgress) -> Decision | None:
-    """Each agent needs that time, to stop early enough before a time limit."""
+    """Record how long a save takes, so that agents stop early enough before a time limit."""
     notable = max(_NOTABLE_SECONDS, _NOTABLE_GROWTH * job.state.save_seconds)
     if seen.save_seconds <= notable:
         return None

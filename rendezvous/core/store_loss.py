@@ -17,7 +17,7 @@ Comparison = Literal["current", "lost", "superseded", "displaced"]
 
 
 def compare(known: Job, stored: Job | None) -> Comparison:
-    """Of any two records all agents prefer the same, so they never overwrite each other in turn."""
+    """Order two records alike on all agents, so that agents never overwrite each other in turn."""
     if stored is None:
         return "lost"
     if stored.run == known.run and stored.spec.requeues != known.spec.requeues:

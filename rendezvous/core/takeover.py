@@ -1,8 +1,8 @@
-"""Pure: what agents may do when they cannot reach their embedded etcd.
+"""Pure: failover of an embedded etcd without a split brain.
 
-Its host may be dead, or only cut off, and then it goes on with the agents on its side. So the
-others start a second etcd only if that side is too small to fill the seats, and only if they are
-more than half, so that no third side does the same.
+The etcd's host may be dead, or only cut off, in which case it goes on with the agents in its
+partition. So the other agents start a second etcd only if the host's partition is too small to fill
+the seats, and only if they have a quorum, so that no third partition does the same.
 """
 
 from collections.abc import Collection
@@ -17,18 +17,18 @@ from rendezvous.records.base import Endpoint, FrozenModel
 MAX_SUCCESSORS = 5
 KEPT_ETCDS = 8
 
-# "dead": its port refuses calls. "none": it had left the job, and so is not among the agents.
+# "dead": the host's port refuses calls. "none": the host had already left the job.
 HostState = Literal["answers", "silent", "dead", "none"]
 
 
 class Call(FrozenModel):
-    """From an agent that has lost the etcd to its host or a successor, or from the arbiter."""
+    """Sent to the host or a successor by an agent without etcd, or to an agent by the arbiter."""
 
     agent: str
     follows: Takeover | None = None  # None is the etcd at the job's first address
     membership: Membership | None = None
     silence: float = 0.0  # the seconds since that etcd last answered
-    backs: Endpoint | None = None  # the one successor that may count it for a takeover
+    backs: Endpoint | None = None  # the one successor that may count the caller for a takeover
     run: str = ""
     ended: int = 0  # no worker of this round of `run`, or of an earlier round, may go on
 
@@ -37,8 +37,8 @@ class Answer(FrozenModel):
     follows: Takeover | None = None
     membership: Membership | None = None
     runs_etcd: bool = False
-    is_candidate: bool = False  # it has lost that etcd too, and can run one
-    callers: int = 0  # the agents that have lately called it
+    is_candidate: bool = False  # the answering agent has lost that etcd too, and can run one
+    callers: int = 0  # how many agents have called it lately
     has_counted_caller: bool = False  # for the takeover that it has just made
     has_workers: bool = False
     ended: int = 0  # as in `Call`
@@ -55,14 +55,14 @@ class Partition:
 
     @property
     def may_take_over_at_once(self) -> bool:
-        """Nobody is left who could be on another side."""
+        """True if no agent is left that could form another partition."""
         return (self.host, self.absent) in (("dead", 0), ("dead", 1), ("none", 0))
 
     @property
     def may_take_over(self) -> bool:
-        """After `node_lost`. Of two agents, the one that is left needs no majority."""
-        is_only_side = self.present > self.absent or self.absent == 1
-        return self.host != "answers" and is_only_side and not self.rest_may_train
+        """Applies after `node_lost`. The survivor of only two agents needs no quorum."""
+        is_only_partition = self.present > self.absent or self.absent == 1
+        return self.host != "answers" and is_only_partition and not self.rest_may_train
 
     @property
     def rest_may_train(self) -> bool:
@@ -70,7 +70,7 @@ class Partition:
 
     @property
     def must_stop_training(self) -> bool:
-        """Both sides could train. The one with the etcd goes on."""
+        """True if both partitions could train. Only the one with the etcd goes on."""
         has_two_gangs = self.present + self.absent >= 2 * self.seats
         return self.host != "answers" and has_two_gangs and self.rest_may_train
 
@@ -81,7 +81,7 @@ class Partition:
 
 
 def agents_known_to(calls: Collection[Call], node_lost: float) -> int:
-    """How many agents there were. The newest census lacks those that were cut off well before."""
+    """Count the agents, with those cut off too early to be in the newest `Membership`."""
     memberships = [(call.membership, call.silence) for call in calls if call.membership]
     newest, silence = max(memberships, key=lambda pair: pair[0].serial)
     return newest.agents + sum(
@@ -91,7 +91,7 @@ def agents_known_to(calls: Collection[Call], node_lost: float) -> int:
 
 
 def precedence(takeover: Takeover | None) -> tuple[int, int, str, int]:
-    """Of any two, all agents prefer the same. Each side of a long split may have made one."""
+    """Order takeovers alike on all agents. Each partition of a long split may have made one."""
     if takeover is None:
         return 0, 0, "", 0
     return takeover.number, takeover.followers, takeover.host.address, takeover.host.port
@@ -102,9 +102,9 @@ def is_later(one: Takeover | None, other: Takeover | None) -> bool:
 
 
 def membership_of(gang: Gang, *, is_embedded: bool) -> Membership:
-    """Successors are spread over the seats, since neighbours share a rack and its fate.
+    """Spread the successors over the seats, because neighbours share a rack and fail together.
 
-    With an external etcd they only count their callers, which any agent can do.
+    With an external etcd, successors only count their callers, which any agent can do.
     """
 
     def place(member: AgentRecord) -> tuple[int, int, str]:
@@ -129,7 +129,7 @@ def membership_of(gang: Gang, *, is_embedded: bool) -> Membership:
 
 
 def after_takeover(membership: Membership, takeover: Takeover) -> Membership:
-    """What holds until the new etcd's arbiter has counted."""
+    """The membership that holds until the new etcd's arbiter has counted the agents."""
     return Membership(
         run=membership.run,
         serial=membership.serial + 1,

@@ -13,17 +13,17 @@ ETCD_REVOKES_EVERY = 0.5  # the leases that have run out
 RENEW_EVERY = 1.5
 RENEWALS_PER_SECOND = 256
 RENEWALS_PER_REREAD = 20
-# In a restart every agent writes at once. A slow etcd is given a second for this many of them.
+# In a restart every agent writes at once. A slow etcd gets one second for this many writes.
 WRITES_PER_SECOND = 256
 LONGEST_CALL_TIMEOUT = 10.0
 PEER_CALLS_PER_SECOND = 500
 
 
 def report_every(age: float) -> float:
-    """How often to store how something stands that has gone on for `age` seconds.
+    """The seconds between progress reports on something that has gone on for `age` seconds.
 
-    What happens after the last report is unknown if its writer is killed. This keeps that part
-    small, and the writes of a long run few.
+    If the writer is killed, the time after its last report is unknown. The interval grows with age,
+    to keep that share small and the writes of a long run few.
     """
     return min(max(1.0, age / 20), 15.0)
 
@@ -42,7 +42,7 @@ class Timing:
     def beyond_node_lost(self) -> float:
         """How much longer than `node_lost` it takes on average to notice a silent agent.
 
-        Its lease allows for a whole pause between renewals, of which half has passed on average.
+        The lease allows for a whole pause between renewals, of which half has passed on average.
         """
         return self.renew_every / 2 + FENCE_MARGIN + ETCD_REVOKES_EVERY / 2
 
@@ -67,7 +67,7 @@ class Timing:
 
     @property
     def caller_counts_for(self) -> float:
-        """How long a roll call counts an agent after its last call. One call may be missed."""
+        """How long a peer poll counts an agent after its last call. One call may be missed."""
         return 2 * (self.peer_timeout + self.call_peers_every)
 
     @property
@@ -75,7 +75,7 @@ class Timing:
         """How long workers may run after their agent last knew that no other gang can start.
 
         The arbiter gives a seat away no sooner than `FENCE_MARGIN` after that. Only in a gang of
-        thousands does a roll call need longer.
+        thousands does a peer poll need longer.
         """
         return max(self.node_lost + self.renew_every, self.caller_counts_for)
 

@@ -12,7 +12,7 @@ from rendezvous.records.job import Event, Job
 TRIAL_STEPS = 5
 # For a script whose steps cannot be seen, the trial is this many seconds of training.
 TRIAL_WORK = 10.0
-# For one that shows no progress at all, it is this long from the start of its round.
+# For a script that shows no progress at all, the trial is this long from the start of its round.
 TRIAL_AGE = 60.0
 # No trial lasts for more training than this, however the script counts its steps.
 LONGEST_TRIAL = 600.0
@@ -22,9 +22,9 @@ def has_passed(job: Job, *, step: int, trainer_steps: int, worked: float, age: f
     """Whether one seat's workers have shown that the update works.
 
     Args:
-        step: The last one that they have committed, or 0.
-        trainer_steps: How many a framework's trainer has been seen to make in this round.
-        worked: The seconds for which they have trained.
+        step: The last step that the workers have committed, or 0.
+        trainer_steps: How many steps a framework's trainer has been seen to make in this round.
+        worked: The seconds for which the workers have trained.
         age: The seconds since the round began.
     """
     if (update := job.code.update) is None:
@@ -39,13 +39,10 @@ def has_passed(job: Job, *, step: int, trainer_steps: int, worked: float, age: f
 
 
 def end_trial(gang: Gang) -> Decision | None:
-    """Announce an update that has passed. Past the trial's steps there is no snapshot to go to."""
+    """Announce that an update has passed. After the trial's steps, no snapshot can undo it."""
     job, update = gang.job, gang.job.code.update
-    if (
-        update is None
-        or job.phase == "waiting"
-        or not (job.code.current and job.code.current.origins)
-    ):
+    has_run = job.phase != "waiting" and job.code.current and job.code.current.origins
+    if update is None or not has_run:
         return None
     stopped = (member for member in gang.members.values() if member.ready_for > job.round)
     steps = (member.last_round.reached for member in stopped if member.agent in gang.seats)
@@ -59,7 +56,7 @@ def end_trial(gang: Gang) -> Decision | None:
 
 
 def has_failed(code: Code, cause: Fault) -> bool:
-    """A lost node or a broken GPU says nothing about the new code."""
+    """Only a crash or a hang fails an update. A lost node or a broken GPU does not."""
     return code.update is not None and cause.kind in ("crash", "hang")
 
 
