@@ -118,7 +118,7 @@ def has_stopped_early(trainer: Any) -> bool:
         reason = getattr(callback, "stopping_reason", None)  # from Lightning 2.6 on
         if reason is not None:
             return bool(reason.value)
-        return bool(callback.stopped_epoch or callback.wait_count >= max(callback.timeout, 1))
+        return bool(callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1))
 
     return any(map(has_stopped, trainer.early_stopping_callbacks))
 
