@@ -221,7 +221,7 @@ def test_a_checkpoint_with_our_part_still_serves_a_trainer_that_is_not_prepared(
 
 
 def test_of_a_peft_model_what_is_frozen_and_changes_is_taken():
-    from elastic_agent.runtime.frameworks.hugging_face_peft import ChangingWeights
+    from elastic_agent.runtime.frameworks.hugging_face_state import ChangingWeights
 
     names = ("base", "merged", "default", "teacher")
     model = torch.nn.ModuleDict({name: torch.nn.Linear(300, 3, bias=False) for name in names})

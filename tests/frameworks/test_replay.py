@@ -11,9 +11,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from elastic_agent.runtime.frameworks.portable import to_portable
-from elastic_agent.runtime.frameworks.replay import draws
+from elastic_agent.runtime.frameworks.replay import draws, resumable
 from elastic_agent.runtime.frameworks.replay.loader import bare_state
-from elastic_agent.runtime.frameworks.replay.wrap import resumable
 from tests.support.resumes import Numbers, Stream, as_a_new_process, loader_of
 
 

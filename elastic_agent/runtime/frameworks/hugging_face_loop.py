@@ -21,11 +21,10 @@ from transformers import TrainerCallback
 
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.frameworks import hugging_face_state
-from elastic_agent.runtime.frameworks.hugging_face_peft import ChangingWeights, is_peft
+from elastic_agent.runtime.frameworks.hugging_face_state import ChangingWeights, is_peft
 from elastic_agent.runtime.frameworks.patching import Patches, do_nothing
-from elastic_agent.runtime.frameworks.replay import draws
+from elastic_agent.runtime.frameworks.replay import draws, resumable
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
-from elastic_agent.runtime.frameworks.replay.wrap import resumable
 from elastic_agent.runtime.frameworks.resumption import OTHER_BATCHES, Resumption
 from elastic_agent.runtime.run import is_this_run, run_id
 from elastic_agent.runtime.state import generators

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 from elastic_agent.runtime.frameworks.patching import Patches, replaced
-from elastic_agent.runtime.frameworks.replay import draws
+from elastic_agent.runtime.frameworks.replay import draws, resumable
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
-from elastic_agent.runtime.frameworks.replay.wrap import resumable
 from elastic_agent.runtime.state import generators
 from elastic_agent.runtime.state.stateful import is_stateful
 

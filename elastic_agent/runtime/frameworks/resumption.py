@@ -17,13 +17,14 @@ import torch
 from elastic_agent.runtime.checkpoints.differences import refuse_to_reset
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
-from elastic_agent.runtime.frameworks.asked import Asked, objection
 from elastic_agent.runtime.frameworks.framework_checkpoints import (
+    Asked,
     Checkpoints,
     agree_on_newest,
     is_remote,
     is_same,
     newest,
+    objection,
 )
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.probe import worker_handle
