@@ -19,14 +19,16 @@ def follow(gang: Gang) -> Decision | None:
 
     An adopted exclusion counts as a drain, because nothing has failed here: workers may save.
     """
+    restored = gang.job.data_loss.restored
     for node, exclusion in gang.excluded.items():
-        if exclusion.is_shared and exclusion.ordered_by and node not in gang.shared:
+        is_adopted = exclusion.is_shared and exclusion.ordered_by
+        # After etcd has lost data, a missing record does not mean that the node was revived.
+        if is_adopted and exclusion.adopted_in == restored and node not in gang.shared:
             return readmit(gang, node, f"as the exclusion from {exclusion.ordered_by} was lifted")
     nodes = {member.node for member in gang.members.values()} - gang.excluded.keys()
+    drain = Exclusion(node="", reason="", order="drain", is_shared=True, adopted_in=restored)
     new = [
-        Exclusion(
-            node=node, reason=one.reason, order="drain", ordered_by=f"job {one.job}", is_shared=True
-        )
+        drain.replace(node=node, reason=one.reason, ordered_by=f"job {one.job}")
         for node, one in gang.shared.items()
         if node in nodes
     ]

@@ -90,6 +90,17 @@ async def test_a_node_that_proves_innocent_is_revived_in_the_job_that_adopted_it
     assert [e.type for e in other.events if e.node == "b"] == ["excluded", "revived"]
 
 
+@story("abc", **SHARING)
+async def test_an_adopted_exclusion_is_kept_when_etcd_loses_the_shared_list(world):
+    other = await second_job(world, "bxy")
+    fail(world, "b", outputs.ECC)
+    await asyncio.sleep(10)
+    other.has_lost_data = True
+    await world.lose_data(None)
+    await asyncio.sleep(60)
+    assert (shared(world), world.excluded, other.excluded) == (set(), {"b"}, {"b"})
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_jobs_come_to_agree_on_the_broken_nodes_though_writes_are_lost_and_repeated(seed):
     async def main():
