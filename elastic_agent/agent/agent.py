@@ -9,7 +9,6 @@ import asyncio
 import logging
 import math
 import signal
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -19,7 +18,7 @@ from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.agent.snapshot_duties import SnapshotDuties
 from elastic_agent.code.versions import CodeVersions
 from elastic_agent.monitor.progress import ProgressMonitor
-from elastic_agent.platforms.allocation import Allocation
+from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.workers import Assignment, Launcher, WorkerExit, Workers
@@ -98,8 +97,7 @@ class Agent:
         network: Network | None,
         idles_when_excluded: bool,
         silence_limit: float,
-        is_suspended: Callable[[], Awaitable[bool]] | None = None,
-        allocation: Allocation | None = None,
+        platform: Platform,
     ) -> None:
         """The workers are killed if this agent is frozen for `silence_limit` seconds."""
         self._member, self._policy = member, policy
@@ -115,12 +113,7 @@ class Agent:
         self._has_trained = False
         self.workers: Workers | None = None
         self.departure = Departure(
-            member,
-            snapshot_duties,
-            policy.timeouts.stop_grace,
-            allocation=allocation,
-            is_suspended=is_suspended,
-            confirm_idle=self._confirm_idle,
+            member, snapshot_duties, platform, policy.timeouts.stop_grace, self._confirm_idle
         )
 
     def stop(self, number: int) -> None:

@@ -12,14 +12,12 @@ from elastic_agent.code import CodeAccess
 from elastic_agent.code.versions import CodeVersions
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.monitor.readings import Probes
-from elastic_agent.platforms.allocation import Allocation
-from elastic_agent.platforms.scheduler import Scheduler
-from elastic_agent.policy.fields import ProviderName
+from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.policy.rules import ConfiguredPolicy
 from elastic_agent.workers import Launcher, Snapshots
 from rendezvous.arbiter.arbiter import ArbiterTask
-from rendezvous.arbiter.dispatch import Notify, Provider, deliver_events, serve_requests
+from rendezvous.arbiter.dispatch import Notify, deliver_events, serve_requests
 from rendezvous.arbiter.oom_queries import run_oom_queries
 from rendezvous.member.round_store import RoundStore
 from rendezvous.participant import Connections, Participant
@@ -42,22 +40,21 @@ def assemble(
     arguments: Mapping[str, str] | None = None,
     snapshots: Snapshots | None = None,
     network: Network | None = None,
-    provider: Provider | None = None,
-    provider_name: ProviderName = "spares",
-    scheduler: Scheduler | None = None,
-    allocation: Allocation | None = None,
+    platform: Platform | None = None,
     notify: Notify | None = None,
     optional_tasks: Mapping[str, OptionalTask] | None = None,
     idles_when_excluded: bool = False,
 ) -> Lifecycle:
     """Return an agent that is ready to `run`, once. Nothing is started here."""
+    platform = platform or Platform({})
+    provider = platform.provider_name(policy)
     arbiter_tasks: list[ArbiterTask] = []
-    if provider:
-        arbiter_tasks.append(partial(serve_requests, provider))
-    if scheduler:
-        arbiter_tasks.append(partial(run_oom_queries, scheduler.out_of_memory))
-    if allocation:
-        arbiter_tasks.append(allocation.watch_nodes)
+    if provider != "spares":
+        arbiter_tasks.append(partial(serve_requests, platform.avoid, platform.fulfil))
+    if platform.tracks_agents:
+        arbiter_tasks.append(partial(run_oom_queries, platform.out_of_memory))
+    if platform.allocated:
+        arbiter_tasks.append(platform.watch_nodes)
     if notify:
         arbiter_tasks.append(partial(deliver_events, notify))
     participant = Participant(
@@ -68,10 +65,10 @@ def assemble(
         arguments=arguments,
         policy=ConfiguredPolicy(
             policy,
-            provider_name,
-            queries_oom=scheduler is not None,
-            allocated=allocation.agents if allocation else 0,
-            requeues=bool(allocation and allocation.is_managed),
+            provider,
+            queries_oom=platform.tracks_agents,
+            allocated=platform.allocated,
+            requeues=platform.is_managed,
         ),
         arbiter_tasks=arbiter_tasks,
         even_if_excluded=idles_when_excluded,
@@ -91,19 +88,19 @@ def assemble(
         idles_when_excluded=idles_when_excluded,
         # Nobody can go on without a job's only node, so it may be suspended for any time.
         silence_limit=policy.timeouts.node_lost if request.settings.endpoints else math.inf,
-        is_suspended=scheduler.is_suspended if scheduler else None,
-        allocation=allocation,
+        platform=platform,
     )
     optional_tasks = dict(optional_tasks or {})
     optional_tasks["keeping the job's code"] = lambda _: versions.run()
     optional_tasks["saving between rounds"] = lambda _: duties.serve_requests()
-    if allocation:
-        optional_tasks["watching the allocation"] = partial(allocation.watch, agent.departure.begin)
+    if platform.allocated:
+        watch = partial(platform.watch_allocation, agent.departure.begin)
+        optional_tasks["watching the allocation"] = watch
     return Lifecycle(
         participant,
         agent,
         optional_tasks,
         notifies=notify is not None,
-        has_provider=provider is not None,
-        scheduler=scheduler,
+        has_provider=provider != "spares",
+        platform=platform,
     )

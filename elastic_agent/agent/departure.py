@@ -7,7 +7,7 @@ import signal as signals
 from collections.abc import Awaitable, Callable
 
 from elastic_agent.agent.snapshot_duties import SnapshotDuties
-from elastic_agent.platforms.allocation import Allocation
+from elastic_agent.platforms.plain import Platform
 from rendezvous.member.member import Member
 from rendezvous.records.faults import AllocationEnd
 from rendezvous.util.aio import now, race, timeout, within
@@ -24,16 +24,13 @@ class Departure:
         self,
         member: Member,
         duties: SnapshotDuties,
+        platform: Platform,
         stop_grace: float,
-        *,
-        allocation: Allocation | None,
-        is_suspended: Callable[[], Awaitable[bool]] | None,
         confirm_idle: Callable[[], Awaitable[None]],
     ) -> None:
         """`confirm_idle` tells the arbiter that this agent has no workers left."""
         self._member, self._duties, self._stop_grace = member, duties, stop_grace
-        self._allocation, self._is_suspended = allocation, is_suspended
-        self._confirm_idle = confirm_idle
+        self._platform, self._confirm_idle = platform, confirm_idle
         self.signal: int | None = None  # for the workers, once this agent has been told to leave
         self.was_signalled = False  # True only after a real signal, and not after `begin`.
         self.is_hurried = False  # A second Ctrl-C has come.
@@ -54,12 +51,8 @@ class Departure:
     @property
     def deadline(self) -> float:
         """The seconds that a scheduler allows for a stop. No progress of a save extends them."""
-        limits = [math.inf]
-        if self._allocation and self.was_signalled:
-            limits.append(self._allocation.longest_grace)
-        if (end := self._end) and end.grace is not None:
-            limits.append(end.grace)
-        return min(limits)
+        limit = self._platform.longest_grace if self.was_signalled else math.inf
+        return min(limit, end.grace) if (end := self._end) and end.grace is not None else limit
 
     @property
     def grace(self) -> float:
@@ -73,10 +66,9 @@ class Departure:
         if not (member.report and member.report.leaving):
             with warning_on_failure("asking the scheduler about the signal"):
                 async with timeout(LEAVING_WAIT):
-                    if self._is_suspended:
-                        suspended = await self._is_suspended()
-                    if self._allocation and self.was_signalled and not self.allocation_end:
-                        self.allocation_end = await self._allocation.end()
+                    suspended = await self._platform.is_suspended()
+                    if self.was_signalled and not self.allocation_end:
+                        self.allocation_end = await self._platform.allocation_end()
         member.update_report(
             round_,
             leaving=self.signal,

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from elastic_agent.agent.agent import Agent, Misfit, Outcome, Recreate, Signalled
-from elastic_agent.platforms.allocation import ExitContext
-from elastic_agent.platforms.scheduler import Scheduler
+from elastic_agent.platforms.plain import ExitContext, Platform
 from rendezvous.core import replacements
 from rendezvous.member.member import Member
 from rendezvous.participant import Participant
@@ -53,13 +52,12 @@ class Lifecycle:
         *,
         notifies: bool,
         has_provider: bool,
-        scheduler: Scheduler | None = None,
+        platform: Platform,
     ) -> None:
         """The keys of `optional_tasks` name them in the warning that one has failed."""
         self.agent, self.member = agent, participant.member
         self._participant, self._optional_tasks = participant, optional_tasks
-        self._notifies, self._has_provider = notifies, has_provider
-        self._scheduler = scheduler
+        self._notifies, self._has_provider, self._platform = notifies, has_provider, platform
 
     async def run(self) -> AgentResult:
         try:
@@ -85,11 +83,11 @@ class Lifecycle:
     async def _remove_stuck_agents(self) -> None:
         """With no etcd there is no arbiter to do it, and the first node's agent may be stuck."""
         failover = self._participant.failover
-        while self._scheduler and failover:
+        while self._platform.tracks_agents and failover:
             await asyncio.sleep(self.member.timing.node_lost / 2)
             if failover.is_stranded:
                 with warning_on_failure("removing the agents of dead nodes"):
-                    await self._scheduler.remove_stuck_agents()
+                    await self._platform.remove_stuck_agents()
         await forever()
 
     async def _take_part(self) -> AgentResult:
@@ -121,9 +119,9 @@ class Lifecycle:
             if member.is_arbiter:
                 await within(LEAVER_EVENTS_WAIT, self._events_delivered())
             return AgentResult(outcome, member.job)
-        if self._scheduler and member.is_arbiter:
+        if self._platform.tracks_agents and member.is_arbiter:
             with warning_on_failure("cleaning up after the job"):
-                await within(CLEAN_UP_WAIT, self._scheduler.clean_up())
+                await within(CLEAN_UP_WAIT, self._platform.clean_up())
         # Every agent stays, so that there is always one left to take over as arbiter.
         signalled = member.changed.until(lambda: self.agent.departure.was_signalled)
         await race(within(LAST_EVENTS_WAIT, self._events_delivered()), signalled)

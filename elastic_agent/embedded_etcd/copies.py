@@ -6,7 +6,7 @@ import logging
 from functools import partial
 
 from elastic_agent.embedded_etcd.supervisor import Fill
-from elastic_agent.platforms.scheduler import Scheduler
+from elastic_agent.platforms.plain import Platform
 from rendezvous.embedded.job_copy import JobCopy
 from rendezvous.embedded.locator import EtcdLocator
 from rendezvous.errors import ProviderError
@@ -24,7 +24,7 @@ SAVE_EVERY = 120.0
 
 
 class Copies:
-    def __init__(self, scheduler: Scheduler, settings: Settings, handle: str) -> None:
+    def __init__(self, scheduler: Platform, settings: Settings, handle: str) -> None:
         self._scheduler, self._settings, self._keys = scheduler, settings, settings.keys
         self._handle = handle
         self._saving = asyncio.Lock()

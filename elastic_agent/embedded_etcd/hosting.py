@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD
 from elastic_agent.embedded_etcd.copies import Copies
 from elastic_agent.embedded_etcd.local_host import LocalEtcdHost
-from elastic_agent.platforms.scheduler import Scheduler
+from elastic_agent.platforms.plain import Platform
 from rendezvous.agent_port import AgentPort
 from rendezvous.core.timing import Timing
 from rendezvous.embedded.locator import EtcdLocator
@@ -30,7 +30,7 @@ async def hosting(
     request: JoinRequest,
     agent_port: AgentPort | None,
     node_lost: float,
-    scheduler: Scheduler | None,
+    scheduler: Platform | None,
 ) -> AsyncIterator[EtcdLocator | None]:
     """Yield None if the job's etcd is not an embedded one."""
     settings = request.settings

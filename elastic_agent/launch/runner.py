@@ -33,7 +33,6 @@ from elastic_agent.health.node_check import LocalNodeChecker
 from elastic_agent.launch.task import arguments_of, task_of
 from elastic_agent.launch.worker_group import GroupUpdater, failures_of
 from elastic_agent.monitor.probes import SocketProbes
-from elastic_agent.platforms.allocation import Allocation
 from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, check_commands, summary
 from elastic_agent.process import open_files
@@ -87,7 +86,7 @@ def run_agent(config: AgentConfig) -> RunResult:
     for text in platform.launch_advice(request, config.group.spec.local_world_size):
         log.warning("%s", text)
     _check_policy(config)
-    allocation = platform.allocation(request, policy)
+    platform.prepare(request, policy)
     warmer = Warmer(config.group.spec) if config.policy.warm_start else None
     processes = ProcessLauncher(
         config.group.spec,
@@ -109,9 +108,9 @@ def run_agent(config: AgentConfig) -> RunResult:
         at_last = stack.enter_context(contextlib.ExitStack())
         stack.callback(processes.close)
         launcher = GroupUpdater(Survivors(processes, snapshot_server, is_own_error), config.group)
-        ended = asyncio.run(_Runner(config, launcher, snapshot_server, warmer, allocation).run())
-        if allocation and ended.exit_context:
-            at_last.callback(allocation.finish, ended.exit_context)
+        ended = asyncio.run(_Runner(config, launcher, snapshot_server, warmer).run())
+        if ended.exit_context:
+            at_last.callback(platform.finish, ended.exit_context)
         result = _conclude(config, ended, processes.tracebacks)
         if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
             result.return_values = processes.return_values
@@ -130,14 +129,11 @@ class _Runner:
         launcher: Launcher,
         snapshot_server: SnapshotServerProcess,
         warmer: Warmer | None,
-        allocation: Allocation | None,
     ) -> None:
         """A mistake in the configuration is raised here, before anything is started."""
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
-        self._snapshot_server, self._allocation = snapshot_server, allocation
-        self._provider = config.platform.provider(policy, request)
-        self._scheduler = config.platform.scheduler(request.settings)
+        self._snapshot_server = snapshot_server
         self._signals = stop_signals(
             os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
         )
@@ -163,13 +159,15 @@ class _Runner:
 
     async def run(self) -> AgentResult:
         request, node_lost = self._config.request, self._config.policy.timeouts.node_lost
-        settings = request.settings
+        settings, platform = request.settings, self._config.platform
         # Without an etcd the job has no other agent.
         opening = AgentPort.open(settings.ports) if settings.endpoints else contextlib.nullcontext()
         with open_files.raised():
             async with (
                 opening as port,
-                hosting(request, port, node_lost, self._scheduler) as locator,
+                hosting(
+                    request, port, node_lost, platform if platform.tracks_agents else None
+                ) as locator,
             ):
                 self._snapshot_server.agent_port = port
                 work: list[Awaitable[Any]] = [
@@ -221,7 +219,7 @@ class _Runner:
             if self._warmer:
                 optional_tasks["warm start"] = partial(self._warmer.run, probes, code.source_of)
             # With a store in memory, nobody could revive the node. A requeue could replace it.
-            may_idle = settings.endpoints or (self._allocation and self._allocation.is_managed)
+            may_idle = settings.endpoints or platform.is_managed
             lifecycle = assemble(
                 request,
                 connections,
@@ -238,10 +236,7 @@ class _Runner:
                 arguments=arguments_of(self._config.group.spec, settings.job_id),
                 snapshots=self._snapshot_server,
                 network=network,
-                provider=self._provider,
-                provider_name=platform.provider_name(policy),
-                scheduler=self._scheduler,
-                allocation=self._allocation,
+                platform=platform,
                 notify=partial(notify, policy.notify, settings.job_id) if policy.notify else None,
                 optional_tasks=optional_tasks,
                 idles_when_excluded=platform.idles_when_excluded and bool(may_idle),

@@ -1,5 +1,5 @@
-"""Where an agent runs: on a plain machine, under Slurm, or in a Kubernetes pod.
+"""Everything that depends on where an agent runs: a plain machine, Slurm or Kubernetes.
 
-`plain.Platform` lists all that depends on that, and `detection` picks the subclass. No other part
-of the agent asks which scheduler there is.
+`plain.Platform` is the one interface to a scheduler, and `detection` picks its subclass. No other
+part of the agent asks which scheduler there is.
 """

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from elastic_agent.platforms.kubernetes.platform import Kubernetes, KubernetesJob
 from elastic_agent.platforms.kubernetes.pod import is_in_a_pod, looks_like_a_replica, this_pod
 from elastic_agent.platforms.plain import Platform
-from elastic_agent.platforms.slurm.platform import Slurm
+from elastic_agent.platforms.slurm.platform import Slurm, SlurmTask
+from elastic_agent.platforms.slurm.step import JobStep
 
 
 def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:
@@ -24,4 +25,6 @@ def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:
 
 def detect_locally(environ: Mapping[str, str]) -> Platform:
     """Go by the variables alone, and ask no server. A pod counts as a plain machine."""
-    return Slurm(environ) if environ.get("SLURM_JOB_ID") else Platform(environ)
+    if not environ.get("SLURM_JOB_ID"):
+        return Platform(environ)
+    return SlurmTask(environ, step) if (step := JobStep.read(environ)) else Slurm(environ)

@@ -7,7 +7,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Protocol
 
 import tenacity
 
@@ -24,8 +23,9 @@ log = logging.getLogger(__name__)
 
 REFRESH_EVERY = 30.0
 
-
 Notify = Callable[[Job, Event], Awaitable[None]]
+Avoid = Callable[[Sequence[str]], Awaitable[None]]
+Fulfil = Callable[[Job, Request], Awaitable[None]]
 
 
 async def deliver_events(notify: Notify, leadership: Leadership) -> None:
@@ -48,20 +48,9 @@ async def deliver_events(notify: Notify, leadership: Leadership) -> None:
         await retry_until_answered(leadership.write)([cursor], {})
 
 
-class Provider(Protocol):
-    """Gets new nodes. Its methods end in bounded time, and may raise `ProviderError`."""
+async def serve_requests(avoid: Avoid, fulfil: Fulfil, leadership: Leadership) -> None:
+    """Tell the provider which nodes to avoid, and pass it each request, retrying on failure."""
 
-    async def avoid(self, nodes: Sequence[str]) -> None:
-        """Keep new agents off exactly these nodes.
-
-        This is called regularly, even with no change.
-        """
-
-    async def fulfil(self, job: Job, request: Request) -> None:
-        """Serve a request. After a change of arbiter, the same one may come again."""
-
-
-async def serve_requests(provider: Provider, leadership: Leadership) -> None:
     def pending_work() -> tuple[list[str], list[str]] | None:
         if (job := leadership.job) is None or job.verdict:
             return None
@@ -90,9 +79,9 @@ async def serve_requests(provider: Provider, leadership: Leadership) -> None:
         await leadership.roster.changed.until(pending_work)
         nodes_to_avoid, names = pending_work() or ([], [])
         try:
-            await provider.avoid(nodes_to_avoid)
+            await avoid(nodes_to_avoid)
             outcomes = await asyncio.gather(
-                *(_fulfil(provider, leadership, name) for name in names[:16]),
+                *(_serve_request(fulfil, leadership, name) for name in names[:16]),
                 return_exceptions=True,
             )
             for error in filter(None, outcomes):
@@ -112,12 +101,12 @@ async def serve_requests(provider: Provider, leadership: Leadership) -> None:
         await within(REFRESH_EVERY, leadership.roster.changed.until(has_work))
 
 
-async def _fulfil(provider: Provider, leadership: Leadership, name: str) -> None:
+async def _serve_request(fulfil: Fulfil, leadership: Leadership, name: str) -> None:
     roster, key = leadership.roster, leadership.keys.request(name)
     job, request = leadership.job, roster.all(Request).get(name)
     if not (job and request):
         return
-    await provider.fulfil(job, request)
+    await fulfil(job, request)
     # The arbiter may change the request while it is being served. Mark its latest version as done,
     # so that the change is kept and the request is not served twice.
     while (latest := roster.all(Request).get(name)) and latest.round == request.round:

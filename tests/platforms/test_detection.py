@@ -1,16 +1,20 @@
 """What each platform answers. A pod here has no credentials, so it cannot look itself up."""
 
+import asyncio
+import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from elastic_agent.cli import doctor
 from elastic_agent.cli.main import main as resilient
 from elastic_agent.platforms.detection import detect
-from elastic_agent.platforms.kubernetes.provider import KubernetesProvider
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
+from rendezvous.records.nodes import Request
 from rendezvous.settings import JoinRequest, Settings
+from tests.platforms.test_slurm import TASK
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "2", "SLURMD_NODENAME": "gpu-3"}
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "POD_NAME": "web-0", "POD_NAMESPACE": "team"}
@@ -29,6 +33,7 @@ def no_credentials(monkeypatch):
     [
         ({}, True, "Platform"),
         (SLURM, True, "Slurm"),
+        (TASK, True, "SlurmTask"),
         (POD, True, "Kubernetes"),
         (POD, False, "Platform"),
         (POD | SLURM, True, "Slurm"),
@@ -69,10 +74,24 @@ def test_doctor_only_warns_of_an_indexed_pod_that_cannot_look_itself_up(monkeypa
 def test_only_a_replica_has_the_provider_kubernetes():
     request = JoinRequest(Settings("job"), size=2, node="a")
     asking = RestartPolicy(placement={"provider": "kubernetes"})
-    assert isinstance(detect(REPLICA).provider(RestartPolicy(), request), KubernetesProvider)
-    assert detect(POD).provider(RestartPolicy(), request) is None
+    assert detect(REPLICA).provider_name(RestartPolicy()) == "kubernetes"
+    assert detect(POD).provider_name(RestartPolicy()) == "spares"
+    detect(REPLICA).prepare(request, asking)
     with pytest.raises(UsageError, match="not a pod of a PyTorchJob"):
-        detect(POD).provider(asking, request)
+        detect(POD).prepare(request, asking)
+
+
+@pytest.mark.parametrize("environ", [{}, TASK, REPLICA], ids=["plain", "slurm", "kubernetes"])
+def test_every_platform_has_the_provider_command(environ, tmp_path):
+    platform, given = detect(environ), tmp_path / "given"
+    policy = RestartPolicy(placement={"command": ["tee", str(given)]})
+    platform.prepare(JoinRequest(Settings("job"), size=2, node="a"), policy)
+    job = SimpleNamespace(run="r", spec=SimpleNamespace(submission=None, size=2))
+    request = Request(action="replace_node", round=1, node="b", reason="it was lost")
+    asyncio.run(platform.avoid(["b", "c"]))
+    asyncio.run(platform.fulfil(job, request))
+    fields = json.loads(given.read_text())
+    assert (fields["node"], fields["avoid"]) == ("b", ["b", "c"])
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ def test_the_id_lasts_through_a_requeue_and_differs_between_steps():
 def test_a_gang_of_several_slurm_jobs_does_not_end_with_one_of_them():
     def allocation(submission):
         request = JoinRequest(Settings("job", submission=submission), size=2, node="n2")
-        return configured(TASK).allocation(request, RestartPolicy())
+        platform = configured(TASK)
+        platform.prepare(request, RestartPolicy())
+        return platform.allocated
 
     assert allocation("slurm-7.0.0")
     assert not allocation("slurm-6.0.0")
@@ -74,7 +76,7 @@ def test_a_gang_of_several_slurm_jobs_does_not_end_with_one_of_them():
     [
         (lambda: configured({}, auto=True).auto_size(), "Start it with srun"),
         (lambda: configured({"SLURM_JOB_ID": "7"}, auto=True).auto_size(), "Start it with srun"),
-        (lambda: detect({}).provider(RestartPolicy(**HELPERS), None), "Start it with srun"),
+        (lambda: detect({}).prepare(None, RestartPolicy(**HELPERS)), "Start it with srun"),
         (
             lambda: configured(TASK | {"SLURM_STEP_NUM_TASKS": "16"}, auto=True),
             "--ntasks-per-node=1",
@@ -87,8 +89,8 @@ def test_a_gang_of_several_slurm_jobs_does_not_end_with_one_of_them():
             "Use restart",
         ),
         (
-            lambda: detect(TASK).provider(
-                RestartPolicy(**HELPERS), JoinRequest(Settings("job"), size=1, node="n2")
+            lambda: detect(TASK).prepare(
+                JoinRequest(Settings("job"), size=1, node="n2"), RestartPolicy(**HELPERS)
             ),
             "Leave out --standalone",
         ),

@@ -9,14 +9,16 @@ from elastic_agent.policy.model import RestartPolicy
 from rendezvous.errors import ProviderError
 from rendezvous.util.aio import forever
 from tests.simulation import clock
-from tests.simulation.world import World
+from tests.simulation.world import SimulatedPlatform, World
 
 
-class Scheduler:
+class Scheduler(SimulatedPlatform):
+    tracks_agents = True
     suspended = False
     trouble = None
 
-    def __init__(self):
+    def __init__(self, world):
+        super().__init__(world)
         self.killed = set()
 
     async def is_suspended(self):
@@ -39,7 +41,7 @@ def simulate(test, seed=0):
     async def main():
         policy = RestartPolicy(timeouts={"node_lost": 4}, placement={"reuse_after": 600})
         world = World(random.Random(seed), 3, policy, has_provider=True)
-        world.scheduler = Scheduler()
+        world.platform = Scheduler(world)
         for node in "abc":
             world.start(node)
         await asyncio.sleep(6)
@@ -61,14 +63,14 @@ async def come_back(world, nodes):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_suspension_blames_no_node_even_if_an_agent_is_killed_before_it_can_say_so(seed):
     async def test(world):
-        world.scheduler.suspended = True
+        world.platform.suspended = True
         first, second, last = world.random.sample(world.living, 3)
         for process in (first, second):
             process.agent.stop(15)
             await asyncio.sleep(world.random.uniform(0, 0.5))
         last.kill(silently=False) if seed % 2 else last.agent.stop(15)
         await asyncio.sleep(world.random.choice([5, 60]))
-        world.scheduler.suspended = False
+        world.platform.suspended = False
         await come_back(world, "abc")
         job = world.job
         assert (job.round, job.counters.budget_used, job.suspects, world.requests) == (2, 0, (), [])
@@ -82,7 +84,7 @@ def test_agents_that_run_out_of_memory_cost_one_counted_crash_and_no_node(nodes)
     async def test(world):
         for process in world.living:
             if process.node in nodes:
-                world.scheduler.killed.add(process.id)
+                world.platform.killed.add(process.id)
                 process.kill(silently=False)
         await come_back(world, nodes)
         job = world.job
@@ -96,7 +98,7 @@ def test_agents_that_run_out_of_memory_cost_one_counted_crash_and_no_node(nodes)
 @pytest.mark.parametrize("trouble", ["fails", "hangs"])
 def test_a_scheduler_that_does_not_answer_holds_no_restart_up_for_long(trouble):
     async def test(world):
-        world.scheduler.trouble = trouble
+        world.platform.trouble = trouble
         world.start("d")
         world.start("e")
         world.living[0].kill(silently=False)

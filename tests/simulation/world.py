@@ -11,6 +11,7 @@ from elastic_agent.client.history import history
 from elastic_agent.client.views import View
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
 from elastic_agent.monitor.readings import Reading, Transport
+from elastic_agent.platforms.plain import Platform
 from elastic_agent.workers import WorkerExit
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core.store_loss import is_behind
@@ -27,6 +28,23 @@ from tests.simulation.network import Etcd, Link
 
 SETTINGS = Settings("job", endpoints=(("simulated", 0),), connect_timeout=1e9)
 KEYS = SETTINGS.keys
+
+
+class SimulatedPlatform(Platform):
+    """Its provider, if the world has one, only notes what it is asked for."""
+
+    def __init__(self, world):
+        super().__init__({})
+        self.world = world
+
+    def provider_name(self, policy):
+        return "command" if self.world.has_provider else "spares"
+
+    async def avoid(self, nodes):
+        await self.world.avoid(nodes)
+
+    async def fulfil(self, job, request):
+        self.world.requests.append(request)
 
 
 class Worker:
@@ -121,9 +139,7 @@ class Process:
             probes=self,
             snapshots=self.memory,
             network=self,
-            provider=world if world.has_provider else None,
-            provider_name="command" if world.has_provider else "spares",
-            scheduler=world.scheduler,
+            platform=world.platform,
             notify=world.notify,
             optional_tasks=world.optional_tasks,
             idles_when_excluded=world.idles_when_excluded,
@@ -252,7 +268,7 @@ class World:
         self.random, self.size, self.policy = random, size, policy
         self.trouble, self.has_provider = trouble, has_provider
         self.idles_when_excluded, self.optional_tasks = idles_when_excluded, {}
-        self.scheduler = self.training = None
+        self.platform, self.training = SimulatedPlatform(self), None
         self.requeues = 0
         self.etcd = neighbour.etcd if neighbour else Etcd()
         self.etcd.observers.append(self._check_record)
@@ -300,9 +316,6 @@ class World:
 
     async def avoid(self, nodes):
         self.nodes_to_avoid = nodes
-
-    async def fulfil(self, job, request):
-        self.requests.append(request)
 
     async def order(self, decide):
         """Do as `JobClient` does."""

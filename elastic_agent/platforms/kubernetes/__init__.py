@@ -1,1 +1,1 @@
-"""Kubernetes: `platform` is the way in, and `provider` moves a job's pods off bad nodes."""
+"""An agent in a Kubernetes pod. Start with `platform`, which uses the other modules."""

@@ -3,19 +3,31 @@
 import asyncio
 import contextlib
 import logging
+import re
 import secrets
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 
-from elastic_agent.platforms.kubernetes import advice, job_key, names
-from elastic_agent.platforms.kubernetes.pod import Pod, is_indexed, looks_like_a_replica
-from elastic_agent.platforms.kubernetes.provider import KubernetesProvider
-from elastic_agent.platforms.kubernetes.scheduler import KubernetesScheduler
+import tenacity
+
+from elastic_agent.platforms.kubernetes import advice, affinity, endings, job_key, names
+from elastic_agent.platforms.kubernetes.api import ApiError, Json, unless_changed
+from elastic_agent.platforms.kubernetes.fences import Fences
+from elastic_agent.platforms.kubernetes.pod import (
+    Pod,
+    is_indexed,
+    looks_like_a_replica,
+    parse_handle,
+)
+from elastic_agent.platforms.kubernetes.stuck_pods import StuckPods
 from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB
 from elastic_agent.platforms.plain import EXIT_EXCLUDED, EXIT_RECREATE, Platform
-from elastic_agent.platforms.scheduler import Scheduler
+from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.arbiter.dispatch import Provider
+from elastic_agent.process.threads import in_thread
+from rendezvous.embedded.job_copy import JobCopy
 from rendezvous.errors import (
     ProviderError,
     RecordError,
@@ -24,14 +36,22 @@ from rendezvous.errors import (
     UsageError,
 )
 from rendezvous.job_key import JobKey
+from rendezvous.records.agents import Seat
 from rendezvous.records.job import Job
+from rendezvous.records.nodes import Request
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.store import ForeignServerError, RefusedError, StoreError
+from rendezvous.util.aio import now
+from rendezvous.util.text import abridged
 
 log = logging.getLogger(__name__)
 
 # A pod that exits is re-created at once, so one that cannot work would come back in a tight loop.
 LEAST_LIFETIME = 10.0
+COPY = "torchrun-resilient/record"  # the annotation on the job that holds its `JobCopy`
+POLL_EVERY = 0.25
+
+_NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 
 
 class Kubernetes(Platform):
@@ -95,19 +115,73 @@ class KubernetesJob(Kubernetes):
         assert pod.job
         self.job_id, self.submission = f"{pod.api.namespace}/{pod.job.name}", pod.job.uid
         self.may_start_spares = pod.job.kind is PYTORCH_JOB or looks_like_a_replica(environ)
+        self._api, self._job, self._stuck_pods = pod.api, pod.job, StuckPods(pod)
 
-    def provider(self, policy: RestartPolicy, request: JoinRequest) -> Provider | None:
-        if self.provider_name(policy) == "kubernetes":
-            return KubernetesProvider(self.pod, request.settings.job_id)
-        return super().provider(policy, request)
-
-    def scheduler(self, settings: Settings) -> Scheduler | None:
-        is_of_use = self.pod.manifest and settings.endpoints
-        return KubernetesScheduler(self.pod, settings.job_id) if is_of_use else None
+    def prepare(self, request: JoinRequest, policy: RestartPolicy) -> None:
+        super().prepare(request, policy)
+        self.tracks_agents = bool(self.pod.manifest and request.settings.endpoints)
+        self._moves_pods = self.provider_name(policy) == "kubernetes"
+        self._fences = Fences(self.pod, request.settings.job_id)
 
     def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
         moves_pods = self.provider_name(policy) == "kubernetes"
         return advice.for_job(self.pod, size, policy.timeouts.stop_grace, moves_pods=moves_pods)
+
+    async def avoid(self, nodes: Sequence[str]) -> None:
+        await super().avoid(nodes)
+        if self._moves_pods:
+            await in_thread(partial(self._keep_pods_off, set(filter(_NODE_NAME.fullmatch, nodes))))
+
+    async def fulfil(self, job: Job, request: Request) -> None:
+        """Delete the agent's pod by force, because a pod on a dead node never stops terminating.
+
+        Forcing is safe: the pod's workers are gone, or can no longer join a round.
+        """
+        if not self._moves_pods:
+            await super().fulfil(job, request)
+            return
+        name, uid, _ = parse_handle(request.handle)
+        if request.evict and uid:
+            await in_thread(partial(self._evict, name, uid))
+            log.info("pod %s has been deleted, to be re-created.", name)
+
+    async def is_suspended(self) -> bool:
+        if not self.tracks_agents:
+            return False
+        spec = (await in_thread(partial(self._api.job, self._job)))["spec"]
+        return bool(spec.get("suspend") or spec.get("runPolicy", {}).get("suspend"))
+
+    async def out_of_memory(self, seats: Sequence[Seat], timeout: float) -> dict[str, str]:
+        deadline = now() + timeout
+        while True:
+            found = await in_thread(partial(self._endings, seats, reads_events=True))
+            if len(found) == len(seats) or now() >= deadline:
+                return {agent: evidence for agent, evidence in found.items() if evidence}
+            await asyncio.sleep(POLL_EVERY)
+
+    async def ended(self, seats: Sequence[Seat]) -> list[Seat]:
+        found = await in_thread(partial(self._endings, seats, reads_events=False))
+        return [seat for seat in seats if seat.agent in found]
+
+    async def remove_stuck_agents(self) -> None:
+        await in_thread(partial(self._stuck_pods.delete, None))
+
+    async def load_copy(self) -> JobCopy | None:
+        metadata = (await in_thread(partial(self._api.job, self._job)))["metadata"]
+        text = metadata.get("annotations", {}).get(COPY)
+        try:
+            return JobCopy.decode(COPY, text.encode()) if text else None
+        except RecordError:
+            raise ApiError(f"the annotation {COPY} of {self._job} cannot be read") from None
+
+    async def save_copy(self, copy: JobCopy) -> None:
+        # With the UID, the patch fails if another job has taken the name.
+        metadata = {"uid": self._job.uid, "annotations": {COPY: copy.encode().decode()}}
+        await in_thread(partial(self._api.patch_job, self._job, {"metadata": metadata}))
+
+    async def clean_up(self) -> None:
+        if self._job.kind is not PYTORCH_JOB:
+            await in_thread(partial(self._fences.keep_at, set()))
 
     def exit_code(self, error: Exception, settings: Settings | None) -> int:
         """An exit below 128 fails the whole job, by the operator's rule or a podFailurePolicy.
@@ -139,6 +213,59 @@ class KubernetesJob(Kubernetes):
 
     async def _copied_job(self, settings: Settings) -> Job | None:
         with contextlib.suppress(ProviderError):
-            if (scheduler := self.scheduler(settings)) and (copy := await scheduler.load_copy()):
+            if self.pod.manifest and (copy := await self.load_copy()):
                 return copy.job
         return None
+
+    def _check_provider(self, name: ProviderName) -> None:
+        if name != "kubernetes":
+            super()._check_provider(name)
+
+    def _keep_pods_off(self, nodes: Set[str]) -> None:
+        has_templates = self._job.kind is PYTORCH_JOB
+        if self._patch_templates(nodes) if has_templates else self._fences.keep_at(nodes):
+            log.info("new pods are now kept off %s.", abridged(sorted(nodes)) or "no node")
+        self._stuck_pods.delete(nodes)
+
+    def _evict(self, name: str, uid: str) -> None:
+        # The sides of a split job take each other for lost, and only one may act on that.
+        own = self.pod
+        if uid != own.uid and self._api.pod(own.name)["metadata"]["uid"] != own.uid:
+            raise ApiError("this agent's own pod has been replaced, so it deletes no other")
+        self._api.delete_pod(name, uid)
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.status == 409),
+        wait=tenacity.wait_random(0, 0.2),
+        stop=tenacity.stop_after_attempt(20),
+        reraise=True,
+    )
+    def _patch_templates(self, nodes: Set[str]) -> bool:
+        if patch := affinity.patch_for(self._api.job(self._job), nodes):
+            self._api.patch_job(self._job, patch)
+        return bool(patch)
+
+    def _endings(self, seats: Sequence[Seat], *, reads_events: bool) -> dict[str, str]:
+        """The agents that have ended, each with the evidence if it was for lack of memory."""
+        pods = {pod["metadata"]["name"]: pod for pod in self._pods_of(seats)}
+        found, gone = {}, {}
+        for seat in seats:
+            name, uid, restarts = parse_handle(seat.handle)
+            if (pod := pods.get(name)) is None or pod["metadata"]["uid"] != uid:
+                found[seat.agent], gone[seat.agent] = "", name
+            elif (reasons := endings.reasons(pod, restarts)) is not None:
+                found[seat.agent] = endings.OOM_KILLED if "OOMKilled" in reasons else ""
+        if gone and reads_events and self._job.kind is PYTORCH_JOB:
+            events = self._api.events(f"involvedObject.uid={self._job.uid},reason=ExitedWithCode")
+            for agent, name in gone.items():
+                if endings.was_killed(name, events, pods.get(name), time.time()):
+                    found[agent] = endings.KILLED
+        return found
+
+    def _pods_of(self, seats: Sequence[Seat]) -> list[Json]:
+        """The restart waits for this, so one lost seat does not cost a list of the job's N pods."""
+        if len(seats) == 1 and (name := parse_handle(seats[0].handle)[0]):
+            with unless_changed():
+                return [self._api.pod(name)]
+            return []
+        return self._api.pods(self._job.selector)

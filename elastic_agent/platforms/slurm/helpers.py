@@ -6,19 +6,18 @@ import os
 import re
 import shlex
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence, Set
 
 from elastic_agent.platforms.slurm import commands
 from elastic_agent.platforms.slurm.commands import JobState
 from elastic_agent.platforms.slurm.step import HELPER_ID, HELPER_PEER, INHERITED, JobStep
-from elastic_agent.process.threads import in_thread
 from rendezvous.errors import ProviderError
-from rendezvous.records.job import Job
 from rendezvous.records.nodes import Request
 from rendezvous.settings import JoinRequest
+from rendezvous.util.text import abridged
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +38,27 @@ _COPIED = {
 class HelperJobs:
     def __init__(self, step: JobStep, environ: Mapping[str, str], request: JoinRequest) -> None:
         self._step, self._environ, self._own_address = step, environ, request.own_address
-        self._avoided: Sequence[str] = ()
         # A submission goes on in its thread when the arbiter's task is cancelled.
         self._submitting = threading.Lock()
         self._is_closed = self._has_submitted = False
 
-    async def avoid(self, nodes: Sequence[str]) -> None:
-        self._avoided = nodes
+    def submit(self, request: Request, avoided: Sequence[str]) -> None:
+        with self._submitting:
+            if not self._is_closed:
+                self._has_submitted = True
+                self._submit(request, avoided)
 
-    async def fulfil(self, job: Job, request: Request) -> None:
-        if job.shutdown.ordered_to_stop is None:
-            await in_thread(partial(self._submit_unless_closed, request))
+    def give_back(self, nodes: Set[str]) -> None:
+        """Shrink the allocation by these nodes, except the batch host, which Slurm never frees."""
+        job = self._step.reference
+        state = commands.job_state(job)
+        held = commands.node_names(state.node_list)
+        bad = [node for node in held if node in nodes and node != state.batch_host]
+        if bad and state.is_running and state.batch_host in held:
+            rest = ",".join(node for node in held if node not in bad)
+            log.info("giving %s back to Slurm.", abridged(bad))
+            with tempfile.TemporaryDirectory() as folder:  # for the scripts that scontrol may write
+                commands.run("scontrol", "update", f"JobId={job}", f"NodeList={rest}", cwd=folder)
 
     def close(self, *, is_arbiter: bool, timeout: float) -> None:
         """Submit no more, and cancel the helpers, if this agent is the arbiter or has made any.
@@ -69,17 +78,12 @@ class HelperJobs:
         prefix, jobs = _name_prefix(self._step), commands.own_jobs()
         return [job for job in jobs if jobs[job].startswith(prefix) and job != self._step.helper_id]
 
-    def _submit_unless_closed(self, request: Request) -> None:
-        with self._submitting:
-            if not self._is_closed:
-                self._has_submitted = True
-                self._submit(request)
-
-    def _submit(self, request: Request) -> None:
+    def _submit(self, request: Request, avoided: Sequence[str]) -> None:
         step, name = self._step, _name_prefix(self._step) + request.agent
         if (parent := running_parent(step)) is None or name in commands.own_jobs().values():
             return
-        options = {"job-name": name, **self._resources(parent), "exclude": self._exclude(parent)}
+        exclude = self._exclude(parent, avoided)
+        options = {"job-name": name, **self._resources(parent), "exclude": exclude}
         output = os.path.join(step.folder.replace("%", "%%"), f"slurm-{step.job}-%N.out")
         submitted = commands.run(
             *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--no-requeue", "--export=ALL"),
@@ -110,9 +114,9 @@ class HelperJobs:
     def _is_exclusive(self) -> bool:
         return commands.job_fields(self._step.reference, "OverSubscribe") == ["NO"]
 
-    def _exclude(self, parent: JobState) -> str:
+    def _exclude(self, parent: JobState, avoided: Sequence[str]) -> str:
         """Slurm refuses a name that it does not know, such as one from a job on another cluster."""
-        nodes = {*commands.excluded_nodes(self._step.reference), *self._avoided}
+        nodes = {*commands.excluded_nodes(self._step.reference), *avoided}
         nodes.update(commands.node_names(parent.node_list))
         return ",".join(sorted(nodes & commands.node_addresses().keys()))
 
