@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from elastic_agent.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.monitor.readings import Failure, Reading, Transport, Uncaught
-from elastic_agent.process.channel import LONGEST_LINE, Channel
+from elastic_agent.process.channel import Channel
+from elastic_agent.runtime.local_channel import LONGEST_LINE
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.warm.recipe import Recipe
 from rendezvous.records.base import Count, FrozenModel

@@ -1,27 +1,25 @@
-"""Lines on a socket, to and from a process that may exit at any moment."""
+"""The agent's end of a connection to a local process. `runtime.local_channel` has the format."""
 
 import asyncio
-import json
 import socket
 from contextlib import suppress
 
-LONGEST_LINE = 4 << 20
+from elastic_agent.runtime.local_channel import READ_SIZE, LineBuffer, encode
 
 
 class Channel:
-    """All that the other end has sent can be read, whatever becomes of what is sent to it.
+    """Everything that the other process has sent can still be read after a write to it has failed.
 
-    Not asyncio's streams: when a write fails, they discard what has not been read yet, and a
-    message that crosses the process's exit would lose its last reports.
+    asyncio's streams discard unread data when a write fails, so a message sent just as the process
+    exits would cost us its last reports.
     """
 
     def __init__(self, connection: socket.socket) -> None:
-        """Take `connection` over."""
         connection.setblocking(False)
         self._socket = connection
         self._loop = asyncio.get_running_loop()
         self._unsent = b""
-        self._unread = b""
+        self._lines = LineBuffer()
 
     def write(self, data: bytes) -> None:
         if self._socket.fileno() >= 0:
@@ -29,23 +27,16 @@ class Channel:
             self._push()
 
     def send(self, message: object) -> None:
-        """Write a line of JSON."""
-        self.write(json.dumps(message).encode() + b"\n")
+        self.write(encode(message))
 
     async def readline(self) -> bytes:
-        """Return b"" once no whole line is left to come. One that is too long is a ValueError."""
-        while b"\n" not in self._unread:
-            if len(self._unread) > LONGEST_LINE:
-                raise ValueError("the line is too long")
-            try:
-                data = await self._loop.sock_recv(self._socket, 1 << 16)
-            except ConnectionError:
-                return b""
-            if not data:
-                return b""
-            self._unread += data
-        line, newline, self._unread = self._unread.partition(b"\n")
-        return line + newline
+        """Return b"" after the last whole line. Raise `ValueError` if a line is too long."""
+        with suppress(ConnectionError):
+            while not (line := self._lines.pop()):
+                if not (data := await self._loop.sock_recv(self._socket, READ_SIZE)):
+                    break
+                self._lines.unread += data
+        return line
 
     def hang_up(self) -> None:
         with suppress(OSError):

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import secrets
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Coroutine
 
 from elastic_agent.process.channel import Channel
+from elastic_agent.runtime import local_channel
 from rendezvous.util.aio import timeout
 
 # A handler is given the worker's rank, its pid and the connection.
@@ -15,18 +15,14 @@ Handler = Callable[[int, int, Channel], Awaitable[None]]
 
 
 class LocalServer:
-    """An abstract Unix socket. A caller's first line must be the token and its rank."""
-
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        self._address = f"torchrun-resilient-{secrets.token_hex(8)}"
-        self._token = secrets.token_hex(16)
         self._tasks: set[asyncio.Task[None]] = set()  # one that accepts, and one for each caller
-        self.variable = f"{self._address}:{self._token}"  # the value that tells workers of it
+        self.variable = local_channel.new_address()  # for the workers' environment
 
     def open(self) -> None:
         if not self._tasks:
-            listener = socket.create_server(f"\0{self._address}", family=socket.AF_UNIX)
+            listener = local_channel.listen(self.variable)
             listener.setblocking(False)
             self._start(self._accept(listener), then=listener.close)
 
@@ -53,9 +49,8 @@ class LocalServer:
     async def _answer(self, pid: int, channel: Channel) -> None:
         with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
             async with timeout(60):
-                token, rank = (await channel.readline()).split()
-            if secrets.compare_digest(token, self._token.encode()):
-                await self._handler(int(rank), pid, channel)
+                rank = local_channel.rank_in(await channel.readline(), self.variable)
+            await self._handler(rank, pid, channel)
 
 
 def _peer_pid(connection: socket.socket) -> int:

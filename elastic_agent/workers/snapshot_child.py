@@ -9,16 +9,15 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from elastic_agent.process.channel import Channel
 from elastic_agent.process.kept_process import KeptProcess, Program, own_command
 from elastic_agent.process.streams import Stream
-from elastic_agent.runtime.snapshot_server import messages
-from rendezvous.util.aio import within
 
 _LOOK_EVERY = 1.0
 
 
 class SnapshotChild:
-    def __init__(self, channel: socket.socket, output: Stream) -> None:
+    def __init__(self, channel: Channel, output: Stream) -> None:
         self._channel, self._output = channel, output
 
     @property
@@ -26,24 +25,22 @@ class SnapshotChild:
         return self._output.last_line() or "it was killed"
 
     def send(self, *message: object) -> None:
-        with contextlib.suppress(OSError):
-            messages.send(self._channel, message)
+        self._channel.send(message)
 
     async def receive(self, timeout: float) -> Any:
         """Return None once the child has died. Raise `TimeoutError` if it is silent for too long.
 
         Time in which the agent itself is suspended does not count.
         """
-        while True:
-            try:
-                return json.loads(self._channel.recv(messages.LONGEST) or b"null")
-            except ConnectionError:
-                return None
-            except BlockingIOError:
-                if timeout <= 0:
-                    raise TimeoutError from None
-            if not await within(_LOOK_EVERY, readable(self._channel)):
-                timeout -= _LOOK_EVERY
+        # One read spans all the waits, because cancelling a read can lose its data.
+        reading = asyncio.create_task(self._channel.readline())
+        try:
+            while not (await asyncio.wait([reading], timeout=_LOOK_EVERY))[0]:
+                if (timeout := timeout - _LOOK_EVERY) <= 0:
+                    raise TimeoutError
+            return json.loads(reading.result() or b"null")
+        finally:
+            reading.cancel()
 
 
 @contextlib.asynccontextmanager
@@ -51,8 +48,8 @@ async def snapshot_child(
     module: str, fds: Sequence[int], silence_limit: float
 ) -> AsyncIterator[SnapshotChild]:
     """Run the module's `main` with those descriptors. The child is killed at the block's end."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with ours, contextlib.closing(Stream()) as output:
+    ours, theirs = socket.socketpair()
+    with contextlib.closing(Channel(ours)) as channel, contextlib.closing(Stream()) as output:
         with theirs:
             program = Program(
                 own_command(module, theirs.fileno()),
@@ -61,8 +58,7 @@ async def snapshot_child(
             )
             process = KeptProcess(program, silence_limit)
         try:
-            ours.setblocking(False)
-            yield SnapshotChild(ours, output)
+            yield SnapshotChild(channel, output)
         finally:
             await process.stop(signal.SIGKILL, 0)
 

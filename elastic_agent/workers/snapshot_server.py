@@ -9,13 +9,13 @@ import asyncio
 import contextlib
 import logging
 import os
-import secrets
 import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 
 from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.process.threads import in_thread
+from elastic_agent.runtime import local_channel
 from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.snapshot_server import between_rounds, server
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder
@@ -102,16 +102,14 @@ class SnapshotServerProcess:
             assignment = replace(assignment, sources=())  # What is here is newer by now.
         if self._memory:
             os.ftruncate(self._memory.steps, 0)
-        address, token = f"torchrun-resilient-{secrets.token_hex(8)}", secrets.token_hex(16)
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        listener.bind(f"\0{address}")
-        listener.listen()
+        address = local_channel.new_address()
+        listener = local_channel.listen(address)
         self._round = _Round(assignment)
         self._has_state |= bool(assignment.reached)
         self._log.begin_round(assignment.restarts + 1)
-        serving = self._serve_in_background(self._serve_round(self._round, listener, token))
+        serving = self._serve_in_background(self._serve_round(self._round, listener, address))
         serving.add_done_callback(lambda _: listener.close())
-        return f"{address}:{token}"
+        return address
 
     def after_last_save(self, ending: WorkerExit, pass_on: Callable[[WorkerExit], None]) -> None:
         """Pass an ending on. A worker that has exited 0 has finished only once it is saved."""
@@ -245,11 +243,11 @@ class SnapshotServerProcess:
         self._serving.add_done_callback(lambda _: serving.close())
         return self._serving
 
-    async def _serve_round(self, round_: _Round, listener: socket.socket, token: str) -> None:
+    async def _serve_round(self, round_: _Round, listener: socket.socket, address: str) -> None:
         if not (self._memory or round_.assignment.reached):
             await readable(listener)
-        why = await self._run_child(round_, listener, token)
-        log.warning("the snapshot holder has ended (%s). The snapshots are still there.", why)
+        why = await self._run_child(round_, listener, address)
+        log.warning("the snapshot server has ended (%s). The snapshots are still there.", why)
         while round_.exited:
             ending, pass_on = round_.exited.popitem()[1]
             pass_on(_without_server(ending))
@@ -262,7 +260,7 @@ class SnapshotServerProcess:
             await self._run_child(_Round(assignment), None, "")
             await asyncio.sleep(_RESTART_AFTER)
 
-    async def _run_child(self, round_: _Round, listener: socket.socket | None, token: str) -> str:
+    async def _run_child(self, round_: _Round, listener: socket.socket | None, address: str) -> str:
         """Return only if the child dies or freezes, with what is known of that."""
         assignment = round_.assignment
         try:
@@ -271,7 +269,7 @@ class SnapshotServerProcess:
             setup = server.Setup(
                 run=assignment.run,
                 secret=self._key.derive("snapshots", assignment.job_id, assignment.run),
-                token=token,
+                local_address=address,
                 address=assignment.address,
                 shared_node=assignment.shared_node,
                 former_servers=[(one.address, one.port) for one in assignment.sources],
@@ -344,7 +342,7 @@ class SnapshotServerProcess:
 
 def _without_server(ending: WorkerExit) -> WorkerExit:
     """A restart brings a new holder, which makes the last save."""
-    error = "HolderLostError: the agent's snapshot holder has died before the last save"
+    error = "HolderLostError: the agent's snapshot server has died before the last save"
     return replace(ending, exit_code=None, recorded=error)
 
 

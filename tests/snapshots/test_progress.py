@@ -106,4 +106,4 @@ def test_a_frozen_holder_is_killed_and_another_serves_the_snapshots(monkeypatch,
 
     with caplog.at_level(logging.WARNING):
         asyncio.run(main())
-    assert "the snapshot holder has ended (it was killed, as it had been frozen" in caplog.text
+    assert "the snapshot server has ended (it was killed, as it had been frozen" in caplog.text

@@ -4,17 +4,15 @@
 """
 
 import contextlib
-import json
-import os
 import queue
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from elastic_agent.runtime.local_channel import LocalChannel
 from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.recovery.groups import Groups
 
@@ -30,13 +28,11 @@ class Interrupted(BaseException):
 
 
 class Link:
-    def __init__(self, where: str, groups: Groups) -> None:
-        address, _, token = where.partition(":")
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(f"\0{address}")
-        self._socket.sendall(f"{token} {os.environ['RANK']}\n".encode())
-        self._orders = self._socket.makefile("rb")
-        welcome = json.loads(self._orders.readline())
+    def __init__(self, address: str, groups: Groups) -> None:
+        self._channel = LocalChannel.connect(address)
+        if (welcome := self._channel.receive()) is None:
+            self._channel.close()
+            raise ConnectionError("the agent has hung up")
         self.given: list[str] = welcome["given"]  # NCCL's variables that the user has set
         self.on_abort: Callable[[], None] = lambda: None
         self._groups = groups
@@ -44,7 +40,6 @@ class Link:
         self._is_inside = False
         self._aborter: threading.Thread | None = None
         self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._sending = threading.Lock()
         self._listener = threading.Thread(target=self._listen, name="resilient-link", daemon=True)
         self._listener.start()
 
@@ -91,20 +86,17 @@ class Link:
         worker_handle().enter_round(ours, order["snapshot_server"])
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        self._channel.shut_down()
         self._listener.join()
-        self._orders.close()
-        self._socket.close()
+        self._channel.close()
 
     def _say(self, word: str, **details: object) -> None:
-        line = json.dumps({"say": word, **details}).encode() + b"\n"
-        with self._sending, contextlib.suppress(OSError):
-            self._socket.sendall(line)
+        with contextlib.suppress(OSError):
+            self._channel.send({"say": word, **details})
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError):
-            for order in map(json.loads, self._orders):
+            while order := self._channel.receive():
                 if order["order"] == "abort":
                     self._begin_abort()
                 elif order["order"] == "enter":
@@ -152,7 +144,7 @@ def _changes_by_round(name: str) -> bool:
 
 def connect(groups: Groups) -> Link | None:
     """Return None if this worker was not started by our agent."""
-    where = worker_handle().recovery
-    with contextlib.suppress(OSError, ValueError):
-        return Link(where, groups) if where else None
+    if address := worker_handle().recovery:
+        with contextlib.suppress(OSError):
+            return Link(address, groups)
     return None

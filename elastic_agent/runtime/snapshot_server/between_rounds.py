@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from elastic_agent.runtime.checkpoints.access import retrying
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.errors import Cancelled, last_line
+from elastic_agent.runtime.local_channel import LocalChannel
 from elastic_agent.runtime.snapshot_server.activity import Activity
-from elastic_agent.runtime.snapshot_server.messages import receive, send
 from elastic_agent.runtime.snapshots.buffer import Label, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
 from elastic_agent.runtime.threads import in_thread
@@ -93,14 +93,14 @@ class _Save:
 def main(channel: int) -> None:
     # Schedulers signal every process of a job, and that is when this save is made.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    agent, activity = socket.socket(fileno=channel), Activity()
-    save = _Save(Setup._make(receive(agent)), activity)
-    in_thread(partial(activity.watch, partial(send, agent, ["progress"]), threading.Event()))
+    agent, activity = LocalChannel(socket.socket(fileno=channel)), Activity()
+    save = _Save(Setup._make(agent.receive()), activity)
+    in_thread(partial(activity.watch, partial(agent.send, ["progress"]), threading.Event()))
     try:
-        send(agent, ["done", save.run(), ""])
+        agent.send(["done", save.run(), ""])
     except Cancelled:
-        send(agent, ["done", False, "the agents have lost the store in which they met"])
+        agent.send(["done", False, "the agents have lost the store in which they met"])
     except Exception as error:
-        send(agent, ["done", False, last_line(error)])
-    receive(agent)  # The agent ends this child when the request is closed.
+        agent.send(["done", False, last_line(error)])
+    agent.receive()  # The agent ends this child when the request is closed.
     os._exit(0)  # A thread that is inside torch would abort an ordinary exit.

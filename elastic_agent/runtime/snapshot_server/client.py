@@ -1,20 +1,18 @@
 """A worker's way to its holder, which is in the agent's child, or else in the worker itself."""
 
 import contextlib
-import json
 import os
-import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 from elastic_agent.runtime.errors import HolderLostError, NoRoomError, PeerLostError
+from elastic_agent.runtime.local_channel import LocalChannel
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.probe import worker_handle
-from elastic_agent.runtime.snapshot_server.messages import LONGEST, send
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -74,11 +72,10 @@ class Attachment:
 class AgentAttachment(Attachment):
     is_the_agents = True
 
-    def __init__(self, where: str, timeout: float) -> None:
-        self._address, _, self._token = where.partition(":")
-        self.rank, self._timeout = int(os.environ["RANK"]), timeout
+    def __init__(self, address: str, timeout: float) -> None:
+        self.rank, self._address, self._timeout = int(os.environ["RANK"]), address, timeout
         self._lock = threading.Lock()
-        self._connections: set[socket.socket] = set()
+        self._channels: set[LocalChannel] = set()
         self._is_cut_off = False
         self._own([])
         self.snapshot_server = cast(SnapshotService, _Proxy(self._call))
@@ -96,52 +93,42 @@ class AgentAttachment(Attachment):
     def committed(self, step: int) -> None:
         os.pwrite(self._fds[0], step.to_bytes(STEP_BYTES, "big"), self._step_at)
 
-    def listen(self) -> socket.socket:
-        """Return the connection on which the orders for a planned stop come."""
-        with self._connect() as connection:
-            self._ask(connection, "listen")
-            return connection.dup()
+    def listen(self) -> LocalChannel:
+        """Return the channel on which the orders for a planned stop arrive."""
+        with contextlib.ExitStack() as on_failure:
+            channel = LocalChannel.connect(self._address)
+            on_failure.callback(channel.close)
+            self._ask(channel, "listen")
+            on_failure.pop_all()
+        return channel
 
     def cut_off(self) -> None:
         with self._lock:
             self._is_cut_off = True
-            for connection in self._connections:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
+            for channel in self._channels:
+                channel.shut_down()
 
     def _call(self, method: str, *arguments: object) -> Any:
-        with self._connect() as connection:
-            return self._ask(connection, method, *arguments)
+        with contextlib.closing(LocalChannel.connect(self._address)) as channel:
+            return self._ask(channel, method, *arguments)
 
-    @contextlib.contextmanager
-    def _connect(self) -> Iterator[socket.socket]:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.settimeout(None)  # The script may have set a default.
-            connection.connect(f"\0{self._address}")
-            with self._lock:
-                if self._is_cut_off:
-                    raise HolderLostError("the round is over")
-                self._connections.add(connection)
-            try:
-                yield connection
-            finally:
-                with self._lock:
-                    self._connections.remove(connection)
-
-    def _ask(self, connection: socket.socket, method: str, *arguments: object) -> Any:
-        # The holder's own wait for a peer ends first, and has the better message.
-        connection.settimeout(None if method in _UNLIMITED else 2 * self._timeout + 60)
+    def _ask(self, channel: LocalChannel, method: str, *arguments: object) -> Any:
+        # The server's own wait for a peer ends first, and has the better message.
+        channel.socket.settimeout(None if method in _UNLIMITED else 2 * self._timeout + 60)
+        with self._lock:
+            if self._is_cut_off:
+                raise HolderLostError("the round is over")
+            self._channels.add(channel)
         try:
-            send(connection, [self._token, self.rank, method, *arguments])
-            data, fds, _, _ = socket.recv_fds(connection, LONGEST, 3)
+            channel.send([method, *arguments])
+            answer = channel.receive(self._fds)
         except OSError as error:
-            raise HolderLostError(f"the agent's snapshot holder has failed ({error})") from None
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        self._fds.extend(fds)
-        if not data:
-            raise HolderLostError("the agent's snapshot holder has died. The agent's log says how")
-        answer = json.loads(data)
+            raise HolderLostError(f"the agent's snapshot server has failed ({error})") from None
+        finally:
+            with self._lock:
+                self._channels.remove(channel)
+        if answer is None:
+            raise HolderLostError("the agent's snapshot server has died. The agent's log says how")
         if "error" in answer:
             raise _ERRORS.get(answer["error"], HolderLostError)(answer["text"])
         return answer["result"]
@@ -156,8 +143,8 @@ class _Proxy:
 
 
 def attach(timeout: float) -> Attachment:
-    if where := worker_handle().snapshot_server:
-        attachment = AgentAttachment(where, timeout)
+    if address := worker_handle().snapshot_server:
+        attachment = AgentAttachment(address, timeout)
         try:
             attachment.attach()
         except ConnectionRefusedError:  # A wrapper has put it in another network namespace.

@@ -22,7 +22,6 @@ after its seat has moved. `workers.service` is the agent's end, and `client` a w
 
 import contextlib
 import os
-import secrets
 import signal
 import socket
 import threading
@@ -33,8 +32,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from elastic_agent.runtime.local_channel import LocalChannel, rank_in
 from elastic_agent.runtime.snapshot_server.activity import Activity
-from elastic_agent.runtime.snapshot_server.messages import receive, send
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots import peers
 from elastic_agent.runtime.snapshots.buffers import Buffers
@@ -51,7 +50,7 @@ HEARTBEAT_EVERY = 1.0
 class Setup(NamedTuple):
     run: str
     secret: str  # for other nodes
-    token: str  # for this node's workers
+    local_address: str  # for this node's workers
     address: str
     shared_node: str  # this node's name, if any node of the job has several seats
     former_servers: list[tuple[str, int]]  # of this seat's snapshots
@@ -66,7 +65,7 @@ class Setup(NamedTuple):
 
 
 class Server:
-    def __init__(self, agent: socket.socket, setup: Setup) -> None:
+    def __init__(self, agent: LocalChannel, setup: Setup) -> None:
         self._agent, self._setup = agent, setup
         self._for_peers = socket.socket(fileno=setup.for_peers)
         self._buffers = [Buffers(fds) for fds in setup.buffers]
@@ -75,7 +74,7 @@ class Server:
         self._fingerprints = Fingerprints(setup.fingerprints, len(setup.buffers))
         self._holders: dict[int, SnapshotService] = {}  # by rank
         self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
-        self._listeners: dict[int, socket.socket] = {}  # the workers that wait for orders
+        self._listeners: dict[int, LocalChannel] = {}  # the workers that wait for orders
         self._activity = Activity()
         self._stopping, self._has_stopped = threading.Lock(), threading.Event()
 
@@ -91,7 +90,7 @@ class Server:
         if (for_workers := self._setup.for_workers) is not None:
             in_thread(partial(_accept, socket.socket(fileno=for_workers), self._serve_worker))
         in_thread(self._send_heartbeats)
-        while message := receive(self._agent):
+        while message := self._agent.receive():
             match message:
                 case ["stop", seconds, is_unordered]:
                     if is_unordered:
@@ -103,7 +102,7 @@ class Server:
                     in_thread(partial(self._after_exit, rank, timeout))
 
     def _tell(self, *message: object) -> None:
-        send(self._agent, message)
+        self._agent.send(message)
 
     def _tell_for(self, local_rank: int, kind: str, *details: object) -> None:
         if kind != "snapshot" or local_rank == 0:  # All ranks take the same snapshots.
@@ -116,17 +115,17 @@ class Server:
 
     def _serve_worker(self, connection: socket.socket) -> None:
         """Each call has a connection of its own."""
-        token, rank, method, *arguments = receive(connection)
-        if not secrets.compare_digest(token, self._setup.token):
-            return
+        channel = LocalChannel(connection)
+        rank = rank_in(channel.readline(), self._setup.local_address)
+        method, *arguments = channel.receive()
         if method == "listen":
-            self._listeners[rank] = connection.dup()
-            send(connection, {"result": None})
+            self._listeners[rank] = LocalChannel(connection.dup())
+            channel.send({"result": None})
             return
         try:
             if method == "attach":
                 welcome, fds = self._attach(rank, *arguments)
-                send(connection, {"result": welcome}, fds)
+                channel.send({"result": welcome}, fds)
                 return
             answer = {"result": getattr(self._holders[rank], method)(*arguments)}
         except Exception as error:
@@ -135,7 +134,7 @@ class Server:
             self._tell("folder", rank, *arguments)
         if method == "load_saver" and rank % len(self._buffers) == 0:
             in_thread(partial(self._stop_when_asked, self._holders[rank]))
-        send(connection, answer)
+        channel.send(answer)
 
     def _attach(self, rank: int, script: str) -> tuple[dict[str, Any], list[int]]:
         """A rank may have one `State` after another. None must be given another's snapshots."""
@@ -168,11 +167,11 @@ class Server:
         }
         return welcome, [setup.steps, *(buffer.fd for buffer in buffers.own)]
 
-    def _order(self, *order: object) -> list[socket.socket]:
+    def _order(self, *order: object) -> list[LocalChannel]:
         listeners = list(self._listeners.values())
         for listener in listeners:
             with contextlib.suppress(OSError):
-                send(listener, order)
+                listener.send(order)
         return listeners
 
     def _ask_the_other_seats_to_stop(self, seconds: float) -> None:
@@ -199,8 +198,8 @@ class Server:
         deadline = time.monotonic() + for_workers
         for listener in self._order("stop", for_workers):
             with contextlib.suppress(OSError):
-                listener.settimeout(max(0, deadline - time.monotonic()))
-                receive(listener)
+                listener.socket.settimeout(max(0, deadline - time.monotonic()))
+                listener.receive()
         timeout = for_workers + _LAST_SAVE_WAIT
         saves = [in_thread(partial(h.save_last, False, timeout)) for h in self._holders.values()]
         for save in saves:
@@ -227,6 +226,6 @@ def main(channel: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text("resilient-hold")  # for `ps` and `top`
-    agent = socket.socket(fileno=channel)
-    Server(agent, Setup._make(receive(agent))).run()
+    agent = LocalChannel(socket.socket(fileno=channel))
+    Server(agent, Setup._make(agent.receive())).run()
     os._exit(0)  # A thread that is inside torch would abort an ordinary exit.

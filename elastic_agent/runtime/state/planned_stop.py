@@ -1,7 +1,6 @@
 """In a planned stop, has all ranks take a snapshot at their next commit, and wait there."""
 
 import contextlib
-import socket
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -11,7 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from elastic_agent.runtime.errors import Cancelled
-from elastic_agent.runtime.snapshot_server.messages import receive, send
+from elastic_agent.runtime.local_channel import LocalChannel
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import in_thread
 
@@ -21,7 +20,7 @@ AGREEMENT_WAIT = timedelta(seconds=5)
 
 class PlannedStop:
     def __init__(
-        self, orders: socket.socket, collectives: StoreCollectives, timeout: Callable[[], float]
+        self, orders: LocalChannel, collectives: StoreCollectives, timeout: Callable[[], float]
     ) -> None:
         """`timeout` gives the seconds for which the next commit is worth waiting for."""
         self._orders, self._timeout = orders, timeout
@@ -51,8 +50,7 @@ class PlannedStop:
     def cut_off(self) -> None:
         """Any thread may call this."""
         self._release()
-        with contextlib.suppress(OSError):
-            self._orders.shutdown(socket.SHUT_RDWR)
+        self._orders.shut_down()
 
     def close(self) -> None:
         self.cut_off()
@@ -62,11 +60,11 @@ class PlannedStop:
 
     def _listen(self) -> None:
         try:
-            with self._orders, contextlib.suppress(OSError):
-                while (order := receive(self._orders)) and order[0] == "stop":
+            with contextlib.closing(self._orders), contextlib.suppress(OSError):
+                while (order := self._orders.receive()) and order[0] == "stop":
                     with contextlib.suppress(Cancelled, dist.DistError):
                         self._take_last_snapshot(order[1])
-                    send(self._orders, "stopped")
+                    self._orders.send("stopped")
         finally:
             self._release()
 
