@@ -1,5 +1,5 @@
-"""The restart policy: the file, and what its rules make of a round's cause.
+"""The restart policy: its file, and the decision that its rules give for a round's cause.
 
-`loader` reads a file through `decoding` and `document` into the `model`, whose `fields` accept the
-forms in `values`. `policy` applies the model to a cause.
+`loader` parses a file with `document` and validates it against `model`, whose `fields` accept the
+forms in `values`. `rules` applies the policy to a cause.
 """

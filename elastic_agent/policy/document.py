@@ -1,41 +1,48 @@
-"""Pure: from YAML or JSON text to a tree of strings that remembers its line numbers.
+"""Pure: parses a YAML or JSON file into a tree of strings with line numbers.
 
-The tree is built from the parser's events, so no tag constructs anything, no scalar is given a
-type, and an alias counts towards the limits before it is expanded. PyYAML's composer cannot do
-that job: it refuses an anchor that is defined twice, which YAML allows, accepts an alias that
-contains itself, drops the line of an alias, and has no limit on depth or size.
+`yaml.compose` decodes the bytes and builds the tree. It constructs no objects, so a tag cannot run
+code and no scalar is given a type. Aliases are expanded here, within limits on size and depth.
 """
 
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 import yaml
 
-from elastic_agent.policy.decoding import UNDECODABLE
 from elastic_agent.policy.mistakes import BadLine, Location
 from elastic_agent.policy.values import Unquoted, fold, shown
 
-_MAX_WEIGHT = 20_000  # a value weighs 1, and 1 more for every 100 characters
+_MAX_VALUES = 20_000  # A scalar counts once more for every 100 characters.
 _MAX_DEPTH = 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
 }
 _QUOTE_IT = "If the value is a pattern or holds any of : # [ { * & ! %, put it in single quotes."
+_SAVE_IT = "Save the file as UTF-8, or as UTF-16 with a byte order mark."
+_TOO_LARGE = (
+    f"with its aliases expanded, the file has more than {_MAX_VALUES:,} values, "
+    "which no policy needs. Remove the aliases of aliases, or check the path."
+)
+_TOO_DEEP = (
+    "with any aliases expanded, this is nested deeper than any policy. Check the brackets. "
+    "Remove the aliases of aliases, and any alias inside its own anchor."
+)
+# Invisible characters that YAML would refuse without a reason, or read as part of a key.
+_BAD_CHARACTERS = {
+    "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]": (
+        f"is not text. Remove it, if the encoding is right. {_SAVE_IT}"
+    ),
+    "(?m)^\ufeff?[- ]*(\\w+: *)?\xa0": "is a no-break space. Replace it with a plain space.",
+    "[\n\ufeff]\ufeff": "is a second byte order mark, as from joining two files. Remove it.",
+}
 
 
 @dataclass(frozen=True)
 class Node:
-    line: int  # of its key, if it has one
+    line: int  # For a value in a mapping, this is the line of its key.
     value: "str | list[Node] | dict[str, Node]"
-
-    @property
-    def height(self) -> int:
-        """How many levels it has below it, with its aliases expanded."""
-        if isinstance(self.value, str):
-            return 0
-        items = self.value.values() if isinstance(self.value, dict) else self.value
-        return max((1 + item.height for item in items), default=0)
 
     def data(self) -> object:
         if isinstance(self.value, list):
@@ -45,89 +52,98 @@ class Node:
         return self.value
 
     def line_of(self, where: Location) -> int:
-        """The line of the value there, or of the nearest one around it."""
+        """Return the line of the value at `where`, or else of the nearest value around it."""
         if not where:
             return self.line
         step, rest = where[0], where[1:]
         if isinstance(step, int):
-            # One value may stand for a list of it.
+            # A single value may be written in place of a list.
             return (self.value[step] if isinstance(self.value, list) else self).line_of(rest)
         items = self.value.items() if isinstance(self.value, dict) else ()
         return next((v.line_of(rest) for k, v in items if fold(k) == fold(step)), self.line)
 
 
-def parse(text: str) -> Node:
-    parser = _Parser(text)
+def parse(data: bytes) -> Node:
     try:
-        documents = [node for node in _Builder(parser).documents() if node.value != ""]
-    except yaml.MarkedYAMLError as error:
-        raise _bad_syntax(error, text) from None
-    except (ValueError, OverflowError) as error:  # PyYAML lets these out, as for "\UFFFFFFFF".
-        raise BadLine(parser.line + 1, f"a bad escape or number ({error}). {_QUOTE_IT}") from None
-    if len(documents) > 1:
-        raise BadLine(documents[1].line, "a second document begins here. Remove the '---' above.")
-    return documents[0] if documents else Node(1, "")
+        root = yaml.compose(data, _Loader)
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise BadLine(line, f"this is not valid {error.encoding.upper()}. {_SAVE_IT}") from None
+    return _Expander().expand(root, depth=0, may_be_null=True) if root else Node(1, "")
 
 
-class _Parser(yaml.SafeLoader):
+class _Loader(yaml.BaseLoader):
+    """PyYAML's loader, changed to accept tabs and to give every error a line and a fix."""
+
+    # The default is `!!str`, which would hide whether a scalar was given that tag.
+    DEFAULT_SCALAR_TAG = "?"  # type: ignore[misc]
+    _composed = 0
+
+    def check_printable(self, data: str) -> None:
+        for pattern, problem in _BAD_CHARACTERS.items():
+            if found := re.search(pattern, data):
+                line = len(data[: found.end()].splitlines())
+                raise BadLine(line, f"the character U+{ord(found[0][-1]):04X} {problem}")
+
+    def get_single_node(self) -> yaml.Node | None:
+        try:
+            return super().get_single_node()
+        except yaml.MarkedYAMLError as error:
+            raise _bad_syntax(error, self.buffer) from None
+        except RecursionError:
+            raise BadLine(self.line + 1, _TOO_DEEP) from None
+        except (ValueError, OverflowError) as error:  # PyYAML raises these, as for "\UFFFFFFFF".
+            raise BadLine(self.line + 1, f"a bad escape or number ({error}). {_QUOTE_IT}") from None
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
+            raise BadLine(_line(event), f"YAML reads {shown(tag)} as a tag. {_QUOTE_IT}")
+        self._composed += 1
+        if self._composed > _MAX_VALUES:  # Stop early: PyYAML is slow on a large file.
+            raise BadLine(_line(event), _TOO_LARGE)
+        return super().compose_node(parent, index)
+
     def scan_to_next_token(self) -> None:
-        """Allow a tab wherever YAML does, which PyYAML does not: everywhere but in indentation."""
+        """Accept a tab everywhere but in indentation, as YAML does and PyYAML does not."""
         super().scan_to_next_token()
         while self.buffer[self.pointer] == "\t":
             indents = not self.buffer[self.pointer - self.column : self.pointer].strip(" -")
             while self.buffer[self.pointer] in " \t":
                 self.forward()
-            if indents and not self.flow_level and self.buffer[self.pointer] not in "#\n\0":
+            if indents and not self.flow_level and self.buffer[self.pointer] not in "#\r\n\0":
                 raise BadLine(self.line + 1, "this line is indented with a tab. Use spaces.")
             super().scan_to_next_token()
 
 
-class _Builder:
-    def __init__(self, parser: _Parser) -> None:
-        self._events: Iterator[yaml.Event] = iter(parser.get_event, None)
-        self._anchors: dict[str, tuple[Node, int]] = {}
-        self._weight = 0
+class _Expander:
+    """Copies the composed tree, in which an alias shares its anchor's node, into `Node`s."""
 
-    def documents(self) -> Iterator[Node]:
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                yield self._node(event, depth=0, may_be_null=True)
+    def __init__(self) -> None:
+        self._values = 0
+        self._furthest_line = 1  # An alias has no line of its own, so errors use this one.
 
-    def _node(self, event: yaml.Event, depth: int, may_be_null: bool = False) -> Node:
-        assert isinstance(event, yaml.NodeEvent) and event.start_mark
-        line = event.start_mark.line + 1
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(str(event.anchor), line, depth)
+    def expand(self, node: yaml.Node, depth: int, may_be_null: bool = False) -> Node:
+        self._furthest_line = max(self._furthest_line, line := _line(node))
+        self._values += 1 + (len(node.value) // 100 if isinstance(node.value, str) else 0)
         if depth > _MAX_DEPTH:
-            raise BadLine(line, "this is nested deeper than any policy. Check the brackets.")
-        if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
-            raise BadLine(line, f"YAML reads {shown(tag)} as a tag. {_QUOTE_IT}")
+            raise BadLine(self._furthest_line, _TOO_DEEP)
+        if self._values > _MAX_VALUES:
+            raise BadLine(self._furthest_line, _TOO_LARGE)
+        if isinstance(node, yaml.ScalarNode):
+            return Node(line, _scalar(node, may_be_null))
+        if isinstance(node, yaml.SequenceNode):
+            return Node(line, [self.expand(item, depth + 1) for item in node.value])
+        return Node(line, self._mapping(node, depth + 1))
 
-        weight_before = self._weight
-        self._weigh(1, line)
-        if isinstance(event, yaml.ScalarEvent):
-            self._weigh(len(event.value) // 100, line)
-            node = Node(line, _scalar(event, line, may_be_null))
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(line, [self._node(item, depth + 1) for item in self._until_the_end()])
-        else:
-            node = Node(line, self._mapping(depth + 1))
-        if event.anchor:
-            self._anchors[event.anchor] = (node, self._weight - weight_before)
-        return node
-
-    def _until_the_end(self) -> Iterator[yaml.Event]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
-
-    def _mapping(self, depth: int) -> dict[str, Node]:
+    def _mapping(self, node: yaml.Node, depth: int) -> dict[str, Node]:
         own: dict[str, tuple[str, Node]] = {}  # by folded key
         merged: dict[str, tuple[str, Node]] = {}
-        for event in self._until_the_end():
-            key = self._node(event, depth)
+        for key_node, value_node in node.value:
+            key = self.expand(key_node, depth)
             if not isinstance(key.value, str):
                 raise BadLine(key.line, "a key must be a name. Is this a template left unfilled?")
-            value = replace(self._node(next(self._events), depth, may_be_null=True), line=key.line)
+            value = replace(self.expand(value_node, depth, may_be_null=True), line=key.line)
             if key.value == "<<":
                 merged = _inherited(value) | merged
             elif (first := own.get(fold(key.value))) is not None:
@@ -139,31 +155,13 @@ class _Builder:
                 own[fold(key.value)] = (key.value, value)
         return dict((merged | own).values())
 
-    def _alias(self, name: str, line: int, depth: int) -> Node:
-        if name not in self._anchors:
-            raise BadLine(line, f"no anchor &{name[:40]} ends before this alias. {_QUOTE_IT}")
-        node, weight = self._anchors[name]
-        self._weigh(weight, line)
-        if depth + node.height > _MAX_DEPTH:
-            raise BadLine(
-                line,
-                "with its aliases expanded, this is nested deeper than any policy. "
-                "Remove the aliases of aliases.",
-            )
-        return node
 
-    def _weigh(self, weight: int, line: int) -> None:
-        self._weight += weight
-        if self._weight > _MAX_WEIGHT:
-            raise BadLine(
-                line,
-                f"with its aliases expanded, the file has more than {_MAX_WEIGHT:,} values, "
-                "which no policy needs. Remove the aliases of aliases, or check the path.",
-            )
+def _line(marked: Any) -> int:
+    return int(marked.start_mark.line) + 1
 
 
 def _inherited(source: Node) -> dict[str, tuple[str, Node]]:
-    """The keys that `<<` brings in. The first mapping that has a key wins."""
+    """Return the keys that `<<` merges in. The first mapping that has a key wins."""
     keys: dict[str, tuple[str, Node]] = {}
     for mapping in source.value if isinstance(source.value, list) else [source]:
         if not isinstance(mapping.value, dict):
@@ -172,15 +170,13 @@ def _inherited(source: Node) -> dict[str, tuple[str, Node]]:
     return keys
 
 
-def _scalar(event: yaml.ScalarEvent, line: int, may_be_null: bool) -> str:
-    # JSON writes a character above U+FFFF as two escapes, which PyYAML leaves apart.
-    text: str = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    if UNDECODABLE in text:
-        raise BadLine(line, f"{shown(text)} is not valid UTF-8. Save the file as UTF-8.")
-    if event.style or event.tag == "tag:yaml.org,2002:str":
+def _scalar(node: yaml.ScalarNode, may_be_null: bool) -> str:
+    # JSON writes a character above U+FFFF as two escapes, which PyYAML does not join.
+    text: str = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    if node.style or node.tag == "tag:yaml.org,2002:str":
         return text
     if text.startswith(tuple("\u2018\u2019\u201c\u201d\u201e")):
-        raise BadLine(line, f"{shown(text)} is in typographic quotes. Use straight ones.")
+        raise BadLine(_line(node), f"{shown(text)} is in typographic quotes. Use straight ones.")
     return "" if may_be_null and text in _NULLS else Unquoted(text)
 
 
@@ -189,8 +185,16 @@ def _bad_syntax(error: yaml.MarkedYAMLError, text: str) -> BadLine:
     # The parser notices an unclosed quote or bracket far below it, so point to where it opened.
     is_unclosed = "simple key" in context or "end of stream" in problem or "stream end" in problem
     mark = (is_unclosed and error.context_mark) or error.problem_mark
-    line = min(mark.line if mark else 0, text.rstrip("\n").count("\n")) + 1
-    if "escape" in problem:
+    line = min(mark.line if mark else 0, len(text.rstrip("\r\n\0").splitlines()) - 1) + 1
+    if "single document" in context:
+        return BadLine(line, "a second document begins here. Remove the '---'.")
+    if "duplicate anchor" in context:
+        return BadLine(line, "an anchor of this name is defined above. Rename one of the two.")
+    if "undefined alias" in problem:
+        fix = f"Define its anchor above it. {_QUOTE_IT}"
+    elif "'`'" in problem:
+        fix = "If this is a Markdown fence (```), remove it. Put a value in single quotes."
+    elif "escape" in problem:
         fix = "In double quotes a backslash is special. Use single quotes."
     elif "quoted scalar" in context:
         fix = "Close the quote."

@@ -1,11 +1,10 @@
-"""From a path to a policy, or to an error that gives the line, the cause and the fix."""
+"""Loads a policy file. An error gives the line, the cause and the fix."""
 
 import logging
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from elastic_agent.policy.decoding import decode
 from elastic_agent.policy.document import parse
 from elastic_agent.policy.mistakes import BadLine, explain
 from rendezvous.errors import UsageError
@@ -21,12 +20,12 @@ M = TypeVar("M", bound=BaseModel)
 
 def load(model: type[M], path: str) -> M:
     try:
-        document = parse(decode(_read(path)))
+        document = parse(_read(path))
     except BadLine as error:
         raise _refusal(path, [(error.line, str(error))]) from None
     data = document.data()
     if isinstance(data, dict):
-        # As in Compose files, such a key is a place to define anchors.
+        # As in Compose files, a key that begins with `x-` is only a place to define anchors.
         data = {key: value for key, value in data.items() if not key.startswith("x-")}
     if data in ("", {}):
         log.warning(

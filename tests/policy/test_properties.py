@@ -45,7 +45,7 @@ policies = st.builds(
 @given(
     policies,
     st.sampled_from([json.dumps, yaml.safe_dump]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["\n", "\r\n"]),
 )
 def test_any_policy_reads_back_as_itself(save, policy, dump, encoding, newline):
