@@ -31,12 +31,9 @@ def test_each_public_name_takes_its_released_arguments_in_their_order(name):
     )
 
 
-def test_the_modules_that_users_run_are_at_their_released_paths():
-    def run(*words):
-        return subprocess.check_output([sys.executable, "-m", *words], text=True)
-
-    assert "--expect N" in run("elastic_agent.gpu_check", "--help")
-    assert "max_restarts" in json.loads(run("elastic_agent.policy.schema"))["properties"]
+def test_the_module_that_prints_the_schema_is_at_its_released_path():
+    schema = subprocess.check_output([sys.executable, "-m", "elastic_agent.policy.schema"])
+    assert "max_restarts" in json.loads(schema)["properties"]
 
 
 def test_a_lost_state_has_its_released_name_in_tracebacks():

@@ -1,7 +1,6 @@
 import contextlib
 import os
 import subprocess
-import sys
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -11,10 +10,11 @@ from elastic_agent.cli.main import main as resilient
 from elastic_agent.health import gpu_check
 from elastic_agent.health.gpu_check import Device, check, multiply
 from elastic_agent.health.nvml import Nvml, Unhealthy, open_nvml
+from tests.support.cluster import BIN
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 4, 6, 9, 15
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
-COMMAND = [sys.executable, "-m", "elastic_agent.gpu_check"]
+COMMAND = [BIN / "resilient", "check-gpus"]
 
 
 @dataclass

@@ -128,7 +128,7 @@ def test_a_summary_is_small_yet_misses_no_difference(changed):
 
 def test_an_agent_with_no_policy_file_imports_no_parser():
     script = (
-        "import sys, elastic_agent.gpu_check, elastic_agent.diagnosis.diagnose\n"
+        "import sys, elastic_agent.cli.main, elastic_agent.diagnosis.diagnose\n"
         "from elastic_agent.policy import model, rules\n"
         "rules.ConfiguredPolicy(model.overridden(model.RestartPolicy()))\n"
         "print(*{'yaml', 'regex', 'torch'} & set(sys.modules))"
