@@ -119,7 +119,9 @@ def _compute_unless_in_use(driver: Driver, device: Device, compute: Callable[[st
         if not (is_full or is_taken):
             raise
         why = "its memory is full" if is_full else "another process has it to itself"
-        print(f"GPU {device.number} did not compute, as {why}. The driver knows of no fault.")
+        note = f"GPU {device.number} did not compute, as {why}. The driver knows of no fault."
+        # The agent reads only the last line of output, so this must not follow a later GPU's error.
+        print(note, flush=True)
 
 
 @contextmanager

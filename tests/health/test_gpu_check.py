@@ -1,18 +1,24 @@
+import asyncio
 import contextlib
 import os
 import subprocess
+import sys
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import pytest
 
+from elastic_agent.cli import check_gpus
 from elastic_agent.cli.main import main as resilient
+from elastic_agent.diagnosis import signatures
 from elastic_agent.health import gpu_check
 from elastic_agent.health.gpu_check import Device, check, multiply
 from elastic_agent.health.nvml import Nvml, Unhealthy, open_nvml
+from elastic_agent.process.command import run_command
 from tests.support.cluster import BIN
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED, GPU_IS_LOST = 3, 4, 6, 9, 15
+UNKNOWN_ERROR = 999
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 COMMAND = [BIN / "resilient", "check-gpus"]
 
@@ -92,9 +98,12 @@ def every_gpu_is_visible(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+def devices_of(driver: Driver) -> list[Device]:
+    return [Device(n, f"id{n}") for n, gpu in enumerate(driver.gpus) if gpu.is_seen_by_cuda]
+
+
 def check_with(driver: Driver, compute=lambda device: None, **options) -> int:
-    devices = [Device(n, f"id{n}") for n, gpu in enumerate(driver.gpus) if gpu.is_seen_by_cuda]
-    return check(Nvml(driver), lambda: devices, compute, **options)
+    return check(Nvml(driver), lambda: devices_of(driver), compute, **options)
 
 
 def raising(message):
@@ -254,11 +263,74 @@ def test_the_computation_is_exact_and_notices_one_wrong_value():
             return result
 
     multiply("cpu", size=64)
-    with FlipsABit(), pytest.raises(Unhealthy, match="float16 has 1 wrong value"):
+    with FlipsABit(), pytest.raises(Unhealthy, match="float16 has 1 wrong value") as failure:
         multiply("cpu", size=64)
+    assert signatures.find([str(failure.value)]).is_conclusive
 
 
 def test_the_command_fails_with_one_line_where_it_sees_no_gpu():
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(COMMAND, env=hidden, capture_output=True, text=True)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+
+
+def is_shared_with_other_jobs(*health_check):
+    """Whether the failure of this command, as the agent quotes it, shows broken hardware."""
+    problem = asyncio.run(run_command(health_check, limit=60))
+    assert problem
+    finding = signatures.find([problem])
+    return bool(finding and finding.is_conclusive)
+
+
+@pytest.mark.parametrize(
+    ("driver", "error", "is_shared"),
+    [
+        (Driver(Gpu(ecc_errors=2)), None, True),
+        (Driver(Gpu(remap_pending=1)), None, True),
+        (Driver(Gpu(remap_failed=1)), None, True),
+        (Driver(Gpu(retirement_pending=1)), None, True),
+        (Driver(Gpu(recovery_action=1)), None, True),
+        (Driver(Gpu(status=GPU_IS_LOST)), None, True),
+        (Driver(Gpu(handle_status=GPU_IS_LOST)), None, True),
+        (Driver(Gpu(handle_status=UNKNOWN_ERROR)), None, True),
+        (Driver(Gpu()), "CUDA error: uncorrectable ECC error encountered", True),
+        (Driver(Gpu()), "CUDA error: no kernel image is available for execution", False),
+        (Driver(Gpu()), BUSY, False),
+        (Driver(Gpu(), Gpu(is_seen_by_cuda=False)), None, False),
+        (Driver(Gpu(), status=DRIVER_NOT_LOADED), None, False),
+        (Driver(), None, False),
+        (None, None, False),  # The driver is not installed.
+    ],
+)
+def test_only_a_broken_gpu_is_shared_with_other_jobs(monkeypatch, capsys, driver, error, is_shared):
+    def open_driver():
+        return Nvml(driver) if driver else open_nvml("libnot-installed.so.1")
+
+    monkeypatch.setattr(check_gpus, "open_driver", open_driver)
+    monkeypatch.setattr(check_gpus, "visible_devices", lambda: devices_of(driver))
+    monkeypatch.setattr(check_gpus, "multiply", raising(error) if error else lambda device: None)
+    assert resilient(["check-gpus"]) == 1
+    replay = ["sh", "-c", 'printf %s "$0"; exit 1', capsys.readouterr().err]
+    assert is_shared_with_other_jobs(*replay) == is_shared
+
+
+def test_a_missing_mount_is_not_shared_with_other_jobs(tmp_path):
+    assert not is_shared_with_other_jobs("ls", str(tmp_path / "datasets"))
+
+
+FULL_THEN_BROKEN = """
+from elastic_agent.cli import check_gpus, main
+from elastic_agent.health.gpu_check import Device, Rocm
+
+def multiply(device):
+    raise RuntimeError("out of memory" if device == "cuda:0" else "uncorrectable ECC error")
+
+check_gpus.open_driver, check_gpus.multiply = Rocm, multiply
+check_gpus.visible_devices = lambda: [Device(0, "a"), Device(1, "b")]
+raise SystemExit(main.main(["check-gpus"]))
+"""
+
+
+def test_the_note_on_a_full_gpu_does_not_hide_a_broken_one(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    assert is_shared_with_other_jobs(sys.executable, "-c", FULL_THEN_BROKEN)
