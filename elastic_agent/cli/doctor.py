@@ -18,7 +18,7 @@ from importlib import metadata
 from elastic_agent.cli.job_flags import add_job_flags, settings_for
 from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD, find_etcd
 from elastic_agent.platforms.detection import detect
-from elastic_agent.platforms.kubernetes.advice import NODE_NAME, Remark
+from elastic_agent.platforms.kubernetes.advice import NODE_NAME
 from elastic_agent.platforms.kubernetes.platform import Kubernetes
 from elastic_agent.policy.model import RestartPolicy, check_commands
 from elastic_agent.runtime.recovery.nccl import why_abort_is_unsafe
@@ -195,8 +195,7 @@ def _kubernetes(args: Namespace) -> str:
     problems = [] if pod.node or os.environ.get("NODE_NAME") else [NODE_NAME]
     problems += platform.advice(parse_nnodes(os.environ.get("PET_NNODES", "1")), policy)
     if problems:
-        is_mild = all(isinstance(problem, Remark) for problem in problems)
-        raise (_Warning if is_mild else ResilientError)("\n".join(problems))
+        raise ResilientError("\n".join(problems))
     return f"pod {pod.name} has what it needs" if pod.job else "this pod is of no job that we know"
 
 

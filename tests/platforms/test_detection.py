@@ -63,11 +63,11 @@ def test_the_scheduler_names_the_job_and_its_submission():
     assert detect(REPLICA).job_id == "team/train"
 
 
-def test_doctor_only_warns_of_an_indexed_pod_that_cannot_look_itself_up(monkeypatch, capsys):
+def test_doctor_fails_an_indexed_pod_that_cannot_look_itself_up(monkeypatch, capsys):
     for name, value in (INDEXED | {"NODE_NAME": "a"}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(doctor, "_CHECKS", {"kubernetes": doctor._CHECKS["kubernetes"]})
-    assert resilient(["doctor"]) == 0
+    assert resilient(["doctor"]) == 1
     assert "cannot look its job up" in capsys.readouterr().out
 
 

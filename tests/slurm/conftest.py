@@ -30,8 +30,8 @@ def outside_etcd(cluster, slurm, tmp_path):
 def example(cluster, slurm):
     """Submit the shipped example, for two seats and with no GPUs, and wait for its first round."""
 
-    def submit(*options, nodes=3, edits=(), script=EXAMPLE / "train.sbatch", **policy):
-        text = script.read_text()
+    def submit(*options, nodes=3, edits=(), **policy):
+        text = (EXAMPLE / "train.sbatch").read_text()
         # All nodes have one host name, which is what %N stands for.
         text = text.replace("%N", "%n")
         for old, new in {

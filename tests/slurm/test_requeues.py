@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import psutil
 import pytest
@@ -123,20 +122,6 @@ def test_one_task_of_an_array_is_requeued_alone_and_only_so_often(cluster, slurm
     finish(cluster)
     assert slurm.final_state(f"{array}_0") == "COMPLETED"
     assert [slurm.job(f"{array}_{task}")["Restarts"] for task in (0, 1)] == ["0", "1"]
-
-
-def test_the_first_releases_script_still_requeues_the_job_itself(
-    cluster, slurm, example, outside_etcd
-):
-    cluster.env["ETCD"] = outside_etcd.endpoint
-    job = example(nodes=2, script=Path(__file__).with_name("released.sbatch"), placement={})
-    slurm.run("scancel", "--batch", "--signal=USR1", job)
-    second_allocation(cluster)
-    finish(cluster)
-    assert slurm.final_state(job) == "COMPLETED"
-    assert slurm.job(job)["Restarts"] == "1"
-    assert "requeueing the job" not in slurm.output()
-    check_that_the_history_goes_on(cluster)
 
 
 @pytest.mark.parametrize(

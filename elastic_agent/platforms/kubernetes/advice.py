@@ -25,10 +25,6 @@ _KUEUE_TOPOLOGY = tuple(
 _DEFAULT_BACKOFF_LIMIT = 6
 
 
-class Remark(str):
-    """Advice that a sound set-up of an earlier release gets, and so is no failure of `doctor`."""
-
-
 class _Need(NamedTuple):
     verb: str
     group: str
@@ -49,8 +45,8 @@ class _Group(NamedTuple):
     pods: int
 
 
-def for_unknown_job(pod: Pod) -> Remark:
-    return Remark(
+def for_unknown_job(pod: Pod) -> str:
+    return (
         f"this pod cannot look its job up, so {_CANNOT_MOVE}, and a suspension or an OOM kill "
         f"counts as a lost node: {pod.problem}. Nor can it get the job's key from Kubernetes. "
         "See examples/kubernetes/rbac.yaml."
@@ -71,8 +67,7 @@ def for_job(pod: Pod, size: int, stop_grace: float, *, moves_pods: bool) -> Iter
     try:
         lacking = {need: without for need, without in needs.items() if not pod.api.may(*need)}
         for need, without in lacking.items():
-            text = f"{without}. Add to the rules of the pods' Role: {need}"
-            yield Remark(text) if need.resource == "events" else text
+            yield f"{without}. Add to the rules of the pods' Role: {need}"
         manifest = pod.api.job(pod.job)
     except ApiError as error:
         yield f"{pod.job} could not be checked: {error}."
