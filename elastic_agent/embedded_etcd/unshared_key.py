@@ -8,8 +8,8 @@ import asyncio
 import contextlib
 
 from elastic_agent.embedded_etcd.local_host import LocalEtcdHost
+from elastic_agent.platforms.plain import JobKeyError
 from rendezvous.embedded.locator import EtcdLocator
-from rendezvous.errors import UsageError
 from rendezvous.records.job import Job
 from rendezvous.settings import Settings
 from rendezvous.store import StoreError
@@ -34,7 +34,7 @@ async def stop_if_key_is_unshared(locator: EtcdLocator | None, settings: Setting
         found = await locator.store.read(keys.job, keys.members, limit=2)
         job = found.readable(keys.job, Job)
         if job and not job.layout.tasks and len(found.under(keys.members)) < 2:
-            raise UsageError(
+            raise JobKeyError(
                 "an agent with another key has called, and none with the key that this agent has "
                 f"just made. {settings.key.how_to_share(settings.endpoints[0][0])}."
             )

@@ -14,9 +14,9 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
+from elastic_agent.launch.join_request import with_key
 from elastic_agent.launch.runner import AgentConfig, run_agent
 from elastic_agent.platforms.detection import detect, detect_locally
-from elastic_agent.platforms.job_keys import key_for_agent
 from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, overridden
 from rendezvous.errors import RecreateError, UsageError
@@ -85,12 +85,10 @@ def _place(
         platform = _detect()
         platform.configure(lambda: policy)
         node = platform.node_name(node_name or os.environ.get("PET_NODE_NAME"))
-        # The handler was made with no look at a Kubernetes job, which has a key of its own.
-        settings = handler.request.settings
-        settings = replace(settings, key=key_for_agent(settings, platform, os.environ))
         return platform, replace(
             handler.request,
-            settings=settings,
+            # Creating the handler did not ask Kubernetes, which may have a key for this job.
+            settings=with_key(handler.request.settings, platform),
             node=node,
             handle=platform.handle,
             starter=platform.starter,

@@ -99,7 +99,7 @@ def handler_for(params: RendezvousParameters) -> EtcdHandler:
     conf = parse_conf(params.config)
     settings = etcd_settings(params.endpoint, params.run_id, conf, submission=platform.submission)
     request = JoinRequest(
-        _with_key(settings, platform),
+        with_key(settings, platform),
         size=fixed_size(params.min_nodes, params.max_nodes),
         node=platform.node_name(os.environ.get("PET_NODE_NAME")),
         address=params.local_addr,
@@ -111,7 +111,7 @@ def handler_for(params: RendezvousParameters) -> EtcdHandler:
 def _with_external_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     job_id, conf = flags.job_id or platform.job_id, parse_conf(flags.conf)
     settings = etcd_settings(flags.endpoint, job_id, conf, submission=platform.submission)
-    return _request(_with_key(settings, platform), flags, platform)
+    return _request(with_key(settings, platform), flags, platform)
 
 
 def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
@@ -134,7 +134,7 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
     settings = replace(
         settings, is_embedded=True, connect_timeout=wait, peer_endpoints=tuple(peers)
     )
-    settings = _with_key(settings, platform)
+    settings = with_key(settings, platform)
     if platform.is_helper:
         is_host = False
     elif conf.is_host is not None:
@@ -163,7 +163,7 @@ def _in_memory(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     return replace(request, address=address, store_port=port)
 
 
-def _with_key(settings: Settings, platform: Platform) -> Settings:
+def with_key(settings: Settings, platform: Platform) -> Settings:
     return replace(settings, key=key_for_agent(settings, platform, os.environ))
 
 

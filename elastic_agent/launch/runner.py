@@ -33,7 +33,7 @@ from elastic_agent.health.node_check import LocalNodeChecker
 from elastic_agent.launch.task import arguments_of, task_of
 from elastic_agent.launch.worker_group import GroupUpdater, failures_of
 from elastic_agent.monitor.probes import SocketProbes
-from elastic_agent.platforms.plain import Platform
+from elastic_agent.platforms.plain import JobKeyError, Platform
 from elastic_agent.policy.model import RestartPolicy, check_commands, summary
 from elastic_agent.process import open_files
 from elastic_agent.process.orphans import reaping_as_init
@@ -279,8 +279,10 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
     settings = config.request.settings
     key_fix = _how_to_get_the_key(job, settings)
     if isinstance(outcome, Misfit):
-        fix = key_fix if isinstance(outcome, WrongKey) else arguments.FIX
-        raise UsageError(f"cannot get a seat in job {settings.job_id}: {outcome.reason}. {fix}")
+        problem = f"cannot get a seat in job {settings.job_id}: {outcome.reason}."
+        if isinstance(outcome, WrongKey):
+            raise JobKeyError(f"{problem} {key_fix}")
+        raise UsageError(f"{problem} {arguments.FIX}")
     level = logging.INFO if outcome.succeeded else logging.ERROR
     is_above = bool(job.cause and not job.training.has_trained and shown.has_shown(job.cause.error))
     report.publish(

@@ -28,6 +28,10 @@ EXIT_EXCLUDED = 200
 EXIT_RECREATE = 201
 
 
+class JobKeyError(UsageError):
+    """This agent does not have the same key as the job's other agents."""
+
+
 @dataclass(frozen=True)
 class ExitContext:
     """What an agent knows of its job when it leaves, so that a requeue needs no etcd."""

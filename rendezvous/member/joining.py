@@ -211,7 +211,7 @@ def _give_up(state: tenacity.RetryCallState) -> None:
     if isinstance(error, ForeignServerError) and error.may_pass:
         raise UnreachableError(f"{error}.")
     if isinstance(error, RefusedError | ForeignServerError):
-        raise UsageError(f"{error}.")
+        raise UsageError(f"{error}.") from error
     raise UnreachableError(
         f"{error}. Check that etcd 3.4 or later is running, that "
         "--rdzv-endpoint names its client port, and that --rdzv-conf protocol= matches it."

@@ -1,8 +1,10 @@
 """How the pods of a job come by one key, with a real API server and no agents."""
 
+import asyncio
 import base64
 import logging
 import os
+import random
 import subprocess
 import sys
 import uuid
@@ -17,10 +19,13 @@ from elastic_agent.platforms.kubernetes.api import NO_ANSWER, Api, ApiError
 from elastic_agent.platforms.kubernetes.platform import Kubernetes, KubernetesJob
 from elastic_agent.platforms.kubernetes.pod import Pod
 from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB, Workload
+from elastic_agent.platforms.plain import JobKeyError
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.errors import RecreateError, UsageError
+from rendezvous.store import ForeignServerError
 from tests.kubernetes.conftest import KEY, manifest
 from tests.kubernetes.control_plane import path_of
+from tests.simulation.world import World
 from tests.support.cluster import until
 
 JOB, SECRET = "quick-start", "quick-start-resilient-key"
@@ -241,13 +246,28 @@ def test_only_the_examples_with_fence_pods_let_a_pod_create_pods(namespace):
         assert "Role" not in [obj["kind"] for obj in manifest(f"{name}.yaml")]
 
 
+def refusal_by_an_etcd_with_another_key():
+    async def join():
+        world = World(random.Random(0), 1, RestartPolicy())
+        process = world.start("a", arguments={"may be": "refused"})
+        process.link.read = refuse
+        await process.task
+        return process.refusal
+
+    async def refuse(*keys, **options):
+        raise ForeignServerError("it has another key")
+
+    return asyncio.run(join())
+
+
 @pytest.mark.parametrize(("is_transient", "code"), [(True, 201), (False, 2)])
 def test_a_pod_that_lacks_the_key_after_an_outage_does_not_fail_its_job(is_transient, code):
     pod = Pod("pod", Api("team"), problem="no answer", is_problem_transient=is_transient)
     platform = Kubernetes({"JOB_COMPLETION_INDEX": "1"}, pod)
-    fix = platform.job_key(is_needed=True).how_to_share("a")
-    refusal = UsageError(f"the etcd has another key. {fix}.")
-    assert platform.exit_code(refusal, None) == code
+    assert platform.exit_code(JobKeyError("the user has supplied a wrong key"), None) == 2
+    platform.job_key(is_needed=True)
+    assert platform.exit_code(JobKeyError("its snapshots need another key"), None) == code
+    assert platform.exit_code(refusal_by_an_etcd_with_another_key(), None) == code
     assert platform.exit_code(UsageError("no such script"), None) == 2
 
 

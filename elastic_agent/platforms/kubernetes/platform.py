@@ -23,7 +23,7 @@ from elastic_agent.platforms.kubernetes.pod import (
 )
 from elastic_agent.platforms.kubernetes.stuck_pods import StuckPods
 from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB
-from elastic_agent.platforms.plain import EXIT_EXCLUDED, EXIT_RECREATE, Platform
+from elastic_agent.platforms.plain import EXIT_EXCLUDED, EXIT_RECREATE, JobKeyError, Platform
 from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.threads import in_thread
@@ -33,7 +33,6 @@ from rendezvous.errors import (
     RecordError,
     RecreateError,
     UnreachableError,
-    UsageError,
 )
 from rendezvous.job_key import JobKey
 from rendezvous.records.agents import Seat
@@ -60,6 +59,7 @@ class Kubernetes(Platform):
     def __init__(self, environ: Mapping[str, str], pod: Pod) -> None:
         super().__init__(environ)
         self.pod, self.handle, self.starter = pod, pod.handle, pod.handle or pod.name
+        self._lacks_job_key = False  # Kubernetes has not given this pod the job's key.
 
     def job_key(self, *, is_needed: bool) -> JobKey:
         try:
@@ -70,11 +70,12 @@ class Kubernetes(Platform):
             log.warning("%s This agent goes on, but cannot exchange snapshots.", error)
             return JobKey(advice=f"This pod {error}".rstrip("."))
         except job_key.NoAccessError as error:
+            self._lacks_job_key = True
             fix = f"This pod cannot get a key from Kubernetes: {error}. {job_key.HOW_TO_MOUNT}"
         if key := super().job_key(is_needed=is_needed):  # The pods may share a home folder.
             return replace(key, advice=fix)
         if is_needed:
-            raise UsageError(f"the job's agents need a key, and no file can hold one. {fix}.")
+            raise JobKeyError(f"the job's agents need a key, and no file can hold one. {fix}.")
         return JobKey(advice=fix)
 
     def is_this_host(self, host: str) -> bool:
@@ -90,7 +91,9 @@ class Kubernetes(Platform):
     def exit_code(self, error: Exception, settings: Settings | None) -> int:
         """A pod that lacks the key because the API server did not answer must not fail its job."""
         may_get_key = is_indexed(self._environ) and self.pod.is_problem_transient
-        if may_get_key and job_key.HOW_TO_MOUNT in str(error):
+        # An etcd that has another key shows as a foreign server.
+        is_about_key = isinstance(error.__cause__ or error, JobKeyError | ForeignServerError)
+        if self._lacks_job_key and may_get_key and is_about_key:
             return EXIT_RECREATE
         return super().exit_code(error, settings)
 
