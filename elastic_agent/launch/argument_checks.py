@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torch.distributed.run import determine_local_world_size
 
+from elastic_agent.runtime.cgroups import cgroups
 from elastic_agent.workers.main_file import find_top_level
 from rendezvous.errors import UsageError
 
@@ -66,17 +67,9 @@ def cpu_quotas(
 ) -> Iterator[int]:
     """Yield, in whole CPUs, the limit of each cgroup that this process is under."""
     with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):
-                folder = mount / ("cpu" if controllers else "") / level
-                with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
-                    quota, period = map(
-                        int, " ".join((folder / f).read_text() for f in files).split()
-                    )
-                    if quota > 0:
-                        yield max(1, quota // period)
+        for _, folder, is_v2 in cgroups("cpu", mount, membership):
+            files = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
+                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                if quota > 0:
+                    yield max(1, quota // period)

@@ -9,21 +9,16 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from elastic_agent.runtime.cgroups import cgroups
 from elastic_agent.runtime.errors import NoRoomError
 from elastic_agent.runtime.snapshots import pages
 from elastic_agent.runtime.snapshots.buffer import Buffer
 
 # A snapshot's size varies a little from step to step, with what is pickled.
 _HEADROOM = 1 << 20
-# By controller, which is "" in cgroup v2: the limit's file, the usage's, and the page cache's rows.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": (
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
-}
+# The file with a cgroup's limit, the file with its usage, and the prefix of rows in memory.stat.
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_CGROUP_V2 = ("memory.max", "memory.current", "")
 
 
 def amount(size: int) -> str:
@@ -33,7 +28,7 @@ def amount(size: int) -> str:
 def available(root: Path = Path("/")) -> tuple[int, str]:
     """Return the bytes that this process can still get, and the name of what limits that."""
     machine = _rows(root / "proc/meminfo")["MemAvailable:"] << 10
-    return min([(machine, "this machine"), *_cgroups(root)])
+    return min([(machine, "this machine"), *_left_in_cgroups(root)])
 
 
 class Memory:
@@ -99,22 +94,17 @@ class Memory:
             )
 
 
-def _cgroups(root: Path) -> Iterator[tuple[int, str]]:
-    """What is left in each cgroup that this process is in. The page cache counts as left."""
-    mounts = root / "sys/fs/cgroup"
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        limit, usage, cache = _CGROUP_FILES[controller]
-        # In a container, only the root of this path may exist, and is then its own cgroup.
-        for group in (Path(path), *Path(path).parents):
-            folder = mounts / controller / group.relative_to("/")
-            with contextlib.suppress(OSError, ValueError):  # There is no limit, or it is "max".
-                most, used = (int((folder / name).read_text()) for name in (limit, usage))
-                rows = _rows(folder / "memory.stat")
-                left = most - used + sum(rows.get(name, 0) for name in cache)
-                yield left, f"the cgroup {group}, with its limit of {amount(most)},"
+def _left_in_cgroups(root: Path) -> Iterator[tuple[int, str]]:
+    """Yield the bytes left in each of this process's cgroups. The page cache counts as free."""
+    for group, folder, is_v2 in cgroups(
+        "memory", root / "sys/fs/cgroup", root / "proc/self/cgroup"
+    ):
+        limit, usage, prefix = _CGROUP_V2 if is_v2 else _CGROUP_V1
+        with contextlib.suppress(OSError, ValueError):  # There is no limit, or it is "max".
+            most, used = (int((folder / name).read_text()) for name in (limit, usage))
+            rows = _rows(folder / "memory.stat")
+            cache = sum(rows.get(f"{prefix}{row}", 0) for row in ("active_file", "inactive_file"))
+            yield most - used + cache, f"the cgroup {group}, with its limit of {amount(most)},"
 
 
 def _rows(file: Path) -> dict[str, int]:
