@@ -20,7 +20,15 @@ INTERRUPT_SIGNAL = 60  # a real-time signal that nothing well known uses
 # A function that does not notice the abort by itself is interrupted this often.
 INTERRUPT_EVERY = 0.25
 
-_NOT_INTERRUPTED = ("importlib._bootstrap", "elastic_agent.runtime.state.state", "logging")
+# An exception at an arbitrary point in these modules, or their submodules, could leave a lock held
+# or work half done.
+_NOT_INTERRUPTED = (
+    "importlib._bootstrap",
+    "importlib._bootstrap_external",
+    "elastic_agent.runtime.state.state",
+    "logging",
+)
+_RECOVERABLE = "elastic_agent.runtime.recoverable"
 
 
 class Interrupted(BaseException):
@@ -124,12 +132,17 @@ class Link:
                 signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        while frame:
-            if frame.f_globals.get("__name__", "").startswith(_NOT_INTERRUPTED):
-                return
-            frame = frame.f_back
-        if self._is_inside and self.is_aborted:
+        if self._is_inside and self.is_aborted and may_interrupt(frame):
             raise Interrupted
+
+
+def may_interrupt(frame: FrameType | None) -> bool:
+    """Frames outside the recoverable function do not count, as the exception never reaches them."""
+    while frame and (module := frame.f_globals.get("__name__")) != _RECOVERABLE:
+        if any(f"{module}.".startswith(f"{name}.") for name in _NOT_INTERRUPTED):
+            return False
+        frame = frame.f_back
+    return True
 
 
 def _where_the_main_thread_is() -> str:
