@@ -148,6 +148,10 @@ class Saves:
             self._saved = 0
 
     def _save_last(self, saver: "Saver", has_exited: bool, timeout: float | None) -> None:
+        from elastic_agent.runtime.store_collectives import NO_LIMIT
+
+        if timeout is not None:  # `stop_grace` may be infinite, which no timedelta can hold.
+            timeout = min(timeout, NO_LIMIT.total_seconds())
         buffers = self._buffers
         versions = buffers.versions(self._series, self._rank, buffers.own, at_exit=has_exited)
         last, version = saver.agree_on_last(versions, self._began, timeout)
