@@ -20,7 +20,7 @@ from elastic_agent.runtime.recovery.groups import Groups
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.state.hyperparameters import Choice
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings
-from elastic_agent.runtime.state.state import RecoverableState, State
+from elastic_agent.runtime.state.state import Engine, State, state_with
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -84,7 +84,7 @@ def _run(function: Callable[[State], T], settings: Settings) -> T:
     link = links.connect(groups)
     if link is None:
         with _state_for_one_call(settings, None) as state:
-            result = function(state)
+            result = function(state_with(state))
             state.finish()
             return result
 
@@ -102,7 +102,7 @@ def _run(function: Callable[[State], T], settings: Settings) -> T:
                 try:
                     with link.interruptible():
                         link.check()
-                        result = function(state)
+                        result = function(state_with(state))
                         state.finish()
                         link.check()  # The function may have caught the abort and returned garbage.
                         return result
@@ -118,8 +118,8 @@ def _run(function: Callable[[State], T], settings: Settings) -> T:
 
 
 @contextlib.contextmanager
-def _state_for_one_call(settings: Settings, link: Link | None) -> Iterator[RecoverableState]:
-    state = RecoverableState(settings, link)
+def _state_for_one_call(settings: Settings, link: Link | None) -> Iterator[Engine]:
+    state = Engine(settings, is_recoverable=True, link=link)
     try:
         yield state
     except BaseException:

@@ -60,7 +60,7 @@ def kill_and_freeze(training, cluster, backend, flags, seats):
 WITHOUT_THE_CHECK = """
 from elastic_agent.runtime.recovery import link
 from elastic_agent.runtime.state import committer, state
-state.RecoverableState._check = lambda self: None
+state.Engine._raise_if_aborted = lambda self: None
 committer.Committer._may_be_garbage = lambda self, needs_group: False
 link.INTERRUPT_EVERY = 2
 """

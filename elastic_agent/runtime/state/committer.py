@@ -110,9 +110,6 @@ class Committer:
         attachment.committed(self.step)
         self._stop = PlannedStop(attachment.listen(), self._collectives, self._patience_in_a_stop)
 
-    def commit(self, step: int) -> None:
-        self.end_commit(step, takes_a_snapshot=self.begin_commit(step))
-
     def begin_commit(self, step: int) -> bool:
         """Return whether this commit must take a snapshot."""
         self._stoppages.check()

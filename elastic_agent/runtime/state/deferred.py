@@ -1,4 +1,4 @@
-"""A state whose objects are a framework's. The probe takes a thread in here to wait for peers."""
+"""Snapshots of a framework's objects. The probe counts a thread in here as waiting for peers."""
 
 import time
 from collections.abc import Mapping
@@ -6,18 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from elastic_agent.runtime.heartbeat import heartbeat
-from elastic_agent.runtime.state import data_loaders
-from elastic_agent.runtime.state.devices import own_gpu
 from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Found, FrameworkCheckpoint, ReadResized, Restored
-from elastic_agent.runtime.state.state import State
+from elastic_agent.runtime.state.state import Engine
 
 
 class Value:
-    """State that a framework has gathered itself, as an object that a snapshot can take."""
+    """Wraps state that a framework has gathered itself, so that a snapshot can take it."""
 
     def __init__(self, value: Any = None) -> None:
         self.value = value
@@ -29,15 +27,12 @@ class Value:
         self.value = value
 
 
-class DeferredState(State):
-    """In place of `restore` and `commit` it has `find`, `is_due` and `take`.
+class DeferredState:
+    """A `State` for frameworks, with `find`, `is_due` and `take` for `restore` and `commit`.
 
-    A framework must know the step before it makes its objects, so `find` loads nothing. And it may
-    take time to gather them, so they are handed over only when a snapshot is due.
+    A framework must know the step before it makes its objects, so `find` loads nothing. Gathering
+    the objects may take time, so they are handed over only when a snapshot is due.
     """
-
-    _takes_a_last_snapshot = False  # The objects are not at hand then, so the last one is saved.
-    _advice_if_inexact = "Add to the state that is saved: {}."
 
     def __init__(
         self,
@@ -47,24 +42,26 @@ class DeferredState(State):
         ownership: Ownership | None = None,
         disk: DiskAccess | None = None,
     ) -> None:
-        """Every rank must make one at the same time.
+        """All ranks must construct this at the same time.
 
-        A trainer gives the `ownership` of its own folder, and releases that itself. It looks
-        for its own checkpoints through the same `disk`, so that all waits share one limit.
+        A trainer passes the `ownership` of its own folder, and releases it itself. It looks for
+        its own checkpoints through the same `disk`, so that all waits share one limit.
         """
-        super().__init__(**vars(settings))
-        self._saves_only_in_a_stop = saves_only_in_a_stop
-        self.ownership = self._ownership = ownership or self._ownership
-        self.disk = self._disk = disk or self._disk
-        self._take_the_buffers()
-        self._gpu = own_gpu(())
-        with self._working():
-            self.attachment, self.collectives = self._connect()
-        self.hyperparameters = self._hyperparameters
+        self._engine = engine = Engine(
+            settings,
+            is_deferred=True,
+            saves_only_in_a_stop=saves_only_in_a_stop,
+            ownership=ownership,
+            disk=disk,
+        )
+        self._sources = engine.open({})
+        self.attachment, self.collectives = self._sources.attachment, self._sources.collectives
+        self.ownership, self.disk, self.close = engine.ownership, engine.disk, engine.close
+        self.hyperparameters = engine.hyperparameters
         self._restored, self._packer = Restored(), Packer({})
-        self._objects: dict[str, Any] = {}  # only while a snapshot is taken
+        self._objects: dict[str, Any] = {}  # filled only while a snapshot is taken
         self._asked, self._asked_at = -1, 0.0  # the last step given to `is_due`, and the time
-        self._taken = -1
+        self._taken = -1  # the last step given to `take`
 
     def find(
         self,
@@ -73,31 +70,29 @@ class DeferredState(State):
         unreadable: Exception | None = None,
         asked: str | bool | None = None,
     ) -> Found:
-        with self._working():
-            sources = self._sources(unreadable)
-            found = sources.find(read_resized, framework_checkpoint)
-        sources.report(found, asked)
+        with self._engine.working():
+            found = self._sources.find(read_resized, framework_checkpoint, unreadable)
+        self._sources.report(found, asked)
         self._restored = found.restored
-        if found.restored.source:
-            data_loaders.resume_without_drawing(())
-        self._make_checker({}, found.restored)
+        self._engine.note_restored({}, found.restored)
         return found
 
     def note_loaded(self) -> None:
         """Call this when the state and the random generators are in place for the next step."""
-        if self._checker:
-            with self._working():
-                self._checker.begin_repeated_step()
+        if checker := self._engine.checker:
+            with self._engine.working():
+                checker.begin_repeated_step()
 
     def report_inexact(self, difference: str) -> None:
         """Call this on any rank that knows that some of the state could not be restored."""
-        if self._checker:
-            self._checker.report_inexact(difference)
+        if checker := self._engine.checker:
+            checker.report_inexact(difference)
 
     def is_due(self, step: int) -> bool:
-        """Call this at every step, with the one to run next. If it is true, `take` must follow."""
-        with self._refusals.counted():
-            if self._attachment is None:
+        """Call this at every step, with the step to run next. If true, `take` must follow."""
+        engine = self._engine
+        with engine.refusals.counted():
+            if engine.attachment is None:
                 raise RuntimeError(
                     "these snapshots are closed, by close() or by another's restore."
                 )
@@ -105,64 +100,51 @@ class DeferredState(State):
             if step < last or step == self._asked:
                 raise ValueError(f"step {step!r} follows step {last}. Give the step to run next.")
         heartbeat()
-        with self._working():
-            if self._checker:
-                self._checker.at_commit(step)
+        with engine.working():
+            if engine.checker:
+                engine.checker.at_commit(step)
             is_due = self._begin_commit(step)
         self._asked, self._asked_at = step, time.perf_counter()
         return is_due
 
     def take(self, step: int, objects: Mapping[str, Any]) -> None:
-        """Take a snapshot of `step`. If none was due, this waits until the last is complete."""
+        """Take a snapshot of `step`. If none was due, first wait until the last is complete."""
         if step != self._asked:
             self.is_due(step)
         if step == self._restored.step and self._restored.version:
             return  # The objects have been loaded from this step's snapshot.
         self._objects.update(objects)
         self._packer.hyperparameters = self.hyperparameters.record
+        engine, committer = self._engine, self._engine.committer
         try:
-            with self._working():
+            with engine.working():
                 if step == self._taken:
                     self._refuse_another_state(step)
-                elif self._committer:
+                elif committer:
                     spent = time.perf_counter() - self._asked_at
-                    self._committer.end_commit(step, takes_a_snapshot=True, spent=spent)
+                    committer.end_commit(step, takes_a_snapshot=True, spent=spent)
                 else:
-                    self._start(self._objects, replace(self._restored, step=step))
+                    engine.start(self._objects, self._packer, replace(self._restored, step=step))
         finally:
             self._objects.clear()
         self._taken = step
 
     def _refuse_another_state(self, step: int) -> None:
         """A fault between two saves of one step would leave a snapshot with half of the state."""
-        if self._committer and not self._committer.is_as_in_last_snapshot():
+        if (committer := self._engine.committer) and not committer.is_as_in_last_snapshot():
             raise ValueError(
                 f"step {step} has been saved already, with other keys or values, and a step has "
                 "only one snapshot. Put all of the state into one save, as in "
                 'dcp.save({"model": ..., "optimizer": ...}), and give each later save its own step.'
             )
 
-    def _close(self) -> None:
-        if self._saves_only_in_a_stop:
-            with self._working():
-                self._wait_for_the_others()
-            self._release()
-        else:
-            super()._close()
-
-    def _leave_the_folder(self) -> None:
-        if not self._saves_only_in_a_stop:
-            super()._leave_the_folder()
-
     def _begin_commit(self, step: int) -> bool:
-        if not self._committer:
+        if not (committer := self._engine.committer):
             if self.attachment.is_the_agents and not self._restored.version:
                 return True  # The committer starts with a snapshot, as memory has none yet.
-            self._start(self._objects, self._restored)
-        assert self._committer
+            committer = self._engine.start(self._objects, self._packer, self._restored)
         if step == self._restored.step:
             return False
-        if self._committer.begin_commit(step):
-            return True
-        self._committer.end_commit(step, takes_a_snapshot=False)
-        return False
+        if not (is_due := committer.begin_commit(step)):
+            committer.end_commit(step, takes_a_snapshot=False)
+        return is_due

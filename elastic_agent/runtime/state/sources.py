@@ -93,20 +93,15 @@ class Sources:
         ownership: Ownership | None,
         disk: DiskAccess,
         in_memory: str | None,
-        unreadable: Exception | None = None,
     ) -> None:
-        """
-        Args:
-            in_memory: The newest version that every rank can have from memory.
-            unreadable: Why there may be more on disk than is found, if that is known.
-        """
-        self._attachment, self._folder, self._collectives = attachment, folder, collectives
+        """`in_memory` is the newest snapshot version that every rank can have from memory."""
+        self.attachment, self._folder, self.collectives = attachment, folder, collectives
         self._ownership, self._disk, self._in_memory = ownership, disk, in_memory
         self._on_disk: list[Saved] = []
         restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
         self._writer = writer_name(collectives.name, run_id(), restarts)
         self._writers = [self._writer]
-        self._unreadable = unreadable
+        self._unreadable: Exception | None = None
 
     def restore(
         self,
@@ -123,7 +118,7 @@ class Sources:
             ranks = "1 rank" if found.resized.size == 1 else f"{found.resized.size} ranks"
             self._say(
                 f"step {restored.step} was saved by {ranks}, and this job has "
-                f"{self._collectives.size}. What was each rank's own is reset: {reset}."
+                f"{self.collectives.size}. What was each rank's own is reset: {reset}."
             )
         elif found.tensors:
             is_shared = restored.version is not None
@@ -133,41 +128,32 @@ class Sources:
         return restored
 
     def find(
-        self, read_resized: ReadResized, framework_checkpoint: FrameworkCheckpoint | None = None
+        self,
+        read_resized: ReadResized,
+        framework: FrameworkCheckpoint | None = None,
+        unreadable: Exception | None = None,
     ) -> Found:
-        version = self._in_memory
+        """`unreadable` is raised if nothing is found. It says why the disk may hold more."""
+        version, self._unreadable = self._in_memory, unreadable
         newest = step_of(version) if version else -1
-        # At the same step ours is the better, as it has every rank's random generators.
-        if (
-            framework_checkpoint
-            and version
-            and (framework_checkpoint.lacks or framework_checkpoint.step <= newest)
-        ):
-            framework_checkpoint = None
-        newest = framework_checkpoint.step - 1 if framework_checkpoint else newest
+        # At equal steps our state wins, as it has every rank's random generators.
+        if framework and version and (framework.lacks or framework.step <= newest):
+            framework = None
+        newest = framework.step - 1 if framework else newest
         if self._folder:
             self._survey(self._folder)
             for one in (one for one in self._on_disk if one.step > newest):
                 if found := self._read_from_disk(one, read_resized):
                     return found
         saved = max((one.step for one in self._on_disk if one.step <= newest), default=0)
-        if framework_checkpoint:
-            return Found(
-                Restored(
-                    framework_checkpoint.step,
-                    None,
-                    saved,
-                    self._writers,
-                    source=framework_checkpoint.path,
-                ),
-                framework_checkpoint=framework_checkpoint,
-                saved_by=framework_checkpoint.run,
-            )
+        if framework:
+            restored = Restored(framework.step, None, saved, self._writers, source=framework.path)
+            return Found(restored, framework_checkpoint=framework, saved_by=framework.run)
         if not version:
             self._refuse_to_start_afresh()
             return Found(Restored(writers=self._writers))
 
-        attachment = self._attachment
+        attachment = self.attachment
         attachment.snapshot_server.fetch(version)
         snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
@@ -177,7 +163,7 @@ class Sources:
 
     def report(self, found: Found, asked: str | bool | None = None) -> None:
         """Tell the user and the folder what the run goes on from. `asked` is the script's wish."""
-        if self._ownership and self._collectives.rank == 0:
+        if self._ownership and self.collectives.rank == 0:
             began_from = found.saved_by
             if found.restored.version:  # An earlier round has begun, and could not note that.
                 began_from = next((one.run for one in self._on_disk if one.run != run_id()), None)
@@ -196,11 +182,11 @@ class Sources:
     @property
     def _reached(self) -> int:
         """A checkpoint that turned out torn still shows how far the job had got."""
-        return max([self._attachment.reached, *(one.step for one in self._on_disk)])
+        return max([self.attachment.reached, *(one.step for one in self._on_disk)])
 
     def _survey(self, folder: Folder) -> None:
         """List the checkpoints, and raise on a node that cannot see what the others do."""
-        collectives = self._collectives
+        collectives = self.collectives
         if collectives.rank == 0:
             collectives.put("on disk", self._take_over(folder))
         survey = _Survey(*collectives.get("on disk"))
@@ -251,7 +237,7 @@ class Sources:
 
     def _compare_views(self, folder: Folder) -> None:
         """A rank whose look has failed shows nothing about its node's mounts."""
-        collectives, size = self._collectives, self._collectives.size
+        collectives, size = self.collectives, self.collectives.size
 
         def look() -> dict[str, bool]:
             # Either of the first two shows that some round's nodes all had this very folder.
@@ -279,7 +265,7 @@ class Sources:
 
     def _read_from_disk(self, saved: Saved, read_resized: ReadResized) -> Found | None:
         """Return None if any rank's part is damaged, or is unreadable and memory can serve."""
-        collectives, path, found = self._collectives, saved.path, None
+        collectives, path, found = self.collectives, saved.path, None
         try:
             if not self._disk.has_failed:
                 found = self._disk.retrying(partial(self._read, saved, read_resized))
@@ -299,11 +285,11 @@ class Sources:
         step, path, run = saved
         restored = Restored(step, None, step, self._writers, source=str(path.parent))
         checkpoint = Checkpoint(path)
-        if self._collectives.rank == 0:
+        if self.collectives.rank == 0:
             checkpoint.check_metadata()
-        if checkpoint.size != self._collectives.size:
+        if checkpoint.size != self.collectives.size:
             return Found(restored, resized=read_resized(checkpoint, step), saved_by=run)
-        part = checkpoint.part(self._collectives.rank)
+        part = checkpoint.part(self.collectives.rank)
         return Found(restored, part.read_all(), part, saved_by=run)
 
     def _refuse_to_start_afresh(self) -> None:
@@ -330,5 +316,5 @@ class Sources:
             )
 
     def _say(self, text: str) -> None:
-        if self._collectives.rank == 0:
+        if self.collectives.rank == 0:
             notice(text)

@@ -1,4 +1,8 @@
-"""`elastic_agent.State`. The probe takes a thread in this module to be waiting for its peers."""
+"""`elastic_agent.State`, and the `Engine` that it shares with `recoverable` and the frameworks.
+
+Two places know this module by name: the probe counts a thread in it as waiting for its peers, and
+an abort does not interrupt a thread in it.
+"""
 
 import atexit
 import contextlib
@@ -41,7 +45,7 @@ S = TypeVar("S", bound="State")
 
 
 def lacks_a_group() -> bool:
-    """Whether this is one of several ranks, and has joined no process group."""
+    """Whether this process is one of several ranks, and has joined no process group."""
     return not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
@@ -55,27 +59,22 @@ def require_group(before: str) -> None:
 class State:
     """A script's training state, which outlives its workers.
 
-    Call its methods on every rank, at the same steps, from one thread. Under the resilient agent
-    it is restored from the agents' memory. Under another launcher only the checkpoints remain.
+    Call its methods on every rank, at the same steps, from one thread. The resilient agent restores
+    the state from the agents' memory. Under another launcher only the checkpoints remain.
     As a context manager, it is closed at the end of the block.
 
     Args:
         checkpoint_dir: A folder that every node can reach, for `torch.distributed.checkpoint`s.
-        save_every: The steps between checkpoints. One is also saved at the end, and in a planned
-            stop.
+        save_every: The steps between checkpoints. A checkpoint is also saved at the end, and in a
+            planned stop.
         keep: How many checkpoints are kept.
         overhead: The share of the training's time that snapshots may take. With None, every commit
-            takes one, and waits until the one before has its copy on another node.
-        hyperparameters: Which are to win, "new" or "saved", if the optimizers are made with other
-            settings than in the run that has saved the state. With None, `restore` raises then.
+            takes a snapshot, after waiting until the previous one has its copy on another node.
+        hyperparameters: Which values win, "new" or "saved", if the optimizers are made with other
+            settings than in the run that saved the state. With None, `restore` raises in that case.
         reset: The objects, or entries such as "progress.position", that may start afresh if the
             state was saved by another number of ranks.
     """
-
-    _open: ClassVar["State | None"] = None  # A rank's buffers serve one at a time.
-    _saves_only_in_a_stop = False
-    _takes_a_last_snapshot = True
-    _advice_if_inexact = "Hand to restore(): {}."
 
     def __init__(
         self,
@@ -87,21 +86,8 @@ class State:
         hyperparameters: Choice = None,
         reset: Collection[str] = (),
     ) -> None:
-        self._settings = Settings(
-            checkpoint_dir, save_every, keep, overhead, hyperparameters, reset
-        )
-        self._folder = self._settings.folder  # The script may change its directory later.
-        self._ownership = Ownership(self._folder.path) if self._folder else None
-        self._disk = DiskAccess()
-        self._in_memory: str | None = None  # the version to restore, unless the disk is ahead
-        self._collectives: StoreCollectives | None = None
-        self._attachment: Attachment | None = None
-        self._committer: Committer | None = None
-        self._checker: ResumeChecker | None = None
-        self._has_restored = False
-        self._refusals = Refusals()
-        self._gpu = NO_GPU
-        self._handled_at_start = sys.exc_info()[1]
+        settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
+        self._engine = Engine(settings)
 
     def __enter__(self: S) -> S:
         return self
@@ -112,67 +98,228 @@ class State:
     def restore(self, **objects: Any) -> int:
         """Load the latest step that every rank can have into `objects`, and return its number.
 
-        That is the step to run next, and 0 at the very start. Call this once, after
+        The number is the step to run next, and 0 at the very start. Call this once, after
         `init_process_group`, and before wrapping a model in DDP or after Accelerate's `prepare`
-        or Fabric's `setup`. An object is anything with
-        `state_dict` and `load_state_dict`, a `torch.Generator`, or a dict, which is changed in
-        place, as are the tensors and containers in it. The global random generators of Python,
-        NumPy and torch are restored too.
+        or Fabric's `setup`. An object is anything with `state_dict` and `load_state_dict`, a
+        `torch.Generator`, or a dict, which is changed in place, as are the tensors and containers
+        in it. The global random generators of Python, NumPy and torch are restored too.
         """
-        objects = {name: unwrapped(obj) for name, obj in objects.items()}
-        for name, obj in objects.items():
-            stateful.check(name, obj)
-        if self._has_restored:
-            raise RuntimeError("restore() has been called already. Give it all objects at once.")
-        self._open_up()
-        self._has_restored = True
-        self._gpu = own_gpu(objects.values())
-        with self._working():
-            return self._restore(objects)
+        return self._engine.restore(objects)
 
     def commit(self, step: SupportsIndex) -> None:
         """Say that the objects given to `restore` are ready to run `step`. Call it at every step.
 
-        Now and then it copies them, as `overhead` allows. It never waits for a GPU. Do not catch
-        its errors: after a failed snapshot no other can be taken, so the next call raises too.
+        Some commits take a snapshot, as `overhead` allows. None waits for a GPU. Do not catch the
+        errors: after a failed snapshot no other can be taken, so the next call raises too.
         """
-        with self._refusals.counted():
+        self._engine.commit(step)
+
+    def close(self) -> None:
+        """Save the last commit, and wait for the save. Without this call, it happens at exit.
+
+        Call it right after the loop if the script goes on to change the objects, or needs the
+        checkpoint. It waits for the other ranks, without a limit, and raises if the save fails.
+
+        While an exception is being handled, as in a `finally`, it returns at once. The other ranks
+        may never come, and this rank may be in the middle of a step. The save is then left for the
+        exit, and is made if the script exits with 0.
+        """
+        self._engine.close()
+
+
+def state_with(engine: "Engine") -> State:
+    """Return a `State` that runs on an existing engine, for `recoverable` to give its function."""
+    state = State.__new__(State)
+    state._engine = engine
+    return state
+
+
+class Engine:
+    """Restores one rank's state, takes its snapshots, and has the last one saved.
+
+    Args:
+        is_recoverable: The engine serves one call of a recoverable function. `recoverable` ends it
+            with `finish`, `release` or `abandon`, so it has no exit hook. It needs no group.
+        link: The recoverable function's connection to its agent, if there is an agent.
+        is_deferred: The objects are at hand only during a snapshot, so none is taken at the end.
+        saves_only_in_a_stop: A trainer saves its own checkpoints, and releases `ownership` itself.
+    """
+
+    _open: ClassVar["Engine | None"] = None  # A rank's buffers serve one engine at a time.
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        is_recoverable: bool = False,
+        link: Link | None = None,
+        is_deferred: bool = False,
+        saves_only_in_a_stop: bool = False,
+        ownership: Ownership | None = None,
+        disk: DiskAccess | None = None,
+    ) -> None:
+        self._settings, self._is_recoverable, self._link = settings, is_recoverable, link
+        self._is_deferred, self._saves_only_in_a_stop = is_deferred, saves_only_in_a_stop
+        self._folder = folder = settings.folder  # The script may change its directory later.
+        lacks_an_agent = is_recoverable and link is None
+        self._takes_a_last_snapshot = bool(folder) and not (is_deferred or lacks_an_agent)
+        self.ownership = ownership or (Ownership(folder.path) if folder else None)
+        self.disk, self.refusals = disk or DiskAccess(), Refusals()
+        self.collectives: StoreCollectives | None = None
+        self.attachment: Attachment | None = None
+        self.committer: Committer | None = None
+        self.checker: ResumeChecker | None = None
+        self._has_opened, self._gpu = False, NO_GPU
+        self._handled_at_start = sys.exc_info()[1]
+
+    def restore(self, objects: Mapping[str, Any]) -> int:
+        objects = {name: unwrapped(obj) for name, obj in objects.items()}
+        for name, obj in objects.items():
+            stateful.check(name, obj)
+        if self._has_opened:
+            raise RuntimeError("restore() has been called already. Give it all objects at once.")
+        if not self._is_recoverable:
+            require_group("state.restore()")
+        sources = self.open(objects)
+        with self.working():
+            packer = Packer(objects)
+            self.hyperparameters.note_launch(objects)
+            restored = sources.restore(
+                objects, packer.originals, self.hyperparameters, self._settings.reset
+            )
+            packer.hyperparameters = self.hyperparameters.record
+            self.note_restored(objects, restored)
+            self.start(objects, packer, restored)
+            if self.checker:
+                self.checker.begin_repeated_step()
+        return restored.step
+
+    def commit(self, step: SupportsIndex) -> None:
+        with self.refusals.counted():
             committer = self._require_committer()
             if (step := as_step(step)) <= committer.step:
                 raise ValueError(
                     f"commit({step!r}) follows step {committer.step}. Give the step to run next."
                 )
         heartbeat()
-        with self._working():
-            if self._checker:
-                self._checker.at_commit(step)
-                self._check()
-            committer.commit(step)
+        with self.working():
+            if self.checker:
+                self.checker.at_commit(step)
+                self._raise_if_aborted()
+            committer.end_commit(step, takes_a_snapshot=committer.begin_commit(step))
 
     def _require_committer(self) -> Committer:
-        if self._committer:
-            return self._committer
-        if not self._has_restored:
+        if self.committer:
+            return self.committer
+        if not self._has_opened:
             raise RuntimeError("call state.restore(...) before state.commit().")
-        if State._open is self:
+        if Engine._open is self:
             raise RuntimeError("this State's restore() has failed. Do not catch its errors.")
         raise RuntimeError(
             "this State is closed, by close() or by another one's restore(). Give all objects "
             "to one State."
         )
 
+    def open(self, objects: Mapping[str, Any]) -> Sources:
+        """Attach to the snapshot server, and claim the folder. All ranks must call this at once."""
+        if not self._is_recoverable:
+            if Engine._open:
+                Engine._open._finish_and_release()
+            Engine._open, self._pid = self, os.getpid()
+            atexit.register(self._at_exit)
+        self._has_opened, self._gpu = True, own_gpu(objects.values())
+        with self.working():
+            self.collectives = collectives = StoreCollectives.for_default_group()
+            self.attachment = attachment = attach(collectives.timeout.total_seconds())
+            self._raise_if_aborted()  # An earlier abort could not cut off this attachment.
+            choice, update = self._settings.hyperparameters, attachment.resume_rules["version"]
+            self.hyperparameters = Hyperparameters(choice, is_update=bool(update))
+            # Memory comes first, as it decides how long the disk is worth waiting for.
+            in_memory = newest_in_memory(attachment, collectives)
+            self.disk.is_optional = in_memory is not None
+            if self.ownership:
+                self.ownership.acquire(attachment, collectives, self.disk)
+        return Sources(attachment, self._folder, collectives, self.ownership, self.disk, in_memory)
+
+    def note_restored(self, objects: Mapping[str, Any], restored: Restored) -> None:
+        """Prepare the data loaders and the resume check for the step that the job resumes at."""
+        if restored.source:
+            data_loaders.resume_without_drawing(objects.values())
+        if isinstance(self.attachment, AgentAttachment) and self.collectives:
+            advice = "Add to the state that is saved" if self._is_deferred else "Hand to restore()"
+            self.checker = ResumeChecker(
+                objects,
+                self.attachment,
+                self.collectives,
+                restored,
+                may_be_garbage=lambda: self._is_aborted() or has_nccl_failed(),
+                advice=advice,
+            )
+
+    def start(self, objects: Mapping[str, Any], packer: Packer, restored: Restored) -> Committer:
+        """Set up the saves and the snapshots that follow the `restored` step."""
+        attachment, collectives = self.attachment, self.collectives
+        assert attachment and collectives
+        if self._folder:
+            store: Any = collectives.where
+            if attachment.is_the_agents:  # Only the agent's store outlives the workers.
+                address = [os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])]
+                store = address if collectives.size > 1 else None
+            order = SaveOrder(
+                folder=str(self._folder.path),
+                keep=self._settings.keep,
+                writers=restored.writers,
+                run=run_id(),
+                saved=restored.saved,
+                store=store,
+                session=f"{collectives.name}-saves",
+                rank=collectives.rank,
+                size=collectives.size,
+                only_in_a_stop=self._saves_only_in_a_stop,
+            )
+            attachment.snapshot_server.prepare_saves(list(order))
+            if restored.version is None:  # A restart from memory loads it later, while training.
+                attachment.snapshot_server.load_saver(True)
+        self.committer = committer = Committer(
+            objects,
+            packer,
+            self._settings,
+            attachment,
+            collectives,
+            restored,
+            gpu=self._gpu,
+            weights=WeightWatch(objects if self._takes_a_last_snapshot else {}),
+            checker=self.checker,
+            is_aborted=self._is_aborted,
+        )
+        committer.start()
+        return committer
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Make the rank's GPU current in the block. Raise before and after it if aborted."""
+        self._raise_if_aborted()
+        try:
+            with torch.cuda.device(self._gpu):
+                yield
+        except NoRoomError as error:
+            # `NoRoomError` ends the job. But if the state has fitted before, another node may do.
+            if self.attachment and self.attachment.reached:
+                raise MemoryError(str(error)) from None
+            raise
+        self._raise_if_aborted()
+
+    def _is_aborted(self) -> bool:
+        return self._link is not None and self._link.is_aborted
+
+    def _raise_if_aborted(self) -> None:
+        if self._link:
+            self._link.check()
+
     def close(self) -> None:
-        """Save the last commit, and wait for that. It happens at exit otherwise.
-
-        Call it right after the loop if the script goes on to change the objects, or needs the
-        checkpoint. It waits for the other ranks, without a limit, and raises if the save fails.
-
-        While an exception is being handled, as in a `finally`, it returns at once. The other ranks
-        may never come, and this one may be in the middle of a step. The save is then left for the
-        exit, and is made if the script exits with 0.
-        """
-        if not (self._committer and (error := self._error_in_flight())):
-            self._close()
+        """See `State.close`."""
+        if not (self.committer and (error := self._error_in_flight())):
+            self._finish_and_release()
         elif self._folder:
             notice(
                 f"close() was called while handling {type(error).__name__}, so the last save is "
@@ -188,163 +335,46 @@ class State:
         )
         return None if is_an_ordinary_end or error is self._handled_at_start else error
 
-    def _close(self) -> None:
+    def _finish_and_release(self) -> None:
         try:
-            if self._committer:
-                self._save_last()
+            self.finish()
         except SaveError:  # After any other error, a release might wait for a rank that is gone.
-            self._release()
+            if not self._is_recoverable:
+                self.release()
             raise
-        self._release()
+        self.release()
 
-    def _open_up(self) -> None:
-        require_group("state.restore()")
-        self._take_the_buffers()
-
-    def _take_the_buffers(self) -> None:
-        if State._open:
-            State._open._close()
-        State._open, self._pid = self, os.getpid()
-        atexit.register(self._at_exit)
-
-    def _restore(self, objects: dict[str, Any]) -> int:
-        self._connect()
-        self._packer = Packer(objects)
-        self._hyperparameters.note_launch(objects)
-        restored = self._sources().restore(
-            objects, self._packer.originals, self._hyperparameters, self._settings.reset
-        )
-        self._packer.hyperparameters = self._hyperparameters.record
-        if restored.source:
-            data_loaders.resume_without_drawing(objects.values())
-        self._make_checker(objects, restored)
-        self._start(objects, restored)
-        if self._checker:
-            self._checker.begin_repeated_step()
-        return restored.step
-
-    def _make_checker(self, objects: Mapping[str, Any], restored: Restored) -> None:
-        if isinstance(self._attachment, AgentAttachment) and self._collectives:
-            self._checker = ResumeChecker(
-                objects,
-                self._attachment,
-                self._collectives,
-                restored,
-                may_be_garbage=lambda: self._is_aborted() or has_nccl_failed(),
-                advice=self._advice_if_inexact,
-            )
-
-    def _connect(self) -> tuple[Attachment, StoreCollectives]:
-        self._collectives = StoreCollectives.for_default_group()
-        self._attachment = attach(self._collectives.timeout.total_seconds())
-        self._check()  # An abort that came before the attachment existed has not cut it off.
-        is_update = bool(self._attachment.resume_rules["version"])
-        self._hyperparameters = Hyperparameters(self._settings.hyperparameters, is_update=is_update)
-        # Memory comes first, as it decides how long the disk is worth waiting for.
-        self._in_memory = newest_in_memory(self._attachment, self._collectives)
-        self._disk.is_optional = self._in_memory is not None
-        if self._ownership:
-            self._ownership.acquire(self._attachment, self._collectives, self._disk)
-        return self._attachment, self._collectives
-
-    def _sources(self, unreadable: Exception | None = None) -> Sources:
-        assert self._attachment and self._collectives
-        return Sources(
-            self._attachment,
-            self._folder,
-            self._collectives,
-            self._ownership,
-            self._disk,
-            self._in_memory,
-            unreadable,
-        )
-
-    def _start(self, objects: Mapping[str, Any], restored: Restored) -> None:
-        assert self._attachment and self._collectives
-        self._prepare_saves(self._attachment, self._collectives, restored)
-        self._committer = Committer(
-            objects,
-            self._packer,
-            self._settings,
-            self._attachment,
-            self._collectives,
-            restored,
-            gpu=self._gpu,
-            weights=WeightWatch(objects if self._folder and self._takes_a_last_snapshot else {}),
-            checker=self._checker,
-            is_aborted=self._is_aborted,
-        )
-        self._committer.start()
-
-    def _prepare_saves(
-        self, attachment: Attachment, collectives: StoreCollectives, restored: Restored
-    ) -> None:
-        if self._folder is None:
+    def finish(self) -> None:
+        """After the last commit: wait for the other ranks, and have the last checkpoint saved."""
+        committer, attachment, collectives = self.committer, self.attachment, self.collectives
+        if not (committer or self._saves_only_in_a_stop):
             return
-        store: Any = collectives.where
-        if attachment.is_the_agents:  # The agent's store is the one that outlives the workers.
-            address = [os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])]
-            store = address if collectives.size > 1 else None
-        order = SaveOrder(
-            folder=str(self._folder.path),
-            keep=self._settings.keep,
-            writers=restored.writers,
-            run=run_id(),
-            saved=restored.saved,
-            store=store,
-            session=f"{collectives.name}-saves",
-            rank=collectives.rank,
-            size=collectives.size,
-            only_in_a_stop=self._saves_only_in_a_stop,
-        )
-        attachment.snapshot_server.prepare_saves(list(order))
-        if restored.version is None:  # A restart from memory does it later, beside the training.
-            attachment.snapshot_server.load_saver(True)
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        self._check()
-        try:
-            with torch.cuda.device(self._gpu):
-                yield
-        except NoRoomError as error:
-            # That error ends the job. If the state has fitted before, another node may do.
-            if self._attachment and self._attachment.reached:
-                raise MemoryError(str(error)) from None
-            raise
-        self._check()
-
-    def _is_aborted(self) -> bool:
-        return False
-
-    def _check(self) -> None:
-        """Raise if the round is over."""
-
-    def _save_last(self, *, takes_a_snapshot: bool = True) -> None:
-        assert self._committer and self._attachment
-        with self._working():
-            self._wait_for_the_others()
-            if self._folder and takes_a_snapshot and self._takes_a_last_snapshot:
-                self._committer.take_last(at_exit=False)
-            self._check()
-            if problem := self._attachment.snapshot_server.save_last(False, None):
+        with self.working():
+            if self.checker:
+                self.checker.wait(None)
+            if committer:
+                committer.finish()
+            if self._saves_only_in_a_stop:
+                return
+            assert committer and attachment and collectives
+            if self._takes_a_last_snapshot:
+                committer.take_last(at_exit=False)
+            self._raise_if_aborted()
+            if problem := attachment.snapshot_server.save_last(False, None):
                 raise SaveError(f"the last save has failed: {problem}")
-
-    def _wait_for_the_others(self) -> None:
-        if self._checker:
-            self._checker.wait(None)
-        if self._committer:
-            self._committer.finish()
+        if self._link:  # No rank leaves while another can still fail and need it for a recovery.
+            collectives.timeout = NO_LIMIT
+            collectives.barrier("finished")
 
     def _at_exit(self) -> None:
-        committer, attachment = self._committer, self._attachment
+        committer, attachment = self.committer, self.attachment
         if os.getpid() != self._pid:
             return
         has_failed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception.
-        if self._checker:
+        if self.checker:
             if not has_failed:
-                self._checker.wait(EXIT_WAIT)
-            self._checker.close()
+                self.checker.wait(EXIT_WAIT)
+            self.checker.close()
         if not (committer and attachment):
             return
         if not committer.stop_waiting(1 if has_failed else None) or not self._folder:
@@ -364,76 +394,39 @@ class State:
                 f"warning: no snapshot could be taken at exit ({last_line(error)}), so the last "
                 "checkpoint is of an earlier step. Call state.close() right after the loop."
             )
-        # Our agent has the last save made once it has seen this process exit with 0.
+        # Our agent orders the last save once it has seen this process exit with 0.
         if attachment.is_the_agents:
             return
-        # A rank that is late may have failed, and is then the one for the launcher to report.
+        # A late rank may have failed. The launcher should then report that rank, and not this one.
         if attachment.snapshot_server.save_last(True, EXIT_WAIT) not in (None, LATE_RANKS):
             sys.stdout.flush()
             os._exit(1)  # An exception here would leave the exit code as it is.
 
-    def _release(self) -> None:
-        committer, attachment = self._committer, self._attachment
-        if self._checker:
-            self._checker.close()
-        self._committer = self._attachment = self._collectives = self._checker = None
+    def cut_off(self) -> None:
+        """Wake every thread that waits in the engine. Any thread may call this."""
+        for part in (self.checker, self.committer, self.attachment):
+            if part:
+                part.cut_off()
+
+    def abandon(self) -> None:
+        """Stop the side threads after this rank has failed, without waiting for other ranks."""
+        if self.checker:
+            self.checker.close()
+        if self.committer:
+            self.committer.stop_waiting(1)
+
+    def release(self) -> None:
+        """Give up the buffers and the folder. Call this after `finish`, or after an abort."""
+        committer, attachment = self.committer, self.attachment
+        if self.checker:
+            self.checker.close()
+        self.committer = self.attachment = self.collectives = self.checker = None
         if committer:
             committer.close()
         if attachment:
             attachment.close()
-        self._leave_the_folder()
-        if State._open is self:
-            State._open = None
+        if self.ownership and not self._saves_only_in_a_stop:
+            self.ownership.release()
+        if Engine._open is self:
+            Engine._open = None
             atexit.unregister(self._at_exit)
-
-    def _leave_the_folder(self) -> None:
-        if self._ownership:
-            self._ownership.release()
-
-
-class RecoverableState(State):
-    """The state of one call of a recoverable function. With no agent, it has no `link`."""
-
-    def __init__(self, settings: Settings, link: Link | None) -> None:
-        super().__init__(**vars(settings))
-        self._link = link
-
-    def finish(self) -> None:
-        """Call this when the function has returned."""
-        if self._committer and self._collectives:
-            self._save_last(takes_a_snapshot=self._link is not None)
-            if self._link:
-                # If a rank fails from here on, the others are still there to go on with it.
-                self._collectives.timeout = NO_LIMIT
-                self._collectives.barrier("finished")
-
-    def _close(self) -> None:
-        self.finish()
-        self._release()
-
-    def cut_off(self) -> None:
-        """Free every thread that waits in the state. Any thread may call this."""
-        for part in (self._checker, self._committer, self._attachment):
-            if part:
-                part.cut_off()
-
-    def release(self) -> None:
-        """Call this after `finish`, or after an abort."""
-        self._release()
-
-    def abandon(self) -> None:
-        """Call this if the function has failed by itself. It waits for no other rank."""
-        if self._checker:
-            self._checker.close()
-        if self._committer:
-            self._committer.stop_waiting(1)
-
-    def _open_up(self) -> None:
-        """`recoverable` ends this state itself, and has always allowed ranks without a group."""
-
-    def _is_aborted(self) -> bool:
-        return self._link is not None and self._link.is_aborted
-
-    def _check(self) -> None:
-        if self._link:
-            self._link.check()

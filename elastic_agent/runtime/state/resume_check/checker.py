@@ -46,7 +46,7 @@ class ResumeChecker:
         may_be_garbage: Callable[[], bool],
         advice: str,
     ) -> None:
-        """`advice` is a sentence on what to restore, with `{}` in the place of that."""
+        """`advice` introduces the list of what was not restored, as in "Hand to restore()"."""
         self._snapshot_server, self._rules = attachment.snapshot_server, attachment.resume_rules
         self._rank, self._connect = collectives.rank, collectives.clone
         self._restored, self._may_be_garbage, self._advice = restored, may_be_garbage, advice
@@ -226,8 +226,8 @@ class ResumeChecker:
         if self._is_cut_off.is_set():
             collectives.cancel()
         if found.differences:
-            text = f"on rank {self._rank}, {'; '.join(found.differences)}. "
-            text += self._advice.format("; ".join(found.remedies))
+            differences, remedies = "; ".join(found.differences), "; ".join(found.remedies)
+            text = f"on rank {self._rank}, {differences}. {self._advice}: {remedies}."
             collectives.put_if_new("difference/any", text)
             if found.has_other_outputs:
                 collectives.put_if_new("difference/outputs", text)
