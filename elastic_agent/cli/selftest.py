@@ -10,7 +10,7 @@ from pathlib import Path
 from elastic_agent.agent.signals import exit_on_stop_signals
 from elastic_agent.cli.output import table
 from elastic_agent.embedded_etcd.binary import find_etcd
-from elastic_agent.selftest.local_etcd import LocalEtcd
+from elastic_agent.selftest.local_job import local_etcd
 from elastic_agent.selftest.trials import FAULTS, NODE_KILLED, SCRIPTS, Trial, Trials
 from rendezvous.errors import UsageError
 from rendezvous.util.text import duration, printable
@@ -41,8 +41,8 @@ def run(args: Namespace) -> int:
     exit_on_stop_signals()  # So that the job's processes are killed on the way out.
     folder = Path(tempfile.mkdtemp(prefix="resilient-selftest-"))
     binary = find_etcd()
-    with LocalEtcd(binary, folder / "etcd") if binary else contextlib.nullcontext() as etcd:
-        trials = Trials(folder, etcd.endpoint if etcd else None, args.hang_timeout)
+    with local_etcd(folder) if binary else contextlib.nullcontext() as etcd:
+        trials = Trials(folder, etcd, args.hang_timeout)
         results = trials.run(SCRIPTS, [fault for fault in FAULTS if etcd or fault != NODE_KILLED])
 
     assert trials.setup, "the undisturbed run has reported it"

@@ -1,4 +1,4 @@
-"""Finding the etcd that an agent runs when the job names none."""
+"""Finds the etcd binary, and builds its command line and environment."""
 
 import os
 import shutil
@@ -13,6 +13,23 @@ HOW_TO_GET_ETCD = (
 
 
 def find_etcd() -> str | None:
-    """On PATH, or beside a Python whose environment has not been activated."""
+    """Look on PATH, and then beside Python, whose environment may not have been activated."""
     folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
     return shutil.which("etcd", path=os.pathsep.join(folders))
+
+
+def etcd_command(binary: str, data_dir: str, client_url: str, peer_url: str) -> list[str]:
+    return [
+        *(os.path.abspath(binary), "--data-dir", data_dir, "--listen-peer-urls", peer_url),
+        *("--listen-client-urls", client_url, "--advertise-client-urls", client_url),
+    ]
+
+
+def etcd_environment() -> dict[str, str]:
+    """Drop ETCD_ variables, which override flags, and proxies, which get etcd's calls to itself."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name == "ETCD_UNSUPPORTED_ARCH"
+        or not (name.startswith("ETCD_") or name.lower().endswith("_proxy"))
+    }

@@ -17,7 +17,12 @@ from pathlib import Path
 
 import tenacity
 
-from elastic_agent.embedded_etcd.binary import HOW_TO_GET_ETCD, find_etcd
+from elastic_agent.embedded_etcd.binary import (
+    HOW_TO_GET_ETCD,
+    etcd_command,
+    etcd_environment,
+    find_etcd,
+)
 from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from rendezvous.errors import UsageError
@@ -53,7 +58,8 @@ async def run_etcd(
     @tenacity.retry(retry=again, wait=tenacity.wait_exponential(multiplier=0.1, max=10))
     async def run(folder: str) -> None:
         nonlocal has_started
-        async with _etcd(folder, f"0.0.0.0:{port}", on_loopback(settings, port)) as (ended, output):
+        local = on_loopback(settings, port)
+        async with running_etcd(folder, f"0.0.0.0:{port}", local) as (ended, output):
             if not has_started:
                 has_started = True
                 log.info(
@@ -73,48 +79,41 @@ async def run_etcd(
 async def _fill_in_private(settings: Settings, folder: str, fill: Fill) -> None:
     """Use another port, so that no agent finds the etcd empty."""
     local = on_loopback(settings, port := free_port())
-    async with _etcd(folder, f"127.0.0.1:{port}", local):
+    async with running_etcd(folder, f"127.0.0.1:{port}", local):
         with contextlib.closing(local.open_store()) as store:
             await fill(store)
 
 
-def _is_for_etcd(variable: str) -> bool:
-    """Other ETCD_ variables would override its flags, and a proxy would get its calls to itself."""
-    is_its_own = variable.startswith("ETCD_") and variable != "ETCD_UNSUPPORTED_ARCH"
-    return not (is_its_own or variable.lower().endswith("_proxy"))
-
-
 @contextlib.asynccontextmanager
-async def _etcd(
-    folder: str, address: str, settings: Settings
+async def running_etcd(
+    folder: str, address: str, settings: Settings, *, tls: bool = True
 ) -> AsyncIterator[tuple[asyncio.Task[None], Stream]]:
-    """Once etcd answers, yield a task that raises if it ends, and its output."""
-    from rendezvous.store import certificates  # A job with another store is spared this import.
+    """Run an etcd during the block. Yield a task that raises if etcd ends, and etcd's output.
 
+    `settings` says how to reach the etcd. With `tls`, only clients with the job's key are admitted.
+    """
     if (binary := find_etcd()) is None:
         raise UsageError(
             f"this agent hosts the job's etcd, and there is no `etcd` on PATH. {HOW_TO_GET_ETCD}"
         )
-    argv = [
-        *(os.path.abspath(binary), "--data-dir", "data", "--auto-compaction-retention", "1h"),
-        *("--listen-client-urls", f"https://{address}"),
-        *("--advertise-client-urls", f"https://{address}"),
-        *("--cert-file", "/proc/self/fd/3", "--key-file", "/proc/self/fd/3"),
-        *("--client-cert-auth", "--trusted-ca-file", "/proc/self/fd/4"),
-        # etcd has no peers here, but must listen for them, so it gets a socket in `folder`.
-        *("--listen-peer-urls", "unix://peers:0"),
-        # etcd answers only after its first election, so a short timeout speeds up a takeover.
-        *("--heartbeat-interval", "10", "--election-timeout", "50"),
-    ]
-    env = {name: value for name, value in os.environ.items() if _is_for_etcd(name)}
-    files = certificates.server_files(settings.key, settings.job_id)
-    with (
-        contextlib.closing(Stream()) as output,
-        certificates.file_in_memory(files.identity) as identity,
-        certificates.file_in_memory(files.trusted) as trusted,
-    ):
-        fds = {1: output.inlet, 2: output.inlet, 3: identity, 4: trusted}
-        process = KeptProcess(Program(argv, env, fds, cwd=folder))
+    # etcd has no peers here, but must listen for them, so it gets a socket in `folder`.
+    argv = etcd_command(
+        binary, "data", f"{'https' if tls else 'http'}://{address}", "unix://peers:0"
+    )
+    argv += ["--auto-compaction-retention", "1h"]
+    # etcd answers only after its first election, so a short timeout speeds up a takeover.
+    argv += ["--heartbeat-interval", "10", "--election-timeout", "50"]
+    with contextlib.closing(Stream()) as output, contextlib.ExitStack() as stack:
+        fds = {1: output.inlet, 2: output.inlet}
+        if tls:
+            from rendezvous.store import certificates  # Jobs with another store skip this import.
+
+            files = certificates.server_files(settings.key, settings.job_id)
+            fds[3] = stack.enter_context(certificates.file_in_memory(files.identity))
+            fds[4] = stack.enter_context(certificates.file_in_memory(files.trusted))
+            argv += ["--cert-file", "/proc/self/fd/3", "--key-file", "/proc/self/fd/3"]
+            argv += ["--client-cert-auth", "--trusted-ca-file", "/proc/self/fd/4"]
+        process = KeptProcess(Program(argv, etcd_environment(), fds, cwd=folder))
 
         async def until_it_ends() -> None:
             await process.ended()
@@ -133,14 +132,15 @@ async def _etcd(
 
 
 async def until_it_answers(settings: Settings) -> None:
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(StoreError), wait=tenacity.wait_fixed(0.01)
-    )
-    async def ask() -> None:
-        with contextlib.closing(settings.open_store()) as store, contextlib.suppress(RefusedError):
-            await store.read(settings.keys.job)
-
-    await ask()
+    while True:
+        try:
+            with contextlib.closing(settings.open_store()) as store:
+                await store.read(settings.keys.job)
+            return
+        except RefusedError:  # A refusal is an answer too.
+            return
+        except StoreError:
+            await asyncio.sleep(0.01)
 
 
 def on_loopback(settings: Settings, port: int) -> Settings:

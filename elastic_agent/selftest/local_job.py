@@ -1,5 +1,6 @@
 """A job whose nodes are agents on this machine, started with the real `torchrun`."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -9,12 +10,17 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 
 import psutil
 
+from elastic_agent.embedded_etcd.supervisor import running_etcd
+from elastic_agent.runtime.threads import in_thread
 from rendezvous.errors import ResilientError
+from rendezvous.settings import Settings
+from rendezvous.util.net import free_port
 from rendezvous.util.text import duration, printable
 
 PATIENCE = 300.0
@@ -30,6 +36,31 @@ class JobError(ResilientError):
         self.summary = f"{problem}. Its output is in {job.log}"
         last = "".join(f"\n    {printable(line)}" for line in job.lines[-_LINES_QUOTED:])
         super().__init__(f"{self.summary}, and ends:{last}")
+
+
+@contextlib.contextmanager
+def local_etcd(folder: Path) -> Iterator[str]:
+    """Run an etcd on the loopback interface during the block, and yield its endpoint."""
+    endpoint = f"127.0.0.1:{(port := free_port())}"
+    ready, stop = futures.Future[None](), futures.Future[None]()
+
+    async def serve() -> None:
+        settings = Settings("selftest", endpoints=(("127.0.0.1", port),))
+        async with running_etcd(str(folder), endpoint, settings, tls=False):
+            ready.set_result(None)
+            await asyncio.wrap_future(stop)
+
+    # The main thread stays free for the job, as only that thread is interrupted by a signal.
+    server = in_thread(lambda: asyncio.run(serve()))
+    try:
+        futures.wait([ready, server], return_when=futures.FIRST_COMPLETED)
+        if server.done():
+            server.result()  # This raises the reason why etcd did not start.
+        yield endpoint
+    finally:
+        stop.set_result(None)
+        if ready.done():
+            server.result()
 
 
 class LocalJob:

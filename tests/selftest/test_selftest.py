@@ -2,11 +2,14 @@
 
 import re
 import signal
+import socket
 import sys
 
 import pytest
 
+from elastic_agent.selftest.local_job import local_etcd
 from elastic_agent.selftest.trials import SCRIPTS
+from rendezvous.errors import UsageError
 from tests.support.cluster import BIN, ROOT, until
 from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long
 
@@ -95,6 +98,24 @@ def test_a_signal_ends_it_with_all_that_it_has_started(cluster):
     selftest.signal(signal.SIGTERM)
     assert selftest.wait() == 143
     until(lambda: not cluster.processes(), "every process to end")
+
+
+def test_its_etcd_ignores_the_users_etcd_variables_and_ends_with_the_block(cluster, monkeypatch):
+    monkeypatch.setenv("PATH", cluster.env["PATH"])
+    monkeypatch.setenv("ETCD_DATA_DIR", str(cluster.folder / "theirs"))
+    with local_etcd(cluster.folder) as endpoint:
+        host, port = endpoint.split(":")
+        socket.create_connection((host, int(port))).close()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((host, int(port)))
+
+
+def test_an_etcd_that_does_not_start_is_quoted(tmp_path, monkeypatch):
+    (tmp_path / "etcd").write_text("#!/bin/sh\necho no room; exit 1\n")
+    (tmp_path / "etcd").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UsageError, match="no room"), local_etcd(tmp_path):
+        pass
 
 
 @pytest.mark.parametrize("seconds", ["0", "nan", "1e9"])
