@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from elastic_agent.runtime.checkpoints.tensors import is_dense
 Attributes = dict[str, dict[str, Any]]  # by owner, then by the attribute's name
 
 _DATA = frozenset((int, float, torch.Tensor, list, tuple, deque, dict, defaultdict))
+_SCALARS = (int, float, bool, type(None))
 _COMPARED_ITEMS = 64  # of a container, to see whether it has changed
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _CLOCKS = (time.monotonic, time.time)
@@ -45,7 +46,7 @@ class ChangedAttributes:
             with_strings: Whether to include containers that hold strings.
         """
         self._owners, self._changed, self._only_numbers = owners, set(always), only_numbers
-        self._scalars = (int, float, bool, type(None), *[str] * with_strings)
+        self._scalars = (*_SCALARS, str) if with_strings else _SCALARS
         self._began = [clock() for clock in _CLOCKS]
         self._initial = self._present()  # Holding the values keeps their ids from being reused.
         self._signatures = {key: _signature(value) for key, value in self._initial.items()}
@@ -110,6 +111,11 @@ class ChangedAttributes:
         raise _NotData
 
 
+def by_name(callbacks: Iterable[object]) -> dict[str, Any]:
+    """Key each callback by its class and its index, which are the same after a restart."""
+    return {f"{type(callback).__name__}.{n}": callback for n, callback in enumerate(callbacks)}
+
+
 def keys_of(state: Attributes) -> list[tuple[str, str]]:
     return [(owner, name) for owner, attributes in state.items() for name in attributes]
 
@@ -149,8 +155,8 @@ class ModuleSettings:
             for path, parameter in model.named_parameters()
         }
         for path, module in model.named_modules():
-            is_dropout = "Dropout" in type(module).__name__
-            for name in ("training", "track_running_stats", *["p"] * is_dropout):
+            rate = ["p"] if "Dropout" in type(module).__name__ else []
+            for name in ("training", "track_running_stats", *rate):
                 if type(vars(module).get(name)) in (bool, float):
                     self._places[f"{path}.{name}"] = module, name
         self._initial = self._read()

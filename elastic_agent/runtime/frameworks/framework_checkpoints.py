@@ -1,5 +1,6 @@
 """Chooses the newest whole one of the checkpoints that a framework has saved in its own format."""
 
+import contextlib
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,16 @@ def rules_out_checkpoint(error: Exception) -> bool:
     return isinstance(error, OnlyWeightsError) or is_damage(error)
 
 
+@contextlib.contextmanager
+def ignoring_unusable() -> Iterator[None]:
+    """Suppress an error that is the checkpoint's own fault. A failure to read it is raised."""
+    try:
+        yield
+    except Exception as error:
+        if not rules_out_checkpoint(error):
+            raise
+
+
 def agree_on_newest(
     checkpoints: Checkpoints,
     named: str | None,
@@ -66,13 +77,13 @@ def agree_on_newest(
         collectives.put("foreign", disk.attempt(choose, "the trainer's checkpoints") or (None, ""))
     fields, problem = collectives.get("foreign")
     if fields:
-        framework_checkpoint = FrameworkCheckpoint(*fields)
-        path = framework_checkpoint.path
+        found = FrameworkCheckpoint(*fields)
+        path = found.path
         view = {"sees": is_remote(path) or bool(disk.attempt(lambda: exists(path), path))}
         if (count := collectives.counts("sees foreign", view)["sees"]) == collectives.size:
-            return framework_checkpoint, None
+            return found, None
         problem = (
-            f"only {count} of {collectives.size} ranks can see {framework_checkpoint.path}. "
+            f"only {count} of {collectives.size} ranks can see {path}. "
             "Keep them in a folder that every node can reach"
         )
     if not problem:
@@ -148,12 +159,9 @@ def _stands_for_the_newest(path: str, checkpoints: Checkpoints) -> bool:
     """Many scripts look for their last checkpoint themselves, which may even be torn."""
     if is_same(path, checkpoints.paths()[0]) or os.path.basename(path).startswith("last"):
         return True
-    try:
+    with ignoring_unusable():
         found = newest(checkpoints, None)
         return found is not None and checkpoints.examine(path).step >= found.step
-    except Exception as error:
-        if not rules_out_checkpoint(error):
-            raise
     return True
 
 

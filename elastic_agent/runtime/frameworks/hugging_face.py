@@ -4,11 +4,9 @@ The trainer resumes only from a folder. So for a snapshot it is given a folder t
 `trainer_state.json` alone, and `hugging_face_loop` then loads all the rest.
 """
 
-import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +49,8 @@ def prepare(trainer: Any, settings: Settings) -> None:
             saves_in_a_stop=not obstacle,
         )
         _keep_tensorboard_folder(trainer)
-        with _resuming(trainer, resumption, obstacle) as path:
+        with Patches() as patches:
+            path = _set_up(trainer, resumption, obstacle, patches)
             output = train(path, *args, **kwargs)
         resumption.finish()
         return output
@@ -83,28 +82,26 @@ def _keep_tensorboard_folder(trainer: Any) -> None:
             callback.logging_dir = os.path.join(trainer.args.output_dir, "runs", run_id())
 
 
-@contextlib.contextmanager
-def _resuming(trainer: Any, resumption: Resumption, obstacle: str) -> Iterator[str | None]:
-    """Return the folder for the trainer to resume from, and have our callbacks in place."""
-    with Patches() as patches:
-        path = resumption.path
-        if resumption.tensors:
-            path = patches.enter_context(tempfile.TemporaryDirectory(prefix="snapshot-"))
-            progress = read_structure(bytes_of(resumption.tensors[STRUCTURE]))["progress"]
-            Path(path, STATE_FILE).write_text(progress["state"])
-            # The trainer would refuse a folder with no weights.
-            patches.replace(trainer, "_load_from_checkpoint", do_nothing)
-            saved = progress.get("loop", {})
-        else:
-            saved = read_loop_state(trainer, path) if path else None
-        callbacks = [ResumableLoop(trainer, resumption, patches, saved)]
-        if obstacle:
-            callbacks.append(_SaveInAStop(resumption, obstacle))
-        # Ours come first, so that the script's own see what has been restored.
-        trainer.callback_handler.callbacks[:0] = callbacks
-        for callback in callbacks:
-            patches.callback(trainer.remove_callback, callback)
-        yield path
+def _set_up(trainer: Any, resumption: Resumption, obstacle: str, patches: Patches) -> str | None:
+    """Add our callbacks until `patches` is closed. Return the folder to resume from."""
+    path = resumption.path
+    if resumption.tensors:
+        path = patches.enter_context(tempfile.TemporaryDirectory(prefix="snapshot-"))
+        progress = read_structure(bytes_of(resumption.tensors[STRUCTURE]))["progress"]
+        Path(path, STATE_FILE).write_text(progress["state"])
+        # The trainer would refuse a folder with no weights.
+        patches.replace(trainer, "_load_from_checkpoint", do_nothing)
+        saved = progress.get("loop", {})
+    else:
+        saved = read_loop_state(trainer, path) if path else None
+    callbacks = [ResumableLoop(trainer, resumption, patches, saved)]
+    if obstacle:
+        callbacks.append(_SaveInAStop(resumption, obstacle))
+    # Ours come first, so that the script's own see what has been restored.
+    trainer.callback_handler.callbacks[:0] = callbacks
+    for callback in callbacks:
+        patches.callback(trainer.remove_callback, callback)
+    return path
 
 
 class _SaveInAStop(TrainerCallback):

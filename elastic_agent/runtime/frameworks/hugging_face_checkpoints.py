@@ -44,9 +44,9 @@ class TrainerCheckpoints:
 
     def paths(self) -> list[str]:
         matches = filter(None, map(_NAME.fullmatch, names_in(self.folder)))
-        found = {Path(self.folder, match[0]): int(match[1]) for match in matches}
-        steps = {str(path): step for path, step in found.items() if _is_folder(path)}
-        return sorted(steps, key=steps.__getitem__, reverse=True)
+        steps = {str(Path(self.folder, match[0])): int(match[1]) for match in matches}
+        folders = (path for path in steps if exists(path) and stat.S_ISDIR(os.stat(path).st_mode))
+        return sorted(folders, key=steps.__getitem__, reverse=True)
 
     def examine(self, path: str) -> FrameworkCheckpoint:
         step = json.loads(Path(path, STATE_FILE).read_bytes())["global_step"]
@@ -64,10 +64,6 @@ class TrainerCheckpoints:
         if not names >= (generators if self.ranks > 1 else {"rng_state.pth"}):
             return FrameworkCheckpoint(step, path, "a rank's random generators", _run_of(path))
         return FrameworkCheckpoint(step, path, run=_run_of(path))
-
-
-def _is_folder(path: Path) -> bool:
-    return exists(path) and stat.S_ISDIR(path.stat().st_mode)
 
 
 def _contents(folder: str) -> Iterator[Path]:

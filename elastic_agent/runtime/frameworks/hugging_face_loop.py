@@ -21,7 +21,7 @@ from transformers import TrainerCallback
 
 from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.frameworks import hugging_face_state
-from elastic_agent.runtime.frameworks.hugging_face_state import ChangingWeights, is_peft
+from elastic_agent.runtime.frameworks.hugging_face_state import ChangingWeights
 from elastic_agent.runtime.frameworks.patching import Patches, do_nothing
 from elastic_agent.runtime.frameworks.replay import draws, resumable
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
@@ -29,17 +29,6 @@ from elastic_agent.runtime.frameworks.resumption import OTHER_BATCHES, Resumptio
 from elastic_agent.runtime.run import is_this_run, run_id
 from elastic_agent.runtime.state import generators
 
-# The parts of the saved state that hold even if its place in the data does not.
-_WITHOUT_PLACE = (
-    "run",
-    "should_stop",
-    "seconds",
-    "settings",
-    "counters",
-    "callbacks",
-    "hyperparameters",
-    "script",
-)
 _DEFAULT_FOLDER = "trainer_output"
 
 
@@ -67,7 +56,7 @@ class ResumableLoop(TrainerCallback):
         self._epoch, self._batches = -1, 0  # the batches of the epoch that have been fetched
         self._has_epoch_ended, self._epoch_generators = False, draws.States()
         self._began, self._earlier_seconds = time.time(), 0.0
-        self._has_begun = self._is_watching = self._is_over = False
+        self._has_begun = self._is_over = False
         self._rejoins_epoch = self._trainer_has_skipped = False
         self._load_generators = trainer._load_rng_state
         self._while_resuming = patches.enter_context(Patches())
@@ -85,7 +74,7 @@ class ResumableLoop(TrainerCallback):
             patches.wrap(trainer, "_finalize_training", self._end_training)
         if self._saved:
             self._refuse_another_scripts_state(self._saved)
-            self._drop_what_does_not_apply()
+            self._drop_position_if_resized(self._saved)
             patches.replace(trainer, "_load_rng_state", do_nothing)
             self._while_resuming.replace(trainer.args, "eval_on_start", False)
 
@@ -95,7 +84,8 @@ class ResumableLoop(TrainerCallback):
         trainer, self._has_begun = self._trainer, True
         self._note_launch_before(do_nothing)
         self._unsaved = hugging_face_state.UnsavedState(trainer)
-        self._weights = ChangingWeights(trainer.model) if is_peft(trainer.model) else None
+        is_peft = getattr(trainer.model, "peft_config", None)
+        self._weights = ChangingWeights(trainer.model) if is_peft else None
         if args.ignore_data_skip and not self._is_sized:
             self._resumption.say(
                 "warning: with ignore_data_skip=True, a restart begins the data stream again, so "
@@ -115,7 +105,7 @@ class ResumableLoop(TrainerCallback):
                 self._loader.load_state_dict(data, is_finished=not self._needs_batches)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self._watch_attributes()
+        self._unsaved.watch_attributes()
         if self._saved is not None and self._rejoins_epoch:
             draws.set_global_states(self._saved.get("epoch_generators", {}))
         else:
@@ -174,11 +164,9 @@ class ResumableLoop(TrainerCallback):
             epoch, batches = saved["epoch"], saved["batches"]
         elif not self._is_sized and state.epoch:
             # For a stream, the fraction is the pass's batches over those of all steps together.
-            epoch, most = (
-                int(state.epoch),
-                state.max_steps * trainer.args.gradient_accumulation_steps,
-            )
-            batches = round((state.epoch - epoch) * most)
+            all_batches = state.max_steps * trainer.args.gradient_accumulation_steps
+            epoch = int(state.epoch)
+            batches = round((state.epoch - epoch) * all_batches)
         # A stop that the script asks for may be only a pause, which a new launch is to end.
         stays_stopped = is_this_run(saved.get("run")) or hugging_face_state.has_stopped_early(
             trainer, saved.get("callbacks", {})
@@ -215,7 +203,7 @@ class ResumableLoop(TrainerCallback):
             self._epoch = epoch - 1
             return
         if "epoch" in saved and (epoch, batches) != (saved["epoch"], saved["batches"]):
-            self._saved = {name: saved[name] for name in _WITHOUT_PLACE if name in saved}
+            self._saved = _without_position(saved)
             reason = "this release of transformers cannot go on at the right batch. Upgrade it"
             self._resumption.report_inexact(reason, on_every_rank=True)
         self._rejoins_epoch = "epoch" in saved or batches > 0
@@ -239,7 +227,7 @@ class ResumableLoop(TrainerCallback):
         hugging_face_state.save_with_generators(self._trainer, save_rng_state, folder, state)
 
     def _end_training(self, finalize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._watch_attributes()
+        self._unsaved.watch_attributes()
         self._restore()
         self._resumption.commit_the_end(self._trainer.state.global_step, self._objects)
         call = inspect.signature(finalize).bind(*args, **kwargs)
@@ -291,24 +279,19 @@ class ResumableLoop(TrainerCallback):
     def _refuse_another_scripts_state(self, saved: Mapping[str, Any]) -> None:
         """All scripts that give no `output_dir` share one."""
         script = os.path.basename(sys.argv[0])
-        if (
-            self._trainer.args.output_dir == _DEFAULT_FOLDER
-            and saved.get("script", script) != script
-        ):
+        is_shared = self._trainer.args.output_dir == _DEFAULT_FOLDER
+        if is_shared and saved.get("script", script) != script:
             raise MismatchError(
                 f"{_DEFAULT_FOLDER} has a training of {saved['script']}. Give {script} an "
                 "output_dir of its own."
             )
 
-    def _drop_what_does_not_apply(self) -> None:
-        assert self._saved
-        if (layout := self._saved["layout"]) != self._layout:
+    def _drop_position_if_resized(self, saved: Mapping[str, Any]) -> None:
+        if (layout := saved["layout"]) != self._layout:
             # With as many samples in a step as before, the trainer finds its place by itself.
             if layout[0] != self._layout[0] and math.prod(layout) != math.prod(self._layout):
                 self._resumption.reset_data(saved_by=layout[0])
-            self._saved = {
-                name: self._saved[name] for name in _WITHOUT_PLACE if name in self._saved
-            }
+            self._saved = _without_position(saved)
 
     @property
     def _is_sized(self) -> bool:
@@ -328,11 +311,6 @@ class ResumableLoop(TrainerCallback):
         if self._length is not None:
             return self._batches >= self._length
         return bool(self._batches and getattr(self._loader.loader, "end_of_dataloader", False))
-
-    def _watch_attributes(self) -> None:
-        if not self._is_watching:
-            self._is_watching = True
-            self._unsaved.watch_attributes()
 
     def _load_snapshot(self) -> None:
         if self._resumption.tensors:
@@ -395,6 +373,13 @@ class ResumableLoop(TrainerCallback):
             lacks.append(f"the changes to {len(changed)} frozen weights, such as {changed[0]}")
         if lacks:
             self._resumption.report_inexact(f"the checkpoint lacks {' and '.join(lacks)}")
+
+
+def _without_position(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the parts of the saved state that hold even if its position in the data does not."""
+    of_the_run = ("run", "script", "should_stop", "seconds")
+    of_the_trainer = ("settings", "counters", "callbacks", "hyperparameters")
+    return {name: saved[name] for name in (*of_the_run, *of_the_trainer) if name in saved}
 
 
 class _StandIn:

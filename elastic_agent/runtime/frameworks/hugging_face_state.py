@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from elastic_agent.runtime.checkpoints.access import exists
 from elastic_agent.runtime.checkpoints.tensors import is_dense
-from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings
+from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings, by_name
 from elastic_agent.runtime.frameworks.framework_checkpoints import OUR_KEY
 from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
 from elastic_agent.runtime.state import sharding
@@ -69,16 +69,14 @@ class UnsavedState:
         self._counters = ChangedAttributes(
             {"trainer": trainer} if has_loss else {}, always=[("trainer", name) for name in _LOSS]
         )
-        self._attributes = ChangedAttributes({})
+        self._attributes, self._is_watching = ChangedAttributes({}), False
 
     def watch_attributes(self) -> None:
-        self._attributes = ChangedAttributes(
-            {
-                f"{type(callback).__name__}.{number}": callback
-                for number, callback in enumerate(scripts_callbacks(self._trainer))
-                if not isinstance(callback, ExportableState)
-            }
-        )
+        """Only the first call counts."""
+        if not self._is_watching:
+            callbacks = by_name(scripts_callbacks(self._trainer))
+            owners = {key: c for key, c in callbacks.items() if not isinstance(c, ExportableState)}
+            self._attributes, self._is_watching = ChangedAttributes(owners), True
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -117,10 +115,6 @@ class Progress:
         self._trainer.current_flos = saved["flos"]
         load_callback_states(self._trainer, saved["callbacks"])
         self.loaded = saved.get("loop", {})
-
-
-def is_peft(model: object) -> bool:
-    return bool(getattr(model, "peft_config", None))
 
 
 class ChangingWeights:
@@ -204,7 +198,7 @@ def has_stopped_early(trainer: Any, saved_callbacks: Mapping[str, Any]) -> bool:
 
 def _exportable(trainer: Any) -> dict[str, Any]:
     found = [c for c in trainer.callback_handler.callbacks if isinstance(c, ExportableState)]
-    return {f"{type(callback).__name__}.{n}": callback for n, callback in enumerate(found)}
+    return by_name(found)
 
 
 def _as_plain_data(value: Any) -> object:

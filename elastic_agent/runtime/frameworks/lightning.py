@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 from elastic_agent.runtime.checkpoints.access import exists, retrying
-from elastic_agent.runtime.frameworks.framework_checkpoints import OUR_KEY, is_remote, is_same
+from elastic_agent.runtime.frameworks.framework_checkpoints import OUR_KEY, is_remote
 from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
 from elastic_agent.runtime.frameworks.lightning_experiments import label_of
 from elastic_agent.runtime.frameworks.lightning_loggers import keep_log_folders
@@ -37,6 +37,7 @@ SNAPSHOT = "the resilient agents' snapshot"
 STOP_CHECKPOINT = "planned-stop"  # for a strategy that has no snapshots
 
 _KEYWORDS = ("last", "best", "hpc")
+_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 
 def prepare(trainer: Any, settings: Settings) -> None:
@@ -46,19 +47,12 @@ def prepare(trainer: Any, settings: Settings) -> None:
             f"prepare_trainer() needs Lightning 2.5 or later. This is {package.__version__}, which "
             "makes a step twice when it resumes in the middle of an epoch. Upgrade it."
         )
-    strategies = package.strategies
-    served = (
-        strategies.SingleDeviceStrategy,
-        strategies.DDPStrategy,
-        strategies.FSDPStrategy,
-        strategies.ModelParallelStrategy,
-    )
-    strategy = trainer.strategy
-    if not isinstance(strategy, served) or isinstance(strategy, strategies.DeepSpeedStrategy):
+    if not any(_uses(trainer, name) for name in _STRATEGIES) or _uses(trainer, "DeepSpeedStrategy"):
         raise TypeError(
             "prepare_trainer() serves Lightning on one device, and with DDP, FSDP or model "
-            f"parallelism. This trainer has {type(strategy).__name__}. Leave the call out, and "
-            'resume with ModelCheckpoint(dirpath, save_last=True) and fit(ckpt_path="last").'
+            f"parallelism. This trainer has {type(trainer.strategy).__name__}. Leave the call "
+            "out, and resume with ModelCheckpoint(dirpath, save_last=True) and "
+            'fit(ckpt_path="last").'
         )
     # Not a closure, because a strategy that spawns its processes pickles the trainer.
     trainer.fit = functools.partial(_fit, trainer, settings)
@@ -78,8 +72,6 @@ def _fit(
     fit = functools.partial(
         type(trainer).fit, trainer, model, train_dataloaders, val_dataloaders, datamodule
     )
-    given = [str(c.dirpath) for c in trainer.checkpoint_callbacks if getattr(c, "dirpath", None)]
-    home = next((f for f in (*given, trainer.default_root_dir) if not is_remote(f)), None)
     is_a_trial = trainer.fast_dev_run or any(  # A `Tuner` calls `fit` with such a callback.
         getattr(callback, "_early_exit", False) for callback in trainer.callbacks
     )
@@ -88,8 +80,7 @@ def _fit(
         return
 
     keep_log_folders(trainer)
-    number = count_training(home or trainer.default_root_dir)
-    fitting = _Fitting(settings, given, home, number, ckpt_path)
+    fitting = _Fitting(trainer, settings, ckpt_path)
     callback = _callback_for(package_of(trainer).__name__, fitting)
     trainer.callbacks.append(callback)
     try:
@@ -113,16 +104,13 @@ def _callback_for(package: str, fitting: "_Fitting") -> Any:
 class _Fitting:
     """One call of `fit`. Its work begins in `setup`, when the ranks exist and have a group."""
 
-    def __init__(
-        self, settings: Settings, given: list[str], home: str | None, number: int, ckpt_path: Any
-    ) -> None:
-        """
-        Args:
-            given: The folders that the script has named for its checkpoints.
-            number: Which of this process's trainings in `home` this one is.
-        """
-        self._number = number
-        self._settings, self._given, self._home, self._asked = settings, given, home, ckpt_path
+    def __init__(self, trainer: Any, settings: Settings, ckpt_path: Any) -> None:
+        self._settings, self._asked = settings, ckpt_path
+        callbacks, root = trainer.checkpoint_callbacks, trainer.default_root_dir
+        self._dirpaths = [str(c.dirpath) for c in callbacks if getattr(c, "dirpath", None)]
+        # Our own files go in the first local folder, if there is one.
+        self._home = next((f for f in (*self._dirpaths, root) if not is_remote(f)), None)
+        self._number = count_training(self._home or root)
         self.patches = Patches()
         self._is_taking_a_snapshot = self._has_looked_for_obstacles = False
         self._stop: PlannedStop | None = None
@@ -171,14 +159,14 @@ class _Fitting:
         return sys.exc_info()[1] not in (None, self._handled_at_start)
 
     def _find_label(self, named: str | None) -> str:
-        if self._given or self._home is None:
+        if self._dirpaths or self._home is None:
             return f"-{self._number}" if self._number > 1 else ""
         find = functools.partial(label_of, self._trainer, self._home, self._number, named)
         # Under a guessed label, the training would not find its own checkpoints.
         return DiskAccess().attempt(find, self._home) or ""
 
     def _find_checkpoints(self) -> LightningCheckpoints:
-        trainer, folders = self._trainer, self._given
+        trainer, folders = self._trainer, self._dirpaths
         if len(folders) < len(trainer.checkpoint_callbacks) and not trainer.loggers:
             folders = [*folders, os.path.join(trainer.default_root_dir, "checkpoints")]
         filesystem_of = fabric_module(trainer, "utilities.cloud_io").get_filesystem
@@ -187,10 +175,6 @@ class _Fitting:
     @property
     def _suffix(self) -> str:
         return str(getattr(self._trainer.checkpoint_callback, "FILE_EXTENSION", ".ckpt"))
-
-    def _is_of(self, strategy_name: str) -> bool:
-        kind = getattr(package_of(self._trainer).strategies, strategy_name)
-        return isinstance(self._trainer.strategy, kind)
 
     def _choose_path(
         self, resume_start: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any
@@ -204,15 +188,15 @@ class _Fitting:
             path = SNAPSHOT
         elif self._resumption.path:
             path = self._resumption.path
-        elif self._asked in _KEYWORDS and (self._number > 1 or not self._given):
+        elif self._asked in _KEYWORDS and (self._number > 1 or not self._dirpaths):
             # The keyword may mean a checkpoint of an earlier `fit`, or of an unprepared trainer.
             path = connector._select_ckpt_path(trainer.state.fn, self._asked, True, True)
         resume_start(path, *args, **kwargs)
         if "loops" in connector._loaded_checkpoint:
             self._loop.load_state_dict(
                 self._own_part(connector._loaded_checkpoint, is_a_file=path != SNAPSHOT),
+                str(path),
                 reload=functools.partial(connector.restore, path, *args, **kwargs),
-                is_saved_to=functools.partial(is_same, str(path)),
             )
 
     def _own_part(self, checkpoint: dict[str, Any], *, is_a_file: bool) -> dict[str, Any]:
@@ -237,12 +221,14 @@ class _Fitting:
         """In a new `version_N` folder, `ModelCheckpoint` would forget its best scores so far."""
         for callback in self._trainer.checkpoint_callbacks:
             state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
-            if "dirpath" in state and str(callback.dirpath) not in self._given:
+            if "dirpath" in state and str(callback.dirpath) not in self._dirpaths:
                 state["dirpath"] = callback.dirpath
 
     def _load_snapshot(self) -> Any:
         self._resumption.load({"checkpoint": (snapshot := Value())})
-        if self._is_of("ModelParallelStrategy"):  # Lightning leaves these two to the strategy.
+        if _uses(
+            self._trainer, "ModelParallelStrategy"
+        ):  # Lightning leaves these two to the strategy.
             self._trainer.lightning_module.load_state_dict(snapshot.value["state_dict"])
             states = snapshot.value["optimizer_states"]
             for optimizer, state in zip(self._trainer.optimizers, states, strict=True):
@@ -295,17 +281,23 @@ class _Fitting:
         # Only rank 0 gets the state of such an optimizer.
         if any(hasattr(each, "consolidate_state_dict") for each in self._trainer.optimizers):
             return "ZeroRedundancyOptimizer"
-        return "FSDPStrategy" if self._is_of("FSDPStrategy") else ""
+        return "FSDPStrategy" if _uses(self._trainer, "FSDPStrategy") else ""
 
     def _snapshot(self) -> dict[str, Any]:
         trainer = self._trainer
         with Patches() as patches:
             patches.replace(self, "_is_taking_a_snapshot", True)
-            if self._is_of("ModelParallelStrategy"):  # Each rank keeps its shards, uncopied.
+            if _uses(
+                self._trainer, "ModelParallelStrategy"
+            ):  # Each rank keeps its shards, uncopied.
                 state_dict = trainer.lightning_module.state_dict
                 patches.replace(trainer.strategy, "lightning_module_state_dict", state_dict)
                 patches.replace(trainer.strategy, "optimizer_state", lambda each: each.state_dict())
             return {"checkpoint": Value(trainer._checkpoint_connector.dump_checkpoint(False))}
+
+
+def _uses(trainer: Any, strategy_name: str) -> bool:
+    return isinstance(trainer.strategy, getattr(package_of(trainer).strategies, strategy_name))
 
 
 def _gather(own: dict[str, Any], trainer: Any) -> list[Any]:
@@ -325,4 +317,5 @@ def _move_into_place(new: str, path: str) -> None:
     shutil.rmtree(old := f"{path}.old", ignore_errors=True)
     os.replace(path, old)
     os.replace(new, path)
-    shutil.rmtree(old) if os.path.isdir(old) and not os.path.islink(old) else os.unlink(old)
+    remove = shutil.rmtree if os.path.isdir(old) and not os.path.islink(old) else os.unlink
+    remove(old)

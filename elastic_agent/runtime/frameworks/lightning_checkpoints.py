@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from elastic_agent.runtime.checkpoints import json_lines
-from elastic_agent.runtime.checkpoints.access import is_damage, retrying
+from elastic_agent.runtime.checkpoints.access import retrying
 from elastic_agent.runtime.frameworks.framework_checkpoints import (
     OUR_KEY,
     OnlyWeightsError,
+    ignoring_unusable,
     is_remote,
     kind_of,
     names_at,
     read_inertly,
-    rules_out_checkpoint,
 )
 from elastic_agent.runtime.state.sources import FrameworkCheckpoint
 
@@ -37,9 +37,7 @@ class LightningCheckpoints:
         filesystem_of: Callable[[str], Any],
         label: str,
     ) -> None:
-        self._given = [
-            folder if is_remote(folder) else Path(folder).absolute() for folder in folders
-        ]
+        self._given = [path if is_remote(path) else Path(path).absolute() for path in folders]
         self._list = Path(home, LIST.format(label)).absolute() if home else None
         self._suffix, self._filesystem_of, self._label = suffix, filesystem_of, label
 
@@ -83,11 +81,8 @@ class LightningCheckpoints:
 
     def _is_this_trainings(self, path: str) -> bool:
         """One that does not say, or is torn, is the folder's first training's."""
-        try:
+        with ignoring_unusable():
             return bool(self._read(path)[OUR_KEY]["label"] == self._label)
-        except Exception as error:
-            if not is_damage(error):
-                raise
         return not self._label
 
     def _noted(self) -> list[str]:
@@ -99,12 +94,9 @@ class LightningCheckpoints:
 
     def _order(self, path: str) -> tuple[float, str]:
         """A file that has no step to be read comes first, so that it is warned of."""
-        try:
+        with ignoring_unusable():
             return self.examine(path).step, path
-        except Exception as error:
-            if not rules_out_checkpoint(error):
-                raise
-            return float("inf"), path
+        return float("inf"), path
 
 
 def _absolute(path: str) -> str:

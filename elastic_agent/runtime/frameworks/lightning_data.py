@@ -1,9 +1,11 @@
 """Puts a `ResumableLoader` around each of a Lightning trainer's loaders for training."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from elastic_agent.runtime.frameworks.lightning_package import fabric_module
 from elastic_agent.runtime.frameworks.patching import Patches, replaced
 from elastic_agent.runtime.frameworks.replay import draws, resumable
 from elastic_agent.runtime.frameworks.replay.loader import ResumableLoader, bare_state
@@ -16,6 +18,7 @@ class TrainingData:
 
     def __init__(self, trainer: Any, patches: Patches) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
+        self._length_of = fabric_module(trainer, "utilities.data").sized_len
         self._loaders: list[ResumableLoader] = []
         self._setup_generators: draws.States = {}  # as `train_dataloader()` has last found them
         self._is_holding = False
@@ -47,12 +50,12 @@ class TrainingData:
             own_states: Those that Lightning has saved for the stateful loaders.
             done: The batches of the epoch that have been trained on.
         """
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(self, "_is_holding", True))
+        with Patches() as patches:
+            patches.replace(self, "_is_holding", True)
             if saved:
                 epochs = self._loop.epoch_progress.current
-                stack.enter_context(replaced(epochs, "processed", saved["set_up_in_epoch"]))
-                stack.enter_context(replaced(epochs, "completed", saved["set_up_in_epoch"]))
+                patches.replace(epochs, "processed", saved["set_up_in_epoch"])
+                patches.replace(epochs, "completed", saved["set_up_in_epoch"])
                 draws.set_global_states(saved["setup_generators"])
             self._loop.setup_data()
         if not saved or len(saved["loaders"]) != len(self._loaders):
@@ -91,30 +94,27 @@ class TrainingData:
         own, states = iter(own_states), []
         is_cycling = self._loop._combined_loader._mode == "max_size_cycle"
         for loader in self._loaders:
-            length = _length_of(loader) if is_cycling else None
+            length = self._length_of(loader) if is_cycling else None
             in_pass = (done - 1) % length + 1 if done and length else done
-            states.append(
-                bare_state(in_pass, next(own, None) if is_stateful(loader.loader) else None)
-            )
+            own_state = next(own, None) if is_stateful(loader.loader) else None
+            states.append(bare_state(in_pass, own_state))
         return {"loaders": states, "fetched": done}
 
     def _setup_data(self, setup_data: Callable[[], None]) -> None:
         states = draws.global_states()
 
+        def is_last_fetch() -> bool:
+            fetcher = self._loop._data_fetcher
+            return bool(fetcher.fetched + 1 == fetcher.length)
+
         def wrap_loaders() -> None:
             """Lightning calls this when it has made the loaders, just before it iterates."""
             self._setup_generators, self._loaded = states, None
             loaders = self._loop._combined_loader.flattened
-            is_read_ahead = any(_length_of(loader) is None for loader in loaders)
+            is_read_ahead = any(self._length_of(loader) is None for loader in loaders)
             known = {id(wrapper.loader): wrapper for wrapper in self._loaders}
-            self._loaders = [
-                known.pop(id(loader))
-                if id(loader) in known
-                else resumable(
-                    loader, is_read_ahead=is_read_ahead, is_last_fetch=self._is_last_fetch
-                )
-                for loader in loaders
-            ]
+            wrap = partial(resumable, is_read_ahead=is_read_ahead, is_last_fetch=is_last_fetch)
+            self._loaders = [known.pop(id(x)) if id(x) in known else wrap(x) for x in loaders]
             for loader in self._loaders if self._is_holding else ():
                 loader.hold()
             patches.enter_context(self._wrapped())
@@ -123,20 +123,14 @@ class TrainingData:
             patches.replace(self._loop, "_load_combined_loader_states", wrap_loaders)
             setup_data()
 
-    def _is_last_fetch(self) -> bool:
-        fetcher = self._loop._data_fetcher
-        return bool(fetcher.fetched + 1 == fetcher.length)
-
     def _begin_epoch(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
         self._loaded = None
         with self._wrapped():
             on_run_start(fetcher)
 
-    @contextlib.contextmanager
-    def _wrapped(self) -> Iterator[None]:
+    def _wrapped(self) -> contextlib.AbstractContextManager[None]:
         combined = self._loop._combined_loader
-        with replaced(combined, "_flattened", self._loaders or combined.flattened):
-            yield
+        return replaced(combined, "_flattened", self._loaders or combined.flattened)
 
     def _validation_loaders(self) -> list[Any]:
         combined = self._loop.epoch_loop.val_loop._combined_loader
@@ -154,10 +148,3 @@ class TrainingData:
 
 def _has_workers(loader: Any) -> bool:
     return getattr(loader, "persistent_workers", False) and loader._iterator is not None
-
-
-def _length_of(loader: Sized) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None

@@ -32,9 +32,8 @@ def _choose_version(logger: Any) -> bool:
             if (number := found.parent.name.removeprefix("version_")).isdecimal():
                 logger._version = int(number)
     version = logger.version
-    path = Path(
-        logger.root_dir, version if isinstance(version, str) else f"version_{version}", mark
-    )
+    folder = version if isinstance(version, str) else f"version_{version}"
+    path = Path(logger.root_dir, folder, mark)
     if path.exists():
         return True
     _ = logger.experiment  # A CSV logger would warn if it found the mark in its new folder.

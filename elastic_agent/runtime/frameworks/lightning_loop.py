@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from elastic_agent.runtime.frameworks import lightning_state
+from elastic_agent.runtime.frameworks.framework_checkpoints import is_same
 from elastic_agent.runtime.frameworks.lightning_data import TrainingData
 from elastic_agent.runtime.frameworks.lightning_package import package_module, package_of
 from elastic_agent.runtime.frameworks.patching import Patches, do_nothing, replaced
@@ -88,20 +89,13 @@ class ResumableLoop:
         }
 
     def load_state_dict(
-        self,
-        saved: Mapping[str, Any],
-        *,
-        reload: Callable[[], None],
-        is_saved_to: Callable[[str], bool],
+        self, saved: Mapping[str, Any], path: str, reload: Callable[[], None]
     ) -> None:
-        """Call this when Lightning is about to load a checkpoint.
+        """Call this when Lightning is about to load the checkpoint at `path`.
 
-        Args:
-            saved: The result of `state_dict`. Any part may be missing, or all of them.
-            reload: Has Lightning load that checkpoint again.
-            is_saved_to: Says whether a path is that checkpoint's.
+        Any part of `saved` may be missing. `reload` has Lightning load the checkpoint again.
         """
-        self._saved, self._reload, self._is_saved_to = saved, reload, is_saved_to
+        self._saved, self._path, self._reload = saved, path, reload
 
     # What follows takes the place of Lightning's methods.
 
@@ -207,7 +201,8 @@ class ResumableLoop:
         )
         with replaced(fit_loop.epoch_progress.current, "processed", epoch + has_ended):
             is_stopped = trainer.should_stop and fit_loop._can_stop_early
-        is_over = is_stopped or self._has_reached_a_limit(epoch)
+        at_limit = 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epoch
+        is_over = is_stopped or at_limit
         if has_ended and has_batches_left and not is_over:
             stage = Stage.BEFORE_BATCH  # A limit has cut the epoch short, and is higher now.
         needs_batches = has_batches_left and not is_over
@@ -234,12 +229,6 @@ class ResumableLoop:
             is_done = validation.ready == validation.completed
             return Stage.VALIDATION_END if is_done else Stage.VALIDATION
         return Stage.BEFORE_BATCH
-
-    def _has_reached_a_limit(self, epoch: int) -> bool:
-        trainer = self._trainer
-        return bool(
-            0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epoch
-        )
 
     def _leave_restart_mode(self, *, begun: int, processed: int, stage: Stage) -> None:
         """Set the counters that Lightning has loaded as they are in a loop that never stopped."""
@@ -297,9 +286,8 @@ class ResumableLoop:
             connector.on_epoch_end()
             if epoch_loop._num_ready_batches_reached() and "metrics" in saved:
                 epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-            with replaced(
-                epoch_loop, "_batches_that_stepped", epoch_loop._batches_that_stepped - 1
-            ):
+            last_step = epoch_loop._batches_that_stepped - 1
+            with replaced(epoch_loop, "_batches_that_stepped", last_step):
                 connector.update_train_epoch_metrics()
 
     def _go_on_in_the_epoch(
@@ -331,10 +319,9 @@ class ResumableLoop:
             self._restore_the_rest(saved)
             self._finish_batch(stage, fetcher, has_metrics="metrics" in saved)
 
-        with (
-            replaced(epoch_loop, "reset", do_nothing),
-            replaced(epoch_loop, "on_run_start", rejoin),
-        ):
+        with Patches() as patches:
+            patches.replace(epoch_loop, "reset", do_nothing)
+            patches.replace(epoch_loop, "on_run_start", rejoin)
             fit_loop.advance()
         fit_loop.on_advance_end()
 
@@ -350,7 +337,7 @@ class ResumableLoop:
         self._unsaved.load_state_dict(saved, is_same_run=is_this_run(saved.get("run")))
         for callback in trainer.checkpoint_callbacks:  # Such a callback notes a save only after it.
             paths = (getattr(callback, f"{kind}_model_path", "") for kind in ("best", "last"))
-            if any(path and self._is_saved_to(path) for path in paths):
+            if any(path and is_same(self._path, path) for path in paths):
                 callback._last_global_step_saved = trainer.global_step
         draws.set_global_states(saved.get("generators", {}))
         self._resumption.end_loading()

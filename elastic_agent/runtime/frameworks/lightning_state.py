@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings
+from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, ModuleSettings, by_name
 from elastic_agent.runtime.frameworks.lightning_package import package_module, package_of
 
+_PACKAGES = ("lightning", "pytorch_lightning")
 _LATEST = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx")
 _SUMS = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_update_count")
@@ -20,13 +21,16 @@ class UnsavedState:
     def __init__(self, trainer: Any) -> None:
         self._trainer, module = trainer, trainer.lightning_module
         self._settings = ModuleSettings(module)
-        self._torchmetrics = ChangedAttributes(_torchmetrics_in(module))
+        metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        metrics = {path: m for path, m in module.named_modules() if isinstance(m, metric_class)}
+        self._torchmetrics = ChangedAttributes(metrics)
         self._owners: dict[str, Any] = {"module": module}
         base = package_of(trainer).Callback
-        for number, callback in enumerate(trainer.callbacks):
+        for name, callback in by_name(trainer.callbacks).items():
+            is_built_in = type(callback).__module__.partition(".")[0] in _PACKAGES
             # A callback with a `state_dict` has said what its state is.
-            if type(callback).state_dict is base.state_dict and not _is_lightnings(callback):
-                self._owners[f"{type(callback).__name__}.{number}"] = callback
+            if type(callback).state_dict is base.state_dict and not is_built_in:
+                self._owners[name] = callback
         self._attributes = self._in_this_epoch = ChangedAttributes({})
 
     def watch_attributes(self) -> None:
@@ -127,15 +131,6 @@ def has_stopped_early(trainer: Any) -> bool:
         return bool(callback.stopped_epoch or callback.wait_count >= max(callback.patience, 1))
 
     return any(map(has_stopped, trainer.early_stopping_callbacks))
-
-
-def _is_lightnings(callback: object) -> bool:
-    return type(callback).__module__.partition(".")[0] in ("lightning", "pytorch_lightning")
-
-
-def _torchmetrics_in(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-    return {path: inner for path, inner in module.named_modules() if isinstance(inner, kind)}
 
 
 def _metrics_state(trainer: Any) -> dict[str, Any]:

@@ -77,33 +77,23 @@ class _Training:
             before_listing=checkpoints.mark_start_of_run if needs_mark else None,
         )
         resumption.hyperparameters.note_launch(manager.states)
-        has_loaded = self._load(resumption, checkpoints, load, step)
-        # torchtitan changes no setting but by its scheduler, so the state needs no record of them.
-        saved = {"run": "", "values": base_values(groups_in(manager.states))}
-        resumption.hyperparameters.settle(saved, manager.states)
-        return has_loaded
-
-    def _load(
-        self,
-        resumption: Resumption,
-        checkpoints: "_Checkpoints",
-        load: Callable[..., bool],
-        step: int,
-    ) -> bool:
-        manager = self._manager
         if resumption.tensors:
             with torch.no_grad():
                 resumption.load(manager.states)
             resumption.end_loading()
-            self._may_lack_optimizer_state = False
-            return True
-        if not resumption.path:  # The run starts anew, perhaps from `initial_load_path`.
-            return load(step=step)
-        excluded = manager.exclude_from_loading
-        if excluded and checkpoints.is_from_this_run(resumption.path):
-            excluded = []  # The setting is only for the checkpoint that the run began from.
-        with replaced(manager, "exclude_from_loading", excluded):
-            return load(step=resumption.step)
+            has_loaded, self._may_lack_optimizer_state = True, False
+        elif resumption.path:
+            excluded = manager.exclude_from_loading
+            if excluded and checkpoints.is_from_this_run(resumption.path):
+                excluded = []  # The setting is only for the checkpoint that the run began from.
+            with replaced(manager, "exclude_from_loading", excluded):
+                has_loaded = load(step=resumption.step)
+        else:  # The run starts anew, perhaps from `initial_load_path`.
+            has_loaded = load(step=step)
+        # Only torchtitan's scheduler changes hyperparameters, so the state needs no record of them.
+        saved = {"run": "", "values": base_values(groups_in(manager.states))}
+        resumption.hyperparameters.settle(saved, manager.states)
+        return has_loaded
 
     def save(self, save: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         has_saved = save(*args, **kwargs)

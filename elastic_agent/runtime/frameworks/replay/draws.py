@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from elastic_agent.runtime.state.generators import is_generator
+
 T = TypeVar("T")
 States = dict[str, bytes]  # by the generator's name
 
@@ -29,14 +31,11 @@ def global_generators(*, with_gpu: bool = False) -> dict[str, Any]:
 
 def generators_in(owners: Mapping[str, object]) -> dict[str, Any]:
     """Return the generators among the owners' attributes."""
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy_random := sys.modules.get("numpy.random"):
-        kinds += (numpy_random.Generator, numpy_random.RandomState)
     return {
         f"{owner_name}.{name}": value
         for owner_name, owner in owners.items()
         for name, value in getattr(owner, "__dict__", {}).items()
-        if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+        if is_generator(value) and not isinstance(value, random.SystemRandom)
     }
 
 
@@ -132,15 +131,14 @@ class DrawLog:
     def __init__(self, own_generators: Mapping[str, Any], recent: int) -> None:
         """`recent` is the number of latest fetches that can be replayed without those before."""
         self._own, self._recent_count = own_generators, recent
-        self._entries: dict[int, States] = {}
-        self._recent: dict[int, States] = {}
-        self._left: States = {}  # as the loader's last draw has left each generator
-        self._watch()
         self.has_overflowed = False
+        self.begin_pass()
 
     def begin_pass(self) -> None:
-        self._entries, self._recent, self._left = {}, {}, {}
-        self._watch()
+        self._entries: dict[int, States] = {}
+        self._recent: dict[int, States] = {}
+        self._left: States = {}  # each generator's state after the loader's last draw from it
+        self._watched = {name: _Watched(each) for name, each in self._generators().items()}
 
     def record(self, index: int, fetch: Callable[..., T], *args: Any) -> T:
         """Call `fetch`, and note what it has drawn from."""
@@ -177,9 +175,6 @@ class DrawLog:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._entries, self._recent, self._left = dict(state["entries"]), dict(state["recent"]), {}
-
-    def _watch(self) -> None:
-        self._watched = {name: _Watched(each) for name, each in self._generators().items()}
 
     def _generators(self) -> dict[str, Any]:
         return {**global_generators(), **self._own}

@@ -41,9 +41,7 @@ class BatchSample:
     def _add(self, value: Any, depth: int) -> None:
         if _is_small(value):
             self._values.append(ctypes.string_at(value.data_ptr(), value.nbytes))
-        elif (
-            isinstance(value, torch.Tensor) and (values := sample(value, _MOST_VALUES)) is not None
-        ):
+        elif torch.is_tensor(value) and (values := sample(value, _MOST_VALUES)) is not None:
             self._values += [value.shape, values.clone(memory_format=torch.contiguous_format)]
         elif isinstance(value, int | float | str | bytes | None):
             self._values.append(value)

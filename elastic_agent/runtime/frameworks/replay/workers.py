@@ -9,6 +9,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -61,7 +62,7 @@ class Workers:
 
     def start_idle(self, states: WorkerStates) -> None:
         """Start persistent workers anew, and give them no batch to load."""
-        self._loader._iterator = None
+        self.stop()
         self.begin_pass(_NEVER, states)
         with self.intercepting():
             iter(self._loader)
@@ -80,7 +81,7 @@ class Workers:
             patches.replace(loader, self._sampler_name, self._sampler)
             if self.count:
                 patches.replace(loader, "collate_fn", _ReportingCollate(loader.collate_fn))
-                restoring = _RestoringInit(loader.worker_init_fn, self.latest)
+                restoring = partial(_init_worker, loader.worker_init_fn, self.latest)
                 patches.replace(loader, "worker_init_fn", restoring)
             iterator = DataLoader._get_iterator(loader)
         if self.count:
@@ -125,14 +126,10 @@ class _ReportingCollate:
         return batch, worker.id, states if is_new else {}
 
 
-class _RestoringInit:
-    def __init__(self, init: Callable[[int], None] | None, states: WorkerStates) -> None:
-        self._init, self._states = init, states
-
-    def __call__(self, worker_id: int) -> None:
-        if self._init:
-            self._init(worker_id)
-        draws.set_states(_generators_of(get_worker_info()), self._states.get(worker_id, {}))
+def _init_worker(init: Callable[[int], None] | None, states: WorkerStates, worker_id: int) -> None:
+    if init:
+        init(worker_id)
+    draws.set_states(_generators_of(get_worker_info()), states.get(worker_id, {}))
 
 
 def _generators_of(worker: Any) -> Mapping[str, Any]:
