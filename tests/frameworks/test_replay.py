@@ -107,7 +107,7 @@ class Walk(IterableDataset):
 
 
 def test_a_stream_that_shares_its_generator_for_too_long_is_warned_of(monkeypatch, capsys):
-    monkeypatch.setattr(draws, "MOST_ENTRIES", 5)
+    monkeypatch.setattr(draws, "MAX_ENTRIES", 5)
     assert not resumed(lambda: DataLoader(Walk()), epochs_before=0, done=40)[0]
     assert "a restart after batch 6 of an epoch cannot be exact" in capsys.readouterr().err
     is_exact, ours, calm = resumed(lambda: DataLoader(Stream(60, "python")), done=40)

@@ -48,11 +48,11 @@ class ChangedAttributes:
         self._owners, self._changed, self._only_numbers = owners, set(always), only_numbers
         self._scalars = (*_SCALARS, str) if with_strings else _SCALARS
         self._began = [clock() for clock in _CLOCKS]
-        self._initial = self._present()  # Holding the values keeps their ids from being reused.
+        self._initial = self._current()  # Holding the values keeps their ids from being reused.
         self._signatures = {key: _signature(value) for key, value in self._initial.items()}
 
     def changed(self) -> set[tuple[str, str]]:
-        for key, value in self._present().items():
+        for key, value in self._current().items():
             if key not in self._changed and _signature(value) != self._signatures.get(key):
                 self._changed.add(key)
         return set(self._changed)
@@ -60,9 +60,9 @@ class ChangedAttributes:
     def state_dict(self, keys: Collection[tuple[str, str]] | None = None) -> Attributes:
         """Return the changed attributes, or else `keys`. Containers are copied, and tensors not."""
         state: Attributes = {}
-        present = self._present()
+        present = self._current()
         for key in sorted(present.keys() & (self.changed() if keys is None else keys)):
-            if self._is_a_clock_reading(present[key]):
+            if self._is_timestamp(present[key]):
                 continue
             try:
                 value = self._copy(present[key], self._initial.get(key))
@@ -78,7 +78,7 @@ class ChangedAttributes:
                 attributes[name] = _filled(attributes.get(name), state[owner_name][name])
                 self._changed.add((owner_name, name))
 
-    def _present(self) -> dict[tuple[str, str], Any]:
+    def _current(self) -> dict[tuple[str, str], Any]:
         present = {}
         for owner_name, owner in self._owners.items():
             kinds = (int, float) if owner_name in self._only_numbers else _DATA
@@ -87,7 +87,7 @@ class ChangedAttributes:
                     present[owner_name, name] = value
         return present
 
-    def _is_a_clock_reading(self, value: object) -> bool:
+    def _is_timestamp(self, value: object) -> bool:
         return isinstance(value, float) and any(
             began <= value <= clock() for began, clock in zip(self._began, _CLOCKS, strict=True)
         )
@@ -150,7 +150,7 @@ class ModuleSettings:
     """The switches in a model that callbacks turn during training, as to thaw a backbone."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._places: dict[str, tuple[object, str]] = {
+        self._targets: dict[str, tuple[object, str]] = {
             f"{path}.requires_grad": (parameter, "requires_grad")
             for path, parameter in model.named_parameters()
         }
@@ -158,7 +158,7 @@ class ModuleSettings:
             rate = ["p"] if "Dropout" in type(module).__name__ else []
             for name in ("training", "track_running_stats", *rate):
                 if type(vars(module).get(name)) in (bool, float):
-                    self._places[f"{path}.{name}"] = module, name
+                    self._targets[f"{path}.{name}"] = module, name
         self._initial = self._read()
 
     def state_dict(self, modes: Mapping[str, bool] | None = None) -> dict[str, Any]:
@@ -171,9 +171,9 @@ class ModuleSettings:
         return {key: value for key, value in values.items() if value != self._initial.get(key)}
 
     def load_state_dict(self, changed: Mapping[str, Any]) -> None:
-        for key, (owner, name) in self._places.items():
+        for key, (owner, name) in self._targets.items():
             if getattr(owner, name) != (value := changed.get(key, self._initial[key])):
                 setattr(owner, name, value)
 
     def _read(self) -> dict[str, Any]:
-        return {key: getattr(owner, name) for key, (owner, name) in self._places.items()}
+        return {key: getattr(owner, name) for key, (owner, name) in self._targets.items()}

@@ -100,7 +100,7 @@ def newest(
     """`named` is one that the script has asked for. It may be another job's, to start from."""
     paths = checkpoints.paths()
     torn: list[str] = []
-    whole = (one for one in _whole(checkpoints, paths, torn) if _is_for_this_run(one, ownership))
+    whole = (one for one in _intact(checkpoints, paths, torn) if _is_for_this_run(one, ownership))
     found = next(whole, None)
     # If the one before lacks nothing, then a fault has cut the last save short.
     if found and found.lacks and (before := next(whole, None)) and not before.lacks:
@@ -142,7 +142,7 @@ def objection(asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stop
     if not (paths or Folder(stopped).has_checkpoints()):
         return ""
     is_inside = isinstance(asked, str) and any(is_same(path, asked) for path in paths)
-    if isinstance(asked, str) and is_inside and _stands_for_the_newest(asked, checkpoints):
+    if isinstance(asked, str) and is_inside and _means_the_newest(asked, checkpoints):
         return ""
     # An earlier release has not recorded what it was asked, so this may be the same command.
     if not (launches or is_inside) and (asked or exists(stopped)):
@@ -155,7 +155,7 @@ def objection(asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stop
     )
 
 
-def _stands_for_the_newest(path: str, checkpoints: Checkpoints) -> bool:
+def _means_the_newest(path: str, checkpoints: Checkpoints) -> bool:
     """Many scripts look for their last checkpoint themselves, which may even be torn."""
     if is_same(path, checkpoints.paths()[0]) or os.path.basename(path).startswith("last"):
         return True
@@ -172,7 +172,7 @@ def read_inertly(file: IO[bytes]) -> Any:
         return unpickle_inertly(archive.read(name), lambda _: None)
 
 
-def kind_of(filesystem: Any, path: str) -> str:
+def file_type(filesystem: Any, path: str) -> str:
     """Return "file" or "directory" as fsspec does, or "" if there is nothing at `path`."""
     try:
         return str(filesystem.info(path)["type"])
@@ -182,7 +182,7 @@ def kind_of(filesystem: Any, path: str) -> str:
 
 def names_at(filesystem: Any, folder: str) -> list[str]:
     """List a folder of an fsspec file system. Return no names if there is no such folder."""
-    if kind_of(filesystem, folder) != "directory":
+    if file_type(filesystem, folder) != "directory":
         return []
     return [os.path.basename(path) for path in filesystem.ls(folder, detail=False)]
 
@@ -205,7 +205,7 @@ def _is_for_this_run(checkpoint: FrameworkCheckpoint, ownership: Ownership | Non
     return not ownership.is_undone(checkpoint.step, checkpoint.run)
 
 
-def _whole(
+def _intact(
     checkpoints: Checkpoints, paths: Sequence[str], torn: list[str]
 ) -> Iterator[FrameworkCheckpoint]:
     for path in paths:

@@ -40,17 +40,17 @@ def prepare(trainer: Any, settings: Settings) -> None:
         if is_a_trial:
             return train(resume_from_checkpoint, *args, **kwargs)
         refuse_a_second_training(folder)
-        obstacle = _obstacle_to_snapshots(trainer)
+        unsupported = _unsupported_feature(trainer)
         resumption = Resumption(
             folder,
             settings,
             TrainerCheckpoints(folder, trainer.args.world_size),
             asked=_asked(resume_from_checkpoint),
-            saves_in_a_stop=not obstacle,
+            saves_in_a_stop=not unsupported,
         )
         _keep_tensorboard_folder(trainer)
         with Patches() as patches:
-            path = _set_up(trainer, resumption, obstacle, patches)
+            path = _set_up(trainer, resumption, unsupported, patches)
             output = train(path, *args, **kwargs)
         resumption.finish()
         return output
@@ -64,7 +64,7 @@ def _asked(resume_from_checkpoint: Any) -> str | bool | None:
     return str(os.fspath(resume_from_checkpoint)) or None
 
 
-def _obstacle_to_snapshots(trainer: Any) -> str:
+def _unsupported_feature(trainer: Any) -> str:
     if trainer.is_deepspeed_enabled:
         return "DeepSpeed"
     if trainer.is_fsdp_enabled:
@@ -82,7 +82,7 @@ def _keep_tensorboard_folder(trainer: Any) -> None:
             callback.logging_dir = os.path.join(trainer.args.output_dir, "runs", run_id())
 
 
-def _set_up(trainer: Any, resumption: Resumption, obstacle: str, patches: Patches) -> str | None:
+def _set_up(trainer: Any, resumption: Resumption, unsupported: str, patches: Patches) -> str | None:
     """Add our callbacks until `patches` is closed. Return the folder to resume from."""
     path = resumption.path
     if resumption.tensors:
@@ -95,8 +95,8 @@ def _set_up(trainer: Any, resumption: Resumption, obstacle: str, patches: Patche
     else:
         saved = read_loop_state(trainer, path) if path else None
     callbacks = [ResumableLoop(trainer, resumption, patches, saved)]
-    if obstacle:
-        callbacks.append(_SaveInAStop(resumption, obstacle))
+    if unsupported:
+        callbacks.append(_SaveOnPlannedStop(resumption, unsupported))
     # Ours come first, so that the script's own see what has been restored.
     trainer.callback_handler.callbacks[:0] = callbacks
     for callback in callbacks:
@@ -104,12 +104,12 @@ def _set_up(trainer: Any, resumption: Resumption, obstacle: str, patches: Patche
     return path
 
 
-class _SaveInAStop(TrainerCallback):
+class _SaveOnPlannedStop(TrainerCallback):
     """With no snapshots, a planned stop has the trainer save a checkpoint of its own."""
 
-    def __init__(self, resumption: Resumption, obstacle: str) -> None:
+    def __init__(self, resumption: Resumption, unsupported: str) -> None:
         self._stop, self._is_stopping = resumption.planned_stop(), False
-        resumption.end_snapshots(obstacle)
+        resumption.end_snapshots(unsupported)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_stopping = self._stop is not None and self._stop.is_due()

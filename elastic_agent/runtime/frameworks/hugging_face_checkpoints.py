@@ -85,12 +85,12 @@ def _run_of(path: str) -> str:
 
 def _check(file: Path) -> None:
     """Both formats show whether a file was written to its end."""
-    is_whole = _is_whole_safetensors if file.suffix == ".safetensors" else _is_whole_zip
-    if not is_whole(file):
+    is_intact = _is_intact_safetensors if file.suffix == ".safetensors" else _is_intact_zip
+    if not is_intact(file):
         raise ValueError(f"{file.name} is cut short")
 
 
-def _is_whole_zip(file: Path) -> bool:
+def _is_intact_zip(file: Path) -> bool:
     """`zipfile.is_zipfile` would take a failure to read for damage."""
     try:
         zipfile.ZipFile(file).close()
@@ -101,7 +101,7 @@ def _is_whole_zip(file: Path) -> bool:
     return True
 
 
-def _is_whole_safetensors(file: Path) -> bool:
+def _is_intact_safetensors(file: Path) -> bool:
     size = file.stat().st_size
     with file.open("rb") as opened:
         length = int.from_bytes(opened.read(8), "little")

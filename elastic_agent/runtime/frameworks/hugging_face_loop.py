@@ -119,7 +119,7 @@ class ResumableLoop(TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         handler = self._trainer.callback_handler
-        if type(handler.train_dataloader) is _StandIn and self._loader is not None:
+        if type(handler.train_dataloader) is _LoaderProxy and self._loader is not None:
             handler.train_dataloader = self._loader.loader
 
     def on_save(self, *_: Any, **__: Any) -> None:
@@ -143,10 +143,10 @@ class ResumableLoop(TrainerCallback):
             self._restore()
             return iter(wrapper)
 
-        return _StandIn(loader, iterate)
+        return _LoaderProxy(loader, iterate)
 
     def _skip(self, skip_first_batches: Callable[..., Any], loader: Any, count: int) -> Any:
-        if type(loader) is not _StandIn:
+        if type(loader) is not _LoaderProxy:
             return skip_first_batches(loader, count)
         self._trainer_has_skipped = False
         return loader
@@ -328,7 +328,7 @@ class ResumableLoop(TrainerCallback):
         saved = self._saved
         self._resumption.hyperparameters.settle(saved.get("hyperparameters"), self._optimization)
         if self._loader is not None and not self._trainer_has_skipped:
-            self._find_place_in_data(self._loader)
+            self._seek_in_data(self._loader)
         self._unsaved.load_state_dict(saved, is_same_run=is_this_run(saved.get("run")))
         self._earlier_seconds, self._began = saved.get("seconds", 0.0), time.time()
         self._report_gaps(saved)
@@ -338,9 +338,9 @@ class ResumableLoop(TrainerCallback):
             self._load_generators(self._resumption.path)
         self._resumption.end_loading()
 
-    def _find_place_in_data(self, loader: ResumableLoader) -> None:
+    def _seek_in_data(self, loader: ResumableLoader) -> None:
         if not self._needs_batches:
-            loader.pass_over()
+            loader.finish_pass()
             if self._rejoins_epoch:
                 loader.hold()
                 self._trainer.control.should_epoch_stop = not self._is_over
@@ -382,7 +382,7 @@ def _without_position(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {name: saved[name] for name in (*of_the_run, *of_the_trainer) if name in saved}
 
 
-class _StandIn:
+class _LoaderProxy:
     """Passes for the trainer's loader in everything but how it is iterated."""
 
     def __init__(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:

@@ -80,28 +80,30 @@ def _fit(
         return
 
     keep_log_folders(trainer)
-    fitting = _Fitting(trainer, settings, ckpt_path)
-    callback = _callback_for(package_of(trainer).__name__, fitting)
+    fit_call = _FitCall(trainer, settings, ckpt_path)
+    callback = _callback_for(package_of(trainer).__name__, fit_call)
     trainer.callbacks.append(callback)
     try:
-        with fitting.patches:
+        with fit_call.patches:
             fit(None, *args, **kwargs)
     finally:
         trainer.callbacks = [other for other in trainer.callbacks if other is not callback]
 
 
-def _callback_for(package: str, fitting: "_Fitting") -> Any:
+def _callback_for(package: str, fit_call: "_FitCall") -> Any:
     """The class is our own, as Lightning drops a callback if the module has one of its class."""
 
     def pickled(_: object) -> tuple[Any, ...]:
-        return _callback_for, (package, fitting)
+        return _callback_for, (package, fit_call)
 
-    hooks = {name: getattr(fitting, name) for name in ("setup", "on_save_checkpoint", "on_fit_end")}
+    hooks = {
+        name: getattr(fit_call, name) for name in ("setup", "on_save_checkpoint", "on_fit_end")
+    }
     base = importlib.import_module(package).Callback
     return type("ResilientCallback", (base,), {**hooks, "__reduce__": pickled})()
 
 
-class _Fitting:
+class _FitCall:
     """One call of `fit`. Its work begins in `setup`, when the ranks exist and have a group."""
 
     def __init__(self, trainer: Any, settings: Settings, ckpt_path: Any) -> None:
@@ -112,7 +114,7 @@ class _Fitting:
         self._home = next((f for f in (*self._dirpaths, root) if not is_remote(f)), None)
         self._number = count_training(self._home or root)
         self.patches = Patches()
-        self._is_taking_a_snapshot = self._has_looked_for_obstacles = False
+        self._is_taking_a_snapshot = self._has_checked_support = False
         self._stop: PlannedStop | None = None
 
     def setup(self, trainer: Any, _: Any, stage: str) -> None:
@@ -194,12 +196,12 @@ class _Fitting:
         resume_start(path, *args, **kwargs)
         if "loops" in connector._loaded_checkpoint:
             self._loop.load_state_dict(
-                self._own_part(connector._loaded_checkpoint, is_a_file=path != SNAPSHOT),
+                self._rank_state(connector._loaded_checkpoint, is_a_file=path != SNAPSHOT),
                 str(path),
                 reload=functools.partial(connector.restore, path, *args, **kwargs),
             )
 
-    def _own_part(self, checkpoint: dict[str, Any], *, is_a_file: bool) -> dict[str, Any]:
+    def _rank_state(self, checkpoint: dict[str, Any], *, is_a_file: bool) -> dict[str, Any]:
         trainer, ours = self._trainer, checkpoint.get(OUR_KEY)
         if not ours or "ranks" not in ours:
             return {}
@@ -254,7 +256,7 @@ class _Fitting:
 
     def _commit(self) -> None:
         trainer = self._trainer
-        self._look_for_obstacles()
+        self._check_snapshot_support()
         if self._stop and self._stop.is_due():
             assert self._home
             name = STOP_CHECKPOINT + self._label + self._suffix
@@ -263,19 +265,19 @@ class _Fitting:
         self._resumption.commit(trainer.global_step, self._snapshot)
 
     def _commit_the_end(self) -> None:
-        self._look_for_obstacles()
+        self._check_snapshot_support()
         self._resumption.commit_the_end(self._trainer.global_step, self._snapshot)
 
-    def _look_for_obstacles(self) -> None:
+    def _check_snapshot_support(self) -> None:
         """With one, the trainer saves a checkpoint of its own in a planned stop."""
-        if self._has_looked_for_obstacles:
+        if self._has_checked_support:
             return
-        self._has_looked_for_obstacles = True
-        if obstacle := self._obstacle_to_snapshots():
+        self._has_checked_support = True
+        if unsupported := self._unsupported_feature():
             self._stop = self._resumption.planned_stop() if self._home else None
-            self._resumption.end_snapshots(obstacle)
+            self._resumption.end_snapshots(unsupported)
 
-    def _obstacle_to_snapshots(self) -> str:
+    def _unsupported_feature(self) -> str:
         if self._number > 1:  # A restart needs the first one's last snapshot, to get past that.
             return "a second fit in one folder"
         # Only rank 0 gets the state of such an optimizer.

@@ -11,9 +11,9 @@ from elastic_agent.runtime.checkpoints.access import retrying
 from elastic_agent.runtime.frameworks.framework_checkpoints import (
     OUR_KEY,
     OnlyWeightsError,
+    file_type,
     ignoring_unusable,
     is_remote,
-    kind_of,
     names_at,
     read_inertly,
 )
@@ -58,8 +58,8 @@ class LightningCheckpoints:
 
     def paths(self) -> list[str]:
         paths = {path for folder in self._folders for path in self._files_in(folder)}
-        paths |= {path for path in self._noted() if kind_of(self._filesystem_of(path), path)}
-        return sorted(filter(self._is_this_trainings, paths), key=self._order, reverse=True)
+        paths |= {path for path in self._noted() if file_type(self._filesystem_of(path), path)}
+        return sorted(filter(self._has_our_label, paths), key=self._order, reverse=True)
 
     def examine(self, path: str) -> FrameworkCheckpoint:
         saved = self._read(path)
@@ -77,9 +77,9 @@ class LightningCheckpoints:
             return read_inertly(file)
 
     def _is_sharded(self, path: str) -> bool:
-        return kind_of(self._filesystem_of(path), path) == "directory"
+        return file_type(self._filesystem_of(path), path) == "directory"
 
-    def _is_this_trainings(self, path: str) -> bool:
+    def _has_our_label(self, path: str) -> bool:
         """One that does not say, or is torn, is the folder's first training's."""
         with ignoring_unusable():
             return bool(self._read(path)[OUR_KEY]["label"] == self._label)

@@ -71,9 +71,9 @@ class TrainingData:
             if self._loaded.get("has_validation_workers"):
                 self._start_validation_workers()
 
-    def pass_over(self) -> None:
+    def finish_pass(self) -> None:
         for loader in self._loaders:
-            loader.pass_over()
+            loader.finish_pass()
 
     def replay(self) -> bool:
         """Bring the fetcher to where it was. Return whether the batches were the same as before."""

@@ -40,7 +40,9 @@ def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
     earlier = [other for other in json_lines.read(log) if other["number"] == number]
     match = next((other for other in earlier if is_this_run(other["run"])), None)
     if match is None:
-        alike = next((other for other in reversed(earlier) if _is_alike(launch, other)), None)
+        alike = next(
+            (other for other in reversed(earlier) if _is_same_experiment(launch, other)), None
+        )
         if earlier and not alike:
             notice(
                 f"the trainings in {home} had another script, model, ckpt_path or other arguments, "
@@ -61,7 +63,7 @@ def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
     return "" if match["id"] == json_lines.read(log)[0]["id"] else f"-{match['id']}"
 
 
-def _is_alike(launch: dict[str, Any], other: dict[str, Any]) -> bool:
+def _is_same_experiment(launch: dict[str, Any], other: dict[str, Any]) -> bool:
     return (
         all(launch[key] == other[key] for key in ("script", "model"))
         and not set(launch["arguments"]).isdisjoint(other["arguments"])

@@ -8,7 +8,7 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import is_remote
 from elastic_agent.runtime.frameworks.lightning_package import package_of
 from elastic_agent.runtime.run import run_id
 
-_MARK = ".resilient-run-{}"  # an empty file in the folder, named for the run
+_MARKER = ".resilient-run-{}"  # an empty file in the folder, named for the run
 
 
 def keep_log_folders(trainer: Any) -> None:
@@ -26,7 +26,7 @@ def keep_log_folders(trainer: Any) -> None:
 
 def _choose_version(logger: Any) -> bool:
     """Return whether an earlier round has logged in the logger's folder."""
-    mark = _MARK.format(run_id())
+    mark = _MARKER.format(run_id())
     if logger._version is None:
         for found in Path(logger.root_dir).glob(f"version_*/{mark}"):
             if (number := found.parent.name.removeprefix("version_")).isdecimal():

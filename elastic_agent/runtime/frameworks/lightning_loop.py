@@ -210,9 +210,9 @@ class ResumableLoop:
         self._report_gaps(saved, needs_batches)
 
         if stage in (Stage.EPOCH_END, Stage.AFTER_EPOCH):
-            self._go_on_after_the_epoch(saved, stage, epoch)
+            self._resume_after_epoch(saved, stage, epoch)
         else:
-            self._go_on_in_the_epoch(saved, stage, epoch, needs_batches)
+            self._resume_in_epoch(saved, stage, epoch, needs_batches)
         return True
 
     def _stage(self, saved: Mapping[str, Any]) -> Stage:
@@ -267,7 +267,7 @@ class ResumableLoop:
                 on_every_rank=True,
             )
 
-    def _go_on_after_the_epoch(self, saved: Mapping[str, Any], stage: Stage, epoch: int) -> None:
+    def _resume_after_epoch(self, saved: Mapping[str, Any], stage: Stage, epoch: int) -> None:
         fit_loop, epoch_loop = self._fit_loop, self._epoch_loop
         self._leave_restart_mode(begun=epoch + 1, processed=epoch + 1, stage=stage)
         fit_loop.reset()
@@ -275,7 +275,7 @@ class ResumableLoop:
         if self._needs_reload(is_in_an_epoch=False, saved=saved):
             self._reload()
             self._leave_restart_mode(begun=epoch + 1, processed=epoch + 1, stage=stage)
-        self._data.pass_over()
+        self._data.finish_pass()
         self._restore_the_rest(saved)
         if stage is Stage.AFTER_EPOCH:
             return
@@ -290,7 +290,7 @@ class ResumableLoop:
             with replaced(epoch_loop, "_batches_that_stepped", last_step):
                 connector.update_train_epoch_metrics()
 
-    def _go_on_in_the_epoch(
+    def _resume_in_epoch(
         self, saved: Mapping[str, Any], stage: Stage, epoch: int, needs_batches: bool
     ) -> None:
         trainer, fit_loop, epoch_loop = self._trainer, self._fit_loop, self._epoch_loop
@@ -311,7 +311,7 @@ class ResumableLoop:
             fetcher._start_profiler = epoch_loop._on_before_fetch
             fetcher._stop_profiler = epoch_loop._on_after_fetch
             if not needs_batches:
-                self._data.pass_over()
+                self._data.finish_pass()
                 fetcher.done = True
             elif not self._data.replay():
                 self._resumption.report_inexact(OTHER_BATCHES)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 # Lightning gathers every rank's part in one file, so a copy of the weights must not get in there.
-_MOST_TENSOR_BYTES = 2**20
+_MAX_TENSOR_BYTES = 2**20
 _ON_DEVICE = "__on_device__"
 _SCALARS = (int, float, str, bytes, bool, type(None))
 
@@ -29,7 +29,7 @@ class _Converter:
         if type(value) is not torch.Tensor:
             raise ValueError(f"a {type(value).__name__} is not plain data")
         self._tensor_bytes += value.nbytes
-        if self._tensor_bytes > _MOST_TENSOR_BYTES:
+        if self._tensor_bytes > _MAX_TENSOR_BYTES:
             raise ValueError("the tensors are too large")
         on_cpu = value.detach().to("cpu", copy=True)
         return on_cpu if value.is_cpu else {_ON_DEVICE: on_cpu}

@@ -21,7 +21,7 @@ from elastic_agent.runtime.frameworks.dcp_checkpoints import (
     DistributedCheckpoints,
     step_of,
 )
-from elastic_agent.runtime.frameworks.framework_checkpoints import is_remote, kind_of
+from elastic_agent.runtime.frameworks.framework_checkpoints import file_type, is_remote
 from elastic_agent.runtime.frameworks.patching import Patches, replaced
 from elastic_agent.runtime.frameworks.resumption import FOLDER, Resumption, refuse_a_second_training
 from elastic_agent.runtime.run import run_id
@@ -121,7 +121,7 @@ class _Checkpoints(DistributedCheckpoints):
 
     def __init__(self, folder: str, load_step: int) -> None:
         super().__init__(folder, required=[_TRAIN_STATE])
-        self._load_step, self._mark = load_step, f"{self.folder}/.resilient-run-{run_id()}"
+        self._load_step, self._marker = load_step, f"{self.folder}/.resilient-run-{run_id()}"
 
     def paths(self) -> list[str]:
         paths = [path for path in super().paths() if step_of(path)]  # Step 0 is only a seed.
@@ -130,17 +130,17 @@ class _Checkpoints(DistributedCheckpoints):
         return [p for p in paths if step_of(p) == self._load_step or self.is_from_this_run(p)]
 
     def mark_start_of_run(self) -> None:
-        if not kind_of(self.filesystem, self.folder) or kind_of(self.filesystem, self._mark):
+        if not file_type(self.filesystem, self.folder) or file_type(self.filesystem, self._marker):
             return
         stopped = Path(self.folder, FOLDER)
         if self._load_step != -1 and any(name.startswith("step-") for name in names_in(stopped)):
             stopped.rename(f"{stopped}-set-aside-{secrets.token_hex(4)}")
         if run_id():
-            self.filesystem.touch(self._mark)
+            self.filesystem.touch(self._marker)
 
     def is_from_this_run(self, path: str) -> bool:
         try:
-            began, saved = map(self.filesystem.modified, (self._mark, f"{path}/{METADATA}"))
+            began, saved = map(self.filesystem.modified, (self._marker, f"{path}/{METADATA}"))
         except FileNotFoundError:
             return False
         return bool(saved > began)

@@ -23,7 +23,7 @@ from elastic_agent.runtime.notice import notice
 _COMPARED = 4  # the last batches that a replay must get right
 # A replay that skips loads so many of the last batches. The first two are not compared, because
 # the fetch that loads them also starts the sampler, and so has the generators of the pass's start.
-_LOADED = _COMPARED + 2
+_RELOADED = _COMPARED + 2
 _PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset", "collate_fn", "transform")
 
 
@@ -31,7 +31,7 @@ class RereadLoader(ResumableLoader):
     def __init__(self, loader: Any) -> None:
         parts = _parts_of(loader)
         base = parts.get("loader.base_dataloader", loader)  # accelerate wraps torch's loader.
-        tail = _LOADED + getattr(base, "num_workers", 0)
+        tail = _RELOADED + getattr(base, "num_workers", 0)
         super().__init__(loader, draws.DrawLog(draws.generators_in(parts), recent=tail))
         self._workers = Workers.of(base, history=tail + 3)
         # accelerate's dispatcher takes several of its base loader's batches for each of its own.
@@ -57,7 +57,7 @@ class RereadLoader(ResumableLoader):
         elif self._start.get("had_workers"):
             self._start_persistent_workers(self._worker_states(self._planned_skip()))
 
-    def pass_over(self) -> None:
+    def finish_pass(self) -> None:
         if self._is_one_pass:
             self.replay()
             self._resumed = None
@@ -103,7 +103,7 @@ class RereadLoader(ResumableLoader):
         if self._first_draws is None and self._done:
             self._first_draws = self._draws.entry(0) | self._draws.entry(draws.START)
 
-    def _own_part(self, repeats_last: bool) -> dict[str, Any]:
+    def _extra_state(self, repeats_last: bool) -> dict[str, Any]:
         self._note_first_draws()
         digests = [s.digest() if isinstance(s, BatchSample) else s for s in self._samples]
         state = {
@@ -122,7 +122,7 @@ class RereadLoader(ResumableLoader):
             }
         return state
 
-    def _find_place(self, any_rank: Callable[[bool], bool]) -> tuple[Iterator[Any], Any, bool]:
+    def _seek(self, any_rank: Callable[[bool], bool]) -> tuple[Iterator[Any], Any, bool]:
         held = self._attributes.state_dict(keys_of(self._saved.get("attributes", {})))
         skipped = self._planned_skip()
         iterator, last, is_same = self._read_again(skipped)
@@ -170,7 +170,7 @@ class RereadLoader(ResumableLoader):
         if not (self._can_skip and self._workers):
             return 0
         workers = max(self._workers.count, 1)
-        return max(done - _LOADED, 0) // workers * workers
+        return max(done - _RELOADED, 0) // workers * workers
 
     def _worker_states(self, skipped: int) -> WorkerStates:
         if skipped:

@@ -24,16 +24,18 @@ class StatefulLoader(ResumableLoader):
         self._is_always_valid = isinstance(loader, DataLoader)
         self._fetches = 0  # in all passes
         self._before_fetch: Any = None  # the state before the last fetch, if that was kept
-        self._untaken: Any = None  # a state that the loader has been given, until its next batch
-        self._may_be_spent = False  # The loaded state may be that of a pass's end.
+        self._pending_state: Any = (
+            None  # a state that the loader has been given, until its next batch
+        )
+        self._may_be_at_end = False  # The loaded state may be that of a pass's end.
 
     def load_state_dict(self, state: State, *, is_finished: bool) -> None:
         super().load_state_dict(state, is_finished=is_finished)
         self._fetches, self._before_fetch = state.get("fetches", 2), state.get("before_fetch")
         has_no_batch_yet = state["done"] <= state.get("repeats_last", False)
-        self._may_be_spent = is_finished or has_no_batch_yet or state.get("is_exhausted", False)
+        self._may_be_at_end = is_finished or has_no_batch_yet or state.get("is_exhausted", False)
 
-    def pass_over(self) -> None:
+    def finish_pass(self) -> None:
         if self._before_fetch is not None:
             self._fetch_again()
         elif self._load(self._saved.get("own")) and not self._saved.get("is_exhausted"):
@@ -41,25 +43,25 @@ class StatefulLoader(ResumableLoader):
 
     def _make_iterator(self) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(self.loader)
-        return self._unless_spent(iterator) if self._may_be_spent else iterator
+        return self._restart_if_empty(iterator) if self._may_be_at_end else iterator
 
-    def _unless_spent(self, iterator: Iterator[Any]) -> Iterator[Any]:
+    def _restart_if_empty(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """A new pass that has no batch at all was only the empty rest of the pass before."""
-        self._may_be_spent = False
+        self._may_be_at_end = False
         first = next(iterator, END)
         yield from self.loader if first is END else chain([first], iterator)
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
         is_kept = self._is_read_ahead or (not self._is_always_valid and self._is_last_fetch())
         before = copy.deepcopy(self._own_state()) if is_kept else None
-        self._untaken = None
+        self._pending_state = None
         if (batch := next(iterator, END)) is END:
             self._before_fetch = None
         else:
             self._fetches, self._before_fetch = self._fetches + 1, before
         return batch
 
-    def _own_part(self, repeats_last: bool) -> dict[str, Any]:
+    def _extra_state(self, repeats_last: bool) -> dict[str, Any]:
         repeats_last = repeats_last and self._is_read_ahead
         # Few loaders expect to be given a state from before their very first batch.
         is_unused = self._fetches <= repeats_last and not self._is_always_valid
@@ -71,7 +73,7 @@ class StatefulLoader(ResumableLoader):
             "before_fetch": None if is_unused or self._is_always_valid else self._before_fetch,
         }
 
-    def _find_place(self, any_rank: Callable[[bool], bool]) -> tuple[Iterator[Any], Any, bool]:
+    def _seek(self, any_rank: Callable[[bool], bool]) -> tuple[Iterator[Any], Any, bool]:
         state = self._saved
         if state["done"] == 0 and self._before_fetch is not None:
             self._fetch_again()
@@ -84,22 +86,22 @@ class StatefulLoader(ResumableLoader):
         if state.get("repeats_last"):
             self._draws.set(self._draws.entry(state["done"] - 1))
             self._before_fetch, last = state["own"], next(iterator, END)
-            self._untaken = None
+            self._pending_state = None
         return iterator, last, True
 
     def _own_state(self) -> Any:
         """A loader may take a loaded state up only when it is asked for a batch."""
-        is_stale = self._untaken is not None and not self._is_always_valid
-        return self._untaken if is_stale else self.loader.state_dict()
+        is_stale = self._pending_state is not None and not self._is_always_valid
+        return self._pending_state if is_stale else self.loader.state_dict()
 
     def _fetch_again(self) -> None:
         self._load(self._before_fetch)
         next(iter(self.loader), END)
-        self._untaken = None
+        self._pending_state = None
 
     def _load(self, own: Any) -> bool:
         """Return whether there was a state. The loader gets a copy, which it may change."""
-        self._untaken = own
+        self._pending_state = own
         if own is not None:
             self.loader.load_state_dict(copy.deepcopy(own))
         return own is not None

@@ -17,7 +17,7 @@ T = TypeVar("T")
 States = dict[str, bytes]  # by the generator's name
 
 START = -1  # in place of a batch's index, for the making of the iterator
-MOST_ENTRIES = 512  # of about 5 kB each
+MAX_ENTRIES = 512  # of about 5 kB each
 
 
 def global_generators(*, with_gpu: bool = False) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class DrawLog:
         drawn = {name: before for name, (before, _) in moved.items()}
         self._recent[index] = drawn
         if needed := {name: s for name, s in drawn.items() if s != self._left.get(name)}:
-            if len(self._entries) < MOST_ENTRIES:
+            if len(self._entries) < MAX_ENTRIES:
                 self._entries[index] = needed
             else:
                 self.has_overflowed = True

@@ -20,7 +20,7 @@ def bare_state(done: int, own: Any = None) -> State:
 class ResumableLoader(abc.ABC):
     """Iterate over this in place of the loader. The batches and the random numbers are the same.
 
-    To resume, call `load_state_dict`, and then `replay` or `pass_over`. All three may change the
+    To resume, call `load_state_dict`, and then `replay` or `finish_pass`. All three may change the
     global random generators, so restore those afterwards.
     """
 
@@ -54,7 +54,7 @@ class ResumableLoader(abc.ABC):
             "is_exhausted": self.is_exhausted,
             "repeats_last": repeats_last,
             "draws": self._draws.state_dict(),
-            **self._own_part(repeats_last),
+            **self._extra_state(repeats_last),
         }
 
     def load_state_dict(self, state: State, *, is_finished: bool) -> None:
@@ -62,7 +62,7 @@ class ResumableLoader(abc.ABC):
         self._loaded = state
 
     @abc.abstractmethod
-    def pass_over(self) -> None:
+    def finish_pass(self) -> None:
         """Leave the loader as it was after the saved pass, with as little reading as can be."""
 
     def replay(self, any_rank: Callable[[bool], bool] = bool) -> bool:
@@ -74,7 +74,7 @@ class ResumableLoader(abc.ABC):
         state = self._saved
         if "draws" in state:
             self._draws.load_state_dict(state["draws"])
-        iterator, last, is_same = self._find_place(any_rank)
+        iterator, last, is_same = self._seek(any_rank)
         self._done, self.is_exhausted = state["done"], state.get("is_exhausted", False)
         self._loaded = None
         repeated = [last] if state.get("repeats_last") and last is not END else []
@@ -109,9 +109,9 @@ class ResumableLoader(abc.ABC):
         """Return the next batch for the training, or `END`."""
 
     @abc.abstractmethod
-    def _own_part(self, repeats_last: bool) -> dict[str, Any]:
+    def _extra_state(self, repeats_last: bool) -> dict[str, Any]:
         """Return what this kind of loader adds to the state."""
 
     @abc.abstractmethod
-    def _find_place(self, any_rank: Callable[[bool], bool]) -> tuple[Iterator[Any], Any, bool]:
+    def _seek(self, any_rank: Callable[[bool], bool]) -> tuple[Iterator[Any], Any, bool]:
         """Return the saved pass's iterator, its last batch, and whether all was as before."""

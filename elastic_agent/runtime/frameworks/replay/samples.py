@@ -11,10 +11,10 @@ import xxhash
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.state.sampling import sample
 
-_MOST_VALUES = 256  # of a tensor
-_SMALL = 2**14  # Copying so many bytes is quicker than picking values.
-_MOST_ITEMS = 16  # of a container
-_MOST_DEPTH = 5
+_MAX_VALUES = 256  # of a tensor
+_SMALL_BYTES = 2**14  # Copying so many bytes is quicker than picking values.
+_MAX_ITEMS = 16  # of a container
+_MAX_DEPTH = 5
 
 
 class BatchSample:
@@ -41,17 +41,17 @@ class BatchSample:
     def _add(self, value: Any, depth: int) -> None:
         if _is_small(value):
             self._values.append(ctypes.string_at(value.data_ptr(), value.nbytes))
-        elif torch.is_tensor(value) and (values := sample(value, _MOST_VALUES)) is not None:
+        elif torch.is_tensor(value) and (values := sample(value, _MAX_VALUES)) is not None:
             self._values += [value.shape, values.clone(memory_format=torch.contiguous_format)]
         elif isinstance(value, int | float | str | bytes | None):
             self._values.append(value)
         elif type(value).__module__ == "numpy" and hasattr(value, "flat"):
-            self._add(value.flat[:: value.size // _MOST_ITEMS + 1].tolist(), depth + 1)
-        elif depth < _MOST_DEPTH and isinstance(value, Mapping | list | tuple):
+            self._add(value.flat[:: value.size // _MAX_ITEMS + 1].tolist(), depth + 1)
+        elif depth < _MAX_DEPTH and isinstance(value, Mapping | list | tuple):
             items = value.values() if isinstance(value, Mapping) else value
-            for item in islice(items, _MOST_ITEMS):
+            for item in islice(items, _MAX_ITEMS):
                 self._add(item, depth + 1)
-        elif depth < _MOST_DEPTH and getattr(value, "__dict__", None):
+        elif depth < _MAX_DEPTH and getattr(value, "__dict__", None):
             self._add(vars(value), depth + 1)
         else:
             self._is_readable = False
@@ -59,4 +59,4 @@ class BatchSample:
 
 def _is_small(value: Any) -> bool:
     is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
-    return bool(is_plain and value.nbytes <= _SMALL and value.is_contiguous())
+    return bool(is_plain and value.nbytes <= _SMALL_BYTES and value.is_contiguous())
