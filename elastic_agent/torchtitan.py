@@ -1,7 +1,7 @@
 """Run `-m elastic_agent.torchtitan` in place of `-m torchtitan.train`, with the same arguments.
 
-That is torchtitan's own `main`, in which the trainer goes through `prepare_trainer`. The flag
-`--hyperparameters` is that function's argument.
+This runs torchtitan's own `main`, and passes its trainer to `prepare_trainer`, together with the
+value of the extra flag `--hyperparameters`.
 """
 
 import argparse

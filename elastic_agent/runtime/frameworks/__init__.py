@@ -1,7 +1,6 @@
-"""Snapshots for scripts whose training loop is a framework's.
+"""Snapshots and exact resumes for scripts whose training loop belongs to a framework.
 
-`trainers` has `prepare_trainer`, which hands over to `hugging_face`, `lightning` or `torchtitan`.
-Those choose what to resume from through `resumption`, and find their place in the data through
-`replay`. `storage` serves `torch.distributed.checkpoint`. A framework is imported only by the
-modules that are named for it.
+`trainers.prepare_trainer` dispatches to `hugging_face`, `lightning` or `torchtitan`. Those adapters
+choose the state to resume from with `resumption`, and restore the data position with `replay`.
+`storage` serves `torch.distributed.checkpoint`. Only a framework's own adapter imports it.
 """

@@ -1,4 +1,4 @@
-"""State that a script keeps in ordinary attributes, which no framework's checkpoint has."""
+"""State that a script keeps in ordinary attributes, which frameworks do not checkpoint."""
 
 import copy
 import time
@@ -14,7 +14,7 @@ Attributes = dict[str, dict[str, Any]]  # by owner, then by the attribute's name
 
 _DATA = frozenset((int, float, torch.Tensor, list, tuple, deque, dict, defaultdict))
 _SCALARS = (int, float, bool, type(None))
-_COMPARED_ITEMS = 64  # of a container, to see whether it has changed
+_COMPARED_ITEMS = 64  # items that are sampled to detect a change in a container
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _CLOCKS = (time.monotonic, time.time)
 
@@ -24,11 +24,11 @@ class _NotData(Exception):
 
 
 class ChangedAttributes:
-    """The numbers, tensors and containers of them that have changed since this object was made.
+    """Saves attributes (numbers, tensors, containers of them) that change after construction.
 
-    Examples are a step counter, and a list of losses that is averaged when the epoch ends. Left out
-    are flags and strings, which tend to guard something that is made lazily and cannot be saved,
-    and readings of a clock, which mean nothing on another node.
+    Examples are a step counter, or a list of losses to average at the end of the epoch. Flags and
+    strings are skipped, as they often guard a lazily built object that cannot be saved. Timestamps
+    are skipped, as they mean nothing on another node.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class ChangedAttributes:
         return set(self._changed)
 
     def state_dict(self, keys: Collection[tuple[str, str]] | None = None) -> Attributes:
-        """Return the changed attributes, or else `keys`. Containers are copied, and tensors not."""
+        """Return `keys`, or by default what has changed. Containers are copied, but not tensors."""
         state: Attributes = {}
         present = self._current()
         for key in sorted(present.keys() & (self.changed() if keys is None else keys)):
@@ -121,7 +121,7 @@ def keys_of(state: Attributes) -> list[tuple[str, str]]:
 
 
 def _signature(value: Any) -> object:
-    """Return something cheap that differs when the value has changed."""
+    """Return a cheap fingerprint that changes when the value does."""
     if isinstance(value, torch.Tensor):
         return id(value), None if value.is_inference() else value._version
     if isinstance(value, dict):
@@ -133,7 +133,7 @@ def _signature(value: Any) -> object:
 
 
 def _filled(present: Any, saved: Any) -> Any:
-    """Fill a container in place, as other code may hold it too. Return the attribute's value."""
+    """Return the attribute's new value. A container is filled in place, as it may be shared."""
     if isinstance(present, list | deque) and isinstance(saved, list):
         present.clear()
         present.extend(saved)
@@ -147,7 +147,7 @@ def _filled(present: Any, saved: Any) -> Any:
 
 
 class ModuleSettings:
-    """The switches in a model that callbacks turn during training, as to thaw a backbone."""
+    """Saves the flags and dropout rates that callbacks change, as when they unfreeze a backbone."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._targets: dict[str, tuple[object, str]] = {
@@ -162,7 +162,7 @@ class ModuleSettings:
         self._initial = self._read()
 
     def state_dict(self, modes: Mapping[str, bool] | None = None) -> dict[str, Any]:
-        """Return only what has changed, so that a new launch can set the rest in another way.
+        """Return only the changed settings, so that a new launch can choose the others itself.
 
         Args:
             modes: The `training` flags by module, if an evaluation has changed them for a while.

@@ -1,4 +1,4 @@
-"""Finds the `step-N` folders that `torch.distributed.checkpoint` has saved without us."""
+"""Finds `step-N` folders that `torch.distributed.checkpoint` wrote with its own storage."""
 
 import os
 import pickle
@@ -10,12 +10,12 @@ from elastic_agent.runtime.checkpoints.folder import OTHERS_STEP
 from elastic_agent.runtime.frameworks.framework_checkpoints import OnlyWeightsError, names_at
 from elastic_agent.runtime.state.sources import FrameworkCheckpoint
 
-METADATA = ".metadata"  # written last
+METADATA = ".metadata"  # torch writes this file last.
 
 
 class DistributedCheckpoints:
     def __init__(self, folder: str, required: Collection[str] = ()) -> None:
-        """A checkpoint that lacks one of the top-level keys in `required` has only weights."""
+        """A checkpoint without all the top-level keys in `required` counts as weights only."""
         self.folder, self._required = folder.rstrip("/"), required
         self.filesystem, _ = url_to_fs(folder)
 

@@ -1,4 +1,4 @@
-"""Chooses the newest whole one of the checkpoints that a framework has saved in its own format."""
+"""Chooses which checkpoint to resume from, among those in a framework's own format."""
 
 import contextlib
 import os
@@ -18,29 +18,29 @@ from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.sources import FrameworkCheckpoint
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
-OUR_KEY = "torchrun_resilient"  # in a framework's checkpoint, for what the framework does not save
-OPTIMIZER_STATE = "the optimizer's state"  # as `FrameworkCheckpoint.lacks`
+OUR_KEY = "torchrun_resilient"  # the key of our extra state in a framework's checkpoint
+OPTIMIZER_STATE = "the optimizer's state"  # a value of `FrameworkCheckpoint.lacks`
 
-# A checkpoint's path, False for none at all, or None for the newest.
+# What a script asks to resume from: a path, False for a fresh start, or None for the newest.
 Asked = str | bool | None
 
 
 class OnlyWeightsError(Exception):
-    """A checkpoint is whole, and the trainer was told to save nothing that it could resume from."""
+    """The checkpoint is intact, but was saved with weights only, so training cannot resume."""
 
 
 class UnusableError(ValueError):
-    """The trainer's checkpoints can be read, and the training cannot go on from any of them."""
+    """The trainer's checkpoints are readable, but training cannot resume from any of them."""
 
 
 class Checkpoints(Protocol):
-    """One trainer's. Only rank 0 looks at them. A failure to read must be raised."""
+    """A trainer's checkpoints. Only rank 0 reads them. The methods must raise on I/O errors."""
 
     def paths(self) -> Sequence[str]:
-        """The latest first."""
+        """Return the paths, newest first."""
 
     def examine(self, path: str) -> FrameworkCheckpoint:
-        """Raise `OnlyWeightsError`, or for a torn checkpoint an error that `is_damage` accepts."""
+        """Describe a checkpoint, or raise `OnlyWeightsError` or an error that `is_damage` knows."""
 
 
 def rules_out_checkpoint(error: Exception) -> bool:
@@ -65,7 +65,7 @@ def agree_on_newest(
     ownership: Ownership | None,
     disk: DiskAccess,
 ) -> tuple[FrameworkCheckpoint | None, Exception | None]:
-    """Return it, or else any reason why the training must not start from step 0."""
+    """Return rank 0's choice on every rank, or the error that forbids a start from step 0."""
 
     def choose() -> tuple[FrameworkCheckpoint | None, str]:
         try:
@@ -97,12 +97,12 @@ def agree_on_newest(
 def newest(
     checkpoints: Checkpoints, named: str | None, ownership: Ownership | None = None
 ) -> FrameworkCheckpoint | None:
-    """`named` is one that the script has asked for. It may be another job's, to start from."""
+    """Return the newest usable checkpoint. `named` is the script's choice, maybe another job's."""
     paths = checkpoints.paths()
     torn: list[str] = []
     whole = (one for one in _intact(checkpoints, paths, torn) if _is_for_this_run(one, ownership))
     found = next(whole, None)
-    # If the one before lacks nothing, then a fault has cut the last save short.
+    # If the previous checkpoint is complete, then a fault interrupted the newest save.
     if found and found.lacks and (before := next(whole, None)) and not before.lacks:
         notice(f"warning: {found.path} lacks {found.lacks}, and is passed over.")
         found = before
@@ -123,17 +123,17 @@ def newest(
     except Exception as error:
         if not rules_out_checkpoint(error):
             raise
-        if found:  # The trainer may well have deleted it since, as it does with old ones.
+        if found:  # The trainer has probably deleted `named` as an old checkpoint.
             return found
         raise UnusableError(f"the script asks for {named}: {last_line(error)}") from None
     return found if found and found.step >= start.step else start
 
 
 def objection(asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stopped: Path) -> str:
-    """Say why the training can do neither as asked nor go on from its newest state, if so.
+    """Return an error message if the script's request conflicts with the folder's earlier training.
 
-    To obey would mix two trainings in one folder, and a restart could not tell them apart.
-    `stopped` is the folder in which a planned stop saves.
+    Following such a request would mix two trainings in one folder, and a restart could not tell
+    them apart. `stopped` is the folder in which a planned stop saves.
     """
     launches = ownership.launches
     if asked is None or ownership.own_launch or (launches and launches[-1]["asked"] == asked):
@@ -144,7 +144,7 @@ def objection(asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stop
     is_inside = isinstance(asked, str) and any(is_same(path, asked) for path in paths)
     if isinstance(asked, str) and is_inside and _means_the_newest(asked, checkpoints):
         return ""
-    # An earlier release has not recorded what it was asked, so this may be the same command.
+    # Older releases did not record the request, so this launch may be the same command.
     if not (launches or is_inside) and (asked or exists(stopped)):
         return ""
     wish = f"to resume from {asked}" if asked else "not to resume"
@@ -156,7 +156,7 @@ def objection(asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stop
 
 
 def _means_the_newest(path: str, checkpoints: Checkpoints) -> bool:
-    """Many scripts look for their last checkpoint themselves, which may even be torn."""
+    """Whether `path` is the script's own guess at its last checkpoint, which may be damaged."""
     if is_same(path, checkpoints.paths()[0]) or os.path.basename(path).startswith("last"):
         return True
     with ignoring_unusable():
@@ -196,7 +196,7 @@ def is_remote(path: str) -> bool:
 
 
 def _is_for_this_run(checkpoint: FrameworkCheckpoint, ownership: Ownership | None) -> bool:
-    """Not every checkpoint that a run saves can say so, and one that does not is let through."""
+    """Reject checkpoints of other runs and of rolled-back steps. A missing run id is accepted."""
     if ownership is None:
         return True
     if checkpoint.run and not ownership.accepts(checkpoint.run):

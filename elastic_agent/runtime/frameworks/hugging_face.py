@@ -1,7 +1,7 @@
 """`prepare_trainer` for Hugging Face's `Trainer`.
 
-The trainer resumes only from a folder. So for a snapshot it is given a folder that has its
-`trainer_state.json` alone, and `hugging_face_loop` then loads all the rest.
+The trainer can only resume from a folder. To resume from a snapshot, it gets a temporary folder
+with just `trainer_state.json`, and `hugging_face_loop` loads the rest.
 """
 
 import functools
@@ -70,13 +70,13 @@ def _unsupported_feature(trainer: Any) -> str:
     if trainer.is_fsdp_enabled:
         is_first = getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) == 1
         return "FSDP version 1" if is_first else ""
-    if trainer.args.auto_find_batch_size:  # It starts the loop again within one call.
+    if trainer.args.auto_find_batch_size:  # This option restarts the loop within one `train` call.
         return "auto_find_batch_size"
     return "" if trainer.args.device.type in ("cpu", "cuda") else trainer.args.device.type
 
 
 def _keep_tensorboard_folder(trainer: Any) -> None:
-    """The default is named for the time and the host, and so would be new in every round."""
+    """Name the log folder after the run. The default has the time and host, and so changes."""
     for callback in trainer.callback_handler.callbacks if run_id() else ():
         if hasattr(callback, "tb_writer") and getattr(callback, "logging_dir", "") is None:
             callback.logging_dir = os.path.join(trainer.args.output_dir, "runs", run_id())
@@ -97,7 +97,7 @@ def _set_up(trainer: Any, resumption: Resumption, unsupported: str, patches: Pat
     callbacks = [ResumableLoop(trainer, resumption, patches, saved)]
     if unsupported:
         callbacks.append(_SaveOnPlannedStop(resumption, unsupported))
-    # Ours come first, so that the script's own see what has been restored.
+    # Our callbacks go first, so that the script's callbacks see the restored state.
     trainer.callback_handler.callbacks[:0] = callbacks
     for callback in callbacks:
         patches.callback(trainer.remove_callback, callback)
@@ -105,7 +105,7 @@ def _set_up(trainer: Any, resumption: Resumption, unsupported: str, patches: Pat
 
 
 class _SaveOnPlannedStop(TrainerCallback):
-    """With no snapshots, a planned stop has the trainer save a checkpoint of its own."""
+    """Has the trainer save its own checkpoint in a planned stop, if snapshots are unsupported."""
 
     def __init__(self, resumption: Resumption, unsupported: str) -> None:
         self._stop, self._is_stopping = resumption.planned_stop(), False

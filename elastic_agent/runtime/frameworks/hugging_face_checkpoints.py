@@ -1,8 +1,8 @@
-"""Tells a whole checkpoint of Hugging Face's `Trainer` from a torn one, without reading a tensor.
+"""Finds and validates the checkpoints of Hugging Face's `Trainer`, without reading tensors.
 
-The trainer writes straight into `checkpoint-N`, and leaves no mark when it is done. But rank 0
-writes `trainer_state.json` after its other files, and after all ranks' shards. Only the file with
-each rank's random generators may come later.
+The trainer writes directly into `checkpoint-N`, with no completion marker. However, rank 0 writes
+`trainer_state.json` after its other files and all ranks' shards. Only the ranks' random generator
+files may come later.
 """
 
 import json
@@ -28,13 +28,13 @@ STATE_FILE = "trainer_state.json"
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _WEIGHTS = re.compile(r"(adapter_|pytorch_)?model.*")
 _OPTIMIZER = re.compile(r"optimizer.*")
-_DEEPSPEED = re.compile(r"global_step.*")  # Its folder has the weights, optimizer and scheduler.
-# A callback may add files of its own, in any format. These names are the trainer's.
+_DEEPSPEED = re.compile(r"global_step.*")  # a folder with the weights, optimizer and scheduler
+# Only the trainer's own files are validated, because a callback may add files in any format.
 _TRAINERS_FILE = re.compile(
     r"((adapter_|pytorch_)?model([-_]([0-9]+|fsdp).*)?|optimizer(_[0-9]+)?|scheduler|scaler"
     r"|rng_state(_[0-9]+)?|training_args|.*_(model|optim)_states)\.(pt|pth|bin|safetensors)"
 )
-_READERS = 32  # There is a file for each rank, and often on a network's file system.
+_READERS = 32  # threads: there is a file for each rank, often on a network file system
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class TrainerCheckpoints:
 
 
 def _contents(folder: str) -> Iterator[Path]:
-    """Unlike `rglob`, this raises for a folder that cannot be read."""
+    """List a folder recursively. Unlike `rglob`, raise if a subfolder cannot be read."""
     with os.scandir(folder) as entries:
         for entry in entries:
             yield Path(entry.path)
@@ -84,14 +84,14 @@ def _run_of(path: str) -> str:
 
 
 def _check(file: Path) -> None:
-    """Both formats show whether a file was written to its end."""
+    """Raise if a safetensors or zip file is truncated."""
     is_intact = _is_intact_safetensors if file.suffix == ".safetensors" else _is_intact_zip
     if not is_intact(file):
         raise ValueError(f"{file.name} is cut short")
 
 
 def _is_intact_zip(file: Path) -> bool:
-    """`zipfile.is_zipfile` would take a failure to read for damage."""
+    """Unlike `zipfile.is_zipfile`, raise on an I/O error, which is no sign of damage."""
     try:
         zipfile.ZipFile(file).close()
     except zipfile.BadZipFile as error:

@@ -1,10 +1,10 @@
-"""Has the loop of Hugging Face's `Trainer` take snapshots, and go on exactly from saved state.
+"""Makes the loop of Hugging Face's `Trainer` take snapshots and resume exactly.
 
-The trainer works out its place in the data from the step, and skips batches with other random
-numbers than the epoch had. Here the place is saved, and a `ResumableLoader` finds it again.
+The stock trainer derives its data position from the step, and skips batches with different random
+numbers than the epoch had. This module saves the position, and a `ResumableLoader` restores it.
 
-This uses some of the trainer's private methods. The tests compare resumed runs with undisturbed
-ones, and so fail when a release changes those methods.
+This module patches private methods of the trainer. The tests compare resumed runs with undisturbed
+runs, and so fail when a release changes those methods.
 """
 
 import inspect
@@ -33,10 +33,10 @@ _DEFAULT_FOLDER = "trainer_output"
 
 
 class ResumableLoop(TrainerCallback):
-    """A snapshot is taken before a step's batches are fetched.
+    """Takes a snapshot before a step's batches are fetched, and resumes at that point.
 
-    The last step's evaluation and save are over by then, so a save that a fault has torn is always
-    made again.
+    The previous step's evaluation and save are over by then, so an interrupted save is always
+    redone.
     """
 
     def __init__(
@@ -46,18 +46,19 @@ class ResumableLoop(TrainerCallback):
         patches: Patches,
         saved: Mapping[str, Any] | None,
     ) -> None:
-        """`saved` is None for a new training, and empty if the state was saved without us."""
+        """`saved` is None for a new training, and empty for an unprepared trainer's checkpoint."""
         self._trainer, self._resumption = trainer, resumption
-        # With `auto_find_batch_size` the loop may begin several times, with other batches.
+        # `auto_find_batch_size` may restart the loop with another batch size.
         self._saved = {} if saved and trainer.args.auto_find_batch_size else saved
         self._progress = hugging_face_state.Progress(trainer, self._state_dict)
         self._loader: ResumableLoader | None = None
-        self._length: int | None = None  # The trainer too asks for the loader's length only once.
-        self._epoch, self._batches = -1, 0  # the batches of the epoch that have been fetched
+        self._length: int | None = None  # The loader's length. The trainer also reads it only once.
+        self._epoch, self._batches = -1, 0  # `_batches` counts the fetches in this epoch.
         self._has_epoch_ended, self._epoch_generators = False, draws.States()
         self._began, self._earlier_seconds = time.time(), 0.0
         self._has_begun = self._is_over = False
-        self._rejoins_epoch = self._trainer_has_skipped = False
+        self._rejoins_epoch = False  # The first epoch is the rest of the saved one.
+        self._trainer_has_skipped = False  # The trainer skips the done batches without our loader.
         self._load_generators = trainer._load_rng_state
         self._while_resuming = patches.enter_context(Patches())
 
@@ -78,7 +79,7 @@ class ResumableLoop(TrainerCallback):
             patches.replace(trainer, "_load_rng_state", do_nothing)
             self._while_resuming.replace(trainer.args, "eval_on_start", False)
 
-    # What follows are the hooks of a callback.
+    # Callback hooks.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, self._has_begun = self._trainer, True
@@ -125,7 +126,7 @@ class ResumableLoop(TrainerCallback):
     def on_save(self, *_: Any, **__: Any) -> None:
         self._resumption.note_own_save()
 
-    # What follows takes the place of the trainer's methods.
+    # Wrappers of the trainer's methods.
 
     def _note_launch_before(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._resumption.hyperparameters.values:
@@ -154,7 +155,7 @@ class ResumableLoop(TrainerCallback):
     def _choose_start(
         self, init_training_state: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> tuple[int, int]:
-        """Return the epoch to begin, and its batches that are done."""
+        """Return the epoch to start in, and the number of its batches that are done."""
         epoch, batches = init_training_state(*args, **kwargs)
         trainer, saved = self._trainer, self._saved
         state = trainer.state
@@ -163,11 +164,11 @@ class ResumableLoop(TrainerCallback):
         if "epoch" in saved:
             epoch, batches = saved["epoch"], saved["batches"]
         elif not self._is_sized and state.epoch:
-            # For a stream, the fraction is the pass's batches over those of all steps together.
+            # For a stream, the fraction of `state.epoch` is relative to the whole training.
             all_batches = state.max_steps * trainer.args.gradient_accumulation_steps
             epoch = int(state.epoch)
             batches = round((state.epoch - epoch) * all_batches)
-        # A stop that the script asks for may be only a pause, which a new launch is to end.
+        # A stop that the script requested may be only a pause, so a new launch continues.
         stays_stopped = is_this_run(saved.get("run")) or hugging_face_state.has_stopped_early(
             trainer, saved.get("callbacks", {})
         )
@@ -188,11 +189,11 @@ class ResumableLoop(TrainerCallback):
                 reason = "the data stream has begun again, as ignore_data_skip=True asks"
                 self._resumption.report_inexact(reason, on_every_rank=True)
         self._rejoins_epoch = True
-        self._trainer_has_skipped = batches > 0  # in a way of its own, unless it calls `_skip`
+        self._trainer_has_skipped = batches > 0  # until the trainer calls `_skip` to do it
         return epoch, batches
 
     def _follow_trainers_start(self, saved: Mapping[str, Any]) -> None:
-        """Work out where an early release will begin, and use the saved place if that is it."""
+        """Predict where an early release will start. Use the saved position only if it matches."""
         args, state = self._trainer.args, self._trainer.state
         accumulation, steps_in_epoch = args.gradient_accumulation_steps, state.max_steps
         if self._length:
@@ -231,11 +232,11 @@ class ResumableLoop(TrainerCallback):
         self._restore()
         self._resumption.commit_the_end(self._trainer.state.global_step, self._objects)
         call = inspect.signature(finalize).bind(*args, **kwargs)
-        if "start_time" in call.arguments:  # The speed is of all steps, as the mean loss is.
+        if "start_time" in call.arguments:  # Report the speed over all rounds, like the mean loss.
             call.arguments["start_time"] -= self._earlier_seconds
         return finalize(*call.args, **call.kwargs)
 
-    # What follows saves and restores.
+    # Saving and restoring.
 
     @property
     def _optimization(self) -> dict[str, Any]:
@@ -272,12 +273,12 @@ class ResumableLoop(TrainerCallback):
 
     @property
     def _layout(self) -> list[int]:
-        """A place in the data holds only as long as these stay the same."""
+        """A saved data position is valid only while these settings stay the same."""
         args = self._trainer.args
         return [args.world_size, args.train_batch_size, args.gradient_accumulation_steps]
 
     def _refuse_another_scripts_state(self, saved: Mapping[str, Any]) -> None:
-        """All scripts that give no `output_dir` share one."""
+        """Raise if another script saved in the default `output_dir`, which all scripts share."""
         script = os.path.basename(sys.argv[0])
         is_shared = self._trainer.args.output_dir == _DEFAULT_FOLDER
         if is_shared and saved.get("script", script) != script:
@@ -288,7 +289,7 @@ class ResumableLoop(TrainerCallback):
 
     def _drop_position_if_resized(self, saved: Mapping[str, Any]) -> None:
         if (layout := saved["layout"]) != self._layout:
-            # With as many samples in a step as before, the trainer finds its place by itself.
+            # If the global batch size is unchanged, the trainer finds the position itself.
             if layout[0] != self._layout[0] and math.prod(layout) != math.prod(self._layout):
                 self._resumption.reset_data(saved_by=layout[0])
             self._saved = _without_position(saved)
@@ -303,7 +304,7 @@ class ResumableLoop(TrainerCallback):
         return self._rejoins_epoch and not (self._is_over or is_used_up)
 
     def _is_used_up(self) -> bool:
-        """Whether the epoch has no batch left. accelerate knows that, as it fetches one ahead."""
+        """Whether the epoch has no batch left. For a stream, accelerate knows, as it prefetches."""
         if self._loader is None:
             return False
         if self._loader.is_exhausted:
@@ -315,12 +316,12 @@ class ResumableLoop(TrainerCallback):
     def _load_snapshot(self) -> None:
         if self._resumption.tensors:
             self._resumption.load(self._objects())
-            # Until now `_saved` has come from the snapshot's outline, which has no tensors.
+            # `_saved` came from the snapshot's structure, and so has no tensors yet.
             saved = self._saved or {}
             self._saved = {name: self._progress.loaded[name] for name in saved}
 
     def _restore(self) -> None:
-        """Finish the resumption, at the point of the loop where the state was saved."""
+        """Finish resuming, at the point in the loop where the state was saved. Runs only once."""
         if self._saved is None:
             return
         if self._has_start_hooks():
@@ -352,7 +353,7 @@ class ResumableLoop(TrainerCallback):
         return bool(self._trainer.accelerator.reduce(vote, "sum"))
 
     def _has_start_hooks(self) -> bool:
-        """Whether the script's hooks, which have just run again, may have changed saved state."""
+        """Whether the script has start hooks, which run again and may change restored state."""
         return any(
             getattr(type(callback), hook, None) is not getattr(TrainerCallback, hook)
             for callback in hugging_face_state.scripts_callbacks(self._trainer)
@@ -383,7 +384,7 @@ def _without_position(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _LoaderProxy:
-    """Passes for the trainer's loader in everything but how it is iterated."""
+    """A proxy for the trainer's data loader that overrides only iteration."""
 
     def __init__(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:
         vars(self).update(_loader=loader, _iterate=iterate)

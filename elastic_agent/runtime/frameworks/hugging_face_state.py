@@ -1,4 +1,4 @@
-"""The state of a Hugging Face trainer that its checkpoints lack, and where we keep that in them."""
+"""Saves and loads the state of a Hugging Face trainer that its own checkpoints lack."""
 
 import json
 import os
@@ -18,16 +18,16 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import OUR_KEY
 from elastic_agent.runtime.frameworks.portable import from_portable, to_portable
 from elastic_agent.runtime.state import sharding
 
-# The logged loss is averaged with these. Early releases keep the sum in a local variable.
+# The trainer's attributes for the average loss. Early releases keep the sum in a local variable.
 _LOSS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
 
 def save_with_generators(
     trainer: Any, save_rng_state: Callable[[str], None], folder: str, state: Mapping[str, Any]
 ) -> None:
-    """Add a key to the file with this rank's random generators, which the trainer ignores.
+    """Save `state` under an extra key in this rank's RNG file. The trainer ignores that key.
 
-    The file is written once, so that a whole checkpoint never lacks our part.
+    The file is written only once, so that a complete checkpoint never lacks our state.
     """
     name = _generators_file(trainer)
     with tempfile.TemporaryDirectory() as scratch:
@@ -38,9 +38,9 @@ def save_with_generators(
 
 
 def read_loop_state(trainer: Any, folder: str) -> dict[str, Any]:
-    """Return an empty dict if the checkpoint was saved without us.
+    """Return our state from a checkpoint, or an empty dict if an unprepared trainer saved it.
 
-    If another number of ranks has saved it, all read rank 0's, so that all stop early together.
+    If the world size has changed, all ranks read rank 0's state, so that they agree on early stops.
     """
     own = _read(os.path.join(folder, _generators_file(trainer)))
     if not own or own["layout"][0] != trainer.args.world_size:
@@ -61,7 +61,7 @@ def _generators_file(trainer: Any) -> str:
 
 
 class UnsavedState:
-    """Make one before the script's `on_train_begin`, and call `watch_attributes` after it."""
+    """Counters, model settings and callbacks. Create this before the script's `on_train_begin`."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._settings = trainer, ModuleSettings(trainer.model)
@@ -72,7 +72,7 @@ class UnsavedState:
         self._attributes, self._is_watching = ChangedAttributes({}), False
 
     def watch_attributes(self) -> None:
-        """Only the first call counts."""
+        """Call this after the script's `on_train_begin`. Only the first call counts."""
         if not self._is_watching:
             callbacks = by_name(scripts_callbacks(self._trainer))
             owners = {key: c for key, c in callbacks.items() if not isinstance(c, ExportableState)}
@@ -87,7 +87,7 @@ class UnsavedState:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any], *, is_same_run: bool) -> None:
-        """As in the trainer's own resumption, a new launch keeps its callbacks' attributes."""
+        """Only a restart restores callback attributes. A new launch keeps its script's values."""
         if "settings" in saved:
             self._settings.load_state_dict(saved["settings"])
         self._counters.load_state_dict(saved.get("counters", {}))
@@ -97,7 +97,7 @@ class UnsavedState:
 
 
 class Progress:
-    """A snapshot's part beside the model and the optimizer. The trainer reads "state" by itself."""
+    """The trainer's progress in a snapshot. The trainer itself loads "state", from a file."""
 
     def __init__(self, trainer: Any, loop_state: Callable[[], Mapping[str, Any]]) -> None:
         self._trainer, self._loop_state = trainer, loop_state
@@ -118,11 +118,11 @@ class Progress:
 
 
 class ChangingWeights:
-    """The adapters, the buffers, and whatever else is trained or has been changed.
+    """A PEFT model's state without its unchanged base weights, which snapshots can leave out.
 
-    A frozen weight may still change: a callback moves an EMA adapter, or merges an adapter into
-    the base. An edit through `.data` leaves no other trace than the values, so those are summed.
-    Make this object before anything is loaded into the model.
+    A frozen weight can still change, as when a callback updates an EMA adapter or merges an adapter
+    into the base. An edit through `.data` shows only in the values, so their checksums are
+    compared. Create this object before anything is loaded into the model.
     """
 
     def __init__(self, model: Any) -> None:
@@ -135,7 +135,7 @@ class ChangingWeights:
         }
 
     def changed_base_weights(self) -> list[str]:
-        """Return their names. The comparison waits for the GPU."""
+        """Return the names of the frozen weights that have changed. This waits for the GPU."""
         parameters = dict(self._model.named_parameters())
         differs = {
             name: (_sum_of(parameters[name]) != initial).any()
@@ -159,7 +159,7 @@ class ChangingWeights:
 
 
 def _sum_of(parameter: torch.Tensor) -> torch.Tensor:
-    """Add up the bits, as integers. Of a quantized tensor subclass only the version is known."""
+    """Return a checksum of the bits, or the version counter of a quantized tensor subclass."""
     values = sharding.local_of(parameter).data
     if not is_dense(values):
         return torch.tensor(parameter._version)
@@ -187,7 +187,7 @@ def scripts_callbacks(trainer: Any) -> list[Any]:
 
 
 def has_stopped_early(trainer: Any, saved_callbacks: Mapping[str, Any]) -> bool:
-    """A launch with more patience than the saved one has goes on."""
+    """Whether early stopping has triggered. A new launch with a higher patience continues."""
     return any(
         saved_callbacks.get(name, {}).get("early_stopping_patience_counter", -1)
         >= callback.early_stopping_patience
@@ -202,5 +202,5 @@ def _exportable(trainer: Any) -> dict[str, Any]:
 
 
 def _as_plain_data(value: Any) -> object:
-    """A script may log a tensor or an array."""
+    """Convert for JSON a tensor, array or other object that the script has logged."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,8 +1,8 @@
 """`prepare_trainer` for Lightning's `Trainer`, from `lightning` or from `pytorch_lightning`.
 
-A snapshot is the dict that Lightning would save, and is given back when `fit` resumes from a path
-that stands for it. This module connects the saving and the loading. `lightning_loop` decides when
-a snapshot is taken, and how the loop goes on from one.
+A snapshot holds the checkpoint dict that Lightning would save. To restore it, `fit` resumes from
+the placeholder path `SNAPSHOT`. This module patches saving and loading. `lightning_loop` decides
+when to take a snapshot, and resumes the loop.
 """
 
 import functools
@@ -34,7 +34,7 @@ from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.threads import done
 
 SNAPSHOT = "the resilient agents' snapshot"
-STOP_CHECKPOINT = "planned-stop"  # for a strategy that has no snapshots
+STOP_CHECKPOINT = "planned-stop"  # what a planned stop saves if snapshots are unsupported
 
 _KEYWORDS = ("last", "best", "hpc")
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
@@ -54,7 +54,7 @@ def prepare(trainer: Any, settings: Settings) -> None:
             "out, and resume with ModelCheckpoint(dirpath, save_last=True) and "
             'fit(ckpt_path="last").'
         )
-    # Not a closure, because a strategy that spawns its processes pickles the trainer.
+    # A closure would not do, because a strategy that spawns its processes pickles the trainer.
     trainer.fit = functools.partial(_fit, trainer, settings)
 
 
@@ -91,7 +91,7 @@ def _fit(
 
 
 def _callback_for(package: str, fit_call: "_FitCall") -> Any:
-    """The class is our own, as Lightning drops a callback if the module has one of its class."""
+    """Build a callback of a new class, as Lightning drops one whose class the module also uses."""
 
     def pickled(_: object) -> tuple[Any, ...]:
         return _callback_for, (package, fit_call)
@@ -104,7 +104,7 @@ def _callback_for(package: str, fit_call: "_FitCall") -> Any:
 
 
 class _FitCall:
-    """One call of `fit`. Its work begins in `setup`, when the ranks exist and have a group."""
+    """One call of `fit`. The work starts in `setup`, once the ranks have a process group."""
 
     def __init__(self, trainer: Any, settings: Settings, ckpt_path: Any) -> None:
         self._settings, self._asked = settings, ckpt_path
@@ -118,7 +118,7 @@ class _FitCall:
         self._stop: PlannedStop | None = None
 
     def setup(self, trainer: Any, _: Any, stage: str) -> None:
-        if hasattr(self, "_trainer"):  # A callback has called `validate` or the like.
+        if hasattr(self, "_trainer"):  # A callback has called `validate` or `test` within `fit`.
             return
         self._trainer, strategy = trainer, trainer.strategy
         self._handled_at_start = sys.exc_info()[1]
@@ -136,7 +136,7 @@ class _FitCall:
         self.patches.wrap(strategy, "save_checkpoint", self._save)
 
     def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
-        """Add what Lightning lacks to go on exactly. Every rank is here, as a barrier follows."""
+        """Add our state for an exact resume. All ranks call this, since a barrier follows."""
         checkpoint[OUR_KEY] = {"label": self._label, "run": run_id()}
         if not self._loop.is_running or (self._is_failing() and trainer.world_size > 1):
             return
@@ -157,14 +157,14 @@ class _FitCall:
         self._resumption.finish()
 
     def _is_failing(self) -> bool:
-        """A save that an exception has caused may be made by this rank alone."""
+        """Whether an exception has triggered this save, in which case other ranks may not join."""
         return sys.exc_info()[1] not in (None, self._handled_at_start)
 
     def _find_label(self, named: str | None) -> str:
         if self._dirpaths or self._home is None:
             return f"-{self._number}" if self._number > 1 else ""
         find = functools.partial(label_of, self._trainer, self._home, self._number, named)
-        # Under a guessed label, the training would not find its own checkpoints.
+        # A disk failure must raise: with a guessed label, the training would miss its checkpoints.
         return DiskAccess().attempt(find, self._home) or ""
 
     def _find_checkpoints(self) -> LightningCheckpoints:
@@ -181,7 +181,7 @@ class _FitCall:
     def _choose_path(
         self, resume_start: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        """`path` is set only if Lightning knows of a checkpoint by itself."""
+        """Choose what to resume from. `path` is set only if Lightning found a checkpoint itself."""
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
         if self._loop.has_begun:
             resume_start(path, *args, **kwargs)
@@ -207,7 +207,7 @@ class _FitCall:
             return {}
         is_resized = ours["size"] != trainer.world_size
         own = dict(ours["ranks"][0 if is_resized else trainer.global_rank])
-        if is_resized:  # Rank 0's random numbers and place in the data are of no use to the others.
+        if is_resized:  # Rank 0's generators and data position do not apply to other ranks.
             for name in ("data", "generators", "epoch_generators"):
                 own.pop(name, None)
             own["resized_from"] = ours["size"]
@@ -220,7 +220,7 @@ class _FitCall:
         return checkpoint
 
     def _keep_best_checkpoints(self, checkpoint: dict[str, Any]) -> None:
-        """In a new `version_N` folder, `ModelCheckpoint` would forget its best scores so far."""
+        """Keep `ModelCheckpoint`'s best scores, which it would drop in a new `version_N` folder."""
         for callback in self._trainer.checkpoint_callbacks:
             state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
             if "dirpath" in state and str(callback.dirpath) not in self._dirpaths:
@@ -230,7 +230,7 @@ class _FitCall:
         self._resumption.load({"checkpoint": (snapshot := Value())})
         if _uses(
             self._trainer, "ModelParallelStrategy"
-        ):  # Lightning leaves these two to the strategy.
+        ):  # Lightning leaves this loading to the strategy.
             self._trainer.lightning_module.load_state_dict(snapshot.value["state_dict"])
             states = snapshot.value["optimizer_states"]
             for optimizer, state in zip(self._trainer.optimizers, states, strict=True):
@@ -249,7 +249,7 @@ class _FitCall:
         if is_remote(path) or plugin is not package_of(trainer).plugins.TorchCheckpointIO:
             save(checkpoint, filepath, **options)
             return
-        # Lightning writes over the last checkpoint of that name, so a kill could tear the only one.
+        # Lightning overwrites in place, so a kill could damage the only checkpoint. Rename instead.
         save(checkpoint, f"{path}.partial", **options)
         if trainer.is_global_zero and retrying(lambda: exists(f"{path}.partial")):
             _move_into_place(f"{path}.partial", path)
@@ -269,7 +269,7 @@ class _FitCall:
         self._resumption.commit_the_end(self._trainer.global_step, self._snapshot)
 
     def _check_snapshot_support(self) -> None:
-        """With one, the trainer saves a checkpoint of its own in a planned stop."""
+        """If snapshots are unsupported, have a planned stop save a Lightning checkpoint."""
         if self._has_checked_support:
             return
         self._has_checked_support = True
@@ -278,7 +278,7 @@ class _FitCall:
             self._resumption.end_snapshots(unsupported)
 
     def _unsupported_feature(self) -> str:
-        if self._number > 1:  # A restart needs the first one's last snapshot, to get past that.
+        if self._number > 1:  # A restart needs the first fit's last snapshot to skip that fit.
             return "a second fit in one folder"
         # Only rank 0 gets the state of such an optimizer.
         if any(hasattr(each, "consolidate_state_dict") for each in self._trainer.optimizers):
@@ -289,9 +289,7 @@ class _FitCall:
         trainer = self._trainer
         with Patches() as patches:
             patches.replace(self, "_is_taking_a_snapshot", True)
-            if _uses(
-                self._trainer, "ModelParallelStrategy"
-            ):  # Each rank keeps its shards, uncopied.
+            if _uses(self._trainer, "ModelParallelStrategy"):  # Each rank saves its own shards.
                 state_dict = trainer.lightning_module.state_dict
                 patches.replace(trainer.strategy, "lightning_module_state_dict", state_dict)
                 patches.replace(trainer.strategy, "optimizer_state", lambda each: each.state_dict())
@@ -312,7 +310,7 @@ def _gather(own: dict[str, Any], trainer: Any) -> list[Any]:
 
 
 def _move_into_place(new: str, path: str) -> None:
-    """A sharded checkpoint is a folder, which a rename cannot replace."""
+    """Rename `new` to `path`. An old folder (a sharded checkpoint) must be moved aside first."""
     if not os.path.isdir(new) or not os.path.lexists(path):
         os.replace(new, path)
         return

@@ -23,10 +23,10 @@ LIST = "_resilient{}_checkpoints.jsonl"
 
 
 class LightningCheckpoints:
-    """Those in the folders that the script has named, and all others that we have seen it save.
+    """The checkpoints in the script's folders, and those that we saw the trainer save elsewhere.
 
-    Without a `dirpath`, each start saves in a new `version_N`, beside those of other scripts. So
-    such paths are listed in a file in `home`. Each checkpoint has the `label` of its training.
+    Without a `dirpath`, each start saves in a new `version_N`, beside those of other scripts, so
+    such paths are recorded in a file in `home`. Each checkpoint carries its training's `label`.
     """
 
     def __init__(
@@ -43,11 +43,11 @@ class LightningCheckpoints:
 
     @cached_property
     def _folders(self) -> list[str]:
-        """Resolving links may wait for the disk, so it is left to the first use."""
+        """The folders' real paths. They are resolved lazily, because that can block on the disk."""
         return [_absolute(str(folder)) for folder in self._given]
 
     def note(self, path: str) -> None:
-        """Call this before the trainer saves there."""
+        """Record a path outside the known folders. Call this before the trainer saves there."""
         path = _absolute(path)
         is_elsewhere = os.path.dirname(path) not in self._folders
         if self._list and is_elsewhere and not self.has_noted(path):
@@ -80,7 +80,7 @@ class LightningCheckpoints:
         return file_type(self._filesystem_of(path), path) == "directory"
 
     def _has_our_label(self, path: str) -> bool:
-        """One that does not say, or is torn, is the folder's first training's."""
+        """An unlabelled or damaged checkpoint counts as one of the folder's first training."""
         with ignoring_unusable():
             return bool(self._read(path)[OUR_KEY]["label"] == self._label)
         return not self._label
@@ -93,7 +93,7 @@ class LightningCheckpoints:
         return [f"{folder}/{name}" for name in names if name.endswith(self._suffix)]
 
     def _order(self, path: str) -> tuple[float, str]:
-        """A file that has no step to be read comes first, so that it is warned of."""
+        """Sort by step. An unusable file sorts as the newest, so that `newest` warns about it."""
         with ignoring_unusable():
             return self.examine(path).step, path
         return float("inf"), path

@@ -1,4 +1,4 @@
-"""Puts a `ResumableLoader` around each of a Lightning trainer's loaders for training."""
+"""Wraps each training loader of a Lightning trainer in a `ResumableLoader`."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -14,20 +14,20 @@ from elastic_agent.runtime.state.stateful import is_stateful
 
 
 class TrainingData:
-    """Only the iterator of the trainer's `CombinedLoader` has the wrappers, so hooks see none."""
+    """Saves and restores the data position. Only the iterator has the wrappers: hooks see none."""
 
     def __init__(self, trainer: Any, patches: Patches) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
         self._length_of = fabric_module(trainer, "utilities.data").sized_len
         self._loaders: list[ResumableLoader] = []
-        self._setup_generators: draws.States = {}  # as `train_dataloader()` has last found them
+        self._setup_generators: draws.States = {}  # from before the last `train_dataloader()`
         self._is_holding = False
-        self._loaded: Mapping[str, Any] | None = None  # until an epoch goes on or begins
+        self._loaded: Mapping[str, Any] | None = None  # kept until an epoch resumes or begins
         patches.wrap(self._loop, "setup_data", self._setup_data)
         patches.wrap(self._loop.epoch_loop, "on_run_start", self._begin_epoch)
 
     def state_dict(self, *, repeats_last: bool) -> Mapping[str, Any]:
-        """`repeats_last` says that the step for the last batch is under way."""
+        """`repeats_last` means that the step for the last fetched batch is not finished."""
         if self._loaded is not None:
             return self._loaded
         fetcher = self._loop._data_fetcher
@@ -44,11 +44,11 @@ class TrainingData:
         }
 
     def set_up(self, saved: Mapping[str, Any] | None, own_states: list[Any], done: int) -> None:
-        """Make the loaders as they were made before, and read nothing from them.
+        """Recreate the loaders as they were created before, without reading from them.
 
         Args:
-            own_states: Those that Lightning has saved for the stateful loaders.
-            done: The batches of the epoch that have been trained on.
+            own_states: The states that Lightning has saved for the stateful loaders.
+            done: How many batches of the epoch have been trained on.
         """
         with Patches() as patches:
             patches.replace(self, "_is_holding", True)
@@ -76,7 +76,7 @@ class TrainingData:
             loader.finish_pass()
 
     def replay(self) -> bool:
-        """Bring the fetcher to where it was. Return whether the batches were the same as before."""
+        """Restore the fetcher's position. Return whether the replayed batches matched."""
         saved, fetcher = self._loaded, self._loop._data_fetcher
         assert saved is not None
         are_same = [loader.replay() for loader in self._loaders]
@@ -90,7 +90,7 @@ class TrainingData:
         return all(are_same)
 
     def _from_count(self, own_states: list[Any], done: int) -> dict[str, Any]:
-        """Work out the loaders' places for a checkpoint that Lightning has saved without us."""
+        """Derive the loaders' positions from the batch count of an unprepared checkpoint."""
         own, states = iter(own_states), []
         is_cycling = self._loop._combined_loader._mode == "max_size_cycle"
         for loader in self._loaders:
@@ -137,7 +137,7 @@ class TrainingData:
         return [] if combined is None else list(combined.flattened)
 
     def _start_validation_workers(self) -> None:
-        """Persistent workers draw a seed when they start, which must not shift later numbers."""
+        """Start persistent workers early, so that drawing their seed shifts no later numbers."""
         self._trainer.validating = True
         self._loop.epoch_loop.val_loop.setup_data()
         self._trainer.training = True

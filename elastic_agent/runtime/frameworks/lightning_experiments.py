@@ -1,7 +1,7 @@
-"""Tells apart the trainings that share a folder of Lightning's.
+"""Tells apart the Lightning trainings that share a folder.
 
-Without a `dirpath`, all scripts that are run in one directory save below it, and each would start
-afresh without us. So a launch goes on only from a training that was the same experiment.
+Without a `dirpath`, all scripts that run in one directory save below it, and stock Lightning starts
+each afresh. A launch therefore resumes only a training that was the same experiment.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ LOG = "_resilient_experiments.jsonl"
 
 
 def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
-    """Return what sets this training's files apart, which is nothing for the folder's first.
+    """Return the suffix for this training's files, which is empty for the folder's first training.
 
     Args:
         number: Which of this process's trainings in the folder it is.
@@ -33,7 +33,7 @@ def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
         "number": number,
         "script": _script(),
         "model": _digest(re.sub(r"0x[0-9a-f]+", "", repr(trainer.lightning_module))),
-        # Whoever gives a `default_root_dir` has named the training by it.
+        # A `default_root_dir` identifies the training, so the arguments may then differ.
         "arguments": _arguments(trainer) if os.path.abspath(home) == os.getcwd() else [""],
         "named": named,
     }
@@ -59,7 +59,7 @@ def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
                 notice(f"warning: cannot note this training in {home}: {error}.")
                 if not alike:
                     return f"-{run_id() or match['id']}-{number}"
-    # Read it again, as another job may have been the first by a moment.
+    # Read the log again, because another job may have appended to it first.
     return "" if match["id"] == json_lines.read(log)[0]["id"] else f"-{match['id']}"
 
 
@@ -77,7 +77,7 @@ def _script() -> str:
 
 
 def _arguments(trainer: Any) -> list[str]:
-    """Return digests. Two launches share one if they differ only in the trainer's limit."""
+    """Return digests of argv. Launches that differ only in a step or epoch limit share one."""
     pieces = re.split(r"(?<![\w.])([0-9]+)(?![\w.])", "\0".join(sys.argv[1:]))
     limits = {str(trainer.max_steps), str(trainer.max_epochs)}
     places = [place for place, piece in enumerate(pieces) if place % 2 and piece in limits]

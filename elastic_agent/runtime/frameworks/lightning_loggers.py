@@ -8,7 +8,7 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import is_remote
 from elastic_agent.runtime.frameworks.lightning_package import package_of
 from elastic_agent.runtime.run import run_id
 
-_MARKER = ".resilient-run-{}"  # an empty file in the folder, named for the run
+_MARKER = ".resilient-run-{}"  # an empty file that shows which run logs in a folder
 
 
 def keep_log_folders(trainer: Any) -> None:
@@ -36,14 +36,14 @@ def _choose_version(logger: Any) -> bool:
     path = Path(logger.root_dir, folder, mark)
     if path.exists():
         return True
-    _ = logger.experiment  # A CSV logger would warn if it found the mark in its new folder.
+    _ = logger.experiment  # Create it first: a CSV logger warns about a non-empty folder.
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     return False
 
 
 def _append_to_csv(logger: Any) -> None:
-    """The logger deletes the file that it finds in its folder, so start it in an empty one."""
+    """Continue the metrics file. A new writer deletes it, so create that in an empty folder."""
     folder, version = logger.log_dir, logger._version
     logger._version = f"{Path(folder).name}/.empty"
     try:

@@ -1,11 +1,11 @@
-"""Has Lightning's fit loop go on exactly from a snapshot or from a checkpoint.
+"""Makes Lightning's fit loop resume exactly from a snapshot or a checkpoint.
 
-Lightning's own way to restart in the middle of an epoch leaves out hooks, validations and scheduler
-steps. So it is switched off here. The epoch is begun as usual, the saved state is loaded over what
-its hooks have done, and the loop is given the work that was left when the state was saved.
+Lightning's own mid-epoch restart skips hooks, validations and scheduler steps, so it is switched
+off. Instead, the epoch starts as usual, the saved state is loaded over the effects of its hooks,
+and the loop then does the work that remained at the time of the save.
 
-This module and the others beside it use Lightning's private loop classes. The tests compare
-resumed runs with undisturbed ones, and so fail when a release changes those classes.
+The `lightning_*` modules use Lightning's private loop classes. The tests compare resumed runs with
+undisturbed runs, and so fail when a release changes those classes.
 """
 
 import enum
@@ -24,7 +24,7 @@ from elastic_agent.runtime.run import is_this_run, run_id
 
 
 class Stage(enum.Enum):
-    """Where in the loop the state was saved. Snapshots have only the first and the last."""
+    """Where in the loop the state was saved. Snapshots use only the first and last stages."""
 
     BEFORE_BATCH = enum.auto()
     BATCH_END = enum.auto()  # in `on_train_batch_end`
@@ -49,7 +49,7 @@ class ResumableLoop:
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._data = TrainingData(trainer, patches)
         self._saved: Mapping[str, Any] | None = None
-        self._epoch_start: dict[str, Any] = {}  # how things stood before the epoch's hooks
+        self._epoch_start: dict[str, Any] = {}  # the state from before the epoch's start hooks
         self._committed = -1
         self.has_begun = self.is_running = False
         patches.wrap(self._fit_loop, "run", self._run)
@@ -97,7 +97,7 @@ class ResumableLoop:
         """
         self._saved, self._path, self._reload = saved, path, reload
 
-    # What follows takes the place of Lightning's methods.
+    # Wrappers of Lightning's methods.
 
     def _make_optimizers(self, setup_optimizers: Callable[[Any], None], trainer: Any) -> None:
         setup_optimizers(trainer)
@@ -130,7 +130,8 @@ class ResumableLoop:
         self.is_running = self._saved is None
 
     def _start_epoch(self, on_advance_start: Callable[[], None]) -> None:
-        self._fit_loop.setup_data()  # Only some epochs make new loaders, and a resumed one never.
+        # Reload the loaders before the generators are saved, because a resumed epoch never does.
+        self._fit_loop.setup_data()
         self._epoch_start = {
             "epoch_generators": draws.global_states(),
             "epoch_group_counts": [len(each.param_groups) for each in self._trainer.optimizers],
@@ -141,7 +142,7 @@ class ResumableLoop:
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         step = self._trainer.global_step
         batches = self._epoch_loop.batch_progress.current.ready
-        # A script's `on_save_checkpoint` may count on a step having been made.
+        # Skip step 0: a script's `on_save_checkpoint` may assume that a step has run.
         if step > max(self._committed, 0) and not (batches and self.is_accumulating):
             self._committed = step
             self._commit()
@@ -154,7 +155,7 @@ class ResumableLoop:
         self.is_running = False
 
     def _save_after_the_modules_hook(self) -> None:
-        """A checkpoint from before the module's `on_train_batch_end` would lack its work."""
+        """Postpone saves until the module's `on_train_batch_end` has run, to include its work."""
         trainer, postponed = self._trainer, list[Callable[[], None]]()
         base = package_of(trainer).LightningModule
         if type(trainer.lightning_module).on_train_batch_end is base.on_train_batch_end:
@@ -173,7 +174,7 @@ class ResumableLoop:
             self._patches.wrap(callback, "on_train_batch_end", postpone)
         self._patches.wrap(trainer._logger_connector, "on_batch_end", save_and_end_batch)
 
-    # What follows resumes.
+    # Resuming.
 
     def _resume(self, saved: Mapping[str, Any]) -> bool:
         """Start the training, and finish the saved epoch. Return False if there was none."""
@@ -191,7 +192,7 @@ class ResumableLoop:
         self._data.set_up(saved.get("data"), own_loader_states, batches)
         if not fit_loop.max_batches or fit_loop._combined_loader is None:
             return False
-        # A stop that the script asks for may be only a pause, which a new launch is to end.
+        # A stop that the script requested may be only a pause, so a new launch continues.
         stays_stopped = is_this_run(saved.get("run")) or lightning_state.has_stopped_early(trainer)
         trainer.should_stop |= bool(saved.get("should_stop") and stays_stopped)
         has_batches_left = not (
@@ -204,7 +205,7 @@ class ResumableLoop:
         at_limit = 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= epoch
         is_over = is_stopped or at_limit
         if has_ended and has_batches_left and not is_over:
-            stage = Stage.BEFORE_BATCH  # A limit has cut the epoch short, and is higher now.
+            stage = Stage.BEFORE_BATCH  # A limit ended the epoch early, and has been raised.
         needs_batches = has_batches_left and not is_over
         self._data.load(is_finished=not needs_batches)
         self._report_gaps(saved, needs_batches)
@@ -231,7 +232,7 @@ class ResumableLoop:
         return Stage.BEFORE_BATCH
 
     def _leave_restart_mode(self, *, begun: int, processed: int, stage: Stage) -> None:
-        """Set the counters that Lightning has loaded as they are in a loop that never stopped."""
+        """Set the loaded progress counters to their values in a loop that never stopped."""
         fit_loop, epoch_loop = self._fit_loop, self._epoch_loop
         optimizations = epoch_loop.automatic_optimization, epoch_loop.manual_optimization
         for loop in (fit_loop, epoch_loop, epoch_loop.val_loop, *optimizations):
@@ -243,7 +244,7 @@ class ResumableLoop:
         batches = epoch_loop.batch_progress
         if stage is Stage.BATCH_END:
             batches.increment_completed()
-        elif batches.current.ready > batches.current.processed:  # The step is made again.
+        elif batches.current.ready > batches.current.processed:  # The unfinished step runs again.
             batches.total.ready -= 1
             batches.is_last_batch = False
             batches.reset_on_restart()
@@ -297,7 +298,7 @@ class ResumableLoop:
         fit_loop.reset()
         fit_loop.on_run_start()
         needs_reload = self._needs_reload(is_in_an_epoch=True, saved=saved)
-        if needs_reload:  # A hook that has added a group in this epoch is about to add it again.
+        if needs_reload:  # Drop the groups that the epoch's start hook is about to add again.
             counts = saved.get("epoch_group_counts", ())
             for optimizer, count in zip(trainer.optimizers, counts, strict=False):
                 del optimizer.param_groups[count:]
@@ -335,7 +336,7 @@ class ResumableLoop:
         trainer = self._trainer
         self._resumption.hyperparameters.settle(saved.get("hyperparameters"), self._optimization)
         self._unsaved.load_state_dict(saved, is_same_run=is_this_run(saved.get("run")))
-        for callback in trainer.checkpoint_callbacks:  # Such a callback notes a save only after it.
+        for callback in trainer.checkpoint_callbacks:  # A checkpoint cannot record its own save.
             paths = (getattr(callback, f"{kind}_model_path", "") for kind in ("best", "last"))
             if any(path and is_same(self._path, path) for path in paths):
                 callback._last_global_step_saved = trainer.global_step
@@ -344,7 +345,7 @@ class ResumableLoop:
         self.is_running = True
 
     def _finish_batch(self, stage: Stage, fetcher: Any, *, has_metrics: bool) -> None:
-        """Do what Lightning does between the stage and the next batch."""
+        """Do the work that Lightning does between `stage` and the next batch."""
         trainer, epoch_loop = self._trainer, self._epoch_loop
         connector, batches = trainer._logger_connector, epoch_loop.batch_progress.current.ready
         connector._first_loop_iter = batches == 1 if batches else None
@@ -360,6 +361,6 @@ class ResumableLoop:
                 call._call_lightning_module_hook(trainer, "on_validation_end")
                 trainer.training = True
                 patches.replace(epoch_loop, "_skip_next_val", True)
-            if not has_metrics:  # A scheduler that waits for a plateau would fail without them.
+            if not has_metrics:  # `ReduceLROnPlateau` would fail without the metrics.
                 patches.replace(epoch_loop, "update_lr_schedulers", do_nothing)
             epoch_loop.on_advance_end(fetcher)

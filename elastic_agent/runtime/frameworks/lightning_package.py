@@ -1,4 +1,4 @@
-"""Lightning is published under two names, and a trainer works only with the classes of its own."""
+"""Finds a trainer's package: Lightning has two names, whose classes do not mix."""
 
 import importlib
 import sys

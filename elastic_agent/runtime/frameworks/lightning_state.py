@@ -16,7 +16,7 @@ _SUMS = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_updat
 
 
 class UnsavedState:
-    """Make one before `on_train_start`, and call `watch_attributes` after it."""
+    """Metrics, model settings and attributes. Create this before `on_train_start`."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, module = trainer, trainer.lightning_module
@@ -28,13 +28,13 @@ class UnsavedState:
         base = package_of(trainer).Callback
         for name, callback in by_name(trainer.callbacks).items():
             is_built_in = type(callback).__module__.partition(".")[0] in _PACKAGES
-            # A callback with a `state_dict` has said what its state is.
+            # A callback with its own `state_dict` is saved by Lightning.
             if type(callback).state_dict is base.state_dict and not is_built_in:
                 self._owners[name] = callback
         self._attributes = self._in_this_epoch = ChangedAttributes({})
 
     def watch_attributes(self) -> None:
-        """What `on_train_start` has set does not count, as each round sets that again."""
+        """Call this after `on_train_start`, whose changes are not saved: each round redoes them."""
         self._attributes = ChangedAttributes(self._owners)
 
     def begin_batches(self) -> None:
@@ -57,7 +57,7 @@ class UnsavedState:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any], *, is_same_run: bool) -> None:
-        """As in Lightning, a new launch keeps the attributes that its script has made."""
+        """Only a restart restores attributes. A new launch keeps those that its script has set."""
         if "settings" in saved:
             self._settings.load_state_dict(saved["settings"])
         self._torchmetrics.load_state_dict(saved.get("torchmetrics", {}))
@@ -70,11 +70,11 @@ class UnsavedState:
             callback._last_global_step_saved = step
 
     def load_epoch_totals(self, saved: Mapping[str, Any]) -> None:
-        """Call this after `begin_batches` when an epoch goes on, in a new launch too."""
+        """Call this after `begin_batches` when an epoch resumes, also in a new launch."""
         self._in_this_epoch.load_state_dict(saved.get("epoch_totals", {}))
 
     def _totals_for_the_epochs_end(self) -> set[tuple[str, str]]:
-        """Name what the batches add to, and `on_train_epoch_end` reads: a list of losses, say."""
+        """Return the attributes that batches change and `on_train_epoch_end` reads, like losses."""
 
         def names_used_by(owner: object) -> tuple[str, ...]:
             hook = getattr(type(owner), "on_train_epoch_end", None)
@@ -85,7 +85,7 @@ class UnsavedState:
 
 
 def parameter_groups(trainer: Any) -> list[list[list[int]]]:
-    """For each group of each optimizer, return its parameters' places in the module, or -1."""
+    """For each group of each optimizer, return its parameters' indices in the module, or -1."""
     places = {id(p): place for place, p in enumerate(trainer.lightning_module.parameters())}
     return [
         [[places.get(id(p), -1) for p in group["params"]] for group in optimizer.param_groups]
@@ -99,7 +99,7 @@ def add_parameter_groups(trainer: Any, saved: list[list[list[int]]]) -> None:
     for optimizer, groups in zip(trainer.optimizers, saved, strict=False):
         present = optimizer.param_groups
         is_known = all(0 <= place < len(parameters) for places in groups for place in places)
-        if is_known and len(groups) > len(present):  # The loading then sets the hyperparameters.
+        if is_known and len(groups) > len(present):  # Loading sets the hyperparameters later.
             present[:] = [
                 present[0] | {"params": [parameters[place] for place in places]}
                 for places in groups
@@ -134,6 +134,7 @@ def has_stopped_early(trainer: Any) -> bool:
 
 
 def _metrics_state(trainer: Any) -> dict[str, Any]:
+    """Return what `self.log` has gathered. Schedulers, early stopping and saves depend on it."""
     connector = trainer._logger_connector
     results = trainer.fit_loop.epoch_loop._results
     return {
@@ -141,7 +142,7 @@ def _metrics_state(trainer: Any) -> dict[str, Any]:
         "results": {
             key: _describe_result(result)
             for key, result in results.items()
-            # A group cannot be saved, so such a value is averaged over the rest of the epoch.
+            # A process group cannot be saved, so such a metric covers only the rest of the epoch.
             if result.meta.sync.group is None and (result.is_tensor or result.meta.metric_attribute)
         },
     }
@@ -170,7 +171,7 @@ def _describe_result(result: Any) -> dict[str, Any]:
 
 
 def _rebuild_result(trainer: Any, saved: Mapping[str, Any]) -> Any:
-    """Lightning refuses the next `log` of this name unless the options here equal that call's."""
+    """Recreate a logged metric. Lightning rejects the next `log` unless its options match."""
     classes = package_module(trainer, "trainer.connectors.logger_connector.result")
     meta = classes._Metadata(
         **saved["options"], reduce_fx=saved["reduction"], metric_attribute=saved["metric_attribute"]

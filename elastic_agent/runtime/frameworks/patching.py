@@ -1,4 +1,4 @@
-"""Overrides a method or a setting on one object for a while, as a subclass would."""
+"""Temporarily overrides methods and attributes of single objects."""
 
 import contextlib
 from collections.abc import Callable, Iterator

@@ -1,6 +1,6 @@
-"""Puts our part of a trainer's state into a form that the trainer's own checkpoints can hold.
+"""Converts our extra state into plain data for a framework's own checkpoints.
 
-The framework must still load those without us, with `torch.load(weights_only=True)`, on any device.
+The framework must still load them without this package, with `weights_only=True`, on any device.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-# Lightning gathers every rank's part in one file, so a copy of the weights must not get in there.
+# Lightning gathers all ranks' state in one file, so this limit keeps out copies of the weights.
 _MAX_TENSOR_BYTES = 2**20
 _ON_DEVICE = "__on_device__"
 _SCALARS = (int, float, str, bytes, bool, type(None))

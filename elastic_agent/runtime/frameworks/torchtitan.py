@@ -1,7 +1,7 @@
 """`prepare_trainer` for torchtitan's `Trainer`.
 
-A snapshot has the objects that its checkpoint manager saves. That manager goes on saving as it was
-told to, and does the loading whenever one of its own checkpoints is the newest state.
+A snapshot holds the objects that torchtitan's checkpoint manager saves. The manager still saves as
+configured, and does the loading if one of its own checkpoints is the newest state.
 """
 
 import contextlib
@@ -60,7 +60,8 @@ class _Training:
     def __init__(self, manager: Any, settings: Settings) -> None:
         self._manager, self._settings = manager, settings
         self._resumption: Resumption | None = None
-        # Asked for its state, a new optimizer makes a dummy step, which shifts Adam's corrections.
+        # Skip the first commit: `state_dict` of a new optimizer makes a dummy step, which shifts
+        # Adam's bias correction.
         self._may_lack_optimizer_state = True
 
     def load(self, load: Callable[..., bool], step: int = -1) -> bool:
@@ -85,7 +86,7 @@ class _Training:
         elif resumption.path:
             excluded = manager.exclude_from_loading
             if excluded and checkpoints.is_from_this_run(resumption.path):
-                excluded = []  # The setting is only for the checkpoint that the run began from.
+                excluded = []  # The exclusions apply only to the run's initial checkpoint.
             with replaced(manager, "exclude_from_loading", excluded):
                 has_loaded = load(step=resumption.step)
         else:  # The run starts anew, perhaps from `initial_load_path`.
@@ -102,7 +103,7 @@ class _Training:
         return has_saved
 
     def commit(self, should_continue_training: Callable[[], bool]) -> bool:
-        """The loop asks this before each step, when the last one's save and validation are over."""
+        """Commit. The loop calls this before each step, after any save and validation."""
         goes_on, states = should_continue_training(), self._manager.states
         if self._may_lack_optimizer_state:
             self._may_lack_optimizer_state = False
@@ -117,14 +118,14 @@ class _Training:
 
 
 class _Checkpoints(DistributedCheckpoints):
-    """With `load_step`, a run goes back to that step, and ignores what earlier runs saved later."""
+    """With `load_step`, a run rolls back to that step, and ignores earlier runs' later steps."""
 
     def __init__(self, folder: str, load_step: int) -> None:
         super().__init__(folder, required=[_TRAIN_STATE])
         self._load_step, self._marker = load_step, f"{self.folder}/.resilient-run-{run_id()}"
 
     def paths(self) -> list[str]:
-        paths = [path for path in super().paths() if step_of(path)]  # Step 0 is only a seed.
+        paths = [path for path in super().paths() if step_of(path)]  # Step 0 is a seed checkpoint.
         if self._load_step == -1:
             return paths
         return [p for p in paths if step_of(p) == self._load_step or self.is_from_this_run(p)]
@@ -147,7 +148,7 @@ class _Checkpoints(DistributedCheckpoints):
 
 
 def _keep_tensorboard_folder(trainer: Any) -> None:
-    """torchtitan names the folder for the minute in which the process has started."""
+    """Name the log folder after the run. torchtitan uses the minute of the process's start."""
     loggers = getattr(trainer.metrics_processor.logger, "_loggers", ())
     for logger in loggers if run_id() else ():
         if (writer := getattr(logger, "writer", None)) is None:

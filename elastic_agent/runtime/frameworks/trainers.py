@@ -20,15 +20,15 @@ def prepare_trainer(
     hyperparameters: Choice = None,
     reset: Collection[str] = (),
 ) -> T:
-    """Have a Hugging Face, Lightning or torchtitan `Trainer` resume by itself, and return it.
+    """Make a Hugging Face, Lightning or torchtitan `Trainer` resume by itself, and return it.
 
-    Call it on every rank, before `train` or `fit`. Those then go on from the newest whole state,
-    in the agents' memory or among the trainer's own checkpoints, which are saved as before. Under
-    another launcher only the checkpoints remain.
+    Call this on every rank, before `train` or `fit`. Training then resumes from the newest intact
+    state: a snapshot in the agents' memory, or one of the trainer's own checkpoints, which it saves
+    as before. Under another launcher, only the checkpoints are used.
 
     Args:
         overhead, hyperparameters: As for `State`.
-        reset: `["data"]` lets another number of ranks go on, without the place in the data.
+        reset: `["data"]` allows a different number of ranks to resume, losing the data position.
     """
     settings = Settings(None, 1, 1, overhead, hyperparameters, reset)
     if _is_of(trainer, "transformers.trainer"):

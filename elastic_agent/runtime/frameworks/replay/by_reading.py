@@ -1,8 +1,8 @@
-"""Finds the place of a loader that has no state, by reading the epoch again.
+"""Restores the position of a stateless loader by reading the epoch again.
 
-Of torch's own loader, with a dataset that is read by index, only the last few batches that are done
-get loaded. If those differ from their first run, all are loaded, which is slow and is always right
-for a loader whose random generators are known.
+The epoch restarts with the random generators as they were, and the last few batches are compared
+with their originals. For torch's `DataLoader` with a map-style dataset, only those few are loaded.
+If they differ, all batches are loaded, which is slow but exact if all generators are known.
 """
 
 import contextlib
@@ -20,9 +20,9 @@ from elastic_agent.runtime.frameworks.replay.workers import Workers, WorkerState
 from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.notice import notice
 
-_COMPARED = 4  # the last batches that a replay must get right
-# A replay that skips loads so many of the last batches. The first two are not compared, because
-# the fetch that loads them also starts the sampler, and so has the generators of the pass's start.
+_COMPARED = 4  # how many of the last batches must match in a replay
+# A skipping replay loads this many batches. The first two are not compared: the fetch that loads
+# them also starts the sampler, and so runs with the generator states of the pass's start.
 _RELOADED = _COMPARED + 2
 _PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset", "collate_fn", "transform")
 
@@ -37,18 +37,18 @@ class RereadLoader(ResumableLoader):
         # accelerate's dispatcher takes several of its base loader's batches for each of its own.
         is_one_to_one = base is loader or hasattr(loader, "synchronized_generator")
         self._can_skip = bool(self._workers and self._workers.can_skip and is_one_to_one)
-        # A Python generator, say, goes on in each pass from where the last one has left it.
+        # An iterator, such as a Python generator, continues where the previous pass left it.
         self._is_one_pass = isinstance(loader, Iterator) and not parts
-        # A container that changes in a dataset that is read by index is a cache, of any size.
+        # In a map-style dataset, a container that changes is a cache, and may be huge.
         by_index = [path for path, part in parts.items() if _is_read_by_index(part)]
         self._attributes = ChangedAttributes(parts, only_numbers=by_index, with_strings=True)
         self._samples: deque[BatchSample | str | None] = deque(maxlen=_COMPARED)
-        self._start: dict[str, Any] = {}  # how things stood when the pass began
-        self._first_draws: draws.States | None = None  # from which persistent workers are seeded
+        self._start: dict[str, Any] = {}  # the state at the start of the pass
+        self._first_draws: draws.States | None = None  # These seed the persistent workers.
         self._has_warned = False
 
     def load_state_dict(self, state: State, *, is_finished: bool) -> None:
-        """Persistent workers are started here, before any hook changes the dataset they copy."""
+        """Also start persistent workers, before any hook changes the dataset that they copy."""
         super().load_state_dict(state, is_finished=is_finished)
         self._start, workers = state.get("start", {}), state.get("workers", {})
         self._first_draws = workers.get("first_draws")
@@ -82,7 +82,7 @@ class RereadLoader(ResumableLoader):
     def _next(self, iterator: Iterator[Any], *, is_first: bool) -> Any:
         if not is_first:
             return next(iterator, END)
-        with self._intercepting():  # accelerate makes its base loader's iterator only now.
+        with self._intercepting():  # accelerate creates the inner iterator at the first fetch.
             return next(iterator, END)
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
@@ -151,7 +151,9 @@ class RereadLoader(ResumableLoader):
             self._draws.set(self._draws.entry(0 if index == skipped else index))
             if (batch := self._next(iterator, is_first=index == skipped)) is END:
                 break
-            if index == skipped > 0:  # The sampler has started, so the dataset can be as it is now.
+            if (
+                index == skipped > 0
+            ):  # The sampler has started, so the dataset can take its saved state.
                 self._attributes.load_state_dict(state.get("attributes", {}))
             if index >= done - len(digests):
                 found.append(BatchSample(batch).digest())
@@ -166,7 +168,7 @@ class RereadLoader(ResumableLoader):
         return min(workers["skipped"], skippable) if can_be_checked else 0
 
     def _skippable(self, done: int) -> int:
-        """The result is a multiple of the number of workers, so that each gets its own batches."""
+        """Return how many batches to skip: a multiple of the workers, so each keeps its batches."""
         if not (self._can_skip and self._workers):
             return 0
         workers = max(self._workers.count, 1)

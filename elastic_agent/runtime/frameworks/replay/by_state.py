@@ -1,8 +1,8 @@
-"""Finds a loader's place through its own `state_dict` and `load_state_dict`.
+"""Restores a loader's position through its own `state_dict` and `load_state_dict`.
 
-Between two passes such a state is ambiguous: many loaders show the last pass's end until they give
-the next one's first batch. So the state from before a pass's last batch is kept, and that batch is
-fetched again, which leaves any loader as it was.
+Between two passes that state is ambiguous: many loaders report the end of the previous pass until
+they yield the next batch. So the state from before a pass's last batch is saved, and that batch is
+fetched again on resume, which leaves any loader as it was.
 """
 
 import copy
@@ -20,14 +20,12 @@ class StatefulLoader(ResumableLoader):
     def __init__(self, loader: Any, is_read_ahead: bool, is_last_fetch: Callable[[], bool]) -> None:
         super().__init__(loader, draws.DrawLog({}, recent=1))
         self._is_read_ahead, self._is_last_fetch = is_read_ahead, is_last_fetch
-        # torchdata's loader has a state that is right at any time.
+        # The state of torchdata's `StatefulDataLoader` is valid at any time.
         self._is_always_valid = isinstance(loader, DataLoader)
         self._fetches = 0  # in all passes
         self._before_fetch: Any = None  # the state before the last fetch, if that was kept
-        self._pending_state: Any = (
-            None  # a state that the loader has been given, until its next batch
-        )
-        self._may_be_at_end = False  # The loaded state may be that of a pass's end.
+        self._pending_state: Any = None  # a loaded state, until the loader's next batch
+        self._may_be_at_end = False  # The loaded state may be from the end of a pass.
 
     def load_state_dict(self, state: State, *, is_finished: bool) -> None:
         super().load_state_dict(state, is_finished=is_finished)
@@ -39,14 +37,14 @@ class StatefulLoader(ResumableLoader):
         if self._before_fetch is not None:
             self._fetch_again()
         elif self._load(self._saved.get("own")) and not self._saved.get("is_exhausted"):
-            iter(self.loader)  # An iterator takes the state up, so the next pass begins afresh.
+            iter(self.loader)  # An iterator consumes the state, so the next pass starts afresh.
 
     def _make_iterator(self) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(self.loader)
         return self._restart_if_empty(iterator) if self._may_be_at_end else iterator
 
     def _restart_if_empty(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """A new pass that has no batch at all was only the empty rest of the pass before."""
+        """If the first pass is empty, it was only the end of the saved pass, so start another."""
         self._may_be_at_end = False
         first = next(iterator, END)
         yield from self.loader if first is END else chain([first], iterator)
@@ -90,7 +88,7 @@ class StatefulLoader(ResumableLoader):
         return iterator, last, True
 
     def _own_state(self) -> Any:
-        """A loader may take a loaded state up only when it is asked for a batch."""
+        """Return the loader's state. Some loaders apply a loaded state only at the next fetch."""
         is_stale = self._pending_state is not None and not self._is_always_valid
         return self._pending_state if is_stale else self.loader.state_dict()
 

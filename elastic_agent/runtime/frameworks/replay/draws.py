@@ -16,8 +16,8 @@ from elastic_agent.runtime.state.generators import is_generator
 T = TypeVar("T")
 States = dict[str, bytes]  # by the generator's name
 
-START = -1  # in place of a batch's index, for the making of the iterator
-MAX_ENTRIES = 512  # of about 5 kB each
+START = -1  # the batch index under which the creation of the iterator is logged
+MAX_ENTRIES = 512  # for one pass, at about 5 kB each
 
 
 def global_generators(*, with_gpu: bool = False) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def generators_in(owners: Mapping[str, object]) -> dict[str, Any]:
 
 
 def states_of(generators: Mapping[str, Any]) -> States:
-    """Bytes are quick to compare and to pickle, and `torch.load` takes them as weights only."""
+    """Encode states as bytes, which are quick to compare and load with `weights_only=True`."""
     return {name: _encode(generator) for name, generator in generators.items()}
 
 
@@ -81,8 +81,8 @@ def _encode(generator: Any) -> bytes:
 def _reader_of(generator: Any) -> Callable[[], bytes]:
     """Return a quick function whose result changes when the generator's state does.
 
-    Two of the global generators take tens of microseconds to give their state, and mostly have not
-    moved. So their Mersenne twisters are compared where they lie in memory.
+    Python's and NumPy's global generators take tens of microseconds to return their state, and are
+    usually unchanged. So the memory of their Mersenne Twisters is read directly.
     """
     if generator is random:
         twister, header = vars(random)["_inst"], object.__basicsize__
@@ -96,7 +96,7 @@ def _reader_of(generator: Any) -> Callable[[], bytes]:
 
 
 class _Watched:
-    """Gives a generator's state, and encodes that anew only if it has changed."""
+    """Caches a generator's encoded state until the generator changes."""
 
     def __init__(self, generator: Any) -> None:
         self._generator, self._read = generator, _reader_of(generator)
@@ -122,14 +122,14 @@ def _with_arrays(state: Any) -> Any:
 
 
 class DrawLog:
-    """The generators' states before those fetches of one pass that cannot be replayed without.
+    """Logs the generator states that are needed to replay the fetches of one pass.
 
-    A fetch needs an entry only if it draws from a generator that other code has drawn from since
-    the loader last did, such as dropout on a CPU. So most passes have one or two entries.
+    A fetch needs an entry only if other code, such as dropout on a CPU, has drawn from the same
+    generator since the loader last did. So most passes have one or two entries.
     """
 
     def __init__(self, own_generators: Mapping[str, Any], recent: int) -> None:
-        """`recent` is the number of latest fetches that can be replayed without those before."""
+        """The last `recent` fetches are always logged, so that a replay can skip earlier ones."""
         self._own, self._recent_count = own_generators, recent
         self.has_overflowed = False
         self.begin_pass()
@@ -141,7 +141,7 @@ class DrawLog:
         self._watched = {name: _Watched(each) for name, each in self._generators().items()}
 
     def record(self, index: int, fetch: Callable[..., T], *args: Any) -> T:
-        """Call `fetch`, and note what it has drawn from."""
+        """Call `fetch`, and log the prior state of each generator that it draws from."""
         before = [watched.state() for watched in self._watched.values()]
         result = fetch(*args)
         after = [watched.state() for watched in self._watched.values()]

@@ -1,4 +1,4 @@
-"""A wrapper around any iterable of batches that can save its place and come back to it."""
+"""The base class of wrappers that save and restore a data loader's position."""
 
 import abc
 from collections.abc import Callable, Iterator, Mapping
@@ -9,11 +9,11 @@ from elastic_agent.runtime.frameworks.replay import draws
 
 State = Mapping[str, Any]
 
-END = object()  # in place of a batch, when the pass has no more
+END = object()  # returned instead of a batch at the end of a pass
 
 
 def bare_state(done: int, own: Any = None) -> State:
-    """The state of a loader that a framework has saved without us. `own` is its `state_dict`."""
+    """Build the state for an unprepared trainer's checkpoint. `own` is the loader's own state."""
     return {"done": done, "own": own}
 
 
@@ -26,8 +26,8 @@ class ResumableLoader(abc.ABC):
 
     def __init__(self, loader: Any, draw_log: draws.DrawLog) -> None:
         self.loader, self._draws = loader, draw_log
-        self._done, self.is_exhausted = 0, False  # in the present pass
-        self._loaded: State | None = None  # until a pass goes on or begins
+        self._done, self.is_exhausted = 0, False  # in the current pass
+        self._loaded: State | None = None  # kept until a pass resumes or begins
         self._resumed: Iterator[Any] | None = None  # for the next call of `iter`
 
     def __len__(self) -> int:
@@ -41,11 +41,11 @@ class ResumableLoader(abc.ABC):
         return self._batches(self._begin_pass())
 
     def hold(self) -> None:
-        """Have the next pass be empty, and leave the loader untouched."""
+        """Make the next pass empty, without touching the loader."""
         self._resumed = iter(())
 
     def state_dict(self, *, repeats_last: bool = False) -> State:
-        """`repeats_last` says that the last batch has been fetched, and not trained on."""
+        """`repeats_last` means that the last batch was fetched but not trained on."""
         if self._loaded is not None:
             return self._loaded
         repeats_last = repeats_last and not self.is_exhausted
@@ -58,18 +58,18 @@ class ResumableLoader(abc.ABC):
         }
 
     def load_state_dict(self, state: State, *, is_finished: bool) -> None:
-        """`is_finished` says that the training will take no more batches of the saved pass."""
+        """`is_finished` means that training needs no more batches of the saved pass."""
         self._loaded = state
 
     @abc.abstractmethod
     def finish_pass(self) -> None:
-        """Leave the loader as it was after the saved pass, with as little reading as can be."""
+        """Put the loader in its state after the saved pass, reading as little as possible."""
 
     def replay(self, any_rank: Callable[[bool], bool] = bool) -> bool:
-        """Have the next `iter` go on with the saved pass. Return False if its batches differ.
+        """Make the next `iter` continue the saved pass. Return False if replayed batches differ.
 
         Args:
-            any_rank: Says whether any rank has given it True. A loader with collectives needs this.
+            any_rank: A logical OR across ranks, which keeps loaders with collectives in step.
         """
         state = self._saved
         if "draws" in state:
@@ -114,4 +114,4 @@ class ResumableLoader(abc.ABC):
 
     @abc.abstractmethod
     def _seek(self, any_rank: Callable[[bool], bool]) -> tuple[Iterator[Any], Any, bool]:
-        """Return the saved pass's iterator, its last batch, and whether all was as before."""
+        """Return the positioned iterator, its last batch, and whether the batches matched."""

@@ -1,4 +1,4 @@
-"""Tells one batch from another by a few of its values."""
+"""Fingerprints a batch by a sample of its values."""
 
 import ctypes
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.state.sampling import sample
 
 _MAX_VALUES = 256  # of a tensor
-_SMALL_BYTES = 2**14  # Copying so many bytes is quicker than picking values.
+_SMALL_BYTES = 2**14  # Up to this size, a full copy is quicker than sampling.
 _MAX_ITEMS = 16  # of a container
 _MAX_DEPTH = 5
 
 
 class BatchSample:
-    """A copy of some values, since the training step may change the batch in place."""
+    """Copies a sample at once, because the training step may change the batch in place."""
 
     def __init__(self, batch: object) -> None:
         self._values: list[Any] = []

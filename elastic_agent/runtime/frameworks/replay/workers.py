@@ -1,8 +1,8 @@
-"""Reaches into torch's own `DataLoader`, to pass over batches without loading them.
+"""Patches torch's `DataLoader` to skip batches without loading them.
 
-A worker process draws the random numbers for its augmentations from generators of its own, so
-leaving out a batch would change all later ones. Each worker therefore sends its generators' states
-along with its batches, and a new worker begins from those.
+A worker process draws its augmentations from its own generators, so skipping a batch would change
+all later batches. Each worker therefore sends its generator states along with its batches, and a
+new worker starts from those states.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class Workers:
         self.are_persistent = bool(self.count and loader.persistent_workers)
         self.can_skip = not isinstance(loader.dataset, IterableDataset)
         self._sampler_name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        self._sampler: _SkippingSampler | None = None  # that of the present iterator
+        self._sampler: _SkippingSampler | None = None  # the current iterator's sampler
         self._skipped, self._received = 0, 0
         self.latest: WorkerStates = {}
         self._history: dict[int, WorkerStates] = {}
@@ -61,7 +61,7 @@ class Workers:
         return self._history.get(index) if self.count else {}
 
     def start_idle(self, states: WorkerStates) -> None:
-        """Start persistent workers anew, and give them no batch to load."""
+        """Restart the persistent workers, without giving them a batch to load."""
         self.stop()
         self.begin_pass(_NEVER, states)
         with self.intercepting():
@@ -112,7 +112,7 @@ class _SkippingSampler:
 
 
 class _ReportingCollate:
-    """Runs in a worker. The first batch always has the states, as nothing earlier is known."""
+    """Runs in a worker, and adds its generator states to the first batch and after each change."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
