@@ -4,7 +4,8 @@ The names in `__all__` are public, and everything else is private. They are impo
 because every torchrun on the machine imports this package to find the hook.
 """
 
-import importlib
+import importlib.machinery
+import importlib.util
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -43,4 +44,18 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not _HOMES[name].startswith("elastic_agent.runtime."):
+        _require_own_rendezvous(name)
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def _require_own_rendezvous(name: str) -> None:
+    """Raise if a user's module hides our package `rendezvous`, without running that module."""
+    spec = importlib.util.find_spec("rendezvous")
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    if spec and not importlib.machinery.PathFinder.find_spec("rendezvous.agent_port", folders):
+        raise ImportError(
+            f"elastic_agent.{name} needs torchrun-resilient's package `rendezvous`, but "
+            f"{spec.origin or folders[0]} has that name and hides it. Rename yours, or import "
+            f"{name} in a script in another folder."
+        )

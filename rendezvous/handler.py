@@ -11,9 +11,8 @@ import logging
 import math
 import signal
 import sys
-import threading
-from collections.abc import Awaitable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable
+from typing import Any
 
 from torch.distributed import PrefixStore, TCPStore
 from torch.distributed.elastic import rendezvous as elastic
@@ -30,12 +29,10 @@ from rendezvous.records.faults import Fault
 from rendezvous.records.job import Job, RestartCounters, Verdict
 from rendezvous.records.spec import JobSpec, Task
 from rendezvous.settings import JoinRequest
-from rendezvous.util.aio import race, within
+from rendezvous.util.aio import LoopThread, race, within
 from rendezvous.version import VERSION
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 LEAVING_WAIT = 10.0
 
@@ -43,7 +40,7 @@ LEAVING_WAIT = 10.0
 class EtcdHandler(elastic.RendezvousHandler):
     def __init__(self, request: JoinRequest) -> None:
         self.request = request
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop: LoopThread | None = None
         self._agent: _StockAgent | None = None
 
     def get_backend(self) -> str:
@@ -60,7 +57,8 @@ class EtcdHandler(elastic.RendezvousHandler):
         if self._agent is None:
             self._agent = _StockAgent(self.request)
             atexit.register(self._leave, None)  # The stock agent calls nothing after a signal.
-        outcome = self._call(self._agent.next_round())
+        self._loop = self._loop or LoopThread()
+        outcome = self._loop.call(self._agent.next_round())
         if isinstance(outcome, Verdict):
             if outcome.succeeded:
                 raise SystemExit(0)  # The only way for a spare to tell torchrun that all is well.
@@ -91,19 +89,9 @@ class EtcdHandler(elastic.RendezvousHandler):
     def _leave(self, succeeded: bool | None) -> None:
         atexit.unregister(self._leave)
         if self._agent and self._loop:
-            self._call(self._agent.leave(succeeded))
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop.call(self._agent.leave(succeeded))
+            self._loop.close()
             self._loop = None
-
-    def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, name="etcd-v3", daemon=True).start()
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
 
 
 class _StockPolicy:

@@ -19,4 +19,4 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def clock(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))

@@ -5,19 +5,20 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from elastic_agent.cli.job_flags import add_job_flags, client_for, endpoint_of
+from elastic_agent.cli.job_flags import add_job_flags, client_for, settings_for
 from elastic_agent.cli.output import clock, show, table
-from elastic_agent.client.job_client import JobClient
+from elastic_agent.client import views
+from elastic_agent.client.reading import call, describe_jobs, job_ids, problems_first
 from elastic_agent.client.views import Json
-from rendezvous.errors import RecordError, ResilientError
+from rendezvous.errors import ResilientError
+from rendezvous.store import Store
 from rendezvous.util.text import counted, duration
 
 WATCH_EVERY = 1.0
 _ROWS = 16  # of each kind, unless all are asked for
-_PROBLEMS = ("failed", "gone", "excluded", "stalled", "stopping")
-_PHASES = ("abandoned", "unreadable", "stalled", "waiting", "restarting", "running")
+_PLACES = {"failed": 0, "gone": 1, "excluded": 2, "stalled": 3, "stopping": 4}  # in the seats' list
 _CLEAR = "\x1b[H\x1b[2J"
 
 
@@ -29,14 +30,14 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    client = client_for(args)
+    settings_for(args)  # A bad flag must end the command, even with --watch.
     if not args.watch:
-        show(*_look(client, args), as_json=args.json)
+        show(*_look(args), as_json=args.json)
         return 0
     before = None
     while True:
         try:
-            data, lines = _look(client, args)
+            data, lines = _look(args)
         except ResilientError as error:
             data, lines = {"error": str(error)}, [f"error: {error}"]
         if args.json and data != before:
@@ -48,40 +49,26 @@ def run(args: Namespace) -> int:
         time.sleep(WATCH_EVERY)
 
 
-def _look(client: JobClient, args: Namespace) -> tuple[object, list[str]]:
+def _look(args: Namespace) -> tuple[object, list[str]]:
     if args.rdzv_id:
-        status = client.status()
-        return status, list(lines_of(status, sys.maxsize if args.all else _ROWS))
-    jobs = all_jobs(args)
-    rows = [
-        (
-            j["job"],
-            j["phase"],
-            j.get("round", ""),
-            j.get("size", ""),
-            len(j.get("spares", ())),
-            j["reason"],
-        )
-        for j in jobs
-    ]
-    return jobs, table([("JOB", "PHASE", "ROUND", "SEATS", "SPARES", "LATEST"), *rows])
+        status = client_for(args).status()
+        return status, list(_lines(status, sys.maxsize if args.all else _ROWS))
+    settings = settings_for(args)
+
+    async def read_all(store: Store) -> dict[str, Json]:
+        ids = await job_ids(store, settings.keys)
+        return await describe_jobs(store, settings, ids, views.status)
+
+    jobs = problems_first(call(settings, read_all).values())
+    return jobs, table([("JOB", "PHASE", "ROUND", "SEATS", "SPARES", "LATEST"), *map(_row, jobs)])
 
 
-def all_jobs(args: Namespace) -> list[Json]:
-    def status(job_id: str) -> Json:
-        try:
-            return JobClient(endpoint_of(args), job_id, args.rdzv_conf).status()
-        except RecordError as error:
-            return {"job": job_id, "phase": "unreadable", "reason": str(error)}
-
-    return problems_first(map(status, client_for(args).jobs()))
+def _row(job: Json) -> Sequence[object]:
+    counts = job.get("round", ""), job.get("size", ""), len(job.get("spares", ()))
+    return job["job"], job["phase"], *counts, job["reason"]
 
 
-def problems_first(jobs: Iterable[Json]) -> list[Json]:
-    return sorted(jobs, key=lambda job: (_place(job["phase"], _PHASES), job["job"]))
-
-
-def lines_of(status: Json, most: int) -> Iterator[str]:
+def _lines(status: Json, most: int) -> Iterator[str]:
     yield (
         f"job {status['job']}: {status['phase']}, round {status['round']}, "
         f"{counted(status['restarts'], 'restart')} ({status['budget_used']} charged to the budget)"
@@ -111,14 +98,15 @@ def lines_of(status: Json, most: int) -> Iterator[str]:
     yield from _section("unfit", [(u["node"], u["reason"]) for u in status["unfit"]], most)
     stragglers = [(s["node"], f"rank {s['rank']}") for s in status["stragglers"]]
     yield from _section("stragglers", stragglers, most)
-    seats = sorted(status["seats"], key=lambda seat: _place(seat["state"], _PROBLEMS))
+    seats = sorted(status["seats"], key=lambda seat: _PLACES.get(seat["state"], len(_PLACES)))
     states = ", ".join(f"{n} {state}" for state, n in Counter(s["state"] for s in seats).items())
     rows = [(s["seat"], s["node"], s["address"], s["state"], _warmth(s)) for s in seats]
     yield from _section(f"seats ({states})", rows, most)
-    rows_of_spares = [
-        (s["node"], s["address"], _warmth(s), s["why_no_seat"]) for s in status["spares"]
+    spares = [
+        (s["node"], s["address"], _warmth(s), f"no seat: {s['why_no_seat']}")
+        for s in status["spares"]
     ]
-    yield from _section(f"spares ({len(rows_of_spares)})", rows_of_spares, most)
+    yield from _section(f"spares ({len(spares)})", spares, most)
 
 
 def _step_and_age(latest: Json | None) -> str:
@@ -139,7 +127,3 @@ def _section(title: str, rows: Sequence[Sequence[object]], most: int) -> Iterato
 
 def _warmth(agent: Json) -> str:
     return "warm" if agent["warm"] else "cold"
-
-
-def _place(value: str, first: tuple[str, ...]) -> int:
-    return first.index(value) if value in first else len(first)

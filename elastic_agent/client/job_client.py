@@ -1,27 +1,16 @@
 """`JobClient`: see and steer a job from outside. It needs only the store, and no torch."""
 
-import asyncio
 import contextlib
-import copy
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import TypeVar
 
 import tenacity
 
-from elastic_agent.client import fleet, views
-from elastic_agent.client.reading import (
-    ELECTION_WAIT,
-    command_settings,
-    explaining_store_errors,
-    job_ids,
-    read_history,
-    read_view,
-)
+from elastic_agent.client import fleet, reading, views
+from elastic_agent.client.reading import ELECTION_WAIT, keys_of, read_history, read_view
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
 from rendezvous.core import orders, saving
@@ -32,13 +21,7 @@ from rendezvous.records.agents import Election
 from rendezvous.records.faults import Order
 from rendezvous.records.job import Event, Job
 from rendezvous.records.nodes import Exclusion
-from rendezvous.store import (
-    Delete,
-    Store,
-    StoreError,
-    read_until,
-    retry_until_answered,
-)
+from rendezvous.store import Delete, Store, StoreError, read_until, retry_until_answered
 from rendezvous.util.aio import race, within
 from rendezvous.util.text import abridged, counted, duration, printable
 
@@ -49,6 +32,10 @@ T = TypeVar("T")
 WRITE_WAIT = 15.0
 _LONGEST_REASON = 500
 _REVIVED_EVERYWHERE = "node {} may be used again, by any job."
+
+
+class _Forgotten(ResilientError):
+    """The job was deleted while an order for it was being written."""
 
 
 class JobClient:
@@ -69,7 +56,7 @@ class JobClient:
         job_id: str | None = None,
         conf: str | Mapping[str, object] = "",
     ) -> None:
-        self._settings = command_settings(endpoint, job_id, conf, fallback_id="unnamed")
+        self._settings = reading.command_settings(endpoint, job_id, conf, fallback_id="unnamed")
         self._has_id = bool(job_id)
 
     def jobs(self) -> list[str]:
@@ -141,30 +128,11 @@ class JobClient:
         """Forget every job that has had no agent for so long, and return their ids."""
         return self._call(lambda store: self._forget_older_than(store, seconds))
 
-    def _for_job(self, job_id: str) -> "JobClient":
-        other = copy.copy(self)
-        other._settings, other._has_id = replace(self._settings, job_id=job_id), True
-        return other
-
     def _call(self, work: Callable[[Store], Awaitable[T]]) -> T:
-        async def run() -> T:
-            with (
-                contextlib.closing(self._settings.open_store()) as store,
-                explaining_store_errors(),
-            ):
-                return await work(store)
-
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:  # This thread already runs an event loop, as in a notebook.
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(asyncio.run, run()).result()
-        return asyncio.run(run())
+        return reading.call(self._settings, work)
 
     async def _jobs(self, store: Store) -> list[str]:
-        return await job_ids(store, self._settings.keys)
+        return await reading.job_ids(store, self._settings.keys)
 
     async def _view(self, store: Store) -> View:
         keys = self._settings.keys
@@ -204,7 +172,7 @@ class JobClient:
         self, store: Store, view: View, decide: Callable[[View], Decision | None]
     ) -> bool:
         """Write what `decide` makes of the job as it then is. Return whether it had a change."""
-        keys, tried = self._settings.keys, False
+        keys, tried = keys_of(self._settings, view.job_id), False
 
         @tenacity.retry(
             retry=tenacity.retry_if_exception_type(StoreError),
@@ -214,7 +182,9 @@ class JobClient:
         )
         async def attempt() -> bool:
             nonlocal tried
-            now = await self._view(store) if tried else view
+            now = await read_view(store, keys) if tried else view
+            if now is None:
+                raise _Forgotten(f"job {view.job_id} has just been forgotten.")
             if (decision := decide(now)) is None:
                 return tried
             tried = True
@@ -299,7 +269,9 @@ class JobClient:
         if not self._has_id and await self._revive_everywhere(store, name):
             return _REVIVED_EVERYWHERE.format(name)
         view = await self._view(store)
-        node = view.node_named(name)
+        # A shared exclusion may name a node that this job has never seen.
+        shared = await store.read(self._settings.keys.shared_exclusion(name))
+        node = name if shared.entries else view.node_named(name)
         said = f"node {node} is not excluded."
         is_shared = await self._revive_everywhere(store, node)
         if await self._order(store, view, lambda now: orders.revive(now.gang, node)):
@@ -310,18 +282,19 @@ class JobClient:
         )
 
     async def _revive_everywhere(self, store: Store, node: str) -> bool:
-        """Return False if its exclusion is not a shared one."""
+        """Lift the node's shared exclusion in all jobs. Return False if the node has none."""
         shared = self._settings.keys.shared_exclusion(node)
         if not (await store.read(shared)).entries:
             return False
-        # This goes first, or a job would exclude the node again.
+        # Delete the shared key first, or a job would adopt the exclusion again.
         await store.write([Delete(shared)], {})
-        for client in map(self._for_job, await self._jobs(store)):
-            key = client._settings.keys.exclusion(node)
-            exclusion = (await store.read(key)).readable(key, Exclusion)
-            if exclusion and exclusion.is_shared:
-                view = await client._view(store)
-                await client._order(store, view, lambda now: orders.revive(now.gang, node))
+        for job_id in await self._jobs(store):
+            keys = keys_of(self._settings, job_id)
+            own = (await store.read(keys.exclusion(node))).readable(keys.exclusion(node), Exclusion)
+            # One job that is unreadable or gone must not leave the node excluded in the others.
+            with contextlib.suppress(RecordError, _Forgotten):
+                if own and own.is_shared and (view := await read_view(store, keys)):
+                    await self._order(store, view, lambda now: orders.revive(now.gang, node))
         return True
 
     async def _forget(self, store: Store) -> str:
@@ -332,7 +305,7 @@ class JobClient:
     async def _forget_older_than(self, store: Store, seconds: float) -> list[str]:
         forgotten = []
         for job_id in await self._jobs(store):
-            keys = replace(self._settings, job_id=job_id).keys
+            keys = keys_of(self._settings, job_id)
             try:
                 view = await read_view(store, keys)
             except RecordError as error:

@@ -4,9 +4,10 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from elastic_agent.client.history import archived_history, history
 from elastic_agent.client.views import Json, View
@@ -16,14 +17,17 @@ from rendezvous.archive import ArchivedRun, RunSummary, summaries_in
 from rendezvous.errors import RecordError, ResilientError
 from rendezvous.keys import Keys
 from rendezvous.options import parse_conf
-from rendezvous.records.agents import AgentRecord, Election
-from rendezvous.records.job import Job
+from rendezvous.records.agents import AgentRecord, Challenge, Election
+from rendezvous.records.job import Event, Job
 from rendezvous.settings import Settings, etcd_settings
 from rendezvous.store import ForeignServerError, RefusedError, Store, StoreError, read_until
-from rendezvous.util.aio import within
+from rendezvous.util.aio import LoopThread, within
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_WORST_FIRST = ("failed", "abandoned", "unreadable", "stalled", "waiting", "restarting", "running")
 # A job with live agents elects an arbiter within about this time.
 ELECTION_WAIT = 1.5
 # etcd goes through all later keys for each page, so small pages would take quadratic time.
@@ -36,6 +40,40 @@ def command_settings(
     """Return settings that reach an external etcd, or an embedded one with any key of this user."""
     settings = etcd_settings(endpoint, job_id, parse_conf(conf), fallback_id=fallback_id)
     return replace(settings, find_keys=partial(keys_for_command, os.environ, settings.login))
+
+
+def call(settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
+    """Open the store, and block until `work` is done with it."""
+
+    async def run() -> T:
+        with contextlib.closing(settings.open_store()) as store, explaining_store_errors():
+            return await work(store)
+
+    with contextlib.closing(LoopThread()) as loop:
+        return loop.call(run())
+
+
+def keys_of(settings: Settings, job_id: str) -> Keys:
+    return Keys(settings.prefix, job_id)
+
+
+async def describe_jobs(
+    store: Store, settings: Settings, ids: Iterable[str], describe: Callable[[View], Json]
+) -> dict[str, Json]:
+    """Return a row for each job, by id. A job that was forgotten since it was listed has none."""
+    rows = {}
+    for job_id in ids:
+        try:
+            if view := await read_view(store, keys_of(settings, job_id)):
+                rows[job_id] = describe(view)
+        except RecordError as error:
+            rows[job_id] = {"job": job_id, "phase": "unreadable", "reason": str(error)}
+    return rows
+
+
+def problems_first(rows: Iterable[Json]) -> list[Json]:
+    places = {phase: place for place, phase in enumerate(_WORST_FIRST)}
+    return sorted(rows, key=lambda row: (places.get(row["phase"], len(places)), row["job"]))
 
 
 async def job_ids(store: Store, keys: Keys) -> list[str]:
@@ -60,7 +98,24 @@ async def read_view(store: Store, keys: Keys) -> View | None:
         await roster.load()
     if keys.job in roster.unreadable:
         raise roster.unreadable[keys.job]
-    return View(keys.job_id, job, roster) if (job := roster.one(Job)) else None
+    job = roster.one(Job)
+    return View(keys.job_id, job, roster, _silent_agents(job, roster, keys)) if job else None
+
+
+def _silent_agents(job: Job, roster: Roster, keys: Keys) -> set[str]:
+    """The agents that have not answered a challenge, other than the arbiter."""
+    silent, members = set(roster.all(Challenge)), roster.all(AgentRecord)
+    if job.verdict:  # An agent that leaves with the verdict is challenged too, but after it.
+        ends = [e.number for e in roster.all(Event).values() if e.type == job.phase]
+        ended_at = roster.revision_of(keys.event(max(ends, default=0)))
+        return {agent for agent in silent if roster.revision_of(keys.challenge(agent)) < ended_at}
+    if not (election := roster.one(Election)) or election.agent not in members:
+        return silent
+    if not job.resumed_at:
+        # An arbiter that came after the last one's final mark is about to challenge the others.
+        marked_at, arrival = roster.revision_of(keys.last_seen), members[election.agent].arrival
+        silent |= {agent for agent, m in members.items() if m.arrival < marked_at <= arrival}
+    return silent - {election.agent}
 
 
 async def read_run_summaries(store: Store, keys: Keys) -> dict[int, RunSummary | None]:

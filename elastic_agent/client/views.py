@@ -1,6 +1,7 @@
 """Pure: a job's records, and the JSON of `status`, which users' programs read."""
 
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,7 @@ class View:
     job_id: str
     job: Job
     roster: Roster
+    silent: Set[str] = frozenset()  # agents that seem dead, though their leases may not have ended
 
     @property
     def gang(self) -> Gang:
@@ -33,6 +35,12 @@ class View:
         """
         gang = self.roster.gang(self.job)
         return gang if self.roster.one(Election) else replace(gang, members={})
+
+    @property
+    def answering_gang(self) -> Gang:
+        """The gang without its `silent` agents. This is for display: no order depends on it."""
+        members = {agent: m for agent, m in self.gang.members.items() if agent not in self.silent}
+        return replace(self.gang, members=members)
 
     @property
     def phase(self) -> str:
@@ -75,7 +83,7 @@ class View:
 
 
 def status(view: View) -> Json:
-    job, gang, roster = view.job, view.gang, view.roster
+    job, gang, roster = view.job, view.answering_gang, view.roster
     election, problem = roster.one(Election), roster.one(ProviderProblem)
     arbiter = gang.members.get(election.agent) if election else None
     spares = [m for m in gang.members.values() if m.agent not in gang.seats and gang.is_usable(m)]
@@ -95,7 +103,7 @@ def status(view: View) -> Json:
         "budget_used": job.counters.budget_used,
         "budget": int(budget) if budget.isdecimal() else None,
         "size": job.spec.size,
-        "reason": job.reason,
+        "reason": _headline(view),
         "waiting_for": (roster.one(WaitReason) or WaitReason()).note if arbiter else "",
         "arbiter": arbiter.node if arbiter else None,
         "progress": {
@@ -129,6 +137,15 @@ def status(view: View) -> Json:
         "stragglers": [{"node": s.node, "rank": s.rank} for s in job.present_stragglers],
         "unfit": [{"node": m.node, "reason": m.health.unfit} for m in health.failing_members(gang)],
     }
+
+
+def _headline(view: View) -> str:
+    """The last decision, unless it named a straggler that has since caught up."""
+    job = view.job
+    named = (e.node for e in view.events if e.type == "straggler" and e.message == job.reason)
+    if (node := next(named, None)) and all(s.node != node for s in job.present_stragglers):
+        return f"the straggler on {node} has caught up."
+    return job.reason
 
 
 def _timed_step(latest: TimedStep | None) -> Json | None:

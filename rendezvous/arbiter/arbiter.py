@@ -9,7 +9,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from rendezvous.arbiter.lost_seats import LostSeats
@@ -26,9 +26,9 @@ from rendezvous.liveness.peer_calls import Peers
 from rendezvous.member.lease import Lease
 from rendezvous.member.member import Member
 from rendezvous.records.account import LastSeen
-from rendezvous.records.agents import AgentRecord, Challenge, Election, Report
+from rendezvous.records.agents import AgentRecord, Challenge, Election, Report, Seat
 from rendezvous.records.job import Job, Recent, WaitReason
-from rendezvous.records.nodes import NodeRecord
+from rendezvous.records.nodes import Exclusion, NodeRecord
 from rendezvous.store import (
     MAX_CHANGES,
     Change,
@@ -36,6 +36,7 @@ from rendezvous.store import (
     Expectations,
     Put,
     RefusedError,
+    StoreError,
     retry_until_answered,
 )
 from rendezvous.util.aio import forever, now, race, within
@@ -47,6 +48,7 @@ HOUSEKEEPING_DELAY = 0.5
 # A new arbiter connects to the beacons in batches, so that it can go on deciding meanwhile.
 CALLS_AT_ONCE = 64
 CALLS_EVERY = 0.02
+CHALLENGE_EVERY = 1.0
 
 
 class Leadership:
@@ -101,16 +103,15 @@ class Arbiter:
         peers: Peers | None,
         arbiter_tasks: Sequence[ArbiterTask],
     ) -> None:
-        self._leadership, self._member, self._roster = (
-            leadership,
-            leadership.member,
-            leadership.roster,
-        )
+        self._leadership, self._roster = leadership, leadership.roster
+        self._member = leadership.member
         self._store, self._keys = leadership.member.store, leadership.keys
         self._policy, self._beacon, self._arbiter_tasks = policy, beacon, arbiter_tasks
         self._lost_seats = LostSeats(leadership.member, peers, policy.limits)
         self._last_write = now()
         self._departed: dict[str, NodeRecord] = {}  # as first noticed, until that is stored
+        self._last_mark: LastSeen | None = None  # as of the last step
+        self._outage = (0.0, 0.0)  # the last one, on the wall clock
 
     async def run(self) -> None:
         """Run until cancelled."""
@@ -118,6 +119,7 @@ class Arbiter:
             self._roster.follow(),
             self._decide_forever(),
             self._watch_members(),
+            self._challenge_doubtful_agents(),
             self._mark_recent(),
             self._mark_last_seen(),
             *(task(self._leadership) for task in self._arbiter_tasks),
@@ -177,12 +179,23 @@ class Arbiter:
         if gang.job.verdict:
             return  # Now every agent leaves.
         present = {member.node for member in gang.members.values()}
-        node_lost = self._policy.limits.node_lost
-        noticed = node_records.departures(gang, time.time(), node_lost=node_lost, present=present)
+        node_lost, clock = self._policy.limits.node_lost, time.time()
+        # A long gap between two `LastSeen` marks shows that etcd was down or there was no arbiter.
+        mark, account = self._last_mark or gang.last_seen, gang.job.account
+        pause = report_every(clock - account.launched if account else math.inf)
+        if mark and clock - mark.time > pause + 2 * self._member.timing.call_timeout:
+            self._outage = (mark.time, clock)
+        self._last_mark = gang.last_seen
+        challenged = self._roster.all(Challenge).keys()
+        noticed = node_records.departures(
+            gang, clock, node_lost=node_lost, present=present, challenged=challenged
+        )
+        if not gang.was_abandoned:
+            noticed = {n: node_records.backdated(r, *self._outage) for n, r in noticed.items()}
         self._departed = {
-            node: record
-            for node, record in (noticed | self._departed).items()
-            if node not in present and gang.nodes.get(node) != record
+            name: record
+            for name, record in (noticed | self._departed).items()
+            if record.agent not in gang.members and name not in gang.nodes
         }
 
     def _housekeeping(self, gang: Gang, wait: Wait) -> list[Change]:
@@ -190,8 +203,8 @@ class Arbiter:
         keys, roster = self._keys, self._roster
         corrections = {} if gang.job.verdict else node_records.corrections(gang, self._departed)
         changes: list[Change] = [
-            Put(keys.node(node), record.encode()) if record else Delete(keys.node(node))
-            for node, record in corrections.items()
+            Put(keys.node(name), record.encode()) if record else Delete(keys.node(name))
+            for name, record in corrections.items()
         ]
         changes += [
             Delete(key(agent))
@@ -227,6 +240,33 @@ class Arbiter:
         finally:
             for task in watchers.values():
                 task.cancel()
+
+    async def _challenge_doubtful_agents(self) -> None:
+        """Ask agents whose death nobody may have seen for a sign of life, once each.
+
+        These are the agents that may have died with the last arbiter, and those on excluded nodes.
+        Their silence evicts nobody. It keeps `status` and the node records true while leases last.
+        """
+        roster, me, members = self._roster, self._member.record, self._roster.all(AgentRecord)
+        await roster.changed.until(lambda: self._leadership.job)
+        marked_at, asked = roster.revision_of(self._keys.last_seen), {me.agent}
+        # If this arbiter came after the last one's final mark, the whole gang may have died.
+        seated = () if me.arrival >= marked_at else roster.all(Seat)
+        doubtful = {agent for agent in members if marked_at and agent not in seated}
+        while True:
+            keys = [
+                *map(self._keys.challenge, sorted(doubtful - asked - roster.all(Challenge).keys()))
+            ]
+            asked |= doubtful
+            with suppress(StoreError):
+                for start in range(0, len(keys), CALLS_AT_ONCE):
+                    batch = dict.fromkeys(keys[start : start + CALLS_AT_ONCE], 0)
+                    await self._leadership.write(
+                        [Put(k, Challenge().encode()) for k in batch], batch
+                    )
+            await roster.changed.until(lambda: roster.all(Exclusion))
+            await asyncio.sleep(CHALLENGE_EVERY)
+            doubtful = {agent for agent, m in members.items() if m.node in roster.all(Exclusion)}
 
     async def _mark_recent(self) -> None:
         lease = Lease(self._store, RESUMABLE_SECONDS + RECENT_RENEW_EVERY)

@@ -1,7 +1,10 @@
-"""Pure: when each node of a run was last seen, and why it went."""
+"""Pure: when each node of a run was last seen, and why it went.
+
+A node that has an agent has a `NodeRecord` under its own name. Each departure is a further record,
+named after the node and its last agent, so it survives the node's return and is never rewritten.
+"""
 
 from collections.abc import Set
-from itertools import chain
 
 from rendezvous.core.account import ledger
 from rendezvous.core.blame import EVICTION_WAIT
@@ -10,8 +13,10 @@ from rendezvous.records.agents import AgentRecord, Seat
 from rendezvous.records.nodes import NodeRecord
 from rendezvous.util.text import signal_name
 
-# Besides one for each seat, the records of this many nodes that have gone are kept.
+# A run keeps this many departures, and one more for each seat.
 KEPT_DEPARTURES = 1024
+# etcd restarts all leases after an outage, so a death during the outage seems to be just after it.
+OUTAGE_MARGIN = 4.0
 
 
 def arrival(member: AgentRecord) -> NodeRecord:
@@ -21,26 +26,42 @@ def arrival(member: AgentRecord) -> NodeRecord:
 
 
 def departures(
-    gang: Gang, now: float, *, node_lost: float, present: Set[str]
+    gang: Gang, now: float, *, node_lost: float, present: Set[str], challenged: Set[str]
 ) -> dict[str, NodeRecord]:
-    """The nodes that are not `present` and have no record of going, as if noticed `now`."""
-    records = {node: record for node, record in gang.nodes.items() if record.run == gang.job.run}
-    # The records of a lost etcd are not put back, but its seats are.
-    seats = (seat for seat in gang.seats.values() if seat.node not in records)
-    unexplained = chain(
-        (r for r in records.values() if r.node not in present and r.last_seen is None),
-        (_of_seat(gang, seat) for seat in seats if seat.node not in present),
-    )
-    return {record.node: _departure(gang, record, now, node_lost) for record in unexplained}
+    """Return the missing departures of nodes that are not `present`, by the record's name.
+
+    They count as noticed `now`. `challenged` are the agents that have not answered a challenge.
+    """
+    records = [record for record in gang.nodes.values() if record.run == gang.job.run]
+    known, departed = {record.node for record in records}, _departed_agents(gang)
+    # After etcd has lost its data, the seats are put back but the node records are not.
+    records += [_of_seat(gang, seat) for seat in gang.seats.values() if seat.node not in known]
+    return {
+        f"{r.node} {r.agent}": _departure(gang, r, now, node_lost, r.agent in challenged)
+        for r in records
+        if r.node not in present and r.agent not in departed
+    }
+
+
+def backdated(record: NodeRecord, outage_began: float, outage_ended: float) -> NodeRecord:
+    """Date a departure to the start of an outage, during which nobody could have noticed it."""
+    if outage_began < (record.last_seen or 0) <= outage_ended + OUTAGE_MARGIN:
+        return record.replace(last_seen=outage_began)
+    return record
 
 
 def corrections(gang: Gang, departed: dict[str, NodeRecord]) -> dict[str, NodeRecord | None]:
-    """The records that are to change, by node. None deletes one."""
+    """Return the records to write, by name. None deletes a record."""
+    gone_agents = _departed_agents(gang) - gang.members.keys()
     changes: dict[str, NodeRecord | None] = {
-        node: None for node, record in gang.nodes.items() if record.run != gang.job.run
+        name: None
+        for name, record in gang.nodes.items()
+        # A departure is void if the same agent is back: it was only cut off from etcd.
+        if record.run != gang.job.run
+        or record.agent in (gone_agents if record.last_seen is None else gang.members)
     }
-    gone = sorted((r.last_seen, node) for node, r in gang.nodes.items() if r.last_seen is not None)
-    changes |= {node: None for _, node in gone[: -KEPT_DEPARTURES - gang.job.spec.size]}
+    gone = sorted((r.last_seen, name) for name, r in gang.nodes.items() if r.last_seen is not None)
+    changes |= {name: None for _, name in gone[: -KEPT_DEPARTURES - gang.job.spec.size]}
     changes |= departed
     for member in gang.members.values():
         record = gang.nodes.get(member.node)
@@ -49,13 +70,22 @@ def corrections(gang: Gang, departed: dict[str, NodeRecord]) -> dict[str, NodeRe
     return changes
 
 
+def _departed_agents(gang: Gang) -> set[str]:
+    return {record.agent for record in gang.nodes.values() if record.last_seen is not None}
+
+
 def _of_seat(gang: Gang, seat: Seat) -> NodeRecord:
     return NodeRecord(run=gang.job.run, node=seat.node, agent=seat.agent, first_round=seat.since)
 
 
-def _departure(gang: Gang, record: NodeRecord, now: float, node_lost: float) -> NodeRecord:
+def _departure(
+    gang: Gang, record: NodeRecord, now: float, node_lost: float, is_challenged: bool
+) -> NodeRecord:
     report, takeover = gang.reports.get(record.agent), gang.takeover
     is_unwatched = gang.was_abandoned or not gang.members
+    # An exclusion explains a departure only if the agent was still alive to obey it.
+    exclusion = gang.excluded.get(record.node)
+    has_obeyed = exclusion and not is_challenged and not (is_unwatched and exclusion.order)
     if report and report.suspended:
         why, ago = "the job was suspended", 0.0
     elif report and report.leaving:
@@ -64,7 +94,7 @@ def _departure(gang: Gang, record: NodeRecord, now: float, node_lost: float) -> 
         why, ago = "it was lost together with the job's etcd", takeover.unnoticed
     elif record.agent in gang.evicted:
         why, ago = "its agent died", EVICTION_WAIT
-    elif exclusion := gang.excluded.get(record.node):
+    elif exclusion and has_obeyed:
         why, ago = f"it was excluded: {exclusion.why}", 0.0
     elif record.first_round < gang.job.fresh_from:
         why, ago = "its agent left, as the policy has every agent re-created", 0.0

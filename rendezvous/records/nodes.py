@@ -42,13 +42,13 @@ class NodeHistory(FrozenModel):
 
 
 class NodeRecord(Record):
-    """A node has taken part in a run. The key has no lease, so it outlives the node's agents."""
+    """A node's presence in a run, or one departure. The key has no lease, so it outlives agents."""
 
     run: str
     node: str
     agent: str  # an agent that is on the node, or the last that was
     first_round: Count = 0  # of that agent
-    last_seen: float | None = None  # on the arbiter's wall clock; set once the node has gone
+    last_seen: float | None = None  # on the arbiter's wall clock; set only in a departure
     why_gone: str = ""
 
 

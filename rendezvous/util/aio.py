@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import math
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
-__all__ = ["Condition", "forever", "now", "race", "timeout", "within"]
+__all__ = ["Condition", "LoopThread", "forever", "now", "race", "timeout", "within"]
 
 T = TypeVar("T")
 
@@ -87,3 +88,35 @@ class Condition:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self.next()
+
+
+class LoopThread:
+    """An event loop on its own thread, for blocking code. The caller may be in a loop itself."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name="resilient-asyncio", daemon=True)
+        self._thread.start()
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Block until `work` is done. If the caller is interrupted, `work` is cancelled."""
+        future = asyncio.run_coroutine_threadsafe(work, self.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        """Cancel the remaining tasks, and wait up to a second for their clean-up."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(1)
+
+    def _run(self) -> None:
+        # Not `asyncio.run`: its clean-up starts a thread, which fails in an `atexit` handler.
+        with contextlib.closing(self.loop) as loop:
+            loop.run_forever()
+            for task in (tasks := asyncio.all_tasks(loop)):
+                task.cancel()
+            if tasks:
+                loop.run_until_complete(asyncio.wait(tasks))
+            loop.run_until_complete(loop.shutdown_asyncgens())

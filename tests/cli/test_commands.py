@@ -11,12 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from elastic_agent import JobClient
+from elastic_agent.client import reading, views
 from elastic_agent.client.reading import KEYS_IN_A_PAGE
 from rendezvous.records.agents import AgentRecord, Election, Seat
 from rendezvous.records.base import Endpoint
+from rendezvous.records.faults import stop_for
 from rendezvous.records.job import Job
 from rendezvous.records.spec import JobSpec, Task
-from rendezvous.store import Put
+from rendezvous.store import Delete, Put
+from rendezvous.store.memory import MemoryStore
 from tests.support.cluster import BIN, until
 from tests.support.dashboard import records_of, store
 from tests.support.etcd import keys_of, settings_for, write
@@ -53,7 +56,10 @@ def test_mark_dead_moves_a_frozen_arbiters_seat_without_waiting_for_anything(clu
     for expected in ("may be used again", "is not excluded"):
         code, output = cluster.resilient("revive", name)
         assert code == 0 and expected in output
-    cluster.start("a").says("is a spare")
+    cluster.start("a")
+    [spare] = until(lambda: cluster.status()["spares"], "a spare")
+    assert (spare["node"], spare["why_no_seat"]) == ("a", "every seat is filled")
+    assert "no seat: every seat is filled" in cluster.resilient("status")[1]
     cluster.finish()
     assert cluster.status()["restarts"] == 1
 
@@ -90,7 +96,8 @@ def test_restart_and_stop_act_on_the_whole_job_and_can_be_repeated(cluster):
         assert "already being stopped. Now stopped" in client.stop(wait=True)
         assert [agent.wait() for agent in agents] == [1, 1, 1]
     assert [e["type"] for e in followed.result()] == ["started", "restarting", "started", "stopped"]
-    agents[2].says("the job was stopped by an operator in round 2 .over budget.")
+    assert client.history()["rounds"][0]["cause"]["order"] == "restart"
+    assert client.status()["reason"].endswith("by an operator in round 2 (over budget).")
     assert len(cluster.journal("saved")) == 4
     assert "has already ended" in client.stop()
     assert cluster.resilient("restart")[0] == 1
@@ -182,6 +189,36 @@ def test_all_jobs_are_listed_wherever_a_page_of_keys_ends(cluster, own_etcd):
     stray = [Put(keys_of(cluster).all_jobs + key, b"") for key in ("job", "c/seats/job", "z")]
     store(cluster.endpoint, large, with_long_history, stray, *map(records_of, ("a", "b/c", "d")))
     assert JobClient(cluster.endpoint).jobs() == ["a", "b", "b/c", "d"]
+
+
+def test_a_job_that_is_forgotten_while_all_are_listed_is_left_out_and_a_failed_one_is_first():
+    async def list_jobs():
+        etcd, settings = MemoryStore(), settings_for("")
+        for job, phase in {"a": "abandoned", "b": "succeeded", "c": "failed"}.items():
+            await etcd.write(records_of(job, phase=phase), {})
+        ids = await reading.job_ids(etcd, settings.keys)
+        await etcd.write([Delete(reading.keys_of(settings, "b").root)], {})
+        return await reading.describe_jobs(etcd, settings, ids, views.status)
+
+    listed = reading.problems_first(asyncio.run(list_jobs()).values())
+    assert [job["job"] for job in listed] == ["c", "a"]
+
+
+def test_a_requeue_is_no_fault_of_a_node(cluster):
+    store(cluster.endpoint, records_of(cluster.job_id, causes=[stop_for("requeued")]))
+    assert history(cluster)["faults_by_node"] == {}
+
+
+@pytest.mark.parametrize("name", ["rendezvous.py", "rendezvous/__init__.py"])
+def test_a_users_module_named_rendezvous_is_named_as_the_cause_and_is_not_run(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("raise SystemExit(7)")
+    script = tmp_path / "script.py"
+    script.write_text("from elastic_agent import heartbeat\nfrom elastic_agent import JobClient")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
+    error = done.stderr.splitlines()[-1]
+    assert error.startswith("ImportError: elastic_agent.JobClient needs")
+    assert str(tmp_path / name) in error and "Rename yours" in error
 
 
 def test_status_watches_and_needs_no_torch(cluster):

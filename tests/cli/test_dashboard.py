@@ -14,9 +14,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from rendezvous.records.faults import Fault
-from rendezvous.records.nodes import Straggler
-from tests.support.cluster import PATIENCE
+from rendezvous.records.nodes import NodeRecord, Straggler
+from rendezvous.store import Put
+from tests.support.cluster import PATIENCE, until
 from tests.support.dashboard import printed_url, records_of, serve, store, token_of
+from tests.support.etcd import keys_of
 
 pytestmark = pytest.mark.browser
 
@@ -120,6 +122,10 @@ def test_lost_nodes_an_error_the_end_and_an_unreachable_store(cluster, own_etcd,
     seats = ["aseat 0, running", f"{ODD}seat 1, running"]
     expect(tiles).to_have_text([*seats, "bcold", "ccold", "dcold"])
 
+    tiles.last.click()
+    expect(main).to_contain_text("No seat: every seat is filled.")
+    page.go_back()
+
     b.kill_node(), odd.kill_node()
     seated = cluster.nodes(2)[1]  # A restart does not wait for a spare that is ready later.
     [idle] = {"c", "d"} - {seated}
@@ -136,7 +142,7 @@ def test_lost_nodes_an_error_the_end_and_an_unreachable_store(cluster, own_etcd,
             node, exact=True
         ).click()
         expect(heading).to_have_text(f"{node} gone")
-        expect(main).to_contain_text(re.compile(r"Last seen at .*\d:\d\d: its agent died"))
+        expect(main).to_contain_text(re.compile(r"Last seen at .*\d:\d\d \S+: its agent died"))
         page.get_by_role("link", name=cluster.job_id).click()
 
     cluster.round(3)
@@ -256,11 +262,28 @@ def test_it_fits_a_phone_and_names_the_bad_seats(cluster, own_etcd, page, size):
     assert fits()
 
 
+def test_an_old_browser_shows_exact_durations_times_with_a_zone_and_past_deaths(cluster, browser):
+    keys = keys_of(cluster)
+    death = NodeRecord(run="r", node="b", agent="old", last_seen=1.8e9, why_gone="its agent died")
+    records = records_of(cluster.job_id, [*HOSTS[:64], "b"], causes=[Fault(kind="crash")])
+    store(cluster.endpoint, records, [Put(keys.node("b old"), death.encode())])
+    with browser.new_page(timezone_id="UTC") as page:
+        page.add_init_script(
+            "delete Map.groupBy; delete Array.prototype.toReversed; delete AbortSignal.timeout"
+        )
+        open_dashboard(page, cluster, f"#job={cluster.job_id}")
+        row = page.locator("section", has_text="Nodes that have gone").locator("tbody td")
+        expect(row).to_have_text(["b", "2027-01-15 08:00:00 UTC", "its agent died. It is back."])
+        expect(page.locator("main")).to_contain_text("65 running")
+        durations = "import('./parts.js').then(parts => [131, 179.7, 7900].map(parts.duration))"
+        assert page.evaluate(durations) == ["2 min 11 s", "3 min", "2 h 12 min"]
+
+
 def test_an_earlier_run_is_listed_and_has_a_page_with_its_errors(cluster, page):
     cause = Fault(kind="crash", node="b", rank=1, detail=f"KeyError: {ODD}")
     store(cluster.endpoint, records_of(cluster.job_id, causes=[cause], phase="abandoned"))
     cluster.start("a")
-    cluster.on("a").says("so this begins a new run")
+    until(lambda: cluster.status()["run"] != "r", "a new run")
     open_dashboard(page, cluster, f"#job={cluster.job_id}")
     listed = page.locator("section", has_text="Earlier runs")
     expect(listed.locator(".badge")).to_have_text(["abandoned"])

@@ -6,7 +6,11 @@ import time
 import pytest
 
 from elastic_agent import JobClient
+from rendezvous.records.nodes import Exclusion, SharedExclusion
+from rendezvous.store import Put
 from tests.support.cluster import until
+from tests.support.dashboard import records_of, store
+from tests.support.etcd import settings_for
 
 pytestmark = pytest.mark.usefixtures("own_etcd")
 
@@ -48,7 +52,8 @@ def test_the_next_job_does_not_seat_a_node_with_bad_hardware_until_it_is_revived
     begin_another_job(cluster, "second")
     first_to_come = cluster.start("b")
     assert first_to_come.wait() == 200
-    first_to_come.says("job first drained it .*ECC")
+    [excluded] = cluster.status()["excluded"]
+    assert "job first" in excluded["reason"] and "ECC" in excluded["reason"]
     cluster.start_in_order("a", "c")
     assert cluster.nodes(1) == ["a", "c"]
 
@@ -59,6 +64,22 @@ def test_the_next_job_does_not_seat_a_node_with_bad_hardware_until_it_is_revived
     until(lambda: cluster.status()["spares"], "a spare")
     cluster.finish()
     assert JobClient(cluster.endpoint).jobs() == ["second"]
+
+
+def test_a_shared_exclusion_is_lifted_with_the_id_of_a_job_that_never_saw_the_node(cluster):
+    shared = SharedExclusion(node="bad", reason="ECC", job="finder", time=0)
+    own = Exclusion(node="bad", reason="ECC", is_shared=True)
+    finder, damaged = (settings_for("", job).keys for job in ("finder", "damaged"))
+    store(
+        cluster.endpoint,
+        records_of("finder", phase="failed"),
+        records_of(cluster.job_id),
+        [Put(finder.shared_exclusion("bad"), shared.encode()), Put(damaged.job, b"{")],
+        [Put(keys.exclusion("bad"), own.encode()) for keys in (finder, damaged)],
+    )
+    assert cluster.resilient("revive", "bad")[0] == 0
+    client = JobClient(cluster.endpoint, "finder")
+    assert (client.nodes(), client.status()["excluded"]) == ([], [])
 
 
 def test_a_job_that_does_not_share_is_not_told(cluster):

@@ -57,12 +57,12 @@ def test_a_job_that_is_not_live_is_read_again_only_when_it_has_changed(cluster, 
     before = calls()
     assert phases() == expected
     assert 0 < calls() - before <= 2
-    assert len(json.loads(get(f"{url}state"))["jobs"][0]["seats"]) == 2
 
     forgotten = [Delete(settings_for("", "job/0").keys.root)]
     store(cluster.endpoint, forgotten, records_of("job/2"), records_of("new", phase="failed"))
     del expected["job/0"]
     until(lambda: phases() == expected | {"job/2": "running", "new": "failed"})
+    assert json.loads(get(f"{url}jobs"))["jobs"][0]["job"] == "new"
 
     own_etcd.kill()
     assert scrape(url) == {("resilient_store_up",): 0}

@@ -6,9 +6,12 @@ import time
 
 import pytest
 
-from elastic_agent.cli.dashboard.nodes import absent_nodes
+from elastic_agent.cli.dashboard.nodes import nodes_json
+from elastic_agent.client import views
+from elastic_agent.client.reading import read_view
 from rendezvous.core import orders
 from rendezvous.core.writes import KEPT_EVENTS
+from rendezvous.records.nodes import Exclusion
 from tests.simulation import test_takeover
 from tests.simulation.story import story
 
@@ -43,8 +46,29 @@ async def take_steps(world, first, last):
 
 async def absent(world, etcd=None):
     """By node: its state, how long ago it was last seen, and why it went."""
-    nodes = absent_nodes(await world.view(etcd), time.time())
-    return {n["node"]: (n["state"], time.time() - n["last_seen"], n["why"]) for n in nodes}
+    nodes = nodes_json(await read_view(etcd or world.etcd, world.keys), time.time())["absent"]
+    return {n["node"]: (n["state"], age(n["last_seen"]), n["why"]) for n in nodes}
+
+
+async def departures(world):
+    rows = nodes_json(await read_view(world.etcd, world.keys), time.time())["departures"]
+    return [(row["node"], age(row["last_seen"]), row["why"]) for row in rows]
+
+
+async def status(world):
+    return views.status(await read_view(world.etcd, world.keys))
+
+
+async def order(world, kind, node):
+    exclusion = Exclusion(node=node, reason="", order=kind)
+    await world.order(lambda gang: orders.take_out(gang, exclusion))
+
+
+def age(moment):
+    return moment and time.time() - moment
+
+
+SILENT = "its agent fell silent, and its lease ended"
 
 
 def ago(seconds, within=2):
@@ -140,7 +164,7 @@ async def test_an_outage_of_etcd_costs_nothing_even_if_a_newcomer_is_the_first_t
         process.link.set_cut(False)
     await asyncio.sleep(100)
     await account_is(world, training=202)
-    assert await absent(world) == {}
+    assert await departures(world) == []
 
 
 @story("ab")
@@ -235,3 +259,95 @@ async def test_a_node_has_gone_only_with_its_last_agent(world):
     first.agent.stop(2)
     await asyncio.sleep(30)
     assert await absent(world) == {"a": ("gone", ago(30), "its agent was told to stop by SIGINT")}
+
+
+@pytest.mark.parametrize("away_for", [0.4, 100])
+def test_a_death_is_remembered_after_the_node_is_back_and_has_gone_again(away_for):
+    @story("abc")
+    async def run(world):
+        world.processes[2].kill(silently=False)
+        await asyncio.sleep(away_for)
+        world.start("c")
+        await asyncio.sleep(100)
+        assert await absent(world) == {}
+        await order(world, "mark-dead", "c")
+        await asyncio.sleep(50)
+        marked = "it was excluded: an operator marked it dead"
+        assert await departures(world) == [
+            ("c", ago(50), marked),
+            ("c", ago(150 + away_for), "its agent died"),
+        ]
+        assert await absent(world) == {"c": ("gone", ago(50), marked)}
+
+    run()
+
+
+@pytest.mark.parametrize("kind", ["mark-dead", "drain"])
+def test_an_order_for_a_node_that_is_already_dead_does_not_rewrite_its_death(kind):
+    @story("abc")
+    async def run(world):
+        world.processes[1].kill(silently=True)
+        await asyncio.sleep(10)
+        await order(world, kind, "b")
+        await asyncio.sleep(90)
+        assert await absent(world) == {"b": ("gone", ago(100), SILENT)}
+
+        kill_all(world)
+        await asyncio.sleep(100)
+        before = (await absent(world))["c"]
+        await order(world, kind, "c")
+        assert (await absent(world))["c"] == before
+
+    run()
+
+
+@story("abcd", max_restarts=0)
+async def test_a_spare_that_dies_with_the_arbiter_has_not_stayed_until_the_end(world):
+    a, _, c, _ = world.processes
+    assert a.member.is_arbiter
+    a.kill(silently=False), c.kill(silently=False)
+    await asyncio.sleep(60)
+    states = {node: state for node, (state, *_) in (await absent(world)).items()}
+    assert states == {"a": "gone", "b": "left", "c": "gone", "d": "left"}
+
+
+@pytest.mark.parametrize("silently", [True, False])
+def test_a_death_in_an_outage_of_etcd_is_not_dated_to_its_end(silently):
+    @story("abc")
+    async def run(world):
+        await asyncio.sleep(20)
+        world.etcd.set_down(True)
+        await asyncio.sleep(1)
+        world.processes[2].kill(silently=silently)
+        await asyncio.sleep(14)  # No lease ends in this time.
+        await world.etcd.go_back_to(world.etcd.snapshot())  # Like etcd, this renews all leases.
+        world.etcd.set_down(False)
+        await asyncio.sleep(86)
+        assert [row[:2] for row in await departures(world)] == [("c", ago(101))]
+
+    run()
+
+
+@story("abc")
+async def test_dead_agents_do_not_seem_alive_when_a_replacement_comes_before_their_leases_end(
+    world,
+):
+    await asyncio.sleep(10)
+    kill_all(world)
+    await asyncio.sleep(6)
+    world.start("x")
+    for pause in [0.002] * 200 + [0.2] * 100:
+        shown = await status(world)
+        assert {seat["state"] for seat in shown["seats"]} == {"gone"}
+        assert "c" not in [spare["node"] for spare in shown["spares"]]
+        await asyncio.sleep(pause)
+
+
+@story("abcd", size=4, stragglers={"window": 60})
+async def test_a_straggler_leaves_the_headline_once_it_has_caught_up(world):
+    world.flaws.slowness = {"c": 3}
+    await asyncio.sleep(130)
+    assert "on c is a straggler" in (await status(world))["reason"]
+    world.flaws.slowness = {"c": 1.0}
+    await asyncio.sleep(130)
+    assert (await status(world))["reason"] == "the straggler on c has caught up."

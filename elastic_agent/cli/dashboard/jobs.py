@@ -7,16 +7,14 @@ shows that one of its keys has changed. So a look at all jobs costs little more 
 import asyncio
 import math
 import time
+from collections.abc import Iterable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field, replace
 
-from elastic_agent.cli.dashboard.metrics import Families, families
+from elastic_agent.cli.dashboard.metrics import families
 from elastic_agent.client import views
-from elastic_agent.client.history import history, summary_json
-from elastic_agent.client.reading import job_ids, read_earlier_run, read_run_summaries, read_view
+from elastic_agent.client.history import history
+from elastic_agent.client.reading import describe_jobs, job_ids
 from elastic_agent.client.views import Json, View
-from rendezvous.errors import RecordError
-from rendezvous.keys import Keys
 from rendezvous.settings import Settings
 from rendezvous.store import StoreError
 
@@ -25,77 +23,60 @@ from rendezvous.store import StoreError
 DOWN_TIME_ERROR = 0.01
 
 
-@dataclass(frozen=True)
-class Summary:
-    row: Json  # of the list of jobs
-    metrics: Families = field(default_factory=dict)
-    expires: float = math.inf  # on the wall clock, unless the job changes before that
-
-
 class Jobs:
     """Use it from one event loop. Its methods raise `StoreError` if etcd does not answer."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._keys = settings, settings.keys
-        self._store = settings.open_store()
-        self._summaries: dict[str, Summary | None] = {}  # None if it has to be read
-        self._changed: set[str] = set()
+        self.settings, self.store = settings, settings.open_store()
+        self._summaries: dict[str, Json] = {}
+        self._changed: set[str] = set()  # the jobs that must be read again
         self._watcher: asyncio.Task[None] | None = None
         self._reading = asyncio.Lock()
 
-    async def view(self, job_id: str) -> View | None:
-        return await read_view(self._store, self._keys_of(job_id))
+    async def read(self, ids: Iterable[str]) -> dict[str, Json]:
+        """Return these jobs' summaries, without the cache."""
+        return await describe_jobs(self.store, self.settings, ids, _summarize)
 
-    async def earlier_runs(self, job_id: str) -> list[Json]:
-        """A row for each earlier run of the job, newest first."""
-        found = await read_run_summaries(self._store, self._keys_of(job_id))
-        return [summary_json(one) | {"number": n} for n, one in reversed(found.items()) if one]
-
-    async def earlier_run(self, job_id: str, number: int) -> Json | None:
-        return await read_earlier_run(self._store, self._keys_of(job_id), number)
-
-    async def summary(self, job_id: str) -> Summary | None:
-        try:
-            view = await self.view(job_id)
-        except RecordError as error:
-            return Summary({"job": job_id, "phase": "unreadable", "reason": str(error)})
-        return _summarize(view, time.time()) if view else None
-
-    async def summaries(self) -> list[Summary]:
-        # Even with nothing to read again, it must show whether etcd still answers.
-        revision = (await self._store.read(self._keys.job)).revision
+    async def summaries(self) -> dict[str, Json]:
+        """Return every job's summary, by id."""
+        # This read also shows whether etcd still answers, when every job is in the cache.
+        revision = (await self.store.read(self.settings.keys.job)).revision
         async with self._reading:
             if self._watcher is None or self._watcher.done():
-                self._summaries = dict.fromkeys(await job_ids(self._store, self._keys))
+                self._summaries = {}
+                self._changed = set(await job_ids(self.store, self.settings.keys))
                 self._watcher = asyncio.create_task(self._watch(revision))
-            self._summaries |= dict.fromkeys(self._changed)
-            self._changed.clear()
-            for job_id, known in list(self._summaries.items()):
-                if known and time.time() < known.expires:
-                    continue
-                if summary := await self.summary(job_id):
-                    self._summaries[job_id] = summary
-                else:
-                    del self._summaries[job_id]
-            return [summary for summary in self._summaries.values() if summary]
-
-    def _keys_of(self, job_id: str) -> Keys:
-        return replace(self._settings, job_id=job_id).keys
+            now, due, self._changed = time.time(), self._changed, set()
+            due |= {
+                job for job, one in self._summaries.items() if one.get("expires", math.inf) <= now
+            }
+            try:
+                fresh = await self.read(sorted(due))
+            except StoreError:
+                self._changed |= due
+                raise
+            self._summaries = {j: s for j, s in self._summaries.items() if j not in due} | fresh
+            return self._summaries
 
     async def _watch(self, revision: int) -> None:
-        """It ends if changes may have been missed, and all jobs are then read again."""
+        """Ends when changes may have been missed. `summaries` then reads all jobs again."""
+        keys = self.settings.keys
         with suppress(StoreError):
-            async with aclosing(self._store.watch(self._keys.all_jobs, after=revision)) as changes:
+            async with aclosing(self.store.watch(keys.all_jobs, after=revision)) as changes:
                 async for entries in changes:
-                    self._changed.update(self._keys.job_id_in(entry.key) for entry in entries)
+                    self._changed.update(keys.job_id_in(entry.key) for entry in entries)
 
 
-def _summarize(view: View, now: float) -> Summary:
-    status, told = views.status(view), history(view, now)
-    row = {name: status[name] for name in ("job", "round", "size", "reason")}
-    is_stalled = view.phase == "running" and view.job.is_stalled
-    row |= {"phase": "stalled" if is_stalled else view.phase, "goodput": told["goodput"]}
+def _summarize(view: View) -> Json:
+    """The job's row in the list, with its `metrics` and the time at which both `expires`."""
+    now = time.time()
+    status, past = views.status(view), history(view, now)
     expires = math.inf if view.job.verdict or view.phase == "stopped" else now
     if view.phase == "abandoned":
-        expires += DOWN_TIME_ERROR * told["account"]["down"]
-    return Summary(row, families(status, told), expires)
+        expires += DOWN_TIME_ERROR * past["account"]["down"]
+    return {name: status[name] for name in ("job", "round", "size", "reason")} | {
+        "phase": "stalled" if view.phase == "running" and view.job.is_stalled else view.phase,
+        "goodput": past["goodput"],
+        "metrics": families(status, past),
+        "expires": expires,
+    }

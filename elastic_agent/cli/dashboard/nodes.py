@@ -4,31 +4,33 @@ from elastic_agent.client.views import Json, View
 from rendezvous.core import node_records
 
 
-def absent_nodes(view: View, now: float) -> list[Json]:
-    """The nodes that have no agent in the run any more, the last to go first."""
-    job, gang = view.job, view.gang
+def nodes_json(view: View, now: float) -> Json:
+    """The nodes that are `present`, each `absent` node's latest state, and all `departures`."""
+    job, gang, silent = view.job, view.gang, view.silent
     ended = job.account.until if job.account else max((e.time for e in view.events), default=now)
-    was_attended = job.verdict and not (job.account and job.account.down_since)
-    # After the verdict the agents leave one by one, and no arbiter takes note of that.
-    present = set() if job.verdict else {member.node for member in gang.members.values()}
-    unrecorded = node_records.departures(gang, now, node_lost=0, present=present)
-    nodes = [
-        _absent(record.node, "gone", record.last_seen, record.why_gone)
-        for record in gang.nodes.values()
-        if record.run == job.run and record.last_seen is not None and record.node not in present
-    ]
-    nodes += [
-        _absent(node, "left", ended, "it stayed until the job ended")
-        if was_attended
-        else _absent(node, "gone", record.last_seen, record.why_gone)
-        for node, record in unrecorded.items()
-    ]
-    return sorted(nodes, key=lambda node: (-node["last_seen"], node["node"]))
+    had_agents_at_end = job.verdict and not (job.account and job.account.down_since)
+    # After the verdict the agents leave one by one, and no arbiter records that.
+    present = set() if job.verdict else {m.node for m in view.answering_gang.members.values()}
+    records = (r for r in gang.nodes.values() if r.run == job.run and r.last_seen is not None)
+    rows = [_row(r.node, "gone", r.last_seen, r.why_gone) for r in records]
+    rows.sort(key=lambda row: row["last_seen"])
+    unrecorded = node_records.departures(gang, now, node_lost=0, present=present, challenged=silent)
+    for record in unrecorded.values():
+        if record.agent in silent - gang.evicted and (had_agents_at_end or view.is_live):
+            rows.append(_row(record.node, "gone", None, "its agent has stopped answering"))
+        elif had_agents_at_end:
+            rows.append(_row(record.node, "left", ended, "it stayed until the job ended"))
+        else:
+            rows.append(_row(record.node, "gone", record.last_seen, record.why_gone))
+    latest = {row["node"]: row for row in rows if row["node"] not in present}
+    return {
+        "present": sorted(present),
+        "absent": sorted(
+            latest.values(), key=lambda row: (-(row["last_seen"] or now), row["node"])
+        ),
+        "departures": [row for row in reversed(rows) if row["state"] == "gone"],
+    }
 
 
-def present_nodes(view: View) -> list[str]:
-    return sorted({member.node for member in view.gang.members.values() if view.is_live})
-
-
-def _absent(node: str, state: str, last_seen: float | None, why: str) -> Json:
+def _row(node: str, state: str, last_seen: float | None, why: str) -> Json:
     return {"node": node, "state": state, "last_seen": last_seen, "why": why}

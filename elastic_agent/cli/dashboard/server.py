@@ -7,7 +7,6 @@ import ipaddress
 import json
 import re
 import socket
-import threading
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Coroutine
@@ -21,15 +20,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from elastic_agent.cli.dashboard import access, metrics
 from elastic_agent.cli.dashboard.jobs import Jobs
-from elastic_agent.cli.dashboard.nodes import absent_nodes, present_nodes
+from elastic_agent.cli.dashboard.nodes import nodes_json
 from elastic_agent.cli.job_flags import add_job_flags, settings_for
-from elastic_agent.cli.status import all_jobs, problems_first
-from elastic_agent.client import views
-from elastic_agent.client.history import history
-from elastic_agent.client.reading import explaining_store_errors
+from elastic_agent.client import reading, views
+from elastic_agent.client.history import history, summary_json
 from elastic_agent.client.views import Json
 from elastic_agent.reporting.account import LABELS
 from rendezvous.errors import ResilientError, UsageError
+from rendezvous.util.aio import LoopThread
 from rendezvous.util.net import join_host_port
 
 T = TypeVar("T")
@@ -73,50 +71,53 @@ class _Answers:
     """The server's threads call this. It reads the store on an event loop of its own."""
 
     def __init__(self, args: Namespace) -> None:
-        self._args, self.default_job = args, str(args.rdzv_id)
-        self._jobs = Jobs(settings_for(args))
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.default_job, self._settings = str(args.rdzv_id), settings_for(args)
+        self._jobs, self._thread = Jobs(self._settings), LoopThread()
         if not self.default_job:  # Reading all jobs may take longer than a first scrape would wait.
-            asyncio.run_coroutine_threadsafe(self._jobs.summaries(), self._loop)
+            asyncio.run_coroutine_threadsafe(self._jobs.summaries(), self._thread.loop)
 
     def jobs(self) -> Json:
-        return {"jobs": problems_first(one.row for one in self._call(self._jobs.summaries()))}
+        found = reading.problems_first(self._call(self._jobs.summaries()).values())
+        return {
+            "jobs": [{k: job[k] for k in job if k not in ("metrics", "expires")} for job in found]
+        }
 
     def state(self, job_id: str) -> Json:
-        if not (job_id := job_id or self.default_job):
-            return {"jobs": all_jobs(self._args)}
-        if (view := self._call(self._jobs.view(job_id))) is None:
+        job_id, store = job_id or self.default_job, self._jobs.store
+        keys = reading.keys_of(self._settings, job_id)
+        if (view := self._call(reading.read_view(store, keys))) is None:
             raise ResilientError(f"there is no job {job_id!r}.")
-        now = time.time()
+        now, runs = time.time(), self._call(reading.read_run_summaries(store, keys))
         return {
             "status": views.status(view),
             "history": history(view, now),
-            "present": present_nodes(view),
-            "absent": absent_nodes(view, now),
-            "earlier_runs": self._call(self._jobs.earlier_runs(job_id)),
+            **nodes_json(view, now),
+            "earlier_runs": [
+                summary_json(r) | {"number": n} for n, r in reversed(runs.items()) if r
+            ],
             "labels": LABELS,
         }
 
     def earlier_run(self, job_id: str, number: str) -> Json:
+        store, keys = self._jobs.store, reading.keys_of(self._settings, job_id)
         is_number = re.fullmatch(r"[0-9]{1,10}", number)
-        if not (told := is_number and self._call(self._jobs.earlier_run(job_id, int(number)))):
+        if not (
+            past := is_number and self._call(reading.read_earlier_run(store, keys, int(number)))
+        ):
             raise ResilientError(f"job {job_id!r} has no earlier run {number!r}.")
-        return {"history": told, "labels": LABELS}
+        return {"history": past, "labels": LABELS}
 
     def metrics(self) -> bytes:
+        jobs, only = self._jobs, self.default_job
         try:
-            if self.default_job:
-                summaries = [self._call(self._jobs.summary(self.default_job))]
-            else:
-                summaries = [*self._call(self._jobs.summaries())]
+            found = self._call(jobs.read([only]) if only else jobs.summaries())
         except ResilientError:
             return metrics.exposition(None)
-        return metrics.exposition([summary.metrics for summary in summaries if summary])
+        return metrics.exposition([job.get("metrics", {}) for job in found.values()])
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
-        with explaining_store_errors():
-            return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        with reading.explaining_store_errors():
+            return self._thread.call(work)
 
 
 def _page_file(name: str) -> str:

@@ -17,6 +17,13 @@ export function update(shown, wanted) {
   if (focused !== document.activeElement && focused.isConnected) focused.focus({preventScroll: true});
 }
 
+// As Map.groupBy, which browsers from before 2024 lack.
+export function groupBy(items, keyOfItem) {
+  const groups = new Map([...items].map(item => [keyOfItem(item), []]));
+  for (const item of items) groups.get(keyOfItem(item)).push(item);
+  return groups;
+}
+
 function setAttribute(element, name, value) {
   // The content security policy allows a style to be set only as a property.
   if (name === "style") element.style.cssText = value;
@@ -39,7 +46,7 @@ function patch(shown, wanted) {
     if (name !== "open" && !wanted.hasAttribute(name)) shown.removeAttribute(name);
   }
 
-  const unused = Map.groupBy(shown.childNodes, keyOf);
+  const unused = groupBy(shown.childNodes, keyOf);
   const children = [...wanted.childNodes].map(child => {
     const match = unused.get(keyOf(child))?.shift();
     if (match) patch(match, child);

@@ -1,5 +1,5 @@
 // The four pages, each from what the server has answered. Each is a title and its elements.
-import {h} from "./dom.js";
+import {groupBy, h} from "./dom.js";
 import {
   account, badge, clock, duration, events, href, longTable, nodeLink, note, percent, rounds, runHref,
   section, table, timeline,
@@ -34,14 +34,14 @@ export function jobsPage({jobs}) {
       : note("This etcd has no job.")]};
 }
 
-export function jobPage({status, history, absent, earlier_runs, labels}) {
+export function jobPage({status, history, present, departures, earlier_runs, labels}) {
   const {job, seats, spares} = status;
   const notes = [
     status.phase === "abandoned" && "All its agents are gone. The last that happened:",
     status.reason, status.saved, status.waiting_for, status.provider_problem, ...status.unreadable,
     ...status.warnings.map(warning => `Warning: ${warning}`),
     status.failed_saves > 0 && `Checkpoints that could not be saved: ${status.failed_saves}.`];
-  const problems = problemsOf(status), gone = absent.filter(node => node.state === "gone");
+  const problems = problemsOf(status);
   const seatTile = seat => {
     const state = stateOf(status, seat);
     return {key: seat.seat, node: seat.node, state, caption: `seat ${seat.seat}, ${state}`};
@@ -58,8 +58,7 @@ export function jobPage({status, history, absent, earlier_runs, labels}) {
     section("Seats", seats.length > MOST_TILES && [note(countsOf(status)), finder()],
       seats.length ? grid(job, seats.map(seatTile)) : note("No round has started.")),
     section("Spares", spares.length ? grid(job, spares.map(spareTile)) : note("None.")),
-    gone.length > 0 && section("Nodes that have gone", longTable(["Node", "Last seen", "Why"],
-      gone.map(({node, last_seen, why}) => [node, nodeLink(job, node), clock(last_seen), why]))),
+    departures.length > 0 && section("Nodes that have gone", departuresTable(job, departures, present)),
     history.rounds.length > 0 && section("Rounds", rounds(history.rounds, job)),
     history.events.length > 0 && section("Events", events(history.events)),
     earlier_runs.length > 0 && section("Earlier runs", earlierRuns(job, earlier_runs))]};
@@ -74,6 +73,12 @@ export function earlierRunPage({history, labels}) {
     timeSection(history, labels),
     history.rounds.length > 0 && section("Rounds", rounds(history.rounds)),
     history.events.length > 0 && section("Events", events(history.events))]};
+}
+
+function departuresTable(job, departures, present) {
+  return longTable(["Node", "Last seen", "Why"], departures.map(({node, last_seen, why}) => [
+    `${node} ${last_seen}`, nodeLink(job, node), last_seen ? clock(last_seen) : "not known",
+    present.includes(node) ? `${why}. It is back.` : why]));
 }
 
 function earlierRuns(job, runs) {
@@ -117,7 +122,7 @@ function problemsOf(status) {
 }
 
 function countsOf(status) {
-  const byState = Map.groupBy(status.seats, seat => stateOf(status, seat));
+  const byState = groupBy(status.seats, seat => stateOf(status, seat));
   return [...byState].map(([state, seats]) => `${seats.length} ${state}`).join(", ");
 }
 
@@ -135,13 +140,13 @@ function grid(job, tiles) {
   return h("div", {class: isDense ? "grid dense" : "grid"}, tiles.map(tile));
 }
 
-export function nodePage({status, history, present, absent}, node) {
+export function nodePage({status, history, present, absent, departures}, node) {
   const {job} = status, isIt = one => one.node === node;
   const seats = status.seats.filter(isIt), spare = status.spares.find(isIt);
   const excluded = status.excluded.find(isIt), unfit = status.unfit.find(isIt), away = absent.find(isIt);
   const told = history.events.filter(event => isIt(event) || event.cause?.node === node);
   const blamed = history.rounds.filter(round => round.cause?.node === node);
-  const isPresent = present.includes(node);
+  const isPresent = present.includes(node), went = departures.filter(isIt);
 
   let state = "unknown";
   if (excluded) state = "excluded";
@@ -153,18 +158,19 @@ export function nodePage({status, history, present, absent}, node) {
 
   const sentences = [
     isPresent && "It has an agent in this job now.",
-    away && `Last seen at ${clock(away.last_seen)}: ${away.why}.`,
+    away && `${away.last_seen ? `Last seen at ${clock(away.last_seen)}` : "Gone"}: ${away.why}.`,
     !isPresent && !away && told.length > 0 && `Last heard of at ${clock(told.at(-1).time)}: ${told.at(-1).message}`,
     state === "unknown" && `No node of this name is known in this run of ${job}.`,
     excluded && `Excluded: ${excluded.reason}.`,
     unfit && `Unfit: ${unfit.reason}.`,
     ...seats.map(seat => `It ${isPresent ? "has" : "had"} seat ${seat.seat}, at ${seat.address}.`),
     ...stragglersOn(status, node).map(({rank}) => `Rank ${rank} holds the others up.`),
-    spare && isPresent && `It is a ${spare.warm ? "warm" : "cold"} spare, at ${spare.address}.`];
+    spare && isPresent && `It is a ${spare.warm ? "warm" : "cold"} spare, at ${spare.address}. No seat: ${spare.why_no_seat}.`];
   return {title: `${state}: ${node} in ${job}`, body: [
     h("nav", {}, allJobs(), " / ", h("a", {href: href(job)}, job), " ", badge(phaseOf(status))),
     heading(node, state),
     h("div", {}, sentences.map(text => text && h("p", {}, text))),
+    went.length > 0 && section("When it went", departuresTable(job, went, present)),
     blamed.length > 0 && section("Rounds that it ended", rounds(blamed, job)),
     told.length > 0 && section("Events", events(told))]};
 }

@@ -1,8 +1,8 @@
 // The pieces that the pages are made of.
 import {h} from "./dom.js";
 
-// Swedish dates are written as `resilient history` writes them: 2026-12-30 03:15:00.
-const DATES = new Intl.DateTimeFormat("sv-SE", {dateStyle: "short", timeStyle: "medium"});
+// The Swedish locale writes dates as `resilient history` does: 2026-12-30 03:15:00 UTC.
+const DATES = new Intl.DateTimeFormat("sv-SE", {dateStyle: "short", timeStyle: "long"});
 const FIRST_ROWS = 20;
 
 export const clock = time => DATES.format(time * 1000);
@@ -11,7 +11,8 @@ export const percent = share => `${(100 * share).toFixed(1)}%`;
 export function duration(s) {
   if (s < 10) return `${+s.toFixed(2)} s`;
   if (s < 120) return `${s.toFixed(0)} s`;
-  return s < 7200 ? `${(s / 60).toFixed(0)} min` : `${(s / 3600).toFixed(1)} h`;
+  const [count, large, small] = s < 7200 ? [Math.round(s), "min", "s"] : [Math.round(s / 60), "h", "min"];
+  return `${Math.floor(count / 60)} ${large}` + (count % 60 ? ` ${count % 60} ${small}` : "");
 }
 
 export const href = (job, node) => "#" + new URLSearchParams({job, ...node && {node}});
@@ -72,9 +73,9 @@ export function rounds(some, job) {
       cause?.node && h("p", {"data-key": "node"}, "Node ", job ? nodeLink(job, cause.node) : cause.node),
       cause?.detail && folded("Error and stack", h("pre", {}, cause.detail))]];
   };
-  return longTable(["Round", "Started", "Trained", "Lost", "Outcome"], some.toReversed().map(row));
+  return longTable(["Round", "Started", "Trained", "Lost", "Outcome"], some.map(row).reverse());
 }
 
 export function events(some) {
-  return longTable(["When", "What"], some.toReversed().map(e => [e.number, clock(e.time), e.message]));
+  return longTable(["When", "What"], some.map(e => [e.number, clock(e.time), e.message]).reverse());
 }

@@ -54,7 +54,7 @@ async function follow(subject) {
   };
   while (subject === known) {
     const late = setTimeout(learn, LATE_AFTER, {trouble: NO_ANSWER});
-    const answer = await fetch(pathFor(subject), {headers, signal: AbortSignal.timeout(GIVE_UP_AFTER)})
+    const answer = await fetch(pathFor(subject), {headers, signal: AbortSignal.timeout?.(GIVE_UP_AFTER)})
       .then(response => response.status === 401 ? {error: OLD_TOKEN} : response.json())
       .catch(() => ({error: NO_ANSWER}));
     clearTimeout(late);
