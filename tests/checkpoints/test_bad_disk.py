@@ -16,9 +16,8 @@ from elastic_agent import State
 from elastic_agent.cli.main import main as resilient
 from elastic_agent.runtime.checkpoints import files
 from elastic_agent.runtime.checkpoints.claim import Claim
-from elastic_agent.runtime.checkpoints.folder import Folder
+from elastic_agent.runtime.checkpoints.folder import Folder, writer_name
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
-from elastic_agent.runtime.checkpoints.writers import writer_name
 from elastic_agent.runtime.errors import DamageError, DiskError, SaveError
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
 from elastic_agent.runtime.frameworks.framework_checkpoints import agree_on_newest

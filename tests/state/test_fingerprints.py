@@ -16,10 +16,9 @@ from torch.nn.modules import module as torch_modules
 
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.state import generators, optimizer_steps
-from elastic_agent.runtime.state.resume_check.budget import HookBudget
 from elastic_agent.runtime.state.resume_check.comparison import compare
 from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState
-from elastic_agent.runtime.state.resume_check.module_calls import ModuleCalls
+from elastic_agent.runtime.state.resume_check.module_calls import HookBudget, ModuleCalls
 from elastic_agent.runtime.state.resume_check.observation import Observation
 from elastic_agent.runtime.state.sampling import sample
 

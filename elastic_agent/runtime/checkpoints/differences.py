@@ -25,9 +25,9 @@ def differing_keys(
 def may_differ(reference: Reference, whole: WholeTensor) -> bool:
     """Whether a tensor is a buffer or a generator's state, and so no rank's share of a model."""
     entry = whole.first.entry
-    is_a_generators = entry.dtype == "torch.uint8" and len(entry.shape) == 1
+    is_generator_state = entry.dtype == "torch.uint8" and len(entry.shape) == 1
     is_a_buffer = reference.is_buffer or bool(_USUAL_BUFFER.search(reference.name))
-    return is_a_buffer or is_a_generators
+    return is_a_buffer or is_generator_state
 
 
 def is_among(name: str, given: Collection[str]) -> bool:

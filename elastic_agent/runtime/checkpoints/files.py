@@ -36,14 +36,14 @@ def digest_of_metadata(folder: Path) -> str:
 
 def encode_index(index: Mapping[str, Any]) -> bytes:
     text = json.dumps(index).encode()
-    return text[:-1] + _CHECKSUM + _ending(text)
+    return text[:-1] + _CHECKSUM + _checksum_suffix(text)
 
 
 def read_index(folder: Path, rank: int) -> dict[str, Any]:
     with detecting_damage(folder):
         text = index_file(folder, rank).read_bytes()
-        fields, has_checksum, ending = text.rpartition(_CHECKSUM)
-        if has_checksum and ending != _ending(text := fields + b"}"):
+        fields, has_checksum, suffix = text.rpartition(_CHECKSUM)
+        if has_checksum and suffix != _checksum_suffix(text := fields + b"}"):
             raise DamageError(f"rank {rank}'s index is not as it was saved")
         return dict(json.loads(text))
 
@@ -116,5 +116,5 @@ def detecting_damage(folder: Path) -> Iterator[None]:
         raise DamageError(text) from error
 
 
-def _ending(text: bytes) -> bytes:
+def _checksum_suffix(text: bytes) -> bytes:
     return b'"%s"}' % xxhash.xxh3_128_hexdigest(text).encode()

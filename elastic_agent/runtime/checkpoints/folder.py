@@ -10,7 +10,6 @@ from typing import IO, NamedTuple
 
 from elastic_agent.runtime.checkpoints import files
 from elastic_agent.runtime.checkpoints.access import ABSENT, exists, names_in, retrying
-from elastic_agent.runtime.checkpoints.writers import is_earlier
 from elastic_agent.runtime.errors import DamageError, SaveError
 from elastic_agent.runtime.notice import notice
 
@@ -169,3 +168,16 @@ def _sync(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
         os.fsync(descriptor)
     os.close(descriptor)
+
+
+def writer_name(session: str, run: str, restarts: int) -> str:
+    """Under another launcher there is no run, and so no order."""
+    return f"{session} {run} {restarts}" if run else session
+
+
+def is_earlier(writer: str, than: str) -> bool:
+    """Whether both are rounds of one run, and `writer` is the earlier round."""
+    match writer.split(" "), than.split(" "):
+        case [_, run, restarts], [_, other_run, other_restarts] if run == other_run:
+            return restarts.isdecimal() and int(restarts) < int(other_restarts)
+    return False

@@ -23,7 +23,7 @@ from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attach
 from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout, step_of, version_of
 from elastic_agent.runtime.snapshots.buffers import free_of
 from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
-from elastic_agent.runtime.state.lockstep import RULE, Lockstep
+from elastic_agent.runtime.state.guards import RULE, Lockstep, SnapshotWatchdog
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.pending_snapshot import PendingSnapshot
 from elastic_agent.runtime.state.planned_stop import PlannedStop
@@ -31,7 +31,6 @@ from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.schedule import Plan, Schedule
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored
-from elastic_agent.runtime.state.stoppages import Stoppages
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
@@ -67,7 +66,7 @@ class Committer:
             packer,
         )
         self._checker = checker
-        self._every_time = settings.overhead is None
+        self._at_every_commit = settings.overhead is None
         self._save_every = settings.save_every if settings.folder else None
         self.step, self._saved = restored.step, restored.saved
         self._sealed = restored.step  # the step of the last snapshot that is whole on this rank
@@ -90,10 +89,10 @@ class Committer:
         self._load_saver = cache(partial(self._snapshot_server.load_saver, False))
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
-        self._deciding = threading.Lock()  # It is held while the side thread uses the store.
+        self._store_lock = threading.Lock()  # It is held while the side thread uses the store.
         self._weights = weights
         self._states_size = 0  # as in `Packed`, of the last snapshot
-        self._lockstep, self._stoppages = Lockstep(collectives), Stoppages()
+        self._lockstep, self._watchdog = Lockstep(collectives), SnapshotWatchdog()
         self._snapshots = 0  # that this rank has taken
 
     def start(self) -> None:
@@ -108,12 +107,12 @@ class Committer:
             self._take()
             self._wait_for_snapshot()
         attachment.committed(self.step)
-        self._stop = PlannedStop(attachment.listen(), self._collectives, self._patience_in_a_stop)
+        self._stop = PlannedStop(attachment.listen(), self._collectives, self._timeout_in_a_stop)
 
     def begin_commit(self, step: int) -> bool:
         """Return whether this commit must take a snapshot."""
-        self._stoppages.check()
-        if self._every_time or self._pending.done():
+        self._watchdog.check()
+        if self._at_every_commit or self._pending.done():
             self._wait_for_snapshot()
         self._must_stop = self._stop is not None and self._stop.is_due()
         return self._schedule.is_due(step) or self._must_stop
@@ -164,7 +163,7 @@ class Committer:
             self._stop.close()
         self._collectives.cancel()
         is_sealed = bool(futures.wait([self._sealing], timeout).done)
-        return self._deciding.acquire(timeout=-1 if timeout is None else timeout) and is_sealed
+        return self._store_lock.acquire(timeout=-1 if timeout is None else timeout) and is_sealed
 
     def take_last(self, *, at_exit: bool) -> None:
         """Take the last commit's snapshot now, if it has none. It stays on this node."""
@@ -201,11 +200,11 @@ class Committer:
 
     def _wait_for_snapshot(self) -> None:
         if error := self._pending.exception():
-            with self._stoppages.fatal_errors():
+            with self._watchdog.fatal_errors():
                 raise error
 
     def _take(self, spent: float = 0.0) -> None:
-        with self._stoppages.fatal_errors():
+        with self._watchdog.fatal_errors():
             self._begin_snapshot(spent)
 
     def _begin_snapshot(self, spent: float) -> None:
@@ -218,7 +217,7 @@ class Committer:
             in_thread(partial(self._grow, pending.layout.size)).result()
             began += time.perf_counter() - paused  # It happens once, so it is not the cost.
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
-        pending.copy(buffer.begin(pending.layout), by_way_of_clones=self._every_time)
+        pending.copy(buffer.begin(pending.layout), by_way_of_clones=self._at_every_commit)
         label = self._label()
         seal = partial(self._seal, pending, buffer, label, needs_group=self._had_group)
         # From the CPU it counts at once, even if the script fails in its next line.
@@ -240,14 +239,14 @@ class Committer:
 
     def _check_lockstep(self, number: int, step: int) -> bool:
         """Return whether this rank is the first to take the snapshot, and so speaks for all."""
-        if not self._deciding.acquire(blocking=False):  # The worker is exiting.
+        if not self._store_lock.acquire(blocking=False):  # The worker is exiting.
             return False
         try:
             is_first = self._lockstep.check_snapshot(number, step)
         finally:
-            self._deciding.release()
+            self._store_lock.release()
         if is_first:
-            self._stoppages.note_under_way(step)
+            self._watchdog.note_under_way(step)
         return is_first
 
     def _grow(self, size: int) -> None:
@@ -288,10 +287,10 @@ class Committer:
         if self._is_aborted():
             return True
         if has_nccl_failed():
-            self._stoppages.note_nccl_failure(self.step)
+            self._watchdog.note_nccl_failure(self.step)
             return True
         if needs_group and torch.cuda.is_initialized() and not dist.is_initialized():
-            self._stoppages.note_lost_group(self.step)
+            self._watchdog.note_lost_group(self.step)
             return True
         return False
 
@@ -310,13 +309,13 @@ class Committer:
         step, every = step_of(version), self._save_every
         wants_save = every is not None and step // every > self._saved // every
         wants_save = wants_save and not self._is_on_trial(step)
-        is_saving = wants_save and not self._every_time and self._snapshot_server.is_saving()
-        with self._deciding, contextlib.suppress(Cancelled):
+        is_saving = wants_save and not self._at_every_commit and self._snapshot_server.is_saving()
+        with self._store_lock, contextlib.suppress(Cancelled):
             any_is_saving = self._meet(step, is_saving)
             self._complete = self._complete if self._is_on_trial(step) else version
             if to_forget:
                 self._lockstep.forget(to_forget)
-                self._stoppages.note_complete()
+                self._watchdog.note_complete()
             # This snapshot's own thread holds the GIL, too.
             cost = cost and cost + time.thread_time() + _COST_ELSEWHERE
             if cost and self._checker:
@@ -324,7 +323,7 @@ class Committer:
             if wants_save and not any_is_saving:
                 self._saved = step
                 self._snapshot_server.save(version)
-            if not self._every_time:
+            if not self._at_every_commit:
                 plan, proposal = None, self._schedule.propose(cost)
                 try:
                     plan = Plan(*self._collectives.maximum(f"plan/{step}", proposal))
@@ -344,7 +343,7 @@ class Committer:
                 f"has not committed step {step}. {RULE}"
             ) from None
 
-    def _patience_in_a_stop(self) -> float:
+    def _timeout_in_a_stop(self) -> float:
         """If every commit has a snapshot, none is lost by giving up on a rank that is stuck."""
         pace = self._schedule.seconds_a_commit
-        return 1 + 3 * (pace if math.isfinite(pace) else 0) if self._every_time else math.inf
+        return 1 + 3 * (pace if math.isfinite(pace) else 0) if self._at_every_commit else math.inf

@@ -14,9 +14,8 @@ from elastic_agent.runtime.checkpoints import json_lines
 from elastic_agent.runtime.checkpoints.access import exists, is_lasting
 from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.checkpoints.files import METADATA, index_file
-from elastic_agent.runtime.checkpoints.folder import OUR_STEP, Folder
+from elastic_agent.runtime.checkpoints.folder import OUR_STEP, Folder, is_earlier
 from elastic_agent.runtime.checkpoints.parts import MismatchError
-from elastic_agent.runtime.checkpoints.writers import is_earlier
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import is_this_run, run_id
 from elastic_agent.runtime.snapshot_server.client import Attachment
@@ -48,7 +47,7 @@ class Ownership:
         self._undone_steps = attachment.resume_rules["undone_steps"]
         if collectives.rank == 0:
             atexit.register(self.release)
-            collectives.put("refusal", disk.attempt(self._look, self.folder) or "")
+            collectives.put("refusal", disk.attempt(self._claim_folder, self.folder) or "")
         if refusal := collectives.get("refusal"):
             raise MismatchError(refusal)
         if collectives.rank in (0, collectives.size - 1):  # One node may be lost.
@@ -61,7 +60,7 @@ class Ownership:
         """
 
         def take_over() -> None:
-            if refusal := self._look():
+            if refusal := self._claim_folder():
                 notice(f"warning: {refusal}")
             elif not (is_earlier(writer, folder.writer()) or self._is_released.is_set()):
                 folder.take_over(writer)
@@ -109,7 +108,7 @@ class Ownership:
             if not is_lasting(error):
                 raise
 
-    def _look(self) -> str:
+    def _claim_folder(self) -> str:
         """Claim the folder, or return why that must not be done."""
         folder = self.folder
         has_parts = exists(folder / METADATA) or exists(index_file(folder, 0))

@@ -92,7 +92,7 @@ class Packer:
             pickler = self._pickle(objects, states)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
             raise TypeError(
-                f"{self._culprit(objects, states)} holds something that cannot be restored: "
+                f"{self._unpicklable_object(objects, states)} holds something that cannot be restored: "
                 f"{last_line(error).rstrip('.')}. Leave that out of its state, or make it "
                 "picklable."
             ) from error
@@ -145,7 +145,7 @@ class Packer:
             except Exception as error:
                 raise TypeError(f"it is pickled, but unpickling raises {error!r}") from error
 
-    def _culprit(self, objects: Mapping[str, Any], states: dict[str, Any]) -> str:
+    def _unpicklable_object(self, objects: Mapping[str, Any], states: dict[str, Any]) -> str:
         for name, state in states.items():
             try:
                 self._pickle(objects, {name: state})
@@ -196,10 +196,10 @@ class _Pickler(pickle.Pickler):
         details: dict[str, Any] = {"requires_grad": tensor.requires_grad}
         if (first := self._first_names.setdefault(id(tensor), name)) != name:
             details["same_as"] = first
-        is_a_modules = False
+        is_in_a_module = False
         if isinstance(tensor, torch.nn.Parameter):
             details["is_parameter"] = True
-            is_a_modules = id(tensor) in self._parameter_places
+            is_in_a_module = id(tensor) in self._parameter_places
             place = place or self._parameter_places.get(id(tensor))
         if place:
             details["original"] = place
@@ -207,7 +207,7 @@ class _Pickler(pickle.Pickler):
             details["is_buffer"] = True
         if sharding.is_dtensor(tensor):
             return self._refer_to_shard(name, tensor, details)
-        if vars(tensor) and not is_a_modules:
+        if vars(tensor) and not is_in_a_module:
             details["attributes"] = dict(vars(tensor))
         return name, _device_of(tensor), None, details | self._store(name, tensor)
 

@@ -15,7 +15,7 @@ from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import in_thread
 
 # A rank that has not named a commit by then is dead or frozen.
-AGREEMENT_WAIT = timedelta(seconds=5)
+PROPOSAL_WAIT = timedelta(seconds=5)
 
 
 class PlannedStop:
@@ -70,7 +70,7 @@ class PlannedStop:
 
     def _take_last_snapshot(self, seconds: float) -> None:
         self._collectives = collectives = self._connect()
-        collectives.timeout, collectives.cancels_at_timeout = AGREEMENT_WAIT, True
+        collectives.timeout, collectives.cancels_at_timeout = PROPOSAL_WAIT, True
         with self._changed:
             self._is_agreeing, proposal = True, self._commits + 1
         try:

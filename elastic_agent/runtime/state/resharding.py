@@ -19,7 +19,6 @@ from elastic_agent.runtime.state import generators, sharding, stateful
 from elastic_agent.runtime.state.loading import set_states, unpickle
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.tensor_builder import TensorBuilder
-from elastic_agent.runtime.state.wrappers import is_a_loader
 
 
 class Resharded:
@@ -39,7 +38,7 @@ class Resharded:
             name: differing_keys(checkpoint, self._tensors, name) for name in self._first.structure
         }
         # All ranks may have counted the same batches, which were other samples than they are now.
-        self._differing |= {name: [""] for name, obj in objects.items() if is_a_loader(obj)}
+        self._differing |= {name: [""] for name, obj in objects.items() if stateful.is_loader(obj)}
         self._refuse_unless_shards_can_be_joined()
         refuse_to_reset(self.size, list(self._must_be_named()), reset)
         self._structure = self._first.read(STRUCTURE)

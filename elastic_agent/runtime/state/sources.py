@@ -11,10 +11,9 @@ import torch
 
 from elastic_agent.runtime.checkpoints.access import is_lasting, system_failure
 from elastic_agent.runtime.checkpoints.files import mark_as_damaged
-from elastic_agent.runtime.checkpoints.folder import Folder, Saved
+from elastic_agent.runtime.checkpoints.folder import Folder, Saved, writer_name
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
-from elastic_agent.runtime.checkpoints.writers import writer_name
 from elastic_agent.runtime.errors import DamageError, DiskError, UnfitNodeError
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import run_id

@@ -26,6 +26,7 @@ from elastic_agent.runtime.state import data_loaders, stateful
 from elastic_agent.runtime.state.committer import Committer
 from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu
 from elastic_agent.runtime.state.disk_access import DiskAccess
+from elastic_agent.runtime.state.guards import RefusalCounter
 from elastic_agent.runtime.state.hyperparameters import Choice, Hyperparameters
 from elastic_agent.runtime.state.in_memory import newest_in_memory
 from elastic_agent.runtime.state.ownership import Ownership
@@ -33,9 +34,7 @@ from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.sources import Restored, Sources
-from elastic_agent.runtime.state.stoppages import Refusals
 from elastic_agent.runtime.state.weight_watch import WeightWatch
-from elastic_agent.runtime.state.wrappers import unwrapped
 from elastic_agent.runtime.store_collectives import NO_LIMIT, StoreCollectives
 
 # Under another launcher, how long a rank that exits waits for the others to join the last save.
@@ -164,7 +163,7 @@ class Engine:
         lacks_an_agent = is_recoverable and link is None
         self._takes_a_last_snapshot = bool(folder) and not (is_deferred or lacks_an_agent)
         self.ownership = ownership or (Ownership(folder.path) if folder else None)
-        self.disk, self.refusals = disk or DiskAccess(), Refusals()
+        self.disk, self.refusals = disk or DiskAccess(), RefusalCounter()
         self.collectives: StoreCollectives | None = None
         self.attachment: Attachment | None = None
         self.committer: Committer | None = None
@@ -173,7 +172,7 @@ class Engine:
         self._handled_at_start = sys.exc_info()[1]
 
     def restore(self, objects: Mapping[str, Any]) -> int:
-        objects = {name: unwrapped(obj) for name, obj in objects.items()}
+        objects = {name: stateful.unwrapped(obj) for name, obj in objects.items()}
         for name, obj in objects.items():
             stateful.check(name, obj)
         if self._has_opened:

@@ -7,6 +7,8 @@ import torch
 
 from elastic_agent.runtime.state import data_loaders
 
+_FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+
 
 def check(name: str, obj: object) -> None:
     if is_plain_dict(obj):
@@ -63,3 +65,65 @@ def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             if not isinstance(item, int | float | str):
                 yield from named_tensors(item, f"{path}.{key}")
+
+
+def unwrapped(obj: Any) -> Any:
+    """Return the object whose state is to be saved in place of `obj`."""
+    classes = {(kind.__module__, kind.__name__) for kind in type(obj).__mro__}
+
+    def is_a(name: str, *modules: str) -> bool:
+        return any((module, name) in classes for module in modules)
+
+    if is_a("AcceleratedOptimizer", "accelerate.optimizer") or is_a("_FabricOptimizer", *_FABRIC):
+        inner = obj.optimizer
+        # DeepSpeed's optimizer and ZeRO's have their state gathered by the wrapper.
+        return inner if type(inner).state_dict is torch.optim.Optimizer.state_dict else obj
+    if is_a("DataLoaderAdapter", "accelerate.data_loader"):
+        _require_state(obj.base_dataloader, "DataLoaderConfiguration(use_stateful_dataloader=True)")
+        return _AccelerateLoader(obj)
+    if is_a("_FabricDataLoader", *_FABRIC):
+        _require_state(obj._dataloader, "torchdata's StatefulDataLoader")
+        return _FabricLoader(obj)
+    return obj
+
+
+def is_loader(obj: object) -> bool:
+    return isinstance(obj, torch.utils.data.DataLoader | _AccelerateLoader | _FabricLoader)
+
+
+def _require_state(loader: object, remedy: str) -> None:
+    if not hasattr(loader, "state_dict"):
+        raise TypeError(f"restore() was given a data loader that has no state. Use {remedy}.")
+
+
+class _AccelerateLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._loader.load_state_dict(state)
+        # Until its next batch, the wrapper would go on giving the state that it was made with.
+        self._loader.dl_state_dict = state
+
+
+class _FabricLoader:
+    """Fabric's wrapper has no state, though it counts the epochs for the sampler."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._loader = wrapper, wrapper._dataloader
+        self._resumed_epoch: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        begun = self._wrapper._num_iter_calls
+        epoch = begun if begun == self._resumed_epoch else max(begun - 1, 0)
+        return {"epoch": epoch, "loader": self._loader.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state["loader"])
+        # A loader that has been run to its end begins the next epoch with its next iterator.
+        is_finished = bool(state["loader"].get("_iterator_finished"))
+        self._wrapper._num_iter_calls = state["epoch"] + is_finished
+        self._resumed_epoch = None if is_finished else state["epoch"]

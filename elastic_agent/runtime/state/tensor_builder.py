@@ -75,8 +75,8 @@ class TensorBuilder:
 
     def _original_of(self, reference: Reference) -> torch.Tensor | None:
         if reference.is_of_an_earlier_format:
-            is_a_modules = reference.name in self._in_modules
-            return None if is_a_modules else self._trained_by_name.get(reference.name)
+            is_in_a_module = reference.name in self._in_modules
+            return None if is_in_a_module else self._trained_by_name.get(reference.name)
         original = self._originals.get(reference.original or ())
         return original if isinstance(original, torch.Tensor) else None
 

@@ -19,11 +19,10 @@ from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment
 from elastic_agent.runtime.state import optimizer_steps
-from elastic_agent.runtime.state.resume_check.budget import HookBudget
 from elastic_agent.runtime.state.resume_check.comparison import Comparison, compare
 from elastic_agent.runtime.state.resume_check.fingerprint import Fingerprint
 from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState
-from elastic_agent.runtime.state.resume_check.module_calls import module_calls
+from elastic_agent.runtime.state.resume_check.module_calls import HookBudget, module_calls
 from elastic_agent.runtime.state.resume_check.observation import Observation
 from elastic_agent.runtime.state.sources import Restored
 from elastic_agent.runtime.store_collectives import StoreCollectives

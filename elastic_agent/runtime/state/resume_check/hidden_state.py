@@ -89,8 +89,8 @@ class HiddenState:
         if not is_scheduled or id(optimizer) in self._has_given_scheduler:
             return []
         if optimizer not in self._schedulers:
-            holders = (getattr(one, "__dict__", one) for one in gc.get_referrers(optimizer))
-            self._schedulers[optimizer] = list(filter(_is_scheduler_with_a_position, holders))
+            referrers = (getattr(one, "__dict__", one) for one in gc.get_referrers(optimizer))
+            self._schedulers[optimizer] = list(filter(_is_scheduler_with_a_position, referrers))
         return self._schedulers[optimizer]
 
 

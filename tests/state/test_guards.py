@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from elastic_agent import State
 from elastic_agent.runtime.errors import SnapshotsStopped
-from elastic_agent.runtime.state.lockstep import Lockstep
-from elastic_agent.runtime.state.stoppages import OVERDUE_AFTER, Stoppages
+from elastic_agent.runtime.state.guards import OVERDUE_AFTER, Lockstep, SnapshotWatchdog
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from tests.support.training import checkpoints
 
@@ -96,28 +95,28 @@ def test_ranks_that_end_at_other_steps_say_that_the_last_save_falls_short(ranks,
 
 def test_a_snapshot_that_stays_incomplete_is_named_once(capsys):
     now = 0
-    stoppages = Stoppages(lambda: now)
-    stoppages.note_under_way(10)
-    stoppages.note_complete()
+    watchdog = SnapshotWatchdog(lambda: now)
+    watchdog.note_under_way(10)
+    watchdog.note_complete()
     now += 2 * OVERDUE_AFTER
-    stoppages.check()
-    stoppages.note_under_way(20)
-    stoppages.check()
+    watchdog.check()
+    watchdog.note_under_way(20)
+    watchdog.check()
     assert not capsys.readouterr().err
     now += 2 * OVERDUE_AFTER
-    stoppages.check(), stoppages.check()
+    watchdog.check(), watchdog.check()
     assert capsys.readouterr().err.count("the snapshot of step 20 is not complete") == 1
 
 
 def test_after_a_failure_of_nccl_the_agent_has_time_to_end_the_round_first():
     now = 0
-    stoppages = Stoppages(lambda: now)
-    stoppages.note_nccl_failure(10)
-    stoppages.check()
+    watchdog = SnapshotWatchdog(lambda: now)
+    watchdog.note_nccl_failure(10)
+    watchdog.check()
     now += OVERDUE_AFTER
-    stoppages.note_nccl_failure(11)
+    watchdog.note_nccl_failure(11)
     with pytest.raises(SnapshotsStopped, match="NCCL had failed by step 10"):
-        stoppages.check()
+        watchdog.check()
 
 
 MISTAKEN = """
