@@ -86,9 +86,8 @@ class Claim:
     def _rivals(self, first_seen: dict[Path, tuple[float, str]]) -> dict[Path, tuple[Any, bool]]:
         """Return the others' claims that have not lapsed, each with whether it is known to live."""
         folder, start = os.path.split(self._prefix)
-        names = names_in(folder)
         rivals = {}
-        for path in (Path(folder, name) for name in names if name.startswith(start)):
+        for path in (Path(folder, name) for name in names_in(folder) if name.startswith(start)):
             if path.name.startswith(f"{start}{self._owner}_"):
                 continue
             record = text = None

@@ -78,8 +78,8 @@ class Part(ABC):
 
     @cached_property
     def structure(self) -> dict[str, Any]:
-        structure = self.read(STRUCTURE)
-        return read_structure(bytes_of(structure))
+        pickled = self.read(STRUCTURE)  # The name keeps the tensor alive for `bytes_of`.
+        return read_structure(bytes_of(pickled))
 
     def read(self, name: str) -> torch.Tensor:
         with files.detecting_damage(self._checkpoint.folder):
@@ -185,12 +185,7 @@ class PartOfFormat1(Part):
         return start
 
 
-_READERS: dict[int, type[Part]] = {
-    1: PartOfFormat1,
-    2: PartOfFormat2,
-    3: PartOfFormat2,
-    4: PartOfFormat2,
-}
+_READERS: dict[int, type[Part]] = {1: PartOfFormat1, **dict.fromkeys((2, 3, 4), PartOfFormat2)}
 
 
 def _load(path: Path, offset: int, length: int) -> torch.Tensor:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
@@ -29,20 +30,25 @@ _WRITE_AT_ONCE = 4 << 20
 _SYNC_EVERY = 256 << 20
 
 
-class Saver:
-    def __init__(
-        self,
-        folder: Folder,
-        keep: int,
-        writers: list[str],
-        run: str,
-        collectives: StoreCollectives,
-        on_write: Callable[[], None],
-    ) -> None:
-        """It publishes only while the folder's writer is one of `writers`."""
-        self._folder, self._keep, self._writers, self._run = folder, keep, writers, run
-        self.collectives, self._on_write = collectives, on_write
+@contextlib.contextmanager
+def _unless_the_store_is_gone() -> Iterator[None]:
+    """The store ends with its round, and a save that a restart cuts short is not a failure."""
+    try:
+        yield
+    except dist.DistError:
+        raise Cancelled from None
 
+
+@dataclass(eq=False)
+class Saver:
+    folder: Folder
+    keep: int
+    writers: list[str]  # A step is published only while the folder's writer is one of these.
+    run: str
+    collectives: StoreCollectives
+    on_write: Callable[[], None]
+
+    @_unless_the_store_is_gone()
     def agree_on_last(
         self, versions: list[str], began: int, timeout: float | None
     ) -> tuple["Saver", str | None]:
@@ -50,44 +56,34 @@ class Saver:
 
         `began` is the step of the last save that this rank has begun, which may still be running.
         """
-        with _unless_the_store_is_gone():
-            collectives = self.collectives.clone()
-            if timeout is not None:
-                collectives.timeout, collectives.cancels_at_timeout = (
-                    timedelta(seconds=timeout),
-                    True,
-                )
-            try:
-                common = collectives.intersection("last", [*versions, f"began {began}"])
-            except Cancelled:
-                if collectives.rank:
-                    raise
-                raise SaveError(LATE_RANKS) from None
+        collectives = self.collectives.clone()
+        if timeout is not None:
+            collectives.timeout, collectives.cancels_at_timeout = timedelta(seconds=timeout), True
+        try:
+            common = collectives.intersection("last", [*versions, f"began {began}"])
+        except Cancelled:
+            if collectives.rank:
+                raise
+            raise SaveError(LATE_RANKS) from None
         if f"began {began}" not in common:
             self.collectives.cancel()  # A worker ended before it had ordered its part of that save.
         collectives.timeout = _LONGEST_SAVE
-        last = Saver(
-            self._folder, self._keep, self._writers, self._run, collectives, self._on_write
-        )
-        return last, max(common & {*versions}, default=None)
+        return replace(self, collectives=collectives), max(common & {*versions}, default=None)
 
+    @_unless_the_store_is_gone()
     def is_newer(self, step: int, than: int) -> bool:
-        """Whether `step` is later than what any rank says is saved."""
-        with _unless_the_store_is_gone():
-            return step > self.collectives.maximum("saved", [than])[0]
+        """Whether `step` is later than every rank's `than`, the step that it knows to be saved."""
+        return step > self.collectives.maximum("saved", [than])[0]
 
+    @_unless_the_store_is_gone()
     def save(self, topic: str, step: int, snapshot: Snapshot | Exception) -> None:
-        """Call this on every rank, with the snapshot or with why there is none.
+        """Call this on every rank, with the snapshot or with the error that says why there is none.
 
-        It raises `SaveError` on rank 0 if any rank has failed.
+        Raises `SaveError` on rank 0 if any rank has failed.
         """
         self.collectives.timeout = _LONGEST_SAVE
-        with _unless_the_store_is_gone():
-            self._save(topic, step, snapshot)
-
-    def _save(self, topic: str, step: int, snapshot: Snapshot | Exception) -> None:
         collectives, rank = self.collectives, self.collectives.rank
-        partial = self._folder.partial(f"{collectives.name}-{topic}")
+        partial = self.folder.partial(f"{collectives.name}-{topic}")
         digests = {}
         if isinstance(snapshot, Snapshot):
             digests = {
@@ -107,8 +103,8 @@ class Saver:
             if isinstance(snapshot, Exception):
                 raise snapshot
             if rank == 0:
-                self._folder.check_writer(self._writers)
-                self._folder.remove_partials(sparing=partial)
+                self.folder.check_writer(self.writers)
+                self.folder.remove_partials(sparing=partial)
             retrying(lambda: self._write(partial, snapshot, digests, elsewhere, twin))
         except Exception as error:
             collectives.put_if_new(f"{topic}/error", f"on rank {rank}, {last_line(error)}")
@@ -120,12 +116,12 @@ class Saver:
             collectives.delete_long(f"{topic}/digests")
             collectives.delete(f"{topic}/error")
             problem = problem or self._publish(partial, step)
-            self._folder.remove(partial)
+            self.folder.remove(partial)
         # No rank's `close` may return before the checkpoint has its name.
         with contextlib.suppress(Cancelled, dist.DistError):
             collectives.barrier(f"{topic}/published")
         if problem:
-            raise SaveError(f"step {step} is not saved in {self._folder.path}: {problem}")
+            raise SaveError(f"step {step} is not saved in {self.folder.path}: {problem}")
 
     def _write(
         self,
@@ -137,7 +133,7 @@ class Saver:
     ) -> None:
         stored: dict[str, tuple[int, int]] = {}
         with synced(partial / files.data_file(self.collectives.rank)) as file:
-            piecewise: Any = _Piecewise(file, self._on_write)
+            piecewise: Any = _Piecewise(file, self.on_write)
             for name, digest in digests.items():
                 if digest not in elsewhere and digest not in stored:
                     offset = file.tell()
@@ -160,8 +156,8 @@ class Saver:
         """Return what went wrong, if anything did."""
         try:
             retrying(lambda: self._finish(partial, step))
-            self._folder.check_writer(self._writers)
-            self._folder.publish(partial, step, self._keep)
+            self.folder.check_writer(self.writers)
+            self.folder.publish(partial, step, self.keep)
         except Exception as error:
             return last_line(error)
         return None
@@ -176,7 +172,7 @@ class Saver:
         checkpoint = parts.Checkpoint(partial)
         write_metadata(checkpoint)
         digest = files.digest_of_metadata(partial)
-        about = {"step": step, "run": self._run}
+        about = {"step": step, "run": self.run}
         with synced(partial / files.ABOUT) as file:
             file.write(json.dumps(about).encode())
         # A retry reads this index, so a failed write must leave it whole.
@@ -202,15 +198,6 @@ class _Piecewise(io.RawIOBase):
                 self._unsynced = 0
             self._on_write()
         return len(view)
-
-
-@contextlib.contextmanager
-def _unless_the_store_is_gone() -> Iterator[None]:
-    """The store goes with its round, and a save that a restart cuts short has not failed."""
-    try:
-        yield
-    except dist.DistError:
-        raise Cancelled from None
 
 
 def _shards(snapshot: Snapshot, digests: Mapping[str, str], without: set[str]) -> dict[str, str]:

@@ -75,8 +75,30 @@ class Opaque:
         return f"{type(self).__name__}{self.parts}"
 
 
+class Unpickler(pickle.Unpickler):
+    """Calls `tensor_for` with the persistent id that the pickle has in each tensor's place."""
+
+    def __init__(self, pickled: bytes | memoryview, tensor_for: Callable[[Any], object]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._tensor_for = tensor_for
+
+    def persistent_load(self, fields: Any) -> object:
+        return self._tensor_for(fields)
+
+
+class _InertUnpickler(Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "collections" and name in ("OrderedDict", "defaultdict", "Counter"):
+            return getattr(collections, name)
+        return type(name, (Opaque,), {})
+
+
+def unpickle_inertly(pickled: bytes | memoryview, tensor_for: Callable[[Any], object]) -> Any:
+    return _InertUnpickler(pickled, tensor_for).load()
+
+
 def read_structure(structure: bytes | memoryview) -> dict[str, Any]:
-    """Return the state of each object that was given to `restore`, by its name."""
+    """Return the state of each object that was given to `restore`, by the object's name."""
 
     def stand_in(fields: Sequence[Any]) -> object:
         reference = Reference.of(fields)
@@ -87,33 +109,11 @@ def read_structure(structure: bytes | memoryview) -> dict[str, Any]:
 
 
 def saved_hyperparameters(structure: bytes | memoryview) -> Any:
-    """Return the record of `state.hyperparameters`, or None up to format 3."""
-    unpickler = _inert_unpickler(structure, lambda _: None)
-    if len(unpickler.load()) > 1:
-        return None
-    match unpickler.load():
-        case (_, _, _, record):
-            return record
-    return None
-
-
-def unpickle_inertly(pickled: bytes | memoryview, tensor_for: Callable[[Any], object]) -> Any:
-    return _inert_unpickler(pickled, tensor_for).load()
-
-
-def _inert_unpickler(
-    pickled: bytes | memoryview, tensor_for: Callable[[Any], object]
-) -> pickle.Unpickler:
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if module == "collections" and name in ("OrderedDict", "defaultdict", "Counter"):
-                return getattr(collections, name)
-            return type(name, (Opaque,), {})
-
-        def persistent_load(self, reference: Any) -> object:
-            return tensor_for(reference)
-
-    return Unpickler(io.BytesIO(pickled))
+    """Return the saved `Hyperparameters.record`. Formats up to 3 have none."""
+    unpickler = _InertUnpickler(structure, lambda _: None)
+    has_extras = len(unpickler.load()) == 1  # They are a second pickle, from format 3 on.
+    extras = unpickler.load() if has_extras else ()
+    return extras[3] if len(extras) == 4 else None
 
 
 def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

@@ -30,7 +30,7 @@ from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.schedule import Plan, Schedule
 from elastic_agent.runtime.state.settings import Settings
-from elastic_agent.runtime.state.sources import Restored
+from elastic_agent.runtime.state.sources import Restored, read_own
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
@@ -60,12 +60,8 @@ class Committer:
     ) -> None:
         """`is_aborted` must turn true before any abort of ours begins."""
         self._objects, self._attachment, self._collectives = objects, attachment, collectives
-        self._snapshot_server, self._is_aborted, self._packer = (
-            attachment.snapshot_server,
-            is_aborted,
-            packer,
-        )
-        self._checker = checker
+        self._snapshot_server, self._packer = attachment.snapshot_server, packer
+        self._checker, self._weights, self._is_aborted = checker, weights, is_aborted
         self._at_every_commit = settings.overhead is None
         self._save_every = settings.save_every if settings.folder else None
         self.step, self._saved = restored.step, restored.saved
@@ -90,7 +86,6 @@ class Committer:
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
         self._store_lock = threading.Lock()  # It is held while the side thread uses the store.
-        self._weights = weights
         self._states_size = 0  # as in `Packed`, of the last snapshot
         self._lockstep, self._watchdog = Lockstep(collectives), SnapshotWatchdog()
         self._snapshots = 0  # that this rank has taken
@@ -144,11 +139,9 @@ class Committer:
     def is_as_in_last_snapshot(self) -> bool:
         """Whether the objects are as they were in this step's snapshot. This waits for the GPU."""
         self._sealing.result()
-        attachment, packed = self._attachment, self._packer.pack(self._objects)
+        packed = self._packer.pack(self._objects)
         try:
-            saved = attachment.buffers.read(
-                attachment.series, attachment.rank, self._label().version
-            )
+            saved = read_own(self._attachment, self._label().version)
         except LookupError:  # An abort has kept it from counting.
             return True
         return packed.has_same_states(saved, self._states_size)
@@ -295,10 +288,8 @@ class Committer:
         return False
 
     def _complete_restored(self, version: str) -> None:
-        attachment = self._attachment
         self._snapshot_server.send_copy(version, None)
-        snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
-        self._grow(Layout(snapshot.entries).size)
+        self._grow(Layout(read_own(self._attachment, version).entries).size)
         self._agree(version, None)
 
     def _agree(self, version: str, cost: float | None, to_forget: int | None = None) -> None:

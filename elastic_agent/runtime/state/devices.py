@@ -5,7 +5,6 @@ context on GPU 0, which costs that GPU hundreds of megabytes for each rank of th
 """
 
 import functools
-import itertools
 from collections.abc import Iterable
 
 import torch
@@ -29,9 +28,7 @@ def own_gpu(objects: Iterable[object]) -> int:
     if not torch.cuda.is_initialized():
         return NO_GPU
     modules = (obj for obj in objects if isinstance(obj, torch.nn.Module))
-    tensors = (
-        t for module in modules for t in itertools.chain(module.parameters(), module.buffers())
-    )
+    tensors = (t for module in modules for t in (*module.parameters(), *module.buffers()))
     used, current = {t.device.index for t in tensors if t.is_cuda}, torch.cuda.current_device()
     return current if current in used else min(used, default=current)
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch.distributed as dist
 
@@ -34,7 +35,7 @@ class Lockstep:
                 f"rank {self._rank} has committed step {step} where rank {rank} has committed "
                 f"step {its_step}. {RULE}"
             )
-        return rank == self._rank
+        return bool(rank == self._rank)
 
     def forget(self, number: int) -> None:
         """Call this on one rank, once that snapshot is complete."""
@@ -56,11 +57,10 @@ class Lockstep:
             if saves and its_step != step:
                 notice(f"warning: {text}, so the last checkpoint is of an earlier step. {RULE}")
 
-    def _first(self, number: int, step: int, *, has_ended: bool) -> tuple[int, int, bool]:
-        rank, step, has_ended = self._collectives.put_if_new(
-            f"snapshot/{number}", [self._rank, step, has_ended]
-        )
-        return rank, step, has_ended
+    def _first(self, number: int, step: int, *, has_ended: bool) -> list[Any]:
+        """Return the rank, the step and `has_ended` of the first rank to come to this snapshot."""
+        own = [self._rank, step, has_ended]
+        return list(self._collectives.put_if_new(f"snapshot/{number}", own))
 
 
 class SnapshotWatchdog:

@@ -16,16 +16,9 @@ Choice = Literal["new", "saved"] | None
 Groups = Mapping[str, dict[str, Any]]  # parameter groups, each under a name for messages
 Values = dict[str, dict[str, Any]]  # the same, with only their base values
 
-# These choose how a step is computed, or are no settings.
-_IGNORED = {
-    "params",
-    "param_names",
-    "initial_lr",
-    "foreach",
-    "fused",
-    "capturable",
-    "differentiable",
-}
+# These keys of a parameter group choose how a step is computed, and not what it computes.
+_IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable"}
+_IGNORED = {"params", "param_names", "initial_lr", *_IMPLEMENTATION_KEYS}
 _MOST_SHOWN = 4
 
 

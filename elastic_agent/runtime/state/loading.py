@@ -1,14 +1,12 @@
 """Puts one rank's snapshot back into the script's objects. Only here is its structure unpickled."""
 
-import io
-import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from elastic_agent.runtime.checkpoints.parts import MismatchError
-from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Reference
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Reference, Unpickler
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.state import generators, optimizers, stateful
 from elastic_agent.runtime.state.originals import Originals
@@ -65,12 +63,7 @@ def unpickle(
     step: int,
 ) -> tuple[dict[str, Any], Extras]:
     """Return the objects' states by name, and the rest."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, fields: Any) -> Any:
-            return tensor_for(Reference.of(fields))
-
-    unpickler = Unpickler(io.BytesIO(bytes_of(structure)))
+    unpickler = Unpickler(bytes_of(structure), lambda fields: tensor_for(Reference.of(fields)))
     match unpickler.load():
         case (states, generator_states):  # Up to format 2 a checkpoint has only this pickle.
             extras = Extras(generator_states, originals={}, parameter_kinds={})

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from elastic_agent.runtime.checkpoints.structure import STRUCTURE
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Unpickler
 from elastic_agent.runtime.checkpoints.tensors import (
     as_storage,
     bytes_of,
@@ -134,14 +134,9 @@ class Packer:
                     "definition up"
                 )
         if any(str(d.__module__).partition(".")[0] not in _TRUSTED_PACKAGES for d in definitions):
-
-            class Unpickler(pickle.Unpickler):
-                def persistent_load(self, fields: Any) -> object:
-                    return pickler.referenced[fields[0]]
-
             try:
                 with generators.preserved():
-                    Unpickler(io.BytesIO(pickler.file.getvalue())).load()
+                    Unpickler(pickler.file.getvalue(), lambda f: pickler.referenced[f[0]]).load()
             except Exception as error:
                 raise TypeError(f"it is pickled, but unpickling raises {error!r}") from error
 

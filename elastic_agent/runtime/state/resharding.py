@@ -31,9 +31,8 @@ class Resharded:
         self.size, self._step = checkpoint.size, step
         self._tensors = merge(checkpoint)
         self._meshes = sharding.Meshes(objects)
-        self._live = dict(
-            stateful.named_tensors({n: stateful.state_of(t) for n, t in objects.items()})
-        )
+        states = {name: stateful.state_of(obj) for name, obj in objects.items()}
+        self._live = dict(stateful.named_tensors(states))
         self._differing = {
             name: differing_keys(checkpoint, self._tensors, name) for name in self._first.structure
         }
@@ -86,11 +85,10 @@ class Resharded:
             if isinstance(obj, torch.nn.Module):
                 essential = {key for key, _ in obj.named_parameters(remove_duplicate=False)}
             if keys := [key for key in self._differing.get(name, ()) if key in essential]:
-                size = self._checkpoint.size
                 raise MismatchError(
-                    f"{self._checkpoint.folder} was saved by {size} ranks, on which "
+                    f"{self._checkpoint.folder} was saved by {self.size} ranks, on which "
                     f"{name}.{keys[0]} differed and was no DTensor, so it cannot be cut anew. "
-                    f"Run {size} ranks, or use another checkpoint_dir."
+                    f"Run {self.size} ranks, or use another checkpoint_dir."
                 )
 
     def _read(self, reference: Reference) -> Any:

@@ -58,10 +58,8 @@ def from_shard(local: torch.Tensor, mesh: Any, sharding: tuple[Any, ...]) -> tor
     _, placements, shape, stride = sharding
     dtensor = importlib.import_module("torch.distributed.tensor").DTensor
     placeholder = torch.empty(local.shape, dtype=local.dtype, device="meta")
-    spec = dtensor.from_local(
-        placeholder, mesh, placements, shape=torch.Size(shape), stride=stride
-    )._spec
-    made: torch.Tensor = dtensor(local, spec, requires_grad=False)
+    like = dtensor.from_local(placeholder, mesh, placements, shape=torch.Size(shape), stride=stride)
+    made: torch.Tensor = dtensor(local, like._spec, requires_grad=False)
     return made
 
 
@@ -69,7 +67,7 @@ class Meshes:
     """This round's device meshes. The objects are asked for them only as far as is needed."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._unasked = sorted(objects.values(), key=lambda t: isinstance(t, torch.nn.Module))
+        self._unasked = sorted(objects.values(), key=lambda o: isinstance(o, torch.nn.Module))
         self._found: dict[int, Any] = {}
         self._matches: dict[object, Any] = {}
 
@@ -80,9 +78,8 @@ class Meshes:
         """Return the mesh for a saved DTensor. `saved` is as in `Reference.mesh`."""
 
         def is_wanted(mesh: Any) -> bool:
-            return describe(mesh) == description and (
-                not saved or digest_of_ranks(mesh) == saved[0]
-            )
+            is_alike = describe(mesh) == description
+            return is_alike and (not saved or digest_of_ranks(mesh) == saved[0])
 
         if (key := (description, saved)) not in self._matches:
             mesh = self.find(is_wanted)

@@ -31,7 +31,6 @@ from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _LONGEST_LIST = 500  # characters
 
-
 # Reads what this rank needs of a step that another number of ranks has saved.
 ReadResized = Callable[[Checkpoint, int], Any]
 
@@ -79,6 +78,10 @@ class _Survey(NamedTuple):
     writer: str = ""  # before this round
     checkpoints: Sequence[tuple[int, str, str]] = ()  # those for this run: step, name and run
     unmade: str = ""  # why the folder cannot be made
+
+
+def read_own(attachment: Attachment, version: str) -> Snapshot:
+    return attachment.buffers.read(attachment.series, attachment.rank, version)
 
 
 class Sources:
@@ -152,9 +155,8 @@ class Sources:
             self._refuse_to_start_afresh()
             return Found(Restored(writers=self._writers))
 
-        attachment = self.attachment
-        attachment.snapshot_server.fetch(version)
-        snapshot = attachment.buffers.read(attachment.series, attachment.rank, version)
+        self.attachment.snapshot_server.fetch(version)
+        snapshot = read_own(self.attachment, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
         [label] = snapshot.sources.values()
         restored = Restored(newest, version, saved, self._writers, label.interval, source="memory")
@@ -244,8 +246,8 @@ class Sources:
             is_current = folder.writer() == self._writer
             return {"known": is_known, "unknown": not is_known, "current": is_current}
 
-        view = self._disk.attempt(look, folder.path)
-        view = view or {"known": False, "unknown": False, "current": False}
+        blind = {"known": False, "unknown": False, "current": False}
+        view = self._disk.attempt(look, folder.path) or blind
         counts = collectives.counts("folder", view)
         if counts["unknown"] and counts["known"] >= size / 2:
             if view["unknown"]:
@@ -294,21 +296,19 @@ class Sources:
     def _refuse_to_start_afresh(self) -> None:
         if self._unreadable:
             raise self._unreadable
-        if self._folder and self._on_disk:
+        if (folder := self._folder) and self._on_disk:
             raise StateLostError(
-                f"every checkpoint in {self._folder.path} is torn, as the warnings above say. "
+                f"every checkpoint in {folder.path} is torn, as the warnings above say. "
                 "To start from step 0, give another checkpoint_dir."
             )
-        if self._folder and (others := self._disk.attempt(self._folder.others, self._folder.path)):
+        if folder and (others := self._disk.attempt(folder.others, folder.path)):
             raise StateLostError(
-                f"{self._folder.path} has {others[-1]}, which another program has saved. "
+                f"{folder.path} has {others[-1]}, which another program has saved. "
                 "SnapshotStorage can go on from such a checkpoint. With State, load it yourself "
                 "before restore(), and give another checkpoint_dir."
             )
         if self._reached:
-            where = "there is no checkpoint_dir"
-            if self._folder:
-                where = f"{self._folder.path} has no checkpoint"
+            where = f"{folder.path} has no checkpoint" if folder else "there is no checkpoint_dir"
             raise StateLostError(
                 f"the job had reached step {self._reached}, but a rank's state was lost with its "
                 f"copy, and {where}. To start from step 0, run the job again."

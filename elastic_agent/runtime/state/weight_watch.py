@@ -43,7 +43,7 @@ class WeightWatch:
         return (
             self._sum_of_versions() != self._versions
             or any(id(p) in self._weights for o in stepped for p in optimizers.parameters_of(o))
-            or list(map(_as_text, self._sample())) != list(map(_as_text, self._samples))
+            or _as_text(self._sample()) != _as_text(self._samples)
         )
 
     def _sum_of_versions(self) -> int:
@@ -54,6 +54,6 @@ class WeightWatch:
         return [values for values in samples if values is not None]
 
 
-def _as_text(values: torch.Tensor) -> str:
+def _as_text(samples: list[torch.Tensor]) -> str:
     """As text, a NaN equals itself."""
-    return repr(values.tolist())
+    return repr([values.tolist() for values in samples])

@@ -63,8 +63,8 @@ class ResumeChecker:
         self._is_known_inexact = False
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._worker = in_thread(self._work_through)
-        if restored.source:
-            self._work.put(partial(self._report, "unchecked"))
+        if restored.source and self._rank == 0:
+            self._work.put(partial(self._send, "unchecked"))
 
     def begin_repeated_step(self) -> None:
         """Call this once the objects and the random generators are restored."""
@@ -245,21 +245,12 @@ class ResumeChecker:
         has_other_outputs = bool(other_outputs and not other_inputs)
         must_halt = has_other_outputs and bool(halts)
         if differs and self._rank == 0:
-            self._report(
-                "inexact",
-                difference=collectives.get(
-                    f"difference/{'outputs' if has_other_outputs else 'any'}"
-                ),
-                has_other_outputs=has_other_outputs,
-                has_halted=must_halt,
-            )
-        elif not (differs or is_unchecked):
-            self._report("exact", hardware=hardware)
+            text = collectives.get("difference/outputs" if has_other_outputs else "difference/any")
+            details = {"has_other_outputs": has_other_outputs, "has_halted": must_halt}
+            self._send("inexact", difference=text, **details)
+        elif self._rank == 0 and not is_unchecked:
+            self._send("exact", hardware=hardware)
         return must_halt
-
-    def _report(self, resumed: str, **details: object) -> None:
-        if self._rank == 0:
-            self._send(resumed, **details)
 
     def _send(self, resumed: str, **details: object) -> None:
         step, source = self._restored.step, self._restored.source

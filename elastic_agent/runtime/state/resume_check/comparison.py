@@ -32,9 +32,8 @@ def compare(first: Fingerprint, again: Fingerprint) -> Comparison:
     calls = list(zip(first["calls"], again["calls"], strict=False))
     found.has_compared_calls = any(before["outputs"] for before, _ in calls)
     if calls:
-        found.has_other_inputs = _compare(
-            first["after_first_call"], again["after_first_call"], found
-        )
+        moments = first["after_first_call"], again["after_first_call"]
+        found.has_other_inputs = _compare(*moments, found)
     for before, now in calls:
         if not _is_the_same_call(before, now, found):
             break  # What follows from it differs too.

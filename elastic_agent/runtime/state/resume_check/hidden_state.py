@@ -22,8 +22,8 @@ _GROUPS = 4  # of each optimizer
 class HiddenState:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._began = self._commit_before = self._last_commit = optimizer_steps.mark()
-        self._given = {name: t for name, t in objects.items() if isinstance(t, Optimizer)}
-        self._has_given_scheduler = {id(getattr(t, "optimizer", None)) for t in objects.values()}
+        self._given = {name: obj for name, obj in objects.items() if isinstance(obj, Optimizer)}
+        self._has_given_scheduler = {id(getattr(o, "optimizer", None)) for o in objects.values()}
         modules = stateful.modules_among(objects)
         self._parameters = {name: list(module.parameters()) for name, module in modules.items()}
         self._schedulers: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]

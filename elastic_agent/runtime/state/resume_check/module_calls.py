@@ -52,9 +52,8 @@ class ModuleCalls:
         self._on_call: OnCall | None = None
         self._calls_left, self._watcher = 0, (0, 0)
         self._compiler_callbacks: Any = None
-        self._is_safe = not getattr(
-            sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0
-        )
+        compiler = sys.modules.get("torch._dynamo.convert_frame")
+        self._is_safe = not getattr(compiler, "FRAME_COUNTER", 0)
         after_import("torch._dynamo.callback", "callback_handler", self._watch_compiler)
         warnings.filterwarnings("ignore", _WARNING_OF_GLOBAL_HOOKS)
 

@@ -103,11 +103,8 @@ class Observation:
                 yield self._fingerprint
 
     def _moment(self, *, is_in_a_hook: bool) -> Callable[[], Moment]:
-        states = {
-            n: s
-            for n, s in generators.get_states(max(self._gpu, 0)).items()
-            if n in self._generator_names
-        }
+        current = generators.get_states(max(self._gpu, 0))
+        states = {name: state for name, state in current.items() if name in self._generator_names}
         hyperparameters = self._hidden.hyperparameters(only_given=is_in_a_hook)
         trained = {} if is_in_a_hook else self._hidden.trained()
         return lambda: Moment(
