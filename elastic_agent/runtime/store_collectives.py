@@ -1,7 +1,7 @@
-"""Lets the ranks agree through the round's store, at a cost that does not grow with their number.
+"""Collective operations on the round's store, at a cost per rank that is constant.
 
-Collectives cannot serve for this: they would interleave with the script's own, and return garbage
-after an abort.
+torch's own collectives cannot serve here: they would interleave with the script's, and they return
+garbage after an abort.
 """
 
 import contextlib
@@ -16,9 +16,9 @@ import torch.distributed as dist
 from elastic_agent.runtime.errors import Cancelled
 
 NO_LIMIT = timedelta(days=7)  # The store has no value for "no timeout".
-# The time to connect is short, because no abort can end the wait for a store that has gone. It
-# grows with the job, because the store accepts ranks one at a time, asking DNS for the name of
-# each, and a large job overflows its backlog.
+# The connect timeout is short, because an abort cannot end the wait for a store that is gone. It
+# grows with the job, because the store accepts ranks one at a time, with a DNS lookup for each, and
+# a large job overflows its backlog.
 CONNECT_WAIT = 5.0
 CONNECT_WAIT_PER_RANK = 0.01
 # torch's store closes the connection for a value of more than 8 MiB.
@@ -26,9 +26,9 @@ _PIECE = 4 << 20
 
 
 class StoreCollectives:
-    """One rank's connection to the store. Only one thread at a time may use it, but for `cancel`.
+    """One rank's connection to the store, for one thread at a time. Any thread may `cancel`.
 
-    All ranks must go through the same topics in the same order, and use each once.
+    Each operation has a `topic`. All ranks must use the same topics in the same order, each once.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class StoreCollectives:
         store = dist.TCPStore(*where, timeout=timeout) if isinstance(where, tuple) else where
         self._store = dist.PrefixStore(f"resilient/{name}", store)
         self.timeout = NO_LIMIT  # for each wait
-        self.cancels_at_timeout = False  # so that a rank that comes later does not go on alone
+        self.cancels_at_timeout = False  # If true, a timeout cancels the wait on every rank.
         # Without torchrun rank 0 serves the store, which must outlast its process group.
         self._default_store: dist.Store | None = None
         self._last_topic: str | None = None
@@ -72,7 +72,7 @@ class StoreCollectives:
         self._store.set(key, json.dumps(value))
 
     def put_long(self, key: str, value: object) -> None:
-        """For a value that grows with the state. Use `get_long` and `delete_long` with it."""
+        """`put` for a value that may be too large for one key. Use `get_long` and `delete_long`."""
         text = json.dumps(value)
         starts = range(0, len(text), _PIECE)
         for number, start in enumerate(starts):
@@ -88,7 +88,7 @@ class StoreCollectives:
         self.delete(key)
 
     def put_if_new(self, key: str, value: object) -> Any:
-        """Return the value that was put first."""
+        """Set the key unless it is set already, and return the value that it then has."""
         return json.loads(self._store.compare_set(key, "", json.dumps(value)))
 
     def delete(self, key: str) -> None:
@@ -96,7 +96,7 @@ class StoreCollectives:
 
     def get(self, key: str) -> Any:
         """Wait for a value."""
-        self._awaited = key  # before the flag is read, as `cancel` does the two in the other order
+        self._awaited = key  # Set before the flag is read. `cancel` uses the opposite order.
         try:
             if self._is_cancelled:
                 self.put_if_new(key, None)
@@ -112,17 +112,17 @@ class StoreCollectives:
         return value
 
     def cancel(self) -> None:
-        """End the present wait and all later ones, for every rank. Any thread may call this.
+        """Cancel the present wait and all later ones, on every rank. Any thread may call this.
 
-        A wait that has been met stays so. Either way, all ranks see the same outcome.
+        A wait that has already succeeded is not undone, so all ranks see the same outcome.
         """
         self._is_cancelled = True
         if key := self._awaited:
-            with contextlib.suppress(dist.DistError):  # Then the wait has failed too.
+            with contextlib.suppress(dist.DistError):  # If so, the wait has failed too.
                 self.clone().put_if_new(key, None)
 
     def maximum(self, topic: str, numbers: Sequence[int]) -> list[int]:
-        """Wait for every rank, and return the highest that any has named in each place."""
+        """Wait for every rank, and return the element-wise maximum of their `numbers`."""
         key, stored = f"{topic}/highest", ""
         highest = list(numbers)
         while numbers and stored != json.dumps(highest):
@@ -131,7 +131,7 @@ class StoreCollectives:
         last_topic, self._last_topic = self._last_topic, topic
         if self._store.add(f"{topic}/arrived", 1) == self.size:
             self.put_if_new(f"{topic}/met", self.get(key) if numbers else [])
-            # Every rank has come here, so none needs the keys of the topic before.
+            # Every rank has arrived, so the previous topic's keys can be deleted.
             for name in ("highest", "arrived", "met") if last_topic else ():
                 self.delete(f"{last_topic}/{name}")
         return list(self.get(f"{topic}/met"))
@@ -147,7 +147,7 @@ class StoreCollectives:
         return {item: self._store.add(f"{topic}/count/{item}", 0) for item in items}
 
     def intersection(self, topic: str, items: Iterable[str]) -> set[str]:
-        """The items that every rank has named."""
+        """Wait for every rank, and return the items that all of them have given."""
         counts = self.counts(topic, dict.fromkeys(items, True))
         return {item for item, count in counts.items() if count == self.size}
 
@@ -155,8 +155,8 @@ class StoreCollectives:
 def _timeout_of_default_group() -> timedelta:
     """Return the longest timeout of the default group's backends.
 
-    Our waits need one of their own: no collective is pending during them, so neither torch nor the
-    agent would ever time them out.
+    A wait on the store needs its own timeout: no collective is pending during it, so neither torch
+    nor the agent would ever time it out.
     """
     world: Any = dist.group.WORLD
     timeouts = []

@@ -1,4 +1,4 @@
-"""Tells a damaged file from a failure to reach it, and retries the failures that may pass.
+"""Tells a damaged file from a failure to reach it, and retries failures that may be transient.
 
 `os.path.exists`, `Path.glob` and fsspec's `isdir` answer "no" to any error, so that a failing disk
 looks like an empty one. Code that decides what to restore or to delete uses these functions.
@@ -21,7 +21,7 @@ RETRY_FOR = 10.0  # seconds
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
-# These need a person to act, so a retry within seconds is of no use.
+# These errors need a person to act, so a retry within seconds is of no use.
 _LASTING = {
     errno.EACCES,
     errno.EDQUOT,
@@ -52,14 +52,14 @@ _PARSE_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
 )
-# torch and Python report some lacks of memory as a `RuntimeError`.
+# torch and Python report some out-of-memory errors as a plain `RuntimeError`.
 _NO_MEMORY = re.compile(
     r"(?i)(can't|cannot|could not) allocate|(out of|not enough) memory|bad_alloc|start new thread"
 )
 
 
 def system_failure(error: BaseException) -> BaseException | None:
-    """Return the failure of the disk or the memory that `error` is or hides, if there is one."""
+    """Return the disk or memory failure that `error` is or was caused by, if there is one."""
     if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
         return error
     may_hide_one = isinstance(error, RuntimeError | zipfile.BadZipFile)
@@ -102,7 +102,7 @@ def exists(path: str | os.PathLike[str]) -> bool:
 
 
 def names_in(folder: str | os.PathLike[str]) -> list[str]:
-    """Return no names if there is no such folder."""
+    """List a folder. A folder that does not exist counts as empty."""
     try:
         return os.listdir(folder)
     except ABSENT:

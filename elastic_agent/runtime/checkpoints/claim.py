@@ -1,7 +1,7 @@
-"""Shows other jobs that a folder is in use, by a file that is rewritten every few seconds.
+"""Marks a folder as in use by one job, with a claim file that is rewritten every second.
 
-File locks would not do. Many network file systems lack them, and a claim must last while a job has
-no workers. No clocks are compared: a claim has lapsed once it is seen not to change.
+File locks would not do: many network file systems lack them, and a claim must last while a job has
+no workers. No clocks are compared: a claim has lapsed once its file is seen not to change.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ class Claim:
     def __init__(self, prefix: str, owner: str, role: str) -> None:
         """All claims on one folder have paths that begin with `prefix`.
 
-        Those of one `owner` do not exclude each other, and differ in their `role`.
+        Claims of the same `owner` differ in their `role`, and do not exclude each other.
         """
         self._prefix, self._owner = prefix, owner
         self._path = Path(f"{prefix}{owner}_{role}")
@@ -36,7 +36,7 @@ class Claim:
         self._renewing: futures.Future[None] = done()
 
     def acquire(self) -> str:
-        """Hold the claim, or else say who does. Of two that ask at once, one gets it.
+        """Take the claim and return "", or return who has it. If two ask at once, one wins.
 
         This raises `OSError` if the other claims cannot be read, and may then be called again.
         """
@@ -55,12 +55,12 @@ class Claim:
         return ""
 
     def hold(self) -> None:
-        """Hold it without asking, until `release` or the end of this process."""
+        """Hold the claim without looking for rivals, until `release` or the process's end."""
         self._is_held = True
         self._renewing = in_thread(self._renew)
 
     def release(self) -> None:
-        """This waits for a file system only briefly."""
+        """Give up the claim. A file system that stalls is waited for only briefly."""
         self._is_released.set()
         futures.wait([self._renewing], RENEW_EVERY)
 
@@ -84,7 +84,7 @@ class Claim:
             self._path.write_text(json.dumps(record))
 
     def _rivals(self, first_seen: dict[Path, tuple[float, str]]) -> dict[Path, tuple[Any, bool]]:
-        """Return the others' claims that have not lapsed, each with whether it is known to live."""
+        """Return other owners' unlapsed claims, each with whether it is known to be alive."""
         folder, start = os.path.split(self._prefix)
         rivals = {}
         for path in (Path(folder, name) for name in names_in(folder) if name.startswith(start)):
@@ -113,7 +113,7 @@ class Claim:
 
 
 def _machine() -> str:
-    """Two processes with the same value can look each other up by their ids."""
+    """Return an id that two processes share only if they can look each other up by pid."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {socket.gethostname()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"

@@ -1,4 +1,4 @@
-"""Finds what the ranks that have saved a checkpoint did not have in common."""
+"""Finds the parts of a checkpoint's state that differ between the ranks that saved it."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,7 +8,7 @@ from elastic_agent.runtime.checkpoints.merged import WholeTensor
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
 from elastic_agent.runtime.checkpoints.structure import KeyPath, Reference, leaves
 
-# Only a module that is given to `restore` says which of its tensors are buffers.
+# Names of common buffers. Buffers are marked as such only in a module given to `restore` directly.
 _USUAL_BUFFER = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
 
 
@@ -23,7 +23,7 @@ def differing_keys(
 
 
 def may_differ(reference: Reference, whole: WholeTensor) -> bool:
-    """Whether a tensor is a buffer or a generator's state, and so no rank's share of a model."""
+    """Whether a tensor is a buffer or a generator's state, which may differ between ranks."""
     entry = whole.first.entry
     is_generator_state = entry.dtype == "torch.uint8" and len(entry.shape) == 1
     is_a_buffer = reference.is_buffer or bool(_USUAL_BUFFER.search(reference.name))
@@ -31,12 +31,12 @@ def may_differ(reference: Reference, whole: WholeTensor) -> bool:
 
 
 def is_among(name: str, given: Collection[str]) -> bool:
-    """Whether the user has named it, or something that it is a part of."""
+    """Whether `name`, or a dotted prefix of it, is among the `given` names."""
     return any(name == other or name.startswith(f"{other}.") for other in given)
 
 
 def refuse_to_reset(saved_by: int, names: list[str], reset: Collection[str]) -> None:
-    """Raise unless the user has said of each name that it may be reset."""
+    """Raise unless the user's `reset` argument covers every one of `names`."""
     if unnamed := [name for name in names if not is_among(name, reset)]:
         raise MismatchError(
             f"the state was saved by {saved_by} rank{'s' * (saved_by > 1)}, and no other number "
@@ -56,7 +56,7 @@ def _contents(
 
     def describe(value: object) -> str:
         text = repr([(path, content(leaf)) for path, leaf in leaves(value)])
-        # A tensor inside an object of the script's own shows in that text by its name alone.
+        # A tensor inside a custom object appears in `text` only by name, so add its digest.
         return text + "".join(part.digests[n] for n in unlisted if repr(n) in text)
 
     unlisted = [n for n in part.entries if n not in part.paths]

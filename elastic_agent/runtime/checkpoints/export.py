@@ -22,7 +22,7 @@ from rendezvous.util.text import abridged
 def export(
     source: Path, target: Path, from_lowest_rank: Collection[str], warn: Callable[[str], None]
 ) -> tuple[Path, list[str]]:
-    """Return the step's folder that was exported, and the names in the file."""
+    """Export the newest step in `source`. Return that step's folder, and the names in the file."""
     try:
         steps = retrying(lambda: _steps_in(source))
     except OSError as error:
@@ -85,7 +85,7 @@ def _weights(
     for part in map(checkpoint.part, range(checkpoint.size)):
         for name, state in part.structure.items():
             if isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys():
-                continue  # An optimizer's state is twice as large as the weights, and is none.
+                continue  # Optimizer state is not weights, and would triple the size of the file.
             if name not in weights:
                 weights[name] = filled(part, state, name)
             elif isinstance(weights[name], dict):  # A later stage of a pipeline has other layers.
@@ -105,7 +105,7 @@ def _weights(
 
 
 def _write(weights: dict[str, Any], target: Path) -> None:
-    """A file that is there already is replaced only by a whole one."""
+    """Write atomically, so that an existing file is replaced only by a complete one."""
     pending = target.with_name(f".partial-{os.urandom(8).hex()}")
     try:
         with open(pending, "wb") as file:

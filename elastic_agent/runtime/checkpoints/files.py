@@ -1,4 +1,4 @@
-"""The files in one step's folder, and the checks of them that need no tensor and no torch."""
+"""The files in one step's folder, and the checks on them that work without torch."""
 
 import contextlib
 import json
@@ -17,8 +17,8 @@ METADATA = ".metadata"
 DAMAGED = ".damaged"  # A restore leaves this mark on a checkpoint that it has found damaged.
 OUR_FILE = re.compile(r"rank-[0-9]+|__[0-9]+_[01]\.distcp|about\.json|\.metadata|\.damaged")
 
-# An index's last field is a checksum of its text without that field. Up to version 0.5.0 there is
-# none. A later format must keep this rule or drop the field, or this release takes it for damaged.
+# An index's last field is a checksum of its text without that field. Versions up to 0.5.0 wrote
+# none. A later format must keep this rule or drop the field, or this release reports damage.
 _CHECKSUM = b', "checksum": '
 
 
@@ -60,7 +60,7 @@ def read_about(folder: Path) -> tuple[int, str] | None:
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether a folder is one of our checkpoints, even a damaged one, and not the script's own."""
+    """Whether a folder is one of our checkpoints, even a damaged one, rather than the script's."""
     names = set(names_in(folder))
     if ABOUT in names and read_about(folder):
         return True
@@ -73,7 +73,7 @@ def is_ours(folder: Path) -> bool:
 
 
 def check_metadata(folder: Path, index: Mapping[str, Any]) -> None:
-    """A checkpoint that torch cannot read, or whose step is in doubt, should be saved again."""
+    """Raise `DamageError` if torch's metadata or the step is in doubt, so it is saved again."""
     with detecting_damage(folder):
         if "metadata" in index and index["metadata"] != digest_of_metadata(folder):
             raise DamageError(f"{METADATA} is not as it was saved")
@@ -82,7 +82,7 @@ def check_metadata(folder: Path, index: Mapping[str, Any]) -> None:
 
 
 def looks_whole(folder: Path) -> bool:
-    """Check all but the tensors' bytes. A checkpoint that cannot be read does not look whole."""
+    """Check everything but the tensors' bytes. Return False if the checkpoint is unreadable."""
     try:
         first = read_index(folder, 0)
         check_metadata(folder, first)
@@ -109,7 +109,7 @@ def detecting_damage(folder: Path) -> Iterator[None]:
     except DamageError:
         raise
     except Exception as error:
-        # If the whole folder is gone, then so is the mount, or this node has not seen it yet.
+        # A missing folder is not damage: the mount is gone, or this node does not see it yet.
         if not is_damage(error) or (isinstance(error, ABSENT) and not exists(folder)):
             raise
         text = f"an index lacks {error}" if isinstance(error, KeyError) else last_line(error)

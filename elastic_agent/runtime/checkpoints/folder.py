@@ -1,4 +1,4 @@
-"""The folder that has a job's checkpoints: listing, publishing and removing them."""
+"""The folder of a job's checkpoints: listing, publishing and removing them."""
 
 import contextlib
 import os
@@ -29,10 +29,10 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._writer = self.path / ".writer"  # names the only round that may publish
-        self._shared = self.path / ".shared"  # All nodes of some round have seen this folder.
+        self._shared = self.path / ".shared"  # exists once all nodes of a round have seen it
 
     def checkpoints(self) -> list[Saved]:
-        """Ours, the latest first. Damaged ones are among them."""
+        """Return our checkpoints, the latest first, including damaged ones."""
         return sorted(map(_describe, filter(files.is_ours, self._steps())), reverse=True)
 
     def has_checkpoints(self) -> bool:
@@ -72,13 +72,13 @@ class Folder:
             self._shared.touch()
 
     def check_writer(self, writers: Collection[str]) -> None:
-        """Raise unless the folder's writer is one of `writers`, or an earlier round than one."""
+        """Raise unless the folder's writer is one of `writers`, or an earlier round of the run."""
         current = retrying(self.writer)
         if current not in ("", *writers) and not any(is_earlier(current, w) for w in writers):
             raise SaveError(f"another round or job has taken over {self.path}")
 
     def publish(self, partial: Path, step: int, keep: int) -> None:
-        """Give a whole checkpoint its name, and then remove those beyond `keep`."""
+        """Rename a complete checkpoint into place, and then remove those beyond `keep`."""
         retrying(lambda: _sync(partial))
         path = retrying(lambda: self._put_in_place(partial, step))
         retrying(lambda: _sync(self.path))
@@ -88,9 +88,10 @@ class Folder:
             notice(f"warning: old checkpoints stay in {self.path} until the next save: {error}")
 
     def _put_in_place(self, partial: Path, step: int) -> Path:
-        """An older checkpoint of this step is replaced, and stays if the new one cannot be named.
+        """Replace any older checkpoint of this step, and put it back if the rename fails.
 
-        A folder with any of the script's own files stays too, and the new name gains a zero.
+        A folder that has any of the script's own files is left alone, and the new name gains a
+        zero.
         """
         path = self.of(step)
         while exists(path) and not (files.is_ours(path) and _has_only_our_files(path)):
@@ -107,7 +108,7 @@ class Folder:
         return path
 
     def _remove_old(self, newest: Path, step: int, keep: int) -> None:
-        """Only whole checkpoints count. A damaged one goes once `keep` later ones are whole."""
+        """Keep `keep` whole checkpoints. A damaged one goes once that many later ones are whole."""
         older = [one for one in self.checkpoints() if one.step <= step and one.path != newest]
         kept = 1
         for one in older:
@@ -137,7 +138,7 @@ class Folder:
 
 
 def _describe(path: Path) -> Saved:
-    """A name gives the step only if the checkpoint does not."""
+    """Read a checkpoint's step and run. The folder's name is the fallback for the step."""
     named = int(path.name.removeprefix("step-"))
     about = files.read_about(path)
     if about is None or about[0] != named:  # The folder is renamed, damaged, or of an old format.
@@ -149,13 +150,13 @@ def _describe(path: Path) -> Saved:
 
 
 def _has_only_our_files(folder: Path) -> bool:
-    """Hidden files are taken to be the file system's."""
+    """Hidden files are ignored, as they are taken to belong to the file system."""
     return all(name[0] == "." or files.OUR_FILE.fullmatch(name) for name in names_in(folder))
 
 
 @contextlib.contextmanager
 def synced(path: Path) -> Iterator[IO[bytes]]:
-    """Open a file to write, which is on the disk once it is closed."""
+    """Open a file for writing, and sync it to the disk before it is closed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb") as file:
         yield file
@@ -171,12 +172,16 @@ def _sync(folder: Path) -> None:
 
 
 def writer_name(session: str, run: str, restarts: int) -> str:
-    """Under another launcher there is no run, and so no order."""
+    """Name a round so that the rounds of one run can be ordered. Other launchers have no run.
+
+    The order does not depend on the folder's contents, so a round that could not reach the folder
+    when it began can still tell an earlier writer from a later one.
+    """
     return f"{session} {run} {restarts}" if run else session
 
 
 def is_earlier(writer: str, than: str) -> bool:
-    """Whether both are rounds of one run, and `writer` is the earlier round."""
+    """Whether both writers are rounds of one run, and `writer` is the earlier round."""
     match writer.split(" "), than.split(" "):
         case [_, run, restarts], [_, other_run, other_restarts] if run == other_run:
             return restarts.isdecimal() and int(restarts) < int(other_restarts)

@@ -1,4 +1,4 @@
-"""A small log in a checkpoint folder, which any number of jobs may add to."""
+"""A small log in a checkpoint folder, to which any number of jobs may append."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ def read(path: Path) -> list[Any]:
         return []
     values = []
     for line in lines:
-        with contextlib.suppress(ValueError):  # A kill has cut it short.
+        with contextlib.suppress(ValueError):  # A kill may have cut the line short.
             values.append(json.loads(line))
     return values
 

@@ -1,4 +1,4 @@
-"""All ranks' parts of a checkpoint as one state, whose sharded tensors are whole."""
+"""Merges all ranks' parts of a checkpoint into one state, whose sharded tensors are whole."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from elastic_agent.runtime.snapshots.buffer import Entry
 
 @dataclass(frozen=True)
 class Chunk:
-    """One rank's tensor, which may be all of a whole one."""
+    """One rank's piece of a tensor: a shard, or the whole tensor."""
 
     part: Part
     name: str
@@ -37,9 +37,9 @@ class Chunk:
 
 @dataclass
 class WholeTensor:
-    first: Chunk  # that of the lowest rank
+    first: Chunk  # the lowest rank's chunk
     chunks: dict[tuple[int, ...], Chunk] = field(default_factory=dict)  # by their starts
-    # Other ranks have something else in the same place: a batch norm's statistics, say.
+    # Chunks that conflict with those above, such as another rank's batch norm statistics.
     others: list[Chunk] = field(default_factory=list)
 
     def add(self, chunk: Chunk) -> None:
@@ -52,7 +52,7 @@ class WholeTensor:
     def read(
         self, start: Sequence[int] | None = None, shape: Sequence[int] | None = None
     ) -> torch.Tensor:
-        """Read a region, or all of it. Only the chunks that overlap it are loaded."""
+        """Read a region, or the whole tensor. Only chunks that overlap the region are loaded."""
         if start is None or shape is None:
             start, shape = [0] * len(self.first.whole), self.first.whole
         region = torch.empty(list(shape), dtype=dtype_of(self.first.entry), device="cpu")

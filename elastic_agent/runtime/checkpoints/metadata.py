@@ -1,7 +1,7 @@
 """Writes the file that makes a step's folder an ordinary `torch.distributed.checkpoint`.
 
-Its keys are those that torch would give to a dict of the objects' `state_dict`s, with rank 0's
-values. Where rank R has another tensor in the same place, that is listed under `rank-R`.
+The keys are those that torch would give to a dict of the objects' `state_dict`s, with rank 0's
+values. If rank R has a different tensor under the same key, it is listed under `rank-R`.
 """
 
 import io
@@ -27,7 +27,7 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint, PartOfFormat2
 from elastic_agent.runtime.checkpoints.structure import KeyPath, is_plain, leaves
 from elastic_agent.runtime.checkpoints.tensors import dtype_of
 
-_VALUES = "__0_1.distcp"  # all that is not a tensor, such as a learning rate
+_VALUES = "__0_1.distcp"  # the file for values that are not tensors, such as a learning rate
 
 
 def write_metadata(checkpoint: Checkpoint) -> None:

@@ -30,11 +30,11 @@ FORMAT = 4
 
 
 class MismatchError(ValueError):
-    """The saved state is whole, and is not for this job. `diagnose` matches this by name."""
+    """The saved state is intact, but does not fit this job. `diagnose` matches this by name."""
 
 
 class Checkpoint:
-    """One step's folder. Any use raises `DamageError` for damage, and for nothing else."""
+    """One step's folder. Its methods raise `DamageError` for damage, never for a disk failure."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -92,7 +92,7 @@ class Part(ABC):
         return {name: self.read(name) for name in self.digests}
 
     def check_index(self) -> None:
-        """Up to version 0.5.0 an index has no checksum, so compare its fields with each other."""
+        """Check the index's fields against each other: up to version 0.5.0 it has no checksum."""
         if STRUCTURE not in self.digests:
             raise DamageError(f"rank {self.rank}'s index lists no structure")
 
@@ -101,9 +101,9 @@ class Part(ABC):
 
 
 class PartOfFormat2(Part):
-    """A tensor is stored once under its digest: by this rank, by rank 0, or by this rank's twin.
+    """Formats 2 to 4. A tensor is stored once, under its digest.
 
-    Formats 3 and 4 store tensors in the same way.
+    It is in the file of this rank, of rank 0, or of this rank's twin: a rank with equal shards.
     """
 
     @cached_property
@@ -134,7 +134,7 @@ class PartOfFormat2(Part):
 
 
 class PartOfFormat1(Part):
-    """Each `rank-R` is a checkpoint of torch's by itself, without what is the same as rank 0's."""
+    """Each `rank-R` is a torch checkpoint of its own, less the tensors that equal rank 0's."""
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
@@ -167,7 +167,7 @@ class PartOfFormat1(Part):
     def _start_of_shard(
         self, mesh: Sequence[int], placements: Sequence[Any], whole: Sequence[int]
     ) -> list[int]:
-        """This format has only the mesh's shape. Its ranks are taken to be in their usual order."""
+        """Format 1 has only the mesh's shape, so assume that its ranks are in the usual order."""
         kinds = {type(placement).__name__ for placement in placements}
         if math.prod(mesh) != self._checkpoint.size or kinds - {"Shard", "Replicate"}:
             raise MismatchError(
@@ -198,7 +198,7 @@ def _load(path: Path, offset: int, length: int) -> torch.Tensor:
 
 
 def _entry_in(digest: str) -> Entry:
-    """A digest begins with the tensor's type and shape."""
+    """Parse a tensor's type and shape from the start of its digest."""
     dtype, _, shape = digest[: digest.index("]")].partition("[")
     entry = Entry(dtype, json.loads(f"[{shape}]"), 0)
     return entry._replace(size=math.prod(entry.shape) * dtype_of(entry).itemsize)

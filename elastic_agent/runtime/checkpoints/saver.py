@@ -52,7 +52,7 @@ class Saver:
     def agree_on_last(
         self, versions: list[str], began: int, timeout: float | None
     ) -> tuple["Saver", str | None]:
-        """Return a saver for the last save, and the newest version that every rank has.
+        """Return a saver for the last save, and the newest of `versions` that every rank has.
 
         `began` is the step of the last save that this rank has begun, which may still be running.
         """
@@ -92,7 +92,7 @@ class Saver:
         if rank == 0:
             collectives.put_long(f"{topic}/digests", list(digests.values()))
         elsewhere = set(collectives.get_long(f"{topic}/digests") if rank else ())
-        # Ranks with the same shards, as under HSDP, are twins. The first to come writes them.
+        # Ranks with the same shards, as under HSDP, are twins. The first to arrive writes them.
         shards = {} if isinstance(snapshot, Exception) else _shards(snapshot, digests, elsewhere)
         claim = f"{topic}/twin/{xxhash.xxh3_128_hexdigest(json.dumps(shards).encode())}"
         twin = collectives.put_if_new(claim, rank) if shards and rank else rank
@@ -117,7 +117,7 @@ class Saver:
             collectives.delete(f"{topic}/error")
             problem = problem or self._publish(partial, step)
             self.folder.remove(partial)
-        # No rank's `close` may return before the checkpoint has its name.
+        # No rank's `close` may return before the checkpoint is published.
         with contextlib.suppress(Cancelled, dist.DistError):
             collectives.barrier(f"{topic}/published")
         if problem:
@@ -153,7 +153,7 @@ class Saver:
             file.write(files.encode_index(index))
 
     def _publish(self, partial: Path, step: int) -> str | None:
-        """Return what went wrong, if anything did."""
+        """Publish the step. Return the error's text if that fails."""
         try:
             retrying(lambda: self._finish(partial, step))
             self.folder.check_writer(self.writers)
@@ -183,7 +183,7 @@ class Saver:
 
 
 class _Piecewise(io.RawIOBase):
-    """Writes and syncs a file in pieces, so that a slow disk is seen to make progress."""
+    """Writes and syncs a file in pieces, and reports each, so that a slow disk shows progress."""
 
     def __init__(self, file: IO[bytes], on_write: Callable[[], None]) -> None:
         self._file, self._on_write = file, on_write

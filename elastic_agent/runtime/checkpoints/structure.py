@@ -1,7 +1,7 @@
 """Reads a snapshot's structure without running any code that it names.
 
-The structure is the pickle of all that is not a tensor. It may name the script's own classes, which
-only its workers have. Here they become inert stand-ins, and each tensor becomes a `Reference`.
+The structure is the pickle of everything but the tensors. It may name the script's classes, which
+only workers have. Here they become inert stand-ins, and each tensor becomes a `Reference`.
 """
 
 import collections
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-STRUCTURE = "skeleton"  # its name among a snapshot's tensors, where it is a tensor of bytes
+STRUCTURE = "skeleton"  # its stored name among a snapshot's tensors, where it is a byte tensor
 
 KeyPath = tuple[str | int, ...]
 
@@ -20,26 +20,26 @@ KeyPath = tuple[str | int, ...]
 class Reference:
     """Stands for a tensor in the structure. Its fields' names are part of the stored format."""
 
-    name: str  # of its values among the snapshot's tensors, which are contiguous
+    name: str  # the key of its values, which are contiguous, among the snapshot's tensors
     device: str
     sharding: Any  # None, or a DTensor's description of its mesh, placements, shape and stride
-    # Up to format 2 a checkpoint has none of the rest.
+    # Formats 1 and 2 have none of the fields below.
     requires_grad: bool | None = None
     is_parameter: bool = False
-    attributes: dict[str, Any] | None = None  # those that the script has set on it
+    attributes: dict[str, Any] | None = None  # the attributes that the script has set on it
     layout: tuple[tuple[int, ...], int, int] | None = None  # strides, offset, bytes of its storage
     storage: str | None = None  # the name of the first tensor in the same storage
     same_as: str | None = None  # the name of an earlier reference to this very object
-    original: tuple[str | int, ...] | None = None  # its place, if it is one; see `state.originals`
-    storage_of: Any = None  # If it stands for a whole storage, this is its dtype.
+    original: tuple[str | int, ...] | None = None  # its place, if it is an original (`Originals`)
+    storage_of: Any = None  # the dtype, if the reference stands for a whole storage
     mesh: tuple[str, bytes] | None = None  # a digest of a DTensor's ranks, and its pickled mesh
-    subclass: Any = None  # a DTensor's shard, if that is no dense tensor
-    start: list[int] | None = None  # of that shard, if no tensor of the snapshot has its values
-    is_buffer: bool = False  # of a module; up to format 3 this is not recorded
+    subclass: Any = None  # a DTensor's shard, if that is not a dense tensor
+    start: list[int] | None = None  # where that shard starts, if its values are not stored
+    is_buffer: bool = False  # whether it is a module's buffer; recorded from format 4 on
 
     @classmethod
     def of(cls, fields: Sequence[Any]) -> "Reference":
-        """From the pickle's form: the first three fields, and then a dict of any others."""
+        """Make one from its pickled form: the first three fields, then a dict of any others."""
         return cls(*fields[:3], **dict(*fields[3:]))
 
     @property
@@ -56,7 +56,7 @@ class Reference:
 
 
 class Opaque:
-    """Stands for an object of any other class, and notes all that the pickle tells it."""
+    """Stands for an object of any other class, and records what the pickle passes to it."""
 
     parts: list[Any]
 
@@ -112,12 +112,12 @@ def saved_hyperparameters(structure: bytes | memoryview) -> Any:
     """Return the saved `Hyperparameters.record`. Formats up to 3 have none."""
     unpickler = _InertUnpickler(structure, lambda _: None)
     has_extras = len(unpickler.load()) == 1  # They are a second pickle, from format 3 on.
-    extras = unpickler.load() if has_extras else ()
+    extras = unpickler.load() if has_extras else []
     return extras[3] if len(extras) == 4 else None
 
 
 def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Flatten it as `torch.distributed.checkpoint` does: a list of plain data stays whole."""
+    """Flatten a state as `torch.distributed.checkpoint` does: a list of plain data stays whole."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from leaves(item, (*path, str(key)))
@@ -129,12 +129,12 @@ def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def paths_of(state: Mapping[str, Any]) -> dict[str, KeyPath]:
-    """Where each tensor is in the state. One inside an object of the script's own has no path."""
+    """Return each tensor's path in the state. A tensor inside a custom object has no path."""
     return {leaf.name: path for path, leaf in leaves(state) if isinstance(leaf, Reference)}
 
 
 def is_plain(value: object) -> bool:
-    """Whether `torch.load(weights_only=True)` can read it."""
+    """Whether `torch.load(weights_only=True)` can read the value."""
     if isinstance(value, Mapping):
         return all(map(is_plain, value.items()))
     if isinstance(value, list | tuple):

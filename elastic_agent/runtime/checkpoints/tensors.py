@@ -1,4 +1,4 @@
-"""Tensors as bytes, and bytes as tensors, without a copy."""
+"""Views of tensors as bytes, and of bytes as tensors, without a copy."""
 
 import ctypes
 
@@ -12,7 +12,7 @@ def entry_of(tensor: torch.Tensor) -> Entry:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's values, strides and storage say all about it."""
+    """Whether a tensor is fully described by its values, strides and storage."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
@@ -22,7 +22,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], int, int]:
-    """Return its strides, its offset in its storage, and that storage's size in bytes."""
+    """Return a tensor's strides, its offset in its storage, and that storage's size in bytes."""
     return tensor.stride(), int(tensor.storage_offset()), tensor.untyped_storage().nbytes()
 
 
@@ -38,12 +38,12 @@ def as_tensor(entry: Entry, data: memoryview) -> torch.Tensor:
 
 
 def as_storage(as_bytes: torch.Tensor, dtype: torch.dtype) -> torch.TypedStorage:
-    """torch warns of every `TypedStorage` but its own, and yet unpickles tensors from them."""
+    """torch unpickles tensors from a `TypedStorage`, but warns unless it is marked `_internal`."""
     return torch.TypedStorage(wrap_storage=as_bytes.untyped_storage(), dtype=dtype, _internal=True)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """For a contiguous tensor in host memory. The caller must keep the tensor alive."""
+    """View a contiguous tensor in host memory. The caller must keep the tensor alive."""
     size = tensor.numel() * tensor.element_size()
     array = (ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else bytearray()
     return memoryview(array).cast("B")

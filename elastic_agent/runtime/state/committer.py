@@ -1,8 +1,8 @@
-"""Takes a rank's snapshots, and sees each through to where it is complete.
+"""Takes a rank's snapshots, and follows each until it is complete.
 
-A snapshot is complete once every rank has it, and another node has a copy of each. That happens
-beside the next steps. Until then the one before is kept, so there is always a step that all ranks
-can restore.
+A snapshot is *sealed* once it is whole on this rank. It is *complete* once every rank has it, with
+a copy on another node. A side thread sees to that while training goes on. Until then the previous
+snapshot is kept, so there is always a step that all ranks can restore.
 """
 
 import contextlib
@@ -35,14 +35,14 @@ from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
 
-# About the CPU seconds that each snapshot takes where this process cannot time them: in the holder,
-# in the store, for the next step's fingerprint, and to fill the caches again. Small snapshots would
-# otherwise exceed the overhead.
+# An estimate of each snapshot's CPU seconds that this process cannot time: in the snapshot server,
+# in the store, for the next step's fingerprint, and to refill the caches. Without it, small
+# snapshots would exceed the overhead.
 _COST_ELSEWHERE = 0.005
 
 
 class Committer:
-    """Its methods are for the training thread, with the rank's GPU current, but for `cut_off`."""
+    """Call all methods but `cut_off` from the training thread, with the rank's GPU current."""
 
     def __init__(
         self,
@@ -65,9 +65,9 @@ class Committer:
         self._at_every_commit = settings.overhead is None
         self._save_every = settings.save_every if settings.folder else None
         self.step, self._saved = restored.step, restored.saved
-        self._sealed = restored.step  # the step of the last snapshot that is whole on this rank
+        self._sealed = restored.step  # the step of the last sealed snapshot
         self._complete = restored.version
-        # An update on trial leaves the restored step in memory, and alone on the disk.
+        # While a code update is on trial, the restored step stays in memory, and no step is saved.
         self._trial_until = attachment.resume_rules["trial_until"] if restored.source else 0
         self._restored_step = restored.step
         self._had_group = dist.is_initialized()
@@ -79,19 +79,19 @@ class Committer:
             first_interval=restored.interval,
         )
         self._stop: PlannedStop | None = None
-        self._must_stop = False  # at the commit that has begun
+        self._must_stop = False  # whether a planned stop is due at the current commit
         self._pinned, self._capacity = PinnedMemory(gpu), 0
-        # After a restart, seconds of imports would slow the fetches and the first snapshot.
+        # Deferred after a restart: its imports take seconds, and would slow the first snapshot.
         self._load_saver = cache(partial(self._snapshot_server.load_saver, False))
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
-        self._store_lock = threading.Lock()  # It is held while the side thread uses the store.
-        self._states_size = 0  # as in `Packed`, of the last snapshot
+        self._store_lock = threading.Lock()  # held while the side thread uses the store
+        self._states_size = 0  # the last snapshot's `Packed.states_size`
         self._lockstep, self._watchdog = Lockstep(collectives), SnapshotWatchdog()
-        self._snapshots = 0  # that this rank has taken
+        self._snapshots = 0  # how many this rank has taken
 
     def start(self) -> None:
-        """See that the restored step is in memory, and that a new neighbour has its copy."""
+        """Make sure that the restored step is in memory, and that a new neighbour has a copy."""
         attachment = self._attachment
         if not isinstance(attachment, AgentAttachment):
             return
@@ -113,9 +113,9 @@ class Committer:
         return self._schedule.is_due(step) or self._must_stop
 
     def end_commit(self, step: int, *, takes_a_snapshot: bool, spent: float = 0.0) -> None:
-        """`spent` is the seconds that it has taken to get the objects for the snapshot."""
+        """`spent` is the seconds that the caller took to gather the objects for the snapshot."""
         if takes_a_snapshot:
-            self._wait_for_snapshot()  # If the schedule has asked for this one, that is brief.
+            self._wait_for_snapshot()  # This is brief if the schedule chose this commit.
         self.step = step
         self._weights.note_commit()
         if takes_a_snapshot:
@@ -131,7 +131,7 @@ class Committer:
         self.check_end(may_raise=True)
 
     def check_end(self, *, may_raise: bool) -> None:
-        """Compare the last commit with the other ranks'. The side thread must be at rest."""
+        """Compare the last commit with the other ranks'. The side thread must be idle."""
         if not self._is_aborted():
             saves = self._save_every is not None
             self._lockstep.check_end(self._snapshots, self.step, saves=saves, may_raise=may_raise)
@@ -142,15 +142,16 @@ class Committer:
         packed = self._packer.pack(self._objects)
         try:
             saved = read_own(self._attachment, self._label().version)
-        except LookupError:  # An abort has kept it from counting.
+        except LookupError:  # An abort has kept the snapshot from being sealed.
             return True
         return packed.has_same_states(saved, self._states_size)
 
     def stop_waiting(self, timeout: float | None) -> bool:
         """At exit: give up the snapshot under way unless it is complete, on all ranks alike.
 
-        This waits for no other rank, as this one may be failing. No thread is left inside torch,
-        where its return would abort the interpreter's exit. Return whether that was done in time.
+        This waits for no other rank, as this rank may be failing. It does wait for the side threads
+        to leave torch, since a thread that returns from torch during the interpreter's exit aborts
+        the process. Return whether they left within `timeout`.
         """
         if self._stop:
             self._stop.close()
@@ -159,7 +160,7 @@ class Committer:
         return self._store_lock.acquire(timeout=-1 if timeout is None else timeout) and is_sealed
 
     def take_last(self, *, at_exit: bool) -> None:
-        """Take the last commit's snapshot now, if it has none. It stays on this node."""
+        """Take a snapshot of the last commit, if it has none. No copy goes to another node."""
         if self._sealed == self.step:
             return
         if self._weights.has_changed():
@@ -185,7 +186,7 @@ class Committer:
             self._stop.cut_off()
 
     def close(self) -> None:
-        """Call this once nothing can keep the side thread waiting."""
+        """Call this only when the side thread is done or cut off, as this waits for it."""
         if self._stop:
             self._stop.close()
         futures.wait([self._pending])
@@ -208,12 +209,12 @@ class Committer:
         if pending.layout.size > self._capacity:
             paused = time.perf_counter()
             in_thread(partial(self._grow, pending.layout.size)).result()
-            began += time.perf_counter() - paused  # It happens once, so it is not the cost.
+            began += time.perf_counter() - paused  # Growing happens once, so leave it out.
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
         pending.copy(buffer.begin(pending.layout), by_way_of_clones=self._at_every_commit)
         label = self._label()
         seal = partial(self._seal, pending, buffer, label, needs_group=self._had_group)
-        # From the CPU it counts at once, even if the script fails in its next line.
+        # A snapshot of CPU tensors is sealed at once, even if the script fails in its next line.
         self._sealing = sealing = in_thread(seal) if pending.is_on_a_gpu else done(seal())
         cost = time.perf_counter() - began
 
@@ -231,7 +232,7 @@ class Committer:
             self._checker.after_snapshot(label.version)
 
     def _check_lockstep(self, number: int, step: int) -> bool:
-        """Return whether this rank is the first to take the snapshot, and so speaks for all."""
+        """Return whether this rank is the first to take the snapshot, and so reports on it."""
         if not self._store_lock.acquire(blocking=False):  # The worker is exiting.
             return False
         try:
@@ -260,7 +261,7 @@ class Committer:
     def _seal(
         self, pending: PendingSnapshot, buffer: Buffer, label: Label, needs_group: bool
     ) -> float | None:
-        """Return the seconds that it took of the GPU, or None if it does not count."""
+        """Seal the snapshot, and return its GPU seconds. Return None if it cannot be trusted."""
         seconds = pending.finish()
         if self._may_be_garbage(needs_group):
             return None
@@ -271,11 +272,11 @@ class Committer:
         return seconds
 
     def _may_be_garbage(self, needs_group: bool) -> bool:
-        """An aborted collective returns garbage and raises nothing, and the optimizer applies it.
+        """Whether an aborted collective, which returns garbage silently, may have fed the snapshot.
 
-        The device's work is over, so if no abort has begun by now, none has touched the snapshot.
-        A group that is gone can no longer tell whether it was aborted. Only collectives on a GPU
-        return garbage.
+        The GPU's work is over by now, so if no abort has begun, none has touched the snapshot. A
+        destroyed group cannot tell whether it was aborted. Only collectives on a GPU return
+        garbage.
         """
         if self._is_aborted():
             return True
@@ -293,7 +294,7 @@ class Committer:
         self._agree(version, None)
 
     def _agree(self, version: str, cost: float | None, to_forget: int | None = None) -> None:
-        """With the other ranks: that it is complete, whether to save it, and when the next is.
+        """Agree with all ranks that a snapshot is complete, on saving it, and on the next one.
 
         `to_forget` is the snapshot's number, on the rank that was the first to take it.
         """
@@ -307,7 +308,7 @@ class Committer:
             if to_forget:
                 self._lockstep.forget(to_forget)
                 self._watchdog.note_complete()
-            # This snapshot's own thread holds the GIL, too.
+            # This thread's CPU time counts too, as it holds the GIL.
             cost = cost and cost + time.thread_time() + _COST_ELSEWHERE
             if cost and self._checker:
                 cost = max(cost, self._checker.budget.least_cost_of_a_snapshot)
@@ -328,13 +329,13 @@ class Committer:
         except dist.DistStoreError as error:
             if self.step == step:
                 raise
-            # The type and torch's words stay, as they tell the agent that this rank has waited.
+            # Keep the error's type and text, which tell the agent that this rank was only waiting.
             raise dist.DistStoreError(
                 f"{error}. Rank {self._collectives.rank} is at step {self.step}, and another rank "
                 f"has not committed step {step}. {RULE}"
             ) from None
 
     def _timeout_in_a_stop(self) -> float:
-        """If every commit has a snapshot, none is lost by giving up on a rank that is stuck."""
+        """If every commit takes a snapshot, a stop loses no step by giving up on a stuck rank."""
         pace = self._schedule.seconds_a_commit
         return 1 + 3 * (pace if math.isfinite(pace) else 0) if self._at_every_commit else math.inf

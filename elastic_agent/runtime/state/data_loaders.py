@@ -1,8 +1,8 @@
 """Keeps torchdata's `StatefulDataLoader` from drawing random numbers because of a restart.
 
 Every new iterator of a data loader draws a seed. An undisturbed job makes one iterator in each
-epoch, so any further one would shift all later random numbers, such as dropout's. The loader's
-class is patched, and not the loader, because the script may have given us only a wrapper around it.
+epoch, so an extra iterator would shift all later random numbers, such as dropout's. The patches go
+on the loader's class, because the script may have given us only a wrapper around the loader.
 """
 
 import contextlib
@@ -38,9 +38,9 @@ def not_started_by_state_dict() -> Iterator[None]:
 
 
 def resume_without_drawing(restored: Iterable[object]) -> None:
-    """Have an iterator that resumes an epoch leave the restored generators as they are.
+    """Keep an iterator that resumes an epoch from advancing the restored random generators.
 
-    Those are the global ones, and any `torch.Generator` among the `restored` objects.
+    These are the global generators, and any `torch.Generator` among the `restored` objects.
     """
     if (loader_class := _loader_class()) is None:
         return
@@ -56,8 +56,8 @@ def resume_without_drawing(restored: Iterable[object]) -> None:
                     undo.callback(generator.set_state, generator.get_state())
             iterator = get_iterator(loader)
         if saved and not loader.num_workers:
-            # When torchdata reads a stream again to find its place, it counts those batches twice.
-            # The next resumption would then skip as many that were never trained on.
+            # When torchdata rereads a stream to find its place, it counts those batches twice. The
+            # next resume would then skip as many batches that were never trained on.
             iterator._num_yielded = saved["_num_yielded"]
         return iterator
 

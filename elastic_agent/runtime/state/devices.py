@@ -1,7 +1,7 @@
 """Finds the GPU of this rank, and copies tensors from it.
 
-That GPU need not be the current one, and in a new thread never is. A CUDA call there would make a
-context on GPU 0, which costs that GPU hundreds of megabytes for each rank of the node.
+The rank's GPU need not be the current device, and in a new thread never is. A CUDA call there would
+make a context on GPU 0, which costs that GPU hundreds of megabytes for each rank of the node.
 """
 
 import functools
@@ -13,16 +13,15 @@ import torch.distributed as dist
 from elastic_agent.boot._resilient_probe import backends
 from elastic_agent.runtime.notice import notice
 
-# torch hands out streams in turn from one pool for each priority. NCCL takes its own from the
-# lowest or the highest, 0 and -3, and FSDP from -1. A copy on one of those would wait for their
-# collectives.
+# torch hands out streams in turn from one pool for each priority. NCCL uses the pools 0 and -3, and
+# FSDP uses -1. A copy on a stream from those pools could wait behind their collectives.
 _UNUSED_PRIORITY = -2
-# For `torch.cuda.device`, which then does nothing.
+# `torch.cuda.device` does nothing for this index.
 NO_GPU = -1
 
 
 def own_gpu(objects: Iterable[object]) -> int:
-    """The one that the process group is bound to, or else one that the modules are on."""
+    """Return the GPU that the process group is bound to, or else one that the modules are on."""
     if dist.is_initialized() and (bound := getattr(dist.group.WORLD, "bound_device_id", None)):
         return int(bound.index) if bound.type == "cuda" else NO_GPU
     if not torch.cuda.is_initialized():
@@ -34,13 +33,13 @@ def own_gpu(objects: Iterable[object]) -> int:
 
 
 def copy_to_host(to: torch.Tensor, tensor: torch.Tensor) -> None:
-    """Copy it on a side stream, beside the next step's kernels. All work on it must have ended."""
+    """Copy on a side stream, beside the next step's kernels. All work on `tensor` must be over."""
     with torch.cuda.device(tensor.device), torch.cuda.stream(_copy_stream(tensor.device)):
         to.copy_(tensor)
 
 
 class PinnedMemory:
-    """Lets a GPU write straight to some memory, which is faster and does not hold up the CPU.
+    """Pins host memory, so that a GPU copies to it faster and without holding up the CPU.
 
     Do not pin on the training thread: CUDA would raise a failure again at its next kernel.
     """
@@ -50,7 +49,7 @@ class PinnedMemory:
         self._pinned: list[torch.Tensor] = []
 
     def pin(self, memories: Iterable[memoryview]) -> None:
-        """Pin these in place of those before."""
+        """Pin `memories`, and unpin whatever was pinned before."""
         self.unpin()
         for memory in memories if self._gpu != NO_GPU else ():
             tensor = torch.frombuffer(memory, dtype=torch.uint8)
@@ -69,7 +68,7 @@ class PinnedMemory:
 
 
 def has_nccl_failed() -> bool:
-    """NCCL's watchdog notes a failure before it aborts, which makes collectives return garbage."""
+    """NCCL's watchdog records a failure before its abort makes collectives return garbage."""
     return backends.nccl_failure(dist.distributed_c10d) is not None
 
 

@@ -21,8 +21,8 @@ class DiskAccess:
     """One rank's access to the disk in one restore.
 
     While the state is in memory the disk `is_optional`: its first failure is a warning, and the
-    restore then leaves the disk alone. Otherwise a failure raises `DiskError`, because what cannot
-    be read may be the newest state.
+    restore then leaves the disk alone. Otherwise a failure raises `DiskError`, because the
+    unreadable files may hold the newest state.
     """
 
     def __init__(self, *, is_optional: bool = False) -> None:
@@ -48,7 +48,7 @@ class DiskAccess:
         return None
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """For long work, such as reading tensors. It runs in this thread, with no time limit."""
+        """Retry long work, such as reading tensors, in this thread and with no time limit."""
         return retrying(work, OPTIONAL_RETRY if self.is_optional else None)
 
     def fail(self, where: object, error: BaseException) -> None:

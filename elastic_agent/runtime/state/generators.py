@@ -37,7 +37,7 @@ def set_states(states: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Undo whatever is drawn within this block."""
+    """Put the global generators back, at the end of the block, to their states at its start."""
     states = get_states()
     try:
         yield

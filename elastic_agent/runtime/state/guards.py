@@ -1,4 +1,4 @@
-"""Makes sure that the training does not go on in silence after its snapshots have stopped."""
+"""Checks on commits, so that training never goes on silently after its snapshots have stopped."""
 
 import contextlib
 import time
@@ -17,7 +17,12 @@ MOST_REFUSALS = 10  # in a row
 
 
 class Lockstep:
-    """Use it from the thread that has the `StoreCollectives` at the time."""
+    """Detects ranks that commit different steps, and would otherwise wait for each other forever.
+
+    The first rank to take its Nth snapshot, or to end after N - 1, puts its step into the store,
+    and the others compare theirs with it. That costs one request, and waits for no rank. Call the
+    methods from the thread that has the `StoreCollectives` at the time.
+    """
 
     def __init__(self, collectives: StoreCollectives) -> None:
         self._collectives, self._rank = collectives, collectives.rank
@@ -38,13 +43,14 @@ class Lockstep:
         return bool(rank == self._rank)
 
     def forget(self, number: int) -> None:
-        """Call this on one rank, once that snapshot is complete."""
+        """Delete a snapshot's key. Call this on one rank, once the snapshot is complete."""
         self._collectives.delete(f"snapshot/{number}")
 
     def check_end(self, snapshots: int, step: int, *, saves: bool, may_raise: bool) -> None:
         """Call this after the last commit, with the number of snapshots that this rank has taken.
 
-        It raises if another rank waits for one more, and warns if the last save must fall short.
+        Raises if another rank waits for a further snapshot. Warns if the ranks end at different
+        steps, as the last checkpoint is then of an earlier step.
         """
         with contextlib.suppress(dist.DistError):  # The store has gone with the rank that ended.
             rank, its_step, has_ended = self._first(snapshots + 1, step, has_ended=True)
@@ -64,18 +70,18 @@ class Lockstep:
 
 
 class SnapshotWatchdog:
-    """One rank's. The training thread calls `check` at every commit, and any thread the rest."""
+    """Any thread notes what stops the snapshots, and the training thread's `check` reports it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._failure: BaseException | None = None
-        self._fatal: tuple[float, str] | None = None  # from when a commit raises, and why
+        self._fatal: tuple[float, str] | None = None  # from what time `check` raises, and why
         self._under_way: tuple[float, int] | None = None  # since when, and the snapshot's step
         self._has_warned = False
 
     @contextlib.contextmanager
     def fatal_errors(self) -> Iterator[None]:
-        """After an error in this block, the other ranks wait for a snapshot that never comes."""
+        """Make an error in this block final: other ranks wait for a snapshot that never comes."""
         try:
             yield
         except BaseException as error:
@@ -96,7 +102,7 @@ class SnapshotWatchdog:
         )
 
     def note_nccl_failure(self, step: int) -> None:
-        """The agent or torch ends the round for that, and can tell better whose fault it is."""
+        """Raise only after a delay: the agent or torch should end the round, and blames better."""
         self._fatal = self._fatal or (
             self._clock() + OVERDUE_AFTER,
             f"NCCL had failed by step {step}, so no later state can be trusted. Let the worker "
@@ -122,7 +128,7 @@ class SnapshotWatchdog:
 
 
 class RefusalCounter:
-    """Counts the commits in a row that were refused, as for a step that does not rise."""
+    """Counts refused commits in a row, to stop a script that keeps catching their errors."""
 
     def __init__(self) -> None:
         self._count = 0

@@ -1,7 +1,7 @@
-"""Compares the optimizers' settings in this launch with those that the saved run was launched with.
+"""Compares the optimizers' settings in this launch with those in the saved run's launch.
 
-Loading an optimizer's state overwrites its learning rate. So without this, a launch with another
-rate would train at the old one.
+Loading an optimizer's state overwrites its learning rate. Without this check, a launch with a new
+rate would silently train at the old one.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from elastic_agent.runtime.run import is_this_run, run_id
 
 Choice = Literal["new", "saved"] | None
 Groups = Mapping[str, dict[str, Any]]  # parameter groups, each under a name for messages
-Values = dict[str, dict[str, Any]]  # the same, with only their base values
+Values = dict[str, dict[str, Any]]  # parameter groups with only their `base_values`
 
 # These keys of a parameter group choose how a step is computed, and not what it computes.
 _IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable"}
@@ -32,21 +32,21 @@ class Difference(NamedTuple):
 class Hyperparameters:
     def __init__(self, choice: Choice, *, is_update: bool) -> None:
         self._choice, self._is_update = choice, is_update
-        self.values: Values = {}  # those that the training goes by
+        self.values: Values = {}  # the base values that the training uses
         self._base_rates: list[tuple[Any, list[Any]]] = []
 
     @property
     def record(self) -> dict[str, Any]:
-        """What is saved with the state."""
+        """The record that is saved with the state."""
         return {"run": run_id(), "values": self.values}
 
     def note_launch(self, objects: Mapping[str, Any]) -> None:
-        """Call this when the optimizers and schedulers among `objects` are made, and not loaded."""
+        """Record the launch's values. Call this before the optimizers and schedulers are loaded."""
         self.values = base_values(groups_in(objects))
         self._base_rates = [(one, list(one.base_lrs)) for one in _schedulers_in(objects.values())]
 
     def settle(self, record: Mapping[str, Any] | None, objects: Mapping[str, Any]) -> None:
-        """Call this after each loading. `record` is the saved one, if the state has one."""
+        """Resolve any differences after each load. `record` is the saved one, if there is one."""
         if self.settle_groups(record, groups_in(objects)):
             for scheduler, rates in self._base_rates:
                 scheduler.base_lrs[: len(rates)] = rates
@@ -85,7 +85,7 @@ def groups_in(objects: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def base_values(groups: Groups) -> Values:
-    """A scheduler keeps the rate that it began with as `initial_lr`."""
+    """Return each group's settings before scheduling. Schedulers keep the rate as `initial_lr`."""
     values: Values = {}
     for name, group in groups.items():
         given = group | ({"lr": group["initial_lr"]} if "initial_lr" in group else {})
@@ -95,13 +95,13 @@ def base_values(groups: Groups) -> Values:
 
 
 def _known_without_a_record(groups: Groups) -> Values:
-    """Any other value may have been changed by the script as it trained."""
+    """Only `initial_lr` is sure to be from the launch. The script may have changed other values."""
     scheduled = {name: group for name, group in groups.items() if "initial_lr" in group}
     return {name: {"lr": values["lr"]} for name, values in base_values(scheduled).items()}
 
 
 def _plain(value: Any) -> Any:
-    """Return None for what cannot be compared."""
+    """Convert a setting to plain data, or to None if it cannot be compared."""
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
@@ -110,7 +110,7 @@ def _plain(value: Any) -> Any:
 
 
 def _apply(group: dict[str, Any], difference: Difference) -> None:
-    """A schedule goes on from where it is, scaled to the new rate."""
+    """Put the new value into the group. A schedule goes on from where it is, scaled to it."""
     _, key, old, new = difference
     if key == "lr":
         if "initial_lr" in group:

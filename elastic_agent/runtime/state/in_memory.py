@@ -9,16 +9,16 @@ from elastic_agent.runtime.store_collectives import StoreCollectives
 
 
 def newest_in_memory(attachment: Attachment, collectives: StoreCollectives) -> str | None:
-    """Return the snapshot's version. Every rank must call this at the same time."""
+    """Return the snapshot's version, if there is one. All ranks must call this at the same time."""
     if not attachment.is_the_agents:
         return None
     per_seat, neighbour = int(os.environ["LOCAL_WORLD_SIZE"]), None
     if per_seat < collectives.size == int(os.environ["WORLD_SIZE"]):
-        # A rank's copy is with the same local rank of another seat.
-        collectives.put(f"holder/{attachment.rank}", attachment.contact)
+        # A rank's copy is kept by the snapshot server of the same local rank in another seat.
+        collectives.put(f"server/{attachment.rank}", attachment.contact)
         seat, local_rank = divmod(attachment.rank, per_seat)
         other_seat = _seat_for_copies(attachment, collectives, seat, collectives.size // per_seat)
-        neighbour = collectives.get(f"holder/{other_seat * per_seat + local_rank}")
+        neighbour = collectives.get(f"server/{other_seat * per_seat + local_rank}")
     versions = attachment.snapshot_server.versions(neighbour, collectives.timeout.total_seconds())
     return max(collectives.intersection("held", versions), default=None)
 
@@ -26,8 +26,8 @@ def newest_in_memory(attachment: Attachment, collectives: StoreCollectives) -> s
 def seats_for_copies(nodes: Sequence[str]) -> list[int]:
     """Given each seat's node, return for each seat the one that keeps its copies.
 
-    Every seat keeps the copies of exactly one other. That one is on another node, unless a single
-    node has more than half of the seats.
+    Every seat keeps the copies of exactly one other seat. The two are on different nodes, unless a
+    single node has more than half of the seats.
     """
     by_node = sorted(range(len(nodes)), key=lambda seat: (nodes[seat], seat))
     distance = min(max(Counter(nodes).values()), len(nodes) // 2)

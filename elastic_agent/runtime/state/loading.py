@@ -1,4 +1,4 @@
-"""Puts one rank's snapshot back into the script's objects. Only here is its structure unpickled."""
+"""Loads one rank's snapshot into the script's objects, by unpickling its structure for real."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,7 +22,7 @@ def load(
     *,
     is_shared: bool,
 ) -> Extras:
-    """The rank's own GPU must be current. No object may keep one of `tensors` that `is_shared`."""
+    """The rank's own GPU must be current. If `is_shared`, the objects get copies of `tensors`."""
     builder = TensorBuilder(objects, originals.by_place, may_keep_values=not is_shared)
     has_strides = True
 
@@ -62,7 +62,7 @@ def unpickle(
     objects: Mapping[str, Any],
     step: int,
 ) -> tuple[dict[str, Any], Extras]:
-    """Return the objects' states by name, and the rest."""
+    """Return the objects' states by name, and the snapshot's `Extras`."""
     unpickler = Unpickler(bytes_of(structure), lambda fields: tensor_for(Reference.of(fields)))
     match unpickler.load():
         case (states, generator_states):  # Up to format 2 a checkpoint has only this pickle.

@@ -1,4 +1,4 @@
-"""Sees every optimizer of this process make its steps, also one that `restore` was not given."""
+"""Records the steps of every optimizer in this process, even one not given to `restore`."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 @dataclass
 class _Seen:
     optimizer: "weakref.ref[torch.optim.Optimizer]"
-    last_step: int = 0  # as `mark` numbers them
+    last_step: int = 0  # on the same scale as `mark`
     had_state: bool | None = None  # at its first step since `forget_first_steps`
 
 
@@ -22,7 +22,7 @@ _numbers = itertools.count()
 
 
 def mark() -> int:
-    """Return a number for this moment. Steps are seen from the first call on, unless compiled."""
+    """Return a logical time. Uncompiled optimizer steps are recorded from the first call on."""
     _install_hook()
     return next(_numbers)
 

@@ -1,4 +1,4 @@
-"""Loads an optimizer's state as it was, where `Optimizer.load_state_dict` alone would change it."""
+"""Undoes the changes that `Optimizer.load_state_dict` makes to the state that it loads."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def parameter_kinds(optimizer: torch.optim.Optimizer) -> list[str]:
-    """The types and devices of its parameters, which a new launch may have changed on purpose."""
+    """Return the parameters' dtypes and devices, which a new launch may have changed on purpose."""
     kinds = {(parameter.dtype, parameter.device.type) for parameter in parameters_of(optimizer)}
     return sorted(f"{dtype} on {device}" for dtype, device in kinds)
 
@@ -21,7 +21,7 @@ def kinds_in(objects: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def is_standard(obj: object) -> bool:
-    """Whether it is an optimizer whose `state_dict` is torch's own, and so has its live tensors."""
+    """Whether `obj` is an optimizer with torch's own `state_dict`, which has its live tensors."""
     return (
         isinstance(obj, torch.optim.Optimizer)
         and type(obj).state_dict is torch.optim.Optimizer.state_dict
@@ -29,9 +29,9 @@ def is_standard(obj: object) -> bool:
 
 
 def undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
-    """Call this after `load_state_dict`, which gives all state its parameter's type and device.
+    """Undo `load_state_dict`'s cast of all state to its parameter's dtype and device.
 
-    That would round fp32 moments of bf16 weights, for example, and turn counters into floats.
+    The cast would round the fp32 moments of bf16 weights, and turn counters into floats.
     """
     for _, state, key, tensor in _tensors(optimizer, saved):
         loaded = state[key]
@@ -40,7 +40,7 @@ def undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> No
 
 
 def take_strides_of_parameters(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
-    """For state that was read without its strides. A fused optimizer takes them to be alike."""
+    """Give state that was saved without strides its parameter's, as a fused optimizer assumes."""
     for parameter, state, key, _ in _tensors(optimizer, saved):
         loaded = state[key]
         if loaded.shape == parameter.shape and loaded.stride() != parameter.stride():
@@ -50,7 +50,7 @@ def take_strides_of_parameters(optimizer: torch.optim.Optimizer, saved: Mapping[
 def _tensors(
     optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]
 ) -> Iterator[tuple[torch.Tensor, dict[str, Any], str, torch.Tensor]]:
-    """Yield a parameter, its live state, a key of that, and the tensor that was saved there."""
+    """For each saved tensor, yield its parameter, the live state, its key there, and the tensor."""
     numbers = (number for group in saved["param_groups"] for number in group["params"])
     for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
         state = optimizer.state.get(parameter, {})

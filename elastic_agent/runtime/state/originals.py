@@ -1,4 +1,4 @@
-"""Keeps the identity of what is inside the dicts that `restore` takes.
+"""Preserves the identity of the objects inside the dicts that `restore` takes.
 
 An *original* is a mutable object that was in such a dict, at any depth, when `restore` was called.
 The script may hold other references to it, as an optimizer does to a parameter. So a snapshot notes
@@ -21,13 +21,13 @@ from elastic_agent.runtime.state import stateful
 # Where an original was at the start: the dict's name, and then each key, index or attribute.
 Place = tuple[str | int, ...]
 
-# Nothing inside these can change, or is saved.
+# These types have no contents that can change or that are saved.
 _ATOMS = (int, float, complex, str, bytes, type(None), type, FunctionType, ModuleType)
 
 
 class Originals:
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        """Make this before the dicts among `objects` are restored or changed."""
+        """Construct this before the dicts among `objects` are restored or changed."""
         self.by_place: dict[Place, Any] = {}
         self.places: dict[int, Place] = {}  # by the objects' ids
         visited: dict[int, object] = {}
@@ -37,12 +37,12 @@ class Originals:
                     self._add((name, key), value, visited)
 
     def keep_only(self, places: Collection[Place]) -> None:
-        """Forget the others, so that what the script has dropped can be freed."""
+        """Forget all other originals, so that objects that the script has dropped can be freed."""
         self.by_place = {p: obj for p, obj in self.by_place.items() if p in places}
         self.places = {id(obj): place for place, obj in self.by_place.items()}
 
     def outside_of(self, keys: Mapping[str, Iterable[object]]) -> "Originals":
-        """Return those that are not under these keys, which are given for each dict."""
+        """Return the originals that are not under `keys`, which lists keys for each dict's name."""
         left_out = {(name, repr(key)) for name in keys for key in keys[name]}
         rest = Originals({})
         rest.by_place = {p: obj for p, obj in self.by_place.items() if p[:2] not in left_out}
@@ -70,7 +70,7 @@ class Originals:
 
 
 def parameters_by_place(objects: Mapping[str, Any]) -> dict[Place, torch.Tensor]:
-    """The modules' parameters keep their identity too, even if a dict gets one only later."""
+    """Parameters count as originals too, even if the script puts one into a dict only later."""
     return {
         (name, key): parameter
         for name, module in stateful.modules_among(objects).items()
@@ -86,7 +86,7 @@ class _Filler:
         self._visited: dict[int, tuple[Any, Any]] = {}
 
     def visit(self, copy: Any) -> Any:
-        """Return what is to take the place of an unpickled object."""
+        """Return the object that takes the place of an unpickled `copy`."""
         target = self._targets.get(id(copy), copy)
         is_singleton = id(copy) in self._targets and target is copy  # such as a logger
         if isinstance(copy, _ATOMS) or is_singleton:
@@ -119,7 +119,7 @@ def _set_children(target: Any, copy: Any, children: list[Any]) -> None:
     elif isinstance(copy, dict):
         items = list(zip(copy, children, strict=True))
         for key, value in items[:1]:
-            target[key] = value  # If this is refused, nothing has been cleared.
+            target[key] = value  # A read-only dict raises here, before it is cleared.
         target.clear()
         for key, value in items:
             target[key] = value
@@ -132,12 +132,12 @@ def _set_children(target: Any, copy: Any, children: list[Any]) -> None:
 
 
 def _is_a_value(obj: object) -> bool:
-    """What is hashed by its contents, such as a tuple or a path, is not to be changed."""
+    """Whether `obj` is hashed by its contents, like a tuple or a path, and so must not change."""
     return type(obj).__hash__ not in (None, object.__hash__, torch.Tensor.__hash__)
 
 
 def _is_open(obj: object) -> bool:
-    """Whether its state is its items or its attributes, which can be filled one by one."""
+    """Whether an object's state is its items or attributes, which can be filled one by one."""
     if isinstance(obj, dict | list | deque | tuple):
         return True
     is_closed = stateful.is_stateful(obj) or hasattr(obj, "__setstate__")
@@ -147,7 +147,7 @@ def _is_open(obj: object) -> bool:
 def _children(obj: Any) -> Iterator[tuple[str | int, Any]]:
     if isinstance(obj, dict):
         for index, (key, value) in enumerate(obj.items()):
-            # Another key's text may have an address, which differs in the next process.
+            # Other keys go by index: their `repr` may have an address, which a restart changes.
             yield repr(key) if isinstance(key, str | int) else index, value
     elif isinstance(obj, list | deque | tuple):
         yield from enumerate(obj)
@@ -162,7 +162,7 @@ def _attributes(obj: object) -> dict[str, Any]:
 
 
 def _is_pickled_as_it_is(obj: object) -> bool:
-    """False if its class may leave attributes out of a pickle on purpose."""
+    """False if the object's class may leave attributes out of a pickle on purpose."""
     methods = ("__getstate__", "__reduce__", "__reduce_ex__")
     return all(getattr(type(obj), m, None) is getattr(object, m, None) for m in methods)
 

@@ -1,4 +1,4 @@
-"""Whose a checkpoint folder is: the live job that claims it, and the runs that have used it."""
+"""Who owns a checkpoint folder: the live job that claims it, and the runs that have used it."""
 
 import atexit
 import contextlib
@@ -27,7 +27,7 @@ CATCH_UP_EVERY = 1.0  # seconds
 
 
 class Ownership:
-    """Only rank 0's knows the folder's runs."""
+    """Every rank has an instance, but only rank 0 reads the folder's log of runs."""
 
     def __init__(self, folder: Path, label: str = "") -> None:
         """Trainings that have different labels can share a folder."""
@@ -43,20 +43,20 @@ class Ownership:
     def acquire(
         self, attachment: Attachment, collectives: StoreCollectives, disk: DiskAccess
     ) -> None:
-        """Call this on every rank. It raises on all of them if the folder is not for this job."""
+        """Claim the folder. Call this on every rank: all raise if the job must not use it."""
         self._undone_steps = attachment.resume_rules["undone_steps"]
         if collectives.rank == 0:
             atexit.register(self.release)
             collectives.put("refusal", disk.attempt(self._claim_folder, self.folder) or "")
         if refusal := collectives.get("refusal"):
             raise MismatchError(refusal)
-        if collectives.rank in (0, collectives.size - 1):  # One node may be lost.
+        if collectives.rank in (0, collectives.size - 1):  # two nodes, as one may be lost
             attachment.snapshot_server.keep_claim(self._claims, self._owner)
 
     def catch_up(self, folder: Folder, writer: str) -> Future[None]:
-        """Call this on rank 0 if the restore could not take `folder` over.
+        """Take `folder` over in the background. For rank 0, if the restore could not do so.
 
-        A thread then does so once the disk is back, unless a later round or another job has.
+        The thread retries until the disk is back, and yields to a later round or another job.
         """
 
         def take_over() -> None:
@@ -84,16 +84,16 @@ class Ownership:
         return next((launch for launch in self.launches if is_this_run(launch["run"])), None)
 
     def accepts(self, saved_by: str) -> bool:
-        """A new run may begin from any run's checkpoint. After that, it keeps to those two runs."""
+        """A new run accepts any run's checkpoints, and then only its own and `began_from`'s."""
         launch = self.own_launch
         return launch is None or saved_by in (launch["run"], launch["began_from"])
 
     def is_undone(self, step: int, saved_by: str) -> bool:
-        """Whether an update has saved it, which the job has gone back from."""
+        """Whether the checkpoint was saved by a code update that has been rolled back."""
         return step in self._undone_steps and saved_by in ("", run_id())
 
     def note_launch(self, *, began_from: str | None, asked: str | bool | None) -> None:
-        """`began_from` is a run, and `asked` is what the script has asked to resume from."""
+        """Log this run, the run that it `began_from`, and what the script `asked` to resume."""
         launch = {
             "run": run_id(),
             "script": os.path.basename(sys.argv[0]),
@@ -109,7 +109,7 @@ class Ownership:
                 raise
 
     def _claim_folder(self) -> str:
-        """Claim the folder, or return why that must not be done."""
+        """Claim the folder and read its log. Return the reason if the job must not use it."""
         folder = self.folder
         has_parts = exists(folder / METADATA) or exists(index_file(folder, 0))
         if has_parts or OUR_STEP.fullmatch(folder.name):

@@ -1,4 +1,4 @@
-"""Splits the script's objects into their dense tensors and a structure, which is all the rest.
+"""Splits the script's objects into their dense tensors and a structure: everything else.
 
 The structure is two pickles, one after the other: the objects' states, and then the `Extras`. In
 both, each dense tensor is a `Reference`. Any other kind of tensor pickles itself as it does for
@@ -30,19 +30,19 @@ from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import generators, optimizers, sharding, stateful
 from elastic_agent.runtime.state.originals import Originals, Place, parameters_by_place
 
-# What these packages pickle is known to unpickle.
+# Objects from these packages are known to unpickle, so they are not tested.
 _TRUSTED_PACKAGES = ("builtins", "collections", "numpy", "torch")
 _SCALARS = frozenset((int, float, str, bool, type(None)))
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
-_Fields = tuple[str, str, Any, dict[str, Any]]  # of a `Reference`, as `Reference.of` takes them
+_Fields = tuple[str, str, Any, dict[str, Any]]  # a `Reference` in its pickled form
 
 
 class Extras(NamedTuple):
     """What a snapshot has beside the objects' states."""
 
     generators: dict[str, Any]
-    originals: dict[Place, Any]  # those that are in the states, other than dense tensors
+    originals: dict[Place, Any]  # the originals in the states, except dense tensors
     parameter_kinds: dict[str, list[str]]  # of each optimizer; see `optimizers.parameter_kinds`
     hyperparameters: dict[str, Any] | None = None  # `Hyperparameters.record`, from format 4 on
 
@@ -51,12 +51,12 @@ class Extras(NamedTuple):
 class Packed:
     tensors: dict[str, torch.Tensor]  # the script's own, and the structure as a tensor of bytes
     entries: dict[str, Entry]
-    # The part that is the objects' states, and not the `Extras`.
-    states_size: int  # the bytes of the structure
-    state_names: list[str]  # the tensors
+    # These two describe the objects' states alone, without the `Extras`.
+    states_size: int  # how many bytes of the structure they take
+    state_names: list[str]  # the names of their tensors
 
     def has_same_states(self, saved: Snapshot, states_size: int) -> bool:
-        """`states_size` is that of the `saved` snapshot. This waits for the GPU."""
+        """Compare with a `saved` snapshot, whose `states_size` is given. This waits for the GPU."""
         structure = bytes_of(self.tensors[STRUCTURE])
         if structure[: self.states_size] != saved.data[STRUCTURE][:states_size]:
             return False
@@ -68,7 +68,7 @@ class Packed:
 
 
 class Packer:
-    """Packs one `State`'s snapshots. Make it before the objects are restored."""
+    """Packs one `State`'s snapshots. Construct it before the objects are restored."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.originals = Originals(objects)
@@ -79,7 +79,7 @@ class Packer:
             for name, module in stateful.modules_among(objects).items()
             for key, _ in module.named_buffers(remove_duplicate=False)
         }
-        self._checked: set[object] = set()  # classes and functions
+        self._checked: set[object] = set()  # the classes and functions known to unpickle
         self._shard_starts: dict[object, list[int]] = {}
         self._meshes: dict[int, tuple[Any, tuple[str, bytes]]] = {}  # by id
 
@@ -92,7 +92,7 @@ class Packer:
             pickler = self._pickle(objects, states)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
             raise TypeError(
-                f"{self._unpicklable_object(objects, states)} holds something that cannot be restored: "
+                f"{self._unpicklable(objects, states)} holds something that cannot be restored: "
                 f"{last_line(error).rstrip('.')}. Leave that out of its state, or make it "
                 "picklable."
             ) from error
@@ -125,7 +125,7 @@ class Packer:
         return pickler
 
     def _check_that_it_unpickles(self, pickler: "_Pickler", definitions: set[Any]) -> None:
-        """Raise now for what would fail to unpickle after a fault, and lose the job's work."""
+        """Raise now if the state cannot be unpickled. After a fault, the work would be lost."""
         for definition in definitions:
             name = definition.__qualname__.partition(".")[0]
             if definition.__module__ == "__main__" and name not in self._defined_in_main:
@@ -140,7 +140,7 @@ class Packer:
             except Exception as error:
                 raise TypeError(f"it is pickled, but unpickling raises {error!r}") from error
 
-    def _unpicklable_object(self, objects: Mapping[str, Any], states: dict[str, Any]) -> str:
+    def _unpicklable(self, objects: Mapping[str, Any], states: dict[str, Any]) -> str:
         for name, state in states.items():
             try:
                 self._pickle(objects, {name: state})
@@ -233,7 +233,7 @@ class _Pickler(pickle.Pickler):
         return name, _device_of(as_bytes), None, details | self._store(name, as_bytes)
 
     def _store(self, name: str, tensor: torch.Tensor) -> dict[str, Any]:
-        """Add its values to the snapshot, and return the fields that say how they are laid out."""
+        """Add a tensor's values to the snapshot, and return the fields that describe its layout."""
         self.add(name, tensor.detach())
         layout = layout_of(tensor)
         address = tensor.device, tensor.untyped_storage().data_ptr(), layout[2]
@@ -255,8 +255,8 @@ class _Pickler(pickle.Pickler):
 def _wrapped_values(subclass: Any) -> torch.Tensor | None:
     """Return the inner tensor of a subclass that has its shape and type, if there is just one.
 
-    That one is stored as the shard, so that other programs, and another number of ranks, can read
-    the weights that such a subclass only wraps.
+    That tensor is stored as the shard, so that other programs, and another number of ranks, can
+    read the weights that such a subclass only wraps.
     """
     names = subclass.__tensor_flatten__()[0] if hasattr(subclass, "__tensor_flatten__") else ()
     inner = (getattr(subclass, name) for name in names)
@@ -265,6 +265,6 @@ def _wrapped_values(subclass: Any) -> torch.Tensor | None:
 
 
 def _device_of(tensor: torch.Tensor) -> str:
-    """The rank's own GPU has no number here, because it may have another after a restart."""
+    """Name a tensor's device. The rank's own GPU gets no index, as a restart may change it."""
     is_another_gpu = tensor.is_cuda and tensor.device.index != torch.cuda.current_device()
     return str(tensor.device) if is_another_gpu else tensor.device.type

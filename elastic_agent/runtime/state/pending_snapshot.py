@@ -12,12 +12,10 @@ from elastic_agent.runtime.state.packing import Packed
 
 
 class PendingSnapshot:
-    """A snapshot in the making."""
-
     def __init__(self, packed: Packed) -> None:
         self._tensors, self._entries = packed.tensors, packed.entries
         self.layout = Layout(self._entries)
-        self._clones: list[tuple[torch.Tensor, torch.Tensor]] = []  # each after its place
+        self._clones: list[tuple[torch.Tensor, torch.Tensor]] = []  # (destination, clone)
         self._events: dict[torch.device, tuple[Any, Any]] = {}  # before the copies, and after
 
     @property
@@ -27,8 +25,8 @@ class PendingSnapshot:
     def copy(self, places: Mapping[str, memoryview], *, by_way_of_clones: bool) -> None:
         """Begin to copy the tensors, without waiting for a GPU. The script may then change them.
 
-        A copy to the host holds up the GPU's next kernels. A clone takes it no time to speak of,
-        but takes its memory until `finish` has moved the clone to the host.
+        A direct copy to the host holds up the GPU's next kernels. A clone on the GPU takes almost
+        no time, but takes GPU memory until `finish` has moved it to the host.
         """
         devices = {tensor.device for tensor in self._tensors.values() if tensor.is_cuda}
         before = {device: _record_event(device) for device in devices}
@@ -42,7 +40,7 @@ class PendingSnapshot:
         self._tensors.clear()
 
     def finish(self) -> float:
-        """Wait until all the GPU's work behind the snapshot has ended. Any thread may call this.
+        """Wait until the snapshot is in host memory. Any thread may call this.
 
         Return the seconds for which the copies held the GPU up.
         """

@@ -14,7 +14,7 @@ from elastic_agent.runtime.local_channel import LocalChannel
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import in_thread
 
-# A rank that has not named a commit by then is dead or frozen.
+# A rank that has not proposed a commit to stop at within this time is dead or frozen.
 PROPOSAL_WAIT = timedelta(seconds=5)
 
 
@@ -22,7 +22,7 @@ class PlannedStop:
     def __init__(
         self, orders: LocalChannel, collectives: StoreCollectives, timeout: Callable[[], float]
     ) -> None:
-        """`timeout` gives the seconds for which the next commit is worth waiting for."""
+        """`timeout` returns the most seconds to wait for the commit at which the ranks stop."""
         self._orders, self._timeout = orders, timeout
         self._connect = collectives.clone
         self._collectives: StoreCollectives | None = None
@@ -41,14 +41,14 @@ class PlannedStop:
             return self._commits == self._at
 
     def wait(self, snapshot: Future[None]) -> None:
-        """Wait until the workers have been signalled, as any further step would be lost."""
+        """Block until the agent signals the workers, as any further step would be lost."""
         with self._changed:
             self._snapshot = snapshot
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._is_released)
 
     def cut_off(self) -> None:
-        """Any thread may call this."""
+        """Release the training thread, and stop listening. Any thread may call this."""
         self._release()
         self._orders.shut_down()
 

@@ -1,8 +1,8 @@
 """Restores a checkpoint on another number of ranks than saved it.
 
-Sharded tensors are cut anew, as this job's objects are sharded. What was the same on all ranks is
-restored too. What differed from rank to rank has no meaning for other ranks. It stays as it is, if
-it is a random generator or the user has named it. Otherwise the restore is refused.
+Sharded tensors are resharded to match this job's objects. State that was the same on all ranks is
+restored too. State that differed from rank to rank has no meaning for other ranks: it keeps its
+fresh value if it is a random generator or is named in `reset`. Otherwise the restore is refused.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -22,7 +22,7 @@ from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 
 class Resharded:
-    """Making one reads all that this rank needs, and changes no object yet."""
+    """The constructor reads all that this rank needs. Only `load` changes the objects."""
 
     def __init__(
         self, checkpoint: Checkpoint, step: int, objects: Mapping[str, Any], reset: Collection[str]
@@ -36,7 +36,7 @@ class Resharded:
         self._differing = {
             name: differing_keys(checkpoint, self._tensors, name) for name in self._first.structure
         }
-        # All ranks may have counted the same batches, which were other samples than they are now.
+        # Loaders count as differing: the same batch count means other samples on other ranks.
         self._differing |= {name: [""] for name, obj in objects.items() if stateful.is_loader(obj)}
         self._refuse_unless_shards_can_be_joined()
         refuse_to_reset(self.size, list(self._must_be_named()), reset)
@@ -46,7 +46,7 @@ class Resharded:
         self.extras = unpickle(self._structure, self._read, objects, step)[1]
 
     def load(self, originals: Originals) -> list[str]:
-        """Return what was each rank's own, and so is reset."""
+        """Load the objects. Return the names of the per-rank state that was reset instead."""
         originals = originals.outside_of(self._differing)
         builder = TensorBuilder(self._objects, originals.by_place, may_keep_values=True)
 
@@ -92,7 +92,7 @@ class Resharded:
                 )
 
     def _read(self, reference: Reference) -> Any:
-        """Read this rank's values of a tensor, and return them as a plain one."""
+        """Read and keep this rank's values of a tensor, and return them as a plain tensor."""
         if not reference.is_stored:
             raise MismatchError(
                 f"{self._checkpoint.folder} has {reference.name} as shards of a tensor subclass, "
@@ -129,10 +129,10 @@ class Resharded:
         }
 
     def _counterparts(self, name: str) -> Iterator[Any]:
-        """This job's tensors that may show how the saved one of that name is to be sharded."""
+        """Yield this job's tensors that may show how to shard the saved tensor `name`."""
         if name in self._live:
             yield self._live[name]
-        # A new optimizer has no state yet. What has a parameter's shape is sharded as that is.
+        # A new optimizer has no state yet. State of a parameter's shape is sharded like it.
         match self._first.paths.get(name):
             case (str(owner), "state", str(index), *rest) if index.isdigit() and rest != ["step"]:
                 groups = getattr(self._objects.get(owner), "param_groups", ())

@@ -1,4 +1,4 @@
-"""Picks a few of a tensor's values, which are enough to tell it from another."""
+"""Picks a few of a tensor's values, enough to tell it from another tensor."""
 
 import math
 
@@ -9,7 +9,7 @@ from elastic_agent.runtime.state import sharding
 
 
 def sample(tensor: torch.Tensor, most: int) -> torch.Tensor | None:
-    """Return a view of at most so many values, spread over all of this rank's part of the tensor.
+    """Return a view of up to `most` values, spread over this rank's part of the tensor.
 
     The choice depends only on the shape and strides. Return None unless the tensor is dense.
     """

@@ -1,8 +1,8 @@
-"""Decides at which commits a snapshot is taken, so that they are the same on all ranks.
+"""Chooses the commits that take a snapshot, so that all ranks choose the same ones.
 
-Once a snapshot is complete, every rank proposes two commits that it has not come to yet, and the
-latest of each are the plan. A rank that comes to its own proposal before it knows the plan waits
-there. So no rank has passed a planned commit, and none ever waits for a transfer.
+Once a snapshot is complete, every rank proposes a `Plan` of two future commits, and the maximum of
+the proposals is the agreed plan. A rank that reaches its own proposal before it knows that plan
+waits there. So no rank can pass a planned commit, and none ever waits for a transfer.
 """
 
 import math
@@ -14,15 +14,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _NEVER = 2**62
-# A pace that was measured over a few commits is trusted for only so many times as many.
+# The interval between snapshots grows by at most this factor, as a short one measures pace badly.
 _TRUST = 8
 
 
 class Plan(NamedTuple):
-    """Commits, counted from the restore."""
+    """Two commit numbers, counted from the restore."""
 
-    free: int  # From this one on, every rank has a buffer free.
-    due: int  # From this one on, a snapshot keeps within the overhead.
+    free: int  # From this commit on, every rank has a buffer free.
+    due: int  # From this commit on, a snapshot keeps within the overhead.
 
 
 class Schedule:
@@ -58,7 +58,7 @@ class Schedule:
         return seconds / commits if commits else math.inf
 
     def is_due(self, step: int) -> bool:
-        """Call this at every commit."""
+        """Return whether this commit takes a snapshot. Call it at every commit."""
         with self._changed:
             self._commits += 1
             stride, self._step = step - self._step, step
@@ -74,7 +74,7 @@ class Schedule:
             return -step % self._save_every > 2 * under_way * stride
 
     def taken(self) -> None:
-        """Say that this commit takes a snapshot. No other is due until `agree`."""
+        """Record that this commit takes a snapshot. No other is due until `agree`."""
         with self._changed:
             commit, _, then = self._taken
             self._taken = self._commits, self._step, (now := self._clock())
@@ -84,14 +84,14 @@ class Schedule:
     def propose(self, cost: float | None) -> Plan:
         """Call this once the snapshot is complete, with the seconds that it took from training.
 
-        One that was restored has no cost.
+        `cost` is None for a snapshot that was restored rather than taken.
         """
         assert self._overhead
         with self._changed:
             commits: float = self._first_interval
             if cost is not None:
                 self._costs.append(cost)
-                # The median, so that one pause of the process does not put the next far off.
+                # Use the median, so that one pause of the process does not delay the next snapshot.
                 seconds = statistics.median_low(self._costs) / self._overhead
                 commits = min(seconds / max(self.seconds_a_commit, 1e-9), _TRUST * self.interval)
             due = _NEVER if self._only_to_save else self._taken[0] + math.ceil(commits)

@@ -44,7 +44,7 @@ class Settings:
             )
         if not isinstance(self.reset, list | tuple | set):
             raise TypeError(f'reset is {self.reset!r}. Give a list of names, such as ["loader"].')
-        # NumPy's numbers are accepted, but JSON could not pass them on.
+        # Convert NumPy's integers, which JSON cannot encode.
         vars(self).update(save_every=int(self.save_every), keep=int(self.keep))
 
     @property

@@ -31,12 +31,12 @@ def describe(mesh: Any) -> object:
 
 
 def digest_of_ranks(mesh: Any) -> str:
-    """This tells apart two meshes with one description, such as a row and a column of a square."""
+    """Tells apart two meshes with one description, such as a row and a column of a square."""
     return xxhash.xxh3_64_hexdigest(repr(mesh.mesh.tolist()).encode())
 
 
 def sharding_of(tensor: Any) -> tuple[Any, ...] | None:
-    """What a snapshot notes of a DTensor. Its mesh itself has the round's process groups."""
+    """Describe a DTensor for a snapshot. The mesh is left out, as it has this round's groups."""
     if not is_dtensor(tensor):
         return None
     return describe(tensor.device_mesh), tensor.placements, tuple(tensor.shape), tensor.stride()
@@ -64,7 +64,7 @@ def from_shard(local: torch.Tensor, mesh: Any, sharding: tuple[Any, ...]) -> tor
 
 
 class Meshes:
-    """This round's device meshes. The objects are asked for them only as far as is needed."""
+    """Finds this round's device meshes in the objects, searching no more of them than needed."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._unasked = sorted(objects.values(), key=lambda o: isinstance(o, torch.nn.Module))

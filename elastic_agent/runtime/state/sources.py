@@ -31,7 +31,7 @@ from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _LONGEST_LIST = 500  # characters
 
-# Reads what this rank needs of a step that another number of ranks has saved.
+# A function that reads what this rank needs of a step that another number of ranks has saved.
 ReadResized = Callable[[Checkpoint, int], Any]
 
 
@@ -40,43 +40,43 @@ class FrameworkCheckpoint(NamedTuple):
 
     step: int
     path: str
-    lacks: str = ""  # what the framework can resume without, though not exactly
-    run: str = ""  # that has saved it, if that is known
+    lacks: str = ""  # missing state, without which the framework resumes inexactly
+    run: str = ""  # the run that saved it, if known
 
 
 @dataclass
 class Restored:
     step: int = 0
-    version: str | None = None  # if it is from memory
-    saved: int = 0  # the latest step on disk that is not past it
-    writers: list[str] = field(default_factory=list)  # This round may publish in place of these.
+    version: str | None = None  # the snapshot's version, if the step is from memory
+    saved: int = 0  # the latest step on disk that is not past `step`
+    writers: list[str] = field(default_factory=list)  # the writers that this round may replace
     interval: int = 0  # the commits between its snapshot and the one before, if that is known
     source: str = ""  # "memory" or a checkpoint's path, unless nothing is restored
 
 
 @dataclass
 class Found:
-    """A step that is read but not loaded: `tensors`, `resized`, `framework_checkpoint` or none.
+    """A step that is read but not loaded. It has `tensors`, `resized`, a checkpoint, or nothing.
 
-    Tensors from memory are the snapshot's own, so drop this before the next one is taken.
+    Tensors from memory are views of the snapshot's buffer, so drop them before the next snapshot.
     """
 
     restored: Restored
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    # What those are from. Ask for its `entries` only if they are needed: the first format has to
-    # work them out, and cannot for every mesh.
+    # The source of `tensors`. Ask for its `entries` only if they are needed: format 1 has to
+    # compute them, and cannot for every mesh.
     origin: Snapshot | Part | None = None
     resized: Any = None  # what `ReadResized` has returned
     framework_checkpoint: FrameworkCheckpoint | None = None
-    saved_by: str | None = None  # the run, if it is from the disk
+    saved_by: str | None = None  # the run that saved the step, if it is from the disk
 
 
 class _Survey(NamedTuple):
     """What rank 0 has found in the folder."""
 
     is_listed: bool = False
-    writer: str = ""  # before this round
-    checkpoints: Sequence[tuple[int, str, str]] = ()  # those for this run: step, name and run
+    writer: str = ""  # the folder's writer before this round
+    checkpoints: Sequence[tuple[int, str, str]] = ()  # the usable ones: step, name and run
     unmade: str = ""  # why the folder cannot be made
 
 
@@ -85,7 +85,7 @@ def read_own(attachment: Attachment, version: str) -> Snapshot:
 
 
 class Sources:
-    """Every rank must use one at the same time."""
+    """Searches memory and the disk. All ranks must call the same methods at the same time."""
 
     def __init__(
         self,
@@ -163,10 +163,10 @@ class Sources:
         return Found(restored, tensors, snapshot)
 
     def report(self, found: Found, asked: str | bool | None = None) -> None:
-        """Tell the user and the folder what the run goes on from. `asked` is the script's wish."""
+        """Report where the run resumes, to the user and in the folder's log of runs."""
         if self._ownership and self.collectives.rank == 0:
             began_from = found.saved_by
-            if found.restored.version:  # An earlier round has begun, and could not note that.
+            if found.restored.version:  # An earlier round began the run, but could not log it.
                 began_from = next((one.run for one in self._on_disk if one.run != run_id()), None)
             note = partial(self._ownership.note_launch, began_from=began_from, asked=asked)
             self._disk.attempt(note, self._ownership.folder)
@@ -182,7 +182,7 @@ class Sources:
 
     @property
     def _reached(self) -> int:
-        """A checkpoint that turned out torn still shows how far the job had got."""
+        """The furthest step that the job is known to have reached. Damaged checkpoints count."""
         return max([self.attachment.reached, *(one.step for one in self._on_disk)])
 
     def _survey(self, folder: Folder) -> None:
@@ -203,7 +203,7 @@ class Sources:
             self._compare_views(folder)
 
     def _take_over(self, folder: Folder) -> _Survey:
-        """Become the folder's writer now or else later, and list this run's checkpoints."""
+        """Become the folder's writer, now or in the background, and list this run's checkpoints."""
         attempt, ownership = partial(self._disk.attempt, where=folder.path), self._ownership
         writer = attempt(folder.writer)
         refusal = attempt(partial(self._become_writer, folder))
@@ -227,7 +227,7 @@ class Sources:
         return _Survey(True, writer or "", usable)
 
     def _become_writer(self, folder: Folder) -> str:
-        """Return why the file system refuses that, if it does."""
+        """Take the folder over. Return the reason if the file system refuses."""
         try:
             folder.take_over(self._writer)
         except OSError as error:
@@ -237,11 +237,11 @@ class Sources:
         return ""
 
     def _compare_views(self, folder: Folder) -> None:
-        """A rank whose look has failed shows nothing about its node's mounts."""
+        """Check that all nodes see the same folder. A rank whose disk access fails abstains."""
         collectives, size = self.collectives, self.collectives.size
 
         def look() -> dict[str, bool]:
-            # Either of the first two shows that some round's nodes all had this very folder.
+            # A mark or a checkpoint proves that all nodes of some round shared this very folder.
             is_known = folder.is_shared() or folder.has_checkpoints()
             is_current = folder.writer() == self._writer
             return {"known": is_known, "unknown": not is_known, "current": is_current}
@@ -255,7 +255,7 @@ class Sources:
                     f"this node cannot see checkpoint_dir {folder.path}, which the job's other "
                     "nodes share. Mount it here."
                 )
-            collectives.barrier("never met")  # The round ends with that node's error.
+            collectives.barrier("never met")  # The other node's error ends the round.
         elif counts["unknown"] and counts["known"]:
             text = f"only {counts['known']} of {size} ranks can see what is in {folder.path}"
             self._say(f"warning: {text}.")
@@ -265,7 +265,7 @@ class Sources:
             self._disk.attempt(folder.mark_as_shared, folder.path)
 
     def _read_from_disk(self, saved: Saved, read_resized: ReadResized) -> Found | None:
-        """Return None if any rank's part is damaged, or is unreadable and memory can serve."""
+        """Return None if any rank's part is damaged, or is unreadable while memory has a step."""
         collectives, path, found = self.collectives, saved.path, None
         try:
             if not self._disk.has_failed:

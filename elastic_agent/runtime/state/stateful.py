@@ -1,4 +1,4 @@
-"""The things that `restore` takes: how to get the state of each kind, and how to set it."""
+"""The kinds of objects that `restore` takes: how to unwrap each, and get and set its state."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -68,7 +68,7 @@ def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def unwrapped(obj: Any) -> Any:
-    """Return the object whose state is to be saved in place of `obj`."""
+    """See through a wrapper of Accelerate or Lightning Fabric, to the object with the state."""
     classes = {(kind.__module__, kind.__name__) for kind in type(obj).__mro__}
 
     def is_a(name: str, *modules: str) -> bool:

@@ -1,4 +1,4 @@
-"""Makes the tensor that a `Reference` stands for: in the script's own memory, or else in new."""
+"""Builds the tensor that a `Reference` stands for, in the script's own memory if possible."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,18 +13,18 @@ from elastic_agent.runtime.state.originals import Place, parameters_by_place
 
 
 class TensorBuilder:
-    """For one snapshot. The rank's own GPU must be current."""
+    """Builds the tensors of one snapshot. The rank's own GPU must be current."""
 
     def __init__(
         self, objects: Mapping[str, Any], originals: Mapping[Place, Any], *, may_keep_values: bool
     ) -> None:
-        """Unless it `may_keep_values`, no tensor uses the memory that `build` is given."""
+        """With `may_keep_values`, a built tensor may use the memory that `build` is given."""
         states = {name: m.state_dict() for name, m in stateful.modules_among(objects).items()}
         self._in_modules = dict(stateful.named_tensors(states))
         self._originals = {**parameters_by_place(objects), **originals}
         self._meshes, self._may_keep_values = sharding.Meshes(objects), may_keep_values
         self._built: dict[str, torch.Tensor] = {}
-        # Both by `Reference.storage`: where that storage is now, and the reverse.
+        # The live storage for each saved one (`Reference.storage`), and the reverse, by address.
         self._storages: dict[str | None, torch.UntypedStorage] = {}
         self._owners: dict[tuple[torch.device, int], str | None] = {}
 
@@ -82,7 +82,7 @@ class TensorBuilder:
 
     @cached_property
     def _trained_by_name(self) -> dict[str, torch.Tensor]:
-        """Earlier formats do not say which tensors are originals, but one that is trained is."""
+        """Formats 1 and 2 do not mark originals, so every tensor that is trained counts as one."""
         return {
             ".".join(str(key).strip("'") for key in place): tensor
             for place, tensor in self._originals.items()
@@ -117,7 +117,7 @@ class TensorBuilder:
         return tensor
 
     def _is_in_place(self, tensor: torch.Tensor, reference: Reference) -> bool:
-        """Whether it has the saved strides, and is in the storage that it has to share, if any."""
+        """Whether `tensor` has the saved strides, and is in the storage that it must share."""
         if reference.layout is None:
             return True
         if (shared := self._storages.get(reference.storage)) is None:
@@ -138,7 +138,7 @@ def _can_take(tensor: torch.Tensor, reference: Reference, values: torch.Tensor) 
 
 
 def _copy(target: torch.Tensor, values: torch.Tensor) -> None:
-    """`copy_` refuses an expanded target, in which all places along a dimension are one."""
+    """Like `copy_`, but also for an expanded target, which has a stride of 0."""
     for dim, (length, stride) in enumerate(zip(target.shape, target.stride(), strict=True)):
         if stride == 0 and length > 1:
             target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)

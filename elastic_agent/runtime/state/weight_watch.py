@@ -1,8 +1,8 @@
 """Tells whether the weights have changed since a commit, so that they are not saved as its step.
 
-No one sign shows every change. A tensor's version misses fused optimizers, foreach on DTensors and
-writes through `.data`. An optimizer's hook misses a compiled or captured step. A sample of the
-values misses a change elsewhere. So all three are used.
+No single test shows every change, so three are used. A tensor's version misses fused optimizers,
+foreach on DTensors and writes through `.data`. An optimizer's hook misses a compiled or captured
+step. A sample of the values misses a change outside the sample.
 """
 
 import math
@@ -34,7 +34,7 @@ class WeightWatch:
         self.note_commit()
 
     def note_commit(self) -> None:
-        """This does not wait for a GPU."""
+        """Record the weights' present state, without waiting for a GPU."""
         self._versions, self._moment = self._sum_of_versions(), optimizer_steps.mark()
         self._samples = [values.clone() for values in self._sample()]
 
@@ -55,5 +55,5 @@ class WeightWatch:
 
 
 def _as_text(samples: list[torch.Tensor]) -> str:
-    """As text, a NaN equals itself."""
+    """Samples are compared as text, in which a NaN equals itself."""
     return repr([values.tolist() for values in samples])

@@ -1,8 +1,8 @@
 """Keeps a fingerprint of the step after each snapshot, and compares it if that step is repeated.
 
 The ranks agree on the outcome, and rank 0 tells its agent. If the same inputs gave other outputs,
-the arbiter may restart the job cold or fail it. Until then no rank goes on, and the rank that saw
-the difference seals no snapshot, so that the next round restores the same step again.
+the arbiter may restart the job cold or fail it. Until it does, all ranks wait, and the rank that
+saw the difference seals no snapshot, so that the next round restores the same step again.
 """
 
 import contextlib
@@ -29,11 +29,11 @@ from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
 
 _MOST_MODULES = 4
-_HALT_WAIT = 120.0  # for the agent to stop this worker
+_HALT_WAIT = 120.0  # seconds to wait for the agent to stop this worker
 
 
 class ResumeChecker:
-    """Call a method from the training thread, with the rank's GPU current, unless noted."""
+    """Unless noted, call the methods from the training thread, with the rank's GPU current."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class ResumeChecker:
         self.budget, self._is_watching_calls = HookBudget(), False
         trained = sum(map(bool, self._hidden.trained().values()))
         self._modules = min(max(trained, 1), _MOST_MODULES)
-        self._step, self._stride = restored.step, 1  # of the last commit, and since the one before
+        self._step, self._stride = restored.step, 1  # the last commit, and its increment
         self._observation: Observation | None = None
         self._repetition: Observation | None = None
         self._collectives: StoreCollectives | None = None
@@ -108,11 +108,11 @@ class ResumeChecker:
         self._work.put(partial(self._send, "inexact", difference=difference))
 
     def allows_snapshot(self) -> bool:
-        """Any thread may call this. It waits for the comparison of a repeated step."""
+        """Whether a snapshot may be sealed. Waits for the comparison. Any thread may call this."""
         return not (self._has_other_outputs.result() and self._must_halt.result())
 
     def wait(self, timeout: float | None) -> None:
-        """Wait for the outcome of a comparison, and for the round's end if that is to follow."""
+        """Wait for the outcome of a comparison, and for the round's end if the outcome halts it."""
         if not self._must_halt.done():
             futures.wait([self._must_halt], timeout)
         must_halt = self._must_halt.done() and self._must_halt.result()
@@ -131,7 +131,7 @@ class ResumeChecker:
             self._collectives.cancel()
 
     def close(self) -> None:
-        """No thread is left inside torch, where its return would abort the interpreter's exit."""
+        """End the side thread: its return from torch during the interpreter's exit would abort."""
         self._calls.stop()
         self.cut_off()
         self._work.put(None)
@@ -179,11 +179,11 @@ class ResumeChecker:
             self._has_failed = True
             notice(f"warning: rank {self._rank} cannot check a resume: {last_line(error)}")
 
-    # What follows runs in the side thread.
+    # The methods below run in the side thread.
 
     def _work_through(self) -> None:
         while work := self._work.get():
-            with contextlib.suppress(Exception):  # The round is over, and the holder has gone.
+            with contextlib.suppress(Exception):  # The round is over, and its server is gone.
                 work()
 
     def _record(self, version: str, observation: Observation) -> None:
@@ -209,7 +209,7 @@ class ResumeChecker:
             self._snapshot_server.keep_fingerprint(self._restored.version, first)
 
     def _compare_with(self, first: Fingerprint | None) -> tuple[Comparison, str]:
-        """Return also the hardware that the two steps have run on."""
+        """Compare the repeated step with `first`. Also return the hardware that both ran on."""
         with self._unless_it_fails():
             is_checked = self._rules["is_checked"] and not self._is_known_inexact
             if first and self._repetition and is_checked:
@@ -220,7 +220,7 @@ class ResumeChecker:
         return Comparison(), ""
 
     def _agree(self, found: Comparison, hardware: str) -> bool:
-        """Return whether the round is to end."""
+        """Combine all ranks' findings, report them, and return whether the round must end."""
         self._collectives = collectives = self._connect()
         if self._is_cut_off.is_set():
             collectives.cancel()

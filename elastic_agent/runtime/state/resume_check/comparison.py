@@ -1,4 +1,4 @@
-"""Pure: how a step that is repeated differs from the first time."""
+"""Pure functions that say how a repeated step differs from its first run."""
 
 import math
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ def compare(first: Fingerprint, again: Fingerprint) -> Comparison:
         found.has_other_inputs = _compare(*moments, found)
     for before, now in calls:
         if not _is_the_same_call(before, now, found):
-            break  # What follows from it differs too.
+            break  # Later calls depend on this one, and so differ too.
     _compare(first["at_commit"], again["at_commit"], found)
     for name, count in first["counters"].items():
         if (now_count := again["counters"].get(name, count)) < count:
@@ -76,7 +76,7 @@ def _is_the_same_call(first: Call, again: Call, found: Comparison) -> bool:
 
 
 def _compare(first: Moment | None, again: Moment | None, found: Comparison) -> bool:
-    """Return whether the random generators differ."""
+    """Note how two moments differ in `found`. Return whether the random generators differ."""
     if not (first and again):
         return False
     for name, before in first["hyperparameters"].items():

@@ -1,4 +1,4 @@
-"""What is kept of one step: a few kilobytes of JSON."""
+"""The fingerprint of one training step: a few kilobytes of JSON."""
 
 import math
 import operator
@@ -14,10 +14,10 @@ _SIGNS = random.Random(0).choices((-1, 1), k=SAMPLED_VALUES)
 
 
 class Sketch(TypedDict):
-    """Of one tensor, or of the numbers among a module's arguments."""
+    """A summary of one tensor, or of the plain numbers among a module's arguments."""
 
     exact: str  # its type and shape, and a digest of its values unless they are floating-point
-    # Sums of floating-point values with random signs, which keep the distance between two tensors.
+    # Sums of floating-point values with random signs, which preserve distances between tensors.
     sums: list[float]
 
 
@@ -35,12 +35,12 @@ class Moment(TypedDict):
 
 
 class Fingerprint(TypedDict):
-    """A fault may cut the step short, and so it may have no calls, or lack its moments."""
+    """A fault may cut the step short, so the calls and either `Moment` may be missing."""
 
     hardware: str  # the model of GPU, or "CPU"
-    next_step: int  # of the commit that ends the step. Until that comes, this is a guess.
-    # What counts up as the job trains, such as a scheduler's position. If the step is being
-    # repeated, they are from its end, and else from its start.
+    next_step: int  # the step of the commit that ends this one; a guess until that commit
+    # Counters that rise as the job trains, such as a scheduler's position. They are read at the
+    # start of the step's first run, and at the end of its repetition.
     counters: dict[str, int]
     # Whether gradients were being accumulated when the step began. If the step is being repeated,
     # any gradients count.

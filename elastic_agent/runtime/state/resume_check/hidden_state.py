@@ -14,7 +14,7 @@ from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.state import optimizer_steps, optimizers, stateful
 from elastic_agent.runtime.state.resume_check.fingerprint import digest
 
-# Others may be worked out from the gradients, which are not the same to the last bit.
+# Only these are compared. Others may be derived from gradients, which are not bitwise reproducible.
 _HYPERPARAMETERS = ("lr", "betas", "momentum", "weight_decay", "eps")
 _GROUPS = 4  # of each optimizer
 
@@ -69,7 +69,7 @@ class HiddenState:
         return counters
 
     def _optimizers(self) -> dict[str, Optimizer]:
-        """Name them as another process would. Two that cannot be told apart are left out."""
+        """Return the optimizers under names that survive a restart. Leave out ambiguous ones."""
         stepped = optimizer_steps.stepped_since(self._began)
         others = [o for o in stepped if o not in self._given.values()]
         names = [
@@ -80,9 +80,9 @@ class HiddenState:
         return self._given | {n: o for n, o in zip(names, others, strict=True) if times[n] == 1}
 
     def _schedulers_of(self, optimizer: Optimizer) -> list[dict[str, Any]]:
-        """Return the attributes of torch's schedulers of it that `restore` was not given.
+        """Return the attributes of the optimizer's schedulers that `restore` was not given.
 
-        Most leave the rate alone in most steps, so only their position shows that they start anew.
+        Most schedulers rarely change the rate, so only their position shows that they started anew.
         Searching the heap for them takes milliseconds, and is done once.
         """
         is_scheduled = "initial_lr" in optimizer.param_groups[0]
@@ -98,14 +98,14 @@ def digests_of_generators(states: Mapping[str, Any]) -> dict[str, str]:
     def as_bytes(state: Any) -> bytes:
         if isinstance(state, torch.Tensor):
             return bytes(bytes_of(state))
-        # Version 2 does not depend on which objects are shared. NumPy's arrays are buffers.
+        # Marshal version 2 ignores which objects are shared, and takes NumPy's arrays as buffers.
         return marshal.dumps(state, 2)
 
     return {name: digest(as_bytes(state)) for name, state in states.items()}
 
 
 def _steps_in_state_of(optimizer: Optimizer) -> int:
-    """An optimizer with state, but with no step count on the host, counts as having made one."""
+    """Return the optimizer's step count. If it has state but no count on the host, return 1."""
     if not optimizer.state:
         return 0
     state = next(iter(optimizer.state.values()))
@@ -124,7 +124,7 @@ def _is_scheduler_with_a_position(attributes: Any) -> bool:
 
 
 def _on_host(value: Any) -> Any:
-    """Return it as JSON would have it, or None if it is on a GPU or is no number."""
+    """Convert a value to plain numbers, or to None if it is on a GPU or is not a number."""
     if isinstance(value, list | tuple):
         return list(map(_on_host, value))
     if isinstance(value, torch.Tensor):

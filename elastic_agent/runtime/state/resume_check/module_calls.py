@@ -1,13 +1,13 @@
-"""Sees the outermost calls of modules in one step, and leaves no trace on a module between calls.
+"""Watches the outermost module calls in one step, and leaves no hook on a module between calls.
 
 A hook that stayed on the script's modules would be copied and pickled with them, and would keep
 them from being scripted or captured. So a global hook waits for the next call, and removes itself
 as that begins. It hooks the called module for that one call, and comes back after it if more are
 wanted.
 
-Compiled code never meets the global hook as long as it is entered from a module that is not
-compiled. Once anything is compiled that is entered otherwise, no more calls are watched in this
-process: a hook that came and went would have such code compiled again and again.
+Compiled code never meets the global hook if it is entered from a module that is not compiled. Once
+any code is compiled that is entered in another way, this process watches no more calls: a hook that
+came and went would make torch recompile that code again and again.
 
 The resume check's uses of torch's private names are all in this module.
 """
@@ -37,14 +37,14 @@ OnCall = Callable[[torch.nn.Module, object, object], bool]
 
 _MOST_CALLS = 256  # An evaluation between two steps is not watched to its end.
 _WARNING_OF_GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
-_SHARE = 0.0007  # The rest is a margin, and for the hook on optimizers.
+_SHARE = 0.0007  # The hooks' share of the time. The rest of 0.1% is margin, and the optimizer hook.
 _DEFAULT_OVERHEAD = 0.02
-# So many snapshots of a round are always observed. That costs some tens of milliseconds in all.
+# A round's first snapshots are always observed, which costs some tens of milliseconds in all.
 _FREE_SNAPSHOTS = 64
 
 
 class ModuleCalls:
-    """There is one for the process, which `module_calls` returns."""
+    """A process has one instance, which `module_calls` returns."""
 
     def __init__(self) -> None:
         self.seconds = 0.0  # inside the hooks, since `watch`
@@ -58,7 +58,7 @@ class ModuleCalls:
         warnings.filterwarnings("ignore", _WARNING_OF_GLOBAL_HOOKS)
 
     def watch(self, on_call: OnCall) -> None:
-        """Pass on this thread's calls of modules that are being trained, until `stop`."""
+        """Report this thread's calls of trained modules to `on_call`, until `stop`."""
         self.stop()
         self.seconds = 0.0
         callbacks = self._compiler_callbacks
@@ -116,6 +116,8 @@ def module_calls() -> ModuleCalls:
 
 
 class HookBudget:
+    """Keeps the time inside the hooks on modules under 0.1% of the training's."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._began, self._snapshots = clock, clock(), 0
         self._costs: deque[float] = deque(maxlen=7)
@@ -123,7 +125,7 @@ class HookBudget:
 
     @property
     def least_cost_of_a_snapshot(self) -> float:
-        """Snapshots that count as this costly are, by default, rare enough to be all observed."""
+        """The cost to charge a snapshot so that, at the default overhead, all can be observed."""
         return 1.2 * self._cost * _DEFAULT_OVERHEAD / _SHARE
 
     def note_observation(self, seconds: float) -> None:
@@ -131,10 +133,10 @@ class HookBudget:
         self._cost = statistics.median_low(self._costs)
 
     def allows_observation(self) -> bool:
-        """Call this at every snapshot.
+        """Whether to observe the step after this snapshot. Call it at every snapshot.
 
-        If not all can be observed, every second or fourth is, and so on. So ranks whose hooks take
-        about as long choose the same ones.
+        If the budget is short, every second or fourth is observed, and so on. Powers of two make
+        ranks whose hooks cost about the same choose the same snapshots.
         """
         self._snapshots += 1
         allowed = _SHARE * (self._clock() - self._began) / self._snapshots
@@ -145,7 +147,7 @@ class HookBudget:
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """A wrapper's mode says little: Lightning leaves DDP's at evaluation."""
+    """Unwrap a module, as a wrapper's `training` flag misleads: Lightning leaves DDP's false."""
     while type(module).__name__ in ("DistributedDataParallel", "OptimizedModule"):
         module = next(module.children())
     return module

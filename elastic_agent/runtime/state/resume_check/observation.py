@@ -20,7 +20,7 @@ from elastic_agent.runtime.state.resume_check.hidden_state import HiddenState, d
 from elastic_agent.runtime.state.sampling import sample
 
 _INPUT_TENSORS, _OUTPUT_TENSORS = 4, 2  # of each call
-_LEAVES = 32  # of a call's arguments or its output, that are looked at
+_LEAVES = 32  # how many leaves of a call's arguments or output are looked at
 # Another choice of kernel changes half-precision outputs by about 1%.
 _TOLERANCE, _TOLERANCE_IN_FULL_PRECISION_ON_A_CPU = 0.05, 0.001
 _LONGEST_POLL = 0.05
@@ -28,7 +28,7 @@ _LONGEST_POLL = 0.05
 
 class _Sample(NamedTuple):
     shape: torch.Size  # of the whole tensor
-    values: torch.Tensor  # on the host, once the GPU has come to the copy
+    values: torch.Tensor  # on the host; valid once the GPU has made the copy
     is_from_gpu: bool
 
 
@@ -38,7 +38,7 @@ class Observation:
     def __init__(self, start: Fingerprint, hidden: HiddenState, *, modules: int, gpu: int) -> None:
         """`modules` is the number of modules whose first call is observed."""
         self._fingerprint, self._hidden, self._wanted, self._gpu = start, hidden, modules, gpu
-        self._generator_names = set(generators.get_states())  # Others are not in the snapshot.
+        self._generator_names = set(generators.get_states())  # only those in the snapshot
         self._seen: set[int] = set()
         # Each item adds a part to the fingerprint. None is the last.
         self._parts: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -125,8 +125,8 @@ class Observation:
     def _flag_after_copies(self) -> torch.Tensor:
         """Return a flag that the GPU sets once it has copied the samples.
 
-        It stands in for an event, because a wait for one in another thread could end the capture of
-        a CUDA graph.
+        A CUDA event would not do: waiting for it in another thread could end the capture of a CUDA
+        graph.
         """
         flag = torch.zeros((), device="cpu", pin_memory=True)
         return flag.copy_(torch.ones((), device=f"cuda:{self._gpu}"), non_blocking=True)
@@ -157,5 +157,5 @@ def _leaves(value: object) -> Iterator[Any]:
 
 
 def _is_floating_point(leaf: object) -> bool:
-    """A choice of class or token may flip because of the last bit, so those are left out."""
+    """Only floating-point outputs are compared: a chosen token may flip on the last bit."""
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
