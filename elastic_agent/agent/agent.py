@@ -73,7 +73,7 @@ class NodeChecker(Protocol):
 
     def begin_round(self) -> None: ...
 
-    async def diagnose(self, ending: WorkerExit, seat: Seat) -> Fault | None: ...
+    async def diagnose(self, worker_exit: WorkerExit, seat: Seat) -> Fault | None: ...
 
     def diagnose_node(self, seat: Seat) -> Fault | None:
         """A hardware fault that the kernel has logged in this round."""
@@ -119,7 +119,7 @@ class Agent:
     def stop(self, number: int) -> None:
         """Leave the gang because of a signal. The job goes on without this agent."""
         self.departure.note_signal(number)
-        if self.departure.is_hurried and self.workers:
+        if self.departure.was_interrupted_twice and self.workers:
             log.warning("interrupted again: killing the workers.")
             self.workers.kill()
 
@@ -227,8 +227,8 @@ class Agent:
 
     async def _test_links(self, order: NetworkTest) -> None:
         tests = self._link_tests
-        is_void = self._member.changed.until(lambda: self._outcome() or tests.due != order)
-        await race(tests.take(order, self._monitor.transports), is_void)
+        is_obsolete = self._member.changed.until(lambda: self._outcome() or tests.due != order)
+        await race(tests.take(order, self._monitor.transports), is_obsolete)
 
     async def _wait_as_spare(self) -> None:
         await self._member.changed.until(lambda: not self._member.seat)
@@ -245,7 +245,7 @@ class Agent:
 
     async def _run_round(self, job: Job, seat: Seat) -> None:
         self._last_started = job.round
-        endings: asyncio.Queue[WorkerExit | None] = asyncio.Queue()
+        exits: asyncio.Queue[WorkerExit | None] = asyncio.Queue()
         self._checker.begin_round()
         env = self._monitor.begin_round()
         await (self._round_store.serve() if seat.number == 0 else self._round_store.retire())
@@ -257,12 +257,12 @@ class Agent:
         if not await self._stop_parked(unless_in=assignment):
             return  # The arbiter excludes this node, which ends the round.
         self._reached = 0
-        starting = self._launcher.start(assignment, endings.put_nowait)
+        starting = self._launcher.start(assignment, exits.put_nowait)
         # Starting can hang on a file system, so an order to stop must be able to cancel it.
         self.workers = workers = await race(starting, self._until_stopped(job.round))
         if workers is None:
             return
-        reporter = asyncio.create_task(self._report_endings(job.round, seat, endings))
+        reporter = asyncio.create_task(self._report_exits(job.round, seat, exits))
         try:
             watching = optional("watching for hangs", self._monitor.watch(job.round, seat, workers))
             await race(self._until_stopped(job.round), watching, asyncio.shield(reporter))
@@ -272,7 +272,7 @@ class Agent:
         finally:
             all_gone = await self._stop(workers, job.round)
             self.workers, self._reached = None, workers.reached
-            endings.put_nowait(None)
+            exits.put_nowait(None)
             fault = await reporter
 
         # A worker that no probe has seen may have trained for long before it failed.
@@ -361,36 +361,36 @@ class Agent:
             log.info("workers get %s, and %s to exit.", signal_name(number), duration(grace))
         return number, grace
 
-    async def _report_endings(
-        self, round_: int, seat: Seat, endings: asyncio.Queue[WorkerExit | None]
+    async def _report_exits(
+        self, round_: int, seat: Seat, exits: asyncio.Queue[WorkerExit | None]
     ) -> Fault | None:
         """Report on each worker as it ends. Return the gravest of their faults."""
         member = self._member
         faults: list[Fault] = []
         finished = 0
-        while ending := await endings.get():
+        while worker_exit := await exits.get():
             if self.departure.signal:
                 continue  # A scheduler signals the workers too, so this ending need not be a fault.
-            if ending.finished:
+            if worker_exit.finished:
                 finished += 1
-                if ending.rank == 0 and not faults and self._policy.success == "rank0":
+                if worker_exit.rank == 0 and not faults and self._policy.success == "rank0":
                     member.update_report(round_, rank0_finished=True)
                 if finished == member.job.spec.workers_per_seat:
                     log.info("this agent's workers have finished.")
                     work = self._monitor.work_log.finished
                     member.update_report(round_, finished=True, work=work)
-            elif fault := await self._checker.diagnose(self._with_traceback(ending), seat):
+            elif fault := await self._checker.diagnose(self._with_traceback(worker_exit), seat):
                 log.warning("%s.%s", fault, fault.advice and f" {fault.advice}.")
                 faults.append(fault)
                 member.update_report(round_, fault=worst(faults))
         return worst(faults)
 
-    def _with_traceback(self, ending: WorkerExit) -> WorkerExit:
+    def _with_traceback(self, worker_exit: WorkerExit) -> WorkerExit:
         """The end of a worker's output may lack the start of a long error. Its probe has that."""
-        if ending.exit_code != 1 or not (uncaught := self._monitor.uncaught(ending.rank)):
-            return ending
-        recorded = ending.recorded or uncaught.traceback
-        return replace(ending, recorded=recorded, raised_os_error=uncaught.is_os_error)
+        if worker_exit.exit_code != 1 or not (uncaught := self._monitor.uncaught(worker_exit.rank)):
+            return worker_exit
+        recorded = worker_exit.recorded or uncaught.traceback
+        return replace(worker_exit, recorded=recorded, raised_os_error=uncaught.is_os_error)
 
     def _assignment(self, job: Job, seat: Seat, env: dict[str, str]) -> Assignment:
         assert job.master, "a running round has a store"

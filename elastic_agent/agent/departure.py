@@ -33,12 +33,12 @@ class Departure:
         self._platform, self._confirm_idle = platform, confirm_idle
         self.signal: int | None = None  # for the workers, once this agent has been told to leave
         self.was_signalled = False  # True only after a real signal, and not after `begin`.
-        self.is_hurried = False  # A second Ctrl-C has come.
+        self.was_interrupted_twice = False  # A second Ctrl-C has come.
         self.allocation_end: AllocationEnd | None = None  # if this agent has learnt of it itself
         self._reported_at: float | None = None
 
     def note_signal(self, number: int) -> None:
-        self.is_hurried |= self.signal is not None and number == signals.SIGINT
+        self.was_interrupted_twice |= self.signal is not None and number == signals.SIGINT
         self.signal, self.was_signalled = self.signal or number, True
         self._member.changed.notify()
 
@@ -85,7 +85,7 @@ class Departure:
         log.info("this agent stays until its snapshots are fetched or saved, without a time limit.")
         await self._stay_until(lambda: duties.may_leave or is_called_off())
         if is_called_off():
-            duties.withdraw_question()
+            duties.cancel_leave_request()
         return not is_called_off()
 
     async def stay_after_signal(self) -> None:
@@ -96,7 +96,7 @@ class Departure:
         """
 
         def may_leave() -> object:
-            return self.is_hurried or (
+            return self.was_interrupted_twice or (
                 self._member.job.verdict if self._end else self._duties.may_leave
             )
 

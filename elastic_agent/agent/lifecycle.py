@@ -72,7 +72,7 @@ class Lifecycle:
                 self._remove_stuck_agents(),
                 *(optional(what, task(self.member)) for what, task in self._optional_tasks.items()),
             ]
-            result: AgentResult = await race(self._take_part(), *background)
+            result: AgentResult = await race(self._run_agent(), *background)
             return result
         finally:
             await self._participant.leave()
@@ -90,7 +90,7 @@ class Lifecycle:
                     await self._platform.remove_stuck_agents()
         await forever()
 
-    async def _take_part(self) -> AgentResult:
+    async def _run_agent(self) -> AgentResult:
         outcome = await self.agent.run()
         member = self.member
         if member.superseded:
@@ -98,7 +98,7 @@ class Lifecycle:
                 outcome, member.job, rejoins=member.displaced and not self.agent.departure.signal
             )
         job, was_arbiter = member.job, member.is_arbiter
-        result = await self._wind_up(outcome)
+        result = await self._finish(outcome)
         exit_context = ExitContext(
             verdict=job.verdict,
             end=job.shutdown.allocation_end
@@ -110,7 +110,7 @@ class Lifecycle:
         )
         return replace(result, exit_context=exit_context)
 
-    async def _wind_up(self, outcome: Outcome) -> AgentResult:
+    async def _finish(self, outcome: Outcome) -> AgentResult:
         member = self.member
         if not isinstance(outcome, Verdict):
             if self._has_provider and not isinstance(outcome, Signalled | Misfit):

@@ -16,13 +16,13 @@ from rendezvous.util.text import duration
 log = logging.getLogger(__name__)
 
 # The agents meet for a save only once each has imported torch, and see no progress until then.
-LEAST_PATIENCE = 20.0
+MIN_SAVE_TIMEOUT = 20.0
 
 
 class SnapshotDuties:
     def __init__(self, member: Member, snapshots: Snapshots | None, stop_grace: float) -> None:
         self._member, self._snapshots = member, snapshots
-        self._timeout = max(stop_grace, LEAST_PATIENCE)
+        self._timeout = max(stop_grace, MIN_SAVE_TIMEOUT)
         self.is_saving = False  # A save that the arbiter has ordered is under way.
 
     def held(self) -> HeldState | None:
@@ -61,7 +61,7 @@ class SnapshotDuties:
                 snapshots={"state": held, "asked_to_leave": member.job.changes.serial}
             )
 
-    def withdraw_question(self) -> None:
+    def cancel_leave_request(self) -> None:
         self._member.update_record(snapshots={"asked_to_leave": None})
 
     @property

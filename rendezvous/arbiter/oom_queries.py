@@ -15,10 +15,10 @@ REPORTED_WITHIN = 3.0
 OOM_QUERY_TIMEOUT = 8.0
 
 # Returns the agents that ran out of memory, with the evidence. It may wait so many seconds for it.
-Inquire = Callable[[Sequence[Seat], float], Awaitable[dict[str, str]]]
+QueryOom = Callable[[Sequence[Seat], float], Awaitable[dict[str, str]]]
 
 
-async def run_oom_queries(query_oom: Inquire, leadership: Leadership) -> None:
+async def run_oom_queries(query_oom: QueryOom, leadership: Leadership) -> None:
     roster, key = leadership.roster, leadership.keys.oom_query
 
     def is_due() -> object:

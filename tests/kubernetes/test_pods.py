@@ -8,7 +8,7 @@ from argparse import Namespace
 import pytest
 
 from elastic_agent.cli.job_flags import endpoint_of
-from elastic_agent.platforms.kubernetes import api, endings
+from elastic_agent.platforms.kubernetes import api, exits
 from elastic_agent.platforms.kubernetes.names import peers_of
 
 OOM = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
@@ -49,7 +49,7 @@ def test_in_a_pod_the_commands_try_the_first_pods_in_turn(monkeypatch):
 )
 def test_an_earlier_containers_oom_kill_is_not_this_agents(status, restarts_then, reasons):
     pod = {"status": {"phase": "Running", "containerStatuses": [status]}}
-    assert endings.reasons(pod, restarts_then) == reasons
+    assert exits.reasons(pod, restarts_then) == reasons
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_an_earlier_containers_oom_kill_is_not_this_agents(status, restarts_then
 def test_only_the_event_of_this_very_pod_counts(message, minute, is_evidence):
     event = {"message": message, "lastTimestamp": f"2026-01-01T00:{minute}:00Z"}
     successor = {"metadata": {"creationTimestamp": "2026-01-01T00:30:02Z"}}
-    assert endings.was_killed("a.b-worker-0", [event], successor, time.time()) == is_evidence
+    assert exits.was_killed("a.b-worker-0", [event], successor, time.time()) == is_evidence
 
 
 @pytest.mark.kubernetes

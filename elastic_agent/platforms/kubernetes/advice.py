@@ -25,7 +25,7 @@ _KUEUE_TOPOLOGY = tuple(
 _DEFAULT_BACKOFF_LIMIT = 6
 
 
-class _Need(NamedTuple):
+class _Permission(NamedTuple):
     verb: str
     group: str
     resource: str
@@ -37,7 +37,7 @@ class _Need(NamedTuple):
         return f"{{{where}, verbs: [{self.verb}]}}"
 
 
-class _Group(NamedTuple):
+class _PodGroup(NamedTuple):
     """Pods that are made from one template."""
 
     where: str  # the path to `spec` in the job
@@ -56,7 +56,7 @@ def for_unknown_job(pod: Pod) -> str:
 def for_job(pod: Pod, size: int, stop_grace: float, *, moves_pods: bool) -> Iterator[str]:
     """`moves_pods` says whether the provider `kubernetes` is in use. This blocks."""
     assert pod.job
-    needs = _needs(pod.job, moves_pods=moves_pods)
+    needs = _permissions_needed(pod.job, moves_pods=moves_pods)
     if pod.problem:
         yield (
             f"the job's UID is unknown, so a re-submitted job may resume this run: {pod.problem}. "
@@ -82,7 +82,7 @@ def about(
     groups = _groups(job, manifest["spec"], pod)
     run_policy = manifest["spec"].get("runPolicy", {})
     for group in groups:
-        yield from _of_replicas(group) if job.kind is PYTORCH_JOB else _of_job(group)
+        yield from _check_replica_spec(group) if job.kind is PYTORCH_JOB else _check_job_spec(group)
         grace = group.spec["template"]["spec"].get("terminationGracePeriodSeconds", 30)
         if grace < stop_grace:
             yield (
@@ -95,7 +95,7 @@ def about(
 
     annotations = pod["metadata"].get("annotations", {})
     if sum(group.pods for group in groups) > size:
-        yield from _of_volcano(job, run_policy, pod, size)
+        yield from _check_volcano(job, run_policy, pod, size)
     elif any(name in annotations for name in _KUEUE_TOPOLOGY):
         yield (
             "Kueue's topology-aware scheduling ties each pod to the place that it was admitted "
@@ -105,17 +105,17 @@ def about(
         yield _NO_REPLACEMENT
 
 
-def _groups(job: Workload, spec: Json, pod: Json) -> list[_Group]:
+def _groups(job: Workload, spec: Json, pod: Json) -> list[_PodGroup]:
     if job.kind is PYTORCH_JOB:
         return [
-            _Group(f"spec.pytorchReplicaSpecs.{kind}", replica, replica.get("replicas", 1))
+            _PodGroup(f"spec.pytorchReplicaSpecs.{kind}", replica, replica.get("replicas", 1))
             for kind, replica in spec["pytorchReplicaSpecs"].items()
         ]
     if job.kind is JOB:
-        return [_Group("spec", spec, spec.get("parallelism", 1))]
+        return [_PodGroup("spec", spec, spec.get("parallelism", 1))]
     own = pod["metadata"]["labels"].get("jobset.sigs.k8s.io/replicatedjob-name")
     return [
-        _Group(
+        _PodGroup(
             f"spec.replicatedJobs[{own}].template.spec",
             jobs["template"]["spec"],
             jobs.get("replicas", 1) * jobs["template"]["spec"].get("parallelism", 1),
@@ -125,7 +125,7 @@ def _groups(job: Workload, spec: Json, pod: Json) -> list[_Group]:
     ]
 
 
-def _of_replicas(group: _Group) -> Iterator[str]:
+def _check_replica_spec(group: _PodGroup) -> Iterator[str]:
     policy, fix = group.spec.get("restartPolicy", "OnFailure"), f"Set {group.where}.restartPolicy"
     if policy == "Never":
         yield f"with restartPolicy Never, one pod that fails ends the whole job. {fix}: ExitCode"
@@ -133,7 +133,7 @@ def _of_replicas(group: _Group) -> Iterator[str]:
         yield f"{_restarts_in_place(policy)}. {fix}: ExitCode"
 
 
-def _of_job(group: _Group) -> Iterator[str]:
+def _check_job_spec(group: _PodGroup) -> Iterator[str]:
     where, spec = group.where, group.spec
     if (policy := spec["template"]["spec"].get("restartPolicy", "OnFailure")) != "Never":
         yield f"{_restarts_in_place(policy)}. Set {where}.template.spec.restartPolicy: Never"
@@ -163,7 +163,7 @@ def _fails_job(rule: Json) -> bool:
     return rule["action"] in ("FailJob", "FailIndex") and bool(matches)
 
 
-def _of_volcano(job: Workload, run_policy: Json, pod: Json, size: int) -> Iterator[str]:
+def _check_volcano(job: Workload, run_policy: Json, pod: Json, size: int) -> Iterator[str]:
     annotations = pod["metadata"].get("annotations", {})
     if "scheduling.k8s.io/group-name" not in annotations:
         return
@@ -184,20 +184,25 @@ def _is_pinned(spec: Json) -> bool:
     return "nodeName" in spec or "kubernetes.io/hostname" in spec.get("nodeSelector", ())
 
 
-def _needs(job: Workload, *, moves_pods: bool) -> dict[_Need, str]:
+def _permissions_needed(job: Workload, *, moves_pods: bool) -> dict[_Permission, str]:
     """Each permission, with what goes wrong without it."""
-    is_operators = job.kind is PYTORCH_JOB
-    get, patch = (_Need(v, job.kind.group, job.kind.plural, job.name) for v in ("get", "patch"))
+    is_pytorch_job = job.kind is PYTORCH_JOB
+    get, patch = (
+        _Permission(v, job.kind.group, job.kind.plural, job.name) for v in ("get", "patch")
+    )
     needs = {
-        _Need("get", "", "pods"): "a pod cannot look itself up",
-        _Need("list", "", "pods"): "OOM kills of several pods at once count as lost nodes",
+        _Permission("get", "", "pods"): "a pod cannot look itself up",
+        _Permission("list", "", "pods"): "OOM kills of several pods at once count as lost nodes",
         get: "a suspension counts as a preemption",
         patch: "the restarts are forgotten if all agents and their embedded etcd end together",
     }
-    if is_operators:
-        needs[_Need("list", "", "events")] = "an OOM kill counts as a lost node"
+    if is_pytorch_job:
+        needs[_Permission("list", "", "events")] = "an OOM kill counts as a lost node"
     if moves_pods:
-        verbs = ("list", "delete") if is_operators else ("list", "delete", "create", "patch")
-        moving = [*(_Need(verb, "", "pods") for verb in verbs), *[get, patch] * is_operators]
+        verbs = ("list", "delete") if is_pytorch_job else ("list", "delete", "create", "patch")
+        moving = [
+            *(_Permission(verb, "", "pods") for verb in verbs),
+            *[get, patch] * is_pytorch_job,
+        ]
         needs |= dict.fromkeys(moving, _CANNOT_MOVE)
     return needs

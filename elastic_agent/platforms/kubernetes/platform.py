@@ -12,7 +12,7 @@ from functools import partial
 
 import tenacity
 
-from elastic_agent.platforms.kubernetes import advice, affinity, endings, job_key, names
+from elastic_agent.platforms.kubernetes import advice, affinity, exits, job_key, names
 from elastic_agent.platforms.kubernetes.api import ApiError, Json, unless_changed
 from elastic_agent.platforms.kubernetes.fences import Fences
 from elastic_agent.platforms.kubernetes.pod import (
@@ -85,8 +85,8 @@ class Kubernetes(Platform):
         return names.peers_of(first)
 
     def advice(self, size: int, policy: RestartPolicy) -> Iterable[str]:
-        is_blind = is_indexed(self._environ) and self.pod.problem
-        return [advice.for_unknown_job(self.pod)] if is_blind else []
+        cannot_see_job = is_indexed(self._environ) and self.pod.problem
+        return [advice.for_unknown_job(self.pod)] if cannot_see_job else []
 
     def exit_code(self, error: Exception, settings: Settings | None) -> int:
         """A pod that lacks the key because the API server did not answer must not fail its job."""
@@ -157,13 +157,13 @@ class KubernetesJob(Kubernetes):
     async def out_of_memory(self, seats: Sequence[Seat], timeout: float) -> dict[str, str]:
         deadline = now() + timeout
         while True:
-            found = await in_thread(partial(self._endings, seats, reads_events=True))
+            found = await in_thread(partial(self._ended_agents, seats, reads_events=True))
             if len(found) == len(seats) or now() >= deadline:
                 return {agent: evidence for agent, evidence in found.items() if evidence}
             await asyncio.sleep(POLL_EVERY)
 
     async def ended(self, seats: Sequence[Seat]) -> list[Seat]:
-        found = await in_thread(partial(self._endings, seats, reads_events=False))
+        found = await in_thread(partial(self._ended_agents, seats, reads_events=False))
         return [seat for seat in seats if seat.agent in found]
 
     async def remove_stuck_agents(self) -> None:
@@ -248,7 +248,7 @@ class KubernetesJob(Kubernetes):
             self._api.patch_job(self._job, patch)
         return bool(patch)
 
-    def _endings(self, seats: Sequence[Seat], *, reads_events: bool) -> dict[str, str]:
+    def _ended_agents(self, seats: Sequence[Seat], *, reads_events: bool) -> dict[str, str]:
         """The agents that have ended, each with the evidence if it was for lack of memory."""
         pods = {pod["metadata"]["name"]: pod for pod in self._pods_of(seats)}
         found, gone = {}, {}
@@ -256,13 +256,13 @@ class KubernetesJob(Kubernetes):
             name, uid, restarts = parse_handle(seat.handle)
             if (pod := pods.get(name)) is None or pod["metadata"]["uid"] != uid:
                 found[seat.agent], gone[seat.agent] = "", name
-            elif (reasons := endings.reasons(pod, restarts)) is not None:
-                found[seat.agent] = endings.OOM_KILLED if "OOMKilled" in reasons else ""
+            elif (reasons := exits.reasons(pod, restarts)) is not None:
+                found[seat.agent] = exits.OOM_KILLED if "OOMKilled" in reasons else ""
         if gone and reads_events and self._job.kind is PYTORCH_JOB:
             events = self._api.events(f"involvedObject.uid={self._job.uid},reason=ExitedWithCode")
             for agent, name in gone.items():
-                if endings.was_killed(name, events, pods.get(name), time.time()):
-                    found[agent] = endings.KILLED
+                if exits.was_killed(name, events, pods.get(name), time.time()):
+                    found[agent] = exits.KILLED
         return found
 
     def _pods_of(self, seats: Sequence[Seat]) -> list[Json]:

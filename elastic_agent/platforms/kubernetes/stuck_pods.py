@@ -24,8 +24,12 @@ class StuckPods:
     def delete(self, avoided: Set[str] | None) -> None:
         """`avoided` are the nodes that pods are kept off, if those are known. This blocks."""
         pods = self._api.pods(self._job.selector)
-        ending = [pod["metadata"]["uid"] for pod in pods if "deletionTimestamp" in pod["metadata"]]
-        self._terminating = {uid: self._terminating.get(uid, time.monotonic()) for uid in ending}
+        terminating = [
+            pod["metadata"]["uid"] for pod in pods if "deletionTimestamp" in pod["metadata"]
+        ]
+        self._terminating = {
+            uid: self._terminating.get(uid, time.monotonic()) for uid in terminating
+        }
         for pod in pods:
             if why := self._why_delete(pod, avoided):
                 self._api.delete_pod(pod["metadata"]["name"], pod["metadata"]["uid"])

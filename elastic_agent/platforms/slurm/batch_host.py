@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 # Slurm takes a silent node for down after SlurmdTimeout, which is 5 minutes by default.
 NOTICE_WAIT = 1200.0
-LOOK_EVERY = 3.0
+POLL_EVERY = 3.0
 CONNECT_WAIT = 5.0
 
 
@@ -32,7 +32,7 @@ def end_job_if_lost(step: JobStep, present: Set[str]) -> None:
     )
     deadline = time.monotonic() + NOTICE_WAIT
     while state.is_running and time.monotonic() < deadline:
-        time.sleep(LOOK_EVERY)  # The first also lets the other agents write their last lines.
+        time.sleep(POLL_EVERY)  # The first also lets the other agents write their last lines.
         state = commands.job_state(step.reference)
         if state.is_running and _is_dropped(state):
             if commands.steps(step.reference) <= {step.number}:

@@ -49,8 +49,8 @@ class OutputFiles:
 
     def find(self, settings: Mapping[str, str]) -> None:
         """Begin to list the files that Slurm would empty. `settings` are the cluster's."""
-        site_mode = "append" if settings.get("JobFileAppend", "0") != "0" else "truncate"
-        if not self._environ.get("SLURM_OPEN_MODE", site_mode).lower().startswith("a"):
+        default_mode = "append" if settings.get("JobFileAppend", "0") != "0" else "truncate"
+        if not self._environ.get("SLURM_OPEN_MODE", default_mode).lower().startswith("a"):
             in_thread(self._find)
 
     def keep(self, *, of_all_nodes: bool) -> None:

@@ -188,7 +188,7 @@ class SlurmTask(Slurm):
     async def allocation_end(self) -> AllocationEnd | None:
         if not self.allocated:
             return None
-        with self._tolerating("ask why this agent was signalled"):
+        with self._warn_if_unable_to("ask why this agent was signalled"):
             state = await self._read_state()
             if state.requeues > self._step.requeues:
                 reason, goes_on = "Slurm has requeued it", True
@@ -216,9 +216,9 @@ class SlurmTask(Slurm):
     ) -> None:
         """Each agent knows when to stop, so that an outage of etcd cannot make the job late."""
         settings: dict[str, str] = {}
-        with self._tolerating("read KillWait"):
+        with self._warn_if_unable_to("read KillWait"):
             settings = await in_thread(commands.settings)
-            self.longest_grace = _less(float(settings["KillWait"]), KILL_MARGIN)
+            self.longest_grace = _minus_margin(float(settings["KillWait"]), KILL_MARGIN)
         if self.is_managed:
             self._output_files.find(settings)
         limit = ends_at = math.inf
@@ -235,12 +235,12 @@ class SlurmTask(Slurm):
                 return
             # The limit may have been changed, in either direction.
             if member.is_arbiter or self._state is None or now() >= stop_at():
-                with self._tolerating("read the time limit"):
+                with self._warn_if_unable_to("read the time limit"):
                     state = await self._read_state()
                     limit, ends_at = state.time_limit, now() + state.time_left
             if now() >= stop_at():
                 log.warning("the job's time limit is near.")
-                grace = round(_less(max(0, ends_at - now()), REQUEUE_MARGIN / 2))
+                grace = round(_minus_margin(max(0, ends_at - now()), REQUEUE_MARGIN / 2))
                 reason = "its time limit in Slurm is near"
                 leave(AllocationEnd(reason=reason, requeue=True, is_time_limit=True, grace=grace))
                 return
@@ -260,7 +260,7 @@ class SlurmTask(Slurm):
         if has_succeeded and (exit_context.was_arbiter or step.task == 0):
             self._note_success()
         if self._helpers and (exit_context.verdict or end):
-            with self._tolerating("cancel the helper jobs"):
+            with self._warn_if_unable_to("cancel the helper jobs"):
                 timeout = 0 if end else HELPERS_LEAVE_WITHIN
                 self._helpers.close(is_arbiter=exit_context.was_arbiter, timeout=timeout)
         wants_requeue = end and end.requeue and self.is_managed and not has_succeeded
@@ -307,7 +307,7 @@ class SlurmTask(Slurm):
         return self._state
 
     async def _has_lost_parent(self) -> bool:
-        with self._tolerating("ask for this helper's parent"):
+        with self._warn_if_unable_to("ask for this helper's parent"):
             return await in_thread(partial(running_parent, self._step)) is None
         return False
 
@@ -316,11 +316,11 @@ class SlurmTask(Slurm):
             lambda: leadership.job and not leadership.job.resumed_at
         )
         while True:
-            with self._tolerating("ask for drained nodes"):
+            with self._warn_if_unable_to("ask for drained nodes"):
                 await apply_drains(leadership, await in_thread(commands.drained_nodes), NAME)
             job = leadership.job
             if self._helpers and job and (nodes := nodes_to_give_back(leadership.roster.gang(job))):
-                with self._tolerating("give bad nodes back"):
+                with self._warn_if_unable_to("give bad nodes back"):
                     await in_thread(partial(self._helpers.give_back, nodes))
             await asyncio.sleep(ASK_EVERY)
 
@@ -362,11 +362,11 @@ class SlurmTask(Slurm):
             return  # The step could hold a second gang, which may still be training.
         records = self._leadership.roster.all(NodeRecord) if self._leadership else {}
         present = {node for node, record in records.items() if record.last_seen is None}
-        with self._tolerating("see to it that the job ends"):
+        with self._warn_if_unable_to("see to it that the job ends"):
             batch_host.end_job_if_lost(self._step, {self._step.node, *present})
 
     @contextlib.contextmanager
-    def _tolerating(self, what: str) -> Iterator[None]:
+    def _warn_if_unable_to(self, what: str) -> Iterator[None]:
         """A job that is not managed may well run in a container that lacks Slurm's commands."""
         try:
             yield
@@ -376,6 +376,6 @@ class SlurmTask(Slurm):
             self._logged_problems.add(what)
 
 
-def _less(seconds: float, margin: float) -> float:
+def _minus_margin(seconds: float, margin: float) -> float:
     """A margin takes at most half of a short time."""
     return max(seconds - margin, seconds / 2)
