@@ -1,10 +1,10 @@
-"""Gets `--agent` into torchrun, which has no plug-in point for agents.
+"""Adds `--agent` to torchrun, which has no plug-in point for agents.
 
-It has one for rendezvous backends, and loads it while `torch.distributed.run` is half imported:
+torchrun does load plug-ins for rendezvous backends, while `torch.distributed.run` is half imported:
 after that module has bound the name `ArgumentParser`, and before it uses it. We rebind that name.
 
-This runs in every torchrun on the machine, on any system, and torch turns an exception from it into
-a warning. So it imports only the standard library.
+This code runs in every torchrun on the machine, on any system, and torch turns its exceptions into
+warnings. So it imports only the standard library.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def register() -> Callable[[Any], Any]:
 
 
 def _with_a_warning(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Every way to torch's own agent leads through `launch_agent`, which calls this."""
+    """Warn if torch's own agent starts. That always goes through `launch_agent`, and so here."""
 
     def get_rendezvous_handler(params: Any) -> Any:
         if sys._getframe(1).f_code.co_name == "launch_agent":
@@ -57,7 +57,7 @@ def _create_handler(params: Any) -> Any:
 
 
 class ArgumentParser(argparse.ArgumentParser):
-    """Stock in every way, until torchrun's own `main` parses a line that names an agent."""
+    """Behaves like the stock parser, unless torchrun's own `main` parses an `--agent` flag."""
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         argv = list(sys.argv[1:] if args is None else args)
@@ -76,7 +76,7 @@ def hand_over(args: argparse.Namespace) -> int:
     elif sys.platform != "linux":
         problem = "--agent resilient needs Linux. Leave it out to use torchrun's own agent."
     else:
-        # Otherwise each full collection goes through all of torch, and pauses the agent for 0.1 s.
+        # Otherwise each full garbage collection scans all of torch, and pauses the agent for 0.1 s.
         gc.freeze()
         from elastic_agent.launch.main import launch
 
@@ -96,7 +96,7 @@ def _is_torchrun(names: dict[str, Any]) -> bool:
 
 
 def _called_by_main(frame: FrameType | None) -> bool:
-    """False for another tool that borrows torchrun's parser."""
+    """Return False if another tool is borrowing torchrun's parser."""
     while frame and _is_torchrun(frame.f_globals):
         if frame.f_code.co_name == "main":
             return True

@@ -1,7 +1,7 @@
-"""Makes `PET_AGENT` take effect in launchers that do not use torchrun's command line.
+"""Makes `PET_AGENT` work in launchers that bypass torchrun's command line, or warns if it cannot.
 
-Where it cannot, this says so. `torchrun_resilient.pth` calls `install` at the start of every Python
-that has the variable, so this imports only the standard library. Our own workers do not have it.
+`torchrun_resilient.pth` calls `install` at the start of every Python that has the variable, so this
+module imports only the standard library. Our own workers do not get the variable.
 """
 
 import functools
@@ -15,11 +15,11 @@ from elastic_agent import hook
 from elastic_agent.boot._resilient_import_hook import after_import
 from elastic_agent.launch import flags
 
-# With one of these, something else has started several processes, and this is one of them.
+# If one of these is above 1, another launcher has started this process as one of several.
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
-@functools.cache  # In a venv, Python reads the file twice.
+@functools.cache  # In a venv, Python runs a .pth file twice.
 def install() -> None:
     after_import(hook.TORCHRUN, "run", _in_place_of_torchrun)
     after_import("accelerate.utils.launch", "prepare_simple_launcher_cmd_env", _for_one_process)
@@ -27,7 +27,7 @@ def install() -> None:
 
 
 def _in_place_of_torchrun(stock: Callable[[Namespace], None]) -> Callable[[Namespace], None]:
-    """accelerate and `torch.distributed.launch` call it with arguments of their own."""
+    """Wrap torchrun's `run`, which accelerate and `torch.distributed.launch` call directly."""
 
     def run(args: Namespace) -> None:
         if not os.environ.get("PET_AGENT"):
@@ -39,7 +39,7 @@ def _in_place_of_torchrun(stock: Callable[[Namespace], None]) -> Callable[[Names
 
 
 def _for_one_process(stock: Callable[[Namespace], Any]) -> Callable[[Namespace], Any]:
-    """With one GPU or none, `accelerate launch` runs this command in place of torchrun."""
+    """Start our agent where `accelerate launch` skips torchrun: with one GPU or none."""
 
     def prepare(args: Namespace) -> Any:
         command, env = stock(args)
@@ -61,7 +61,7 @@ def _for_one_process(stock: Callable[[Namespace], Any]) -> Callable[[Namespace],
 
 
 def _with_a_warning(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """A process that joins a group is a worker, as under `deepspeed`, `mpirun` or a bare `srun`."""
+    """Warn in a worker that another launcher has started, such as `deepspeed` or a bare `srun`."""
 
     def rendezvous(*args: Any, **kwargs: Any) -> Any:
         if os.environ.get("LOCAL_RANK", "0") == "0":

@@ -1,4 +1,4 @@
-"""Wires one agent's side of the rendezvous: joining, its member, and its candidacy for arbiter.
+"""One agent's part in the rendezvous: joining, staying a member, and standing for arbiter.
 
 Our agent, stock torchrun's agent, the simulation and the scale benchmark all take part through it.
 """
@@ -34,10 +34,10 @@ from rendezvous.util.aio import forever, race
 class Connections:
     """How one agent reaches the others. `connect` opens real ones."""
 
-    agent: str  # its id
+    agent: str  # the agent's id
     store: Store
     beacon: Beacon | None  # None in a job of one node, where nobody would call
-    locator: EtcdLocator | None = None  # of an embedded etcd, whose store `store` then is
+    locator: EtcdLocator | None = None  # only with an embedded etcd; `store` is then its store
     peers: Peers | None = None  # only with an external etcd, as `locator` has its own
 
 
@@ -116,7 +116,7 @@ class Participant:
         self._replayed: Job | None = None
 
     async def join(self) -> Job | None:
-        """Register in the job. If the agent has come too late, return the run's record instead."""
+        """Register in the job. If the run has already ended, return its record instead."""
         self._replayed = await self._joining.run()
         self._has_joined = self._replayed is None
         return self._replayed
@@ -130,7 +130,7 @@ class Participant:
             await race(self.member.run(), self._candidate.run(), fence)
 
     async def _run_in_each_etcd(self, failover: Failover) -> None:
-        """Starting anew ends the calls to the lost etcd, and the pauses between them."""
+        """Restart the tasks after each failover, to cancel their retries against the lost etcd."""
         while not self.member.superseded:
             await race(self.member.run(), self._candidate.run(), failover.until_moved())
         await forever()

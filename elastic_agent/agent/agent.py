@@ -1,14 +1,15 @@
-"""The agent: it runs workers while the gang says so, and tells the gang what became of them.
+"""The agent's main loop: it runs workers when the arbiter says so, and reports how they end.
 
-It decides nothing for the job. It does not even stop its workers when one fails: it reports, and
-the arbiter (`rendezvous.core.decide`) orders every agent to stop. All of it runs on one event loop.
-A restart is driven by events alone: a worker ends, a signal arrives or the job's record changes.
+The agent decides nothing for the job. When a worker fails it only reports the fault, and the
+arbiter (`rendezvous.core.decide`) orders every agent to stop. Everything runs on one event loop,
+and a restart is driven by events alone: a worker exits, a signal arrives or the job record changes.
 """
 
 import asyncio
 import logging
 import math
 import signal
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -55,31 +56,31 @@ class Recreate:
 
 @dataclass(frozen=True)
 class Misfit:
-    """This agent came before the first round, which has shown that it can never get a seat."""
+    """This agent joined before the first round, and has turned out not to fit any seat."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class WrongKey(Misfit):
-    """This agent is a spare, and could not fetch the job's snapshots."""
+    """This agent is a spare whose key would not let it fetch the job's snapshots."""
 
 
 Outcome = Verdict | Signalled | Exclusion | Recreate | Misfit
 
 
 class NodeChecker(Protocol):
-    """Says what is wrong with this node's workers, or with the node."""
+    """Diagnoses this node's failed workers, and the node itself."""
 
     def begin_round(self) -> None: ...
 
     async def diagnose(self, worker_exit: WorkerExit, seat: Seat) -> Fault | None: ...
 
     def diagnose_node(self, seat: Seat) -> Fault | None:
-        """A hardware fault that the kernel has logged in this round."""
+        """Return a hardware fault that the kernel has logged in this round, if any."""
 
     async def check_health(self) -> str | None:
-        """Why the node is unfit, if it is."""
+        """Return why the node is unfit, or None if it is healthy."""
 
 
 class Agent:
@@ -104,9 +105,8 @@ class Agent:
         self._launcher, self._round_store, self._checker = launcher, round_store, checker
         self._idles_when_excluded = idles_when_excluded
         self._monitor, self._code, self._snapshot_duties = monitor, code, snapshot_duties
-        self._health_checks = HealthChecks(
-            member, checker.check_health if policy.health_check else None
-        )
+        check = checker.check_health if policy.health_check else None
+        self._health_checks = HealthChecks(member, check)
         self._link_tests = LinkTests(member, network)
         self._silence_limit = silence_limit
         self._last_started = self._reached = 0
@@ -139,7 +139,7 @@ class Agent:
         return outcome
 
     async def _hand_over(self, outcome: Outcome) -> bool:
-        """Return False if `outcome` has changed meanwhile, as when the node is revived."""
+        """Wait until the snapshots are safe. Return False if `outcome` changes, as by a revival."""
         return await self.departure.hand_over(is_called_off=lambda: self._outcome() != outcome)
 
     async def _work(self) -> Outcome:
@@ -148,11 +148,9 @@ class Agent:
             while (outcome := self._outcome()) is None:
                 health_checks.note_exclusion()
                 if health_checks.was_revived:
-                    await race(
-                        health_checks.check_after_revival(), member.changed.until(self._outcome)
-                    )
+                    await self._until_done_or_leaving(health_checks.check_after_revival())
                 elif self._must_get_ready():
-                    await race(self._get_ready(), member.changed.until(self._outcome))
+                    await self._until_done_or_leaving(self._get_ready())
                 elif seat := self._seat_to_start():
                     member.has_workers = True
                     await self._run_round(member.job, seat)
@@ -166,6 +164,9 @@ class Agent:
             await self._stop_parked()
         health_checks.note_exclusion()
         return outcome
+
+    async def _until_done_or_leaving(self, work: Awaitable[None]) -> None:
+        await race(work, self._member.changed.until(self._outcome))
 
     def _outcome(self) -> Outcome | None:
         if self.departure.signal:
@@ -206,9 +207,7 @@ class Agent:
         await self._confirm_idle()
 
     async def _confirm_idle(self) -> None:
-        self._mark_ready(await self._round_store.reserve())
-
-    def _mark_ready(self, port: int) -> None:
+        port = await self._round_store.reserve()
         member, monitor = self._member, self._monitor
         had_workers = self._last_started == member.job.live_round - 1 > 0
         member.update_record(
@@ -237,7 +236,7 @@ class Agent:
         await forever()
 
     async def _stop_parked(self, unless_in: Assignment | None = None) -> bool:
-        """Return whether those that had to go are gone. If not, the node is unfit."""
+        """Stop parked workers that `unless_in` cannot reuse. If one survives, the node is unfit."""
         stopping = self._launcher.stop_parked(unless_in)
         if not (all_gone := await race(stopping, self._stop_waiting_to_leave(0))):
             self._health_checks.declare_unfit(_UNKILLABLE)
@@ -249,7 +248,7 @@ class Agent:
         self._checker.begin_round()
         env = self._monitor.begin_round()
         await (self._round_store.serve() if seat.number == 0 else self._round_store.retire())
-        # Reading the code can hang on a file system too.
+        # Reading the code can hang on a file system, so an order to stop must cancel it.
         if not (code := await race(self._code.begin_round(job), self._until_stopped(job.round))):
             return
         version, variables = code
@@ -258,7 +257,7 @@ class Agent:
             return  # The arbiter excludes this node, which ends the round.
         self._reached = 0
         starting = self._launcher.start(assignment, exits.put_nowait)
-        # Starting can hang on a file system, so an order to stop must be able to cancel it.
+        # Starting the workers can hang in the same way.
         self.workers = workers = await race(starting, self._until_stopped(job.round))
         if workers is None:
             return
@@ -275,7 +274,7 @@ class Agent:
             exits.put_nowait(None)
             fault = await reporter
 
-        # A worker that no probe has seen may have trained for long before it failed.
+        # Without a probe, assume that a failed worker had trained: it may have run for long.
         has_trained = self._monitor.has_trained()
         self._has_trained |= bool(fault) if has_trained is None else has_trained
         if (logged := self._checker.diagnose_node(seat)) and not self._outcome():
@@ -283,9 +282,9 @@ class Agent:
             self._member.update_report(job.round, fault=fault)
         if not all_gone:
             self._health_checks.declare_unfit(_UNKILLABLE)
-        # After a hang any node may be the broken one, as its workers need not have failed.
+        # After a hang every node checks its health, as the broken one may have no failed worker.
         elif (fault or self._may_have_hung(job.round)) and not self._outcome():
-            await race(self._health_checks.check(), self._member.changed.until(self._outcome))
+            await self._until_done_or_leaving(self._health_checks.check())
 
     async def _until_stopped(self, round_: int) -> None:
         member = self._member
@@ -296,7 +295,7 @@ class Agent:
 
         await member.changed.until(lambda: ordered() or self.departure.signal)
         if (end := member.job.shutdown.allocation_end) and end.is_signalled:
-            # The scheduler's signal is on its way to these workers too, and must be their only one.
+            # The scheduler is about to signal these workers. Wait, so that they get no second one.
             await within(LEAVING_WAIT, member.changed.until(lambda: self.departure.signal))
         if self.departure.signal:
             # Wait for the arbiter's order, so that all ranks are signalled together and can save as
@@ -306,19 +305,18 @@ class Agent:
 
     def _may_have_hung(self, round_: int) -> bool:
         job = self._member.job
-        return (job.phase, job.round) == ("restarting", round_) and bool(
-            job.cause and job.cause.victim
-        )
+        is_ending = (job.phase, job.round) == ("restarting", round_)
+        return is_ending and bool(job.cause and job.cause.victim)
 
     async def _stop(self, workers: Workers, round_: int) -> bool:
         (number, grace), job = self._how_to_stop(round_), self._member.job
-        # In an outage of etcd, the round still reads "running" when a signal ends it.
+        # If etcd is down, the round still reads "running" when a signal ends it.
         is_unordered = job.phase == "running" and self.departure.signal is not None
         is_planned = is_unordered or (job.phase == "restarting" and job.stop.planned)
         began = now()
 
         def grace_left() -> float:
-            """After a save that has taken all of the grace, the workers still get time to exit."""
+            """Leave the workers some time to exit, even if a save has used up the grace period."""
             spent = now() - began if is_planned else 0
             least = min(self._policy.timeouts.crash_grace, grace, self.departure.deadline - spent)
             return max(grace - spent, least, 0)
@@ -340,7 +338,7 @@ class Agent:
         return all_gone
 
     async def _stop_waiting_to_leave(self, grace: float) -> bool:
-        """Give up on a slow death soon if this agent is told to stop, without blaming its node."""
+        """Bound the wait for dying workers once this agent must leave. The node is not blamed."""
         await self._member.changed.until(lambda: self.departure.signal)
         await asyncio.sleep(grace + SLOW_DEATH)
         return True
@@ -364,13 +362,13 @@ class Agent:
     async def _report_exits(
         self, round_: int, seat: Seat, exits: asyncio.Queue[WorkerExit | None]
     ) -> Fault | None:
-        """Report on each worker as it ends. Return the gravest of their faults."""
+        """Report each worker's exit to the arbiter. Return the most serious of their faults."""
         member = self._member
         faults: list[Fault] = []
         finished = 0
         while worker_exit := await exits.get():
             if self.departure.signal:
-                continue  # A scheduler signals the workers too, so this ending need not be a fault.
+                continue  # A scheduler signals the workers too, so this exit may be no fault.
             if worker_exit.finished:
                 finished += 1
                 if worker_exit.rank == 0 and not faults and self._policy.success == "rank0":
@@ -386,7 +384,7 @@ class Agent:
         return worst(faults)
 
     def _with_traceback(self, worker_exit: WorkerExit) -> WorkerExit:
-        """The end of a worker's output may lack the start of a long error. Its probe has that."""
+        """Add the probe's traceback, as the tail of the output may lack a long error's start."""
         if worker_exit.exit_code != 1 or not (uncaught := self._monitor.uncaught(worker_exit.rank)):
             return worker_exit
         recorded = worker_exit.recorded or uncaught.traceback

@@ -1,4 +1,4 @@
-"""Wires an agent from its parts. `runner` passes real ones, and the simulation passes its own."""
+"""Builds an agent from its parts. `launch.runner` passes real ones, and the simulation fakes."""
 
 import math
 from collections.abc import Mapping
@@ -47,9 +47,9 @@ def assemble(
 ) -> Lifecycle:
     """Return an agent that is ready to `run`, once. Nothing is started here."""
     platform = platform or Platform({})
-    provider = platform.provider_name(policy)
+    has_provider = platform.provider_name(policy) != "spares"
     arbiter_tasks: list[ArbiterTask] = []
-    if provider != "spares":
+    if has_provider:
         arbiter_tasks.append(partial(serve_requests, platform.avoid, platform.fulfil))
     if platform.tracks_agents:
         arbiter_tasks.append(partial(run_oom_queries, platform.out_of_memory))
@@ -65,7 +65,7 @@ def assemble(
         arguments=arguments,
         policy=ConfiguredPolicy(
             policy,
-            provider,
+            platform.provider_name(policy),
             queries_oom=platform.tracks_agents,
             allocated=platform.allocated,
             requeues=platform.is_managed,
@@ -86,21 +86,15 @@ def assemble(
         snapshot_duties=duties,
         network=network,
         idles_when_excluded=idles_when_excluded,
-        # Nobody can go on without a job's only node, so it may be suspended for any time.
+        # A job's only node cannot be replaced, so it may stay suspended for any length of time.
         silence_limit=policy.timeouts.node_lost if request.settings.endpoints else math.inf,
         platform=platform,
     )
-    optional_tasks = dict(optional_tasks or {})
-    optional_tasks["keeping the job's code"] = lambda _: versions.run()
-    optional_tasks["saving between rounds"] = lambda _: duties.serve_requests()
+    tasks = dict(optional_tasks or {})
+    tasks["keeping the job's code"] = lambda _: versions.run()
+    tasks["saving between rounds"] = lambda _: duties.serve_requests()
     if platform.allocated:
-        watch = partial(platform.watch_allocation, agent.departure.begin)
-        optional_tasks["watching the allocation"] = watch
+        tasks["watching the allocation"] = partial(platform.watch_allocation, agent.departure.begin)
     return Lifecycle(
-        participant,
-        agent,
-        optional_tasks,
-        notifies=notify is not None,
-        has_provider=provider != "spares",
-        platform=platform,
+        participant, agent, platform, tasks, notifies=bool(notify), has_provider=has_provider
     )

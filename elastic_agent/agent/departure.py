@@ -1,4 +1,4 @@
-"""Whether an agent has been told to leave, how much time it has, and what it stays for."""
+"""Tracks whether an agent must leave, how long it has, and what it must wait for first."""
 
 import asyncio
 import logging
@@ -31,10 +31,10 @@ class Departure:
         """`confirm_idle` tells the arbiter that this agent has no workers left."""
         self._member, self._duties, self._stop_grace = member, duties, stop_grace
         self._platform, self._confirm_idle = platform, confirm_idle
-        self.signal: int | None = None  # for the workers, once this agent has been told to leave
-        self.was_signalled = False  # True only after a real signal, and not after `begin`.
-        self.was_interrupted_twice = False  # A second Ctrl-C has come.
-        self.allocation_end: AllocationEnd | None = None  # if this agent has learnt of it itself
+        self.signal: int | None = None  # the signal for the workers, set once this agent must leave
+        self.was_signalled = False  # False if only `begin` has set `signal`
+        self.was_interrupted_twice = False  # by Ctrl-C
+        self.allocation_end: AllocationEnd | None = None  # as the scheduler told this agent
         self._reported_at: float | None = None
 
     def note_signal(self, number: int) -> None:
@@ -50,7 +50,7 @@ class Departure:
 
     @property
     def deadline(self) -> float:
-        """The seconds that a scheduler allows for a stop. No progress of a save extends them."""
+        """The seconds that the scheduler allows for a stop, even if a save is making progress."""
         limit = self._platform.longest_grace if self.was_signalled else math.inf
         return min(limit, end.grace) if (end := self._end) and end.grace is not None else limit
 
@@ -59,7 +59,11 @@ class Departure:
         return min(self._stop_grace, self.deadline)
 
     async def report(self, round_: int) -> None:
-        """The whole job is suspended or ended by the same signal as this agent is preempted by."""
+        """Report that this agent is leaving, and whether the whole job is.
+
+        A preemption, a suspension and an allocation's end all send the same signal, so the
+        scheduler is asked which it was.
+        """
         member = self._member
         suspended = bool(member.report and member.report.suspended)
         self._reported_at = self._reported_at or now()
@@ -89,16 +93,15 @@ class Departure:
         return not is_called_off()
 
     async def stay_after_signal(self) -> None:
-        """Stay for the snapshots' sake, as long as the grace period allows.
+        """Stay until the snapshots are fetched or saved, or the grace period ends.
 
-        When the allocation ends, all agents are leaving. They stay for the verdict too, or none
-        could end the job.
+        When the allocation ends, all agents are leaving. They then also wait for the verdict,
+        because otherwise no arbiter would be left to write it.
         """
 
         def may_leave() -> object:
-            return self.was_interrupted_twice or (
-                self._member.job.verdict if self._end else self._duties.may_leave
-            )
+            is_released = self._member.job.verdict if self._end else self._duties.may_leave
+            return self.was_interrupted_twice or is_released
 
         self._duties.ask_to_leave()
         if not may_leave():
@@ -122,7 +125,7 @@ class Departure:
             await asyncio.sleep(LEAVING_WAIT)
 
     async def _stay_until(self, is_over: Callable[[], object]) -> None:
-        """The arbiter waits for this agent too, whenever it ends a round."""
+        """Wait, confirming at the end of each round that no workers run, as the arbiter expects."""
         member = self._member
 
         def is_awaited() -> bool:

@@ -21,16 +21,16 @@ class HealthChecks:
     def __init__(self, member: Member, check: Callable[[], Awaitable[str | None]] | None) -> None:
         """`check` returns why the node is unfit, if it is."""
         self._member, self._check = member, check
-        self._failing_from = (0, 0.0)  # an order, and when the check first failed after it
+        self._failing_from = (0, 0.0)  # the latest order to check, and the first failure since
 
     def declare_unfit(self, problem: str) -> None:
-        """Have the node excluded, for a fault that cannot pass."""
+        """Have the node excluded, for a fault that will not go away by itself."""
         log.error("this node is unfit: %s.", problem)
         if not self._member.exclusion:
             self._update(unfit=problem, is_hardware=True, failing_since=None)
 
     def note_exclusion(self) -> None:
-        """Withdraw `unfit` once the node is excluded, or it would undo a later revival."""
+        """Clear `unfit` once the node is excluded, or a revived node would be excluded again."""
         if self._member.exclusion:
             self._update(unfit=None, failing_since=None, needs_check=True)
 
@@ -52,7 +52,7 @@ class HealthChecks:
                 self._update(checking=False)
 
     async def keep_checking(self) -> None:
-        """Run the checks of an agent that has no workers, until cancelled."""
+        """Check the node while this agent has no workers: when ordered, and at intervals."""
         member = self._member
         while self._can_check:
             pause = FAILED_CHECK_EVERY if self._is_failing else SPARE_CHECK_EVERY

@@ -17,8 +17,8 @@ from rendezvous.store import ReadResult, StoreError, read_until
 from rendezvous.util.aio import forever, race, within
 from rendezvous.util.optional import optional, warning_on_failure
 
-# How long agents stay so that `notify` gets the last events: after the verdict, and when only the
-# arbiter is leaving.
+# How long agents wait for `notify` to get the last events: after the verdict, and when the arbiter
+# leaves a job that goes on.
 LAST_EVENTS_WAIT = 30.0
 LEAVER_EVENTS_WAIT = 3.0
 # An agent that must exit waits this long for the provider to act. Otherwise its scheduler could
@@ -27,7 +27,7 @@ PROVIDER_WAIT = 30.0
 CLEAN_UP_WAIT = 5.0
 REPORTED_EVENTS = 64
 
-# Work that goes on beside the agent, from when it has joined until it is cancelled.
+# A background task that runs from when the agent has joined until it is cancelled.
 OptionalTask = Callable[[Member], Awaitable[None]]
 
 
@@ -38,9 +38,7 @@ class AgentResult:
     events: tuple[Event, ...] = ()  # the job's last events, for the final report
     is_replay: bool = False  # the run had ended before this agent came
     rejoins: bool = False  # the job is not where this agent left it: see `Member.displaced`
-    exit_context: ExitContext | None = (
-        None  # None unless it was a member of the present run to its end
-    )
+    exit_context: ExitContext | None = None  # None unless it stayed a member of the current run
 
 
 class Lifecycle:
@@ -48,13 +46,13 @@ class Lifecycle:
         self,
         participant: Participant,
         agent: Agent,
+        platform: Platform,
         optional_tasks: Mapping[str, OptionalTask],
         *,
         notifies: bool,
         has_provider: bool,
-        platform: Platform,
     ) -> None:
-        """The keys of `optional_tasks` name them in the warning that one has failed."""
+        """Each key of `optional_tasks` names its task in the warning if that task fails."""
         self.agent, self.member = agent, participant.member
         self._participant, self._optional_tasks = participant, optional_tasks
         self._notifies, self._has_provider, self._platform = notifies, has_provider, platform
@@ -81,7 +79,7 @@ class Lifecycle:
         await self.member.changed.until(lambda: self.agent.departure.signal)
 
     async def _remove_stuck_agents(self) -> None:
-        """With no etcd there is no arbiter to do it, and the first node's agent may be stuck."""
+        """Remove stuck agents while etcd is lost, as its host may be one and no arbiter can act."""
         failover = self._participant.failover
         while self._platform.tracks_agents and failover:
             await asyncio.sleep(self.member.timing.node_lost / 2)
@@ -94,18 +92,16 @@ class Lifecycle:
         outcome = await self.agent.run()
         member = self.member
         if member.superseded:
-            return AgentResult(
-                outcome, member.job, rejoins=member.displaced and not self.agent.departure.signal
-            )
-        job, was_arbiter = member.job, member.is_arbiter
+            rejoins = member.displaced and not self.agent.departure.signal
+            return AgentResult(outcome, member.job, rejoins=rejoins)
+        job, was_arbiter, departure = member.job, member.is_arbiter, self.agent.departure
         result = await self._finish(outcome)
         exit_context = ExitContext(
             verdict=job.verdict,
-            end=job.shutdown.allocation_end
-            or (None if job.verdict else self.agent.departure.allocation_end),
+            end=job.shutdown.allocation_end or (None if job.verdict else departure.allocation_end),
             exclusions=member.exclusions,
             was_arbiter=was_arbiter,
-            was_signalled=self.agent.departure.was_signalled,
+            was_signalled=departure.was_signalled,
             began_at_step_0=job.state.first_step == 0,
         )
         return replace(result, exit_context=exit_context)
@@ -131,29 +127,25 @@ class Lifecycle:
         member, key = self.member, self.member.keys.delivered
 
         def is_done(found: ReadResult) -> bool:
-            return (
-                found.readable(key, Delivered) or Delivered(events=0)
-            ).events >= member.job.changes.events
+            delivered = found.readable(key, Delivered) or Delivered(events=0)
+            return delivered.events >= member.job.changes.events
 
         if self._notifies:
             await read_until(member.store, key, wanted=is_done)
 
     async def _request_served(self, name: str) -> None:
-        keys = self.member.keys
+        store, keys = self.member.store, self.member.keys
 
         def is_over(found: ReadResult) -> bool:
             request = found.readable(keys.request(name), Request)
             return bool(request and request.done) or keys.provider_problem in found.entries
 
-        await read_until(
-            self.member.store, keys.request(name), keys.provider_problem, wanted=is_over
-        )
+        await read_until(store, keys.request(name), keys.provider_problem, wanted=is_over)
 
     async def _last_events(self, job: Job) -> tuple[Event, ...]:
         member = self.member
-        keys = [
-            member.keys.event(number + 1) for number in range(job.changes.events)[-REPORTED_EVENTS:]
-        ]
+        numbers = range(1, job.changes.events + 1)[-REPORTED_EVENTS:]
+        keys = [member.keys.event(number) for number in numbers]
         with contextlib.suppress(StoreError):
             found = await member.store.read(*keys)
             return tuple(event for key in keys if (event := found.readable(key, Event)))

@@ -1,4 +1,4 @@
-"""Takes this agent's part in a test of the network, which `rendezvous.core.link_tests` orders."""
+"""Runs this agent's part of a network test, which `rendezvous.core.link_tests` orders."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Network(Protocol):
-    """This node's end of its links. A problem is one line, and is empty if there is none."""
+    """Tests this node's links. Each result describes a problem in one line, or is empty."""
 
     async def call(self, partner: Partner) -> str:
         """Send a large message to the partner's agent, which sends it back."""
@@ -28,7 +28,7 @@ class Network(Protocol):
         transports: Mapping[int, Transport],
         keyless_secret: str | None,
     ) -> dict[str, str]:
-        """Return each partner's problem. One that could not be tried is left out."""
+        """Return the result for each partner's agent, leaving out those that were not tested."""
 
 
 class LinkTests:
@@ -45,7 +45,7 @@ class LinkTests:
         return order if order and not order.is_over and order != self._last_taken else None
 
     async def take(self, order: NetworkTest, transports: Mapping[int, Transport]) -> None:
-        """`transports` has what each of this agent's workers used, by local rank."""
+        """Run the test. `transports` are those that this agent's workers used, by local rank."""
         if partners := await self._partners(order):
             problems: dict[str, str] = {}
             with warning_on_failure("the test of the network"):

@@ -1,4 +1,4 @@
-"""What signals mean to the agent."""
+"""The agent's signal handlers."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,16 @@ STOCK_DEFAULT = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 
 def stop_signals(to_handle: str = STOCK_DEFAULT) -> set[signal.Signals]:
-    """The signals that tell the agent to stop, given `--signals-to-handle`.
+    """Return the signals that tell the agent to stop, given `--signals-to-handle`.
 
-    The usual ones always do, except where `nohup` or a shell's `&` has had them ignored.
+    The default signals are always included, unless `nohup` or a shell's `&` has ignored them.
     """
     usual = {number for number in _named(STOCK_DEFAULT) if not _is_ignored(number)}
     return {signal.SIGTERM} | usual | (set() if to_handle == STOCK_DEFAULT else _named(to_handle))
 
 
 def exit_on_stop_signals() -> None:
-    """Exit on a stop signal while no agent is running. As PID 1, the default is to ignore it."""
+    """Exit on a stop signal while no agent is running. Without a handler, PID 1 would ignore it."""
 
     def leave(number: int, frame: FrameType | None) -> None:
         sys.exit(128 + number)
@@ -39,7 +39,7 @@ def exit_on_stop_signals() -> None:
 
 @contextlib.contextmanager
 def signals_to(agent: "Agent", numbers: set[signal.Signals]) -> Iterator[None]:
-    """Call this on the event loop. Only the main thread can handle signals."""
+    """Route signals to the agent, if this is the main thread. Call this on the event loop."""
     if not _is_main_thread():
         yield
         return
@@ -60,7 +60,7 @@ def signals_to(agent: "Agent", numbers: set[signal.Signals]) -> Iterator[None]:
 
 
 def _suspend(agent: "Agent") -> None:
-    """Ctrl-Z. The workers are in sessions of their own, so the terminal does not stop them."""
+    """Handle Ctrl-Z. The terminal cannot stop the workers, which have sessions of their own."""
     workers = agent.workers
     if workers:
         workers.suspend()

@@ -1,6 +1,6 @@
-"""What an agent does with its snapshots for the job: it lists them, saves them, and stays for them.
+"""An agent's duties for its snapshots: list them, save them, and stay while they are needed.
 
-The decisions are the arbiter's, in `rendezvous.core.saving` and `rendezvous.core.handover`.
+The arbiter makes the decisions, in `rendezvous.core.saving` and `rendezvous.core.handover`.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
 
-# The agents meet for a save only once each has imported torch, and see no progress until then.
+# A save shows no progress until every agent that takes part has imported torch.
 MIN_SAVE_TIMEOUT = 20.0
 
 
@@ -29,7 +29,7 @@ class SnapshotDuties:
         return self._snapshots.held() if self._snapshots else None
 
     async def save_before_stop(self, grace: float, deadline: float) -> None:
-        """Save for as long as that makes progress, but for `deadline` seconds at most."""
+        """Save the state. Wait while the save makes progress, for `deadline` seconds at most."""
         if self._snapshots is None:
             return
         member = self._member
@@ -54,12 +54,11 @@ class SnapshotDuties:
                 member.changed.notify()
 
     def ask_to_leave(self) -> None:
-        """Call this once the workers have stopped. An agent without snapshots need not ask."""
+        """Ask the arbiter for release, if this agent has snapshots. Stop the workers first."""
         member, held = self._member, self.held()
         if held and held.snapshots and not member.job.verdict:
-            member.update_record(
-                snapshots={"state": held, "asked_to_leave": member.job.changes.serial}
-            )
+            serial = member.job.changes.serial
+            member.update_record(snapshots={"state": held, "asked_to_leave": serial})
 
     def cancel_leave_request(self) -> None:
         self._member.update_record(snapshots={"asked_to_leave": None})
@@ -96,7 +95,7 @@ class SnapshotDuties:
             await forever()
 
     async def _ask_for_more_time(self, grace: float) -> None:
-        """The arbiter would take this agent for stuck. `mark_ready` clears the flag."""
+        """Flag the save, or the arbiter would think this agent stuck. `mark_ready` clears that."""
         await asyncio.sleep(grace)
         self._member.update_record(snapshots={"is_saving": True})
         await forever()

@@ -1,4 +1,4 @@
-"""`resilient doctor`. Each check returns what it found, or raises the cause and the fix."""
+"""`resilient doctor`. Each check returns what it found, or raises an error that names the fix."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 
 from elastic_agent.cli.job_flags import add_job_flags, settings_for
@@ -29,6 +30,8 @@ from rendezvous.store import ForeignServerError, Put, RefusedError, StoreError
 from rendezvous.util.aio import within
 from rendezvous.util.net import join_host_port, routable_address
 from rendezvous.util.text import printable
+
+_settings = partial(settings_for, fallback_id="doctor")
 
 
 class _Warning(ResilientError):
@@ -97,10 +100,6 @@ def _nccl(args: Namespace) -> str:
     if problem := why_abort_is_unsafe(version):
         raise _Warning(f"{problem}. Plain restarts do not need that.")
     return f"NCCL {'.'.join(map(str, version))}"
-
-
-def _settings(args: Namespace) -> Settings:
-    return settings_for(args, fallback_id="doctor")
 
 
 def _etcd(args: Namespace) -> str:

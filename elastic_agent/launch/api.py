@@ -48,16 +48,13 @@ class ResilientAgent(ElasticAgent):
         node_name: str | None = None,
     ) -> None:
         policy = restart_policy or RestartPolicy(max_restarts=spec.max_restarts)
-        platform, request = _place(spec, node_name, policy)
+        platform, request = _platform_and_request(spec, node_name, policy)
+        settings = request.settings
         self._config = AgentConfig(
             group=WorkerGroup(spec),
             request=replace(request, address=request.address or spec.local_addr),
             platform=platform,
-            policy=overridden(
-                policy,
-                join=request.settings.join_timeout,
-                node_lost=request.settings.node_lost,
-            ),
+            policy=overridden(policy, join=settings.join_timeout, node_lost=settings.node_lost),
             logs_specs=logs_specs,
             start_method=start_method,
             log_line_prefix_template=log_line_prefix_template,
@@ -67,19 +64,19 @@ class ResilientAgent(ElasticAgent):
         return self._config.group
 
     def run(self, role: str = DEFAULT_ROLE) -> RunResult:
-        """Take part until the job has its verdict, and return that. A spare does so too.
+        """Take part until the job has its verdict, and return that verdict, even as a spare.
 
-        `failures` holds the cause of a failed job, wherever it was. Raises torch's
-        `SignalException` after a signal, and `ValueError` if the job will not have this agent.
+        `failures` holds the cause of a failed job, on whichever node. Raises torch's
+        `SignalException` after a signal, and `ValueError` if the job refuses this agent.
         Call it from the main thread for signals to be handled, and from outside any event loop.
         """
         return run_agent(self._config)
 
 
-def _place(
+def _platform_and_request(
     spec: WorkerSpec, node_name: str | None, policy: RestartPolicy
 ) -> tuple[Platform, JoinRequest]:
-    """The job's id and submission are always the handler's, which the caller has chosen."""
+    """Return the platform and the request. The job's id and submission stay the handler's."""
     handler = spec.rdzv_handler
     if isinstance(handler, EtcdHandler):
         platform = _detect()

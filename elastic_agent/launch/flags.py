@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import NoReturn
 
-# These are None unless they were given, because torchrun's defaults for them must not count.
+# These arguments stay None unless given, because torchrun's defaults for them must not apply.
 _NO_DEFAULT = ("max_restarts", "node_rank", "master_port")
 _OURS = (
     ("agent", "NAME", "The agent to run: resilient."),
@@ -47,9 +47,10 @@ def parse(stock: ArgumentParser, argv: Sequence[str]) -> Namespace:
 
 
 def from_another_launcher(theirs: Namespace, argv: Sequence[str]) -> Namespace:
-    """Return what `parse` would, for torchrun's arguments as the launcher `argv` has filled them.
+    """Return what `parse` would, given the torchrun arguments that another launcher has filled in.
 
-    That launcher's defaults are not its user's wish, and must not hide a `PET_` variable either.
+    `argv` is that launcher's command line. Its defaults are dropped, because the user did not
+    choose them and they would hide `PET_` variables.
     """
     args = Namespace(**vars(theirs) | {name: _variable(name) for name, _, _ in _OURS})
     own_words = argv[: len(argv) - len(args.training_script_args)]
@@ -61,7 +62,7 @@ def from_another_launcher(theirs: Namespace, argv: Sequence[str]) -> Namespace:
         for name in ("rdzv_backend", "rdzv_endpoint"):
             setattr(args, name, _variable(name) or getattr(args, name))
     args.rdzv_conf = args.rdzv_conf or _variable("rdzv_conf") or ""
-    # Stock ignores the rank with other backends, so one config file may give all machines rank 0.
+    # Stock torchrun ignores the rank with other backends, so a config may give all nodes rank 0.
     if args.rdzv_backend != "static" and "node_rank" not in given and not _variable("node_rank"):
         args.node_rank = None
     args.master_port = int(args.master_port or 0)  # accelerate gives it as text.

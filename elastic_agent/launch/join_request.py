@@ -1,4 +1,4 @@
-"""From torchrun's rendezvous flags and the platform to a `JoinRequest`."""
+"""Builds a `JoinRequest` from torchrun's rendezvous flags and the platform."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ STOCK_PORTS = {"static": 29500, "c10d": 29400}
 STOCK_MASTER_ADDR = "127.0.0.1"
 # The host of an embedded etcd may be scheduled long after the other agents.
 EMBEDDED_ETCD_WAIT = 1800.0
-# A helper comes to a job that is running. If that has no etcd, it has ended.
+# A helper joins a running job. If it finds no etcd, that job has ended.
 HELPERS_ETCD_WAIT = 60.0
 
 
@@ -60,9 +60,9 @@ class RendezvousFlags:
         )
 
     def completed(self, platform: Platform) -> "RendezvousFlags":
-        """Fill in what was left to the scheduler."""
+        """Fill in the size and the endpoint from the scheduler, where the flags leave them open."""
         flags = replace(self, size=self.size or platform.auto_size())
-        if platform.is_helper:  # These were for the node whose command line it has.
+        if platform.is_helper:  # A helper has a copy of the flags of another node.
             flags = replace(flags, node_rank=None, local_addr=None, node_name=None)
         is_addressed = self.endpoint or self.master_addr != STOCK_MASTER_ADDR or self.standalone
         if is_addressed or self.backend not in STOCK_PORTS:
@@ -70,7 +70,7 @@ class RendezvousFlags:
         if (address := platform.etcd_address(flags.size)) is None:
             return flags
         endpoint = join_host_port(address[0], self.master_port or address[1])
-        # With the static backend, it would be the agent with --node-rank 0 that starts the etcd.
+        # Use c10d, because with the static backend --node-rank 0 would pick the etcd's host.
         return replace(flags, endpoint=endpoint, backend="c10d")
 
     @property
@@ -81,7 +81,9 @@ class RendezvousFlags:
 def request_for(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     """Choose the job's store: an etcd of the user's, one in memory, or an embedded etcd."""
     if flags.backend in ETCD_BACKENDS and not flags.standalone:
-        return _with_external_etcd(flags, platform)
+        job_id, conf = flags.job_id or platform.job_id, parse_conf(flags.conf)
+        settings = etcd_settings(flags.endpoint, job_id, conf, submission=platform.submission)
+        return _request(with_key(settings, platform), flags, platform)
     if flags.size == 1 and (flags.standalone or not platform.may_start_spares):
         return _in_memory(flags, platform)
     if flags.standalone or flags.backend not in STOCK_PORTS:
@@ -106,12 +108,6 @@ def handler_for(params: RendezvousParameters) -> EtcdHandler:
         starter=platform.starter,
     )
     return EtcdHandler(request)
-
-
-def _with_external_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
-    job_id, conf = flags.job_id or platform.job_id, parse_conf(flags.conf)
-    settings = etcd_settings(flags.endpoint, job_id, conf, submission=platform.submission)
-    return _request(with_key(settings, platform), flags, platform)
 
 
 def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
@@ -143,9 +139,8 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
         is_host = flags.node_rank == 0
     else:
         is_host = platform.is_this_host(host)
-    return replace(
-        _request(settings, flags, platform), hosts_etcd=is_host, stock_store=(host, port)
-    )
+    request = _request(settings, flags, platform)
+    return replace(request, hosts_etcd=is_host, stock_store=(host, port))
 
 
 def _in_memory(flags: RendezvousFlags, platform: Platform) -> JoinRequest:
@@ -185,7 +180,7 @@ def _stock_store(flags: RendezvousFlags) -> tuple[str, int]:
 
 
 def _listed_endpoints(flags: RendezvousFlags) -> list[tuple[str, int]]:
-    """The first is where the etcd starts. The others have its port, unless they give one."""
+    """The embedded etcd starts at the first endpoint, whose port is the default for the rest."""
     first, *others = (part.strip() for part in (flags.endpoint or "localhost").split(","))
     host, port = parse_endpoint(first, STOCK_PORTS[flags.backend])[1]
     return [(host, port), *(parse_endpoint(other, port)[1] for other in others)]

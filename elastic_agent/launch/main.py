@@ -1,4 +1,4 @@
-"""torchrun's arguments in, an exit code out."""
+"""Runs an agent for torchrun's parsed arguments, and returns its exit code."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import os
 import socket
 import time
 from argparse import Namespace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from torch.distributed import run as torchrun
@@ -36,15 +36,16 @@ def launch(args: Namespace) -> int:
     """Run an agent for the output of `flags.parse`."""
     exit_on_stop_signals()
     began = time.monotonic()
-    # These stand in for the real ones, for an error that comes before those are known.
+    # Placeholders, for reporting an error that comes before the real values are known.
     platform, settings, node = Platform(os.environ), None, socket.gethostname()
-    with contextlib.suppress(UsageError):  # It is raised again below, where it can be logged.
+    with contextlib.suppress(UsageError):  # The error is raised again below, and logged there.
         node = platform.node_name(args.node_name)
     with stderr_that_never_blocks(), logging_to_stderr(node) as rename:
         try:
             flags = RendezvousFlags.parse(args)
             platform = detect(os.environ, any_pod=flags.expects_peers)
-            written_policy = cache(partial(_written_policy, args))
+            path = args.restart_policy
+            written_policy = cache(lambda: RestartPolicy.load(path) if path else RestartPolicy())
             platform.configure(written_policy, has_auto_size=not flags.size)
             request = request_for(flags.completed(platform), platform)
             settings = request.settings
@@ -98,7 +99,7 @@ def _config(
 
 
 def _stock_config(args: Namespace) -> tuple[Any, Any, list[str]]:
-    """This makes the log folder. A full disk must not turn away an agent that the job needs."""
+    """Call torch's `config_from_args`, which makes the log folder. Survive a full disk."""
     try:
         return torchrun.config_from_args(args)
     except OSError as error:
@@ -109,7 +110,7 @@ def _stock_config(args: Namespace) -> tuple[Any, Any, list[str]]:
 
 
 def _for_torch(args: Namespace, request: JoinRequest) -> Namespace:
-    """Replace the rendezvous flags by neutral ones, as torch would warn wrongly about ours."""
+    """Replace the rendezvous flags with neutral ones, as ours would get wrong warnings."""
     if args.monitor_interval <= 0:
         raise UsageError(f"--monitor-interval is {args.monitor_interval}. Give a number above 0.")
     ours = {
@@ -121,10 +122,6 @@ def _for_torch(args: Namespace, request: JoinRequest) -> Namespace:
         "node_rank": 0,
     }
     return Namespace(**vars(args) | ours)
-
-
-def _written_policy(args: Namespace) -> RestartPolicy:
-    return RestartPolicy.load(args.restart_policy) if args.restart_policy else RestartPolicy()
 
 
 def _with_flags(policy: RestartPolicy, args: Namespace, request: JoinRequest) -> RestartPolicy:
@@ -141,7 +138,7 @@ def _with_flags(policy: RestartPolicy, args: Namespace, request: JoinRequest) ->
 
 
 def _record_failure(result: RunResult) -> None:
-    """Leave the cause where a scheduler that started torchrun looks for it, in torch's format."""
+    """Write the cause to TORCHELASTIC_ERROR_FILE in torch's format, for a scheduler to read."""
     if not (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         return
     for failure in result.failures.values():

@@ -11,11 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.elastic.agent.server.api import (
-    RunResult,
-    WorkerGroup,
-    WorkerState,
-)
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsSpecs, SignalException
 
 from elastic_agent.agent.agent import Misfit, Recreate, Signalled, WrongKey
@@ -54,10 +50,9 @@ from rendezvous.errors import ExcludedError, RecreateError, UsageError
 from rendezvous.member.joining import REPLAYED
 from rendezvous.member.round_store import TcpRoundStore
 from rendezvous.participant import connect
-from rendezvous.records.job import Job
 from rendezvous.records.nodes import Exclusion
 from rendezvous.records.spec import JobSpec
-from rendezvous.settings import JoinRequest, Settings
+from rendezvous.settings import JoinRequest
 from rendezvous.util.aio import race
 from rendezvous.util.text import signal_name
 from rendezvous.version import VERSION
@@ -67,7 +62,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AgentConfig:
-    """All that the command line, or the caller of `ResilientAgent`, has decided."""
+    """Everything that the command line, or the caller of `ResilientAgent`, has decided."""
 
     group: WorkerGroup  # has the workers' spec, and is kept up to date as the job goes on
     request: JoinRequest
@@ -81,26 +76,25 @@ class AgentConfig:
 def run_agent(config: AgentConfig) -> RunResult:
     """Take part until the job has its verdict. Raises if this agent must leave before that."""
     platform, request, policy = config.platform, config.request, config.policy
+    spec = config.group.spec
     for text in platform.advice(request.size, policy):
         log.warning("%s", text)
-    for text in platform.launch_advice(request, config.group.spec.local_world_size):
+    for text in platform.launch_advice(request, spec.local_world_size):
         log.warning("%s", text)
     _check_policy(config)
     platform.prepare(request, policy)
-    warmer = Warmer(config.group.spec) if config.policy.warm_start else None
+    warmer = Warmer(spec) if policy.warm_start else None
     processes = ProcessLauncher(
-        config.group.spec,
+        spec,
         config.logs_specs or DefaultLogsSpecs(),
         start_method=config.start_method,
         log_line_prefix_template=config.log_line_prefix_template,
         warmer=warmer,
-        stock_store=config.request.stock_store,
+        stock_store=request.stock_store,
     )
-    # If rank 0's end is the job's, the other ranks need never end, and so never join a last save.
+    # If the job ends with rank 0, other ranks may never exit, and so never join a last save.
     timeout = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
-    snapshot_server = SnapshotServerProcess(
-        config.group.spec.local_world_size, request.settings, timeout
-    )
+    snapshot_server = SnapshotServerProcess(spec.local_world_size, request.settings, timeout)
     with contextlib.ExitStack() as stack:
         if platform.fallback_output:
             stack.enter_context(diverting_stalled_console(platform.fallback_output))
@@ -109,15 +103,13 @@ def run_agent(config: AgentConfig) -> RunResult:
         stack.callback(processes.close)
         launcher = GroupUpdater(Survivors(processes, snapshot_server, is_own_error), config.group)
         ended = asyncio.run(_Runner(config, launcher, snapshot_server, warmer).run())
-        if ended.exit_context:
-            at_last.callback(platform.finish, ended.exit_context)
+        if context := ended.exit_context:
+            at_last.callback(platform.finish, context)
         result = _conclude(config, ended, processes.tracebacks)
         if ended.job and ended.job.restarts == launcher.restarts and not result.failures:
             result.return_values = processes.return_values
         # A slow reader of the output must hold up neither a requeue nor the answer to a signal.
-        if not (
-            ended.exit_context and (ended.exit_context.end or ended.exit_context.was_signalled)
-        ):
+        if not (context and (context.end or context.was_signalled)):
             drain_all()
         return result
 
@@ -134,15 +126,13 @@ class _Runner:
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
         self._snapshot_server = snapshot_server
-        self._signals = stop_signals(
-            os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT)
-        )
+        self._signals = stop_signals(os.getenv("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT))
         self._task, command = task_of(spec)
         self._working_copy, self._requeue_file = WorkingCopy(spec), None
         if folder := (platform := config.platform).code_folder:
             path = Path(folder, f".{platform.queued_as}.{self._task.script}.code")
             self._requeue_file = RequeueFile(path, is_requeued=bool(platform.requeues))
-        # A run in a store in memory is never met again, so nobody would compare its files.
+        # No later launch can find a run in an in-memory store, so its files need no digest.
         files = self._working_copy.read() if request.settings.endpoints else None
         self._spec = JobSpec(
             size=request.size,
@@ -170,15 +160,10 @@ class _Runner:
                 ) as locator,
             ):
                 self._snapshot_server.agent_port = port
-                work: list[Awaitable[Any]] = [
-                    self._take_part(port, locator),
-                    stop_if_key_is_unshared(locator, settings),
-                ]
-                result: AgentResult = await race(*work)
-                exit_context = result.exit_context
-                is_over = exit_context and (
-                    not exit_context.end.requeue if exit_context.end else exit_context.verdict
-                )
+                key_check: Awaitable[Any] = stop_if_key_is_unshared(locator, settings)
+                result: AgentResult = await race(self._take_part(port, locator), key_check)
+                context = result.exit_context
+                is_over = context and (not context.end.requeue if context.end else context.verdict)
                 if is_over and self._requeue_file:
                     self._requeue_file.remove()
                 return result
@@ -197,28 +182,27 @@ class _Runner:
             connections = await stack.enter_async_context(
                 connect(request, port, policy.timeouts.node_lost, locator)
             )
-            probes = SocketProbes(self._spec.workers_per_seat)
+            workers = self._spec.workers_per_seat
+            probes = SocketProbes(workers)
             stack.enter_context(contextlib.closing(probes.server)).open()
             network = None
             if port:
-                workers = self._spec.workers_per_seat
                 secret = settings.key.derive("link tests", settings.keys.root)
                 network = TcpNetwork(connections.agent, workers, port, secret)
                 stack.enter_context(network.serving())
             code = LocalCode(
-                self._working_copy,
-                self._requeue_file,
-                size=request.size,
-                key=settings.key,
+                self._working_copy, self._requeue_file, size=request.size, key=settings.key
             )
             stack.enter_context(contextlib.closing(code))
             if port:
                 stack.enter_context(code.serving(port))
+            round_store = TcpRoundStore(settings.ports, request.store_port)
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
             optional_tasks["reporting on the snapshots"] = self._snapshot_server.report
             if self._warmer:
                 optional_tasks["warm start"] = partial(self._warmer.run, probes, code.source_of)
-            # With a store in memory, nobody could revive the node. A requeue could replace it.
+            # With an in-memory store nobody can revive the node, so idling helps only if the job
+            # can be requeued.
             may_idle = settings.endpoints or platform.is_managed
             lifecycle = assemble(
                 request,
@@ -227,9 +211,7 @@ class _Runner:
                 spec=self._spec,
                 policy=policy,
                 launcher=self._launcher,
-                round_store=stack.enter_context(
-                    contextlib.closing(TcpRoundStore(settings.ports, request.store_port))
-                ),
+                round_store=stack.enter_context(contextlib.closing(round_store)),
                 checker=stack.enter_context(contextlib.closing(LocalNodeChecker(policy))),
                 probes=probes,
                 code=code,
@@ -252,13 +234,14 @@ class _Runner:
 def _check_policy(config: AgentConfig) -> None:
     policy, settings = config.policy, config.request.settings
     check_commands(policy)
-    recreates = any(rule.action == "recreate_all" for rule in policy.rules)
-    if recreates and (settings.is_embedded or not settings.endpoints):
+    if settings.endpoints and not settings.is_embedded:
+        return  # The rest needs an external etcd, which this job has.
+    if any(rule.action == "recreate_all" for rule in policy.rules):
         raise UsageError(
             "the policy's action recreate_all ends every agent, so the job's record needs an etcd "
             "outside them. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or use restart."
         )
-    if policy.placement.share_exclusions and (settings.is_embedded or not settings.endpoints):
+    if policy.placement.share_exclusions:
         raise UsageError(
             "the policy's placement.share_exclusions needs an etcd that the jobs have in common. "
             "Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or leave that key out."
@@ -277,7 +260,9 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
         raise RecreateError(f"{outcome.reason}. This agent exits, to be re-created.")
     assert job
     settings = config.request.settings
-    key_fix = _how_to_get_the_key(job, settings)
+    key_fix = ""
+    if (wanted := job.snapshot_key) and wanted.key_id != settings.key.id_in(settings.job_id):
+        key_fix = f"{settings.key.how_to_share(wanted.address)}."
     if isinstance(outcome, Misfit):
         problem = f"cannot get a seat in job {settings.job_id}: {outcome.reason}."
         if isinstance(outcome, WrongKey):
@@ -296,11 +281,3 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
         log.warning("WARNING: %s", REPLAYED)
     group.state = WorkerState.SUCCEEDED if outcome.succeeded else WorkerState.FAILED
     return RunResult(group.state, failures={} if outcome.succeeded else failures_of(job))
-
-
-def _how_to_get_the_key(job: Job, settings: Settings) -> str:
-    """Return "" unless this agent lacks the key of the job's snapshots."""
-    wanted = job.snapshot_key
-    if wanted is None or wanted.key_id == settings.key.id_in(settings.job_id):
-        return ""
-    return f"{settings.key.how_to_share(wanted.address)}."

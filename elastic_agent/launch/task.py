@@ -1,4 +1,4 @@
-"""What an agent runs, named so that one launch can be told from another."""
+"""Describes what an agent runs, so that one launch can be told from another."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from elastic_agent.workers.main_file import python_arguments, words_of
 from rendezvous.options import parse_name
 from rendezvous.records.spec import Task
 
-# Only such a word is stored as it is. Any other may be a secret, as in `-pPASSWORD`.
+# Only option names are stored in clear. Any other word may be a secret, as in `-pPASSWORD`.
 _OPTION = re.compile(r"(?s)(?P<name>--[A-Za-z][\w.-]{0,63}|-[A-Za-z]{1,3})(=(?P<value>.*))?")
 _MOST_ARGUMENTS = 128  # A shell may have expanded a pattern to thousands of files.
 
@@ -27,7 +27,7 @@ def task_of(spec: WorkerSpec) -> tuple[Task, str]:
 
 
 def arguments_of(spec: WorkerSpec, job_id: str) -> dict[str, str]:
-    """Return a digest of each of the script's arguments, under a name for messages."""
+    """Return a digest of each of the script's arguments, keyed by a name to show in messages."""
     words = words_of(spec)
     if (arguments := python_arguments(spec)) is not None:
         words = arguments[2:] if arguments[:1] == ["-m"] else arguments[1:]

@@ -39,12 +39,12 @@ class GroupUpdater:
 
 
 def failures_of(job: Job) -> dict[int, ProcessFailure]:
-    """The cause of a failed job, by its rank, which may be on another node."""
+    """Return a failed job's cause, keyed by its rank, which may be on another node."""
     cause, each = job.cause, job.spec.workers_per_seat
     rank = 0 if cause is None else cause.seat * each if cause.rank is None else cause.rank
     code = 1 if cause is None else -cause.signal if cause.signal else cause.exit_code or 1
     failure = ProcessFailure(local_rank=rank % each, pid=0, exitcode=1, error_file="")
-    # It is set afterwards, because the constructor rejects a signal that has no name.
+    # The constructor rejects a signal that has no name, so the code is set afterwards.
     failure.exitcode = code
     failure.message = "\n".join(report.final_report(job, ()))
     return {rank: failure}

@@ -10,12 +10,13 @@ from elastic_agent.platforms.slurm.step import JobStep
 
 
 def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:
-    """In a pod this asks the API server, and raises `RecreateError` if a replica cannot reach it.
+    """Return the platform. In a pod, this asks the API server.
 
-    Without `any_pod`, only a pod that looks like a replica of a training job is looked up.
+    Raises `RecreateError` if a training job's replica cannot reach that server. Without `any_pod`,
+    other pods are not looked up.
     """
     platform = detect_locally(environ)
-    # Slurm may itself run on Kubernetes. The nodes that a job has are then Slurm's.
+    # Slurm may itself run on Kubernetes. The job's nodes are then managed by Slurm.
     may_be_scheduled = any_pod and not isinstance(platform, Slurm)
     if not (is_in_a_pod(environ) and (may_be_scheduled or looks_like_a_replica(environ))):
         return platform
@@ -24,7 +25,7 @@ def detect(environ: Mapping[str, str], *, any_pod: bool = True) -> Platform:
 
 
 def detect_locally(environ: Mapping[str, str]) -> Platform:
-    """Go by the variables alone, and ask no server. A pod counts as a plain machine."""
+    """Detect the platform from the environment alone. A pod counts as a plain machine."""
     if not environ.get("SLURM_JOB_ID"):
         return Platform(environ)
     return SlurmTask(environ, step) if (step := JobStep.read(environ)) else Slurm(environ)

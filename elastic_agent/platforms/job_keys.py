@@ -14,7 +14,7 @@ from rendezvous.store.transport import Login
 
 
 def key_for_agent(settings: Settings, platform: Platform, environ: Mapping[str, str]) -> JobKey:
-    """Make a key if there is none yet."""
+    """Return the job's key, creating one if there is none yet."""
     key = _supplied(environ, settings.login) or platform.job_key(is_needed=settings.is_embedded)
     if key:
         return key
@@ -26,7 +26,7 @@ def key_for_agent(settings: Settings, platform: Platform, environ: Mapping[str, 
 
 
 def keys_for_command(environ: Mapping[str, str], login: Login | None) -> Iterator[JobKey]:
-    """Yield each key that a job of this user may have. Nothing is made."""
+    """Yield each existing key that one of this user's jobs may have."""
     if key := _supplied(environ, login):
         yield key
         return

@@ -1,4 +1,4 @@
-"""The files in which agents keep a job key that they have made. Only their user can read them."""
+"""The files that hold job keys which agents have created. Only their owner can read them."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ def in_home() -> Path:
 
 
 def in_folder(folder: str) -> Path:
-    """Other users may have their own keys in the same folder."""
+    """The path includes the user's id, as other users may keep keys in the same folder."""
     return Path(os.path.abspath(folder), f".torchrun-resilient-{os.geteuid()}", "key")
 
 
@@ -70,7 +70,7 @@ def read_or_make(path: Path, text: str | None = None) -> JobKey | None:
 
 
 def _create(path: Path, text: str) -> bool:
-    """Return False if another agent was first. No agent ever sees half of a key."""
+    """Create the file atomically. Return False if another agent created it first."""
     folder = path.parent
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != os.geteuid():

@@ -181,7 +181,7 @@ class Platform:
 
     # At the exit
 
-    def finish(self, exit_context: ExitContext) -> None:
+    def finish(self, context: ExitContext) -> None:
         """Requeue the job, or make sure that it ends. A signal may end the process meanwhile."""
 
     def exit_code(self, error: Exception, settings: Settings | None) -> int:

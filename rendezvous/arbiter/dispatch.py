@@ -1,12 +1,11 @@
 """Passes events to `notify` and requests to the provider, without ever delaying a decision.
 
-Each is marked as done in the store afterwards, so the next arbiter repeats at most the last one.
+Each is then marked as done in the store, so a new arbiter repeats at most the last one.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 
 import tenacity
 
@@ -29,7 +28,7 @@ Fulfil = Callable[[Job, Request], Awaitable[None]]
 
 
 async def deliver_events(notify: Notify, leadership: Leadership) -> None:
-    """Pass each event on, in order. One that cannot be passed on is skipped."""
+    """Pass each event to `notify`, in order. An event whose notification fails is skipped."""
     roster, done = leadership.roster, 0
 
     def next_event() -> Event | None:
@@ -56,8 +55,8 @@ async def serve_requests(avoid: Avoid, fulfil: Fulfil, leadership: Leadership) -
             return None
         gang = leadership.roster.gang(job)
         if not (job.layout.tasks or gang.excluded):
-            # This run may have been begun in an etcd that had lost its data. It would then give way
-            # to the old run, whose nodes to avoid must not be cleared meanwhile.
+            # This run may have begun in an etcd that lost its data, and will then give way to the
+            # old run. Until then, the nodes that the old run avoids must not be cleared.
             return None
         unserved = [name for name, request in gang.requests.items() if not request.done]
         return replacements.nodes_to_avoid(gang), unserved
@@ -93,12 +92,12 @@ async def serve_requests(avoid: Avoid, fulfil: Fulfil, leadership: Leadership) -
         await report(None)
         return nodes_to_avoid
 
-    def has_changed_since(avoided: list[str]) -> bool:
+    def has_new_work() -> bool:
         return pending_work() != (avoided, [])
 
     while True:
-        has_work = partial(has_changed_since, await serve())
-        await within(REFRESH_EVERY, leadership.roster.changed.until(has_work))
+        avoided = await serve()
+        await within(REFRESH_EVERY, leadership.roster.changed.until(has_new_work))
 
 
 async def _serve_request(fulfil: Fulfil, leadership: Leadership, name: str) -> None:

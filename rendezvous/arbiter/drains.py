@@ -1,4 +1,4 @@
-"""The I/O of `core.allocation.follow_drains`."""
+"""Applies a scheduler's list of drained nodes. `core.allocation.follow_drains` decides how."""
 
 import time
 from collections.abc import Mapping

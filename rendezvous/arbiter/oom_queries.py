@@ -1,4 +1,4 @@
-"""The arbiter's task where there is a scheduler to ask: the I/O of `core.inquiries`."""
+"""Asks the scheduler whether lost agents were OOM-killed. `core.oom_queries` decides when."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -14,7 +14,7 @@ from rendezvous.util.optional import warning_on_failure
 REPORTED_WITHIN = 3.0
 OOM_QUERY_TIMEOUT = 8.0
 
-# Returns the agents that ran out of memory, with the evidence. It may wait so many seconds for it.
+# Returns the evidence for each OOM-killed agent, waiting up to the given seconds for it.
 QueryOom = Callable[[Sequence[Seat], float], Awaitable[dict[str, str]]]
 
 

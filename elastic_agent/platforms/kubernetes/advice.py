@@ -1,4 +1,4 @@
-"""What a job's manifest lacks for recovery to work, with the change that mends it."""
+"""Checks a job's manifest for what recovery needs. Each problem comes with its fix."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -185,7 +185,7 @@ def _is_pinned(spec: Json) -> bool:
 
 
 def _permissions_needed(job: Workload, *, moves_pods: bool) -> dict[_Permission, str]:
-    """Each permission, with what goes wrong without it."""
+    """Return each permission that the pods need, with what goes wrong without it."""
     is_pytorch_job = job.kind is PYTORCH_JOB
     get, patch = (
         _Permission(v, job.kind.group, job.kind.plural, job.name) for v in ("get", "patch")
@@ -200,9 +200,7 @@ def _permissions_needed(job: Workload, *, moves_pods: bool) -> dict[_Permission,
         needs[_Permission("list", "", "events")] = "an OOM kill counts as a lost node"
     if moves_pods:
         verbs = ("list", "delete") if is_pytorch_job else ("list", "delete", "create", "patch")
-        moving = [
-            *(_Permission(verb, "", "pods") for verb in verbs),
-            *[get, patch] * is_pytorch_job,
-        ]
-        needs |= dict.fromkeys(moving, _CANNOT_MOVE)
+        needs |= {_Permission(verb, "", "pods"): _CANNOT_MOVE for verb in verbs}
+        if is_pytorch_job:  # Its pod templates are patched.
+            needs |= {get: _CANNOT_MOVE, patch: _CANNOT_MOVE}
     return needs

@@ -1,10 +1,10 @@
-"""Pure: keeping nodes out of a PyTorchJob's pod templates, beside the user's own affinity."""
+"""Keeps a PyTorchJob's pods off nodes by adding to the user's own node affinity. No I/O."""
 
 from collections.abc import Collection
 
 from elastic_agent.platforms.kubernetes.api import Json
 
-# Says which requirements are ours. It is on the template, and so on each pod that is made from it.
+# Lists the nodes that we added. It is on the template, and so on each pod made from it.
 ANNOTATION = "torchrun-resilient/shunned-nodes"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -29,7 +29,7 @@ def _template_patch(template: Json, nodes: Collection[str]) -> Json:
     affinity = (template["spec"].get("affinity") or {}).get("nodeAffinity") or {}
     terms = (affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms") or []
     theirs = [_without(term, avoided_by(template)) for term in terms]
-    # Terms are alternatives, so each needs all our requirements. An empty one matches no node.
+    # Selector terms are ORed, so each needs all our requirements. An empty term matches no node.
     ours = [_requirement(node) for node in sorted(nodes)]
     terms = [
         term | {"matchFields": fields} if (fields := term.get("matchFields", []) + ours) else term

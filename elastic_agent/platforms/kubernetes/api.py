@@ -32,7 +32,7 @@ def has_ended(pod: Json) -> bool:
 class ApiError(ProviderError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
-        self.status = status  # HTTP's, or 0 if there was no request, or `NO_ANSWER`
+        self.status = status  # the HTTP status, `NO_ANSWER`, or 0 if no request was sent
 
     @property
     def is_transient(self) -> bool:
@@ -40,7 +40,7 @@ class ApiError(ProviderError):
 
 
 def retrying(timeout: float) -> tenacity.Retrying:
-    """Return a caller that tries again after a transient `ApiError`, for so many seconds."""
+    """Return a wrapper that retries after a transient `ApiError`, for up to `timeout` seconds."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.is_transient),
         wait=tenacity.wait_random_exponential(multiplier=0.2, max=5),
@@ -68,25 +68,21 @@ class Api:
 
     def pods(self, selector: str) -> list[Json]:
         method = self._core.list_namespaced_pod
-        return list(
-            self._call("list pods", method, self.namespace, label_selector=selector)["items"]
-        )
+        found = self._call("list pods", method, self.namespace, label_selector=selector)
+        return list(found["items"])
 
     def create_pod(self, pod: Json) -> None:
         with unless_changed():
             self._call("create pods", self._core.create_namespaced_pod, self.namespace, pod)
 
     def delete_pod(self, name: str, uid: str) -> None:
-        """Delete it without grace, unless it is gone.
-
-        Names are reused, so the UID must match too.
-        """
+        """Delete the pod without grace, if it exists. The UID must match, as names are reused."""
         core, namespace = self._core, self.namespace
         body = {"preconditions": {"uid": uid}, "gracePeriodSeconds": 0}
         with unless_changed():
             left = self._call("delete pods", core.delete_namespaced_pod, name, namespace, body=body)
-            # A Job with a podFailurePolicy holds on to a pod until its kubelet says that it has
-            # ended, which a dead node's never does.
+            # A Job with a podFailurePolicy keeps a finalizer on a pod until the kubelet reports the
+            # pod's end. A dead node's kubelet never does.
             is_held = _JOB_TRACKING in left["metadata"].get("finalizers", ())
             if is_held and not has_ended(left):
                 patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [_JOB_TRACKING]}}
@@ -94,9 +90,8 @@ class Api:
 
     def events(self, selector: str) -> list[Json]:
         method = self._core.list_namespaced_event
-        return list(
-            self._call("list events", method, self.namespace, field_selector=selector)["items"]
-        )
+        found = self._call("list events", method, self.namespace, field_selector=selector)
+        return list(found["items"])
 
     def secret(self, name: str) -> Json:
         return self._call("get secrets", self._core.read_namespaced_secret, name, self.namespace)
@@ -118,9 +113,8 @@ class Api:
     def may(self, verb: str, group: str, resource: str, name: str = "") -> bool:
         what = {"verb": verb, "group": group, "resource": resource, "name": name}
         body = {"spec": {"resourceAttributes": what | {"namespace": self.namespace}}}
-        method = self._library.client.AuthorizationV1Api(
-            self._client
-        ).create_self_subject_access_review
+        authorization = self._library.client.AuthorizationV1Api(self._client)
+        method = authorization.create_self_subject_access_review
         return bool(self._call("check its permissions", method, body)["status"]["allowed"])
 
     def _call_on(self, job: Workload, verb: str, method: Callable[..., Any], *body: Json) -> Json:
@@ -135,7 +129,7 @@ class Api:
             answer = method(*args, **options, _preload_content=False, _request_timeout=_TIMEOUT)
             return dict(json.loads(answer.data))
         except self._library.client.ApiException as error:
-            # A quota or an admission policy refuses with the same status, and says why.
+            # A quota or an admission policy also answers 403, with a reason of its own.
             if error.status == 403 and " cannot " not in (why := _message(error.body)):
                 raise ApiError(f"cannot {what}: {why}", 403) from None
             if error.status == 403:
@@ -144,9 +138,8 @@ class Api:
                     "Add that verb to its Role",
                     403,
                 ) from None
-            raise ApiError(
-                f"cannot {what}: {error.status} {error.reason}", error.status or NO_ANSWER
-            ) from None
+            message = f"cannot {what}: {error.status} {error.reason}"
+            raise ApiError(message, error.status or NO_ANSWER) from None
         except Exception as error:  # The client lets its HTTP library's errors through.
             raise ApiError(f"cannot {what}: {error}", NO_ANSWER) from None
 

@@ -1,4 +1,4 @@
-"""Pure: what the API's objects say of how an agent's container has ended."""
+"""Reads from pods and events how an agent's container has exited. No I/O."""
 
 import re
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ from elastic_agent.platforms.kubernetes.pod import restarts_of
 
 OOM_KILLED = "its container was OOM-killed"
 KILLED = "its container exited with code 137, as one that is OOM-killed does"
-# An operator makes a pod again within this many seconds of reporting on the last of that name.
+# The operator re-creates a pod within this many seconds of the event about its failure.
 RECREATED_WITHIN = 60
 
 _EXITED = re.compile(r"Pod: [^.]+\.(\S+) exited with code 137")
 
 
 def reasons(pod: Json, restarts: int) -> list[str] | None:
-    """Why the containers ended that ran after so many restarts. None if they may still run."""
+    """Return why the containers exited after `restarts` restarts, or None if they still run."""
     statuses = pod["status"].get("containerStatuses", ())
     ends = [status.get("state", {}).get("terminated") for status in statuses]
     is_waiting = any("waiting" in status.get("state", {}) for status in statuses)
@@ -28,7 +28,7 @@ def reasons(pod: Json, restarts: int) -> list[str] | None:
 
 
 def was_killed(name: str, events: Iterable[Json], successor: Json | None, now: float) -> bool:
-    """Go by a PyTorchJob's events, as its operator deletes a failed pod at once."""
+    """Whether a PyTorchJob's events show a kill. Its operator deletes a failed pod at once."""
     replaced = _seconds(successor["metadata"]["creationTimestamp"]) if successor else now
     return any(
         (match := _EXITED.fullmatch(event.get("message", "")))

@@ -21,11 +21,11 @@ class Fences:
         self._ours = _digest(f"{pod.job.uid}/{job_id}")
 
     def keep_at(self, nodes: Set[str]) -> bool:
-        """Have a fence on exactly these nodes. Return whether that took a change. This blocks."""
+        """Keep fences on exactly these nodes. Return whether anything changed. This blocks."""
         fenced, has_changed = set(), False
         for fence in self._api.pods(f"{LABEL}={self._ours}"):
             metadata, node = fence["metadata"], fence["spec"]["nodeName"]
-            # The scheduler disregards a pod that has ended, as one that its kubelet has refused.
+            # The scheduler ignores a pod that has ended, such as one that its kubelet refused.
             if node in nodes and not has_ended(fence) and "deletionTimestamp" not in metadata:
                 fenced.add(node)
             else:
@@ -36,7 +36,7 @@ class Fences:
         return has_changed or nodes != fenced
 
     def _fence(self, node: str) -> Json:
-        """It has the job's own image, which the node already holds and the cluster allows."""
+        """A fence uses the job's image, which the node already has and the cluster allows."""
         job, kind, spec = self._job, self._job.kind, self._pod.manifest["spec"]
         [own, *_] = spec["containers"]
         container = {

@@ -55,7 +55,7 @@ def read_or_make(pod: Pod) -> JobKey:
 
 
 def existing_keys(environ: Mapping[str, str]) -> Iterator[JobKey]:
-    """Yield the key of the job that this pod is of, for a command. Nothing is made or retried."""
+    """Yield the existing key of this pod's job, for a command. Nothing is created or retried."""
     if not is_in_a_pod(environ):
         return
     try:
@@ -70,7 +70,7 @@ def existing_keys(environ: Mapping[str, str]) -> Iterator[JobKey]:
 
 
 class _Attempt:
-    """One try at getting the key. A race that is lost raises an `ApiError` that is transient."""
+    """One attempt to get the key. Losing a race to another pod raises a transient `ApiError`."""
 
     def __init__(self, pod: Pod) -> None:
         if pod.job is None:
@@ -85,15 +85,14 @@ class _Attempt:
         except ApiError as error:
             if error.is_transient or (self._job.uid and error.status != _FORBIDDEN):
                 raise
-            if self._job.uid is None:  # A Secret could be neither owned nor checked.
+            if self._job.uid is None:  # Without the UID, a Secret's owner cannot be set or checked.
                 raise NoAccessError(str(error)) from None
             self._no_annotation = str(error)
 
     def read(self) -> JobKey | None:
         if key := self._recorded_key():
             return key
-        secret = self._secret()
-        return self._key_in(secret) if secret else None
+        return self._key_in(secret) if (secret := self._secret()) else None
 
     def read_or_make(self) -> JobKey:
         if key := self._recorded_key():
@@ -103,7 +102,7 @@ class _Attempt:
         except NoAccessError as error:
             return self._make_annotation(str(error))
         if key := self._key_in(secret):
-            with contextlib.suppress(NoAccessError):  # The Secret serves without the record.
+            with contextlib.suppress(NoAccessError):  # The Secret works without the annotation.
                 self._record(_IN_SECRET + secret["metadata"]["uid"])
             return key
 
@@ -111,7 +110,7 @@ class _Attempt:
         try:
             return self._make_annotation(why)
         except NoAccessError:
-            # The garbage collector is about to delete an earlier job's. Later pods will make one.
+            # An earlier job's Secret is about to be garbage-collected. Retry, and then create ours.
             if secret["metadata"].get("ownerReferences"):
                 raise ApiError(f"{why}. Delete that Secret", _CONFLICT) from None
             raise

@@ -8,7 +8,7 @@ _FIRST = re.compile(r"(?P<stem>[^.]+?-)(?P<master>master-)?0(?P<domain>\..*)?")
 
 
 def peers_of(first: str) -> list[str]:
-    """The names of the pods that follow the first. A job may have fewer."""
+    """Return the names of the pods that follow the first. The job may have fewer pods."""
     if not (match := _FIRST.fullmatch(first)):
         return []
     stem, start = (f"{match['stem']}worker-", 0) if match["master"] else (match["stem"], 1)

@@ -28,12 +28,7 @@ from elastic_agent.policy.fields import ProviderName
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.process.threads import in_thread
 from rendezvous.embedded.job_copy import JobCopy
-from rendezvous.errors import (
-    ProviderError,
-    RecordError,
-    RecreateError,
-    UnreachableError,
-)
+from rendezvous.errors import ProviderError, RecordError, RecreateError, UnreachableError
 from rendezvous.job_key import JobKey
 from rendezvous.records.agents import Seat
 from rendezvous.records.job import Job
@@ -45,7 +40,7 @@ from rendezvous.util.text import abridged
 
 log = logging.getLogger(__name__)
 
-# A pod that exits is re-created at once, so one that cannot work would come back in a tight loop.
+# A pod that exits is re-created at once. This delay keeps a broken one out of a tight loop.
 LEAST_LIFETIME = 10.0
 COPY = "torchrun-resilient/record"  # the annotation on the job that holds its `JobCopy`
 POLL_EVERY = 0.25
@@ -54,7 +49,7 @@ _NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 
 
 class Kubernetes(Platform):
-    """A pod of a workload that we do not know."""
+    """A pod whose workload is of an unknown kind, or cannot be looked up."""
 
     def __init__(self, environ: Mapping[str, str], pod: Pod) -> None:
         super().__init__(environ)
@@ -109,7 +104,7 @@ class Kubernetes(Platform):
 
 
 class KubernetesJob(Kubernetes):
-    """A pod that a controller makes again, and that we can steer."""
+    """A pod of a known workload. Its controller re-creates pods, and we steer where they go."""
 
     default_provider = "kubernetes"
 
@@ -199,7 +194,7 @@ class KubernetesJob(Kubernetes):
         return code
 
     async def _has_started(self, settings: Settings) -> bool:
-        """Whether this submission has started a round. If that cannot be told, it may have."""
+        """Whether this submission has started a round. If that is unknown, assume that it has."""
         key, endpoints = settings.keys.job, settings.all_endpoints
         with contextlib.closing(replace(settings, endpoints=endpoints).open_store()) as store:
             try:
@@ -211,14 +206,11 @@ class KubernetesJob(Kubernetes):
             except StoreError:
                 if not settings.is_embedded:
                     return True
-                job = await self._copied_job(settings)
+                job = None
+                with contextlib.suppress(ProviderError):
+                    if self.pod.manifest and (copy := await self.load_copy()):
+                        job = copy.job
         return bool(job and job.layout.tasks and job.spec.submission == settings.submission)
-
-    async def _copied_job(self, settings: Settings) -> Job | None:
-        with contextlib.suppress(ProviderError):
-            if self.pod.manifest and (copy := await self.load_copy()):
-                return copy.job
-        return None
 
     def _check_provider(self, name: ProviderName) -> None:
         if name != "kubernetes":
@@ -231,7 +223,7 @@ class KubernetesJob(Kubernetes):
         self._stuck_pods.delete(nodes)
 
     def _evict(self, name: str, uid: str) -> None:
-        # The sides of a split job take each other for lost, and only one may act on that.
+        # Each partition of a split job thinks the other lost, and only one may delete pods.
         own = self.pod
         if uid != own.uid and self._api.pod(own.name)["metadata"]["uid"] != own.uid:
             raise ApiError("this agent's own pod has been replaced, so it deletes no other")
@@ -249,7 +241,7 @@ class KubernetesJob(Kubernetes):
         return bool(patch)
 
     def _ended_agents(self, seats: Sequence[Seat], *, reads_events: bool) -> dict[str, str]:
-        """The agents that have ended, each with the evidence if it was for lack of memory."""
+        """Map each agent that has ended to the evidence of an OOM kill, or to ""."""
         pods = {pod["metadata"]["name"]: pod for pod in self._pods_of(seats)}
         found, gone = {}, {}
         for seat in seats:
@@ -266,7 +258,7 @@ class KubernetesJob(Kubernetes):
         return found
 
     def _pods_of(self, seats: Sequence[Seat]) -> list[Json]:
-        """The restart waits for this, so one lost seat does not cost a list of the job's N pods."""
+        """For one seat, read one pod. Listing all N pods would delay the restart."""
         if len(seats) == 1 and (name := parse_handle(seats[0].handle)[0]):
             with unless_changed():
                 return [self._api.pod(name)]

@@ -1,4 +1,4 @@
-"""Which pod this agent is in, if it is in one, and which job that is of."""
+"""Finds the pod that this agent runs in, and the job that owns it."""
 
 import contextlib
 import re
@@ -24,7 +24,7 @@ class Pod:
     name: str
     api: Api
     job: Workload | None = None
-    # These are known if the pod may read itself. If not, `problem` says why.
+    # The manifest is empty if the pod could not read itself, and `problem` then says why.
     manifest: Json = field(default_factory=dict)
     problem: str | None = None
     is_problem_transient: bool = False
@@ -43,7 +43,7 @@ class Pod:
 
     @property
     def handle(self) -> str:
-        """NAME/UID, and then how often its containers have been restarted in place, if at all."""
+        """NAME/UID, followed by /RESTARTS if its containers have been restarted in place."""
         if not self.manifest:
             return ""
         restarts = restarts_of(self.manifest)
@@ -83,8 +83,8 @@ def this_pod(environ: Mapping[str, str], timeout: float = LOOK_UP_WAIT) -> Pod:
         found = attempts(_look_up, pod, environ)
         job = attempts(_job_of, found, pod.api)
     except ApiError as error:
-        # Its peers may know the job's UID, and would refuse an agent that does not. An indexed
-        # Job's pods may all be kept from the API server, and then do without.
+        # Peers that know the job's UID would refuse an agent that does not. But if an indexed Job's
+        # pod gets no answer, all its pods may be cut off from the API server, and do without.
         peers_may_know = job or (is_indexed(environ) and error.status != NO_ANSWER)
         if error.is_transient and peers_may_know:
             raise RecreateError(f"{error}.") from None
@@ -93,7 +93,7 @@ def this_pod(environ: Mapping[str, str], timeout: float = LOOK_UP_WAIT) -> Pod:
 
 
 def _look_up(pod: Pod, environ: Mapping[str, str]) -> Json:
-    """An indexed Job's pod has the host name JOB-INDEX, and a name with a random ending."""
+    """Read the pod. In an indexed Job its host name is JOB-INDEX, but its name ends randomly."""
     job, _, index = pod.name.rpartition("-")
     if "POD_NAME" in environ or index != environ.get("JOB_COMPLETION_INDEX"):
         return pod.api.pod(pod.name)
@@ -104,13 +104,8 @@ def _look_up(pod: Pod, environ: Mapping[str, str]) -> Json:
     ]
     if not running:
         raise ApiError(f"no pod has the host name {pod.name}. Set POD_NAME from metadata.name")
-    return max(
-        running,
-        key=lambda p: (
-            "deletionTimestamp" not in p["metadata"],
-            p["metadata"]["creationTimestamp"],
-        ),
-    )
+    staying = [found for found in running if "deletionTimestamp" not in found["metadata"]]
+    return max(staying or running, key=lambda found: found["metadata"]["creationTimestamp"])
 
 
 def _job_of(pod: Json, api: Api) -> Workload | None:

@@ -1,4 +1,4 @@
-"""Deleting the pods that are in the way of their own replacements."""
+"""Deletes pods that keep their own replacements from starting."""
 
 import logging
 import time
@@ -19,10 +19,10 @@ class StuckPods:
     def __init__(self, pod: Pod) -> None:
         assert pod.job
         self._api, self._job = pod.api, pod.job
-        self._terminating: dict[str, float] = {}  # by UID: when it was first seen so
+        self._terminating: dict[str, float] = {}  # when each UID was first seen terminating
 
     def delete(self, avoided: Set[str] | None) -> None:
-        """`avoided` are the nodes that pods are kept off, if those are known. This blocks."""
+        """`avoided` are the nodes that pods are kept off, or None if unknown. This blocks."""
         pods = self._api.pods(self._job.selector)
         terminating = [
             pod["metadata"]["uid"] for pod in pods if "deletionTimestamp" in pod["metadata"]

@@ -9,7 +9,7 @@ class Kind:
     group: str
     version: str
     plural: str
-    label: str  # that each of a job's pods has, with the job's name
+    label: str  # the pod label that holds the job's name
 
 
 PYTORCH_JOB = Kind(
@@ -31,7 +31,7 @@ class Workload:
 
     @property
     def as_owner(self) -> dict[str, str | None]:
-        """An entry of `ownerReferences`, with which an object is deleted along with this job."""
+        """An entry for `ownerReferences`, so that an object is deleted along with this job."""
         version = f"{self.kind.group}/{self.kind.version}"
         return {"apiVersion": version, "kind": self.kind.name, "name": self.name, "uid": self.uid}
 

@@ -1,1 +1,1 @@
-"""An agent in a Slurm job. It talks to Slurm by Slurm's commands, as an unprivileged user."""
+"""An agent in a Slurm job. Start with `platform`. Slurm's commands are run unprivileged."""

@@ -1,4 +1,4 @@
-"""What a Slurm job lacks for recovery to work. Each function yields sentences with the fix."""
+"""Checks a Slurm job for what recovery needs. Each problem comes with its fix."""
 
 import os
 import re
@@ -10,13 +10,6 @@ from elastic_agent.process.sinks import is_pipe
 from rendezvous.util.text import counted
 
 _NO_KILL = r"\s(--no-kill|-k)(?!\S)"
-
-
-def on_separate_jobs(step: JobStep) -> str:
-    return (
-        f"each of this step's {step.tasks} tasks runs A SEPARATE JOB, as --nnodes is 1. "
-        "To train on all of them together, pass --nnodes auto."
-    )
 
 
 def on_this_task(step: JobStep, environ: Mapping[str, str], workers: int) -> Iterator[str]:
@@ -35,7 +28,7 @@ def on_this_task(step: JobStep, environ: Mapping[str, str], workers: int) -> Ite
 
 
 def on_the_job(step: JobStep, environ: Mapping[str, str], *, is_managed: bool) -> Iterator[str]:
-    """Slurm does not show --no-kill, so this goes by the batch script. Raises `ProviderError`."""
+    """Read the batch script too, as Slurm does not show --no-kill. Raises `ProviderError`."""
     state = commands.job_state(step.reference)
     if is_managed and not state.may_be_requeued:
         yield (

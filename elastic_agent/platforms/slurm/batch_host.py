@@ -1,4 +1,4 @@
-"""Ending a job whose batch script is lost. Slurm would leave it its nodes until the time limit."""
+"""Ends a job whose batch script is lost. Slurm would keep its nodes until the time limit."""
 
 import logging
 import socket
@@ -12,14 +12,14 @@ from rendezvous.util.text import duration
 
 log = logging.getLogger(__name__)
 
-# Slurm takes a silent node for down after SlurmdTimeout, which is 5 minutes by default.
+# Slurm marks a silent node as down after SlurmdTimeout, which is 5 minutes by default.
 NOTICE_WAIT = 1200.0
 POLL_EVERY = 3.0
 CONNECT_WAIT = 5.0
 
 
 def end_job_if_lost(step: JobStep, present: Set[str]) -> None:
-    """`present` are the nodes that had an agent to the end."""
+    """`present` are the nodes whose agents were there until the job ended."""
     state = commands.job_state(step.reference)
     if not state.is_batch:
         return
@@ -32,7 +32,7 @@ def end_job_if_lost(step: JobStep, present: Set[str]) -> None:
     )
     deadline = time.monotonic() + NOTICE_WAIT
     while state.is_running and time.monotonic() < deadline:
-        time.sleep(POLL_EVERY)  # The first also lets the other agents write their last lines.
+        time.sleep(POLL_EVERY)  # This also lets the other agents write their last lines.
         state = commands.job_state(step.reference)
         if state.is_running and _is_dropped(state):
             if commands.steps(step.reference) <= {step.number}:
@@ -42,12 +42,12 @@ def end_job_if_lost(step: JobStep, present: Set[str]) -> None:
 
 
 def _is_dropped(state: JobState) -> bool:
-    """Slurm takes a node that is down out of a job that has --no-kill."""
+    """Whether Slurm has removed the batch host from the job, as --no-kill does to a down node."""
     return state.batch_host not in commands.node_names(state.node_list)
 
 
 def _srun_answers(step: JobStep) -> bool:
-    """srun prints an error for such a call, so this is the last thing to ask."""
+    """Whether srun accepts a connection. Try this last, as it makes srun print an error."""
     try:
         if step.srun:
             socket.create_connection(step.srun, CONNECT_WAIT).close()

@@ -106,7 +106,7 @@ def job_state(job: str) -> JobState:
 
 
 def excluded_nodes(job: str) -> list[str]:
-    """Those of the job's `--exclude`."""
+    """Return the nodes in the job's `--exclude`."""
     return node_names(_squeue_job(job, "--format=%x").strip())
 
 
@@ -116,7 +116,7 @@ def output_patterns(job: str) -> list[str]:
 
 
 def steps(job: str) -> set[str]:
-    """The numbers of the job's steps that run. Those of Slurm's own, such as `batch`, are words."""
+    """Return the numbers of the job's running steps, without Slurm's own, such as `batch`."""
     listed = run("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i").split()
     return {number for step in listed if (number := step.rpartition(".")[2]).isdecimal()}
 
@@ -143,7 +143,7 @@ def node_addresses(*filters: str) -> dict[str, str]:
 
 
 def drained_nodes() -> dict[str, str]:
-    """With the reason for each. Slurm calls a node that is expected to fail `fail`."""
+    """Return each drained node's reason. The state `fail` means that a node is expected to fail."""
     return _nodes("%E", "--states=drain,fail")
 
 
@@ -153,7 +153,7 @@ def settings() -> dict[str, str]:
 
 
 def seconds_in(time: str) -> float:
-    """Slurm writes a time that is left as INVALID once it is over."""
+    """Parse a duration. Slurm prints the time left as INVALID once it has run out."""
     if match := _TIME.fullmatch(time):
         days, hours, minutes, seconds = map(int, match.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

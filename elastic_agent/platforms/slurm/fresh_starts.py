@@ -14,7 +14,7 @@ MOST_FRESH_STARTS = 2
 
 
 class _Count(FrozenModel):
-    requeues: Count  # of the allocation that has written it
+    requeues: Count  # identifies the allocation that wrote the file
     fresh_starts: Count
 
 
@@ -26,15 +26,14 @@ class FreshStarts:
         self._requeues = step.requeues
 
     def count_at_time_limit(self, *, began_at_step_0: bool) -> int:
-        """Several agents of one allocation may call this, and get the same answer."""
+        """Update and return the count. All agents of one allocation get the same answer."""
         earlier = self._read() if self._requeues else None
         if earlier and earlier.requeues == self._requeues:
             return earlier.fresh_starts
         count = earlier.fresh_starts + 1 if earlier and began_at_step_0 else 0
+        record = _Count(requeues=self._requeues, fresh_starts=count)
         with contextlib.suppress(OSError):
-            self._path.write_text(
-                _Count(requeues=self._requeues, fresh_starts=count).model_dump_json()
-            )
+            self._path.write_text(record.model_dump_json())
         return count
 
     def remove(self) -> None:

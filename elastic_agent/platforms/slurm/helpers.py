@@ -21,11 +21,11 @@ from rendezvous.util.text import abridged
 
 log = logging.getLogger(__name__)
 
-# These describe this task or its node. SBATCH_ variables would add the parent's options again.
+# Variables that describe this task or node. SBATCH_ ones would repeat the parent's options.
 _NOT_PASSED_ON = re.compile(
     r"SLURM_(?!CONF)|SLURMD_|SRUN_|SBATCH_|PMIX?_|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
 )
-# squeue's fields, with the option by which a helper asks for the same.
+# The squeue fields that a helper copies from its parent, with the sbatch option for each.
 _COPIED = {
     "Partition": "partition",
     "Account": "account",
@@ -38,7 +38,7 @@ _COPIED = {
 class HelperJobs:
     def __init__(self, step: JobStep, environ: Mapping[str, str], request: JoinRequest) -> None:
         self._step, self._environ, self._own_address = step, environ, request.own_address
-        # A submission goes on in its thread when the arbiter's task is cancelled.
+        # A submission continues in its thread even if the arbiter's task is cancelled.
         self._submitting = threading.Lock()
         self._is_closed = self._has_submitted = False
 
@@ -61,9 +61,9 @@ class HelperJobs:
                 commands.run("scontrol", "update", f"JobId={job}", f"NodeList={rest}", cwd=folder)
 
     def close(self, *, is_arbiter: bool, timeout: float) -> None:
-        """Submit no more, and cancel the helpers, if this agent is the arbiter or has made any.
+        """Stop submitting. Cancel the helpers if this agent is the arbiter or has submitted any.
 
-        Those that have joined have the verdict, and get `timeout` to exit with its code.
+        Helpers that have joined know the verdict, and get `timeout` seconds to exit with its code.
         """
         self._is_closed = True
         with self._submitting:
@@ -85,37 +85,34 @@ class HelperJobs:
         exclude = self._exclude(parent, avoided)
         options = {"job-name": name, **self._resources(parent), "exclude": exclude}
         output = os.path.join(step.folder.replace("%", "%%"), f"slurm-{step.job}-%N.out")
+        is_exclusive = commands.job_fields(step.reference, "OverSubscribe") == ["NO"]
         submitted = commands.run(
             *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--no-requeue", "--export=ALL"),
             "--open-mode=append",
             f"--output={output}",
             *(f"--{option}={value}" for option, value in options.items() if value),
-            *(["--exclusive"] if self._is_exclusive() else []),
+            *(["--exclusive"] if is_exclusive else []),
             stdin=self._script(),
             environ={k: v for k, v in self._environ.items() if not _NOT_PASSED_ON.match(k)},
         )
         log.info("helper job %s is submitted, in place of %s.", submitted.strip(), request.node)
 
     def _resources(self, parent: JobState) -> dict[str, str]:
-        """What this agent has on its own node."""
+        """Return sbatch options that ask for the same resources as this agent has."""
         *values, per_node = commands.job_fields(self._step.reference, *_COPIED, "tres-per-node")
         options = dict(zip(_COPIED.values(), values, strict=True))
         options["gres"] = re.sub(r"gres[:/]", "", per_node)
         options["gpus-per-node"] = "" if per_node else self._environ.get("SLURM_GPUS_ON_NODE", "")
         options["cpus-per-task"] = self._environ.get("SLURM_CPUS_ON_NODE", "")
         options["mem"] = self._environ.get("SLURM_MEM_PER_NODE", "")
-        options["mem-per-cpu"] = (
-            "" if options["mem"] else self._environ.get("SLURM_MEM_PER_CPU", "")
-        )
+        if not options["mem"]:
+            options["mem-per-cpu"] = self._environ.get("SLURM_MEM_PER_CPU", "")
         # Slurm takes 0 for no limit.
         options["time"] = "0" if math.isinf(left := parent.time_left) else str(int(left // 60) + 1)
         return options
 
-    def _is_exclusive(self) -> bool:
-        return commands.job_fields(self._step.reference, "OverSubscribe") == ["NO"]
-
     def _exclude(self, parent: JobState, avoided: Sequence[str]) -> str:
-        """Slurm refuses a name that it does not know, such as one from a job on another cluster."""
+        """Return the `--exclude` list. Slurm refuses unknown names, such as another cluster's."""
         nodes = {*commands.excluded_nodes(self._step.reference), *avoided}
         nodes.update(commands.node_names(parent.node_list))
         return ",".join(sorted(nodes & commands.node_addresses().keys()))

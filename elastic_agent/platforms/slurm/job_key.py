@@ -17,7 +17,7 @@ from elastic_agent.platforms.slurm import commands
 from rendezvous.errors import ProviderError
 from rendezvous.job_key import JobKey
 
-# Other types count as local, which at worst puts a needless copy into the submit folder.
+# Other types count as local. At worst, the submit folder then gets a needless copy.
 _SHARED_FILE_SYSTEMS = {"nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs"}
 
 
@@ -32,7 +32,7 @@ def read_or_make(submit_folder: str) -> JobKey | None:
 
 
 def existing_keys(environ: Mapping[str, str]) -> Iterator[JobKey]:
-    """Look in this folder, and then in those that the user's jobs run in."""
+    """Look in the submit or current folder, and then in the folders of the user's jobs."""
     yield from key_files.existing([key_files.in_folder(environ.get("SLURM_SUBMIT_DIR", "."))])
     with contextlib.suppress(ProviderError):
         yield from key_files.existing(map(key_files.in_folder, commands.own_job_folders()))

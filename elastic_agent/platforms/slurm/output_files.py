@@ -40,7 +40,7 @@ _PER_NODE_OPTION = re.compile(r"\0(?:--(?:output|error)[=\0]|-[oe]\0?)([^\0]*%[0
 
 
 class OutputFiles:
-    """A failure here costs at most a log, and never the requeue."""
+    """A failure in this class may lose a log, but never prevents the requeue."""
 
     def __init__(self, step: JobStep, environ: Mapping[str, str] = os.environ) -> None:
         self._step, self._environ = step, environ
@@ -48,7 +48,7 @@ class OutputFiles:
         self._own: list[str] = []
 
     def find(self, settings: Mapping[str, str]) -> None:
-        """Begin to list the files that Slurm would empty. `settings` are the cluster's."""
+        """List, in a thread, the files that a requeue would empty. `settings` are the cluster's."""
         default_mode = "append" if settings.get("JobFileAppend", "0") != "0" else "truncate"
         if not self._environ.get("SLURM_OPEN_MODE", default_mode).lower().startswith("a"):
             in_thread(self._find)
@@ -74,7 +74,7 @@ class OutputFiles:
             with suppress(ProviderError):
                 paths.update(self._of_batch_script())
         self._own = sorted(path for path in paths if not path.startswith(("/dev/", "/proc/")))
-        with suppress(OSError):  # This agent still renames its own.
+        with suppress(OSError):  # Even so, this agent can rename its own files.
             self._lists.mkdir(mode=0o700, exist_ok=True)
             (self._lists / str(step.task)).write_bytes(_PATHS.dump_json(self._own))
 
@@ -85,7 +85,7 @@ class OutputFiles:
             yield self._expand(pattern, batch_host, 0, "batch")
 
     def _of_srun(self) -> Iterator[str]:
-        """The files of the job's srun, if that runs on this node. A task sees only a pipe to it."""
+        """Yield the files that the job's srun writes, if it runs here. A task sees only a pipe."""
         for process in psutil.process_iter(["name"]):
             with suppress(psutil.Error):
                 is_srun = process.info["name"] == "srun"
@@ -96,7 +96,7 @@ class OutputFiles:
                     yield from self._per_node(process.cmdline(), process.cwd())
 
     def _per_node(self, argv: list[str], folder: str) -> Iterator[str]:
-        """With `--label`, a task has a pipe even if its node writes a file of its own."""
+        """Yield the files for each node. With `--label`, a task sees only a pipe to these too."""
         step = self._step
         for pattern in _PER_NODE_OPTION.findall("\0".join(argv)):
             for index, node in enumerate(commands.node_names(step.node_list)):
@@ -137,7 +137,8 @@ class OutputFiles:
     def _listed(self) -> Iterable[str]:
         paths = []
         with suppress(OSError):
-            if self._lists.lstat().st_uid == os.getuid():  # Others may write beside it.
+            # Another user could have made the folder.
+            if self._lists.lstat().st_uid == os.getuid():
                 for file in self._lists.iterdir():
                     with suppress(OSError, ValueError):
                         paths += _PATHS.validate_json(file.read_bytes())

@@ -1,4 +1,4 @@
-"""An agent in a Slurm job, and one that srun has started as a task of a step."""
+"""The platforms for an agent in a Slurm job, and for one that is a task of a job step."""
 
 import asyncio
 import contextlib
@@ -99,7 +99,7 @@ class SlurmTask(Slurm):
         self.is_managed = has_auto_size or self.may_start_spares
         if not self.is_managed:
             return
-        # Slurm numbers the steps from 0 again after a requeue, so the id lasts.
+        # Slurm numbers steps from 0 again after a requeue, so this id stays the same.
         self.job_id = self.queued_as.removesuffix(".0")
         if step.tasks != step.nodes:
             raise UsageError(
@@ -161,19 +161,20 @@ class SlurmTask(Slurm):
         return [self._environ[HELPER_PEER], *names] if self.is_helper else names
 
     def launch_advice(self, request: JoinRequest, workers: int) -> Iterable[str]:
-        """It is the same for every task, so only the first gives it."""
+        """Only the first task gives advice, as it would be the same for all."""
         step, settings = self._step, request.settings
         if step.task != 0:
             return
         if not (settings.endpoints or self.is_managed):
             if step.tasks > 1:
-                yield advice.on_separate_jobs(step)
+                yield (
+                    f"each of this step's {step.tasks} tasks runs A SEPARATE JOB, as --nnodes is "
+                    "1. To train on all of them together, pass --nnodes auto."
+                )
             return
         if self._first_address:
-            endpoints = ",".join(
-                join_host_port(*one) for one in dict.fromkeys(settings.all_endpoints)
-            )
-            flags = ["--rdzv-endpoint", endpoints, "--rdzv-id", settings.job_id]
+            endpoints = (join_host_port(*one) for one in dict.fromkeys(settings.all_endpoints))
+            flags = ["--rdzv-endpoint", ",".join(endpoints), "--rdzv-id", settings.job_id]
             log.info("to see this job, run `resilient status %s`.", shlex.join(flags))
         yield from advice.on_this_task(step, self._environ, workers)
         with contextlib.suppress(ProviderError):
@@ -193,7 +194,7 @@ class SlurmTask(Slurm):
             if state.requeues > self._step.requeues:
                 reason, goes_on = "Slurm has requeued it", True
             elif state.is_being_preempted:
-                # Slurm itself does not requeue a job that ends within its time of grace.
+                # Slurm itself does not requeue a job that exits within its GraceTime.
                 reason, goes_on = "Slurm is preempting it", True
             elif state.is_running:
                 return None
@@ -214,7 +215,7 @@ class SlurmTask(Slurm):
     async def watch_allocation(
         self, leave: Callable[[AllocationEnd | None], None], member: Member
     ) -> None:
-        """Each agent knows when to stop, so that an outage of etcd cannot make the job late."""
+        """Every agent tracks the time limit, so that an etcd outage cannot delay the stop."""
         settings: dict[str, str] = {}
         with self._warn_if_unable_to("read KillWait"):
             settings = await in_thread(commands.settings)
@@ -233,7 +234,7 @@ class SlurmTask(Slurm):
                 log.warning("job %s has ended, and this helper job ends with it.", self._step.job)
                 leave(None)
                 return
-            # The limit may have been changed, in either direction.
+            # Read the limit again, as it may have been raised or lowered.
             if member.is_arbiter or self._state is None or now() >= stop_at():
                 with self._warn_if_unable_to("read the time limit"):
                     state = await self._read_state()
@@ -249,36 +250,34 @@ class SlurmTask(Slurm):
     async def watch_nodes(self, leadership: Leadership) -> None:
         self._leadership = leadership
         if self.is_managed:
-            await optional("watching for drained nodes", self._watch_nodes(leadership))
+            await optional("watching for drained nodes", self._follow_drains(leadership))
         await forever()
 
-    def finish(self, exit_context: ExitContext) -> None:
+    def finish(self, context: ExitContext) -> None:
         if not self.allocated:
             return
-        step, end = self._step, exit_context.end
-        has_succeeded = bool(exit_context.verdict and exit_context.verdict.succeeded)
-        if has_succeeded and (exit_context.was_arbiter or step.task == 0):
+        step, end = self._step, context.end
+        has_succeeded = bool(context.verdict and context.verdict.succeeded)
+        if has_succeeded and (context.was_arbiter or step.task == 0):
             self._note_success()
-        if self._helpers and (exit_context.verdict or end):
+        if self._helpers and (context.verdict or end):
             with self._warn_if_unable_to("cancel the helper jobs"):
                 timeout = 0 if end else HELPERS_LEAVE_WITHIN
-                self._helpers.close(is_arbiter=exit_context.was_arbiter, timeout=timeout)
+                self._helpers.close(is_arbiter=context.was_arbiter, timeout=timeout)
         wants_requeue = end and end.requeue and self.is_managed and not has_succeeded
-        if end and wants_requeue and self._may_requeue(exit_context):
+        if end and wants_requeue and self._may_requeue(context):
             self._output_files.keep(of_all_nodes=False)
-            if exit_context.was_arbiter or requeue.wait_for_turn(
-                step, is_urgent=exit_context.was_signalled
-            ):
-                # Slurm itself keeps jobs off a node that it has drained, until it is mended.
-                bad = [one.node for one in exit_context.exclusions if one.ordered_by != NAME]
+            if context.was_arbiter or requeue.wait_for_turn(step, is_urgent=context.was_signalled):
+                # Nodes that Slurm drained need no exclusion: it avoids them until they resume.
+                bad = [one.node for one in context.exclusions if one.ordered_by != NAME]
                 self._output_files.keep(of_all_nodes=True)
                 self._output_files.remove_lists()
                 requeue.requeue(step, end.reason, bad)
-        elif exit_context.was_arbiter and (exit_context.verdict or end):
+        elif context.was_arbiter and (context.verdict or end):
             self._output_files.remove_lists()
-            if not wants_requeue:  # The standbys must come to the same refusal.
+            if not wants_requeue:  # The standbys need the count to refuse the requeue too.
                 FreshStarts(step).remove()
-            if not exit_context.was_signalled:
+            if not context.was_signalled:
                 self._end_job_if_no_script_will()
 
     def _check_provider(self, name: ProviderName) -> None:
@@ -291,7 +290,7 @@ class SlurmTask(Slurm):
 
     @cached_property
     def _addresses(self) -> list[str]:
-        """Slurm's name for a node need not be one that resolves."""
+        """The addresses of the first nodes. Slurm's names for them may not resolve."""
         try:
             nodes = f"--nodes={','.join(self._first_nodes)}"
             addresses = commands.retried(partial(commands.node_addresses, nodes), LAUNCH_WAIT)
@@ -311,7 +310,7 @@ class SlurmTask(Slurm):
             return await in_thread(partial(running_parent, self._step)) is None
         return False
 
-    async def _watch_nodes(self, leadership: Leadership) -> None:
+    async def _follow_drains(self, leadership: Leadership) -> None:
         await leadership.roster.changed.until(
             lambda: leadership.job and not leadership.job.resumed_at
         )
@@ -324,13 +323,13 @@ class SlurmTask(Slurm):
                     await in_thread(partial(self._helpers.give_back, nodes))
             await asyncio.sleep(ASK_EVERY)
 
-    def _may_requeue(self, exit_context: ExitContext) -> bool:
+    def _may_requeue(self, context: ExitContext) -> bool:
         step, most = self._step, self._policy.max_requeues
         if self._state and not self._state.may_be_requeued:
             why = "Slurm requeues only a batch job that has `#SBATCH --requeue`"
         elif most is not None and step.requeues >= most:
             why = f"it has had {counted(step.requeues, 'requeue')}. Raise the policy's max_requeues"
-        elif self._count_fresh_starts(exit_context) >= MOST_FRESH_STARTS:
+        elif self._count_fresh_starts(context) >= MOST_FRESH_STARTS:
             why = (
                 f"it has started from step 0 after each of its last {MOST_FRESH_STARTS} time "
                 "limits, so it would never finish. Have the script save and resume, as a State "
@@ -341,16 +340,14 @@ class SlurmTask(Slurm):
         log.error("the job is not requeued: %s.", why)
         return False
 
-    def _count_fresh_starts(self, exit_context: ExitContext) -> int:
-        may_requeue = exit_context.was_arbiter or self._step.task in range(requeue.STANDBYS)
-        if not (may_requeue and exit_context.end and exit_context.end.is_time_limit):
+    def _count_fresh_starts(self, context: ExitContext) -> int:
+        may_requeue = context.was_arbiter or self._step.task in range(requeue.STANDBYS)
+        if not (may_requeue and context.end and context.end.is_time_limit):
             return 0
-        return FreshStarts(self._step).count_at_time_limit(
-            began_at_step_0=exit_context.began_at_step_0
-        )
+        return FreshStarts(self._step).count_at_time_limit(began_at_step_0=context.began_at_step_0)
 
     def _note_success(self) -> None:
-        """srun exits with the worst code of all its tasks, those that were replaced included."""
+        """Leave a file for the batch script, as srun fails if any task did, even a replaced one."""
         if self.is_managed and (self._step.tasks > self._request.size or self._helpers):
             try:
                 Path(self._step.success_file).touch()
@@ -367,7 +364,7 @@ class SlurmTask(Slurm):
 
     @contextlib.contextmanager
     def _warn_if_unable_to(self, what: str) -> Iterator[None]:
-        """A job that is not managed may well run in a container that lacks Slurm's commands."""
+        """Warn once, and only in a managed job. Others may be in a container without Slurm."""
         try:
             yield
         except ProviderError as error:
@@ -377,5 +374,5 @@ class SlurmTask(Slurm):
 
 
 def _minus_margin(seconds: float, margin: float) -> float:
-    """A margin takes at most half of a short time."""
+    """Subtract the margin, but keep at least half of the time."""
     return max(seconds - margin, seconds / 2)

@@ -1,7 +1,7 @@
-"""Requeueing the job from inside it.
+"""Requeues the job from inside it.
 
-It is not held meanwhile, as an agent that is killed before the release would leave it held for
-ever. Slurm does not start it again while one of its processes lives, so there is time to update it.
+The job is not put on hold, because an agent killed before the release would leave it held for ever.
+Slurm does not restart it while any of its processes lives, so there is time to update it.
 """
 
 import contextlib
@@ -27,9 +27,10 @@ TURN = 5.0
 
 
 def wait_for_turn(step: JobStep, *, is_urgent: bool) -> bool:
-    """Return False if this agent has no turn. Another's requeue ends the wait, by SIGTERM.
+    """Wait for this standby's turn to requeue. Return False if this agent is no standby.
 
-    Once Slurm has signalled the job, there is no time to take turns.
+    If another agent requeues first, SIGTERM ends the wait. `is_urgent` means that Slurm has already
+    signalled the job, so there is no time to take turns.
     """
     if is_urgent:
         return step.task == 0
@@ -48,21 +49,19 @@ def requeue(step: JobStep, why: str, bad_nodes: Collection[str]) -> None:
             if not commands.retried(partial(_request, step, why), REQUEUE_WAIT):
                 return
         except ProviderError as error:
-            log.error(
-                "the job cannot be requeued: %s. Run `scontrol requeue %s`.", error, step.reference
-            )
+            job = step.reference
+            log.error("the job cannot be requeued: %s. Run `scontrol requeue %s`.", error, job)
             return
         try:
             if bad_nodes:
                 commands.retried(partial(_exclude, step, bad_nodes), UPDATE_WAIT)
         except ProviderError as error:
-            log.error(
-                "the job is requeued, but may get %s again: %s.", abridged(sorted(bad_nodes)), error
-            )
+            nodes = abridged(sorted(bad_nodes))
+            log.error("the job is requeued, but may get %s again: %s.", nodes, error)
 
 
 def _request(step: JobStep, why: str) -> bool:
-    """Return whether the job is now requeued. One that has been cancelled must stay so."""
+    """Return whether the job is requeued. A cancelled job must stay cancelled."""
     state = commands.job_state(step.reference)
     if state.requeues > step.requeues:
         return True
@@ -75,7 +74,7 @@ def _request(step: JobStep, why: str) -> bool:
 
 def _exclude(step: JobStep, bad_nodes: Collection[str]) -> None:
     before = set(commands.excluded_nodes(step.reference))
-    # Slurm refuses a name that it does not know, and a node that the job also asks for.
+    # Slurm refuses to exclude an unknown node, or one that the job also requires.
     required = commands.node_names(commands.job_fields(step.reference, "ReqNodes")[0])
     if new := (commands.node_addresses().keys() & set(bad_nodes)) - before - set(required):
         nodes = ",".join(sorted(before | new))
@@ -85,9 +84,9 @@ def _exclude(step: JobStep, bad_nodes: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def _ignoring_sigterm() -> Iterator[None]:
-    """Slurm answers a requeue with that signal, to this process and the commands that it runs."""
+    """On a requeue, Slurm sends SIGTERM to this process and to the commands that it runs."""
     if threading.current_thread() is not threading.main_thread():
-        yield  # Only the main thread can do so.
+        yield  # Only the main thread can set a handler.
         return
     before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:

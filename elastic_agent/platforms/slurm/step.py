@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-# A helper job's agent is given these from its parent, so that it counts as one of that step. Its
+# A helper job inherits these variables, so that its agent counts as part of the parent's step. Its
 # workers see the parent's job id too, which scripts often name their checkpoints after.
 INHERITED = (
     "SLURM_JOB_ID",
@@ -29,7 +29,7 @@ HELPER_PEER = "RESILIENT_HELPER_PEER"
 @dataclass(frozen=True)
 class JobStep:
     job: str
-    # The job as commands must be given it. An array's last task has the id of the whole array.
+    # The id to pass to Slurm's commands. For an array's last task, `job` names the whole array.
     reference: str
     number: str
     requeues: int
@@ -40,7 +40,7 @@ class JobStep:
     node: str
     helper_id: str | None
     srun: tuple[str, int] | None  # where the step's srun listens
-    folder: str  # that the job was submitted from
+    folder: str  # where the job was submitted from
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "JobStep | None":
