@@ -2,13 +2,11 @@
 
 import pytest
 
-from elastic_agent import JobClient
+from tests.agent.observed import (
+    ended_round,
+    history,
+)
 from tests.support.cluster import until
-
-
-def first_cause(cluster):
-    return JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][0]["cause"]
-
 
 CHECKPOINT_ERROR = """
 import atexit, time, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
@@ -31,7 +29,7 @@ def test_a_checkpoint_that_raises_on_every_rank_is_blamed_on_the_one_that_failed
     cluster.policy(max_restarts=0)
     agents = cluster.start_in_order("a", "b")
     assert [agent.wait() for agent in agents] == [1, 1]
-    cause = first_cause(cluster)
+    cause = ended_round(cluster, 1)["cause"]
     assert (cause["node"], cause["rank"]) == ("b", 1)
     assert cause["error"].startswith("OSError: [Errno 5] Input/output error")
 
@@ -45,9 +43,9 @@ def test_a_script_that_has_raised_is_restarted_although_its_process_lives_on(clu
     }[holds]
     cluster.order(cluster.round(1)[1], f"import atexit, threading; {keep}; raise KeyError('lr')")
     cluster.round(2)
-    cause = first_cause(cluster)
+    cause = ended_round(cluster, 1)["cause"]
     assert (cause["rank"], cause["exit_code"], cause["error"]) == (1, 1, "KeyError: 'lr'")
-    assert JobClient(cluster.endpoint, cluster.job_id).history()["time_lost"] >= 5
+    assert history(cluster)["time_lost"] >= 5
     cluster.finish()
 
 
@@ -57,7 +55,7 @@ def test_a_very_long_message_keeps_its_start(cluster, filler):
     agents = cluster.start_in_order("a", "b")
     cluster.order(cluster.round(1)[1], f"raise ValueError('a bad batch ' + {filler})")
     assert [agent.wait() for agent in agents] == [1, 1]
-    cause = first_cause(cluster)
+    cause = ended_round(cluster, 1)["cause"]
     assert cause["error"].startswith("ValueError: a bad batch")
     assert cause["detail"].startswith("Traceback")
 
@@ -66,9 +64,9 @@ def test_a_health_check_that_fails_everywhere_is_waited_out(cluster):
     cluster.policy(health_check=["sh", "-c", "test ! -e away || { echo no /shared; exit 1; }"])
     away = cluster.write("away", "")
     agents = cluster.start_in_order("a", "b", "c")
-    agents[0].says("the health check fails on a, b.*no /shared.*none is excluded")
     until(lambda: len(cluster.status()["unfit"]) == 3)
     until(lambda: "health check to pass" in cluster.status()["waiting_for"])
+    assert all("no /shared" in entry["reason"] for entry in cluster.status()["unfit"])
     away.unlink()
     cluster.round(1)
     assert cluster.status()["excluded"] == []

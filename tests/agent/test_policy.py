@@ -11,6 +11,12 @@ import sys
 
 import pytest
 
+from tests.agent.observed import (
+    cause_of,
+    excluded,
+    until_seats_filled,
+    until_spare,
+)
 from tests.support.cluster import BIN, PUPPET, until
 from tests.support.etcd import stored
 
@@ -44,20 +50,22 @@ def test_fail_job_ends_every_agent_at_once_and_each_names_rank_node_and_rule(clu
 @pytest.mark.parametrize("has_spare", [True, False])
 def test_a_node_with_an_ecc_error_stays_out_until_it_is_revived(cluster, has_spare):
     cluster.policy(placement={"reuse_after": 0})
-    a, *on_b = cluster.start_in_order("a", "b", "b")
+    _, *on_b = cluster.start_in_order("a", "b", "b")
     if has_spare:
-        cluster.start("c").says("is a spare")
+        cluster.start("c")
+        until_spare(cluster, "c")
     cluster.order(cluster.round(1)[1], ECC)
     assert [agent.wait() for agent in on_b] == [200, 200]
     assert cluster.start("b").wait() == 200
     cluster.on("b").says("node b is excluded .*uncorrectable ECC.*resilient revive b")
     if not has_spare:
-        a.says("waits for an agent")
+        until_seats_filled(cluster, 1)
         cluster.start("c")
     assert cluster.nodes(2) == ["a", "c"]
 
     assert cluster.resilient("revive", "b")[0] == 0
-    cluster.start("b").says("is a spare")
+    cluster.start("b")
+    until_spare(cluster, "b")
     cluster.finish()
 
 
@@ -67,7 +75,7 @@ def test_under_slurm_an_excluded_agent_idles_and_has_the_jobs_verdict(cluster):
     agents = cluster.start_in_order("a", "b", "c")
     cluster.order(cluster.round(1)[1], "sys.exit(137)")
     assert cluster.nodes(2) == ["a", "c"]
-    agents[1].says("node b is excluded")
+    assert list(excluded(cluster)) == ["b"]
     assert cluster.status()["budget_used"] == 0
     cluster.finish(*agents)
 
@@ -77,14 +85,14 @@ def test_a_node_that_failed_its_health_check_stays_in_once_it_is_mended_and_revi
     cluster.policy(health_check=["sh", "-c", 'test ! -e "sick-$PET_NODE_NAME"'])
     sick = cluster.write("sick-b", "")
     agents = cluster.start_in_order("a", "b")
-    until(lambda: cluster.status()["excluded"] and b'"unfit"' not in presences(cluster))
+    until(lambda: cluster.status()["excluded"] and b'"unfit"' not in agent_records(cluster))
     sick.unlink()
     assert cluster.resilient("revive", "b")[0] == 0
     assert cluster.nodes(1) == ["a", "b"]
     cluster.finish(*agents)
 
 
-def presences(cluster):
+def agent_records(cluster):
     return b"".join(e.value for key, e in stored(cluster).items() if key.startswith("members/"))
 
 
@@ -144,14 +152,15 @@ def test_a_health_check_keeps_a_sick_node_out_before_it_sits_and_after_a_fault(c
     check += '; test "$PET_NODE_NAME" != slow || sleep 99'
     cluster.policy(health_check=["sh", "-c", check], timeouts={"health_check": 3})
     cluster.write("sick-x", "")
-    a, b, _ = cluster.start_in_order("a", "b", "c")
+    _, b, _ = cluster.start_in_order("a", "b", "c")
     assert [cluster.start(node).wait() for node in ("x", "slow")] == [200, 200]
-    cluster.on("slow").says("its health check did not end within 3 s")
+    assert "did not end within 3 s" in excluded(cluster)["slow"]
     cluster.write("sick-b", "")
     os.kill(cluster.round(1)[1].pid, signal.SIGKILL)
     assert b.wait() == 200
     assert cluster.nodes(2) == ["a", "c"]
-    a.says("round 1 ended: .*hardware fault .its health check exited with code 1: no GPU")
+    assert cause_of(cluster, 1, "kind", "node") == ("hardware", "b")
+    assert "no GPU" in excluded(cluster)["b"]
     cluster.finish()
 
 
@@ -174,13 +183,13 @@ def test_an_event_and_a_request_outlive_the_arbiter_that_was_handling_them(clust
         return ["sh", "-c", f'cat >> {name}; test "$PET_NODE_NAME" != a || sleep 99']
 
     cluster.policy(notify=slow_on_a("events"), placement={"command": slow_on_a("requests")})
-    a, b, c = cluster.start_in_order("a", "b", "c")
+    a, b, _ = cluster.start_in_order("a", "b", "c")
     cluster.round(1)
     b.kill_node()
     until(lambda: lines_in(cluster, "requests") and lines_in(cluster, "events"))
     cluster.round(2)
     a.kill_node()
-    c.says("waits for an agent")
+    until_seats_filled(cluster, 1)
     until(lambda: len(lines_in(cluster, "requests")) == 3)
     first, *again = lines_in(cluster, "requests")
     assert first["id"] in [request["id"] for request in again]
@@ -197,11 +206,11 @@ def test_a_provider_that_fails_says_why_and_the_job_goes_on_with_spares(cluster)
     cluster.policy(
         placement={"command": ["sh", "-c", "test -e quota || { echo no quota; exit 7; }"]}
     )
-    a, b, _ = cluster.start_in_order("a", "b", "c")
+    _, b, _ = cluster.start_in_order("a", "b", "c")
     cluster.round(1)
     b.kill_node()
     assert cluster.nodes(2) == ["a", "c"]
-    a.says("the provider's command exited with code 7: no quota. The job goes on with its spares")
+    until(lambda: "exited with code 7: no quota" in str(cluster.status()["provider_problem"]))
     until(lambda: "no quota" in cluster.resilient("status")[1])
     cluster.write("quota", "")
     until(lambda: cluster.status()["provider_problem"] is None)

@@ -6,6 +6,12 @@ import signal
 import psutil
 import pytest
 
+from tests.agent.observed import (
+    cause_of,
+    until_finished,
+    until_seats_filled,
+    until_spare,
+)
 from tests.support.cluster import until
 from tests.support.processes import is_dead, signal_all
 
@@ -31,10 +37,9 @@ def test_a_killed_worker_stops_the_ranks_that_block_and_its_seat_moves_to_the_sp
 
 
 def test_with_no_spare_the_seat_stays(cluster):
-    a, _ = cluster.start_in_order("a", "b")
+    cluster.start_in_order("a", "b")
     kill(cluster.round(1)[0])
     assert cluster.nodes(2) == ["a", "b"]
-    a.says("every seat stays")
     cluster.finish()
 
 
@@ -54,7 +59,8 @@ def test_the_spare_takes_the_seat_of_any_killed_node_and_survivors_keep_theirs(c
     cluster.round(1)
     cluster.on(lost).kill_node()
     assert cluster.nodes(2) == ["c" if node == lost else node for node in "ab"]
-    cluster.on("c").says(f"node {lost} .* was lost. Restart 1 of 5")
+    assert cause_of(cluster, 1, "kind", "node") == ("node_lost", lost)
+    assert cluster.status()["budget_used"] == 1
     cluster.finish()
 
 
@@ -63,7 +69,8 @@ def test_the_restart_count_is_the_jobs_on_every_rank_and_on_a_newcomer(cluster):
     kill(cluster.round(1)[0])
     kill(cluster.round(2)[1])
     third = cluster.round(3)
-    cluster.start("c").says("is a spare")
+    cluster.start("c")
+    until_spare(cluster, "c")
     kill(third[0])
     assert cluster.nodes(4) == ["c", "b"]
     cluster.finish()
@@ -73,12 +80,11 @@ def test_the_restart_count_is_the_jobs_on_every_rank_and_on_a_newcomer(cluster):
 def test_an_agent_that_is_told_to_stop_and_comes_back_never_closes_the_job(cluster):
     cluster.flags = ["--max-restarts", 0]
     cluster.policy(placement={"reuse_after": "0s"})
-    a, b = cluster.start_in_order("a", "b")
+    a, _ = cluster.start_in_order("a", "b")
     cluster.round(1)
     a.signal(signal.SIGTERM)
     assert a.wait() == 143
-    b.says("1 of 2 seats filled")
-    assert cluster.status()["phase"] == "waiting"
+    until_seats_filled(cluster, 1)
 
     cluster.start("a")
     assert cluster.nodes(2) == ["a", "b"]
@@ -88,10 +94,10 @@ def test_an_agent_that_is_told_to_stop_and_comes_back_never_closes_the_job(clust
 
 def test_a_lost_node_gets_its_seat_back_only_if_no_other_comes(cluster):
     cluster.policy(placement={"reuse_after": "20m"})
-    a, b = cluster.start_in_order("a", "b")
+    _, b = cluster.start_in_order("a", "b")
     cluster.round(1)
     b.kill_node()
-    a.says("waits for an agent")
+    until_seats_filled(cluster, 1)
     cluster.start("b")
     until(lambda: "a seat goes back to b only if" in cluster.status()["waiting_for"])
     cluster.start("c")
@@ -103,7 +109,8 @@ def test_spares_that_come_late_disturb_nothing_and_exit_0(cluster):
     cluster.start_in_order("a", "b", "c")
     cluster.round(1)
     for node in "de":
-        cluster.start(node).says("is a spare")
+        cluster.start(node)
+        until_spare(cluster, node)
     cluster.finish(*cluster.agents)
     assert len(cluster.journal("started")) == 2
 
@@ -130,7 +137,7 @@ def test_a_node_that_finished_early_waits_and_restarts_with_the_rest(cluster):
 def test_a_recorded_finish_outlives_its_agent(cluster):
     a, b = cluster.start_in_order("a", "b")
     cluster.order(cluster.round(1)[1], "sys.exit(0)")
-    b.says("waiting since")
+    until_finished(cluster, 1)
     b.kill_node()
     a.says("the agent on b has died")
     cluster.finish(a)

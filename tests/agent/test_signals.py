@@ -9,6 +9,9 @@ import subprocess
 import psutil
 import pytest
 
+from tests.agent.observed import (
+    cause_of,
+)
 from tests.support.cluster import BIN, PUPPET, until
 from tests.support.processes import is_dead
 
@@ -21,7 +24,7 @@ note("ready")
 
 def test_a_planned_stop_reaches_all_ranks_and_gives_them_their_grace(cluster):
     cluster.opening(NOTE_SIGNALS)
-    a, b, _ = cluster.start_in_order("a", "b", "c")
+    _, b, _ = cluster.start_in_order("a", "b", "c")
     cluster.until_noted("ready", 2)
     b.signal(signal.SIGTERM)
     assert [entry.number for entry in cluster.until_noted("signal", 2)] == [15, 15]
@@ -30,7 +33,8 @@ def test_a_planned_stop_reaches_all_ranks_and_gives_them_their_grace(cluster):
     assert b.wait() == 143
     assert cluster.nodes(2) == ["a", "c"]
     assert len(cluster.journal("saved")) == 2
-    a.says("Restart, not counted")
+    assert cause_of(cluster, 1, "kind", "node") == ("preempted", "b")
+    assert cluster.status()["budget_used"] == 0
 
 
 def test_a_signal_to_handle_is_passed_on_and_the_shutdown_timeout_ends_the_grace(cluster):
