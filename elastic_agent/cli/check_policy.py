@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Describe how a worker ended to see instead what the policy would do about it."
     )
     parser.add_argument("file", metavar="FILE", help="the policy, in YAML or JSON")
-    ending = parser.add_mutually_exclusive_group()
-    ending.add_argument("--exit-code", "--exit_code", metavar="N", help="the worker's exit code")
-    ending.add_argument("--signal", metavar="NAME", help="the signal it died of: SIGSEGV, or 11")
+    status = parser.add_mutually_exclusive_group()
+    status.add_argument("--exit-code", "--exit_code", metavar="N", help="the worker's exit code")
+    status.add_argument("--signal", metavar="NAME", help="the signal it died of: SIGSEGV, or 11")
     parser.add_argument(
         "--stderr-file",
         "--stderr_file",
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if args.exit_code is None and args.signal is None and args.stderr_file is None:
         print(_as_yaml(policy), end="")
     else:
-        print(_trial(policy, _ending(args)))
+        print(_dry_run(policy, _worker_exit(args)))
     return 0
 
 
@@ -61,7 +61,7 @@ def _as_yaml(policy: RestartPolicy) -> str:
     )
 
 
-def _ending(args: argparse.Namespace) -> WorkerExit:
+def _worker_exit(args: argparse.Namespace) -> WorkerExit:
     signal = _option("--signal", args.signal, values.signal_number)
     exit_code = _option("--exit-code", args.exit_code, values.exit_code)
     return WorkerExit(
@@ -98,14 +98,14 @@ def _tail(path: str) -> str:
     return tail.decode(errors="replace")
 
 
-def _trial(policy: RestartPolicy, ending: WorkerExit) -> str:
-    fault = diagnose(ending, (), policy, agent="", node="a node", seat=0)
+def _dry_run(policy: RestartPolicy, worker: WorkerExit) -> str:
+    fault = diagnose(worker, (), policy, agent="", node="a node", seat=0)
     assert fault, "a worker that dies by itself has a fault"
     rules = ConfiguredPolicy(policy)
     choice = rules.choose(fault)
     facts = {
         "failure": str(fault),
-        "cause": fault.kind + _remark(fault),
+        "cause": fault.kind + _explanation(fault),
         "matches": choice.title or "no rule, so the default applies",
         "action": choice.action,
         "node": "excluded" if rules.excludes(fault) else "not excluded",
@@ -114,7 +114,7 @@ def _trial(policy: RestartPolicy, ending: WorkerExit) -> str:
     return "\n".join(f"{name + ':':9}{text}" for name, text in facts.items())
 
 
-def _remark(fault: Fault) -> str:
+def _explanation(fault: Fault) -> str:
     if fault.timed_out:
         return " (a victim that timed out; if every report is like it, the cause is hang)"
     if fault.victim:

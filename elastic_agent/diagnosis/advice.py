@@ -1,11 +1,12 @@
-"""Pure: what to tell the user of an error that more restarts will not mend."""
+"""Pure: advice for an error that more restarts will not fix."""
 
 import re
 
 from elastic_agent.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
 from rendezvous.core.starting_over import PREPARE_TRAINER
 
-# Frames of Hugging Face's and of Lightning's trainer, and the former's error for an empty folder.
+# The frames in which Hugging Face's or Lightning's trainer loads a checkpoint, and Hugging Face's
+# error for an empty folder.
 _LOADING = re.compile(
     r'transformers/(trainer|trainer_callback|integrations/deepspeed)\.py", line \d+, in '
     r"(_load_(from_checkpoint|optimizer_and_scheduler|rng_state|scaler)|load_from_json"

@@ -1,4 +1,4 @@
-"""Pure: from how a worker ended to the fault that its agent reports."""
+"""Pure: turns a worker's exit status and output into the fault that its agent reports."""
 
 import builtins
 import re
@@ -20,7 +20,7 @@ MAX_ERROR = 240  # bytes
 MAX_DETAIL = 4096  # bytes
 _LAST_LINES = 20
 _USAGE_LINES = 500
-# No restart can help with these.
+# Errors that no restart can fix.
 _FATAL = (
     "elastic_agent.runtime.state.StateLostError",
     "elastic_agent.runtime.errors.NoRoomError",
@@ -28,10 +28,10 @@ _FATAL = (
     "elastic_agent.runtime.checkpoints.parts.MismatchError",
     CHECKPOINTS_AT_RISK,
 )
-_MAY_BE_THE_SCRIPTS = ("user_code", "ambiguous")
+_SCRIPT_LABELS = ("user_code", "ambiguous")
 # torch.distributed.checkpoint raises on every rank, with the tracebacks of those that have failed.
 _CHECKPOINT_FAILED = re.compile(r"CheckpointException ranks:dict_keys\(\[([0-9, ]+)\]\)")
-# Python's own kinds of OSError. A worker's probe knows those of libraries too.
+# The built-in subclasses of OSError. A worker's probe also recognizes those of libraries.
 _OS_ERRORS = [
     n for n, v in vars(builtins).items() if isinstance(v, type) and issubclass(v, OSError)
 ]
@@ -43,15 +43,15 @@ _BAD_ARGUMENTS = re.compile(r"(?ms)^[Uu]sage: .*^(?P<line>(\S[^\n]*: error|Error
 _USAGE_STATUS = 2
 # pdb's prompt, and the question that it asks before it quits from Python 3.14 on.
 _PDB_PROMPT = re.compile(r"(\(Pdb\)|Quitting pdb will kill the process\..*)\s*$")
-# In the log lines of NCCL itself, and of torch's new backend for it.
+# Text that marks a log line of NCCL itself, or of torch's new NCCL backend.
 _NCCL_MARKS = ("NCCL WARN", "] [TC]")
 _NEW_BACKEND_PREFIX = re.compile(r"^\[[^]]*\] \[TC\](\[[^]]*\])* ")  # its time, source and group
-# What an uncaught exception leads to, in Python and in C++.
+# The exit statuses after an uncaught exception, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
 
 
 def diagnose(
-    ending: WorkerExit,
+    worker: WorkerExit,
     kernel_lines: Sequence[str],
     policy: RestartPolicy,
     *,
@@ -59,28 +59,28 @@ def diagnose(
     node: str,
     seat: int,
 ) -> Fault | None:
-    """The worker's fault, or None if it finished or was stopped with no error of its own."""
-    if ending.finished:
+    """Return the worker's fault, or None if it finished or was stopped with no error of its own."""
+    if worker.finished:
         return None
-    if ending.agent_frozen:
+    if worker.agent_frozen:
         why = "its agent was frozen, so its workers were killed"
         return Fault(kind="node_lost", agent=agent, node=node, seat=seat, error=why)
-    if ending.unsaved:
-        why = _one_line(Finding("ambiguous", f"the last save has failed: {ending.unsaved}"))
+    if worker.unsaved:
+        why = _one_line(Finding("ambiguous", f"the last save has failed: {worker.unsaved}"))
         return Fault(
-            kind="crash", agent=agent, node=node, seat=seat, rank=ending.rank, error=why, fatal=True
+            kind="crash", agent=agent, node=node, seat=seat, rank=worker.rank, error=why, fatal=True
         )
-    status = 128 + ending.signal if ending.signal else ending.exit_code
-    collective = ending.collective
-    died_of_error = bool(collective) or (not ending.stopped and status in _ERROR_STATUSES)
-    stderr, stdout = output.lines_of(ending.stderr), output.lines_of(ending.stdout)
-    error, finding = _examine(ending.recorded, stderr, stdout, died_of_error)
+    status = 128 + worker.signal if worker.signal else worker.exit_code
+    collective = worker.collective
+    died_of_error = bool(collective) or (not worker.stopped and status in _ERROR_STATUSES)
+    stderr, stdout = output.lines_of(worker.stderr), output.lines_of(worker.stdout)
+    error, finding = _examine(worker.recorded, stderr, stdout, died_of_error)
 
     if error and finding and not finding.is_victim:
-        finding = _of_checkpoint(error, ending.rank) or finding
+        finding = _classify_checkpoint(error, worker.rank) or finding
     if collective:
-        finding = _of_collective(collective, finding)
-    elif ending.stopped:
+        finding = _classify_collective(collective, finding)
+    elif worker.stopped:
         if not (error and finding) or finding.is_victim:
             return None
         if not (error.is_traceback or finding.is_conclusive):
@@ -88,26 +88,26 @@ def diagnose(
     elif error and finding and not (died_of_error or error.is_certain or finding.is_conclusive):
         # The worker was killed or chose to exit, so the last error that it printed need not be why.
         finding = Finding("ambiguous", "" if finding.is_victim else finding.line)
-    if not ending.stopped and ending.exit_code == _USAGE_STATUS:
-        finding = _of_bad_arguments(stderr) or finding
+    if not worker.stopped and worker.exit_code == _USAGE_STATUS:
+        finding = _classify_usage_error(stderr) or finding
     if not (finding and finding.is_hardware):
         finding = signatures.find_xid(kernel_lines) or finding
     finding = finding or Finding("ambiguous", "")
 
-    searched = output.joined([*output.lines_of(ending.recorded), *stderr])
+    searched = output.joined([*output.lines_of(worker.recorded), *stderr])
     wanted = {rule.when.stderr for rule in policy.rules if rule.when.stderr}
     kind: Cause = "hang" if collective and finding.label == "timed_out" else "crash"
     # After a failed collective the detail is left empty, for the worker's stack to fill.
     last_lines = [] if collective else stderr[-_LAST_LINES:]
-    is_os_error = ending.raised_os_error or (error and _OS_ERROR.search(error.text))
+    is_os_error = worker.raised_os_error or (error and _OS_ERROR.search(error.text))
     fault = Fault(
         kind="hardware" if finding.is_hardware else kind,
         agent=agent,
         node=node,
         seat=seat,
-        rank=ending.rank,
-        exit_code=None if ending.stopped else ending.exit_code,
-        signal=None if ending.stopped else ending.signal,
+        rank=worker.rank,
+        exit_code=None if worker.stopped else worker.exit_code,
+        signal=None if worker.stopped else worker.signal,
         error=_one_line(finding),
         detail=_detail(error.text if error else output.joined(last_lines)),
         victim=finding.is_victim,
@@ -117,17 +117,17 @@ def diagnose(
         widespread=finding.label == "widespread",
         network=finding.label == "network",
         fatal=finding.line.startswith(_FATAL),
-        advice=advice_on(error.text) if error and finding.label in _MAY_BE_THE_SCRIPTS else "",
+        advice=advice_on(error.text) if error and finding.label in _SCRIPT_LABELS else "",
         matches=patterns.matching(wanted, searched),
-        unnoticed=collective.waited if collective else ending.lingered,
+        unnoticed=collective.waited if collective else worker.lingered,
     )
-    if _has_left_pdb(ending, finding):
+    if _has_left_pdb(worker, finding):
         return fault.replace(fatal=True, advice="pdb was left")
     return fault
 
 
 def diagnose_node(kernel_lines: Sequence[str], *, agent: str, node: str, seat: int) -> Fault | None:
-    """A fault that no worker need have noticed: one whose GPU has died often just hangs."""
+    """Return a hardware fault from the kernel log. A worker whose GPU has died often just hangs."""
     if finding := signatures.find_xid(kernel_lines):
         return Fault(kind="hardware", agent=agent, node=node, seat=seat, error=_one_line(finding))
     return None
@@ -142,7 +142,7 @@ def is_own_error(traceback: str) -> bool:
 def _examine(
     recorded: str, stderr: Sequence[Line], stdout: Sequence[Line], died_of_error: bool
 ) -> tuple[Error, Finding] | tuple[None, None]:
-    """The error that ended the worker, and what it means."""
+    """Return the error that ended the worker, and its classification."""
     printed = output.last_error(stdout, died_of_error=died_of_error)
     if printed and not (printed.is_traceback or _is_about_the_node(_classify(printed))):
         printed = None
@@ -160,33 +160,33 @@ def _examine(
     # NCCL logs a broken link, often on stdout, and then raises an error that blames the network.
     if before := signatures.find(error.prelude):
         examined.append((error, before))
-    graver = (
+    more_severe = (
         pair for pair in examined if _is_about_the_node(pair[1]) and pair[1].row <= finding.row
     )
-    return next(graver, examined[0])
+    return next(more_severe, examined[0])
 
 
 def _is_about_the_node(finding: Finding) -> bool:
-    """Whether a line that is no part of an exception can be believed to be the cause."""
+    """Whether a log line can be trusted as the cause, even if it is not part of an exception."""
     is_nccls = finding.has_signature and any(mark in finding.line for mark in _NCCL_MARKS)
     return finding.is_conclusive or (
         is_nccls and finding.label in ("widespread", "ambiguous", "network")
     )
 
 
-def _of_bad_arguments(stderr: Sequence[Line]) -> Finding | None:
+def _classify_usage_error(stderr: Sequence[Line]) -> Finding | None:
     refusal = _BAD_ARGUMENTS.search(output.joined(stderr[-_USAGE_LINES:]))
     return refusal and Finding("user_code", refusal["line"])
 
 
-def _has_left_pdb(ending: WorkerExit, finding: Finding) -> bool:
-    """A debugger that was entered after an exception leaves no trace but its prompt."""
-    is_at_prompt = ending.exit_code == 1 and _PDB_PROMPT.search(ending.stdout[-200:])
-    return not ending.stopped and bool(finding.line.startswith("bdb.BdbQuit") or is_at_prompt)
+def _has_left_pdb(worker: WorkerExit, finding: Finding) -> bool:
+    """Whether the user quit pdb. After a post-mortem session, the only trace is the prompt."""
+    is_at_prompt = worker.exit_code == 1 and _PDB_PROMPT.search(worker.stdout[-200:])
+    return not worker.stopped and bool(finding.line.startswith("bdb.BdbQuit") or is_at_prompt)
 
 
-def _of_collective(collective: FailedCollective, printed: Finding | None) -> Finding:
-    """The worker is a victim, unless NCCL has printed an error that points at this rank."""
+def _classify_collective(collective: FailedCollective, printed: Finding | None) -> Finding:
+    """Classify a failed collective: the worker is a victim, unless NCCL's error points at it."""
     label = "timed_out" if collective.timed_out else "victim"
     if not (printed and printed.has_signature) or printed.label == "user_code":
         return Finding(label, collective.error)
@@ -196,8 +196,8 @@ def _of_collective(collective: FailedCollective, printed: Finding | None) -> Fin
     return printed._replace(line=printed.line.rpartition("async exception: ")[2])
 
 
-def _of_checkpoint(error: Error, rank: int) -> Finding | None:
-    """This rank's own error in a save or a load that has failed on all, or else whose it was."""
+def _classify_checkpoint(error: Error, rank: int) -> Finding | None:
+    """Classify a failed distributed save or load: this rank's error, or else who has failed."""
     if not (listed := _CHECKPOINT_FAILED.search(error.text)):
         return None
     ranks = listed[1].split(", ")
@@ -211,9 +211,9 @@ def _of_checkpoint(error: Error, rank: int) -> Finding | None:
 
 def _classify(error: Error) -> Finding:
     everything = [line for message in error.messages for line in message]
-    gravest = signatures.find([*everything, *error.aftermath])
-    if gravest and gravest.is_conclusive:
-        return gravest
+    most_severe = signatures.find([*everything, *error.aftermath])
+    if most_severe and most_severe.is_conclusive:
+        return most_severe
     # The first exception of a chain is what went wrong. The rest happened while handling it.
     if finding := signatures.find(error.messages[0]):
         return finding

@@ -1,4 +1,4 @@
-"""Pure: finds the error that a worker's output ends in, among all else that it printed."""
+"""Pure: finds the error at the end of a worker's output, among all else that it printed."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from elastic_agent.diagnosis import signatures
 
 _MAX_TEXT = 256 * 1024
 _MAX_LINE = 4096
-# How many lines of unknown meaning may follow the error of a worker that has died.
+# How many unrecognized lines may follow the error of a worker that has died.
 _AFTER_TRACEBACK = 8
 _AFTER_MESSAGE = 2
 _MAX_MESSAGE_LINES = 40
@@ -50,23 +50,23 @@ _NOISE = re.compile(
 
 class Line(NamedTuple):
     text: str
-    ranked: bool  # it began with `[rank3]: `, as torch prints an uncaught exception
+    ranked: bool  # the line began with `[rank3]: `, as torch prints an uncaught exception
 
 
 @dataclass(frozen=True)
 class Error:
     """A traceback, or lines that read like an error."""
 
-    messages: tuple[tuple[str, ...], ...]  # one for each exception of a chain, the first one first
+    messages: tuple[tuple[str, ...], ...]  # one for each exception of a chain, oldest first
     text: str
     is_traceback: bool = False
-    is_certain: bool = False  # it is known that nothing caught it
-    aftermath: tuple[str, ...] = ()  # what was printed after it, but for warnings
-    prelude: tuple[str, ...] = ()  # errors that C++ code printed just before it
+    is_certain: bool = False  # the exception is known to be uncaught
+    aftermath: tuple[str, ...] = ()  # the lines after the error, except warnings
+    prelude: tuple[str, ...] = ()  # errors that C++ code printed just before the error
 
 
 def lines_of(output: str) -> list[Line]:
-    """The end of `output` without colours and rank prefixes."""
+    """Split the end of `output` into lines, without colours and rank prefixes."""
     lines = []
     for raw in _ESCAPE.sub("", output[-_MAX_TEXT:]).splitlines():
         for part in _END_OF_BAR.split(raw):
@@ -81,7 +81,7 @@ def joined(lines: Sequence[Line]) -> str:
 
 
 def recorded_error(recorded: str) -> Error | None:
-    """The error in the traceback that `@record` wrote."""
+    """Parse the traceback that torch's `@record` wrote."""
     lines = [Line(line.text, ranked=True) for line in lines_of(recorded)]
     if not joined(lines):
         return None
@@ -94,9 +94,10 @@ def recorded_error(recorded: str) -> Error | None:
 
 
 def last_error(lines: Sequence[Line], *, died_of_error: bool) -> Error | None:
-    """The error that the output ends in, or None if the worker went on after its last one.
+    """Return the error that the output ends in, or None if the worker carried on after it.
 
-    Unless the way it ended shows that it `died_of_error`, a doubtful error counts as handled.
+    A doubtful error counts as handled, unless the exit status shows that the worker
+    `died_of_error`.
     """
     lines = _without_ignored_exceptions(lines)
     start = _start_of_last_traceback(lines)
@@ -132,7 +133,7 @@ def _is_final_error(
     above = lines[start - 1].text if start and "INFO" not in lines[start - 1].text else ""
     if any(map(_HANDLED.search, [above, *rest])):
         return False
-    if died:  # It logged the exception, and then gave up.
+    if died:  # The script logged the exception, and then exited.
         return len(unknown) <= _AFTER_MESSAGE
     went_on = unknown or any(map(_PROGRESS_BAR.search, rest))
     return reaches_the_top and not went_on and not _LOGGED.search(above)
@@ -163,7 +164,7 @@ def _end_of_frames(lines: Sequence[Line], header: int) -> int:
 
 
 def _start_of_last_traceback(lines: Sequence[Line]) -> int | None:
-    """The header of the first exception in the last chain."""
+    """Return the index of the first "Traceback" header in the last chain of exceptions."""
     start, is_linked = None, False
     for index, (text, _) in enumerate(lines):
         if _HEADER.match(text):
@@ -176,7 +177,7 @@ def _start_of_last_traceback(lines: Sequence[Line]) -> int | None:
 
 
 def _read_traceback(lines: Sequence[Line], start: int) -> tuple[tuple[tuple[str, ...], ...], int]:
-    """The messages of the chain at `start`, without the source that it quotes, and its end."""
+    """Return the messages of the chain at `start`, without source lines, and the chain's end."""
     headers = [i for i in range(start, len(lines)) if _HEADER.match(lines[i].text)]
     messages: list[tuple[str, ...]] = []
     end = start
@@ -189,7 +190,7 @@ def _read_traceback(lines: Sequence[Line], start: int) -> tuple[tuple[tuple[str,
             end += 1
         message = tuple(line.text for line in lines[first:end] if line.text)
         if messages and lines[header].text.startswith("Original"):
-            messages.pop()  # A data loader's wrapper around the real exception.
+            messages.pop()  # Drop a data loader's wrapper around the real exception.
         messages.append(message)
     return tuple(messages), end
 
@@ -201,7 +202,7 @@ def _continues(line: Line, ranked: bool) -> bool:
 
 
 def _last_message(lines: Sequence[Line], died: bool) -> Error | None:
-    """The run of error lines at the very end, as from C++ code or a script's own `print`."""
+    """Return the error lines at the very end, as from C++ code or a script's own `print`."""
     found: list[str] = []
     first, lines_to_skip = len(lines), _AFTER_MESSAGE if died else 0
     for index in reversed(range(len(lines))):
@@ -219,7 +220,7 @@ def _last_message(lines: Sequence[Line], died: bool) -> Error | None:
         if len(found) == _MAX_MESSAGE_LINES:
             break
     if not found:
-        # These repeat an error that has killed the CUDA context, and can crowd out its message.
+        # CUDA warnings repeat an error that has killed the context, and can crowd out its message.
         found = [line.text for line in lines[-3:] if died and "CUDA warning: " in line.text]
         first = max(len(lines) - 3, 0)
     return Error((tuple(found),), joined(lines[first:])) if found else None

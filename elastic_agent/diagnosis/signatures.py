@@ -27,9 +27,9 @@ class Finding(NamedTuple):
 
     @property
     def is_conclusive(self) -> bool:
-        """Whether the line shows a fault even if the worker did not die of it.
+        """Whether the line shows a hardware fault, even if the worker did not die of it.
 
-        A message that no GPU can be used does not: programs print that, and go on with the CPU.
+        "No GPU is available" is not conclusive: programs print that, and carry on with the CPU.
         """
         return self.label == "hardware"
 

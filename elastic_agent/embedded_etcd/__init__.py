@@ -1,1 +1,1 @@
-"""The etcd that one of the agents runs as its child, for a job that names none."""
+"""The etcd that one of the agents runs as its child, if the job has no external etcd."""

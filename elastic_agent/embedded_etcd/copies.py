@@ -1,4 +1,4 @@
-"""Has the scheduler keep a `JobCopy`, and fills a new etcd from it."""
+"""Saves a `JobCopy` with the scheduler, and fills a new etcd from that copy."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 RETRY_AFTER = 5.0
 LAST_SAVE_WAIT = 5.0
-# If all agents are killed, the time since the last save counts as time with no agent.
+# Save at least this often: if all agents are killed, the time since then counts as downtime.
 SAVE_EVERY = 120.0
 
 
@@ -37,7 +37,7 @@ class Copies:
             if copy is None or (copy.job_id, copy.job.spec.submission) != ours:
                 return None
             if copy.job.verdict and self._handle and copy.saved_by == self._handle:
-                return None  # This container has had the verdict, and launches the job again.
+                return None  # This container saw the job end, and is launching it again.
             ended = await self._scheduler.ended(copy.seats)
         except ProviderError as error:
             self._warn(error)
@@ -46,7 +46,7 @@ class Copies:
         return partial(copy.write, keys=self._keys, ended=ended)
 
     async def keep_current(self, locator: EtcdLocator) -> None:
-        """Until cancelled, save each stage of the job for as long as this agent runs its etcd."""
+        """Save a copy at each stage of the job while this agent runs etcd. Runs until cancelled."""
 
         def stage_of(found: ReadResult) -> object:
             job = found.readable(self._keys.job, Job)
@@ -86,7 +86,7 @@ class Copies:
         await within(LAST_SAVE_WAIT, save())
 
     async def _save(self, locator: EtcdLocator, *, is_suspended: bool) -> bool:
-        async with self._saving:  # or an earlier copy could arrive after a later one
+        async with self._saving:  # Otherwise an older copy could overwrite a newer one.
             try:
                 copy = await JobCopy.read(locator.store, self._keys, is_suspended=is_suspended)
                 if copy and copy.job.layout.tasks:

@@ -1,4 +1,4 @@
-"""Passing TCP connections on, so that any agent's address leads to the job's etcd."""
+"""Forwards TCP connections, so that any agent's address leads to the job's etcd."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from rendezvous.util.aio import forever, race
 
 
 async def forward(listener: socket.socket, target: Endpoint) -> None:
-    """Until cancelled, which also ends every connection."""
+    """Forward connections to `target` until cancelled, and then abort those that are open."""
     writers: set[asyncio.StreamWriter] = set()
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

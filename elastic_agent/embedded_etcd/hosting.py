@@ -1,4 +1,4 @@
-"""An agent's part in the embedded etcd, from before it joins until after it has left."""
+"""Runs or locates the embedded etcd, from before an agent joins until after it has left."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from rendezvous.util.optional import optional
 log = logging.getLogger(__name__)
 
 VERDICT_WAIT = 45.0  # for the other agents to read the verdict and leave
-RULING_WAIT = 10.0  # for them to hear what follows from this agent's leaving
+DECISION_WAIT = 10.0  # for the other agents to read the decision after this agent leaves
 
 
 @contextlib.asynccontextmanager
@@ -32,7 +32,7 @@ async def hosting(
     node_lost: float,
     scheduler: Platform | None,
 ) -> AsyncIterator[EtcdLocator | None]:
-    """Yield None if the job's etcd is not an embedded one."""
+    """Yield the locator of the embedded etcd, or None if the job's etcd is external."""
     settings = request.settings
     if not (settings.is_embedded and agent_port):
         yield None
@@ -74,7 +74,7 @@ async def _wait_for_other_agents(store: Store, keys: Keys) -> None:
 
     read = retry_until_answered(store.read)
     job = (await read(keys.job)).readable(keys.job, Job)
-    # A scheduler that has signalled the job kills it before a lost agent's lease would end.
+    # A scheduler that has signalled the job will kill it before a lost agent's lease expires.
     is_short_of_time = (
         job and job.shutdown.allocation_end and job.shutdown.allocation_end.is_signalled
     )
@@ -83,6 +83,6 @@ async def _wait_for_other_agents(store: Store, keys: Keys) -> None:
             # Poll, because a watch would wake once for each of the N agents that leave.
             await asyncio.sleep(0.1)
     elif (await read(keys.members, limit=1)).entries:
-        await within(RULING_WAIT, read_until(store, keys.job, wanted=is_decided))
+        await within(DECISION_WAIT, read_until(store, keys.job, wanted=is_decided))
         # Agents do not acknowledge a decision, so give them a moment to read it.
         await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""This machine's part in an embedded etcd: the `EtcdHost` with real processes and ports."""
+"""The `EtcdHost` that uses real processes and ports. The simulation has its own."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ class LocalEtcdHost(PeerCalls):
         call_timeout: float,
         first_contents: Callable[[], Awaitable[Fill | None]] | None = None,
     ) -> None:
-        """`first_contents` is asked before each new etcd on the job's port."""
+        """`first_contents` is called before each new etcd on the job's port, to fill that etcd."""
         super().__init__(settings, agent_port)
         self._settings, self._call_timeout = settings, call_timeout
         self._first_contents = first_contents
@@ -49,7 +49,7 @@ class LocalEtcdHost(PeerCalls):
         self._first_output: Stream | None = None
 
     def first_etcd_output(self) -> str:
-        """The recent output of the etcd that this agent has started on the job's port, if any."""
+        """Return the recent output of the etcd that this agent ran on the job's port, if any."""
         return self._first_output.tail() if self._first_output else ""
 
     def open_store(self, etcd: Endpoint) -> Store:
@@ -93,7 +93,7 @@ class LocalEtcdHost(PeerCalls):
                 await asyncio.sleep(TRY_PORT_EVERY)
 
     def _acquire(self, lock: socket.socket) -> bool:
-        """Lock the job's port by binding an abstract socket, which goes when its holder dies."""
+        """Lock the job's port by binding an abstract socket, which is freed if the process dies."""
         with contextlib.suppress(OSError):
             lock.bind(f"\0torchrun-resilient-etcd-{self._port}")
         return bool(lock.getsockname())

@@ -1,6 +1,6 @@
-"""Running a real etcd as a child, and starting it again if it ends.
+"""Launches etcd as a child process, and restarts it if it exits.
 
-Its data is temporary: the agents remember the job, and put it back into a new one.
+The data folder is temporary: the agents remember the job, and restore it into a new etcd.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 START_WAIT = 60.0
 
-# Writes what a new etcd is to have before any agent can reach it.
+# Writes a new etcd's initial contents, before any agent can reach it.
 Fill = Callable[[Store], Awaitable[None]]
 
 
@@ -77,7 +77,7 @@ async def run_etcd(
 
 
 async def _fill_in_private(settings: Settings, folder: str, fill: Fill) -> None:
-    """Use another port, so that no agent finds the etcd empty."""
+    """Fill the data folder through an etcd on another port, so that no agent finds it empty."""
     local = on_loopback(settings, port := free_port())
     async with running_etcd(folder, f"127.0.0.1:{port}", local):
         with contextlib.closing(local.open_store()) as store:

@@ -1,7 +1,7 @@
-"""Stops the etcd's host at a first launch on machines that share no folder.
+"""Stops the etcd's host if it has just created a key that the other nodes do not have.
 
-The host has just made a key that no other node can have, so it would wait for its peers in vain.
-In any other case a caller with another key changes nothing, because that may be a stranger.
+This happens at a first launch on machines that share no folder, where the host would wait for its
+peers in vain. Otherwise a caller with another key is ignored, because it may be a stranger.
 """
 
 import asyncio
@@ -16,18 +16,18 @@ from rendezvous.store import StoreError
 from rendezvous.store.embedded_wires import OTHER_KEY_NOTICE
 from rendezvous.util.aio import forever
 
-LOOK_EVERY = 0.5
+POLL_EVERY = 0.5
 # The other nodes get this long to find the etcd, and to learn that they lack its key.
 PEERS_WAIT = 5.0
 
 
 async def stop_if_key_is_unshared(locator: EtcdLocator | None, settings: Settings) -> None:
-    """Raise `UsageError`, or run until cancelled."""
+    """Raise `UsageError` if only agents with another key call. Otherwise run until cancelled."""
     if not (locator and isinstance(locator.etcd_host, LocalEtcdHost) and settings.key.is_new):
         await forever()
         return
     while OTHER_KEY_NOTICE not in locator.etcd_host.first_etcd_output():
-        await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(POLL_EVERY)
     await asyncio.sleep(PEERS_WAIT)
     with contextlib.suppress(StoreError):
         keys = settings.keys

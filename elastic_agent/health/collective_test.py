@@ -1,9 +1,9 @@
-"""The agent's child that runs a small collective with each partner, as its workers would.
+"""A child process of the agent that runs a small collective with each partner, as workers would.
 
-It reads its plan from standard input. A line of JSON for each partner goes to descriptor 3.
+The plan comes on standard input. One line of JSON for each partner goes to descriptor 3.
 
-Each collective has a process of its own, forked before CUDA is touched. One that hangs on a bad
-link would otherwise hold the GPU up, and so fail the links to healthy partners too.
+Each collective runs in its own process, forked before CUDA is touched. Otherwise a collective that
+hangs on a bad link would block the GPU, and fail the links to healthy partners too.
 """
 
 import json
@@ -20,11 +20,11 @@ import torch.distributed as dist
 from elastic_agent.runtime.meeting_store import MeetingStore
 
 _RESULTS = 3
-# The partner may take this long to begin. If it takes longer, that is not the link's fault.
+# How long to wait for the partner to begin. A later partner does not count against the link.
 MEETING_WAIT = 90.0
 SECONDS = {"gloo": 10, "nccl": 30}  # for connecting, and for the collective
 ELEMENTS = 1 << 20
-_FULL = ("out of memory", "failed to cuda calloc")
+_OUT_OF_MEMORY = ("out of memory", "failed to cuda calloc")
 
 
 def main() -> None:
@@ -37,18 +37,18 @@ def main() -> None:
 def _test_link(plan: dict[str, Any], partner: dict[str, Any]) -> bool:
     """Test each local rank's GPU in turn, since each may have a network card of its own."""
     for local_rank in range(len(plan["workers"])):
-        _, status = os.waitpid(_fork(partial(_try, plan, partner, local_rank)), 0)
+        _, status = os.waitpid(_fork(partial(_test_gpu, plan, partner, local_rank)), 0)
         if (code := os.waitstatus_to_exitcode(status)) == -signal.SIGALRM:
-            _say(partner, problem=f"a collective of local rank {local_rank} did not end")
+            _report(partner, problem=f"a collective of local rank {local_rank} did not end")
         elif code < 0:
-            _say(partner, untried=f"its process was killed by signal {-code}")
+            _report(partner, untried=f"its process was killed by signal {-code}")
         if code:
             return False
-    _say(partner, problem="")
+    _report(partner, problem="")
     return True
 
 
-def _try(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) -> bool:
+def _test_gpu(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) -> bool:
     os.environ.update(plan["workers"][local_rank])
     rank = int(plan["agent"] > partner["agent"])
     try:
@@ -63,7 +63,7 @@ def _try(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) -> bool
         if store.get(f"ready/{1 - rank}").decode() != backend:
             raise RuntimeError(f"{partner['address']} cannot use {backend} now")
     except Exception as error:
-        _say(partner, untried=_describe(error))
+        _report(partner, untried=_describe(error))
         return False
 
     signal.alarm(SECONDS[backend])
@@ -73,17 +73,17 @@ def _try(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) -> bool
         if not bool((values.cpu() == 2).all()):
             raise RuntimeError("the sum is wrong")
     except Exception as error:
-        if any(text in str(error).lower() for text in _FULL):
-            _say(partner, untried=_describe(error))
+        if any(text in str(error).lower() for text in _OUT_OF_MEMORY):
+            _report(partner, untried=_describe(error))
         else:
             what = f"a collective of local rank {local_rank} failed"
-            _say(partner, problem=f"{what} ({_describe(error)})")
+            _report(partner, problem=f"{what} ({_describe(error)})")
         return False
     return True
 
 
 def _meet(plan: dict[str, Any], partner: dict[str, Any], rank: int) -> dist.Store:
-    """Connect to the store of the end that has rank 0."""
+    """Connect to the store that the side with rank 0 hosts."""
     host, port = (partner["address"], partner["port"]) if rank else ("localhost", plan["port"])
     return MeetingStore(host, port, plan["meeting"], plan["secret"], MEETING_WAIT)
 
@@ -106,7 +106,7 @@ def _fork(work: Callable[[], bool]) -> int:
         os._exit(code)  # Destroying a group whose link is bad can hang.
 
 
-def _say(partner: dict[str, Any], **result: str) -> None:
+def _report(partner: dict[str, Any], **result: str) -> None:
     os.write(_RESULTS, json.dumps({"partner": partner["agent"], **result}).encode() + b"\n")
 
 

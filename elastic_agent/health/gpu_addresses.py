@@ -1,7 +1,7 @@
-"""Which of the node's GPUs are this job's, by the PCI addresses that the kernel log names them by.
+"""Finds the PCI addresses of this job's GPUs, by which the kernel log names them.
 
-Only CUDA knows what CUDA_VISIBLE_DEVICES, a container or MIG leaves to a process. It is asked in a
-child, which runs this file, so that a broken driver cannot hang the agent. No context is made.
+Only CUDA knows which GPUs CUDA_VISIBLE_DEVICES, a container or MIG leave visible. A child runs this
+file to ask CUDA, so that a broken driver cannot hang the agent. No CUDA context is created.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ _WAIT = 60.0
 
 
 def visible_gpu_addresses() -> list[str]:
-    """Such as "0000:3B:00.0". The list is empty if CUDA cannot say. This blocks."""
+    """Return addresses such as "0000:3B:00.0", or none if CUDA cannot say. This call blocks."""
     command = [sys.executable, "-I", "-S", __file__]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_WAIT, check=True)

@@ -1,7 +1,7 @@
 """The health check that `resilient check-gpus` runs.
 
-It asks the driver about each visible device, and then has the device compute a known result.
-Only NVIDIA's driver is asked. On ROCm the devices are counted, and compute.
+The check asks NVIDIA's driver about each visible device, and then has the device compute a known
+result. `signatures.txt` lists the messages that prove broken hardware, so change them together.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from elastic_agent.health.nvml import Unhealthy, open_nvml
 from rendezvous.util.text import counted
 
-# For the matrices and for cuBLAS, which fails in ways of its own when it lacks memory.
+# The free memory needed by the matrices and by cuBLAS, whose out-of-memory errors are obscure.
 _NEEDED_MEMORY = 512 << 20
 _NAMES_A_GPU = re.compile(r"\s*([0-9]|GPU-)")
 
@@ -41,7 +41,7 @@ class Driver(Protocol):
 
 
 class Rocm:
-    """AMD's driver, whose records are not read: it is taken to know of no GPU and of no fault."""
+    """AMD's driver, with the interface of `Nvml`. It is never queried, so it reports nothing."""
 
     name, tool = "HIP", "amd-smi list"
     device_lists: Sequence[str] = (
@@ -110,7 +110,7 @@ def _known_gpus(driver: Driver) -> tuple[int, str]:
 
 
 def _compute_unless_in_use(driver: Driver, device: Device, compute: Callable[[str], None]) -> None:
-    """Compute on the device, but do not fail it for being in use, as by a job's survivors."""
+    """Compute on the device. One that is in use, as by surviving workers, does not fail."""
     try:
         compute(f"cuda:{device.number}")
     except RuntimeError as error:
@@ -139,7 +139,7 @@ def visible_devices() -> list[Device]:
     if not (torch.version.cuda or torch.version.hip):
         raise Unhealthy(f"torch {torch.__version__} is built without it. Install a CUDA build")
     torch.cuda.init()  # Before this, torch takes the count from NVML and not from CUDA.
-    # Found by UUID, as NVML numbers all of a node's devices, and in another order.
+    # Identify devices by UUID, because NVML numbers all of a node's devices, in another order.
     return [
         Device(number, str(torch.cuda.get_device_properties(number).uuid))
         for number in range(torch.cuda.device_count())
@@ -147,7 +147,7 @@ def visible_devices() -> list[Device]:
 
 
 def multiply(device: str, size: int = 1024) -> None:
-    """Have `device` multiply two matrices, and compare its result with the processor's."""
+    """Have `device` multiply two matrices, and compare its result with the CPU's."""
     import torch
 
     if device != "cpu" and torch.cuda.mem_get_info(device)[0] < _NEEDED_MEMORY:

@@ -1,4 +1,4 @@
-"""The NVIDIA driver's Xid reports in the kernel log, where this process may read it."""
+"""Reads the NVIDIA driver's Xid reports from the kernel log, if this process is allowed to."""
 
 import os
 import re
@@ -16,11 +16,11 @@ _ADDRESS = re.compile(r"([0-9a-f]+):([0-9a-f]{2}):([0-9a-f]{2})", re.IGNORECASE)
 
 
 class KernelLog:
-    """Never blocks or raises, and may be used from any thread."""
+    """A reader of the kernel log. No method blocks or raises, and any thread may call them."""
 
     def __init__(self, path: str | None = None) -> None:
         self._lock = threading.Lock()
-        self._lines: dict[tuple[str, bool], str] = {}  # the first of each kind
+        self._lines: dict[tuple[str, bool], str] = {}  # the first line for each GPU and Xid
         self._partial = b""
         self._gpus: set[tuple[int, ...] | None] = set()
         self._fd: int | None
@@ -35,11 +35,11 @@ class KernelLog:
         return self._fd is not None
 
     def limit_to(self, addresses: Iterable[str]) -> None:
-        """Ignore all GPUs but those at these PCI addresses, if there are any.
+        """Ignore all GPUs but those at these PCI addresses. With no addresses, ignore none.
 
-        The log is the whole node's, and has the faults of other jobs' GPUs too.
+        The kernel log covers the whole node, so it has the faults of other jobs' GPUs too.
         """
-        self._gpus = set(map(_numbers_of, addresses))
+        self._gpus = set(map(_parse_address, addresses))
 
     def mark(self) -> None:
         """Forget all that has been logged so far. Call it when a round starts."""
@@ -53,7 +53,7 @@ class KernelLog:
                     self._close()  # Old reports could not be told from new ones.
 
     def lines(self) -> list[str]:
-        """The Xid lines since the mark, without repeats. Reading them does not use them up."""
+        """Return the Xid lines since `mark`, without repeats. A later call returns them again."""
         with self._lock:
             for _ in range(_MAX_READS):
                 if not self._read():
@@ -70,7 +70,7 @@ class KernelLog:
             self._fd = None
 
     def _read(self) -> bool:
-        """Take in one record, and return whether there may be more."""
+        """Read one record, and return whether there may be more."""
         if self._fd is None:
             return False
         try:
@@ -87,17 +87,17 @@ class KernelLog:
 
     def _keep(self, record: str) -> None:
         _, marker, report = record.partition("NVRM: Xid")
-        line, gpu = marker + report, _numbers_of(report.partition(")")[0])
+        line, gpu = marker + report, _parse_address(report.partition(")")[0])
         if not marker or (gpu and self._gpus and gpu not in self._gpus):
             return
-        # Keep one line for each GPU and Xid, as one bad kernel launch logs the same one hundreds of
-        # times. An Xid that was harmless can come again as fatal, so that counts as another.
+        # Keep one line for each GPU and Xid, as one bad kernel launch logs the same Xid hundreds of
+        # times. A harmless Xid can recur as fatal, so the two are kept apart.
         device_and_number, is_fatal = line.partition(",")[0], find_xid([line]) is not None
         if len(self._lines) < _MAX_LINES:
             self._lines.setdefault((device_and_number, is_fatal), line)
 
 
-def _numbers_of(address: str) -> tuple[int, ...] | None:
-    """The domain, the bus and the device. CUDA and the kernel write them differently."""
+def _parse_address(address: str) -> tuple[int, ...] | None:
+    """Parse a PCI address into domain, bus and device. CUDA and the kernel pad it differently."""
     match = _ADDRESS.search(address)
     return tuple(int(part, 16) for part in match.groups()) if match else None

@@ -1,4 +1,4 @@
-"""This node's end of a test of the network: an echo for its partners, and its own calls to them."""
+"""This node's side of a link test: an echo server for its partners, and its calls to theirs."""
 
 import asyncio
 import contextlib
@@ -20,9 +20,9 @@ from rendezvous.util.text import duration, printable, shortened
 
 log = logging.getLogger(__name__)
 
-# A link that drops large packets passes a greeting, and stalls on this.
+# The message is large, because a link that drops large packets still passes a greeting.
 MESSAGE_BYTES = 1 << 20
-# A call is made twice, so that one pause of an agent or a switch fails no link.
+# A failed call is retried once, so that a brief pause of an agent or a switch fails no link.
 RETRY_PAUSE = 1.0
 CALL_LIMIT = 0.45 * (TCP_LIMIT - RETRY_PAUSE)
 _LONGEST_PROBLEM = 200
@@ -30,7 +30,7 @@ _LONGEST_PROBLEM = 200
 
 class TcpNetwork:
     def __init__(self, agent: str, workers: int, port: AgentPort, secret: str) -> None:
-        """`secret` guards the store in which the ends of a collective meet."""
+        """`secret` guards the store through which the two sides of a collective connect."""
         self._agent, self._workers, self._port, self._secret = agent, workers, port, secret
 
     def serving(self) -> contextlib.AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Looks at this node for the agent: why a worker ended, and whether the node is fit."""
+"""Examines this node for the agent: why a worker exited, and whether the node is healthy."""
 
 import asyncio
 import threading
@@ -26,10 +26,10 @@ class LocalNodeChecker:
     def begin_round(self) -> None:
         self._kernel.mark()
 
-    async def diagnose(self, ending: WorkerExit, seat: Seat) -> Fault | None:
+    async def diagnose(self, worker: WorkerExit, seat: Seat) -> Fault | None:
         return await asyncio.to_thread(
             diagnose,
-            ending,
+            worker,
             kernel_lines=self._kernel.lines(),
             policy=self._policy,
             agent=seat.agent,

@@ -1,4 +1,4 @@
-"""The few questions that `gpu_check` puts to NVIDIA's management library."""
+"""The queries that `gpu_check` makes to NVML, NVIDIA's management library."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ _RECOVERY_ACTIONS = {
 
 
 class Unhealthy(Exception):
-    """Its message is one line that says why."""
+    """A GPU or its driver has failed the check. The message is one line that says why."""
 
 
 class _FieldValue(ctypes.Structure):
@@ -63,7 +63,7 @@ class Nvml:
             self._library.nvmlShutdown()
 
     def count_whole_gpus(self) -> int:
-        """Those that this process may use and MIG has not split. Raises if any has been lost."""
+        """Count the GPUs that this process may use and MIG has not split. Raise if one is lost."""
         listed, whole = ctypes.c_uint(), 0
         self._ask("nvmlDeviceGetCount_v2", listed)
         for index in range(listed.value):
@@ -72,7 +72,7 @@ class Nvml:
             if status == _SUCCESS:
                 self._ask("nvmlDeviceGetMigMode", handle, is_split, will_be_split)
                 whole += not is_split.value
-            elif status != _NO_PERMISSION:  # That one is another job's.
+            elif status != _NO_PERMISSION:  # A GPU without permission is another job's.
                 raise Unhealthy(f"the driver cannot reach GPU {index} ({self._describe(status)})")
         return whole
 
@@ -97,7 +97,7 @@ class Nvml:
             raise Unhealthy("a faulty memory page waits to be retired. Reset the GPU")
 
         action = _FieldValue(field=_RECOVERY_ACTION)
-        # A driver from before this field may refuse the whole call, and that is no fault.
+        # A driver older than this field may refuse the whole call, which is not a fault.
         status = self._library.nvmlDeviceGetFieldValues(handle, 1, ctypes.pointer(action))
         if status == action.status == _SUCCESS and action.value:
             fix = _RECOVERY_ACTIONS.get(action.value, "See `nvidia-smi -q`")
@@ -111,7 +111,7 @@ class Nvml:
         return mode.value == _EXCLUSIVE_PROCESS
 
     def _handle(self, uuid: str) -> ctypes.c_void_p | None:
-        """None for a MIG instance, which has no memory counters of its own."""
+        """Return the device's handle, or None for a MIG instance, which has no memory counters."""
         handle, find = ctypes.c_void_p(), self._library.nvmlDeviceGetHandleByUUID
         status = find(f"GPU-{uuid}".encode(), ctypes.pointer(handle))
         if status == _SUCCESS:
@@ -124,7 +124,7 @@ class Nvml:
         raise Unhealthy(f"the driver cannot reach it ({self._describe(status)})")
 
     def _ask(self, name: str, *arguments: Any) -> None:
-        """Fill in the ctypes numbers among `arguments`. They stay 0 if the driver cannot tell."""
+        """Call NVML to fill the ctypes numbers in `arguments`. They stay 0 if it cannot tell."""
         function = getattr(self._library, name, None)  # An older driver lacks the newer ones.
         if function is None:
             return

@@ -7,13 +7,13 @@ from statistics import median
 from elastic_agent.monitor.readings import Reading
 from rendezvous.records.agents import Pace
 
-# A window is cut into this many parts, of which the median counts. So a rank that keeps the others
-# waiting once, as for a checkpoint or an evaluation, does not look slow.
+# A window is cut into this many parts, and their median is reported. So a rank that keeps the
+# others waiting only once, as for a checkpoint or an evaluation, does not look slow.
 PARTS = 5
 
 
 class PaceMeter:
-    """Windows begin at the first collective, so they end at about the same time on every seat."""
+    """Measures windows from the first collective, so they end at about one time on every seat."""
 
     def __init__(self, window: float) -> None:
         self._part_lasts = window / PARTS
@@ -43,7 +43,7 @@ class PaceMeter:
         return pace
 
     def _begin_part(self, part: int) -> Pace | None:
-        # A rank that makes no collectives never waits, and yet holds nobody up.
+        # Skip a rank that made no collectives: it never waits, and yet holds nobody up.
         for rank in self._has_advanced:
             self._shares[rank].append(self._busy[rank] / self._samples[rank])
         self._samples, self._busy, self._has_advanced = Counter(), Counter(), set()

@@ -36,7 +36,7 @@ class _Answer(FrozenModel):
     importing: bool = False
     waiting: bool = False
     pending: Literal["device", "host"] | None = None  # where a collective is under way
-    blind: str | None = None  # the error that keeps it from reading the collectives
+    blind: str | None = None  # the error that keeps the probe from reading the collectives
     counts: dict[str, int] | None = None
     statuses: tuple[tuple[int, int], ...] = ()
     timeout: float | None = None
@@ -46,45 +46,46 @@ class _Answer(FrozenModel):
     uncaught: str = ""
     is_os_error: bool = False
     transport: Transport | None = None  # only in the first answer after it is known
-    may_be_last: bool = False  # a collective has waited long, and its timeout may abort it
-    # These three, only when it is inspected or `may_be_last`.
+    may_be_last: bool = False  # a long wait in a collective may soon time out and abort
+    # The next three are sent only for `inspect`, or with `may_be_last`.
     entered: dict[str, int] | None = None
     device_stuck: bool = False
     stack: str = ""
-    # These two, only when it is asked for its imports.
+    # The next two are sent only for `imports`.
     imports: Recipe | None = None
     imports_error: str | None = None
 
     @property
     def counts_on_device(self) -> dict[str, int]:
-        """The collectives that the GPU has entered where that is known, and else the script's."""
+        """Collectives entered, by group: the GPU's count if it is known, or else the script's."""
         return (self.counts or {}) | (self.entered or {})
 
     @property
     def shows_training(self) -> bool:
-        """The flight recorder's counters outlive a process group that has been destroyed."""
+        """Whether the worker has trained. `statuses` outlives a destroyed process group."""
         enqueued = (number > 0 for number, _ in self.statuses)
         return bool(self.beats) or any((self.counts or {}).values()) or any(enqueued)
 
 
 class _Probe:
-    """One Python process. A wrapper script may start several for one rank."""
+    """The probe in one Python process. A wrapper script may start several for one rank."""
 
     def __init__(self, rank: int, pid: int, channel: Channel) -> None:
         self.rank, self.pid, self._channel = rank, pid, channel
         self.process: psutil.Process | None = None
-        with contextlib.suppress(psutil.Error):  # It may be gone, and its last line still to read.
+        # The process may be gone, with its last line unread.
+        with contextlib.suppress(psutil.Error):
             self.process = psutil.Process(pid)
         self.answer = _Answer(beats=0)
         self.before_timeout: _Answer | None = None  # the last answer, if it `may_be_last`
         self.owes_answer = False
-        self.has_joined = False  # it has been seen in torch.distributed, or to call heartbeat()
+        self.has_joined = False  # the worker has used torch.distributed or called heartbeat()
         self.dump = ""
         self.imports: Recipe | None = None
         self.transport: Transport | None = None
         self.uncaught: Uncaught | None = None
         self.has_trained = self.was_blind = False
-        self.was_computing = False  # its main thread, just before the last question
+        self.was_computing = False  # the main thread was running just before the last question
         self.is_exiting = False
         self.is_open = True
 
@@ -100,7 +101,7 @@ class _Probe:
             answer = _Answer.model_validate_json(line.removeprefix(EXITING))
         except ValidationError as error:
             problem = error.errors()[0]
-            if not problem["loc"]:  # It is no JSON object, so it is part of faulthandler's dump.
+            if not problem["loc"]:  # A line that is not JSON is part of faulthandler's dump.
                 self.dump = (self.dump + line.decode(errors="replace"))[:LONGEST_LINE]
                 return
             answer = _Answer(beats=0, blind=f"{problem['loc'][0]}: {problem['msg']}")
@@ -155,8 +156,8 @@ class _Probe:
     def inspected(self, *, silent: bool) -> Reading:
         """If a timeout has aborted or ended the worker, report where it was waiting before that."""
         reading, before = self.reading(silent=silent), self.before_timeout
-        is_spoilt = reading.failure or reading.state in ("ended", "silent")
-        if not (before and is_spoilt):
+        has_lost_position = reading.failure or reading.state in ("ended", "silent")
+        if not (before and has_lost_position):
             return reading
         return replace(
             reading,
@@ -172,7 +173,10 @@ class _Probe:
         return answer.importing or not answer.modules or awaits_group
 
     def _is_held_up(self) -> bool:
-        """gloo's collectives go on beside the computing, and hold up only a thread that sleeps."""
+        """Whether the worker waits for its peers. On gloo that needs a sleeping main thread.
+
+        gloo's collectives run in the background, so one may be pending while the worker computes.
+        """
         pending = self.answer.pending
         return pending == "device" or (pending == "host" and not self.was_computing)
 
@@ -195,8 +199,7 @@ class SocketProbes:
     def begin_round(self) -> dict[str, str]:
         # Only the probes of recoverable workers that have survived the last round are still open.
         self._probes[:] = [probe for probe in self._probes if probe.is_open]
-        # Clear the last round's failure, or a survivor that is slow to answer would report it
-        # again.
+        # Clear the last round's failure, or a survivor that is slow to answer would repeat it.
         for probe in self._probes:
             probe.answer = probe.answer.replace(failure=None, trainer=None)
             probe.before_timeout = None
@@ -205,7 +208,7 @@ class SocketProbes:
     async def read(self) -> list[Reading]:
         probes = list(self._probes)
         for probe in probes:
-            # This comes first, as the main thread may sleep for the GIL while the probe answers.
+            # Check before asking: the main thread may sleep on the GIL while the probe answers.
             probe.was_computing = probe.is_open and _status(probe.process) == psutil.STATUS_RUNNING
             probe.ask(b"?")
         answered = self._changed.until(lambda: not any(p.is_open and p.owes_answer for p in probes))
@@ -261,8 +264,8 @@ class SocketProbes:
 
     async def _serve(self, rank: int, pid: int, channel: Channel) -> None:
         probe = _Probe(rank, pid, channel)
-        # A wrapper script may run one Python after another. Of this rank's earlier ones, remember
-        # only whether they have trained.
+        # A wrapper script may run one Python after another. Forget this rank's earlier processes,
+        # except for whether they have trained.
         probe.has_trained = any(p.has_trained for p in self._probes if p.rank == rank)
         self._probes[:] = [p for p in self._probes if p.is_open or p.rank != rank]
         self._probes.append(probe)
@@ -278,7 +281,7 @@ class SocketProbes:
 
 
 def _status(process: psutil.Process | None) -> str | None:
-    """That of its main thread."""
+    """Return the status of the process's main thread, or None if the process is gone."""
     with contextlib.suppress(psutil.Error):
         return process.status() if process else None
     return None

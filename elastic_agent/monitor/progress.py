@@ -1,8 +1,8 @@
-"""Watches this agent's workers for progress, and gathers evidence when a round has hung.
+"""Watches this agent's workers for progress, and gathers evidence when a round hangs.
 
-It reports only when they have been idle for long, and when they move again. Whether the gang hangs,
-and because of whom, is for `rendezvous.core.hangs` to say. Once in each window it also reports how
-busy each rank was, for `rendezvous.core.stragglers`.
+The monitor reports only when the workers have long been idle, and when they move again.
+`rendezvous.core.hangs` decides whether the gang hangs, and who is to blame. Once in each window the
+monitor also reports how busy each rank was, for `rendezvous.core.stragglers`.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ FASTEST_POLL = 0.1  # NCCL's watchdog updates what the probe reads no more often
 LINGER_WAIT = 5.0
 MESSAGE_WAIT = 10.0  # for the worker to log an error that NCCL has reported
 _LOGGED_ERROR = re.compile("(?i)(NCCL|async|CUDA) error")
-# These keep a report small.
+# Limits that keep a report small.
 _STACKS_REPORTED = 2
 _STACK_CHARACTERS = 4096
 _GROUPS_REPORTED = 32
@@ -69,7 +69,7 @@ class ProgressMonitor:
 
     @property
     def transports(self) -> Mapping[int, Transport]:
-        """By local rank."""
+        """The latest transport of each local rank."""
         return self._probes.transports()
 
     def uncaught(self, rank: int) -> Uncaught | None:
@@ -90,7 +90,7 @@ class ProgressMonitor:
     async def watch(self, round_: int, seat: Seat, workers: Workers) -> None:
         """Run from the start of the workers until cancelled."""
         self._progress = RoundProgress(start=round(now() - self._began, 3))
-        tasks = [self._poll(round_, workers), self._log_when_quiet(workers)]
+        tasks = [self._poll(round_, workers), self._log_when_stalled(workers)]
         await race(*tasks, *([self._publish(round_)] if seat.number == 0 else []))
 
     async def gather_evidence(self, round_: int, workers: Workers) -> None:
@@ -102,23 +102,23 @@ class ProgressMonitor:
         self._member.update_report(round_, rank_states=tuple(brief))
 
     async def _poll(self, round_: int, workers: Workers) -> None:
-        started = looked = now()
+        started = polled = now()
         before: list[object] = []
-        idle, said, has_given_up = 0.0, (0.0, False), False
+        idle, reported, has_given_up = 0.0, (0.0, False), False
         meter = PaceMeter(self._window)
         lingering_since: dict[int, float] = {}  # by rank
         while True:
             is_timing = self._progress.first_collective is None
-            # At regular moments, the samples might always fall into the same part of a step.
+            # Add jitter, or the samples might always fall in the same part of a step.
             pause = self._poll_every * random.uniform(0.7, 1.3)
             await asyncio.sleep(min(pause, 0.02 + (now() - started) / 10 if is_timing else 1))
             readings = await self._probes.read()
             progress = [reading.progress for reading in readings]
             # Time in which this agent was itself suspended does not count.
-            waited = idle + min(now() - looked, 4 * POLL_EVERY)
+            waited = idle + min(now() - polled, 4 * POLL_EVERY)
             is_blind = self._is_blind(readings)
             idle = waited if progress == before and not is_blind else 0.0
-            before, looked = progress, now()
+            before, polled = progress, now()
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)
             self._record_state()
@@ -129,10 +129,10 @@ class ProgressMonitor:
 
             limits = (self._hang or math.inf, hangs.STALLED_AFTER)
             passed = max((limit for limit in limits if idle >= limit), default=0.0)
-            news = (passed, bool(passed) and any(reading.has_joined for reading in readings))
-            if news != said:
-                said = news
-                self._member.update_report(round_, idle=news[0], has_joined=news[1])
+            idleness = (passed, bool(passed) and any(reading.has_joined for reading in readings))
+            if idleness != reported:
+                reported = idleness
+                self._member.update_report(round_, idle=idleness[0], has_joined=idleness[1])
             for reading in readings:
                 if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
                     has_given_up = True
@@ -147,7 +147,7 @@ class ProgressMonitor:
         return min(POLL_EVERY, max(fastest, self._window / SAMPLES_IN_A_WINDOW))
 
     def _is_blind(self, readings: Sequence[Reading]) -> bool:
-        """A seat with a blind probe never counts as idle, so the gang is never taken to hang."""
+        """Whether a probe is blind. Such a seat never counts as idle, so no hang is reported."""
         blind = next((reading for reading in readings if reading.blind), None)
         if blind and not self._has_warned_of_blindness:
             self._has_warned_of_blindness = True
@@ -239,13 +239,13 @@ class ProgressMonitor:
         while True:
             progress, passed = self._progress.replace(work=self.work_log.work), milestones()
             if progress != written:
-                with contextlib.suppress(StoreError):  # It is written again at the next turn.
+                with contextlib.suppress(StoreError):  # The next iteration retries.
                     value = progress.replace(time=time.time()).encode()
                     await member.store.write([Put(member.keys.round_progress(round_), value)], {})
                     written = progress
             await within(report_every(now() - self._began), member.changed.until(has_milestone))
 
-    async def _log_when_quiet(self, workers: Workers) -> None:
+    async def _log_when_stalled(self, workers: Workers) -> None:
         member = self._member
         while True:
             await member.changed.until(lambda: member.job.is_stalled)
@@ -267,9 +267,9 @@ class ProgressMonitor:
 
 
 async def _once_logged(failed: FailedCollective, rank: int, workers: Workers) -> FailedCollective:
-    """Wait for NCCL's own words for an error, which the diagnosis and the policy's rules read.
+    """Wait until the worker logs NCCL's error message, which the diagnosis and the rules read.
 
-    torch's new backend logs them only after it has dumped its flight recorder.
+    torch's new backend logs the message only after it has dumped its flight recorder.
     """
     began = now()
     while not failed.timed_out and now() - began < MESSAGE_WAIT:
@@ -285,7 +285,7 @@ def _state_milestones(state: StateProgress | None) -> list[bool]:
 
 
 def _is_overdue(rank: int, lingering_since: dict[int, float]) -> bool:
-    """True once, when the rank has lingered for too long."""
+    """Return True, only once, when the rank's process has outlived its script for too long."""
     if now() - lingering_since.setdefault(rank, now()) < LINGER_WAIT:
         return False
     lingering_since[rank] = math.inf

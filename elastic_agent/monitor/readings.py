@@ -1,4 +1,4 @@
-"""What the probes say about the workers. `probes` implements this with sockets."""
+"""What the probes report about the workers, and the interface that `probes` implements."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ Failure = Literal["timeout", "error"]
 
 
 class Transport(FrozenModel):
-    """How a worker has set out to reach its peers. It never leaves this node."""
+    """The backend and variables with which a worker reaches its peers. Never sent off this node."""
 
     backend: Backend
     variables: dict[str, str]
@@ -20,27 +20,27 @@ class Transport(FrozenModel):
 
 @dataclass(frozen=True)
 class Reading:
-    """What one worker's probe says."""
+    """One report from a worker's probe."""
 
     rank: int
-    progress: object  # it changes whenever the worker gets on
-    has_joined: bool  # it has been seen in torch.distributed, or to call heartbeat()
+    progress: object  # changes whenever the worker makes progress
+    has_joined: bool  # the worker has used torch.distributed or called heartbeat()
     state: State
-    # The collectives that it has entered, by group. Once inspected, those that its GPU has.
+    # Collectives entered, by group. After `inspect`, these are the ones that the GPU has entered.
     counts: Mapping[str, int] = field(default_factory=dict)
-    ended: int = 0  # the collectives that have ended, of which a CPU may be far ahead
-    beats: int = 0  # its calls of `heartbeat` and `commit`
-    is_starting: bool = False  # it imports, or has imported torch and not joined yet
-    is_held_up: bool = False  # at this moment it is waiting for its peers in a collective
-    timeout: float | None = None  # of the collective that it has long been waiting in
-    failure: Failure | None = None  # NCCL has given a collective up
-    has_watchdog: bool = True  # NCCL's watchdog would end the process after that, in a minute or so
-    device_stuck: bool = False  # its GPU does not get to the collectives that it was given
+    ended: int = 0  # collectives completed; the CPU may have enqueued many more
+    beats: int = 0  # calls of `heartbeat` and `commit`
+    is_starting: bool = False  # the worker is importing, or has imported torch and not yet joined
+    is_held_up: bool = False  # the worker is waiting for its peers in a collective right now
+    timeout: float | None = None  # of the collective, if the worker has long been waiting in one
+    failure: Failure | None = None  # NCCL has aborted a collective
+    has_watchdog: bool = True  # NCCL's watchdog ends the process about a minute after a failure
+    device_stuck: bool = False  # the GPU does not reach the collectives that were enqueued
     stack: str = ""
     blind: str | None = None  # why the probe cannot tell whether the worker makes progress
-    # The step of a framework's trainer that it is in, and whether that has resumed.
+    # The current step of a framework's trainer, and whether that trainer has resumed.
     trainer: tuple[int, bool] | None = None
-    lingers: bool = False  # its script has raised, and a thread or an exit hook keeps it alive
+    lingers: bool = False  # the script has raised, but a thread or exit hook keeps it alive
 
     @property
     def collectives(self) -> int:
@@ -58,21 +58,21 @@ class Uncaught:
 
 class Probes(Protocol):
     def begin_round(self) -> dict[str, str]:
-        """Return the variables that workers need."""
+        """Return the environment variables that the new round's workers need."""
 
     async def read(self) -> list[Reading]: ...
 
     async def inspect(self) -> list[Reading]:
-        """Read them with their stacks. This takes under a second."""
+        """Like `read`, but with the workers' stacks. Takes under a second."""
 
     def uncaught(self, rank: int) -> Uncaught | None:
-        """In this round."""
+        """Return the exception that ended this rank's script in this round, if any."""
 
     def has_trained(self) -> bool | None:
-        """Whether a worker has come to a collective, a commit or a heartbeat in this round.
+        """Whether a worker has reached a collective, a commit or a heartbeat in this round.
 
         None if no probe can tell.
         """
 
     def transports(self) -> Mapping[int, Transport]:
-        """The last that each local rank has had, in any round."""
+        """Return the latest transport of each local rank, from any round."""

@@ -1,4 +1,4 @@
-"""Pure: when a round's workers began to train, came to new steps, and halted."""
+"""Pure: when a round's workers began to train, got past repeated steps, and halted."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,20 +7,20 @@ from elastic_agent.monitor.readings import Reading
 from rendezvous.core.hangs import STALLED_AFTER
 from rendezvous.records.account import Work
 
-# A script makes a few collectives while it still starts, such as a barrier before it loads a
-# checkpoint. Training has begun after the last unusual pause among this many advances.
+# A script makes a few collectives during start-up, such as a barrier before it loads a checkpoint.
+# So training counts as begun after the last unusual pause among this many first advances.
 EARLY_ADVANCES = 8
 # For the restart policy, workers with no more advances than this have not trained at all.
 STARTING_ADVANCES = 4
-# A pause is unusual if it is this many times as long as the mean, and at least so many seconds.
+# A pause is unusual if it exceeds both this multiple of the mean pause and this many seconds.
 UNUSUAL_RATIO = 2
 SHORTEST_UNUSUAL = 2.0
 
 
 class WorkLog:
-    """Times are in seconds since the round began. An advance is a look that finds progress.
+    """Follows one round. Times are seconds since it began. An advance is a poll that saw progress.
 
-    A blind probe counts as progress, as it does when hangs are looked for.
+    A blind probe counts as progress, as it does in hang detection.
     """
 
     def __init__(self, furthest_step: int = 0, *, expects_progress: bool = False) -> None:
@@ -31,15 +31,15 @@ class WorkLog:
         self._step = self._advances = 0
         self._early: list[float] = []
         self._last_advance = self._last_steady_advance = 0.0
-        self._usual_when_steady = SHORTEST_UNUSUAL  # which a later, lone advance does not stretch
+        self._usual_when_steady = SHORTEST_UNUSUAL  # `_longest_usual` at the last steady advance
         self._has_joined = self._has_probes = self._has_caught_up = False
         self._imports_ended: float | None = None
-        self._busy = 0.0  # the seconds in which they were neither starting nor ending
-        self._busy_at_first = self._busy_at_last = 0.0  # its values at those two advances
+        self._busy = 0.0  # seconds in which the workers were neither starting nor exiting
+        self._busy_at_first = self._busy_at_last = 0.0  # `_busy` at the first and last advance
 
     @property
     def seconds(self) -> float:
-        """How long they have trained. A script with no torch shows no steps, and only is busy."""
+        """How long the workers have trained. A script without torch counts its busy time."""
         if not self._has_joined:
             return round(self._busy, 3)
         has_trained = self._advances > STARTING_ADVANCES
@@ -59,7 +59,7 @@ class WorkLog:
 
     @property
     def finished(self) -> Work:
-        """For workers that have exited 0. If they showed next to no progress, they did not halt."""
+        """The `work` of workers that exited 0. With next to no progress, no halt is reported."""
         has_trained = self._advances > EARLY_ADVANCES
         return self.work.replace(halted=self._last_advance if has_trained else None)
 
@@ -68,7 +68,7 @@ class WorkLog:
         self._has_probes |= bool(readings)
         self._has_joined |= any(reading.has_joined for reading in readings)
         self._note_states(readings, elapsed)
-        # This falls when a group is destroyed, and does not begin at 0 in a worker that survived.
+        # The position drops when a group is destroyed, and starts above 0 in a surviving worker.
         position = sum(reading.beats + reading.collectives for reading in readings)
         has_advanced = self._position is not None and position > self._position
         if has_advanced or any(reading.blind for reading in readings):
@@ -80,7 +80,8 @@ class WorkLog:
             self._redone_until = self._redone_until if self._has_caught_up else self._age
 
     def _note_advance(self) -> None:
-        # A lone advance after a long pause is no training. A collective that times out makes one.
+        # A single advance after a long pause is not training: a collective that times out causes
+        # one.
         is_steady = not self._advances or self._age - self._last_advance <= self._longest_usual
         self._busy_at_first = self._busy_at_first if self._advances else self._busy
         self._busy_at_last = self._busy
@@ -95,7 +96,8 @@ class WorkLog:
         has_ended = bool(readings) and all(reading.state == "ended" for reading in readings)
         if not (is_starting or has_ended or any(reading.lingers for reading in readings)):
             self._busy += elapsed
-        # With torch imported, a script that will never join looks like one that has yet to.
+        # A script that has imported torch and will never join looks like one that is still
+        # starting.
         if is_starting and self._age < STALLED_AFTER:
             self._imports_ended = None
         elif self._imports_ended is None and not has_ended:
@@ -103,7 +105,7 @@ class WorkLog:
 
     @property
     def _longest_usual(self) -> float:
-        """The mean leaves the early pauses out, once there are others."""
+        """The longest usual pause. The mean leaves out start-up, once there are later advances."""
         if self._advances < 2:
             return SHORTEST_UNUSUAL
         first = EARLY_ADVANCES - 1 if self._advances > EARLY_ADVANCES else 0

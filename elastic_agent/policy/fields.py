@@ -1,4 +1,4 @@
-"""The types of a policy's fields: how each is read, written back, and described to an editor."""
+"""The types of a policy's fields: how each is parsed, serialized and shown in the JSON Schema."""
 
 import math
 import unicodedata
@@ -20,7 +20,7 @@ StragglerAction = Literal["report", "replace", "ignore"]
 
 
 class _Schema:
-    """Describes what is written in a file, where pydantic would describe what is read from it."""
+    """Gives the JSON Schema of a value as written in a file, instead of its parsed type's."""
 
     def __init__(self, *forms: Mapping[str, object]) -> None:
         self._schema = dict(forms[0]) if len(forms) == 1 else {"anyOf": list(forms)}
@@ -50,7 +50,7 @@ def _limit(value: object, least: int, word: str, *synonyms: str) -> int | None:
     return values.integer(value, least, f"a whole number from {least} up, or {word}")
 
 
-def _finite(value: object) -> float:
+def _pause(value: object) -> float:
     seconds = values.duration(value)
     if seconds == math.inf:
         raise Mistake("the job would never restart. Write a duration, or 0s for no pause.")
@@ -64,7 +64,7 @@ def _timeout(value: object) -> float:
     return seconds
 
 
-def _silence(value: object) -> float:
+def _node_lost(value: object) -> float:
     seconds = values.duration(value)
     if not 0 < seconds < math.inf:
         effect = "stall the job for ever" if seconds else "not be told from a busy one"
@@ -135,12 +135,12 @@ Duration = Annotated[float, BeforeValidator(values.duration), _AS_DURATION, _Sch
 Window = Annotated[float, BeforeValidator(_window), _AS_DURATION, _Schema(*_DURATIONS)]
 AutoPause = Annotated[
     float | None,
-    BeforeValidator(lambda value: None if _is_auto(value) else _finite(value)),
+    BeforeValidator(lambda value: None if _is_auto(value) else _pause(value)),
     _AS_DURATION,
     _Schema(*_DURATIONS, {"const": "auto"}),
 ]
 Timeout = Annotated[float, BeforeValidator(_timeout), _AS_DURATION, _Schema(*_DURATIONS)]
-Silence = Annotated[float, BeforeValidator(_silence), _AS_DURATION, _Schema(*_DURATIONS)]
+NodeLost = Annotated[float, BeforeValidator(_node_lost), _AS_DURATION, _Schema(*_DURATIONS)]
 AutoTimeout = Annotated[
     float | None,
     BeforeValidator(lambda value: None if _is_auto(value) else _timeout(value)),

@@ -1,4 +1,4 @@
-"""What is wrong with a policy: where, why, and the fix."""
+"""Errors in a policy. Each says where the mistake is, what it is, and how to fix it."""
 
 from pydantic import ValidationError
 
@@ -6,7 +6,7 @@ Location = tuple[str | int, ...]  # the keys and indexes that lead to a value
 
 
 class Mistake(ValueError):
-    """What is wrong with a value, and the fix. `at` leads from that value to the part at fault."""
+    """A wrong value, and the fix. `at` is the path from that value to its faulty part."""
 
     def __init__(self, message: str, *at: str | int) -> None:
         super().__init__(message)
@@ -14,11 +14,11 @@ class Mistake(ValueError):
 
 
 class UnknownKey(Mistake):
-    """Its message names the key."""
+    """A mistake whose message already names the key, so `explain` does not add the key's path."""
 
 
 class BadLine(Exception):
-    """What is wrong with a file before its keys can be looked at, and the fix."""
+    """A file that cannot be parsed, with the line and the fix."""
 
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
@@ -26,7 +26,7 @@ class BadLine(Exception):
 
 
 def explain(error: ValidationError) -> list[tuple[Location, str]]:
-    """Each of the error's problems as a sentence for the user, with its place."""
+    """Return each problem in a validation error as its location and a sentence for the user."""
     problems = []
     for detail in error.errors(include_input=False):
         where = detail["loc"]

@@ -35,7 +35,7 @@ class _Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_keys(cls, written: object) -> object:
+    def _normalize_keys(cls, written: object) -> object:
         if isinstance(written, cls):
             return written
         if values.is_blank(written):
@@ -46,16 +46,16 @@ class _Section(BaseModel):
                 f"The keys are {', '.join(cls.model_fields)}."
             )
         names = {values.fold(name): name for name in cls.model_fields}
-        spelled = {}
+        normalized = {}
         for key, value in written.items():
             name = names.get(values.fold(str(key)))
             if name is None:
-                hint = _help_with(str(key), cls)
+                hint = _hint_for_unknown_key(str(key), cls)
                 raise UnknownKey(f"unknown key {values.shown(key)}. {hint}", str(key))
-            if name in spelled:
+            if name in normalized:
                 raise Mistake("this key is given twice. Keep one.", name)
-            spelled[name] = value
-        return spelled
+            normalized[name] = value
+        return normalized
 
 
 class When(_Section):
@@ -119,7 +119,7 @@ class Timeouts(_Section):
         "auto: 30m, or no limit while a provider is asked for a node, or the first node of an "
         "embedded etcd is away. A Slurm job that requeues itself waits less for a replacement.",
     )
-    node_lost: fields.Silence = Field(
+    node_lost: fields.NodeLost = Field(
         default=20.0, description="The silence after which a node is lost. At least 1s."
     )
     hang: fields.AutoTimeout = Field(
@@ -283,7 +283,7 @@ class RestartPolicy(_Section):
         return Placement.model_construct(placement.model_fields_set, **shortened)
 
 
-def _help_with(key: str, section: type[_Section]) -> str:
+def _hint_for_unknown_key(key: str, section: type[_Section]) -> str:
     homes: dict[str, type[_Section]] = {
         "at the top level": RestartPolicy,
         "under 'timeouts'": Timeouts,
@@ -320,8 +320,7 @@ def overridden(
     if max_restarts is not None:
         keys["max_restarts"] = max_restarts
     if join is not None and join <= policy.placement.reuse_after < math.inf:
-        # The flag wins over the file, so a reuse_after that no longer fits goes back to its
-        # default.
+        # The flag overrides the file, so reset a reuse_after that is not shorter than the new join.
         placement.pop("reuse_after", None)
     try:
         return RestartPolicy(**keys)
@@ -331,7 +330,7 @@ def overridden(
 
 
 def has_own_budget(policy: RestartPolicy) -> bool:
-    """Whether the user has said how often to retry, be it with the default's own value."""
+    """Whether the user has set a limit on restarts, even one that equals the default."""
     return not policy.model_fields_set.isdisjoint({"max_restarts", "max_repeats"})
 
 
@@ -340,7 +339,7 @@ def _given(section: _Section) -> dict[str, object]:
 
 
 def as_written(policy: RestartPolicy) -> dict[str, Any]:
-    """Every key, as plain data that reads back as the same policy."""
+    """Return every key as plain data, which loads back as the same policy."""
     return policy.model_dump(mode="json") | {
         "rules": [rule.model_dump(mode="json", exclude_none=True) for rule in policy.rules]
     }
@@ -368,7 +367,7 @@ def check_commands(policy: RestartPolicy) -> None:
 def summary(policy: RestartPolicy) -> dict[str, str]:
     """Describe the policy in a few kilobytes, enough to tell it from another.
 
-    This goes into the store, so a command's arguments, which may hold secrets, are only a digest.
+    The summary goes into the store, so a command's arguments, which may hold secrets, are hashed.
     """
     keys = as_written(policy)
     rules = [_flow(rule) for rule in keys.pop("rules")]

@@ -1,4 +1,4 @@
-"""Pure: whether a worker's error may come of an outage, such as of a file system or a server."""
+"""Pure: whether a worker's error may be due to an outage, as of a file system or a server."""
 
 import errno
 import os
@@ -42,7 +42,7 @@ _SIGN = re.compile("|".join(_SIGNS), re.MULTILINE)
 
 
 def is_possible(cause: Fault) -> bool:
-    """Whether it is an outage or any other OSError, such as for a file that is missing."""
+    """Whether the error is a likely outage, or any other OSError, as for a missing file."""
     is_os_error = cause.user_code and not cause.mistake
     return is_likely(cause) or (_is_own_error(cause) and is_os_error)
 
@@ -57,5 +57,5 @@ def is_likely(cause: Fault) -> bool:
 
 
 def _is_own_error(cause: Fault) -> bool:
-    """Trouble between the ranks is left to the tests of the links."""
+    """Whether an outage could explain the error. Link tests handle errors between ranks."""
     return may_be_everywhere(cause) and not cause.network

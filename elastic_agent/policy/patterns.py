@@ -25,7 +25,8 @@ def checked(value: object) -> str:
         raise Mistake("the pattern is empty, so it would match anything. Write one, or remove it.")
     if "\b" in pattern:
         raise Mistake(r"in double quotes, \b is a backspace. Put the pattern in single quotes.")
-    # Compiling has no time limit, and it unrolls counted repeats, nested ones too.
+    # Limit the pattern's size: compiling has no timeout, and unrolls counted repeats, nested ones
+    # too.
     repeats = math.prod(int(count) or 1 for count in re.findall(r"\)\{([0-9]{1,12})", pattern))
     widest = max(map(int, re.findall(r"(?<!\))\{([0-9]{1,12})", pattern)), default=1)
     if len(pattern) > _LONGEST or repeats * max(widest, 1) > _MOST_REPEATS:
@@ -41,12 +42,12 @@ def checked(value: object) -> str:
 
 
 def identify(pattern: str) -> str:
-    """The short name under which a match is reported to the arbiter."""
+    """Return the short id under which a match of the pattern is reported to the arbiter."""
     return hashlib.sha256(pattern.encode()).hexdigest()[:8]
 
 
 def matching(patterns: Set[str], text: str) -> tuple[str, ...]:
-    """The names of the patterns that are found in `text` within their share of the budget."""
+    """Return the ids of the patterns found in `text`. Each gets an equal share of `BUDGET`."""
     if not patterns:
         return ()
     import regex

@@ -1,4 +1,4 @@
-"""Pure: what the policy makes of a round's cause."""
+"""Pure: applies the policy to a round's cause, to decide on a restart and the pause before it."""
 
 import math
 from collections.abc import Sequence
@@ -20,16 +20,16 @@ AUTO_JOIN = 1800.0
 # With `join: auto`, how long a gang waits for a helper job to start before it is requeued.
 HELPER_WAIT = 600.0
 MAX_BACKOFF = 300.0
-# With `backoff: auto`, the pauses in an outage, and after rounds that have failed at once and
-# everywhere. The first restart of the default budget has none, and the other four add up to more
-# than five minutes.
+# With `backoff: auto`, the pauses during an outage, and after rounds that failed at once on every
+# node. Within the default budget, the first restart has no pause, and the other four wait more than
+# five minutes in all.
 AUTO_PAUSES = (10.0, 30.0, 90.0, 270.0, MAX_BACKOFF)
 # The pauses for an OSError that shows no sign of an outage. A missing file may be a mount that is
 # late, but a wrong path is more likely, so the default budget waits only 45 seconds in all.
 SHORT_PAUSES = (3.0, 6.0, 12.0, 24.0, 90.0, MAX_BACKOFF)
-# A round has failed at once if it trained for less than this, and less than half of the longest.
+# A round "failed at once" if it trained for less than this, and less than half the longest round.
 AT_ONCE = 60.0
-# A job that has never trained fails when one mistake in its script has ended this many rounds.
+# A job that has never trained fails once the same script error has ended this many rounds.
 REPEATS_OF_A_MISTAKE = 2
 # What an agent may need beyond the grace period: time for SIGKILL to work, and time to report.
 _STOP_MARGIN = KILL_TIMEOUT + 30.0
@@ -40,8 +40,8 @@ class Choice(NamedTuple):
 
     action: Action
     counts: bool
-    rule: str | None = None  # as reports name it; None for a default
-    title: str = ""  # as a sentence names it
+    rule: str | None = None  # its name in reports; None if no rule matches
+    title: str = ""  # its name in a sentence, such as "rule 2"
 
 
 class ConfiguredPolicy:
@@ -54,10 +54,10 @@ class ConfiguredPolicy:
         allocated: int = 0,
         requeues: bool = False,
     ) -> None:
-        """`allocated` is the size of the job's `Allocation`. A managed one `requeues`."""
+        """`allocated` is the size of the job's `Allocation`. `requeues`: it is a managed one."""
         self._policy = policy
         self._limits = replace(_limits_of(policy, provider), queries_oom=queries_oom)
-        if allocated:  # Nothing would start the first node's agent again.
+        if allocated:  # Nothing in an allocation restarts the first node's agent.
             self._limits = replace(self._limits, allocated=allocated, waits_for_first_node=False)
         if requeues:
             self._limits = _with_requeues(self._limits, policy, provider)
@@ -71,7 +71,7 @@ class ConfiguredPolicy:
         if fault.stop_reason not in (None, "signal", "mark-dead"):
             return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
-            if _holds(rule.when, fault):
+            if _matches(rule.when, fault):
                 title = f"rule '{rule.name}'" if rule.name else f"rule {number}"
                 return Choice(rule.action, rule.counts, rule.name or title, title)
         action: Action = "replace_node" if fault.kind == "hardware" else "restart"
@@ -92,8 +92,10 @@ class ConfiguredPolicy:
         has_trained: bool = True,
     ) -> RestartDecision:
         choice = self.choose(cause)
-        counters = _remember_work(cause, self._remember(cause, counters, round_lasted), worked)
-        counters = _remember_outage(cause, counters, worked)
+        counters = _count_quick_failures(
+            cause, self._count_repeats(cause, counters, round_lasted), worked
+        )
+        counters = _count_outages(cause, counters, worked)
         if refusal := self._why_not_restart(cause, choice, counters, has_trained):
             return RestartDecision(False, refusal, counters, choice.rule)
 
@@ -109,7 +111,7 @@ class ConfiguredPolicy:
             True, sentence, counters, choice.rule, pause, choice.action == "recreate_all"
         )
 
-    def _remember(
+    def _count_repeats(
         self, cause: Fault, counters: RestartCounters, round_lasted: float
     ) -> RestartCounters:
         error = fingerprint(cause) if cause.user_code else ""
@@ -176,14 +178,16 @@ class ConfiguredPolicy:
         return f"{sentence}, after a pause of {duration(pause)}" if pause else sentence
 
 
-def _remember_work(cause: Fault, counters: RestartCounters, worked: float) -> RestartCounters:
+def _count_quick_failures(
+    cause: Fault, counters: RestartCounters, worked: float
+) -> RestartCounters:
     longest = max(counters.longest_work, worked)
     if longest < STARTED or worked >= min(longest / 2, AT_ONCE):
         return counters.replace(longest_work=longest, failed_at_once=0)
     return counters.replace(failed_at_once=counters.failed_at_once + (cause.kind != "preempted"))
 
 
-def _remember_outage(cause: Fault, counters: RestartCounters, worked: float) -> RestartCounters:
+def _count_outages(cause: Fault, counters: RestartCounters, worked: float) -> RestartCounters:
     if cause.kind == "preempted":
         return counters
     if not outages.is_possible(cause):
@@ -192,7 +196,7 @@ def _remember_outage(cause: Fault, counters: RestartCounters, worked: float) -> 
 
 
 def _nth_pause(pauses: Sequence[float], number: int) -> float:
-    """Count from 1. The last pause repeats."""
+    """Return the pause with this number, counting from 1. The last pause repeats."""
     return pauses[min(number, len(pauses)) - 1] if number > 0 else 0.0
 
 
@@ -222,7 +226,7 @@ def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:
 
 
 def _with_requeues(limits: Limits, policy: RestartPolicy, provider: ProviderName) -> Limits:
-    """No agent comes to an allocation unasked, so a long wait would only keep its nodes idle."""
+    """Shorten the wait for a replacement: no agent joins an allocation unless it is requested."""
     refill = limits.join
     if policy.timeouts.join is None:
         refill = min(refill, limits.reuse_after + (0 if provider == "spares" else HELPER_WAIT))
@@ -233,11 +237,11 @@ def _with_requeues(limits: Limits, policy: RestartPolicy, provider: ProviderName
     )
 
 
-def _holds(when: When, fault: Fault) -> bool:
+def _matches(when: When, fault: Fault) -> bool:
     # A shell that wraps the worker turns signal n into exit code 128+n.
     status = 128 + fault.signal if fault.signal else fault.exit_code
     if fault.kind == "preempted" and "preempted" not in when.cause:
-        return False  # Its signal is the agent's, and a rule about SIGTERM means a worker's.
+        return False  # The agent got this signal. A rule about SIGTERM means a worker's.
     return (
         (not when.cause or fault.kind in when.cause)
         and (not when.exit_codes or status in when.exit_codes)

@@ -1,4 +1,4 @@
-"""The forms in which people write a policy's values, and the one form in which we write them.
+"""Parses the many forms in which people write a policy's values, and prints the canonical one.
 
 A file's scalars arrive here as the text that was typed, so YAML never guesses their type.
 """
@@ -37,16 +37,16 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 class Unquoted(str):
-    """Text that stood in a file without quotes, and so may not have been meant as text."""
+    """A scalar that had no quotes in the file, and so may not have been meant as text."""
 
 
 def fold(name: str) -> str:
-    """What `fail_job`, `FailJob` and `fail-job` have in common."""
+    """Normalize a name, so that `fail_job`, `FailJob` and `fail-job` are equal."""
     return re.sub(r"[-_\s]", "", _plain(name))
 
 
 def _plain(text: str) -> str:
-    """In lower case, and without the wide letters and odd spaces of some keyboards."""
+    """Lower the case, and replace full-width letters and unusual spaces with ASCII ones."""
     return unicodedata.normalize("NFKC", text).lower()
 
 
@@ -80,7 +80,7 @@ def _expected(what: str, value: object) -> Mistake:
 
 
 def _numeral(value: object) -> str:
-    """The text of what may be a number, unless YAML readers disagree on which number."""
+    """Return the text of a possible number. Refuse a leading zero, which may mean octal."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return ""
     text = _plain(str(value)).strip().removeprefix("+")
@@ -121,7 +121,7 @@ def choice(value: object, choices: Iterable[str]) -> str:
 
 
 def duration(value: object) -> float:
-    """Seconds, from `90`, `90s`, `1.5m`, `1h30m` or `never`."""
+    """Parse `90`, `90s`, `1.5m`, `1h30m` or `never` into seconds."""
     if value == math.inf or is_word(value, "never", "unlimited"):
         return math.inf
     if isinstance(value, timedelta):
@@ -168,7 +168,7 @@ def exit_code(value: object) -> int:
 
 
 def signal_number(value: object) -> int:
-    """From `SIGSEGV`, `segv` or `11`."""
+    """Parse `SIGSEGV`, `segv` or `11`."""
     text = _numeral(int(value) if isinstance(value, signal.Signals) else value)
     name = "SIG" + fold(text).upper().removeprefix("SIG")
     if name in signal.Signals.__members__ and not text.startswith("-"):
@@ -188,7 +188,7 @@ def signal_text(number: int) -> str | int:
 
 
 def listed(value: object) -> list[object]:
-    """One value stands for a list of it."""
+    """Return the value as a list. A single value may be written in place of a list."""
     if is_blank(value):
         return []
     return list(value) if isinstance(value, list | tuple | set | frozenset | range) else [value]

@@ -23,9 +23,9 @@ from rendezvous.settings import Settings
 from rendezvous.util.net import free_port
 from rendezvous.util.text import duration, printable
 
-PATIENCE = 300.0
+READ_TIMEOUT = 300.0
 _LINES_QUOTED = 15
-# These would set the agents up as part of another job: the one that this was started in.
+# Variables that would make the agents part of the job in which this process runs.
 _NOT_INHERITED = ("PET_", "SLURM", "KUBERNETES_", "TORCHELASTIC_", "NODE_NAME", "PYTHON_EXEC")
 
 
@@ -75,9 +75,9 @@ class LocalJob:
         policy: Mapping[str, object] | None = None,
         on_line: Callable[[str], None] = lambda line: None,
     ) -> None:
-        """It runs in `folder`, whose name is its id, and where its output goes to the file `log`.
+        """The job runs in `folder`, takes the folder's name as its id, and logs to its file `log`.
 
-        With no `endpoint` of an etcd it has one seat. `on_line` sees each line that is read.
+        Without an etcd `endpoint` the job has one seat. `on_line` is called with each line read.
         """
         folder.mkdir()
         (folder / "policy.json").write_text(json.dumps(policy or {}))
@@ -91,9 +91,9 @@ class LocalJob:
         else:
             self._flags.append("--standalone")
         self.agents: dict[str, subprocess.Popen[str]] = {}  # by node
-        self.lines: list[str] = []  # that have been read
-        self._unread: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # None ends an agent's
-        self._speaking = 0
+        self.lines: list[str] = []  # the output that has been read
+        self._unread: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # None: an agent's EOF
+        self._open_outputs = 0
 
     def start(self, node: str) -> None:
         env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
@@ -108,23 +108,23 @@ class LocalJob:
             text=True,
             errors="replace",
         )
-        self._speaking += 1
+        self._open_outputs += 1
         threading.Thread(target=self._copy_output, args=(agent,), daemon=True).start()
 
     def read_until(self, is_done: Callable[[], object], what: str) -> None:
-        """Raise `JobError` if every agent exits first, or if it takes very long."""
-        deadline = time.monotonic() + PATIENCE
+        """Read until `is_done`. Raise `JobError` if all agents exit first, or on a timeout."""
+        deadline = time.monotonic() + READ_TIMEOUT
         while not is_done():
-            if not self._speaking:
+            if not self._open_outputs:
                 raise JobError(f"the job has ended, without {what}", self)
             try:
                 line = self._unread.get(timeout=max(0, deadline - time.monotonic()))
             except queue.Empty:
                 line = ""
             if line is None:
-                self._speaking -= 1
+                self._open_outputs -= 1
             elif time.monotonic() > deadline:
-                raise JobError(f"the job has gone {duration(PATIENCE)} without {what}", self)
+                raise JobError(f"the job has gone {duration(READ_TIMEOUT)} without {what}", self)
             else:
                 self.lines.append(line)
                 self._on_line(line)
@@ -142,7 +142,7 @@ class LocalJob:
         return found
 
     def until_warm(self) -> None:
-        """Until every agent has a fork server, or has said why it has none."""
+        """Wait until every agent has a fork server, or has said why it has none."""
 
         def count() -> int:
             return sum("warm start is ready" in ln or "no warm start" in ln for ln in self.lines)
@@ -168,7 +168,7 @@ class LocalJob:
 
     def finish(self) -> None:
         """Raise `JobError` unless every agent exits 0."""
-        self.read_until(lambda: not self._speaking, "its end")
+        self.read_until(lambda: not self._open_outputs, "its end")
         if any(agent.wait() for agent in self.agents.values()):
             raise JobError("the job has failed", self)
 
@@ -178,7 +178,7 @@ class LocalJob:
 
     def _descendants(self, node: str) -> list[psutil.Process]:
         agent = self.agents[node]
-        # Once it has been waited for, its pid may be another process's.
+        # Once the agent has been reaped, its pid may belong to another process.
         return (
             [] if agent.poll() is not None else psutil.Process(agent.pid).children(recursive=True)
         )

@@ -1,6 +1,6 @@
-"""The selftest's job: two ranks of DDP, which report their weights after every step.
+"""The selftest's script: two ranks of DDP, which report their weights after every step.
 
-It runs until a file named `stop` appears, or for `--steps`. SIGUSR1 makes a rank hang.
+The script runs until a file named `stop` appears, or for `--steps`. SIGUSR1 makes a rank hang.
 """
 
 import argparse
@@ -27,7 +27,7 @@ CHECKPOINT = Path("checkpoint.pt")
 
 
 class Checkpoints:
-    """What a plain script does in place of `state`: rank 0 saves, and all resume from its file."""
+    """A plain script's stand-in for `state`: rank 0 saves a file, and all ranks resume from it."""
 
     def restore(self, **objects: Any) -> int:
         self._objects = objects
@@ -46,7 +46,7 @@ class Checkpoints:
 
 
 def report(kind: str, **facts: object) -> None:
-    """In one write, so that the ranks' lines do not mix."""
+    """Print a report in one write, so that the ranks' lines do not mix."""
     os.write(1, f"selftest {kind} {json.dumps(facts)}\n".encode())
 
 
@@ -106,7 +106,7 @@ def train(state: Any, args: argparse.Namespace, must_hang: threading.Event) -> N
 
 
 def is_told_to_stop(device: torch.device) -> bool:
-    """The same answer on every rank."""
+    """Whether any rank sees the file `stop`. Every rank gets the same answer."""
     votes = torch.tensor([float(os.path.exists("stop"))]).to(device)
     dist.all_reduce(votes)
     return bool(votes.item())

@@ -1,4 +1,4 @@
-"""Hits a training job with one fault after another, and compares it with an undisturbed run."""
+"""Injects one fault after another into a training job, and compares it with an undisturbed run."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ from rendezvous.records.base import FrozenModel
 log = logging.getLogger(__name__)
 
 SCRIPTS = ("plain", "recoverable")
-NODE_KILLED = "node killed"  # It comes last, as it uses the spare up.
+NODE_KILLED = "node killed"  # This fault comes last, because it uses up the spare.
 _SIGNALS = {
     "worker killed": signal.SIGKILL,
     "worker frozen": signal.SIGSTOP,
@@ -24,12 +24,12 @@ FAULTS = (*_SIGNALS, NODE_KILLED)
 
 _TRAINING = Path(__file__).with_name("training.py")
 _SURVIVOR, _TARGET = _RANKS = (0, 1)
-_PAUSE = 0.1  # after each step, so that the undisturbed run has few to catch up on
+_PAUSE = 0.1  # after each step, to keep the steps few: the undisturbed run repeats them all
 _STEPS_BETWEEN_FAULTS = 7
 
 
 class Setup(FrozenModel):
-    """What the workers run on, in their own words."""
+    """The software and the backend, as the workers report them."""
 
     software: str
     backend: str
@@ -47,11 +47,11 @@ class StepReport(FrozenModel):
 class Trial:
     script: str
     fault: str
-    restarts: int = 0  # There should be one.
+    restarts: int = 0  # exactly one, if the trial passes
     seconds_lost: float | None = None  # None if the job never got past its last step again
     kept_survivor: bool = False  # the other rank still has its process
     steps: list[StepReport] = field(default_factory=list)  # of the round that followed
-    is_identical: bool = False  # their weights are those of the undisturbed run
+    is_identical: bool = False  # the weights in `steps` match the undisturbed run's
 
     @property
     def has_recovered(self) -> bool:
@@ -64,7 +64,7 @@ class Trial:
 
 class Trials:
     def __init__(self, folder: Path, endpoint: str | None, hang_timeout: float) -> None:
-        """With an etcd's `endpoint` there are two nodes and a spare, and without one, one node."""
+        """With an etcd `endpoint` the job has two nodes and a spare. Without, it has one node."""
         self._folder, self._endpoint, self._hang_timeout = folder, endpoint, hang_timeout
         self._jobs = 0
         self._steps: list[StepReport] = []  # of the present job
@@ -72,11 +72,11 @@ class Trials:
         self.setup: Setup | None = None
 
     def run(self, scripts: Sequence[str], faults: Sequence[str]) -> list[Trial]:
-        """Raises `JobError` if a job does not even train without a fault."""
+        """Try each fault on each script. Raise `JobError` if a job cannot train without faults."""
         trials = [Trial(script, fault) for script in scripts for fault in faults]
         for script in scripts:
             waiting = [trial for trial in trials if trial.script == script]
-            while waiting:  # A job that has not recovered is followed by a new one.
+            while waiting:  # If a job does not recover, a new one takes the remaining trials.
                 self._run_one_job(script, waiting)
         steps = [step for trial in trials for step in trial.steps]
         right = self._undisturbed_weights(max((step.number for step in steps), default=1))
@@ -87,10 +87,10 @@ class Trials:
     def _run_one_job(self, script: str, waiting: list[Trial]) -> None:
         log.info("starting a %s script.", script)
         policy = {"timeouts": {"hang": self._hang_timeout}, "max_restarts": 2 * len(waiting)}
-        policy["backoff"] = 0  # A job that cannot recover is to fail at once.
+        policy["backoff"] = 0  # A job that cannot recover should fail at once.
         with self._job([script, "--pause", _PAUSE], self._endpoint, policy) as job:
             job.until_warm()
-            self._train_on(job)
+            self._train_further(job)
             try:
                 while waiting:
                     self._try(job, trial := waiting.pop(0))
@@ -104,7 +104,7 @@ class Trials:
         log.info("%s script: %s.", trial.script, trial.fault)
         before, began = dict(self._latest), time.monotonic()
         round_ = before[_TARGET].round
-        self._inflict(job, trial.fault, before[_TARGET].pid)
+        self._inject(job, trial.fault, before[_TARGET].pid)
 
         def is_past_its_last_step() -> bool:
             reached = max(step.number for step in self._steps if step.round == round_)
@@ -112,14 +112,14 @@ class Trials:
 
         job.read_until(is_past_its_last_step, "a recovery")
         trial.seconds_lost = time.monotonic() - began
-        self._train_on(job)
+        self._train_further(job)
         survivor = self._latest[_SURVIVOR]
         trial.restarts = survivor.round - round_
         trial.kept_survivor = survivor.pid == before[_SURVIVOR].pid
         # An aborted rank may have reported garbage at the end of the old round, and then unwound.
         trial.steps = [step for step in self._steps if step.round == survivor.round]
 
-    def _inflict(self, job: LocalJob, fault: str, pid: int) -> None:
+    def _inject(self, job: LocalJob, fault: str, pid: int) -> None:
         for node in job.agents:
             for worker in job.workers_on(node):
                 if worker.pid == pid and fault == NODE_KILLED:
@@ -128,7 +128,7 @@ class Trials:
                     return worker.send_signal(_SIGNALS[fault])
         raise JobError(f"the job has lost rank {_TARGET} without a fault", job)
 
-    def _train_on(self, job: LocalJob) -> None:
+    def _train_further(self, job: LocalJob) -> None:
         goal = len(self._steps) + _STEPS_BETWEEN_FAULTS * len(_RANKS)
         job.read_until(lambda: len(self._steps) >= goal, "training")
 
