@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from elastic_agent.boot._resilient_checkpoint_guard import ERROR as CHECKPOINTS_AT_RISK
 from elastic_agent.diagnosis import output, signatures
-from elastic_agent.diagnosis.advice import advice_on
 from elastic_agent.diagnosis.output import Error, Line
 from elastic_agent.diagnosis.signatures import Finding
 from elastic_agent.policy import patterns
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, WorkerExit
+from rendezvous.core.starting_over import PREPARE_TRAINER
 from rendezvous.records.faults import Cause, Fault
 from rendezvous.util.text import abridged, printable, shortened
 
@@ -48,6 +48,16 @@ _NCCL_MARKS = ("NCCL WARN", "] [TC]")
 _NEW_BACKEND_PREFIX = re.compile(r"^\[[^]]*\] \[TC\](\[[^]]*\])* ")  # its time, source and group
 # The exit statuses after an uncaught exception, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
+# The frames in which Hugging Face's or Lightning's trainer loads a checkpoint, and Hugging Face's
+# error for an empty folder.
+_LOADING = re.compile(
+    r'transformers/(trainer|trainer_callback|integrations/deepspeed)\.py", line \d+, in '
+    r"(_load_(from_checkpoint|optimizer_and_scheduler|rng_state|scaler)|load_from_json"
+    r"|deepspeed_load_checkpoint)$"
+    r'|connectors/checkpoint_connector\.py", line \d+, in resume_start$'
+    r"|No valid checkpoint found in output directory",
+    re.MULTILINE,
+)
 
 
 def diagnose(
@@ -117,7 +127,7 @@ def diagnose(
         widespread=finding.label == "widespread",
         network=finding.label == "network",
         fatal=finding.line.startswith(_FATAL),
-        advice=advice_on(error.text) if error and finding.label in _SCRIPT_LABELS else "",
+        advice=_advice(error.text) if error and finding.label in _SCRIPT_LABELS else "",
         matches=patterns.matching(wanted, searched),
         unnoticed=collective.waited if collective else worker.lingered,
     )
@@ -223,6 +233,21 @@ def _classify(error: Error) -> Finding:
     if later and not later.is_victim:
         return later
     return Finding("user_code", error.messages[0 if later else -1][0])
+
+
+def _advice(traceback: str) -> str:
+    """Return advice for a trainer's checkpoint error, which more restarts will not fix."""
+    if f"{CHECKPOINTS_AT_RISK}: " in traceback:
+        return (
+            "The checkpoints are unharmed. To resume from the newest whole one, add "
+            f"{PREPARE_TRAINER}. To start afresh, give the trainer another folder"
+        )
+    if _LOADING.search(traceback) and "elastic_agent/runtime/frameworks/" not in traceback:
+        return (
+            "The trainer cannot load its checkpoint, which a fault may have torn. To resume from "
+            f"the newest whole one, add {PREPARE_TRAINER}"
+        )
+    return ""
 
 
 def _one_line(finding: Finding) -> str:

@@ -50,12 +50,8 @@ class Copies:
 
         def stage_of(found: ReadResult) -> object:
             job = found.readable(self._keys.job, Job)
-            return (
-                job
-                and job.layout.tasks
-                and not job.data_loss.restoring
-                and (job.run, job.stage, job.changes.exclusions)
-            )
+            is_worth_saving = job and job.layout.tasks and not job.data_loss.restoring
+            return (job.run, job.stage, job.changes.exclusions) if job and is_worth_saving else None
 
         async def next_stage(after: object) -> ReadResult:
             return await read_until(

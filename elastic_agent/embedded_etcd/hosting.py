@@ -75,10 +75,8 @@ async def _wait_for_other_agents(store: Store, keys: Keys) -> None:
     read = retry_until_answered(store.read)
     job = (await read(keys.job)).readable(keys.job, Job)
     # A scheduler that has signalled the job will kill it before a lost agent's lease expires.
-    is_short_of_time = (
-        job and job.shutdown.allocation_end and job.shutdown.allocation_end.is_signalled
-    )
-    if job and job.verdict and not is_short_of_time:
+    allocation_end = job and job.shutdown.allocation_end
+    if job and job.verdict and not (allocation_end and allocation_end.is_signalled):
         while (await read(keys.members, limit=1)).entries:
             # Poll, because a watch would wake once for each of the N agents that leave.
             await asyncio.sleep(0.1)

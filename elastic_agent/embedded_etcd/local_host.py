@@ -10,12 +10,7 @@ from dataclasses import replace
 
 from elastic_agent.embedded_etcd import forwarder
 from elastic_agent.embedded_etcd.binary import find_etcd
-from elastic_agent.embedded_etcd.supervisor import (
-    Fill,
-    on_loopback,
-    run_etcd,
-    until_it_answers,
-)
+from elastic_agent.embedded_etcd.supervisor import Fill, on_loopback, run_etcd, until_it_answers
 from elastic_agent.process.streams import Stream
 from rendezvous.agent_port import AgentPort
 from rendezvous.errors import UsageError

@@ -121,9 +121,8 @@ async def running_etcd(
 
         ended = asyncio.create_task(until_it_ends())
         try:
-            if not await within(
-                START_WAIT, race(asyncio.shield(ended), until_it_answers(settings))
-            ):
+            starting = race(asyncio.shield(ended), until_it_answers(settings))
+            if not await within(START_WAIT, starting):
                 raise UsageError("the job's etcd does not answer. Check that it is 3.4 or later.")
             yield ended, output
         finally:
@@ -133,14 +132,11 @@ async def running_etcd(
 
 async def until_it_answers(settings: Settings) -> None:
     while True:
-        try:
-            with contextlib.closing(settings.open_store()) as store:
+        with contextlib.suppress(StoreError), contextlib.closing(settings.open_store()) as store:
+            with contextlib.suppress(RefusedError):  # A refusal is an answer too.
                 await store.read(settings.keys.job)
             return
-        except RefusedError:  # A refusal is an answer too.
-            return
-        except StoreError:
-            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01)
 
 
 def on_loopback(settings: Settings, port: int) -> Settings:

@@ -27,9 +27,8 @@ def _print_addresses() -> None:
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         sys.exit(1)
     for number in range(count.value):
-        if cuda.cuDeviceGet(ctypes.byref(device), number):
-            sys.exit(1)
-        if cuda.cuDeviceGetPCIBusId(address, len(address), device):
+        failed = cuda.cuDeviceGet(ctypes.byref(device), number)
+        if failed or cuda.cuDeviceGetPCIBusId(address, len(address), device):
             sys.exit(1)
         print(address.value.decode())
 

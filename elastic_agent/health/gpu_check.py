@@ -9,9 +9,9 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from elastic_agent.health.nvml import Unhealthy, open_nvml
+from elastic_agent.health.nvml import Nvml, Unhealthy, open_nvml
 from rendezvous.util.text import counted
 
 # The free memory needed by the matrices and by cuBLAS, whose out-of-memory errors are obscure.
@@ -24,31 +24,11 @@ class Device(NamedTuple):
     uuid: str
 
 
-class Driver(Protocol):
-    """What is asked of a GPU's driver. `Nvml` describes the methods."""
-
-    name: str  # of the library that programs reach the GPUs through
-    tool: str  # a command that lists them
-    device_lists: Sequence[str]  # the variables that limit them, the one that prevails first
-
-    def session(self) -> AbstractContextManager[None]: ...
-
-    def count_whole_gpus(self) -> int: ...
-
-    def inspect(self, uuid: str) -> None: ...
-
-    def is_exclusive(self, uuid: str) -> bool: ...
-
-
 class Rocm:
     """AMD's driver, with the interface of `Nvml`. It is never queried, so it reports nothing."""
 
     name, tool = "HIP", "amd-smi list"
-    device_lists: Sequence[str] = (
-        "HIP_VISIBLE_DEVICES",
-        "CUDA_VISIBLE_DEVICES",
-        "ROCR_VISIBLE_DEVICES",
-    )
+    device_lists = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
     def session(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -61,6 +41,9 @@ class Rocm:
 
     def is_exclusive(self, uuid: str) -> bool:
         return False
+
+
+Driver = Nvml | Rocm
 
 
 def open_driver() -> Driver:

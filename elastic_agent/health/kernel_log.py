@@ -1,5 +1,6 @@
 """Reads the NVIDIA driver's Xid reports from the kernel log, if this process is allowed to."""
 
+import contextlib
 import os
 import re
 import threading
@@ -19,15 +20,13 @@ class KernelLog:
     """A reader of the kernel log. No method blocks or raises, and any thread may call them."""
 
     def __init__(self, path: str | None = None) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._lines: dict[tuple[str, bool], str] = {}  # the first line for each GPU and Xid
         self._partial = b""
         self._gpus: set[tuple[int, ...] | None] = set()
-        self._fd: int | None
-        try:
+        self._fd: int | None = None
+        with contextlib.suppress(OSError):
             self._fd = os.open(path or PATH, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError:
-            self._fd = None
         self.mark()
 
     @property
@@ -50,7 +49,7 @@ class KernelLog:
                 try:
                     os.lseek(self._fd, 0, os.SEEK_END)
                 except OSError:
-                    self._close()  # Old reports could not be told from new ones.
+                    self.close()  # Old reports could not be told from new ones.
 
     def lines(self) -> list[str]:
         """Return the Xid lines since `mark`, without repeats. A later call returns them again."""
@@ -62,12 +61,9 @@ class KernelLog:
 
     def close(self) -> None:
         with self._lock:
-            self._close()
-
-    def _close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
+            if self._fd is not None:
+                os.close(self._fd)
+                self._fd = None
 
     def _read(self) -> bool:
         """Read one record, and return whether there may be more."""

@@ -27,14 +27,9 @@ class LocalNodeChecker:
         self._kernel.mark()
 
     async def diagnose(self, worker: WorkerExit, seat: Seat) -> Fault | None:
+        evidence = worker, self._kernel.lines(), self._policy
         return await asyncio.to_thread(
-            diagnose,
-            worker,
-            kernel_lines=self._kernel.lines(),
-            policy=self._policy,
-            agent=seat.agent,
-            node=seat.node,
-            seat=seat.number,
+            diagnose, *evidence, agent=seat.agent, node=seat.node, seat=seat.number
         )
 
     def diagnose_node(self, seat: Seat) -> Fault | None:

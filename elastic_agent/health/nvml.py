@@ -1,7 +1,7 @@
 """The queries that `gpu_check` makes to NVML, NVIDIA's management library."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,8 +47,8 @@ class _FieldValue(ctypes.Structure):
 
 
 class Nvml:
-    name, tool = "CUDA", "nvidia-smi -L"
-    device_lists: Sequence[str] = ("CUDA_VISIBLE_DEVICES",)
+    name, tool = "CUDA", "nvidia-smi -L"  # the compute library, and a command that lists GPUs
+    device_lists = ("CUDA_VISIBLE_DEVICES",)  # variables that limit the GPUs, by precedence
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -116,10 +116,8 @@ class Nvml:
         status = find(f"GPU-{uuid}".encode(), ctypes.pointer(handle))
         if status == _SUCCESS:
             return handle
-        if (
-            status == _NOT_FOUND
-            and find(f"MIG-{uuid}".encode(), ctypes.pointer(handle)) == _SUCCESS
-        ):
+        mig_name = f"MIG-{uuid}".encode()
+        if status == _NOT_FOUND and find(mig_name, ctypes.pointer(handle)) == _SUCCESS:
             return None
         raise Unhealthy(f"the driver cannot reach it ({self._describe(status)})")
 

@@ -227,11 +227,8 @@ class ProgressMonitor:
         def milestones() -> list[bool]:
             progress = self._progress
             counts = progress.collectives, progress.step, progress.trainer_step
-            return [
-                *map(bool, counts),
-                progress.has_passed_trial,
-                *_state_milestones(progress.state),
-            ]
+            state = _state_milestones(progress.state)
+            return [*map(bool, counts), progress.has_passed_trial, *state]
 
         def has_milestone() -> bool:
             return milestones() != passed
@@ -250,10 +247,8 @@ class ProgressMonitor:
         while True:
             await member.changed.until(lambda: member.job.is_stalled)
             for rank_state in await self._rank_states(workers):
-                for line in [
-                    f"rank {rank_state.rank} is {rank_state.state}:",
-                    *rank_state.stack.split("\n"),
-                ]:
+                log.warning("rank %d is %s:", rank_state.rank, rank_state.state)
+                for line in rank_state.stack.split("\n"):
                     log.warning("%s", line)
             await member.changed.until(lambda: not member.job.is_stalled)
 

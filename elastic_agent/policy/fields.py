@@ -15,7 +15,7 @@ from rendezvous.records.faults import Cause
 
 Action = Literal["restart", "replace_node", "recreate_all", "fail_job"]
 ProviderName = Literal["spares", "kubernetes", "slurm", "command"]
-
+SuccessRule = Literal["all", "rank0"]
 StragglerAction = Literal["report", "replace", "ignore"]
 
 
@@ -81,8 +81,8 @@ def _window(value: object) -> float:
     return seconds
 
 
-def _is_auto(value: object) -> bool:
-    return value is None or values.is_word(value, "auto")
+def _or_auto(read: Callable[[object], float]) -> BeforeValidator:
+    return BeforeValidator(lambda v: None if v is None or values.is_word(v, "auto") else read(v))
 
 
 def _provider(value: object) -> str | None:
@@ -101,6 +101,10 @@ def _name(value: object) -> str | None:
     return name or None
 
 
+def _choice(literal: object) -> BeforeValidator:
+    return BeforeValidator(lambda value: values.choice(value, get_args(literal)))
+
+
 def _any_of(read: Callable[[object], Any]) -> BeforeValidator:
     def read_all(value: object) -> tuple[object, ...]:
         items = values.each(value, read)
@@ -111,15 +115,12 @@ def _any_of(read: Callable[[object], Any]) -> BeforeValidator:
     return BeforeValidator(read_all)
 
 
-def _duration_or_auto(seconds: float | None) -> str:
-    return "auto" if seconds is None else values.duration_text(seconds)
-
-
 _DURATIONS = (
     {"type": "number", "minimum": 0},
     {"type": "string", "pattern": r"^(never|[0-9.]+|([0-9.]+ ?(ms|s|m|h|d) ?)+)$"},
 )
-_AS_DURATION = _written(_duration_or_auto)
+_DURATIONS_OR_AUTO = _Schema(*_DURATIONS, {"const": "auto"})
+_AS_DURATION = _written(lambda time: "auto" if time is None else values.duration_text(time))
 
 Version = Annotated[Literal[1], BeforeValidator(_version)]
 Flag = Annotated[bool, BeforeValidator(values.boolean)]
@@ -133,20 +134,10 @@ Argv = Annotated[
 
 Duration = Annotated[float, BeforeValidator(values.duration), _AS_DURATION, _Schema(*_DURATIONS)]
 Window = Annotated[float, BeforeValidator(_window), _AS_DURATION, _Schema(*_DURATIONS)]
-AutoPause = Annotated[
-    float | None,
-    BeforeValidator(lambda value: None if _is_auto(value) else _pause(value)),
-    _AS_DURATION,
-    _Schema(*_DURATIONS, {"const": "auto"}),
-]
+AutoPause = Annotated[float | None, _or_auto(_pause), _AS_DURATION, _DURATIONS_OR_AUTO]
 Timeout = Annotated[float, BeforeValidator(_timeout), _AS_DURATION, _Schema(*_DURATIONS)]
 NodeLost = Annotated[float, BeforeValidator(_node_lost), _AS_DURATION, _Schema(*_DURATIONS)]
-AutoTimeout = Annotated[
-    float | None,
-    BeforeValidator(lambda value: None if _is_auto(value) else _timeout(value)),
-    _AS_DURATION,
-    _Schema(*_DURATIONS, {"const": "auto"}),
-]
+AutoTimeout = Annotated[float | None, _or_auto(_timeout), _AS_DURATION, _DURATIONS_OR_AUTO]
 
 Restarts = Annotated[
     int | None,
@@ -161,18 +152,12 @@ Repeats = Annotated[
     _Schema({"type": "integer", "minimum": 1}, {"const": "never"}),
 ]
 
-ActionName = Annotated[
-    Action, BeforeValidator(lambda value: values.choice(value, get_args(Action)))
-]
-OnStraggler = Annotated[
-    StragglerAction, BeforeValidator(lambda value: values.choice(value, get_args(StragglerAction)))
-]
+ActionName = Annotated[Action, _choice(Action)]
+OnStraggler = Annotated[StragglerAction, _choice(StragglerAction)]
 Ratio = Annotated[
     float, BeforeValidator(values.ratio), _Schema({"type": "number", "exclusiveMinimum": 1})
 ]
-Success = Annotated[
-    Literal["all", "rank0"], BeforeValidator(lambda value: values.choice(value, ("all", "rank0")))
-]
+Success = Annotated[SuccessRule, _choice(SuccessRule)]
 Provider = Annotated[
     ProviderName | None,
     BeforeValidator(_provider),

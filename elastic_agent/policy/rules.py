@@ -56,15 +56,11 @@ class ConfiguredPolicy:
     ) -> None:
         """`allocated` is the size of the job's `Allocation`. `requeues`: it is a managed one."""
         self._policy = policy
-        self._limits = replace(_limits_of(policy, provider), queries_oom=queries_oom)
+        self.limits = replace(_limits_of(policy, provider), queries_oom=queries_oom)
         if allocated:  # Nothing in an allocation restarts the first node's agent.
-            self._limits = replace(self._limits, allocated=allocated, waits_for_first_node=False)
+            self.limits = replace(self.limits, allocated=allocated, waits_for_first_node=False)
         if requeues:
-            self._limits = _with_requeues(self._limits, policy, provider)
-
-    @property
-    def limits(self) -> Limits:
-        return self._limits
+            self.limits = _with_requeues(self.limits, policy, provider)
 
     def choose(self, fault: Fault) -> Choice:
         # Rules apply to a failure, a lost node and a signal, and not to other planned stops.

@@ -179,9 +179,8 @@ class LocalJob:
     def _descendants(self, node: str) -> list[psutil.Process]:
         agent = self.agents[node]
         # Once the agent has been reaped, its pid may belong to another process.
-        return (
-            [] if agent.poll() is not None else psutil.Process(agent.pid).children(recursive=True)
-        )
+        is_running = agent.poll() is None
+        return psutil.Process(agent.pid).children(recursive=True) if is_running else []
 
     def _copy_output(self, agent: subprocess.Popen[str]) -> None:
         assert agent.stdout

@@ -41,7 +41,7 @@ class Checkpoints:
     def commit(self, step: int) -> None:
         if dist.get_rank() == 0 and step % SAVE_EVERY == 0:
             states = {name: obj.state_dict() for name, obj in self._objects.items()}
-            torch.save([step, states], pending := CHECKPOINT.with_suffix(".draft"))
+            torch.save([step, states], pending := CHECKPOINT.with_suffix(".tmp"))
             pending.replace(CHECKPOINT)
 
 
