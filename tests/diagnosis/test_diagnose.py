@@ -43,8 +43,8 @@ LINK_DOWN = (
 
 
 def fault_of(stderr="", *, kernel=(), policy=None, **how) -> Fault | None:
-    ending = WorkerExit(rank=3, local_rank=1, stderr=stderr, **(how or EXIT_1))
-    return diagnose(ending, kernel, policy or RestartPolicy(), agent="a", node="gpu-1", seat=2)
+    worker = WorkerExit(rank=3, local_rank=1, stderr=stderr, **(how or EXIT_1))
+    return diagnose(worker, kernel, policy or RestartPolicy(), agent="a", node="gpu-1", seat=2)
 
 
 def label(fault: Fault | None) -> str | None:

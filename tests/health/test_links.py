@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from elastic_agent import JobClient
 from elastic_agent.health.links import TcpNetwork
 from elastic_agent.monitor.readings import Transport
 from rendezvous.agent_port import AgentPort
@@ -80,6 +81,10 @@ def test_a_collective_fails_over_a_link_that_only_nccl_uses(backend, cluster, re
     assert ours["b"] and theirs["a"]
 
 
+def cause_of_round(cluster, number):
+    return JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][number - 1]["cause"]
+
+
 def test_a_seat_0_that_accepts_no_connections_is_excluded_and_its_reporters_are_not(cluster):
     cluster.size = 3
     cluster.opening("""
@@ -90,8 +95,9 @@ def test_a_seat_0_that_accepts_no_connections_is_excluded_and_its_reporters_are_
     bad.says("joined job")
     cluster.start_in_order("b", "c", "spare")
     assert bad.wait() == 200
-    cluster.on("b").says("round 1 ended: seat 0 on bad .*its links to b, c.* have failed a test")
     assert cluster.nodes(2) == ["spare", "b", "c"]
+    cause = cause_of_round(cluster, 1)
+    assert cause["node"] == "bad" and "links to b, c" in cause["error"]
     assert (cluster.status()["suspects"], cluster.status()["budget_used"]) == (["bad"], 1)
     cluster.finish()
 
@@ -113,5 +119,6 @@ def test_the_second_unexplained_round_tests_with_the_variables_that_the_script_h
     a, b, c = cluster.start_in_order("a", "b", "c")
     assert c.wait() == 200
     a.says("(?s)found nothing wrong.*round 2 has no clear culprit.*with a small collective")
-    a.says("round 2 ended: seat 2 on c .*its links to a, b have failed a test")
     assert [agent.wait() for agent in (a, b, cluster.start("d"))] == [0, 0, 0]
+    cause = cause_of_round(cluster, 2)
+    assert cause["node"] == "c" and "links to a, b" in cause["error"]

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from elastic_agent import JobClient
 from elastic_agent.boot import _resilient_probe
 from elastic_agent.runtime.recovery import link
 
@@ -49,7 +50,9 @@ def start(cluster, change):
 )
 def test_a_probe_that_can_see_reports_the_same_workers_as_hung(cluster, change):
     agent = start(cluster, change)
-    agent.says("round 1 ended: the gang hung")
+    cluster.round(2)
+    cause = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][0]["cause"]
+    assert (cause["kind"], cause["rank"]) == ("hang", None)
     assert "blind" not in agent.output
 
 
@@ -76,7 +79,7 @@ def test_a_blind_probe_says_so_once_and_reports_no_hang(cluster, change, why):
     time.sleep(3 * HANG_TIMEOUT)  # Nothing is to happen, so there is no condition to wait for.
     cluster.finish(agent)
     assert agent.output.count("is blind") == 1
-    agent.says("after 0 restarts")
+    assert cluster.status()["restarts"] == 0
 
 
 @pytest.mark.parametrize("name", [*_resilient_probe._WAITING_IN, *link._NOT_INTERRUPTED])

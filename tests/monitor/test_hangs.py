@@ -54,6 +54,10 @@ dist.destroy_process_group()
 """
 
 
+def rounds_of(cluster):
+    return json.loads(cluster.resilient("history", "--json")[1])["rounds"]
+
+
 def causes(cluster, hangs, *, group_timeout=600, step=0, beats=0):
     """Run the job to its end. Return its rounds that were restarted."""
     cluster.script = [
@@ -67,7 +71,7 @@ def causes(cluster, hangs, *, group_timeout=600, step=0, beats=0):
     for number in range(len(hangs)):
         agents[0].says(f"round {number + 1} ended")
     assert [agent.wait() for agent in agents] == [0, 0]
-    rounds = json.loads(cluster.resilient("history", "--json")[1])["rounds"]
+    rounds = rounds_of(cluster)
     assert len(rounds) == len(hangs) + 1
     return [entry["cause"] for entry in rounds[:-1]]
 
@@ -115,7 +119,7 @@ def test_a_workers_last_step_and_its_exit_are_progress(cluster):
     a, b = cluster.start_in_order("a", "b")
     a.says("workers have finished")
     cluster.finish(a, b)
-    assert "hung" not in a.output
+    assert cluster.status()["restarts"] == 0
 
 
 @pytest.mark.long
@@ -151,8 +155,9 @@ def test_by_default_the_agent_applies_a_groups_timeout_that_the_backend_does_not
     cluster.script = [cluster.write("hang.py", SLOW_TO_TIME_OUT)]
     a, b = cluster.start_in_order("a", "b")
     a.says("stopping round 1: .*rank 0 waited .* in a collective")
-    a.says("round 1 ended: rank 1 on b hung")
     assert [a.wait(), b.wait()] == [0, 0]
+    cause = rounds_of(cluster)[0]["cause"]
+    assert (cause["kind"], cause["rank"], cause["node"]) == ("hang", 1, "b")
 
 
 def test_a_long_quiet_is_logged_with_the_stacks_and_notified_and_kills_nothing(cluster):

@@ -14,8 +14,8 @@ from tests.support.gpus import GPU, STANDIN, on
 def test_a_slow_node_is_named_everywhere_and_its_seat_moves_to_a_spare(cluster):
     cluster.script = [UNEVEN, "sleeps", "b", 3]
     cluster.policy(stragglers={"action": "replace", "window": 4}, max_restarts=0, warm_start=False)
-    a, _ = cluster.start_in_order("a", "b")
-    a.says("rank 1 on b is a straggler")
+    cluster.start_in_order("a", "b")
+    until(lambda: cluster.status()["stragglers"], "a straggler")
     client = JobClient(cluster.endpoint, cluster.job_id)
     status, history = client.status(), client.history()
     assert status["stragglers"] == [{"node": "b", "rank": 1}]
@@ -24,7 +24,8 @@ def test_a_slow_node_is_named_everywhere_and_its_seat_moves_to_a_spare(cluster):
     assert b'node="b",rank="1"} 1.0' in exposition([families(status, history)])
 
     cluster.start("c")
-    a.says("rank 1 on b was slow. Restart, not counted: seat 1 moves to c")
+    until(lambda: [seat["node"] for seat in cluster.status()["seats"]] == ["a", "c"], "the move")
+    assert cluster.status()["budget_used"] == 0
     assert (cluster.status()["stragglers"], cluster.status()["excluded"]) == ([], [])
 
 

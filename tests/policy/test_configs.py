@@ -45,8 +45,8 @@ def test_each_policy_does_what_its_comments_say(name, error, action, counts):
     where = {"agent": "a", "node": "n", "seat": 0}
     fault = Fault(kind="node_lost", **where)
     if error:
-        ending = WorkerExit(0, 0, exit_code=1, stderr=outputs.traceback(error))
-        fault = diagnose(ending, (), policy, **where)
+        worker = WorkerExit(0, 0, exit_code=1, stderr=outputs.traceback(error))
+        fault = diagnose(worker, (), policy, **where)
     assert ConfiguredPolicy(policy).choose(fault)[:2] == (action, counts)
 
 

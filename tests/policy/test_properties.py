@@ -87,9 +87,9 @@ output = st.lists(st.sampled_from(LINES) | st.text(max_size=5), max_size=12).map
 @settings(seeded, max_examples=300)
 @given(output, output, st.just("") | output, st.sampled_from([1, 42]))
 def test_any_output_gives_a_small_fault_that_can_be_stored(stderr, stdout, recorded, exit_code):
-    ending = WorkerExit(0, 0, exit_code=exit_code, stderr=stderr, stdout=stdout, recorded=recorded)
+    worker = WorkerExit(0, 0, exit_code=exit_code, stderr=stderr, stdout=stdout, recorded=recorded)
     policy = RestartPolicy(rules={"when": {"stderr": "é+$"}, "action": "restart"})
-    fault = diagnose(ending, (), policy, agent="a", node="n", seat=0)
+    fault = diagnose(worker, (), policy, agent="a", node="n", seat=0)
     assert fault.error.isprintable() and fault.detail.replace("\n", "").isprintable()
     assert len(fault.error.encode()) <= 240 and len(fault.detail.encode()) <= 4096
     assert Report.decode("key", Report(run="r", fault=fault).encode()).fault == fault

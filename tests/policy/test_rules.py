@@ -221,8 +221,8 @@ def test_a_mistake_before_any_training_is_tried_twice_unless_the_user_has_said(
 def launch_failing_with(stderr, *, worked=0.0, has_trained=False, **keys):
     """The pauses of a job whose every round ends in this output, until the job fails."""
     policy, counters, pauses = RestartPolicy(**keys), RestartCounters(), []
-    ending = WorkerExit(0, 0, exit_code=1, stderr=stderr)
-    cause = diagnose(ending, (), policy, agent="a", node="gpu-1", seat=0)
+    worker = WorkerExit(0, 0, exit_code=1, stderr=stderr)
+    cause = diagnose(worker, (), policy, agent="a", node="gpu-1", seat=0)
     while True:
         decision = ConfiguredPolicy(policy).decide_restart(
             cause, counters, 1, worked=worked, has_trained=has_trained
