@@ -94,15 +94,31 @@ def keep_alive(stream: asyncio.StreamWriter | asyncio.Transport) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5)
 
 
+def is_same_host(one: str, other: str) -> bool:
+    """Whether two texts are the same address, or one name with more or less of its domain."""
+    if _ip(one) or _ip(other):
+        return _ip(one) == _ip(other)
+    labels = (name.lower().rstrip(".").split(".") for name in (one, other))
+    return all(ours == theirs for ours, theirs in zip(*labels, strict=False))
+
+
 def is_local(host: str) -> bool:
-    """Whether `host` names this machine."""
-    if host.partition(".")[0] == socket.gethostname().partition(".")[0]:
+    """Whether `host` is this machine's name, or resolves to one of its addresses."""
+    if is_same_host(host, socket.gethostname()):
         return True
     with contextlib.suppress(OSError, UnicodeError):
-        own = {a.address for addresses in psutil.net_if_addrs().values() for a in addresses}
-        found = (str(entry[4][0]) for entry in socket.getaddrinfo(host, None))
-        return any(a in own or ipaddress.ip_address(a).is_loopback for a in found)
+        own = {_ip(a.address) for addresses in psutil.net_if_addrs().values() for a in addresses}
+        found = (_ip(str(entry[4][0])) for entry in socket.getaddrinfo(host, None))
+        return any(address in own or address.is_loopback for address in found if address)
     return False
+
+
+def _ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Parse an address, ignoring an IPv6 zone or an IPv4 mapping. Return None for a name."""
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(text.partition("%")[0].rstrip("."))
+        return getattr(address, "ipv4_mapped", None) or address
+    return None
 
 
 def routable_address(etcd: Sequence[tuple[str, int]]) -> str:
@@ -112,8 +128,7 @@ def routable_address(etcd: Sequence[tuple[str, int]]) -> str:
     name comes second: often it does not resolve, or resolves to loopback.
     """
     for address in _candidates(etcd):
-        parsed = ipaddress.ip_address(address.partition("%")[0])
-        if not parsed.is_loopback and not parsed.is_link_local:
+        if (parsed := _ip(address)) and not parsed.is_loopback and not parsed.is_link_local:
             return address
     return next(_sources(etcd), "localhost")
 
