@@ -14,11 +14,10 @@ from dataclasses import dataclass, field
 from rendezvous.core.timing import LEAST_NODE_LOST
 from rendezvous.errors import UsageError
 from rendezvous.store import grpc
-from rendezvous.store.transport import Login
+from rendezvous.store.transport import ETCD_PORT, Login
 
 log = logging.getLogger(__name__)
 
-ETCD_PORT = 2379
 DEFAULT_PREFIX = "/torchrun-resilient"
 
 # Other names for our keys, which torch's own backends use.

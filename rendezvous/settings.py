@@ -25,6 +25,7 @@ class Settings:
     endpoints: tuple[tuple[str, int], ...] = ()  # if there are none, the store is in memory
     tls_files: Mapping[str, str] | None = None  # None if TLS is not used
     login: Login | None = None
+    asks_for_http: bool = False  # the user has written protocol=http or http://
     uses_grpc: bool = False
     is_embedded: bool = False  # one of the job's agents runs this etcd
     prefix: str = DEFAULT_PREFIX
@@ -64,7 +65,7 @@ class Settings:
             wires = [Gateway(host, port, tls) for host, port in self.endpoints]
         if self.find_keys and self.tls_files is None:
             wires = [
-                CommandWire(*address, wire, self.find_keys)
+                CommandWire(*address, wire, self.find_keys, self.asks_for_http)
                 for address, wire in zip(self.endpoints, wires, strict=True)
             ]
         return Transport(wires, self.login, call_timeout)
@@ -114,11 +115,13 @@ def etcd_settings(
             "Pass --rdzv-id NAME, with the same name on every node."
         )
     parsed = [parse_endpoint(part.strip()) for part in (endpoint.strip() or "localhost").split(",")]
+    protocols = {p for p in (conf.protocol, *(scheme for scheme, _ in parsed)) if p is not None}
     return Settings(
         job_id=parse_name("--rdzv-id", job_id),
         endpoints=tuple(address for _, address in parsed),
-        tls_files=_tls_files(conf, {scheme for scheme, _ in parsed if scheme}),
+        tls_files=_tls_files(conf.tls_files, protocols),
         login=conf.login,
+        asks_for_http="http" in protocols,
         uses_grpc=conf.uses_grpc,
         prefix=conf.prefix,
         submission=submission and parse_name("the submission", submission),
@@ -130,9 +133,7 @@ def etcd_settings(
     )
 
 
-def _tls_files(conf: Conf, schemes: set[str]) -> Mapping[str, str] | None:
-    files = conf.tls_files
-    protocols = schemes if conf.protocol is None else schemes | {conf.protocol}
+def _tls_files(files: Mapping[str, str], protocols: set[str]) -> Mapping[str, str] | None:
     if len(protocols) > 1 or not protocols <= {"http", "https"}:
         raise UsageError(
             f"etcd's protocol is given as {' and '.join(sorted(protocols))}. "

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from rendezvous.job_key import KEY_FILE_VARIABLE, JobKey
 from rendezvous.store import ForeignServerError
 from rendezvous.store.gateway import Gateway
-from rendezvous.store.transport import LOG_IN, Json, Wire
+from rendezvous.store.transport import ETCD_PORT, LOG_IN, Json, Wire
 from rendezvous.util.net import join_host_port
 
 FindKeys = Callable[[], Iterable[JobKey]]
@@ -69,10 +69,17 @@ class EmbeddedWire(Gateway):
 
 
 class CommandWire:
-    """A command is given only an address, and finds out whether an agent runs the etcd there."""
+    """The wire of a command, which has to find out whether an etcd is embedded or external.
 
-    def __init__(self, host: str, port: int, external: Wire, find_keys: FindKeys) -> None:
+    A server without TLS may also be a stranger on an embedded etcd's port. So it is sent the
+    password, which may be the job key, only on etcd's standard port or if the user asks for HTTP.
+    """
+
+    def __init__(
+        self, host: str, port: int, external: Wire, find_keys: FindKeys, asks_for_http: bool
+    ) -> None:
         self._host, self._port, self._external, self._find_keys = host, port, external, find_keys
+        self._may_send_password = asks_for_http or port == ETCD_PORT
         self.where = join_host_port(host, port)
         self._wire: Wire | None = None
 
@@ -80,6 +87,11 @@ class CommandWire:
         wire = await self._chosen()
         if path == LOG_IN and wire is not self._external:
             return {"token": ""}  # The password has already served, as the job key.
+        if path == LOG_IN and not self._may_send_password:
+            raise ForeignServerError(
+                f"the server at {self.where} has no TLS, so it is no embedded etcd, and was not "
+                "sent the password. If it is your own etcd, add protocol=http to --rdzv-conf"
+            )
         return await wire.call(path, request, token)
 
     async def stream(

@@ -19,6 +19,7 @@ from rendezvous.util.text import duration
 
 Json = dict[str, Any]
 
+ETCD_PORT = 2379
 # gRPC status codes that say something about the request, so that no other member would do better.
 NOT_FOUND = 5
 _FINAL_CODES = {3, NOT_FOUND, 6, 7, 8, 9, 11, 16}

@@ -1,11 +1,15 @@
 """An agent sends nothing to an etcd that cannot prove that it is the job's."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
 
 from elastic_agent import JobClient
 from examples.local_etcd import free_port
 from rendezvous.errors import UsageError
 from rendezvous.options import parse_conf
+from rendezvous.store import embedded_wires
 from tests.support.cluster import PUPPET
 from tests.support.etcd import stored
 
@@ -34,8 +38,47 @@ def test_another_job_of_the_same_user_is_not_joined(cluster):
     assert JobClient(cluster.endpoint).jobs() == [cluster.job_id]
 
 
+@pytest.fixture
+def stranger():
+    """A plain HTTP server that keeps the bodies of its requests."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.heard += self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.heard = b""
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "conf", "is_standard_port", "is_sent"),
+    [
+        ("", "", False, False),
+        ("", "user=trainer", False, False),
+        ("", "protocol=http", False, True),
+        ("http://", "", False, True),
+        ("", "", True, True),
+    ],
+)
+def test_a_command_sends_no_password_to_a_stranger_on_the_port_of_an_embedded_etcd(
+    stranger, tmp_path, monkeypatch, scheme, conf, is_standard_port, is_sent
+):
+    if is_standard_port:
+        monkeypatch.setattr(embedded_wires, "ETCD_PORT", stranger.server_port)
+    (password := tmp_path / "password").write_text("open sesame")
+    endpoint = f"{scheme}127.0.0.1:{stranger.server_port}"
+    with pytest.raises(RuntimeError) as raised:
+        JobClient(endpoint, conf=f"password_file={password},{conf}").jobs()
+    assert (b"sesame" in stranger.heard) == is_sent
+    assert ("add protocol=http" in str(raised.value)) != is_sent
+
+
 def test_a_client_with_a_password_refuses_an_etcd_that_has_none(cluster):
-    cluster.conf = f"password_file={cluster.write('password', 'open sesame')}"
+    cluster.conf = f"protocol=http,password_file={cluster.write('password', 'open sesame')}"
     code, said = cluster.resilient("status")
     assert code == 1 and "It admits anyone" in said
     agent = cluster.start("a", "--rdzv-conf", f"{cluster.conf},read_timeout=0.5")
