@@ -48,25 +48,19 @@ class Candidate:
             await self._lease.release()
 
     async def _follow_term(self, election: Election | None) -> None:
-        member = self._member
-
-        def is_over() -> bool:
-            return member.election != election or member.superseded
-
+        member, policy = self._member, self._policy
         tasks: list[Awaitable[object]] = []
         if election is None:
             tasks.append(self._campaign())
         elif member.is_arbiter:
-            tasks.append(self._renew_lease())
-            leadership = Leadership(member, election, self._policy.limits)
-            arbiter = Arbiter(
-                leadership, self._policy, self._beacon, self._peers, self._arbiter_tasks
-            )
-            tasks.append(arbiter.run())
+            leadership = Leadership(member, election, policy.limits)
+            arbiter = Arbiter(leadership, policy, self._beacon, self._peers, self._arbiter_tasks)
+            tasks += [self._renew_lease(), arbiter.run()]
         elif self._beacon and random.random() * member.job.spec.size < ARBITER_WATCHERS:
             peer = (election.agent, election.beacon)
             tasks.append(evict_when_dead(member.store, member.keys, self._beacon, *peer))
-        await race(member.changed.until(is_over), *tasks)
+        term_ends = member.changed.until(lambda: member.election != election or member.superseded)
+        await race(term_ends, *tasks)
 
     async def _campaign(self) -> None:
         member, key = self._member, self._member.keys.election

@@ -18,12 +18,8 @@ async def keep_membership(leadership: Leadership, *, is_embedded: bool) -> None:
             stored = roster.one(Membership)
             if stored is None or membership != stored.replace(serial=0):
                 # The member's copy may be from an etcd that has been lost.
-                serial = max(
-                    known.serial for known in (membership, stored, member.membership) if known
-                )
-                put = Put(
-                    leadership.keys.membership, membership.replace(serial=serial + 1).encode()
-                )
+                serial = 1 + max(m.serial for m in (membership, stored, member.membership) if m)
+                put = Put(leadership.keys.membership, membership.replace(serial=serial).encode())
                 await retry_until_answered(leadership.write)([put], {})
         await roster.changed.until(lambda: roster.batches != seen)  # noqa: B023
         await asyncio.sleep(member.timing.count_every)

@@ -8,28 +8,10 @@ from typing import Any, TypeVar
 from rendezvous.core.gang import Gang
 from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
+from rendezvous.records import agents, nodes
 from rendezvous.records.account import LastSeen
-from rendezvous.records.agents import (
-    AgentRecord,
-    Challenge,
-    Election,
-    Membership,
-    OomQuery,
-    Report,
-    RoundProgress,
-    Seat,
-    Takeover,
-)
 from rendezvous.records.base import Record
 from rendezvous.records.job import Delivered, Event, Job, WaitReason
-from rendezvous.records.nodes import (
-    Exclusion,
-    NodeRecord,
-    Partners,
-    ProviderProblem,
-    Request,
-    SharedExclusion,
-)
 from rendezvous.store import Entry, Store, retry_until_answered
 from rendezvous.util.aio import Condition
 
@@ -44,25 +26,25 @@ class Roster:
         self._folders = [keys.root, keys.shared_exclusions] if shares_exclusions else [keys.root]
         self._kinds: dict[str, type[Record]] = {
             keys.job: Job,
-            keys.election: Election,
+            keys.election: agents.Election,
             keys.wait_reason: WaitReason,
             keys.delivered: Delivered,
-            keys.oom_query: OomQuery,
-            keys.membership: Membership,
-            keys.takeover: Takeover,
+            keys.oom_query: agents.OomQuery,
+            keys.membership: agents.Membership,
+            keys.takeover: agents.Takeover,
             keys.last_seen: LastSeen,
-            keys.members: AgentRecord,
-            keys.nodes: NodeRecord,
-            keys.seats: Seat,
-            keys.reports: Report,
-            keys.challenges: Challenge,
-            keys.exclusions: Exclusion,
-            keys.shared_exclusions: SharedExclusion,
+            keys.members: agents.AgentRecord,
+            keys.nodes: nodes.NodeRecord,
+            keys.seats: agents.Seat,
+            keys.reports: agents.Report,
+            keys.challenges: agents.Challenge,
+            keys.exclusions: nodes.Exclusion,
+            keys.shared_exclusions: nodes.SharedExclusion,
             keys.events: Event,
-            keys.all_progress: RoundProgress,
-            keys.requests: Request,
-            keys.all_partners: Partners,
-            keys.provider_problem: ProviderProblem,
+            keys.all_progress: agents.RoundProgress,
+            keys.requests: nodes.Request,
+            keys.all_partners: nodes.Partners,
+            keys.provider_problem: nodes.ProviderProblem,
         }
         self._records: dict[type[Record], dict[str, Any]] = {k: {} for k in self._kinds.values()}
         self._revisions: dict[str, int] = {}
@@ -83,35 +65,32 @@ class Roster:
     def revision_of(self, key: str) -> int:
         return self._revisions.get(key, 0)
 
-    def progress(self, round_: int) -> RoundProgress | None:
-        return self.all(RoundProgress).get(self._keys.split(self._keys.round_progress(round_))[1])
-
     def gang(self, job: Job) -> Gang:
         """The result shares this roster's dictionaries, so it is valid until the caller awaits."""
-        takeover = self.one(Takeover)
-        evicted = {agent for agent, challenge in self.all(Challenge).items() if challenge.failed}
+        takeover = self.one(agents.Takeover)
+        members, reports = self.all(agents.AgentRecord), self.all(agents.Report)
+        progress = self.all(agents.RoundProgress)
+        evicted = {a for a, challenge in self.all(agents.Challenge).items() if challenge.failed}
         if takeover and takeover.lost_seat:
             evicted.add(takeover.lost_seat.agent)
         return Gang(
             job=job,
-            members={
-                a: member for a, member in self.all(AgentRecord).items() if member.run == job.run
-            },
-            seats=self.all(Seat),
-            reports={a: report for a, report in self.all(Report).items() if report.run == job.run},
+            members={a: member for a, member in members.items() if member.run == job.run},
+            seats=self.all(agents.Seat),
+            reports={a: report for a, report in reports.items() if report.run == job.run},
             evicted=evicted,
-            excluded=self.all(Exclusion),
-            shared=self.all(SharedExclusion),
-            requests=self.all(Request),
-            partners=self.all(Partners),
-            provider_fails=bool(self.all(ProviderProblem)),
-            progress=self.progress(job.round),
+            excluded=self.all(nodes.Exclusion),
+            shared=self.all(nodes.SharedExclusion),
+            requests=self.all(nodes.Request),
+            partners=self.all(nodes.Partners),
+            provider_fails=bool(self.all(nodes.ProviderProblem)),
+            progress=progress.get(self._keys.split(self._keys.round_progress(job.round))[1]),
             takeover=takeover,
-            oom_query=self.one(OomQuery),
-            nodes=self.all(NodeRecord),
+            oom_query=self.one(agents.OomQuery),
+            nodes=self.all(nodes.NodeRecord),
             last_seen=self.one(LastSeen),
             events=self.all(Event).values(),
-            all_progress=self.all(RoundProgress),
+            all_progress=progress,
         )
 
     async def load(self) -> None:

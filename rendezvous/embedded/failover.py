@@ -27,6 +27,7 @@ class Failover:
         self._locator, self._member = locator, member
         self._store, self._etcd_host, self._timing = locator.store, locator.etcd_host, member.timing
         self._can_run_etcd = locator.etcd_host.can_run_etcd
+        self._endpoint = member.record.endpoint
         self._peer_poll: PeerPoll | None = None
         self._counted: set[str] = set()  # the agents of this one's takeover
         self._counted_at = 0.0
@@ -37,23 +38,15 @@ class Failover:
         """Whether the agents that are left cannot take over. Of each side, one agent says so."""
         peer_poll = self._peer_poll
         is_overdue = self._store.silence > 2 * self._timing.node_lost
-        return bool(peer_poll and is_overdue and peer_poll.backed == self._peer)
+        return bool(peer_poll and is_overdue and peer_poll.backed == self._endpoint)
 
     async def answer_calls(self) -> None:
         await self._etcd_host.answer_calls(self._answer)
 
     async def until_moved(self) -> None:
         """Return once the member has another etcd, or is to join that as a new agent."""
-        await race(
-            self._follow_later_takeover(),
-            self._replace_lost_etcd(),
-            self._watch(),
-            self._keep_record(),
-        )
-
-    @property
-    def _peer(self) -> Endpoint:
-        return Endpoint(address=self._member.record.address, port=self._etcd_host.peer_port)
+        moves = self._follow_later_takeover(), self._replace_lost_etcd()
+        await race(*moves, self._watch(), self._keep_record())
 
     def _own_call(self) -> Call:
         return Call(
@@ -79,13 +72,13 @@ class Failover:
             membership=self._member.membership,
             runs_etcd=locator.runs_etcd,
             is_candidate=bool(peer_poll and self._can_run_etcd and not is_leaving),
-            callers=peer_poll.count_callers() if peer_poll else 0,
+            callers=len(peer_poll.callers) if peer_poll else 0,
             has_counted_caller=is_in_time and call.agent in self._counted,
             has_workers=member.has_workers,
         )
 
     async def _ask(self, peer: Endpoint, call: Call) -> Answer:
-        if peer == self._peer:
+        if peer == self._endpoint:
             return self._answer(call)
         answer = await ask(self._etcd_host, self._timing, peer, call)
         self._locator.hear_of(answer.follows)
@@ -95,23 +88,16 @@ class Failover:
     async def _watch(self) -> None:
         """It takes values from the watch itself, since the etcd may be gone before another read."""
         key = self._member.keys.later_takeover
-
-        def note(found: ReadResult) -> None:
-            self._locator.hear_of(found.readable(key, Takeover))
-
-        note(first := await self._store.read(key))
+        first = await self._store.read(key)
+        self._locator.hear_of(first.readable(key, Takeover))
         async with contextlib.aclosing(self._store.watch(key, after=first.revision)) as changes:
             async for entries in changes:
-                note(ReadResult(entries[-1].revision, {entry.key: entry for entry in entries}))
+                self._locator.hear_of(ReadResult.of(*entries).readable(key, Takeover))
 
     def _update_record(self) -> None:
-        self._member.update_record(
-            etcd={
-                "is_at_first_address": self._locator.is_at_first_address,
-                "can_run_etcd": self._can_run_etcd,
-                "runs_etcd": self._locator.runs_etcd,
-            }
-        )
+        role = {"can_run_etcd": self._can_run_etcd, "runs_etcd": self._locator.runs_etcd}
+        role["is_at_first_address"] = self._locator.is_at_first_address
+        self._member.update_record(etcd=role)
 
     async def _keep_record(self) -> None:
         while True:
@@ -170,7 +156,7 @@ class Failover:
         """Return True once this agent has taken over, and False if the etcd answers again."""
         timing, has_warned = self._timing, False
         while self._is_cut_off:
-            backers = peer_poll.backers(self._peer)
+            backers = peer_poll.backers(self._endpoint)
             side, silence = peer_poll.side_of(len(backers)), self._store.silence
             is_due = side.may_take_over and silence >= timing.node_lost
             is_backed = self._member.record.agent in backers and self._can_run_etcd
@@ -192,7 +178,7 @@ class Failover:
         return False
 
     async def _take_over(self, membership: Membership, backers: set[str]) -> bool:
-        locator, peer, silence = self._locator, self._peer, self._store.silence
+        locator, peer, silence = self._locator, self._endpoint, self._store.silence
         lost, heard = locator.takeover, locator.heard
 
         def describe(port: int) -> tuple[Takeover, Membership]:
@@ -208,10 +194,8 @@ class Failover:
             )
             return takeover, rules.after_takeover(membership, takeover)
 
-        log.warning(
-            "the job's etcd is lost. This agent takes it over, for %s.",
-            counted(len(backers), "agent"),
-        )
+        followers = counted(len(backers), "agent")
+        log.warning("the job's etcd is lost. This agent takes it over, for %s.", followers)
         try:
             if not await locator.take_over(describe, self._member.job.spec):
                 log.info("the takeover is called off, as the job has an etcd again.")
@@ -229,13 +213,12 @@ class Failover:
     async def _go_back(self, peer_poll: PeerPoll) -> bool:
         """If a takeover is lost too and no other can follow, return to the job's first address."""
         locator, keys = self._locator, self._member.keys
-        if (lost := locator.takeover) is None:
+        while (lost := locator.takeover) is None:
             await forever()
-        assert lost
         await asyncio.sleep(max(0, 2 * self._timing.node_lost - self._store.silence))
         while True:
             await asyncio.sleep(TELL_EVERY)
-            found, side = await locator.search.look(locator.first), peer_poll.side
+            found, side = await locator.probe(locator.first), peer_poll.side
             if side.host == "answers":
                 continue
             if isinstance(found, StoreError):

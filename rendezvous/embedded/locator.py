@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 
 from rendezvous.core.takeover import KEPT_ETCDS, is_later, precedence
 from rendezvous.embedded import EtcdHost
-from rendezvous.embedded.search import Search
 from rendezvous.embedded.store import MovableStore
 from rendezvous.records.agents import Membership, Takeover
 from rendezvous.records.base import Endpoint
+from rendezvous.records.job import Job
 from rendezvous.records.spec import JobSpec
 from rendezvous.settings import JoinRequest
-from rendezvous.store import Put, StoreError
+from rendezvous.store import Put, ReadResult, Store, StoreError
 from rendezvous.util.aio import forever, now, race
 
 TELL_EVERY = 0.5
@@ -29,7 +29,7 @@ class EtcdLocator:
         self.first, *self._others = (
             Endpoint(address=host, port=port) for host, port in settings.all_endpoints
         )
-        self.search = Search(etcd_host, self._keys)
+        self._probes: dict[Endpoint, Store] = {}  # reused, as a new connection is costly for etcd
         self.store = MovableStore(etcd_host.open_store(self.first), self._keys, self.hear_of)
         self.changed = self.store.changed
         self.heard: list[Takeover] = []  # the latest first, whether or not they still run
@@ -58,7 +58,7 @@ class EtcdLocator:
                 await self._serve_port()
         finally:
             self.store.close()
-            self.search.close()
+            self._close_probes()
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -74,13 +74,45 @@ class EtcdLocator:
         if now() >= self._ask_others_at:
             others += self._others
         try:
-            self.move(await self.search.latest(self.first, others))
+            self.move(await self._latest_takeover(others))
         except StoreError:
             self.move(None)
             if now() >= self._ask_others_at:
                 self._ask_others_at = now() + self._ask_others_every
             raise
-        self.search.close()  # or the etcd would hold one more idle connection for each agent
+        self._close_probes()  # or the etcd would hold one more idle connection for each agent
+
+    async def probe(self, etcd: Endpoint) -> ReadResult | StoreError:
+        """Read which job an etcd has, and which takeovers it knows of."""
+        keys = self._keys
+        if etcd not in self._probes:
+            self._probes[etcd] = self.etcd_host.open_store(etcd)
+        wanted = (keys.job, keys.membership, keys.takeover, keys.later_takeover)
+        try:
+            return await self._probes[etcd].read(*wanted)
+        except StoreError as error:
+            return error
+
+    def _close_probes(self) -> None:
+        for store in self._probes.values():
+            store.close()
+
+    async def _latest_takeover(self, others: list[Endpoint]) -> Takeover | None:
+        """Return None if only the first etcd answers. Raises `StoreError` if no etcd does."""
+        results = await asyncio.gather(*map(self.probe, dict.fromkeys([self.first, *others])))
+        best = None
+        for found in (result for result in results if isinstance(result, ReadResult)):
+            for key in (self._keys.takeover, self._keys.later_takeover):
+                takeover = found.readable(key, Takeover)
+                if takeover and is_later(takeover, best) and await self._is_running(takeover):
+                    best = takeover
+        if best is None and isinstance(results[0], StoreError):
+            raise results[0]
+        return best
+
+    async def _is_running(self, takeover: Takeover) -> bool:
+        found = await self.probe(takeover.etcd)
+        return isinstance(found, ReadResult) and self._keys.takeover in found.entries
 
     def move(self, takeover: Takeover | None) -> None:
         if takeover == self.takeover:
@@ -89,9 +121,8 @@ class EtcdLocator:
             self._own.cancel()
         self._own = None
         self.hear_of(takeover)
-        self.store.move(
-            self.etcd_host.open_store(takeover.etcd if takeover else self.first), takeover
-        )
+        etcd = takeover.etcd if takeover else self.first
+        self.store.move(self.etcd_host.open_store(etcd), takeover)
 
     async def take_over(
         self, describe: Callable[[int], tuple[Takeover, Membership]], spec: JobSpec
@@ -133,10 +164,24 @@ class EtcdLocator:
 
         async def tell(etcd: Endpoint) -> None:
             while True:
-                self.hear_of(await self.search.tell(etcd, takeover, spec))
+                await self._tell(etcd, takeover, spec)
                 await asyncio.sleep(TELL_EVERY)
 
         await race(*map(tell, (self.first, *takeover.earlier)))
+
+    async def _tell(self, etcd: Endpoint, takeover: Takeover, spec: JobSpec) -> None:
+        """If `etcd` has this job, tell it of `takeover`, and note the takeover that started it."""
+        keys, found = self._keys, await self.probe(etcd)
+        if isinstance(found, StoreError):
+            return
+        job = found.readable(keys.job, Job)
+        if job is None or job.spec.submission != spec.submission:
+            return
+        own, told = (found.readable(key, Takeover) for key in (keys.takeover, keys.later_takeover))
+        if is_later(takeover, own) and told != takeover:
+            with contextlib.suppress(StoreError):
+                await self._probes[etcd].write([Put(keys.later_takeover, takeover.encode())], {})
+        self.hear_of(own)
 
     async def _serve_port(self) -> None:
         """Use the job's port on this machine, until it is to be used otherwise."""

@@ -40,26 +40,15 @@ class TcpBeacon:
         return port.serving(private_name("beacon", self._agent), self._greet)
 
     async def until_refused(self, endpoint: Endpoint, agent: str) -> None:
-        was_reached = False
-
-        @tenacity.retry(
-            retry=tenacity.retry_if_exception_type((OSError, EOFError, asyncio.TimeoutError)),
-            wait=tenacity.wait_exponential(multiplier=0.01, max=60),
-        )
-        async def call() -> bool:
-            """True once a call has been answered and has ended. False if it is refused."""
-            try:
-                await _stay_connected(endpoint, agent)
-            except ConnectionRefusedError:
-                if was_reached:
-                    return False
-                # A port that has never answered may be behind a firewall, so this shows no death.
-                raise
-            return True
-
+        failure = tenacity.retry_if_exception_type((OSError, EOFError, asyncio.TimeoutError))
+        unrefused = tenacity.retry_if_not_exception_type(ConnectionRefusedError)
+        retrying = tenacity.AsyncRetrying(wait=tenacity.wait_exponential(multiplier=0.01, max=60))
         async with self._calls:
-            while await call():
-                was_reached = True
+            # A port that has never answered may be behind a firewall, so its refusal is no death.
+            await retrying.copy(retry=failure)(_stay_connected, endpoint, agent)
+            with contextlib.suppress(ConnectionRefusedError):
+                while True:
+                    await retrying.copy(retry=failure & unrefused)(_stay_connected, endpoint, agent)
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self.watchers >= MAX_WATCHERS:

@@ -8,8 +8,8 @@ import contextlib
 import hmac
 import itertools
 import secrets
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, Protocol
 
 from rendezvous.agent_port import GREETING_WAIT, AgentPort, call_service
 from rendezvous.core.takeover import Answer, Call
@@ -17,6 +17,8 @@ from rendezvous.core.timing import Timing
 from rendezvous.records.base import Endpoint, FrozenModel
 from rendezvous.settings import Settings
 from rendezvous.util.aio import forever, timeout
+
+Ask = Callable[[Endpoint, Call], Awaitable[Answer]]
 
 SERVICE = "calls"
 _NONCE = 16
@@ -44,6 +46,26 @@ async def ask(peers: Peers, timing: Timing, peer: Endpoint, call: Call) -> Answe
             return await peers.call(peer, call)
     except asyncio.TimeoutError:
         raise OSError("no answer") from None
+
+
+class PeerStatus:
+    """What repeated calls have shown of something that a peer runs: its etcd, or its workers."""
+
+    state: Literal["answers", "silent", "dead"] | None = None  # None until the peer has responded
+    misses = 0  # unanswered calls since the last answer
+
+    async def poll(self, ask: Ask, to: Endpoint, call: Call, runs: Callable[[Answer], Any]) -> None:
+        try:
+            answer = await ask(to, call)
+            # A peer that has moved to another embedded etcd runs nothing for the caller's etcd.
+            is_running = runs(answer) and answer.follows == call.follows
+            self.state, self.misses = "answers" if is_running else "dead", 0
+        except ConnectionRefusedError:
+            self.state = "dead"
+        except OSError:
+            self.misses += 1
+            if self.state == "answers" and self.misses > 1:  # One miss may only mean load.
+                self.state = "silent"
 
 
 class PeerCalls:

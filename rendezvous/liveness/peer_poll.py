@@ -3,15 +3,14 @@
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Collection
 
 from rendezvous.core.takeover import Answer, Call, HostState, Partition, agents_known_to
 from rendezvous.core.timing import Timing
+from rendezvous.liveness.peer_calls import Ask, PeerStatus
 from rendezvous.records.agents import Membership
 from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import Condition, now, within
-
-Ask = Callable[[Endpoint, Call], Awaitable[Answer]]
 
 
 class PeerPoll:
@@ -21,10 +20,10 @@ class PeerPoll:
         """`ask` raises `OSError` if no answer comes in time."""
         self.membership = membership
         self._timing, self._own_call, self._ask = timing, own_call, ask
-        self._host: HostState | None = None if membership.host else "none"
+        self._host = PeerStatus()
         self._answers: dict[Endpoint, Answer | None] = {}  # each successor's last, if it came
-        # The last call of each agent with its time, the oldest first.
-        self._calls: OrderedDict[str, tuple[float, Call]] = OrderedDict()
+        self._calls: dict[str, Call] = {}  # the last call from each agent
+        self._called_at: OrderedDict[str, float] = OrderedDict()  # by agent, the oldest first
         self._dead_from: dict[Endpoint, float] = {}  # the successors whose ports refuse calls
         self._changed = Condition()
 
@@ -36,21 +35,16 @@ class PeerPoll:
 
     def note(self, call: Call) -> None:
         if call.membership:  # The arbiter's calls have none, and the arbiter has not lost the etcd.
-            self._calls[call.agent] = (now(), call)
-            self._calls.move_to_end(call.agent)
+            self._calls[call.agent], self._called_at[call.agent] = call, now()
+            self._called_at.move_to_end(call.agent)
 
-    def count_callers(self) -> int:
-        self._forget_old_calls()
-        return len(self._calls)
-
-    def callers(self) -> list[Call]:
-        self._forget_old_calls()
-        return [call for _, call in self._calls.values()]
-
-    def _forget_old_calls(self) -> None:
+    @property
+    def callers(self) -> Collection[Call]:
+        """The last call of each agent that has called recently."""
         since = now() - self._timing.caller_counts_for
-        while self._calls and next(iter(self._calls.values()))[0] < since:
-            self._calls.popitem(last=False)
+        while self._called_at and next(iter(self._called_at.values())) < since:
+            del self._calls[self._called_at.popitem(last=False)[0]]
+        return self._calls.values()
 
     @property
     def dead(self) -> int:
@@ -58,13 +52,12 @@ class PeerPoll:
         return sum(since <= now() for since in self._dead_from.values())
 
     def backers(self, successor: Endpoint) -> set[str]:
-        return {call.agent for call in self.callers() if call.backs == successor}
+        return {call.agent for call in self.callers if call.backs == successor}
 
     def side_of(self, present: int) -> Partition:
-        agents = agents_known_to([self._own_call(), *self.callers()], self._timing.node_lost)
-        return Partition(
-            self._timing.size, present, max(0, agents - present), self._host or "answers"
-        )
+        agents = agents_known_to([self._own_call(), *self.callers], self._timing.node_lost)
+        absent = max(0, agents - present)
+        return Partition(self._timing.size, present, absent, self._host_state or "answers")
 
     @property
     def side(self) -> Partition:
@@ -81,26 +74,22 @@ class PeerPoll:
                 return successor
         return None
 
+    @property
+    def _host_state(self) -> HostState | None:
+        """None until the first call to the host has ended."""
+        if self.membership.host is None:
+            return "none"
+        return self._host.state or ("silent" if self._host.misses else None)
+
     async def _call_host(self) -> None:
-        misses = 0
         while host := self.membership.host:
-            try:
-                answer = await self._ask(host, call := self._own_call())
-                is_host = answer.runs_etcd and answer.follows == call.follows
-                self._host, misses = "answers" if is_host else "dead", 0
-            except ConnectionRefusedError:
-                self._host = "dead"
-            except OSError:
-                # A host that has been answering may only be busy.
-                misses += 1
-                if self._host is None or (self._host == "answers" and misses > 1):
-                    self._host = "silent"
+            await self._host.poll(self._ask, host, self._own_call(), lambda a: a.runs_etcd)
             self._changed.notify()
             await asyncio.sleep(self._timing.call_peers_every)
 
     async def _call_successor(self, successor: Endpoint) -> None:
         while True:
-            await self._changed.until(lambda: self._host not in (None, "answers"))
+            await self._changed.until(lambda: self._host_state not in (None, "answers"))
             backed = self.backed
             try:
                 answer = await self._ask(successor, self._own_call().replace(backs=backed))

@@ -3,11 +3,9 @@
 `core.store_loss` decides when data has been lost.
 """
 
-import contextlib
 import logging
 
 from rendezvous.core import store_loss
-from rendezvous.errors import RecordError
 from rendezvous.keys import Keys
 from rendezvous.records.job import Delivered, Job
 from rendezvous.records.nodes import Exclusion
@@ -19,22 +17,19 @@ log = logging.getLogger(__name__)
 class Backup:
     def __init__(self, store: Store, keys: Keys) -> None:
         self._store, self._keys = store, keys
-        self._exclusions: dict[str, bytes] = {}
+        self._copy = ReadResult(0, {})
         self._version = 0
         self.is_stale = True  # the next read is to include the exclusions
 
     @property
     def exclusions(self) -> list[Exclusion]:
-        found = []
-        for key, value in self._exclusions.items():
-            with contextlib.suppress(RecordError):
-                found.append(Exclusion.decode(key, value))
-        return found
+        return [e for key in self._copy.entries if (e := self._copy.readable(key, Exclusion))]
 
     def update(self, job: Job, found: ReadResult) -> bool:
         """Refresh the copy of the exclusions. Return False if they must first be read again."""
         if self.is_stale:
-            self._version, self._exclusions = job.changes.exclusions, self._exclusions_in(found)
+            entries = {key: found.entries[key] for key in found.under(self._keys.exclusions)}
+            self._version, self._copy = job.changes.exclusions, ReadResult(found.revision, entries)
         self.is_stale = self._version != job.changes.exclusions
         return not self.is_stale
 
@@ -44,12 +39,12 @@ class Backup:
         The agent's `record` goes with it, so that no newcomer takes the run for abandoned.
         """
         keys, guard = self._keys, {self._keys.job: revision}
-        there = self._exclusions_in(await self._store.read(keys.exclusions))
+        there, copy = await self._store.read(keys.exclusions), self._copy.entries
         repairs: list[Change] = [
-            Put(key, value) for key, value in self._exclusions.items() if there.get(key) != value
+            Put(key, e.value or b"") for key, e in copy.items() if there.value_of(key) != e.value
         ]
         if not self.is_stale:
-            repairs += map(Delete, there.keys() - self._exclusions.keys())
+            repairs += map(Delete, there.entries.keys() - copy.keys())
         await write_in_batches(self._store, repairs, guard)
 
         stale = {keys.election, *keys.of_one_run} - {keys.delivered}
@@ -67,6 +62,3 @@ class Backup:
                 "back its copy, of round %d.",
                 known.round,
             )
-
-    def _exclusions_in(self, found: ReadResult) -> dict[str, bytes]:
-        return {key: found.value_of(key) or b"" for key in found.under(self._keys.exclusions)}

@@ -82,7 +82,7 @@ class Fence:
         if peer_poll:
             peer_poll.note(call)
         return Answer(
-            callers=peer_poll.count_callers() if peer_poll else 0,
+            callers=len(peer_poll.callers) if peer_poll else 0,
             has_workers=member.has_workers,
             ended=fencing.last_started(member.job) - 1,
         )

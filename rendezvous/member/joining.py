@@ -8,17 +8,8 @@ from functools import partial
 
 import tenacity
 
-from rendezvous.core import node_records
-from rendezvous.core.admission import (
-    Begin,
-    Join,
-    Observed,
-    Obstacle,
-    Replay,
-    Requeue,
-    Resume,
-    admit,
-)
+from rendezvous.core import admission, node_records
+from rendezvous.core.admission import Begin, Join, Observed, Obstacle, Replay, Requeue, Resume
 from rendezvous.errors import ExcludedError, UnreachableError, UsageError
 from rendezvous.liveness.challenge import answers
 from rendezvous.member.archiver import Archiver
@@ -74,7 +65,7 @@ class Joining:
         self._spec = spec
         self._connect_timeout = connect_timeout
         self._even_if_excluded = even_if_excluded
-        self._obstacle: Obstacle | None = None
+        self._logged_problem = ""
         self._archiver = Archiver(self._store, self._keys, member.record)
         node = member.record.node
         self._informed = None if starter is None else self._keys.informed(node, starter)
@@ -87,12 +78,11 @@ class Joining:
         attempt = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(StoreError),
             wait=tenacity.wait_random_exponential(multiplier=0.1, max=1),
-            stop=self._gives_up,
-            before_sleep=lambda state: _say_unreachable(state, self._time_limit(state)),
+            stop=lambda state: (state.seconds_since_start or 0) >= self._time_limit(state),
+            before_sleep=self._log_first_failure,
             retry_error_callback=_give_up,
         )
-        limit = OBSTACLE_WAIT + min(self._member.lease.seconds, 600)
-        deadline = now() + limit
+        deadline = now() + OBSTACLE_WAIT + min(self._member.lease.seconds, 600)
         while True:
             outcome: Join | Replay | Obstacle | None = await attempt(self._try)
             if isinstance(outcome, Replay):
@@ -110,8 +100,10 @@ class Joining:
             note = Put(self._informed, Informed(run=run).encode())
             await within(VERDICT_NOTE_WAIT, retry_until_answered(self._store.write)([note], {}))
 
-    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
-        return (state.seconds_since_start or 0) >= self._time_limit(state)
+    def _log_first_failure(self, state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            limit = duration(self._time_limit(state))
+            log.warning("%s. Trying for up to %s.", state.outcome.exception(), limit)
 
     def _time_limit(self, state: tenacity.RetryCallState) -> float:
         error = state.outcome and state.outcome.exception()
@@ -149,7 +141,7 @@ class Joining:
             may_be_late=bool(self._informed) and not (job and informed and informed.run == job.run),
             time=time.time(),
         )
-        outcome = admit(observed, self._spec, me)
+        outcome = admission.admit(observed, self._spec, me)
         exclusion = found.get(keys.exclusion(me.node), Exclusion)
         if exclusion and not self._even_if_excluded and not isinstance(outcome, Replay):
             raise ExcludedError(exclusion.explained(keys.job_id))
@@ -188,26 +180,20 @@ class Joining:
         job_id, blocker = self._keys.job_id, obstacle.blocker
         if now() > deadline or (blocker and await answers(self._store, self._keys, blocker)):
             raise UsageError(f"cannot join job {job_id}: {obstacle.problem}. {obstacle.fix}")
-        if not self._obstacle or self._obstacle.problem != obstacle.problem:
+        if self._logged_problem != obstacle.problem:
             log.info(
                 "cannot join job %s yet: %s. Waiting up to %s for that to change.",
                 job_id,
                 obstacle.problem,
                 duration(deadline - now()),
             )
-        self._obstacle = obstacle
+        self._logged_problem = obstacle.problem
         # Poll, because a watch on the members would send every newcomer the changes of all N.
         await asyncio.sleep(LOOK_AGAIN)
 
 
-def _say_unreachable(state: tenacity.RetryCallState, seconds: float) -> None:
-    if state.attempt_number == 1 and state.outcome:
-        log.warning("%s. Trying for up to %s.", state.outcome.exception(), duration(seconds))
-
-
 def _give_up(state: tenacity.RetryCallState) -> None:
-    assert state.outcome
-    error = state.outcome.exception()
+    error = state.outcome and state.outcome.exception()
     if isinstance(error, ForeignServerError) and error.may_pass:
         raise UnreachableError(f"{error}.")
     if isinstance(error, RefusedError | ForeignServerError):

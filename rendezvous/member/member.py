@@ -66,9 +66,8 @@ class Member:
         # The lease must outlast `node_lost` even if the agent falls silent just before a renewal,
         # and give its keepers time to kill its workers. The arbiter adds RETURN_WAIT after the
         # lease has ended, so that much is taken off here.
-        self.lease = Lease(
-            store, timing.node_lost + timing.renew_every + FENCE_MARGIN - RETURN_WAIT
-        )
+        seconds = timing.node_lost + timing.renew_every + FENCE_MARGIN - RETURN_WAIT
+        self.lease = Lease(store, seconds)
         self._backup = Backup(store, keys)
         self._registered_with = 0  # the lease that the member key was put with
         self._stale = True
@@ -120,10 +119,8 @@ class Member:
         """Add to the report on `round_`, which replaces that on an earlier one."""
         report = self.report or Report(run=self.record.run)
         if report.round != round_:
-            lasting = {
-                key: getattr(report, key) for key in ("leaving", "suspended", "allocation_end")
-            }
-            report = Report(run=report.run, round=round_).replace(**lasting)
+            kept = {key: getattr(report, key) for key in ("leaving", "suspended", "allocation_end")}
+            report = Report(run=report.run, round=round_).replace(**kept)
         self.report = report.replace(**changes)
         self.changed.notify()
 
@@ -194,8 +191,7 @@ class Member:
     @retry_until_answered
     async def _watch(self) -> None:
         keys, me = self.keys, self.record
-        # Only the deletion of this key is news, since nobody else writes it.
-        own = keys.member(me.agent)
+        own = keys.member(me.agent)  # Other agents may delete this key, but never write it.
         watched = (keys.job, keys.election, own, keys.challenge(me.agent), keys.exclusion(me.node))
         try:
             # Ask for the revision afresh: after a loss of data it is lower than the one last read.
@@ -206,18 +202,13 @@ class Member:
             watch = self.store.watch(*watched, keys.membership, after=first.revision)
             async with aclosing(watch) as changes:
                 async for entries in changes:
-                    self._note_membership(
-                        ReadResult(entries[-1].revision, {e.key: e for e in entries})
-                    )
-                    news = [
-                        e
-                        for e in entries
-                        if e.key != keys.membership and (e.key != own or e.value is None)
-                    ]
-                    if news and (
-                        self._stale or self._is_reading or not all(map(self._follow, news))
-                    ):
-                        self.request_read()
+                    self._note_membership(ReadResult.of(*entries))
+                    for entry in entries:
+                        is_own_write = entry.key == own and entry.value is not None
+                        if is_own_write or entry.key == keys.membership:
+                            continue
+                        if self._stale or self._is_reading or not self._follow(entry):
+                            self.request_read()
         finally:
             self.request_read()
 
@@ -230,7 +221,7 @@ class Member:
     def _follow(self, entry: Entry) -> bool:
         """Apply a change that the watch has brought. Return False if that takes a full read."""
         keys, known = self.keys, self.job
-        found = ReadResult(entry.revision, {entry.key: entry})
+        found = ReadResult.of(entry)
         if entry.revision <= self._read_at:
             return True
         if entry.key == keys.election:
@@ -238,26 +229,13 @@ class Member:
             self.changed.notify()
             return self.election is not None or entry.value is None
         job = found.readable(keys.job, Job)
-        may_have_moved = known.data_loss.restoring or known.changes.reseating
-        if (
-            job is None
-            or job.data_loss.restoring
-            or may_have_moved
-            or self.record.agent in job.changes.moved
-        ):
+        if job is None or job.data_loss.restoring or known.data_loss.restoring:
             return False
-        expected = (
-            known.run,
-            known.changes.serial + 1,
-            known.data_loss.restored,
-            known.changes.exclusions,
-        )
-        if (
-            job.run,
-            job.changes.serial,
-            job.data_loss.restored,
-            job.changes.exclusions,
-        ) != expected:
+        old, new = known.changes, job.changes
+        is_same_history = (job.run, job.data_loss.restored) == (known.run, known.data_loss.restored)
+        if not is_same_history or new.serial != old.serial + 1:
+            return False
+        if new.exclusions != old.exclusions or old.reseating or self.record.agent in new.moved:
             return False
         self.job, self.wait_reason = job, ""
         self.timeline.saw(job)
@@ -354,9 +332,8 @@ class Member:
             self.seat = found.readable(keys.seat(me.agent), Seat)
         elif not store_loss.still_holds(self.job, job):
             self.seat = None
-        self.record = me.replace(
-            held=self.seat if job.data_loss.restoring else None, held_in=job.data_loss.restored
-        )
+        held = self.seat if job.data_loss.restoring else None
+        self.record = me.replace(held=held, held_in=job.data_loss.restored)
         self.job = job
         self.exclusion = found.readable(keys.exclusion(me.node), Exclusion)
         self.election = found.readable(keys.election, Election)

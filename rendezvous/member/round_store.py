@@ -44,14 +44,10 @@ class TcpRoundStore:
         try:
             self._socket = self._ports.listen(self._fixed_port)
         except OSError as error:
-            if not self._fixed_port:
-                raise UsageError(
-                    f"cannot listen for the workers' store: {error.strerror}."
-                ) from None
-            raise UsageError(
-                f"cannot listen on port {self._fixed_port} for the workers' store: "
-                f"{error.strerror}. Give another --master-port, or none to have one picked."
-            ) from None
+            where = f" on port {self._fixed_port}" if self._fixed_port else ""
+            fix = " Give another --master-port, or none to have one picked." if where else ""
+            problem = f"cannot listen{where} for the workers' store: {error.strerror}."
+            raise UsageError(problem + fix) from None
         port: int = self._socket.getsockname()[1]
         return port
 

@@ -58,6 +58,11 @@ class ReadResult:
     revision: int
     entries: Mapping[str, Entry]
 
+    @classmethod
+    def of(cls, *changes: Entry) -> "ReadResult":
+        """Wrap the changes that a watch has reported, to decode them like a read."""
+        return cls(changes[-1].revision, {entry.key: entry for entry in changes})
+
     def revision_of(self, key: str) -> int:
         """Return the revision to expect in a write that must fail if `key` has changed since."""
         entry = self.entries.get(key)

@@ -61,9 +61,7 @@ class EtcdStore:
             for response in answer.get("responses", ())
             for pair in response["response_range"].get("kvs", ())
         )
-        return ReadResult(
-            int(answer["header"]["revision"]), {entry.key: entry for entry in entries}
-        )
+        return ReadResult(int(answer["header"]["revision"]), {e.key: e for e in entries})
 
     async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
         request = {
@@ -90,21 +88,18 @@ class EtcdStore:
         unconfirmed = len(requests)
         async with aclosing(self._etcd.stream("watch", requests)) as messages:
             while True:
-                message = await (self._next_soon(messages) if unconfirmed else anext(messages))
+                # The gateway of etcd 3.5 and 3.6 sometimes drops one of a stream's requests.
+                try:
+                    async with timeout(self._etcd.call_timeout if unconfirmed else None):
+                        message = await anext(messages)
+                except asyncio.TimeoutError:
+                    raise StoreError("etcd has not confirmed a watch") from None
                 unconfirmed -= bool(message.get("created"))
                 if message.get("canceled"):
                     why = message.get("cancel_reason", f"revision {after} has been compacted")
                     raise StoreError(f"etcd ended a watch: {why}")
                 if events := message.get("events"):
                     yield [_entry(e["kv"], deleted=e.get("type") == "DELETE") for e in events]
-
-    async def _next_soon(self, messages: AsyncGenerator[Json, None]) -> Json:
-        """The gateway of etcd 3.5 and 3.6 now and then drops one of a stream's requests."""
-        try:
-            async with timeout(self._etcd.call_timeout):
-                return await anext(messages)
-        except asyncio.TimeoutError:
-            raise StoreError("etcd has not confirmed a watch") from None
 
     async def grant(self, seconds: int) -> int:
         return int((await self._etcd.call("lease/grant", {"TTL": seconds}))["ID"])

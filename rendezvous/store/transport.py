@@ -64,9 +64,8 @@ def failure(text: str, code: object) -> Exception:
     """What to raise for an error that etcd has sent."""
     fix = next((f". {fix}" for sign, fix in _FIXES.items() if sign in text), "")
     if fix or (code in _FINAL_CODES and not any(sign in text for sign in _OF_THE_MEMBER)):
-        return RefusedError(
-            f"etcd refused a request: {text}{fix}", code if isinstance(code, int) else 0
-        )
+        number = code if isinstance(code, int) else 0
+        return RefusedError(f"etcd refused a request: {text}{fix}", number)
     return ValueError(text)
 
 
@@ -92,7 +91,9 @@ class Transport:
         errors: list[StoreError] = []
         while len(errors) <= len(self._wires) and self._turn < last_turn:
             try:
-                return await self._call(path, request)
+                with self._member() as wire:
+                    async with timeout(self.call_timeout):
+                        return await wire.call(path, request, await self._token_for(wire))
             except (_MemberError, _StaleTokenError, ForeignServerError) as error:
                 errors.append(error)
         # A wrong key explains more than the silence of the other addresses does.
@@ -109,11 +110,6 @@ class Transport:
     def close(self) -> None:
         for wire in self._wires:
             wire.close()
-
-    async def _call(self, path: str, request: Json) -> Json:
-        with self._member() as wire:
-            async with timeout(self.call_timeout):
-                return await wire.call(path, request, await self._token_for(wire))
 
     async def _token_for(self, wire: Wire) -> str:
         if self._token is not None:

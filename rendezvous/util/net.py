@@ -9,11 +9,13 @@ import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import psutil
 
 # A port stays free until its server has started, so probing alone could hand it out twice.
 _recently_picked: deque[int] = deque(maxlen=256)
+_create_server = partial(socket.create_server, backlog=65535)
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -23,10 +25,8 @@ def join_host_port(host: str, port: int) -> str:
 def listen(port: int = 0) -> socket.socket:
     """Return a socket that listens on every address of this node."""
     if socket.has_dualstack_ipv6():
-        return socket.create_server(
-            ("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=65535
-        )
-    return socket.create_server(("", port), backlog=65535)
+        return _create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return _create_server(("", port))
 
 
 @dataclass(frozen=True)
@@ -64,24 +64,18 @@ class Ports:
             self.reserved.discard(port)
 
     def _listen(self, port: int) -> socket.socket:
-        if self.is_loopback:
-            return socket.create_server(("127.0.0.1", port), backlog=65535)
-        return listen(port)
+        return _create_server(("127.0.0.1", port)) if self.is_loopback else listen(port)
 
 
 def free_port() -> int:
     """Pick a port below the kernel's ephemeral range, so that no outgoing connection takes it."""
     while True:
         port = random.SystemRandom().randrange(20000, 32000)
-        if port in _recently_picked:
-            continue
-        with socket.socket() as probe:
-            try:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            if port not in _recently_picked:
                 probe.bind(("", port))
-            except OSError:
-                continue
-            _recently_picked.append(port)
-            return port
+                _recently_picked.append(port)
+                return port
 
 
 def keep_alive(stream: asyncio.StreamWriter | asyncio.Transport) -> None:
