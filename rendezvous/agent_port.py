@@ -27,7 +27,7 @@ class AgentPort:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, ports: Ports) -> AsyncIterator["AgentPort"]:
-        """Keep this open for as long as the agent lives: a refused call is taken for its death."""
+        """Listen for the block. Peers take a refused call to mean that this agent has died."""
         try:
             listener = ports.listen()
         except OSError as error:
@@ -51,8 +51,8 @@ class AgentPort:
 
     async def _dispatch(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 logs an error if a server's task ends by being cancelled.
-        endings = (OSError, EOFError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
-        with contextlib.closing(writer), contextlib.suppress(*endings):
+        expected = (OSError, EOFError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
+        with contextlib.closing(writer), contextlib.suppress(*expected):
             async with timeout(GREETING_WAIT):
                 line = await reader.readline()
             if line in self._services and (call := asyncio.current_task()):
@@ -65,16 +65,16 @@ class AgentPort:
 async def call_service(
     address: str, port: int, service: str
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """An agent that does not offer `service` hangs up."""
+    """Connect to a service on another agent's port. An agent that lacks it hangs up."""
     reader, writer = await asyncio.open_connection(address, port)
     writer.write(_first_line(service))
     return reader, writer
 
 
 def private_name(service: str, agent: str) -> str:
-    """Return a name that can be known only from the agent's random id, which is in etcd.
+    """Return a service name that only readers of etcd know, as it needs the agent's random id.
 
-    That is enough for a service that holds no data and changes nothing.
+    A secret name is enough protection for a service that holds no data and changes nothing.
     """
     return hmac.new(agent.encode(), service.encode(), "sha256").hexdigest()
 

@@ -10,7 +10,7 @@ class UsageError(ResilientError, ValueError):
 
 
 class ExcludedError(ResilientError):
-    """This node is not to be used."""
+    """This node is excluded from the job."""
 
 
 class RecordError(ResilientError):
@@ -26,8 +26,8 @@ class UnreachableError(UsageError):
 
 
 class ProviderError(ResilientError):
-    """The provider could not do what was asked. The message says what it lacks."""
+    """The provider could not do what was asked. The message says what is missing."""
 
 
 class RecreateError(ResilientError):
-    """This agent is to be started anew, while the job goes on."""
+    """The platform must re-create this agent, while the job goes on."""

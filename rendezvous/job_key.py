@@ -1,7 +1,6 @@
 """The secret that a job's agents and its owner share, and the credentials that are derived from it.
 
-Agents never send the key to each other, or write it to etcd. `elastic_agent.platforms.job_keys`
-finds the key.
+`elastic_agent.platforms.job_keys` finds the key. Agents never send it, or write it to etcd.
 """
 
 import hashlib
@@ -29,17 +28,15 @@ class JobKey:
     origin: str = "this agent's memory"
     # The path of a key file that an agent has made, which a copy from another node may replace.
     file: str = ""
-    # How to give every node the same key, if copying `file` is not the way.
+    # Tells the user how to give every node the same key, where copying `file` would not do.
     advice: str = ""
-    # The scheduler gives this key to all agents of the job. A server without it is another job's.
+    # True if the scheduler gives all agents this key. A server without it is then another job's.
     is_from_scheduler: bool = False
     is_new: bool = field(default=False, compare=False)  # This agent has just made `file`.
 
     def derive(self, purpose: str, *scope: str | None) -> str:
         """Return a credential that reveals nothing of the key, nor of any other credential."""
-        return hmac.new(
-            self._material, json.dumps([purpose, *scope]).encode(), "sha256"
-        ).hexdigest()
+        return hmac.digest(self._material, json.dumps([purpose, *scope]).encode(), "sha256").hex()
 
     def id_in(self, job_id: str) -> str:
         """Return a public value by which the agents of a job see whether they have the same key."""
@@ -57,7 +54,7 @@ class JobKey:
 
     @cached_property
     def _material(self) -> bytes:
-        """A short key may be a password that a person has chosen, so guessing it is made slow."""
+        """The key's bytes. A short key may be a password, so scrypt slows down guessing."""
         text = self.text.encode(errors="surrogateescape")
         if len(self.text) >= _GENERATED_LENGTH:
             return text

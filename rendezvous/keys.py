@@ -1,6 +1,6 @@
 """Where a job's records live. A key that ends in a slash stands for all the keys under it.
 
-The keys are part of the stored format, so some differ from the names that the code has for them.
+The keys are part of the stored format, so some differ from their names in the code.
 """
 
 from urllib.parse import quote, unquote
@@ -15,7 +15,7 @@ class Keys:
         self.job_id = job_id
         self.all_jobs = f"{prefix.rstrip('/')}/"
         self.root = f"{self.all_jobs}{_segment(job_id)}/"
-        # No job's id can give these folders, as an "@" in one is quoted.
+        # No job id can collide with the "@" folders, because an "@" in an id is percent-encoded.
         self.shared_exclusions = self.all_jobs + "@shared/excluded/"
         # Earlier runs are outside `root`, because the arbiter reads and watches all of `root`.
         self.archive = f"{self.all_jobs}@archive/{_segment(job_id)}/"
@@ -30,8 +30,8 @@ class Keys:
         self.provider_problem = self.root + "trouble"
         self.oom_query = self.root + "inquiry"
         self.membership = self.root + "census"
-        self.takeover = self.root + "takeover"  # the one that began this very etcd
-        self.later_takeover = self.root + "later-takeover"  # one that this etcd is to give way to
+        self.takeover = self.root + "takeover"  # the takeover that started this etcd
+        self.later_takeover = self.root + "later-takeover"  # a takeover that supersedes this etcd
         self.members = self.root + "members/"
         self.nodes = self.root + "nodes/"
         self.seats = self.root + "seats/"
@@ -45,7 +45,7 @@ class Keys:
         self.all_informed = self.root + "informed/"
         self.all_partners = self.root + "partners/"
         self.all_progress = self.root + "pulses/"
-        # What a requeue clears away.
+        # The keys that a requeue deletes.
         self.of_one_allocation = (
             self.seats,
             self.reports,
@@ -58,8 +58,8 @@ class Keys:
             self.provider_problem,
             self.oom_query,
         )
-        # What a new run clears away. Exclusions outlive a run, its arbiter deletes the last run's
-        # nodes, and the rest go with their leases.
+        # The keys that a new run deletes. Exclusions outlive a run, the new arbiter deletes the old
+        # node records, and the other keys expire with their leases.
         self.of_one_run = (
             *self.of_one_allocation,
             self.events,

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PREFIX = "/torchrun-resilient"
 
-# Other names for our keys, which torch's own backends use.
+# The names that torch's own backends have for our keys.
 _SPELLINGS = {
     "ca_cert": "cacert",
     "ssl_cert": "cert",
@@ -37,7 +37,7 @@ _KEYS = {
 _IGNORED_KEYS = {"last_call_timeout", "close_timeout", "heartbeat_timeout", "store_type"}
 # If one of these is misspelt and ignored, the job is less protected than its user believes.
 _PROTECTING_KEYS = {"password_file", "user", "protocol", "cacert", "cert", "key", "ports"}
-# An agent's own port, that of its snapshots, two rounds' stores, and an etcd that it takes over.
+# The agent's port, its snapshot server, two rounds' TCPStores, and an etcd that it takes over.
 PORTS_PER_AGENT = 5
 
 _ENDPOINT = re.compile(
@@ -194,7 +194,7 @@ def _port_range(text: str) -> range:
 
 
 def _node_lost(options: Mapping[str, str]) -> float | None:
-    """torch takes a node for lost after so many missed heartbeats. The defaults are torch's."""
+    """Convert torch's heartbeat interval and count, with torch's defaults, to `node_lost`."""
     if not options.keys() & {"keep_alive_interval", "keep_alive_max_attempt"}:
         return None
     interval = _number(options, "keep_alive_interval") or 5
@@ -203,7 +203,7 @@ def _node_lost(options: Mapping[str, str]) -> float | None:
 
 
 def workable_node_lost(seconds: float, source: str) -> float:
-    """Raise a `node_lost` that cannot work to the least that can, with a warning."""
+    """Return `seconds`, or with a warning `LEAST_NODE_LOST` if `seconds` is less."""
     if seconds < LEAST_NODE_LOST:
         log.warning(
             "%s is %g s, in which a healthy node would count as lost. Using %g s, the least that "

@@ -1,4 +1,4 @@
-"""Which job an agent joins, in which store, and as what."""
+"""The settings with which an agent or a command reaches a job's store, and an agent joins."""
 
 import ssl
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from rendezvous.util.net import Ports, routable_address
 
 @dataclass(frozen=True)
 class Settings:
-    """Which job, in which store."""
+    """A job's id, and how to reach its store."""
 
     job_id: str
     endpoints: tuple[tuple[str, int], ...] = ()  # if there are none, the store is in memory
@@ -35,8 +35,8 @@ class Settings:
     node_lost: float | None = None
     # Other agents' addresses, which lead to an embedded etcd once it has been taken over.
     peer_endpoints: tuple[tuple[str, int], ...] = ()
-    key: JobKey = field(default_factory=JobKey, compare=False)  # an agent's
-    # Set for a command, which has to find out whether the etcd is embedded, and under which key.
+    key: JobKey = field(default_factory=JobKey, compare=False)  # used by agents only
+    # Set only for a command, which tries each of these keys if the etcd turns out to be embedded.
     find_keys: FindKeys | None = field(default=None, compare=False)
     ports: Ports = field(default_factory=Ports)  # where an agent may listen
 
@@ -78,18 +78,18 @@ class JoinRequest:
     settings: Settings
     size: int
     node: str
-    address: str | None = None  # at which its peers reach it; worked out if it is not given
+    address: str | None = None  # where the peers reach this agent; None to detect it
     asks_for: int | None = None  # a seat, from --node-rank
     store_port: int = 0  # of the TCPStore in a job of one node; 0 picks a new one for each round
     stock_store: tuple[str, int] | None = None  # where stock torchrun would have its TCPStore
     handle: str = ""  # what a provider knows this agent by, such as its pod
-    # Which of a scheduler's tasks or containers on this node has started the agent. If that starts
-    # a second one, a script is launching the job again. None where no scheduler starts agents.
+    # The scheduler's task or container that started this agent, or None without a scheduler. A
+    # second agent from the same starter means that a script is launching the job again.
     starter: str | None = ""
-    hosts_etcd: bool = False  # it runs the embedded etcd, unless another agent on its node does
+    hosts_etcd: bool = False  # run the embedded etcd, unless another agent on this node does
 
     def own_address(self) -> str:
-        """The address at which its peers reach it. This may block."""
+        """Return the address at which the peers reach this agent. May block on DNS."""
         endpoints = self.settings.all_endpoints
         return self.address or (routable_address(endpoints) if endpoints else "localhost")
 
@@ -104,8 +104,8 @@ def etcd_settings(
 ) -> Settings:
     """Return the settings of a job in etcd.
 
-    `submission` is the scheduler's, which one in `conf` overrides. A job with no id is named after
-    its submission, or else gets `fallback_id`.
+    `submission` comes from the scheduler, and `conf` can override it. A job with no id is named
+    after its submission, or else gets `fallback_id`.
     """
     submission = conf.submission or submission
     job_id = parse_job_id(job_id) or submission or fallback_id
@@ -128,7 +128,7 @@ def etcd_settings(
         connect_timeout=conf.read_timeout or Settings.connect_timeout,
         join_timeout=conf.join_timeout,
         node_lost=conf.node_lost,
-        # After a takeover, every agent needs the port of an embedded etcd.
+        # Keep an embedded etcd's port free: after a takeover, every node forwards it.
         ports=Ports(conf.ports, reserved={port for _, (_, port) in parsed}),
     )
 

@@ -1,1 +1,1 @@
-"""The I/O of the agent that has been elected: it reads all records, and writes the decisions."""
+"""The I/O of the arbiter, the elected leader, which reads all records and writes the decisions."""

@@ -1,4 +1,4 @@
-"""The arbiter's calls to seated agents that are no longer registered, which may still train."""
+"""The arbiter's calls to seated agents that are unregistered, but may still be training."""
 
 import asyncio
 from collections.abc import Iterable

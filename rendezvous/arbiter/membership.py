@@ -12,12 +12,12 @@ async def keep_membership(leadership: Leadership, *, is_embedded: bool) -> None:
     roster, member = leadership.roster, leadership.member
     while True:
         seen, job = roster.batches, leadership.job
-        # While the seats are being put back, agents are absent that are about to return.
+        # Do not count while the job is being restored, as absent agents are about to return.
         if job and not job.data_loss.restoring and not job.verdict:
             membership = membership_of(roster.gang(job), is_embedded=is_embedded)
             stored = roster.one(Membership)
             if stored is None or membership != stored.replace(serial=0):
-                # The member's copy may be from an etcd that has been lost.
+                # The serial must also exceed the member's copy, which may be from a lost etcd.
                 serial = 1 + max(m.serial for m in (membership, stored, member.membership) if m)
                 put = Put(leadership.keys.membership, membership.replace(serial=serial).encode())
                 await retry_until_answered(leadership.write)([put], {})

@@ -1,4 +1,4 @@
-"""All of a job's records, decoded once each. Only the arbiter and operators read this much."""
+"""A decoded copy of all of a job's records. Only the arbiter and commands read them all."""
 
 import logging
 from collections.abc import Iterable
@@ -49,8 +49,7 @@ class Roster:
         self._records: dict[type[Record], dict[str, Any]] = {k: {} for k in self._kinds.values()}
         self._revisions: dict[str, int] = {}
         self.revision = 0
-        # How often changes have been applied. The revision cannot tell that, as it falls when etcd
-        # loses data.
+        # Counts the updates. `revision` cannot, because it goes down when etcd loses data.
         self.batches = 0
         self.unreadable: dict[str, RecordError] = {}  # by key
         self.changed = Condition()
@@ -66,7 +65,7 @@ class Roster:
         return self._revisions.get(key, 0)
 
     def gang(self, job: Job) -> Gang:
-        """The result shares this roster's dictionaries, so it is valid until the caller awaits."""
+        """Return a view that shares this roster's dictionaries, valid until the caller awaits."""
         takeover = self.one(agents.Takeover)
         members, reports = self.all(agents.AgentRecord), self.all(agents.Report)
         progress = self.all(agents.RoundProgress)

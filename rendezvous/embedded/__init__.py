@@ -1,4 +1,4 @@
-"""An etcd that one of the job's own agents runs, and that another takes over when it is lost.
+"""The embedded etcd: one of the job's agents runs it, and another takes over if it is lost.
 
 `core.takeover` has the rules, and `failover` applies them. An `EtcdHost` runs the processes.
 """
@@ -12,17 +12,17 @@ from rendezvous.store import Store
 
 
 class EtcdHost(Peers, Protocol):
-    """What one agent's machine does for the embedded etcd."""
+    """Runs etcd processes and forwards ports on one agent's machine."""
 
     can_run_etcd: bool
 
     def open_store(self, etcd: Endpoint) -> Store: ...
 
     async def run_first_etcd(self, on_start: Callable[[], object]) -> None:
-        """Until cancelled, run an etcd on the job's port, as soon as no other agent here does."""
+        """Wait until no other local agent has the job's port. Run etcd on it until cancelled."""
 
     async def run_etcd(self, on_start: Callable[[int], object]) -> None:
-        """Until cancelled, run an empty etcd on a new port. Raises `UsageError` if it cannot."""
+        """Run an empty etcd on a new port until cancelled. Raises `UsageError` if that fails."""
 
     async def forward(self, etcd: Endpoint) -> None:
-        """Until cancelled, pass on what comes to the job's port, unless another agent here does."""
+        """Forward the job's port to `etcd` until cancelled, unless another local agent does."""

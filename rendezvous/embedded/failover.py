@@ -1,4 +1,4 @@
-"""What a member does when the embedded etcd is lost: take it over, or follow the one that does."""
+"""Failover of a lost embedded etcd: this agent takes it over, or follows the agent that does."""
 
 import asyncio
 import contextlib
@@ -29,13 +29,13 @@ class Failover:
         self._can_run_etcd = locator.etcd_host.can_run_etcd
         self._endpoint = member.record.endpoint
         self._peer_poll: PeerPoll | None = None
-        self._counted: set[str] = set()  # the agents of this one's takeover
+        self._counted: set[str] = set()  # the agents that backed this agent's takeover
         self._counted_at = 0.0
         self._update_record()
 
     @property
     def is_stranded(self) -> bool:
-        """Whether the agents that are left cannot take over. Of each side, one agent says so."""
+        """Whether the remaining agents cannot take over. True on one agent of each partition."""
         peer_poll = self._peer_poll
         is_overdue = self._store.silence > 2 * self._timing.node_lost
         return bool(peer_poll and is_overdue and peer_poll.backed == self._endpoint)
@@ -44,7 +44,7 @@ class Failover:
         await self._etcd_host.answer_calls(self._answer)
 
     async def until_moved(self) -> None:
-        """Return once the member has another etcd, or is to join that as a new agent."""
+        """Return once the member has moved to another etcd, or must join one as a new agent."""
         moves = self._follow_later_takeover(), self._replace_lost_etcd()
         await race(*moves, self._watch(), self._keep_record())
 
@@ -64,7 +64,7 @@ class Failover:
         if (call.follows, call.run) == (locator.takeover, member.job.run):
             member.note_ended(call.ended)
         is_leaving = member.exclusion or (member.report and member.report.leaving)
-        # An agent that comes much later may meanwhile have gone on with the earlier etcd.
+        # A backer that calls long after the takeover may have kept using the old etcd meanwhile.
         timing = self._timing
         is_in_time = now() - self._counted_at < timing.node_lost + timing.call_peers_every
         return Answer(
@@ -86,7 +86,7 @@ class Failover:
 
     @retry_until_answered
     async def _watch(self) -> None:
-        """It takes values from the watch itself, since the etcd may be gone before another read."""
+        """Take notices of takeovers straight from the watch, as etcd may be gone before a read."""
         key = self._member.keys.later_takeover
         first = await self._store.read(key)
         self._locator.hear_of(first.readable(key, Takeover))
@@ -117,7 +117,7 @@ class Failover:
             await asyncio.sleep(TELL_EVERY)
 
     async def _follow_later_takeover(self) -> None:
-        """Only its host knows whether this agent was counted, and so has a history to bring."""
+        """Move to a later takeover. Unless its host counted this agent, join as a new agent."""
         takeover, answer = await self._reach_later_takeover()
         log.warning("the job's etcd has been taken over by the agent at %s.", takeover.host.address)
         if answer.has_counted_caller:
@@ -133,9 +133,9 @@ class Failover:
     @property
     def _is_cut_off(self) -> bool:
         locator = self._locator
-        # If the host has died, an agent beside it starts an etcd on the job's port unasked.
-        gives_it_time = locator.is_at_first_address and locator.takeover is None
-        is_failing = self._store.is_failing and not gives_it_time
+        # If the host has died, another agent on its node restarts etcd, and needs time for that.
+        expects_restart = locator.is_at_first_address and locator.takeover is None
+        is_failing = self._store.is_failing and not expects_restart
         return is_failing or self._store.silence >= self._timing.node_lost / 2
 
     async def _replace_lost_etcd(self) -> None:
@@ -157,15 +157,15 @@ class Failover:
         timing, has_warned = self._timing, False
         while self._is_cut_off:
             backers = peer_poll.backers(self._endpoint)
-            side, silence = peer_poll.side_of(len(backers)), self._store.silence
-            is_due = side.may_take_over and silence >= timing.node_lost
+            partition, silence = peer_poll.partition_of(len(backers)), self._store.silence
+            is_due = partition.may_take_over and silence >= timing.node_lost
             is_backed = self._member.record.agent in backers and self._can_run_etcd
-            is_allowed = is_backed and (is_due or side.may_take_over_at_once)
+            is_allowed = is_backed and (is_due or partition.may_take_over_at_once)
             if is_allowed and await self._take_over(peer_poll.membership, backers):
                 return True
-            # The host's side starts no round without this agent before its lease has ended.
+            # The host's partition cannot replace this agent before this agent's lease has ended.
             if silence >= timing.node_lost + timing.renew_every:
-                if peer_poll.side.must_stop_training:
+                if peer_poll.partition.must_stop_training:
                     self._member.abandon_round(
                         "this agent is cut off from the job's etcd, and so from enough agents to "
                         "fill the seats",
@@ -173,7 +173,7 @@ class Failover:
                     )
                 if self.is_stranded and not (has_warned or self._locator.later_takeovers):
                     has_warned = True
-                    self._say_stranded(side)
+                    self._log_stranded(partition)
             await asyncio.sleep(DECIDE_EVERY)
         return False
 
@@ -211,38 +211,38 @@ class Failover:
         return True
 
     async def _go_back(self, peer_poll: PeerPoll) -> bool:
-        """If a takeover is lost too and no other can follow, return to the job's first address."""
+        """If a takeover's etcd is lost and cannot be taken over, go back to the first address."""
         locator, keys = self._locator, self._member.keys
         while (lost := locator.takeover) is None:
             await forever()
         await asyncio.sleep(max(0, 2 * self._timing.node_lost - self._store.silence))
         while True:
             await asyncio.sleep(TELL_EVERY)
-            found, side = await locator.probe(locator.first), peer_poll.side
-            if side.host == "answers":
+            found, partition = await locator.probe(locator.first), peer_poll.partition
+            if partition.host == "answers":
                 continue
             if isinstance(found, StoreError):
-                if locator.is_at_first_address and side.may_go_back:
+                if locator.is_at_first_address and partition.may_go_back:
                     break
             elif other := found.readable(keys.takeover, Takeover):
                 locator.hear_of(other)
-                if is_later(lost, other) and not side.rest_may_train:
+                if is_later(lost, other) and not partition.rest_may_train:
                     self._member.give_way()
                     return True
             else:
                 membership = found.readable(keys.membership, Membership)
                 is_old = membership and membership.host and membership.host == lost.first_host
-                if not (is_old and side.rest_may_train):
+                if not (is_old and partition.rest_may_train):
                     break
         log.warning("this agent goes back to an etcd at %s.", locator.first.address)
         self._move(None)
         return True
 
-    def _say_stranded(self, side: rules.Partition) -> None:
+    def _log_stranded(self, partition: rules.Partition) -> None:
         log.error(
             "the job's etcd is not taken over, as that could split the job: %s can be reached, and "
             "%d cannot. It goes on when they are back, or when an agent is started at %s.",
-            counted(side.present, "agent"),
-            side.absent,
+            counted(partition.present, "agent"),
+            partition.absent,
             self._locator.first.address,
         )

@@ -1,4 +1,4 @@
-"""A small copy of the job that a scheduler keeps, for when all agents and their etcd go at once."""
+"""A small copy of the job, which a scheduler keeps in case all agents and their etcd are lost."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar, get_args
@@ -24,7 +24,7 @@ from rendezvous.records.spec import JobSpec, Task, TaskArguments
 from rendezvous.records.state import JobState, ResumeChecks, SaveRequest, SnapshotKey, StateProgress
 from rendezvous.store import Put, Store, write_in_batches
 
-# Enough to tell what has ended the agents. The others' seats are given out anew.
+# This many seats are enough to find out what killed the agents. The rest are assigned afresh.
 KEPT_SEATS = 16
 KEPT_EXCLUSIONS = 256
 
@@ -56,7 +56,7 @@ _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     Verdict: {"run"},
 }
 _SEE_LOGS = "the details are in the logs of the earlier agents"
-# What stands in for a text that people are shown, so that a warning is not lost with its words.
+# Placeholders for texts that users see, so that leaving a text out does not hide its warning.
 _SUBSTITUTES: dict[tuple[type[FrozenModel], str], str] = {
     (Code, "failed_update"): f"AN UPDATE WAS UNDONE, so the previous code runs; {_SEE_LOGS}.",
     (Exclusion, "reason"): f"a fault was found on it; {_SEE_LOGS}",
@@ -75,14 +75,14 @@ _SUBSTITUTES: dict[tuple[type[FrozenModel], str], str] = {
 
 
 class JobCopy(Record):
-    """The copy has no text of a worker's error, as more people can read it than the etcd."""
+    """Holds no text from a worker, because more people can read this copy than the etcd."""
 
     job_id: str
     job: Job
-    saved_by: str = ""  # the handle of that agent
+    saved_by: str = ""  # the handle of the agent that made the copy
     seats: tuple[Seat, ...] = ()
     exclusions: tuple[Exclusion, ...] = ()
-    last_seen: LastSeen | None = None  # this and `progress` are for the account of the time
+    last_seen: LastSeen | None = None  # with `progress`, for the job's time accounting
     progress: RoundProgress | None = None
 
     @classmethod
@@ -108,9 +108,9 @@ class JobCopy(Record):
         )
 
     async def write(self, store: Store, keys: Keys, ended: Collection[Seat]) -> None:
-        """Fill an empty store. Only the seats whose agents are known to have `ended` go in.
+        """Fill an empty store. Write only the seats whose agents are known to have `ended`.
 
-        An agent that has survived has a later record, and is waited for to put that back.
+        A surviving agent has newer records, so the job waits for that agent to restore them.
         """
         records: dict[str, Record | None] = {
             **{keys.exclusion(exclusion.node): exclusion for exclusion in self.exclusions},
@@ -127,13 +127,13 @@ class JobCopy(Record):
 
 
 def _is_live(job: Job) -> bool:
-    """Whether its round has yet to be ruled on, for a cause that its seats may tell."""
+    """Whether the round still awaits a restart decision, for which its seats are evidence."""
     is_suspended = job.cause and job.cause.stop_reason in ("suspended", "requeued")
     return job.phase == "running" or (job.phase == "restarting" and not is_suspended)
 
 
 def _public_job(job: Job) -> Job:
-    """The two sentences that agents log are written anew, from what is left of the cause."""
+    """Strip the job's text, and rebuild `outcome` and `reason` from the stripped cause."""
     public = _public(job)
     outcome = "the last round ended" + (f": {public.cause}" if public.cause else "")
     if job.verdict:
@@ -176,5 +176,5 @@ def _with_public_models(value: object) -> object:
 
 
 def _can_hold_text(annotation: object) -> bool:
-    """A `Literal` cannot, and a model's fields are looked at in their turn."""
+    """False for a `Literal`, and for a nested model, whose fields are checked separately."""
     return annotation in (str, Any) or any(map(_can_hold_text, get_args(annotation)))

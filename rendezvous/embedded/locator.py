@@ -1,4 +1,4 @@
-"""Which etcd an agent uses, and what its machine does about that: run it, or forward to it."""
+"""Finds the embedded etcd that an agent should use, and runs it or forwards to it."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ LOOKUPS_PER_SECOND = 50
 
 
 class EtcdLocator:
-    """It lasts as long as the agent's process, which may join more than once."""
+    """A locator lasts as long as the agent's process, which may join the job more than once."""
 
     def __init__(self, request: JoinRequest, etcd_host: EtcdHost) -> None:
         settings = request.settings
@@ -32,8 +32,8 @@ class EtcdLocator:
         self._probes: dict[Endpoint, Store] = {}  # reused, as a new connection is costly for etcd
         self.store = MovableStore(etcd_host.open_store(self.first), self._keys, self.hear_of)
         self.changed = self.store.changed
-        self.heard: list[Takeover] = []  # the latest first, whether or not they still run
-        # While a large job's first node is late, all its agents' lookups would swamp the DNS.
+        self.heard: list[Takeover] = []  # known takeovers, running or not, the latest first
+        # Limit lookups of other nodes, or a large job that awaits its first node would swamp DNS.
         self._ask_others_at, self._ask_others_every = now(), request.size / LOOKUPS_PER_SECOND
         self._runs_first_etcd = False
         self._own: asyncio.Task[None] | None = None  # runs the etcd of this agent's takeover
@@ -52,7 +52,7 @@ class EtcdLocator:
         return [takeover for takeover in self.heard if is_later(takeover, self.takeover)]
 
     async def run(self) -> None:
-        """Until cancelled. Raises `UsageError` if the first etcd is to run here, and cannot."""
+        """Serve the job's port until cancelled. Raises `UsageError` if etcd cannot start on it."""
         try:
             while True:
                 await self._serve_port()
@@ -80,7 +80,7 @@ class EtcdLocator:
             if now() >= self._ask_others_at:
                 self._ask_others_at = now() + self._ask_others_every
             raise
-        self._close_probes()  # or the etcd would hold one more idle connection for each agent
+        self._close_probes()  # Otherwise etcd would keep an extra idle connection per agent.
 
     async def probe(self, etcd: Endpoint) -> ReadResult | StoreError:
         """Read which job an etcd has, and which takeovers it knows of."""
@@ -129,8 +129,8 @@ class EtcdLocator:
     ) -> bool:
         """Start an etcd and move to it. `describe` is given its port.
 
-        Return False if the present one has answered meanwhile, as the job may have gone on there.
-        Raises `UsageError` or `StoreError` if it does not start.
+        Return False if the old etcd has answered meanwhile, as the job may have continued there.
+        Raises `UsageError` or `StoreError` if the new etcd does not start.
         """
         loop, began = asyncio.get_running_loop(), now()
         port: asyncio.Future[int] = loop.create_future()
@@ -159,7 +159,10 @@ class EtcdLocator:
         return True
 
     async def _tell_others(self, described: Awaitable[Takeover], spec: JobSpec) -> None:
-        """An earlier host may only have been cut off, and a newcomer may start an etcd afresh."""
+        """Keep announcing this takeover at the earlier etcds' addresses.
+
+        An earlier host may only have been cut off, or a newcomer may start an etcd there afresh.
+        """
         takeover = await described
 
         async def tell(etcd: Endpoint) -> None:
@@ -184,10 +187,10 @@ class EtcdLocator:
         self.hear_of(own)
 
     async def _serve_port(self) -> None:
-        """Use the job's port on this machine, until it is to be used otherwise."""
+        """Run etcd on the job's port, forward the port or leave it free, until that must change."""
 
         def use() -> tuple[Takeover | None, bool]:
-            # An agent that has lost the etcd frees the port, for a newcomer to start one there.
+            # An agent that has lost the etcd frees the port, so a newcomer can start one there.
             return self.takeover, bool(self.takeover) and not self.store.is_failing
 
         takeover, forwards = present = use()

@@ -23,7 +23,7 @@ T = TypeVar("T")
 class MovableStore:
     def __init__(self, store: Store, keys: Keys, hear_of: Callable[[Takeover], object]) -> None:
         self._store, self._keys, self._hear_of = store, keys, hear_of
-        self.takeover: Takeover | None = None  # None is the etcd at the job's first address
+        self.takeover: Takeover | None = None  # None means the etcd at the job's first address
         self.is_failing = False
         self.changed = Condition()
         self.answered_at = now()
@@ -39,7 +39,7 @@ class MovableStore:
         self.changed.notify()
 
     async def read(self, *keys: str, limit: int = 0) -> ReadResult:
-        """The job's port may come to lead to another etcd, which must not get this agent's copy."""
+        """Fail if the port leads to another etcd, or the member would restore its copy there."""
         key, store, takeover = self._keys.takeover, self._store, self.takeover
 
         async def read_and_check() -> ReadResult:
@@ -51,30 +51,30 @@ class MovableStore:
                 return found
             return ReadResult(found.revision, {k: e for k, e in found.entries.items() if k != key})
 
-        return await self._noting(read_and_check())
+        return await self._tracked(read_and_check())
 
     async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
-        return await self._noting(self._store.write(changes, expect))
+        return await self._tracked(self._store.write(changes, expect))
 
     async def keys_after(self, folder: str, key: str, limit: int) -> list[str]:
-        return await self._noting(self._store.keys_after(folder, key, limit))
+        return await self._tracked(self._store.keys_after(folder, key, limit))
 
     def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         return self._store.watch(*keys, after=after)
 
     async def grant(self, seconds: int) -> int:
-        return await self._noting(self._store.grant(seconds))
+        return await self._tracked(self._store.grant(seconds))
 
     async def renew(self, lease: int) -> bool:
-        return await self._noting(self._store.renew(lease))
+        return await self._tracked(self._store.renew(lease))
 
     async def revoke(self, lease: int) -> None:
-        await self._noting(self._store.revoke(lease))
+        await self._tracked(self._store.revoke(lease))
 
     def close(self) -> None:
         self._store.close()
 
-    async def _noting(self, call: Awaitable[T]) -> T:
+    async def _tracked(self, call: Awaitable[T]) -> T:
         store = self._store
         try:
             answer = await call

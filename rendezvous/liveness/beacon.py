@@ -16,11 +16,10 @@ from rendezvous.records.base import Endpoint
 from rendezvous.util.aio import timeout
 from rendezvous.util.net import keep_alive
 
-# Many agents try to watch the arbiter's beacon. It accepts this many, which is enough.
+# Many agents try to watch the arbiter's beacon, but a few are enough to notice its death.
 MAX_WATCHERS = 16
 HANDSHAKE_TIMEOUT = 10.0
-# The arbiter keeps this many descriptors for other uses. If that leaves too few to watch every
-# agent, the deaths of the rest are noticed by their leases.
+# File descriptors kept for other uses. An agent that goes unwatched for that still has its lease.
 RESERVED_FILES = 512
 
 

@@ -26,7 +26,7 @@ ANSWER_WAIT = 2.0
 
 
 async def answers(store: Store, keys: Keys, agent: str) -> bool:
-    """Whether `agent` shows soon that it is alive. Nothing happens to it if it does not."""
+    """Whether `agent` answers a challenge in time. An agent that does not is not evicted."""
     key = keys.challenge(agent)
     with contextlib.suppress(StoreError):
         await store.write([Put(key, Challenge().encode())], {key: 0})

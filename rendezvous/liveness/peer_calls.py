@@ -25,18 +25,18 @@ _NONCE = 16
 
 
 class Peers(Protocol):
-    """One agent's end of the calls."""
+    """Makes and answers one agent's calls."""
 
     peer_port: int
 
     async def answer_calls(self, answer: Callable[[Call], Answer]) -> None:
-        """Until cancelled."""
+        """Reply to each call with `answer`, until cancelled."""
 
     async def call(self, peer: Endpoint, call: Call) -> Answer:
         """Raises `OSError`, which is `ConnectionRefusedError` if that agent's process is gone."""
 
     def also_sign_with(self, secret: Callable[[], str | None]) -> None:
-        """Talk also to agents with another job key, while `secret` returns the same for both."""
+        """Also accept agents with another job key, if `secret` returns the same value for both."""
 
 
 async def ask(peers: Peers, timing: Timing, peer: Endpoint, call: Call) -> Answer:
@@ -69,8 +69,9 @@ class PeerStatus:
 
 
 class PeerCalls:
+    """`Peers` over TCP. The signatures keep out other jobs, and anyone without the job key."""
+
     def __init__(self, settings: Settings, port: AgentPort) -> None:
-        """The signature keeps out other jobs, and whoever lacks the job key."""
         self._agent_port, self.peer_port = port, port.number
         self._secret = settings.key.derive("calls", settings.keys.root, settings.submission)
         self._other_secret: Callable[[], str | None] = lambda: None
@@ -110,7 +111,7 @@ class PeerCalls:
         return text
 
     def _signatures(self, text: bytes, in_reply_to: bytes) -> list[bytes]:
-        """A signature covers the message that it replies to, so it cannot be used again."""
+        """A signature covers the message that it replies to, so it cannot be replayed."""
         signed = in_reply_to.hex().encode() + b" " + text
         return [
             hmac.digest(secret.encode(), signed, "sha256").hex().encode()

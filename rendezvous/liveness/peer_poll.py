@@ -1,4 +1,4 @@
-"""While etcd does not answer: finding out who else has lost it, and whether its host is there."""
+"""Polls peers while etcd is silent, to learn who else has lost it and whether its host lives."""
 
 import asyncio
 import math
@@ -21,20 +21,21 @@ class PeerPoll:
         self.membership = membership
         self._timing, self._own_call, self._ask = timing, own_call, ask
         self._host = PeerStatus()
-        self._answers: dict[Endpoint, Answer | None] = {}  # each successor's last, if it came
+        self._answers: dict[
+            Endpoint, Answer | None
+        ] = {}  # by successor; None if its last call failed
         self._calls: dict[str, Call] = {}  # the last call from each agent
         self._called_at: OrderedDict[str, float] = OrderedDict()  # by agent, the oldest first
-        self._dead_from: dict[Endpoint, float] = {}  # the successors whose ports refuse calls
+        self._dead_from: dict[Endpoint, float] = {}  # when a refusing successor counts as dead
         self._changed = Condition()
 
     async def run(self) -> None:
-        """Until cancelled. Each peer has a loop of its own, so a silent one delays no other."""
-        await asyncio.gather(
-            self._call_host(), *map(self._call_successor, self.membership.successors)
-        )
+        """Poll until cancelled. Each peer has its own loop, so a silent peer delays no other."""
+        successors = self.membership.successors
+        await asyncio.gather(self._call_host(), *map(self._call_successor, successors))
 
     def note(self, call: Call) -> None:
-        if call.membership:  # The arbiter's calls have none, and the arbiter has not lost the etcd.
+        if call.membership:  # Skip the arbiter's calls, which have none: it still has etcd.
             self._calls[call.agent], self._called_at[call.agent] = call, now()
             self._called_at.move_to_end(call.agent)
 
@@ -54,19 +55,19 @@ class PeerPoll:
     def backers(self, successor: Endpoint) -> set[str]:
         return {call.agent for call in self.callers if call.backs == successor}
 
-    def side_of(self, present: int) -> Partition:
+    def partition_of(self, present: int) -> Partition:
         agents = agents_known_to([self._own_call(), *self.callers], self._timing.node_lost)
         absent = max(0, agents - present)
         return Partition(self._timing.size, present, absent, self._host_state or "answers")
 
     @property
-    def side(self) -> Partition:
-        """This agent's side, as far as any successor on it has counted."""
-        return self.side_of(max([1, *(a.callers for a in self._answers.values() if a)]))
+    def partition(self) -> Partition:
+        """This agent's partition, going by the most callers that any successor has counted."""
+        return self.partition_of(max([1, *(a.callers for a in self._answers.values() if a)]))
 
     @property
     def backed(self) -> Endpoint | None:
-        """The first successor that can take over. An agent backs one, so that only one can win."""
+        """The first successor that can take over. Each agent backs only one, so two cannot win."""
         for successor in self.membership.successors:
             if successor not in self._answers:
                 return None

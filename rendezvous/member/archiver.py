@@ -18,10 +18,10 @@ MAX_ATTEMPTS = 5
 
 
 class Archiver:
-    """All agents of a launch arrive together, and a run's history may be a megabyte.
+    """Copies the last run's history under a lock, so that only one agent does so at a time.
 
-    A lock therefore lets one agent at a time copy the history. The lock only saves load: the
-    transaction that begins a run depends on the job's record, so only one of them succeeds.
+    All agents of a launch arrive together, and a history may be a megabyte. The lock only saves
+    load: the write that begins a run is guarded by the job's record, so only one can succeed.
     """
 
     def __init__(self, store: Store, keys: Keys, me: AgentRecord) -> None:
@@ -30,7 +30,7 @@ class Archiver:
         self._failures = 0
 
     async def lock(self, found: ReadResult) -> bool:
-        """Return False if another agent holds the lock, or the job has changed since `found`."""
+        """Take the lock. Return False if it is held, or the job has changed since `found`."""
         keys = self._keys
         if keys.archive_lock in found.entries:
             return found.value_of(keys.archive_lock) == self._claim

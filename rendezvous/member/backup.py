@@ -1,7 +1,4 @@
-"""An agent's copy of the job's exclusions, and the writes that undo a loss of data in etcd.
-
-`core.store_loss` decides when data has been lost.
-"""
+"""An agent's copy of the exclusions, and the writes that repair the job when etcd loses data."""
 
 import logging
 
@@ -19,7 +16,7 @@ class Backup:
         self._store, self._keys = store, keys
         self._copy = ReadResult(0, {})
         self._version = 0
-        self.is_stale = True  # the next read is to include the exclusions
+        self.is_stale = True  # the member's next read must include the exclusions
 
     @property
     def exclusions(self) -> list[Exclusion]:
@@ -34,9 +31,9 @@ class Backup:
         return not self.is_stale
 
     async def restore(self, known: Job, stored: Job | None, revision: int, record: Put) -> None:
-        """Put `known` back, unless the job's key has moved on from `revision`.
+        """Write `known` and the exclusions back, unless the job's key has changed since `revision`.
 
-        The agent's `record` goes with it, so that no newcomer takes the run for abandoned.
+        The agent's own `record` is written too, or a newcomer would think the run abandoned.
         """
         keys, guard = self._keys, {self._keys.job: revision}
         there, copy = await self._store.read(keys.exclusions), self._copy.entries

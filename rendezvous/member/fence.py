@@ -1,6 +1,6 @@
-"""Stops an agent's workers when the job may go on without it, in an external etcd.
+"""Stops the workers of an agent that is cut off from an external etcd, if it may be replaced.
 
-`core.fencing` has the rules. With an embedded etcd, `embedded.failover` calls the roll instead.
+`core.fencing` has the rules. With an embedded etcd, `embedded.failover` polls the peers instead.
 """
 
 import asyncio
@@ -21,11 +21,11 @@ class Fence:
     def __init__(self, member: Member, peers: Peers) -> None:
         self._member, self._peers, self._timing = member, peers, member.timing
         self._peer_poll: PeerPoll | None = None
-        self._ruled_out_at = -math.inf  # when a roll call last showed that no second gang can form
+        self._ruled_out_at = -math.inf  # when a poll last showed that no second gang can form
         self._last_called_at = -math.inf
 
     async def run(self) -> None:
-        """Run until cancelled."""
+        """Answer other agents' calls and watch the lease, until cancelled."""
         await race(self._peers.answer_calls(self._answer), self._watch_lease())
 
     @property
@@ -37,14 +37,14 @@ class Fence:
         while True:
             membership = member.membership
             if self._is_cut_off and membership and fencing.needs_peer_poll(member.job, membership):
-                await self._call_roll(membership)
+                await self._poll_peers(membership)
             elif member.record.vouches and now() >= self._last_called_at + timing.vouches_for:
                 member.update_record(vouches=False)
             until_cut_off = timing.node_lost / 2 - member.lease.silence
             await asyncio.sleep(until_cut_off if until_cut_off > 0 else timing.call_peers_every)
 
-    async def _call_roll(self, membership: Membership) -> None:
-        """Return when etcd answers again."""
+    async def _poll_peers(self, membership: Membership) -> None:
+        """Poll the peers, and stop the workers if that is due, until etcd answers again."""
         self._member.update_record(vouches=True)
         self._peer_poll = peer_poll = PeerPoll(membership, self._timing, self._own_call, self._ask)
         try:
@@ -95,7 +95,7 @@ class Fence:
         else:
             answer = await ask(self._peers, self._timing, peer, call)
         self._member.note_ended(answer.ended)
-        side = peer_poll.side_of(max(1, answer.callers))
-        if fencing.rules_out_second_gang(side, peer_poll.dead):
+        partition = peer_poll.partition_of(max(1, answer.callers))
+        if fencing.rules_out_second_gang(partition, peer_poll.dead):
             self._ruled_out_at = max(self._ruled_out_at, sent_at)
         return answer

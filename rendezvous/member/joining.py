@@ -1,4 +1,4 @@
-"""The I/O of `admission`: look at the job, and register if that is what it decides."""
+"""Reads the job, asks `core.admission` whether this agent may join, and registers the agent."""
 
 import asyncio
 import logging
@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 
 # How long to wait for another run's agents to leave, on top of the time that their leases last.
 OBSTACLE_WAIT = 40.0
-LOOK_AGAIN = 0.25
+POLL_EVERY = 0.25
 REFUSAL_WAIT = 3.0
-# The embedded etcd of a job that has just ended may keep its port for most of this time.
+# How long to wait for the embedded etcd of a job that has just ended to give up its port.
 OTHER_JOB_WAIT = 60.0
 VERDICT_NOTE_WAIT = 3.0
 
@@ -71,9 +71,9 @@ class Joining:
         self._informed = None if starter is None else self._keys.informed(node, starter)
 
     async def run(self) -> Job | None:
-        """Register the member, or return a run that has ended and need not be repeated.
+        """Register the member, or return the job's record if this submission has already ended.
 
-        Raises `UsageError` if the store does not answer or the job will not have this agent.
+        Raises `UsageError` if the store does not answer, or the job refuses this agent.
         """
         attempt = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(StoreError),
@@ -95,7 +95,7 @@ class Joining:
                 await self._wait_for(outcome, deadline)
 
     async def note_verdict(self, run: str) -> None:
-        """Record that what has started this agent is done with the run."""
+        """Record that this agent's starter has the verdict, so its next launch is a new run."""
         if self._informed and self._spec.submission:
             note = Put(self._informed, Informed(run=run).encode())
             await within(VERDICT_NOTE_WAIT, retry_until_answered(self._store.write)([note], {}))
@@ -127,7 +127,7 @@ class Joining:
         )
         job = found.get(keys.job, Job)
         if job and (registered := found.get(keys.member(me.agent), AgentRecord)):
-            member.enter(job, registered)  # An earlier attempt got through after all.
+            member.enter(job, registered)  # An earlier write succeeded, but its answer was lost.
             return Join(job)
 
         election = found.readable(keys.election, Election)
@@ -151,7 +151,7 @@ class Joining:
         if not (job and isinstance(outcome, Begin)):
             return outcome if await register() else None
         if not await self._archiver.lock(found):
-            await asyncio.sleep(LOOK_AGAIN)
+            await asyncio.sleep(POLL_EVERY)
             return None
         return outcome if await self._archiver.replace_run(job, register) else None
 
@@ -188,8 +188,8 @@ class Joining:
                 duration(deadline - now()),
             )
         self._logged_problem = obstacle.problem
-        # Poll, because a watch on the members would send every newcomer the changes of all N.
-        await asyncio.sleep(LOOK_AGAIN)
+        # Poll, because a watch on the members would send each newcomer every agent's changes.
+        await asyncio.sleep(POLL_EVERY)
 
 
 def _give_up(state: tenacity.RetryCallState) -> None:

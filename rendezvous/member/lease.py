@@ -1,4 +1,4 @@
-"""A lease that is taken again if it has ended."""
+"""An etcd lease that is replaced by a new one if it has expired."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ class Lease:
         self._refreshing = asyncio.Lock()
         self.seconds = math.ceil(min(seconds, LONGEST))
         self.id = 0
-        # When the last successful renewal was sent. etcd counts from no earlier than that.
+        # When the last successful renewal was sent. etcd's countdown began no earlier than this.
         self.renewed_at = -math.inf
 
     @property
@@ -35,7 +35,7 @@ class Lease:
             return is_held
 
     async def release(self) -> None:
-        """End it now if the store answers soon. Otherwise it ends by itself."""
+        """Revoke the lease. If the store does not answer soon, the lease is left to expire."""
         if self.id:
             with contextlib.suppress(StoreError):
                 await within(RELEASE_WAIT, self._store.revoke(self.id))

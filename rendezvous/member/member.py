@@ -1,9 +1,8 @@
-"""Keeps one agent's records in the store current, and its view of the job.
+"""Keeps one agent's records in the store current, and keeps its view of the job current.
 
-The agent changes only `record`, `report` and `has_workers`. One loop makes the store agree with
-the first two, so no write is lost or out of order, whatever becomes of a connection.
-It touches a fixed number of keys, however large the gang. In most restarts it is sent two versions
-of the job's record, reads nothing, and writes once.
+The agent changes only `record`, `report` and `has_workers`. A single loop writes the first two to
+the store, so a failed connection cannot lose or reorder a write. A member touches a fixed number of
+keys in a gang of any size. A typical restart costs it two watch events, no read and one write.
 """
 
 import asyncio
@@ -43,7 +42,7 @@ REMIND_EVERY = 30.0
 
 
 class Member:
-    job: Job  # from `enter` on
+    job: Job  # set by `enter`, as is `timeline`
     timeline: Timeline
 
     def __init__(self, store: Store, keys: Keys, record: AgentRecord, timing: Timing) -> None:
@@ -52,20 +51,19 @@ class Member:
         self.report: Report | None = None
         self.changed = Condition()
 
-        # `seat` and `exclusion` are always as they were at the revision that `job` was read at.
+        # `seat` and `exclusion` are always from the same store revision as `job`.
         self.seat: Seat | None = None
         self.exclusion: Exclusion | None = None
         self.election: Election | None = None
         self.wait_reason = ""
         self.superseded = False  # another run has taken the job's id
-        self.displaced = False  # and that run is one to join, as a new agent
-        self.abandoned = 0  # the last round that this agent has left without the arbiter's order
+        self.displaced = False  # superseded, and this process must join that run as a new agent
+        self.abandoned = 0  # the last round that this agent left without an order from the arbiter
         self.has_workers = False  # from before a round's workers start until they are all gone
         self.membership: Membership | None = None
 
-        # The lease must outlast `node_lost` even if the agent falls silent just before a renewal,
-        # and give its keepers time to kill its workers. The arbiter adds RETURN_WAIT after the
-        # lease has ended, so that much is taken off here.
+        # The lease must outlast `node_lost` even if the agent freezes just before a renewal, and
+        # leave the keepers time to kill the workers. The arbiter adds RETURN_WAIT after its end.
         seconds = timing.node_lost + timing.renew_every + FENCE_MARGIN - RETURN_WAIT
         self.lease = Lease(store, seconds)
         self._backup = Backup(store, keys)
@@ -74,10 +72,12 @@ class Member:
         self._is_reading = False
         self._read_at = self._written_at = 0  # revisions: of the last read, and of the member key
         self._stored: tuple[AgentRecord, Report | None] | None = None
-        self._outage: tuple[float, float] | None = None  # when it began, and was last logged
+        self._outage: tuple[float, float] | None = (
+            None  # when it began, and when it was last logged
+        )
 
     def enter(self, job: Job, record: AgentRecord) -> None:
-        """Record that `record` has been registered in `job`."""
+        """Begin as a member of `job`, in which `record` has just been registered."""
         self.job, self.record = job, record
         self._registered_with = self.lease.id
         self.timeline = Timeline(self.timing.node_lost)
@@ -89,15 +89,15 @@ class Member:
 
     @property
     def keyless_secret(self) -> str | None:
-        """What agents with different job keys know each other by: the run's random id in etcd.
+        """The run's random id, by which agents with different job keys authenticate each other.
 
-        The id never guards code or snapshots. Return None while all agents have the same key.
+        None while all agents have the same key. The id never gives access to code or snapshots.
         """
         return self.job.run if self.membership and self.membership.keys_differ else None
 
     @property
     def exclusions(self) -> list[Exclusion]:
-        """All of the job's, as they were last read. They are there in an outage of the store."""
+        """The job's exclusions as last read, which are available even while the store is down."""
         return self._backup.exclusions
 
     def claims(self, spec: JobSpec) -> dict[str, Claim]:
@@ -116,7 +116,7 @@ class Member:
         self.update_record(ready_for=round_, store_port=store_port, last_round={"lasted": lasted})
 
     def update_report(self, round_: int, **changes: Any) -> None:
-        """Add to the report on `round_`, which replaces that on an earlier one."""
+        """Change the report on `round_`. A new round begins a new report."""
         report = self.report or Report(run=self.record.run)
         if report.round != round_:
             kept = {key: getattr(report, key) for key in ("leaving", "suspended", "allocation_end")}
@@ -129,18 +129,17 @@ class Member:
         self.changed.notify()
 
     def note_move(self, *, followed: int) -> None:
-        """The store now leads to another etcd. `run` must be started anew."""
+        """Reset the member after its store has moved to another etcd. Then restart `run`."""
         self._stored, self.election = None, None
         ready_for = self.record.ready_for
         if self.job.phase != "running":
-            # The other etcd may have begun the next round with this agent's port, so it gets ready
-            # again, with another.
+            # The old etcd may have begun the next round on this agent's port. Reserve a new port.
             ready_for = min(ready_for, self.job.live_round - 1)
         self.update_record(etcd={"followed": followed}, ready_for=ready_for)
         self.request_read()
 
     def give_way(self) -> None:
-        """Join again as a new agent: the job has gone on in another etcd, without this one."""
+        """Have the agent join afresh, because the job has moved to another etcd without it."""
         self.superseded = self.displaced = True
         self.job = self.job.replace(phase="failed", reason="the job has gone on elsewhere.")
         self.changed.notify()
@@ -155,13 +154,13 @@ class Member:
             self.update_report(job.round, fault=fault)
 
     def note_ended(self, round_: int) -> None:
-        """Another agent says that the job has given up `round_` and all earlier rounds."""
+        """Stop the workers, if a peer's report that `round_` has ended applies to them."""
         if round_ >= self.job.round:
             why = "this agent has lost touch with etcd, and the job has gone on without it"
             self.abandon_round(why, self.lease.silence)
 
     def note_refusal(self, error: RefusedError) -> None:
-        self.timeline.distrust_absences()  # The others cannot write either.
+        self.timeline.distrust_absences()  # The other agents cannot write either.
         self._log_outage(error)
 
     async def flush(self) -> None:
@@ -182,8 +181,7 @@ class Member:
     async def _sync_forever(self) -> None:
         while not self.superseded:
             has_work = self.changed.until(lambda: self._stale or not self._is_stored)
-            # A restart wakes all agents together. The jitter keeps them from reading together
-            # later.
+            # A restart wakes all agents at once. The jitter spreads out their next reads.
             if not await within(self.timing.reread_every * random.uniform(0.5, 1), has_work):
                 self._stale = True
             await self._sync()
@@ -194,7 +192,7 @@ class Member:
         own = keys.member(me.agent)  # Other agents may delete this key, but never write it.
         watched = (keys.job, keys.election, own, keys.challenge(me.agent), keys.exclusion(me.node))
         try:
-            # Ask for the revision afresh: after a loss of data it is lower than the one last read.
+            # Read the current revision, because it goes down when etcd loses data.
             first = await self.store.read(keys.membership)
             self._note_membership(first)
             self.request_read()
@@ -213,13 +211,13 @@ class Member:
             self.request_read()
 
     def _note_membership(self, found: ReadResult) -> None:
-        """The census is taken from the watch itself, since etcd may be gone before another read."""
+        """Take the membership straight from the watch, as etcd may be gone before another read."""
         membership = found.readable(self.keys.membership, Membership)
         if membership and membership.run == self.job.run:
             self.membership = membership
 
     def _follow(self, entry: Entry) -> bool:
-        """Apply a change that the watch has brought. Return False if that takes a full read."""
+        """Apply a change that the watch has reported. Return False if a full read is needed."""
         keys, known = self.keys, self.job
         found = ReadResult.of(entry)
         if entry.revision <= self._read_at:
@@ -291,17 +289,14 @@ class Member:
         self.changed.notify()
 
     async def _read_and_write(self) -> bool:
-        """Read this agent's keys and write what they lack.
-
-        Return False if that must be repeated.
-        """
+        """Read this agent's keys and write what they lack. Return False to be called again."""
         keys, me = self.keys, self.record
         self._stale = False
         own = (key(me.agent) for key in (keys.member, keys.seat, keys.report, keys.challenge))
         shared = [keys.job, keys.election, keys.wait_reason, keys.exclusion(me.node)]
         extra = [keys.exclusions] if self._backup.is_stale else []
-        # Until this read is applied, the watch applies nothing. If it applied a newer record, this
-        # read would look older than what is known, and so like a loss of data.
+        # The watch applies nothing until this read is applied. Otherwise the read could be older
+        # than the known record, which would look like a loss of data.
         self._is_reading = True
         found = await self.store.read(*own, *self.claims(self.job.spec), *shared, *extra)
         if self.superseded:
@@ -320,8 +315,7 @@ class Member:
             self.changed.notify()
             return True
         if not self._backup.update(job, found):
-            # Read the exclusions first. The record could not be put back without them.
-            return False
+            return False  # Read the exclusions first: the record cannot be restored without them.
         self._update(job, found)
         self._is_reading, self._read_at = False, found.revision
         return await self._write_own(found)
@@ -342,7 +336,7 @@ class Member:
         self.changed.notify()
 
     async def _write_own(self, found: ReadResult) -> bool:
-        """Write whatever `found` lacks. False if it was out of date."""
+        """Write whatever `found` lacks. Return False if `found` was out of date."""
         keys, me, report = self.keys, self.record, self.report
         own, challenge = keys.member(me.agent), keys.challenge(me.agent)
         expect = {own: found.revision_of(own)}
@@ -357,13 +351,12 @@ class Member:
             if key not in found.entries:
                 changes.append(Put(key, claim.encode(), self.lease.id))
                 expect[key] = 0
-        if keys.election in found.entries and self.election is None:  # It is corrupt.
+        if keys.election in found.entries and self.election is None:  # The record is corrupt.
             changes.append(Delete(keys.election))
             expect[keys.election] = found.revision_of(keys.election)
         lease, revision = self.lease.id, found.revision_of(own)
         if changes or found.value_of(own) != me.encode() or lease != self._registered_with:
-            # Every write changes the member key's revision and depends on it, so an earlier write
-            # that was delayed can no longer apply.
+            # Each write changes the member key and is guarded by it, so a delayed write fails.
             changes.append(Put(own, me.encode(), lease))
             if not (revision := await self.store.write(changes, expect) or 0):
                 return False
@@ -385,7 +378,7 @@ class Member:
 
 
 def _job_in(found: ReadResult, key: str) -> Job | None:
-    """Return None if the record is missing or corrupt. Either way it is put back."""
+    """Return None if the job's record is missing or corrupt, so that the caller restores it."""
     try:
         return found.get(key, Job)
     except NewerFormatError:

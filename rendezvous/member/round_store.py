@@ -1,7 +1,7 @@
 """The TCPStore of a round, which seat 0's agent hosts.
 
-Any agent may come to have seat 0, so each holds a port before it says that it is ready. Nobody can
-take that port in between, and workers that are early wait in its backlog and need not back off.
+Any agent may be given seat 0, so each listens on a port before it reports that it is ready. No
+other process can then take the port, and early workers wait in its backlog instead of backing off.
 """
 
 import asyncio

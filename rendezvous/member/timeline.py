@@ -1,7 +1,4 @@
-"""Measures the times that decisions need.
-
-Every agent does so, not only the arbiter, so that a change of arbiter starts no wait afresh.
-"""
+"""The timers that decisions need. Every agent keeps them, so a new arbiter restarts no wait."""
 
 from collections.abc import Set
 
@@ -11,9 +8,9 @@ from rendezvous.util.aio import now
 
 # A newcomer counts nobody as lost for this long, since it may have missed an outage of the store.
 NEWCOMER_WAIT = 5.0
-# A silence of the store that is this share of `node_lost` may have cost the others their leases.
+# If the store is silent for this share of `node_lost`, other agents' leases may have expired.
 OUTAGE_SHARE = 0.75
-# etcd can revoke a live lease, as a stalled leader does. Its agent has this long to return.
+# A stalled etcd leader can revoke a live agent's lease. The agent has this long to register again.
 RETURN_WAIT = 1.0
 
 
@@ -57,7 +54,7 @@ class Timeline:
         self._last_contact = now()
 
     def distrust_absences(self) -> None:
-        """Give absent agents time to return, as the store's trouble may have cost their leases."""
+        """Give absent agents time to return, as a store outage may have ended their leases."""
         self._settled_at = now() + self._node_lost
 
     def lasted(self, round_: int) -> float:

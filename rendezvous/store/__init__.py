@@ -1,6 +1,6 @@
-"""The little that the protocol asks of a store. `memory` and `etcd` provide it.
+"""The key-value store that the protocol needs. `memory` and `etcd` implement it.
 
-Wherever keys are read, watched or deleted, one that ends in a slash stands for all under it.
+In a read, a watch or a deletion, a key that ends in a slash stands for all the keys under it.
 """
 
 import functools
@@ -19,7 +19,7 @@ R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 
 MAX_CHANGES = 128  # etcd's default --max-txn-ops
-CALL_TIMEOUT = 3.0  # for one member to answer, unless the gang's `Timing` allows more
+CALL_TIMEOUT = 3.0  # for one etcd member to answer, unless the gang's `Timing` allows more
 
 
 class StoreError(ResilientError):
@@ -31,11 +31,11 @@ class RefusedError(StoreError):
 
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
-        self.code = code  # gRPC's
+        self.code = code  # a gRPC status code
 
 
 class ForeignServerError(StoreError):
-    """The server has not proved that it is the job's embedded etcd, and was sent nothing."""
+    """The server has not proved that it is the job's etcd, so it was sent no data or password."""
 
     def __init__(self, message: str, *, may_pass: bool = False) -> None:
         super().__init__(message)
@@ -112,12 +112,12 @@ class Store(Protocol):
     async def write(self, changes: Sequence[Change], expect: Expectations) -> int | None:
         """Apply all `changes` at once if every key of `expect` is as expected.
 
-        Returns the store's revision, or None if an expectation failed. What failed it may be an
-        earlier attempt of this very write, so after None, read again.
+        Returns the store's revision, or None if an expectation failed. Read again after None,
+        because an earlier attempt of this same write may be what changed the key.
         """
 
     async def keys_after(self, folder: str, key: str, limit: int) -> list[str]:
-        """The first keys under `folder` that sort after `key`, and after all that is under it."""
+        """List the first keys in `folder` that sort after `key` and after every key under it."""
 
     def watch(self, *keys: str, after: int) -> AsyncGenerator[list[Entry], None]:
         """Yield the changes since revision `after`. Those of different `keys` may be out of order.
@@ -129,7 +129,7 @@ class Store(Protocol):
         """Return a new lease. Keys that are put with it are deleted when it ends."""
 
     async def renew(self, lease: int) -> bool:
-        """Start the lease's time again. False if it has already ended."""
+        """Restart the lease's countdown. Return False if the lease has already ended."""
 
     async def revoke(self, lease: int) -> None: ...
 
@@ -137,7 +137,7 @@ class Store(Protocol):
 
 
 async def write_in_batches(store: Store, changes: Sequence[Change], expect: Expectations) -> None:
-    """For any number of changes that need not be applied at once. Each batch has `expect`."""
+    """Write any number of changes, not atomically. `expect` guards each batch."""
     for start in range(0, len(changes), MAX_CHANGES):
         await store.write(changes[start : start + MAX_CHANGES], expect)
 
@@ -145,12 +145,11 @@ async def write_in_batches(store: Store, changes: Sequence[Change], expect: Expe
 def retry_until_answered(
     work: Callable[P, Coroutine[Any, Any, T]],
 ) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Decorate work that is safe to repeat, and that is to be tried until the store answers."""
+    """Decorate work that is safe to repeat, so that it is retried on any `StoreError`."""
 
     @functools.wraps(work)
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        # The first attempt goes without tenacity, whose set-up costs half as much as a call to
-        # etcd.
+        # The first attempt skips tenacity, whose set-up costs half as much as a call to etcd.
         with suppress(StoreError):
             return await work(*args, **kwargs)
         attempts = tenacity.AsyncRetrying(
@@ -167,7 +166,7 @@ async def read_until(
     store: Store, *keys: str, wanted: Callable[[ReadResult], object]
 ) -> ReadResult:
     """Read `keys` each time that they change, until they are as `wanted`."""
-    while not wanted(snapshot := await store.read(*keys)):
-        async with aclosing(store.watch(*keys, after=snapshot.revision)) as changes:
+    while not wanted(found := await store.read(*keys)):
+        async with aclosing(store.watch(*keys, after=found.revision)) as changes:
             await anext(changes)
-    return snapshot
+    return found

@@ -1,10 +1,10 @@
 """The TLS certificates of an embedded etcd and of its clients.
 
 Each certificate authority's private key is derived from the job key. So an agent issues its own
-certificate, the others accept it, and no certificate has to be distributed. There are three:
+certificate, the others accept it, and no certificate has to be distributed. The authorities are:
 
     servers     signs each job's etcd, under the job's name
-    agents      is one for each job, and signs that job's agents
+    agents      signs one job's agents; each job has its own
     operators   signs `resilient` commands, which may not know the job's name
 """
 
@@ -57,7 +57,7 @@ def client_context(key: JobKey, job_id: str | None) -> ssl.SSLContext:
 
 @contextlib.contextmanager
 def file_in_memory(content: bytes) -> Iterator[int]:
-    """Yield a descriptor. `ssl` and etcd read private keys only from files."""
+    """Yield a descriptor of `content`, as `ssl` and etcd read private keys only from files."""
     with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
         file.write(content)
         yield file.fileno()
@@ -92,7 +92,7 @@ class _Authority:
             .subject_name(subject)
             .public_key(key)
             .serial_number(x509.random_serial_number())
-            # A node whose clock is wrong must not be shut out.
+            # Valid for ever, so that a node whose clock is wrong is not shut out.
             .not_valid_before(datetime(1970, 1, 1))
             .not_valid_after(datetime(9999, 12, 31))
             .add_extension(extension, critical=True)

@@ -21,10 +21,10 @@ _TLS_REFUSALS = (b"\x15", b"HTTP/1.0 400")
 
 
 class EmbeddedWire(Gateway):
-    """With a `job_id` this is an agent's wire, and accepts only that job's etcd."""
+    """An agent gives a `job_id`, and accepts only that job's etcd. A command gives None."""
 
     def __init__(self, host: str, port: int, key: JobKey, job_id: str | None) -> None:
-        # The import takes as long as the rest of a command, and an external etcd needs none of it.
+        # Imported late: this would double the run time of a command that has an external etcd.
         from rendezvous.store import certificates
 
         super().__init__(host, port, certificates.client_context(key, job_id))
@@ -43,7 +43,7 @@ class EmbeddedWire(Gateway):
                     "all agents of one job the same --rdzv-id",
                     may_pass=True,
                 ) from None
-            if self._server_name:  # A command is no agent, and must not stop the host.
+            if self._server_name:  # The notice may stop the host, so commands leave none.
                 await self._leave_notice()
             raise ForeignServerError(
                 f"the etcd at {self.where} has another key than this agent. If it is another "
@@ -58,7 +58,7 @@ class EmbeddedWire(Gateway):
             ) from None
 
     async def _leave_notice(self) -> None:
-        """etcd rejects a client that has no certificate, and logs the name that it asked for."""
+        """Get `OTHER_KEY_NOTICE` into etcd's log, as the server name of a rejected client."""
         anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE  # No data is sent.
         with contextlib.suppress(OSError):
@@ -132,7 +132,7 @@ class CommandWire:
 
 
 async def _answers_without_tls(host: str, port: int) -> bool:
-    """A server that speaks only gRPC answers too, although not with HTTP/1."""
+    """Whether the server answers plain text. A gRPC-only server does, though not in HTTP/1."""
     reader, writer = await asyncio.open_connection(host, port)
     with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
         writer.write(b"GET /version HTTP/1.0\r\n\r\n")

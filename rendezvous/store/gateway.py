@@ -35,7 +35,7 @@ class _Connection:
         headers = [
             ("Host", self._host),
             ("Content-Length", str(len(body))),
-            # With this, a member that has lost its leader fails the call instead of blocking it.
+            # Makes an etcd member that has no leader fail the call instead of blocking.
             ("Grpc-Metadata-hasleader", "true"),
             *([("Authorization", token)] if token else []),
         ]

@@ -16,7 +16,7 @@ from rendezvous.errors import UsageError
 from rendezvous.store.transport import Json, failure
 from rendezvous.util.net import join_host_port
 
-# By the gateway's path: the method, and how the names of its two messages begin.
+# For each gateway path: the gRPC method, and the prefix of its request and response classes.
 _METHODS = {
     "kv/range": ("KV/Range", "Range"),
     "kv/compaction": ("KV/Compact", "Compaction"),
@@ -31,7 +31,7 @@ _METHODS = {
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
     "grpc.enable_http_proxy": 0,
-    "grpc.use_local_subchannel_pool": 1,  # or a new channel inherits the old one's back-off
+    "grpc.use_local_subchannel_pool": 1,  # A new channel must not inherit the old one's back-off.
     "grpc.keepalive_time_ms": 10_000,
     "grpc.http2.max_pings_without_data": 0,
 }
@@ -40,7 +40,7 @@ _FOR_IMPORT = {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python", "GRPC_ENABLE_
 
 
 def load() -> list[Any]:
-    """Import what this needs. The variables are put back, so that no worker inherits them."""
+    """Import gRPC and etcd's messages. `_FOR_IMPORT` is undone, so no worker inherits it."""
     before = {name: os.environ.get(name) for name in _FOR_IMPORT}
     os.environ.update(_FOR_IMPORT)
     try:

@@ -25,7 +25,7 @@ def _covers(wanted: str, key: str) -> bool:
 
 class MemoryStore:
     def __init__(self, *, leases_expire: bool = True, history: int = 256) -> None:
-        """A lone agent's leases must not expire: it would be lost each time it is suspended."""
+        """A lone agent turns `leases_expire` off, or each suspension would count as its loss."""
         self._leases_expire = leases_expire
         self._revision = 1
         self._entries: dict[str, Entry] = {}

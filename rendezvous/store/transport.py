@@ -1,6 +1,6 @@
 """Calls to an etcd cluster: failover between its members, and logging in.
 
-A `Wire` speaks to one member. `gateway` has the one for JSON over HTTP, and `grpc` the other.
+A `Wire` connects to one member. `gateway` implements it with JSON over HTTP, and `grpc` with gRPC.
 """
 
 import asyncio
@@ -20,10 +20,10 @@ from rendezvous.util.text import duration
 Json = dict[str, Any]
 
 ETCD_PORT = 2379
-# gRPC status codes that say something about the request, so that no other member would do better.
+# gRPC status codes that blame the request, so that trying another member would not help.
 NOT_FOUND = 5
 _FINAL_CODES = {3, NOT_FOUND, 6, 7, 8, 9, 11, 16}
-# These come with such a code too, but speak only of the member that sends them.
+# Errors that have one of those codes, but concern only the member that sends them.
 _OF_THE_MEMBER = ("not supported for learner", "too many requests")
 
 LOG_IN = "auth/authenticate"
@@ -47,7 +47,7 @@ class Login:
 
 
 class Wire(Protocol):
-    """Raises `OSError` or `ValueError` if the member gives no answer, and else `failure(...)`."""
+    """Raises `failure(...)` for etcd's errors, and `OSError` or `ValueError` for no answer."""
 
     where: str
 
@@ -61,7 +61,7 @@ class Wire(Protocol):
 
 
 def failure(text: str, code: object) -> Exception:
-    """What to raise for an error that etcd has sent."""
+    """Return a `RefusedError` if etcd's error is final, or else a `ValueError`, to fail over."""
     fix = next((f". {fix}" for sign, fix in _FIXES.items() if sign in text), "")
     if fix or (code in _FINAL_CODES and not any(sign in text for sign in _OF_THE_MEMBER)):
         number = code if isinstance(code, int) else 0
@@ -70,7 +70,7 @@ def failure(text: str, code: object) -> Exception:
 
 
 class _MemberError(StoreError):
-    """This member did not give an answer. Another might."""
+    """This member did not give an answer. Another member might."""
 
 
 class _StaleTokenError(RefusedError):
@@ -86,8 +86,7 @@ class Transport:
     async def call(self, path: str, request: Json) -> Json:
         """Send one request, to each member in turn until one answers."""
         last_turn = self._turn + len(self._wires)
-        # There is one more attempt than there are members, since one may have been spent on a token
-        # that had expired.
+        # One attempt for each member, and one more in case the token has expired.
         errors: list[StoreError] = []
         while len(errors) <= len(self._wires) and self._turn < last_turn:
             try:

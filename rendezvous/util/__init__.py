@@ -1,1 +1,1 @@
-"""Helpers that know nothing of gangs."""
+"""General helpers that import nothing else of the project."""

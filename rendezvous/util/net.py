@@ -13,7 +13,7 @@ from functools import partial
 
 import psutil
 
-# A port stays free until its server has started, so probing alone could hand it out twice.
+# A picked port stays free until its server starts, so probing alone could hand it out twice.
 _recently_picked: deque[int] = deque(maxlen=256)
 _create_server = partial(socket.create_server, backlog=65535)
 
@@ -31,7 +31,7 @@ def listen(port: int = 0) -> socket.socket:
 
 @dataclass(frozen=True)
 class Ports:
-    """Where an agent may listen."""
+    """The ports and addresses on which an agent may listen."""
 
     allowed: range | None = None  # By default the kernel picks a port.
     is_loopback: bool = False
@@ -79,7 +79,7 @@ def free_port() -> int:
 
 
 def keep_alive(stream: asyncio.StreamWriter | asyncio.Transport) -> None:
-    """Have the kernel end this connection if it is quiet because its other end has vanished."""
+    """Turn on TCP keepalive, so that the connection fails if its other end vanishes."""
     connection = stream.get_extra_info("socket")
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):
@@ -118,8 +118,8 @@ def _ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 def routable_address(etcd: Sequence[tuple[str, int]]) -> str:
     """Return an address at which the other nodes can probably reach this one.
 
-    The best guess is the address from which it reaches etcd, which they all reach too. The host's
-    name comes second: often it does not resolve, or resolves to loopback.
+    The best guess is the source address of the route to etcd, since all nodes reach etcd. The host
+    name comes second, because it often does not resolve, or resolves to loopback.
     """
     for address in _candidates(etcd):
         if (parsed := _ip(address)) and not parsed.is_loopback and not parsed.is_link_local:

@@ -18,7 +18,7 @@ def warning_on_failure(what: str) -> Iterator[None]:
 
 
 async def optional(what: str, work: Awaitable[object]) -> None:
-    """Run `work`, and never return, so that however it ends it cannot end a `race`."""
+    """Run `work` and then wait for ever, so that neither its end nor its failure ends a `race`."""
     with warning_on_failure(what):
         await work
     await forever()

@@ -1,4 +1,4 @@
-"""Names, numbers and other people's text, as they appear in messages."""
+"""Formats names, numbers and untrusted text for messages."""
 
 import math
 import signal

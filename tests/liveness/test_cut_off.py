@@ -58,7 +58,7 @@ def test_a_gang_trains_through_an_outage_and_stops_when_only_the_spare_has_etcd_
         seated = cluster.start("a", "--rdzv-endpoint", cable.endpoint)
         worker = psutil.Process(cluster.round(1)[0].pid)
         cluster.start("s", "--rdzv-endpoint", of_spare.endpoint).says("is a spare")
-        time.sleep(0.5)  # for the census to reach both
+        time.sleep(0.5)  # for the membership to reach both
         cable.is_cut = of_spare.is_cut = True
         time.sleep(NODE_LOST + 2)
         assert not is_dead(worker)

@@ -88,7 +88,7 @@ def test_a_plain_script_on_an_external_etcd_restarts_and_trains_through_an_outag
         [worker] = cluster.round(2)
         cluster.start("c", env=own_home(cluster, "c")).says("is a spare")
         until(lambda: b'"keys_differ":true' in stored(cluster)["census"].value)
-        time.sleep(1)  # Agents do not acknowledge a census.
+        time.sleep(1)  # Agents do not acknowledge a new membership.
         etcd.kill()
         # If the spare did not answer the seat's calls, the worker would be killed in this time.
         seated.says("cannot reach etcd")

@@ -69,7 +69,7 @@ class Route:
 
 
 class Host(Process):
-    """It is also its `EtcdHost`."""
+    """A simulated agent that is also its own `EtcdHost`."""
 
     can_run_etcd = True
     reaches_etcd = True  # If not, it may still reach the agent that runs the etcd.
@@ -135,7 +135,7 @@ class Host(Process):
             self._answer = None
 
     async def call(self, peer, call=None):
-        if call is None:  # It is a test of the network.
+        if call is None:  # a link test
             return await super().call(peer)
         world = self.world
         await world.delay()
@@ -205,7 +205,7 @@ class EmbeddedWorld(World):
 
     def new_etcd(self):
         etcd = MemoryStore()
-        etcd._lease_ids = self._lease_ids  # A real etcd's are not those of any other.
+        etcd._lease_ids = self._lease_ids  # Lease ids differ between real etcds too.
         return etcd
 
     async def delay(self):
