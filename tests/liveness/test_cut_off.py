@@ -57,7 +57,8 @@ def test_a_gang_trains_through_an_outage_and_stops_when_only_the_spare_has_etcd_
     with contextlib.closing(Cable(cluster.endpoint)) as of_spare:
         seated = cluster.start("a", "--rdzv-endpoint", cable.endpoint)
         worker = psutil.Process(cluster.round(1)[0].pid)
-        cluster.start("s", "--rdzv-endpoint", of_spare.endpoint).says("is a spare")
+        cluster.start("s", "--rdzv-endpoint", of_spare.endpoint)
+        until(lambda: cluster.status()["spares"])
         time.sleep(0.5)  # for the membership to reach both
         cable.is_cut = of_spare.is_cut = True
         time.sleep(NODE_LOST + 2)
@@ -80,7 +81,7 @@ def test_a_newcomer_stops_a_cut_off_gang_that_knows_of_no_spare(cluster, cable):
     assert cluster.nodes(2) == ["s"]
     seated.says("the job has gone on without it")
     cable.is_cut = False
-    seated.says("round 2: this agent is a spare")
+    until(lambda: [spare["node"] for spare in cluster.status()["spares"]] == ["a"])
     cluster.finish()
 
 

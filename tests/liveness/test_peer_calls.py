@@ -6,7 +6,7 @@ import pytest
 from rendezvous.agent_port import AgentPort, call_service
 from rendezvous.core.takeover import Answer, Call
 from rendezvous.job_key import JobKey
-from rendezvous.liveness.peer_calls import SERVICE, PeerCalls
+from rendezvous.liveness.peer_calls import SERVICE, PeerCalls, PeerStatus
 from rendezvous.records.base import Endpoint
 from rendezvous.settings import Settings
 from rendezvous.util.aio import race
@@ -76,3 +76,29 @@ def test_a_call_that_was_overheard_cannot_be_made_again():
         return answers
 
     assert (calling(call_twice, heard := []), heard) == ([True, False], ["x"])
+
+
+RUNS, IDLE, MISS, REFUSED = Answer(runs_etcd=True), Answer(), OSError(), ConnectionRefusedError()
+
+
+@pytest.mark.parametrize(
+    ("replies", "state"),
+    [
+        ([MISS, MISS], None),
+        ([RUNS, MISS], "answers"),
+        ([RUNS, MISS, RUNS, MISS], "answers"),
+        ([RUNS, MISS, MISS], "silent"),
+        ([RUNS, IDLE], "dead"),
+        ([RUNS, REFUSED, MISS, MISS], "dead"),
+    ],
+)
+def test_a_peer_is_silent_after_two_misses_and_dead_after_one_refusal(replies, state):
+    async def ask(peer, call):
+        if isinstance(reply, OSError):
+            raise reply
+        return reply
+
+    status = PeerStatus()
+    for reply in replies:  # noqa: B007
+        asyncio.run(status.poll(ask, None, Call(agent="x"), lambda answer: answer.runs_etcd))
+    assert status.state == state

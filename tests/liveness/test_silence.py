@@ -26,7 +26,7 @@ def test_a_frozen_node_is_replaced_and_thaws_into_a_spare(cluster, frozen):
             process.resume()
     until(lambda: is_dead(zombie))
     cluster.on(frozen).signal(signal.SIGCONT)
-    cluster.on(frozen).says("round 2: this agent is a spare")
+    until(lambda: [spare["node"] for spare in cluster.status()["spares"]] == [frozen])
     cluster.finish(*cluster.agents)
     assert cluster.status()["restarts"] == 1
 

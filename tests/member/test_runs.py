@@ -19,7 +19,6 @@ def test_an_id_that_is_used_again_is_a_new_run(cluster):
     first = cluster.status()
     agents = [cluster.start(node) for node in "ab"]
     assert [agent.wait() for agent in agents] == [0, 0]
-    assert "so this begins a new run" in agents[0].output + agents[1].output
     assert cluster.status()["run"] != first["run"]
     assert (cluster.status()["restarts"], len(cluster.journal("started"))) == (0, 6)
 
@@ -112,8 +111,8 @@ def test_names_stay_names_and_like_ids_do_not_meet(cluster):
     node = "rack 1/'n\" $(x)"
     for job_id in (base, f"{base}/b", f"{base}b", f"{base} '\"/../"):
         cluster.job_id = job_id
-        cluster.start(node).says("this agent has seat 0")
-        assert [seat["node"] for seat in cluster.status()["seats"]] == [node]
+        cluster.start(node).says("joined job")
+        assert [seat["node"] for seat in until(lambda: cluster.status()["seats"])] == [node]
     cluster.finish()
 
 

@@ -112,5 +112,6 @@ def test_a_spare_that_could_not_fetch_the_snapshots_leaves_before_it_is_needed(c
     spare = cluster.start("spare", env=own_home(cluster, "spare"))
     assert spare.wait() == 2
     spare.says("cannot get a seat in job .*its snapshots need another key.*`scp ")
-    cluster.start("another").says("is a spare")
+    cluster.start("another")
+    until(lambda: [spare["node"] for spare in cluster.status()["spares"]] == ["another"])
     assert (cluster.status()["phase"], cluster.status()["restarts"]) == ("running", 0)

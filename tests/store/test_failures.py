@@ -67,12 +67,17 @@ def let_every_lease_pass():
     time.sleep(NODE_LOST + 3)
 
 
+def events(cluster):
+    return json.loads(cluster.resilient("history", "--json")[1])["events"]
+
+
 def is_undisturbed(cluster):
-    """The proof is that the first restart is the one that this causes."""
+    """Kill a worker, and return whether that causes the job's only restart."""
     kill(cluster.round(1)[1])
     cluster.round(2)
-    cluster.on("a").says("round 1 ended: rank 1 on b exited with SIGKILL. Restart 1 of")
     cluster.finish()
+    cause = next(event["cause"] for event in events(cluster) if "cause" in event)
+    assert (cause["kind"], cause["node"], cause["rank"]) == ("crash", "b", 1)
     return cluster.status()["restarts"] == 1
 
 
@@ -165,19 +170,19 @@ def test_agents_put_back_what_etcd_has_lost(cluster, etcd, comes_back):
     for node in "ac":
         cluster.on(node).signal(signal.SIGSTOP)
     etcd.start()
-    newcomer = cluster.start("d")  # It gets in first.
-    newcomer.says("joined job")
+    cluster.start("d").says("joined job")  # The newcomer gets in before the others.
     for node in "ac":
         cluster.on(node).signal(signal.SIGCONT)
 
-    cluster.on("a").says("2 of 2 seats have been put back")
-    newcomer.says("round 2: this agent is a spare")
+    until(lambda: any(event["type"] == "restored" for event in events(cluster)))
+    until(lambda: [spare["node"] for spare in cluster.status()["spares"]] == ["d"])
     status = cluster.status()
+    assert [seat["node"] for seat in status["seats"]] == ["a", "c"]
     assert (status["phase"], status["round"], status["budget_used"]) == ("running", 2, 1)
     assert [entry["node"] for entry in status["excluded"]] == ["b"]
     kill(second[1])
     assert cluster.nodes(3) == ["a", "d"]
-    newcomer.says("Restart 2 of 2")
+    assert cluster.status()["budget_used"] == 2
     cluster.finish()
 
 
