@@ -1,6 +1,7 @@
 """What becomes of a job when memory does not have its state, and when its disk is bad."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -11,6 +12,7 @@ from elastic_agent.cli.dashboard import metrics
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint
 from elastic_agent.runtime.errors import SaveError
+from tests.state.waiting import until_round_2_waits
 from tests.support.cluster import BIN, ROOT, needs_fsdp, until
 from tests.support.training import COUNTER, checkpoints
 
@@ -49,7 +51,9 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     shutil.rmtree(folder)
     agents = [cluster.start("node4"), cluster.start("node5")]
     assert [agent.wait() for agent in agents] == [1, 1]
-    agents[0].says(r"the job failed: .*the job had reached step \d+, .* has no checkpoint")
+    assert re.search(
+        r"the job had reached step \d+, .* has no checkpoint", cluster.status()["reason"]
+    )
 
 
 def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, cluster):
@@ -68,7 +72,7 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
     for part in map(checkpoint.part, (0, 1)):  # Each read checks the tensor against its digest.
         assert [part.read(name) for name in part.digests]
     cluster.on("node1").says("rank 1 has not unwound")
-    cluster.on("node1").says("round 2 waits for an agent")
+    until_round_2_waits(cluster)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +170,7 @@ def test_a_killed_worker_goes_on_from_memory_however_bad_the_disk(training, clus
 
     (cluster.folder / "finish").touch()
     assert agent.wait() == 1
-    agent.says(f"the job failed: .*the last save has failed: .*{error}")
+    assert re.search(f"the last save has failed: .*{error}", cluster.status()["reason"])
 
 
 @pytest.mark.parametrize(
@@ -191,7 +195,7 @@ def test_a_failed_save_is_an_event_and_a_metric_and_the_last_fails_the_job(
 
     (cluster.folder / "finish").touch()
     assert [agent.wait() for agent in cluster.agents] == [1, 1]
-    cluster.on("node1").says("the job failed: .*the last save has failed: .*Not a directory")
+    assert re.search("the last save has failed: .*Not a directory", cluster.status()["reason"])
     status = client.status()
     assert status["restarts"] == 0
     samples = {name: value for name, _, _, value in metrics._samples(status, client.history())}
@@ -207,7 +211,7 @@ def test_a_spare_that_lacks_the_mount_is_at_fault_and_another_takes_the_seat(
     training.start("--checkpoint-dir", folder, script=COUNTER, warm_start=False)
     until(lambda: checkpoints(folder))
     unfit = cluster.start("unfit", env={"MOUNTED_AT": str(cluster.folder / "bare")})
-    unfit.says("is a spare")
+    until(lambda: cluster.status()["spares"], "a spare")
     cluster.on(f"node{seat}").kill_node()
     assert unfit.wait() == 200
     [exclusion] = cluster.status()["excluded"]

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from examples.local_etcd import LocalEtcd
+from tests.state.waiting import until_round_2_waits
 from tests.support.cluster import until
 from tests.support.training import COUNTER, checkpoints
 
@@ -24,7 +25,7 @@ def test_a_lost_seat_is_saved_from_its_copy_and_the_stop_names_the_step(training
     start(training, "--checkpoint-dir", folder, *NEVER)
     until(lambda: cluster.status()["snapshot"], "a snapshot in the status")
     cluster.on("node0").kill_node()
-    cluster.on("node1").says("round 2 waits for an agent")
+    until_round_2_waits(cluster)
     code, said = cluster.resilient("stop", "--wait")
     [step] = checkpoints(folder)
     assert code == 0
@@ -76,7 +77,7 @@ def test_a_signal_to_one_agent_in_an_outage_of_etcd_saves_every_rank(training, c
 def test_a_drained_agent_with_the_only_snapshot_stays_until_it_is_fetched(training, cluster):
     start(training, seats=1)
     assert cluster.resilient("drain", "node0")[0] == 0
-    cluster.on("node0").says("round 2 waits for an agent")
+    until_round_2_waits(cluster)
     cluster.start("newcomer")
     assert training.restarts() == training.committed(1) + 1
     assert cluster.on("node0").wait() == 200

@@ -1,6 +1,7 @@
 """Training never goes on in silence after its snapshots have stopped."""
 
 import contextlib
+import re
 import subprocess
 import sys
 
@@ -147,7 +148,7 @@ def test_a_job_whose_ranks_do_not_commit_alike_fails_by_name(cluster, commit, er
     cluster.policy(warm_start=False, max_restarts=0)
     agent = cluster.start("a")
     assert agent.wait() == 1
-    agent.says(f"the job failed: .*{error}")
+    assert re.search(error, cluster.status()["reason"])
 
 
 INTERRUPTED = """

@@ -37,7 +37,7 @@ class Kills:
         for fault in (
             self._in_a_copy,
             self._of_an_agent_in_a_transfer,
-            self._of_a_holder_in_a_save,
+            self._of_a_snapshot_server_in_a_save,
             self._of_a_worker_in_a_save,
             self._of_a_worker_at_any_moment,
         ):
@@ -58,8 +58,8 @@ class Kills:
         self._training.order(rank.rank, "commit", f"DeathInACopy({tensors}).__enter__()")
 
     def _of_an_agent_in_a_transfer(self, rank):
-        """No transfer to a frozen holder ends, and the training does not wait for it."""
-        # At the start of a snapshot. Later, the holder could be frozen in the order to save it.
+        """No transfer to a frozen snapshot server ends, and the training does not wait for it."""
+        # At the start of a snapshot. Later, the server could be frozen in the order to save it.
         freeze = f"os.kill({self._training.holder(rank.node).pid}, signal.SIGSTOP); note('frozen')"
         self._training.order(rank.rank, "commit", freeze)
         self._cluster.until_noted("frozen")
@@ -68,7 +68,7 @@ class Kills:
         self._cluster.on(rank.node).signal(signal.SIGKILL)
         self._cluster.start("newcomer")
 
-    def _of_a_holder_in_a_save(self, rank):
+    def _of_a_snapshot_server_in_a_save(self, rank):
         self._frozen_in_a_save(rank).kill()
 
     def _of_a_worker_in_a_save(self, rank):
@@ -80,8 +80,8 @@ class Kills:
         psutil.Process(rank.pid).kill()
 
     def _frozen_in_a_save(self, rank):
-        """Return the rank's holder, stopped between a save's first file and its own last one."""
-        holder = self._training.holder(rank.node)
+        """Return the rank's snapshot server, stopped in a save before its index is written."""
+        server = self._training.holder(rank.node)
         session = (self._folder / ".writer").read_text().split()[0]
 
         def is_saving():
@@ -93,9 +93,9 @@ class Kills:
         deadline = time.monotonic() + 120
         while time.monotonic() < deadline:
             if is_saving():
-                holder.suspend()
+                server.suspend()
                 if is_saving():
-                    return holder
-                holder.resume()
+                    return server
+                server.resume()
             time.sleep(0.001)
         pytest.fail("no save was begun")

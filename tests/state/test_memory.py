@@ -39,7 +39,8 @@ def test_an_error_on_all_ranks_before_the_first_save_costs_only_a_few_steps(trai
 
 def test_ranks_take_snapshots_at_the_same_steps_and_a_spare_gets_the_copy(training, cluster):
     start(training, seats=3)
-    cluster.start("spare").says("is a spare")
+    cluster.start("spare")
+    until(lambda: cluster.status()["spares"], "a spare")
     until(lambda: len(snapshots(cluster, 0)) > 8)
     cluster.on("node0").kill_node()
     first, *others = (snapshots(cluster, rank) for rank in range(3))
@@ -51,7 +52,8 @@ def test_ranks_take_snapshots_at_the_same_steps_and_a_spare_gets_the_copy(traini
 
 def test_the_only_seat_takes_its_state_along_to_a_spare(training, cluster):
     start(training, seats=1, workers=2)
-    cluster.start("spare").says("is a spare")
+    cluster.start("spare")
+    until(lambda: cluster.status()["spares"], "a spare")
     training.until_complete()
     os.kill(training.ranks[1].pid, signal.SIGKILL)
     assert training.restarts() > 0
@@ -62,7 +64,8 @@ def test_the_only_seat_takes_its_state_along_to_a_spare(training, cluster):
 def test_a_planned_stop_loses_no_step_and_neither_does_the_end(training, cluster):
     folder = cluster.folder / "ckpt"
     start(training, *SELDOM, "--checkpoint-dir", folder, "--save-every", 10**6)
-    cluster.start("spare").says("is a spare")
+    cluster.start("spare")
+    until(lambda: cluster.status()["spares"], "a spare")
     for round_, order in enumerate([["restart"], ["drain", "node1"]], start=1):
         assert cluster.resilient(*order)[0] == 0
         step = training.restarts()
@@ -88,7 +91,9 @@ def test_a_state_that_does_not_fit_is_refused_at_once_with_its_size(training, cl
     training.order(0, "start", "progress['huge'] = torch.zeros(1).expand(2**43)")
     agent = cluster.start("a")
     assert agent.wait() == 1
-    agent.says(r"the job failed: .*two snapshots would take 65536 GiB more, and .* has \d+ .iB")
+    assert re.search(
+        r"two snapshots would take 65536 GiB more, and .* has \d+ .iB", cluster.status()["reason"]
+    )
     assert cluster.status()["restarts"] == 0
 
 
@@ -117,4 +122,4 @@ def test_one_state_is_never_given_the_snapshots_of_another(cluster):
         ("first", "{} at 0"),
         ("second", "{} at 0"),
     ]
-    agent.says("the job failed: round 2 ended: .*StateLostError")
+    assert re.search("round 2 ended: .*StateLostError", cluster.status()["reason"])

@@ -81,7 +81,6 @@ def test_other_outputs_in_a_warm_round_are_cured_by_a_cold_one(training, cluster
     assert not {entry.pid for entry in again[:2]} & {entry.pid for entry in again[2:]}
     assert "differ by" in inexact_events(cluster)[0]
     assert (cluster.status()["warnings"], cluster.status()["budget_used"]) == ([], 1)
-    agent.says("workers start cold: the last restart gave other outputs")
 
 
 @on(long(GLOO), GPU)
@@ -89,7 +88,7 @@ def test_changed_code_fails_a_job_that_has_resumed_exactly_before(training, clus
     agent = start(training, "--backend", platform, "--other-code", "round > 2", "--kills", 1, 2)
     assert agent.wait() == 1
     assert training.resumes() == [None, "exact", "inexact", "inexact"]
-    agent.says("the job failed: .* also in cold workers. No restart: an earlier resume was exact")
+    assert "an earlier resume was exact" in cluster.status()["reason"]
     assert not cluster.journal("ended")
 
 

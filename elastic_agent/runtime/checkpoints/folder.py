@@ -46,9 +46,6 @@ class Folder:
     def _steps(self) -> list[Path]:
         return [self.path / name for name in names_in(self.path) if OUR_STEP.fullmatch(name)]
 
-    def of(self, step: int) -> Path:
-        return self.path / f"step-{step:09d}"
-
     def partial(self, name: str) -> Path:
         return self.path / f".partial-{name}"
 
@@ -90,10 +87,9 @@ class Folder:
     def _put_in_place(self, partial: Path, step: int) -> Path:
         """Replace any older checkpoint of this step, and put it back if the rename fails.
 
-        A folder that has any of the script's own files is left alone, and the new name gains a
-        zero.
+        A folder with any of the script's own files is left alone, and the new name gains a zero.
         """
-        path = self.of(step)
+        path = self.path / f"step-{step:09d}"
         while exists(path) and not (files.is_ours(path) and _has_only_our_files(path)):
             path = path.with_name(path.name.replace("-", "-0"))
         if not exists(path):

@@ -59,9 +59,6 @@ class Checkpoint:
             self._parts[rank] = part
         return self._parts[rank]
 
-    def check_metadata(self) -> None:
-        files.check_metadata(self.folder, self.part(0).index)
-
 
 class Part(ABC):
     def __init__(self, checkpoint: Checkpoint, rank: int, index: dict[str, Any]) -> None:

@@ -99,7 +99,8 @@ class Committer:
             self._schedule.taken()
             self._pending = in_thread(partial(self._complete_restored, self._complete))
         else:
-            self._take()
+            with self._watchdog.fatal_errors():
+                self._take()
             self._wait_for_snapshot()
         attachment.committed(self.step)
         self._stop = PlannedStop(attachment.listen(), self._collectives, self._timeout_in_a_stop)
@@ -119,7 +120,8 @@ class Committer:
         self.step = step
         self._weights.note_commit()
         if takes_a_snapshot:
-            self._take(spent)
+            with self._watchdog.fatal_errors():
+                self._take(spent)
         if not self._is_aborted():
             self._attachment.committed(step)
         if self._stop and self._must_stop:
@@ -198,10 +200,6 @@ class Committer:
                 raise error
 
     def _take(self, spent: float = 0.0) -> None:
-        with self._watchdog.fatal_errors():
-            self._begin_snapshot(spent)
-
-    def _begin_snapshot(self, spent: float) -> None:
         began = time.perf_counter() - spent
         self._schedule.taken()
         pending = PendingSnapshot(packed := self._packer.pack(self._objects))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from elastic_agent.runtime.checkpoints.access import is_lasting, system_failure
-from elastic_agent.runtime.checkpoints.files import mark_as_damaged
+from elastic_agent.runtime.checkpoints.files import check_metadata, mark_as_damaged
 from elastic_agent.runtime.checkpoints.folder import Folder, Saved, writer_name
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
@@ -287,7 +287,7 @@ class Sources:
         restored = Restored(step, None, step, self._writers, source=str(path.parent))
         checkpoint = Checkpoint(path)
         if self.collectives.rank == 0:
-            checkpoint.check_metadata()
+            check_metadata(path, checkpoint.part(0).index)
         if checkpoint.size != self.collectives.size:
             return Found(restored, resized=read_resized(checkpoint, step), saved_by=run)
         part = checkpoint.part(self.collectives.rank)

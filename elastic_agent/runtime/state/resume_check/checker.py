@@ -153,11 +153,9 @@ class ResumeChecker:
         observation = Observation(start, self._hidden, modules=self._modules, gpu=gpu)
 
         def on_call(*call: Any) -> bool:
-            try:
+            with self._unless_it_fails(observation):
                 return observation.on_call(*call)
-            except Exception as error:
-                self._give_up(observation, error)
-                return False
+            return False
 
         if with_calls:
             self._calls.watch(on_call)
@@ -166,18 +164,15 @@ class ResumeChecker:
 
     @contextlib.contextmanager
     def _unless_it_fails(self, observation: Observation | None = None) -> Iterator[None]:
+        """Turn an error in the block into one warning, as the check must never fail the script."""
         try:
             yield
         except Exception as error:
-            self._give_up(observation, error)
-
-    def _give_up(self, observation: Observation | None, error: Exception) -> None:
-        """The check is optional, so its failure must not reach the script."""
-        if observation:
-            observation.cancel()
-        if not (self._has_failed or self._is_cut_off.is_set()):
-            self._has_failed = True
-            notice(f"warning: rank {self._rank} cannot check a resume: {last_line(error)}")
+            if observation:
+                observation.cancel()
+            if not (self._has_failed or self._is_cut_off.is_set()):
+                self._has_failed = True
+                notice(f"warning: rank {self._rank} cannot check a resume: {last_line(error)}")
 
     # The methods below run in the side thread.
 
