@@ -6,13 +6,20 @@ unchanged is loaded by Python in the ordinary way. `elastic_agent.code.exchange`
 
 from __future__ import annotations
 
+import _io
+import builtins
+import io
 import os
 import sys
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder, SourceFileLoader
 
-from .kept import VARIABLE, KeptFiles
-from .modules import serve_modules
-from .opening import serve_files
-from .script import serve_script
+from .kept import VARIABLE, KeptFiles, changed_at, is_installed, stamp
+
+TYPE_CHECKING = False  # Every worker imports this module, and not every worker needs `typing`.
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from types import CodeType
+    from typing import Any
 
 
 def install() -> bool:
@@ -35,3 +42,152 @@ def install() -> bool:
     if kept.edited:  # A data loader's spawned process, say, imports the script again.
         os.environ[VARIABLE] = where
     return bool(kept.edited)
+
+
+def serve_modules(kept: KeptFiles) -> None:
+    """Import the user's modules from their kept copies, if they have been edited or deleted."""
+    get_code, create_module = SourceFileLoader.get_code, ExtensionFileLoader.create_module
+
+    def get_kept_code(loader: Any, name: str) -> Any:
+        file = loader.path
+        if is_installed(file) or name.partition(".")[0] == "torch":  # It may be built in place.
+            return get_code(loader, name)
+        if stamp(file) in kept.unedited:
+            return get_code(loader, name)
+        if (path := kept.path_of(file)) is None:
+            kept.note_use(file, can_be_kept=True)
+        elif code := compile_original(kept, path, file):
+            return code
+        return get_code(loader, name)
+
+    def create_noted_module(loader: Any, spec: ModuleSpec) -> Any:
+        kept.note_use(loader.path, can_be_kept=False)
+        return create_module(loader, spec)
+
+    SourceFileLoader.get_code = get_kept_code  # type: ignore[method-assign, assignment]
+    ExtensionFileLoader.create_module = create_noted_module  # type: ignore[method-assign, assignment]
+    if deleted := {path for path in kept.edited if not os.path.exists(path)}:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _DeletedModules(deleted))
+
+
+class _DeletedModules:
+    def __init__(self, paths: set[str]) -> None:
+        from importlib.util import spec_from_file_location  # `find_spec` would be asked for it.
+
+        self._paths, self._spec_for = paths, spec_from_file_location
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        for folder in map(str, sys.path if path is None else path):
+            stem = os.path.join(folder, name.rpartition(".")[2])
+            for file in (f"{stem}/__init__.py", f"{stem}.py"):
+                if os.path.realpath(file) in self._paths:
+                    return self._spec_for(name, os.path.abspath(file))
+            inside = os.path.join(os.path.realpath(stem), "")
+            if not os.path.isdir(stem) and any(one.startswith(inside) for one in self._paths):
+                spec = ModuleSpec(name, None, is_package=True)  # It had no `__init__.py`.
+                spec.submodule_search_locations = [stem]
+                return spec
+            if (found := PathFinder.find_spec(name, [folder])) and found.loader:
+                return None  # An earlier folder has the module, as it had at the launch.
+        return None
+
+
+def serve_script(kept: KeptFiles) -> None:
+    """Run the kept copy of a main script that has been edited or deleted.
+
+    Python opens its script in C, where no hook reaches. But it first asks the path hooks whether
+    the script is an archive, and if a hook says so, it calls `runpy._run_module_as_main` instead.
+    """
+    script = sys.argv[0]
+    if (path := kept.path_of(script)) is None:
+        if os.path.isfile(script):  # A wrapper has chosen it.
+            kept.note_use(script, can_be_kept=True)
+        return
+    if kept.original(path) is None:
+        return
+    serve_files(kept)
+
+    def claim_script(entry: str) -> Any:
+        if os.path.realpath(entry) != path:
+            raise ImportError
+        import runpy
+
+        run_module = vars(runpy)["_run_module_as_main"]
+
+        def run_script(*_: object) -> None:
+            vars(runpy)["_run_module_as_main"] = run_module
+            sys.path_hooks.remove(claim_script)
+            sys.path_importer_cache.pop(entry, None)
+            sys.path[:1] = [] if getattr(sys.flags, "safe_path", False) else [os.path.dirname(path)]
+            main = vars(sys.modules["__main__"])
+            main.update(__file__=entry, __cached__=None)
+            main["__loader__"] = loader = SourceFileLoader("__main__", entry)
+            code = compile_original(kept, path, entry)
+            try:
+                exec(code or loader.source_to_code(loader.get_data(entry), entry), main)
+            except BaseException as error:  # The traceback is to begin in the script.
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
+
+        vars(runpy)["_run_module_as_main"] = run_script
+        return run_script  # Any object will do.
+
+    sys.path_hooks.insert(0, claim_script)
+
+
+def compile_original(kept: KeptFiles, path: str, file: str) -> CodeType | None:
+    """Return None unless it has been edited. `file` is the name by which the code knows itself."""
+    if (source := kept.original(path)) is None:
+        return None
+    import linecache
+    from importlib.util import decode_source
+
+    # Triton and TorchScript compile the text that `inspect` finds here. With no time, it stays.
+    linecache.cache[file] = len(source), None, decode_source(source).splitlines(True), file
+    serve_files(kept)
+    return compile(source, file, "exec", dont_inherit=True)
+
+
+def serve_files(kept: KeptFiles) -> None:
+    """Make `open` read the kept copy of a file that has been edited."""
+    if not isinstance(builtins.open, _Open):
+        opener = _Open(kept, builtins.open)
+        for module in (builtins, io, _io):
+            vars(module)["open"] = opener
+
+
+class _Open:
+    """A class, because a function would turn into a method where a script makes it an attribute."""
+
+    def __init__(self, kept: KeptFiles, real: Any) -> None:
+        self._kept, self._real = kept, real
+        self._first_opened: dict[str, float] = {}  # when the file had last been changed by then
+        self.__wrapped__, self.__name__, self.__qualname__ = real, "open", "open"
+        self.__module__ = "io"
+
+    def __reduce__(self) -> str:
+        return "open"
+
+    def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        path = self._kept.path_of(file) if mode in ("r", "rb", "rt") else None
+        if (
+            path
+            and self._is_as_at_first_use(path)
+            and (copy := self._kept.original(path)) is not None
+        ):
+            kwargs["opener"] = lambda *_: _in_memory(copy)
+        return self._real(file, mode, *args, **kwargs)
+
+    def _is_as_at_first_use(self, path: str) -> bool:
+        """A script that reads its configuration again and again still sees an edit."""
+        if path not in self._kept.configuration:
+            return True
+        return self._first_opened.setdefault(path, changed := changed_at(path)) == changed
+
+
+def _in_memory(content: bytes) -> int:
+    descriptor = os.memfd_create("kept")
+    os.pwrite(descriptor, content, 0)
+    return descriptor

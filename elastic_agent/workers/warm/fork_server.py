@@ -13,8 +13,7 @@ from elastic_agent.boot._resilient_warm.recorder import is_native
 from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from elastic_agent.process.threads import in_thread
-from elastic_agent.workers.warm import edits
-from elastic_agent.workers.warm.recipe import Recipe, SourceOf
+from elastic_agent.workers.warm.recipe import Recipe, SourceOf, keep_set_up
 from rendezvous.util.aio import timeout
 
 IMPORT_LIMIT = 900.0
@@ -130,7 +129,7 @@ class ForkServer:
         """Name an edited file, if the edits may have changed what the imports do. This blocks."""
         assert self.recipe
         edited = {p: self._source_of(p) or b"" for p in self.recipe.edited_files(self._source_of)}
-        is_harmless = not edited or edits.keep_set_up(self._sources, edited)
+        is_harmless = not edited or keep_set_up(self._sources, edited)
         return None if is_harmless else next(iter(edited))
 
     def _check_files(self) -> None:

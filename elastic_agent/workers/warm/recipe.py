@@ -1,5 +1,6 @@
 """What a fork server is to import: learned from workers, and passed on to spares."""
 
+import ast
 import base64
 import contextlib
 import hashlib
@@ -7,16 +8,21 @@ import hmac
 import re
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pydantic import Field
 
+from elastic_agent.boot._resilient_warm.user_code import SourceFile
 from rendezvous.records.base import FrozenModel, Record
 
 # Only variables that match this are shared through the store, which must hold no secret.
 _SHARED = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|CUDA|CUBLAS"
     r"|NCCL|HF|TRANSFORMERS|TOKENIZERS|TF)_(?!.*(TOKEN|SECRET|KEY|PASS|CRED|AUTH|URL|ENDPOINT))"
+)
+# The values that such code sets may come from any file, and a later import may read them.
+_CHANGES_THE_PROCESS = re.compile(
+    rb"environ(\[[^=\n]*\] *=[^=]|\.(update|setdefault|pop)| *\|=)|putenv|dotenv|sys\.path"
 )
 
 # Returns what a worker would get if it imported a file now, or None if that is not readable.
@@ -89,6 +95,29 @@ def combined(workers: Sequence[Recipe], varying: Sequence[str], source_of: Sourc
 
 def digest(source: bytes | None) -> str:
     return "" if source is None else hashlib.sha256(source).hexdigest()[:16]
+
+
+def keep_set_up(before: Mapping[str, bytes], edited: Mapping[str, bytes]) -> bool:
+    """`before` has all of the user's files by path, and `edited` the new text of some."""
+    if any(map(_CHANGES_THE_PROCESS.search, [*before.values(), *edited.values()])):
+        return False
+    try:
+        return all(_set_up(before[path]) == _set_up(source) for path, source in edited.items())
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+
+
+def _set_up(source: bytes) -> object:
+    """Return what the file patches, and its imports, with whether each is at the program's top."""
+    file = SourceFile(source)
+    # With no package known as the user's own, more counts as an effect, which is the safe side.
+    tops = [file.first_effect(is_main=is_main, own_packages=()) for is_main in (True, False)]
+    imports = [
+        (ast.dump(node), [node.lineno < top for top in tops])
+        for node in ast.walk(file.tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    return file.patches(), imports, [top == float("inf") for top in tops]
 
 
 class SharedRecipe(Record):
