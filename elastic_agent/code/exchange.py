@@ -35,9 +35,8 @@ class Exchange:
 
     def new_notes(self) -> Iterator[tuple[str, str, bytes | None]]:
         """Yield what was done, to which path, and the file's content if it can be kept."""
-        unread = os.pread(
-            self._notes, os.fstat(self._notes).st_size - self._notes_read, self._notes_read
-        )
+        size = os.fstat(self._notes).st_size
+        unread = os.pread(self._notes, size - self._notes_read, self._notes_read)
         *lines, unfinished = unread.split(b"\n")
         self._notes_read += len(unread) - len(unfinished)
         for line in lines:

@@ -26,12 +26,7 @@ log = logging.getLogger(__name__)
 
 class LocalCode:
     def __init__(
-        self,
-        working_copy: WorkingCopy,
-        requeue_file: RequeueFile | None,
-        *,
-        size: int,
-        key: JobKey,
+        self, working_copy: WorkingCopy, requeue_file: RequeueFile | None, *, size: int, key: JobKey
     ) -> None:
         self._disk, self._requeue_file, self._size = working_copy, requeue_file, size
         self._exchange = Exchange()
@@ -88,7 +83,8 @@ class LocalCode:
         )
 
     def news(self, written_elsewhere: Collection[str]) -> News:
-        self._exchange.tell_written(map(self._real_path, set(written_elsewhere) - self._written))
+        paths = map(self._disk.path_of, set(written_elsewhere) - self._written)
+        self._exchange.tell_written(map(os.path.realpath, paths))
         self._written.update(written_elsewhere)
         contents, watched, written = {}, {}, []
         for what, path, content in self._exchange.new_notes():
@@ -147,6 +143,3 @@ class LocalCode:
                 printable(abridged(edited)),
             )
         self._edited = edited
-
-    def _real_path(self, name: str) -> str:
-        return os.path.realpath(self._disk.path_of(name))

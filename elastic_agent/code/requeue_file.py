@@ -27,9 +27,8 @@ class RequeueFile:
                     raise PermissionError("another user owns it")
                 return transfer.from_json(json.load(file))
         except (OSError, ValueError) as error:
-            log.warning(
-                "the job runs its files as they are now: cannot read %s (%s).", self._path, error
-            )
+            message = "the job runs its files as they are now: cannot read %s (%s)."
+            log.warning(message, self._path, error)
             return None
 
     def save(self, files: Files) -> None:

@@ -41,11 +41,8 @@ def to_json(files: Files) -> dict[str, Any]:
         texts = {name: content.decode("latin-1") for name, content in part.contents.items()}
         return [part.digest, texts, part.watched]
 
-    return {
-        "source": of(files.source),
-        "configuration": of(files.configuration),
-        "read_at": files.read_at,
-    }
+    source, configuration = of(files.source), of(files.configuration)
+    return {"source": source, "configuration": configuration, "read_at": files.read_at}
 
 
 def from_json(fields: Mapping[str, Any]) -> Files:

@@ -43,9 +43,8 @@ class CodeVersions:
             await self._read(number, update.previous.round if update else None)
         self._take_news()
         self._publish()
-        variables = await self._access.show(
-            self._versions[number], is_first_round=number == job.round
-        )
+        files = self._versions[number]
+        variables = await self._access.show(files, is_first_round=number == job.round)
         return self._same_as.get(number, number), variables
 
     async def check(self) -> None:
@@ -74,10 +73,8 @@ class CodeVersions:
         self._versions[number], self._changed, self._modules = files, [], 0
 
     def _kept_of(self, files: Files) -> dict[str, object]:
-        parts = (files.source, files.configuration)
-        kept = {
-            name: one for part in parts for name, one in {**part.contents, **part.watched}.items()
-        }
+        source, config = files.source, files.configuration
+        kept = {**source.contents, **source.watched, **config.contents, **config.watched}
         return {name: kept[name] for name in kept.keys() - self.written}
 
     async def _catch_up(self, job: Job) -> None:
@@ -141,11 +138,9 @@ class CodeVersions:
         news, version = self._access.news(self.written), self._member.job.code.current
         self._written |= dict.fromkeys(news.written)
         if version and (files := self.current) and news.used.names - files.source.names:
-            source = files.source
-            contents = {**news.used.contents, **source.contents}
-            source = replace(
-                source, contents=contents, watched={**news.used.watched, **source.watched}
-            )
+            contents = {**news.used.contents, **files.source.contents}
+            watched = {**news.used.watched, **files.source.watched}
+            source = replace(files.source, contents=contents, watched=watched)
             self._versions[version.round] = replace(files, source=source)
 
     async def _compare(self) -> None:
@@ -169,9 +164,7 @@ class CodeVersions:
             changed=tuple(self._changed)[:MAX_WRITTEN],
         )
         if files:
-            digests = CodeDigests(
-                source=files.source.digest, configuration=files.configuration.digest
-            )
-            held = held.replace(digests=digests)
+            source, configuration = files.source.digest, files.configuration.digest
+            held = held.replace(digests=CodeDigests(source=source, configuration=configuration))
         if held != member.record.code:
             member.update_record(code=held)

@@ -61,9 +61,6 @@ def _describe_failure(ended: Exit, last_line: str) -> str | None:
         return f"cannot be run: {printable(ended.unrunnable)}"
     if ended.exit_code == 0:
         return None
-    how = (
-        f"was killed by {signal_name(ended.signal)}"
-        if ended.signal
-        else f"exited with code {ended.exit_code}"
-    )
+    killed = ended.signal and f"was killed by {signal_name(ended.signal)}"
+    how = killed or f"exited with code {ended.exit_code}"
     return f"{how}: {last_line}" if last_line else how

@@ -52,13 +52,7 @@ PARENT, GROUP, FLAGS, PENDING = 1, 2, 6, 28
 
 # The signals that a program gets with their default action. Python changes the first three for
 # itself, and a shell ignores some of the rest in an agent that it starts in the background.
-RESET = (
-    signal.SIGPIPE,
-    signal.SIGXFSZ,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-)
+RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 HELPER_WAIT = 5.0  # from when all else is gone
 HELPER_POLL = 0.1  # The end of a process that is not a child of ours wakes nobody.

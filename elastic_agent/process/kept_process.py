@@ -63,10 +63,7 @@ class KeptProcess:
     """A program and all its descendants. Call `stop` once, however it ends."""
 
     def __init__(
-        self,
-        program: Program,
-        silence_limit: float = math.inf,
-        forked: socket.socket | None = None,
+        self, program: Program, silence_limit: float = math.inf, forked: socket.socket | None = None
     ) -> None:
         """Start the program. The caller may close its descriptors as soon as this returns.
 
@@ -79,7 +76,7 @@ class KeptProcess:
         with ExitStack() as unless_all_goes_well:
             if forked:
                 keeper, ours = None, unless_all_goes_well.enter_context(forked)
-                _send_descriptors(ours, fds)
+                socket.send_fds(ours, [json.dumps(["descriptors", fds]).encode() + b"\n"], fds)
             else:
                 ours, theirs = socket.socketpair()
                 unless_all_goes_well.enter_context(ours)
@@ -92,10 +89,7 @@ class KeptProcess:
         self._keeper_stays = False
         self._unrunnable = ""
         self._exit: Exit | None = None
-        self._stopping = False
-        self._killed = False
-        self._gone = False
-        self._agent_frozen = False
+        self._stopping = self._killed = self._gone = self._agent_frozen = False
         self._changed = Condition()
         self._follower = asyncio.create_task(self._follow(keeper, mark, silence_limit))
 
@@ -226,10 +220,6 @@ def _start_keeper(channel: socket.socket, fds: Collection[int]) -> subprocess.Po
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _send_descriptors(channel: socket.socket, fds: Sequence[int]) -> None:
-    socket.send_fds(channel, [json.dumps(["descriptors", fds]).encode() + b"\n"], fds)
 
 
 def _encode(program: Program, mark: str) -> dict[str, object]:

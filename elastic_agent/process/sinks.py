@@ -35,6 +35,7 @@ _OVERFLOWING = 16 << 20
 _GAP = b"\n[resilient] output is missing here, because its reader was more than 16 MiB behind.\n"
 _LARGEST_PIPE = 1 << 20  # that Linux allows any user by default
 _LOOK_EVERY = 0.01
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
 @dataclass
@@ -123,10 +124,9 @@ class Sink:
             if self._stalled_for() > STALL_TIMEOUT and not has_said:
                 has_said = True
                 message = "the job has ended. Waiting %s for %s to take the rest of the output."
-                limit = f"up to {duration(self._timeout)}"
-                log.info(
-                    message, "with no limit" if math.isinf(self._timeout) else limit, self.name
-                )
+                is_bounded = math.isfinite(self._timeout)
+                limit = f"up to {duration(self._timeout)}" if is_bounded else "with no limit"
+                log.info(message, limit, self.name)
             time.sleep(_LOOK_EVERY)
 
     def _stalled_for(self) -> float:
@@ -174,7 +174,7 @@ class Sink:
 
     def _divert(self, path: str) -> None:
         try:
-            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            file = os.open(path, _APPEND, 0o666)
         except OSError as error:
             self._warn_once(error)
             file = os.open(os.devnull, os.O_WRONLY)
@@ -184,11 +184,8 @@ class Sink:
     def _warn_once(self, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
-            log.warning(
-                "cannot write to %s: %s. Workers go on; that output is lost while this lasts.",
-                self.name,
-                error.strerror,
-            )
+            message = "cannot write to %s: %s. Workers go on; that output is lost while this lasts."
+            log.warning(message, self.name, error.strerror)
 
 
 @contextlib.contextmanager
@@ -223,11 +220,7 @@ def is_pipe(fd: int) -> bool:
 
 def open_file(path: str) -> Sink:
     """This blocks."""
-    return Sink(
-        os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666),
-        path,
-        FILE_STALL_TIMEOUT,
-    )
+    return Sink(os.open(path, _APPEND | os.O_TRUNC, 0o666), path, FILE_STALL_TIMEOUT)
 
 
 def open_stderr() -> Sink:

@@ -102,8 +102,7 @@ class Stream:
         self._outlets = outlets
         self._terminal = terminal
         self._fd, self.inlet = os.pipe() if terminal is None else _pseudo_terminal()
-        self._inlet_open = True
-        self._open = True
+        self._open = self._inlet_open = True
         self._tail = Tail()
         self._held = b""
         self._hold: asyncio.TimerHandle | None = None

@@ -29,10 +29,8 @@ def install() -> bool:
     try:
         kept = KeptFiles(where)
     except OSError as error:  # A wrapper has put this worker in another container.
-        print(
-            f"[resilient] warning: this worker runs its files as they are now: {error}.",
-            file=sys.stderr,
-        )
+        warning = f"[resilient] warning: this worker runs its files as they are now: {error}."
+        print(warning, file=sys.stderr)
         return False
     sys.addaudithook(kept.audit)
     serve_modules(kept)
@@ -172,15 +170,12 @@ class _Open:
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         path = self._kept.path_of(file) if mode in ("r", "rb", "rt") else None
-        if (
-            path
-            and self._is_as_at_first_use(path)
-            and (copy := self._kept.original(path)) is not None
-        ):
+        copy = self._kept.original(path) if path and self._may_hide_edits(path) else None
+        if copy is not None:
             kwargs["opener"] = lambda *_: _in_memory(copy)
         return self._real(file, mode, *args, **kwargs)
 
-    def _is_as_at_first_use(self, path: str) -> bool:
+    def _may_hide_edits(self, path: str) -> bool:
         """A script that reads its configuration again and again still sees an edit."""
         if path not in self._kept.configuration:
             return True

@@ -6,6 +6,7 @@ import json
 import os
 import time
 from contextlib import suppress
+from io import FileIO
 
 TYPE_CHECKING = False  # every worker imports this, and not every worker imports `typing`
 if TYPE_CHECKING:
@@ -29,23 +30,15 @@ def is_installed(path: str) -> bool:
 
 def on_disk(path: str) -> bytes | None:
     """Read a file without `open`, which may be answering with the kept copies."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(descriptor, LARGEST_FILE + 1)
-        finally:
-            os.close(descriptor)
+    with suppress(OSError), FileIO(path) as file:
+        return file.read(LARGEST_FILE + 1)
     return None
 
 
 def stamp(path: str) -> str:
     """Return text that changes whenever the file at `path` does, or "" if it is not readable."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)  # NFS may answer a bare `stat` from its cache.
-        try:
-            status = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
+    with suppress(OSError), FileIO(path) as file:  # NFS may answer a bare `stat` from its cache.
+        status = os.fstat(file.fileno())
         return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     return ""
 
@@ -145,19 +138,10 @@ class KeptFiles:
             self._note("wrote", path)
 
     def _note(self, what: str, path: str, content: str | None = None) -> None:
-        with suppress(OSError):
-            descriptor = os.open(self._notes, os.O_WRONLY | os.O_APPEND)
-            try:
-                os.write(
-                    descriptor, f"{json.dumps([what, os.path.abspath(path), content])}\n".encode()
-                )
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), FileIO(self._notes, "a") as notes:
+            notes.write(f"{json.dumps([what, os.path.abspath(path), content])}\n".encode())
 
     def _read(self, offset: int, length: int) -> bytes:
         """The file is opened each time, because a script may close descriptors that it lacks."""
-        descriptor = os.open(self._copies, os.O_RDONLY)
-        try:
-            return os.pread(descriptor, length, offset)
-        finally:
-            os.close(descriptor)
+        with FileIO(self._copies) as copies:
+            return os.pread(copies.fileno(), length, offset)

@@ -55,7 +55,7 @@ class FreshStart:
         self._packages = {name: modules[name] for name, modules in self._hidden.items()}
         sys.meta_path.insert(0, self)
         # The hidden packages' own exit hooks run after this one, and need to find their modules.
-        atexit.register(self._show_all)
+        atexit.register(lambda: self._show(set(self._hidden)))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         module = self._hidden.get(name, {}).get(name)
@@ -97,28 +97,21 @@ class FreshStart:
             self._show(stage.packages)
             stage.additions.add()
             for name, value in stage.written.items():
-                if value is not None and os.environ.get(name) == self._given_or_written(name):
+                untouched = self._as_written.get(name, self._initial.get(name))
+                if value is not None and os.environ.get(name) == untouched:  # The script's wins.
                     os.environ[name] = self._as_written[name] = value
         if not self._stages and self in sys.meta_path:
             # A new list, as an import may be going through the old one.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
-    def _given_or_written(self, name: str) -> str | None:
-        """The value that a variable has unless the script has set it."""
-        return self._as_written.get(name, self._initial.get(name))
-
     def _show(self, packages: set[str]) -> None:
         for name in packages:
             sys.modules.update(self._hidden.pop(name, {}))
 
-    def _show_all(self) -> None:
-        self._show(set(self._hidden))
-
     def _differences(self, stage: Stage) -> list[str]:
-        actual = changes(self._initial)
         variables = sorted(
             name
-            for name in {*actual, *stage.env} - self._written
+            for name in {*changes(self._initial), *stage.env} - self._written
             if (name in self._read or is_native(name))
             and os.environ.get(name) != stage.env.get(name, self._initial.get(name))
         )

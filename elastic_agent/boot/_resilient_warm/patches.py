@@ -41,8 +41,10 @@ def watched(patches: Iterable[tuple[str, str]], on_read: Callable[[str], None]) 
         for owner in names:
             if isinstance(module := sys.modules.get(owner), ModuleType):
                 plain = type(module)
-                _set_class(module, _watching(plain, owner, names[owner], on_read))
-                undo.callback(_set_class, module, plain)
+                # torch's configuration modules refuse an ordinary assignment.
+                watching = _watching(plain, owner, names[owner], on_read)
+                ModuleType.__setattr__(module, "__class__", watching)
+                undo.callback(ModuleType.__setattr__, module, "__class__", plain)
         yield
 
 
@@ -54,8 +56,3 @@ def _watching(plain: Any, owner: str, names: set[str], on_read: Callable[[str], 
         return plain.__getattribute__(module, name)
 
     return type(plain.__name__, (plain,), {"__getattribute__": getattribute})
-
-
-def _set_class(module: ModuleType, new_class: type) -> None:
-    """torch's configuration modules refuse an ordinary assignment."""
-    ModuleType.__setattr__(module, "__class__", new_class)

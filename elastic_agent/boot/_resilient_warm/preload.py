@@ -92,14 +92,14 @@ class Preloader:
         if native := sorted(filter(is_native, recipe["varying"])):
             raise Unfit(f"workers differ in {native[0]}, which is read when torch is imported")
         self._find_patches()
-        script_folder = (
-            os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0]))
-        )
+        script = sys.argv[0]
+        script_folder = os.getcwd() if script == "-m" else os.path.dirname(os.path.realpath(script))
         sys.path.insert(0, script_folder)
         sys.meta_path.insert(0, self)
         seeks_cuda = recipe.get("seeks_cuda", False)
+        cuda_watch = cuda.watched(lambda frame: self._taint(_INITIALIZES_CUDA, frame))
         try:
-            with _collecting_seldom(), cuda.watched(self._on_cuda) if seeks_cuda else nullcontext():
+            with _collecting_seldom(), cuda_watch if seeks_cuda else nullcontext():
                 for step in recipe["steps"]:
                     if missing := [name for name in step["modules"] if name not in sys.modules]:
                         with _on_the_path(*step["path"]):
@@ -131,9 +131,6 @@ class Preloader:
             return spec
         return None
 
-    def _on_cuda(self, frame: FrameType) -> None:
-        self._taint(_INITIALIZES_CUDA, frame)
-
     def _find_patches(self) -> None:
         sources = (text.encode("latin-1") for text in self.recipe["texts"])
         known, self._patches = self._patches, patches.found_in(sources)
@@ -144,9 +141,8 @@ class Preloader:
         self._taint(f"reads {attribute}, which the user's code replaces")
 
     def _take(self, step: dict[str, Any], names: list[str]) -> None:
-        env = step["env"]
-        wanted = self._base | {k: v for s in self.stages for k, v in s.written.items()} | env
-        wanted = {_NVML_CHECK: "1"} | wanted
+        written = {k: v for stage in self.stages for k, v in stage.written.items()}
+        wanted = {_NVML_CHECK: "1"} | self._base | written | step["env"]
         os.environ.clear()
         os.environ.update(
             {k: v for k, v in wanted.items() if v is not None and k not in self._varying}
@@ -203,8 +199,7 @@ class Preloader:
 
     def _taint(self, what: str, frame: FrameType | None = None) -> None:
         """Taint every module that is being imported, because of what the innermost one does."""
-        names = _being_imported(frame or sys._getframe())
-        if names:
+        if names := _being_imported(frame or sys._getframe()):
             self._taint_all(names, f"{names[0]} {what}")
 
     def _taint_all(self, names: list[str], why: str) -> None:
@@ -250,8 +245,5 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 def _packages() -> set[str]:
-    return (
-        {name for name in sys.modules if "." not in name}
-        - sys.stdlib_module_names
-        - {"__mp_main__"}
-    )
+    top_level = {name for name in sys.modules if "." not in name}
+    return top_level - sys.stdlib_module_names - {"__mp_main__"}

@@ -56,9 +56,8 @@ def install(earlier: dict[str, Any]) -> None:
 
 def changes(before: dict[str, str]) -> dict[str, str | None]:
     now = os.environ.copy()
-    return {
-        name: now.get(name) for name in sorted({*before, *now}) if before.get(name) != now.get(name)
-    }
+    names = sorted({*before, *now})
+    return {name: now.get(name) for name in names if before.get(name) != now.get(name)}
 
 
 def added_to(before: list[Any], after: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -78,11 +78,11 @@ class _Server:
             self._learn(recipe)
         while True:
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers report their own end.
-            order, fds, _, _ = socket.recv_fds(self._socket, 16, 1)
-            if order == b"learn":
+            command, fds, _, _ = socket.recv_fds(self._socket, 16, 1)
+            if command == b"learn":
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 self._learn(fds[0])
-            elif order == b"fork":
+            elif command == b"fork":
                 self._fork(fds[0])
             else:
                 os._exit(0)
@@ -95,9 +95,8 @@ class _Server:
             os.close(fd)
         self._keeper.set_name(self._name)
         os.environb.clear()
-        os.environb.update(
-            {self._keeper.raw(k): self._keeper.raw(v) for k, v in program["env"].items()}
-        )
+        raw = self._keeper.raw
+        os.environb.update({raw(k): raw(v) for k, v in program["env"].items()})
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         return FreshStart(self._preloader)
 
@@ -137,11 +136,8 @@ class _Server:
         self._socket.set_inheritable(True)
         self._keeper.set_name(self._name)
         os.chdir(self._cwd)
-        os.execve(
-            sys.executable,
-            sys.orig_argv,
-            self._environ | {VARIABLE: f"{self._socket.fileno()} {fd}"},
-        )
+        env = self._environ | {VARIABLE: f"{self._socket.fileno()} {fd}"}
+        os.execve(sys.executable, sys.orig_argv, env)
 
     def _fork(self, channel: int) -> None:
         def launch(program: dict[str, Any]) -> NoReturn:

@@ -68,10 +68,10 @@ class SourceFile:
             case [ast.Constant(value=str(target)), *_]:
                 owner, _, name = target.rpartition(".")
                 yield owner, name
-            case [holder, ast.Constant(value=str(name)), *_]:
-                yield self._resolve(holder), name
-            case [holder, *_]:
-                yield self._resolve(holder), ANY_NAME
+            case [patched, ast.Constant(value=str(name)), *_]:
+                yield self._resolve(patched), name
+            case [patched, *_]:
+                yield self._resolve(patched), ANY_NAME
 
     def _note_names(self, node: ast.AST) -> None:
         """A name that the file defines itself, or imports relatively, begins with a dot."""

@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from elastic_agent.boot._resilient_warm.recorder import is_native
@@ -50,21 +50,17 @@ class ForkServer:
         self._output = Stream()
         with theirs:
             fds = {1: self._output.inlet, 2: self._output.inlet, theirs.fileno(): theirs.fileno()}
-            self._process = KeptProcess(
-                Program(argv, {**env, _VARIABLE: str(theirs.fileno())}, fds)
-            )
+            program = Program(argv, {**env, _VARIABLE: str(theirs.fileno())}, fds)
+            self._process = KeptProcess(program)
 
     async def learn(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._installed = self._installed or await in_thread(lambda: _changed_at(recipe.libraries))
-        self._sources = await in_thread(
-            lambda: {p: self._source_of(p) or b"" for p in recipe.sources}
-        )
+        self._sources = await in_thread(lambda: self._read_sources(recipe.sources))
         texts = [source.decode("latin-1") for source in self._sources.values()]
+        message = recipe.model_dump() | {"per_worker": list(self._per_worker), "texts": texts}
         with open(os.memfd_create("recipe"), "w") as file:
-            json.dump(
-                recipe.model_dump() | {"per_worker": list(self._per_worker), "texts": texts}, file
-            )
+            json.dump(message, file)
             file.flush()
             answer = await self._ask(b"learn", file.fileno(), IMPORT_LIMIT)
         self._read, self.skipped, self.late = set(answer["read"]), answer["skipped"], answer["late"]
@@ -115,6 +111,9 @@ class ForkServer:
             self._socket.close()
             self._output.close()
 
+    def _read_sources(self, paths: Iterable[str]) -> dict[str, bytes]:
+        return {path: self._source_of(path) or b"" for path in paths}
+
     def _has_read(self, variable: str) -> bool:
         return variable in self._read or is_native(variable)
 
@@ -128,7 +127,7 @@ class ForkServer:
     def _edit_of_set_up(self) -> str | None:
         """Name an edited file, if the edits may have changed what the imports do. This blocks."""
         assert self.recipe
-        edited = {p: self._source_of(p) or b"" for p in self.recipe.edited_files(self._source_of)}
+        edited = self._read_sources(self.recipe.edited_files(self._source_of))
         is_harmless = not edited or keep_set_up(self._sources, edited)
         return None if is_harmless else next(iter(edited))
 
@@ -139,9 +138,9 @@ class ForkServer:
         if _changed_at(self.recipe.libraries) != self._installed:
             raise ColdError("packages have been installed or removed")
 
-    async def _ask(self, order: bytes, fd: int, limit: float) -> dict[str, Any]:
+    async def _ask(self, command: bytes, fd: int, limit: float) -> dict[str, Any]:
         try:
-            socket.send_fds(self._socket, [order], [fd])
+            socket.send_fds(self._socket, [command], [fd])
             async with timeout(limit):
                 data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 18)
         except asyncio.TimeoutError:
@@ -157,9 +156,8 @@ class ForkServer:
 
     def _ended(self) -> ColdError:
         last_line = self._output.last_line()
-        return ColdError(
-            "the fork server has died" + (f" (it last said: {last_line})" if last_line else "")
-        )
+        quote = f" (it last said: {last_line})" if last_line else ""
+        return ColdError(f"the fork server has died{quote}")
 
 
 def _changed_at(folders: Sequence[str]) -> list[int]:

@@ -76,7 +76,6 @@ class Recipe(FrozenModel):
 
 def combined(workers: Sequence[Recipe], varying: Sequence[str], source_of: SourceOf) -> Recipe:
     """The first worker's recipe, with what the others add to it. This blocks."""
-
     common = set.intersection(*(recipe.modules for recipe in workers))
 
     def settings(recipe: Recipe) -> set[tuple[str, str | None]]:

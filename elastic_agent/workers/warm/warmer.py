@@ -29,7 +29,6 @@ from rendezvous.records.code import HeldCode
 from rendezvous.store import Put, read_until, retry_until_answered
 from rendezvous.util.aio import Condition, now, race, within
 from rendezvous.util.text import abridged, counted, duration
-from rendezvous.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +117,7 @@ class Warmer:
         text = await in_thread(
             lambda: self._source_of(os.path.realpath(main_file(arguments) or ""))
         )
-        secret = hashlib.sha256(ascii([VERSION, digest(text), arguments]).encode()).digest()
+        secret = hashlib.sha256(ascii([digest(text), arguments]).encode()).digest()
         return member.keys.recipe(hashlib.sha256(b"name" + secret).hexdigest()[:16]), secret
 
     async def _publish(self, member: Member, recipe: Recipe) -> None:
@@ -164,9 +163,8 @@ class Warmer:
                     # A variable counts as varying only if this agent's own recipe got it wrong. A
                     # recipe from the store leaves some variables out on purpose.
                     before = await self._own_recipe()
-                    varying = (
-                        [name for r in (before, *workers) for name in r.varying] if before else []
-                    )
+                    trusted = (before, *workers) if before else ()
+                    varying = [name for recipe in trusted for name in recipe.varying]
                     recipe = await in_thread(partial(combined, workers, varying, self._source_of))
                     if recipe != before:
                         self._use(recipe, is_own=True)
@@ -216,23 +214,14 @@ class Warmer:
                 self._warn_cold(str(error))
             await asyncio.sleep(NEXT_SERVER_AFTER)
 
-    async def _run_one_server(self) -> Recipe | None:
-        """Return once the server is of no more use, with its recipe if it has never worked."""
-        server = ForkServer(self._argv, *environment.for_fork_server(self._spec), self._source_of)
-        try:
-            return None if await self._keep(server) else server.recipe
-        finally:
-            self._set(None, self._why_cold or _NOT_YET)
-            self._retiring = [task for task in self._retiring if not task.done()]
-            self._retiring.append(asyncio.create_task(server.retire()))
-
     def _warn_cold(self, why: str) -> None:
         if why != self._why_cold:
             log.warning("no warm start: %s.", why)
         self._set(None, why)
 
-    async def _keep(self, server: ForkServer) -> bool:
-        """Keep the server up to date until it is of no more use. Return whether it ever worked."""
+    async def _run_one_server(self) -> Recipe | None:
+        """Keep one server up to date while it is usable. Return its recipe if it never worked."""
+        server = ForkServer(self._argv, *environment.for_fork_server(self._spec), self._source_of)
         began, has_worked = now(), False
         self._why_cold = self._why_cold or _NOT_YET
 
@@ -252,15 +241,16 @@ class Warmer:
                     break
         except ColdError as error:
             self._warn_cold(str(error))
-        return has_worked
+        finally:
+            self._set(None, self._why_cold or _NOT_YET)
+            self._retiring = [task for task in self._retiring if not task.done()]
+            self._retiring.append(asyncio.create_task(server.retire()))
+        return None if has_worked else server.recipe
 
 
 def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
-    log.info(
-        "warm start is ready: %s imported in %s.",
-        counted(len(recipe.modules), "module"),
-        duration(seconds),
-    )
+    modules = counted(len(recipe.modules), "module")
+    log.info("warm start is ready: %s imported in %s.", modules, duration(seconds))
     if server.late:
         log.info(
             "each worker imports %s of %s itself, because %s runs first and might affect that. "
@@ -283,8 +273,7 @@ def _obstacle(spec: WorkerSpec) -> str | None:
     is_script = words[:1] == ["-u"] and len(words) > 1 and (words[1] == "-m" or words[1][:1] != "-")
     if spec.entrypoint != sys.executable or not is_script:
         return "they are not a script or a module that is run by the agent's own Python"
-    if spec.local_world_size > 1 and environment.arguments(words, 0) != environment.arguments(
-        words, 1
-    ):
+    first, second = (environment.arguments(words, local_rank) for local_rank in (0, 1))
+    if spec.local_world_size > 1 and first != second:
         return "each has a command line of its own"
     return numa.why_not_after_a_fork(spec)
