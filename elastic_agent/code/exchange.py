@@ -19,13 +19,13 @@ class Exchange:
     def __init__(self) -> None:
         self._copies, self._notes = os.memfd_create("code"), os.memfd_create("notes")
         fcntl.fcntl(self._notes, fcntl.F_SETFL, os.O_APPEND)
-        self._places: dict[bytes, tuple[int, int]] = {}  # by content
+        self._extents: dict[bytes, tuple[int, int]] = {}  # by content
         self._size = self._notes_read = 0
 
     def show(self, contents: Mapping[str, bytes], **details: Any) -> dict[str, str]:
         """Return the variable for the workers. `contents` are by real path."""
-        places = {path: self._place(content) for path, content in contents.items()}
-        offset, length = self._place(json.dumps({"files": places, **details}).encode())
+        extents = {path: self._store(content) for path, content in contents.items()}
+        offset, length = self._store(json.dumps({"files": extents, **details}).encode())
         folder = f"/proc/{os.readlink('/proc/self')}/fd"  # `getpid` may be of another namespace.
         return {VARIABLE: f"{folder}/{self._copies} {folder}/{self._notes} {offset} {length}"}
 
@@ -49,9 +49,9 @@ class Exchange:
         os.close(self._copies)
         os.close(self._notes)
 
-    def _place(self, content: bytes) -> tuple[int, int]:
-        if content not in self._places:
+    def _store(self, content: bytes) -> tuple[int, int]:
+        if content not in self._extents:
             os.pwrite(self._copies, content, self._size)
-            self._places[content] = self._size, len(content)
+            self._extents[content] = self._size, len(content)
             self._size += len(content)
-        return self._places[content]
+        return self._extents[content]

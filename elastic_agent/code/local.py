@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
-from elastic_agent.boot._resilient_code.kept import NEWS_WAIT, on_disk
+from elastic_agent.boot._resilient_code.kept import PEER_WRITE_WAIT, on_disk
 from elastic_agent.code import Files, News, Part, transfer
 from elastic_agent.code.exchange import Exchange
 from elastic_agent.code.requeue_file import RequeueFile
@@ -66,9 +66,11 @@ class LocalCode:
         paths = {name: file.real_path for name, file in found.items()}
         self._names = {path: name for name, path in paths.items()}
         edited = [name for name in found if found[name].is_edited and name not in self._written]
-        if self._size > 1 and any(found[n].changed_at > time.time() - NEWS_WAIT for n in edited):
+        if self._size > 1 and any(
+            found[n].changed_at > time.time() - PEER_WRITE_WAIT for n in edited
+        ):
             # The writer may be a worker on another node, which has started sooner.
-            asyncio.get_running_loop().call_later(NEWS_WAIT, self._log_edits, edited)
+            asyncio.get_running_loop().call_later(PEER_WRITE_WAIT, self._log_edits, edited)
         else:
             self._log_edits(edited)
         return self._exchange.show(

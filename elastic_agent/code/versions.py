@@ -10,7 +10,7 @@ from rendezvous.records.code import CodeDigests, CodeOrigin, CodeVersion, HeldCo
 from rendezvous.records.job import Job
 from rendezvous.util.aio import within
 
-LOOK_EVERY = 0.5
+POLL_INTERVAL = 0.5
 # A file system that does not answer must not keep an agent from saying that it is ready.
 DISK_WAIT = 5.0
 
@@ -41,7 +41,7 @@ class CodeVersions:
         number, update = job.code.current.round, job.code.update
         if number not in self._versions:
             await self._read(number, update.previous.round if update else None)
-        self._take_news()
+        self._collect_notes()
         self._publish()
         files = self._versions[number]
         variables = await self._access.show(files, is_first_round=number == job.round)
@@ -49,7 +49,7 @@ class CodeVersions:
 
     async def check(self) -> None:
         """Call this before the agent says that it is ready for a round."""
-        self._take_news()
+        self._collect_notes()
         await within(DISK_WAIT, self._compare())
         self._publish()
 
@@ -61,8 +61,8 @@ class CodeVersions:
             await self._catch_up(member.job)
             is_settled = self.current is not None and not self._changed
             is_idle_spare = member.job.phase == "running" and not member.seat and is_settled
-            has_news = member.changed.until(lambda: (member.job.code, member.job.stage) != seen)  # noqa: B023
-            await within(math.inf if is_idle_spare else LOOK_EVERY, has_news)
+            job_changed = member.changed.until(lambda: (member.job.code, member.job.stage) != seen)  # noqa: B023
+            await within(math.inf if is_idle_spare else POLL_INTERVAL, job_changed)
 
     async def _read(self, number: int, previous: int | None) -> None:
         before = self._versions.get(previous or 0)
@@ -82,7 +82,7 @@ class CodeVersions:
         needed = {one.round for one in (version, update and update.previous) if one}
         for number in self._versions.keys() - needed:
             del self._versions[number]
-        self._take_news()
+        self._collect_notes()
         origin = version and version.origin_of(self._member.record.task)
         if version and origin and self._is_behind(origin):
             await self._obtain(job, version, origin)
@@ -134,7 +134,7 @@ class CodeVersions:
             for part, digest in parts
         )
 
-    def _take_news(self) -> None:
+    def _collect_notes(self) -> None:
         news, version = self._access.news(self.written), self._member.job.code.current
         self._written |= dict.fromkeys(news.written)
         if version and (files := self.current) and news.used.names - files.source.names:

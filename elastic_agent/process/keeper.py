@@ -250,7 +250,7 @@ class Keeper:
             self.signal_worker(signal.SIGKILL)
         elif self.worker:
             return True
-        others = self.look_below()
+        others = self.scan_descendants()
         if self.killing:
             # A child forked during this pass is missed. Its parent's death brings us back here.
             for pid, _ in others:
@@ -266,7 +266,7 @@ class Keeper:
             self.wait_for_helpers()
         return True
 
-    def look_below(self) -> list[tuple[int, int]]:
+    def scan_descendants(self) -> list[tuple[int, int]]:
         """Find the helpers, and return the pid and the process group of all else."""
         found = descendants()
         kinds = {pid: helper_kind(pid) for pid, _ in found if pid != self.worker}
@@ -359,7 +359,7 @@ class Keeper:
         if signals[0] == signal.SIGKILL:
             # Reading the command line of a child that is stuck in a driver may take long.
             send(self.worker, signal.SIGKILL)
-        others = [] if signals[0] in HARMLESS else self.look_below()
+        others = [] if signals[0] in HARMLESS else self.scan_descendants()
         members = [pid for pid, group in others if group == self.worker]
         for target in members if members and self.helpers else [-self.worker]:
             send(target, *signals)

@@ -73,16 +73,16 @@ class KeptProcess:
         mark = uuid.uuid4().hex
         encoded = _encode(program, mark)
         fds = sorted(set(program.fds.values()))
-        with ExitStack() as unless_all_goes_well:
+        with ExitStack() as on_failure:
             if forked:
-                keeper, ours = None, unless_all_goes_well.enter_context(forked)
+                keeper, ours = None, on_failure.enter_context(forked)
                 socket.send_fds(ours, [json.dumps(["descriptors", fds]).encode() + b"\n"], fds)
             else:
                 ours, theirs = socket.socketpair()
-                unless_all_goes_well.enter_context(ours)
+                on_failure.enter_context(ours)
                 with theirs:
                     keeper = _start_keeper(theirs, fds)
-            unless_all_goes_well.pop_all()
+            on_failure.pop_all()
         self._channel = Channel(ours)
         self._channel.send(["start", encoded])
         self._pid = self._keeper_pid = 0
@@ -165,10 +165,10 @@ class KeptProcess:
         reaped = in_thread(keeper.wait) if keeper else asyncio.ensure_future(asyncio.sleep(0, 0))
         heartbeats = asyncio.create_task(self._send_heartbeats(limit))
         try:
-            orderly = await self._listen()
+            is_clean_exit = await self._listen()
             if not self._keeper_stays:  # It stays for helpers, and for what was released.
                 await reaped
-            if not orderly:
+            if not is_clean_exit:
                 self._end(-signal.SIGKILL, self._stopping)
                 await orphans.sweep(mark, {self._pid} - {0})
             self._gone = True

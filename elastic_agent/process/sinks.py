@@ -34,7 +34,7 @@ _FULL = 256 << 10
 _OVERFLOWING = 16 << 20
 _GAP = b"\n[resilient] output is missing here, because its reader was more than 16 MiB behind.\n"
 _LARGEST_PIPE = 1 << 20  # that Linux allows any user by default
-_LOOK_EVERY = 0.01
+_POLL_INTERVAL = 0.01
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
@@ -111,29 +111,29 @@ class Sink:
 
     def join(self) -> bool:
         """Block until it is closed or has stalled. Return whether all is written."""
-        self._make_room()
+        self._enlarge_pipe()
         while not self.closed and (left := STALL_TIMEOUT - self._stalled_for()) > 0:
             self._thread.join(left)
         return self._accepted == self._done
 
     def drain(self) -> None:
         """Block until all is written. A signal handler that raises ends the wait."""
-        self._make_room()
-        has_said = False
+        self._enlarge_pipe()
+        has_logged = False
         while self._accepted > self._done and self._stalled_for() < self._timeout:
-            if self._stalled_for() > STALL_TIMEOUT and not has_said:
-                has_said = True
+            if self._stalled_for() > STALL_TIMEOUT and not has_logged:
+                has_logged = True
                 message = "the job has ended. Waiting %s for %s to take the rest of the output."
                 is_bounded = math.isfinite(self._timeout)
                 limit = f"up to {duration(self._timeout)}" if is_bounded else "with no limit"
                 log.info(message, limit, self.name)
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL)
 
     def _stalled_for(self) -> float:
         since = self._busy_since
         return 0 if since is None else time.monotonic() - max(since, self._enlarged_at)
 
-    def _make_room(self) -> None:
+    def _enlarge_pipe(self) -> None:
         """Enlarge a pipe that is behind. What fits into it can be read after the agent's exit."""
         if self._is_pipe and self._accepted > self._done:
             with contextlib.suppress(OSError):

@@ -21,7 +21,7 @@ TAIL_SECONDS = 300
 _RELAY = Path(__file__).with_name("relay.py")
 _CHUNK = 64 << 10
 _LONGEST_QUOTE = 200
-_HOLD = 0.02  # how long the start of a line waits for its end
+_PARTIAL_LINE_WAIT = 0.02  # how long the start of a line waits for its end
 _TERMINAL_CAPACITY = 256 << 10  # more than a pseudo-terminal holds
 
 
@@ -104,10 +104,10 @@ class Stream:
         self._fd, self.inlet = os.pipe() if terminal is None else _pseudo_terminal()
         self._open = self._inlet_open = True
         self._tail = Tail()
-        self._held = b""
-        self._hold: asyncio.TimerHandle | None = None
+        self._partial_line = b""
+        self._line_timer: asyncio.TimerHandle | None = None
         self._pause: asyncio.Task[None] | None = None
-        self._match_window()
+        self._copy_window_size()
         os.set_blocking(self._fd, False)
         self._loop.add_reader(self._fd, self._on_readable)
 
@@ -164,7 +164,7 @@ class Stream:
             await outlet.sink.flushed()
         self._pause = None
         self._loop.add_reader(self._fd, self._on_readable)
-        self._restart_hold()
+        self._restart_line_timer()
 
     def _catch_up(self) -> None:
         """Read what is waiting and no more, since another process may go on writing for ever."""
@@ -187,36 +187,40 @@ class Stream:
             self._shut()
             return 0
         self._tail.add(data, self._loop.time())
-        self._match_window()
-        lines, newline, self._held = (self._held + data).rpartition(b"\n")
+        self._copy_window_size()
+        lines, newline, self._partial_line = (self._partial_line + data).rpartition(b"\n")
         self._pass(lines + newline)
-        if len(self._held) > _CHUNK:
-            self._release()
-        elif newline or self._hold is None:
-            self._restart_hold()
+        if len(self._partial_line) > _CHUNK:
+            self._flush_partial_line()
+        elif newline or self._line_timer is None:
+            self._restart_line_timer()
         return len(data)
 
-    def _restart_hold(self) -> None:
-        if self._hold:
-            self._hold.cancel()
-        self._hold = self._loop.call_later(_HOLD, self._on_hold_over) if self._held else None
+    def _restart_line_timer(self) -> None:
+        if self._line_timer:
+            self._line_timer.cancel()
+        self._line_timer = (
+            self._loop.call_later(_PARTIAL_LINE_WAIT, self._on_line_timeout)
+            if self._partial_line
+            else None
+        )
 
-    def _on_hold_over(self) -> None:
-        self._hold = None
+    def _on_line_timeout(self) -> None:
+        self._line_timer = None
         if self._pause is None:  # else the rest of the line is probably waiting to be read
-            self._release()
+            self._flush_partial_line()
 
-    def _release(self) -> None:
-        self._pass(self._held)
-        self._held = b""
-        self._restart_hold()
+    def _flush_partial_line(self) -> None:
+        self._pass(self._partial_line)
+        self._partial_line = b""
+        self._restart_line_timer()
 
     def _pass(self, data: bytes) -> None:
         if data:
             for outlet in self._outlets:
                 outlet.write(data)
 
-    def _match_window(self) -> None:
+    def _copy_window_size(self) -> None:
         if self._terminal is not None:
             with suppress(OSError):
                 size = fcntl.ioctl(self._terminal, termios.TIOCGWINSZ, bytes(8))
@@ -227,7 +231,7 @@ class Stream:
             self._open = False
             if self._pause:
                 self._pause.cancel()
-            self._release()
+            self._flush_partial_line()
             for outlet in self._outlets:
                 outlet.finish()
             self._loop.remove_reader(self._fd)

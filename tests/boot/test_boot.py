@@ -24,21 +24,24 @@ def test_a_script_sees_its_own_path_and_sitecustomize(job, monkeypatch, path):
     if path:
         monkeypatch.setenv("PYTHONPATH", path)
     command = [sys.executable, "-c", SHOW]
-    [ending] = job(command=command).run()
-    assert (ending.stdout, ending.stderr) == (subprocess.check_output(command, text=True), "")
+    [worker_exit] = job(command=command).run()
+    assert (worker_exit.stdout, worker_exit.stderr) == (
+        subprocess.check_output(command, text=True),
+        "",
+    )
 
 
 def test_an_error_in_the_users_sitecustomize_is_not_hidden(job, monkeypatch):
     Path("sitecustomize.py").write_text("import no_such_module")
     monkeypatch.setenv("PYTHONPATH", ".")
-    [ending] = job("pass").run()
-    assert ending.finished
-    assert "no_such_module" in ending.stderr
+    [worker_exit] = job("pass").run()
+    assert worker_exit.finished
+    assert "no_such_module" in worker_exit.stderr
 
 
 def test_a_python_behind_a_shell_wrapper_is_hooked_without_importing_torch(job):
-    [ending] = job(command=["sh", "-c", '"$@"', "-", sys.executable, "-c", HOOKED]).run()
-    assert ending.stdout == "True False\n"
+    [worker_exit] = job(command=["sh", "-c", '"$@"', "-", sys.executable, "-c", HOOKED]).run()
+    assert worker_exit.stdout == "True False\n"
 
 
 def test_a_second_process_group_does_not_read_the_keys_of_the_first(job):
@@ -58,8 +61,8 @@ def test_a_second_process_group_does_not_read_the_keys_of_the_first(job):
             dist.barrier()
             dist.destroy_process_group()
     """
-    endings = job(script, workers=2).run(master=Endpoint(address="127.0.0.1", port=store.port))
-    assert [(e.exit_code, e.stdout.count("2 True\n")) for e in endings] == [(0, 3)] * 2, endings
+    exits = job(script, workers=2).run(master=Endpoint(address="127.0.0.1", port=store.port))
+    assert [(e.exit_code, e.stdout.count("2 True\n")) for e in exits] == [(0, 3)] * 2, exits
 
 
 def test_a_store_of_the_scripts_own_is_left_alone(job):
@@ -70,6 +73,6 @@ def test_a_store_of_the_scripts_own_is_left_alone(job):
         TCPStore("localhost", {own.port}).set("asked for", "its own")
     """
     master = Endpoint(address="127.0.0.1", port=rounds.port)
-    [ending] = job(script, stock_store=("127.0.0.1", 9)).run(master=master)
-    assert ending.finished, ending.stderr
+    [worker_exit] = job(script, stock_store=("127.0.0.1", 9)).run(master=master)
+    assert worker_exit.finished, worker_exit.stderr
     assert (rounds.get("asked for"), own.get("asked for")) == (b"stock's", b"its own")

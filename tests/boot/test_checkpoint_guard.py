@@ -97,7 +97,7 @@ def test_the_script_cannot_catch_the_error_and_the_job_is_not_restarted(job):
         finally:
             print("saves the untrained model")
     """
-    [ending] = job(script).run(restarts=1)
-    fault = diagnose(ending, [], RestartPolicy(), agent="a", node="a", seat=0)
-    assert ending.stdout == ""
+    [worker_exit] = job(script).run(restarts=1)
+    fault = diagnose(worker_exit, [], RestartPolicy(), agent="a", node="a", seat=0)
+    assert worker_exit.stdout == ""
     assert fault.fatal and "checkpoint-200" in fault.error and "prepare_trainer" in fault.advice

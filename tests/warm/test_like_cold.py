@@ -312,10 +312,10 @@ def test_a_recipe_from_the_store_is_used_only_with_the_jobs_own_seal():
         steps=[ImportStep(env={"OMP_X": "1", "HF_TOKEN": "t", "LD_PRELOAD": "x"}, modules=["a"])]
     )
     shared = SharedRecipe.of(recipe, b"ours")
-    assert shared.opened(b"ours").steps[0].env == {"OMP_X": "1"}
-    assert shared.opened(b"theirs") is None
+    assert shared.verified(b"ours").steps[0].env == {"OMP_X": "1"}
+    assert shared.verified(b"theirs") is None
     assert (
-        shared.replace(packed=SharedRecipe.of(Recipe(steps=[]), b"ours").packed).opened(b"ours")
+        shared.replace(packed=SharedRecipe.of(Recipe(steps=[]), b"ours").packed).verified(b"ours")
         is None
     )
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 VARIABLE = "TORCHRUN_RESILIENT_CODE"
 LARGEST_FILE = 4 << 20
 # How long it takes to hear that a worker on another node has written a file.
-NEWS_WAIT = 3.0
+PEER_WRITE_WAIT = 3.0
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INSTALLED = tuple(os.path.join(path, "") for path in (os.path.dirname(os.__file__), _OURS))
@@ -53,13 +53,13 @@ class KeptFiles:
     def __init__(self, where: str) -> None:
         self._copies, self._notes, offset, length = where.split()
         index = json.loads(self._read(int(offset), int(length)))
-        self._places: dict[str, list[int]] = index["files"]  # by real path
+        self._extents: dict[str, list[int]] = index["files"]  # by real path
         self._read_at, self._has_peers = index["read_at"], index["has_peers"]
         self.configuration = set(index["configuration"])
         self.edited = set(index["edited"])  # when the round began
         self.unedited = set(index["unedited"])  # the stamps of the others
         self.is_first_round: bool = index["is_first_round"]  # of this version of the code
-        self._names = {os.path.basename(path) for path in self._places} | set(index["names"])
+        self._names = {os.path.basename(path) for path in self._extents} | set(index["names"])
         self._seen_changed_at = dict.fromkeys(self.edited, time.time())
         self._written: set[str] = set()
         self._opened: set[str] = set()
@@ -70,12 +70,12 @@ class KeptFiles:
             return None
         if os.path.basename(name := os.fsdecode(file)) not in self._names:
             return None
-        return path if (path := os.path.realpath(name)) in self._places else None
+        return path if (path := os.path.realpath(name)) in self._extents else None
 
     def original(self, path: str) -> bytes | None:
         """Return the kept copy of a file that someone else than the job has changed."""
         try:
-            kept = self._read(*self._places[path])
+            kept = self._read(*self._extents[path])
         except OSError:  # The worker has left a process behind, which has outlived the agent.
             return None
         if on_disk(path) == kept or self._is_written(path) or self._is_written_by_peer(path):
@@ -106,7 +106,7 @@ class KeptFiles:
     def _compare_at_first_use(self, path: str) -> None:
         """A wrapper or another program of the job's may have made the file since it was kept."""
         self._opened.add(path)
-        if on_disk(path) != self._read(*self._places[path]):
+        if on_disk(path) != self._read(*self._extents[path]):
             self._note_written(path)
 
     def _is_written(self, path: str) -> bool:
@@ -125,7 +125,7 @@ class KeptFiles:
         if not self._has_peers:
             return False
         seen_at = self._seen_changed_at.setdefault(path, time.time())
-        deadline = min(changed_at(path), seen_at) + NEWS_WAIT
+        deadline = min(changed_at(path), seen_at) + PEER_WRITE_WAIT
         while time.time() < deadline:
             time.sleep(0.05)
             if self._is_written(path):

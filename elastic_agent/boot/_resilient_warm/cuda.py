@@ -39,7 +39,7 @@ def watched(on_initialized: Callable[[FrameType], None]) -> Iterator[None]:
     with suppress(OSError):
         driver = ctypes.CDLL(_DRIVER)
 
-    def look(frame: FrameType | None) -> None:
+    def check(frame: FrameType | None) -> None:
         if frame and _is_initialized(driver):
             sys.settrace(None)
             on_initialized(frame)
@@ -47,13 +47,13 @@ def watched(on_initialized: Callable[[FrameType], None]) -> Iterator[None]:
     def on_call(frame: FrameType, event: str, _: object) -> Any:
         if frame.f_code.co_name != "<module>":
             return None
-        look(frame.f_back)
+        check(frame.f_back)
         frame.f_trace_lines = False
         return in_module
 
     def in_module(frame: FrameType, event: str, _: object) -> Any:
         if event == "return":
-            look(frame)
+            check(frame)
         return in_module
 
     sys.settrace(on_call)

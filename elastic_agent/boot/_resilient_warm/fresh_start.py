@@ -62,7 +62,7 @@ class FreshStart:
         if module is None:
             return None
         spec = copy.copy(getattr(module, "__spec__", None)) or ModuleSpec(name, None)
-        vars(spec).update(name=name, loader=_Revealing(self, spec.loader))
+        vars(spec).update(name=name, loader=_RevealingLoader(self, spec.loader))
         return spec
 
     def on_import(self, name: str) -> None:
@@ -134,7 +134,7 @@ class FreshStart:
         os.execve(sys.executable, sys.orig_argv, self._given | {VARIABLE: " ".join(wrong)})
 
 
-class _Revealing:
+class _RevealingLoader:
     """A loader that reveals a hidden package. Other attributes are those of the real loader."""
 
     def __init__(self, fresh_start: FreshStart, real: object) -> None:

@@ -34,11 +34,11 @@ _INITIALIZES_CUDA = "initializes CUDA, which does not survive a fork"
 _ALLOCATIONS_PER_COLLECTION = 50_021
 
 
-class Unfit(Exception):
+class CannotForkError(Exception):
     """No worker can be forked from this server."""
 
 
-class BeginAgain(Exception):
+class RestartServer(Exception):
     """The server must start anew, since a module cannot be unloaded, and with this recipe."""
 
     def __init__(self, why: str, recipe: dict[str, Any]) -> None:
@@ -46,7 +46,7 @@ class BeginAgain(Exception):
         self.recipe = recipe
 
 
-class _Refusing:
+class _RefusingLoader:
     """The loader of a module that would initialize CUDA. To find that module is harmless."""
 
     def __init__(self, on_load: Callable[[], None]) -> None:
@@ -85,12 +85,14 @@ class Preloader:
         self._tainted: dict[str, str] = {}
 
     def load(self, recipe: dict[str, Any]) -> None:
-        """Raise `BeginAgain` if some modules turn out to be tainted."""
+        """Raise `RestartServer` if some modules turn out to be tainted."""
         self.recipe, self._own = recipe, set(recipe["own"])
         self.skipped |= recipe.get("skipped", {})
         self._varying = {*recipe["varying"], *recipe["per_worker"]}
         if native := sorted(filter(is_native, recipe["varying"])):
-            raise Unfit(f"workers differ in {native[0]}, which is read when torch is imported")
+            raise CannotForkError(
+                f"workers differ in {native[0]}, which is read when torch is imported"
+            )
         self._find_patches()
         script = sys.argv[0]
         script_folder = os.getcwd() if script == "-m" else os.path.dirname(os.path.realpath(script))
@@ -99,26 +101,28 @@ class Preloader:
         seeks_cuda = recipe.get("seeks_cuda", False)
         cuda_watch = cuda.watched(lambda frame: self._taint(_INITIALIZES_CUDA, frame))
         try:
-            with _collecting_seldom(), cuda_watch if seeks_cuda else nullcontext():
+            with _less_frequent_gc(), cuda_watch if seeks_cuda else nullcontext():
                 for step in recipe["steps"]:
                     if missing := [name for name in step["modules"] if name not in sys.modules]:
                         with _on_the_path(*step["path"]):
-                            self._take(step, missing)
+                            self._import_step(step, missing)
         finally:
             sys.meta_path.remove(self)
             sys.path.remove(script_folder)
         if "torch" in self._tainted:
-            raise Unfit(self._tainted["torch"])
+            raise CannotForkError(self._tainted["torch"])
         if self._tainted:
             again = recipe | {"skipped": self.skipped | self._tainted, "seeks_cuda": False}
-            raise BeginAgain(next(iter(self._tainted.values())), again)
+            raise RestartServer(next(iter(self._tainted.values())), again)
         if strays := sorted(set(own_modules()) - self._own_at_start):
-            raise Unfit(f"an installed module imports {strays[0]}, which is not installed")
+            raise CannotForkError(
+                f"an installed module imports {strays[0]}, which is not installed"
+            )
         if cuda.is_unusable_in_a_fork():
             why = f"an import {_INITIALIZES_CUDA}"
             if seeks_cuda:
-                raise Unfit(why)
-            raise BeginAgain(why, recipe | {"skipped": self.skipped, "seeks_cuda": True})
+                raise CannotForkError(why)
+            raise RestartServer(why, recipe | {"skipped": self.skipped, "seeks_cuda": True})
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
         if name in self._own:
@@ -127,7 +131,7 @@ class Preloader:
         why = self.skipped.get(name, "")
         if why.endswith(_INITIALIZES_CUDA) and (spec := PathFinder.find_spec(name, path)):
             importers = _being_imported(sys._getframe())
-            vars(spec)["loader"] = _Refusing(lambda: self._taint_all(importers, why))
+            vars(spec)["loader"] = _RefusingLoader(lambda: self._taint_all(importers, why))
             return spec
         return None
 
@@ -135,12 +139,12 @@ class Preloader:
         sources = (text.encode("latin-1") for text in self.recipe["texts"])
         known, self._patches = self._patches, patches.found_in(sources)
         if self.stages and self._patches - known:
-            raise BeginAgain("the user's code has more patches", self.recipe)
+            raise RestartServer("the user's code has more patches", self.recipe)
 
     def _on_patched(self, attribute: str) -> None:
         self._taint(f"reads {attribute}, which the user's code replaces")
 
-    def _take(self, step: dict[str, Any], names: list[str]) -> None:
+    def _import_step(self, step: dict[str, Any], names: list[str]) -> None:
         written = {k: v for stage in self.stages for k, v in stage.written.items()}
         wanted = {_NVML_CHECK: "1"} | self._base | written | step["env"]
         os.environ.clear()
@@ -152,7 +156,7 @@ class Preloader:
         try:
             for name in names:
                 if name not in sys.modules and not self._is_skipped(name):
-                    self.stages.append(self._stage(name, step))
+                    self.stages.append(self._import_stage(name, step))
         finally:
             os.environ.__class__ = plain
 
@@ -160,12 +164,12 @@ class Preloader:
         parts = name.split(".")
         return any(".".join(parts[:end]) in self.skipped for end in range(1, len(parts) + 1))
 
-    def _stage(self, name: str, step: dict[str, Any]) -> Stage:
+    def _import_stage(self, name: str, step: dict[str, Any]) -> Stage:
         stage, before, loaded = Stage(name, step["env"]), os.environ.copy(), _packages()
-        output = _output_set_up()
+        output = _output_state()
         with patches.watched(self._patches if step["is_late"] else (), self._on_patched):
             self._import(name)
-        if step["is_late"] and _output_set_up() != output:
+        if step["is_late"] and _output_state() != output:
             self._tainted.setdefault(name, f"importing {name} sets up logging or a standard stream")
         stage.additions.note()
         stage.packages, stage.written = _packages() - loaded, changes(before)
@@ -217,7 +221,7 @@ def _being_imported(frame: FrameType | None) -> list[str]:
     return [*names, *([frame.f_locals["name"]] if frame else [])]
 
 
-def _output_set_up() -> list[object]:
+def _output_state() -> list[object]:
     return [logging.root.level, *logging.root.handlers, sys.stdout, sys.stderr]
 
 
@@ -233,7 +237,7 @@ def _on_the_path(front: list[str], back: list[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _collecting_seldom() -> Iterator[None]:
+def _less_frequent_gc() -> Iterator[None]:
     """The collector would take a quarter of the time that torch's import takes."""
     usual = gc.get_threshold()[0]
     gc.set_threshold(usual and _ALLOCATIONS_PER_COLLECTION)

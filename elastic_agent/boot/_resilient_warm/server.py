@@ -22,7 +22,7 @@ from collections import Counter
 from contextlib import suppress
 
 from .fresh_start import FreshStart
-from .preload import BeginAgain, Preloader, Unfit
+from .preload import CannotForkError, Preloader, RestartServer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -106,10 +106,10 @@ class _Server:
             recipe = json.load(file)
         try:
             self._preloader.load(recipe)
-        except (BeginAgain, Unfit) as error:
+        except (RestartServer, CannotForkError) as error:
             passes = recipe.get("passes", 1)
-            if isinstance(error, BeginAgain) and passes < MAX_PASSES:
-                self._begin_again(error.recipe | {"passes": passes + 1})
+            if isinstance(error, RestartServer) and passes < MAX_PASSES:
+                self._restart(error.recipe | {"passes": passes + 1})
             self._socket.send(json.dumps({"unfit": str(error)}).encode())
             os._exit(0)
         with suppress(ChildProcessError):
@@ -129,7 +129,7 @@ class _Server:
         }
         self._socket.send(json.dumps(answer).encode())
 
-    def _begin_again(self, recipe: dict[str, Any]) -> NoReturn:
+    def _restart(self, recipe: dict[str, Any]) -> NoReturn:
         fd = os.memfd_create("recipe", 0)
         with open(fd, "w", closefd=False) as file:
             json.dump(recipe, file)

@@ -13,7 +13,7 @@ from elastic_agent.boot._resilient_warm.recorder import is_native
 from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.streams import Stream
 from elastic_agent.process.threads import in_thread
-from elastic_agent.workers.warm.recipe import Recipe, SourceOf, keep_set_up
+from elastic_agent.workers.warm.recipe import Recipe, SourceOf, edits_preserve_imports
 from rendezvous.util.aio import timeout
 
 IMPORT_LIMIT = 900.0
@@ -68,7 +68,9 @@ class ForkServer:
     async def can_learn(self, recipe: Recipe) -> bool:
         earlier = self.recipe or recipe
         if earlier.sources != recipe.sources and await in_thread(
-            lambda: not recipe.edited_files(self._source_of) and not self._edit_of_set_up()
+            lambda: (
+                not recipe.edited_files(self._source_of) and not self._edit_that_affects_imports()
+            )
         ):
             earlier = earlier.replace(sources={})
         return recipe.extends(earlier, self._has_read)
@@ -78,16 +80,16 @@ class ForkServer:
         for program in programs:
             self._check(program)
         channels = []
-        with contextlib.ExitStack() as unless_all_goes_well:
+        with contextlib.ExitStack() as on_failure:
             checking = in_thread(self._check_files)
             checking.add_done_callback(lambda done: done.cancelled() or done.exception())
             for _ in programs:
                 ours, theirs = socket.socketpair()
-                channels.append(unless_all_goes_well.enter_context(ours))
+                channels.append(on_failure.enter_context(ours))
                 with theirs:
                     await self._ask(b"fork", theirs.fileno(), FORK_LIMIT)
             await checking
-            unless_all_goes_well.pop_all()
+            on_failure.pop_all()
         self._channels = [*(c for c in self._channels if c.fileno() >= 0), *channels]
         return channels
 
@@ -99,7 +101,7 @@ class ForkServer:
         finally:
             await self.close()
 
-    async def raise_when_it_ends(self) -> None:
+    async def raise_on_exit(self) -> None:
         await self._process.ended()
         raise self._ended()
 
@@ -124,16 +126,16 @@ class ForkServer:
             if self._has_read(name) and program.env.get(name) != self._env.get(name):
                 raise ColdError(f"{name} is read at import, and workers have another value for it")
 
-    def _edit_of_set_up(self) -> str | None:
+    def _edit_that_affects_imports(self) -> str | None:
         """Name an edited file, if the edits may have changed what the imports do. This blocks."""
         assert self.recipe
         edited = self._read_sources(self.recipe.edited_files(self._source_of))
-        is_harmless = not edited or keep_set_up(self._sources, edited)
+        is_harmless = not edited or edits_preserve_imports(self._sources, edited)
         return None if is_harmless else next(iter(edited))
 
     def _check_files(self) -> None:
         assert self.recipe
-        if path := self._edit_of_set_up():
+        if path := self._edit_that_affects_imports():
             raise ColdError(f"{path} has changed")
         if _changed_at(self.recipe.libraries) != self._installed:
             raise ColdError("packages have been installed or removed")

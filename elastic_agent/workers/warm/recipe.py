@@ -96,17 +96,20 @@ def digest(source: bytes | None) -> str:
     return "" if source is None else hashlib.sha256(source).hexdigest()[:16]
 
 
-def keep_set_up(before: Mapping[str, bytes], edited: Mapping[str, bytes]) -> bool:
+def edits_preserve_imports(before: Mapping[str, bytes], edited: Mapping[str, bytes]) -> bool:
     """`before` has all of the user's files by path, and `edited` the new text of some."""
     if any(map(_CHANGES_THE_PROCESS.search, [*before.values(), *edited.values()])):
         return False
     try:
-        return all(_set_up(before[path]) == _set_up(source) for path, source in edited.items())
+        return all(
+            _import_behaviour(before[path]) == _import_behaviour(source)
+            for path, source in edited.items()
+        )
     except (SyntaxError, ValueError, RecursionError):
         return False
 
 
-def _set_up(source: bytes) -> object:
+def _import_behaviour(source: bytes) -> object:
     """Return what the file patches, and its imports, with whether each is at the program's top."""
     file = SourceFile(source)
     # With no package known as the user's own, more counts as an effect, which is the safe side.
@@ -136,10 +139,10 @@ class SharedRecipe(Record):
         )
         text = recipe.replace(steps=steps).model_dump_json().encode()
         packed = base64.b64encode(zlib.compress(text)).decode()
-        return cls(packed=packed, seal=_seal(key, packed))
+        return cls(packed=packed, seal=_sign(key, packed))
 
-    def opened(self, key: bytes) -> Recipe | None:
-        if not hmac.compare_digest(self.seal.encode(), _seal(key, self.packed).encode()):
+    def verified(self, key: bytes) -> Recipe | None:
+        if not hmac.compare_digest(self.seal.encode(), _sign(key, self.packed).encode()):
             return None
         with contextlib.suppress(ValueError, zlib.error):
             text = zlib.decompressobj().decompress(base64.b64decode(self.packed), 8 << 20)
@@ -149,5 +152,5 @@ class SharedRecipe(Record):
         return None
 
 
-def _seal(key: bytes, text: str) -> str:
+def _sign(key: bytes, text: str) -> str:
     return hmac.new(key, text.encode(), "sha256").hexdigest()

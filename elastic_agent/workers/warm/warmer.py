@@ -53,9 +53,9 @@ class Warmer:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
         self._argv = [str(word) for word in (spec.entrypoint, *environment.arguments(spec.args, 0))]
-        self._obstacle = _obstacle(spec)
-        self.variables = {} if self._obstacle else {VARIABLE: ""}  # for every worker
-        self._why_cold = self._obstacle
+        self._why_never_warm = _why_never_warm(spec)
+        self.variables = {} if self._why_never_warm else {VARIABLE: ""}  # for every worker
+        self._why_cold = self._why_never_warm
         self._source_of: SourceOf = on_disk
         self._recipe: Recipe | None = None
         self._is_own = False  # it was learned from this agent's workers
@@ -89,15 +89,15 @@ class Warmer:
 
     async def run(self, probes: Imports, source_of: SourceOf, member: Member) -> None:
         """Keep a server ready. However this ends, forked workers live on until `close_servers`."""
-        if self._obstacle:
+        if self._why_never_warm:
             return
         self._source_of = source_of
         try:
             await race(
                 self._learn(probes, member),
-                self._adopt(member),
-                self._keep_servers(),
-                self._announce(member),
+                self._follow_shared_recipe(member),
+                self._supervise_servers(),
+                self._publish_readiness(member),
             )
         except Exception as error:
             self._set(None, f"warm start has failed ({error!r})")
@@ -142,7 +142,7 @@ class Warmer:
         recipe = self._recipe if self._is_own else None
         return None if recipe is None or await self._is_stale(recipe) else recipe
 
-    async def _announce(self, member: Member) -> None:
+    async def _publish_readiness(self, member: Member) -> None:
         while True:
             await self._changed.until(lambda: bool(self._ready) != member.record.warm)
             member.update_record(warm=bool(self._ready))
@@ -170,7 +170,7 @@ class Warmer:
                         self._use(recipe, is_own=True)
                         await self._publish(member, recipe)
 
-    async def _adopt(self, member: Member) -> None:
+    async def _follow_shared_recipe(self, member: Member) -> None:
         """Use the recipe in the store while this agent is a spare, with no workers of its own."""
 
         async def follow_recipe() -> None:
@@ -182,7 +182,7 @@ class Warmer:
                     wanted=lambda f: f.revision_of(key) != revision,  # noqa: B023
                 )
                 shared = found.readable(key, SharedRecipe)
-                if (recipe := shared and shared.opened(secret)) and not await self._own_recipe():
+                if (recipe := shared and shared.verified(secret)) and not await self._own_recipe():
                     self._use(recipe, is_own=False)
                 revision = found.revision_of(key)
 
@@ -194,7 +194,7 @@ class Warmer:
             held = code_as_spare()
             await race(follow_recipe(), member.changed.until(lambda: code_as_spare() != held))  # noqa: B023
 
-    async def _keep_servers(self) -> None:
+    async def _supervise_servers(self) -> None:
         """Start a server, and another whenever the last one is of no more use."""
         failed: Recipe | None = None  # No server could be made from it, so it is not tried again.
 
@@ -236,7 +236,7 @@ class Warmer:
                     has_worked = True
                     self._set(server, None)
                     _log_ready(server, recipe, now() - began)
-                await race(self._changed.until(has_changed), server.raise_when_it_ends())
+                await race(self._changed.until(has_changed), server.raise_on_exit())
                 if not self._ready:
                     break
         except ColdError as error:
@@ -263,7 +263,7 @@ def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
         log.info("each worker still imports some itself, because %s.", why)
 
 
-def _obstacle(spec: WorkerSpec) -> str | None:
+def _why_never_warm(spec: WorkerSpec) -> str | None:
     """Say why these workers can never be forked, if so.
 
     The server is started with the worker's own command line, and our `sitecustomize` must hold it

@@ -18,7 +18,7 @@ MOMENTS = ("the agent compares the files", "the worker starts", "the worker read
 @pytest.mark.parametrize("writer", ["a peer", "the user"])
 def test_only_the_users_change_is_hidden(tmp_path, monkeypatch, caplog, writer, changed_before):
     for module in (kept, local):
-        monkeypatch.setattr(module, "NEWS_WAIT", 60 if writer == "a peer" else 0.2)
+        monkeypatch.setattr(module, "PEER_WRITE_WAIT", 60 if writer == "a peer" else 0.2)
     caplog.set_level("INFO", local.log.name)
     (tmp_path / "train.py").write_text("import made")
     (made := tmp_path / "made.py").write_text("old")
