@@ -1,7 +1,7 @@
-"""A small key-value store on an agent's port, in which the agents' children meet for one task.
+"""A small key-value store on an agent's port, through which agents' children coordinate one task.
 
-The tasks are a save between rounds, and a link test with a collective. torch's TCPStore would serve
-whoever connects. The client is `runtime.meeting_store`, and a request is [operation, key, ...].
+The tasks are a save between rounds, and a link test with a collective. torch's TCPStore is not used
+because it serves anyone. The client is `runtime.meeting_store`. A request is [operation, key, ...].
 """
 
 import asyncio

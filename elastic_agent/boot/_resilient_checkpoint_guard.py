@@ -1,10 +1,10 @@
 """Ends a restarted trainer before it deletes or overwrites the checkpoints of an earlier round.
 
-A trainer that does not resume knows nothing of those checkpoints. Hugging Face's saves over them,
-and its `save_total_limit` deletes the oldest by time, whatever their steps. Lightning's picks new
-file names, unless `enable_version_counter` is off.
+A trainer that does not resume is unaware of those checkpoints. Hugging Face's trainer saves over
+them, and its `save_total_limit` deletes the oldest by time, whatever their steps. Lightning picks
+new file names, unless `enable_version_counter` is off.
 
-The check runs when a training begins. A trainer that `prepare_trainer` resumes is left alone.
+The check runs when training begins, and skips a trainer that `prepare_trainer` resumes.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # The agent's diagnosis knows the error by this name, and does not restart the job.
 ERROR = "CheckpointsAtRiskError"
 
-# The round and the folder of each training so far. A recoverable function stays in its process.
+# The round and folder of each training so far. One process may run in several rounds.
 _trainings: set[tuple[str, str]] = set()
 
 
@@ -44,7 +44,7 @@ def hugging_face_risk(handler: Any, args: Any, state: Any, *_: Any, **__: Any) -
         return ""
     newest = max(_whole_checkpoint_steps(folder), default=0)
     if step:
-        # A script may pass over the last checkpoint on purpose. Its next save replaces that one.
+        # A script may skip the last checkpoint on purpose, and its next save then replaces it.
         per_epoch = -(-state.max_steps // max(1, state.num_train_epochs))
         interval = state.save_steps if args.save_strategy == "steps" else per_epoch
         if not args.save_total_limit or newest <= step + interval:
@@ -99,7 +99,7 @@ def _guard(method: str, find_risk: Callable[..., str], owner: Any) -> Any:
 def _follows_a_restart(folder: str) -> bool:
     """Whether this is the first training in `folder` since a restart or a requeue.
 
-    A later training finds the first one's checkpoints there, as it would in a job with no fault.
+    A later training is not checked: it would find the first one's checkpoints without a fault too.
     """
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     training = restarts, os.path.abspath(folder)
@@ -113,7 +113,7 @@ def _is_prepared(callbacks: Iterable[object]) -> bool:
 
 
 def _whole_checkpoint_steps(folder: str) -> list[int]:
-    """Hugging Face's trainer writes `trainer_state.json` after the weights and the optimizer."""
+    """List the complete checkpoints: those with `trainer_state.json`, which is written last."""
     names = (name.partition("checkpoint-") for name in os.listdir(folder))
     return [
         int(step)
@@ -125,7 +125,7 @@ def _whole_checkpoint_steps(folder: str) -> list[int]:
 
 
 def _exit_with(risk: str) -> NoReturn:
-    """Report an error without raising it. A handler might save the untrained model, or go on."""
+    """Print a traceback and exit. If we raised, a handler might save the untrained model."""
     import traceback
 
     for stream in (sys.stdout, sys.stderr):

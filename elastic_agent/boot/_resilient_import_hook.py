@@ -1,4 +1,4 @@
-"""Changes a module once the program imports it, which it may want to configure first."""
+"""Patches a module when the program imports it, as the program may want to configure it first."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def after_import(name: str, attribute: str, wrap: Callable[[Any], Any]) -> None:
-    """Replace an attribute of a module by `wrap` of it, if the module has one of that name."""
+    """Replace a module's `attribute` by `wrap(attribute)`, if the module has that attribute."""
 
     def patch(module: ModuleType) -> None:
         if hasattr(module, attribute):

@@ -1,8 +1,8 @@
-"""Sends a script that asks for the launch line's own master address to the round's store.
+"""Redirects a script to the round's store if it asks for the launch line's master address.
 
-Under stock torchrun the store is at that address, so scripts take it as `--dist-url`, or put it in
-`MASTER_PORT`. Here each round has a new store, and that port may be the embedded etcd's. This wraps
-the constructor of torch's `TCPStore`, which every way to a store leads through.
+Stock torchrun has its store at that address, so scripts take it as `--dist-url`, or put it in
+`MASTER_PORT`. Here each round has a new store, and that port may belong to the embedded etcd. This
+module wraps the constructor of torch's `TCPStore`, which every way to connect ends up calling.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ TYPE_CHECKING = False  # every worker imports this, and not every worker imports
 if TYPE_CHECKING:
     from typing import Any
 
-VARIABLE = "TORCHRUN_RESILIENT_STOCK_STORE"  # a host and a port
+VARIABLE = "TORCHRUN_RESILIENT_STOCK_STORE"  # "HOST PORT" of stock torchrun's store
 
-# The round's store. It is kept here, because the script may change the variables that name it.
+# The round's store, remembered here because the script may change MASTER_ADDR and MASTER_PORT.
 address, port = "", 0
 
 
@@ -56,7 +56,7 @@ def _redirect(store_class: Any, stock_host: str, stock_port: int) -> Any:
 
 
 def _addresses(host: str) -> set[str]:
-    """Its name and addresses, with "here" added if one of those is this machine's."""
+    """Return the host's name and addresses, plus "here" if an address belongs to this machine."""
     found = {host}
     try:
         for family, kind, _, _, place in socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM):

@@ -1,7 +1,7 @@
-"""Keeps all rounds of a run in one run of MLflow, and in one default folder of TensorBoard.
+"""Keeps all rounds of a run in one MLflow run, and in one default TensorBoard folder.
 
-W&B takes its run's id from a variable, which the agent sets. These two have no such variable:
-`MLFLOW_RUN_ID` must name a run that exists, and only the server can make one.
+W&B needs no patch: it takes its run id from a variable, which the agent sets. TensorBoard has no
+such variable, and `MLFLOW_RUN_ID` must name an existing run, which only the server can create.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ TYPE_CHECKING = False  # every worker imports this, and not every worker imports
 if TYPE_CHECKING:
     from typing import Any
 
-# The same in every worker of a run. A requeue keeps it, and a new launch has another.
+# The run's id, which all workers share. A requeue keeps the id, and a new launch gets a new one.
 RUN_VARIABLE = "TORCHRUN_RESILIENT_RUN_ID"
 
 _TAG = "torchrun_resilient_run"
@@ -27,15 +27,15 @@ def install() -> None:
 
 
 def id_for_rank(run: str, rank: int) -> str:
-    """Some scripts log from every rank, and two processes must not write to one tracker run."""
+    """Give each rank its own id: some scripts log from every rank, and ranks cannot share a run."""
     return f"{run}-rank{rank}" if rank else run
 
 
 class _Ids:
-    """A restarted script makes its runs in the same order, so each is known by its number."""
+    """Numbers a script's tracker runs. After a restart, it creates them in the same order again."""
 
     def __init__(self) -> None:
-        self._made: dict[str, int] = {}  # by round, as a recoverable function stays in its process
+        self._made: dict[str, int] = {}  # by round, as one process may run in several rounds
 
     def next(self) -> str:
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
@@ -58,11 +58,11 @@ def _patch_summary_writer(writer_class: Any) -> Any:
 
 
 class _MlflowRuns:
-    """Tags each run with an id, by which a restart finds that run again."""
+    """Tags each MLflow run with an id, so that a restarted script resumes the same run."""
 
     def __init__(self) -> None:
         self._ids = _Ids()
-        self._logged_params: dict[str, set[str]] = {}  # by the id of each run that is resumed
+        self._logged_params: dict[str, set[str]] = {}  # by the id of each resumed run
 
     def patch(self, client_class: Any) -> Any:
         create_run, log_param = client_class.create_run, client_class.log_param
@@ -76,13 +76,14 @@ class _MlflowRuns:
             *a: Any,
             **k: Any,
         ) -> Any:
-            if "mlflow.parentRunId" not in (tags or {}):  # Nested runs may be one for each epoch.
+            # Skip nested runs: each epoch may have one.
+            if "mlflow.parentRunId" not in (tags or {}):
                 tags = {**(tags or {}), _TAG: self._ids.next()}
                 if run := self._resume(client, experiment_id, tags[_TAG]):
                     return run
             return create_run(client, experiment_id, start_time, tags, *a, **k)
 
-        # MLflow refuses another value for a parameter, such as the name of a new host.
+        # Keep a parameter's first value. MLflow refuses a new one, such as another host's name.
         def log_new_param(client: Any, run_id: str, key: str, value: Any, *a: Any, **k: Any) -> Any:
             if key in self._logged_params.get(run_id, ()):
                 value = client.get_run(run_id).data.params[key]

@@ -1,8 +1,8 @@
-"""Runs first in a worker's interpreter, because the agent put this directory on PYTHONPATH.
+"""Runs first in a worker's interpreter, because the agent puts this folder on PYTHONPATH.
 
-It removes that trace of itself, installs our hooks, and hands over to the `sitecustomize` that it
-has hidden. A wrapper script may run any Python at all, so this file is valid in all of them, and
-cannot count on our package being installed.
+This module installs our hooks, takes the folder off the path again, and runs any `sitecustomize`
+that it has shadowed. A wrapper script may run any Python at all, so the syntax here must be valid
+in every version, and our package may not be installed.
 """
 
 import os
@@ -10,7 +10,7 @@ import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
 _recorder = _fresh_start = None
-_is_inherited = False  # by the worker's own Python processes
+_is_inherited = False  # whether the worker's Python subprocesses need this folder too
 
 try:
     if "TORCHRUN_RESILIENT_SERVER" in os.environ:
@@ -48,4 +48,4 @@ except ImportError as error:
     if getattr(error, "name", "sitecustomize") != "sitecustomize":
         raise
 finally:
-    sys.modules.setdefault("sitecustomize", _this)  # the import that is running us expects one
+    sys.modules.setdefault("sitecustomize", _this)  # The running import expects this entry.

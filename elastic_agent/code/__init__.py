@@ -1,8 +1,8 @@
 """Keeps the user's code as it was launched, so that a restart does not deploy an edit.
 
-`versions` follows the job's record, and knows the rest only through the interface in this file.
-`local` implements that with the `working_copy` on the disk, the `exchange` with the workers, and
-the `transfer` between agents. `rendezvous.core.code` has the decisions.
+`versions` follows the job's record, and does all its I/O through `CodeAccess`, defined here.
+`local` implements that interface with `working_copy` (the disk), `exchange` (the workers) and
+`transfer` (other agents). The decisions are in `rendezvous.core.code`.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,11 +14,11 @@ from rendezvous.records.base import Endpoint
 
 @dataclass(frozen=True)
 class Part:
-    """Files by their names, which are relative to the script's folder if they are inside it."""
+    """A set of files by name. Names inside the script's folder are relative to that folder."""
 
-    digest: str = ""  # of those that were found when the version was read
+    digest: str = ""  # of the files that were found when the version was first read
     contents: Mapping[str, bytes] = field(default_factory=dict)
-    # The digests of files that no hook can stand in for, such as a shell script.
+    # Digests of the files that cannot be served from a copy, such as a shell script.
     watched: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -37,31 +37,31 @@ class Files:
 
 @dataclass(frozen=True)
 class News:
-    """What the workers have said since they were last asked."""
+    """The files that the workers have used or written since the last call of `news`."""
 
     used: Part = Part()
     written: Collection[str] = ()
 
 
 class CodeAccess(Protocol):
-    port: int  # where other agents fetch what is offered
+    port: int  # where other agents fetch the versions from `offer`
 
     async def read(self, *, also: Collection[str] = (), is_launch: bool = False) -> Files:
         """Read the working copy, with the modules that are named in `also`."""
 
     async def beyond_keeping(self, files: Files) -> list[str]:
-        """Name the files that have changed in a way that the workers would see."""
+        """List the files whose changes cannot be hidden from the workers."""
 
     async def changed_since(self, files: Files, moment: float) -> list[str]:
-        """Name those of the files that may have been edited since then, and at least one."""
+        """List the files that may have been edited since `moment`. The list is never empty."""
 
     async def show(self, files: Files, *, is_first_round: bool) -> dict[str, str]:
-        """Return the variables with which a round's workers get these files."""
+        """Return the variables that make a round's workers use `files`."""
 
     def news(self, written_elsewhere: Collection[str]) -> News: ...
 
     def offer(self, versions: Mapping[int, Files], current: Files | None, run: str) -> None:
-        """Serve these to the agents of `run`. The next workers will get `current`."""
+        """Serve `versions` to the agents of `run`. The next workers will get `current`."""
 
     async def fetch(self, server: Endpoint, run: str) -> Mapping[int, Files]:
         """Return the versions that another agent offers, or none if it does not answer."""

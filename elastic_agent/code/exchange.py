@@ -1,8 +1,8 @@
-"""Two files in the agent's memory, which its workers open through /proc.
+"""Passes the kept code to the workers through two in-memory files, which they open in /proc.
 
-One has the kept copies, with an index for each round. In the other, workers note the modules that
-they have used and the files that they have written. Both only grow, so a worker that survives a
-round keeps its view. `boot/_resilient_code` is the other end.
+One file holds the kept copies, and an index for each round. In the other, workers note the modules
+that they use and the files that they write. Both are append-only, so a worker that survives a round
+keeps its view. The workers' side is `boot/_resilient_code`.
 """
 
 import fcntl
@@ -19,14 +19,14 @@ class Exchange:
     def __init__(self) -> None:
         self._copies, self._notes = os.memfd_create("code"), os.memfd_create("notes")
         fcntl.fcntl(self._notes, fcntl.F_SETFL, os.O_APPEND)
-        self._extents: dict[bytes, tuple[int, int]] = {}  # by content
+        self._extents: dict[bytes, tuple[int, int]] = {}  # the offset and length of each content
         self._size = self._notes_read = 0
 
     def show(self, contents: Mapping[str, bytes], **details: Any) -> dict[str, str]:
-        """Return the variable for the workers. `contents` are by real path."""
+        """Store `contents` by real path, and return the variable that points workers to them."""
         extents = {path: self._store(content) for path, content in contents.items()}
         offset, length = self._store(json.dumps({"files": extents, **details}).encode())
-        folder = f"/proc/{os.readlink('/proc/self')}/fd"  # `getpid` may be of another namespace.
+        folder = f"/proc/{os.readlink('/proc/self')}/fd"  # /proc may be of another PID namespace.
         return {VARIABLE: f"{folder}/{self._copies} {folder}/{self._notes} {offset} {length}"}
 
     def tell_written(self, paths: Iterable[str]) -> None:
@@ -34,7 +34,7 @@ class Exchange:
             os.write(self._notes, f"{json.dumps(['wrote', path, None])}\n".encode())
 
     def new_notes(self) -> Iterator[tuple[str, str, bytes | None]]:
-        """Yield what was done, to which path, and the file's content if it can be kept."""
+        """Yield each unread note: "used" or "wrote", a path, and any content to keep."""
         size = os.fstat(self._notes).st_size
         unread = os.pread(self._notes, size - self._notes_read, self._notes_read)
         *lines, unfinished = unread.split(b"\n")

@@ -1,4 +1,4 @@
-"""Finds the user's modules that a script's import statements lead to, without running anything."""
+"""Finds the user's modules that a script imports, directly or not, without running any code."""
 
 import functools
 import os
@@ -8,14 +8,14 @@ from contextlib import suppress
 
 from elastic_agent.boot._resilient_code.kept import is_installed, on_disk
 
-# Not `ast`, which takes seconds for a large project, and fails on the mistake that is to be mended.
+# A regex, because `ast` takes seconds on a large project, and fails on a file with a syntax error.
 _IMPORT = re.compile(
     r"\n[ \t]*(?:from +(?P<dots>\.*)(?P<base>[\w.]*) +)?import +(?P<names>\([^)]*\)|.*)"
 )
 
 
 def read_with_imports(scripts: Iterable[str], folders: list[str]) -> dict[str, bytes]:
-    """Return each file's content by its path. `folders` are those that the modules may be in."""
+    """Read the scripts and the modules that they import from `folders`. Return contents by path."""
     waiting, names_in = list(scripts), functools.cache(_names_in)
     found: dict[str, bytes] = {}
     while waiting:
@@ -30,7 +30,7 @@ def read_with_imports(scripts: Iterable[str], folders: list[str]) -> dict[str, b
 
 
 def _imports(text: str, path: str, folders: list[str]) -> Iterator[tuple[str, str]]:
-    """Yield each name that may be a module, with a folder that it may start from."""
+    """Yield (a folder to search, a dotted name) for each imported name that may be a module."""
     for match in _IMPORT.finditer(f"\n{text}"):
         starts = [os.path.normpath(path + "/.." * len(match["dots"]))] if match["dots"] else folders
         for name in re.findall(r"[\w.]+", match["names"]) or [""]:

@@ -1,4 +1,4 @@
-"""`CodeAccess` with a real disk, real workers and a real network."""
+"""The real `CodeAccess`, which uses the disk, the workers and the network."""
 
 import asyncio
 import logging
@@ -69,7 +69,7 @@ class LocalCode:
         if self._size > 1 and any(
             found[n].changed_at > time.time() - PEER_WRITE_WAIT for n in edited
         ):
-            # The writer may be a worker on another node, which has started sooner.
+            # Delay the message: the writer may be a worker on another node that started sooner.
             asyncio.get_running_loop().call_later(PEER_WRITE_WAIT, self._log_edits, edited)
         else:
             self._log_edits(edited)
@@ -96,7 +96,7 @@ class LocalCode:
                 written.append(name)
             elif what == "used" and content is not None:
                 contents[name] = content
-            elif what == "used" and not os.path.isabs(name):  # A build cache is elsewhere.
+            elif what == "used" and not os.path.isabs(name):  # Skip outside files: build caches.
                 watched[name] = self._disk.digest(name)
         return News(Part("", contents, watched), written)
 
@@ -125,7 +125,7 @@ class LocalCode:
             await in_thread(partial(self._requeue_file.save, files))
 
     def source_of(self, path: str) -> bytes | None:
-        """Return what a worker would get if it imported that file now. This blocks."""
+        """Return the content that a worker would get if it imported `path` now. This blocks."""
         files, name = self._current, self._disk.name_of(os.path.normpath(path))
         name = self._names.get(path) or self._names.get(os.path.realpath(path), name)
         for part in (files.source, files.configuration) if files else ():

@@ -1,4 +1,4 @@
-"""The kept code in a file, which outlasts the agents when a scheduler requeues the job."""
+"""Saves the kept code in a file, so that it outlasts the agents when the job is requeued."""
 
 import json
 import logging
@@ -33,7 +33,7 @@ class RequeueFile:
 
     def save(self, files: Files) -> None:
         try:
-            # Only the user can read a temporary file.
+            # A temporary file has mode 600, so other users cannot read the code.
             with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as pending:
                 json.dump(transfer.to_json(files), pending)
             os.replace(pending.name, self._path)

@@ -1,4 +1,4 @@
-"""Sends the kept code to another agent, over the channel that authenticates the snapshots."""
+"""Sends the kept code to another agent, over the same authenticated channel as snapshots."""
 
 import asyncio
 import socket
@@ -30,7 +30,7 @@ class CodeServer:
 
 
 def fetch(server: Endpoint, key: JobKey, run: str) -> dict[int, Files]:
-    """This blocks, and raises `OSError` unless the server answers, with that key and run."""
+    """Fetch another agent's versions. This blocks. A wrong key or run is an `OSError` too."""
     with socket.create_connection((server.address, server.port), SILENCE_LIMIT) as connection:
         versions = Channel.calling(connection, SERVICE, key.derive("code", run)).receive()
     return {int(number): from_json(files) for number, files in versions.items()}

@@ -1,4 +1,4 @@
-"""Holds the versions of the user's code that the job may run, and tells the gang of them."""
+"""Holds the versions of the user's code that the job may run, and publishes which it has."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from rendezvous.records.job import Job
 from rendezvous.util.aio import within
 
 POLL_INTERVAL = 0.5
-# A file system that does not answer must not keep an agent from saying that it is ready.
+# A hung file system must not keep an agent from reporting that it is ready.
 DISK_WAIT = 5.0
 
 
@@ -19,10 +19,10 @@ class CodeVersions:
     def __init__(self, member: Member, access: CodeAccess) -> None:
         self._member, self._access = member, access
         self._versions: dict[int, Files] = {}  # by the round in which each was read
-        self._same_as: dict[int, int] = {}  # for one that has no edit, the first with its files
+        self._same_as: dict[int, int] = {}  # maps an unedited version to the first identical one
         self._written: dict[str, None] = {}
         self._changed: list[str] = []
-        self._modules = 0  # how many the job's origin had when this agent last caught up
+        self._modules = 0  # the origin's module count when this agent last fetched the code
         self._for_requeue: Files | None = None
         member.update_record(code=HeldCode(port=access.port))
 
@@ -36,7 +36,7 @@ class CodeVersions:
         return {*self._written, *self._member.job.code.written}
 
     async def begin_round(self, job: Job) -> tuple[int, dict[str, str]]:
-        """Return a number that changes only with an edit, and the variables for the workers."""
+        """Return a version number, which changes only with an edit, and the workers' variables."""
         assert job.code.current, "a running round has a version"
         number, update = job.code.current.round, job.code.update
         if number not in self._versions:
@@ -48,13 +48,13 @@ class CodeVersions:
         return self._same_as.get(number, number), variables
 
     async def check(self) -> None:
-        """Call this before the agent says that it is ready for a round."""
+        """Report changed files. Call this before the agent says that it is ready for a round."""
         self._collect_notes()
         await within(DISK_WAIT, self._compare())
         self._publish()
 
     async def run(self) -> None:
-        """Keep up with the job's record and with the workers, until cancelled."""
+        """Follow the job's record and the workers' notes, until cancelled."""
         member = self._member
         while True:
             seen = member.job.code, member.job.stage
@@ -102,7 +102,7 @@ class CodeVersions:
         return not self._member.seat and self._held_modules() < origin.modules
 
     async def _obtain(self, job: Job, version: CodeVersion, origin: CodeOrigin) -> None:
-        """Fetch the files. If no agent has them, the working copy will do while it is unedited."""
+        """Fetch the files. If no agent has them, use the working copy, provided it is unedited."""
         offered = await self._access.fetch(origin.server, job.run) if origin.server else {}
         previous = job.code.update.previous if job.code.update else None
         for one in (version, previous):
@@ -119,7 +119,7 @@ class CodeVersions:
         self._modules = origin.modules
 
     async def _adopt(self, number: int, files: Files, agreed: CodeDigests) -> None:
-        """A part in which the seats have differed from the start is each node's own."""
+        """Take a fetched version. Where the seats differed at launch, use this node's files."""
         if not (agreed.source and agreed.configuration):
             own = self._versions.get(number) or await self._access.read()
             source = files.source if agreed.source else own.source

@@ -17,10 +17,10 @@ from elastic_agent.code import Files, Part
 from elastic_agent.code.imports import read_with_imports
 from elastic_agent.workers.main_file import main_file, python_arguments, words_of
 
-# An argument that ends so names a configuration file, unless that is as large as data.
+# An argument with such a suffix names a configuration file, unless the file is too large for one.
 _CONFIGURATION = (".yaml", ".yml", ".toml", ".json", ".jsonnet", ".ini", ".cfg", ".conf", ".gin")
 _LARGEST_CONFIGURATION = 1 << 20
-# A wrapper may read these without Python. It is unlikely to write them, as it may a JSON file.
+# A wrapper may read these without Python. JSON is left out, as a wrapper may also write it.
 _READ_BY_WRAPPERS = (".yaml", ".yml", ".toml")
 
 
@@ -39,7 +39,7 @@ class WorkingCopy:
         self.locate()
 
     def locate(self) -> None:
-        """Find the script's folder again, as a link to it may now lead elsewhere."""
+        """Find the script's folder again, as a symlink to it may now point elsewhere."""
         self._script = self._find_script()
         is_module = self._arguments is not None and self._arguments[:1] == ["-m"]
         is_beside = self._script and self._is_python and not is_module
@@ -52,7 +52,7 @@ class WorkingCopy:
         return os.path.join(self._root, name)
 
     def read(self, also: Collection[str] = ()) -> Files:
-        """`also` names modules that no import statement may lead to."""
+        """Read the script, its imports and its configuration, plus the modules named in `also`."""
         self.locate()
         read_at, named = time.time(), self._named_files()
         scripts = [path for path in named if path.endswith(".py")]
@@ -80,13 +80,13 @@ class WorkingCopy:
         return Files(source, self._part(configuration, watched), read_at)
 
     def compare(self, contents: Mapping[str, bytes]) -> dict[str, FileOnDisk]:
-        """Look at each kept file. A restart waits for this, so an untouched one is not read."""
+        """Compare kept files with the disk. A restart waits for this, so results are cached."""
         self.locate()
         paths = {name: self.path_of(name) for name in contents}
         return {name: _compare(path, stamp(path), contents[name]) for name, path in paths.items()}
 
     def beyond_keeping(self, files: Files) -> list[str]:
-        """A script may look whether its configuration exists, which no hook answers."""
+        """List changed watched files, and deleted configuration: no hook fakes `os.path.exists`."""
         watched = {**files.source.watched, **files.configuration.watched}
         return [
             *(name for name, digest in watched.items() if self.digest(name) != digest),
@@ -99,13 +99,13 @@ class WorkingCopy:
         return changed or [f"a file of {os.path.basename(self._script or 'the script')}"]
 
     def digest(self, name: str) -> str:
-        """Return "" if it is no readable file."""
+        """Return the digest of a file, or "" if it cannot be read."""
         with suppress(OSError):
             return _digest_of_file(path := self.path_of(name), stamp(path))
         return ""
 
     def _part(self, contents: Mapping[str, bytes], watched: Iterable[str] = ()) -> Part:
-        """The digest does not depend on where the files are."""
+        """Build a `Part` whose digest depends on the files' contents, and not on their paths."""
         named = {self.name_of(path): content for path, content in contents.items()}
         kept = {name: content for name, content in named.items() if len(content) <= LARGEST_FILE}
         digests = {n: self.digest(n) for n in (*map(self.name_of, watched), *named.keys() - kept)}

@@ -22,8 +22,8 @@ async def run_command(
 ) -> str | None:
     """Return None if the command exits 0 within `limit` seconds, else one short line on why not.
 
-    No shell is involved, and `env` is added to the agent's. `fds` maps more of its descriptors to
-    ours. Whatever the command started is killed when it ends, runs out of time or is cancelled.
+    No shell is involved. `env` is added to the agent's variables, and `fds` maps extra descriptors
+    of the command to ours. All descendants are killed when it ends, times out or is cancelled.
     """
     if not argv:
         return "cannot be run: the command is empty"

@@ -13,7 +13,7 @@ GPU_DEVICE = re.compile(r"/dev/(nvidia([0-9]+|-uvm)|kfd|dri/renderD[0-9]+|accel/
 
 
 def pids_below(parent: int) -> list[int]:
-    """A restart waits for this, so it reads no other process's files if the kernel allows."""
+    """List all descendants. A restart waits for this, so scan all of /proc only as a fallback."""
     if not os.path.exists("/proc/thread-self/children"):
         with suppress(psutil.Error):
             return [child.pid for child in psutil.Process(parent).children(recursive=True)]
@@ -40,7 +40,7 @@ def is_open_for_writing(link: str) -> bool:
 
 
 def bytes_written(pid: int) -> int:
-    """To storage, and not to pipes or sockets. It is 0 if the kernel does not count them."""
+    """Count the bytes written to storage, not pipes or sockets. 0 if the kernel does not count."""
     count = re.search(rb"(?m)^write_bytes: ([0-9]+)", _read(f"/proc/{pid}/io"))
     return int(count[1]) if count else 0
 
@@ -55,7 +55,7 @@ def holds_gpu(pid: int) -> bool:
 
 
 def names_of(pids: Iterable[int]) -> list[str]:
-    """Name each by its program and its script. Other arguments may hold secrets."""
+    """Name each process by its program and script only, as other arguments may hold secrets."""
     names = []
     for pid in pids:
         with suppress(psutil.Error):

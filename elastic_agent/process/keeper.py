@@ -1,13 +1,13 @@
-"""The parent of a worker or a command. Nothing that it starts outlives it, or the agent.
+"""The parent process of a worker or command. No descendant outlives the keeper, or the agent.
 
-It is run as `python -I -S keeper.py CHANNEL AGENT_PID`, or forked from the fork server, so it
-imports the standard library only. It is a child subreaper: whatever a worker starts stays below it,
-however that detaches itself, and so "the keeper has no children" means that everything is gone.
-`kept_process` is the agent's end.
+The keeper is run as `python -I -S keeper.py CHANNEL AGENT_PID`, or forked from the fork server, so
+it imports only the standard library. It is a child subreaper: even a daemonized descendant stays
+below it, so when the keeper has no children, everything is gone. The agent's side is
+`kept_process`.
 
-There are two exceptions. A helper is a process that frees a dead worker's shared memory, and then
-exits. It gets no signal until it has had `HELPER_WAIT` for that. And after "release" the keeper
-kills nothing: it answers "empty", and stays until all that is below it has ended by itself.
+There are two exceptions. A *helper* is a process that frees a dead worker's shared memory and then
+exits. It gets `HELPER_WAIT` seconds for that before any signal. And after "release" the keeper
+kills nothing: it answers "empty", and stays until its descendants have ended by themselves.
 
 The channel carries one JSON array per line. A forked keeper inherits no descriptors from the agent,
 so it is first sent those that the program needs.
@@ -21,7 +21,7 @@ so it is first sent those that the program needs.
     ["descriptors", [number, ...]]
     ["release"]
 
-The end of the file means "kill". So does an "alive" that no other follows within its seconds.
+End of file means "kill". So does a missed heartbeat: no new "alive" within the last one's seconds.
 """
 
 import _socket
@@ -50,14 +50,14 @@ PF_SIGNALED = 0x400
 # Fields of /proc/PID/stat, counted from the one after the command's name.
 PARENT, GROUP, FLAGS, PENDING = 1, 2, 6, 28
 
-# The signals that a program gets with their default action. Python changes the first three for
-# itself, and a shell ignores some of the rest in an agent that it starts in the background.
+# Signals that are reset to their default action for the program. Python changes the first three,
+# and a shell ignores some of the others in an agent that it starts in the background.
 RESET = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
-HELPER_WAIT = 5.0  # from when all else is gone
-HELPER_POLL = 0.1  # The end of a process that is not a child of ours wakes nobody.
-# Helpers, by a word of their command line. The next round must wait for Python's resource tracker,
-# as it may use the same names. torch's manager has random ones, and takes 2 s to notice the end.
+HELPER_WAIT = 5.0  # seconds, counted from when all other descendants are gone
+HELPER_POLL = 0.1  # Helpers are polled, as only a direct child's exit raises SIGCHLD.
+# Helpers are recognized by their command line. The next round must wait for Python's resource
+# tracker, as it may reuse the same names. torch's manager uses random names, and needs 2 s to exit.
 TRACKER = b"resource_tracker import main"
 MANAGER = b"torch_shm_manager\0"
 # The tracker is in the worker's process group, and ignores only these signals.
@@ -75,12 +75,12 @@ def prctl(option: int, value: int) -> None:
 
 
 def set_name(name: bytes) -> None:
-    """For `ps` and `top`."""
+    """Set the process name that `ps` and `top` show."""
     _libc.prctl(PR_SET_NAME, name, 0, 0, 0)
 
 
 def stats(directory: str) -> dict[int, list[bytes]]:
-    """The stat fields of each process in /proc, or of each thread in /proc/PID/task."""
+    """Read the stat fields of each process in /proc, or of each thread in /proc/PID/task."""
     found = {}
     with suppress(OSError):
         if os.readlink("/proc/self") != str(os.getpid()):
@@ -99,7 +99,7 @@ def name_of(pid: int) -> bytes:
 
 
 def descendants() -> list[tuple[int, int]]:
-    """The pid and the process group of everything below this process, down to a released keeper."""
+    """List (pid, process group) of every descendant, except those below a released keeper."""
     children: dict[int, list[tuple[int, int]]] = {}
     for pid, fields in stats("/proc").items():
         children.setdefault(int(fields[PARENT]), []).append((pid, int(fields[GROUP])))
@@ -111,7 +111,7 @@ def descendants() -> list[tuple[int, int]]:
 
 
 def helper_kind(pid: int) -> bytes | None:
-    """A keeper below the fork server's counts as a helper too, since it may have some below it."""
+    """Return the kind of helper, if any. A nested keeper counts, as it may have helpers too."""
     if (name := name_of(pid)) in (NAME, RELEASED):
         return name
     with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
@@ -121,7 +121,7 @@ def helper_kind(pid: int) -> bytes | None:
 
 
 def is_dying(pid: int) -> bool:
-    """Whether it is already exiting. A core dump or the release of a GPU can take many seconds."""
+    """Whether a process is already exiting. A core dump or freeing a GPU can take many seconds."""
     threads = stats(f"/proc/{pid}/task").values()
     return bool(threads) and all(
         int(fields[FLAGS]) & (PF_EXITING | PF_SIGNALED)
@@ -167,7 +167,7 @@ def execute(program: "dict[str, Any]") -> "NoReturn":
 
 
 def receive(channel: int) -> tuple[bytes, list[int]]:
-    """Read from a socket, with the descriptors that come along. `socket` is slow to import."""
+    """Read data and descriptors from a socket, with `_socket` as `socket` is slow to import."""
     connection = _socket.socket(fileno=channel)
     try:
         data, extras, _, _ = connection.recvmsg(1 << 20, 4096, _socket.MSG_CMSG_CLOEXEC)
@@ -180,7 +180,7 @@ class Keeper:
     def __init__(
         self, channel: int, agent: int | None, launch: "Callable[[dict[str, Any]], NoReturn]"
     ) -> None:
-        """`agent` is its pid, or None in a forked keeper, where the server's keeper watches it."""
+        """`agent` is the agent's pid, or None if the fork server's keeper watches the agent."""
         self.channel = channel
         self.agent = agent
         self.launch = launch
@@ -190,16 +190,16 @@ class Keeper:
         self.unread = b""
         self.listening = True
         self.started = False
-        self.worker = 0  # its pid, until it is reaped and the number may be another's
-        self.signalled = 0  # its process group, once that has had the stop signal
+        self.worker = 0  # the worker's pid, or 0 once it is reaped and the pid may be reused
+        self.signalled = 0  # the worker's process group, once it has been sent the stop signal
         self.stopped = False  # the worker was signalled while it was not already exiting
         # The stop signal, until descendants outside the worker's group have had it too.
         self.pending_signal: int | None = None
         self.killing = False
-        self.deadline: float | None = None  # for the agent's next sign of life
+        self.deadline: float | None = None  # for the agent's next heartbeat
         self.helpers: dict[int, bytes] = {}  # by pid, with the kind of each
         self.helpers_until: float | None = None
-        self.is_empty = False  # it has told the agent so
+        self.is_empty = False  # whether "empty" has been reported
         self.is_released = False
 
     def run(self) -> None:
@@ -210,8 +210,7 @@ class Keeper:
         signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
         prctl(PR_SET_CHILD_SUBREAPER, 1)
         set_name(NAME)
-        # The channel alone does not show the agent's death, since a fork of the agent holds it
-        # open.
+        # A fork of the agent may hold the channel open, so EOF alone can miss the agent's death.
         prctl(PR_SET_PDEATHSIG, signal.SIGCHLD)
 
         events = select.poll()
@@ -220,7 +219,7 @@ class Keeper:
         while self.update():
             is_polling = self.helpers and (self.killing or self.helpers_until)
             ready = dict(events.poll(1000 * HELPER_POLL if is_polling else self.time_left()))
-            # This holds even if the agent has just spoken again: the gang has gone on without it.
+            # Kill even if a heartbeat has just arrived: the gang has gone on without this agent.
             if self.time_left() == 0:
                 self.reap()
                 self.report("agent frozen")
@@ -233,13 +232,13 @@ class Keeper:
         self.report("empty", False)
 
     def time_left(self) -> float | None:
-        """The milliseconds that the agent has left to show that it is not frozen."""
+        """Return the milliseconds until the agent counts as frozen, or None for no limit."""
         if self.deadline is None or self.killing:
             return None
         return 1000 * min(max(0, self.deadline - time.monotonic()), 3600)
 
     def update(self) -> bool:
-        """Do what the state of the children calls for. Return whether there is more to wait for."""
+        """Reap and signal descendants as needed. Return whether the keeper must keep running."""
         if self.listening and self.agent not in (None, os.getppid()):
             self.lose_agent()
         if not self.reap():
@@ -267,7 +266,7 @@ class Keeper:
         return True
 
     def scan_descendants(self) -> list[tuple[int, int]]:
-        """Find the helpers, and return the pid and the process group of all else."""
+        """Update `helpers`, and return (pid, process group) of every other descendant."""
         found = descendants()
         kinds = {pid: helper_kind(pid) for pid, _ in found if pid != self.worker}
         self.helpers = {pid: kind for pid, kind in kinds.items() if kind}
@@ -284,7 +283,7 @@ class Keeper:
             self.report("empty", True)
 
     def listen(self) -> bool:
-        """Obey what has arrived. Return False at the end of the channel."""
+        """Handle the agent's messages. Return False at the end of the channel."""
         try:
             data, fds = receive(self.channel)
         except ConnectionError:
@@ -313,8 +312,8 @@ class Keeper:
 
     def stop(self, number: int) -> None:
         self.reap()
-        # This process has a session of its own, so whoever has sent it the signal has sent that to
-        # every process of the job. A second one would cut a worker's handler short.
+        # The keeper has its own session, so if the signal is pending here, it was sent to every
+        # process of the job. Do not repeat it: a second one would cut the worker's handler short.
         if number != signal.SIGKILL and signal.sigtimedwait([number], 0):
             self.signal_worker(signal.SIGCONT)
         else:
@@ -329,8 +328,8 @@ class Keeper:
     def lose_agent(self) -> None:
         self.listening = False
         self.killing = not self.is_released
-        # This process stays as long as an unkillable child does. It must not keep the agent's
-        # stderr open meanwhile, or whoever reads that would never see its end.
+        # The keeper lives as long as an unkillable child does. Close the agent's stderr, or its
+        # reader would never see the end of the file.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
     def report(self, *message: object) -> None:
@@ -338,7 +337,7 @@ class Keeper:
             os.write(self.channel, json.dumps(message).encode() + b"\n")
 
     def reap(self) -> bool:
-        """Report the worker's end, if it has come. Return whether any child is left."""
+        """Reap exited children, and report the worker's exit. Return whether any child is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -351,13 +350,13 @@ class Keeper:
                 self.report("ended", os.waitstatus_to_exitcode(status), self.stopped)
 
     def signal_worker(self, *signals: int) -> None:
-        """Signal its process group, as long as that does a helper in it no harm."""
+        """Signal the worker's process group, but spare any helper that the signal would harm."""
         if not self.worker:
             return
         self.stopped = self.stopped or not is_dying(self.worker)
         self.signalled = self.worker
         if signals[0] == signal.SIGKILL:
-            # Reading the command line of a child that is stuck in a driver may take long.
+            # Kill the worker first: the scan below may block on a child that is stuck in a driver.
             send(self.worker, signal.SIGKILL)
         others = [] if signals[0] in HARMLESS else self.scan_descendants()
         members = [pid for pid, group in others if group == self.worker]

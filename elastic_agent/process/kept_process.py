@@ -1,4 +1,4 @@
-"""A program under a keeper: the agent's end of the conversation that `keeper` describes."""
+"""The agent's handle on a program that runs below a keeper. `keeper` describes the protocol."""
 
 import asyncio
 import json
@@ -26,15 +26,15 @@ _KEEPER = Path(__file__).with_name("keeper.py")
 @dataclass(frozen=True)
 class Program:
     argv: Sequence[str]
-    env: Mapping[str, str]  # all of it
-    # Maps each of its descriptors to one of ours. Stdin is inherited unless it is given.
+    env: Mapping[str, str]  # the whole environment
+    # Maps each of the program's descriptors to one of ours. Stdin is inherited unless it is given.
     fds: Mapping[int, int]
-    cpus: Collection[int] = ()  # if it is to be bound
+    cpus: Collection[int] = ()  # its CPU affinity; empty means unbound
     cwd: str = ""  # by default, the agent's
 
 
 def own_command(module: str, *numbers: int) -> list[str]:
-    """The command line of a child that calls `main` of one of our modules, with these arguments.
+    """Return a command line that calls `main(*numbers)` of one of our modules.
 
     The child finds our package where the agent did, and never imports a file of the user's instead.
     """
@@ -60,15 +60,15 @@ class Exit:
 
 
 class KeptProcess:
-    """A program and all its descendants. Call `stop` once, however it ends."""
+    """A program and all its descendants. Always call `stop` once, even if the program has ended."""
 
     def __init__(
         self, program: Program, silence_limit: float = math.inf, forked: socket.socket | None = None
     ) -> None:
         """Start the program. The caller may close its descriptors as soon as this returns.
 
-        It is killed if this event loop stands still for `silence_limit` seconds. `forked` is the
-        channel to a keeper from the fork server, if one is to be used.
+        The keeper kills the program if this event loop stalls for `silence_limit` seconds. `forked`
+        is the channel to a keeper from the fork server. Without it, a new keeper is started.
         """
         mark = uuid.uuid4().hex
         encoded = _encode(program, mark)
@@ -94,7 +94,7 @@ class KeptProcess:
         self._follower = asyncio.create_task(self._follow(keeper, mark, silence_limit))
 
     async def ended(self) -> Exit:
-        """Wait for the program's end. That has always come by the time that `stop` returns."""
+        """Wait for the program to exit. Once `stop` has returned, this returns at once."""
         await self._changed.until(lambda: self._exit)
         assert self._exit
         return self._exit
@@ -113,12 +113,12 @@ class KeptProcess:
         return inspection.pids_below(self._keeper_pid) if has_keeper else []
 
     async def release(self) -> None:
-        """Let what the ended program has left running outlive `stop`, and the agent."""
+        """Let the descendants of an exited program outlive `stop` and the agent."""
         self._channel.send(["release"])
         await within(SLOW_DEATH, self.gone())
 
     async def wait_for(self, other: Awaitable[None], seconds: float) -> None:
-        """Wait for `other`, but no longer than `seconds`, or until all is gone or being killed."""
+        """Wait for `other` for up to `seconds`, or until all processes are gone or being killed."""
         is_over = self._changed.until(lambda: self._gone or self._killed)
         await within(seconds, race(other, is_over))
 
@@ -129,9 +129,9 @@ class KeptProcess:
         kill_timeout: float = SLOW_DEATH,
         until: Callable[[], Awaitable[None]] = forever,
     ) -> bool:
-        """Return whether everything is gone. If this is cancelled, everything is killed.
+        """Send signal `number`, then SIGKILL after `grace` seconds, or earlier if `until` returns.
 
-        The grace ends early if `until` returns.
+        Return whether all processes are gone. If this call is cancelled, they are all killed.
         """
         try:
             self._stopping = True
@@ -155,7 +155,7 @@ class KeptProcess:
         self._channel.send(["send", number])
 
     def abandon(self) -> None:
-        """Have everything killed, and do not wait. This needs no event loop."""
+        """Make the keeper kill everything, without waiting. This needs no event loop."""
         self._stopping = self._killed = True
         self._channel.hang_up()
 
@@ -166,7 +166,7 @@ class KeptProcess:
         heartbeats = asyncio.create_task(self._send_heartbeats(limit))
         try:
             is_clean_exit = await self._listen()
-            if not self._keeper_stays:  # It stays for helpers, and for what was released.
+            if not self._keeper_stays:  # A keeper stays for helpers and released processes.
                 await reaped
             if not is_clean_exit:
                 self._end(-signal.SIGKILL, self._stopping)
@@ -185,7 +185,7 @@ class KeptProcess:
             await asyncio.sleep(pause)
 
     async def _listen(self) -> bool:
-        """Return True if the keeper reported that all is gone, and False if it died before that."""
+        """Handle the keeper's reports. Return True at "empty", False if the keeper died first."""
         while line := await self._channel.readline():
             match json.loads(line):
                 case ["started", pid, keeper_pid]:

@@ -1,7 +1,7 @@
-"""The limit on open files: as high as it goes for the agent, and as given for what it starts.
+"""Raises the agent's limit on open files, while its children keep the original limit.
 
-Any agent may come to host the store, with a connection from every rank, and to be the arbiter, with
-one to every agent. The usual soft limit of 1,024 would end a large job at that moment.
+Any agent may have to host the store, with a connection from every rank, or be the arbiter, with one
+to every agent. The usual soft limit of 1,024 would end a large job at that moment.
 """
 
 import contextlib
@@ -25,5 +25,5 @@ def raised() -> Iterator[None]:
 
 
 def given() -> int:
-    """The soft limit from before it was raised."""
+    """Return the soft limit that the agent was started with."""
     return _given[0] if _given else resource.getrlimit(resource.RLIMIT_NOFILE)[0]

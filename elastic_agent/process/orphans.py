@@ -1,7 +1,7 @@
-"""Processes that have lost their parent.
+"""Kills and reaps processes that have lost their parent.
 
-When a keeper is killed, the kernel kills the workers' process groups. What had left those groups
-is no longer below any process of ours, and is known only by a variable that it inherited.
+When a keeper is killed, the kernel kills its worker's process group. A descendant that had left the
+group is then below no process of ours, and can be found only by the inherited `MARKER` variable.
 """
 
 import asyncio
@@ -19,10 +19,10 @@ MARKER = "TORCHRUN_RESILIENT_KEEPER"
 
 
 async def sweep(mark: str, groups: Collection[int]) -> None:
-    """Kill every process that bears `mark`, and return when they and `groups` are gone."""
+    """Kill every process whose `MARKER` is `mark`. Return when those and `groups` are gone."""
     seen: set[psutil.Process] = set()
     pause = 0.01
-    # These are not our children, so nothing tells us of their end.
+    # Poll, because these processes are not our children.
     while await in_thread(lambda: _kill(mark, groups, seen)):
         await asyncio.sleep(pause)
         pause = min(2 * pause, 1)
@@ -54,9 +54,9 @@ def _kill(mark: str, groups: Collection[int], seen: set[psutil.Process]) -> bool
 
 @contextmanager
 def reaping_as_init() -> Iterator[None]:
-    """As PID 1 of a container, reap whatever is orphaned there, such as by `kubectl exec`.
+    """As PID 1 of a container, reap its orphans, such as those that `kubectl exec` leaves.
 
-    That may take a keeper's exit status from `subprocess`, which copes, and nothing here reads it.
+    This may reap a keeper before `subprocess` does, which is harmless: we never read that status.
     """
     if os.getpid() != 1 or threading.current_thread() is not threading.main_thread():
         yield

@@ -1,4 +1,4 @@
-"""Where output ends up: files and consoles, any of which may block, fill up or vanish."""
+"""Writes output to files and consoles, any of which may block, fill up or vanish."""
 
 import asyncio
 import concurrent.futures
@@ -23,17 +23,17 @@ log = logging.getLogger(__name__)
 
 # An agent that must leave gives up on output that has not moved for this many seconds.
 STALL_TIMEOUT = 5.0
-# At the job's end it waits this long for a log file, and without a limit for a console.
+# When the job ends, the agent waits this long for a stalled log file, and for ever for a console.
 FILE_STALL_TIMEOUT = 60.0
-# With `diverting_stalled_console`, a console is given up once it has taken nothing for this long.
+# With `diverting_stalled_console`, output is diverted once a console has stalled for this long.
 DIVERT_AFTER = 10.0
 
 _FULL = 256 << 10
-# A full sink holds back live workers, but not the last output of those that have ended. That would
-# add up over many rounds, so beyond this many bytes it is dropped.
+# A full sink blocks live workers, but still accepts the last output of exited ones. That would add
+# up over many rounds, so output is dropped once this many bytes are queued.
 _OVERFLOWING = 16 << 20
 _GAP = b"\n[resilient] output is missing here, because its reader was more than 16 MiB behind.\n"
-_LARGEST_PIPE = 1 << 20  # that Linux allows any user by default
+_LARGEST_PIPE = 1 << 20  # the default limit for unprivileged users
 _POLL_INTERVAL = 0.01
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
@@ -44,7 +44,7 @@ class _Diversion:
     has_begun: bool = False
 
     def begin(self) -> None:
-        """It is for stdout and stderr both: a quiet one would fill a pipe that nobody reads."""
+        """Divert stdout and stderr together, or the quieter one would fill its pipe later."""
         if self.path and not self.has_begun:
             self.has_begun = True
             log.warning("nothing reads this agent's output. It goes to %s from now on.", self.path)
@@ -58,7 +58,7 @@ class Sink:
     """A descriptor, and a thread that writes to it. Only `join` and `drain` block.
 
     The event loop cannot do the writing: a write to a file may block although `poll` calls it
-    ready, and making a console non-blocking would do so for every process that shares it.
+    ready, and making a console non-blocking would affect every process that shares it.
     """
 
     def __init__(self, fd: int, name: str, timeout: float = math.inf) -> None:
@@ -69,7 +69,7 @@ class Sink:
         self._is_pipe = is_pipe(fd)
         self._queue: queue.SimpleQueue[bytes | concurrent.futures.Future[None] | None]
         self._queue = queue.SimpleQueue()
-        self._accepted = 0  # bytes; only `write` changes it, which one thread at a time may call
+        self._accepted = 0  # bytes; changed only by `write`, which is not thread-safe
         self._done = 0  # bytes; only the thread changes it
         self._busy_since: float | None = None  # when the system call under way began
         self._enlarged_at = -math.inf
@@ -80,7 +80,7 @@ class Sink:
 
     @property
     def full(self) -> bool:
-        """Whether writers should wait until it is `flushed`."""
+        """Whether writers should wait for `flushed` before they write more."""
         return self._accepted - self._done >= _FULL
 
     def write(self, data: bytes) -> None:
@@ -95,7 +95,7 @@ class Sink:
             self._queue.put(data)
 
     async def flushed(self) -> None:
-        """Wait, without a limit, for all that was written so far."""
+        """Wait, without a limit, until everything queued so far is written."""
         if self._accepted > self._done:
             reached: concurrent.futures.Future[None] = concurrent.futures.Future()
             self._queue.put(reached)
@@ -110,7 +110,7 @@ class Sink:
         return not self._thread.is_alive()
 
     def join(self) -> bool:
-        """Block until it is closed or has stalled. Return whether all is written."""
+        """Block until the sink is closed or has stalled. Return whether everything is written."""
         self._enlarge_pipe()
         while not self.closed and (left := STALL_TIMEOUT - self._stalled_for()) > 0:
             self._thread.join(left)
@@ -134,7 +134,7 @@ class Sink:
         return 0 if since is None else time.monotonic() - max(since, self._enlarged_at)
 
     def _enlarge_pipe(self) -> None:
-        """Enlarge a pipe that is behind. What fits into it can be read after the agent's exit."""
+        """Make room for queued output. What fits in the pipe is readable after the agent exits."""
         if self._is_pipe and self._accepted > self._done:
             with contextlib.suppress(OSError):
                 if fcntl.fcntl(self.fd, fcntl.F_GETPIPE_SZ) < _LARGEST_PIPE:
@@ -152,7 +152,7 @@ class Sink:
         try:
             self._busy_since = time.monotonic()
             os.close(self.fd)
-        except OSError as error:  # this is when NFS tells of a full disk
+        except OSError as error:  # NFS reports a full disk only at close.
             self._warn_once(error)
 
     def _put(self, data: bytes) -> None:
@@ -190,7 +190,7 @@ class Sink:
 
 @contextlib.contextmanager
 def diverting_stalled_console(path: str) -> Iterator[None]:
-    """Append to `path` what a pipe on stdout or stderr stops taking, so that no worker waits.
+    """If a pipe on stdout or stderr stalls, append the output to `path`, so that no worker waits.
 
     The pipes are non-blocking meanwhile, so use this only if no other program writes to them.
     """
@@ -219,7 +219,7 @@ def is_pipe(fd: int) -> bool:
 
 
 def open_file(path: str) -> Sink:
-    """This blocks."""
+    """Create or truncate a log file. This blocks."""
     return Sink(os.open(path, _APPEND | os.O_TRUNC, 0o666), path, FILE_STALL_TIMEOUT)
 
 
@@ -228,7 +228,7 @@ def open_stderr() -> Sink:
 
 
 def open_console() -> tuple[Sink, Sink]:
-    """The agent's stdout and stderr. After `2>&1` they are one sink, so that lines stay whole."""
+    """Open the agent's stdout and stderr. With `2>&1` they are one sink, so lines stay whole."""
     out, err = _copy(1, sys.__stdout__), _copy(2, sys.__stderr__)
     stdout = Sink(out, "stdout")
     if os.path.sameopenfile(out, err):
@@ -238,5 +238,5 @@ def open_console() -> tuple[Sink, Sink]:
 
 
 def _copy(fd: int, stream: object) -> int:
-    # Without a stream it was closed at the start, and its number now belongs to something else.
+    # If `stream` is None, `fd` was closed at startup, and the number may now be another file's.
     return os.open(os.devnull, os.O_WRONLY) if stream is None else os.dup(fd)

@@ -1,4 +1,4 @@
-"""One stream of a process's output: read as it comes, passed on, and its end remembered."""
+"""Reads a process's stdout or stderr, forwards it to sinks, and remembers its tail."""
 
 import asyncio
 import fcntl
@@ -21,12 +21,12 @@ TAIL_SECONDS = 300
 _RELAY = Path(__file__).with_name("relay.py")
 _CHUNK = 64 << 10
 _LONGEST_QUOTE = 200
-_PARTIAL_LINE_WAIT = 0.02  # how long the start of a line waits for its end
+_PARTIAL_LINE_WAIT = 0.02  # seconds to wait for the rest of a line
 _TERMINAL_CAPACITY = 256 << 10  # more than a pseudo-terminal holds
 
 
 class Tail:
-    """The recent end of a stream. What was printed an hour before a failure is not its cause."""
+    """The recent end of a stream. Old output is dropped, as it cannot explain a new failure."""
 
     def __init__(self) -> None:
         self._seconds: deque[tuple[int, bytearray]] = deque(maxlen=TAIL_SECONDS + 1)
@@ -65,7 +65,7 @@ class Outlet:
         self.sink.write(data)
 
     def finish(self) -> None:
-        """The stream has ended."""
+        """Flush buffered output. Called when the stream ends."""
 
 
 class FilteredOutlet(Outlet):
@@ -94,10 +94,10 @@ class FilteredOutlet(Outlet):
 
 
 class Stream:
-    """A process writes to `inlet`. While a sink is full nothing is read, so the process waits."""
+    """A process writes to `inlet`. While a sink is full, reading pauses and the process blocks."""
 
     def __init__(self, outlets: Sequence[Outlet] = (), terminal: int | None = None) -> None:
-        """With `terminal`, the process sees a terminal of the same size as that one."""
+        """With the descriptor `terminal`, the process gets a pseudo-terminal of the same size."""
         self._loop = asyncio.get_running_loop()
         self._outlets = outlets
         self._terminal = terminal
@@ -118,7 +118,7 @@ class Stream:
             os.close(self.inlet)
 
     def tail(self) -> str:
-        """The end of all that has been written up to now, even if the sinks are behind."""
+        """Return the end of everything written so far, even if the sinks are behind."""
         self._catch_up()
         return self._tail.text(self._loop.time())
 
@@ -137,9 +137,9 @@ class Stream:
         self._shut()
 
     def hand_over(self) -> None:
-        """Close it. If a process still has the inlet, a relay passes its output to the first sink.
+        """Close the stream. If a process still writes to it, relay that output to the first sink.
 
-        The relay outlives the agent. Raises `OSError` if it cannot be started.
+        The relay process outlives the agent. Raises `OSError` if it cannot be started.
         """
         self._catch_up()
         if self._open:
@@ -167,7 +167,7 @@ class Stream:
         self._restart_line_timer()
 
     def _catch_up(self) -> None:
-        """Read what is waiting and no more, since another process may go on writing for ever."""
+        """Read at most one pipeful, since another process may go on writing for ever."""
         if self._open:
             try:
                 left = fcntl.fcntl(self._fd, fcntl.F_GETPIPE_SZ)
@@ -207,7 +207,7 @@ class Stream:
 
     def _on_line_timeout(self) -> None:
         self._line_timer = None
-        if self._pause is None:  # else the rest of the line is probably waiting to be read
+        if self._pause is None:  # While paused, the rest of the line is probably still unread.
             self._flush_partial_line()
 
     def _flush_partial_line(self) -> None:

@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Start `call` in a thread of its own.
+    """Start `call` in a daemon thread of its own.
 
-    Not `asyncio.to_thread`: a call that is stuck on a dead file system would take up a place in
-    its pool, and keep the agent from exiting.
+    With `asyncio.to_thread`, a call that is stuck on a dead file system would occupy the pool, and
+    keep the agent from exiting.
     """
     return asyncio.wrap_future(threads.in_thread(call))

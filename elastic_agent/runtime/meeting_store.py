@@ -16,10 +16,10 @@ _DEFAULT_TIMEOUT = timedelta(seconds=90)
 
 
 class MeetingStore(dist.Store):
-    """Threads may share one. Keep a reference to it for as long as torch uses it."""
+    """Thread-safe. Keep a reference to the store for as long as torch uses it."""
 
     def __init__(self, address: str, port: int, name: str, secret: str, seconds: float) -> None:
-        """Wait up to `seconds` for the host to begin this meeting."""
+        """Connect, and wait up to `seconds` for the host to start serving the meeting `name`."""
         super().__init__()
         self._address, self._name, self._secret = (address, port), name, secret
         self._idle: list[Channel] = []
@@ -64,7 +64,7 @@ class MeetingStore(dist.Store):
         return self
 
     def _ask(self, *request: object) -> Any:
-        """Each call has a connection to itself, so that one thread's wait holds up no other."""
+        """Send a request on an idle connection, so that one thread's wait blocks no other."""
         try:
             try:
                 channel = self._idle.pop()

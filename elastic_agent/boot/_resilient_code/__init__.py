@@ -1,7 +1,7 @@
-"""Has a worker run the user's files as the job has read them, whatever is on the disk now.
+"""Makes a worker run the user's files as the job first read them, even if they were edited since.
 
-Nothing is copied to another path, so `__file__` and `sys.path` are as usual. A file that is
-unchanged is loaded by Python in the ordinary way. `elastic_agent.code.exchange` is the other end.
+Nothing is copied to another path, so `__file__` and `sys.path` are as usual, and Python loads an
+unchanged file in the ordinary way. The agent's side is `elastic_agent.code.exchange`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def install() -> bool:
-    """Return whether the worker's own Python processes need these hooks too."""
+    """Install the hooks. Return whether the worker's Python subprocesses need them too."""
     if not (where := os.environ.pop(VARIABLE, "")):
         return False
     try:
@@ -37,7 +37,7 @@ def install() -> bool:
     serve_script(kept)
     if kept.edited or (kept.configuration and not kept.is_first_round):
         serve_files(kept)
-    if kept.edited:  # A data loader's spawned process, say, imports the script again.
+    if kept.edited:  # A spawned process, such as a data loader's, imports the script again.
         os.environ[VARIABLE] = where
     return bool(kept.edited)
 
@@ -48,7 +48,8 @@ def serve_modules(kept: KeptFiles) -> None:
 
     def get_kept_code(loader: Any, name: str) -> Any:
         file = loader.path
-        if is_installed(file) or name.partition(".")[0] == "torch":  # It may be built in place.
+        # torch is skipped by name, as it may be built in a source tree.
+        if is_installed(file) or name.partition(".")[0] == "torch":
             return get_code(loader, name)
         if stamp(file) in kept.unedited:
             return get_code(loader, name)
@@ -70,7 +71,7 @@ def serve_modules(kept: KeptFiles) -> None:
 
 class _DeletedModules:
     def __init__(self, paths: set[str]) -> None:
-        from importlib.util import spec_from_file_location  # `find_spec` would be asked for it.
+        from importlib.util import spec_from_file_location  # Importing it in `find_spec` recurses.
 
         self._paths, self._spec_for = paths, spec_from_file_location
 
@@ -84,7 +85,7 @@ class _DeletedModules:
                     return self._spec_for(name, os.path.abspath(file))
             inside = os.path.join(os.path.realpath(stem), "")
             if not os.path.isdir(stem) and any(one.startswith(inside) for one in self._paths):
-                spec = ModuleSpec(name, None, is_package=True)  # It had no `__init__.py`.
+                spec = ModuleSpec(name, None, is_package=True)  # a namespace package
                 spec.submodule_search_locations = [stem]
                 return spec
             if (found := PathFinder.find_spec(name, [folder])) and found.loader:
@@ -125,24 +126,25 @@ def serve_script(kept: KeptFiles) -> None:
             code = compile_original(kept, path, entry)
             try:
                 exec(code or loader.source_to_code(loader.get_data(entry), entry), main)
-            except BaseException as error:  # The traceback is to begin in the script.
+            except BaseException as error:  # Start the traceback in the script, not in this frame.
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
 
         vars(runpy)["_run_module_as_main"] = run_script
-        return run_script  # Any object will do.
+        return run_script  # Python only checks that the hook returns something.
 
     sys.path_hooks.insert(0, claim_script)
 
 
 def compile_original(kept: KeptFiles, path: str, file: str) -> CodeType | None:
-    """Return None unless it has been edited. `file` is the name by which the code knows itself."""
+    """Compile the kept copy of `path` under the name `file`. Return None if it is not edited."""
     if (source := kept.original(path)) is None:
         return None
     import linecache
     from importlib.util import decode_source
 
-    # Triton and TorchScript compile the text that `inspect` finds here. With no time, it stays.
+    # Triton and TorchScript compile what `inspect` reads here. An entry without a time never
+    # expires.
     linecache.cache[file] = len(source), None, decode_source(source).splitlines(True), file
     serve_files(kept)
     return compile(source, file, "exec", dont_inherit=True)
@@ -157,11 +159,11 @@ def serve_files(kept: KeptFiles) -> None:
 
 
 class _Open:
-    """A class, because a function would turn into a method where a script makes it an attribute."""
+    """Replaces `open`. A function would not do: as a class attribute, it would become a method."""
 
     def __init__(self, kept: KeptFiles, real: Any) -> None:
         self._kept, self._real = kept, real
-        self._first_opened: dict[str, float] = {}  # when the file had last been changed by then
+        self._first_opened: dict[str, float] = {}  # each file's ctime when it was first opened
         self.__wrapped__, self.__name__, self.__qualname__ = real, "open", "open"
         self.__module__ = "io"
 
@@ -176,7 +178,7 @@ class _Open:
         return self._real(file, mode, *args, **kwargs)
 
     def _may_hide_edits(self, path: str) -> bool:
-        """A script that reads its configuration again and again still sees an edit."""
+        """A script that reloads its configuration while it runs must still see new edits."""
         if path not in self._kept.configuration:
             return True
         return self._first_opened.setdefault(path, changed := changed_at(path)) == changed

@@ -1,4 +1,4 @@
-"""The copies that the agent keeps, and the notes in which workers tell it what they have used."""
+"""A worker's view of the agent's copies of the user's files, and its notes back to the agent."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 VARIABLE = "TORCHRUN_RESILIENT_CODE"
 LARGEST_FILE = 4 << 20
-# How long it takes to hear that a worker on another node has written a file.
+# The seconds within which a worker hears that a worker on another node has written a file.
 PEER_WRITE_WAIT = 3.0
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INSTALLED = tuple(os.path.join(path, "") for path in (os.path.dirname(os.__file__), _OURS))
 _WRITING = os.O_WRONLY | os.O_RDWR
-# The audit events that change a file, with the number of their arguments that are its paths.
+# The audit events that can change a file, and how many of their first arguments are paths.
 _CHANGES = {"open": 1, "os.remove": 1, "os.truncate": 1, "os.rename": 2}
 
 
@@ -29,7 +29,7 @@ def is_installed(path: str) -> bool:
 
 
 def on_disk(path: str) -> bytes | None:
-    """Read a file without `open`, which may be answering with the kept copies."""
+    """Read the real file, or return None. This avoids `open`, which may serve the kept copy."""
     with suppress(OSError), FileIO(path) as file:
         return file.read(LARGEST_FILE + 1)
     return None
@@ -56,8 +56,8 @@ class KeptFiles:
         self._extents: dict[str, list[int]] = index["files"]  # by real path
         self._read_at, self._has_peers = index["read_at"], index["has_peers"]
         self.configuration = set(index["configuration"])
-        self.edited = set(index["edited"])  # when the round began
-        self.unedited = set(index["unedited"])  # the stamps of the others
+        self.edited = set(index["edited"])  # the files that were edited before the round began
+        self.unedited = set(index["unedited"])  # the `stamp` of every other file
         self.is_first_round: bool = index["is_first_round"]  # of this version of the code
         self._names = {os.path.basename(path) for path in self._extents} | set(index["names"])
         self._seen_changed_at = dict.fromkeys(self.edited, time.time())
@@ -65,7 +65,7 @@ class KeptFiles:
         self._opened: set[str] = set()
 
     def path_of(self, file: object) -> str | None:
-        """Return the real path of a file that is kept. For most others this touches no disk."""
+        """Return the real path of `file` if it is kept. Most other files cost no disk access."""
         if not isinstance(file, (str, bytes, os.PathLike)):
             return None
         if os.path.basename(name := os.fsdecode(file)) not in self._names:
@@ -73,17 +73,17 @@ class KeptFiles:
         return path if (path := os.path.realpath(name)) in self._extents else None
 
     def original(self, path: str) -> bytes | None:
-        """Return the kept copy of a file that someone else than the job has changed."""
+        """Return the kept copy of a file if it has changed, unless the job itself changed it."""
         try:
             kept = self._read(*self._extents[path])
-        except OSError:  # The worker has left a process behind, which has outlived the agent.
+        except OSError:  # The agent has exited, and this process has outlived it.
             return None
         if on_disk(path) == kept or self._is_written(path) or self._is_written_by_peer(path):
             return None
         return kept
 
     def note_use(self, file: str, *, can_be_kept: bool) -> None:
-        """Tell of code that the agent has not found by itself, unless the job has just made it."""
+        """Report code that the agent's scan missed, unless the file is newer than that scan."""
         if is_installed(file) or not 0 < changed_at(file) < self._read_at:
             return
         content = on_disk(file) if can_be_kept else None
@@ -93,10 +93,10 @@ class KeptFiles:
             self._note("used", file, content.decode("latin-1"))
 
     def audit(self, event: str, arguments: Any) -> None:
-        """Python calls this for every audit event, so the first test must be all that most cost."""
+        """Note writes to kept files. Every audit event comes here, so keep the first test cheap."""
         if event not in _CHANGES:
             return
-        with suppress(Exception):  # It would be raised by the script's own call.
+        with suppress(Exception):  # An error here would be raised in the script's own call.
             for path in filter(None, map(self.path_of, arguments[: _CHANGES[event]])):
                 if event != "open" or arguments[2] & _WRITING:
                     self._note_written(path)
@@ -104,7 +104,7 @@ class KeptFiles:
                     self._compare_at_first_use(path)
 
     def _compare_at_first_use(self, path: str) -> None:
-        """A wrapper or another program of the job's may have made the file since it was kept."""
+        """Count a change before the first read as the job's own: a wrapper may write the file."""
         self._opened.add(path)
         if on_disk(path) != self._read(*self._extents[path]):
             self._note_written(path)
@@ -117,7 +117,7 @@ class KeptFiles:
         return path in self._written
 
     def _is_written_by_peer(self, path: str) -> bool:
-        """Wait until the change is old enough for news of its writer to have arrived.
+        """Wait for a report that another node wrote the file, until the change is too old for one.
 
         Nodes start their workers at different moments, so a peer may have written the file before
         this worker began. The file server's clock may be ahead, which must not lengthen the wait.
@@ -142,6 +142,6 @@ class KeptFiles:
             notes.write(f"{json.dumps([what, os.path.abspath(path), content])}\n".encode())
 
     def _read(self, offset: int, length: int) -> bytes:
-        """The file is opened each time, because a script may close descriptors that it lacks."""
+        """Reopen the file each time, because a script may close descriptors it does not own."""
         with FileIO(self._copies) as copies:
             return os.pread(copies.fileno(), length, offset)

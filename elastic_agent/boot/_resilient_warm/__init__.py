@@ -1,8 +1,8 @@
-"""Warm start, inside a worker's interpreter.
+"""Warm start: the part that runs in the fork server and in workers.
 
-In the fork server every import comes before all of the user's code. So an import is preloaded only
-if the user's code has done nothing before it that it could see, or if it is torch's own.
+The fork server does its imports before any of the user's code runs. So it preloads an import only
+if no earlier statement of the user's could affect that import, or if the import is part of torch.
 
-`recorder` learns those imports, with the help of `user_code`. `preload` repeats them, `server`
-forks workers, and `fresh_start` makes each look like a new process.
+`recorder` records those imports in a worker, with the help of `user_code`. `preload` repeats them
+in the server, `server` forks workers, and `fresh_start` makes each look like a new process.
 """

@@ -1,7 +1,7 @@
-"""What a preloaded import adds to `sys.path`, the filters for warnings and the log handlers.
+"""What a preloaded import adds to `sys.path`, the warning filters and the log handlers.
 
 A script may set those up before it imports torch, and the order matters. So a forked worker begins
-without the additions, and gets them when the script comes to that import.
+without the additions, and gets them when the script reaches that import.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _LISTS = ((sys, "path"), (warnings, "filters"))
 
 class Additions:
     def __init__(self) -> None:
-        """Make this before the import, and call `note` after it."""
+        """Create this before the import, and call `note` after it."""
         self._before = [list(getattr(*place)) for place in _LISTS]
         self._handlers = _stream_handlers()
 
@@ -34,14 +34,14 @@ class Additions:
         for place, (front, back) in zip(_LISTS, self._added, strict=True):
             rest = [item for item in getattr(*place) if item not in front]
             getattr(*place)[:] = [*front, *rest, *(item for item in back if item not in rest)]
-        with warnings.catch_warnings():  # This makes Python forget what the old filters decided.
+        with warnings.catch_warnings():  # Invalidates the cached decisions of the old filters.
             pass
         for handler in self._handlers:
             handler.stream = sys.stderr
 
 
 def _stream_handlers() -> set[logging.StreamHandler]:  # type: ignore[type-arg]
-    """The named loggers' handlers that were given the standard error stream."""
+    """Return the handlers of named loggers that write to the original stderr."""
     loggers = logging.root.manager.loggerDict.values()
     handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
     return {handler for handler in handlers if vars(handler).get("stream") is sys.__stderr__}

@@ -1,4 +1,4 @@
-"""Finds the import that initializes CUDA, after which no forked process can use it."""
+"""Finds the import that initializes CUDA, which makes CUDA unusable in forked processes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _NOT_INITIALIZED = 3  # CUDA_ERROR_NOT_INITIALIZED
 
 
 def is_unusable_in_a_fork() -> bool:
-    """Try it in a forked child. This is the proof, and can take seconds on a node with GPUs."""
+    """Test CUDA in a forked child. This is conclusive, but can take seconds on a node with GPUs."""
     if (pid := os.fork()) == 0:
         is_unusable = False
         with suppress(Exception):
@@ -33,7 +33,7 @@ def is_unusable_in_a_fork() -> bool:
 def watched(on_initialized: Callable[[FrameType], None]) -> Iterator[None]:
     """Call `on_initialized` once, with the frame of the module whose own code initializes CUDA.
 
-    CUDA is looked at whenever a module's code begins or ends. That slows every call in Python.
+    A trace function checks CUDA whenever a module's code begins or ends, which slows every call.
     """
     driver = None
     with suppress(OSError):
@@ -64,7 +64,7 @@ def watched(on_initialized: Callable[[FrameType], None]) -> Iterator[None]:
 
 
 def _is_initialized(driver: Any) -> bool:
-    """Neither question initializes CUDA. torch's flag also covers ROCm."""
+    """Ask torch and the driver, without initializing CUDA. torch's flag also covers ROCm."""
     if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
         return True
     return bool(driver and driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)

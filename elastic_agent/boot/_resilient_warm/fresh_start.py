@@ -1,7 +1,7 @@
 """Makes a forked worker look as if it had imported nothing yet.
 
-The server's packages are hidden until the script imports them. That is the moment to check that it
-has set up what the server expected, such as its variables. If not, the worker starts cold.
+Each preloaded package is hidden until the script imports it. At that import, the script's variables
+and `sys.path` must be what the server expected. If not, the worker starts again, cold.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ class FreshStart:
         for stage in reversed(self._stages):
             stage.additions.remove()
         _reseed()
-        # nanobind, which Triton uses, reports at exit every object that was not collected, and the
-        # server has frozen them. To collect them takes about as long as in a cold worker.
+        # At exit, nanobind (used by Triton) reports every uncollected object as a leak, and the
+        # server has frozen its objects. Collecting them takes about as long as in a cold worker.
         if any(meta.__module__ == "nanobind" for meta in type.__subclasses__(type)):
             atexit.register(gc.unfreeze)
 
     def hide(self) -> None:
-        """Call this just before the first of the user's code."""
+        """Hide the preloaded packages. Call this just before the user's code starts."""
         self._initial, self._initial_path = os.environ.copy(), sys.path[:]
         self._hidden = {name: {} for stage in self._stages for name in stage.packages}
         for name in list(sys.modules):
@@ -54,7 +54,7 @@ class FreshStart:
                 modules[name] = sys.modules.pop(name)
         self._packages = {name: modules[name] for name, modules in self._hidden.items()}
         sys.meta_path.insert(0, self)
-        # The hidden packages' own exit hooks run after this one, and need to find their modules.
+        # Exit hooks of hidden packages run after this one, and must find their modules.
         atexit.register(lambda: self._show(set(self._hidden)))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -67,26 +67,26 @@ class FreshStart:
 
     def on_import(self, name: str) -> None:
         count = next((i for i, stage in enumerate(self._stages, 1) if name in stage.packages), 0)
-        if count:  # Otherwise its spec was found earlier, and it has been revealed since.
+        if count:  # If 0, the package was revealed between `find_spec` and this call.
             self._advance(name, count)
         sys.modules[name] = self._packages[name]
 
     def _advance(self, name: str, count: int) -> None:
-        """The script has come to the first `count` of the stages that are left."""
+        """Reveal the first `count` remaining stages, as the script is now importing `name`."""
         due, later = self._stages[:count], self._stages[count:]
-        # Once it has torch, a worker may have met its peers, and cannot begin again alone.
+        # A worker that has imported torch may have connected to its peers, so cannot restart alone.
         may_start_cold = os.getpid() == self._pid and not self._has_torch
         if may_start_cold and (wrong := self._differences(due[-1])):
             self._start_cold(name, wrong)
-        # Nothing tells when the script imports a submodule, which may refer to any package of its
-        # stage or an earlier one. So later stages are revealed too, up to a package that the script
-        # will import by name.
+        # We cannot see when the script imports a submodule, which may refer to any package of its
+        # own or an earlier stage. So reveal later stages too, up to the next package that the
+        # script will import by name.
         awaited = {stage.package for stage in later if stage.package in stage.packages}
         awaited, env = awaited & self._direct, due[-1].env
         due += takewhile(lambda s: s.package not in awaited and s.env == env, later)
         self._has_torch |= any("torch" in stage.packages for stage in due)
         if self._has_torch:
-            # torch has submodules in many stages, so only such packages themselves can still wait.
+            # torch's submodules are spread over many stages, so only awaited packages stay hidden.
             due += [s for s in self._stages[len(due) :] if s.package not in awaited]
             self._show(self._hidden.keys() - awaited)
         self._reveal(due)
@@ -98,10 +98,11 @@ class FreshStart:
             stage.additions.add()
             for name, value in stage.written.items():
                 untouched = self._as_written.get(name, self._initial.get(name))
-                if value is not None and os.environ.get(name) == untouched:  # The script's wins.
+                # A value that the script set stays.
+                if value is not None and os.environ.get(name) == untouched:
                     os.environ[name] = self._as_written[name] = value
         if not self._stages and self in sys.meta_path:
-            # A new list, as an import may be going through the old one.
+            # Make a new list, as an import may be iterating over the old one.
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def _show(self, packages: set[str]) -> None:
@@ -135,7 +136,7 @@ class FreshStart:
 
 
 class _RevealingLoader:
-    """A loader that reveals a hidden package. Other attributes are those of the real loader."""
+    """A loader that reveals a hidden package. Other attributes come from the real loader."""
 
     def __init__(self, fresh_start: FreshStart, real: object) -> None:
         self._fresh_start, self._real = fresh_start, real

@@ -1,7 +1,7 @@
-"""Notices when an import reads an attribute of a module that the user's code replaces.
+"""Detects an import that reads a module attribute which the user's code monkeypatches.
 
-Only torch's own imports are preloaded although the user's code has run before them. In a cold
-worker such an import might get the replacement, so it must be left for each worker.
+torch's submodules are preloaded even if the script imports them after its own code has run. In a
+cold worker such an import would see the patch, so each worker must do that import itself.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
     from typing import Any
 
-# Libraries read these to print, or to describe the program, and many scripts replace them.
+# Many scripts replace these, and libraries read them only to print or to describe the program.
 _HARMLESS = {("sys", name) for name in ("argv", "excepthook", "path", "stderr", "stdout")}
-# Modules that list all of torch's functions to recognize them later, and call none.
+# These modules list all of torch's functions to recognize them later, and call none of them.
 _CATALOGUES = ("torch._dynamo.trace_rules", "torch.overrides")
 
 
@@ -33,7 +33,7 @@ def found_in(sources: Iterable[bytes]) -> set[tuple[str, str]]:
 
 @contextmanager
 def watched(patches: Iterable[tuple[str, str]], on_read: Callable[[str], None]) -> Iterator[None]:
-    """Only modules that are loaded by now are watched, as no other can have been patched yet."""
+    """Call `on_read` for each read of a patched attribute. Only a loaded module can be patched."""
     names: dict[str, set[str]] = {}
     for owner, name in patches:
         names.setdefault(owner, set()).add(name)

@@ -1,9 +1,11 @@
-"""Does a recipe's imports in the fork server, and finds the modules that cannot be shared.
+"""Does a recipe's imports in the fork server, and finds the modules that cannot be preloaded.
 
-A module is tainted if importing it reads a variable that differs between workers, starts a thread,
-initializes CUDA, loads the user's own code, or fails. One that comes after the top of the program
-is also tainted if it reads what the user's code patches, or sets up the root logger or a standard
-stream. So is every module that imports a tainted one.
+A module is *tainted*, and left for each worker to import, if its import:
+
+- reads a variable that differs between workers, starts a thread, initializes CUDA, or fails;
+- loads the user's own code, or another tainted module;
+- comes after the top of the program (see `recorder`), and reads what the user's code patches, or
+  sets up the root logger or a standard stream.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 # With this, `torch.cuda.is_available()` does not make CUDA unusable in every fork.
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _INITIALIZES_CUDA = "initializes CUDA, which does not survive a fork"
-# An odd number, so that it shows if a module has set a threshold of its own.
+# An unusual number, so that we can tell whether a module has set a threshold of its own.
 _ALLOCATIONS_PER_COLLECTION = 50_021
 
 
@@ -39,7 +41,7 @@ class CannotForkError(Exception):
 
 
 class RestartServer(Exception):
-    """The server must start anew, since a module cannot be unloaded, and with this recipe."""
+    """The server must start again with `recipe`, because Python cannot unload a module."""
 
     def __init__(self, why: str, recipe: dict[str, Any]) -> None:
         super().__init__(why)
@@ -47,7 +49,7 @@ class RestartServer(Exception):
 
 
 class _RefusingLoader:
-    """The loader of a module that would initialize CUDA. To find that module is harmless."""
+    """Refuses to load a module that would initialize CUDA. `find_spec` on it still succeeds."""
 
     def __init__(self, on_load: Callable[[], None]) -> None:
         self._on_load = on_load
@@ -61,22 +63,22 @@ class _RefusingLoader:
 
 
 class Stage:
-    """What one import has loaded and done."""
+    """One preloaded import: the packages that it loaded, and its side effects."""
 
     def __init__(self, name: str, env: dict[str, str | None]) -> None:
         self.package = name.partition(".")[0]
-        self.env = env  # as the script is expected to have changed it by then
+        self.env = env  # the variables that the script should have changed before this import
         self.additions = Additions()
         self.packages: set[str] = set()
-        self.written: dict[str, str | None] = {}  # by those packages themselves
+        self.written: dict[str, str | None] = {}  # the variables that the import itself set
 
 
 class Preloader:
     def __init__(self) -> None:
         self.recipe: dict[str, Any] = {}
         self.stages: list[Stage] = []
-        self.read: set[str] = set()  # variables
-        self.skipped: dict[str, str] = {}  # modules, with the reason
+        self.read: set[str] = set()  # the variables that the imports have read
+        self.skipped: dict[str, str] = {}  # the modules left for each worker, with the reason
         self._base = os.environ.copy()
         self._own_at_start = set(own_modules())
         self._varying: set[str] = set()
@@ -85,7 +87,7 @@ class Preloader:
         self._tainted: dict[str, str] = {}
 
     def load(self, recipe: dict[str, Any]) -> None:
-        """Raise `RestartServer` if some modules turn out to be tainted."""
+        """Do the imports. Raises `RestartServer` if some are tainted, or `CannotForkError`."""
         self.recipe, self._own = recipe, set(recipe["own"])
         self.skipped |= recipe.get("skipped", {})
         self._varying = {*recipe["varying"], *recipe["per_worker"]}
@@ -127,7 +129,7 @@ class Preloader:
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
         if name in self._own:
             self._taint(f"imports {name}, which is the user's own")
-        # Once CUDA is initialized, a second importer would go unnoticed until the next pass.
+        # Refuse a known offender: with CUDA initialized, each pass could find only one importer.
         why = self.skipped.get(name, "")
         if why.endswith(_INITIALIZES_CUDA) and (spec := PathFinder.find_spec(name, path)):
             importers = _being_imported(sys._getframe())
@@ -212,7 +214,7 @@ class Preloader:
 
 
 def _being_imported(frame: FrameType | None) -> list[str]:
-    """The modules whose import has led to this frame, the innermost first."""
+    """List the modules whose import has led to `frame`, the innermost first."""
     names = []
     while frame and frame.f_code is not Preloader._import.__code__:
         if frame.f_code.co_name == "<module>" and "__name__" in frame.f_globals:
@@ -227,7 +229,7 @@ def _output_state() -> list[object]:
 
 @contextmanager
 def _on_the_path(front: list[str], back: list[str]) -> Iterator[None]:
-    """Have what the script adds to `sys.path`, without what earlier imports have added too."""
+    """Add the script's entries to `sys.path` for the block. Entries that are there already stay."""
     front, back = ([entry for entry in part if entry not in sys.path] for part in (front, back))
     sys.path[:] = [*front, *sys.path, *back]
     try:
@@ -238,7 +240,7 @@ def _on_the_path(front: list[str], back: list[str]) -> Iterator[None]:
 
 @contextmanager
 def _less_frequent_gc() -> Iterator[None]:
-    """The collector would take a quarter of the time that torch's import takes."""
+    """Collect garbage less often: the collector takes a quarter of torch's import time."""
     usual = gc.get_threshold()[0]
     gc.set_threshold(usual and _ALLOCATIONS_PER_COLLECTION)
     try:

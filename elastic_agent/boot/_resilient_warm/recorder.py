@@ -1,8 +1,8 @@
-"""Notes the imports of this worker that a fork server may do ahead of it, in order.
+"""Records the *recipe*: the imports of this worker that a fork server may preload, in order.
 
-That is the server's recipe. It has the imports at the *top* of the program, which ends with the
-first of the user's statements that an import could see. After that it has only torch's own and the
-standard library's. The user's own modules are named apart, and are loaded by every worker.
+The recipe has every import at the *top* of the program, which ends at the user's first statement
+that could affect an import. After the top, it has only imports of torch and the standard library.
+The user's own modules are listed separately, and every worker loads them itself.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-VARIABLE = "TORCHRUN_RESILIENT_RECORD"  # its value lists variables that a warm start got wrong
+VARIABLE = "TORCHRUN_RESILIENT_RECORD"  # lists the variables that made a warm worker go cold
 
 # Variables that native libraries may read as they are loaded, which Python cannot observe.
 _NATIVE = (
@@ -33,8 +33,8 @@ _NATIVE = (
 _ALWAYS_PRELOADED = {"torch", "sympy", "triton", "elastic_agent", *sys.stdlib_module_names}
 _IMPORTS_A_FRAMEWORK = "elastic_agent.runtime.frameworks.hugging_face"
 
-# A venv may take in another's packages through a .pth file. So may an editable install take in the
-# user's own code, which is why only the name of a folder tells.
+# Folders count as installed by their name. Being added by a .pth file says nothing: that is how a
+# venv includes another's packages, but also how an editable install includes the user's code.
 _LIBRARY_NAMES = ("site-packages", "dist-packages", "lib-dynload")
 
 _BOOT = os.path.dirname(os.path.dirname(__file__))
@@ -47,7 +47,7 @@ def is_native(variable: str) -> bool:
 
 
 def install(earlier: dict[str, Any]) -> None:
-    """A warm worker goes on from the `earlier` recipe, which is its server's."""
+    """Start recording. A warm worker extends `earlier`, the recipe of its fork server."""
     global recorder
     if VARIABLE in os.environ:
         recorder = Recorder(earlier, os.environ.pop(VARIABLE).split())
@@ -61,13 +61,13 @@ def changes(before: dict[str, str]) -> dict[str, str | None]:
 
 
 def added_to(before: list[Any], after: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The items that were put in front of a list's old ones, and those that were put elsewhere."""
+    """Return the new items of a list: those in front of all old items, and the others."""
     first = next((index for index, item in enumerate(after) if item in before), 0)
     return after[:first], [item for item in after[first:] if item not in before]
 
 
 def libraries() -> list[str]:
-    """The folders whose modules count as installed."""
+    """List the folders whose modules count as installed."""
     torch = file_of(sys.modules.get("torch"))  # even if it was built in place
     stdlib = os.path.dirname(os.__file__)
     ours = os.path.dirname(_BOOT)  # even if it is installed as editable
@@ -90,14 +90,14 @@ def file_of(module: object) -> str | None:
 
 
 def own_modules() -> dict[str, str]:
-    """The user's modules that are loaded, with their files."""
+    """Map each of the user's loaded modules to its file."""
     is_own = _own_code_test()
     files = ((name, file_of(module)) for name, module in sys.modules.copy().items())
     return {name: path for name, path in files if path and is_own(name, path)}
 
 
 def _own_code_test() -> Callable[[str, str], bool]:
-    """Return a test of a module's name and file. `-m pkg.train` makes `pkg` the user's own."""
+    """Return `is_own(name, file)`. With `-m pkg.train`, `pkg` is the user's even if installed."""
     prefixes = (*_library_prefixes(), _BOOT)
     package = sys.orig_argv[3].partition(".")[0] if sys.orig_argv[2:3] == ["-m"] else None
     return lambda name, path: (
@@ -110,7 +110,8 @@ class Recorder:
         self._steps: list[dict[str, Any]] = earlier.get("steps", [])
         self._end_of_top: str = earlier.get("end_of_top", "")
         self._left_out: list[str] = list(earlier.get("left_out", ()))
-        self._first_effects: dict[str, float] = {}  # the line in each of the user's files
+        # The result of `_first_effect` for each of the user's files.
+        self._first_effects: dict[str, float] = {}
         self._direct: list[str] = earlier.get("direct", [])
         self._diverged = diverged
         self._noted = {name for step in self._steps for name in step["modules"]}
@@ -120,7 +121,7 @@ class Recorder:
         self._last_position: object = None
 
     def take_as_given(self, variables: dict[str, str]) -> None:
-        """For those that the agent gives a survivor anew. They are none of the script's doing."""
+        """Note the agent's variables for a new round, so they do not count as the script's."""
         self._initial |= variables
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -164,7 +165,7 @@ class Recorder:
         }
 
     def _effect_so_far(self, is_the_users_import: bool) -> str:
-        """Return the file and line of a statement that has run and that an import could see."""
+        """Return "file:line" of a statement that has run and could affect an import, or ""."""
         position = _position_in_own_code()
         if position == self._last_position and not is_the_users_import:
             return ""  # One of the user's import statements leads to thousands of imports.
@@ -173,7 +174,7 @@ class Recorder:
         for name, path in own.items():
             if path not in self._first_effects:
                 self._first_effects[path] = _first_effect(path, name, packages)
-            # A module that is not running any more has run to its end.
+            # A module that is not on the stack has run to its end.
             if (line := self._first_effects[path]) < math.inf and line <= position.get(path, line):
                 return f"{path}:{line}"
         return ""
@@ -191,7 +192,7 @@ def _first_effect(path: str, module: str, own_packages: set[str]) -> float:
 
 
 def _position_in_own_code() -> dict[str, int]:
-    """Return the line that each of the user's modules has come to, if it is still running."""
+    """Return the current line of each of the user's modules that is still running."""
     position, is_own = {}, _own_code_test()
     frame: FrameType | None = sys._getframe()
     while frame:
@@ -208,7 +209,7 @@ def _is_always_preloaded(name: str) -> bool:
 
 
 def _is_the_users_import() -> bool:
-    """Whether the statement that has led to the present `find_spec` is in the user's own code."""
+    """Whether the import statement behind the current `find_spec` is in the user's own code."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_code.co_filename.startswith(("<frozen importlib._boot", _BOOT)):
         frame = frame.f_back

@@ -1,11 +1,11 @@
-"""The fork server: a worker's own command line, held up before its script begins.
+"""The fork server: a worker's own command line, paused before the script begins.
 
 `sitecustomize` calls `serve`, which does the script's imports and then waits. For each worker it
-forks a keeper, which forks the worker. There `serve` returns, and the interpreter goes on to open
-and run the script as it always does. So argv, `__main__`, tracebacks and exits need no imitation.
+forks a keeper, which forks the worker. In the worker `serve` returns, and the interpreter opens and
+runs the script as usual. So argv, `__main__`, tracebacks and exits need no imitation.
 
-Each order is a word with a descriptor: `learn` with a recipe's file, or `fork` with a keeper's
-channel. Each is answered with a JSON object.
+The agent sends commands of one word and one descriptor: `learn` with a recipe's file, or `fork`
+with a keeper's channel. The server answers each with a JSON object.
 """
 
 from __future__ import annotations
@@ -28,23 +28,23 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-VARIABLE = "TORCHRUN_RESILIENT_SERVER"  # the socket's descriptor, and after an exec a recipe's
-MAX_PASSES = 10  # To find and leave out a module that initializes CUDA takes up to three.
+VARIABLE = "TORCHRUN_RESILIENT_SERVER"  # descriptors: the socket, then any pending recipe
+MAX_PASSES = 10  # Finding and skipping one module that initializes CUDA takes up to three.
 
 _KEEPER = os.path.join(os.path.dirname(__file__), "..", "..", "process", "keeper.py")
 
 
 class _InWorker(BaseException):
-    """Unwinds a new worker out of its keeper's frames."""
+    """Raised in a new worker, to unwind the frames that it inherited from its keeper."""
 
     def __init__(self, program: dict[str, Any]) -> None:
-        # A traceback prints `args`, and the program has the worker's variables, secrets and all.
+        # Keep `program` out of `args`, which a traceback prints: its variables may hold secrets.
         super().__init__()
         self.program = program
 
 
 def serve() -> FreshStart:
-    """Returns only in a worker. The server itself must never get to run the script."""
+    """Run the server. This returns only in a worker: the server must never run the script."""
     try:
         server = _Server()
         try:
@@ -62,8 +62,7 @@ class _Server:
         channel, *self._pending = map(int, os.environ.pop(VARIABLE).split())
         self._socket = socket.socket(fileno=channel)
         self._socket.set_inheritable(False)
-        # Load the keeper by its path. Importing it would load our package, which the script may
-        # not.
+        # Load the keeper by path, so that a script that never imports our package does not get it.
         spec: Any = importlib.util.spec_from_file_location("_resilient_keeper", _KEEPER)
         self._keeper: Any = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._keeper)
@@ -77,7 +76,7 @@ class _Server:
         for recipe in self._pending:
             self._learn(recipe)
         while True:
-            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Keepers report their own end.
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Auto-reap: keepers report to the agent.
             command, fds, _, _ = socket.recv_fds(self._socket, 16, 1)
             if command == b"learn":
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -119,7 +118,7 @@ class _Server:
         # Otherwise each worker's garbage collector would write to, and so copy, every shared page.
         gc.freeze()
         self._kept_fds = _open_fds() - {self._socket.fileno()}
-        # torch has imported some of those that were left out.
+        # Count the modules that each worker must import. torch may have loaded some of `left_out`.
         late = Counter(n.partition(".")[0] for n in recipe["left_out"] if n not in sys.modules)
         del late["elastic_agent"]
         answer = {

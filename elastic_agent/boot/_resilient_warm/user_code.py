@@ -1,4 +1,4 @@
-"""Reads one of the user's files, to learn what it does that an import could see."""
+"""Parses one of the user's files, to find the statements that could affect a later import."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 ANY_NAME = "*"
 
-# Calls that change nothing outside their result. A name that ends in a dot is a whole module.
+# Calls without side effects. A name that ends in a dot stands for a whole module.
 _PURE_CALLS = (
     *(f"builtins.{name}" for name in ("bool", "int", "float", "str", "len", "range", "object")),
     *(f"builtins.{name}" for name in ("dict", "list", "set", "frozenset", "tuple", "print")),
@@ -23,7 +23,7 @@ _PURE_CALLS = (
     *("os.getcwd", "os.getenv", "pathlib.Path", "re.compile"),
     *("torch.no_grad", "torch.enable_grad", "torch.inference_mode"),
 )
-# Of strings, paths and properties.
+# Methods of strings, paths and properties that have no side effects.
 _PURE_METHODS = ("absolute", "expanduser", "format", "lower", "resolve", "setter", "split", "strip")
 # The fork server repeats these changes, and each forked worker checks that it makes the same.
 _REPEATED_CALLS = ("os.environ.", "sys.path.")
@@ -36,24 +36,24 @@ _SETTERS = (
 
 class SourceFile:
     def __init__(self, source: bytes) -> None:
-        """Raise `SyntaxError` or `ValueError` if it is no Python."""
+        """Raise `SyntaxError` or `ValueError` if `source` is not valid Python."""
         self.tree = ast.parse(source)
-        self._names: dict[str, str] = {}  # what each stands for, as a dotted name
+        self._names: dict[str, str] = {}  # the dotted name that each local name stands for
         for node in ast.walk(self.tree):
             self._note_names(node)
 
     def first_effect(self, *, is_main: bool, own_packages: Collection[str]) -> float:
-        """Return the line of the first statement that a later import could see, or infinity.
+        """Return the line of the first statement that could affect a later import, or infinity.
 
-        Only imports, definitions and constants are known to be harmless. So is a class whose bases
-        are the user's own, torch's or the standard library's. Another base may register it.
+        Only imports, definitions and constants count as harmless. A class does only if its bases
+        are the user's, torch's or the standard library's: another base may register its subclasses.
         """
         self._is_main = is_main
         self._plain_bases = {"", "torch", *own_packages, *sys.stdlib_module_names}
         return self._first_effect_in(self.tree.body)
 
     def patches(self) -> set[tuple[str, str]]:
-        """Return each attribute that its code replaces, after the dotted name of its owner."""
+        """Return (the owner's dotted name, attribute) for each attribute that the file sets."""
         found = set()
         for node in ast.walk(self.tree):
             match node:
@@ -74,7 +74,7 @@ class SourceFile:
                 yield self._resolve(patched), ANY_NAME
 
     def _note_names(self, node: ast.AST) -> None:
-        """A name that the file defines itself, or imports relatively, begins with a dot."""
+        """Record the names that `node` binds. Definitions and relative imports start with "."."""
         match node:
             case ast.Import(names=aliases):
                 for alias in aliases:
@@ -123,7 +123,7 @@ class SourceFile:
             case ast.If(test=test, body=body, orelse=orelse):
                 if (outcome := self._outcome_of(test)) is not None:
                     return self._first_effect_in(body if outcome else orelse)
-                # Another rank or round may not make an import that depends on a condition.
+                # A conditional import ends the top, because another rank or round may skip it.
                 inside, nodes = [*body, *orelse], ast.walk(statement)
                 has_import = any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
                 is_harmless = self._is_pure(test) and not has_import

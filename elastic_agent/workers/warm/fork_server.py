@@ -23,11 +23,11 @@ _VARIABLE = "TORCHRUN_RESILIENT_SERVER"
 
 
 class ColdError(Exception):
-    """Why workers cannot be forked."""
+    """Workers must start cold. The message says why."""
 
 
 class ForkServer:
-    """After any `ColdError` it is of no further use. Call `close` however it ends."""
+    """One server process. It is unusable after any `ColdError`. Always call `close` or `retire`."""
 
     def __init__(
         self,
@@ -36,15 +36,15 @@ class ForkServer:
         per_worker: Collection[str],
         source_of: SourceOf,
     ) -> None:
-        self.recipe: Recipe | None = None  # the last that it was given
+        self.recipe: Recipe | None = None  # the latest recipe that the server was given
         self.skipped: dict[str, str] = {}  # modules that each worker imports itself, and why
-        self.late: dict[str, int] = {}  # how many it imports after the program's top, by package
+        self.late: dict[str, int] = {}  # module counts of imports after the top, by package
         self._argv, self._env, self._per_worker = argv, env, per_worker
         self._source_of = source_of
-        self._sources: dict[str, bytes] = {}  # of the user's files, when it got the recipe
+        self._sources: dict[str, bytes] = {}  # the user's files as they were at the last `learn`
         self._read: set[str] = set()
         self._installed: list[int] = []
-        self._channels: list[socket.socket] = []  # to its keepers, and closed when those end
+        self._channels: list[socket.socket] = []  # to its keepers; each is closed when one ends
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
         self._output = Stream()
@@ -76,7 +76,7 @@ class ForkServer:
         return recipe.extends(earlier, self._has_read)
 
     async def keepers_for(self, programs: Sequence[Program]) -> list[socket.socket]:
-        """Return the channels to new keepers, whose workers will be as good as cold ones."""
+        """Fork a keeper for each program, and return the channels to them. Raises `ColdError`."""
         for program in programs:
             self._check(program)
         channels = []
@@ -94,7 +94,7 @@ class ForkServer:
         return channels
 
     async def retire(self) -> None:
-        """Close it once its workers are gone."""
+        """Close the server once all workers that were forked from it have ended."""
         try:
             while any(channel.fileno() >= 0 for channel in self._channels):
                 await asyncio.sleep(1)
@@ -106,7 +106,7 @@ class ForkServer:
         raise self._ended()
 
     async def close(self) -> None:
-        """This kills the workers that were forked from it, too."""
+        """Kill the server, and every worker that was forked from it."""
         try:
             await self._process.stop(signal.SIGKILL, 0)
         finally:

@@ -1,4 +1,4 @@
-"""What a fork server is to import: learned from workers, and passed on to spares."""
+"""A recipe lists the imports for a fork server. Workers record it, and spares get a copy."""
 
 import ast
 import base64
@@ -20,7 +20,8 @@ _SHARED = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|NUMEXPR|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|CUDA|CUBLAS"
     r"|NCCL|HF|TRANSFORMERS|TOKENIZERS|TF)_(?!.*(TOKEN|SECRET|KEY|PASS|CRED|AUTH|URL|ENDPOINT))"
 )
-# The values that such code sets may come from any file, and a later import may read them.
+# Matches code that sets variables or `sys.path`. An import may read those values, and they may come
+# from any of the user's files, so every edit then counts.
 _CHANGES_THE_PROCESS = re.compile(
     rb"environ(\[[^=\n]*\] *=[^=]|\.(update|setdefault|pop)| *\|=)|putenv|dotenv|sys\.path"
 )
@@ -30,22 +31,22 @@ SourceOf = Callable[[str], bytes | None]
 
 
 class ImportStep(FrozenModel):
-    env: dict[str, str | None]  # how the variables differed from those that the worker was given
+    env: dict[str, str | None]  # the variables that the script had changed before these imports
     path: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())  # added to `sys.path`: front and back
-    is_late: bool = False  # The modules are imported after the top of the program.
+    is_late: bool = False  # whether the imports come after the top of the program
     modules: tuple[str, ...]
 
 
 class Recipe(FrozenModel):
     steps: tuple[ImportStep, ...]
-    # The file and line of the user's first statement that a later import could see.
+    # "file:line" of the user's first statement that could affect a later import.
     end_of_top: str = ""
-    left_out: tuple[str, ...] = ()  # the installed modules after that, other than torch's own
+    left_out: tuple[str, ...] = ()  # installed modules that are imported later, except torch's
     direct: tuple[str, ...] = ()  # the packages that the user's own code was the first to import
     own: tuple[str, ...] = ()  # the user's packages
     sources: dict[str, str] = Field(default_factory=dict)  # their files, with a digest of each
     libraries: tuple[str, ...] = ()  # the folders that installed modules are in
-    varying: tuple[str, ...] = ()  # variables that the script does not set alike in every worker
+    varying: tuple[str, ...] = ()  # variables that the script sets differently in some workers
 
     @property
     def modules(self) -> set[str]:
@@ -57,9 +58,9 @@ class Recipe(FrozenModel):
         return any(name.partition(".")[0] not in sys.stdlib_module_names for name in self.modules)
 
     def extends(self, earlier: "Recipe", is_read: Callable[[str], bool] = bool) -> bool:
-        """Whether a server that has followed `earlier` can go on with this.
+        """Whether a server that has loaded `earlier` can load this recipe on top of it.
 
-        `is_read` says whether its imports have read a variable. By default, all count as read.
+        `is_read` says whether that server's imports have read a variable. By default, all have.
         """
         envs, loaded = [step.env for step in self.steps], earlier.modules
         return (
@@ -70,12 +71,12 @@ class Recipe(FrozenModel):
         )
 
     def edited_files(self, source_of: SourceOf) -> list[str]:
-        """Return those of the user's files that a worker would get in another form. This blocks."""
+        """List the user's files that have changed since the recipe was recorded. This blocks."""
         return [path for path, old in self.sources.items() if digest(source_of(path)) != old]
 
 
 def combined(workers: Sequence[Recipe], varying: Sequence[str], source_of: SourceOf) -> Recipe:
-    """The first worker's recipe, with what the others add to it. This blocks."""
+    """Return the first worker's recipe, with what the other workers add to it. This blocks."""
     common = set.intersection(*(recipe.modules for recipe in workers))
 
     def settings(recipe: Recipe) -> set[tuple[str, str | None]]:
@@ -97,7 +98,7 @@ def digest(source: bytes | None) -> str:
 
 
 def edits_preserve_imports(before: Mapping[str, bytes], edited: Mapping[str, bytes]) -> bool:
-    """`before` has all of the user's files by path, and `edited` the new text of some."""
+    """Whether a server's imports survive an edit. `before` has all the user's files, by path."""
     if any(map(_CHANGES_THE_PROCESS.search, [*before.values(), *edited.values()])):
         return False
     try:
@@ -110,9 +111,9 @@ def edits_preserve_imports(before: Mapping[str, bytes], edited: Mapping[str, byt
 
 
 def _import_behaviour(source: bytes) -> object:
-    """Return what the file patches, and its imports, with whether each is at the program's top."""
+    """Return the file's patches and imports, and whether each import is at the program's top."""
     file = SourceFile(source)
-    # With no package known as the user's own, more counts as an effect, which is the safe side.
+    # Treating no package as the user's own makes more statements count as effects, which is safe.
     tops = [file.first_effect(is_main=is_main, own_packages=()) for is_main in (True, False)]
     imports = [
         (ast.dump(node), [node.lineno < top for top in tops])
@@ -123,9 +124,9 @@ def _import_behaviour(source: bytes) -> object:
 
 
 class SharedRecipe(Record):
-    """A recipe in the store. It names modules that a spare will import, so it has an HMAC.
+    """A recipe in the store. A spare imports the modules that it names, so `seal` is its HMAC.
 
-    The key is made of the script's text and arguments, which are not in the store.
+    The HMAC key is derived from the script's text and arguments, which are not in the store.
     """
 
     packed: str

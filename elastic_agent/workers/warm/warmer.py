@@ -1,7 +1,7 @@
 """Warm start: keeps a fork server that has done the script's imports, on spares too.
 
-The first round is cold, and shows what the script imports. Seat 0 passes that on through the store.
-Whenever a forked worker could differ from a new one, the round starts cold, and the log says why.
+The first round is cold, and records what the script imports. Seat 0 shares that recipe through the
+store. If a forked worker could differ from a new one, the round starts cold, and the log says why.
 """
 
 import asyncio
@@ -32,12 +32,12 @@ from rendezvous.util.text import abridged, counted, duration
 
 log = logging.getLogger(__name__)
 
-# Workers have done their imports when they have loaded no module for this long.
+# Workers count as done with their imports when they have loaded no module for this many seconds.
 SETTLED_AFTER = 1.0
 SETTLED_WITHOUT_COLLECTIVES = 15.0  # They may be loading a large library, or waiting for peers.
 # A restart waits this long for a server that is adding imports, which cold workers would do too.
 BUSY_WAIT = 30.0
-# Whatever ended one server, such as a lack of memory, may need a moment to pass.
+# Wait between servers, as the cause of a failure (such as a lack of memory) may take time to pass.
 NEXT_SERVER_AFTER = 5.0
 
 _NOT_YET = "the fork server is not ready yet"
@@ -58,10 +58,10 @@ class Warmer:
         self._why_cold = self._why_never_warm
         self._source_of: SourceOf = on_disk
         self._recipe: Recipe | None = None
-        self._is_own = False  # it was learned from this agent's workers
+        self._is_own = False  # whether `_recipe` was recorded by this agent's own workers
         self._ready: ForkServer | None = None
         self._server_lock = asyncio.Lock()
-        self._retiring: list[asyncio.Task[None]] = []  # each closes a server that is out of use
+        self._retiring: list[asyncio.Task[None]] = []  # each closes one replaced server
         self._changed = Condition()
 
     async def keepers_for(
@@ -88,7 +88,7 @@ class Warmer:
         return []
 
     async def run(self, probes: Imports, source_of: SourceOf, member: Member) -> None:
-        """Keep a server ready. However this ends, forked workers live on until `close_servers`."""
+        """Keep a server ready. Even if this fails, forked workers live on until `close_servers`."""
         if self._why_never_warm:
             return
         self._source_of = source_of
@@ -105,14 +105,14 @@ class Warmer:
             raise
 
     async def close_servers(self) -> None:
-        """Call this after `run` has ended. It kills every worker that was forked, too."""
-        await asyncio.sleep(0)  # A task that is cancelled before it starts cleans nothing up.
+        """Kill all servers and the workers forked from them. Call this after `run` has ended."""
+        await asyncio.sleep(0)  # Let new tasks start: one cancelled earlier skips its cleanup.
         for task in self._retiring:
             task.cancel()
         await asyncio.gather(*self._retiring, return_exceptions=True)
 
     async def _key_and_secret(self, member: Member) -> tuple[str, bytes]:
-        """Agents share a recipe only if their version, script's text and arguments are the same."""
+        """Derive the recipe's store key and HMAC key from the script's text and arguments."""
         arguments = self._argv[2:]  # after `python -u`
         text = await in_thread(
             lambda: self._source_of(os.path.realpath(main_file(arguments) or ""))
@@ -138,7 +138,7 @@ class Warmer:
         self._changed.notify()
 
     async def _own_recipe(self) -> Recipe | None:
-        """What it has learned itself, unless the user's code has changed since."""
+        """Return the recipe from this agent's workers, unless the code has changed since."""
         recipe = self._recipe if self._is_own else None
         return None if recipe is None or await self._is_stale(recipe) else recipe
 
@@ -195,8 +195,8 @@ class Warmer:
             await race(follow_recipe(), member.changed.until(lambda: code_as_spare() != held))  # noqa: B023
 
     async def _supervise_servers(self) -> None:
-        """Start a server, and another whenever the last one is of no more use."""
-        failed: Recipe | None = None  # No server could be made from it, so it is not tried again.
+        """Start a server, and replace it whenever it becomes unusable."""
+        failed: Recipe | None = None  # a recipe with which no server worked; it is not tried again
 
         def is_worth_a_try() -> bool:
             recipe = self._recipe
@@ -264,10 +264,10 @@ def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
 
 
 def _why_never_warm(spec: WorkerSpec) -> str | None:
-    """Say why these workers can never be forked, if so.
+    """Say why these workers can never be forked, or return None.
 
-    The server is started with the worker's own command line, and our `sitecustomize` must hold it
-    up. With any other program, that would run the user's job.
+    The server runs the worker's own command line, and relies on our `sitecustomize` to pause it.
+    Any program that skips `sitecustomize` would run the user's job instead.
     """
     words = [str(word) for word in spec.args]
     is_script = words[:1] == ["-u"] and len(words) > 1 and (words[1] == "-m" or words[1][:1] != "-")
