@@ -16,12 +16,12 @@ import logging
 import os
 import sys
 import threading
+import warnings
 from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec, PathFinder
 
 from . import cuda, patches
-from .additions import Additions
-from .recorder import changes, is_native, own_modules
+from .recorder import added_to, changes, is_native, own_modules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _INITIALIZES_CUDA = "initializes CUDA, which does not survive a fork"
 # An unusual number, so that we can tell whether a module has set a threshold of its own.
 _ALLOCATIONS_PER_COLLECTION = 50_021
+_LISTS = ((sys, "path"), (warnings, "filters"))
 
 
 class CannotForkError(Exception):
@@ -60,6 +61,37 @@ class _RefusingLoader:
 
     def exec_module(self, module: object) -> None:
         raise AssertionError("no module has been created")
+
+
+class Additions:
+    """What a preloaded import adds to `sys.path`, the warning filters and the log handlers.
+
+    A script may set those up before it imports torch, and the order matters. So a forked worker
+    begins without the additions, and gets them when the script reaches that import.
+    """
+
+    def __init__(self) -> None:
+        """Create this before the import, and call `note` after it."""
+        self._before = [list(getattr(*place)) for place in _LISTS]
+        self._handlers = _stream_handlers()
+
+    def note(self) -> None:
+        after = (getattr(*place) for place in _LISTS)
+        self._added = list(map(added_to, self._before, after))
+        self._handlers = _stream_handlers() - self._handlers
+
+    def remove(self) -> None:
+        for place, (front, back) in zip(_LISTS, self._added, strict=True):
+            getattr(*place)[:] = [item for item in getattr(*place) if item not in (*front, *back)]
+
+    def add(self) -> None:
+        for place, (front, back) in zip(_LISTS, self._added, strict=True):
+            rest = [item for item in getattr(*place) if item not in front]
+            getattr(*place)[:] = [*front, *rest, *(item for item in back if item not in rest)]
+        with warnings.catch_warnings():  # Invalidates the cached decisions of the old filters.
+            pass
+        for handler in self._handlers:
+            handler.stream = sys.stderr
 
 
 class Stage:
@@ -221,6 +253,13 @@ def _being_imported(frame: FrameType | None) -> list[str]:
             names.append(frame.f_globals["__name__"])
         frame = frame.f_back
     return [*names, *([frame.f_locals["name"]] if frame else [])]
+
+
+def _stream_handlers() -> set[logging.StreamHandler]:  # type: ignore[type-arg]
+    """Return the handlers of named loggers that write to the original stderr."""
+    loggers = logging.root.manager.loggerDict.values()
+    handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
+    return {handler for handler in handlers if vars(handler).get("stream") is sys.__stderr__}
 
 
 def _output_state() -> list[object]:
