@@ -37,7 +37,7 @@ _ALLOCATIONS_PER_COLLECTION = 50_021
 _LISTS = ((sys, "path"), (warnings, "filters"))
 
 
-class CannotForkError(Exception):
+class ColdError(Exception):
     """No worker can be forked from this server."""
 
 
@@ -119,14 +119,12 @@ class Preloader:
         self._tainted: dict[str, str] = {}
 
     def load(self, recipe: dict[str, Any]) -> None:
-        """Do the imports. Raises `RestartServer` if some are tainted, or `CannotForkError`."""
+        """Do the imports. Raises `RestartServer` if some are tainted, or `ColdError`."""
         self.recipe, self._own = recipe, set(recipe["own"])
         self.skipped |= recipe.get("skipped", {})
         self._varying = {*recipe["varying"], *recipe["per_worker"]}
         if native := sorted(filter(is_native, recipe["varying"])):
-            raise CannotForkError(
-                f"workers differ in {native[0]}, which is read when torch is imported"
-            )
+            raise ColdError(f"workers differ in {native[0]}, which is read when torch is imported")
         self._find_patches()
         script = sys.argv[0]
         script_folder = os.getcwd() if script == "-m" else os.path.dirname(os.path.realpath(script))
@@ -144,18 +142,16 @@ class Preloader:
             sys.meta_path.remove(self)
             sys.path.remove(script_folder)
         if "torch" in self._tainted:
-            raise CannotForkError(self._tainted["torch"])
+            raise ColdError(self._tainted["torch"])
         if self._tainted:
             again = recipe | {"skipped": self.skipped | self._tainted, "seeks_cuda": False}
             raise RestartServer(next(iter(self._tainted.values())), again)
         if strays := sorted(set(own_modules()) - self._own_at_start):
-            raise CannotForkError(
-                f"an installed module imports {strays[0]}, which is not installed"
-            )
+            raise ColdError(f"an installed module imports {strays[0]}, which is not installed")
         if cuda.is_unusable_in_a_fork():
             why = f"an import {_INITIALIZES_CUDA}"
             if seeks_cuda:
-                raise CannotForkError(why)
+                raise ColdError(why)
             raise RestartServer(why, recipe | {"skipped": self.skipped, "seeks_cuda": True})
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:

@@ -22,7 +22,7 @@ from collections import Counter
 from contextlib import suppress
 
 from .fresh_start import FreshStart
-from .preload import CannotForkError, Preloader, RestartServer
+from .preload import ColdError, Preloader, RestartServer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class _Server:
             recipe = json.load(file)
         try:
             self._preloader.load(recipe)
-        except (RestartServer, CannotForkError) as error:
+        except (RestartServer, ColdError) as error:
             passes = recipe.get("passes", 1)
             if isinstance(error, RestartServer) and passes < MAX_PASSES:
                 self._restart(error.recipe | {"passes": passes + 1})
