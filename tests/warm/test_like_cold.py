@@ -15,6 +15,7 @@ import pytest
 from elastic_agent.workers.warm.recipe import ImportStep, Recipe, SharedRecipe
 from tests.support.cluster import BIN, PUPPET, until
 from tests.support.etcd import stored
+from tests.warm.status import until_warm
 
 BY_ROUND = (
     "MASTER_PORT",
@@ -22,12 +23,6 @@ BY_ROUND = (
     "TORCHELASTIC_ERROR_FILE",
     "TORCHRUN_RESILIENT_KEEPER",
 )
-
-
-def until_warm(cluster, kind="seats"):
-    until(
-        lambda: (agents := cluster.status()[kind]) and all(a["warm"] for a in agents), "warm starts"
-    )
 
 
 def noted(cluster, what, round_):
@@ -101,7 +96,7 @@ def test_modules_that_cannot_be_shared_are_imported_by_each_worker(cluster, libr
         threaded="import threading; t = threading.Timer(99, int); t.daemon = True; t.start()",
         host="import plugin",
     )
-    agent.says("warm start is ready")
+    until_warm(cluster)
     shared = vars(restart(cluster, 1))
     assert [name for name, value in shared.items() if value is True] == ["plain"]
     for why in (
@@ -115,15 +110,15 @@ def test_modules_that_cannot_be_shared_are_imported_by_each_worker(cluster, libr
 
 def test_a_module_may_tune_the_garbage_collector(cluster, library):
     then = "import gc; note('collector', thresholds=gc.get_threshold())"
-    agent = library("", then=then, tuned="import gc; gc.set_threshold(1234, 5, 6)")
-    agent.says("warm start is ready")
+    library("", then=then, tuned="import gc; gc.set_threshold(1234, 5, 6)")
+    until_warm(cluster)
     assert restart(cluster, 1).tuned
     assert [entry.thresholds[:2] for entry in cluster.journal("collector")] == [[1234, 5]] * 4
 
 
 def test_a_server_that_dies_costs_one_cold_start_and_no_worker(cluster, library):
     agent = library("", plain="")
-    agent.says("warm start is ready")
+    until_warm(cluster)
     assert restart(cluster, 1).plain
     [server] = (process for process in agent.family() if process.name() == "resilient-warm")
     server.kill()
@@ -154,7 +149,7 @@ def test_under_python_m_an_edit_makes_a_start_cold_only_if_it_is_deployed_and_ma
     (cluster.folder / "project").mkdir()
     module, cluster.script = cluster.folder / "project" / "train.py", ["-m", "project.train"]
     agent = library("", start, plain="")
-    agent.says("warm start is ready")
+    until_warm(cluster)
     launched = module.read_text()
     module.write_text("1 / 0")
     assert restart(cluster, 1).plain
@@ -194,7 +189,7 @@ def test_an_error_in_warm_start_ends_neither_the_agent_nor_its_forked_workers(
         return cluster.execute(sys.executable, "-c", program, "run", *arguments)
 
     agent = library("", start, plain="")
-    agent.says("warm start is ready")
+    until_warm(cluster)
     assert restart(cluster, 1).plain
     broken = cluster.write("broken", "")
     cluster.order(cluster.round(2)[0], "import colorsys")  # The server is to import it too.
@@ -214,7 +209,7 @@ def test_an_error_in_warm_start_ends_neither_the_agent_nor_its_forked_workers(
 
 def test_a_package_that_is_installed_between_rounds_is_seen(cluster, library):
     agent = library("", plain="")
-    agent.says("warm start is ready")
+    until_warm(cluster)
     Path(cluster.env["PYTHONPATH"], "new.py").touch()
     assert not restart(cluster, 1).plain
     agent.says("workers start cold: packages have been installed or removed")
@@ -223,7 +218,7 @@ def test_a_package_that_is_installed_between_rounds_is_seen(cluster, library):
 def test_a_variable_that_changes_from_round_to_round_still_has_its_effect(cluster, library):
     top = "os.environ['MODE'] = os.environ['TORCHELASTIC_RESTART_COUNT']"
     agent = library(top, moody="print('mode', os.environ['MODE'])")
-    agent.says("warm start is ready")
+    until_warm(cluster)
     assert not restart(cluster, 1).moody
     agent.says("starts again, cold: it has another MODE(.|\n)*mode 1")
 
@@ -251,7 +246,8 @@ def test_of_modules_that_initialize_cuda_only_they_and_their_importers_are_left_
         asking="import importlib.util; importlib.util.find_spec('quantizer')",
         kernels="import torch; torch.cuda.init()",
     )
-    agent.says("warm start is ready(.|\n)*because quantizer initializes CUDA")
+    until_warm(cluster)
+    agent.says("because quantizer initializes CUDA")
     shared = restart(cluster, 1)
     assert shared.torch and shared.innocent and shared.asking
     assert not (shared.quantizer or shared.adapters or shared.careful or shared.kernels)
@@ -298,7 +294,7 @@ def test_numa_binding_is_the_same_after_a_restart(cluster, library, pinning):
 
     agent = library("", start, "note('bound', cpus=list(os.sched_getaffinity(0)))", plain="")
     if not pinning:
-        agent.says("warm start is ready")
+        until_warm(cluster)
     assert restart(cluster, 1).plain == (not pinning)
     cpus = sorted(os.sched_getaffinity(0))
     for round_ in (1, 2):
@@ -327,7 +323,7 @@ def test_the_agent_has_the_hard_limit_on_files_and_its_workers_the_soft_one(clus
 
     then = "import resource; note('limit', files=resource.getrlimit(resource.RLIMIT_NOFILE))"
     agent = library("", start, then, plain="")
-    agent.says("warm start is ready")
+    until_warm(cluster)
     assert agent.process.rlimit(resource.RLIMIT_NOFILE) == (1024, 1024)
     assert restart(cluster, 1).plain
     assert [entry.files for entry in cluster.journal("limit")] == [[128, 1024]] * 4

@@ -17,6 +17,7 @@ from elastic_agent.workers.warm.recipe import Recipe
 from tests.support.cluster import PUPPET, ROOT, until
 from tests.support.etcd import stored
 from tests.support.training import COUNTER
+from tests.warm.status import until_warm
 
 # Each has the script's lines, the library's, and an expression whose value the order decides.
 CASES = {
@@ -52,8 +53,12 @@ __path__ = [os.path.join(os.path.dirname(__file__), "torch-parts")]
 """
 
 
-def cold_and_warm(cluster, agent):
-    agent.says("warm start is ready")
+def cold_and_warm(cluster):
+    until_warm(cluster)
+    return before_and_after_a_restart(cluster)
+
+
+def before_and_after_a_restart(cluster):
     os.kill(cluster.until_noted("seen")[0].pid, signal.SIGKILL)
     return cluster.until_noted("seen", 2)
 
@@ -69,7 +74,7 @@ def test_an_import_after_a_statement_that_it_could_see_is_not_preloaded(cluster,
     cluster.write("shim.py", "import base\nbase.loss = max")
     top = f"{IMPORTS}\n{script}\nimport lib"
     agent = library(top, then=noting(value), base=BASE, lib=f"{IMPORTS}\n{text}")
-    cold, warm = cold_and_warm(cluster, agent)
+    cold, warm = cold_and_warm(cluster)
     assert warm.value == cold.value and not warm.is_shared
     agent.says(r"imports 1 module of lib itself, because \S+/(train.py:3|shim.py:2) runs first")
     assert "cold" not in agent.output
@@ -82,7 +87,8 @@ def test_variables_the_path_and_ones_own_definitions_keep_later_imports_warm(clu
     )
     top = "os.environ['MODE'] = 'special'\nsys.path.insert(0, '/mine')\nfrom model import Size"
     text = "import sys; SEEN = '/mine' in sys.path, os.environ['MODE']; sys.path.insert(0, '/its')"
-    cold, warm = cold_and_warm(cluster, library(top, then=noting("lib.SEEN, sys.path"), lib=text))
+    library(top, then=noting("lib.SEEN, sys.path"), lib=text)
+    cold, warm = cold_and_warm(cluster)
     assert warm.value == cold.value and warm.is_shared
 
 
@@ -92,7 +98,7 @@ def test_a_path_that_the_first_round_lacked_starts_the_worker_cold(cluster, libr
     cluster.workers = 1
     top = "if os.environ['TORCHELASTIC_RESTART_COUNT'] != '0': sys.path.insert(0, 'patched')"
     agent = library(top, then=noting("0"), lib="")
-    assert not cold_and_warm(cluster, agent)[1].is_shared
+    assert not cold_and_warm(cluster)[1].is_shared
     agent.says("starts again, cold: it has another sys.path")
 
 
@@ -112,7 +118,7 @@ def test_a_late_import_of_torchs_is_preloaded_unless_it_reads_a_patch(cluster, l
     top = "import torch as t\nt.loss = max\nfrom torch import binds, other, logs"
     then = "note('seen', loss=repr(binds.loss), pids=[binds.PID, other.PID, logs.PID])"
     agent = library(top, start, then, torch=TORCH)
-    cold, warm = cold_and_warm(cluster, agent)
+    cold, warm = cold_and_warm(cluster)
     assert warm.loss == cold.loss == repr(max)
     assert [pid != warm.pid for pid in warm.pids] == [False, True, False]
     agent.says("torch.binds reads torch.loss, which the user's code replaces")
@@ -140,7 +146,7 @@ def test_the_real_torch_stays_warm_whatever_was_set_up_before_it(cluster):
     """
     cluster.script, cluster.env["PYTHONPATH"] = [cluster.write("a.py", script)], str(PUPPET.parent)
     agent = cluster.start("a")
-    cold, warm = cold_and_warm(cluster, agent)
+    cold, warm = cold_and_warm(cluster)
     assert warm.value == cold.value and cold.value[0] == ["torch's\n", "WARNING:root:mine\n"]
     assert warm.is_warm and "cold" not in agent.output and "imports some itself" not in agent.output
 
@@ -161,7 +167,9 @@ def test_a_venv_that_takes_in_anothers_packages_by_a_pth_file_starts_warm(cluste
         note("seen", is_warm=is_warm, is_fresh=editable.PID == os.getpid())
     """)
     line = ["-m", "torch.distributed.run", "--agent", "resilient", "--standalone", PUPPET]
-    _, warm = cold_and_warm(cluster, cluster.execute(cluster.folder / "top/bin/python", *line))
+    # A standalone job chooses its own endpoint, so this test cannot ask for its status.
+    cluster.execute(cluster.folder / "top/bin/python", *line).says("warm start is ready")
+    _, warm = before_and_after_a_restart(cluster)
     assert warm.is_warm and warm.is_fresh
 
 
