@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from elastic_agent.cli.job_flags import add_job_flags, client_for
 from elastic_agent.cli.output import clock, show, table
 from elastic_agent.client.views import Json
-from elastic_agent.reporting.account import account_lines
+from elastic_agent.reporting.report import account_lines
 from rendezvous.util.text import counted, duration
 
 

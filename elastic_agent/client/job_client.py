@@ -9,18 +9,19 @@ from typing import TypeVar
 
 import tenacity
 
-from elastic_agent.client import fleet, reading, views
+from elastic_agent.client import reading, views
 from elastic_agent.client.reading import ELECTION_WAIT, keys_of, read_history, read_view
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
 from rendezvous.core import orders, saving
+from rendezvous.core.account import ledger
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import RecordError, ResilientError, UsageError
-from rendezvous.records.agents import Election
+from rendezvous.records.agents import AgentRecord, Election
 from rendezvous.records.faults import Order
 from rendezvous.records.job import Event, Job
-from rendezvous.records.nodes import Exclusion
+from rendezvous.records.nodes import Exclusion, SharedExclusion
 from rendezvous.store import Delete, Store, StoreError, read_until, retry_until_answered
 from rendezvous.util.aio import race, within
 from rendezvous.util.text import abridged, counted, duration, printable
@@ -65,7 +66,7 @@ class JobClient:
 
     def nodes(self) -> list[Json]:
         """The exclusions that jobs share, as `resilient nodes --json` prints them."""
-        return self._call(lambda store: fleet.shared_exclusions(store, self._settings.keys))
+        return self._call(self._nodes)
 
     def status(self) -> Json:
         """What `resilient status --json` prints."""
@@ -297,24 +298,47 @@ class JobClient:
                     await self._order(store, view, lambda now: orders.revive(now.gang, node))
         return True
 
+    async def _nodes(self, store: Store) -> list[Json]:
+        folder = self._settings.keys.shared_exclusions
+        found, listed = await store.read(folder), []
+        for key in found.under(folder):
+            try:
+                if exclusion := found.get(key, SharedExclusion):
+                    listed.append(exclusion.model_dump(include={"node", "reason", "job", "time"}))
+            except RecordError as error:
+                log.warning("passing over a record: %s", error)
+        return listed
+
     async def _forget(self, store: Store) -> str:
-        while not await fleet.forget(store, self._settings.keys, await self._view(store)):
-            pass
-        return f"job {self._settings.job_id} is forgotten."
+        while not (view := await self._view(store)).roster.all(AgentRecord):
+            if await self._delete(store, view):
+                return f"job {view.job_id} is forgotten."
+        # An agent that is still registered would put the job's record back.
+        raise ResilientError(
+            f"job {view.job_id} still has agents. End it with `resilient stop`, or wait until they "
+            "have left. Nothing was changed."
+        )
 
     async def _forget_older_than(self, store: Store, seconds: float) -> list[str]:
         forgotten = []
         for job_id in await self._jobs(store):
-            keys = keys_of(self._settings, job_id)
             try:
-                view = await read_view(store, keys)
+                view = await read_view(store, keys_of(self._settings, job_id))
             except RecordError as error:
                 log.warning("passing over job %s: %s", job_id, error)
                 continue
-            is_due = view and fleet.has_ended(view) and fleet.idle_for(view, time.time()) >= seconds
-            if view and is_due and await fleet.forget(store, keys, view):
-                forgotten.append(job_id)
+            if view and not view.roster.all(AgentRecord):
+                now = time.time()
+                ended = max([ledger.last_seen(view.gang, now), *(e.time for e in view.events)])
+                if now - ended >= seconds and await self._delete(store, view):
+                    forgotten.append(job_id)
         return forgotten
+
+    async def _delete(self, store: Store, view: View) -> bool:
+        """Delete a job's records and earlier runs. Return False if an agent has come meanwhile."""
+        keys = keys_of(self._settings, view.job_id)
+        expect = {keys.job: view.roster.revision_of(keys.job)}
+        return await store.write([Delete(keys.root), Delete(keys.archive)], expect) is not None
 
     async def _restart(self, store: Store, reason: str, wait: bool | float) -> str:
         view = await self._view(store)

@@ -1,17 +1,16 @@
-"""The final report, which is the same on every agent."""
+"""The final report, which is the same on every agent, and the account of time in words."""
 
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from elastic_agent.reporting.account import account_lines
 from rendezvous.core import saving
 from rendezvous.core.account import ledger
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND
 from rendezvous.core.account.spans import lost_by_round
 from rendezvous.core.gang import Gang
-from rendezvous.records.account import Span
+from rendezvous.records.account import Span, TimeClass
 from rendezvous.records.job import Event, Job
 from rendezvous.util.text import counted, duration, printable, shortened
 
@@ -20,6 +19,16 @@ log = logging.getLogger(__name__)
 # Kubernetes shows this file in the pod's status, and keeps only so much of it.
 TERMINATION_LOG = "/dev/termination-log"
 TERMINATION_LOG_BYTES = 4096
+LABELS: dict[TimeClass, str] = {
+    "training": "training",
+    "starting": "starting",
+    "unnoticed": "unnoticed fault or hang",
+    "stopping": "stopping",
+    "waiting": "waiting for a node",
+    "down": "down with no agent",
+    "redone": "work done again",
+}
+UNKNOWN_STEPS = "The script's steps are not known, so any that it did again count as training."
 
 
 def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = True) -> list[str]:
@@ -41,6 +50,20 @@ def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = Tr
         lines.append(f"From rank {job.cause.rank} on {job.cause.node}:")
         lines += [f"  {line}" for line in job.cause.detail.expandtabs().splitlines()]
     return lines
+
+
+def account_lines(seconds: Mapping[TimeClass, float], *, may_hide_repeats: bool) -> Iterator[str]:
+    """It leaves out the classes that have no time."""
+    seconds = {kind: round(seconds.get(kind, 0), 3) for kind in LABELS}
+    if not (elapsed := sum(seconds.values())):
+        return
+    lost = elapsed - seconds["training"]
+    yield f"goodput {1 - lost / elapsed:.1%}: {duration(lost)} of {duration(elapsed)} lost"
+    for kind, label in LABELS.items():
+        if seconds[kind]:
+            yield f"  {label:<24}{duration(seconds[kind]):>8}{seconds[kind] / elapsed:>8.1%}"
+    if may_hide_repeats and seconds["training"] >= 1:
+        yield f"  {UNKNOWN_STEPS}"
 
 
 def _restarts(job: Job, events: Sequence[Event], spans: Sequence[Span]) -> list[str]:

@@ -1,11 +1,17 @@
-"""`resilient dashboard`: one page, its data and metrics. It never writes to the store."""
+"""`resilient dashboard`: one page, its data and metrics. It never writes to the store.
+
+The token that guards job data is never put in a cookie. Browsers send a host's cookies to all of
+its ports, so any other user's server on the same login node would receive the cookie.
+"""
 
 import asyncio
 import contextlib
+import hmac
 import html
 import ipaddress
 import json
 import re
+import secrets
 import socket
 import time
 from argparse import ArgumentParser, Namespace
@@ -18,14 +24,14 @@ from urllib.parse import parse_qsl, urlsplit
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from elastic_agent.cli.dashboard import access, metrics
+from elastic_agent.cli.dashboard import metrics
 from elastic_agent.cli.dashboard.jobs import Jobs
 from elastic_agent.cli.dashboard.nodes import nodes_json
 from elastic_agent.cli.job_flags import add_job_flags, settings_for
 from elastic_agent.client import reading, views
 from elastic_agent.client.history import history, summary_json
 from elastic_agent.client.views import Json
-from elastic_agent.reporting.account import LABELS
+from elastic_agent.reporting.report import LABELS
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.aio import LoopThread
 from rendezvous.util.net import join_host_port
@@ -35,6 +41,10 @@ T = TypeVar("T")
 _SCRIPTS = ("script.js", "dom.js", "pages.js", "parts.js")
 # These files need no token: they hold no job data, and a browser asks for them without one.
 _STATIC_TYPES = {"style.css": "text/css"} | dict.fromkeys(_SCRIPTS, "text/javascript")
+_REFUSAL = (
+    b"This dashboard needs a token. Open the URL with ?token=... that `resilient dashboard` "
+    b"printed when it started.\n"
+)
 _CONTENT_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'self'; style-src 'self'"
 )
@@ -47,7 +57,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    token = access.new_token()
+    token = secrets.token_hex(24)
     handler = partial(_Handler, _Answers(args), token)
 
     class Server(ThreadingHTTPServer):
@@ -142,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif name == "metrics":
             self._send(200, CONTENT_TYPE_LATEST, answers.metrics())
         elif not self._has_token(query):  # Every route below this line needs the token.
-            self._send(401, "text/plain", access.REFUSAL)
+            self._send(401, "text/plain", _REFUSAL)
         elif name == "index.html":
             text = _page_file(name).replace("$DEFAULT_JOB", html.escape(answers.default_job))
             self._send(200, "text/html; charset=utf-8", text.encode())
@@ -161,11 +171,10 @@ class _Handler(BaseHTTPRequestHandler):
         """Log nothing: a request line may contain the token."""
 
     def _has_token(self, query: dict[str, str]) -> bool:
-        return access.has_token(
-            self._token,
-            parameter=query.get("token", ""),
-            authorization=self.headers.get("Authorization", ""),
-        )
+        scheme, _, credentials = self.headers.get("Authorization", "").partition(" ")
+        given = query.get("token", ""), credentials.strip() if scheme.lower() == "bearer" else ""
+        # Compare bytes, because `compare_digest` raises on a string that is not ASCII.
+        return any(hmac.compare_digest(one.encode(), self._token.encode()) for one in given)
 
     def _send_json(self, answer: Callable[[], Json]) -> None:
         try:
