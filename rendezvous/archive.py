@@ -26,7 +26,7 @@ from rendezvous.store import Change, Delete, Put, ReadResult
 KEPT_RUNS = 10
 # By default, etcd refuses a request of more than 1.5 MiB.
 MAX_ARCHIVE_BYTES = 1_000_000
-# The rest of the transaction needs room too. Any further runs are deleted by the next transaction.
+# etcd limits the changes in a transaction. Any further surplus runs go when the next run begins.
 MAX_DELETED_RUNS = 16
 
 R = TypeVar("R", bound=Record)
@@ -77,7 +77,7 @@ class ArchivedRun(Record):
 
 
 def keys_to_read(keys: Keys) -> tuple[str, ...]:
-    """The keys that `changes_for` needs in its snapshot."""
+    """The keys that `changes_for` needs in `found`."""
     return keys.events, keys.all_progress, keys.last_seen, keys.reports, keys.run_summaries
 
 
@@ -106,7 +106,7 @@ def summaries_in(keys: Keys, found: ReadResult) -> dict[int, RunSummary | None]:
 
 
 def _surplus(summaries: Mapping[int, RunSummary | None]) -> list[int]:
-    """Return the oldest runs, which make room for one more.
+    """Return the oldest runs, which are deleted to make room for one more.
 
     The run that trained longest stays, so that a series of failed launches cannot push it out.
     """
@@ -126,15 +126,11 @@ def _archived(keys: Keys, job: Job, found: ReadResult, now: float) -> ArchivedRu
         records = ((key, found.readable(key, kind)) for key in found.under(folder))
         return {keys.split(key)[1]: record for key, record in records if record}
 
-    events = [
-        event
-        for event in readable(keys.events, Event).values()
-        if event.number <= job.changes.events
-    ]
+    events = [e for e in readable(keys.events, Event).values() if e.number <= job.changes.events]
     reports = {a: r for a, r in readable(keys.reports, Report).items() if r.run == job.run}
     progress = readable(keys.all_progress, RoundProgress)
     gang = Gang(job, reports=reports, events=events, all_progress=progress)
-    # The first release stored no account, so work it out before any event is left out.
+    # The first release stored no account, so compute one before any event is left out.
     account = job.account or replay(gang, now)[0]
     archived = ArchivedRun(
         job=job.replace(

@@ -1,7 +1,7 @@
 """The rendezvous as a torch `RendezvousHandler`, which is `--rdzv-backend etcd-v3`.
 
-Stock torchrun's agent drives it through torch's interface. `ResilientAgent` only reads its
-`request`, which is why nothing is opened until `next_rendezvous` is called.
+Stock torchrun's agent drives the handler through torch's interface. `ResilientAgent` only reads the
+handler's `request`, so nothing is opened until `next_rendezvous` is called.
 """
 
 import asyncio
@@ -71,7 +71,7 @@ class EtcdHandler(elastic.RendezvousHandler):
         return elastic.RendezvousInfo(store, seat.number, job.spec.size, bootstrap)
 
     def num_nodes_waiting(self) -> int:
-        """Spares are not counted, as any number above 0 makes the stock agent restart."""
+        """1 if the round is over. Spares do not count, as any number makes the agent restart."""
         return int(self._agent is not None and self._agent.round_is_over)
 
     def is_closed(self) -> bool:
@@ -81,7 +81,7 @@ class EtcdHandler(elastic.RendezvousHandler):
         self._leave(False)
 
     def shutdown(self) -> bool:
-        """torch calls this from a `finally`, and only the exception says how the workers did."""
+        """Leave. torch calls this in a `finally`, so the exception shows how the workers did."""
         error = sys.exc_info()[1]
         self._leave(False if isinstance(error, ChildFailedError) else None if error else True)
         return True
@@ -103,16 +103,15 @@ class _StockPolicy:
     def decide_restart(
         self, cause: Fault, counters: RestartCounters, round_lasted: float, **_: object
     ) -> RestartDecision:
-        return RestartDecision(
-            not cause.fatal, "No restart" if cause.fatal else "Restarting", counters
-        )
+        sentence = "No restart" if cause.fatal else "Restarting"
+        return RestartDecision(not cause.fatal, sentence, counters)
 
     def excludes(self, fault: Fault) -> bool:
         return False
 
 
 class _StockAgent:
-    """A stock agent's place in the gang. Its coroutines run on the handler's thread."""
+    """Takes part in the gang on behalf of a stock agent. Runs on the handler's loop."""
 
     def __init__(self, request: JoinRequest) -> None:
         settings = request.settings
@@ -199,9 +198,8 @@ class _StockAgent:
                 member.mark_ready(job.live_round, await self._round_store.reserve())
             elif seat and job.phase == "running" and job.round > self._round:
                 self._round, member.has_workers = job.round, True
-                await (
-                    self._round_store.serve() if seat.number == 0 else self._round_store.retire()
-                )
+                store = self._round_store
+                await (store.serve() if seat.number == 0 else store.retire())
                 return job, seat
             else:
                 await member.changed.next()

@@ -42,22 +42,21 @@ def _run_lines(history: Json, errors: bool) -> Iterator[str]:
     yield from account_lines(history["account"], may_hide_repeats=may_hide_repeats)
     if faults := history["faults_by_node"]:
         yield "faults by node:"
-        rows = [
-            (node, ", ".join(f"{n} {kind}" for kind, n in faults[node].items())) for node in faults
-        ]
-        yield from (f"  {line}" for line in table(rows))
+        counts = (", ".join(f"{n} {kind}" for kind, n in one.items()) for one in faults.values())
+        yield from (f"  {line}" for line in table(list(zip(faults, counts, strict=True))))
 
     rounds = history["rounds"]
-    told = {(entry["ended"], entry["outcome"]) for entry in rounds}
-    story = [(entry["started"], list(_start(entry))) for entry in rounds]
-    story += [(entry["ended"], list(_end(entry, errors))) for entry in rounds if entry["ended"]]
-    story += [
+    round_ends = {(entry["ended"], entry["outcome"]) for entry in rounds}
+    entries = [(entry["started"], list(_start(entry))) for entry in rounds]
+    entries += [(entry["ended"], list(_end(entry, errors))) for entry in rounds if entry["ended"]]
+    entries += [
         (event["time"], [event["message"]])
         for event in history["events"]
-        if event["type"] != "started" and (event["time"], event["message"]) not in told
+        if event["type"] != "started" and (event["time"], event["message"]) not in round_ends
     ]
     # A round's end and the next one's start may have the same time. The start goes last.
-    for time, (first, *rest) in sorted(story, key=lambda e: (e[0], e[1][0].endswith(" started."))):
+    entries.sort(key=lambda entry: (entry[0], entry[1][0].endswith(" started.")))
+    for time, (first, *rest) in entries:
         yield f"{clock(time)}  {first}"
         yield from (f"    {line}" for line in rest)
 

@@ -24,7 +24,7 @@ def add_job_flags(parser: ArgumentParser) -> None:
 
 
 def endpoint_of(args: Namespace) -> str:
-    """Without the flag, use the job's first pods. One of them leads to its embedded etcd."""
+    """The flag's value, or else the job's first pods, which lead to its embedded etcd."""
     host, port = os.environ.get("PET_MASTER_ADDR"), os.environ.get("PET_MASTER_PORT", "")
     if args.rdzv_endpoint or not (host and port.isdecimal()):
         return str(args.rdzv_endpoint)

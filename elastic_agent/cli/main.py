@@ -15,7 +15,7 @@ from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.text import printable
 from rendezvous.version import VERSION
 
-# A command's module is imported only when it is used.
+# Each command's module and help text. A module is imported only when its command is used.
 COMMANDS = {
     "status": ("status", "show a job's seats, spares and exclusions, or list all jobs"),
     "history": ("history", "show each round, its cause and the time lost"),
@@ -31,10 +31,7 @@ COMMANDS = {
     "doctor": ("doctor", "check what goes wrong on a first day"),
     "selftest": ("selftest", "kill, freeze and hang a small job here, and see it recover"),
     "check-policy": ("check_policy", "check a restart policy, and try an error against it"),
-    "check-gpus": (
-        "check_gpus",
-        "check this node's GPUs; made for a policy's health_check",
-    ),
+    "check-gpus": ("check_gpus", "check this node's GPUs; made for a policy's health_check"),
 }
 
 

@@ -8,7 +8,7 @@ from rendezvous.util.text import printable
 
 
 def show(data: object, lines: Iterable[str], *, as_json: bool) -> None:
-    """Control characters are escaped, so that a name or a log cannot drive the terminal."""
+    """Print JSON or text. Control characters are escaped, so no log can drive the terminal."""
     print(json.dumps(data, indent=2) if as_json else "\n".join(map(printable, lines)), flush=True)
 
 

@@ -17,8 +17,8 @@ from rendezvous.store import Store
 from rendezvous.util.text import counted, duration
 
 WATCH_EVERY = 1.0
-_ROWS = 16  # of each kind, unless all are asked for
-_PLACES = {"failed": 0, "gone": 1, "excluded": 2, "stalled": 3, "stopping": 4}  # in the seats' list
+_ROWS = 16  # in each section, without --all
+_PLACES = {"failed": 0, "gone": 1, "excluded": 2, "stalled": 3, "stopping": 4}  # bad seats first
 _CLEAR = "\x1b[H\x1b[2J"
 
 
@@ -50,6 +50,7 @@ def run(args: Namespace) -> int:
 
 
 def _look(args: Namespace) -> tuple[object, list[str]]:
+    """Return the JSON and the text for one job, or for all jobs if no id is given."""
     if args.rdzv_id:
         status = client_for(args).status()
         return status, list(_lines(status, sys.maxsize if args.all else _ROWS))

@@ -1,1 +1,1 @@
-"""`JobClient`, and the JSON that it makes of a job's records. It loads no torch."""
+"""`JobClient`, and a job's records as JSON. This package does not import torch."""

@@ -26,8 +26,8 @@ def history(view: View, now: float) -> Json:
 
 def archived_history(job_id: str, run: ArchivedRun) -> Json:
     """An earlier run, as `history` would have shown it when the next run began."""
-    told = _history(job_id, run.gang, run.phase, run.events, run.replaced)
-    return told | {"replaced": run.replaced}
+    result = _history(job_id, run.gang, run.phase, run.events, run.replaced)
+    return result | {"replaced": run.replaced}
 
 
 def summary_json(summary: RunSummary) -> Json:
@@ -38,7 +38,7 @@ def summary_json(summary: RunSummary) -> Json:
 def _history(job_id: str, gang: Gang, phase: str, events: Sequence[Event], now: float) -> Json:
     job = gang.job
     if phase == "stopped" and not job.verdict:
-        now = ledger.last_seen(gang, now)  # It has ended with its last agent.
+        now = ledger.last_seen(gang, now)  # The run ended when its last agent went.
     account, spans = ledger.read(gang, now)
     progress = progress_by_round(gang.all_progress)
     starts = {event.round: event for event in events if event.type == "started"}
@@ -93,21 +93,16 @@ def _totals(account: Account) -> Json:
 
 
 def _resume(round_: int, resume: Resume | None) -> Json:
-    """A script that restores its own checkpoints does not say what it has restored."""
-    if resume:
-        return {
-            "restored_step": resume.step,
-            "restored_from": resume.source,
-            "resumed": resume.resumed,
-        }
-    resumed = "unchecked" if round_ > 1 else None
-    return {"restored_step": None, "restored_from": None, "resumed": resumed}
+    """What a round restored. That is unknown if the script loads its own checkpoints."""
+    step, source = (resume.step, resume.source) if resume else (None, None)
+    resumed = resume.resumed if resume else "unchecked" if round_ > 1 else None
+    return {"restored_step": step, "restored_from": source, "resumed": resumed}
 
 
 def _phases(
     lost: Mapping[TimeClass, float], end: Event | None, following: RoundProgress | None
 ) -> dict[str, float]:
-    """What a round has lost, under the names that the first release gave to a restart's phases."""
+    """Return a round's lost seconds by phase. The names are public, and not the classes'."""
     phases: dict[str, float] = {}
     is_restarted = end is not None and end.type == "restarting"
     if end and end.type == "succeeded":  # The workers' exit is no part of a restart.

@@ -1,4 +1,4 @@
-"""`JobClient`: see and steer a job from outside. It needs only the store, and no torch."""
+"""`JobClient`: inspect and control a job from outside, through its store."""
 
 import contextlib
 import logging
@@ -122,7 +122,7 @@ class JobClient:
         return self._call(lambda store: self._stop(store, _one_line(reason), wait))
 
     def forget(self) -> str:
-        """Delete the records of a job that has no agent left. What it has shared stays."""
+        """Delete the records of a job that has no agent left. Its shared exclusions stay."""
         return self._call(self._forget)
 
     def forget_older_than(self, seconds: float) -> list[str]:
@@ -152,9 +152,7 @@ class JobClient:
         keys = self._settings.keys
 
         def is_news(job: Job | None) -> bool:
-            return job is not None and (
-                job.changes.events > after or job.run != run or bool(job.verdict)
-            )
+            return bool(job and (job.changes.events > after or job.run != run or job.verdict))
 
         @retry_until_answered
         async def read() -> tuple[Job, list[Event]]:
@@ -172,7 +170,7 @@ class JobClient:
     async def _order(
         self, store: Store, view: View, decide: Callable[[View], Decision | None]
     ) -> bool:
-        """Write what `decide` makes of the job as it then is. Return whether it had a change."""
+        """Write `decide`'s decision, deciding again after a conflict. False if it had none."""
         keys, tried = keys_of(self._settings, view.job_id), False
 
         @tenacity.retry(
@@ -207,7 +205,7 @@ class JobClient:
     async def _await(
         self, view: View, wait: bool | float, is_done: Callable[[View], object]
     ) -> str:
-        """Return a sentence, with a space before it, on how the job stands once `is_done`."""
+        """Wait until `is_done`. Return the job's state as a sentence with a leading space."""
         if wait is False:
             return ""
         seconds, roster = math.inf if wait is True else wait, view.roster
@@ -221,9 +219,8 @@ class JobClient:
         async def until_abandoned() -> None:
             while True:
                 await roster.changed.until(lambda: not roster.one(Election))
-                if not await within(
-                    4 * ELECTION_WAIT, roster.changed.until(lambda: roster.one(Election))
-                ):
+                elected = roster.changed.until(lambda: roster.one(Election))
+                if not await within(4 * ELECTION_WAIT, elected):
                     return
 
         over = roster.changed.until(lambda: is_done(latest()) or latest().job.verdict)
@@ -247,24 +244,20 @@ class JobClient:
         if is_live and len(spares) < len(seats) and node not in gang.excluded:
             few = {0: "no spare is", 1: "only 1 spare is"}
             ready = few.get(len(spares), f"only {len(spares)} spares are")
-            log.warning(
-                "%s has %s, and %s ready. The job will wait for a new agent.",
-                printable(node),
-                counted(len(seats), "seat"),
-                ready,
-            )
+            has = f"{printable(node)} has {counted(len(seats), 'seat')}"
+            log.warning("%s, and %s ready. The job will wait for a new agent.", has, ready)
         exclusion = Exclusion(node=node, reason=_one_line(reason), order=order)
         if await self._order(store, view, lambda now: orders.take_out(now.gang, exclusion)):
-            said = f"node {node} is {'marked dead' if order == 'mark-dead' else 'drained'}."
-            said += f" Seats that move: {abridged(seats)}." if seats and is_live else ""
+            message = f"node {node} is {'marked dead' if order == 'mark-dead' else 'drained'}."
+            message += f" Seats that move: {abridged(seats)}." if seats and is_live else ""
         else:
-            said = f"node {node} is already excluded: {gang.excluded[node].why}."
+            message = f"node {node} is already excluded: {gang.excluded[node].why}."
 
         def has_moved(now: View) -> bool:
             seated = {seat.node for seat in now.gang.seats.values()}
             return now.job.phase == "running" and node not in seated
 
-        return said + await self._await(view, is_live and wait, has_moved)
+        return message + await self._await(view, is_live and wait, has_moved)
 
     async def _revive(self, store: Store, name: str, wait: bool | float) -> str:
         if not self._has_id and await self._revive_everywhere(store, name):
@@ -273,12 +266,12 @@ class JobClient:
         # A shared exclusion may name a node that this job has never seen.
         shared = await store.read(self._settings.keys.shared_exclusion(name))
         node = name if shared.entries else view.node_named(name)
-        said = f"node {node} is not excluded."
+        message = f"node {node} is not excluded."
         is_shared = await self._revive_everywhere(store, node)
         if await self._order(store, view, lambda now: orders.revive(now.gang, node)):
-            said = f"node {node} may be used again, by any agent that starts there."
-        said = _REVIVED_EVERYWHERE.format(node) if is_shared else said
-        return said + await self._await(
+            message = f"node {node} may be used again, by any agent that starts there."
+        message = _REVIVED_EVERYWHERE.format(node) if is_shared else message
+        return message + await self._await(
             view, wait, lambda now: any(m.node == node for m in now.gang.members.values())
         )
 
@@ -347,11 +340,11 @@ class JobClient:
             raise ResilientError(
                 f"job {view.job_id} is {view.phase}. To run it again, start agents."
             )
-        said = f"no round is running: job {view.job_id} is {view.phase}."
+        message = f"no round is running: job {view.job_id} is {view.phase}."
         if await self._order(store, view, lambda now: orders.restart(now.gang, round_, reason)):
-            said, live_round = f"round {round_} is being stopped, for a restart.", round_ + 1
+            message, live_round = f"round {round_} is being stopped, for a restart.", round_ + 1
         if view.job.code.changed:
-            said = f"round {round_} will run the files as they are now."
+            message = f"round {round_} will run the files as they are now."
             live_round = round_
 
         def has_settled(now: View) -> bool:
@@ -360,30 +353,29 @@ class JobClient:
                 return False
             if job.phase != "running" and not job.code.changed:
                 return False
-            failures = (
-                e for e in now.events if e.type == "update_failed" and e.round >= live_round
-            )
-            if failure := next(failures, None):
-                detail = failure.cause.detail if failure.cause else ""
-                raise ResilientError(f"{failure.message}\n{detail}".rstrip())
+            for event in now.events:
+                if event.type == "update_failed" and event.round >= live_round:
+                    detail = event.cause.detail if event.cause else ""
+                    raise ResilientError(f"{event.message}\n{detail}".rstrip())
             return job.phase == "running"
 
-        return said + await self._await(view, wait, has_settled)
+        return message + await self._await(view, wait, has_settled)
 
     async def _stop(self, store: Store, reason: str, wait: bool | float) -> str:
         view = await self._view(store)
-        said = f"job {view.job_id} is already being stopped."
+        message = f"job {view.job_id} is already being stopped."
         if view.job.verdict:
             saved = _what_is_saved(view.job) if wait is not False else ""
             return f"job {view.job_id} has already ended: {view.job.reason}{saved}"
         if await self._order(store, view, lambda now: orders.stop(now.gang, reason)):
-            said = f"job {view.job_id} is being stopped."
-        said += await self._await(view, wait, lambda now: now.job.verdict)
-        return said if wait is False else said + _what_is_saved(view.roster.one(Job) or view.job)
+            message = f"job {view.job_id} is being stopped."
+        message += await self._await(view, wait, lambda now: now.job.verdict)
+        latest = view.roster.one(Job) or view.job
+        return message if wait is False else message + _what_is_saved(latest)
 
 
 def _what_is_saved(job: Job) -> str:
-    """Return a sentence with a space before it, or "". Raise if the last save has failed."""
+    """Say what is saved, with a leading space, or return "". Raise if the last save failed."""
     outcome = saving.outcome_text(job)
     if job.state.missed_save:
         raise ResilientError(f"{job.reason} {job.state.missed_save} {outcome}".rstrip())

@@ -30,7 +30,7 @@ T = TypeVar("T")
 _WORST_FIRST = ("failed", "abandoned", "unreadable", "stalled", "waiting", "restarting", "running")
 # A job with live agents elects an arbiter within about this time.
 ELECTION_WAIT = 1.5
-# etcd goes through all later keys for each page, so small pages would take quadratic time.
+# etcd scans all later keys for each page, so small pages would take quadratic time.
 KEYS_IN_A_PAGE = 2000
 
 
@@ -77,7 +77,7 @@ def problems_first(rows: Iterable[Json]) -> list[Json]:
 
 
 async def job_ids(store: Store, keys: Keys) -> list[str]:
-    """Each page of keys begins with a new job, so the many keys of a large one are passed over."""
+    """Return all jobs' ids. Each page of keys starts at a new job, to skip a large job's keys."""
     top, found = keys.all_jobs, set[str]()
     last = top + "\0"
     while page := await store.keys_after(top, last, KEYS_IN_A_PAGE):

@@ -22,6 +22,8 @@ LIVE_PHASES = ("waiting", "running", "restarting")
 
 @dataclass(frozen=True)
 class View:
+    """One job's records, as read at one revision."""
+
     job_id: str
     job: Job
     roster: Roster
@@ -31,7 +33,7 @@ class View:
     def gang(self) -> Gang:
         """The gang, without its members if there is no arbiter.
 
-        Killed agents stay registered until their leases end, but live ones would have elected one.
+        Killed agents stay registered until their leases end. Live ones would elect an arbiter.
         """
         gang = self.roster.gang(self.job)
         return gang if self.roster.one(Election) else replace(gang, members={})
@@ -59,7 +61,7 @@ class View:
         return sorted(kept, key=lambda event: event.number)
 
     def node_named(self, name: str) -> str:
-        """The node that has this name, this address, or an agent with this id."""
+        """Return the node that has this name, this address, or an agent with this id."""
         gang = self.gang
         aliases: dict[str, set[str]] = defaultdict(set)
         for agents in (gang.seats, gang.members):
@@ -91,7 +93,7 @@ def status(view: View) -> Json:
     progress, budget = gang.progress, job.spec.policy.get("max_restarts", "")
     state = job.state if job.verdict else snapshots.latest_state(gang)
     reported = snapshots.reached(gang)
-    # After a verdict the agents leave, and what is left of their reports may be behind the record.
+    # After a verdict the agents leave, and the remaining reports may be behind the job's record.
     step = max(reported, job.training.reached) if job.verdict else reported or job.training.reached
     return {
         "job": view.job_id,

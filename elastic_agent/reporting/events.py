@@ -6,7 +6,7 @@ from rendezvous.core.blame import has_culprit
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import Event
 
-# Users' programs read these, so they are chosen here and not by what happens to be stored.
+# Users' programs read these fields. They are listed so that a new stored field stays private.
 _EVENT_FIELDS = {"number", "time", "type", "round", "message", "rule", "node", "time_lost"}
 _CAUSE_FIELDS = {"kind", "node", "seat", "rank", "exit_code", "signal", "error", "detail"}
 

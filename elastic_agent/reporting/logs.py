@@ -41,7 +41,7 @@ class _SinkStream(io.TextIOBase):
 
 @contextlib.contextmanager
 def stderr_that_never_blocks() -> Iterator[None]:
-    """Have a thread write all that this process prints there, torch's own warnings included.
+    """Have a thread write this process's standard error, including torch's own warnings.
 
     A stalled terminal or pipe must neither cost an agent its lease nor keep it from exiting.
     """
@@ -56,19 +56,17 @@ def stderr_that_never_blocks() -> Iterator[None]:
 
 
 def _replace_stderr(stream: Any) -> None:
-    # No public name lists the handlers that libraries have made, and have not yet attached.
+    # Only this private list has the handlers that libraries have created but not yet attached.
     for reference in list(vars(logging)["_handlerList"]):
-        if (
-            sys.stderr
-            and getattr(handler := reference(), "__dict__", {}).get("stream") is sys.stderr
-        ):
+        handler = reference()
+        if sys.stderr and getattr(handler, "__dict__", {}).get("stream") is sys.stderr:
             handler.stream = stream
     sys.stderr = stream
 
 
 @contextlib.contextmanager
 def logging_to_stderr(node: str | None) -> Iterator[Callable[[str], None]]:
-    """Yields a function that changes the node's name. A command has none, and logs bare lines."""
+    """Yield a function that renames the node in the prefix. With no `node` there is no prefix."""
     stderr = logging.StreamHandler(sys.stderr)
     stderr.setFormatter(formatter := _Formatter(node))
     loggers = [logging.getLogger(name) for name in ("elastic_agent", "rendezvous")]

@@ -16,7 +16,7 @@ from rendezvous.util.text import counted, duration, printable, shortened
 
 log = logging.getLogger(__name__)
 
-# Kubernetes shows this file in the pod's status, and keeps only so much of it.
+# Kubernetes shows this file in the pod's status, and keeps only this many bytes of it.
 TERMINATION_LOG = "/dev/termination-log"
 TERMINATION_LOG_BYTES = 4096
 LABELS: dict[TimeClass, str] = {
@@ -53,7 +53,7 @@ def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = Tr
 
 
 def account_lines(seconds: Mapping[TimeClass, float], *, may_hide_repeats: bool) -> Iterator[str]:
-    """It leaves out the classes that have no time."""
+    """Yield the goodput, and a line for each class that has any time."""
     seconds = {kind: round(seconds.get(kind, 0), 3) for kind in LABELS}
     if not (elapsed := sum(seconds.values())):
         return
@@ -71,7 +71,7 @@ def _restarts(job: Job, events: Sequence[Event], spans: Sequence[Span]) -> list[
     lines = [
         f"  {event.message} Lost {duration(lost.get(event.round, 0))}."
         for event in events
-        # After a requeue, a run goes on from its verdict.
+        # A verdict can end an earlier round too, if the job was then requeued.
         if event.type in ENDS_OF_A_ROUND and event.round < job.round
     ]
     unlisted = job.restarts - len(lines)
@@ -79,7 +79,7 @@ def _restarts(job: Job, events: Sequence[Event], spans: Sequence[Span]) -> list[
 
 
 def publish(lines: Sequence[str], *, level: int, logged: Sequence[str] = ()) -> None:
-    """`logged` takes the place of `lines` in the log, which may have some of them already."""
+    """Log the report and give it to Kubernetes. If given, `logged` is logged in its place."""
     for line in logged or lines:
         log.log(level, "%s", line)
     with contextlib.suppress(OSError):

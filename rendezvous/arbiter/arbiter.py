@@ -1,4 +1,4 @@
-"""Calls `decide` whenever the job's records change, and writes what it returns, for one term.
+"""One term of the arbiter, the elected leader: call `decide` on each change, and write the result.
 
 Every write is conditional on the election key, so an arbiter that has been replaced changes
 nothing. It is also conditional on the revisions of keys that every decision changes, so a write
@@ -63,7 +63,7 @@ class Leadership:
     def job(self) -> Job | None:
         """The job's record, or None if the roster is too far behind to decide on.
 
-        It must show this term's election, and all that this agent has already seen of the job.
+        The roster must show this term's election, and all that this agent has seen of the job.
         """
         job, known = self.roster.one(Job), self.member.job
         if job is None or job.run != known.run or is_behind(job, known):
@@ -109,7 +109,7 @@ class Arbiter:
         self._policy, self._beacon, self._arbiter_tasks = policy, beacon, arbiter_tasks
         self._lost_seats = LostSeats(leadership.member, peers, policy.limits)
         self._last_write = now()
-        self._departed: dict[str, NodeRecord] = {}  # as first noticed, until that is stored
+        self._departed: dict[str, NodeRecord] = {}  # departures that are not stored yet
         self._last_mark: LastSeen | None = None  # as of the last step
         self._outage = (0.0, 0.0)  # the last one, on the wall clock
 
@@ -147,15 +147,15 @@ class Arbiter:
                 gang, decide(gang, timeline.timers, self._policy)
             )
             if isinstance(outcome, Decision):
-                # After either of these, nobody could tell any more when and why a node has gone.
+                # Store departures first: a verdict or a resume erases when and why they happened.
                 is_last_chance = outcome.job.verdict or job.resumed_at
                 earlier = is_last_chance and self._departed and self._housekeeping(gang, Wait())
                 changes = earlier or changes_for(self._keys, gang, outcome, time.time())
-                # The shared exclusions come by a watch of their own, which may be behind.
+                # Guard the shared exclusions, because their separate watch may be behind.
                 nodes = [one.node for one in outcome.exclusions if one.is_shared]
                 nodes += outcome.revivals if self._policy.limits.shares_exclusions else ()
                 shared = map(self._keys.shared_exclusion, nodes)
-                # The provider's task may just have marked a request as done.
+                # Guard the requests, because the provider's task may just have marked one as done.
                 requests = map(self._keys.request, outcome.requests)
                 await self._write(changes, *shared, *requests)
                 return
@@ -177,7 +177,7 @@ class Arbiter:
 
     def _note_departures(self, gang: Gang) -> None:
         if gang.job.verdict:
-            return  # Now every agent leaves.
+            return  # After the verdict every agent leaves, which is no departure.
         present = {member.node for member in gang.members.values()}
         node_lost, clock = self._policy.limits.node_lost, time.time()
         # A long gap between two `LastSeen` marks shows that etcd was down or there was no arbiter.
@@ -199,7 +199,7 @@ class Arbiter:
         }
 
     def _housekeeping(self, gang: Gang, wait: Wait) -> list[Change]:
-        """Publish what the job waits for and who has gone, and delete what those have left."""
+        """Return changes that store the wait reason and departures, and drop dead agents' keys."""
         keys, roster = self._keys, self._roster
         corrections = {} if gang.job.verdict else node_records.corrections(gang, self._departed)
         changes: list[Change] = [
@@ -218,6 +218,7 @@ class Arbiter:
         return [Put(keys.wait_reason, wait_reason.encode()), *changes[: MAX_CHANGES - 1]]
 
     async def _watch_members(self) -> None:
+        """Watch every other agent's beacon, and evict an agent as soon as it dies."""
         if self._beacon is None:
             return await forever()
         watch = partial(evict_when_dead, self._store, self._keys, self._beacon)
@@ -225,7 +226,7 @@ class Arbiter:
         watchers: dict[str, asyncio.Task[None]] = {}
         try:
             while True:
-                # This loop looks at every member. The pause keeps it from slowing a restart down.
+                # Each pass takes time for every member. The pause keeps it from slowing a restart.
                 await asyncio.sleep(len(members) * 50e-6)
                 if members.keys() - {me} == watchers.keys():
                     await self._roster.changed.next()
@@ -254,21 +255,19 @@ class Arbiter:
         seated = () if me.arrival >= marked_at else roster.all(Seat)
         doubtful = {agent for agent in members if marked_at and agent not in seated}
         while True:
-            keys = [
-                *map(self._keys.challenge, sorted(doubtful - asked - roster.all(Challenge).keys()))
-            ]
+            new = sorted(doubtful - asked - roster.all(Challenge).keys())
             asked |= doubtful
             with suppress(StoreError):
-                for start in range(0, len(keys), CALLS_AT_ONCE):
-                    batch = dict.fromkeys(keys[start : start + CALLS_AT_ONCE], 0)
-                    await self._leadership.write(
-                        [Put(k, Challenge().encode()) for k in batch], batch
-                    )
+                for start in range(0, len(new), CALLS_AT_ONCE):
+                    keys = [*map(self._keys.challenge, new[start : start + CALLS_AT_ONCE])]
+                    puts = [Put(key, Challenge().encode()) for key in keys]
+                    await self._leadership.write(puts, dict.fromkeys(keys, 0))
             await roster.changed.until(lambda: roster.all(Exclusion))
             await asyncio.sleep(CHALLENGE_EVERY)
             doubtful = {agent for agent, m in members.items() if m.node in roster.all(Exclusion)}
 
     async def _mark_recent(self) -> None:
+        """Keep the key alive that lets the run be resumed if all its agents go."""
         lease = Lease(self._store, RESUMABLE_SECONDS + RECENT_RENEW_EVERY)
 
         @retry_until_answered

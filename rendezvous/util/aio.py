@@ -18,10 +18,10 @@ if sys.version_info >= (3, 11):
 
     @contextlib.asynccontextmanager
     async def _mended_timeout(seconds: float | None) -> AsyncIterator[None]:
-        """`asyncio.timeout`, with a bug of Python 3.11.0 to 3.11.2 mended.
+        """`asyncio.timeout`, without a bug of Python 3.11.0 to 3.11.2.
 
-        There, a timeout that expires while a cancelled task cleans up raises `CancelledError` in
-        place of `TimeoutError`, which cuts the clean-up short.
+        In those versions, a timeout that expires while a cancelled task cleans up raises
+        `CancelledError` in place of `TimeoutError`, which cuts the clean-up short.
         """
         task = asyncio.current_task()
         assert task
@@ -45,7 +45,7 @@ def now() -> float:
 
 
 async def race(*contenders: Awaitable[T]) -> T:
-    """Return or raise what the first one to end does, after cancelling the others."""
+    """Return or raise as the first contender to end does, after cancelling the others."""
     tasks = [asyncio.ensure_future(contender) for contender in contenders]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -57,7 +57,7 @@ async def race(*contenders: Awaitable[T]) -> T:
 
 
 async def within(seconds: float, work: Awaitable[object]) -> bool:
-    """Whether `work` ended in time. It is cancelled if not. `seconds` may be infinite."""
+    """Return whether `work` ended in time, and cancel it if not. `seconds` may be infinite."""
     with contextlib.suppress(asyncio.TimeoutError):
         async with timeout(None if math.isinf(seconds) else seconds):
             await work
@@ -76,14 +76,14 @@ class Condition:
     """
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._event = asyncio.Event()
 
     def notify(self) -> None:
-        self._rung.set()
-        self._rung = asyncio.Event()
+        self._event.set()
+        self._event = asyncio.Event()
 
     async def next(self) -> None:
-        await self._rung.wait()
+        await self._event.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

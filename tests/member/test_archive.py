@@ -187,7 +187,7 @@ def test_a_damaged_earlier_run_hides_nothing_else(cluster, caplog):
     with_store(cluster.endpoint, lambda etcd: join(etcd, keys=keys))
     [run] = JobClient(cluster.endpoint, cluster.job_id).history()["earlier_runs"]
     assert run["run"] == "r"
-    assert "passing over an earlier run" in caplog.text
+    assert any(keys.archived_run(1) in record.getMessage() for record in caplog.records)
 
 
 def test_a_relaunch_is_shown_with_the_run_before_it_until_the_job_is_forgotten(cluster):

@@ -1,1 +1,1 @@
-"""`resilient dashboard`: a `server`, what it knows of the `jobs`, and the files of its `page`."""
+"""`resilient dashboard`: an HTTP `server`, its cache of the `jobs`, and the `page`'s files."""

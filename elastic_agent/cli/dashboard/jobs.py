@@ -1,7 +1,7 @@
-"""What the dashboard knows of the jobs in an etcd.
+"""The dashboard's cache of the jobs in an etcd.
 
-An etcd gathers thousands of jobs that have ended. Each is read once, and again only when a watch
-shows that one of its keys has changed. So a look at all jobs costs little more than the live ones.
+An etcd gathers thousands of ended jobs. Each is read once, and again only when a watch shows that
+one of its keys has changed. So listing all jobs costs little more than reading the live ones.
 """
 
 import asyncio
@@ -18,13 +18,13 @@ from elastic_agent.client.views import Json, View
 from rendezvous.settings import Settings
 from rendezvous.store import StoreError
 
-# An abandoned job's records stand still while its time with no agent grows. It is read again when
-# that time has grown by this share.
+# An abandoned job's records do not change, but its time with no agent grows. The job is read again
+# when that time has grown by this share.
 DOWN_TIME_ERROR = 0.01
 
 
 class Jobs:
-    """Use it from one event loop. Its methods raise `StoreError` if etcd does not answer."""
+    """For use from one event loop. The methods raise `StoreError` if etcd does not answer."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.store = settings, settings.open_store()
@@ -68,7 +68,7 @@ class Jobs:
 
 
 def _summarize(view: View) -> Json:
-    """The job's row in the list, with its `metrics` and the time at which both `expires`."""
+    """The job's row in the list, with its `metrics`. `expires` is when to read the job again."""
     now = time.time()
     status, past = views.status(view), history(view, now)
     expires = math.inf if view.job.verdict or view.phase == "stopped" else now

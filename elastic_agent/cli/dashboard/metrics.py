@@ -1,4 +1,4 @@
-"""Jobs as Prometheus metrics. Each job is rendered by itself, so that its text can be kept.
+"""Jobs as Prometheus metrics. Each job is rendered by itself, so that its text can be cached.
 
 Anyone may read the metrics without the token. So a label holds only a job's id, a node's name, a
 rank or a word from a fixed list, and never an error, a reason or other free text.
@@ -19,7 +19,7 @@ Families = dict[bytes, bytes]  # the lines of samples, by their family's HELP an
 
 
 def exposition(jobs: Sequence[Families] | None) -> bytes:
-    """`jobs` is None if the store cannot be read."""
+    """Return the body of /metrics. `jobs` is None if the store cannot be read."""
     up = GaugeMetricFamily("resilient_store_up", "Whether etcd answers.", jobs is not None)
     merged: dict[bytes, list[bytes]] = defaultdict(list)
     for job in (_rendered([up]), *(jobs or ())):
@@ -33,7 +33,7 @@ def families(status: Json, history: Json) -> Families:
     for name, text, labels, value in _samples(status, history):
         if name not in found:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            # Prometheus keeps the label `job` for itself.
+            # Prometheus reserves the label `job`.
             found[name] = kind(f"resilient_{name}", text, labels=["job_id", *labels])
         found[name].add_metric([status["job"], *labels.values()], value)
     return _rendered(found.values())
@@ -62,7 +62,7 @@ def _samples(status: Json, history: Json) -> Iterator[tuple[str, str, dict[str, 
         yield "seats", "Seats, by their state.", {"state": state}, count
     yield "spares", "Agents that could take a seat.", {}, len(status["spares"])
     yield "excluded_nodes", "Nodes that are excluded.", {}, len(status["excluded"])
-    # The records keep these troubles as they last were, but they are over with the job.
+    # An ended job's records still name its last problems, which must not fire alerts.
     is_live = status["phase"] in LIVE_PHASES
     stragglers = status["stragglers"] if is_live else []
     yield "stragglers", "Ranks that hold the others up.", {}, len(stragglers)
@@ -80,9 +80,5 @@ def _samples(status: Json, history: Json) -> Iterator[tuple[str, str, dict[str, 
         yield "goodput_ratio", "The share of time that was not lost.", {}, history["goodput"]
     for node, causes in history["faults_by_node"].items():
         for cause, count in causes.items():
-            yield (
-                "faults",
-                "Causes of the rounds that are kept.",
-                {"node": node, "cause": cause},
-                count,
-            )
+            labels = {"node": node, "cause": cause}
+            yield "faults", "Causes of the rounds that are kept.", labels, count

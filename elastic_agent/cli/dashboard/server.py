@@ -78,7 +78,7 @@ def run(args: Namespace) -> int:
 
 
 class _Answers:
-    """The server's threads call this. It reads the store on an event loop of its own."""
+    """Reads the store for the server's threads, on one shared event loop."""
 
     def __init__(self, args: Namespace) -> None:
         self.default_job, self._settings = str(args.rdzv_id), settings_for(args)
@@ -87,10 +87,8 @@ class _Answers:
             asyncio.run_coroutine_threadsafe(self._jobs.summaries(), self._thread.loop)
 
     def jobs(self) -> Json:
-        found = reading.problems_first(self._call(self._jobs.summaries()).values())
-        return {
-            "jobs": [{k: job[k] for k in job if k not in ("metrics", "expires")} for job in found]
-        }
+        rows = reading.problems_first(self._call(self._jobs.summaries()).values())
+        return {"jobs": [{k: row[k] for k in row.keys() - {"metrics", "expires"}} for row in rows]}
 
     def state(self, job_id: str) -> Json:
         job_id, store = job_id or self.default_job, self._jobs.store
@@ -98,15 +96,9 @@ class _Answers:
         if (view := self._call(reading.read_view(store, keys))) is None:
             raise ResilientError(f"there is no job {job_id!r}.")
         now, runs = time.time(), self._call(reading.read_run_summaries(store, keys))
-        return {
-            "status": views.status(view),
-            "history": history(view, now),
-            **nodes_json(view, now),
-            "earlier_runs": [
-                summary_json(r) | {"number": n} for n, r in reversed(runs.items()) if r
-            ],
-            "labels": LABELS,
-        }
+        earlier = [summary_json(run) | {"number": n} for n, run in reversed(runs.items()) if run]
+        current = {"status": views.status(view), "history": history(view, now)}
+        return current | nodes_json(view, now) | {"earlier_runs": earlier, "labels": LABELS}
 
     def earlier_run(self, job_id: str, number: str) -> Json:
         store, keys = self._jobs.store, reading.keys_of(self._settings, job_id)
@@ -159,11 +151,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif name == "jobs":
             self._send_json(answers.jobs)
         elif name == "state":
-            self._send_json(partial(answers.state, query.get("job", "")))
+            self._send_json(answers.state, query.get("job", ""))
         elif name == "run":
-            self._send_json(
-                partial(answers.earlier_run, query.get("job", ""), query.get("run", ""))
-            )
+            self._send_json(answers.earlier_run, query.get("job", ""), query.get("run", ""))
         else:
             self._send(404, "text/plain", b"There are / and /metrics.\n")
 
@@ -176,9 +166,9 @@ class _Handler(BaseHTTPRequestHandler):
         # Compare bytes, because `compare_digest` raises on a string that is not ASCII.
         return any(hmac.compare_digest(one.encode(), self._token.encode()) for one in given)
 
-    def _send_json(self, answer: Callable[[], Json]) -> None:
+    def _send_json(self, answer: Callable[..., Json], *args: str) -> None:
         try:
-            data = answer()
+            data = answer(*args)
         except ResilientError as error:
             data = {"error": str(error)}
         self._send(200, "application/json", json.dumps(data).encode())

@@ -1,8 +1,8 @@
 """Pure: keeps the account as the job goes on, and reads it.
 
-The totals are in the job's record, so they outlast the events, which hold the spans. A round is
-settled only when it ends, as until then nobody knows whether a pause is a hang. A reader settles
-the rest for itself, with the same code.
+The totals are in the job's record, so they outlast the events, which hold the spans. To settle time
+is to add it to the totals. A round is settled only when it ends, because until then a pause may
+turn out to be a hang. A reader settles the remaining time in memory, with the same code.
 """
 
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def record(gang: Gang, decision: Decision, now: float) -> Decision:
         if event.type in _SETTLING_EVENTS:
             account, event = _settle_with(event, gang, account, now)
         events.append(event)
-    if job.round > before.round:  # The last steps of a planned stop come after the last look.
+    if job.round > before.round:  # A planned stop does steps after the last progress record.
         account = account.replace(furthest_step=max(account.furthest_step, job.training.reached))
     if job.verdict and not (before.verdict or gang.members):
         account = account.replace(down_since=last_seen(gang, now))
@@ -53,7 +53,7 @@ def record(gang: Gang, decision: Decision, now: float) -> Decision:
 
 
 def announce_return(gang: Gang, resumed_at: float) -> Decision:
-    """Have the time settled for which the run had no agent."""
+    """Return the decision whose event settles the time for which the run had no agent."""
     job = gang.job.replace(resumed_at=None)
     if not gang.was_abandoned:
         return Decision(job)
@@ -78,7 +78,7 @@ def _account_of(gang: Gang, now: float) -> Account:
 def _settle_with(event: Event, gang: Gang, account: Account, now: float) -> tuple[Account, Event]:
     work = _work_of(gang)
     if event.type == "succeeded":
-        # What follows the last step is no hang, and workers that never seemed to train have.
+        # Time after the last step is no hang. Workers that showed no progress count as training.
         reports = [report.work for report in map(gang.report, gang.seats) if report and report.work]
         work = _merged(reports) if reports else work.replace(halted=None)
         work = work.replace(began=work.began or 0)
@@ -112,13 +112,14 @@ def _settle(gang: Gang, account: Account, work: Work, now: float) -> tuple[Accou
 
 
 def _work_of(gang: Gang) -> Work:
+    """The round's work as the stopped agents report it, or else as seat 0 last did."""
     stopped = (m for m in gang.members.values() if m.ready_for == gang.job.round + 1)
     seats = [member.last_round.work for member in stopped if member.last_round.work]
     return _merged(seats) if seats else work_in(gang.progress)
 
 
 def _merged(seats: Sequence[Work]) -> Work:
-    """The gang trains from when its last seat has begun, until its last seat has halted."""
+    """Merge the seats' work. The gang trains from its last seat's start to its last halt."""
     return Work(
         began=_latest([work.began for work in seats]),
         redone_until=max(work.redone_until for work in seats),

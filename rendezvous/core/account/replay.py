@@ -1,7 +1,7 @@
-"""Pure: works an account out from the events that are kept.
+"""Pure: computes an account from the events that are kept.
 
-That gives the spans of any run. For a run of the first release, which stored no account and no
-spans, it is also the migration.
+The replay gives the spans of any run. It also gives the totals of a run of the first release, which
+stored no account and no spans.
 """
 
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ def progress_by_round(by_name: Mapping[str, RoundProgress]) -> dict[int, RoundPr
 
 
 def work_in(progress: RoundProgress | None) -> Work:
-    """Workers that nobody has watched, as under stock torchrun's agent, count as training."""
+    """Return a round's work. With no record, as under the stock agent, all of it is training."""
     if progress is None:
         return Work(began=0)
     return progress.work or Work(began=progress.start + (progress.first_collective or 0))

@@ -10,7 +10,7 @@ Boundary = tuple[TimeClass, int, float]
 
 
 def boundaries(account: Account, round_: int, work: Work, end: float) -> list[Boundary]:
-    """`round_` is the one that runs, is being stopped or is waited for."""
+    """Say where each class ends. `round_` is running, being stopped or being waited for."""
     if (began := account.round_began) is None:
         return [("waiting", round_ - 1, end)]
 
@@ -29,7 +29,7 @@ def boundaries(account: Account, round_: int, work: Work, end: float) -> list[Bo
 
 
 def add(account: Account, ends: Iterable[Boundary]) -> tuple[Account, list[Span]]:
-    """Each span starts where the last has ended, so they add up whatever the clocks have said."""
+    """Settle these spans. Each starts where the last ended, so they add up despite clock skew."""
     seconds, until, spans = dict(account.seconds), account.until, []
     for kind, round_, end in ends:
         if end > until:
@@ -40,12 +40,12 @@ def add(account: Account, ends: Iterable[Boundary]) -> tuple[Account, list[Span]
 
 
 def begun(account: Account, moment: float) -> Account:
-    """A round was ordered at that moment."""
+    """Record that a round was ordered at `moment`."""
     return account.replace(round_began=moment, trained_until=None, stop_ordered=None)
 
 
 def interrupted(account: Account, moment: float) -> Account:
-    """The present round, if there is one, has not trained since that moment."""
+    """Record that the present round, if there is one, has not trained since `moment`."""
     if account.round_began is None:
         return account
     moment = max(moment, account.round_began)
@@ -53,7 +53,7 @@ def interrupted(account: Account, moment: float) -> Account:
 
 
 def lost_by_round(spans: Iterable[Span]) -> dict[int, dict[TimeClass, float]]:
-    """What each round's stalls and its end have cost, up to the next round's first new step."""
+    """The seconds that each round's stalls and end cost, up to the next round's first new step."""
     lost: dict[int, dict[TimeClass, float]] = {}
     for span in spans:
         if span.kind != "training":

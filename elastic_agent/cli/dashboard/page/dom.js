@@ -1,4 +1,4 @@
-// Makes elements, and brings those on the page up to date without replacing them.
+// Creates elements, and updates the page in place.
 
 // Everything from the store goes in through h(), as text. Nothing here parses HTML.
 export function h(tag, attributes, ...children) {
@@ -8,12 +8,12 @@ export function h(tag, attributes, ...children) {
   return element;
 }
 
-// Make `shown` equal to `wanted`. What is already right stays, with its focus, its selected text
-// and a click that is under way. Children that come and go among their like need a `data-key`.
+// Make `shown` equal to `wanted`. Unchanged elements stay, and so keep their focus, selected text and
+// any click in progress. Siblings of one type that can appear or disappear need a `data-key`.
 export function update(shown, wanted) {
   const focused = document.activeElement;
   patch(shown, wanted);
-  // An element that has moved among its siblings has lost the focus by that.
+  // Moving an element among its siblings takes its focus away.
   if (focused !== document.activeElement && focused.isConnected) focused.focus({preventScroll: true});
 }
 

@@ -1,12 +1,12 @@
-// The four pages, each from what the server has answered. Each is a title and its elements.
+// The four pages. Each function turns the server's JSON into a title and elements.
 import {groupBy, h} from "./dom.js";
 import {
   account, badge, clock, duration, events, href, longTable, nodeLink, note, percent, rounds, runHref,
   section, table, timeline,
 } from "./parts.js";
 
-const MOST_TILES = 64;  // With more, each is a small square.
-const SOUND_STATES = ["running", "finished", "ready", "stopped", "spare"];
+const MOST_TILES = 64;  // With more seats, each tile is a small square.
+const HEALTHY_STATES = ["running", "finished", "ready", "stopped", "spare"];
 
 const allJobs = () => h("a", {href: "#jobs"}, "All jobs");
 const heading = (name, state) => h("h1", {}, h("span", {}, name), " ", badge(state));
@@ -108,7 +108,7 @@ function figures(status, history) {
     step ? figure("step", step) : collectives > 0 && figure("collectives this round", collectives));
 }
 
-// Each is a key, a node, its state and a sentence.
+// Returns a row for each problem: a key, a node, the node's state and a sentence.
 function problemsOf(status) {
   const seatsThatAre = (...states) => status.seats.filter(({state}) => states.includes(state))
     .map(s => [`seat ${s.seat}`, s.node, s.state, `seat ${s.seat}`]);
@@ -117,7 +117,7 @@ function problemsOf(status) {
     ...status.stragglers.map(s => [`rank ${s.rank}`, s.node, "straggler", `rank ${s.rank} holds the others up`]),
     ...status.unfit.map(u => [`unfit ${u.node}`, u.node, "unfit", u.reason]),
     ...status.excluded.map(e => [`excluded ${e.node}`, e.node, "excluded", e.reason]),
-    // These may be all the seats, so they come last.
+    // Every seat may be in these states, so they come last.
     ...seatsThatAre("stalled", "stopping")];
 }
 
@@ -134,19 +134,19 @@ function grid(job, tiles) {
   const isDense = tiles.length > MOST_TILES;
   const tile = ({key, node, state, caption}) => h("a", {
     "data-key": key, class: `tile ${state}`, href: href(job, node), title: `${node}: ${caption}`,
-    // The keyboard has the form and the list of problems, in place of thousands of stops.
+    // Keyboard users have the search form and the list of problems, not thousands of tab stops.
     ...isDense && {tabindex: -1},
-  }, isDense ? !SOUND_STATES.includes(state) && "!" : [h("b", {}, node), h("small", {}, caption)]);
+  }, isDense ? !HEALTHY_STATES.includes(state) && "!" : [h("b", {}, node), h("small", {}, caption)]);
   return h("div", {class: isDense ? "grid dense" : "grid"}, tiles.map(tile));
 }
 
 export function nodePage({status, history, present, absent, departures}, node) {
-  const {job} = status, isIt = one => one.node === node;
-  const seats = status.seats.filter(isIt), spare = status.spares.find(isIt);
-  const excluded = status.excluded.find(isIt), unfit = status.unfit.find(isIt), away = absent.find(isIt);
-  const told = history.events.filter(event => isIt(event) || event.cause?.node === node);
+  const {job} = status, isOfNode = one => one.node === node;
+  const seats = status.seats.filter(isOfNode), spare = status.spares.find(isOfNode);
+  const excluded = status.excluded.find(isOfNode), unfit = status.unfit.find(isOfNode), away = absent.find(isOfNode);
+  const nodeEvents = history.events.filter(event => isOfNode(event) || event.cause?.node === node);
   const blamed = history.rounds.filter(round => round.cause?.node === node);
-  const isPresent = present.includes(node), went = departures.filter(isIt);
+  const isPresent = present.includes(node), went = departures.filter(isOfNode);
 
   let state = "unknown";
   if (excluded) state = "excluded";
@@ -154,12 +154,12 @@ export function nodePage({status, history, present, absent, departures}, node) {
   else if (seats.length) state = stateOf(status, seats[0]);
   else if (away) state = away.state;
   else if (isPresent) state = unfit ? "unfit" : spare ? "spare" : "idle";
-  else if (told.length) state = "gone";
+  else if (nodeEvents.length) state = "gone";
 
   const sentences = [
     isPresent && "It has an agent in this job now.",
     away && `${away.last_seen ? `Last seen at ${clock(away.last_seen)}` : "Gone"}: ${away.why}.`,
-    !isPresent && !away && told.length > 0 && `Last heard of at ${clock(told.at(-1).time)}: ${told.at(-1).message}`,
+    !isPresent && !away && nodeEvents.length > 0 && `Last heard of at ${clock(nodeEvents.at(-1).time)}: ${nodeEvents.at(-1).message}`,
     state === "unknown" && `No node of this name is known in this run of ${job}.`,
     excluded && `Excluded: ${excluded.reason}.`,
     unfit && `Unfit: ${unfit.reason}.`,
@@ -172,5 +172,5 @@ export function nodePage({status, history, present, absent, departures}, node) {
     h("div", {}, sentences.map(text => text && h("p", {}, text))),
     went.length > 0 && section("When it went", departuresTable(job, went, present)),
     blamed.length > 0 && section("Rounds that it ended", rounds(blamed, job)),
-    told.length > 0 && section("Events", events(told))]};
+    nodeEvents.length > 0 && section("Events", events(nodeEvents))]};
 }

@@ -23,7 +23,7 @@ export const note = (...parts) => h("p", {class: "dim"}, parts);
 export const section = (title, ...body) => h("section", {"data-key": title}, h("h2", {}, title), body);
 export const folded = (title, ...body) => h("details", {}, h("summary", {}, title), body);
 
-// Each row is its key, followed by its cells. On a phone every cell is shown with its head.
+// Each row is its key, followed by its cells. On a phone every cell is shown with its heading.
 export function table(heads, rows) {
   return h("table", {class: "rows"},
     h("thead", {}, h("tr", {}, heads.map(head => h("th", {scope: "col"}, head)))),

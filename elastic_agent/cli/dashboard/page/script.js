@@ -1,4 +1,4 @@
-// Follows the server, and shows the page that the address asks for.
+// Polls the server, and shows the page that the URL's fragment names.
 import {h, update} from "./dom.js";
 import {earlierRunPage, emptyPage, jobPage, jobsPage, nodePage} from "./pages.js";
 import {clock, href} from "./parts.js";
@@ -14,8 +14,8 @@ const headers = {Authorization: `Bearer ${new URLSearchParams(location.search).g
 
 const main = document.querySelector("main"), banner = document.getElementById("trouble");
 
-// What is known of one job, of its earlier run `run`, or of the list if `job` is empty. It is dropped
-// when the reader leaves.
+// The server's last answer for the present page: a `job`, its earlier `run`, or the list if `job` is
+// empty. Going to another job or run drops the answer.
 let known = null;
 
 function route() {
@@ -42,7 +42,7 @@ function draw() {
   update(main, h("main", {class: trouble ? "stale" : ""}, page.body));
   document.title = trouble ? `not live: ${job || "Jobs"}` : page.title;
   const text = trouble ? `Not live: ${trouble}${state ? ` This is from ${clock(heardAt)}.` : ""}` : "";
-  // A screen reader says it again whenever it is set.
+  // A screen reader repeats the banner whenever its text is set.
   if (banner.textContent !== text) banner.textContent = text;
   banner.hidden = !trouble;
 }
