@@ -131,10 +131,8 @@ class Workers(Protocol):
 
 
 class Launcher(Protocol):
-    async def start(
-        self, assignment: Assignment, on_ending: Callable[[WorkerExit], None]
-    ) -> Workers:
-        """Start the workers. `on_ending` is called on the event loop, once for each, as it ends.
+    async def start(self, assignment: Assignment, on_exit: Callable[[WorkerExit], None]) -> Workers:
+        """Start the workers. `on_exit` is called on the event loop, once for each, as it ends.
 
         A worker that cannot be started ends at once, with a shell's exit code and the reason.
         """

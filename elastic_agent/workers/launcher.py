@@ -65,12 +65,12 @@ class ProcessLauncher:
     async def start(
         self,
         assignment: Assignment,
-        on_ending: Callable[[WorkerExit], None],
+        on_exit: Callable[[WorkerExit], None],
         except_ranks: Collection[int] = (),
     ) -> WorkerSet:
         """Start the seat's workers, other than `except_ranks`.
 
-        `on_ending` is not called before this returns. If it is cancelled, nothing runs.
+        `on_exit` is not called before this returns. If it is cancelled, nothing runs.
         """
         self.return_values.clear()
         resources = ExitStack()
@@ -88,7 +88,7 @@ class ProcessLauncher:
                 kill_timeout=self._kill_timeout,
                 silence_limit=assignment.silence_limit,
                 return_values=self.return_values,
-                on_ending=on_ending,
+                on_exit=on_exit,
                 record_event=record_event,
             )
             worker_set = WorkerSet(plans, options, resources)
@@ -99,7 +99,7 @@ class ProcessLauncher:
             failures = [
                 e for e in self._start_failures(assignment, error) if e.rank not in except_ranks
             ]
-            return FailedStart(failures, resources, on_ending)
+            return FailedStart(failures, resources, on_exit)
         self._worker_sets = [*(old for old in self._worker_sets if old.ranks), worker_set]
         return worker_set
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # Many libraries have a process that ends a moment after the worker, which is not worth a log line.
 _QUIET_WAIT = 1.0
-_LOOK_EVERY = 0.1
+_POLL_INTERVAL = 0.1
 
 
 async def settle(process: KeptProcess, rank: int, grace: float) -> bool:
@@ -69,4 +69,4 @@ async def _names(list_pids: Callable[[], list[int]]) -> str:
 
 async def _until_none(list_pids: Callable[[], list[int]]) -> None:
     while await in_thread(list_pids):
-        await asyncio.sleep(_LOOK_EVERY)
+        await asyncio.sleep(_POLL_INTERVAL)

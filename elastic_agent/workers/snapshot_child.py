@@ -13,7 +13,7 @@ from elastic_agent.process.channel import Channel
 from elastic_agent.process.kept_process import KeptProcess, Program, own_command
 from elastic_agent.process.streams import Stream
 
-_LOOK_EVERY = 1.0
+_POLL_INTERVAL = 1.0
 
 
 class SnapshotChild:
@@ -21,7 +21,7 @@ class SnapshotChild:
         self._channel, self._output = channel, output
 
     @property
-    def last_words(self) -> str:
+    def why_ended(self) -> str:
         return self._output.last_line() or "it was killed"
 
     def send(self, *message: object) -> None:
@@ -35,8 +35,8 @@ class SnapshotChild:
         # One read spans all the waits, because cancelling a read can lose its data.
         reading = asyncio.create_task(self._channel.readline())
         try:
-            while not (await asyncio.wait([reading], timeout=_LOOK_EVERY))[0]:
-                if (timeout := timeout - _LOOK_EVERY) <= 0:
+            while not (await asyncio.wait([reading], timeout=_POLL_INTERVAL))[0]:
+                if (timeout := timeout - _POLL_INTERVAL) <= 0:
                     raise TimeoutError
             return json.loads(reading.result() or b"null")
         finally:

@@ -73,10 +73,10 @@ class _Round:
 
 class SnapshotServerProcess:
     def __init__(
-        self, per_seat: int, settings: Settings, last_save_patience: float | None = None
+        self, per_seat: int, settings: Settings, last_save_wait: float | None = None
     ) -> None:
-        """A rank that has exited waits `last_save_patience` seconds for the others to do so."""
-        self._per_seat, self._timeout = per_seat, last_save_patience
+        """A rank that has exited waits `last_save_wait` seconds for the others to do so."""
+        self._per_seat, self._timeout = per_seat, last_save_wait
         self._key, self._ports = settings.key, settings.ports
         self.agent_port: AgentPort | None = None  # where the agents meet for a save, if several do
         self._memory: SnapshotMemory | None = None
@@ -111,20 +111,22 @@ class SnapshotServerProcess:
         serving.add_done_callback(lambda _: listener.close())
         return address
 
-    def after_last_save(self, ending: WorkerExit, pass_on: Callable[[WorkerExit], None]) -> None:
+    def after_last_save(
+        self, worker_exit: WorkerExit, pass_on: Callable[[WorkerExit], None]
+    ) -> None:
         """Pass an ending on. A worker that has exited 0 has finished only once it is saved."""
         round_ = self._round
-        if not (round_ and ending.finished and ending.rank in round_.saving):
-            pass_on(ending)
+        if not (round_ and worker_exit.finished and worker_exit.rank in round_.saving):
+            pass_on(worker_exit)
         elif round_.is_stopping:
-            pass_on(replace(ending, stopped=True))
+            pass_on(replace(worker_exit, stopped=True))
         elif round_.child is None:
-            pass_on(_without_server(ending))
+            pass_on(_without_server(worker_exit))
         else:
-            if ending.local_rank == 0:
+            if worker_exit.local_rank == 0:
                 log.info("the last save follows, once all ranks have ended. It has no time limit.")
-            round_.exited[ending.rank] = ending, pass_on
-            round_.order("exited", ending.rank, self._timeout)
+            round_.exited[worker_exit.rank] = worker_exit, pass_on
+            round_.order("exited", worker_exit.rank, self._timeout)
 
     def held(self) -> HeldState | None:
         if (memory := self._memory) is None:
@@ -199,8 +201,8 @@ class SnapshotServerProcess:
                 asyncio.get_running_loop().call_later(RELEASE_AFTER, round_.order, "release")
             round_.is_stopping = round_.has_stopped = True
             while round_.exited:
-                ending, pass_on = round_.exited.popitem()[1]
-                pass_on(replace(ending, stopped=True))
+                worker_exit, pass_on = round_.exited.popitem()[1]
+                pass_on(replace(worker_exit, stopped=True))
             self._changed.notify()
 
     async def report(self, member: Member) -> None:
@@ -249,8 +251,8 @@ class SnapshotServerProcess:
         why = await self._run_child(round_, listener, address)
         log.warning("the snapshot server has ended (%s). The snapshots are still there.", why)
         while round_.exited:
-            ending, pass_on = round_.exited.popitem()[1]
-            pass_on(_without_server(ending))
+            worker_exit, pass_on = round_.exited.popitem()[1]
+            pass_on(_without_server(worker_exit))
         self._changed.notify()
         await race(_hang_up_on_callers(listener), self._serve_peers(round_.assignment))
 
@@ -287,7 +289,7 @@ class SnapshotServerProcess:
                 child.send(*setup)
                 while message := await child.receive(FROZEN_AFTER):
                     self._update(round_, message)
-                return child.last_words
+                return child.why_ended
         except TimeoutError:
             return f"it was killed, as it had been frozen for {duration(FROZEN_AFTER)}"
         except OSError as error:
@@ -328,8 +330,8 @@ class SnapshotServerProcess:
                 self._log.has_unfinished_save = False
                 log.warning("%s.", round_.save_error)
             case ["last save", int(rank), problem] if rank in round_.exited:
-                ending, pass_on = round_.exited.pop(rank)
-                pass_on(replace(ending, unsaved=str(problem or "")))
+                worker_exit, pass_on = round_.exited.pop(rank)
+                pass_on(replace(worker_exit, unsaved=str(problem or "")))
             case ["resume", fields]:
                 round_.note_resume(Resume.model_validate(fields))
             case ["claim", str(prefix), str(owner), int(rank)] if prefix not in self._claims:
@@ -340,10 +342,10 @@ class SnapshotServerProcess:
         self._changed.notify()
 
 
-def _without_server(ending: WorkerExit) -> WorkerExit:
+def _without_server(worker_exit: WorkerExit) -> WorkerExit:
     """A restart brings a new holder, which makes the last save."""
     error = "HolderLostError: the agent's snapshot server has died before the last save"
-    return replace(ending, exit_code=None, recorded=error)
+    return replace(worker_exit, exit_code=None, recorded=error)
 
 
 async def _hang_up_on_callers(listener: socket.socket) -> None:
@@ -361,7 +363,7 @@ async def _outcome_of_save(child: SnapshotChild, timeout: float) -> tuple[bool, 
                 return bool(message[1]), str(message[2])
     except TimeoutError:
         return False, f"the save has made no progress for {duration(timeout)}"
-    return False, f"the process that saves has ended ({child.last_words})"
+    return False, f"the process that saves has ended ({child.why_ended})"
 
 
 def _one_line(error: str) -> str:

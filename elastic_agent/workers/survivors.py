@@ -67,7 +67,7 @@ class Survivors:
         self._links: dict[int, _Link] = {}  # by rank
         self._survivors: set[int] = set()  # the ranks that `stop_parked` has last spared
         self._assignment: Assignment | None = None
-        self._on_ending: Callable[[WorkerExit], None] | None = None
+        self._on_exit: Callable[[WorkerExit], None] | None = None
         self._changed = Condition()
         self._stopping = asyncio.Lock()
 
@@ -75,9 +75,7 @@ class Survivors:
     def reached(self) -> int:
         return self._snapshot_server.reached
 
-    async def start(
-        self, assignment: Assignment, on_ending: Callable[[WorkerExit], None]
-    ) -> Workers:
+    async def start(self, assignment: Assignment, on_exit: Callable[[WorkerExit], None]) -> Workers:
         self._server.open()
         survivors = self._survivors
         snapshot_server = self._snapshot_server.begin_round(assignment)
@@ -90,7 +88,7 @@ class Survivors:
         for older in self._worker_sets:
             older.begin_another_round()
         self._worker_sets.append(worker_set)
-        self._assignment, self._on_ending = assignment, on_ending
+        self._assignment, self._on_exit = assignment, on_exit
         for rank in survivors:
             if link := self._links.get(rank):
                 link.said.clear()
@@ -98,7 +96,7 @@ class Survivors:
                 link.order("enter", env=env, snapshot_server=snapshot_server)
             else:  # It has died since it was spared.
                 asyncio.get_running_loop().call_soon(
-                    on_ending, WorkerExit(rank, 0, signal=signal.SIGKILL)
+                    on_exit, WorkerExit(rank, 0, signal=signal.SIGKILL)
                 )
         return self
 
@@ -123,19 +121,19 @@ class Survivors:
         try:
             return await self._stop(signal, grace, self._parked(), save_grace)
         finally:
-            self._on_ending = None
+            self._on_exit = None
 
     def error_output(self, rank: int) -> str:
         worker_set = self._worker_set_of(rank)
         return worker_set.as_if_ended(rank).stderr if worker_set else ""
 
     def give_up(self, rank: int, why: FailedCollective | UncaughtError) -> None:
-        if self._on_ending and (worker_set := self._worker_set_of(rank)):
-            ending = worker_set.as_if_ended(rank)
+        if self._on_exit and (worker_set := self._worker_set_of(rank)):
+            worker_exit = worker_set.as_if_ended(rank)
             if isinstance(why, UncaughtError):
-                self._on_ending(replace(ending, exit_code=1, lingered=why.waited))
+                self._on_exit(replace(worker_exit, exit_code=1, lingered=why.waited))
             else:
-                self._on_ending(replace(ending, collective=why))
+                self._on_exit(replace(worker_exit, collective=why))
 
     def kill(self) -> None:
         self._snapshot_server.end_round()
@@ -175,10 +173,10 @@ class Survivors:
             self._worker_sets = [worker_set for worker_set in self._worker_sets if worker_set.ranks]
         return all(gone)
 
-    def _end(self, ending: WorkerExit) -> None:
-        self._links.pop(ending.rank, None)
-        if self._on_ending:
-            self._snapshot_server.after_last_save(ending, self._on_ending)
+    def _end(self, worker_exit: WorkerExit) -> None:
+        self._links.pop(worker_exit.rank, None)
+        if self._on_exit:
+            self._snapshot_server.after_last_save(worker_exit, self._on_exit)
 
     async def _park(self, rank: int, link: _Link, timeout: float) -> None:
         async def says(word: Word, seconds: float) -> bool:
@@ -220,8 +218,8 @@ class Survivors:
             log.warning("rank %d was stuck at %s.", rank, printable(message.text))
         elif message.say == "error" and self._is_own_error(message.text):
             link.order("raise")
-        elif message.say == "error" and self._on_ending:
+        elif message.say == "error" and self._on_exit:
             # The worker lives on. Report it as a victim, so that the round ends even if no culprit
             # shows itself.
-            self._on_ending(WorkerExit(rank, 0, link.pid, recorded=message.text))
+            self._on_exit(WorkerExit(rank, 0, link.pid, recorded=message.text))
         self._changed.notify()

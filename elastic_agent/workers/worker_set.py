@@ -49,7 +49,7 @@ class SharedOptions:
     kill_timeout: float
     silence_limit: float
     return_values: dict[int, Any]  # by rank
-    on_ending: Callable[[WorkerExit], None]
+    on_exit: Callable[[WorkerExit], None]
     record_event: Callable[[WorkerExit], None]
 
 
@@ -74,7 +74,7 @@ class _Worker:
         self._stdout.close_inlet()
         self._stderr.close_inlet()
         self._before_stop: _FinalOutput | None = None
-        self.ending: WorkerExit | None = None
+        self.worker_exit: WorkerExit | None = None
         self._reporter = asyncio.create_task(self._report())
 
     async def recorded(self) -> str:
@@ -92,7 +92,7 @@ class _Worker:
         return WorkerExit(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
 
     async def wait_for_leftovers(self, seconds: float) -> None:
-        if not (self.ending and self.ending.finished):
+        if not (self.worker_exit and self.worker_exit.finished):
             return
         if await leftovers.settle(self.process, self.plan.rank, seconds):
             for stream in (self._stdout, self._stderr):
@@ -141,13 +141,15 @@ class _Worker:
         return _FinalOutput(recorded, self._stdout.tail(), self._stderr.tail())
 
     async def _report(self) -> None:
-        ending = await self._ending(await self.process.ended())
-        if ending.finished:
-            self._options.return_values[ending.rank] = await in_thread(self.plan.invocation.result)
-        self.ending = ending
-        self._options.on_ending(ending)
+        worker_exit = await self._worker_exit(await self.process.ended())
+        if worker_exit.finished:
+            self._options.return_values[worker_exit.rank] = await in_thread(
+                self.plan.invocation.result
+            )
+        self.worker_exit = worker_exit
+        self._options.on_exit(worker_exit)
 
-    async def _ending(self, ended: Exit) -> WorkerExit:
+    async def _worker_exit(self, ended: Exit) -> WorkerExit:
         if ended.stopped and self._before_stop:
             output = self._before_stop
         else:
@@ -250,8 +252,8 @@ class WorkerSet:
     def _clean_up(self, stopped: Sequence[_Worker]) -> None:
         with ExitStack() if self._workers else self._resources:
             for worker in stopped:
-                if worker.ending:
-                    self._options.record_event(worker.ending)
+                if worker.worker_exit:
+                    self._options.record_event(worker.worker_exit)
 
 
 class FailedStart(WorkerSet):
@@ -259,13 +261,13 @@ class FailedStart(WorkerSet):
 
     def __init__(
         self,
-        endings: Sequence[WorkerExit],
+        exits: Sequence[WorkerExit],
         resources: ExitStack,
-        on_ending: Callable[[WorkerExit], None],
+        on_exit: Callable[[WorkerExit], None],
     ) -> None:
         async def report() -> None:
-            for ending in endings:
-                on_ending(ending)
+            for worker_exit in exits:
+                on_exit(worker_exit)
             await _call_briefly(resources.close, None)
 
         self._workers = {}

@@ -50,7 +50,7 @@ _WAITING_IN = (
 # The variables that say how a worker reaches its peers, and from which GPU.
 _TRANSPORT_PREFIXES = ("NCCL_", "GLOO_", "UCX_", "FI_", "CUDA_VISIBLE_DEVICES", "LOCAL_RANK")
 
-_untold: dict[str, Any] = {}  # goes into the next answer
+_unreported: dict[str, Any] = {}  # goes into the next answer
 
 
 def note_transport(backend: object) -> None:
@@ -58,7 +58,7 @@ def note_transport(backend: object) -> None:
     asked = "default" if backend in (None, "undefined") else str(backend).lower()
     if known := next((name for name in ("nccl", "gloo", "default") if name in asked), None):
         variables = {k: v for k, v in os.environ.items() if k.startswith(_TRANSPORT_PREFIXES)}
-        _untold["transport"] = {"backend": known, "variables": variables}
+        _unreported["transport"] = {"backend": known, "variables": variables}
 
 
 def install() -> None:
@@ -216,7 +216,7 @@ class _Probe:
 
 def _news(*, is_exiting: bool = False) -> dict[str, Any]:
     news: dict[str, Any] = {"beats": handle.beats}
-    if transport := _untold.pop("transport", None):
+    if transport := _unreported.pop("transport", None):
         news["transport"] = transport
     with suppress(Exception):  # The script's own code runs when its exception is put into words.
         news["uncaught"] = uncaught.traceback_text(is_exiting=is_exiting)

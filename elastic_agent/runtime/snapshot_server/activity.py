@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from elastic_agent.runtime.store_collectives import StoreCollectives
 
-_LOOK_EVERY = 0.5
+_POLL_INTERVAL = 0.5
 _LEAST_CPU_SECONDS = 0.05
 
 
@@ -49,7 +49,7 @@ class Activity:
     def watch(self, on_progress: Callable[[], None], until: threading.Event) -> None:
         """Call `on_progress` for as long as this node or any other makes progress."""
         collectives, writes, last_news = None, self._writes, ""
-        while not until.wait(_LOOK_EVERY):
+        while not until.wait(_POLL_INTERVAL):
             has_written, writes = writes != self._writes, self._writes
             if is_active := self._has_computed() or has_written:
                 on_progress()

@@ -50,7 +50,7 @@ class Saves:
     ) -> None:
         """`tell` is given the messages for the agent that `server` lists."""
         self._order, self._buffers, self._memory = order, buffers, memory
-        self._series, self._rank, self._activity, self._tell = series, rank, activity, tell
+        self._series, self._rank, self._activity, self._report = series, rank, activity, tell
         self._saver: Future[Saver] | None = None
         self._loading = threading.Lock()
         self._running: Future[Any] = done()
@@ -69,7 +69,7 @@ class Saves:
             return False
         if self._order.rank == 0 and time.monotonic() > self._overdue_at:
             self._overdue_at = time.monotonic() + OVERDUE_AFTER
-            self._tell(
+            self._report(
                 "failed save",
                 f"step {self._began} is still not saved in {self._order.folder} after more than "
                 f"{OVERDUE_AFTER / 60:g} min, and later saves are left out",
@@ -81,7 +81,7 @@ class Saves:
         self._began = step = step_of(version)
         self._overdue_at = time.monotonic() + OVERDUE_AFTER
         if self._order.rank == 0:
-            self._tell("saving")
+            self._report("saving")
         snapshot = self._read(version, as_copy=True)
         self._running = in_thread(
             lambda: self._attempt(lambda saver: self._save(saver, f"save-{step}", step, snapshot))
@@ -133,7 +133,7 @@ class Saves:
                 if isinstance(error, SaveError)
                 else f"a save has failed: {last_line(error)}"
             )
-            self._tell("no saver" if self.load_saver().exception() else "failed save", problem)
+            self._report("no saver" if self.load_saver().exception() else "failed save", problem)
             return problem
         return None
 
@@ -143,7 +143,7 @@ class Saves:
             saver.save(topic, step, snapshot)
         if self._order.rank == 0:
             self._saved = step
-            self._tell("saved", step, time.monotonic() - began)
+            self._report("saved", step, time.monotonic() - began)
         else:
             self._saved = 0
 

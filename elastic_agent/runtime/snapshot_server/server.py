@@ -70,9 +70,9 @@ class Server:
         self._for_peers = socket.socket(fileno=setup.for_peers)
         self._buffers = [Buffers(fds) for fds in setup.buffers]
         everything = [buffer for buffers in self._buffers for buffer in buffers.all]
-        self._memory = Memory(everything, partial(self._tell, "grown"))
+        self._memory = Memory(everything, partial(self._report, "grown"))
         self._fingerprints = Fingerprints(setup.fingerprints, len(setup.buffers))
-        self._holders: dict[int, SnapshotService] = {}  # by rank
+        self._services: dict[int, SnapshotService] = {}  # by rank
         self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
         self._listeners: dict[int, LocalChannel] = {}  # the workers that wait for orders
         self._activity = Activity()
@@ -101,16 +101,16 @@ class Server:
                 case ["exited", rank, timeout]:
                     in_thread(partial(self._after_exit, rank, timeout))
 
-    def _tell(self, *message: object) -> None:
+    def _report(self, *message: object) -> None:
         self._agent.send(message)
 
-    def _tell_for(self, local_rank: int, kind: str, *details: object) -> None:
+    def _report_for(self, local_rank: int, kind: str, *details: object) -> None:
         if kind != "snapshot" or local_rank == 0:  # All ranks take the same snapshots.
-            self._tell(kind, *details)
+            self._report(kind, *details)
 
     def _send_heartbeats(self) -> None:
         while True:
-            self._tell("alive")
+            self._report("alive")
             time.sleep(HEARTBEAT_EVERY)
 
     def _serve_worker(self, connection: socket.socket) -> None:
@@ -127,30 +127,30 @@ class Server:
                 welcome, fds = self._attach(rank, *arguments)
                 channel.send({"result": welcome}, fds)
                 return
-            answer = {"result": getattr(self._holders[rank], method)(*arguments)}
+            answer = {"result": getattr(self._services[rank], method)(*arguments)}
         except Exception as error:
             answer = {"error": type(error).__name__, "text": str(error)}
         if method == "prepare_saves" and "result" in answer:
-            self._tell("folder", rank, *arguments)
+            self._report("folder", rank, *arguments)
         if method == "load_saver" and rank % len(self._buffers) == 0:
-            in_thread(partial(self._stop_when_asked, self._holders[rank]))
+            in_thread(partial(self._stop_when_asked, self._services[rank]))
         channel.send(answer)
 
     def _attach(self, rank: int, script: str) -> tuple[dict[str, Any], list[int]]:
         """A rank may have one `State` after another. None must be given another's snapshots."""
         setup, local_rank = self._setup, rank % len(self._buffers)
-        if earlier := self._holders.get(rank):
+        if earlier := self._services.get(rank):
             earlier.save_last(True, _LAST_SAVE_WAIT)
         self._states[rank, script] += 1
         series = f"{setup.run}/{script}/{self._states[rank, script]}"
-        self._tell("state", self._states[rank, script])
+        self._report("state", self._states[rank, script])
         buffers = self._buffers[local_rank]
-        self._holders[rank] = SnapshotService(
+        self._services[rank] = SnapshotService(
             buffers,
             self._memory,
             series,
             rank,
-            tell=partial(self._tell_for, local_rank),
+            tell=partial(self._report_for, local_rank),
             activity=self._activity,
             secret=setup.secret,
             former_servers=[(host, port) for host, port in setup.former_servers],
@@ -176,7 +176,7 @@ class Server:
 
     def _ask_the_other_seats_to_stop(self, seconds: float) -> None:
         """In an outage of etcd, no arbiter can tell the other seats that this agent must leave."""
-        if saves := next((service.saves for service in self._holders.values()), None):
+        if saves := next((service.saves for service in self._services.values()), None):
             saves.ask_for_a_stop(seconds)
 
     def _stop_when_asked(self, service: SnapshotService) -> None:
@@ -186,11 +186,11 @@ class Server:
     def _stop(self, seconds: float) -> None:
         if self._stopping.acquire(blocking=False):
             in_thread(
-                partial(self._activity.watch, partial(self._tell, "progress"), self._has_stopped)
+                partial(self._activity.watch, partial(self._report, "progress"), self._has_stopped)
             )
             self._save_for_a_stop(seconds)
             self._has_stopped.set()
-            self._tell("stopped")
+            self._report("stopped")
 
     def _save_for_a_stop(self, seconds: float) -> None:
         """Half of the time is for the workers to take a last snapshot, and the rest to save it."""
@@ -201,12 +201,12 @@ class Server:
                 listener.socket.settimeout(max(0, deadline - time.monotonic()))
                 listener.receive()
         timeout = for_workers + _LAST_SAVE_WAIT
-        saves = [in_thread(partial(h.save_last, False, timeout)) for h in self._holders.values()]
+        saves = [in_thread(partial(h.save_last, False, timeout)) for h in self._services.values()]
         for save in saves:
             save.exception()
 
     def _after_exit(self, rank: int, timeout: float | None) -> None:
-        self._tell("last save", rank, self._holders[rank].save_last(True, timeout))
+        self._report("last save", rank, self._services[rank].save_last(True, timeout))
 
 
 def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:

@@ -17,7 +17,7 @@ from elastic_agent.runtime.snapshots.peers import Peer
 from elastic_agent.runtime.threads import in_thread
 
 # The seat's last node has just been given up, so it may well be broken.
-_FORMER_HOLDER_WAIT = 2.0
+_FORMER_SERVER_WAIT = 2.0
 
 Address = tuple[str, int]
 
@@ -41,8 +41,8 @@ class SnapshotService:
     ) -> None:
         """`tell` is given the messages for the agent that `server` lists."""
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
-        self._tell, self._activity, self._secret = tell, activity or Activity(), secret
-        self._former_holders, self._fingerprints = former_servers, fingerprints
+        self._report, self._activity, self._secret = tell, activity or Activity(), secret
+        self._former_servers, self._fingerprints = former_servers, fingerprints
         self._undone_update = undone_update
         self._neighbour: Peer | None = None
         # A second connection, so that a fingerprint does not wait behind a snapshot's copy.
@@ -57,7 +57,7 @@ class SnapshotService:
         for buffer in self._buffers.all:
             if (label := buffer.label) and is_from_trial(label.version, self._undone_update):
                 buffer.clear()
-        former = {at: in_thread(partial(self._versions_at, at)) for at in self._former_holders}
+        former = {at: in_thread(partial(self._versions_at, at)) for at in self._former_servers}
         found = {}
         if neighbour:
             self._neighbour = self._connect(neighbour, timeout)
@@ -90,7 +90,7 @@ class SnapshotService:
             snapshot = self._buffers.read(self._series, self._rank, version)
             digests = self._buffers.offer(self._rank, version, snapshot)
             self._neighbour.send_copy(version, keeping, snapshot, digests)
-        self._tell("snapshot", step_of(version))
+        self._report("snapshot", step_of(version))
 
     def fingerprint(self, version: str) -> Any:
         """Return the fingerprint of the step after a snapshot that has been fetched, or None."""
@@ -107,11 +107,11 @@ class SnapshotService:
 
     def report_resume(self, resume: dict[str, Any]) -> None:
         """`resume` has the fields of the job's `Resume` record."""
-        self._tell("resume", resume)
+        self._report("resume", resume)
 
     def keep_claim(self, prefix: str, owner: str) -> None:
         """Have the agent hold a `Claim` too, for the times when the job has no workers."""
-        self._tell("claim", prefix, owner, self._rank)
+        self._report("claim", prefix, owner, self._rank)
 
     def prepare_saves(self, fields: list[Any]) -> bool:
         """Call this before the other methods for saves. Return whether one follows an exit."""
@@ -123,7 +123,7 @@ class SnapshotService:
             self._series,
             self._rank,
             self._activity,
-            self._tell,
+            self._report,
         )
         return not order.only_in_a_stop
 
@@ -150,7 +150,7 @@ class SnapshotService:
     def _versions_at(self, address: Address) -> list[str]:
         with (
             contextlib.suppress(PeerLostError),
-            contextlib.closing(self._connect(address, _FORMER_HOLDER_WAIT)) as peer,
+            contextlib.closing(self._connect(address, _FORMER_SERVER_WAIT)) as peer,
         ):
             return peer.versions()
         return []
