@@ -14,10 +14,9 @@ import torch
 
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.probe import worker_handle
-from elastic_agent.runtime.recovery import link as links
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.runtime.recovery.groups import Groups
-from elastic_agent.runtime.recovery.link import Link
+from elastic_agent.runtime.recovery.link import Link, connect
 from elastic_agent.runtime.state.hyperparameters import Choice
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings
 from elastic_agent.runtime.state.state import Engine, State, state_with
@@ -81,7 +80,7 @@ def recoverable(
 
 def _run(function: Callable[[State], T], settings: Settings) -> T:
     groups = Groups()
-    link = links.connect(groups)
+    link = connect(groups)
     if link is None:
         with _state_for_one_call(settings, None) as state:
             result = function(state_with(state))
@@ -144,9 +143,8 @@ def _prepare_nccl(link: Link) -> None:
         if name == nccl.WATCHDOG and value in defaults and name not in link.given:
             value = wanted  # The launch has not asked for that value.
         os.environ[name] = value
-        problems.append(
-            f"{name} is {value}, and an abort needs {wanted}" if value != wanted else None
-        )
+        if value != wanted:
+            problems.append(f"{name} is {value}, and an abort needs {wanted}")
     worker_handle().enforces_timeouts = nccl.WATCHDOG not in link.given
     if os.environ["RANK"] == "0":
         for problem in filter(None, problems):

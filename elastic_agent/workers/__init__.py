@@ -161,12 +161,7 @@ class Snapshots(Protocol):
         """
 
     async def save(
-        self,
-        request: SaveRequest,
-        timeout: float,
-        *,
-        is_host: bool,
-        on_done: Callable[[str], None],
+        self, request: SaveRequest, timeout: float, *, is_host: bool, on_done: Callable[[str], None]
     ) -> None:
         """Write this agent's parts of a checkpoint, and then serve the others until cancelled.
 

@@ -19,6 +19,7 @@ from rendezvous.records.base import Endpoint
 
 BOOT = str(Path(__file__).parents[1] / "boot")
 
+_INHERITED = (nccl.WATCHDOG, "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")  # if the agent has them
 _MACRO = re.compile(r"\$\$|\$\{local_rank\}|\$local_rank\b", re.ASCII)
 
 
@@ -46,11 +47,9 @@ def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict
         "TORCHELASTIC_RUN_ID": assignment.job_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         **_tracker_variables(assignment.run, rank(spec, assignment, local_rank)),
-        nccl.WATCHDOG: os.environ.get(
-            nccl.WATCHDOG, nccl.default_error_handling(torch.distributed)
-        ),
+        nccl.WATCHDOG: nccl.default_error_handling(torch.distributed),
     }
-    for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
+    for name in _INHERITED:
         if name in os.environ:
             values[name] = os.environ[name]
     if devices := own_devices(spec):
@@ -105,18 +104,9 @@ def complete(own: Mapping[str, str]) -> dict[str, str]:
 
 def for_fork_server(spec: WorkerSpec) -> tuple[dict[str, str], set[str]]:
     """The variables that every worker of every round has, and the names of the others."""
-    placeholder = Assignment(
-        job_id="",
-        restarts=0,
-        max_restarts=0,
-        seat=0,
-        size=1,
-        role_index=0,
-        role_size=1,
-        master=Endpoint(address="", port=0),
-    )
+    placeholder = Assignment("", 0, 0, 0, 1, 0, 1, Endpoint(address="", port=0))  # any will do
     own = variables(spec, placeholder, 0)
-    constant = {nccl.WATCHDOG, "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"}
+    constant = set(_INHERITED)
     if own_devices(spec):
         constant.remove("CUDA_VISIBLE_DEVICES")
     per_worker = {*own, "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_TIMER_FILE"} - constant

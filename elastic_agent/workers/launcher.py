@@ -14,18 +14,11 @@ from elastic_agent.boot._resilient_store import VARIABLE as STOCK_STORE
 from elastic_agent.process import KILL_TIMEOUT
 from elastic_agent.process.kept_process import Program
 from elastic_agent.process.threads import in_thread
-from elastic_agent.workers import (
-    Assignment,
-    WorkerExit,
-    environment,
-    events,
-    numa,
-    watchdog,
-)
+from elastic_agent.workers import Assignment, WorkerExit, environment, events, numa, watchdog
 from elastic_agent.workers.entrypoint import Entrypoint
 from elastic_agent.workers.logs import Logs
 from elastic_agent.workers.warm.warmer import Warmer
-from elastic_agent.workers.worker_set import FailedStart, Plan, SharedOptions, WorkerSet
+from elastic_agent.workers.worker_set import Plan, SharedOptions, WorkerSet
 
 
 class ProcessLauncher:
@@ -73,6 +66,14 @@ class ProcessLauncher:
         `on_exit` is not called before this returns. If it is cancelled, nothing runs.
         """
         self.return_values.clear()
+        options = SharedOptions(
+            logs=self._logs,
+            kill_timeout=self._kill_timeout,
+            silence_limit=assignment.silence_limit,
+            return_values=self.return_values,
+            on_exit=on_exit,
+            record_event=partial(events.record, self._spec, assignment),
+        )
         resources = ExitStack()
         planning = in_thread(partial(self._plan, assignment, resources, except_ranks))
         try:
@@ -82,25 +83,20 @@ class ProcessLauncher:
                 keepers = await self._warmer.keepers_for(programs, assignment)
                 for index, keeper in enumerate(keepers):
                     plans[index] = replace(plans[index], keeper=keeper)
-            record_event = partial(events.record, self._spec, assignment)
-            options = SharedOptions(
-                logs=self._logs,
-                kill_timeout=self._kill_timeout,
-                silence_limit=assignment.silence_limit,
-                return_values=self.return_values,
-                on_exit=on_exit,
-                record_event=record_event,
-            )
             worker_set = WorkerSet(plans, options, resources)
         except asyncio.CancelledError:
             planning.add_done_callback(lambda _: in_thread(resources.close).cancel())
             raise
         except Exception as error:  # a custom LogsSpecs may raise anything
-            failures = [
-                e for e in self._start_failures(assignment, error) if e.rank not in except_ranks
-            ]
-            return FailedStart(failures, resources, on_exit)
-        self._worker_sets = [*(old for old in self._worker_sets if old.ranks), worker_set]
+            reason = f"cannot start the worker: {type(error).__name__}: {error}\n"
+            for local_rank in range(self._spec.local_world_size):
+                if (
+                    rank := environment.rank(self._spec, assignment, local_rank)
+                ) not in except_ranks:
+                    failure = WorkerExit(rank, local_rank, exit_code=126, stderr=reason)
+                    asyncio.get_running_loop().call_soon(on_exit, failure)
+            return WorkerSet([], options, resources)
+        self._worker_sets = [*(old for old in self._worker_sets if old.workers), worker_set]
         return worker_set
 
     def variables(self, assignment: Assignment, rank: int) -> dict[str, str]:
@@ -129,16 +125,7 @@ class ProcessLauncher:
             if (rank := environment.rank(spec, assignment, local_rank)) not in except_ranks:
                 invocation = self._entrypoint.invocation(local_rank, resources)
                 argv, cpus = numa.bind(spec, invocation.argv, local_rank)
-                env = environment.complete(
-                    {**envs[local_rank], **assignment.env, **self._hook_variables}
-                )
-                program = Program(argv, env, invocation.fds, cpus)
+                own = {**envs[local_rank], **assignment.env, **self._hook_variables}
+                program = Program(argv, environment.complete(own), invocation.fds, cpus)
                 plans.append(Plan(rank, local_rank, program, invocation, logs))
         return plans
-
-    def _start_failures(self, assignment: Assignment, error: Exception) -> list[WorkerExit]:
-        reason = f"cannot start the worker: {type(error).__name__}: {error}\n"
-        return [
-            WorkerExit(environment.rank(self._spec, assignment, i), i, exit_code=126, stderr=reason)
-            for i in range(self._spec.local_world_size)
-        ]

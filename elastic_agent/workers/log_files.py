@@ -1,7 +1,9 @@
 """Makes each round's log files. A file system that is full or does not answer costs only those."""
 
+import json
 import logging
 import os
+import stat
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -10,8 +12,9 @@ from functools import partial
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs
 
 from elastic_agent.process.sinks import Sink, open_file
+from elastic_agent.process.streams import TAIL_BYTES
 from elastic_agent.runtime.threads import done, in_thread
-from rendezvous.util.text import duration
+from rendezvous.util.text import duration, shortened
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +22,7 @@ OPEN_WAIT = 10.0
 
 _RUN_ID = "TORCHELASTIC_RUN_ID"
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+_LARGEST_ERROR_FILE = 4 << 20
 
 Envs = dict[int, dict[str, str]]  # by local rank
 
@@ -83,6 +87,39 @@ class LogFiles:
                 files.sinks[path] = open_file(path)
             unless_all_open.pop_all()
         return files
+
+
+class ErrorFile:
+    """Make it before the worker starts. Both that and `read` block."""
+
+    def __init__(self, path: str | None) -> None:
+        self.path = None if path in ("", os.devnull) else path
+        # A custom LogsSpecs may name the same file in every round.
+        self._stale = self._written_at()
+
+    def read(self) -> str:
+        """The two ends of the traceback, or "" if this worker has left none that can be read."""
+        if self.path is None or self._written_at() in (None, self._stale):
+            return ""
+        try:
+            with open(self.path, "rb") as file:
+                record = json.loads(file.read(_LARGEST_ERROR_FILE))
+        except (OSError, ValueError, RecursionError):
+            return ""
+        match record:
+            case (
+                {"message": {"extraInfo": {"py_callstack": str(text)}}}
+                | {"message": {"message": str(text)}}
+                | {"message": str(text)}
+            ):
+                return shortened(text.encode(errors="replace").decode(), TAIL_BYTES)
+        return ""
+
+    def _written_at(self) -> int | None:
+        with suppress(OSError):
+            if self.path and stat.S_ISREG((status := os.stat(self.path)).st_mode):
+                return status.st_mtime_ns
+        return None
 
 
 def _close_unused(opening: Future[RoundFiles]) -> None:

@@ -3,9 +3,10 @@
 import logging
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from string import Template
 
@@ -14,8 +15,7 @@ from torch.distributed.elastic.multiprocessing import LogsSpecs
 
 from elastic_agent.process.sinks import Sink, open_console
 from elastic_agent.process.streams import FilteredOutlet, Outlet, Stream
-from elastic_agent.workers.errorfile import ErrorFile
-from elastic_agent.workers.log_files import Envs, LogFiles
+from elastic_agent.workers.log_files import Envs, ErrorFile, LogFiles
 from elastic_agent.workers.tracebacks import OnceOutlet, Tracebacks
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,9 @@ _STREAMS = ("stdout", "stderr")
 
 
 @dataclass(frozen=True)
-class Route:
-    outlets: Sequence[Outlet]
-    terminal: int | None = None
-
-    def open(self) -> Stream:
-        return Stream(self.outlets, self.terminal)
-
-
-@dataclass(frozen=True)
 class WorkerLogs:
-    stdout: Route
-    stderr: Route
+    open_stdout: Callable[[], Stream]
+    open_stderr: Callable[[], Stream]
     error_file: ErrorFile
 
     def save(self, name: str, text: str) -> str | None:
@@ -78,18 +69,19 @@ class Logs:
                 return Outlet(self._consoles[stream], prefix)
             return OnceOutlet(self._consoles[stream], prefix, self.tracebacks, shortens_repeats)
 
-        def route(stream: str, local_rank: int) -> Route:
+        def route(stream: str, local_rank: int) -> Callable[[], Stream]:
             console = self._consoles[stream]
             path = getattr(places, f"{stream}s").get(local_rank)
             if not path:
-                return Route([to_console(stream)], console.fd if console.is_terminal else None)
+                terminal = console.fd if console.is_terminal else None
+                return partial(Stream, [to_console(stream)], terminal)
             outlets = [Outlet(sinks[path])] if path in sinks else []
             if local_rank in getattr(places, f"tee_{stream}s"):
                 prefix = self._prefix(envs[local_rank]["RANK"], local_rank)
                 outlets.append(to_console(stream, prefix))
                 if filtered := sinks.get(getattr(places, f"filtered_{stream}", "")):
                     outlets.append(FilteredOutlet(filtered, prefix, self._needles[stream]))
-            return Route(outlets)
+            return partial(Stream, outlets)
 
         return [
             WorkerLogs(route("stdout", i), route("stderr", i), ErrorFile(places.error_files.get(i)))

@@ -12,6 +12,7 @@ import os
 import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.process.threads import in_thread
@@ -21,8 +22,12 @@ from elastic_agent.runtime.snapshot_server import between_rounds, server
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder
 from elastic_agent.runtime.snapshots.memory import amount
 from elastic_agent.workers import Assignment, WorkerExit
-from elastic_agent.workers.snapshot_child import SnapshotChild, readable, snapshot_child
-from elastic_agent.workers.snapshot_memory import SnapshotMemory
+from elastic_agent.workers.snapshot_child import (
+    SnapshotChild,
+    SnapshotMemory,
+    readable,
+    snapshot_child,
+)
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.agent_port import AgentPort
 from rendezvous.member.member import Member
@@ -66,6 +71,12 @@ class _Round:
                 difference=shortened(printable(resume.difference), _LONGEST_DIFFERENCE, " ... "),
             )
 
+    def pass_on_exits(self, amend: Callable[[WorkerExit], WorkerExit]) -> None:
+        """Stop waiting for the last saves, and report the workers that have exited."""
+        while self.exited:
+            worker_exit, pass_on = self.exited.popitem()[1]
+            pass_on(amend(worker_exit))
+
     def order(self, *message: object) -> None:
         if self.child:
             self.child.send(*message)
@@ -76,7 +87,7 @@ class SnapshotServerProcess:
         self, per_seat: int, settings: Settings, last_save_wait: float | None = None
     ) -> None:
         """A rank that has exited waits `last_save_wait` seconds for the others to do so."""
-        self._per_seat, self._timeout = per_seat, last_save_wait
+        self._per_seat, self._last_save_wait = per_seat, last_save_wait
         self._key, self._ports = settings.key, settings.ports
         self.agent_port: AgentPort | None = None  # where the agents meet for a save, if several do
         self._memory: SnapshotMemory | None = None
@@ -126,7 +137,7 @@ class SnapshotServerProcess:
             if worker_exit.local_rank == 0:
                 log.info("the last save follows, once all ranks have ended. It has no time limit.")
             round_.exited[worker_exit.rank] = worker_exit, pass_on
-            round_.order("exited", worker_exit.rank, self._timeout)
+            round_.order("exited", worker_exit.rank, self._last_save_wait)
 
     def held(self) -> HeldState | None:
         if (memory := self._memory) is None:
@@ -157,12 +168,7 @@ class SnapshotServerProcess:
                 return
 
     async def save(
-        self,
-        request: SaveRequest,
-        timeout: float,
-        *,
-        is_host: bool,
-        on_done: Callable[[str], None],
+        self, request: SaveRequest, timeout: float, *, is_host: bool, on_done: Callable[[str], None]
     ) -> None:
         memory, round_, order = self._memory, self._round, self._save_order
         assert memory and round_ and order, "the agent has said that it has a snapshot and a folder"
@@ -200,9 +206,7 @@ class SnapshotServerProcess:
             if round_.is_stopping:
                 asyncio.get_running_loop().call_later(RELEASE_AFTER, round_.order, "release")
             round_.is_stopping = round_.has_stopped = True
-            while round_.exited:
-                worker_exit, pass_on = round_.exited.popitem()[1]
-                pass_on(replace(worker_exit, stopped=True))
+            round_.pass_on_exits(partial(replace, stopped=True))
             self._changed.notify()
 
     async def report(self, member: Member) -> None:
@@ -250,9 +254,7 @@ class SnapshotServerProcess:
             await readable(listener)
         why = await self._run_child(round_, listener, address)
         log.warning("the snapshot server has ended (%s). The snapshots are still there.", why)
-        while round_.exited:
-            worker_exit, pass_on = round_.exited.popitem()[1]
-            pass_on(_without_server(worker_exit))
+        round_.pass_on_exits(_without_server)
         self._changed.notify()
         await race(_hang_up_on_callers(listener), self._serve_peers(round_.assignment))
 

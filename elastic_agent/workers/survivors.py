@@ -18,7 +18,7 @@ from elastic_agent.workers import Assignment, FailedCollective, UncaughtError, W
 from elastic_agent.workers.launcher import ProcessLauncher
 from elastic_agent.workers.local_server import LocalServer
 from elastic_agent.workers.snapshot_server import SnapshotServerProcess
-from elastic_agent.workers.worker_set import WorkerSet
+from elastic_agent.workers.worker_set import Worker, WorkerSet
 from rendezvous.records.base import FrozenModel
 from rendezvous.util.aio import Condition, within
 from rendezvous.util.text import duration, printable
@@ -57,11 +57,8 @@ class Survivors:
         is_own_error: Callable[[str], bool],
     ) -> None:
         """`is_own_error` says whether a traceback is the worker's fault, and not a peer's."""
-        self._launcher, self._snapshot_server, self._is_own_error = (
-            launcher,
-            snapshot_server,
-            is_own_error,
-        )
+        self._launcher, self._snapshot_server = launcher, snapshot_server
+        self._is_own_error = is_own_error
         self._server = LocalServer(self._serve)
         self._worker_sets: list[WorkerSet] = []
         self._links: dict[int, _Link] = {}  # by rank
@@ -85,8 +82,8 @@ class Survivors:
             SNAPSHOT_SERVER_VARIABLE: snapshot_server,
         }
         worker_set = await self._launcher.start(replace(assignment, env=env), self._end, survivors)
-        for older in self._worker_sets:
-            older.begin_another_round()
+        for survivor in self._workers.values():
+            survivor.clear_tails()
         self._worker_sets.append(worker_set)
         self._assignment, self._on_exit = assignment, on_exit
         for rank in survivors:
@@ -95,9 +92,8 @@ class Survivors:
                 env = self._launcher.variables(assignment, rank)
                 link.order("enter", env=env, snapshot_server=snapshot_server)
             else:  # It has died since it was spared.
-                asyncio.get_running_loop().call_soon(
-                    on_exit, WorkerExit(rank, 0, signal=signal.SIGKILL)
-                )
+                killed = WorkerExit(rank, 0, signal=signal.SIGKILL)
+                asyncio.get_running_loop().call_soon(on_exit, killed)
         return self
 
     async def stop_parked(self, unless_in: Assignment | None = None) -> bool:
@@ -124,16 +120,15 @@ class Survivors:
             self._on_exit = None
 
     def error_output(self, rank: int) -> str:
-        worker_set = self._worker_set_of(rank)
-        return worker_set.as_if_ended(rank).stderr if worker_set else ""
+        worker = self._workers.get(rank)
+        return worker.as_if_ended().stderr if worker else ""
 
     def give_up(self, rank: int, why: FailedCollective | UncaughtError) -> None:
-        if self._on_exit and (worker_set := self._worker_set_of(rank)):
-            worker_exit = worker_set.as_if_ended(rank)
+        if self._on_exit and (worker := self._workers.get(rank)):
             if isinstance(why, UncaughtError):
-                self._on_exit(replace(worker_exit, exit_code=1, lingered=why.waited))
+                self._on_exit(replace(worker.as_if_ended(), exit_code=1, lingered=why.waited))
             else:
-                self._on_exit(replace(worker_exit, collective=why))
+                self._on_exit(replace(worker.as_if_ended(), collective=why))
 
     def kill(self) -> None:
         self._snapshot_server.end_round()
@@ -141,21 +136,20 @@ class Survivors:
             worker_set.kill()
 
     async def save(self, rank: int, name: str, text: str) -> str | None:
-        worker_set = self._worker_set_of(rank)
-        return await worker_set.save(rank, name, text) if worker_set else None
+        worker = self._workers.get(rank)
+        return await worker.save(name, text) if worker else None
 
     def suspend(self) -> None:
-        for worker_set in self._worker_sets:
-            worker_set.suspend()
+        for worker in self._workers.values():
+            worker.process.send(signal.SIGSTOP)  # SIGTSTP does nothing without a terminal.
 
     def resume(self) -> None:
-        for worker_set in self._worker_sets:
-            worker_set.resume()
+        for worker in self._workers.values():
+            worker.process.send(signal.SIGCONT)
 
-    def _worker_set_of(self, rank: int) -> WorkerSet | None:
-        return next(
-            (worker_set for worker_set in self._worker_sets if rank in worker_set.ranks), None
-        )
+    @property
+    def _workers(self) -> dict[int, Worker]:
+        return {rank: w for each in self._worker_sets for rank, w in each.workers.items()}
 
     def _parked(self) -> set[int]:
         return {rank for rank, link in self._links.items() if "parked" in link.said}
@@ -164,13 +158,9 @@ class Survivors:
         self, number: int, grace: float, sparing: set[int], save_grace: float = 0
     ) -> bool:
         async with self._stopping:
-            gone = await asyncio.gather(
-                *(
-                    worker_set.stop(number, grace, sparing, save_grace)
-                    for worker_set in self._worker_sets
-                )
-            )
-            self._worker_sets = [worker_set for worker_set in self._worker_sets if worker_set.ranks]
+            stops = (each.stop(number, grace, sparing, save_grace) for each in self._worker_sets)
+            gone = await asyncio.gather(*stops)
+            self._worker_sets = [each for each in self._worker_sets if each.workers]
         return all(gone)
 
     def _end(self, worker_exit: WorkerExit) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal as signals
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack, closing
@@ -11,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from elastic_agent.process import SLOW_DEATH
-from elastic_agent.process.kept_process import Exit, KeptProcess, Program
+from elastic_agent.process.kept_process import KeptProcess, Program
 from elastic_agent.process.threads import in_thread
 from elastic_agent.workers import WorkerExit, leftovers
 from elastic_agent.workers.entrypoint import Invocation
@@ -53,19 +52,12 @@ class SharedOptions:
     record_event: Callable[[WorkerExit], None]
 
 
-@dataclass(frozen=True)
-class _FinalOutput:
-    recorded: str
-    stdout: str
-    stderr: str
-
-
-class _Worker:
+class Worker:
     def __init__(self, plan: Plan, options: SharedOptions) -> None:
         self.plan, self._options = plan, options
         with ExitStack() as streams:
-            self._stdout = streams.enter_context(closing(plan.logs.stdout.open()))
-            self._stderr = streams.enter_context(closing(plan.logs.stderr.open()))
+            self._stdout = streams.enter_context(closing(plan.logs.open_stdout()))
+            self._stderr = streams.enter_context(closing(plan.logs.open_stderr()))
             fds = {1: self._stdout.inlet, 2: self._stderr.inlet, **plan.program.fds}
             self.process = KeptProcess(
                 replace(plan.program, fds=fds), options.silence_limit, plan.keeper
@@ -73,26 +65,32 @@ class _Worker:
             self._streams = streams.pop_all()
         self._stdout.close_inlet()
         self._stderr.close_inlet()
-        self._before_stop: _FinalOutput | None = None
-        self.worker_exit: WorkerExit | None = None
+        self._before_stop: WorkerExit | None = None
+        self.exit: WorkerExit | None = None
         self._reporter = asyncio.create_task(self._report())
 
-    async def recorded(self) -> str:
+    async def read_error_file(self) -> str:
         return await _call_briefly(self.plan.logs.error_file.read, "")
 
+    async def save(self, name: str, text: str) -> str | None:
+        return await _call_briefly(partial(self.plan.logs.save, name, text), None)
+
     def capture_output(self, recorded: str) -> None:
-        self._before_stop = self._final_output(recorded)
+        """Keep the output as it is before the stop, without what the worker says of the signal."""
+        self._before_stop = replace(self.as_if_ended(), recorded=recorded)
 
     def clear_tails(self) -> None:
+        """Forget a survivor's output, so that it is not taken for the cause of a later fault."""
         self._stdout.clear_tail()
         self._stderr.clear_tail()
 
     def as_if_ended(self) -> WorkerExit:
+        """Return a `WorkerExit` with only the ranks and the output so far."""
         rank, local_rank = self.plan.rank, self.plan.local_rank
         return WorkerExit(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
 
     async def wait_for_leftovers(self, seconds: float) -> None:
-        if not (self.worker_exit and self.worker_exit.finished):
+        if not (self.exit and self.exit.finished):
             return
         if await leftovers.settle(self.process, self.plan.rank, seconds):
             for stream in (self._stdout, self._stderr):
@@ -137,36 +135,28 @@ class _Worker:
         self.process.abandon()
         self._streams.close()
 
-    def _final_output(self, recorded: str) -> _FinalOutput:
-        return _FinalOutput(recorded, self._stdout.tail(), self._stderr.tail())
-
     async def _report(self) -> None:
-        worker_exit = await self._worker_exit(await self.process.ended())
-        if worker_exit.finished:
-            self._options.return_values[worker_exit.rank] = await in_thread(
-                self.plan.invocation.result
-            )
-        self.worker_exit = worker_exit
-        self._options.on_exit(worker_exit)
-
-    async def _worker_exit(self, ended: Exit) -> WorkerExit:
+        ended = await self.process.ended()
         if ended.stopped and self._before_stop:
             output = self._before_stop
         else:
-            output = replace(self._final_output(""), recorded=await self.recorded())
-        return WorkerExit(
-            rank=self.plan.rank,
-            local_rank=self.plan.local_rank,
+            output = replace(self.as_if_ended(), recorded=await self.read_error_file())
+        worker_exit = replace(
+            output,
             pid=ended.pid,
             exit_code=ended.exit_code,
             signal=ended.signal,
             stopped=ended.stopped,
             agent_frozen=ended.agent_frozen,
             error_file=self.plan.logs.error_file.path,
-            recorded=output.recorded,
-            stdout=output.stdout,
             stderr=f"cannot run {ended.unrunnable}\n" if ended.unrunnable else output.stderr,
         )
+        if worker_exit.finished:
+            self._options.return_values[self.plan.rank] = await in_thread(
+                self.plan.invocation.result
+            )
+        self.exit = worker_exit
+        self._options.on_exit(worker_exit)
 
 
 class WorkerSet:
@@ -177,29 +167,24 @@ class WorkerSet:
 
     def __init__(self, plans: Sequence[Plan], options: SharedOptions, resources: ExitStack) -> None:
         self._options, self._resources = options, resources
-        self._workers: dict[int, _Worker] = {}
+        self.workers: dict[int, Worker] = {}  # by rank, until they are stopped
         with ExitStack() as unless_all_start:
             for plan in plans:
-                self._workers[plan.rank] = worker = _Worker(plan, options)
+                self.workers[plan.rank] = worker = Worker(plan, options)
                 unless_all_start.callback(worker.close)
             unless_all_start.pop_all()
 
-    @property
-    def ranks(self) -> set[int]:
-        """Of the workers that have not been stopped."""
-        return set(self._workers)
-
     async def wait_for_leftovers(self, seconds: float) -> None:
-        await asyncio.gather(*(w.wait_for_leftovers(seconds) for w in self._workers.values()))
+        await asyncio.gather(*(w.wait_for_leftovers(seconds) for w in self.workers.values()))
 
     async def stop(
         self, signal: int, grace: float, sparing: Collection[int] = (), save_grace: float = 0
     ) -> bool:
-        workers = [worker for rank, worker in self._workers.items() if rank not in sparing]
-        if self._workers and not workers:
+        workers = [worker for rank, worker in self.workers.items() if rank not in sparing]
+        if self.workers and not workers:
             return True
         try:
-            recorded = await asyncio.gather(*(worker.recorded() for worker in workers))
+            recorded = await asyncio.gather(*(worker.read_error_file() for worker in workers))
             for worker, text in zip(workers, recorded, strict=True):
                 worker.capture_output(text)
             gone = await asyncio.gather(
@@ -208,76 +193,25 @@ class WorkerSet:
         finally:
             for worker in workers:
                 worker.close()
-                del self._workers[worker.plan.rank]
+                del self.workers[worker.plan.rank]
             await _call_briefly(partial(self._clean_up, workers), None)
         await within(_IO_TIMEOUT, self._options.logs.flushed())
         return all(gone)
 
     def kill(self) -> None:
-        for worker in self._workers.values():
+        for worker in self.workers.values():
             worker.process.kill()
-
-    def begin_another_round(self) -> None:
-        """Forget what survivors have printed, so that it is not taken for a later fault's cause."""
-        for worker in self._workers.values():
-            worker.clear_tails()
-
-    def as_if_ended(self, rank: int) -> WorkerExit:
-        """Return an `WorkerExit` for a worker that still runs, with what it has printed so far."""
-        return self._workers[rank].as_if_ended()
-
-    async def save(self, rank: int, name: str, text: str) -> str | None:
-        worker = self._workers.get(rank)
-        return (
-            await _call_briefly(partial(worker.plan.logs.save, name, text), None)
-            if worker
-            else None
-        )
-
-    def suspend(self) -> None:
-        self._send(signals.SIGSTOP)  # SIGTSTP does nothing to a session without a terminal.
-
-    def resume(self) -> None:
-        self._send(signals.SIGCONT)
 
     def abandon(self) -> None:
         """Have everything killed, and do not wait. This needs no event loop."""
-        for worker in self._workers.values():
+        for worker in self.workers.values():
             worker.process.abandon()
 
-    def _send(self, number: int) -> None:
-        for worker in self._workers.values():
-            worker.process.send(number)
-
-    def _clean_up(self, stopped: Sequence[_Worker]) -> None:
-        with ExitStack() if self._workers else self._resources:
+    def _clean_up(self, stopped: Sequence[Worker]) -> None:
+        with ExitStack() if self.workers else self._resources:
             for worker in stopped:
-                if worker.worker_exit:
-                    self._options.record_event(worker.worker_exit)
-
-
-class FailedStart(WorkerSet):
-    """Workers that could not be started."""
-
-    def __init__(
-        self,
-        exits: Sequence[WorkerExit],
-        resources: ExitStack,
-        on_exit: Callable[[WorkerExit], None],
-    ) -> None:
-        async def report() -> None:
-            for worker_exit in exits:
-                on_exit(worker_exit)
-            await _call_briefly(resources.close, None)
-
-        self._workers = {}
-        self._reporter = asyncio.create_task(report())
-
-    async def stop(
-        self, signal: int, grace: float, sparing: Collection[int] = (), save_grace: float = 0
-    ) -> bool:
-        await self._reporter
-        return True
+                if worker.exit:
+                    self._options.record_event(worker.exit)
 
 
 async def _call_briefly(call: Callable[[], T], otherwise: T) -> T:

@@ -10,7 +10,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest
 from torch.distributed.elastic.multiprocessing.errors import record
 
 from elastic_agent.process.streams import TAIL_BYTES, TAIL_SECONDS, Tail
-from elastic_agent.workers.errorfile import ErrorFile
+from elastic_agent.workers.log_files import ErrorFile
 from tests.support.launcher import announced
 
 

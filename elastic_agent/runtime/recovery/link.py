@@ -28,6 +28,7 @@ _NOT_INTERRUPTED = (
     "elastic_agent.runtime.state.state",
     "logging",
 )
+_PER_ROUND = ("MASTER_", "TORCHELASTIC_")  # A survivor keeps its other variables as they are.
 _RECOVERABLE = "elastic_agent.runtime.recoverable"
 
 
@@ -90,7 +91,7 @@ class Link:
         while (order := self._replies.get())["order"] != "enter":
             if order["order"] == "gone":
                 raise SystemExit(1)
-        ours = {name: value for name, value in order["env"].items() if _changes_by_round(name)}
+        ours = {name: value for name, value in order["env"].items() if name.startswith(_PER_ROUND)}
         worker_handle().enter_round(ours, order["snapshot_server"])
 
     def close(self) -> None:
@@ -148,11 +149,6 @@ def may_interrupt(frame: FrameType | None) -> bool:
 def _where_the_main_thread_is() -> str:
     frame = sys._current_frames()[threading.main_thread().ident or 0]
     return f"{frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
-
-
-def _changes_by_round(name: str) -> bool:
-    """Other variables stay as they were, or as the script has set them."""
-    return name.startswith(("MASTER_", "TORCHELASTIC_"))
 
 
 def connect(groups: Groups) -> Link | None:

@@ -24,7 +24,7 @@ from elastic_agent.runtime.errors import Cancelled, last_line
 from elastic_agent.runtime.local_channel import LocalChannel
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshots.buffer import Label, step_of
-from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
+from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.threads import in_thread
 
 if TYPE_CHECKING:
@@ -44,60 +44,57 @@ class Setup(NamedTuple):
     buffers: list[list[int]]  # descriptors, by local rank
 
 
-class _Save:
-    def __init__(self, setup: Setup, activity: Activity) -> None:
-        self._setup, self._activity = setup, activity
+def _save(setup: Setup, activity: Activity) -> bool:
+    """Write this agent's parts. Return whether it has published the checkpoint."""
+    with activity.of_this_thread():
+        import torch.distributed as dist
 
-    def run(self) -> bool:
-        """Write this agent's parts. Return whether it has published the checkpoint."""
-        setup = self._setup
-        with self._activity.of_this_thread():
-            import torch.distributed as dist
+        import elastic_agent.runtime.checkpoints.saver  # noqa: F401
+        from elastic_agent.runtime.meeting_store import MeetingStore
 
-            import elastic_agent.runtime.checkpoints.saver  # noqa: F401
-            from elastic_agent.runtime.meeting_store import MeetingStore
+    # The agent bounds the wait for the host.
+    store = MeetingStore(*setup.meeting, math.inf) if setup.meeting else dist.HashStore()
+    parts = [
+        in_thread(partial(_write_part, setup, activity, store, buffers, label))
+        for buffers in map(Buffers, setup.buffers)
+        for label in buffers.whole()
+        if label.version == setup.version
+    ]
+    published = [part.result() for part in parts]  # Wait for every part.
+    return any(published)
 
-        # The agent bounds the wait for the host.
-        store = MeetingStore(*setup.meeting, math.inf) if setup.meeting else dist.HashStore()
-        parts = [
-            in_thread(partial(self._write_part, store, buffers, label))
-            for buffers in map(Buffers, setup.buffers)
-            for label in buffers.whole()
-            if label.version == setup.version
-        ]
-        published = [part.result() for part in parts]
-        return any(published)
 
-    def _write_part(self, store: "Store", buffers: Buffers, label: Label) -> bool:
-        from elastic_agent.runtime.checkpoints.saver import Saver
-        from elastic_agent.runtime.store_collectives import StoreCollectives
+def _write_part(
+    setup: Setup, activity: Activity, store: "Store", buffers: Buffers, label: Label
+) -> bool:
+    from elastic_agent.runtime.checkpoints.saver import Saver
+    from elastic_agent.runtime.store_collectives import StoreCollectives
 
-        setup, activity = self._setup, self._activity
-        collectives = StoreCollectives(store, setup.session, label.rank, setup.size)
-        activity.share_through(collectives)
-        if label.version not in buffers.versions(label.series, label.rank, buffers.own):
-            time.sleep(_OWNERS_HEAD_START)
-        claim = os.urandom(8).hex()
-        if collectives.put_if_new(f"writer/{label.rank}", claim) != claim:
-            return False
-        snapshot: Snapshot = buffers.read(label.series, label.rank, label.version)
-        folder = Folder(setup.folder)
-        # No round runs, so this save goes on in the name of the last one.
-        writers = [retrying(folder.writer)] if label.rank == 0 else []
-        saver = Saver(folder, setup.keep, writers, setup.run, collectives, activity.note_write)
-        with activity.of_this_thread():
-            saver.save("save", step_of(label.version), snapshot)
-        return label.rank == 0
+    collectives = StoreCollectives(store, setup.session, label.rank, setup.size)
+    activity.share_through(collectives)
+    if label.version not in buffers.versions(label.series, label.rank, buffers.own):
+        time.sleep(_OWNERS_HEAD_START)
+    claim = os.urandom(8).hex()
+    if collectives.put_if_new(f"writer/{label.rank}", claim) != claim:
+        return False
+    snapshot = buffers.read(label.series, label.rank, label.version)
+    folder = Folder(setup.folder)
+    # No round runs, so this save goes on in the name of the last one.
+    writers = [retrying(folder.writer)] if label.rank == 0 else []
+    saver = Saver(folder, setup.keep, writers, setup.run, collectives, activity.note_write)
+    with activity.of_this_thread():
+        saver.save("save", step_of(label.version), snapshot)
+    return label.rank == 0
 
 
 def main(channel: int) -> None:
     # Schedulers signal every process of a job, and that is when this save is made.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     agent, activity = LocalChannel(socket.socket(fileno=channel)), Activity()
-    save = _Save(Setup._make(agent.receive()), activity)
+    setup = Setup._make(agent.receive())
     in_thread(partial(activity.watch, partial(agent.send, ["progress"]), threading.Event()))
     try:
-        agent.send(["done", save.run(), ""])
+        agent.send(["done", _save(setup, activity), ""])
     except Cancelled:
         agent.send(["done", False, "the agents have lost the store in which they met"])
     except Exception as error:

@@ -49,7 +49,7 @@ class Attachment:
             Memory(self.buffers.all),
             self.series,
             self.rank,
-            tell=_warn_of_failed_saves,
+            report=_warn_of_failed_saves,
         )
 
     def committed(self, step: int) -> None:

@@ -46,11 +46,11 @@ class Saves:
         series: str,
         rank: int,
         activity: Activity,
-        tell: Callable[..., None],
+        report: Callable[..., None],
     ) -> None:
         """`tell` is given the messages for the agent that `server` lists."""
         self._order, self._buffers, self._memory = order, buffers, memory
-        self._series, self._rank, self._activity, self._report = series, rank, activity, tell
+        self._series, self._rank, self._activity, self._report = series, rank, activity, report
         self._saver: Future[Saver] | None = None
         self._loading = threading.Lock()
         self._running: Future[Any] = done()
@@ -128,11 +128,8 @@ class Saves:
         except Cancelled:
             return None  # The round is over, and the next will save what it restores.
         except Exception as error:
-            problem = (
-                str(error)
-                if isinstance(error, SaveError)
-                else f"a save has failed: {last_line(error)}"
-            )
+            is_explained = isinstance(error, SaveError)
+            problem = str(error) if is_explained else f"a save has failed: {last_line(error)}"
             self._report("no saver" if self.load_saver().exception() else "failed save", problem)
             return problem
         return None

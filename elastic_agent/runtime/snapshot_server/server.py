@@ -79,14 +79,7 @@ class Server:
         self._stopping, self._has_stopped = threading.Lock(), threading.Event()
 
     def run(self) -> None:
-        serve_peer = partial(
-            peers.serve,
-            secret=self._setup.secret,
-            ranks=self._buffers,
-            memory=self._memory,
-            fingerprints=self._fingerprints,
-        )
-        in_thread(partial(_accept, self._for_peers, serve_peer))
+        in_thread(partial(_accept, self._for_peers, self._serve_peer))
         if (for_workers := self._setup.for_workers) is not None:
             in_thread(partial(_accept, socket.socket(fileno=for_workers), self._serve_worker))
         in_thread(self._send_heartbeats)
@@ -112,6 +105,9 @@ class Server:
         while True:
             self._report("alive")
             time.sleep(HEARTBEAT_EVERY)
+
+    def _serve_peer(self, connection: socket.socket) -> None:
+        peers.serve(connection, self._setup.secret, self._buffers, self._memory, self._fingerprints)
 
     def _serve_worker(self, connection: socket.socket) -> None:
         """Each call has a connection of its own."""
@@ -150,7 +146,7 @@ class Server:
             self._memory,
             series,
             rank,
-            tell=partial(self._report_for, local_rank),
+            report=partial(self._report_for, local_rank),
             activity=self._activity,
             secret=setup.secret,
             former_servers=[(host, port) for host, port in setup.former_servers],
@@ -185,9 +181,8 @@ class Server:
 
     def _stop(self, seconds: float) -> None:
         if self._stopping.acquire(blocking=False):
-            in_thread(
-                partial(self._activity.watch, partial(self._report, "progress"), self._has_stopped)
-            )
+            on_progress = partial(self._report, "progress")
+            in_thread(partial(self._activity.watch, on_progress, self._has_stopped))
             self._save_for_a_stop(seconds)
             self._has_stopped.set()
             self._report("stopped")

@@ -32,7 +32,7 @@ class SnapshotService:
         series: str,
         rank: int,
         *,
-        tell: Callable[..., None],
+        report: Callable[..., None],
         activity: Activity | None = None,
         secret: str = "",
         former_servers: Sequence[Address] = (),
@@ -41,7 +41,7 @@ class SnapshotService:
     ) -> None:
         """`tell` is given the messages for the agent that `server` lists."""
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
-        self._report, self._activity, self._secret = tell, activity or Activity(), secret
+        self._report, self._activity, self._secret = report, activity or Activity(), secret
         self._former_servers, self._fingerprints = former_servers, fingerprints
         self._undone_update = undone_update
         self._neighbour: Peer | None = None

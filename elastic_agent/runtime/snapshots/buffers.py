@@ -98,10 +98,9 @@ def free_of(pair: Sequence[Buffer], keeping: str | None) -> Buffer:
     """
 
     def worth(buffer: Buffer) -> tuple[bool, str, float]:
-        label = buffer.label
-        return (
-            (label.version == keeping, label.version, label.sealed_at) if label else (False, "", 0)
-        )
+        if (label := buffer.label) is None:
+            return False, "", 0
+        return label.version == keeping, label.version, label.sealed_at
 
     return min(pair, key=worth)
 
