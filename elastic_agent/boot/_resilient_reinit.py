@@ -1,9 +1,8 @@
 """Lets a script destroy its process group and make another within one round.
 
-The agent's store outlives the first group, and the second would use the same keys: a rank that is
-early reads a peer's old address, and fails. So each later group gets a prefix, which all its ranks
-arrive at by counting. This replaces the global `rendezvous` of torch's `distributed_c10d`,
-which is also where the probe learns the group's backend.
+The agent's store outlives the first group, and the second would use the same keys: an early rank
+would read a peer's old address, and fail. So each later group gets a key prefix, which its ranks
+agree on by counting. This wraps the global `rendezvous` in torch's `distributed_c10d`.
 """
 
 from __future__ import annotations
@@ -47,7 +46,7 @@ class _Groups:
         c10d = sys.modules[_C10D]
 
         def rendezvous(*args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
-            # The caller is `init_process_group`, which may now fail for a bad network.
+            # Tell the probe the backend of our caller, `init_process_group`, before it can fail.
             self._probe.note_transport(sys._getframe(1).f_locals.get("backend", ""))
             for store, rank, size in original(*args, **kwargs):
                 prefix = self._next_prefix(size) if self._is_the_agents(store) else None

@@ -1,4 +1,4 @@
-"""Checks of torchrun's arguments that stock leaves to a traceback, or to the workers."""
+"""Checks for mistakes in torchrun's arguments that stock torchrun would report as a traceback."""
 
 import contextlib
 import os

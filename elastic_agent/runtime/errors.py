@@ -1,4 +1,4 @@
-"""What can go wrong with a job's state. `diagnose` and its signatures match these by name."""
+"""Errors about a job's state. `diagnose` and its signatures match these classes by name."""
 
 LATE_RANKS = (
     "the ranks did not all come to the last save in time. If they end far apart, call "
@@ -7,7 +7,7 @@ LATE_RANKS = (
 
 
 class Cancelled(Exception):
-    """A rank has given up what this one was waiting for, as it does when it exits."""
+    """Another rank has abandoned the operation that this rank waits for, as when it exits."""
 
 
 class PeerLostError(ConnectionError):
@@ -35,14 +35,14 @@ class DiskError(OSError):
 
 
 class SnapshotsStopped(BaseException):
-    """The script commits, and no further snapshot can be taken.
+    """No further snapshot can be taken, although the script still commits.
 
-    It is no `Exception`, so that a loop that skips failed steps cannot train on unprotected.
+    This is not an `Exception`, so that a loop that skips failed steps cannot train on unprotected.
     """
 
 
 class HolderLostError(RuntimeError):
-    """The agent's child that keeps the snapshots has died, or does not answer."""
+    """The snapshot server has died, or does not answer."""
 
 
 def last_line(error: BaseException) -> str:

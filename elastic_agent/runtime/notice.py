@@ -1,4 +1,4 @@
-"""What a worker must tell its user, however the script has set up `logging`."""
+"""Messages that must reach the user, however the script has set up `logging`."""
 
 import sys
 

@@ -55,9 +55,9 @@ def recoverable(
 ) -> Any:
     """Have `function` called again, in the same process, whenever a peer has failed.
 
-    It gets a `State` as its first argument, and must make its process groups, its model and all
-    else that refers to them itself. Call it on every rank, from the main thread. Under another
-    launcher it is called once, and only the checkpoints remain.
+    The function gets a `State` as its first argument. It must itself create its process groups, its
+    model and everything that refers to them. Call it on every rank, from the main thread. Under
+    another launcher it is called once, and only checkpoints outlast a failure.
 
     The arguments are those of `State`, but here every commit takes a snapshot by default.
     """
@@ -68,7 +68,7 @@ def recoverable(
     def decorate(function: Training[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            # The function may change the directory, and be called again after that.
+            # Resolve the path now: the function may call `chdir`, and then be called again.
             folder = settings.folder
             fixed = replace(settings, checkpoint_dir=folder.path) if folder else settings
             return _run(lambda state: function(state, *args, **kwargs), fixed)
@@ -109,7 +109,7 @@ def _run(function: Callable[[State], T], settings: Settings) -> T:
                     may_be_a_peers = link.is_aborted or isinstance(error, Exception)
                     if not (may_be_a_peers and link.survives(traceback.format_exc())):
                         raise
-                result = None  # type: ignore[assignment]  # It may refer to the old groups.
+                result = None  # type: ignore[assignment]  # Drop references to the old groups.
                 link.has_unwound()
             del state  # The state refers to the old model, whose GPU memory is to be freed now.
             groups.forget()
@@ -130,7 +130,7 @@ def _state_for_one_call(settings: Settings, link: Link | None) -> Iterator[Engin
 def _prepare_nccl(link: Link) -> None:
     if not (torch.distributed.is_nccl_available() and torch.cuda.device_count()):
         return
-    # At its first error the watchdog imports this, which takes seconds, and an abort waits for it.
+    # NCCL's watchdog imports this at its first error, which would delay an abort by seconds.
     importlib.import_module("torch._inductor")
     problems = [nccl.why_abort_is_unsafe(torch.cuda.nccl.version())]
     # With the watchdog's handling off, the agent ends the round when `get_error` shows a failure.
@@ -141,7 +141,7 @@ def _prepare_nccl(link: Link) -> None:
     for name, wanted in (nccl.FOR_ABORT | watchdog).items():
         value = os.environ.get(name, wanted)
         if name == nccl.WATCHDOG and value in defaults and name not in link.given:
-            value = wanted  # The launch has not asked for that value.
+            value = wanted  # The value is only a default, not the user's choice.
         os.environ[name] = value
         if value != wanted:
             problems.append(f"{name} is {value}, and an abort needs {wanted}")

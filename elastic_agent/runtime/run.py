@@ -6,10 +6,10 @@ from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 
 
 def run_id() -> str:
-    """Return "" under another launcher."""
+    """Return the run's id, or "" under another launcher."""
     return os.environ.get(RUN_VARIABLE, "")
 
 
 def is_this_run(saved_by: str | None) -> bool:
-    """Whether state that the run `saved_by` has saved is restored by a restart of that run."""
+    """Whether `saved_by` is the current run, so that loading its state is a restart."""
     return bool(saved_by) and saved_by == run_id()

@@ -1,4 +1,4 @@
-"""Work beside the training thread."""
+"""Runs work in background threads."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
-    """Run `work` in a daemon thread. Python would wait for an executor's if the script failed."""
+    """Run `work` in a daemon thread. An executor would keep a failed script from exiting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

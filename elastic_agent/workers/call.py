@@ -1,6 +1,6 @@
 """The main module of a worker whose entrypoint is a callable: `python call.py FD`.
 
-FD is a file that only this worker and its agent have. It holds the call, and then the result.
+FD is a file private to this worker and its agent. It holds the pickled call, and then the result.
 """
 
 import multiprocessing
@@ -24,7 +24,7 @@ def main() -> None:
         file.seek(0)
         file.truncate()
 
-        # Import this only now, when `prepare` has put the agent's `sys.path` in place.
+        # Import torch only after `prepare` has put the agent's `sys.path` in place.
         from torch.distributed.elastic.multiprocessing.errors import record
 
         @record

@@ -1,4 +1,4 @@
-"""A `WorkerSpec`'s entrypoint, be it a program or a callable, as a command line."""
+"""Turns a `WorkerSpec`'s entrypoint, a program or a callable, into a command line."""
 
 import logging
 import multiprocessing
@@ -27,14 +27,14 @@ class Invocation:
     """One worker's run of the entrypoint."""
 
     argv: list[str]
-    exchange: IO[bytes] | None = None  # for a callable; see `call`
+    exchange: IO[bytes] | None = None  # carries a callable and its result; see `call.py`
 
     @property
     def fds(self) -> dict[int, int]:
         return {self.exchange.fileno(): self.exchange.fileno()} if self.exchange else {}
 
     def result(self) -> Any:
-        """What the callable returned, once the worker has finished. This blocks."""
+        """Return what the callable returned. Call this after the worker has finished. It blocks."""
         if self.exchange is None:
             return None
         try:
@@ -61,7 +61,7 @@ class Entrypoint:
                 ) from None
 
     def invocation(self, local_rank: int, stack: ExitStack) -> Invocation:
-        """This blocks. The result can be read until `stack` is closed."""
+        """Prepare one worker's run, which blocks. Its result is readable until `stack` closes."""
         args = arguments(self._args, local_rank)
         if not callable(self._target):
             return Invocation([str(word) for word in (self._target, *args)])
@@ -74,7 +74,7 @@ class Entrypoint:
 
 
 def _preparation(start_method: str) -> dict[str, Any]:
-    """What makes a new interpreter resemble this one: its path, directory and main module."""
+    """Return what a new interpreter needs to match this one: path, directory and main module."""
     if start_method not in (known := multiprocessing.get_all_start_methods()):
         raise UsageError(f"unknown start method {start_method!r}. Use one of {', '.join(known)}.")
     data = multiprocessing.spawn.get_preparation_data("worker")

@@ -1,4 +1,4 @@
-"""What a worker is told: its variables and its arguments."""
+"""A worker's environment variables and arguments."""
 
 import hashlib
 import os
@@ -28,7 +28,7 @@ def rank(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> int:
 
 
 def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict[str, str]:
-    """What torchrun sets for a worker, and shows to a `LogsSpecs`."""
+    """Return the variables that torchrun sets for a worker, and shows to a `LogsSpecs`."""
     per_seat = spec.local_world_size
     values = {
         "RANK": rank(spec, assignment, local_rank),
@@ -59,8 +59,8 @@ def variables(spec: WorkerSpec, assignment: Assignment, local_rank: int) -> dict
 
 
 def _tracker_variables(run: str, rank: int) -> dict[str, str]:
-    """Keep all rounds in one run of an experiment tracker. What the user has set is left alone."""
-    # A run's own name has a node's in it, which need not be fit for a folder or for W&B.
+    """Keep all rounds in one run of an experiment tracker, unless the user has chosen a run."""
+    # Our run's name contains a node's name, which may not be valid for a folder or for W&B.
     run_id = hashlib.sha256(run.encode()).hexdigest()[:12]
     values = {RUN_VARIABLE: run_id}
     # With any of these W&B chooses the run by itself, or refuses to resume one.
@@ -71,7 +71,7 @@ def _tracker_variables(run: str, rank: int) -> dict[str, str]:
 
 
 def own_devices(spec: WorkerSpec) -> list[str]:
-    """With `--virtual-local-rank`, the one GPU that each worker sees."""
+    """Return the one GPU that each worker sees with `--virtual-local-rank`, or else nothing."""
     if not getattr(spec, "virtual_local_rank", False):
         return []
     visible = os.environ.get(_device_list())
@@ -87,7 +87,7 @@ def own_devices(spec: WorkerSpec) -> list[str]:
 
 
 def _device_list() -> str:
-    """The variable that lists this agent's GPUs. On ROCm, HIP's own overrides CUDA's."""
+    """Name the variable that lists this agent's GPUs. On ROCm, HIP's overrides CUDA's."""
     of_hip = "HIP_VISIBLE_DEVICES"
     return of_hip if os.environ.get(of_hip) else "CUDA_VISIBLE_DEVICES"
 
@@ -96,14 +96,14 @@ def complete(own: Mapping[str, str]) -> dict[str, str]:
     """A worker's whole environment: the agent's, its `own` variables, and the probe's needs."""
     env = {**os.environ, **own}
     env |= nccl.for_the_probe(env, torch.__version__, torch.distributed.is_nccl_available())
-    env.pop("PET_AGENT", None)  # a torchrun that the worker runs is not ours
+    env.pop("PET_AGENT", None)  # A torchrun that the worker itself runs must use the stock agent.
     env.pop(KEY_VARIABLE, None)  # Scripts and experiment trackers log their variables.
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
     return env
 
 
 def for_fork_server(spec: WorkerSpec) -> tuple[dict[str, str], set[str]]:
-    """The variables that every worker of every round has, and the names of the others."""
+    """Return the variables that are equal for all workers and rounds, and the others' names."""
     placeholder = Assignment("", 0, 0, 0, 1, 0, 1, Endpoint(address="", port=0))  # any will do
     own = variables(spec, placeholder, 0)
     constant = set(_INHERITED)
@@ -114,7 +114,7 @@ def for_fork_server(spec: WorkerSpec) -> tuple[dict[str, str], set[str]]:
 
 
 def arguments(args: Sequence[Any], local_rank: int) -> list[Any]:
-    """Fill in `${local_rank}`. Stock would also turn `$$` into `$`, which mangles a password."""
+    """Fill in `${local_rank}`. Unlike stock torchrun, keep `$$`, which may be in a password."""
 
     def fill(match: re.Match[str]) -> str:
         return "$$" if match[0] == "$$" else str(local_rank)

@@ -1,4 +1,4 @@
-"""`--event-log-handler`: one of torch's events for each worker that ends."""
+"""Implements `--event-log-handler`: records one of torch's events for each worker that ends."""
 
 import json
 import socket
@@ -10,7 +10,7 @@ from elastic_agent.workers import Assignment, WorkerExit
 
 
 def record(spec: WorkerSpec, assignment: Assignment, worker_exit: WorkerExit) -> None:
-    """This blocks for as long as the handler does."""
+    """Blocks for as long as the event handler does."""
     handler = getattr(spec, "event_log_handler", "null")
     if handler == "null":
         return

@@ -1,4 +1,4 @@
-"""Workers as real processes."""
+"""Starts the workers that a `WorkerSpec` describes, as real processes."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -22,8 +22,6 @@ from elastic_agent.workers.worker_set import Plan, SharedOptions, WorkerSet
 
 
 class ProcessLauncher:
-    """Starts the workers that `spec` describes."""
-
     def __init__(
         self,
         spec: WorkerSpec,
@@ -37,19 +35,19 @@ class ProcessLauncher:
     ) -> None:
         """Raise `UsageError` if these workers could never be started.
 
-        A callable always runs in a new interpreter: `start_method` is only the default of its own
-        `multiprocessing`. A process that outlives SIGKILL by `kill_timeout` seconds is given up.
-        A script that asks for a store at `stock_store` gets the round's.
+        A callable always runs in a new interpreter: `start_method` only sets the default for its
+        own use of `multiprocessing`. We stop waiting for a process `kill_timeout` seconds after
+        SIGKILL. A script that connects to a store at `stock_store` is sent to the round's store.
         """
         environment.own_devices(spec)
-        self.return_values: dict[int, Any] = {}  # by rank, of those that finished the last round
+        self.return_values: dict[int, Any] = {}  # by rank, from the last round
         self._spec = spec
         self._entrypoint = Entrypoint(spec, start_method)
         self._logs = Logs(spec, logs_specs, log_line_prefix_template)
         self.tracebacks = self._logs.tracebacks
         self._kill_timeout = kill_timeout
         self._warmer = warmer
-        # For the hooks in a worker, which remove them.
+        # The boot hooks in a worker read these variables, and remove them.
         self._hook_variables = dict(warmer.variables) if warmer else {}
         if stock_store:
             self._hook_variables[STOCK_STORE] = "{} {}".format(*stock_store)
@@ -63,7 +61,7 @@ class ProcessLauncher:
     ) -> WorkerSet:
         """Start the seat's workers, other than `except_ranks`.
 
-        `on_exit` is not called before this returns. If it is cancelled, nothing runs.
+        `on_exit` is not called before this returns. If this is cancelled, no worker is started.
         """
         self.return_values.clear()
         options = SharedOptions(
@@ -100,7 +98,7 @@ class ProcessLauncher:
         return worker_set
 
     def variables(self, assignment: Assignment, rank: int) -> dict[str, str]:
-        """What torchrun sets for one of the seat's ranks."""
+        """Return the variables that torchrun sets for one of the seat's ranks."""
         return environment.variables(self._spec, assignment, rank % self._spec.local_world_size)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
-"""What a finished worker has left running, once the job has succeeded.
+"""Handles the processes that a finished worker has left running, once the job has succeeded.
 
-A process that holds no GPU is left running, as under stock torchrun, since it may be uploading the
-result. One that holds a GPU would keep it from the next job, and gets a limited time.
+A process that holds no GPU keeps running, as under stock torchrun, since it may be uploading the
+result. A process that holds a GPU would keep it from the next job, so it gets a limited time.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ _POLL_INTERVAL = 0.1
 
 
 async def settle(process: KeptProcess, rank: int, grace: float) -> bool:
-    """Deal with the leftovers that need it, and return whether any others are left running."""
+    """Wait for or kill the leftovers that must end. Return whether any others keep running."""
 
     def gpu_holders() -> list[int]:
         return list(filter(inspection.holds_gpu, process.pids()))
@@ -57,7 +57,7 @@ async def settle(process: KeptProcess, rank: int, grace: float) -> bool:
 
 
 def _exit_ends_all_processes() -> bool:
-    """Whether the agent, or the shell that has started it, is a container's or a task's main."""
+    """Whether the agent or its shell is the main process of a container or of a Slurm task."""
     mains = {"1", os.environ.get("SLURM_TASK_PID")}
     return bool(mains & {str(os.getpid()), str(os.getppid())})
 

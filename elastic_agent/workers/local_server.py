@@ -1,4 +1,4 @@
-"""A socket on which this agent's own workers reach it."""
+"""A Unix socket on which this agent's own workers reach it."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ class LocalServer:
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # No descriptor is left for now. The caller stays in the queue.
+            except OSError:  # Descriptors have run out for now. The caller stays queued.
                 await asyncio.sleep(1)
             else:
                 channel = Channel(connection)

@@ -1,4 +1,4 @@
-"""Makes each round's log files. A file system that is full or does not answer costs only those."""
+"""Each round's log and error files. Workers run without them if the disk is full or stalls."""
 
 import json
 import logging
@@ -40,13 +40,13 @@ class RoundFiles:
 
 class LogFiles:
     def __init__(self, specs: LogsSpecs, filtered: list[str]) -> None:
-        """`filtered` names the streams of which some lines go into a file of their own."""
+        """`filtered` names the streams whose matching lines also go into a separate file."""
         self._specs, self._filtered = specs, filtered
-        self._places = LogsDest()  # the last that were known
+        self._places = LogsDest()  # from the last round in which the `LogsSpecs` answered
         self._opening: Future[RoundFiles] = done()
 
     def open(self, envs: Envs) -> RoundFiles:
-        """This blocks, for a limited time. Without files, the console gets what it last did."""
+        """Blocks for up to `OPEN_WAIT`. On failure, the console is routed as in the last round."""
         if self._opening.done():
             self._opening = in_thread(partial(self._open, envs))
             wait([self._opening], OPEN_WAIT)
@@ -65,7 +65,7 @@ class LogFiles:
         return RoundFiles(replace(self._places, error_files={}), envs)
 
     def _open(self, envs: Envs) -> RoundFiles:
-        # A LogsSpecs makes a directory of the id as it is, and an id may be any text.
+        # A LogsSpecs uses the job's id as a directory name, but an id may be any text.
         job_id = envs[0][_RUN_ID]
         name = _file_name(job_id)
         envs = {local_rank: env | {_RUN_ID: name} for local_rank, env in envs.items()}
@@ -90,7 +90,10 @@ class LogFiles:
 
 
 class ErrorFile:
-    """Make it before the worker starts. Both that and `read` block."""
+    """The file to which `@record` writes a worker's traceback. Its content is not trusted.
+
+    Create this object before the worker starts. Both the constructor and `read` block.
+    """
 
     def __init__(self, path: str | None) -> None:
         self.path = None if path in ("", os.devnull) else path
@@ -98,7 +101,7 @@ class ErrorFile:
         self._stale = self._written_at()
 
     def read(self) -> str:
-        """The two ends of the traceback, or "" if this worker has left none that can be read."""
+        """Return the traceback, shortened in the middle, or "" if this worker has left none."""
         if self.path is None or self._written_at() in (None, self._stale):
             return ""
         try:

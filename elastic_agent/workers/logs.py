@@ -1,4 +1,4 @@
-"""Where each worker's output goes, as torchrun's logging flags say."""
+"""Routes each worker's output to files and the console, as torchrun's logging flags say."""
 
 import logging
 import os
@@ -52,12 +52,12 @@ class Logs:
         self._log_files = LogFiles(specs, list(self._needles))
         self._template = Template(prefix_template or "[${role_name}${local_rank}]:")
         self._consoles = dict(zip(_STREAMS, open_console(), strict=True))
-        self._files: list[Sink] = []  # all that may still have something to write
+        self._files: list[Sink] = []  # of any round, while they may have output to write
 
     def open_round(
         self, envs: Envs, stack: ExitStack, shortens_repeats: Callable[[], bool]
     ) -> list[WorkerLogs]:
-        """Make a round's files, which `stack` closes. This blocks, and adds to `envs`."""
+        """Open a round's files, which `stack` closes. This blocks, and adds variables to `envs`."""
         files = self._log_files.open(envs)
         stack.callback(files.close)
         places, sinks = files.places, files.sinks

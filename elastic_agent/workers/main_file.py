@@ -13,7 +13,7 @@ def words_of(spec: WorkerSpec) -> list[str]:
 
 
 def python_arguments(spec: WorkerSpec) -> list[str] | None:
-    """Return the words from the script's name or from `-m` on, or None if Python runs no script."""
+    """Return the arguments from the script's name or `-m` on, or None if there is no script."""
     words = words_of(spec)
     if words[:1] == ["-u"]:
         return words[1:]
@@ -31,12 +31,12 @@ def find_top_level(module: str) -> ModuleSpec | None:
 
 
 def main_file(arguments: list[str]) -> str | None:
-    """`arguments` are Python's, from the script's name or from `-m` on. This blocks."""
+    """Return the file that Python runs, given the result of `python_arguments`. This blocks."""
     script, *rest = arguments
     if script != "-m":
         return os.path.join(script, "__main__.py") if os.path.isdir(script) else script
     module = rest[0] if rest else ""
-    # `importlib.util.find_spec` would import the packages on the way, so each is searched instead.
+    # Search each package by hand, because `importlib.util.find_spec` would import it.
     spec = find_top_level(module)
     for part in [*module.split(".")[1:], "__main__"]:
         if spec and spec.submodule_search_locations:

@@ -1,4 +1,4 @@
-"""`--numa-binding`. This uses torch's private `SubprocessHandler._popen`."""
+"""Implements `--numa-binding`. This overrides torch's private `SubprocessHandler._popen`."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 class _DryRun(SubprocessHandler):
-    """Notes how torch would start a process, which is the only way to learn its binding."""
+    """Records how torch would start a process, which is the only way to learn its binding."""
 
     def _popen(self, args: tuple[str, ...], env: dict[str, str]) -> Any:
         self.argv = list(args)
@@ -21,10 +21,10 @@ class _DryRun(SubprocessHandler):
 
 
 def bind(spec: WorkerSpec, argv: Sequence[str], local_rank: int) -> tuple[list[str], set[int]]:
-    """The command to run, and the CPUs to start it on if it is bound. This blocks.
+    """Return the command to run, and the CPUs to start it on if it is bound. This blocks.
 
-    torch binds through the affinity of the thread that starts a worker, or by wrapping its command
-    in `numactl`. Where that only sets the affinity, it is left out, so that a fork can do the same.
+    torch binds a worker through the affinity of the thread that starts it, or by wrapping it in
+    `numactl`. A `numactl` that only sets the affinity is dropped, so that warm start still works.
     """
     options = getattr(spec, "numa_options", None)
     if options is None:
@@ -37,9 +37,9 @@ def bind(spec: WorkerSpec, argv: Sequence[str], local_rank: int) -> tuple[list[s
 
 
 def why_not_after_a_fork(spec: WorkerSpec) -> str | None:
-    """Say why a forked worker cannot be bound, if so.
+    """Return why a forked worker cannot be bound, or None if it can.
 
-    OpenMP looks at the CPUs when torch is imported, and the fork server imports it without binding.
+    OpenMP reads the CPU affinity when torch is imported, and the fork server is not bound.
     """
     if getattr(spec, "numa_options", None) is None:
         return None

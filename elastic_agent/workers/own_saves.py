@@ -1,8 +1,7 @@
-"""Tells whether a script is saving by itself, so that a restart does not tear its checkpoint.
+"""Detects that a script is writing its own checkpoint, so that a restart does not cut it off.
 
-A save is a file that a worker or one of its children has open for writing and is changing, or a
-burst of writes to storage. Logs do not count: many scripts write one until they are killed, and a
-restart must not wait for that.
+A save is a burst of writes to storage, or a changing file that a worker or its child has open for
+writing. Logs do not count: many scripts write one until they are killed.
 """
 
 import asyncio
@@ -19,7 +18,7 @@ from elastic_agent.process import inspection
 from elastic_agent.process.threads import in_thread
 
 LOOK_EVERY = 0.05
-# This many bytes between two looks are a save, even if its files are too small to be seen open.
+# This many bytes between two polls count as a save, even if no file was seen open.
 BURST = 1 << 20
 
 _NOT_ON_DISK = re.compile(r"/(dev|proc|sys)/.*|.* \(deleted\)|[^/].*")
@@ -39,9 +38,9 @@ class Pauses:
     between_files: float
 
 
-# Every worker is looked at before its signal, so a wrong guess here must cost little.
+# Every worker is checked before its signal, so a false alarm here must cost little time.
 BEFORE_SIGNAL = Pauses(within_a_file=1.0, between_files=0.25)
-# A worker that has outlived its signal may have put the signal off in order to save.
+# A worker that outlives its signal may be handling that signal by saving.
 AFTER_SIGNAL = Pauses(within_a_file=5.0, between_files=2.0)
 
 
@@ -70,7 +69,7 @@ class SaveWatch:
             await asyncio.sleep(min(left, LOOK_EVERY) if left > 0 else LOOK_EVERY)
 
     def _is_saving(self) -> bool:
-        """This blocks for as long as the file system of an open file does not answer."""
+        """Blocks for as long as the file system of any open file does not answer."""
         written = {pid: inspection.bytes_written(pid) for pid in self._list_pids()}
         burst = sum(count - self._written.get(pid, count) for pid, count in written.items())
         self._written = written
@@ -84,7 +83,7 @@ class SaveWatch:
         for link, path in inspection.open_files(pid).items():
             if _NOT_ON_DISK.fullmatch(path) or _LOG_NAME.fullmatch(path):
                 continue
-            with suppress(OSError):  # It has been closed since.
+            with suppress(OSError):  # The file has been closed since it was listed.
                 if inspection.is_open_for_writing(link):
                     status = os.stat(link)
                     if stat.S_ISREG(status.st_mode) and not _has_lines(link, status.st_size):
@@ -95,7 +94,10 @@ class SaveWatch:
         return min(idle_times) < self._pauses.within_a_file or inspection.waits_for_disk(pid)
 
     def _idle_time(self, path: str, status: os.stat_result) -> float:
-        """A file server's clock may differ from ours, so its time counts only at the first look."""
+        """Return the seconds since the file last changed.
+
+        A file server's clock may differ from ours, so we trust its time only on the first poll.
+        """
         version, now = (status.st_size, status.st_mtime_ns), time.monotonic()
         if path not in self._versions:
             self._changed_at[path] = now - abs(time.time() - status.st_mtime)

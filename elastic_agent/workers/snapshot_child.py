@@ -1,4 +1,4 @@
-"""A child of the agent that works on the snapshots' memory, and exchanges messages with it."""
+"""The shared memory with a seat's snapshots, and the agent's child processes that work on it."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ class SnapshotMemory:
         return max((int.from_bytes(step, "big") for step in steps), default=0)
 
     def whole_seats(self, state_number: int) -> tuple[HeldSnapshot, ...]:
-        """Return the snapshots of that `State` which are here for every rank of a seat."""
+        """Return the snapshots of the given `State` that are here for every rank of some seat."""
         per_seat = len(self.buffers)
         parts = {
             (label.rank, label.version)
@@ -75,9 +75,10 @@ class SnapshotChild:
         self._channel.send(message)
 
     async def receive(self, timeout: float) -> Any:
-        """Return None once the child has died. Raise `TimeoutError` if it is silent for too long.
+        """Return the next message, or None once the child has died.
 
-        Time in which the agent itself is suspended does not count.
+        Raises `TimeoutError` after `timeout` seconds, not counting time when the agent is
+        suspended.
         """
         # One read spans all the waits, because cancelling a read can lose its data.
         reading = asyncio.create_task(self._channel.readline())
@@ -94,7 +95,7 @@ class SnapshotChild:
 async def snapshot_child(
     module: str, fds: Sequence[int], silence_limit: float
 ) -> AsyncIterator[SnapshotChild]:
-    """Run the module's `main` with those descriptors. The child is killed at the block's end."""
+    """Run the module's `main` in a child that inherits `fds`. Kill it when the block ends."""
     ours, theirs = socket.socketpair()
     with contextlib.closing(Channel(ours)) as channel, contextlib.closing(Stream()) as output:
         with theirs:

@@ -1,8 +1,7 @@
-"""The agent's end of the children that serve and save a seat's snapshots.
+"""Runs the agent's child processes that serve and save a seat's snapshots.
 
-The memory is the agent's own, so it outlives the workers and those children too. Nothing is made
-until a worker first calls, so a script without a `State` pays nothing. The other ends are
-`runtime.snapshot_server.server` and `runtime.snapshot_server.between_rounds`.
+Nothing is allocated or started until a worker first connects, so a script without a `State` pays
+nothing. The children are `server` and `between_rounds` in `runtime.snapshot_server`.
 """
 
 import asyncio
@@ -38,10 +37,10 @@ from rendezvous.util.text import duration, printable, shortened
 
 log = logging.getLogger(__name__)
 
-# After a planned stop's signal, workers that handle it are let out of `commit` this much later.
-# The others must have died of it by then, or they would begin a step that is lost.
+# In a planned stop, workers wait in `commit` until this long after the stop signal. A worker with
+# no handler for the signal must have died by then, or it would begin a step that is lost.
 RELEASE_AFTER = 0.5
-# A holder that sends no heartbeat for this long is killed, which restarts the round.
+# A snapshot server that sends no heartbeat for this long is killed, which restarts the round.
 FROZEN_AFTER = 25.0
 # A child that serves only peers is started again this long after its death.
 _RESTART_AFTER = 5.0
@@ -54,7 +53,7 @@ class _Round:
     assignment: Assignment
     child: SnapshotChild | None = None  # while it serves the workers
     saving: set[int] = field(default_factory=set)  # the ranks that have a checkpoint_dir
-    # The workers that have exited 0 and whose last saves go on, with where to pass their endings.
+    # By rank, the workers that have exited 0 and whose last save is running, and whom to tell.
     exited: dict[int, tuple[WorkerExit, Callable[[WorkerExit], None]]] = field(default_factory=dict)
     failed_saves: int = 0
     save_error: str = ""
@@ -86,15 +85,15 @@ class SnapshotServerProcess:
     def __init__(
         self, per_seat: int, settings: Settings, last_save_wait: float | None = None
     ) -> None:
-        """A rank that has exited waits `last_save_wait` seconds for the others to do so."""
+        """An exited rank's last save waits `last_save_wait` seconds for the other ranks to exit."""
         self._per_seat, self._last_save_wait = per_seat, last_save_wait
         self._key, self._ports = settings.key, settings.ports
-        self.agent_port: AgentPort | None = None  # where the agents meet for a save, if several do
+        self.agent_port: AgentPort | None = None  # where several agents meet for a save
         self._memory: SnapshotMemory | None = None
-        # Any local user can have the child started, by connecting. Only a worker gets further.
+        # Not the same as having a child: any local user can get one started, just by connecting.
         self._has_state = False
         self._log = StateLog()
-        self._save_order: SaveOrder | None = None  # the workers' latest
+        self._save_order: SaveOrder | None = None  # the latest that a worker has given
         self._round: _Round | None = None
         self._serving: asyncio.Task[None] | None = None
         self._claims: dict[str, Claim] = {}  # on the job's checkpoint folders
@@ -107,10 +106,11 @@ class SnapshotServerProcess:
         return self._memory.last_step() if self._memory else 0
 
     def begin_round(self, assignment: Assignment) -> str:
-        """Return the value that tells workers where their holder is."""
+        """Return the address at which the round's workers reach the snapshot server."""
         last = self._round.assignment if self._round and self.reached else None
         if last and (last.seat, last.restarts + 1) == (assignment.seat, assignment.restarts):
-            assignment = replace(assignment, sources=())  # What is here is newer by now.
+            # This agent's snapshots are the newer ones.
+            assignment = replace(assignment, sources=())
         if self._memory:
             os.ftruncate(self._memory.steps, 0)
         address = local_channel.new_address()
@@ -125,7 +125,7 @@ class SnapshotServerProcess:
     def after_last_save(
         self, worker_exit: WorkerExit, pass_on: Callable[[WorkerExit], None]
     ) -> None:
-        """Pass an ending on. A worker that has exited 0 has finished only once it is saved."""
+        """Report a worker's exit. If the worker exited 0, first wait for its last save."""
         round_ = self._round
         if not (round_ and worker_exit.finished and worker_exit.rank in round_.saving):
             pass_on(worker_exit)
@@ -172,7 +172,8 @@ class SnapshotServerProcess:
     ) -> None:
         memory, round_, order = self._memory, self._round, self._save_order
         assert memory and round_ and order, "the agent has said that it has a snapshot and a folder"
-        if round_.child:  # A save that the round has left behind must not write beside this one.
+        # Replace the round's server, so that no earlier save writes beside this one.
+        if round_.child:
             self._serve_in_background(self._serve_peers(round_.assignment))
         session = f"{round_.assignment.run}-{request.number}"
         secret, port = self._key.derive("save", session), self.agent_port
@@ -201,7 +202,7 @@ class SnapshotServerProcess:
             await forever()
 
     def end_round(self) -> None:
-        """Call this when the workers are signalled. No last save is waited for any longer."""
+        """Call this when the workers are signalled. It ends every wait for a last save."""
         if round_ := self._round:
             if round_.is_stopping:
                 asyncio.get_running_loop().call_later(RELEASE_AFTER, round_.order, "release")
@@ -210,7 +211,7 @@ class SnapshotServerProcess:
             self._changed.notify()
 
     async def report(self, member: Member) -> None:
-        """Tell the gang where the snapshots are served, of the resume, and of failed saves."""
+        """Keep publishing the snapshot server's port, the resume's outcome and any failed saves."""
         while True:
             memory = self._memory if self._has_state else None
             port = memory.for_peers.getsockname()[1] if memory else 0
@@ -228,7 +229,7 @@ class SnapshotServerProcess:
             await self._changed.next()
 
     async def close(self) -> None:
-        """The snapshots are gone after this."""
+        """Stop the child, and free the snapshots."""
         await _cancel(self._serving)
         while self._claims:
             await in_thread(self._claims.popitem()[1].release)
@@ -238,7 +239,7 @@ class SnapshotServerProcess:
         self._log, self._has_state = StateLog(), False
 
     def _serve_in_background(self, serving: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Workers wait in the backlog meanwhile, so none uses a buffer that is still written to."""
+        """Start `serving` once the last child is gone, so that two never write to one buffer."""
         earlier = self._serving
 
         async def take_over() -> None:
@@ -259,13 +260,13 @@ class SnapshotServerProcess:
         await race(_hang_up_on_callers(listener), self._serve_peers(round_.assignment))
 
     async def _serve_peers(self, assignment: Assignment) -> None:
-        """Other nodes can fetch the snapshots for as long as this agent lives."""
+        """Let other nodes fetch the snapshots for as long as this agent lives."""
         while True:
             await self._run_child(_Round(assignment), None, "")
             await asyncio.sleep(_RESTART_AFTER)
 
     async def _run_child(self, round_: _Round, listener: socket.socket | None, address: str) -> str:
-        """Return only if the child dies or freezes, with what is known of that."""
+        """Run a snapshot server until it dies or freezes, and return the reason."""
         assignment = round_.assignment
         try:
             self._memory = memory = self._memory or SnapshotMemory(self._per_seat, self._ports)
@@ -345,13 +346,13 @@ class SnapshotServerProcess:
 
 
 def _without_server(worker_exit: WorkerExit) -> WorkerExit:
-    """A restart brings a new holder, which makes the last save."""
+    """Report a failure, so that the restart's new snapshot server makes the last save."""
     error = "HolderLostError: the agent's snapshot server has died before the last save"
     return replace(worker_exit, exit_code=None, recorded=error)
 
 
 async def _hang_up_on_callers(listener: socket.socket) -> None:
-    """A worker that is hung up on fails, and the next round has a new child."""
+    """Hanging up makes a worker fail, so that the next round starts a new snapshot server."""
     while True:
         await readable(listener)
         listener.accept()[0].close()

@@ -8,8 +8,8 @@ import time
 from rendezvous.records.state import StateProgress, TimedStep
 from rendezvous.util.text import duration
 
-# Snapshots have stopped if there has been none for this many times the longest pause so far, and
-# for at least one of the two times below.
+# Snapshots count as stalled after this many times the longest pause so far, but no sooner than the
+# two limits below.
 STALL_FACTOR = 10
 STALL_WITH_COMMITS = 60.0
 STALL_WITHOUT_COMMITS = 600.0  # The script may only be evaluating.
@@ -52,7 +52,7 @@ class StateLog:
         )
 
     def note_checkpoint(self, step: int, seconds: float, round_: int = 0) -> None:
-        """`round_` is the job's last one, if this agent may have had no seat in it."""
+        """Pass the job's last round as `round_` if this agent may have had no seat in it."""
         self.has_unfinished_save = False
         self.progress = self.progress.replace(
             checkpoint=self._timed(step, max(round_, self._round)),

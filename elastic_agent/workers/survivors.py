@@ -1,7 +1,7 @@
 """Keeps recoverable workers alive from one round to the next.
 
-A worker that has unwound is parked until the next round. One that does not unwind in time is
-stopped and started like any other. `runtime.recovery.link` is the other end.
+A worker that has unwound (left its recoverable function) is parked until the next round. A worker
+that does not unwind in time is restarted. `runtime.recovery.link` is the worker's end.
 """
 
 import asyncio
@@ -25,8 +25,8 @@ from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
 
-ANSWER_WAIT = 2.0  # for a worker's side thread to acknowledge an abort
-UNWIND_WAIT = 10.0  # for its main thread to leave the recoverable function
+ANSWER_WAIT = 2.0  # for a worker's listener thread to acknowledge an abort
+UNWIND_WAIT = 10.0  # for the worker's main thread to leave the recoverable function
 
 Word = Literal["error", "aborting", "parked", "located"]
 
@@ -48,7 +48,7 @@ class _Link:
 
 
 class Survivors:
-    """A `Launcher`, and the `Workers` of its present round."""
+    """Implements both `Launcher` and the `Workers` of the current round."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Survivors:
                 link.said.clear()
                 env = self._launcher.variables(assignment, rank)
                 link.order("enter", env=env, snapshot_server=snapshot_server)
-            else:  # It has died since it was spared.
+            else:  # The worker has died since it was spared.
                 killed = WorkerExit(rank, 0, signal=signal.SIGKILL)
                 asyncio.get_running_loop().call_soon(on_exit, killed)
         return self
@@ -140,12 +140,12 @@ class Survivors:
         return await worker.save(name, text) if worker else None
 
     def suspend(self) -> None:
-        for worker in self._workers.values():
-            worker.process.send(signal.SIGSTOP)  # SIGTSTP does nothing without a terminal.
+        for worker_set in self._worker_sets:
+            worker_set.suspend()
 
     def resume(self) -> None:
-        for worker in self._workers.values():
-            worker.process.send(signal.SIGCONT)
+        for worker_set in self._worker_sets:
+            worker_set.resume()
 
     @property
     def _workers(self) -> dict[int, Worker]:
@@ -191,7 +191,7 @@ class Survivors:
         if self._assignment is None:
             return
         self._links[rank] = link = _Link(pid, channel)
-        given = [name for name in os.environ if "NCCL" in name]  # by the user, not by torchrun
+        given = [name for name in os.environ if "NCCL" in name]  # set by the user, not torchrun
         link.order("welcome", given=given)
         try:
             while line := await channel.readline():
@@ -209,7 +209,7 @@ class Survivors:
         elif message.say == "error" and self._is_own_error(message.text):
             link.order("raise")
         elif message.say == "error" and self._on_exit:
-            # The worker lives on. Report it as a victim, so that the round ends even if no culprit
-            # shows itself.
+            # The worker is still alive. Report it as a victim, so that the round ends even if no
+            # other worker reports the cause.
             self._on_exit(WorkerExit(rank, 0, link.pid, recorded=message.text))
         self._changed.notify()

@@ -1,6 +1,6 @@
-"""Shows a traceback on the console once, while a job has yet to train.
+"""Shows each traceback on the console only once, until the job has begun to train.
 
-A mistake in a script makes every rank print the same one in every round. Log files get them all.
+A mistake in a script makes every rank print the same traceback in every round. Log files get all.
 """
 
 import re
@@ -19,7 +19,7 @@ _MOST_REMEMBERED = 64
 
 
 class Tracebacks:
-    """Those that the console has shown."""
+    """The tracebacks that the console has shown."""
 
     def __init__(self) -> None:
         self._shown: list[bytes] = []
@@ -36,13 +36,13 @@ class Tracebacks:
         return any(shown.startswith(start) for shown in self._shown)
 
     def has_shown(self, error: str) -> bool:
-        """Whether one has ended in a line that begins like `error`, which may be shortened."""
+        """Whether a shown traceback's last line matches `error`, which may be shortened."""
         start = error.partition(" ... ")[0].encode()
         return bool(start) and any(text.splitlines()[-1].startswith(start) for text in self._shown)
 
 
 class OnceOutlet(Outlet):
-    """Holds a traceback back until its last line, and passes only that on if it is a repeat."""
+    """Buffers a traceback until it is complete. Of a repeat, only the last line is written."""
 
     def __init__(
         self, sink: Sink, prefix: bytes, tracebacks: Tracebacks, is_on: Callable[[], bool]
@@ -76,7 +76,7 @@ class OnceOutlet(Outlet):
             self._held, self._unfinished = [], b""
 
     def _take(self, line: bytes) -> bytes:
-        """Return what can be passed on, now that this line has come."""
+        """Take in one line, and return the output that can be written now."""
         text = _RANK.sub(b"", line)
         if not (self._held or _FIRST_LINE.fullmatch(text)):
             return line

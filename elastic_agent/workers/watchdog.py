@@ -16,12 +16,12 @@ _FILE = "TORCHELASTIC_TIMER_FILE"
 
 class _Server(FileTimerServer):
     def _reap_worker(self, worker_pid: int, signal: int) -> bool:
-        """After the worker, torch would kill the agent too. Skip that, so that it can restart."""
+        """Kill the worker, but not the agent as torch would: the agent must restart the round."""
         return worker_pid == os.getpid() or super()._reap_worker(worker_pid, signal)
 
 
 def start(job_id: str, stack: ExitStack) -> dict[str, str]:
-    """If it is asked for, serve it until `stack` is closed. Return the variables for workers."""
+    """If the timer is enabled, serve it until `stack` closes. Return the workers' variables."""
     if os.environ.get(_ENABLE) != "1":
         return {}
     path = os.environ.get(_FILE) or f"{tempfile.gettempdir()}/watchdog_timer_{uuid.uuid4()}"

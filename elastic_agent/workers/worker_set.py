@@ -1,7 +1,8 @@
-"""Workers that were started together, from their start to their `WorkerExit`s."""
+"""Supervises workers that were started together, and reports how each one ends."""
 
 import asyncio
 import logging
+import signal as signals
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack, closing
@@ -30,20 +31,18 @@ _IO_TIMEOUT = 0.5
 
 @dataclass(frozen=True)
 class Plan:
-    """All that it takes to start one worker."""
+    """Everything needed to start one worker."""
 
     rank: int
     local_rank: int
     program: Program  # without its stdout and stderr
     invocation: Invocation
     logs: WorkerLogs
-    keeper: socket.socket | None = None  # one from the fork server, for a warm start
+    keeper: socket.socket | None = None  # a channel to a forked keeper, for a warm start
 
 
 @dataclass(frozen=True)
 class SharedOptions:
-    """What workers that are started together have in common."""
-
     logs: Logs
     kill_timeout: float
     silence_limit: float
@@ -76,7 +75,7 @@ class Worker:
         return await _call_briefly(partial(self.plan.logs.save, name, text), None)
 
     def capture_output(self, recorded: str) -> None:
-        """Keep the output as it is before the stop, without what the worker says of the signal."""
+        """Keep the output from before the stop signal, so that the reaction to it is not blamed."""
         self._before_stop = replace(self.as_if_ended(), recorded=recorded)
 
     def clear_tails(self) -> None:
@@ -99,11 +98,11 @@ class Worker:
             await self.process.release()
 
     async def stop(self, signal: int, grace: float, save_grace: float) -> bool:
-        """A script that is saving has `save_grace` in all, if that is more than `grace`."""
+        """A script that is saving gets `save_grace` in all, if that is more than `grace`."""
         if save_grace <= grace:
             return await self._stop(signal, grace, forever)
         deadline = now() + save_grace
-        # Most scripts die of the signal at once, so it is held back too.
+        # Most scripts die of the signal at once, so the signal too waits for the save.
         await self.process.wait_for(self._until_saved(BEFORE_SIGNAL, 0), save_grace - grace)
         until_saved = partial(self._until_saved, AFTER_SIGNAL, grace)
         return await self._stop(signal, max(grace, deadline - now()), until_saved)
@@ -160,9 +159,9 @@ class Worker:
 
 
 class WorkerSet:
-    """Each worker has a keeper of its own, so that some can be stopped while others live on.
+    """Each worker has its own keeper process, so that some can be stopped while others live on.
 
-    Stopping the last of them closes `resources`.
+    Stopping the last worker, or an empty set, closes `resources`.
     """
 
     def __init__(self, plans: Sequence[Plan], options: SharedOptions, resources: ExitStack) -> None:
@@ -202,8 +201,16 @@ class WorkerSet:
         for worker in self.workers.values():
             worker.process.kill()
 
+    def suspend(self) -> None:
+        for worker in self.workers.values():
+            worker.process.send(signals.SIGSTOP)  # SIGTSTP does nothing without a terminal.
+
+    def resume(self) -> None:
+        for worker in self.workers.values():
+            worker.process.send(signals.SIGCONT)
+
     def abandon(self) -> None:
-        """Have everything killed, and do not wait. This needs no event loop."""
+        """Kill every worker without waiting. This needs no event loop."""
         for worker in self.workers.values():
             worker.process.abandon()
 
@@ -215,9 +222,9 @@ class WorkerSet:
 
 
 async def _call_briefly(call: Callable[[], T], otherwise: T) -> T:
-    """Make a blocking call, but give up soon, and only warn if it fails.
+    """Make a blocking call, but return `otherwise` if it stalls or fails.
 
-    It must neither hold up a restart, nor hide the restart's cause behind an error of its own.
+    The call must neither delay a restart, nor hide the restart's cause behind its own error.
     """
     outcome = in_thread(call)
     try:

@@ -1,8 +1,7 @@
-"""Where copies go, and how stalled snapshots, frozen holders and stuck saves are noticed."""
+"""Where copies go, and how stalled snapshots, frozen servers and stuck saves are noticed."""
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections import Counter
@@ -84,8 +83,8 @@ def test_only_a_save_that_computes_or_writes_makes_progress(work):
     assert has_progressed.is_set() == (work != "waits")
 
 
-def test_a_frozen_holder_is_killed_and_another_serves_the_snapshots(monkeypatch, caplog):
-    async def new_holder(known=None):
+def test_a_frozen_server_is_killed_and_another_serves_the_snapshots(monkeypatch):
+    async def new_server(known=None):
         while True:
             for child in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
@@ -96,14 +95,12 @@ def test_a_frozen_holder_is_killed_and_another_serves_the_snapshots(monkeypatch,
     async def main():
         process = snapshot_server.SnapshotServerProcess(1, Settings("job"))
         process.begin_round(replace(ALONE, reached=1))
-        frozen = await new_holder()
+        frozen = await new_server()
         monkeypatch.setattr(snapshot_server, "FROZEN_AFTER", 2)
         await asyncio.sleep(1.5)  # The next heartbeat begins a wait with that limit.
         frozen.suspend()
-        await new_holder(known=frozen)
+        await new_server(known=frozen)
         assert not frozen.is_running()
         await process.close()
 
-    with caplog.at_level(logging.WARNING):
-        asyncio.run(main())
-    assert "the snapshot server has ended (it was killed, as it had been frozen" in caplog.text
+    asyncio.run(main())

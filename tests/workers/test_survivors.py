@@ -32,8 +32,8 @@ for order in map(json.loads, link.makefile()):
 )
 def test_a_parked_worker_that_outlives_sigkill_is_reported(job, loop, next_round):
     made = job(PARKS, kill_timeout=0.2)
-    holder = SnapshotServerProcess(1, Settings("job"))
-    survivors = Survivors(made.launcher, holder, is_own_error=lambda traceback: False)
+    snapshot_server = SnapshotServerProcess(1, Settings("job"))
+    survivors = Survivors(made.launcher, snapshot_server, is_own_error=lambda traceback: False)
 
     def call(work):
         return made.submit(work).result(PATIENCE)
@@ -45,5 +45,5 @@ def test_a_parked_worker_that_outlives_sigkill_is_reported(job, loop, next_round
     assert call(survivors.stop_parked(ALONE)) and worker.is_running()
     with unkillable(worker.pid):
         assert not call(survivors.stop_parked(next_round))
-    call(holder.close())
+    call(snapshot_server.close())
     loop.call_soon_threadsafe(survivors._server.close)  # as the end of `asyncio.run` does

@@ -38,7 +38,7 @@ VARIABLE = "TORCHRUN_RESILIENT_PROBE"
 RECOVERY_VARIABLE = "TORCHRUN_RESILIENT_RECOVERY"
 SNAPSHOT_SERVER_VARIABLE = "TORCHRUN_RESILIENT_HOLDER"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
-EXITING = b"exiting "  # begins the last line, which is sent unasked
+EXITING = b"exiting "  # begins the last line, which the probe sends unasked at exit
 
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _WAITING_IN = (
@@ -88,11 +88,10 @@ class _Probe:
         self._counters: object = None
         self._unchanged_since = 0.0
         self._own_imports = 0
-        self._timeouts: list[float] | None = None  # of the collectives under way, once read
+        self._timeouts: list[float] | None = None  # of the pending collectives, once read
 
     def start(self) -> None:
-        # At exit `faulthandler` puts the earlier action back, and the default would kill the
-        # worker.
+        # At exit `faulthandler` restores the previous action, and the default one kills the worker.
         signal.signal(STACK_SIGNAL, signal.SIG_IGN)
         faulthandler.register(STACK_SIGNAL, self._connection.fileno())
         os.register_at_fork(after_in_child=self._detach_in_child)
@@ -133,7 +132,7 @@ class _Probe:
         in_depth = b"!" in questions
         answer = _news()
         has_torch = _has_torch()
-        with suppress(Exception):  # The counters meet the same error, and report it.
+        with suppress(Exception):  # Reading the counters below hits and reports the same error.
             if has_torch and self._collectives.may_be_aborted_soon():
                 in_depth = answer["may_be_last"] = True
         answer["modules"] = len(sys.modules) - self._own_imports  # Importing is progress.
@@ -157,7 +156,7 @@ class _Probe:
         return answer
 
     def _last_answer(self) -> dict[str, Any]:
-        """A script may come to its first collective and fail between two questions."""
+        """Report the final counters, as a script may begin and fail between two polls."""
         answer = _news(is_exiting=True)
         if _has_torch():
             with _noting_errors(answer, "blind"):
@@ -167,7 +166,7 @@ class _Probe:
         return answer
 
     def _add_collectives(self, answer: dict[str, Any], *, in_depth: bool) -> None:
-        """The parts fail separately: NCCL's own verdict counts even if the counters are lost."""
+        """Read each part separately, so that NCCL's failure is seen even if the counters fail."""
         collectives = self._collectives
         with _noting_errors(answer, "blind"):
             answer["counts"] = collectives.counts()
@@ -179,7 +178,7 @@ class _Probe:
         if in_depth:
             with _noting_errors(answer, "blind"):
                 answer["entered"], answer["device_stuck"] = collectives.device_position()
-        # This comes last. If it shows no failure, the position was read before any abort.
+        # Read the failure last: if there is none, the position above was read before any abort.
         with _noting_errors(answer, "blind"):
             # With 0 or 2, torch leaves it to the script to deal with a failure.
             if handle.enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2"):
@@ -204,7 +203,7 @@ class _Probe:
                 answer["timeout"] = max(self._timeouts)
 
     def _stacks(self, frames: dict[int, FrameType]) -> str:
-        """The main thread comes last, where a reader of tracebacks looks first."""
+        """Format all stacks. The main thread comes last, where readers of tracebacks look first."""
         others = sorted(frames.keys() - {self._main, _thread.get_ident()})
         titles = {**dict.fromkeys(others, "Another thread"), self._main: "The main thread"}
         return "".join(
@@ -218,7 +217,7 @@ def _news(*, is_exiting: bool = False) -> dict[str, Any]:
     news: dict[str, Any] = {"beats": handle.beats}
     if transport := _unreported.pop("transport", None):
         news["transport"] = transport
-    with suppress(Exception):  # The script's own code runs when its exception is put into words.
+    with suppress(Exception):  # Formatting the exception runs the script's own code.
         news["uncaught"] = uncaught.traceback_text(is_exiting=is_exiting)
         news["is_os_error"] = bool(news["uncaught"]) and uncaught.is_os_error()
     return news
@@ -253,9 +252,9 @@ def _is_importing(frame: FrameType | None) -> bool:
 
 
 def _may_block_on_a_collective(frame: FrameType | None) -> bool:
-    """gloo's counters also differ after two collectives have ended out of order.
+    """Whether the main thread is in torch's code or in a function that calls `wait`.
 
-    This tells most of that from a real wait, which is in torch's code or in a call of `wait`.
+    gloo's counters also differ after two collectives end out of order. This rules most of that out.
     """
     if frame is None:
         return False

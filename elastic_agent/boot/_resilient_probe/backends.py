@@ -37,7 +37,7 @@ def gpu_backend(c10d: Any, group: Any) -> Any | None:
 
 
 def has_own_recorder(backend: Any) -> bool:
-    """Whether NCCL's flight recorder has the backend's collectives. It files them under `uid`."""
+    """Whether NCCL's flight recorder has the backend's collectives, which it keys by `uid`."""
     return hasattr(backend, "uid")
 
 
@@ -49,10 +49,10 @@ def error_of(backend: Any) -> str | None:
 
 
 def nccl_failure(c10d: Any) -> str | None:
-    """Whether NCCL's watchdog has given a collective up: "timeout", "error" or None.
+    """Return "timeout" or "error" if NCCL's watchdog has given up on a collective, or else None.
 
     With its error handling off, the watchdog then counts the collective as ended, although the
-    device still waits in it. So this is the only sign that is left.
+    device still waits in it. So no counter would show the failure.
     """
     backends = (gpu_backend(c10d, group) for group in list(c10d._world.pg_names))
     errors = {error_of(backend) for backend in backends} - {None, "SUCCESS"}

@@ -1,7 +1,6 @@
 """The state of this worker's collectives, whichever backends its process groups have.
 
-With `backends`, `flight_recorder` and `tracker`, this has all of the probe's uses of torch's
-private names.
+The probe uses torch's private names only here and in `backends`, `flight_recorder` and `tracker`.
 """
 
 from __future__ import annotations
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 C10D = "torch.distributed.distributed_c10d"
 TIMING = "TORCH_NCCL_ENABLE_TIMING"
 TIMING_NAMES = (TIMING, "NCCL_ENABLE_TIMING")
-TIMING_IS_OURS = "TORCHRUN_RESILIENT_TIMING"  # The agent has set `TIMING`, and not the user.
+TIMING_IS_OURS = "TORCHRUN_RESILIENT_TIMING"  # set if `TIMING` comes from the agent, not the user
 
 _TRUE = ("1", "y", "yes", "t", "true")  # as torch reads a variable
 
@@ -41,7 +40,7 @@ class Collectives:
 
     def __init__(self) -> None:
         self._is_timing_ours = bool(os.environ.pop(TIMING_IS_OURS, ""))
-        self._timing_by_default = "0"  # if no variable says
+        self._timing_by_default = "0"  # used if no timing variable is set
         self._trackers: weakref.WeakKeyDictionary[Any, Tracker] = weakref.WeakKeyDictionary()
 
     def watch_new_groups(self) -> None:
@@ -68,11 +67,11 @@ class Collectives:
         return (enqueued, ended), any(is_inside for _, is_inside in statuses)
 
     def may_be_aborted_soon(self) -> bool:
-        """The new backend can abort as soon as it times out. The original one waits a minute."""
+        """`ProcessGroupNCCL2` can abort as soon as it times out. The original waits a minute."""
         return any(tracker.may_time_out_soon() for tracker in self._live_trackers().values())
 
     def device_position(self) -> tuple[dict[str, int], bool]:
-        """Return how far the GPU has come, which may be many steps behind. This can be slow."""
+        """Return how far the GPU has come, which may be many steps behind the CPU. Can be slow."""
         pending = self.recorders.pending_on_device()
         for name, tracker in self._live_trackers().items():
             pending += tracker.pending(name)
@@ -114,7 +113,7 @@ class Collectives:
         return make_group
 
     def _settle_timing(self) -> None:
-        """Take the agent's `TIMING` back where it would do harm, before a backend reads it."""
+        """Unset the agent's `TIMING` where it would do harm, before a backend reads it."""
         if not (self._is_timing_ours and os.environ.get(TIMING) == "1"):
             return
         if timing_prevents_overlap(os.environ):  # The script or its wrapper may have set that.
@@ -125,7 +124,7 @@ class Collectives:
             self._timing_by_default = "1"
 
     def _wrap_registering(self, register: Callable[..., Any]) -> Callable[..., Any]:
-        """Every group is registered, also one that is split from another."""
+        """Hook registration, which every group goes through, even one split from another."""
 
         @functools.wraps(register)
         def register_group(name: str, group: Any) -> Any:

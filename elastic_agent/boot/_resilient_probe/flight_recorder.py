@@ -19,16 +19,16 @@ class FlightRecorders:
         self._ended_groups: set[tuple[str, int]] = set()  # by recorder and id
 
     def ignore_earlier_groups(self) -> None:
-        """Call this when there is no group. What an aborted group had under way never ends."""
+        """Call this while no group exists, since an aborted group's collectives stay pending."""
         for where, dump in self._dumps(entries=False).items():
             self._ended_groups |= {(where, int(pg_id)) for pg_id in dump.get("pg_status", {})}
 
     def statuses(self) -> tuple[list[tuple[int, int]], str | None]:
-        """Return a counter of the enqueued collectives and one of those that ended, by group.
+        """Return, for each group, how many collectives were enqueued and how many have ended.
 
-        Also returns where one is under way, if one is: on the "host" or on a "device". With NCCL
-        the CPU runs ahead, so some collective is always enqueued. What counts there is that the GPU
-        has started one, as NCCL's watchdog last saw it.
+        Also returns where a collective is running: "host", "device" or None. With NCCL the CPU runs
+        ahead, so some collective is always enqueued. It counts as running only once NCCL's watchdog
+        has seen the GPU start it.
         """
         found, under_way = [], None
         for where, dump in self._dumps(entries=False).items():

@@ -1,8 +1,8 @@
-"""Pure: how far a GPU has come, from the collectives that it has not finished."""
+"""Computes how far a GPU has come from the collectives that it has not finished."""
 
 from __future__ import annotations
 
-# After a collective has waited for this many seconds, slower ways of looking at it are worth it.
+# Once a collective has waited for this many seconds, slower ways to inspect it are worthwhile.
 LONG_WAIT = 30.0
 
 
@@ -18,9 +18,9 @@ class Pending:
 def device_position(pending: list[Pending]) -> tuple[dict[str, int], bool]:
     """Return how far the GPU has come, given each group's collectives with the oldest first.
 
-    That is the number of collectives that it has entered, for each group in which some have not
-    ended, and whether it is stuck: it has such collectives, and has started none of them. A GPU
-    that waits for its peers does so inside a collective.
+    The result has the number of collectives that the GPU has entered in each group with pending
+    ones, and whether the GPU is stuck: it has pending collectives, but has started none. A GPU that
+    only waits for its peers does so inside a collective.
     """
     entered: dict[str, int] = {}
     for collective in pending:

@@ -33,13 +33,13 @@ class _Collective:
         self.number, self.start = number, start  # `start` is None if no events are recorded
         self.issued_at = time.monotonic()
         self.result: Any = None  # a future, which the backend completes when it next looks
-        # At most one of these is set. Unlike `result`, each shows the end as soon as it has come.
+        # At most one of `end` and `work` is set. Unlike `result`, they show the end without delay.
         self.end: Any = None
         self.work: Any = None
         self.keeps_work = False
 
     def has_succeeded(self) -> bool:
-        """As far as the backend has noticed. This makes no CUDA call."""
+        """Whether the backend has noticed a success. This makes no CUDA call."""
         return bool(self.result.done() and self.result.value() == _SUCCESS)
 
     def has_ended(self) -> bool:
@@ -52,13 +52,13 @@ class _Collective:
 
 
 class Tracker:
-    """Tracks one process group. It does not refer to the group, which holds its hooks."""
+    """Tracks one process group. It keeps no reference to the group, which holds its hooks."""
 
     issued_by_all = 0  # in this process, also by groups that are gone
 
     def __init__(self, torch: Any, group: Any, backend: Any, records_events: bool) -> None:
         self.count = 0  # of the group's collectives, without sends and receives
-        self.error: Exception | None = None  # of a hook, after which the rest is not to be trusted
+        self.error: Exception | None = None  # a hook's error, which invalidates the counts
         self._cuda, self._backend = torch.cuda, backend
         self._records_events = records_events and _driver() is not None
         self._device = group.bound_device_id
@@ -123,7 +123,7 @@ class Tracker:
             collective.result = _result_of(call.work)
             if collective.result is None:
                 return
-            if not call.async_op:  # It is on the script's own stream.
+            if not call.async_op:  # The collective is on the script's own stream.
                 collective.end = self._record_event()
             elif collective.keeps_work:
                 collective.work = call.work
@@ -142,8 +142,9 @@ class Tracker:
     def _has_lasting_buffers(self, call: Any) -> bool:
         """Whether an earlier collective has used the same memory, as with DDP's buckets.
 
-        Only its `Work` shows at once that an asynchronous collective has ended, and a `Work` keeps
-        its tensors alive. To hold one costs no memory if the script keeps those tensors anyway.
+        Only its `Work` shows at once that an asynchronous collective has ended, but a `Work` keeps
+        its tensors alive. Keeping the `Work` costs no memory if the script keeps those tensors
+        anyway.
         """
         try:
             storages = [t.untyped_storage() for t in call.output_tensors or call.input_tensors]
@@ -155,7 +156,7 @@ class Tracker:
 
 
 def _result_of(work: Any) -> Any:
-    """None if there is nothing to wait for, or if gloo has run it, as in a group with both."""
+    """Return the future, or None if there is no work or gloo ran it, as in a group with both."""
     try:
         return None if work is None else work.get_future_result()
     except RuntimeError:

@@ -12,10 +12,10 @@ _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tr
 
 
 def position(frame: FrameType | None) -> tuple[int, bool] | None:
-    """Return its step, and whether it or an earlier one has resumed from a checkpoint.
+    """Return the trainer's step, and whether it or an earlier one has resumed from a checkpoint.
 
-    It reads the variables of `train` or `fit`, and not of their loops: Python keeps a copy of those
-    that are read, which would hold on to a batch.
+    Only the locals of `train` or `fit` are read, not those of their inner loops: Python keeps a
+    copy of the locals that are read, which would keep a batch alive.
     """
     while frame:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name

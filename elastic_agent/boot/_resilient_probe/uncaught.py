@@ -6,21 +6,21 @@ import functools
 import sys
 import traceback
 
-# Of each part of a traceback, such as a frame or a message, and of the whole.
+# Limits on each part of a traceback, such as a frame or a message, and on the whole.
 _LONGEST_PART = 4000
 _LONGEST_TEXT = 16000
 
 
 def traceback_text(*, is_exiting: bool) -> str:
-    """Return "" while the script runs, and if it has ended in any other way."""
-    # Debuggers and test runners set `last_value` too, and go on. Python waits for the threads that
-    # are left as soon as the script has ended, and sets this private flag when it begins to.
+    """Return the traceback, or "" if the script still runs or has ended without an exception."""
+    # Debuggers and test runners also set `last_value`, and continue. So check the private flag that
+    # Python sets once the script has ended, when it begins to wait for the remaining threads.
     has_ended = is_exiting or getattr(sys.modules.get("threading"), "_SHUTTING_DOWN", False)
     return _formatted() if has_ended and hasattr(sys, "last_value") else ""
 
 
 def is_os_error() -> bool:
-    """Whether that exception is an OSError, or has come of one."""
+    """Whether the uncaught exception is an OSError, or was caused by one."""
     error, seen = getattr(sys, "last_value", None), set()
     while error is not None and not isinstance(error, OSError) and id(error) not in seen:
         seen.add(id(error))

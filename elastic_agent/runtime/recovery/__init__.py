@@ -1,1 +1,1 @@
-"""What lets a recoverable worker abort its round and enter the next in the same process."""
+"""Lets a recoverable worker abort its round, and enter the next in the same process."""

@@ -1,4 +1,4 @@
-"""Ends a worker's process groups, so that it can make new ones. It uses torch's private names."""
+"""Aborts a worker's process groups, so that it can make new ones. Uses torch's private names."""
 
 import contextlib
 import gc
@@ -27,7 +27,7 @@ class Groups:
 
     @contextlib.contextmanager
     def tracked(self) -> Iterator[None]:
-        """Note which sockets gloo opens, so that the script's own are left alone."""
+        """Record which sockets gloo opens, so that `abort` leaves the script's own alone."""
         original = self._c10d._new_process_group_helper
 
         def helper(
@@ -52,10 +52,10 @@ class Groups:
             self._gloo_backends.clear()
 
     def abort(self) -> None:
-        """Free the threads that wait for a peer. Call it from any thread, as often as needed.
+        """Wake the threads that wait for a peer. Call this from any thread, as often as needed.
 
-        After this, NCCL's collectives return garbage, and raise nothing. gloo has no abort, and
-        neither has the store, so their connections are shut down under them.
+        Afterwards NCCL's collectives return garbage, and raise nothing. Neither gloo nor the store
+        can be aborted, so their sockets are shut down instead.
         """
         before = self._before_new_group
         store_port = worker_handle().store_port
@@ -68,11 +68,11 @@ class Groups:
         if self._c10d.is_initialized():
             # The main thread may be destroying the groups at this moment.
             with contextlib.suppress(Exception):
-                # This also forgets the groups, so they must not be destroyed before or after it.
+                # The abort also unregisters the groups, so do not destroy them before or after.
                 self._c10d._abort_process_group()
 
     def forget(self) -> None:
-        """Leave torch as it was before the first group. Raises if the CUDA context is dead."""
+        """Reset torch to its state before the first group. Raises if the CUDA context is dead."""
         self.abort()
         if self._c10d.is_initialized():
             self._c10d.destroy_process_group()
@@ -84,21 +84,21 @@ class Groups:
         sys.excepthook = self._excepthook  # Each `init_process_group` wraps the hook once more.
         _forget_meshes()
         gc.collect()
-        # Cached blocks belong to the stream that they were made on, and FSDP takes new streams in
-        # each round. A health check or a newcomer may need the room too.
+        # A cached block can be reused only by the stream that allocated it, and FSDP takes new
+        # streams in each round. A health check or a new worker may also need the memory.
         torch.cuda.empty_cache()
-        # A send that meets a closed socket waits out gloo's timeout, and the backend's destructor
-        # waits for that send. So the destructor runs in a thread that is not waited for long.
+        # A send on a closed socket waits for gloo's whole timeout, and the backend's destructor
+        # waits for that send. So run the destructor in a thread, and wait for it only briefly.
         backends, self._gloo_backends = self._gloo_backends, {}
         destructor = threading.Thread(target=backends.clear, name="resilient-gloo", daemon=True)
         destructor.start()
         destructor.join(_DESTRUCTOR_WAIT)
 
     def _hold_backend(self, group: Any) -> None:
-        """Hold the group's gloo backend, so that DDP is not the last to refer to it.
+        """Keep a reference to the group's gloo backend, so that DDP never drops the last one.
 
-        Whoever is last joins gloo's threads, which may need the GIL. DDP's reducer does that
-        without releasing the GIL, and deadlocks. The backend's own Python object releases it.
+        Dropping the last reference joins gloo's threads, which may need the GIL. DDP's reducer does
+        so with the GIL held, and deadlocks. The backend's own Python object releases the GIL.
         """
         live = set(self._c10d._world.pg_names.values())
         self._gloo_backends = {name: b for name, b in self._gloo_backends.items() if name in live}
@@ -126,7 +126,7 @@ def _forget_meshes() -> None:
 
 
 def _sockets() -> dict[str, int]:
-    """This process's descriptors of sockets, by a name that is not reused."""
+    """Return this process's socket descriptors, keyed by inode, since numbers get reused."""
     found = {}
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -139,7 +139,7 @@ def _sockets() -> dict[str, int]:
 def _borrowed(fd: int) -> Iterator[socket.socket]:
     """Use a descriptor as a socket, without closing it or changing whether it blocks.
 
-    Wrapping it makes it non-blocking if the script has set a default timeout for sockets.
+    If the script has set a default socket timeout, `socket.socket` alone makes it non-blocking.
     """
     was_blocking = os.get_blocking(fd)
     connection = socket.socket(fileno=fd)

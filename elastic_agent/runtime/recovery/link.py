@@ -1,7 +1,4 @@
-"""A recoverable worker's connection to its agent, and the thread that aborts on its order.
-
-`workers.survivors` is the other end. Each line is a JSON object.
-"""
+"""A recoverable worker's connection to its agent (`workers.survivors`), which orders aborts."""
 
 import contextlib
 import queue
@@ -33,7 +30,7 @@ _RECOVERABLE = "elastic_agent.runtime.recoverable"
 
 
 class Interrupted(BaseException):
-    """The round is over. It is no `Exception`, so that `except Exception` lets it through."""
+    """The round is over. This is not an `Exception`, so `except Exception` lets it through."""
 
 
 class Link:
@@ -54,7 +51,7 @@ class Link:
 
     @property
     def is_aborted(self) -> bool:
-        """This turns true before any abort begins, so no result is garbage while it is false."""
+        """Turns true before any abort begins, so results are valid for as long as it is false."""
         return self._aborted.is_set()
 
     def check(self) -> None:
@@ -72,21 +69,21 @@ class Link:
             self._is_inside = False
 
     def survives(self, traceback: str) -> bool:
-        """Whether the agent puts an error down to a lost peer. If so, wait for the abort."""
+        """Ask whether the agent blames the error on a lost peer. If it does, wait for the abort."""
         if self.is_aborted:
             return True
         self._say("error", text=traceback[-32768:])
         return bool(self._replies.get()["order"] == "abort")
 
     def has_unwound(self) -> None:
-        """Call this after an abort. From then on, no socket is shut down."""
+        """Call this once the aborted function has returned. It stops the repeated aborts."""
         self._unwound.set()
         if self._aborter:
             self._aborter.join()
         self.on_abort = lambda: None  # The old callback would keep its round's objects alive.
 
     def park(self) -> None:
-        """Wait for the next round, and take on its variables."""
+        """Wait for the next round, and adopt its environment variables."""
         self._say("parked")
         while (order := self._replies.get())["order"] != "enter":
             if order["order"] == "gone":
@@ -117,7 +114,7 @@ class Link:
         self._replies.put({"order": "gone"})
 
     def _begin_abort(self) -> None:
-        # A thread of its own, as an abort may never return.
+        # Abort in a separate thread, because an abort may never return.
         self._aborter = threading.Thread(target=self._abort, name="resilient-abort", daemon=True)
         self._aborter.start()
         self._aborted.wait()

@@ -1,4 +1,4 @@
-"""The variables that NCCL and torch's backend for it need from us, and the versions that work."""
+"""The environment variables that we set for NCCL, and the NCCL versions that can abort."""
 
 from collections.abc import Mapping
 from types import ModuleType
@@ -11,8 +11,8 @@ from elastic_agent.boot._resilient_probe.collectives import (
 )
 
 WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-# With these, a communicator can be aborted and the process goes on. Unless both of the dump
-# variables are 0, a group's destructor waits for a watchdog that is asleep.
+# These settings let the process continue after a communicator is aborted. Unless both dump
+# variables are 0, a group's destructor waits for the sleeping watchdog.
 FOR_ABORT = {
     WATCHDOG: "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -33,24 +33,24 @@ def hides_failures(dist: ModuleType) -> bool:
 def default_error_handling(dist: ModuleType) -> str:
     """Return the value of `WATCHDOG` for a user who has set none.
 
-    torchrun's is 1, with which the watchdog aborts the communicator before it ends the process.
-    The original backend first waits a minute, in which the agent stops the worker. The new one
-    aborts at once, so a script could save the garbage. And if a backend hides its abort, nothing
-    could keep the garbage out of a snapshot.
+    torchrun's default is 1: the watchdog aborts the communicator, and then ends the process. That
+    is safe only with the original backend, which first waits a minute, in which the agent stops the
+    worker. `ProcessGroupNCCL2` aborts at once, so a script could save the garbage results. With a
+    backend that hides its aborts, nothing could keep the garbage out of a snapshot.
     """
     may_abort_at_once = hasattr(dist, "ProcessGroupNCCL2")
     return END_THE_PROCESS if may_abort_at_once or hides_failures(dist) else "1"
 
 
 def for_the_probe(given: Mapping[str, str], torch_version: str, has_nccl: bool) -> dict[str, str]:
-    """The variables that let the probe see collectives, unless the user has `given` them."""
+    """Return the variables that let the probe see collectives, except those already `given`."""
     wanted = {}
     release = tuple(map(int, torch_version.split(".")[:2]))
     old_name, new_name = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
     # Later releases record by default. From 2.8 on, the old name gets a warning.
     if release <= (2, 9) and old_name not in given and new_name not in given:
         wanted[new_name if release >= (2, 8) else old_name] = "2000"
-    # An event at the start of each collective is all that tells a stuck GPU from one that waits.
+    # Only an event at the start of each collective tells a stuck GPU from one that waits for it.
     if has_nccl and given.keys().isdisjoint(TIMING_NAMES) and not timing_prevents_overlap(given):
         wanted |= {TIMING: "1", TIMING_IS_OURS: "1"}
     return wanted

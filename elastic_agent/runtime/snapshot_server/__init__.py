@@ -1,10 +1,9 @@
-"""What becomes of a snapshot after the worker has copied it.
+"""Replicates and saves a snapshot after the worker has written it to shared memory.
 
-A `holder` serves one rank: it fetches snapshots, sends copies and has `saves` made. Under our agent
-all of a seat's holders are in one `server`, a child of the agent, and the worker has a `client`.
-Under another launcher the holder is in the worker.
+A `service` fetches one rank's snapshots, sends copies to another node, and runs `saves`. Under our
+agent a seat's services all run in one `server`, a child of the agent, which the worker calls
+through a `client`. Under another launcher the service runs in the worker. While no workers run,
+`between_rounds` makes the saves.
 
-While no workers run, another child of the agent makes the saves: `between_rounds`.
-
-Only `saves` imports torch, and only for a job with a `checkpoint_dir`, so a server starts quickly.
+torch is imported only for a job with a `checkpoint_dir`, so that a server starts quickly.
 """

@@ -24,7 +24,7 @@ class Activity:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._writes = 0
-        self._cpu_seconds: dict[int, float] = {}  # by a thread's clock, when it last counted
+        self._cpu_seconds: dict[int, float] = {}  # by thread clock, at the last progress
         self._connect: Callable[[], StoreCollectives] | None = None
 
     def note_write(self) -> None:
@@ -43,7 +43,7 @@ class Activity:
                 del self._cpu_seconds[clock]
 
     def share_through(self, collectives: "StoreCollectives") -> None:
-        """From now on, exchange news of progress with the other nodes in that agreement's store."""
+        """From now on, share progress with the other nodes, through the collectives' store."""
         self._connect = collectives.clone
 
     def watch(self, on_progress: Callable[[], None], until: threading.Event) -> None:
@@ -55,7 +55,7 @@ class Activity:
                 on_progress()
             if self._connect is None:
                 continue
-            with contextlib.suppress(RuntimeError):  # torch's errors of a store that has gone
+            with contextlib.suppress(RuntimeError):  # torch raises this if the store has gone.
                 collectives = collectives or self._connect()
                 if is_active:
                     collectives.put("progress", secrets.token_hex(8))

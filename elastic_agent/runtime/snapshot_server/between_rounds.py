@@ -1,8 +1,8 @@
 """The agent's child that saves a snapshot while no workers run, on the arbiter's request.
 
-Each rank's part is written by whichever agent first claims it. An agent that has only the copy
-claims it a moment later, so the copy is used for a seat that has lost its agent.
-`workers.holder` is the agent's end.
+Each rank's part is written by whichever agent first claims it. An agent that has only a copy waits
+a moment before it claims, so copies are used only for seats that have lost their agent.
+`workers.snapshot_server` is the agent's end.
 
     from the agent      to the agent
     a `Setup`           ["progress"]
@@ -40,7 +40,7 @@ class Setup(NamedTuple):
     folder: str
     keep: int
     run: str
-    meeting: tuple[str, int, str, str] | None  # as for `MeetingStore`. None if no other agent is.
+    meeting: tuple[str, int, str, str] | None  # `MeetingStore`'s arguments; None for one agent
     buffers: list[list[int]]  # descriptors, by local rank
 
 
@@ -52,7 +52,7 @@ def _save(setup: Setup, activity: Activity) -> bool:
         import elastic_agent.runtime.checkpoints.saver  # noqa: F401
         from elastic_agent.runtime.meeting_store import MeetingStore
 
-    # The agent bounds the wait for the host.
+    # No timeout is needed here: the agent limits the wait for the store's host.
     store = MeetingStore(*setup.meeting, math.inf) if setup.meeting else dist.HashStore()
     parts = [
         in_thread(partial(_write_part, setup, activity, store, buffers, label))
@@ -79,7 +79,7 @@ def _write_part(
         return False
     snapshot = buffers.read(label.series, label.rank, label.version)
     folder = Folder(setup.folder)
-    # No round runs, so this save goes on in the name of the last one.
+    # No round is running, so save as the writer that the last round has registered.
     writers = [retrying(folder.writer)] if label.rank == 0 else []
     saver = Saver(folder, setup.keep, writers, setup.run, collectives, activity.note_write)
     with activity.of_this_thread():
@@ -88,7 +88,7 @@ def _write_part(
 
 
 def main(channel: int) -> None:
-    # Schedulers signal every process of a job, and that is when this save is made.
+    # Block signals: schedulers signal every process of a job, just when this save must be made.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     agent, activity = LocalChannel(socket.socket(fileno=channel)), Activity()
     setup = Setup._make(agent.receive())

@@ -1,4 +1,4 @@
-"""A worker's way to its holder, which is in the agent's child, or else in the worker itself."""
+"""Connects a worker to its `SnapshotService`, in the snapshot server or in the worker itself."""
 
 import contextlib
 import os
@@ -17,10 +17,10 @@ from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.memory import Memory
 
-STEP_BYTES = 8  # Each local rank has so many in the memory from which the agent reads its step.
+STEP_BYTES = 8  # per local rank, in the shared memory from which the agent reads its step
 
 _ERRORS = {error.__name__: error for error in (NoRoomError, PeerLostError)}
-# These wait for a disk, which may take longer than any rank would wait for another.
+# These calls have no timeout, since a disk may take longer than any rank waits for another.
 _UNLIMITED = ("attach", "save", "save_last", "listen")
 
 
@@ -30,17 +30,17 @@ def _warn_of_failed_saves(kind: str, *details: object) -> None:
 
 
 class Attachment:
-    """One `State`'s buffers and holder, under another launcher."""
+    """One `State`'s buffers and snapshot service. This base class works without our agent."""
 
     is_the_agents = False
     series = ""
     reached = 0  # the last step that the job is known to have committed
-    contact: list[Any] | None = None  # where other nodes reach the holder
+    contact: list[Any] | None = None  # where other nodes reach the snapshot server
     shared_node = ""  # this node's name, if any node of the job has several seats
 
     def __init__(self) -> None:
         self.rank = 0
-        # The fields of `ResumeRules` that hold with no agent too.
+        # The fields of `ResumeRules` that also apply without an agent.
         self.resume_rules: dict[str, Any] = {"version": 0, "trial_until": 0, "undone_steps": []}
         self._own([os.memfd_create("snapshot") for _ in range(2)])
         self.buffers = Buffers(self._fds)
@@ -53,17 +53,17 @@ class Attachment:
         )
 
     def committed(self, step: int) -> None:
-        """Let the agent know, even if this process is killed at once."""
+        """Tell the agent the step, in a way that works even if this process is killed next."""
 
     def cut_off(self) -> None:
-        """Free every thread that waits for the holder. Any thread may call this."""
+        """Wake every thread that waits for the snapshot server. Any thread may call this."""
 
     def close(self) -> None:
         self.buffers.unmap()
         self._close_descriptors()
 
     def _own(self, fds: list[int]) -> None:
-        """They are also closed if a failed `State` is just dropped, but not yet at exit."""
+        """Close `fds` also if a failed `State` is just dropped, but not at exit, when saves run."""
         self._fds = fds
         self._close_descriptors = weakref.finalize(self, lambda: list(map(os.close, fds)))
         self._close_descriptors.atexit = False
@@ -147,7 +147,7 @@ def attach(timeout: float) -> Attachment:
         attachment = AgentAttachment(address, timeout)
         try:
             attachment.attach()
-        except ConnectionRefusedError:  # A wrapper has put it in another network namespace.
+        except ConnectionRefusedError:  # A wrapper script has changed the network namespace.
             notice("warning: this worker cannot reach its agent, so only checkpoints outlive it.")
         else:
             return attachment

@@ -19,7 +19,7 @@ from elastic_agent.runtime.threads import done, in_thread
 if TYPE_CHECKING:
     from elastic_agent.runtime.checkpoints.saver import Saver
 
-# A save that holds up the next, and has taken this long, is reported as failed.
+# A save that has taken this long and blocks the next one is reported as failed.
 OVERDUE_AFTER = 600.0
 
 
@@ -28,8 +28,8 @@ class SaveOrder(NamedTuple):
     keep: int
     writers: list[str]  # the rounds that the folder may name as its writer
     run: str
-    saved: int  # the step that is there already
-    # For the ranks' `StoreCollectives`.
+    saved: int  # the latest step that is already in the folder
+    # The next four fields are the arguments of `StoreCollectives`.
     store: Any
     session: str
     rank: int
@@ -48,7 +48,7 @@ class Saves:
         activity: Activity,
         report: Callable[..., None],
     ) -> None:
-        """`tell` is given the messages for the agent that `server` lists."""
+        """`report` sends the agent one of the messages that `server` lists."""
         self._order, self._buffers, self._memory = order, buffers, memory
         self._series, self._rank, self._activity, self._report = series, rank, activity, report
         self._saver: Future[Saver] | None = None
@@ -97,16 +97,16 @@ class Saves:
             return self._last_outcome[0]
 
     def ask_for_a_stop(self, seconds: float) -> None:
-        """Have the other seats begin a planned stop, which they hear of in `wait_for_a_stop`."""
+        """Ask the other seats to begin a planned stop. They hear of it in `wait_for_a_stop`."""
         self.load_saver().result().collectives.clone().put("stop", seconds)
 
     def wait_for_a_stop(self) -> float:
-        """Return the seconds that the stop may take. Raises if the round's store has gone."""
+        """Wait for `ask_for_a_stop`, and return its seconds. Raises if the store has gone."""
         import torch.distributed as dist
 
         collectives = self.load_saver().result().collectives.clone()
         while True:
-            with contextlib.suppress(dist.DistStoreError):  # The longest wait is a week.
+            with contextlib.suppress(dist.DistStoreError):  # Each wait times out after a week.
                 return float(collectives.get("stop"))
 
     def _connect(self) -> "Saver":
@@ -122,7 +122,7 @@ class Saves:
         return Saver(folder, order.keep, order.writers, order.run, collectives, on_write)
 
     def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
-        """Report what goes wrong, and return it."""
+        """Run `work`. If it fails, report the error to the agent, and return its message."""
         try:
             work(self.load_saver().result())
         except Cancelled:
@@ -157,7 +157,7 @@ class Saves:
             self._save(last, "last-save", step_of(version), self._read(version, as_copy=False))
 
     def _read(self, version: str, *, as_copy: bool) -> Snapshot | Exception:
-        """Return an error in its place, as the other ranks wait for this one's part either way."""
+        """Return an error instead of raising it: the other ranks wait for this rank either way."""
         try:
             snapshot = self._buffers.read(self._series, self._rank, version)
             return self._copy_of(snapshot) if as_copy else snapshot
@@ -165,7 +165,7 @@ class Saves:
             return error
 
     def _copy_of(self, snapshot: Snapshot) -> Snapshot:
-        """With a copy, snapshots can go on for as long as the disk takes."""
+        """Copy a snapshot to private memory, so that new ones can be taken during a slow save."""
         layout = Layout(snapshot.entries)
         with self._memory.reserving(layout.size, "a copy to save") as filled:
             private = mmap.mmap(-1, layout.size, mmap.MAP_PRIVATE)

@@ -1,14 +1,14 @@
-"""The agent's child that has the holders of one seat, for one round.
+"""The snapshot server: the agent's child that serves one seat's snapshots for one round.
 
-It keeps nothing of its own: the buffers are the agent's, and say by themselves what they hold. So
-it is simply killed when the agent starts another round. Until then it answers other nodes, also
-after its seat has moved. `workers.service` is the agent's end, and `client` a worker's.
+The buffers belong to the agent and carry their own labels, so the server can simply be killed when
+the agent starts another round. Until then it answers other nodes, even after its seat has moved.
+`workers.snapshot_server` is the agent's end, and `client` is a worker's.
 
     from the agent                  to the agent
     a `Setup`                       ["alive"], every second
     ["stop", seconds, is_unordered] ["grown", bytes]
-    ["release"]                     ["state", how many the script has had]
-    ["exited", rank, patience]      ["folder", rank, the fields of its `SaveOrder`]
+    ["release"]                     ["state", how many `State`s the script has had]
+    ["exited", rank, timeout]       ["folder", rank, the fields of its `SaveOrder`]
                                     ["snapshot", step]
                                     ["saving"]
                                     ["saved", step, seconds]
@@ -41,7 +41,7 @@ from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
 from elastic_agent.runtime.threads import in_thread
 
-# In a planned stop, how late other seats may come to the last save, beyond their workers' limit.
+# In a planned stop, the last save waits this much longer for other seats than for their workers.
 _LAST_SAVE_WAIT = 10.0
 _LONGEST_STOP_WAIT = 60.0
 HEARTBEAT_EVERY = 1.0
@@ -53,11 +53,11 @@ class Setup(NamedTuple):
     local_address: str  # for this node's workers
     address: str
     shared_node: str  # this node's name, if any node of the job has several seats
-    former_servers: list[tuple[str, int]]  # of this seat's snapshots
+    former_servers: list[tuple[str, int]]  # where this seat's snapshots were before it moved
     reached: int
     resume_rules: dict[str, Any]  # the fields of `ResumeRules`, for the workers
-    # Descriptors.
-    for_workers: int | None  # None if this child replaces one that has died, and serves only peers
+    # The remaining fields are file descriptors.
+    for_workers: int | None  # None if this server answers only other nodes
     for_peers: int
     steps: int
     fingerprints: int
@@ -110,7 +110,7 @@ class Server:
         peers.serve(connection, self._setup.secret, self._buffers, self._memory, self._fingerprints)
 
     def _serve_worker(self, connection: socket.socket) -> None:
-        """Each call has a connection of its own."""
+        """Answer one call. A worker opens a new connection for each."""
         channel = LocalChannel(connection)
         rank = rank_in(channel.readline(), self._setup.local_address)
         method, *arguments = channel.receive()
@@ -133,7 +133,7 @@ class Server:
         channel.send(answer)
 
     def _attach(self, rank: int, script: str) -> tuple[dict[str, Any], list[int]]:
-        """A rank may have one `State` after another. None must be given another's snapshots."""
+        """Serve a new `State`. It gets its own series, so it never sees an earlier one's data."""
         setup, local_rank = self._setup, rank % len(self._buffers)
         if earlier := self._services.get(rank):
             earlier.save_last(True, _LAST_SAVE_WAIT)
@@ -188,7 +188,7 @@ class Server:
             self._report("stopped")
 
     def _save_for_a_stop(self, seconds: float) -> None:
-        """Half of the time is for the workers to take a last snapshot, and the rest to save it."""
+        """Give the workers up to half of the time to take a last snapshot, and then save it."""
         for_workers = min(seconds / 2, _LONGEST_STOP_WAIT)
         deadline = time.monotonic() + for_workers
         for listener in self._order("stop", for_workers):
@@ -217,7 +217,7 @@ def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> 
 
 
 def main(channel: int) -> None:
-    # Schedulers signal every process of a job, and that is when the last save must be made.
+    # Block signals: schedulers signal every process of a job, just when the last save is due.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text("resilient-hold")  # for `ps` and `top`

@@ -1,4 +1,4 @@
-"""What a worker asks for its snapshots. Arguments and results are such as JSON has."""
+"""The calls that a worker makes about its snapshots. Arguments and results must be JSON."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from elastic_agent.runtime.snapshots.memory import Memory
 from elastic_agent.runtime.snapshots.peers import Peer
 from elastic_agent.runtime.threads import in_thread
 
-# The seat's last node has just been given up, so it may well be broken.
+# The seat's previous node may well be broken, so it gets little time to answer.
 _FORMER_SERVER_WAIT = 2.0
 
 Address = tuple[str, int]
@@ -39,7 +39,7 @@ class SnapshotService:
         fingerprints: Fingerprints | None = None,
         undone_update: int = 0,
     ) -> None:
-        """`tell` is given the messages for the agent that `server` lists."""
+        """`report` sends the agent one of the messages that `server` lists."""
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
         self._report, self._activity, self._secret = report, activity or Activity(), secret
         self._former_servers, self._fingerprints = former_servers, fingerprints
@@ -52,7 +52,7 @@ class SnapshotService:
         self.saves: Saves | None = None
 
     def versions(self, neighbour: Address | None, timeout: float) -> list[str]:
-        """Return the versions that this rank can have. Its copies are to go to `neighbour`."""
+        """Return the versions that this rank can restore, and send later copies to `neighbour`."""
         self._timeout = timeout
         for buffer in self._buffers.all:
             if (label := buffer.label) and is_from_trial(label.version, self._undone_update):
@@ -70,7 +70,7 @@ class SnapshotService:
         return [*own, *(v for v in self._sources if not is_from_trial(v, self._undone_update))]
 
     def fetch(self, version: str) -> None:
-        """Get one of those versions into one of the rank's own buffers, unless it is there."""
+        """Bring one of `versions()` into one of the rank's own buffers, unless it is there."""
         if version in self._buffers.versions(self._series, self._rank, self._buffers.own):
             return
         *first_choices, last_choice = self._sources[version]
@@ -81,11 +81,11 @@ class SnapshotService:
         self._fetch_from(last_choice, version)
 
     def reserve(self, size: int) -> None:
-        """Have both of the rank's own buffers be that large."""
+        """Grow both of the rank's own buffers to `size` bytes."""
         self._memory.grow(self._buffers.own, size, f"rank {self._rank}'s two snapshots")
 
     def send_copy(self, version: str, keeping: str | None) -> None:
-        """Return when another node has it, beside the version `keeping`."""
+        """Copy a snapshot to the neighbour, which must not overwrite the version `keeping`."""
         if self._neighbour:
             snapshot = self._buffers.read(self._series, self._rank, version)
             digests = self._buffers.offer(self._rank, version, snapshot)
@@ -110,11 +110,11 @@ class SnapshotService:
         self._report("resume", resume)
 
     def keep_claim(self, prefix: str, owner: str) -> None:
-        """Have the agent hold a `Claim` too, for the times when the job has no workers."""
+        """Make the agent hold a `Claim` too, so that it lasts while the job has no workers."""
         self._report("claim", prefix, owner, self._rank)
 
     def prepare_saves(self, fields: list[Any]) -> bool:
-        """Call this before the other methods for saves. Return whether one follows an exit."""
+        """Call this before any other method about saves. Return whether a save follows an exit."""
         order = SaveOrder._make(fields)
         self.saves = Saves(
             order,
@@ -136,12 +136,12 @@ class SnapshotService:
         return self.saves is not None and self.saves.is_busy()
 
     def save(self, version: str) -> None:
-        """Return once the last save has ended, and this one no longer needs the buffer."""
+        """Begin a save. Return once the previous save has ended and the snapshot is copied."""
         assert self.saves
         self.saves.begin(version)
 
     def save_last(self, has_exited: bool, timeout: float | None) -> str | None:
-        """Save the newest version that every rank has. Return what went wrong, if anything did.
+        """Save the newest version that every rank has. Return an error message, or None.
 
         The other ranks have `timeout` seconds to call this too. A second call saves nothing more.
         """
@@ -157,8 +157,8 @@ class SnapshotService:
 
     def _fetch_from(self, address: Address, version: str) -> None:
         with contextlib.closing(self._connect(address, self._timeout)) as peer:
-            # If this node had another seat before, its successor there may be fetching the same
-            # version from here.
+            # Keep `version`: if this node had another seat before, that seat's new node may be
+            # fetching the same version from here.
             peer.fetch(version, free_of(self._buffers.own, keeping=version), self._memory)
             if self._fingerprints and (found := peer.fingerprint(version)):
                 self._fingerprints.keep(self._series, self._rank, version, found, is_copy=False)

@@ -1,4 +1,4 @@
-"""A piece of shared memory with one snapshot in it, which says by itself what it holds.
+"""A piece of shared memory that holds one snapshot, and a label that identifies it.
 
     label     JSON in a fixed space, all zeros unless the snapshot is whole
     manifest  its length, and then JSON with an `Entry` for each tensor
@@ -24,31 +24,31 @@ _AT_ONCE = 4 << 20  # bytes that are copied or hashed with the GIL held
 
 
 class Entry(NamedTuple):
-    """One tensor."""
+    """Describes one tensor."""
 
     dtype: str  # such as "torch.float32"
     shape: list[int]
     size: int  # in bytes
-    # If it is a shard: the shape of the whole tensor, and where in that it starts.
+    # For a shard: the shape of the whole tensor, and the shard's offset in it.
     whole: list[int] | None = None
     start: list[int] | None = None
-    is_borrowed: bool = False  # Its bytes are those of the same name in the lender's snapshot.
+    is_borrowed: bool = False  # The bytes are in the lender's snapshot, under the same name.
 
 
 class Label(NamedTuple):
-    series: str  # Which `State` of which run it is from.
+    series: str  # identifies the run and the `State`
     rank: int
     version: str
-    at_exit: bool = False  # It counts only if the worker that took it went on to exit 0.
+    at_exit: bool = False  # The snapshot counts only if its worker went on to exit 0.
     lender: int | None = None  # the rank whose snapshot of this version has the borrowed tensors
-    interval: int = 0  # the commits since the snapshot before, for a restart to go on at that pace
+    interval: int = 0  # commits since the previous snapshot, so that a restart keeps that pace
     sealed_at: float = 0.0  # on this machine's monotonic clock
 
 
 def version_of(step: int, session: str, update: int = 0) -> str:
-    """Name a snapshot. A step that is run again may come out differently, so the session counts.
+    """Name a snapshot. The name includes the session, as a repeated step may come out differently.
 
-    Versions sort by their steps. `update` is the version of the code, if that is on trial.
+    Versions sort by step. `update` is the version of the code, if that version is on trial.
     """
     return f"{step:020d}-{session}" + (f"-update{update}" if update else "")
 
@@ -75,13 +75,13 @@ def digest_of(entry: Entry, data: memoryview) -> str:
 
 
 def copy_bytes(to: memoryview, source: memoryview) -> None:
-    """In pieces, so that other threads get the GIL in between."""
+    """Copy in pieces, so that other threads get the GIL in between."""
     for offset in range(0, len(to), _AT_ONCE):
         to[offset : offset + _AT_ONCE] = source[offset : offset + _AT_ONCE]
 
 
 class Layout:
-    """Where a snapshot's tensors go in a buffer, and how large that must be."""
+    """Where a snapshot's tensors go in a buffer, and how large the buffer must be."""
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.entries = entries
@@ -96,7 +96,7 @@ class Layout:
 
     @classmethod
     def of(cls, manifest: Mapping[str, list[object]]) -> "Layout":
-        """From the entries as JSON has them."""
+        """Build a layout from a manifest that was read from JSON."""
         return cls({name: Entry._make(fields) for name, fields in manifest.items()})
 
     def views(self, memory: memoryview) -> dict[str, memoryview]:
@@ -104,7 +104,7 @@ class Layout:
 
 
 class Buffer:
-    """One process's access to a buffer. It does not own the descriptor."""
+    """One process's view of a buffer. The caller keeps ownership of the descriptor."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -114,7 +114,7 @@ class Buffer:
     def label(self) -> Label | None:
         try:
             return Label._make(json.loads(os.pread(self.fd, _LABEL_SPACE, 0).rstrip(b"\0")))
-        except ValueError:  # It is blank, or is being written at this moment.
+        except ValueError:  # The label is blank, or is being written at this moment.
             return None
 
     @property
@@ -133,7 +133,7 @@ class Buffer:
         os.pwrite(self.fd, bytes(_LABEL_SPACE), 0)
 
     def begin(self, layout: Layout) -> dict[str, memoryview]:
-        """Give up the snapshot that is here, and return where to write each tensor of the next."""
+        """Discard the current snapshot, and return where to write each tensor of the next."""
         self.clear()
         os.pwrite(self.fd, len(layout.manifest).to_bytes(8, "big") + layout.manifest, _LABEL_SPACE)
         return layout.views(self.mapped())

@@ -1,8 +1,8 @@
-"""The four buffers of one of a seat's ranks, which bound the memory that its snapshots take.
+"""A rank's four buffers, which bound the memory that its snapshots take.
 
-Two are for its own snapshots, and two for copies of those of a rank in the seat before. Of each
-pair, one has the last complete snapshot while the next is written to the other. A copy borrows the
-tensors that are the same on both ranks, so under DDP it takes almost nothing.
+Two hold the rank's own snapshots, and two hold copies from a rank in another seat. In each pair,
+one buffer keeps the last complete snapshot while the next is written to the other. A copy borrows
+(does not store again) the tensors that are equal on both ranks, so under DDP it is almost empty.
 """
 
 import threading
@@ -16,7 +16,7 @@ PER_RANK = 4
 
 @dataclass(frozen=True)
 class Snapshot:
-    """It is read in place, so `check` it after reading."""
+    """A view of buffers that may be overwritten at any time, so call `check` after reading it."""
 
     entries: Mapping[str, Entry]
     data: Mapping[str, memoryview]
@@ -37,7 +37,7 @@ class Buffers:
     def versions(
         self, series: str, rank: int, among: Sequence[Buffer], *, at_exit: bool = False
     ) -> list[str]:
-        """The versions of that rank's snapshots that are whole in those buffers."""
+        """Return the versions of that rank's snapshots that are complete in the buffers `among`."""
         labels = filter(None, (buffer.label for buffer in among))
         return [
             label.version
@@ -48,12 +48,12 @@ class Buffers:
         ]
 
     def whole(self) -> list[Label]:
-        """The labels of all snapshots that are whole here and count, own and copies alike."""
+        """Return the labels of all complete snapshots, own and copies, except `at_exit` ones."""
         labels = filter(None, (buffer.label for buffer in self.all))
         return [one for one in labels if one.version in self.versions(*one[:2], self.all)]
 
     def read(self, series: str, rank: int, version: str) -> Snapshot:
-        """Raise `LookupError` if it is not here."""
+        """Raise `LookupError` if the snapshot is not here."""
         if not (sources := self._sources(series, rank, version, self.all)):
             raise LookupError(f"rank {rank}'s snapshot has been overwritten")
         (layout, data), *lenders = (buffer.read() for buffer in sources)
@@ -62,7 +62,7 @@ class Buffers:
         return Snapshot(entries, {name: data[name] for name in entries}, sources)
 
     def offer(self, rank: int, version: str, snapshot: Snapshot) -> dict[str, str]:
-        """Let a copy of this version borrow from the rank's own. Return the tensors' digests."""
+        """Let a copy of this version borrow from the rank's own snapshot. Return its digests."""
         digests = {name: digest_of(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
         with self._offered:
             self._lendable = version, rank, digests
@@ -70,7 +70,7 @@ class Buffers:
         return digests
 
     def wait_for_offer(self, version: str) -> tuple[int, dict[str, str]]:
-        """Return the rank that makes it, and its digests."""
+        """Wait for the local rank to `offer` this version. Return that rank and its digests."""
         with self._offered:
             self._offered.wait_for(lambda: self._lendable[0] == version)
             return self._lendable[1:]
@@ -82,7 +82,7 @@ class Buffers:
     def _sources(
         self, series: str, rank: int, version: str, among: Sequence[Buffer]
     ) -> dict[Buffer, Label]:
-        """The buffer with that snapshot and any that it borrows from, or nothing."""
+        """Return the snapshot's buffer and any that it borrows from, or {} if one is missing."""
         found = _find(among, series, rank, version)
         for label in found.values():
             if label.lender is not None:
@@ -92,9 +92,9 @@ class Buffers:
 
 
 def free_of(pair: Sequence[Buffer], keeping: str | None) -> Buffer:
-    """Return the buffer to write to next: not the one with the version `keeping`.
+    """Return the buffer to overwrite next, sparing the one with the version `keeping`.
 
-    After seats have moved, both may have that version. The older is then another rank's.
+    After seats have moved, both may have that version. The older one then belongs to another rank.
     """
 
     def worth(buffer: Buffer) -> tuple[bool, str, float]:
@@ -108,7 +108,7 @@ def free_of(pair: Sequence[Buffer], keeping: str | None) -> Buffer:
 def _find(
     buffers: Sequence[Buffer], series: str | None, rank: int, version: str
 ) -> dict[Buffer, Label]:
-    """The first buffer that has that snapshot, with its label, or nothing."""
+    """Return the first buffer that has the snapshot, with its label, or {}."""
     for buffer in buffers:
         label = buffer.label
         if label and label[1:3] == (rank, version) and series in (None, label.series):

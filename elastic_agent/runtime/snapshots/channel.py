@@ -1,10 +1,9 @@
 """A connection between two nodes, on which every byte is authenticated. Nothing is encrypted.
 
 Each direction has one running BLAKE3 hash, keyed with a shared secret and both ends' nonces. Every
-message ends with the hash of all that has been sent so far. So the bytes of tensors are vouched for
-by the message after them, and nothing can be replayed, left out or reordered.
-
-HMAC-SHA256 would take four times as long, and so most of a transfer's time.
+message ends with the hash of all that has been sent so far. So tensor bytes are authenticated by
+the message after them, and nothing can be replayed, left out or reordered. HMAC-SHA256 would be
+four times as slow, and take most of a transfer's time.
 """
 
 import json
@@ -15,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 
-if TYPE_CHECKING:  # The process that serves snapshots starts faster without it.
+if TYPE_CHECKING:  # The snapshot server starts faster without importing asyncio.
     import asyncio
 
 _NONCE, _HEADER, _SIGNATURE = 16, 4, 32
 _LONGEST_MESSAGE = 256 << 20
-_CHUNK = 1 << 20  # so that it is still in the CPU's cache when it is hashed
+_CHUNK = 1 << 20  # small enough to be still in the CPU's cache when it is hashed
 
 
 class WrongKeyError(ConnectionError):
@@ -32,7 +31,7 @@ class _Signer:
 
     def __init__(self, secret: str, ours: bytes, theirs: bytes, *, is_caller: bool) -> None:
         key = blake3(secret.encode(), derive_key_context="torchrun-resilient snapshots").digest()
-        # The role is hashed too, so that an end cannot be answered with its own words.
+        # The role is hashed too, so that an end's own messages cannot be reflected back to it.
         self.sent = blake3(bytes([is_caller]) + ours + theirs, key=key)
         self.received = blake3(bytes([not is_caller]) + theirs + ours, key=key)
 
@@ -84,7 +83,7 @@ class Channel:
             self.socket.sendall(chunk)
 
     def receive_bytes(self, views: Iterable[memoryview]) -> None:
-        """They must not be trusted until the next message has been received."""
+        """Fill `views`. Do not trust the bytes until the next message has been received."""
         for chunk in _chunks(views):
             self._fill(chunk)
             self._signer.received.update(chunk)
@@ -101,7 +100,7 @@ class Channel:
 
 
 class AsyncChannel:
-    """The end of a `Channel` that is called, for a server in an event loop."""
+    """The accepting end of a `Channel`, for a server in an event loop."""
 
     def __init__(
         self, reader: "asyncio.StreamReader", writer: "asyncio.StreamWriter", signer: _Signer

@@ -1,8 +1,7 @@
 """A seat's shared memory for the fingerprints of the steps that follow its snapshots.
 
-A fingerprint is made after its snapshot is sealed and sent, so it is kept apart. As with snapshots,
-each local rank has two places for its own, and two for copies of those of a rank in the seat
-before.
+A fingerprint is made after its snapshot is sealed and sent, so it is stored separately. As with
+snapshots, each local rank has two slots for its own, and two for copies from another seat.
 """
 
 import json
@@ -43,5 +42,5 @@ class Fingerprints:
     def _read(self, place: int) -> dict[str, Any]:
         try:
             return dict(json.loads(os.pread(self._fd, _SPACE, place)))
-        except ValueError:  # The place is blank, or its writer was killed.
+        except ValueError:  # The slot is blank, or its writer was killed.
             return {}

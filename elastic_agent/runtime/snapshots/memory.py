@@ -26,7 +26,7 @@ def amount(size: int) -> str:
 
 
 def available(root: Path = Path("/")) -> tuple[int, str]:
-    """Return the bytes that this process can still get, and the name of what limits that."""
+    """Return the bytes that this process can still allocate, and the name of the tightest limit."""
     machine = _rows(root / "proc/meminfo")["MemAvailable:"] << 10
     return min([(machine, "this machine"), *_left_in_cgroups(root)])
 
@@ -42,19 +42,19 @@ class Memory:
         self._reserved: dict[object, int] = {}  # bytes that the kernel does not count as used yet
 
     def grow(self, buffers: Sequence[Buffer], size: int, what: str) -> None:
-        """Give each at least `size` bytes, with its content kept. Or raise `NoRoomError`."""
+        """Grow each buffer to at least `size` bytes, content intact, or raise `NoRoomError`."""
         with self._lock:
             if small := {buffer: buffer.capacity for buffer in buffers if buffer.capacity < size}:
                 self._check(sum(size + _HEADROOM - had for had in small.values()), what)
                 for buffer in small:
                     os.ftruncate(buffer.fd, size + _HEADROOM)
                 self._on_growth(sum(buffer.capacity for buffer in self._buffers))
-        # Outside the lock, as it takes seconds, and a node's ranks all come here together.
+        # Allocate outside the lock: it takes seconds, and all of a node's ranks do it at once.
         for buffer, had in small.items():
             pages.allocate(buffer.fd, had, size + _HEADROOM)
 
     def resize(self, buffer: Buffer, size: int, what: str) -> None:
-        """Like `grow`, but also give back what is far too much. Nobody may be reading it."""
+        """Clear a buffer and `grow` it, or shrink it if far too large. Nobody may be reading it."""
         buffer.clear()
         if buffer.capacity > 2 * (size + _HEADROOM):
             os.ftruncate(buffer.fd, size + _HEADROOM)
@@ -62,9 +62,9 @@ class Memory:
 
     @contextlib.contextmanager
     def reserving(self, size: int, what: str) -> Iterator[Callable[[int], None]]:
-        """Keep `size` bytes from the other ranks while the caller fills private memory.
+        """Reserve `size` bytes against the other ranks while the caller fills private memory.
 
-        The caller passes each amount that it has filled to the function that this yields.
+        Yields a function, to which the caller passes the size of each part that it has filled.
         """
         key = object()
 

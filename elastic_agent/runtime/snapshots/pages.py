@@ -1,6 +1,6 @@
-"""Gives shared memory huge pages, where the kernel can.
+"""Backs shared memory with huge pages, where the kernel can.
 
-With small pages, a process takes 0.1 s for each GB to map it, and as long again to die. Every
+With small pages, a process takes 0.1 s per GB to map the memory, and as long again to exit. Every
 restart would wait for both.
 """
 
@@ -10,7 +10,7 @@ import os
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
-_MADV_COLLAPSE = 25  # It came with Linux 6.1, and needs no setting of the machine's.
+_MADV_COLLAPSE = 25  # Linux 6.1 and later. It needs no change to the system's settings.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -19,9 +19,9 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def allocate(fd: int, start: int, end: int) -> None:
-    """Put memory behind that part of a file."""
+    """Allocate the pages for a range of the file."""
     for offset in range(start, end, _HUGE_PAGE):
-        os.posix_fallocate(fd, offset, 1)  # The kernel makes no huge page where there is none.
+        os.posix_fallocate(fd, offset, 1)  # The kernel collapses only ranges that have a page.
     memory = _map(fd, end, 0)
     start -= start % _HUGE_PAGE
     _libc.madvise(_address_of(memory) + start, end - start, _MADV_COLLAPSE)
@@ -29,14 +29,14 @@ def allocate(fd: int, start: int, end: int) -> None:
 
 
 def mapped(fd: int, size: int) -> memoryview:
-    """Its pages are mapped at once, which is three times as fast as one by one."""
+    """Map the file with all its pages at once, which is three times as fast as page faults."""
     return _map(fd, size, mmap.MAP_POPULATE)
 
 
 def _map(fd: int, size: int, flags: int) -> memoryview:
-    """A huge page needs an address that is a multiple of its size, which Python cannot ask for.
+    """Map the file at an address aligned to a huge page, which Python's `mmap` cannot do.
 
-    So the file is mapped over part of a larger area, and goes when Python unmaps that.
+    The file is mapped over part of a larger area, and is unmapped when Python unmaps that area.
     """
     area = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE))
     memory = area[-_address_of(area) % _HUGE_PAGE :][:size]

@@ -1,4 +1,4 @@
-"""What one node asks of another about a rank's snapshots, and how that one answers.
+"""The protocol with which nodes copy and fetch each other's snapshots.
 
 A request is [question, series, rank, ...]. A snapshot's bytes are followed by a message, which
 authenticates them and says that nothing overwrote them meanwhile. Only then is the buffer sealed.
@@ -16,12 +16,12 @@ from elastic_agent.runtime.snapshots.channel import Channel
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
 
-# For a caller to show that it has the secret.
+# How long a caller has to prove that it knows the secret.
 _GREETING_WAIT = 10.0
 
 
 class Peer:
-    """Another node, as one rank's holder sees it. Only one thread at a time may use it."""
+    """One rank's connection to another node's server. Only one thread at a time may use it."""
 
     def __init__(
         self, address: tuple[str, int], secret: str, series: str, rank: int, timeout: float
@@ -44,7 +44,7 @@ class Peer:
     def send_copy(
         self, version: str, keeping: str | None, snapshot: Snapshot, digests: Mapping[str, str]
     ) -> None:
-        """Return when the peer has it, beside the version `keeping`."""
+        """Return once the peer has the copy. The peer does not overwrite the version `keeping`."""
         with self._asking("copy", version, keeping, snapshot.entries, digests) as channel:
             answer = channel.receive()
             if "no room" in answer:
@@ -130,7 +130,8 @@ def _receive_copy(
         name: entry._replace(is_borrowed=ours.get(name) == digests[name])
         for name, entry in Layout.of(manifest).entries.items()
     }
-    # A restored version comes with no `keeping`. Another seat may still be fetching it from here.
+    # A restored version comes with no `keeping`. Keep any other copy of that version, since another
+    # seat may still be fetching it from here.
     layout, buffer = Layout(entries), free_of(buffers.copies, keeping or version)
     try:
         memory.resize(buffer, layout.size, f"a copy of rank {rank}'s snapshot")
