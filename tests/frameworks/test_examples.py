@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.frameworks.history import restores
 from tests.support.cluster import BIN, ROOT
 
 pytestmark = pytest.mark.long
@@ -41,7 +42,7 @@ def test_a_hand_written_loop_survives_a_killed_worker(training, cluster, example
     training.prepare(*line, script=KILLED_EXAMPLE, seats=1, workers=2, warm_start=False)
     agent = cluster.start("node0")
     assert agent.wait() == 0
-    agent.says("restored step 34 from memory")
+    assert restores(cluster)[-1] == (34, "memory")
     ours, undisturbed = re.findall(r"final weights: (\w+)", agent.output)
     assert ours == undisturbed
     assert training.resumes() == [None, "exact"]

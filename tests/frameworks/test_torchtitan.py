@@ -7,6 +7,7 @@ import torch.distributed.checkpoint as dcp
 from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks.framework_checkpoints import newest
 from elastic_agent.runtime.frameworks.torchtitan import _Checkpoints
+from tests.frameworks.history import restores
 from tests.support.cluster import ROOT, until
 from tests.support.libraries import add_libraries
 
@@ -36,9 +37,7 @@ def first_steps(cluster):
 
 def run(training, *options):
     training.prepare(*OPTIONS, *options, script=SCRIPT, seats=1, workers=2, warm_start=False)
-    agent = training.cluster.start("node0")
-    assert agent.wait() == 0
-    return agent
+    assert training.cluster.start("node0").wait() == 0
 
 
 @pytest.mark.long
@@ -59,8 +58,9 @@ def test_it_takes_over_a_run_at_its_load_step_and_survives_a_killed_worker(
     export = cluster.folder / "outputs" / "checkpoint" / "step-20" / ".metadata"
     export.unlink()
     options = ("--checkpoint.load_step", 8, "--fatal-step", 14, "--metrics.enable_tensorboard")
-    agent = run(training, *options)
-    agent.says(r"restored step 8 from \S*/step-8\.(.|\n)*restored step \d+ from memory")
+    run(training, *options)
+    (step, checkpoint), (_, source) = restores(cluster)
+    assert step == 8 and checkpoint.endswith("/step-8") and source == "memory"
     first, second = first_steps(cluster)
     assert first == 9 <= second <= 14
     assert final_weights(cluster) == calm_weights
