@@ -1,5 +1,6 @@
 """`elastic_agent.SnapshotStorage`."""
 
+import copy
 import io
 import math
 import os
@@ -12,6 +13,8 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch.distributed.checkpoint import FileSystemReader, StorageReader, StorageWriter
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -32,13 +35,12 @@ from elastic_agent.runtime.checkpoints.structure import (
     saved_hyperparameters,
 )
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
-from elastic_agent.runtime.frameworks import storage_hyperparameters
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
 from elastic_agent.runtime.frameworks.framework_checkpoints import agree_on_newest
 from elastic_agent.runtime.snapshots.buffer import Entry
 from elastic_agent.runtime.state import generators, sharding
 from elastic_agent.runtime.state.deferred import DeferredState, Value
-from elastic_agent.runtime.state.hyperparameters import Choice
+from elastic_agent.runtime.state.hyperparameters import Choice, Hyperparameters, base_values
 from elastic_agent.runtime.state.loading import unpickle
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.state import require_group
@@ -46,6 +48,7 @@ from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 _STEP = re.compile(r"([0-9]+)/*$")
 _GENERATOR = re.compile(r"(?i)rng|random|generator")  # in a key
+_SETTING = re.compile(r"(?P<group>(.*\.)?param_groups\..+)\.(?P<key>[^.]+)")
 
 
 class SnapshotStorage(StorageWriter, StorageReader):
@@ -155,7 +158,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
         assert step is not None
         self._reader, self._named, self._asked = None, None, step
         _refuse_other_kinds_of_shards(planner.state_dict)
-        storage_hyperparameters.note_save(self._state.hyperparameters, planner.state_dict)
+        _note_hyperparameters(self._state.hyperparameters, planner.state_dict)
         # Each entry of the flat dict is an object, so that its key on the disk is torch's own.
         self._state.take(step, {key: Value(value) for key, value in planner.state_dict.items()})
         return _done([])
@@ -172,10 +175,10 @@ class SnapshotStorage(StorageWriter, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: Any) -> Future[None]:
         self._named = None
-        launched = storage_hyperparameters.settings_among(planner.state_dict)
+        launched = _hyperparameters_among(planner.state_dict)
         loaded = self._source.read_data(plan, planner)
         if launched:
-            storage_hyperparameters.settle(
+            _settle_hyperparameters(
                 self._state.hyperparameters,
                 self._saved_hyperparameters,
                 launched,
@@ -276,6 +279,45 @@ class _OwnPart:
                     f"{key} was sharded in another way in step {self._step}. Load that step's "
                     "folder by its checkpoint_id alone, and go on in another checkpoint_dir."
                 )
+
+
+def _hyperparameters_among(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Return copies, as a load fills a tensor in place."""
+    names = (name for name in flat if "param_groups." in name or name.endswith("base_lrs"))
+    return {name: copy.deepcopy(flat[name]) for name in names}
+
+
+def _groups_among(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    for name, value in flat.items():
+        if "param_groups." in name and (match := _SETTING.fullmatch(name)):
+            groups.setdefault(match["group"], {})[match["key"]] = value
+    return groups
+
+
+def _note_hyperparameters(hyperparameters: Hyperparameters, flat: Mapping[str, Any]) -> None:
+    """A new run shows its optimizer only when it saves. A value that changes is no base value."""
+    present = base_values(_groups_among(flat))
+    hyperparameters.values = {
+        name: {key: old for key, old in values.items() if present.get(name, {}).get(key) == old}
+        for name, values in (hyperparameters.values or present).items()
+    }
+
+
+def _settle_hyperparameters(
+    hyperparameters: Hyperparameters,
+    record: Mapping[str, Any] | None,
+    launched: Mapping[str, Any],
+    state: dict[str, Any],
+) -> None:
+    """`launched` are the settings from before the load, and `state` the script's own after it."""
+    flat, paths = flatten_state_dict(state)
+    hyperparameters.values = base_values(_groups_among(launched))
+    if hyperparameters.settle_groups(record, groups := _groups_among(flat)):
+        values = {f"{name}.{key}": v for name, group in groups.items() for key, v in group.items()}
+        values |= {name: rates for name, rates in launched.items() if name.endswith("base_lrs")}
+        for name in values.keys() & paths.keys():
+            set_element(state, paths[name], values[name])
 
 
 def _refuse_other_kinds_of_shards(state: Mapping[str, Any]) -> None:
