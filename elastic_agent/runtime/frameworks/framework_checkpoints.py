@@ -74,13 +74,13 @@ def agree_on_newest(
             return None, str(error)
 
     if collectives.rank == 0:
-        collectives.put("foreign", disk.attempt(choose, "the trainer's checkpoints") or (None, ""))
-    fields, problem = collectives.get("foreign")
+        collectives.put("newest", disk.attempt(choose, "the trainer's checkpoints") or (None, ""))
+    fields, problem = collectives.get("newest")
     if fields:
         found = FrameworkCheckpoint(*fields)
         path = found.path
         view = {"sees": is_remote(path) or bool(disk.attempt(lambda: exists(path), path))}
-        if (count := collectives.counts("sees foreign", view)["sees"]) == collectives.size:
+        if (count := collectives.counts("sees newest", view)["sees"]) == collectives.size:
             return found, None
         problem = (
             f"only {count} of {collectives.size} ranks can see {path}. "
@@ -129,7 +129,9 @@ def newest(
     return found if found and found.step >= start.step else start
 
 
-def objection(asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stopped: Path) -> str:
+def conflict_with_folder(
+    asked: Asked, checkpoints: Checkpoints, ownership: Ownership, stopped: Path
+) -> str:
     """Return an error message if the script's request conflicts with the folder's earlier training.
 
     Following such a request would mix two trainings in one folder, and a restart could not tell

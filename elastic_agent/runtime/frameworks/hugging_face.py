@@ -108,8 +108,7 @@ class _SaveOnPlannedStop(TrainerCallback):
     """Has the trainer save its own checkpoint in a planned stop, if snapshots are unsupported."""
 
     def __init__(self, resumption: Resumption, unsupported: str) -> None:
-        self._stop, self._is_stopping = resumption.planned_stop(), False
-        resumption.end_snapshots(unsupported)
+        self._stop, self._is_stopping = resumption.disable_snapshots(unsupported), False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_stopping = self._stop is not None and self._stop.is_due()

@@ -274,8 +274,7 @@ class _FitCall:
             return
         self._has_checked_support = True
         if unsupported := self._unsupported_feature():
-            self._stop = self._resumption.planned_stop() if self._home else None
-            self._resumption.end_snapshots(unsupported)
+            self._stop = self._resumption.disable_snapshots(unsupported)
 
     def _unsupported_feature(self) -> str:
         if self._number > 1:  # A restart needs the first fit's last snapshot to skip that fit.

@@ -1,4 +1,4 @@
-"""What a prepared trainer does in any framework: it chooses among its checkpoints and ours."""
+"""The logic that all adapters share: choosing the state to resume from, and taking snapshots."""
 
 import math
 import os
@@ -21,10 +21,10 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import (
     Asked,
     Checkpoints,
     agree_on_newest,
+    conflict_with_folder,
     is_remote,
     is_same,
     newest,
-    objection,
 )
 from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.probe import worker_handle
@@ -39,7 +39,7 @@ from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.threads import in_thread
 
-# Where a planned stop saves. Hugging Face's `push_to_hub` leaves out a name that begins so.
+# The subfolder in which a planned stop saves. `push_to_hub` skips names that start with "_".
 FOLDER = "_resilient"
 
 OTHER_BATCHES = (
@@ -47,20 +47,20 @@ OTHER_BATCHES = (
     "its random generators, or give it state_dict() and load_state_dict()"
 )
 
-# The rest of `overhead` is left for following the data loader, which costs a little at every step.
+# The snapshots' share of `overhead`. The rest pays for tracking the data loader at every step.
 _SNAPSHOTS_SHARE = 0.75
 
 _trainings: Counter[str] = Counter()  # of this process, by folder
 
 
 def count_training(folder: str) -> int:
-    """Return which of this process's trainings in the folder this one is, from 1."""
+    """Count a new training in `folder`, and return its number in this process, from 1."""
     _trainings[key := os.path.abspath(folder)] += 1
     return _trainings[key]
 
 
 def refuse_a_second_training(folder: str) -> None:
-    """After a restart, the first training would take the second's checkpoints for its own."""
+    """Raise, because after a restart the first training would load the second's checkpoints."""
     if count_training(folder) > 1:
         raise MismatchError(
             f"this script has already trained in {folder}. Give each training a folder of its own."
@@ -68,7 +68,7 @@ def refuse_a_second_training(folder: str) -> None:
 
 
 class Resumption:
-    """One training's. Every rank must make one at the same time, and call it at the same steps."""
+    """Resumes and snapshots one training. All ranks must create and call it at the same steps."""
 
     def __init__(
         self,
@@ -84,10 +84,10 @@ class Resumption:
         """Find the state to resume from.
 
         Args:
-            folder: The trainer's own, unless we must not write there.
+            folder: The trainer's output folder, or None if we must not write there.
             settings: What was given to `prepare_trainer`.
-            label: Sets our files apart from those of another training in the folder.
-            before_listing: Work on the folder that rank 0 does first, if the disk answers.
+            label: A suffix that separates our files from another training's in the folder.
+            before_listing: Runs on rank 0 before the checkpoints are listed, with a timeout.
         """
         self._checkpoints, self._reset = checkpoints, settings.reset
         self._ownership = Ownership(Path(folder).absolute(), label) if folder else None
@@ -108,45 +108,40 @@ class Resumption:
         named = asked if isinstance(asked, str) else None
         asked = os.path.abspath(named) if named and not is_remote(named) else asked
         if self._ownership and asked is not None:
-            check = partial(objection, asked, checkpoints, self._ownership, stopped)
+            check = partial(conflict_with_folder, asked, checkpoints, self._ownership, stopped)
             if self._rank == 0:
                 state.collectives.put("objection", disk.attempt(check, folder) or "")
             if refusal := state.collectives.get("objection"):
                 raise MismatchError(refusal)
-        framework_checkpoint, unreadable = agree_on_newest(
-            checkpoints, named, state.collectives, self._ownership, disk
-        )
-        found = state.find(_read_resized, framework_checkpoint, unreadable, asked)
+        best, error = agree_on_newest(checkpoints, named, state.collectives, self._ownership, disk)
+        found = state.find(_read_resized, best, error, asked)
         self.step = found.restored.step
         if self.step:
             worker_handle().has_resumed = True
-        self.path = (
-            found.framework_checkpoint.path if found.framework_checkpoint else None
-        )  # for the framework to load
+        chosen = found.framework_checkpoint
+        self.path = chosen.path if chosen else None  # for the framework to load
         self.tensors: Mapping[str, torch.Tensor] = found.resized or found.tensors  # for `load`
         self._has_own_generators = not found.resized
         self._generators: dict[str, Any] | None = None
-        self._committed, self._is_behind_the_disk = -1, False
-        if found.framework_checkpoint and found.framework_checkpoint.lacks:
-            self.report_inexact(
-                f"{self.path} lacks {found.framework_checkpoint.lacks}", on_every_rank=True
-            )
+        self._committed, self._must_snapshot = -1, False
+        if chosen and chosen.lacks:
+            self.report_inexact(f"{self.path} lacks {chosen.lacks}", on_every_rank=True)
         if named and (self.tensors or (self.path and not is_same(self.path, named))):
             self.say(f"the script asks for {named}, but goes on from the newest whole state.")
         if not state.attachment.is_the_agents:  # No snapshot would outlive this process.
-            self.end_snapshots()
+            self._end_snapshots()
 
     def load(self, objects: Mapping[str, Any]) -> None:
-        """Put `tensors` into the things. The random generators wait for `end_loading`.
+        """Load `tensors` into `objects`. The random generators are restored by `end_loading`.
 
-        Call this again to undo what a hook has done to the things since.
+        Call this again to undo any changes that hooks have since made to the objects.
         """
         with generators.preserved():
             load(objects, Originals({}), self.step, self.tensors, is_shared=True)
             self._generators = generators.get_states() if self._has_own_generators else None
 
     def end_loading(self) -> None:
-        """Call this where the snapshots are taken, as the framework draws numbers on the way."""
+        """Restore the generators. Call this at the snapshot point, as frameworks draw before it."""
         self.tensors = {}
         if self._generators:
             generators.set_states(self._generators)
@@ -159,21 +154,21 @@ class Resumption:
         if step <= self._committed or not self._state:
             return
         self._committed = step
-        if self._state.is_due(step) or self._is_behind_the_disk:
+        if self._state.is_due(step) or self._must_snapshot:
             self._state.take(step, objects())
-            self._is_behind_the_disk = False
+            self._must_snapshot = False
 
     def note_own_save(self) -> None:
-        """Have the next commit take a snapshot, so that a restart need not go to the disk."""
-        self._is_behind_the_disk = True
+        """After the trainer's save, force a snapshot, so that a restart need not read the disk."""
+        self._must_snapshot = True
 
     def commit_the_end(self, step: int, objects: Callable[[], Mapping[str, Any]]) -> None:
         """Take a last snapshot, so that a fault in the rest of the script repeats no step."""
-        self._is_behind_the_disk = True
+        self._must_snapshot = True
         self.commit(step, objects)
 
     def report_inexact(self, reason: str, *, on_every_rank: bool = False) -> None:
-        """Say that the training does not go on as it would have, and tell the agent."""
+        """Warn that the resume is not exact, and tell the agent."""
         if on_every_rank and self._rank:
             return
         text = f"{reason}." if on_every_rank else f"on rank {self._rank}, {reason}."
@@ -182,32 +177,32 @@ class Resumption:
             self._state.report_inexact(text)
 
     def reset_data(self, saved_by: int) -> None:
-        """Call this if the place in the data is lost, as `saved_by` ranks have saved the state."""
+        """Raise unless the script allows the loss of the data position of `saved_by` ranks."""
         refuse_to_reset(saved_by, ["data"], self._reset)
 
-    def planned_stop(self) -> PlannedStop | None:
-        """For a trainer that takes no snapshots, and saves in a planned stop by itself."""
-        if not (self._state and isinstance(self._state.attachment, AgentAttachment)):
+    def disable_snapshots(self, unsupported: str) -> PlannedStop | None:
+        """Return the planned stop, if any can come, in which the trainer must save by itself."""
+        if not (state := self._state):
             return None
-        return PlannedStop(
-            self._state.attachment.listen(), self._state.collectives, lambda: math.inf
+        stop = None
+        if self._ownership and isinstance(state.attachment, AgentAttachment):
+            stop = PlannedStop(state.attachment.listen(), state.collectives, lambda: math.inf)
+        self._end_snapshots()
+        self.say(
+            f"warning: no snapshots are taken with {unsupported}, so a fault loses the steps since "
+            "the trainer's last checkpoint."
         )
+        return stop
 
-    def end_snapshots(self, why: str = "") -> None:
-        """The last one stays in the agents' memory."""
-        if not self._state:
-            return
-        self._state.close()
-        self._state = None
-        if why:
-            self.say(
-                f"warning: no snapshots are taken with {why}, so a fault loses the steps since "
-                "the trainer's last checkpoint."
-            )
+    def _end_snapshots(self) -> None:
+        """The last snapshot stays in the agents' memory."""
+        if self._state:
+            self._state.close()
+            self._state = None
 
     def finish(self) -> None:
         """Call this when the training is done."""
-        self.end_snapshots()
+        self._end_snapshots()
         if self._folder and self._rank == 0:
             remove = partial(_remove_if_superseded, self._folder, self._checkpoints)
             futures.wait([in_thread(remove)], LISTING_WAIT)  # If that fails, the folder stays.
@@ -220,7 +215,7 @@ class Resumption:
 
 
 def _remove_if_superseded(folder: Path, checkpoints: Checkpoints) -> None:
-    """A planned stop's save is kept for as long as it is the newest state on the disk."""
+    """Delete a planned stop's save, unless it is still the newest state on the disk."""
     if saved := Folder(folder).checkpoints():
         own = newest(checkpoints, None)
         if own is None or own.lacks or own.step < saved[0].step:
@@ -229,7 +224,7 @@ def _remove_if_superseded(folder: Path, checkpoints: Checkpoints) -> None:
 
 
 def _read_resized(checkpoint: Checkpoint, step: int) -> dict[str, torch.Tensor]:
-    """As in the frameworks' own checkpoints, every rank gets what rank 0 had."""
+    """Read a save of another world size. As in the frameworks, every rank gets rank 0's state."""
     part = checkpoint.part(0)
     if any(entry.whole for entry in part.entries.values()):
         raise MismatchError(

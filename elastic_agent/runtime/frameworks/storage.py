@@ -54,9 +54,9 @@ _SETTING = re.compile(r"(?P<group>(.*\.)?param_groups\..+)\.(?P<key>[^.]+)")
 class SnapshotStorage(StorageWriter, StorageReader):
     """The `storage_writer` of `torch.distributed.checkpoint.save`, and the reader of its `load`.
 
-    A save takes a snapshot as `State` does, and the arguments are those of `State`. Make one on
-    every rank, after `init_process_group`, and use it from one thread. As a context manager, it is
-    closed at the end of the block.
+    A save takes a snapshot, as `State` does, and the arguments are the same as `State`'s. Create
+    the storage on every rank, after `init_process_group`, and use it from one thread. As a context
+    manager, it closes at the end of the block.
 
     Attributes:
         step: The latest step that every rank can have, which `load` loads. It is the step to run
@@ -75,29 +75,26 @@ class SnapshotStorage(StorageWriter, StorageReader):
     ) -> None:
         settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
         require_group("SnapshotStorage()")
-        self._state, self._thread = DeferredState(settings), threading.get_ident()
-        framework_checkpoint, unreadable = None, None
-        if settings.folder:  # The run may have saved there without us until now.
-            checkpoints = DistributedCheckpoints(str(settings.folder.path))
-            framework_checkpoint, unreadable = agree_on_newest(
-                checkpoints, None, self._state.collectives, self._state.ownership, self._state.disk
-            )
-        found = self._state.find(
-            lambda saved, _: _Resized(saved, reset), framework_checkpoint, unreadable
-        )
+        self._state = state = DeferredState(settings)
+        self._thread = threading.get_ident()
+        best, error = None, None
+        if settings.folder:  # Earlier launches may have saved there with torch's own storage.
+            own = DistributedCheckpoints(str(settings.folder.path))
+            best, error = agree_on_newest(own, None, state.collectives, state.ownership, state.disk)
+        found = state.find(lambda saved, _: _ResizedCheckpoint(saved, reset), best, error)
         self._not_loaded: Collection[str] = found.resized.reset if found.resized else ()
-        skeleton = found.resized.skeleton if found.resized else found.tensors.get(STRUCTURE)
+        structure = found.resized.structure if found.resized else found.tensors.get(STRUCTURE)
         self._saved_hyperparameters = (
-            None if skeleton is None else saved_hyperparameters(bytes_of(skeleton))
+            None if structure is None else saved_hyperparameters(bytes_of(structure))
         )
         self.step = found.restored.step
-        self._reader: _OwnPart | FileSystemReader | None = None
-        if found.resized:  # Each step's folder is torch's kind too, and torch cuts shards anew.
+        self._reader: _SnapshotReader | FileSystemReader | None = None
+        if found.resized:  # Our folders are also in torch's format, and torch can reshard.
             self._reader = FileSystemReader(found.resized.folder)
         elif found.framework_checkpoint:
             self._reader = FileSystemReader(found.framework_checkpoint.path)
         elif found.origin:
-            self._reader = _OwnPart(self.step, found.tensors, found.origin.entries)
+            self._reader = _SnapshotReader(self.step, found.tensors, found.origin.entries)
         self._named: int | None = None  # the step in this call's `checkpoint_id`
         self._asked: int | None = None  # the last step that `is_due` or a save was given
 
@@ -112,16 +109,16 @@ class SnapshotStorage(StorageWriter, StorageReader):
 
         The answer is the same on all ranks, and keeps the saves within `overhead`.
         """
-        self._reader = None  # A later snapshot takes that reader's memory.
+        self._reader = None  # The next snapshot reuses the reader's memory.
         self._asked = as_step(step)
         return self._state.is_due(self._asked)
 
     def close(self) -> None:
-        """Have the last snapshot saved in `checkpoint_dir`, and wait for that, as `State` does."""
+        """Save the last snapshot in `checkpoint_dir` and wait for that save, as `State` does."""
         self._reader = None
         self._state.close()
 
-    # What follows is for torch to call.
+    # The interface that torch calls.
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         number = _STEP.search(os.fspath(checkpoint_id)) if checkpoint_id else None
@@ -133,8 +130,8 @@ class SnapshotStorage(StorageWriter, StorageReader):
 
     def prepare_local_plan(self, plan: Any) -> Any:
         if isinstance(plan, SavePlan):
-            # torch would leave a tensor that several ranks have to one of them. Here each rank
-            # keeps all of its own, and so needs no other to restore, and sends rank 0 no plan.
+            # torch would have only one rank save a replicated tensor. With an empty plan each rank
+            # keeps all its tensors, so it can restore alone and sends rank 0 no plan.
             return SavePlan([], planner_data={})
         items = [item for item in plan.items if item.dest_index.fqn not in self._not_loaded]
         return replace(plan, items=items)
@@ -159,12 +156,12 @@ class SnapshotStorage(StorageWriter, StorageReader):
         self._reader, self._named, self._asked = None, None, step
         _refuse_other_kinds_of_shards(planner.state_dict)
         _note_hyperparameters(self._state.hyperparameters, planner.state_dict)
-        # Each entry of the flat dict is an object, so that its key on the disk is torch's own.
+        # Save each entry of the flat dict as an object, so that its key on disk is torch's.
         self._state.take(step, {key: Value(value) for key, value in planner.state_dict.items()})
         return _done([])
 
     def finish(self, metadata: Metadata, results: Any) -> None:
-        """The snapshot becomes complete beside the next steps."""
+        """The snapshot completes in the background, during the next steps."""
 
     def read_metadata(self) -> Metadata:
         return self._source.read_metadata()
@@ -178,17 +175,23 @@ class SnapshotStorage(StorageWriter, StorageReader):
         launched = _hyperparameters_among(planner.state_dict)
         loaded = self._source.read_data(plan, planner)
         if launched:
-            _settle_hyperparameters(
-                self._state.hyperparameters,
-                self._saved_hyperparameters,
-                launched,
-                planner.original_state_dict,
-            )
+            self._settle_hyperparameters(launched, planner.original_state_dict)
         self._state.note_loaded()
         return loaded
 
+    def _settle_hyperparameters(self, launched: Mapping[str, Any], state: dict[str, Any]) -> None:
+        """Reconcile the settings from before the load, `launched`, with the loaded `state`."""
+        hyperparameters, (flat, paths) = self._state.hyperparameters, flatten_state_dict(state)
+        hyperparameters.values = base_values(_groups_among(launched))
+        groups = _groups_among(flat)
+        if hyperparameters.settle_groups(self._saved_hyperparameters, groups):
+            values = {f"{name}.{k}": v for name, group in groups.items() for k, v in group.items()}
+            values |= {name: rates for name, rates in launched.items() if name.endswith("base_lrs")}
+            for name in values.keys() & paths.keys():
+                set_element(state, paths[name], values[name])
+
     @property
-    def _source(self) -> "_OwnPart | FileSystemReader":
+    def _source(self) -> "_SnapshotReader | FileSystemReader":
         if self._reader is None:
             raise RuntimeError(
                 "there is nothing to load. Load only if storage.step is not 0, and before the "
@@ -197,12 +200,12 @@ class SnapshotStorage(StorageWriter, StorageReader):
         return self._reader
 
 
-class _Resized:
-    """A checkpoint of another number of ranks. torch gives every rank the values of rank 0."""
+class _ResizedCheckpoint:
+    """A checkpoint of another world size. torch gives every rank the values of rank 0."""
 
     def __init__(self, checkpoint: Checkpoint, may_be_reset: Collection[str]) -> None:
         first, tensors = checkpoint.part(0), merge(checkpoint)
-        self.folder, self.skeleton = checkpoint.folder, first.read(STRUCTURE)
+        self.folder, self.structure = checkpoint.folder, first.read(STRUCTURE)
 
         def may_differ(name: str, value: object) -> bool:
             if not isinstance(value, Reference):
@@ -217,14 +220,14 @@ class _Resized:
         differences.refuse_to_reset(checkpoint.size, self.reset, may_be_reset)
 
 
-class _OwnPart:
+class _SnapshotReader:
     """Reads a rank's own snapshot, as if it were a checkpoint with only this rank's shards."""
 
     def __init__(
         self, step: int, tensors: Mapping[str, torch.Tensor], entries: Mapping[str, Entry]
     ) -> None:
         self._step = step
-        self._shards: dict[int, tuple[Any, Any]] = {}  # by id: the whole's shape, and the start
+        self._shards: dict[int, tuple[Any, Any]] = {}  # by id: global shape and shard offset
         builder = TensorBuilder({}, {}, may_keep_values=False)
         keys = read_structure(bytes_of(tensors[STRUCTURE])).values()
         copied_by_torch = {value.name for value in keys if isinstance(value, Reference)}
@@ -268,7 +271,7 @@ class _OwnPart:
         return TensorStorageMetadata(TensorProperties(value.dtype), torch.Size(whole), [chunk])
 
     def _refuse_other_shards(self, plan: LoadPlan, wanted: Mapping[str, Any]) -> None:
-        """torch would load the part that this rank has, and say nothing of the rest."""
+        """Raise if this rank's shard is not enough. torch would silently load only a part."""
         covered: Counter[str] = Counter()
         for item in plan.items:
             covered[item.dest_index.fqn] += math.prod(item.lengths)
@@ -282,7 +285,7 @@ class _OwnPart:
 
 
 def _hyperparameters_among(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Return copies, as a load fills a tensor in place."""
+    """Return copies of the optimizer and scheduler settings: a load fills tensors in place."""
     names = (name for name in flat if "param_groups." in name or name.endswith("base_lrs"))
     return {name: copy.deepcopy(flat[name]) for name in names}
 
@@ -296,28 +299,12 @@ def _groups_among(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _note_hyperparameters(hyperparameters: Hyperparameters, flat: Mapping[str, Any]) -> None:
-    """A new run shows its optimizer only when it saves. A value that changes is no base value."""
+    """Record the settings that stay constant. A new run shows its optimizer only in a save."""
     present = base_values(_groups_among(flat))
     hyperparameters.values = {
         name: {key: old for key, old in values.items() if present.get(name, {}).get(key) == old}
         for name, values in (hyperparameters.values or present).items()
     }
-
-
-def _settle_hyperparameters(
-    hyperparameters: Hyperparameters,
-    record: Mapping[str, Any] | None,
-    launched: Mapping[str, Any],
-    state: dict[str, Any],
-) -> None:
-    """`launched` are the settings from before the load, and `state` the script's own after it."""
-    flat, paths = flatten_state_dict(state)
-    hyperparameters.values = base_values(_groups_among(launched))
-    if hyperparameters.settle_groups(record, groups := _groups_among(flat)):
-        values = {f"{name}.{key}": v for name, group in groups.items() for key, v in group.items()}
-        values |= {name: rates for name, rates in launched.items() if name.endswith("base_lrs")}
-        for name in values.keys() & paths.keys():
-            set_element(state, paths[name], values[name])
 
 
 def _refuse_other_kinds_of_shards(state: Mapping[str, Any]) -> None:
