@@ -95,7 +95,7 @@ CALLBACKS = {
     "shrink": Shrink,
     "thaw": Thaw,
     "finetuning": lambda: callbacks.BackboneFinetuning(2, backbone_initial_ratio_lr=0.01),
-    "early stop": lambda: callbacks.EarlyStopping("val", min_delta=100, timeout=2),
+    "early stop": lambda: callbacks.EarlyStopping("val", min_delta=100, patience=2),
     "accumulation": lambda: callbacks.GradientAccumulationScheduler({0: 1, 1: 2, 2: 3}),
     "averaging": lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2),
 }
