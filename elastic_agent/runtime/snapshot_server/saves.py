@@ -102,9 +102,10 @@ class Saves:
 
     def wait_for_a_stop(self) -> float:
         """Wait for `ask_for_a_stop`, and return its seconds. Raises if the store has gone."""
+        collectives = self.load_saver().result().collectives.clone()
+        # Import only after the saver has: two threads that import torch at once can break it.
         import torch.distributed as dist
 
-        collectives = self.load_saver().result().collectives.clone()
         while True:
             with contextlib.suppress(dist.DistStoreError):  # Each wait times out after a week.
                 return float(collectives.get("stop"))
