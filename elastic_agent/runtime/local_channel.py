@@ -61,8 +61,8 @@ class LocalChannel:
         self.socket, self._lines, self._sending = connection, LineBuffer(), threading.Lock()
 
     @classmethod
-    def connect(cls, address: str) -> "LocalChannel":
-        """Connect as the worker that this process is."""
+    def connect(cls, address: str, rank: int) -> "LocalChannel":
+        """Connect as the worker with this rank."""
         name, _, token = address.partition(":")
         channel = cls(socket.socket(socket.AF_UNIX))
         try:
@@ -71,7 +71,7 @@ class LocalChannel:
             channel.close()
             raise
         with contextlib.suppress(ConnectionError):  # The first exchange will show the hang-up.
-            channel.socket.sendall(f"{token} {os.environ['RANK']}\n".encode(), socket.MSG_NOSIGNAL)
+            channel.socket.sendall(f"{token} {rank}\n".encode(), socket.MSG_NOSIGNAL)
         return channel
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:

@@ -42,7 +42,7 @@ def test_a_script_that_binds_its_group_to_a_gpu_need_not_make_it_current(trainin
 BESIDE_A_COLLECTIVE = """
 import os, threading, time
 import torch, torch.distributed as dist
-from elastic_agent.runtime.state.pending_snapshot import Draft
+from elastic_agent.runtime.state.pending_snapshot import PendingSnapshot
 from elastic_agent.runtime.state.packing import Packer
 
 RANK = int(os.environ["RANK"])
@@ -55,14 +55,15 @@ for group in (None, urgent):
     dist.all_reduce(torch.ones(1).cuda(), group=group)
 torch.cuda.synchronize()
 
-draft = Draft(Packer({}).pack({"layers": layers}))
-draft.copy(draft.layout.views(memoryview(bytearray(draft.layout.size))), by_way_of_clones=True)
+pending = PendingSnapshot(Packer({}).pack({"layers": layers}))
+memory = memoryview(bytearray(pending.layout.size))
+pending.copy(pending.layout.views(memory), by_way_of_clones=True)
 if RANK == 1:
     while not os.path.exists("copied"):
         time.sleep(0.05)
 works = [dist.all_reduce(torch.ones(1).cuda(), group=g, async_op=True) for g in (None, urgent)]
 if RANK == 0:
-    copying = threading.Thread(target=draft.finish)
+    copying = threading.Thread(target=pending.finish)
     copying.start()
     copying.join(30)
     print("the copy", "waits" if copying.is_alive() else "has ended", flush=True)

@@ -50,12 +50,11 @@ def test_the_half_message_of_a_killed_sender_counts_as_a_hang_up(pair):
     assert [receiver.receive(), receiver.receive()] == ["whole", None]
 
 
-def test_a_greeting_needs_the_token_of_the_address(monkeypatch):
-    monkeypatch.setenv("RANK", "7")
+def test_a_greeting_needs_the_token_of_the_address():
     address = local_channel.new_address()
     with (
         local_channel.listen(address) as listener,
-        closing(LocalChannel.connect(address)),
+        closing(LocalChannel.connect(address, 7)),
         closing(LocalChannel(listener.accept()[0])) as server,
     ):
         greeting = server.readline()

@@ -1,6 +1,7 @@
 """A recoverable worker's connection to its agent (`workers.survivors`), which orders aborts."""
 
 import contextlib
+import os
 import queue
 import signal
 import sys
@@ -35,7 +36,7 @@ class Interrupted(BaseException):
 
 class Link:
     def __init__(self, address: str, groups: Groups) -> None:
-        self._channel = LocalChannel.connect(address)
+        self._channel = LocalChannel.connect(address, int(os.environ["RANK"]))
         if (welcome := self._channel.receive()) is None:
             self._channel.close()
             raise ConnectionError("the agent has hung up")

@@ -96,7 +96,7 @@ class AgentAttachment(Attachment):
     def listen(self) -> LocalChannel:
         """Return the channel on which the orders for a planned stop arrive."""
         with contextlib.ExitStack() as on_failure:
-            channel = LocalChannel.connect(self._address)
+            channel = LocalChannel.connect(self._address, self.rank)
             on_failure.callback(channel.close)
             self._ask(channel, "listen")
             on_failure.pop_all()
@@ -109,7 +109,7 @@ class AgentAttachment(Attachment):
                 channel.shut_down()
 
     def _call(self, method: str, *arguments: object) -> Any:
-        with contextlib.closing(LocalChannel.connect(self._address)) as channel:
+        with contextlib.closing(LocalChannel.connect(self._address, self.rank)) as channel:
             return self._ask(channel, method, *arguments)
 
     def _ask(self, channel: LocalChannel, method: str, *arguments: object) -> Any:
