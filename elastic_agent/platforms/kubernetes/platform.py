@@ -36,6 +36,7 @@ from rendezvous.records.nodes import Request
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.store import ForeignServerError, RefusedError, StoreError
 from rendezvous.util.aio import now
+from rendezvous.util.net import is_same_host
 from rendezvous.util.text import abridged
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class Kubernetes(Platform):
         return JobKey(advice=fix)
 
     def is_this_host(self, host: str) -> bool:
-        return self.pod.hostname == host.partition(".")[0] or super().is_this_host(host)
+        return is_same_host(self.pod.hostname, host) or super().is_this_host(host)
 
     def peer_names(self, first: str) -> list[str]:
         return names.peers_of(first)
