@@ -11,7 +11,7 @@ import random
 import pytest
 
 from elastic_agent.policy.model import RestartPolicy
-from rendezvous.core import orders
+from rendezvous.core import fencing, orders
 from tests.simulation import clock, test_takeover
 from tests.simulation.external import ExternalWorld
 from tests.simulation.test_takeover import seconds_until
@@ -163,8 +163,9 @@ async def test_a_job_is_not_called_stopped_while_a_reachable_gang_trains(world):
 async def test_a_restart_waits_for_no_call_to_a_dead_node(world):
     world.on("b").kill(silently=True)
     await world.changed.until(lambda: world.job.phase == "restarting")
-    world.on("a").worker.end(signal=15, stopped=True)
-    assert await seconds_until(lambda: world.seated == ["a", "s"]) < 1
+    survivor = world.on("a").member
+    await survivor.changed.until(lambda: survivor.record.ready_for == 2)
+    assert await seconds_until(lambda: world.job.stage == (2, 1)) < fencing.FIRST_ANSWER_WAIT / 2
 
 
 @story("abst", 2)
