@@ -54,7 +54,7 @@ class ConfiguredPolicy:
         allocated: int = 0,
         requeues: bool = False,
     ) -> None:
-        """`allocated` is the size of the job's `Allocation`. Only a managed one `requeues`."""
+        """`allocated` is as in `Platform`, and `requeues` is its `is_managed`."""
         self._policy = policy
         self.limits = replace(_limits_of(policy, provider), queries_oom=queries_oom)
         if allocated:  # Nothing in an allocation restarts the first node's agent.

@@ -165,7 +165,7 @@ def _has_succeeded(gang: Gang, limits: Limits) -> bool:
     if not limits.rank0_is_enough or gang.job.phase != "running":
         return False
     # Rank 0 may exit 0 early because a peer has failed or was told to stop. So its finish counts
-    # only if it was reported before any such thing.
+    # only if it was reported before any failure or signal.
     for agent in filter(gang.seats.__contains__, gang.reports):
         report = gang.report(agent)
         if report and report.rank0_finished:

@@ -18,7 +18,7 @@ from rendezvous.records.nodes import (
     SharedExclusion,
 )
 
-# These keep a decision within one transaction.
+# Limits that keep a decision within one transaction.
 MAX_MOVES = 56
 MAX_EXCLUSIONS = 24
 MAX_PARTNER_LISTS = 120

@@ -24,11 +24,11 @@ def lacks_key(job: Job, agent: AgentRecord) -> bool:
 def enforce(gang: Gang) -> Decision | None:
     """Record the snapshots' key, so that spares without it leave. Fail if a seat lacks it."""
     job, members = gang.job, gang.members.values()
-    holder = next((m for m in members if m.snapshots.snapshot_port and m.agent in gang.seats), None)
-    if holder is None or not differ(members):
+    owner = next((m for m in members if m.snapshots.snapshot_port and m.agent in gang.seats), None)
+    if owner is None or not differ(members):
         return None
     if job.snapshot_key is None:
-        named = SnapshotKey(key_id=holder.key_id, node=holder.node, address=holder.address)
+        named = SnapshotKey(key_id=owner.key_id, node=owner.node, address=owner.address)
         return Decision(job.replace(snapshot_key=named))
     nodes = sorted({m.node for m in members if m.agent in gang.seats and lacks_key(job, m)})
     if not nodes:
