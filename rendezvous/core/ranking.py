@@ -32,9 +32,9 @@ def rank(gang: Gang, member: AgentRecord, vacated: Set[str] = frozenset()) -> St
         reason = "its node was a straggler"
     if past.early_failures:
         when = "soon after it got a seat" if past.has_trained else "before any training"
-        reason = f"its node has ended {counted(past.early_failures, 'round')} {when}"
+        reason = f"its node has failed in {counted(past.early_failures, 'round')}, {when}"
     if member.node in vacated:
-        reason = "its node has just lost a seat"
+        reason = "a seat's agent on its node has just gone"
     return Standing(False, member.node in vacated, bool(past.early_failures), suspicion, reason)
 
 
