@@ -42,6 +42,10 @@ class ForeignServerError(StoreError):
         self.may_pass = may_pass  # The server is another job's, which may be about to end.
 
 
+class OtherKeyError(ForeignServerError):
+    """The server is an embedded etcd whose job key differs from this agent's."""
+
+
 class LeaseLostError(StoreError):
     """A write named a lease that has ended. Nothing was written."""
 

@@ -6,7 +6,7 @@ import ssl
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 
 from rendezvous.job_key import KEY_FILE_VARIABLE, JobKey
-from rendezvous.store import ForeignServerError
+from rendezvous.store import ForeignServerError, OtherKeyError
 from rendezvous.store.gateway import Gateway
 from rendezvous.store.transport import ETCD_PORT, LOG_IN, Json, Wire
 from rendezvous.util.net import join_host_port
@@ -45,7 +45,7 @@ class EmbeddedWire(Gateway):
                 ) from None
             if self._server_name:  # The notice may stop the host, so commands leave none.
                 await self._leave_notice()
-            raise ForeignServerError(
+            raise OtherKeyError(
                 f"the etcd at {self.where} has another key than this agent. If it is another "
                 f"user's, choose another port. {self._key.how_to_share(self._host)}"
             ) from None

@@ -22,7 +22,7 @@ from elastic_agent.platforms.kubernetes.workload import PYTORCH_JOB, Workload
 from elastic_agent.platforms.plain import JobKeyError
 from elastic_agent.policy.model import RestartPolicy
 from rendezvous.errors import RecreateError, UsageError
-from rendezvous.store import ForeignServerError
+from rendezvous.store import ForeignServerError, OtherKeyError
 from tests.kubernetes.conftest import KEY, manifest
 from tests.kubernetes.control_plane import path_of
 from tests.simulation.world import World
@@ -246,7 +246,7 @@ def test_only_the_examples_with_fence_pods_let_a_pod_create_pods(namespace):
         assert "Role" not in [obj["kind"] for obj in manifest(f"{name}.yaml")]
 
 
-def refusal_by_an_etcd_with_another_key():
+def refusal_for(error):
     async def join():
         world = World(random.Random(0), 1, RestartPolicy())
         process = world.start("a", arguments={"may be": "refused"})
@@ -255,7 +255,7 @@ def refusal_by_an_etcd_with_another_key():
         return process.refusal
 
     async def refuse(*keys, **options):
-        raise ForeignServerError("it has another key")
+        raise error
 
     return asyncio.run(join())
 
@@ -267,7 +267,8 @@ def test_a_pod_that_lacks_the_key_after_an_outage_does_not_fail_its_job(is_trans
     assert platform.exit_code(JobKeyError("the user has supplied a wrong key"), None) == 2
     platform.job_key(is_needed=True)
     assert platform.exit_code(JobKeyError("its snapshots need another key"), None) == code
-    assert platform.exit_code(refusal_by_an_etcd_with_another_key(), None) == code
+    assert platform.exit_code(refusal_for(OtherKeyError("it has another key")), None) == code
+    assert platform.exit_code(refusal_for(ForeignServerError("it has no TLS")), None) == 2
     assert platform.exit_code(UsageError("no such script"), None) == 2
 
 

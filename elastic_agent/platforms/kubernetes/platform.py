@@ -34,7 +34,7 @@ from rendezvous.records.agents import Seat
 from rendezvous.records.job import Job
 from rendezvous.records.nodes import Request
 from rendezvous.settings import JoinRequest, Settings
-from rendezvous.store import ForeignServerError, RefusedError, StoreError
+from rendezvous.store import OtherKeyError, RefusedError, StoreError
 from rendezvous.util.aio import now
 from rendezvous.util.net import is_same_host
 from rendezvous.util.text import abridged
@@ -87,8 +87,7 @@ class Kubernetes(Platform):
     def exit_code(self, error: Exception, settings: Settings | None) -> int:
         """A pod that lacks the key because the API server did not answer must not fail its job."""
         may_get_key = is_indexed(self._environ) and self.pod.is_problem_transient
-        # An etcd that has another key shows as a foreign server.
-        is_about_key = isinstance(error.__cause__ or error, JobKeyError | ForeignServerError)
+        is_about_key = isinstance(error.__cause__ or error, JobKeyError | OtherKeyError)
         if self._lacks_job_key and may_get_key and is_about_key:
             return EXIT_RECREATE
         return super().exit_code(error, settings)
@@ -200,7 +199,7 @@ class KubernetesJob(Kubernetes):
         with contextlib.closing(replace(settings, endpoints=endpoints).open_store()) as store:
             try:
                 job = (await store.read(key)).get(key, Job)
-            except (RefusedError, ForeignServerError):
+            except (RefusedError, OtherKeyError):
                 return False
             except RecordError:
                 return True
