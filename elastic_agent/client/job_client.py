@@ -260,6 +260,8 @@ class JobClient:
         return message + await self._await(view, is_live and wait, has_moved)
 
     async def _revive(self, store: Store, name: str, wait: bool | float) -> str:
+        if not name:  # The key of an empty name is the folder of all shared exclusions.
+            raise UsageError("the node's name is empty. Give the node to revive.")
         if not self._has_id and await self._revive_everywhere(store, name):
             return _REVIVED_EVERYWHERE.format(name)
         view = await self._view(store)

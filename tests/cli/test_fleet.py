@@ -77,8 +77,9 @@ def test_a_shared_exclusion_is_lifted_with_the_id_of_a_job_that_never_saw_the_no
         [Put(finder.shared_exclusion("bad"), shared.encode()), Put(damaged.job, b"{")],
         [Put(keys.exclusion("bad"), own.encode()) for keys in (finder, damaged)],
     )
-    assert cluster.resilient("revive", "bad")[0] == 0
     client = JobClient(cluster.endpoint, "finder")
+    assert (cluster.resilient("revive", "")[0], len(client.nodes())) == (2, 1)
+    assert cluster.resilient("revive", "bad")[0] == 0
     assert (client.nodes(), client.status()["excluded"]) == ([], [])
 
 
