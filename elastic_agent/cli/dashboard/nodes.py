@@ -15,8 +15,9 @@ def nodes_json(view: View, now: float) -> Json:
     rows = [_row(r.node, "gone", r.last_seen, r.why_gone) for r in records]
     rows.sort(key=lambda row: row["last_seen"])
     unrecorded = node_records.departures(gang, now, node_lost=0, present=present, challenged=silent)
+    unanswered = silent - gang.evicted if had_agents_at_end or view.is_live else set()
     for record in unrecorded.values():
-        if record.agent in silent - gang.evicted and (had_agents_at_end or view.is_live):
+        if record.agent in unanswered:
             rows.append(_row(record.node, "gone", None, "its agent has stopped answering"))
         elif had_agents_at_end:
             rows.append(_row(record.node, "left", ended, "it stayed until the job ended"))
