@@ -147,13 +147,15 @@ def _difference(job: Job, ours: JobSpec) -> str | None:
             f"it has --nproc-per-node {theirs.workers_per_seat}, "
             f"and this agent has --nproc-per-node {ours.workers_per_seat}"
         )
-    differences = [
-        f"{key} is {value} in the job and {ours.policy.get(key, 'unset')} here"
+    # The stored record may be an earlier release's, which had other keys and another `backoff`.
+    keys = theirs.policy.keys() & ours.policy.keys()
+    if theirs.version != ours.version:
+        keys.discard("backoff")
+    if differences := [
+        f"{key} is {value} in the job and {ours.policy[key]} here"
         for key, value in theirs.policy.items()
-        if ours.policy.get(key) != value
-    ]
-    # A record that another release has stored has another summary even of the same policy.
-    if differences and theirs.version == ours.version:
+        if key in keys and ours.policy[key] != value
+    ]:
         return f"it has another restart policy ({abridged(differences, most=8)})"
     return None
 

@@ -64,3 +64,12 @@ def test_a_live_run_of_another_version_is_not_joined_and_one_that_was_left_is_re
     resumed = admit(Observed(JOB), ours, newcomer)
     assert type(resumed) is Resume and resumed.job.spec.version == "9.0"
     assert type(admit(Observed(ENDED, may_be_late=True), ours, newcomer)) is Replay
+
+
+@pytest.mark.parametrize(("budget", "outcome"), [("5", Replay), ("9", Begin)])
+def test_after_an_upgrade_only_a_changed_policy_runs_a_failed_job_again(budget, outcome):
+    stored = {"max_restarts": "5", "backoff": "0s", "backoff: auto": "true"}
+    ended = ENDED.replace(spec=TERMS.replace(policy=stored))
+    ours = TERMS.replace(version="9.0", policy={"max_restarts": budget, "backoff": "auto"})
+    newcomer = AgentRecord(agent="n", node="n", address="n", task=TASK)
+    assert type(admit(Observed(ended, may_be_late=True), ours, newcomer)) is outcome
