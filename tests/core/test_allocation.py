@@ -79,6 +79,13 @@ def test_a_round_that_a_requeue_has_cut_short_is_not_charged_and_its_snapshots_n
     assert after.outcome == "round 3 ended: the job was requeued. Restart, not counted"
 
 
+def test_a_requeue_is_not_the_cause_if_its_agents_then_fail_to_come():
+    gang = Gang(allocation.requeued(JOB.replace(phase="stopped"), SECOND, 0))
+    for _ in range(2):  # The first decision accounts for the time in the queue.
+        gang = replace(gang, job=decide(gang, Timers(phase=1e6), JUDGE).job)
+    assert (gang.job.phase, gang.job.cause) == ("failed", None)
+
+
 def test_an_agent_from_before_a_requeue_does_not_put_its_verdict_back():
     ended = JOB.replace(phase="stopped")
     later = allocation.requeued(ended, SECOND, 0)

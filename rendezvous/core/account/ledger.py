@@ -55,10 +55,12 @@ def record(gang: Gang, decision: Decision, now: float) -> Decision:
 def announce_return(gang: Gang, resumed_at: float) -> Decision:
     """Return the decision whose event settles the time for which the run had no agent."""
     job = gang.job.replace(resumed_at=None)
+    is_requeued = job.cause and job.cause.stop_reason == "requeued"
+    if is_requeued and job.phase == "waiting":
+        job = job.replace(cause=None)  # The requeue has cut no round short.
     if not gang.was_abandoned:
         return Decision(job)
     seconds = max(0, resumed_at - last_seen(gang, resumed_at))
-    is_requeued = job.cause and job.cause.stop_reason == "requeued"
     where = "in the queue" if is_requeued and not gang.seats else "with no agent"
     message = f"the job goes on, after {duration(seconds)} {where}."
     return Decision(job, events=(Event(type="agents_back", round=job.round, message=message),))
