@@ -19,17 +19,20 @@ def follow(gang: Gang) -> Decision | None:
 
     An adopted exclusion counts as a drain, because nothing has failed here: workers may save.
     """
-    restored = gang.job.data_loss.restored
     for node, exclusion in gang.excluded.items():
-        is_adopted = exclusion.is_shared and exclusion.ordered_by
-        # After etcd has lost data, a missing record does not mean that the node was revived.
-        if is_adopted and exclusion.adopted_in == restored and node not in gang.shared:
+        if exclusion.is_shared and exclusion.ordered_by and node not in gang.shared:
             return readmit(gang, node, f"as the exclusion from {exclusion.ordered_by} was lifted")
     nodes = {member.node for member in gang.members.values()} - gang.excluded.keys()
-    drain = Exclusion(node="", reason="", order="drain", is_shared=True, adopted_in=restored)
     new = [
-        drain.replace(node=node, reason=one.reason, ordered_by=f"job {one.job}")
+        Exclusion(
+            node=node, reason=one.reason, order="drain", ordered_by=f"job {one.job}", is_shared=True
+        )
         for node, one in gang.shared.items()
         if node in nodes
     ]
     return exclude(gang, new[:MAX_EXCLUSIONS]) if new else None
+
+
+def after_data_loss(exclusion: Exclusion) -> Exclusion:
+    """Make an adopted exclusion the job's own, or `follow` would take the loss for a revival."""
+    return exclusion.replace(is_shared=False) if exclusion.ordered_by else exclusion

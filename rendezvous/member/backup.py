@@ -2,7 +2,7 @@
 
 import logging
 
-from rendezvous.core import store_loss
+from rendezvous.core import sharing, store_loss
 from rendezvous.keys import Keys
 from rendezvous.records.job import Delivered, Job
 from rendezvous.records.nodes import Exclusion
@@ -38,7 +38,10 @@ class Backup:
         keys, guard = self._keys, {self._keys.job: revision}
         there, copy = await self._store.read(keys.exclusions), self._copy.entries
         repairs: list[Change] = [
-            Put(key, e.value or b"") for key, e in copy.items() if there.value_of(key) != e.value
+            Put(key, sharing.after_data_loss(exclusion).encode())
+            for key, entry in copy.items()
+            if there.value_of(key) != entry.value
+            and (exclusion := self._copy.readable(key, Exclusion))
         ]
         if not self.is_stale:
             repairs += map(Delete, there.entries.keys() - copy.keys())

@@ -62,7 +62,6 @@ class Exclusion(Record):
     aliases: tuple[str, ...] = ()  # the addresses and ids of the agents that were on the node
     is_hardware: bool = False  # the node would fail in any job
     is_shared: bool = False  # there is a `SharedExclusion` too
-    adopted_in: Count = 0  # the value of `DataLoss.restored` when it was taken from another job
 
     @property
     def why(self) -> str:

@@ -99,6 +99,7 @@ async def test_an_adopted_exclusion_is_kept_when_etcd_loses_the_shared_list(worl
     await world.lose_data(None)
     await asyncio.sleep(60)
     assert (shared(world), world.excluded, other.excluded) == (set(), {"b"}, {"b"})
+    assert not (await other.view()).gang.excluded["b"].is_shared, "a later run must keep it too"
 
 
 @pytest.mark.parametrize("seed", range(4))
