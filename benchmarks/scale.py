@@ -85,7 +85,7 @@ class Node:
         return self.member.is_arbiter or bool(self._beacon.watchers)
 
     def crash(self):
-        self._on_ending(WorkerExit(self.member.seat.number, 0, exit_code=1))
+        self._on_exit(WorkerExit(self.member.seat.number, 0, exit_code=1))
 
     def kill(self):
         """As SIGKILL does: its connections close, and it says nothing more."""
@@ -98,14 +98,14 @@ class Node:
         self._store.close()
         self._gang.nodes.remove(self)
 
-    async def start(self, assignment, on_ending):
-        self._on_ending = on_ending
+    async def start(self, assignment, on_exit):
+        self._on_exit = on_exit
         self._gang.started[assignment.restarts] += 1
         if self._gang.started[assignment.restarts] == self._gang.size:
             self._gang.changed.notify()
         return self
 
-    async def diagnose(self, ending, seat):
+    async def diagnose(self, worker_exit, seat):
         return Fault(kind="crash", agent=seat.agent, node=seat.node, seat=seat.number)
 
     async def succeed(self, *_, **__):

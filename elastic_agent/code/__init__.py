@@ -13,7 +13,7 @@ from rendezvous.records.base import Endpoint
 
 
 @dataclass(frozen=True)
-class Part:
+class FileSet:
     """A set of files by name. Names inside the script's folder are relative to that folder."""
 
     digest: str = ""  # of the files that were found when the version was first read
@@ -30,16 +30,16 @@ class Part:
 class Files:
     """One version of one task's code."""
 
-    source: Part  # the script, and the user's modules
-    configuration: Part  # the files that the command line names
+    source: FileSet  # the script, and the user's modules
+    configuration: FileSet  # the files that the command line names
     read_at: float = 0.0  # on the wall clock
 
 
 @dataclass(frozen=True)
-class News:
+class WorkerNotes:
     """The files that the workers have used or written since the last call of `news`."""
 
-    used: Part = Part()
+    used: FileSet = FileSet()
     written: Collection[str] = ()
 
 
@@ -49,7 +49,7 @@ class CodeAccess(Protocol):
     async def read(self, *, also: Collection[str] = (), is_launch: bool = False) -> Files:
         """Read the working copy, with the modules that are named in `also`."""
 
-    async def beyond_keeping(self, files: Files) -> list[str]:
+    async def unhideable_changes(self, files: Files) -> list[str]:
         """List the files whose changes cannot be hidden from the workers."""
 
     async def changed_since(self, files: Files, moment: float) -> list[str]:
@@ -58,7 +58,7 @@ class CodeAccess(Protocol):
     async def show(self, files: Files, *, is_first_round: bool) -> dict[str, str]:
         """Return the variables that make a round's workers use `files`."""
 
-    def news(self, written_elsewhere: Collection[str]) -> News: ...
+    def news(self, written_elsewhere: Collection[str]) -> WorkerNotes: ...
 
     def offer(self, versions: Mapping[int, Files], current: Files | None, run: str) -> None:
         """Serve `versions` to the agents of `run`. The next workers will get `current`."""

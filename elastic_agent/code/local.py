@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from elastic_agent.boot._resilient_code.kept import PEER_WRITE_WAIT, on_disk
-from elastic_agent.code import Files, News, Part, transfer
+from elastic_agent.code import Files, FileSet, WorkerNotes, transfer
 from elastic_agent.code.exchange import Exchange
 from elastic_agent.code.requeue_file import RequeueFile
 from elastic_agent.code.working_copy import WorkingCopy
@@ -52,10 +52,10 @@ class LocalCode:
             return replace(files, source=kept.source)
         return files
 
-    async def beyond_keeping(self, files: Files) -> list[str]:
+    async def unhideable_changes(self, files: Files) -> list[str]:
         if not (files.configuration.names or files.source.watched):
             return []
-        return await in_thread(partial(self._disk.beyond_keeping, files))
+        return await in_thread(partial(self._disk.unhideable_changes, files))
 
     async def changed_since(self, files: Files, moment: float) -> list[str]:
         return await in_thread(partial(self._disk.changed_since, files, moment))
@@ -84,7 +84,7 @@ class LocalCode:
             has_peers=self._size > 1,
         )
 
-    def news(self, written_elsewhere: Collection[str]) -> News:
+    def news(self, written_elsewhere: Collection[str]) -> WorkerNotes:
         paths = map(self._disk.path_of, set(written_elsewhere) - self._written)
         self._exchange.tell_written(map(os.path.realpath, paths))
         self._written.update(written_elsewhere)
@@ -98,7 +98,7 @@ class LocalCode:
                 contents[name] = content
             elif what == "used" and not os.path.isabs(name):  # Skip outside files: build caches.
                 watched[name] = self._disk.digest(name)
-        return News(Part("", contents, watched), written)
+        return WorkerNotes(FileSet("", contents, watched), written)
 
     def offer(self, versions: Mapping[int, Files], current: Files | None, run: str) -> None:
         self._current = current

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from elastic_agent.code import Files, Part
+from elastic_agent.code import Files, FileSet
 from elastic_agent.runtime.snapshots.channel import AsyncChannel, Channel
 from rendezvous.agent_port import GREETING_WAIT
 from rendezvous.job_key import JobKey
@@ -37,7 +37,7 @@ def fetch(server: Endpoint, key: JobKey, run: str) -> dict[int, Files]:
 
 
 def to_json(files: Files) -> dict[str, Any]:
-    def of(part: Part) -> list[object]:
+    def of(part: FileSet) -> list[object]:
         texts = {name: content.decode("latin-1") for name, content in part.contents.items()}
         return [part.digest, texts, part.watched]
 
@@ -46,7 +46,9 @@ def to_json(files: Files) -> dict[str, Any]:
 
 
 def from_json(fields: Mapping[str, Any]) -> Files:
-    def of(digest: str, texts: Mapping[str, str], watched: Mapping[str, str]) -> Part:
-        return Part(digest, {name: text.encode("latin-1") for name, text in texts.items()}, watched)
+    def of(digest: str, texts: Mapping[str, str], watched: Mapping[str, str]) -> FileSet:
+        return FileSet(
+            digest, {name: text.encode("latin-1") for name, text in texts.items()}, watched
+        )
 
     return Files(of(*fields["source"]), of(*fields["configuration"]), fields["read_at"])

@@ -145,7 +145,7 @@ class CodeVersions:
 
     async def _compare(self) -> None:
         if files := self.current:
-            changed = await self._access.beyond_keeping(files)
+            changed = await self._access.unhideable_changes(files)
             if files is self.current:
                 self._changed = [name for name in changed if name not in self.written]
 

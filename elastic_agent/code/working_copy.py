@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 
 from elastic_agent.boot._resilient_code.kept import LARGEST_FILE, changed_at, on_disk, stamp
-from elastic_agent.code import Files, Part
+from elastic_agent.code import Files, FileSet
 from elastic_agent.code.imports import read_with_imports
 from elastic_agent.workers.main_file import main_file, python_arguments, words_of
 
@@ -76,7 +76,7 @@ class WorkingCopy:
         others = [path for path in map(self.path_of, also) if os.path.isfile(path)]
         modules |= {p: on_disk(p) or b"" for p in others if p.endswith(".py") and p not in modules}
         whole = self._part(modules, [path for path in others if path not in modules])
-        source = Part(found.digest, whole.contents, whole.watched)
+        source = FileSet(found.digest, whole.contents, whole.watched)
         return Files(source, self._part(configuration, watched), read_at)
 
     def compare(self, contents: Mapping[str, bytes]) -> dict[str, FileOnDisk]:
@@ -85,7 +85,7 @@ class WorkingCopy:
         paths = {name: self.path_of(name) for name in contents}
         return {name: _compare(path, stamp(path), contents[name]) for name, path in paths.items()}
 
-    def beyond_keeping(self, files: Files) -> list[str]:
+    def unhideable_changes(self, files: Files) -> list[str]:
         """List changed watched files, and deleted configuration: no hook fakes `os.path.exists`."""
         watched = {**files.source.watched, **files.configuration.watched}
         return [
@@ -104,13 +104,13 @@ class WorkingCopy:
             return _digest_of_file(path := self.path_of(name), stamp(path))
         return ""
 
-    def _part(self, contents: Mapping[str, bytes], watched: Iterable[str] = ()) -> Part:
-        """Build a `Part` whose digest depends on the files' contents, and not on their paths."""
+    def _part(self, contents: Mapping[str, bytes], watched: Iterable[str] = ()) -> FileSet:
+        """Build a `FileSet` whose digest depends on the files' contents, and not on their paths."""
         named = {self.name_of(path): content for path, content in contents.items()}
         kept = {name: content for name, content in named.items() if len(content) <= LARGEST_FILE}
         digests = {n: self.digest(n) for n in (*map(self.name_of, watched), *named.keys() - kept)}
         everything = sorted([*map(_digest_of, kept.values()), *digests.values()])
-        return Part(_digest_of(" ".join(everything).encode()), kept, digests)
+        return FileSet(_digest_of(" ".join(everything).encode()), kept, digests)
 
     def _named_files(self) -> list[str]:
         words = words_of(self._spec) if self._arguments is None else self._arguments[1:]

@@ -12,11 +12,11 @@ from rendezvous.records.faults import AllocationEnd, Fault, stop_for
 from rendezvous.records.job import (
     Delivered,
     Job,
-    Layout,
     Lineage,
     RestartCounters,
+    SeatLayout,
     Shutdown,
-    Training,
+    TrainingProgress,
     Verdict,
 )
 from rendezvous.records.nodes import ExcludedFor, Exclusion, NetworkTest, Straggler
@@ -41,7 +41,7 @@ _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     Fault: {"agent", "node", "matches", "ordered_by"},
     ExcludedFor: {"fingerprint"},
     Job: {"run", "rule", "nodes"},
-    Layout: {"role_sizes"},
+    SeatLayout: {"role_sizes"},
     Lineage: {"epoch"},
     ResumeChecks: {"exact_on"},
     SaveRequest: {"version", "host"},
@@ -61,8 +61,11 @@ _SUBSTITUTES: dict[tuple[type[FrozenModel], str], str] = {
     (Code, "failed_update"): f"AN UPDATE WAS UNDONE, so the previous code runs; {_SEE_LOGS}.",
     (Exclusion, "reason"): f"a fault was found on it; {_SEE_LOGS}",
     (Fault, "error"): _SEE_LOGS,
-    (Layout, "other_arguments"): f"a seat has had OTHER ARGUMENTS than at the launch; {_SEE_LOGS}.",
-    (Training, "started_over"): f"the training has STARTED OVER; {_SEE_LOGS}.",
+    (
+        SeatLayout,
+        "other_arguments",
+    ): f"a seat has had OTHER ARGUMENTS than at the launch; {_SEE_LOGS}.",
+    (TrainingProgress, "started_over"): f"the training has STARTED OVER; {_SEE_LOGS}.",
     (JobState, "loss"): f"STATE WAS LOST; {_SEE_LOGS}.",
     (JobState, "missed_save"): f"THE LAST SAVE HAS FAILED; {_SEE_LOGS}.",
     (JobState, "stall"): f"the snapshots have stalled; {_SEE_LOGS}.",

@@ -56,7 +56,7 @@ class LastRound(Group):
     backend: Backend | None = None
 
 
-class Health(Group):
+class HealthStatus(Group):
     """The health checks of an agent's node. The counts are values of `Changes.serial`."""
 
     checking: bool = False
@@ -68,7 +68,7 @@ class Health(Group):
     needs_check: bool = False  # the node is or was excluded, and has not been checked since
 
 
-class Snapshots(Group):
+class SnapshotStatus(Group):
     """An agent's snapshots and saves. Unset until its workers have had a `State`."""
 
     snapshot_port: Port = 0
@@ -116,8 +116,8 @@ class AgentRecord(GroupedRecord):
     code: HeldCode | None = None  # None for the stock agent, which keeps no code
 
     last_round: LastRound = LastRound()
-    health: Health = Health()
-    snapshots: Snapshots = Snapshots()
+    health: HealthStatus = HealthStatus()
+    snapshots: SnapshotStatus = SnapshotStatus()
     etcd: EtcdRole = EtcdRole()
 
     @property

@@ -63,7 +63,7 @@ class DataLoss(Group):
     restoring: bool = False  # the seats have yet to be put back
 
 
-class Layout(Group):
+class SeatLayout(Group):
     """What the seats run. Known once the first round has started."""
 
     tasks: tuple[Task, ...] = ()
@@ -72,7 +72,7 @@ class Layout(Group):
     other_arguments: str = ""  # the warning from the last time that a seat's arguments changed
 
 
-class Training(Group):
+class TrainingProgress(Group):
     """How far the training has come, as of the last round that has ended."""
 
     has_trained: bool = False  # in any round; see `LastRound.has_trained`
@@ -83,7 +83,7 @@ class Training(Group):
     failed_saves_of_round: Count = 0  # those that are in the present round's reports
 
 
-class Search(Group):
+class BadNodeSearch(Group):
     """The search for a bad node that no error names. See `core.link_tests` and `core.health`."""
 
     unexplained: Count = 0  # the last round with no clear culprit, until a bad link is found
@@ -125,9 +125,9 @@ class Job(GroupedRecord):
     lineage: Lineage = Lineage()
     changes: Changes = Changes()
     data_loss: DataLoss = DataLoss()
-    layout: Layout = Layout()
-    training: Training = Training()
-    search: Search = Search()
+    layout: SeatLayout = SeatLayout()
+    training: TrainingProgress = TrainingProgress()
+    search: BadNodeSearch = BadNodeSearch()
     shutdown: Shutdown = Shutdown()
     nodes: dict[str, NodeHistory] = Field(default_factory=dict)  # the most recently blamed last
     code: Code = Code()

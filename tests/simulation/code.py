@@ -2,7 +2,7 @@
 
 import asyncio
 
-from elastic_agent.code import Files, News, Part
+from elastic_agent.code import Files, FileSet, WorkerNotes
 
 
 class Disk:
@@ -20,10 +20,11 @@ class Code:
     async def read(self, *, also=(), is_launch=False):
         script, wrapper = self._disk.script, self._disk.wrapper
         return Files(
-            Part(script, {"train.py": script.encode()}), Part(wrapper, {}, {"run.sh": wrapper})
+            FileSet(script, {"train.py": script.encode()}),
+            FileSet(wrapper, {}, {"run.sh": wrapper}),
         )
 
-    async def beyond_keeping(self, files):
+    async def unhideable_changes(self, files):
         return [] if files.configuration.digest == self._disk.wrapper else ["run.sh"]
 
     async def changed_since(self, files, moment):
@@ -33,7 +34,7 @@ class Code:
         return {"script": files.source.digest, "wrapper": self._disk.wrapper}
 
     def news(self, written_elsewhere):
-        return News()
+        return WorkerNotes()
 
     def offer(self, versions, current, run):
         self._offered = versions

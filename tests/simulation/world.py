@@ -54,8 +54,8 @@ class Worker:
     is_unkillable = False
     takes_to_die = 0  # after SIGKILL
 
-    def __init__(self, process, assignment, on_ending):
-        self.process, self.assignment, self._on_ending = process, assignment, on_ending
+    def __init__(self, process, assignment, on_exit):
+        self.process, self.assignment, self._on_exit = process, assignment, on_exit
         self.round, self.rank = assignment.restarts + 1, assignment.seat
         self.run, self.master = process.member.job.run, assignment.master
         self.is_alive, self.has_finished, self.is_stuck = True, False, False
@@ -66,9 +66,9 @@ class Worker:
     def end(self, **how):
         if self.is_alive:
             self.is_alive = False
-            ending = WorkerExit(self.rank, 0, **how)
+            worker_exit = WorkerExit(self.rank, 0, **how)
             self.has_finished = how == {"exit_code": 0}
-            self._on_ending(ending)
+            self._on_exit(worker_exit)
 
     async def stop(self, number, grace, save_grace=0):
         random = self.process.world.random
@@ -176,9 +176,9 @@ class Process:
         self.task.cancel()
         self.world.changed.notify()
 
-    async def start(self, assignment, on_ending):
+    async def start(self, assignment, on_exit):
         await asyncio.sleep(self.world.random.expovariate(20))
-        worker = Worker(self, assignment, on_ending)
+        worker = Worker(self, assignment, on_exit)
         self.world.check_start(worker)
         self.worker = worker
         if self.world.training:
@@ -217,9 +217,9 @@ class Process:
     def has_trained(self):
         return bool(self.worker)
 
-    async def diagnose(self, ending, seat):
+    async def diagnose(self, worker_exit, seat):
         return diagnose(
-            ending, (), self.world.policy, agent=self.id, node=self.node, seat=seat.number
+            worker_exit, (), self.world.policy, agent=self.id, node=self.node, seat=seat.number
         )
 
     def diagnose_node(self, seat):
