@@ -2,11 +2,8 @@
 
 import pytest
 
-from tests.agent.observed import (
-    ended_round,
-    history,
-)
 from tests.support.cluster import until
+from tests.support.observed import ended_round, history
 
 CHECKPOINT_ERROR = """
 import atexit, time, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp

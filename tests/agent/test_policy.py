@@ -11,14 +11,9 @@ import sys
 
 import pytest
 
-from tests.agent.observed import (
-    cause_of,
-    excluded,
-    until_seats_filled,
-    until_spare,
-)
 from tests.support.cluster import BIN, PUPPET, until
 from tests.support.etcd import stored
+from tests.support.observed import cause_of, excluded, until_seats_filled, until_spare
 
 ECC = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
 PEER_GONE = "raise RuntimeError('Connection closed by peer')"

@@ -6,13 +6,8 @@ import signal
 import psutil
 import pytest
 
-from tests.agent.observed import (
-    cause_of,
-    until_finished,
-    until_seats_filled,
-    until_spare,
-)
 from tests.support.cluster import until
+from tests.support.observed import cause_of, until_finished, until_seats_filled, until_spare
 from tests.support.processes import is_dead, signal_all
 
 

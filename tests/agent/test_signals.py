@@ -9,10 +9,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.agent.observed import (
-    cause_of,
-)
 from tests.support.cluster import BIN, PUPPET, until
+from tests.support.observed import cause_of
 from tests.support.processes import is_dead
 
 NOTE_SIGNALS = """

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from elastic_agent import JobClient
 from tests.support.cluster import TRAIN, until
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.observed import history
 
 
 def weights(cluster):
@@ -48,7 +48,7 @@ def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, 
             chance.choice(workers).kill()
     disturbed = weights(cluster)
     assert cluster.status()["restarts"] == 20
-    last_restart = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][-2]
+    last_restart = history(cluster)["rounds"][-2]
     assert list(last_restart["phases"]) == ["notice", "stop", "seat", "start", "first_collective"]
 
     cluster.agents.clear()

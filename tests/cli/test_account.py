@@ -7,9 +7,9 @@ from collections import defaultdict
 
 import pytest
 
-from elastic_agent import JobClient
 from tests.support.cluster import until
 from tests.support.dashboard import get, scrape, serve
+from tests.support.observed import history
 from tests.support.training import COUNTER
 
 pytestmark = pytest.mark.long
@@ -74,9 +74,9 @@ def near(seconds):
     return pytest.approx(seconds, abs=ERROR)
 
 
-def history(cluster, rounds):
+def checked_history(cluster, rounds):
     """The job has ended. Check its total and its time of training, and return its history."""
-    told = JobClient(cluster.endpoint, cluster.job_id).history()
+    told = history(cluster)
     account = told["account"]
     assert sum(account.values()) == pytest.approx(told["elapsed"], abs=0.01)
     assert told["elapsed"] == pytest.approx(told["events"][-1]["time"] - told["launched"], abs=0.01)
@@ -99,7 +99,7 @@ def test_a_hang_until_a_collective_times_out_and_the_steps_that_are_done_again(c
 
     again = [c.time for c in cluster.journal("committed") if c.round == 2 and c.step <= furthest]
     assert max(again) - min(again) > ERROR
-    told = history(cluster, rounds=2)
+    told = checked_history(cluster, rounds=2)
     account, [first, _] = told["account"], told["rounds"]
     assert account["redone"] == near(max(again) - min(again))
     ordered = first["ended"] - first["phases"]["stop"] - time.time() + time.monotonic()
@@ -115,7 +115,7 @@ def test_a_stall_that_an_operator_ends(cluster):
     cluster.resilient("restart")
     train(cluster, 2, LONG)
     cluster.finish()
-    assert history(cluster, rounds=2)["account"]["unnoticed"] == near(stalled)
+    assert checked_history(cluster, rounds=2)["account"]["unnoticed"] == near(stalled)
 
 
 @pytest.mark.exhaustive
@@ -123,7 +123,7 @@ def test_a_hang_that_ends_the_job(cluster):
     start(cluster, max_restarts=0, timeouts={"hang": LONG})
     cluster.write("stall-1", "")
     assert cluster.on("a").wait() == 1
-    told = history(cluster, rounds=1)
+    told = checked_history(cluster, rounds=1)
     assert (told["account"]["unnoticed"], told["rounds"][0]["time_lost"]) == (near(LONG),) * 2
 
 
@@ -142,7 +142,7 @@ def test_all_agents_are_killed(cluster, then):
         cluster.start("b")
         train(cluster, 2, LONG)
         cluster.finish()
-    assert history(cluster, rounds=2)["account"]["down"] == near(down)
+    assert checked_history(cluster, rounds=2)["account"]["down"] == near(down)
 
 
 def test_a_silent_node_and_the_wait_for_its_seat_read_the_same_everywhere(cluster):
@@ -157,7 +157,7 @@ def test_a_silent_node_and_the_wait_for_its_seat_read_the_same_everywhere(cluste
     train(cluster, 2, LONG)
     cluster.finish(a, c)
 
-    told = history(cluster, rounds=2)
+    told = checked_history(cluster, rounds=2)
     account, [first, _] = told["account"], told["rounds"]
     assert told["rounds"][1]["time_lost"] is None
     assert first["trained"] == near(trained(cluster, 1))

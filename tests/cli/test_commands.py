@@ -23,15 +23,12 @@ from rendezvous.store.memory import MemoryStore
 from tests.support.cluster import BIN, until
 from tests.support.dashboard import records_of, store
 from tests.support.etcd import keys_of, settings_for, write
+from tests.support.observed import history
 
 SAVE_ON_SIGTERM = """
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.5), note("saved"), sys.exit(0)))
 note("ready")
 """
-
-
-def history(cluster):
-    return JobClient(cluster.endpoint, cluster.job_id).history()
 
 
 @pytest.mark.parametrize("name", ["a", "127.0.0.2"])

@@ -7,12 +7,12 @@ import signal
 
 import pytest
 
-from elastic_agent import JobClient
 from elastic_agent.code import transfer
 from rendezvous.job_key import JobKey
 from rendezvous.records.base import Endpoint
 from tests.support.cluster import PUPPET, until
 from tests.support.etcd import stored
+from tests.support.observed import events, history
 from tests.support.training import COUNTER, checkpoints
 
 SCRIPT = """\
@@ -45,12 +45,6 @@ def noted(cluster, what, round_):
 
     until(lambda: len(of_round()) == cluster.size)
     return of_round()
-
-
-def events(cluster):
-    return [
-        event["type"] for event in JobClient(cluster.endpoint, cluster.job_id).history()["events"]
-    ]
 
 
 def test_survivors_and_a_spare_that_starts_after_an_edit_run_what_was_launched(cluster):
@@ -146,7 +140,7 @@ def test_an_edited_wrapper_has_the_state_saved_and_the_job_wait(training, cluste
         "run.sh has changed on node0.* Put it back, or run `resilient restart`"
     )
     [saved] = until(lambda: checkpoints(cluster.folder / "ckpt"))
-    assert "code_changed" in events(cluster)
+    assert "code_changed" in [event["type"] for event in events(cluster)]
 
     cluster.write("run.sh", text).chmod(0o755)
     assert training.restarts() == saved
@@ -201,6 +195,6 @@ def test_an_update_resumes_from_memory_and_one_that_fails_is_undone(training, cl
     write("slower", rate=0.5, options="hyperparameters='new'")
     assert cluster.resilient("restart", "--wait")[0] == 0
     assert restored() == (["first"], 0.5)
-    status, history = cluster.status(), JobClient(cluster.endpoint, cluster.job_id).history()
+    status, rounds = cluster.status(), history(cluster)["rounds"]
     assert (status["budget_used"], status["warnings"]) == (0, [])
-    assert history["rounds"][-1]["restored_from"] == "memory"
+    assert rounds[-1]["restored_from"] == "memory"

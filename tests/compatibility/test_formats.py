@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from elastic_agent import JobClient, SnapshotStorage, State
+from elastic_agent import SnapshotStorage, State
 from elastic_agent.cli.main import main as resilient
 from elastic_agent.runtime.state.deferred import DeferredState
 from elastic_agent.runtime.state.settings import Settings
@@ -24,6 +24,7 @@ from rendezvous.store import Put
 from rendezvous.version import VERSION
 from tests.checkpoints.test_one_rank import count_to
 from tests.frameworks.test_storage import is_at, state_at
+from tests.support import observed
 from tests.support.etcd import keys_of, write
 from tests.support.resumes import Events
 
@@ -132,7 +133,7 @@ def test_a_stored_job_is_shown_and_resumed(cluster, sample, seconds):
     root = keys_of(cluster).root
     lasting = (key for key in sample if not key.startswith(("arbiter", "members", "claims")))
     write(cluster, *(Put(root + key, json.dumps(sample[key]).encode()) for key in lasting))
-    history = JobClient(cluster.endpoint, cluster.job_id).history()
+    history = observed.history(cluster)
     assert (history["phase"], history["faults_by_node"]) == ("abandoned", {"b": {"hardware": 1}})
     assert {kind: history["account"][kind] for kind in seconds} == pytest.approx(seconds, abs=0.002)
     assert cluster.status()["version"] == "0.1.0"
@@ -142,7 +143,7 @@ def test_a_stored_job_is_shown_and_resumed(cluster, sample, seconds):
     cluster.start("a"), cluster.start("c")
     assert cluster.nodes(3) == ["a", "c"]
     assert (cluster.status()["budget_used"], cluster.status()["version"]) == (2, VERSION)
-    resumed = JobClient(cluster.endpoint, cluster.job_id).history()
+    resumed = observed.history(cluster)
     assert resumed["rounds"][0] == history["rounds"][0]
     assert resumed["launched"] == history["launched"]
 

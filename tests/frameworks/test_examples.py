@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.frameworks.history import restores
 from tests.support.cluster import BIN, ROOT
+from tests.support.observed import restores
 
 pytestmark = pytest.mark.long
 

@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
-from tests.frameworks.history import history_of
 from tests.support.cluster import ROOT, needs_fsdp, until
 from tests.support.libraries import add_libraries
+from tests.support.observed import history
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(500)]
 
@@ -118,7 +118,7 @@ def test_a_trainer_that_starts_over_is_never_silent(training, cluster, script):
     until(lambda: training.committed(2) > training.committed(1))
     cluster.finish()
     agent.says("work done again(.|\n)*STARTED AGAIN.*prepare_trainer")
-    assert "started_over" in [event["type"] for event in history_of(cluster)["events"]]
+    assert "started_over" in [event["type"] for event in history(cluster)["events"]]
 
 
 @pytest.mark.exhaustive
@@ -135,7 +135,7 @@ def test_a_trainer_that_would_harm_its_checkpoints_fails_the_job(training, clust
     agent = cluster.on("node0")
     assert agent.wait() == 1
     agent.says("the job failed: .*begins at step 0, and would .*prepare_trainer")
-    assert len(history_of(cluster)["rounds"]) == 2
+    assert len(history(cluster)["rounds"]) == 2
     assert [*cluster.folder.glob("out/checkpoint-*"), *cluster.folder.glob("out/only.ckpt")]
 
 

@@ -7,9 +7,9 @@ import torch.distributed.checkpoint as dcp
 from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks.framework_checkpoints import newest
 from elastic_agent.runtime.frameworks.torchtitan import _Checkpoints
-from tests.frameworks.history import restores
 from tests.support.cluster import ROOT, until
 from tests.support.libraries import add_libraries
+from tests.support.observed import restores
 
 SCRIPT = ROOT / "tests" / "support" / "torchtitan_script.py"
 OPTIONS = ("--training.steps", 20, "--checkpoint.interval", 8)

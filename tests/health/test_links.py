@@ -6,13 +6,13 @@ import os
 
 import pytest
 
-from elastic_agent import JobClient
 from elastic_agent.health.links import TcpNetwork
 from elastic_agent.monitor.readings import Transport
 from rendezvous.agent_port import AgentPort
 from rendezvous.records.nodes import Partner
 from rendezvous.util.net import Ports
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.observed import history
 
 NOWHERE = "224.0.0.1"  # The kernel refuses at once to connect to a multicast address.
 
@@ -82,7 +82,7 @@ def test_a_collective_fails_over_a_link_that_only_nccl_uses(backend, cluster, re
 
 
 def cause_of_round(cluster, number):
-    return JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][number - 1]["cause"]
+    return history(cluster)["rounds"][number - 1]["cause"]
 
 
 def test_a_seat_0_that_accepts_no_connections_is_excluded_and_its_reporters_are_not(cluster):

@@ -23,6 +23,7 @@ from rendezvous.store.memory import MemoryStore
 from rendezvous.util.aio import forever, now
 from tests.simulation import clock
 from tests.simulation.network import Etcd, Link
+from tests.support import observed
 from tests.support.dashboard import get, records_of, serve, store
 from tests.support.etcd import keys_of, settings_for, stored, with_store, write
 
@@ -185,7 +186,7 @@ def test_a_damaged_earlier_run_hides_nothing_else(cluster, caplog):
     store(cluster.endpoint, records_of(cluster.job_id, causes=[CRASH], phase="failed"))
     write(cluster, Put(keys.run_summary(1), b"{"), Put(keys.archived_run(1), b"{"))
     with_store(cluster.endpoint, lambda etcd: join(etcd, keys=keys))
-    [run] = JobClient(cluster.endpoint, cluster.job_id).history()["earlier_runs"]
+    [run] = observed.history(cluster)["earlier_runs"]
     assert run["run"] == "r"
     assert any(keys.archived_run(1) in record.getMessage() for record in caplog.records)
 

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from elastic_agent import JobClient
 from elastic_agent.boot import _resilient_probe
 from elastic_agent.runtime.recovery import link
+from tests.support.observed import history
 
 # A torch of which the probe can read the counters, until the `change` is made.
 TORCH = """
@@ -51,7 +51,7 @@ def start(cluster, change):
 def test_a_probe_that_can_see_reports_the_same_workers_as_hung(cluster, change):
     agent = start(cluster, change)
     cluster.round(2)
-    cause = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][0]["cause"]
+    cause = history(cluster)["rounds"][0]["cause"]
     assert (cause["kind"], cause["rank"]) == ("hang", None)
     assert "blind" not in agent.output
 

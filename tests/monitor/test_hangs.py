@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import until
+from tests.support.observed import history
 
 SCRIPT = """
 import ctypes, json, os, signal, sys, time
@@ -54,10 +55,6 @@ dist.destroy_process_group()
 """
 
 
-def rounds_of(cluster):
-    return json.loads(cluster.resilient("history", "--json")[1])["rounds"]
-
-
 def causes(cluster, hangs, *, group_timeout=600, step=0, beats=0):
     """Run the job to its end. Return its rounds that were restarted."""
     cluster.script = [
@@ -71,7 +68,7 @@ def causes(cluster, hangs, *, group_timeout=600, step=0, beats=0):
     for number in range(len(hangs)):
         agents[0].says(f"round {number + 1} ended")
     assert [agent.wait() for agent in agents] == [0, 0]
-    rounds = rounds_of(cluster)
+    rounds = history(cluster)["rounds"]
     assert len(rounds) == len(hangs) + 1
     return [entry["cause"] for entry in rounds[:-1]]
 
@@ -156,7 +153,7 @@ def test_by_default_the_agent_applies_a_groups_timeout_that_the_backend_does_not
     a, b = cluster.start_in_order("a", "b")
     a.says("stopping round 1: .*rank 0 waited .* in a collective")
     assert [a.wait(), b.wait()] == [0, 0]
-    cause = rounds_of(cluster)[0]["cause"]
+    cause = history(cluster)["rounds"][0]["cause"]
     assert (cause["kind"], cause["rank"], cause["node"]) == ("hang", 1, "b")
 
 

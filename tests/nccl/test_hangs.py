@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent import JobClient
 from elastic_agent.runtime.recovery.nccl import WATCHDOG
 from tests.support.gpus import GPU, STANDIN, on
+from tests.support.observed import history
 
 AHEAD = Path(__file__).with_name("ahead.py")
 STUCK = "its GPU was stuck, and had not reached the next collective"
@@ -29,7 +29,7 @@ def causes(cluster, faults, *flags, **policy):
     if cluster.env.get(WATCHDOG) == "1":  # Its abort lets a rank run to the end on garbage.
         ended = [entry for entry in ended if entry.round > len(faults)]
     assert [entry.is_right for entry in ended] == [True] * 3
-    rounds = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"]
+    rounds = history(cluster)["rounds"]
     return [entry["cause"] for entry in rounds[:-1]]
 
 
@@ -97,7 +97,7 @@ def test_a_recoverable_job_is_restarted_at_its_groups_timeout(cluster, platform,
     found = causes(cluster, faults, "--recoverable", "--timeout", 3, timeouts={"hang": hang})
     assert culprits(found) == [(1, AWAITED), (1, STUCK)][: len(faults)]
     assert len({*processes_of(cluster, 0)}) == len({*processes_of(cluster, 2)}) == 1
-    first = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"][0]
+    first = history(cluster)["rounds"][0]
     assert first["phases"]["notice"] >= 3
 
 

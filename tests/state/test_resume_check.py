@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent import JobClient
 from tests.support.cluster import until
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.observed import history
 
 FORGETFUL = Path(__file__).parents[1] / "support" / "forgetful.py"
 
@@ -19,10 +19,6 @@ def start(training, *flags, seats=1, spares=0, **policy):
     training.until_warm()
     cluster.write("ready", "")
     return agents[0]
-
-
-def history(cluster):
-    return JobClient(cluster.endpoint, cluster.job_id).history()
 
 
 def inexact_events(cluster):

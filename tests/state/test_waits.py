@@ -2,7 +2,7 @@
 
 import pytest
 
-from elastic_agent import JobClient
+from tests.support.observed import history
 
 SCRIPT = """
 import os, signal, sys, time
@@ -41,7 +41,7 @@ def run(cluster, *, freezes_at=-1, last_work=0):
     cluster.script = [cluster.write("train.py", SCRIPT), freezes_at, last_work]
     cluster.policy(warm_start=False)
     assert cluster.start("a").wait() == 0
-    rounds = JobClient(cluster.endpoint, cluster.job_id).history()["rounds"]
+    rounds = history(cluster)["rounds"]
     return [(entry["cause"]["kind"], entry["cause"]["rank"]) for entry in rounds[:-1]]
 
 

@@ -15,6 +15,7 @@ from examples.local_etcd import LocalEtcd, etcd_cluster
 from rendezvous.store import Delete, Put, RefusedError
 from tests.support.cluster import Cluster, until
 from tests.support.etcd import call, keys_of, post, stored, write
+from tests.support.observed import events
 from tests.support.processes import is_dead
 
 NODE_LOST = 6
@@ -65,10 +66,6 @@ def kill(worker):
 
 def let_every_lease_pass():
     time.sleep(NODE_LOST + 3)
-
-
-def events(cluster):
-    return json.loads(cluster.resilient("history", "--json")[1])["events"]
 
 
 def is_undisturbed(cluster):

@@ -2,8 +2,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from elastic_agent import JobClient
 from tests.support.cluster import until
+from tests.support.observed import history
 
 TRAINEE = Path(__file__).with_name("trainee.py")
 COUNTER = Path(__file__).with_name("counter.py")
@@ -102,13 +102,11 @@ class Training:
 
     def cause(self):
         """Of the last restart."""
-        history = JobClient(self.cluster.endpoint, self.cluster.job_id).history()
-        return history["rounds"][-2]["cause"]
+        return history(self.cluster)["rounds"][-2]["cause"]
 
     def resumes(self):
         """What the check has made of each round's resume."""
-        history = JobClient(self.cluster.endpoint, self.cluster.job_id).history()
-        return [entry["resumed"] for entry in history["rounds"]]
+        return [entry["resumed"] for entry in history(self.cluster)["rounds"]]
 
     def results(self):
         self.cluster.write("last", str(self.committed() + 20))

@@ -15,7 +15,7 @@ import pytest
 from elastic_agent.workers.warm.recipe import ImportStep, Recipe, SharedRecipe
 from tests.support.cluster import BIN, PUPPET, until
 from tests.support.etcd import stored
-from tests.warm.status import until_warm
+from tests.support.observed import until_warm
 
 BY_ROUND = (
     "MASTER_PORT",

@@ -16,8 +16,8 @@ import pytest
 from elastic_agent.workers.warm.recipe import Recipe
 from tests.support.cluster import PUPPET, ROOT, until
 from tests.support.etcd import stored
+from tests.support.observed import until_warm
 from tests.support.training import COUNTER
-from tests.warm.status import until_warm
 
 # Each has the script's lines, the library's, and an expression whose value the order decides.
 CASES = {

@@ -2,10 +2,20 @@
 
 from elastic_agent import JobClient
 from tests.support.cluster import until
+from tests.support.etcd import stored
 
 
 def history(cluster):
     return JobClient(cluster.endpoint, cluster.job_id).history()
+
+
+def events(cluster):
+    return history(cluster)["events"]
+
+
+def restores(cluster):
+    """Return the step that each round has restored, and from where."""
+    return [(r["restored_step"], r["restored_from"]) for r in history(cluster)["rounds"]]
 
 
 def ended_round(cluster, number):
@@ -40,6 +50,17 @@ def until_seats_filled(cluster, count):
 
 def until_finished(cluster, seat):
     until(lambda: cluster.status()["seats"][seat]["state"] == "finished", "a seat to finish")
+
+
+def until_warm(cluster, kind="seats"):
+    """Wait until the job's status shows a ready fork server on all "seats" or all "spares"."""
+
+    def are_warm():
+        agents = JobClient(cluster.endpoint, cluster.job_id).status()[kind]
+        return agents and all(agent["warm"] for agent in agents)
+
+    until(lambda: "job" in stored(cluster), "the job's record")
+    until(are_warm, "warm starts")
 
 
 def excluded(cluster):
