@@ -72,5 +72,8 @@ def test_a_health_check_that_fails_everywhere_is_waited_out(cluster):
 
 def test_an_error_on_all_nodes_right_after_training_gets_a_pause(cluster):
     cluster.opening("time.sleep(5 if ROUND == 1 else RANK / 2); open('shared/data')")
-    a, _ = cluster.start_in_order("a", "b")
-    a.says("round 2 ended: .*FileNotFoundError.*Restart 2 of 5, after a pause of 10 s")
+    cluster.start_in_order("a", "b")
+    second = ended_round(cluster, 2)
+    assert "FileNotFoundError" in second["cause"]["error"]
+    assert cluster.status()["budget_used"] == 2
+    assert "after a pause of 10 s" in second["outcome"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import BIN, until
+from tests.support.observed import until_warm
 from tests.support.processes import is_dead
 
 LAUNCHERS = pytest.mark.parametrize("ours", [[], ["--agent", "resilient"]], ids=["stock", "ours"])
@@ -74,7 +75,7 @@ def test_an_agent_that_ends_leaves_no_shared_memory(cluster, number, round_):
     cluster.opening(OWN_MEMORY)
     agent = cluster.start("a")
     if round_ == 2:
-        agent.says("warm start is ready")
+        until_warm(cluster)
         os.kill(cluster.round(1)[0].pid, signal.SIGKILL)
     memory = cluster.until_noted("memory", round_)[-1]
     assert memory.is_warm == (round_ == 2)
@@ -117,7 +118,7 @@ def test_a_last_upload_outlives_the_agent_and_can_still_print(cluster, round_):
     cluster.opening(f"{WARM}if ROUND == {round_}: exec({UPLOAD!r})")
     agent = cluster.start("a")
     if round_ == 2:
-        agent.says("warm start is ready")
+        until_warm(cluster)
         os.kill(cluster.round(1)[0].pid, signal.SIGKILL)
     assert cluster.until_noted("warm", round_)[-1].is_warm == (round_ == 2)
     # The fork server's keeper is above a warm worker's, and must leave the upload alone too.

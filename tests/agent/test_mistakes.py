@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.support.cluster import BIN
+from tests.support.observed import history
 
 GROUP = "import torch.distributed as dist\ndist.init_process_group('gloo')\n"
 
@@ -53,8 +54,8 @@ def test_every_node_shows_it_once(cluster):
     cluster.script = [cluster.write("train.py", script)]
     for agent in [cluster.start(node) for node in "ab"]:
         assert agent.wait() == 1
-        agent.says("the job failed: round 2 ended")
         assert agent.output.count("Traceback") == 1
+    assert (cluster.status()["phase"], len(history(cluster)["rounds"])) == ("failed", 2)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,9 @@ def test_a_job_that_has_once_trained_keeps_its_budget(cluster):
     cluster.opening("if ROUND == 1: import elastic_agent; elastic_agent.heartbeat()\nmodle")
     agent = cluster.start("a")
     assert agent.wait() == 1
-    agent.says("round 6 ended.*the budget of 5 restarts is spent")
+    status = cluster.status()
+    assert (status["phase"], status["budget_used"], status["budget"]) == ("failed", 5, 5)
+    assert len(history(cluster)["rounds"]) == 6
 
 
 @pytest.mark.parametrize(

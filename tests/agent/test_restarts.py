@@ -7,7 +7,14 @@ import psutil
 import pytest
 
 from tests.support.cluster import until
-from tests.support.observed import cause_of, until_finished, until_seats_filled, until_spare
+from tests.support.observed import (
+    cause_of,
+    registered_nodes,
+    until_finished,
+    until_registered,
+    until_seats_filled,
+    until_spare,
+)
 from tests.support.processes import is_dead, signal_all
 
 
@@ -113,7 +120,8 @@ def test_spares_that_come_late_disturb_nothing_and_exit_0(cluster):
 def test_agents_get_the_seats_that_they_ask_for(cluster):
     cluster.size = 3
     for node, seat in (("a", 2), ("b", 0), ("c", 1)):
-        cluster.start(node, "--node-rank", seat).says("joined job")
+        cluster.start(node, "--node-rank", seat)
+        until_registered(cluster, node)
     kill(cluster.round(1)[0])
     assert cluster.nodes(1) == cluster.nodes(2) == ["b", "c", "a"]
     cluster.finish()
@@ -134,7 +142,7 @@ def test_a_recorded_finish_outlives_its_agent(cluster):
     cluster.order(cluster.round(1)[1], "sys.exit(0)")
     until_finished(cluster, 1)
     b.kill_node()
-    a.says("the agent on b has died")
+    until(lambda: registered_nodes(cluster) == ["a"], "b's death to be noticed")
     cluster.finish(a)
     assert cluster.status()["restarts"] == 0
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.cluster import TRAIN, until
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
-from tests.support.observed import history
+from tests.support.observed import history, until_warm
 
 
 def weights(cluster):
@@ -38,7 +38,8 @@ def test_twenty_kills_are_twenty_restarts_and_the_weights_are_the_same(cluster, 
         if chance.random() < 0.5 or number == 1:
             until(lambda: said("saved") > saves)  # noqa: B023
         if number == 1:
-            until(lambda: said("warm start is ready") == 3)
+            until_warm(cluster)
+            until_warm(cluster, "spares")
         agent = cluster.on(chance.choice(cluster.status()["seats"])["node"])
         if kind == "node":
             agent.kill_node()

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import until
 from tests.support.dashboard import get, scrape, serve
-from tests.support.observed import history
+from tests.support.observed import history, until_event
 from tests.support.training import COUNTER
 
 pytestmark = pytest.mark.long
@@ -150,7 +150,7 @@ def test_a_silent_node_and_the_wait_for_its_seat_read_the_same_everywhere(cluste
     start(cluster, timeouts={"node_lost": 6})
     a, b = cluster.agents
     b.signal_node(signal.SIGSTOP)
-    a.says("waits for an agent")
+    until_event(cluster, "waiting", round_=2)
     noticed = time.monotonic()
     until(lambda: time.monotonic() - noticed > LONG / 2)
     c = cluster.start("c")

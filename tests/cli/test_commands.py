@@ -23,7 +23,7 @@ from rendezvous.store.memory import MemoryStore
 from tests.support.cluster import BIN, until
 from tests.support.dashboard import records_of, store
 from tests.support.etcd import keys_of, settings_for, write
-from tests.support.observed import history
+from tests.support.observed import history, until_registered
 
 SAVE_ON_SIGTERM = """
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1.5), note("saved"), sys.exit(0)))
@@ -36,7 +36,8 @@ def test_mark_dead_moves_a_frozen_arbiters_seat_without_waiting_for_anything(clu
     cluster.has_zombies = True
     cluster.policy(timeouts={"node_lost": "10m"})
     a = cluster.start("a", "--local-addr", "127.0.0.2")
-    until(lambda: "joined" in a.output and cluster.status()["arbiter"])
+    until_registered(cluster, "a")
+    until(lambda: cluster.status()["arbiter"])
     cluster.start_in_order("b", "c")
     cluster.round(1)
     a.signal_node(signal.SIGSTOP)
@@ -111,7 +112,8 @@ def test_an_unknown_or_ambiguous_name_changes_nothing_and_lists_the_candidates(c
             code, output = cluster.resilient(order, name)
             assert code == 1 and "gpu-1, gpu-2. Nothing was changed" in output
     cluster.conf = f"etcd_prefix=/{job_id}"
-    cluster.start("x").says("joined job")
+    cluster.start("x")
+    until(JobClient(cluster.endpoint, conf=cluster.conf).jobs, "a job under that prefix")
     for cluster.job_id, expected in (("typo", 1), ("", 2)):
         code, output = cluster.resilient("stop")
         assert code == expected and f"this etcd has: {job_id}." in output
@@ -219,7 +221,8 @@ def test_a_users_module_named_rendezvous_is_named_as_the_cause_and_is_not_run(tm
 
 
 def test_status_watches_and_needs_no_torch(cluster):
-    cluster.start("a").says("joined job")
+    cluster.start("a")
+    until_registered(cluster, "a")
     line = [
         "-X",
         "importtime",

@@ -10,6 +10,7 @@ import pytest
 from examples.local_etcd import free_port
 from tests.support.cluster import PUPPET, until
 from tests.support.etcd import stored
+from tests.support.observed import until_spare
 from tests.support.processes import is_dead
 
 
@@ -101,7 +102,7 @@ def test_the_host_stays_until_a_slow_agent_has_read_the_verdict(cluster, port):
     a, b = (static(cluster, port, rank, node) for rank, node in enumerate("ab"))
     cluster.round(1)
     spare = static(cluster, port, 2, "c")
-    spare.says("is a spare")
+    until_spare(cluster, "c")
     spare.signal(signal.SIGSTOP)
     cluster.finish(b)
     assert a.is_running

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.cluster import ROOT, needs_fsdp, until
 from tests.support.libraries import add_libraries
-from tests.support.observed import history
+from tests.support.observed import history, until_spare
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(500)]
 
@@ -62,7 +62,8 @@ def test_through_a_killed_worker_a_killed_node_and_a_stop(training, cluster, scr
 
     repeats_little_after(lambda: os.kill(training.ranks[1].pid, signal.SIGKILL))
     assert all(entry.is_warm for entry in training.ranks)
-    cluster.start("spare").says("is a spare")
+    cluster.start("spare")
+    until_spare(cluster, "spare")
     repeats_little_after(cluster.on("node0").kill_node)
     assert [entry.node for entry in training.ranks] == ["spare", "node1"]
     assert not own_checkpoints(cluster) and not list(cluster.folder.glob("out/**/step-*"))

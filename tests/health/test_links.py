@@ -12,7 +12,7 @@ from rendezvous.agent_port import AgentPort
 from rendezvous.records.nodes import Partner
 from rendezvous.util.net import Ports
 from tests.support.gpus import GLOO, GPU, STANDIN, long, on
-from tests.support.observed import history
+from tests.support.observed import history, until_registered
 
 NOWHERE = "224.0.0.1"  # The kernel refuses at once to connect to a multicast address.
 
@@ -92,7 +92,7 @@ def test_a_seat_0_that_accepts_no_connections_is_excluded_and_its_reporters_are_
             sys.exit("torch.distributed.DistNetworkError: The client socket has timed out")
     """)
     bad = cluster.start("bad", "--local-addr", NOWHERE)
-    bad.says("joined job")
+    until_registered(cluster, "bad")
     cluster.start_in_order("b", "c", "spare")
     assert bad.wait() == 200
     assert cluster.nodes(2) == ["spare", "b", "c"]

@@ -9,6 +9,7 @@ import yaml
 
 from tests.kubernetes.conftest import ECC, KEY, job_spec_of, manifest, on
 from tests.support.cluster import until
+from tests.support.observed import ended_round
 
 pytestmark = pytest.mark.kubernetes
 
@@ -174,7 +175,8 @@ def test_one_lost_seat_is_asked_about_without_a_list_of_all_pods(rig, cluster):
     rig.submit(WITH_ETCD, edit=with_no_right_to_list)
     cluster.round(1)
     rig.kubelets.kill_for_memory(cluster.on("b"))
-    cluster.on("a").says("OOM-killed.*Restart 1 of")
+    assert "OOM-killed" in ended_round(cluster, 1)["cause"]["text"]
+    assert counts(cluster) == (1, 1)
 
 
 @pytest.mark.parametrize("kind", [JOB, WITH_ETCD, exhaustive(WITH_MASTER)])

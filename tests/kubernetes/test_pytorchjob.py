@@ -9,6 +9,7 @@ import pytest
 from tests.kubernetes.conftest import ECC, manifest, on
 from tests.support.cluster import PUPPET, TRAIN, until
 from tests.support.etcd import stored
+from tests.support.observed import cause_of
 
 pytestmark = pytest.mark.kubernetes
 
@@ -268,7 +269,7 @@ def test_with_on_failure_an_oom_kill_is_counted_and_an_excluded_pod_is_moved(rig
     cluster.round(1)
     cluster.on("a").says("restarted on the same node.*restartPolicy: ExitCode")
     rig.kubelets.kill_for_memory(first := cluster.on("a"))
-    cluster.on("b").says(r"round 1 ended: seat \d on a failed \(its container was OOM-killed\)")
+    assert cause_of(cluster, 1, "node", "error") == ("a", "its container was OOM-killed")
     cluster.order(on(cluster, "a", 2), ECC)
     assert cluster.on("a").uid == first.uid
     assert sorted(cluster.nodes(3)) == ["b", "c"]

@@ -11,6 +11,7 @@ from torch.distributed.run import get_args_parser
 from elastic_agent.launch.flags import from_another_launcher
 from examples.local_etcd import free_port
 from tests.support.cluster import BIN
+from tests.support.observed import until_spare
 from tests.support.training import COUNTER
 
 ASKED = {"PET_AGENT": "resilient"}
@@ -26,6 +27,8 @@ sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
 def test_accelerate_on_several_nodes_with_a_config_file_survives_a_worker_and_a_node(
     training, cluster
 ):
+    port = free_port()
+    cluster.endpoint, cluster.job_id = f"127.0.0.1:{port}", "default"
     config = {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "MULTI_GPU",
@@ -35,7 +38,7 @@ def test_accelerate_on_several_nodes_with_a_config_file_survives_a_worker_and_a_
         "num_processes": 2,
         "machine_rank": 0,
         "main_process_ip": "127.0.0.1",
-        "main_process_port": free_port(),
+        "main_process_port": port,
         "rdzv_backend": "static",
         "same_network": True,
     }
@@ -51,8 +54,9 @@ def test_accelerate_on_several_nodes_with_a_config_file_survives_a_worker_and_a_
     ranks = training.next_round()
     os.kill(ranks[1].pid, signal.SIGKILL)
     training.restarts()
-    cluster.on("node0").says("Restart 1 of 5")
-    start(2).says("is a spare")
+    assert cluster.status()["budget_used"] == 1
+    start(2)
+    until_spare(cluster, "node2")
     cluster.on("node1").kill_node()
     assert training.restarts() > 0
     assert [entry.node for entry in training.ranks] == ["node0", "node2"]

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import until
+from tests.support.observed import until_registered
 from tests.support.processes import is_dead
 
 
@@ -41,7 +42,8 @@ def test_the_workers_of_a_frozen_agent_are_gone_before_the_next_round(cluster):
 
 def test_a_frozen_arbiter_holds_nothing_up_whatever_node_lost_is(cluster):
     cluster.policy(timeouts={"node_lost": "1h"})
-    cluster.start("spare", "--node-rank", 2).says("joined job")
+    cluster.start("spare", "--node-rank", 2)
+    until_registered(cluster, "spare")
     until(lambda: cluster.status()["arbiter"] == "spare")
     for seat, node in enumerate("ab"):
         cluster.start(node, "--node-rank", seat)

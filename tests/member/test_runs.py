@@ -9,6 +9,7 @@ import signal
 import pytest
 
 from tests.support.cluster import PUPPET, until
+from tests.support.observed import until_registered
 
 
 def test_an_id_that_is_used_again_is_a_new_run(cluster):
@@ -71,7 +72,7 @@ def test_only_arguments_that_differed_at_the_launch_may_differ_later(cluster):
 
     cluster.policy(placement={"reuse_after": 0})
     a = start("a", "--part=a", "--lr", "1")
-    a.says("joined job")
+    until_registered(cluster, "a")
     start("b", "--part=b", "--lr", "1")
     cluster.round(1)
     stray = start("c", "--part=b", "--lr", "2")
@@ -111,13 +112,15 @@ def test_names_stay_names_and_like_ids_do_not_meet(cluster):
     node = "rack 1/'n\" $(x)"
     for job_id in (base, f"{base}/b", f"{base}b", f"{base} '\"/../"):
         cluster.job_id = job_id
-        cluster.start(node).says("joined job")
+        cluster.start(node)
+        until_registered(cluster, node)
         assert [seat["node"] for seat in until(lambda: cluster.status()["seats"])] == [node]
     cluster.finish()
 
 
 def test_a_newcomer_that_does_not_fit_is_told_why_and_harms_nothing(cluster):
-    cluster.start("a", "--node-rank", 0).says("joined job")
+    cluster.start("a", "--node-rank", 0)
+    until_registered(cluster, "a")
     cluster.start("b", "--node-rank", 1)
     cluster.round(1)
     cluster.write("other.yaml", "max_restarts: 9\ntimeouts: {node_lost: 1m}")

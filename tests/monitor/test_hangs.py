@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import until
-from tests.support.observed import history
+from tests.support.observed import ended_round, history, until_finished
 
 SCRIPT = """
 import ctypes, json, os, signal, sys, time
@@ -66,7 +66,7 @@ def causes(cluster, hangs, *, group_timeout=600, step=0, beats=0):
     ]
     agents = [cluster.start(node, "--node-rank", seat) for seat, node in enumerate("ab")]
     for number in range(len(hangs)):
-        agents[0].says(f"round {number + 1} ended")
+        ended_round(cluster, number + 1)
     assert [agent.wait() for agent in agents] == [0, 0]
     rounds = history(cluster)["rounds"]
     assert len(rounds) == len(hangs) + 1
@@ -114,7 +114,7 @@ def test_a_workers_last_step_and_its_exit_are_progress(cluster):
     cluster.opening(SLOW_TO_EXIT)
     cluster.policy(timeouts={"hang": "5s"}, warm_start=False)
     a, b = cluster.start_in_order("a", "b")
-    a.says("workers have finished")
+    until_finished(cluster, 0)
     cluster.finish(a, b)
     assert cluster.status()["restarts"] == 0
 

@@ -8,6 +8,7 @@ from elastic_agent.monitor.pace import PaceMeter
 from elastic_agent.monitor.readings import Reading
 from tests.support.cluster import UNEVEN, until
 from tests.support.gpus import GPU, STANDIN, on
+from tests.support.observed import until_registered
 
 
 @pytest.mark.long
@@ -36,7 +37,8 @@ def test_a_slow_gpu_is_named_although_every_cpu_runs_ahead(cluster, platform, re
         request.getfixturevalue("standin").order("sleeps-0", "sleeps-1", "sleeps-2")
     cluster.size, cluster.workers, cluster.script = 1, 3, [UNEVEN, "nccl", 1, 3]
     cluster.policy(stragglers={"window": 10}, warm_start=False)
-    cluster.start("a").says("joined job")
+    cluster.start("a")
+    until_registered(cluster, "a")
     assert until(lambda: cluster.status()["stragglers"]) == [{"node": "a", "rank": 1}]
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.cluster import ROOT
 from tests.support.gpus import GPU, STANDIN, on
+from tests.support.observed import restore_in
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 
@@ -112,7 +113,7 @@ def test_a_survivor_in_a_half_made_communicator_gets_a_new_process_and_its_old_s
     training.start("--backend", platform, seats=1, workers=2, warm_start=False)
     training.recovers(replaced=[0, 1])
     cluster.on("node0").says("rank 0 has not unwound")
-    cluster.on("node0").says(r"restored step [45] from memory")
+    assert restore_in(cluster, 2) in [(4, "memory"), (5, "memory")]
     training.ends_as_if_undisturbed()
 
 

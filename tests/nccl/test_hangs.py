@@ -8,7 +8,7 @@ import pytest
 
 from elastic_agent.runtime.recovery.nccl import WATCHDOG
 from tests.support.gpus import GPU, STANDIN, on
-from tests.support.observed import history
+from tests.support.observed import ended_round, history
 
 AHEAD = Path(__file__).with_name("ahead.py")
 STUCK = "its GPU was stuck, and had not reached the next collective"
@@ -23,7 +23,7 @@ def causes(cluster, faults, *flags, **policy):
     cluster.policy(max_restarts=len(faults), **policy)
     agent = cluster.start("a")
     for number in range(len(faults)):
-        agent.says(f"round {number + 1} ended")
+        ended_round(cluster, number + 1)
     assert agent.wait() == 0
     ended = cluster.journal("ended")
     if cluster.env.get(WATCHDOG) == "1":  # Its abort lets a rank run to the end on garbage.
@@ -106,7 +106,7 @@ def test_an_error_of_nccls_ends_a_recoverable_round_and_the_others_unwind_in_tim
     rule = {"name": "network", "when": {"stderr": "remote process exited"}, "action": "restart"}
     [cause] = causes(cluster, [("cut", [])], "--recoverable", rules=[rule])
     assert re.match(r"(NCCL error|nccl hit async error on rank .): remote process", cause["error"])
-    assert "by rule 'network'" in cluster.on("a").output
+    assert ended_round(cluster, 1)["rule"] == "network"
     kept = [rank for rank in range(3) if len({*processes_of(cluster, rank)}) == 1]
     assert kept == [rank for rank in range(3) if rank != cause["rank"]]
 

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support.gpus import GPU, STANDIN, on
+from tests.support.observed import ended_round, until_spare
 
 SLEEP = "time.sleep(999)"
 EVERYONE = range(4)
@@ -15,7 +16,8 @@ ONLY_ORIGINAL_BACKEND = [pytest.mark.both_backends, pytest.mark.exhaustive]  # i
 def start(training, cluster, *flags):
     """Two seats of two workers, and a spare. The policy says nothing about hangs."""
     training.start("--backend", "nccl", *flags, seats=2, workers=2)
-    cluster.start("spare").says("is a spare")
+    cluster.start("spare")
+    until_spare(cluster, "spare")
     training.until_warm()
 
 
@@ -54,7 +56,8 @@ def test_a_job_outlives_a_killed_worker_and_node_a_hang_and_a_broken_link(
 
     if "STANDIN_DIR" in cluster.env:  # A test cannot break a real link.
         (cluster.folder / "standin" / "cut").touch()
-        cluster.on("spare").says("round 4 ended: .*remote process exited or there was a network")
-        recovers(training, flags, at_fault=[training.cause()["rank"]], cause={"kind": "crash"})
+        cause = ended_round(cluster, 4)["cause"]
+        assert "remote process exited or there was a network" in cause["text"]
+        recovers(training, flags, at_fault=[cause["rank"]], cause={"kind": "crash"})
     training.ends_as_if_undisturbed()
     assert not any("is blind" in agent.output for agent in cluster.agents)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.cluster import needs_fsdp, until
 from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long, on
+from tests.support.observed import cause_of, restore_in
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
@@ -115,7 +116,7 @@ def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(
     for rank in (0, 1):  # One swallows every exception, and the other's abort never returns.
         cluster.on("node0").says(f"rank {rank} has not unwound")
     cluster.on("node0").says("rank 1 was stuck at .*[.]py")
-    cluster.on("node0").says(r"restored step \d+ from memory")
+    assert restore_in(cluster, 2)[1] == "memory"
     training.ends_as_if_undisturbed()
 
 
@@ -125,7 +126,9 @@ def test_the_policy_applies_to_an_error_of_the_ranks_own_and_not_to_its_victims(
     )
     training.order(1, "collective", "raise KeyError('lr')")
     training.recovers(replaced=[1])
-    cluster.on("node0").says("rank 1 on node1 exited with code 1 .KeyError: 'lr'.. Restart 1")
+    cause = cause_of(cluster, 1, "rank", "node", "exit_code", "error")
+    assert cause == (1, "node1", 1, "KeyError: 'lr'")
+    assert cluster.status()["budget_used"] == 1
     training.order(0, "collective", "raise KeyError('fatal typo')")
     assert [agent.wait() for agent in cluster.agents] == [1, 1]
 

@@ -14,6 +14,7 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint
 from elastic_agent.runtime.errors import SaveError
 from tests.state.waiting import until_round_2_waits
 from tests.support.cluster import BIN, ROOT, needs_fsdp, until
+from tests.support.observed import restore_in
 from tests.support.training import COUNTER, checkpoints
 
 
@@ -166,7 +167,7 @@ def test_a_killed_worker_goes_on_from_memory_however_bad_the_disk(training, clus
     agent.says(f"is not saved in .*ckpt: .*{error}")
     os.kill(training.ranks[1].pid, signal.SIGKILL)
     assert training.restarts() >= 10
-    agent.says(r"restored step \d+ from memory")
+    assert restore_in(cluster, 2)[1] == "memory"
 
     (cluster.folder / "finish").touch()
     assert agent.wait() == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.observed import history
+from tests.support.observed import cause_of, history
 
 SCRIPT = """
 import os, signal, sys, time
@@ -73,6 +73,7 @@ def test_closing_does_not_hide_one_ranks_error(cluster):
     cluster.size, cluster.workers, cluster.script = 1, 2, [cluster.write("train.py", RAISES)]
     cluster.policy(warm_start=False)
     agent = cluster.start("a")
-    agent.says(r"round 1 ended: rank 1 on a exited with code 1 \(RuntimeError: once\)")
+    cause = cause_of(cluster, 1, "rank", "node", "exit_code", "error")
+    assert cause == (1, "a", 1, "RuntimeError: once")
     assert agent.wait() == 0
     assert (cluster.folder / "ckpt" / "step-000000040").is_dir()

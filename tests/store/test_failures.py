@@ -15,7 +15,7 @@ from examples.local_etcd import LocalEtcd, etcd_cluster
 from rendezvous.store import Delete, Put, RefusedError
 from tests.support.cluster import Cluster, until
 from tests.support.etcd import call, keys_of, post, stored, write
-from tests.support.observed import events
+from tests.support.observed import events, until_registered
 from tests.support.processes import is_dead
 
 NODE_LOST = 6
@@ -167,7 +167,8 @@ def test_agents_put_back_what_etcd_has_lost(cluster, etcd, comes_back):
     for node in "ac":
         cluster.on(node).signal(signal.SIGSTOP)
     etcd.start()
-    cluster.start("d").says("joined job")  # The newcomer gets in before the others.
+    cluster.start("d")
+    until_registered(cluster, "d")  # The newcomer gets in before the others.
     for node in "ac":
         cluster.on(node).signal(signal.SIGCONT)
 
