@@ -115,10 +115,12 @@ class ControlPlane:
             yield self
 
     def _is_ready(self):
-        with contextlib.suppress(OSError, AssertionError):
+        with contextlib.suppress(OSError):
             tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.ca))
             self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
-            return self.request(
-                "GET", "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:basic-user"
-            )
+            # The controller manager exits unless this check passes within 10 s of its start.
+            check = urllib.request.Request(f"{self.url}/healthz")
+            check.add_header("Authorization", f"Bearer {ADMIN}")
+            with self._opener.open(check) as answer:
+                return answer.read() == b"ok"
         return None
