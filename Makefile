@@ -20,13 +20,13 @@ PYTEST_NCCL := $(RUN_PYTEST) $(addprefix tests/,nccl agent diagnosis health moni
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-nccl test-gpu test-long test-simulation test-kubernetes test-slurm test-dashboard
-.PHONY: test-all lint chaos bench setup setup-nccl
+.PHONY: test-docs test-all docs reference lint chaos bench setup setup-nccl
 
 demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(PYTEST) --dist worksteal --numprocesses 3 -m "not (long or nccl or kubernetes or slurm or browser or prometheus) $(UNLESS)"
+	$(PYTEST) --dist worksteal --numprocesses 3 -m "not (long or nccl or kubernetes or slurm or browser or prometheus or docs) $(UNLESS)"
 
 # A test that is marked both `exhaustive` and `both_backends` runs only on the original backend.
 test-nccl: setup-nccl
@@ -57,8 +57,19 @@ test-dashboard: setup
 	scripts/get-from-apt prometheus promtool
 	$(BIN)/python -m pytest -m "browser or prometheus" tests/cli
 
+test-docs: setup docs
+	scripts/get-trainer-libraries
+	scripts/get-from-apt prometheus promtool
+	$(PYTEST) --numprocesses 3 -m "docs $(UNLESS)" tests/docs
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
+
+reference: .venv/installed
+	$(BIN)/python -m scripts.manual.reference
+
 test-all:
-	$(MAKE) UNLESS= test test-simulation test-dashboard test-kubernetes test-slurm test-nccl test-long
+	$(MAKE) UNLESS= test test-simulation test-docs test-dashboard test-kubernetes test-slurm test-nccl test-long
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Builds the manual: the generated parts of its reference pages, and the site."""
