@@ -78,7 +78,8 @@ async def _remind(member: Member, wait: object) -> None:
         member.request_read()  # The reason for a wait is not watched, so it must be read.
         await asyncio.sleep(0.25)
         if _current_wait(member) == wait:
-            log.info("%s; waiting since %s.", _wait_reason(member), duration(round(now() - began)))
+            waited = duration(round(now() - began))
+            log.info("%s; waited %s so far.", _wait_reason(member), waited)
         pause = min(2 * pause, LONGEST_SILENCE)
 
 

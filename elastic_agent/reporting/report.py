@@ -12,7 +12,7 @@ from rendezvous.core.account.spans import lost_by_round
 from rendezvous.core.gang import Gang
 from rendezvous.records.account import Span, TimeClass
 from rendezvous.records.job import Event, Job
-from rendezvous.util.text import counted, duration, printable, shortened
+from rendezvous.util.text import counted, duration, percent, printable, shortened
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +57,13 @@ def account_lines(seconds: Mapping[TimeClass, float], *, may_hide_repeats: bool)
     seconds = {kind: round(seconds.get(kind, 0), 3) for kind in LABELS}
     if not (elapsed := sum(seconds.values())):
         return
-    lost = elapsed - seconds["training"]
-    yield f"goodput {1 - lost / elapsed:.1%}: {duration(lost)} of {duration(elapsed)} lost"
+    lost = duration(elapsed - seconds["training"])
+    if seconds["training"] and lost == duration(elapsed):
+        lost = "nearly all"
+    yield f"goodput {percent(seconds['training'] / elapsed)}: {lost} of {duration(elapsed)} lost"
     for kind, label in LABELS.items():
         if seconds[kind]:
-            yield f"  {label:<24}{duration(seconds[kind]):>8}{seconds[kind] / elapsed:>8.1%}"
+            yield f"  {label:<24}{duration(seconds[kind]):>12}{percent(seconds[kind] / elapsed):>8}"
     if may_hide_repeats and seconds["training"] >= 1:
         yield f"  {UNKNOWN_STEPS}"
 

@@ -185,7 +185,7 @@ class Joining:
                 "cannot join job %s yet: %s. Waiting up to %s for that to change.",
                 job_id,
                 obstacle.problem,
-                duration(deadline - now()),
+                duration(round(deadline - now())),
             )
         self._logged_problem = obstacle.problem
         # Poll, because a watch on the members would send each newcomer every agent's changes.

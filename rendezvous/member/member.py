@@ -369,7 +369,7 @@ class Member:
             return
         began = self._outage[0] if self._outage else now()
         self._outage = (began, now())
-        since = f" (since {duration(now() - began)})" if began < now() - 1 else ""
+        since = f" (for {duration(round(now() - began))} so far)" if began < now() - 1 else ""
         log.warning(
             "%s%s. Running workers go on; restarts and the verdict wait for it, without limit.",
             error,

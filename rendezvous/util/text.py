@@ -18,15 +18,31 @@ def signal_name(number: int) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a length of time, such as "2.35 s" or "2 min 11 s". The dashboard does the same."""
     if seconds == math.inf:
         return "unlimited time"
-    if seconds < 10:
-        return f"{round(seconds, 2):g} s"
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    if seconds < 7200:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h"
+    digits = 3 if seconds < 0.01 else 2 if seconds < 10 else 1
+    if (rounded := round(seconds, digits)) < 60:
+        return f"{rounded:g} s"
+    # Round before choosing the units, so that 3599.7 s is "1 h" and not "60 min".
+    if (total := round(seconds)) < 3600:
+        return _in_two_units(total, "min", "s")
+    return _in_two_units(round(seconds / 60), "h", "min")
+
+
+def _in_two_units(total: int, large_unit: str, small_unit: str) -> str:
+    large, small = divmod(total, 60)
+    return f"{large} {large_unit} {small} {small_unit}" if small else f"{large} {large_unit}"
+
+
+def percent(share: float) -> str:
+    """Format a share between 0 and 1. Only none is "0.0%", and only all is "100.0%"."""
+    text = f"{share:.1%}"
+    if text == "0.0%" and share > 0:
+        return "<0.1%"
+    if text == "100.0%" and share < 1:
+        return ">99.9%"
+    return text
 
 
 def counted(count: int, noun: str) -> str:

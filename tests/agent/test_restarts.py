@@ -131,7 +131,7 @@ def test_a_node_that_finished_early_waits_and_restarts_with_the_rest(cluster):
     a, b = cluster.start_in_order("a", "b")
     first = cluster.round(1)
     cluster.order(first[0], "sys.exit(0)")
-    a.says("other seats' workers are still running, which has no time limit; waiting since")
+    a.says("other seats' workers are still running, which has no time limit; waited")
     kill(first[1])
     assert cluster.nodes(2) == ["a", "b"]
     cluster.finish(a, b)
@@ -187,7 +187,7 @@ def test_a_gang_that_never_fills_says_so_and_fails_with_the_fix(cluster):
     cluster.policy(timeouts={"join": "8s"})
     a = cluster.start("a")
     assert a.wait() == 1
-    a.says("1 of 2 seats filled; waiting since 5 s")
+    a.says("1 of 2 seats filled; waited 5 s so far")
     a.says("Start at least 2 agents")
     assert cluster.journal("started") == []
 

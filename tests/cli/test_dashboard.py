@@ -19,6 +19,7 @@ from rendezvous.store import Put
 from tests.support.cluster import PATIENCE, until
 from tests.support.dashboard import printed_url, records_of, serve, store, token_of
 from tests.support.etcd import keys_of
+from tests.support.formats import DURATIONS, PERCENTAGES
 
 pytestmark = pytest.mark.browser
 
@@ -275,8 +276,9 @@ def test_an_old_browser_shows_exact_durations_times_with_a_zone_and_past_deaths(
         row = page.locator("section", has_text="Nodes that have gone").locator("tbody td")
         expect(row).to_have_text(["b", "2027-01-15 08:00:00 UTC", "its agent died. It is back."])
         expect(page.locator("main")).to_contain_text("65 running")
-        durations = "import('./parts.js').then(parts => [131, 179.7, 7900].map(parts.duration))"
-        assert page.evaluate(durations) == ["2 min 11 s", "3 min", "2 h 12 min"]
+        for name, texts in (("duration", DURATIONS), ("percent", PERCENTAGES)):
+            script = f"numbers => import('./parts.js').then(parts => numbers.map(parts.{name}))"
+            assert page.evaluate(script, list(texts)) == list(texts.values())
 
 
 def test_an_earlier_run_is_listed_and_has_a_page_with_its_errors(cluster, page):

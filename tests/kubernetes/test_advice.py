@@ -1,5 +1,7 @@
 """The shipped manifests get no advice, and each mistake in one gets its own."""
 
+import math
+
 import pytest
 
 from elastic_agent.platforms.kubernetes.advice import about
@@ -20,11 +22,11 @@ def shipped(name):
     return job_set_for(others[-1], job) if job["kind"] == "TrainJob" else job
 
 
-def advice(job, size=2, annotations=None):
+def advice(job, size=2, annotations=None, stop_grace=30):
     [kind] = (kind for kind in (JOB, JOB_SET, PYTORCH_JOB) if kind.name == job["kind"])
     labels = {"jobset.sigs.k8s.io/replicatedjob-name": "node"}
     pod = {"metadata": {"labels": labels, "annotations": annotations or {}}}
-    return list(about(Workload(kind, "it"), job, pod, size, 30, can_move=True))
+    return list(about(Workload(kind, "it"), job, pod, size, stop_grace, can_move=True))
 
 
 @pytest.mark.parametrize("name", ["trainer-v2", "indexed-job", "quick-start", "production"])
@@ -73,3 +75,11 @@ def test_volcano_must_not_count_the_spares():
     assert advice(job, size=4, annotations=VOLCANO) == []
     [text] = advice(shipped("trainer-v2"), size=1, annotations=VOLCANO)
     assert "minMember" in text
+
+
+@pytest.mark.parametrize(
+    ("stop_grace", "ending"), [(1209600.0, "above 1209600"), (math.inf, "above that")]
+)
+def test_the_advised_grace_period_can_be_written_in_a_manifest(stop_grace, ending):
+    [text] = advice(shipped("indexed-job"), stop_grace=stop_grace)
+    assert text.endswith(f"terminationGracePeriodSeconds {ending}")

@@ -126,7 +126,7 @@ def test_backoff_starts_at_the_second_restart_and_doubles_up_to_five_minutes():
     results = decisions(configured(max_restarts=None, backoff="1m"), *[CRASH] * 2000)
     assert [decision.pause for decision in results[:6]] == [0, 60, 120, 240, 300, 300]
     assert results[-1].pause == 300
-    assert results[1].sentence == "Restart 2 (no limit), after a pause of 60 s"
+    assert results[1].sentence == "Restart 2 (no limit), after a pause of 1 min"
 
 
 def test_backoff_spares_preemptions_and_ends_with_a_long_round():

@@ -135,7 +135,7 @@ async def test_the_time_with_no_agent_is_counted_before_and_after_they_are_back(
     # Newcomers wait 5 s for the old agents, in case it was only etcd that was away.
     told = await account_is(world, training=71, down=99, unnoticed=5, within=2)
     [back] = [event for event in told["events"] if event["type"] == "agents_back"]
-    assert re.fullmatch(r"the job goes on, after (99|100) s with no agent\.", back["message"])
+    assert re.fullmatch(r"the job goes on, after 1 min (39|40) s with no agent\.", back["message"])
 
 
 @story("a")

@@ -45,7 +45,7 @@ def test_the_time_limit(cluster, slurm, example, outside_etcd):
     second_allocation(cluster)
     assert len(cluster.journal("saved")) == 2
     # The policy has 2 min, and 30 s at most were left.
-    assert len(re.findall(r"workers get SIGTERM, and (1[0-5]|\d) s", slurm.output())) == 2
+    assert len(re.findall(r"workers get SIGTERM, and (1[0-5]|\d)(\.\d+)? s", slurm.output())) == 2
     finish(cluster)
     assert slurm.final_state(job) == "COMPLETED"
     assert not slurm.helpers()

@@ -121,7 +121,7 @@ def test_a_fault_or_a_finish_in_an_outage_is_handled_when_it_ends(cluster, etcd)
     etcd.kill()
     cluster.write("finish", "")
     for agent in cluster.agents:
-        agent.says("workers have finished(.|\n)*waiting since")
+        agent.says("workers have finished(.|\n)*; waited ")
     etcd.start()
     assert [agent.wait() for agent in cluster.agents] == [0, 0]
 

@@ -1,5 +1,6 @@
 """Checks a job's manifest for what recovery needs. Each problem comes with its fix."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -85,11 +86,7 @@ def about(
         yield from _check_replica_spec(group) if job.kind is PYTORCH_JOB else _check_job_spec(group)
         grace = group.spec["template"]["spec"].get("terminationGracePeriodSeconds", 30)
         if grace < stop_grace:
-            yield (
-                f"a pod is killed {grace} s after it is told to stop, before its workers' "
-                f"stop_grace ends. Set {group.where}.template.spec.terminationGracePeriodSeconds "
-                f"above {stop_grace:g}"
-            )
+            yield _killed_too_soon(group, grace, stop_grace)
     if run_policy.get("backoffLimit") == 0:
         yield "the first pod that fails ends the whole job. Remove spec.runPolicy.backoffLimit: 0"
 
@@ -103,6 +100,20 @@ def about(
         )
     elif not can_move or all(_is_pinned(group.spec["template"]["spec"]) for group in groups):
         yield _NO_REPLACEMENT
+
+
+def _killed_too_soon(group: _PodGroup, grace: int, stop_grace: float) -> str:
+    problem = f"a pod is killed {grace} s after it is told to stop"
+    setting = f"{group.where}.template.spec.terminationGracePeriodSeconds"
+    if stop_grace == math.inf:
+        return (
+            f"{problem}, although timeouts.stop_grace is never. Set timeouts.stop_grace to the "
+            f"time that a save needs, and {setting} above that"
+        )
+    return (
+        f"{problem}, before its workers' stop_grace ends. "
+        f"Set {setting} above {math.ceil(stop_grace)}"
+    )
 
 
 def _groups(job: Workload, spec: Json, pod: Json) -> list[_PodGroup]:

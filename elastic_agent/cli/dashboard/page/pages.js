@@ -8,6 +8,8 @@ import {
 const MOST_TILES = 64;  // With more seats, each tile is a small square.
 const HEALTHY_STATES = ["running", "finished", "ready", "stopped", "spare"];
 
+// The JSON rounds a long run's goodput up to 1, although every run loses the time of its start.
+const goodputText = goodput => percent(Math.min(goodput, 0.9999));
 const allJobs = () => h("a", {href: "#jobs"}, "All jobs");
 const heading = (name, state) => h("h1", {}, h("span", {}, name), " ", badge(state));
 const phaseOf = status => status.phase === "running" && status.progress.stalled ? "stalled" : status.phase;
@@ -26,7 +28,7 @@ export function emptyPage(job) {
 export function jobsPage({jobs}) {
   const rows = jobs.map(({job, phase, round, size, goodput, reason}) => [
     job, h("a", {href: href(job)}, job), badge(phase), round, size,
-    typeof goodput === "number" && percent(goodput), reason]);
+    typeof goodput === "number" && goodputText(goodput), reason]);
   return {title: "Jobs", body: [
     h("h1", {}, "Jobs"),
     rows.length
@@ -84,7 +86,7 @@ function departuresTable(job, departures, present) {
 function earlierRuns(job, runs) {
   const row = ({number, launched, phase, elapsed, restarts, goodput, reason}) => [
     number, h("a", {href: runHref(job, number)}, clock(launched)), badge(phase), duration(elapsed),
-    restarts, goodput !== null && percent(goodput), reason];
+    restarts, goodput !== null && goodputText(goodput), reason];
   return table(["Launched", "State", "Lasted", "Restarts", "Goodput", "Latest"], runs.map(row));
 }
 
@@ -98,7 +100,7 @@ function figures(status, history) {
   const figure = (name, value) => h("div", {"data-key": name}, h("b", {}, value), h("span", {class: "dim"}, name));
   const {step, collectives} = status.progress, {budget, budget_used} = status;
   return h("div", {class: "figures", "data-key": "figures"},
-    history.goodput !== null && figure("goodput", percent(history.goodput)),
+    history.goodput !== null && figure("goodput", goodputText(history.goodput)),
     figure(`lost of ${duration(history.elapsed)}`, duration(history.time_lost)),
     figure("round", status.round),
     figure("restarts", status.restarts),

@@ -6,12 +6,18 @@ const DATES = new Intl.DateTimeFormat("sv-SE", {dateStyle: "short", timeStyle: "
 const FIRST_ROWS = 20;
 
 export const clock = time => DATES.format(time * 1000);
-export const percent = share => `${(100 * share).toFixed(1)}%`;
+
+// `percent` and `duration` give the same text as their namesakes in rendezvous/util/text.py.
+export function percent(share) {
+  const text = `${(100 * share).toFixed(1)}%`;
+  if (text === "0.0%" && share > 0) return "<0.1%";
+  return text === "100.0%" && share < 1 ? ">99.9%" : text;
+}
 
 export function duration(s) {
-  if (s < 10) return `${+s.toFixed(2)} s`;
-  if (s < 120) return `${s.toFixed(0)} s`;
-  const [count, large, small] = s < 7200 ? [Math.round(s), "min", "s"] : [Math.round(s / 60), "h", "min"];
+  const rounded = +s.toFixed(s < 0.01 ? 3 : s < 10 ? 2 : 1);
+  if (rounded < 60) return `${rounded} s`;
+  const [count, large, small] = Math.round(s) < 3600 ? [Math.round(s), "min", "s"] : [Math.round(s / 60), "h", "min"];
   return `${Math.floor(count / 60)} ${large}` + (count % 60 ? ` ${count % 60} ${small}` : "");
 }
 
