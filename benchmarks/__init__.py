@@ -1,1 +1,1 @@
-"""`make bench`. Each module measures one table of docs/performance.md."""
+"""`make bench`. Each module measures one table of docs/explanation/performance.md."""

@@ -1,12 +1,12 @@
-"""python -m benchmarks [TABLE ...]: measure, and write the tables into docs/performance.md."""
+"""Run the benchmarks, and write their tables into docs/explanation/performance.md."""
 
 import argparse
 import importlib
-import re
 import tempfile
 from pathlib import Path
 
 from examples.local_etcd import LocalEtcd
+from scripts.manual.markdown import replace_section, table
 from tests.support.cluster import ROOT
 
 TABLES = (
@@ -26,22 +26,21 @@ TABLES = (
     "trainer",
     "goodput",
 )
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "docs" / "explanation" / "performance.md"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(TABLES))
     parser.add_argument("--runs", type=int, default=5, help="each figure is the median of these")
     args = parser.parse_args()
     for name in args.tables or TABLES:
         with tempfile.TemporaryDirectory() as folder, LocalEtcd(Path(folder, "etcd")) as etcd:
             measure = importlib.import_module(f"benchmarks.{name}").measure
-            head, *rows = measure(Path(folder), etcd, args.runs)
-        table = "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))
-        print(table, flush=True)
-        block = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-        PAGE.write_text(block.sub(lambda found: found[1] + table + found[2], PAGE.read_text()))  # noqa: B023
+            header, *rows = measure(Path(folder), etcd, args.runs)
+        markdown = table(header, rows)
+        print(markdown, end="\n\n", flush=True)
+        PAGE.write_text(replace_section(PAGE.read_text(), name, markdown))
 
 
 if __name__ == "__main__":

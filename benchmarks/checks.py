@@ -6,14 +6,14 @@ from benchmarks.launchers import Job
 
 CHECKED = Path(__file__).with_name("checked.py")
 ROWS = {
-    "500 MB, the default `overhead`": (500, "0.02"),
-    "almost none, the default `overhead`": (0, "0.02"),
-    "almost none, `overhead=None`": (0, "null"),
+    "500 MB, default `overhead`": (500, "0.02"),
+    "Tiny, default `overhead`": (0, "0.02"),
+    "Tiny, `overhead=None`": (0, "null"),
 }
 
 
 def measure(folder, etcd, runs):
-    yield "state, with steps of 0.1 s", "steps observed", "in hooks, for each step", "of the time"
+    yield "State", "Steps fingerprinted", "Mean time in hooks per step", "Share of training time"
     for name, arguments in ROWS.items():
         with Job(folder, etcd, "ours", CHECKED, *arguments) as job:
             job.size = 1

@@ -81,11 +81,11 @@ def measure(folder, etcd, runs):
         print(f"{NAMES[launcher]}: {lost[launcher][1]:.0f} s lost", flush=True)
     better = min(seconds for launcher, (_, seconds) in lost.items() if launcher != "ours")
     yield (
-        "ten minutes, ten faults",
-        "steps between saves",
-        "time lost",
-        "goodput",
-        "of the better peer's loss",
+        "Launcher",
+        "Steps between checkpoints",
+        "Time lost in ten minutes",
+        "Goodput",
+        "Time lost, relative to the better alternative",
     )
     for launcher, (every, seconds) in lost.items():
         cells = f"{seconds:.0f} s", f"{1 - seconds / SECONDS:.1%}", f"{seconds / better:.2f}"

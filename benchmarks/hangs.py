@@ -8,12 +8,12 @@ from tests.monitor.test_hangs import SCRIPT
 
 HANG = 5
 KINDS = {
-    "one rank sleeps": ("sleep", 1),
-    "one holds the GIL": ("gil", 2),
-    "one is stopped": ("stop", 3),
-    "one never reaches `init_process_group`": ("init", 0),
-    "one never exits": ("exit", 2),
-    "all are stuck outside a collective": ("sleep", None),
+    "One rank sleeps": ("sleep", 1),
+    "One rank holds the GIL": ("gil", 2),
+    "One rank is stopped by SIGSTOP": ("stop", 3),
+    "One rank never reaches `init_process_group`": ("init", 0),
+    "One rank never exits": ("exit", 2),
+    "All ranks are stuck outside a collective": ("sleep", None),
 }
 
 
@@ -31,7 +31,7 @@ def measure(folder, etcd, runs):
             {entry.round: entry.time for entry in job.journal(what)}
             for what in ("last progress", "began")
         )
-    yield f"with `hang: {HANG}s`", "until all ranks have started again", "at most"
+    yield f"Hang, with a timeout of {HANG} s", "Median time to restart", "Longest time"
     for place, name in enumerate(KINDS):
         rounds = range(2 + place, len(hangs) + 1, len(KINDS))
         seconds = [began[round_ + 1] - stuck[round_] for round_ in rounds]

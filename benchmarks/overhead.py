@@ -54,7 +54,7 @@ def versus(what, ours, stock, unit):
 
 
 def measure(folder, etcd, runs):
-    yield "while all is well", "resilient", "stock torchrun", "ratio"
+    yield "Measure", "torchrun-resilient", "Standard torchrun", "Ratio"
 
     memory = {}
     for name in AGENTS:
@@ -71,9 +71,9 @@ def measure(folder, etcd, runs):
                 time.sleep(3)
                 warm = median(megabytes(agent.family()) for _ in range(runs))
     (ours, our_agent), (stock, stock_agent) = memory.values()
-    yield versus("memory (PSS) of an agent, its helpers and 4 workers", ours, stock, (".0f", "MiB"))
-    yield versus("the same, after a warm restart", warm, stock, (".0f", "MiB"))
-    yield versus("memory (RSS) of the agent alone", our_agent, stock_agent, (".0f", "MiB"))
+    yield versus("Node memory (PSS) in the first round", ours, stock, (".0f", "MiB"))
+    yield versus("Node memory (PSS) after a warm restart", warm, stock, (".0f", "MiB"))
+    yield versus("Memory (RSS) of the agent alone", our_agent, stock_agent, (".0f", "MiB"))
 
     with Job(folder, etcd, "ours", STEP) as job:
         job.add(), job.add()
@@ -81,29 +81,29 @@ def measure(folder, etcd, runs):
         job.settle()
         arbiter = job.on(job.status()["arbiter"]).process.pid
         yield (
-            "CPU of a seated agent that is the arbiter",
+            "CPU use of an agent that has workers and is the arbiter",
             f"{share_of_a_core(runs, arbiter):.2%} of a core",
-            "",
-            "",
+            "n/a",
+            "n/a",
         )
         probe = worker.threads()[1].id
         yield (
-            "CPU of the probe in a worker",
+            "CPU use of the monitoring thread in a worker",
             f"{share_of_a_core(runs, worker.pid, probe):.2%} of a core",
-            "",
-            "",
+            "n/a",
+            "n/a",
         )
         seconds = median(
             timed(subprocess.check_output, [BIN / "resilient", "status", *job.job_flags])
             for _ in range(runs)
         )
-        yield "`resilient status`, from start to exit", f"{seconds:.2f} s", "", ""
+        yield "Run time of `resilient status`", f"{seconds:.2f} s", "n/a", "n/a"
 
     with Job(folder, etcd, "ours", PUPPET) as job:
         job.workers = 2
         job.add(), job.add()
         seconds = median(seconds_to_stop(job, number + 1) for number in range(runs))
-        yield "a SIGKILL, to the end of the 3 other workers", f"{seconds:.2f} s", "", ""
+        yield "Time to stop 3 workers after the fourth is killed", f"{seconds:.2f} s", "n/a", "n/a"
 
 
 def timed(action, *args):

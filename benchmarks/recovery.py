@@ -11,11 +11,16 @@ from tests.support.cluster import until
 
 HEAVY = Path(__file__).with_name("heavy.py")
 JOBS = {
-    "stock, with a checkpoint every 100 steps": ("stock", "checkpoints", "--save-every", "100"),
-    "`State`, the same state on both ranks (DDP)": ("ours", "state"),
-    "`State`, each rank its own (FSDP)": ("ours", "state", "--sharded"),
-    "`recoverable` at every step (DDP)": ("ours", "recoverable"),
-    "`recoverable` at every step (FSDP)": ("ours", "recoverable", "--sharded"),
+    "Standard torchrun, checkpoint every 100 steps": (
+        "stock",
+        "checkpoints",
+        "--save-every",
+        "100",
+    ),
+    "`State`, replicated state (as in DDP)": ("ours", "state"),
+    "`State`, sharded state (as in FSDP)": ("ours", "state", "--sharded"),
+    "`@recoverable`, replicated state": ("ours", "recoverable"),
+    "`@recoverable`, sharded state": ("ours", "recoverable", "--sharded"),
 }
 SECONDS = 40
 SNAPSHOT = 0.01  # A commit that takes longer has taken one.
@@ -64,12 +69,12 @@ def one_fault(job, at):
 
 def measure(folder, etcd, runs):
     yield (
-        "500 MB of state",
-        "a kill, to new progress",
-        "stock's / this",
-        "steps done again",
-        "a step of 0.1 s takes",
-        "of stock's with no saves",
+        "Set-up",
+        "Time from a kill to new progress",
+        "Speed-up",
+        "Steps repeated",
+        "Mean step time",
+        "Step time, relative to no saves",
     )
     with Job(folder, etcd, "stock", HEAVY, "checkpoints") as job:
         start(job)

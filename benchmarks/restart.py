@@ -14,11 +14,12 @@ from tests.support.cluster import ROOT
 from tests.support.processes import signal_all
 
 STEP = Path(__file__).with_name("step.py")
-NAMES = {"ours": "resilient", "stock": "stock torchrun", "ft": "ft_launcher"}
-LAUNCH, WORKER, NODE = "launch", "worker killed", "node killed, with a spare"
+CHART = ROOT / "docs" / "images" / "restart.svg"
+NAMES = {"ours": "torchrun-resilient", "stock": "Standard torchrun", "ft": "ft_launcher"}
+LAUNCH, WORKER, NODE = "Launch", "Worker killed", "Node killed, with a spare"
 ARBITER, SILENT = (
-    "the arbiter's node killed, with a spare",
-    f"node silent (`node_lost` is {NODE_LOST} s)",
+    "Arbiter's node killed, with a spare",
+    f"Node falls silent (`node_lost` is {NODE_LOST} s)",
 )
 
 
@@ -67,19 +68,14 @@ def measure(folder, etcd, runs):
     medians = {what: {k: median(v) for k, v in found.items()} for what, found in samples.items()}
     plot(medians)
 
-    yield "to the next step on all ranks, from", *NAMES.values(), "best of those / resilient"
+    yield "Event", *NAMES.values(), "Speed-up over the better alternative"
     for what, found in medians.items():
         peers = medians[NODE] if what == ARBITER else found
         best = min((seconds for name, seconds in peers.items() if name != "ours"), default=None)
         cells = (f"{found[name]:.2f} s" if name in found else "not run" for name in NAMES)
-        yield what, *cells, f"{best / found['ours']:.1f}" if best else ""
-    yield (
-        "a bare fork and init, for comparison",
-        f"{bare_fork(folder, etcd, runs):.2f} s",
-        "",
-        "",
-        "",
-    )
+        yield what, *cells, f"{best / found['ours']:.1f}" if best else "n/a"
+    bare = f"{bare_fork(folder, etcd, runs):.2f} s"
+    yield "Lower bound: a bare fork, with no agent", bare, "n/a", "n/a", "n/a"
 
 
 def plot(medians):
@@ -92,8 +88,8 @@ def plot(medians):
             color=["#1a7f4b", "#98a2b3", "#98a2b3"],
         )
         chart.bar_label(bars, fmt="%.2f s", padding=4)
-        chart.set_title(f"{what}, to the next step (CPU, gloo)", loc="left", fontsize=10)
+        chart.set_title(f"{what}: time to the next step (CPU, gloo)", loc="left", fontsize=10)
         chart.invert_yaxis()
         chart.margins(x=0.12)
         chart.spines[["top", "right"]].set_visible(False)
-    figure.savefig(ROOT / "docs" / "restart.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(CHART, metadata={"Date": None, "Creator": None})

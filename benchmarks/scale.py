@@ -217,7 +217,7 @@ async def one_size(etcd, size, runs):
     return (
         f"{size:,}",
         *(f"{figures[0]:.2f} s" for figures in medians.values()),
-        f"{requests:.1f}, {sent / 1000:.1f} kB, {1000 * etcd_cpu:.1f} ms",
+        f"{requests:.1f} requests, {sent / 1000:.1f} kB, {1000 * etcd_cpu:.1f} ms of CPU",
         f"{idle:.2f} cores, {memory / 2**20:.0f} MiB",
     )
 
@@ -228,12 +228,18 @@ def measure(folder, etcd, runs):
     logging.disable(logging.WARNING)
     gateway._Connection = Counting
     yield (
-        *("seats", "a worker fails", "one node lost", "5% lost at once", "the arbiter lost"),
-        *("one agent's requests, bytes and etcd CPU, for one lost node", "etcd at rest"),
+        *("Seats", "One worker fails", "One node lost", "5% of nodes lost", "Arbiter lost"),
+        *("Load on etcd per agent, for one lost node", "etcd between restarts"),
     )
     gc.disable()  # One heap for thousands of agents would be collected in pauses that none has.
     for size in SIZES:
         yield asyncio.run(one_size(etcd, size, runs))
     gc.enable()
 
-    yield "32, with c10d", f"{c10d.seconds(32, runs):.2f} s", "", "", "", "", ""
+    yield (
+        "32, with torchrun's c10d rendezvous",
+        f"{c10d.seconds(32, runs):.2f} s",
+        *["not run"] * 3,
+        "n/a",
+        "n/a",
+    )

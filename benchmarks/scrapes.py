@@ -24,7 +24,12 @@ def seconds_of_a_scrape(url):
 
 
 def measure(folder, etcd, runs):
-    yield "ended jobs", "the first scrape", "a later one", "of that with no ended job"
+    yield (
+        "Ended jobs in etcd",
+        "First scrape",
+        "Later scrapes",
+        "Later scrapes, relative to no ended jobs",
+    )
     store(etcd.endpoint, *(job(f"live-{n}", "running") for n in range(LIVE)))
     later = []
     for count in ENDED:

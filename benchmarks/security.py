@@ -33,12 +33,12 @@ class EmbeddedJob(Job):
 
 
 def one_run(job):
-    yield "launch", job.seconds_to_next_step(lambda: (job.add(), job.add()))
+    yield "Launch", job.seconds_to_next_step(lambda: (job.add(), job.add()))
     for _ in range(KILLS):
         job.settle()
         pid = job.journal("stepped")[-1].pid
-        yield "worker killed", job.seconds_to_next_step(lambda: os.kill(pid, signal.SIGKILL))  # noqa: B023
-    for what, node in (("node killed, with a spare", "node1"), ("etcd's node killed", "node0")):
+        yield "Worker killed", job.seconds_to_next_step(lambda: os.kill(pid, signal.SIGKILL))  # noqa: B023
+    for what, node in (("Node killed, with a spare", "node1"), ("etcd host killed", "node0")):
         job.add().says("joined job")
         job.settle()
         family = job.on(node).family()
@@ -59,7 +59,7 @@ def measure(folder, etcd, runs):
                 for what, seconds in one_run(job):
                     print(f"{source.name}: {what}: {seconds:.3f} s", flush=True)
                     samples[what][source].append(seconds)
-    yield "to the next step on all ranks, from", "with no key", "with the key and TLS", "ratio"
+    yield "Event", "Without the job key and TLS", "With the job key and TLS", "Ratio"
     for what, found in samples.items():
         before, after = median(found[baseline]), median(found[ROOT])
         yield what, f"{before:.3f} s", f"{after:.3f} s", f"{after / before:.2f}"

@@ -10,7 +10,7 @@ from benchmarks.recovery import HEAVY, start
 from tests.support.cluster import until
 
 SIZE = 500e6
-KINDS = {"the same on both ranks (DDP)": [], "each rank its own (FSDP)": ["--sharded"]}
+KINDS = {"Replicated (as in DDP)": [], "Sharded (as in FSDP)": ["--sharded"]}
 
 
 def shared_memory(agent):
@@ -52,13 +52,13 @@ def memory(folder, etcd, flags):
 
 def measure(folder, etcd, runs):
     yield (
-        "a state S of 500 MB a rank",
-        "a snapshot",
-        "a bare copy",
-        "ratio",
-        "shared memory a rank",
-        "more during a save",
-        "the holder at rest",
+        "State (S = 500 MB per rank)",
+        "Snapshot",
+        "Plain copy",
+        "Median ratio",
+        "Shared memory per rank",
+        "Extra memory during a save",
+        "Idle snapshot server",
     )
     for title, flags in KINDS.items():
         pairs = copies(folder, etcd, runs, flags)

@@ -15,9 +15,9 @@ from tests.support.cluster import BIN
 
 BUSY = Path(__file__).with_name("busy.py")
 FLAGS = {
-    "stock torchrun": [],
-    "resilient": ["--agent", "resilient"],
-    "stock torchrun again, as a control": [],
+    "Standard torchrun": [],
+    "torchrun-resilient": ["--agent", "resilient"],
+    "Standard torchrun again, as a control": [],
 }
 SECONDS = 30
 # By default these move with a process's history, and so does what it pays for its tensors.
@@ -32,7 +32,7 @@ def one_run(folder, etcd, shift):
             line = [*flags, "--standalone", "--local-addr", "127.0.0.1", BUSY]
             line += [(place + shift) % len(FLAGS), len(FLAGS)]
             job.execute(BIN / "torchrun", *map(str, line), node=name, env=STEADY_HEAP)
-        job.on("resilient").says("warm start is ready")
+        job.on("torchrun-resilient").says("warm start is ready")
         trainers = {entry.pid for entry in job.until_noted("began", len(FLAGS))}
         for process in job.processes():
             for thread in process.threads():
@@ -45,9 +45,9 @@ def one_run(folder, etcd, shift):
 
 def measure(folder, etcd, runs):
     found = [one_run(folder, etcd, shift) for shift in range(runs)]
-    yield "a busy worker under", "a step", "of stock's, in the same run", "least and most"
+    yield "Launcher", "Step time", "Median ratio to standard torchrun", "Range of the ratio"
     for name in FLAGS:
-        ratios = [run[name] / run["stock torchrun"] for run in found]
+        ratios = [run[name] / run["Standard torchrun"] for run in found]
         seconds = median(run[name] for run in found)
-        spread = f"{min(ratios):.3f}, {max(ratios):.3f}"
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
         yield name, f"{1000 * seconds:.3f} ms", f"{median(ratios):.3f}", spread

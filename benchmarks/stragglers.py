@@ -29,7 +29,14 @@ def one_run(folder, etcd, how, workers, slow, factor):
 
 
 def measure(folder, etcd, runs):
-    yield "gang", "one rank takes", "runs", "it was named", "in the first window", "another was"
+    yield (
+        "Job",
+        "Step time of the chosen rank",
+        "Runs",
+        "Runs that reported the chosen rank",
+        "Reported in the first window",
+        "Runs that reported another rank",
+    )
     for name, (how, workers) in GANGS.items():
         for factor in FACTORS:
             right = at_once = wrong = 0
@@ -39,5 +46,5 @@ def measure(folder, etcd, runs):
                 right += slow in named
                 at_once += slow in named and windows == 1
                 wrong += any(rank != slow for rank in named)
-            takes = "as long" if factor == 1 else f"{factor} times as long"
+            takes = "Normal" if factor == 1 else f"{factor} times normal"
             yield name, takes, *map(str, (runs, right, at_once, wrong))

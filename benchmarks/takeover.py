@@ -14,11 +14,10 @@ from tests.chaos.network import Network
 from tests.support.cluster import BIN, ROOT
 
 STEP = Path(__file__).with_name("step.py")
-ALLOWED = NODE_LOST + 3
 OTHER, SILENT, KILLED = (
-    "another node falls silent",
-    "the first node, which has the etcd, falls silent",
-    "the first node's processes are killed",
+    "A node that does not host etcd falls silent",
+    "The etcd host falls silent",
+    "The etcd host's processes are killed",
 )
 
 
@@ -56,15 +55,9 @@ def one_loss(folder, network, what):
 def measure(folder, etcd, runs):
     line = ["unshare", "-rn", sys.executable, "-m", __name__, folder, str(runs)]
     samples = json.loads(subprocess.run(line, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
-    yield (
-        "to the next step on all ranks, after",
-        "median",
-        "longest",
-        "longest / (`node_lost` + 3 s)",
-    )
+    yield "Event", "Median time to the next step", "Longest time"
     for what, seconds in samples.items():
-        longest = max(seconds)
-        yield what, f"{median(seconds):.2f} s", f"{longest:.2f} s", f"{longest / ALLOWED:.2f}"
+        yield what, f"{median(seconds):.2f} s", f"{max(seconds):.2f} s"
 
 
 def main(folder, runs):

@@ -55,11 +55,17 @@ def pin(processes, core):
 
 
 def measure(folder, etcd, runs):
-    yield "Trainer's step", "without the line", "with it", "ratio", "least and most"
+    yield (
+        "Workload",
+        "Step time without `prepare_trainer`",
+        "Step time with `prepare_trainer`",
+        "Median ratio",
+        "Range of the ratio",
+    )
     for title, one_run in {
-        "waits 0.1 s, with 500 MB of state": lambda: waiting(folder, etcd),
-        "computes on the CPU, with 12 MB": lambda: computing(folder, etcd, "--prepared"),
-        "the same, with no line in either, as a control": lambda: computing(folder, etcd),
+        "Waits 0.1 s per step, 500 MB of state": lambda: waiting(folder, etcd),
+        "Computes on the CPU, 12 MB of state": lambda: computing(folder, etcd, "--prepared"),
+        "Control: computes on the CPU, neither job prepared": lambda: computing(folder, etcd),
     }.items():
         found = [one_run() for _ in range(runs)]
         ratios = [second / first for first, second in found]
@@ -67,5 +73,5 @@ def measure(folder, etcd, runs):
             title,
             *(f"{1000 * median(seconds):.1f} ms" for seconds in zip(*found, strict=True)),
             f"{median(ratios):.3f}",
-            f"{min(ratios):.3f}, {max(ratios):.3f}",
+            f"{min(ratios):.3f} to {max(ratios):.3f}",
         )

@@ -29,14 +29,14 @@ local.LocalCode.show = show_nothing
 """
 AGENT = "from elastic_agent.cli.main import main; raise SystemExit(main())"
 NOT_KEPT, KEPT, EDITED = (
-    "a worker is killed, with no code kept",
-    "a worker is killed",
-    "a worker is killed after an edit",
+    "Worker killed, with code copies disabled",
+    "Worker killed",
+    "Worker killed after the script was edited",
 )
 COLD, UPDATE, COLD_UPDATE = (
-    "a worker is killed, with `warm_start: false`",
-    "an update",
-    "an update that changes the imports",
+    "Worker killed, with `warm_start: false`",
+    "Edit deployed",
+    "Edit deployed that changes the imports",
 )
 COMPARED_WITH = {KEPT: NOT_KEPT, EDITED: NOT_KEPT, UPDATE: COLD, COLD_UPDATE: COLD}
 
@@ -98,7 +98,7 @@ def measure(folder, etcd, runs):
             print(f"{what}: {seconds:.3f} s", flush=True)
             samples[what].append(seconds)
     medians = {what: median(found) for what, found in samples.items()}
-    yield "to the next step on all ranks, from", "time", "ratio"
+    yield "Event", "Time to the next step", "Ratio to the baseline"
     for what in (NOT_KEPT, KEPT, EDITED, COLD, UPDATE, COLD_UPDATE):
         ratio = medians[what] / medians[COMPARED_WITH.get(what, what)]
         yield what, f"{medians[what]:.2f} s", f"{ratio:.2f}"
