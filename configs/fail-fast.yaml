@@ -1,7 +1,8 @@
 # yaml-language-server: $schema=policy.schema.json
 #
-# Development and CI: a mistake in the script ends the job at once, with its traceback.
-# Only trouble with the machines is retried.
+# A restart policy for development and CI. A crash or a hang ends the job at once, and the agent
+# prints the traceback. The job restarts only after a lost node, a hardware fault or a preemption.
+# docs/reference/policy.md explains each key.
 
 max_restarts: 2
 
@@ -11,5 +12,5 @@ rules:
     action: fail_job
 
 timeouts:
-  join: 5m            # do not sit on half an allocation
-  stop_grace: 5s
+  join: 5m            # give up soon if some nodes never arrive, so that the others are freed
+  stop_grace: 5s      # stop quickly, at the risk of cutting a save short

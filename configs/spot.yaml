@@ -1,13 +1,16 @@
 # yaml-language-server: $schema=policy.schema.json
 #
-# Spot or preemptible instances: nodes come and go all day, and that is nobody's fault.
+# A restart policy for spot or preemptible instances. Losing a node is routine there, so it does not
+# use the restart budget, and the job waits for hours for a replacement.
+# docs/reference/policy.md explains each key.
 
-max_restarts: 5       # only the script's own failures use these up
-max_repeats: 3
+max_restarts: 5       # only crashes, hangs and hardware faults use this budget
+max_repeats: 3        # the same Python exception in three rounds in a row is a bug in the script
 
 rules:
-  # An instance that gets its notice in time is `preempted`, which is free already.
-  # One that is taken away before its agent hears of it is `node_lost`.
+  # If the agent gets SIGTERM before its instance is reclaimed, the cause is `preempted`, which does
+  # not use the budget. If the instance vanishes without notice, the cause is `node_lost`.
+  # This rule keeps that case out of the budget too.
   - name: instance-reclaimed
     when: {cause: [node_lost]}
     action: restart
@@ -15,7 +18,7 @@ rules:
 
 timeouts:
   join: 6h            # capacity can take hours to come back
-  stop_grace: 25s     # to save a checkpoint; keep it below your cloud's notice period
+  stop_grace: 25s     # the time to save a checkpoint; keep it below your cloud's notice period
 
 placement:
-  reuse_after: 0s     # a new instance may come under the old one's name, so take it at once
+  reuse_after: 0s     # a new instance may have the lost one's name, so accept that name at once

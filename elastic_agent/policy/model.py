@@ -59,18 +59,26 @@ class _Section(BaseModel):
 
 
 class When(_Section):
-    """What a round's cause must look like. Every condition that is given must hold."""
+    """The conditions of a rule. Every condition that is given must hold."""
 
     exit_codes: fields.ExitCodes = Field(
-        default=(), description="The worker exited with one of these. 128+n also means signal n."
+        default=(),
+        description="Matches if the worker exited with one of these codes, from 1 to 255. Code "
+        "128+n also matches death by signal n.",
     )
     signals: fields.Signals = Field(
-        default=(), description="The worker died of one of these, or exited with 128 plus it."
+        default=(),
+        description="Matches if the worker died of one of these signals, written as `SIGSEGV`, "
+        "`segv` or `11`. Signal n also matches exit code 128+n.",
     )
     stderr: fields.Pattern = Field(
-        default=None, description="A regular expression, searched for in its last error output."
+        default=None,
+        description="Matches if this regular expression is found in the end of the worker's error "
+        "output. `^` and `$` match at each line.",
     )
-    cause: fields.Causes = Field(default=(), description="The cause is of one of these kinds.")
+    cause: fields.Causes = Field(
+        default=(), description="Matches if the round's cause is of one of these kinds."
+    )
 
     @model_validator(mode="after")
     def _can_match(self) -> "When":
@@ -97,69 +105,84 @@ class When(_Section):
 
 
 class Rule(_Section):
-    """What to do about one kind of failure."""
+    """What to do when a round ends with a certain kind of failure."""
 
-    name: fields.Name = Field(default=None, description="Shown in reports.")
-    when: When = Field(description="The conditions, which must all hold.")
+    name: fields.Name = Field(
+        default=None,
+        description="The rule's name in logs, reports and events. An unnamed rule is shown by its "
+        "number.",
+    )
+    when: When = Field(
+        description="The conditions, of which there must be at least one. All must hold."
+    )
     action: fields.ActionName = Field(
-        description="Restart; restart without the node that is to blame; have every agent "
-        "re-created; or end the job."
+        description="What to do: restart, restart and exclude the blamed node, have every agent "
+        "re-created, or fail the job."
     )
     counts: fields.Flag = Field(
-        default=True, description="Whether the restart is charged to max_restarts."
+        default=True, description="Whether the restart counts against `max_restarts`."
     )
 
 
 class Timeouts(_Section):
-    """How long to wait for what."""
+    """The job's timeouts."""
 
     join: fields.AutoTimeout = Field(
         default=None,
-        description="For the seats to fill, before the job fails. "
-        "auto: 30m, or no limit while a provider is asked for a node, or the first node of an "
-        "embedded etcd is away. A Slurm job that requeues itself waits less for a replacement.",
+        description="How long the job waits for all seats to be filled before it fails. It also "
+        "limits the wait for a health check to pass, or for a changed file to be put back. `auto` "
+        "is 30 minutes, with exceptions after a restart.",
     )
     node_lost: fields.NodeLost = Field(
-        default=20.0, description="The silence after which a node is lost. At least 1s."
+        default=20.0,
+        description="How long a node may be silent before it is declared lost. A value below 1s "
+        "is raised to 1s, with a warning.",
     )
     hang: fields.AutoTimeout = Field(
         default=None,
-        description="With no progress on any rank, before the round counts as hung. "
-        "auto: the process group's own timeout, while a rank waits in a collective.",
+        description="How long all ranks may go without progress before the round is ended as "
+        "hung. With `auto`, the round ends only when a rank has waited in a collective for its "
+        "process group's timeout.",
     )
     stop_grace: fields.Duration = Field(
         default=30.0,
-        description="From the signal to SIGKILL in a planned stop. "
-        "Also the longest wait for a worker that is saving at a fault.",
+        description="The time between the stop signal and SIGKILL in a planned stop. It is also "
+        "the longest wait for a worker that is saving after a fault, for a leftover process that "
+        "holds a GPU, and for a `State` save that makes no progress.",
     )
     crash_grace: fields.Duration = Field(
         default=1.0,
-        description="From SIGTERM to SIGKILL after a fault, unless the worker is saving.",
+        description="The time between SIGTERM and SIGKILL after a fault, for a worker that is not "
+        "saving.",
     )
     health_check: fields.Timeout = Field(
-        default=60.0, description="For the health check to end, before it counts as failed."
+        default=60.0, description="How long the health check may run before it counts as failed."
     )
 
 
 class Placement(_Section):
-    """Where an empty seat goes."""
+    """How the job replaces nodes."""
 
     provider: fields.Provider = Field(
         default=None,
-        description="Where new nodes come from. auto: command if there is one, kubernetes in a "
-        "TrainJob, JobSet, indexed Job or PyTorchJob, and else spares. slurm submits helper jobs.",
+        description="Where replacement nodes come from. `auto` means `command` if "
+        "`placement.command` is set, `kubernetes` in a TrainJob, JobSet, indexed Job or "
+        "PyTorchJob, and otherwise `spares`.",
     )
     command: fields.Argv = Field(
         default=(),
-        description="A program and its arguments. It gets each request as JSON on stdin.",
+        description="The program that starts a new agent, for the provider `command`. It receives "
+        "each request as JSON on its standard input.",
     )
     reuse_after: fields.Duration = Field(
         default=30.0,
-        description="How long to wait for another node before a lost or preempted one is reused.",
+        description="How long to wait for another node before a lost or preempted node is used "
+        "again. It must be shorter than `timeouts.join`, or `never`.",
     )
     share_exclusions: fields.Flag = Field(
         default=False,
-        description="Tell the other jobs on this etcd of bad hardware, and avoid what they find.",
+        description="Whether to share exclusions for broken hardware with the other jobs on the "
+        "same etcd, and to follow theirs. This needs an external etcd.",
     )
 
     @model_validator(mode="after")
@@ -175,76 +198,97 @@ class Placement(_Section):
 
 
 class Stragglers(_Section):
-    """What to do about a rank that holds the others up."""
+    """How the job detects and handles a rank that slows the others down."""
 
     action: fields.OnStraggler = Field(
         default="report",
-        description="Name it; also move its seat to a ready spare, in a planned stop; or neither.",
+        description="What to do about a straggler: report it, also move its seat to a spare, or "
+        "ignore it.",
     )
     ratio: fields.Ratio = Field(
-        default=1.3, description="How many times as slow as the median rank it must be."
+        default=1.3,
+        description="How many times slower than the median rank a rank must be to count as a "
+        "straggler. It must be above 1.",
     )
     window: fields.Window = Field(
-        default=300.0, description="The time over which that is measured."
+        default=300.0,
+        description="The period over which the ranks are compared. It should span several steps, "
+        "and must be at least 1s.",
     )
 
 
 class RestartPolicy(_Section):
-    """When a job restarts, where, and when it gives up.
+    """The settings that decide when a job restarts, on which nodes, and when it gives up.
 
-    The arguments take the same forms as the keys of a policy file:
+    Pass a policy to `ResilientAgent`. A policy is immutable, and has one attribute for each key. In
+    the attributes, a duration is a number of seconds, with `math.inf` for `never`. `auto` and a
+    count with no limit are `None`.
 
-        RestartPolicy(max_restarts=3, timeouts={"node_lost": "5s"})
+    Args:
+        **keys: The top-level keys of a policy file, with values in the same forms, as in
+            `RestartPolicy(max_restarts=3, timeouts={"node_lost": "5s"})`.
 
-    A wrong one raises `ValueError`. In the attributes a duration is in seconds, with `math.inf`
-    for `never`, and `auto` or a count with no limit is `None`.
+    Raises:
+        ValueError: A key is unknown, or a value is invalid.
     """
 
-    version: fields.Version = Field(default=1, description="The version of this format.")
+    version: fields.Version = Field(default=1, description="The version of the file format.")
     max_restarts: fields.Restarts = Field(
-        default=5, description="The budget of restarts for the whole job, or unlimited."
+        default=5,
+        description="The restart budget: how many restarts the whole job may use before it fails.",
     )
     reset_after: fields.Duration = Field(
         default=3600.0,
-        description="A round that lasts this long refills the budget, "
-        "unless it ends in the same user-code error as the round before.",
+        description="A round that lasts this long refills the restart budget, unless it ends with "
+        "the same user-code error as the previous round.",
     )
     max_repeats: fields.Repeats = Field(
         default=None,
-        description="Fail once the same user-code error has ended this many rounds in a row.",
+        description="Fail the job once the same user-code error has ended this many rounds in a "
+        "row, even if budget is left.",
     )
     max_requeues: fields.Restarts = Field(
         default=20,
-        description="A Slurm job that has been requeued this often does not requeue itself again.",
+        description="A Slurm job that has been requeued this many times does not requeue itself "
+        "again.",
     )
     backoff: fields.AutoPause = Field(
         default=None,
-        description="The pause before the second restart in a row. It doubles, up to 5m. auto: "
-        "pauses only while a job that had been training fails at once, on all nodes alike.",
+        description="The pause before the second restart in a row, which doubles with each "
+        "further restart, up to 5 minutes. `auto` pauses only when the failures look like an "
+        "outage.",
     )
     success: fields.Success = Field(
-        default="all", description="Which workers must exit 0 for the job to succeed."
+        default="all",
+        description="Which workers must exit 0 for the job to succeed: all workers of one round, "
+        "or only rank 0.",
     )
     rules: Annotated[tuple[Rule, ...], BeforeValidator(values.listed)] = Field(
-        default=(), description="The first rule that matches a round's cause decides."
+        default=(),
+        description="Rules for particular failures. The first rule that matches a round's cause "
+        "decides what happens.",
     )
-    timeouts: Timeouts = Field(default_factory=Timeouts, description="How long to wait for what.")
+    timeouts: Timeouts = Field(default_factory=Timeouts, description="The job's timeouts.")
     placement: Placement = Field(
-        default_factory=Placement, validate_default=True, description="Where an empty seat goes."
+        default_factory=Placement, validate_default=True, description="How the job replaces nodes."
     )
     stragglers: Stragglers = Field(
-        default_factory=Stragglers, description="What to do about a rank that holds the others up."
+        default_factory=Stragglers, description="How the job detects and handles slow ranks."
     )
     health_check: fields.Argv = Field(
         default=(),
-        description="A program and its arguments. A node is excluded if it fails there, "
-        "and not everywhere.",
+        description="A program that tests a node, and exits 0 if the node is healthy. A node that "
+        "fails the check is excluded, unless the check fails everywhere.",
     )
     notify: fields.Argv = Field(
-        default=(), description="A program and its arguments. It gets each event as JSON on stdin."
+        default=(),
+        description="A program that is run for each of the job's events, and receives the event "
+        "as JSON on its standard input.",
     )
     warm_start: fields.Flag = Field(
-        default=True, description="Fork workers from a process that has already done their imports."
+        default=True,
+        description="Whether to speed up restarts by forking workers from a process that has "
+        "already imported the script's libraries.",
     )
 
     # Type checkers would otherwise accept only the attributes' types, and not "5s" for a duration.
@@ -254,7 +298,15 @@ class RestartPolicy(_Section):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "RestartPolicy":
-        """Read a YAML or JSON file. A mistake raises `ValueError` with its line and the fix."""
+        """Read a policy from a file. This is a class method.
+
+        Args:
+            path: A YAML or JSON file.
+
+        Raises:
+            UsageError: The file cannot be read, or has mistakes. The message gives the line and the
+                fix for each mistake.
+        """
         from elastic_agent.policy.loader import load
 
         return load(cls, os.fspath(path))

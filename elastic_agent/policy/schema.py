@@ -13,6 +13,7 @@ def json_schema() -> str:
     _tidy(schema, defaults)
     _tidy(sections["Timeouts"], defaults["timeouts"])
     _tidy(sections["Placement"], defaults["placement"])
+    _tidy(sections["Stragglers"], defaults["stragglers"])
     _tidy(sections["Rule"], {"counts": True})
     _tidy(sections["When"], {})
     schema |= {
