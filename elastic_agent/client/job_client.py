@@ -40,15 +40,30 @@ class _Forgotten(ResilientError):
 
 
 class JobClient:
-    """One job in etcd. Every method blocks, and raises `RuntimeError` with the cause and the fix.
+    """Inspects and controls a job from outside, as the `resilient` commands do.
+
+    The client talks only to etcd, so it works on any machine that can reach the job's etcd. For an
+    embedded etcd it also needs the job key. Every method blocks and opens its own connection, so
+    there is nothing to close. A method raises `ResilientError`, which is a `RuntimeError`, if etcd
+    does not answer or if the job or node is unknown.
+
+    `mark_dead`, `drain`, `revive`, `restart` and `stop` are orders. An order is safe to repeat, and
+    returns a sentence for people that says what it did. Orders share these arguments:
+
+    - `node` is a node's name, its address, or the id of an agent on it.
+    - `reason` is free text for the job's logs and history.
+    - `wait` says whether to block until the order has taken effect. `False` returns as soon as the
+      order is stored, `True` waits with no limit, and a number waits for that many seconds. If the
+      time runs out or the job fails first, the method raises `ResilientError`, and the order stays
+      in force.
 
     Args:
-        endpoint, job_id, conf: As `--rdzv-endpoint`, `--rdzv-id` and `--rdzv-conf`. A bad one
-            raises `ValueError`. `jobs`, `nodes` and `forget_older_than` need no id.
+        endpoint: The address of etcd, as in `--rdzv-endpoint`. Separate several with commas.
+        job_id: The job's id, as in `--rdzv-id`. `jobs`, `nodes` and `forget_older_than` need no id.
+        conf: Connection options, as a string in the form of `--rdzv-conf` or as a mapping.
 
-    Orders are safe to repeat, and return a sentence that says what they did. With `wait`, they
-    return once that has taken effect: `True` waits without a limit, and a number for those seconds.
-    A node is given by its name, its address, or the id of an agent on it.
+    Raises:
+        UsageError: An argument is invalid.
     """
 
     def __init__(
@@ -61,25 +76,29 @@ class JobClient:
         self._has_id = bool(job_id)
 
     def jobs(self) -> list[str]:
-        """The ids of all jobs in the store."""
+        """Return the ids of all jobs in etcd, sorted, including jobs that have ended."""
         return self._call(self._jobs)
 
     def nodes(self) -> list[Json]:
-        """The exclusions that jobs share, as `resilient nodes --json` prints them."""
+        """Return the exclusions that jobs share, as `resilient nodes --json` prints them."""
         return self._call(self._nodes)
 
     def status(self) -> Json:
-        """What `resilient status --json` prints."""
+        """Return the job's current state, as `resilient status --json` prints it."""
         return views.status(self._call(self._view))
 
     def history(self) -> Json:
-        """What `resilient history --json` prints."""
+        """Return the rounds, events and goodput, as `resilient history --json` prints them."""
         return self._call(self._history)
 
     def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Json]:
-        """Yield the run's events from number `after` + 1, as `notify` gets them.
+        """Yield the current run's events in order, in the form that the `notify` command receives.
 
-        With `follow`, go on until the run has ended, through any outage of the store.
+        Args:
+            after: Skip the events whose `number` is this or lower. With 0, start at the oldest
+                event that is still kept.
+            follow: Keep waiting for new events, even through an etcd outage, until the run has
+                ended. With `False`, stop after the events that exist now.
         """
         view = self._call(self._view)
         run, job, events = view.job.run, view.job, view.events
@@ -91,42 +110,72 @@ class JobClient:
             job, events = self._call(lambda store: self._next_events(store, run, after))  # noqa: B023
 
     def mark_dead(self, node: str, reason: str = "", *, wait: bool | float = False) -> str:
-        """Exclude the node and move its seats at once, without waiting for its agents."""
+        """Exclude a node and move its seats at once, without waiting for its agents to stop.
+
+        The restart has the cause `node_lost`, and by default counts against the restart budget.
+        `wait` lasts until the job is running without the node.
+        """
         return self._call(lambda store: self._take_out(store, "mark-dead", node, reason, wait))
 
     def drain(self, node: str, reason: str = "", *, wait: bool | float = False) -> str:
-        """Exclude the node after a planned stop, which is not charged to the budget."""
+        """Stop the workers gracefully, exclude a node, and restart the job without that node.
+
+        The restart does not count against the restart budget. If too few spares are ready, the
+        method logs a warning, and the job waits for a new agent. `wait` lasts until the job is
+        running without the node.
+        """
         return self._call(lambda store: self._take_out(store, "drain", node, reason, wait))
 
     def revive(self, node: str, *, wait: bool | float = False) -> str:
-        """Let an excluded node be used again. `wait` is for an agent to join from there.
+        """Lift a node's exclusion, so that the job can use the node again.
 
-        An exclusion that jobs share is lifted for all of them, and that needs no id.
+        An exclusion that jobs share is lifted for all of them, and the client needs no `job_id` for
+        that. `wait` lasts until an agent on the node has joined the job.
         """
         return self._call(lambda store: self._revive(store, node, wait))
 
     def restart(self, reason: str = "", *, wait: bool | float = False) -> str:
-        """Start another round, with the user's files as they are now. It is not charged.
+        """Stop the workers gracefully, and start a new round with the script's current files.
 
-        If they have been edited, `wait` lasts until the new code has trained a few steps, and
-        raises if the job has had to go back to the previous code.
+        The restart does not count against the restart budget. `wait` lasts until the new round is
+        running. If the files were edited, it lasts until the new code has trained for a few steps.
+
+        Raises:
+            ResilientError: The job is no longer live. With `wait`, also if the edited code failed
+                and the job was rolled back to the previous code.
         """
         return self._call(lambda store: self._restart(store, _one_line(reason), wait))
 
     def stop(self, reason: str = "", *, wait: bool | float = False) -> str:
-        """End the job with a planned stop. Its agents exit 1.
+        """Stop the workers gracefully, and end the job. Its agents exit with code 1.
 
-        With `wait`, this says which step was reached and which is saved, and raises if the last
-        save has failed.
+        `wait` lasts until the job has ended. The returned sentence then says which step was reached
+        and which step is saved.
+
+        Raises:
+            ResilientError: With `wait`, the last save has failed.
         """
         return self._call(lambda store: self._stop(store, _one_line(reason), wait))
 
     def forget(self) -> str:
-        """Delete the records of a job that has no agent left. Its shared exclusions stay."""
+        """Delete the job's records and earlier runs from etcd, and return a sentence that says so.
+
+        Exclusions that the job has shared with other jobs are kept.
+
+        Raises:
+            ResilientError: The job still has agents. Nothing is deleted.
+        """
         return self._call(self._forget)
 
     def forget_older_than(self, seconds: float) -> list[str]:
-        """Forget every job that has had no agent for so long, and return their ids."""
+        """Delete the records of every job that has been without agents for some time.
+
+        Args:
+            seconds: How long a job must have been without agents.
+
+        Returns:
+            The ids of the deleted jobs.
+        """
         return self._call(lambda store: self._forget_older_than(store, seconds))
 
     def _call(self, work: Callable[[Store], Awaitable[T]]) -> T:

@@ -27,14 +27,26 @@ log = logging.getLogger(__name__)
 
 
 class ResilientAgent(ElasticAgent):
-    """Keeps one node's workers running as part of a gang of fixed size.
+    """The agent as a torch `ElasticAgent`, for programs that launch workers without torchrun.
+
+    Use it in place of torch's `LocalElasticAgent`. Create one on each node, spares included, and
+    call `run`.
 
     Args:
-        spec: As for torch's `LocalElasticAgent`. Its `rdzv_handler` is one of the backend
-            "etcd-v3", or any of torch's own for a job of one node, which needs no etcd.
-        logs_specs, start_method, log_line_prefix_template: As for `LocalElasticAgent`.
-        restart_policy: By default, the default policy with `spec.max_restarts`.
-        node_name: By default `NODE_NAME`, the scheduler's name for the node, or the host name.
+        spec: The workers to run, as for `LocalElasticAgent`. For a job of several nodes, create its
+            `rdzv_handler` from `RendezvousParameters(backend="etcd-v3", ...)`, which also sets the
+            job's id and submission. A job of one node can use any of torch's handlers, and needs no
+            etcd.
+        logs_specs: Where the workers' output goes. The default is torch's `DefaultLogsSpecs()`.
+        start_method: The `multiprocessing` start method, as for `LocalElasticAgent`.
+        log_line_prefix_template: The prefix of the workers' log lines, as for `LocalElasticAgent`.
+        restart_policy: The job's policy. The default is
+            `RestartPolicy(max_restarts=spec.max_restarts)`.
+        node_name: This node's name in reports and exclusions. The default is the variable
+            `NODE_NAME`, or else the scheduler's name for the node, or else the host name.
+
+    Raises:
+        UsageError: The job has several nodes, and the handler's backend is not `etcd-v3`.
     """
 
     def __init__(
@@ -61,14 +73,34 @@ class ResilientAgent(ElasticAgent):
         )
 
     def get_worker_group(self, role: str = DEFAULT_ROLE) -> WorkerGroup:
+        """Return torch's `WorkerGroup` for this node, with the ranks of its latest round.
+
+        Args:
+            role: Ignored, because an agent runs only one role.
+        """
         return self._config.group
 
     def run(self, role: str = DEFAULT_ROLE) -> RunResult:
-        """Take part until the job has its verdict, and return that verdict, even as a spare.
+        """Take part in the job, as a seated agent or as a spare, and block until the job has ended.
 
-        `failures` holds the cause of a failed job, on whichever node. Raises torch's
-        `SignalException` after a signal, and `ValueError` if the job refuses this agent.
-        Call it from the main thread for signals to be handled, and from outside any event loop.
+        Call this once, outside any asyncio event loop. Signals are handled only if you call it from
+        the main thread. Your program chooses its own exit code from the result.
+
+        Args:
+            role: Ignored, because an agent runs only one role.
+
+        Returns:
+            The outcome of the whole job, as torch's `RunResult`. If the job failed or was stopped,
+            `failures` has one entry, for the rank that was blamed (or rank 0), which may be on
+            another node. After a success, `return_values` has the results of this node's workers.
+
+        Raises:
+            SignalException: The agent was stopped by a signal. This is torch's exception.
+            UsageError: The configuration is invalid, or the job has refused this agent.
+            UnreachableError: etcd did not answer in time.
+            JobKeyError: This agent does not have the job's key.
+            ExcludedError: This node is excluded from the job.
+            RecreateError: The policy has asked for every agent to be re-created.
         """
         return run_agent(self._config)
 

@@ -29,7 +29,10 @@ EXIT_RECREATE = 201
 
 
 class JobKeyError(UsageError):
-    """This agent does not have the same key as the job's other agents."""
+    """This agent does not have the job key, the secret that all agents of a job must share.
+
+    The message says how to supply the key on this node. Do that, and start the agent again.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Errors about a job's state. `diagnose` and its signatures match these classes by name."""
+"""Errors about a job's state. `diagnose` and its signatures match these classes by name.
+
+The docstrings of those that users can meet are published in `docs/reference/python-api.md`.
+"""
 
 LATE_RANKS = (
     "the ranks did not all come to the last save in time. If they end far apart, call "
@@ -11,38 +14,76 @@ class Cancelled(Exception):
 
 
 class PeerLostError(ConnectionError):
-    """The node that has this rank's copy does not answer."""
+    """The node that holds the replica of this rank's snapshot has gone, or does not answer.
+
+    The job restarts, and this rank counts as having only witnessed the fault. There is nothing to
+    fix on this node: `resilient history` names the cause of the restart.
+    """
 
 
 class NoRoomError(RuntimeError):
-    """The snapshots do not fit into memory."""
+    """The snapshots do not fit into the host memory of the machine or its cgroup.
+
+    The job fails without a restart, and the message gives the sizes. Give the job more memory, or
+    pass less state to `restore`. If the job has already made progress, the worker raises a plain
+    `MemoryError` instead and the job restarts, because another node may have room.
+    """
 
 
 class UnfitNodeError(RuntimeError):
-    """This node lacks something that the job's state needs, and that other nodes have had."""
+    """This node cannot see `checkpoint_dir`, although the job's other nodes can.
+
+    This counts as a hardware fault, so by default the node is excluded. Mount the file system on
+    the node, and run `resilient revive NODE`.
+    """
 
 
 class SaveError(RuntimeError):
-    """A checkpoint could not be saved."""
+    """The last checkpoint could not be saved when the `State` or the storage was closed.
+
+    The job fails without a restart, and the message includes the disk's error. Fix the disk and
+    launch the job again, which resumes from the previous checkpoint. A periodic save that fails
+    raises nothing: training continues, and the job sends a `save_failed` event.
+    """
 
 
 class DamageError(ValueError):
-    """A file of a checkpoint is missing, or is not as it was saved."""
+    """A file of a checkpoint is missing, is incomplete or fails its checksum.
+
+    A restore normally handles this error itself: it prints a warning, and falls back to the
+    previous checkpoint. If the error does reach your script, move the damaged checkpoint out of
+    `checkpoint_dir`.
+    """
 
 
 class DiskError(OSError):
-    """The state may be on the disk, and cannot be read now. The script is not at fault."""
+    """The checkpoint folder cannot be used, and there is no snapshot in memory to resume from.
+
+    The job restarts and tries again, within its restart budget. Check the file system, and that
+    every rank can read and write the folder.
+    """
 
 
 class SnapshotsStopped(BaseException):
-    """No further snapshot can be taken, although the script still commits.
+    """No further snapshot can be taken, although the script is still training.
 
-    This is not an `Exception`, so that a loop that skips failed steps cannot train on unprotected.
+    Usually the script has caught an earlier error from `commit`: either a failed snapshot, or ten
+    refused steps in a row. The other causes are that NCCL has failed, or that the default process
+    group was destroyed during a snapshot. The job restarts. Remove the handler around `commit`, and
+    keep the process group until the `State` is closed.
+
+    `except Exception` does not catch this error, so a loop that skips failed steps cannot continue
+    without protection.
     """
 
 
 class HolderLostError(RuntimeError):
-    """The snapshot server has died, or does not answer."""
+    """The agent's snapshot server, a child process named `resilient-hold`, has died or is frozen.
+
+    The usual cause is the kernel's out-of-memory killer. The job restarts with a new server, and
+    the snapshots survive, because their memory belongs to the agent. If the error recurs, give the
+    job more memory.
+    """
 
 
 def last_line(error: BaseException) -> str:

@@ -53,13 +53,39 @@ def recoverable(
     hyperparameters: Choice = None,
     reset: Collection[str] = (),
 ) -> Any:
-    """Have `function` called again, in the same process, whenever a peer has failed.
+    """Decorate a training function so that it is called again, in the same process, after a fault.
 
-    The function gets a `State` as its first argument. It must itself create its process groups, its
-    model and everything that refers to them. Call it on every rank, from the main thread. Under
-    another launcher it is called once, and only checkpoints outlast a failure.
+    When another rank fails, the process groups are aborted and the function unwinds. It is then
+    called again for the next round, while the process keeps whatever was loaded or compiled outside
+    the function. Under another launcher the function is called once, and only checkpoints survive a
+    failure.
 
-    The arguments are those of `State`, but here every commit takes a snapshot by default.
+    The function receives a new `State` as its first argument, followed by the caller's arguments.
+    That `State` is closed when the function returns. The function must create its own process
+    groups, device meshes and DDP or FSDP wrappers, and must not catch `BaseException`.
+
+    Call the decorated function once, on every rank, from the main thread. A script may have only
+    one recoverable function.
+
+    Args:
+        function: The training function, when the decorator is used without parentheses.
+        checkpoint_dir: The folder for checkpoints, as for `State`.
+        save_every: The number of steps between checkpoints, as for `State`.
+        keep: The number of checkpoints to keep, as for `State`.
+        overhead: The fraction of training time that snapshots may take. Unlike in `State`, the
+            default is `None`: every commit takes a snapshot, so a fault repeats at most one
+            committed step.
+        hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
+        reset: The objects that may start afresh on a different number of ranks, as for `State`.
+
+    Returns:
+        A function that takes the remaining arguments of the training function, and returns the
+        result of the call that completes.
+
+    Raises:
+        TypeError: An option was passed by position, or has the wrong type.
+        ValueError: An option has an invalid value.
+        RuntimeError: The script calls a recoverable function for the second time.
     """
     if function is not None and not callable(function):
         raise TypeError('recoverable takes keywords. Write recoverable(checkpoint_dir="...").')

@@ -29,8 +29,18 @@ from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
 FORMAT = 4
 
 
+# Do not move this class: `diagnose` matches its full name in tracebacks.
 class MismatchError(ValueError):
-    """The saved state is intact, but does not fit this job. `diagnose` matches this by name."""
+    """The saved state is intact, but this job cannot use it.
+
+    The job fails without a restart. The message names the difference and the fix. The common cases
+    are these:
+
+    - The optimizer's settings have changed. Pass `hyperparameters="new"` or `"saved"`.
+    - The number of ranks has changed, and some state cannot be resharded. Name it in `reset`.
+    - `restore` was given an object that the saved state lacks. Use the original names.
+    - Another running job uses the folder. Give each job its own folder.
+    """
 
 
 class Checkpoint:

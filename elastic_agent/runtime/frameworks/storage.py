@@ -52,15 +52,36 @@ _SETTING = re.compile(r"(?P<group>(.*\.)?param_groups\..+)\.(?P<key>[^.]+)")
 
 
 class SnapshotStorage(StorageWriter, StorageReader):
-    """The `storage_writer` of `torch.distributed.checkpoint.save`, and the reader of its `load`.
+    """A storage writer and reader for `torch.distributed.checkpoint` that saves to memory.
 
-    A save takes a snapshot, as `State` does, and the arguments are the same as `State`'s. Create
-    the storage on every rank, after `init_process_group`, and use it from one thread. As a context
-    manager, it closes at the end of the block.
+    Pass it as the `storage_writer` of `dcp.save` and the `storage_reader` of `dcp.load`. Each save
+    takes a snapshot, as `State` does, and checkpoints are written to disk in the background.
+    `dcp.async_save` is not supported, and not needed: `dcp.save` does not wait for the disk.
+
+    Create the storage on every rank, after `init_process_group`, and use it from one thread. The
+    constructor waits for the other ranks, and finds the newest saved state. Load that state before
+    the first call of `is_due` or `dcp.save`. Used as a context manager, the storage calls `close`
+    at the end of the block.
+
+    Args:
+        checkpoint_dir: The folder for checkpoints, as for `State`.
+        save_every: The number of steps between checkpoints, as for `State`.
+        keep: The number of checkpoints to keep, as for `State`.
+        overhead: The fraction of training time that snapshots may take, as for `State`.
+        hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
+        reset: The keys of the state dict that may start afresh on a different number of ranks.
 
     Attributes:
-        step: The latest step that every rank can have, which `load` loads. It is the step to run
-            next, and is 0 if there is nothing to load.
+        step: The number of steps already completed in the state that `dcp.load` will load, or 0 if
+            there is nothing to load. It is the same number that `State.restore` returns, and does
+            not change during training. A loop that counts from 1 continues with
+            `range(storage.step + 1, steps + 1)`.
+
+    Raises:
+        StateLostError: The job had made progress, but none of it can be restored.
+        MismatchError: The saved state does not fit this job, or another job uses the folder.
+        DiskError: `checkpoint_dir` cannot be read, and there is no snapshot in memory.
+        RuntimeError: The job has several ranks and no process group.
     """
 
     def __init__(
@@ -105,16 +126,39 @@ class SnapshotStorage(StorageWriter, StorageReader):
         self.close()
 
     def is_due(self, step: SupportsIndex) -> bool:
-        """Whether to save now. Call it on every rank at every step, with the step to run next.
+        """Say whether the script should call `dcp.save` now.
 
-        The answer is the same on all ranks, and keeps the saves within `overhead`.
+        Call this after `optimizer.step()`, at every step, on every rank, with the same value. It
+        keeps the saves within `overhead`, and lets a planned stop save the current step. The next
+        `dcp.save` is recorded under this step.
+
+        A loop with its own save interval can skip `is_due`, and instead give `dcp.save` a
+        `checkpoint_id` that ends in the step, such as `"step-100"`.
+
+        Args:
+            step: The number of steps completed so far. In a loop that counts from 1, this is the
+                step that has just run.
+
+        Returns:
+            The same answer on all ranks. If it is `True`, every rank must call `dcp.save`.
+
+        Raises:
+            ValueError: `step` has not increased, or the ranks have passed different steps.
+            RuntimeError: The storage is closed.
+            SnapshotsStopped: No further snapshot can be taken.
         """
         self._reader = None  # The next snapshot reuses the reader's memory.
         self._asked = as_step(step)
         return self._state.is_due(self._asked)
 
     def close(self) -> None:
-        """Save the last snapshot in `checkpoint_dir` and wait for that save, as `State` does."""
+        """Write the last `dcp.save` to `checkpoint_dir`, and wait until it is on disk.
+
+        Call this on every rank, after the loop. It waits for the other ranks as `State.close` does.
+
+        Raises:
+            SaveError: The last checkpoint could not be saved.
+        """
         self._reader = None
         self._state.close()
 

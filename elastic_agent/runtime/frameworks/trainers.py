@@ -20,15 +20,32 @@ def prepare_trainer(
     hyperparameters: Choice = None,
     reset: Collection[str] = (),
 ) -> T:
-    """Make a Hugging Face, Lightning or torchtitan `Trainer` resume by itself, and return it.
+    """Make a Hugging Face, Lightning or torchtitan trainer take snapshots and resume by itself.
 
-    Call this on every rank, before `train` or `fit`. Training then resumes from the newest intact
-    state: a snapshot in the agents' memory, or one of the trainer's own checkpoints, which it saves
-    as before. Under another launcher, only the checkpoints are used.
+    Call this on every rank, before `train` or `fit`. Training then resumes from the newest complete
+    state: a snapshot in the agents' memory, the save from a planned stop, or one of the trainer's
+    own checkpoints, which the trainer continues to save. Under another launcher, only the state on
+    disk is used. Preparing a trainer twice has no further effect.
+
+    The state is loaded when training begins, so `train` or `fit` can raise the same errors about
+    saved state as `State.restore`.
 
     Args:
-        overhead, hyperparameters: As for `State`.
-        reset: `["data"]` allows a different number of ranks to resume, losing the data position.
+        trainer: The framework's `Trainer`, or an instance of a subclass such as TRL's.
+        overhead: The fraction of training time that snapshots may take, as for `State`.
+        hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
+        reset: Pass `["data"]` to resume on a different number of ranks. The position in the data is
+            then lost, so samples may be repeated or skipped.
+
+    Returns:
+        The same trainer, modified in place.
+
+    Raises:
+        TypeError: `trainer` is not a supported trainer, or uses an unsupported Lightning strategy.
+        ValueError: An option has an invalid value, or torchtitan is older than 0.3 or has its
+            checkpoints switched off.
+        RuntimeError: Lightning is older than 2.5, or a Hugging Face trainer with several ranks has
+            joined no process group.
     """
     settings = Settings(None, 1, 1, overhead, hyperparameters, reset)
     if _is_of(trainer, "transformers.trainer"):

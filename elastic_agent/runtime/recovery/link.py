@@ -31,7 +31,12 @@ _RECOVERABLE = "elastic_agent.runtime.recoverable"
 
 
 class Interrupted(BaseException):
-    """The round is over. This is not an `Exception`, so `except Exception` lets it through."""
+    """Unwinds a `recoverable` function after a fault, so that the function can be called again.
+
+    This is part of a normal recovery, and needs no fix. `except Exception` does not catch it, and
+    `finally` blocks run as usual. If the function catches it and keeps running, the agent kills the
+    worker after 10 seconds and starts a new one.
+    """
 
 
 class Link:

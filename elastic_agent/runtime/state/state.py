@@ -56,23 +56,37 @@ def require_group(before: str) -> None:
 
 
 class State:
-    """A script's training state, which outlives its workers.
+    """Keeps a training loop's state safe, so that a restart loses only seconds of work.
 
-    Call its methods on every rank, at the same steps, from one thread. The resilient agent restores
-    the state from the agents' memory. Under another launcher only the checkpoints remain.
-    As a context manager, it is closed at the end of the block.
+    A `State` takes frequent snapshots into the agents' memory, each with a replica on another node,
+    and saves checkpoints to disk in the background. Under another launcher, such as standard
+    torchrun or plain `python`, only the checkpoints survive a restart.
+
+    Create one `State` on every rank. Call its methods on every rank, at the same steps, from one
+    thread. Used as a context manager, it calls `close` at the end of the block.
+
+    Give all objects to one `State`. Restoring a second one closes the first and takes over its
+    memory, so after a restart the first can be restored only from a checkpoint.
 
     Args:
-        checkpoint_dir: A folder that every node can reach, for `torch.distributed.checkpoint`s.
-        save_every: The steps between checkpoints. A checkpoint is also saved at the end, and in a
-            planned stop.
-        keep: How many checkpoints are kept.
-        overhead: The share of the training's time that snapshots may take. With None, every commit
-            takes a snapshot, after waiting until the previous one has its copy on another node.
-        hyperparameters: Which values win, "new" or "saved", if the optimizers are made with other
-            settings than in the run that saved the state. With None, `restore` raises in that case.
-        reset: The objects, or entries such as "progress.position", that may start afresh if the
-            state was saved by another number of ranks.
+        checkpoint_dir: The folder for checkpoints. Every node must be able to reach it, and no
+            other running job may use it. With `None`, the state is kept only in memory.
+        save_every: The number of steps between checkpoints. A checkpoint is also saved at the end
+            of training and in a planned stop.
+        keep: The number of checkpoints to keep. Older ones are deleted.
+        overhead: The fraction of training time that snapshots may take, above 0 and at most 1.
+            With `None`, every commit takes a snapshot, and first waits until the previous snapshot
+            has been replicated.
+        hyperparameters: What to do if an optimizer's settings, such as the learning rate, differ
+            from those of the saved run. `"new"` uses the script's values, and `"saved"` uses the
+            saved values. With `None`, `restore` raises `MismatchError`.
+        reset: The names of the objects that may start afresh if the state was saved by a different
+            number of ranks. A name is a keyword of `restore`, such as `"loader"`, or one entry of a
+            dict, such as `"progress.position"`.
+
+    Raises:
+        TypeError: `checkpoint_dir` is not a path, or `reset` is not a list, tuple or set.
+        ValueError: Another argument has an invalid value.
     """
 
     def __init__(
@@ -95,33 +109,74 @@ class State:
         self.close()
 
     def restore(self, **objects: Any) -> int:
-        """Load the latest step that every rank can have into `objects`, and return its number.
+        """Register the objects that make up the state, and load the newest saved state into them.
 
-        The number is the step to run next, and 0 at the very start. Call this once, after
-        `init_process_group`, and before wrapping a model in DDP or after Accelerate's `prepare`
-        or Fabric's `setup`. An object is anything with `state_dict` and `load_state_dict`, a
-        `torch.Generator`, or a dict, which is changed in place, as are the tensors and containers
-        in it. The global random generators of Python, NumPy and torch are restored too.
+        Call this once, on every rank, after `init_process_group` and `fully_shard`, and before
+        wrapping the model in DDP. With Accelerate or Fabric, call it after `prepare` or `setup`.
+        Like a collective, it waits for the other ranks, for at most the process group's timeout.
+
+        All ranks load the same step: the newest one that is available to all of them, in a snapshot
+        or a checkpoint. The global RNG state of Python, NumPy and torch is restored too.
+
+        Args:
+            **objects: Everything that changes during training, under names that stay the same from
+                launch to launch. Each value is an object with `state_dict` and `load_state_dict`, a
+                `torch.Generator`, or a dict. A dict is updated in place, as are the tensors and
+                containers in it.
+
+        Returns:
+            The number of steps already completed, which is 0 in a new run. This is the value that
+            was passed to `commit`, so a loop that counts from 0 continues with
+            `range(completed, steps)`.
+
+        Raises:
+            StateLostError: The job had made progress, but none of it can be restored.
+            MismatchError: The saved state does not fit this job, or another job uses the folder.
+            DiskError: `checkpoint_dir` cannot be read, and there is no snapshot in memory.
+            UnfitNodeError: This node cannot see `checkpoint_dir`, although other nodes can.
+            NoRoomError: The snapshots do not fit into host memory.
+            TypeError: An object is not of a supported kind, or its state cannot be pickled.
+            RuntimeError: This is a second call, or the job has several ranks and no process group.
         """
         return self._engine.restore(objects)
 
     def commit(self, step: SupportsIndex) -> None:
-        """Say that the objects given to `restore` are ready to run `step`. Call it at every step.
+        """Mark the end of a step, at which the registered objects are consistent and can be saved.
 
-        Some commits take a snapshot, as `overhead` allows. None waits for a GPU. Do not catch the
-        errors: after a failed snapshot no other can be taken, so the next call raises too.
+        Call this after `optimizer.step()`, at every step, on every rank, with the same value. Most
+        calls return at once, and some take a snapshot, as often as `overhead` allows. No call waits
+        for the GPU. A commit also counts as a heartbeat.
+
+        Do not catch this method's errors. After a snapshot has failed, no later one can be taken.
+
+        Args:
+            step: The number of steps completed so far. In a loop that counts from 0, pass
+                `step + 1`. It must be greater than in the previous call, and than the value that
+                `restore` returned.
+
+        Raises:
+            ValueError: `step` has not increased, or the ranks have committed different steps.
+            TypeError: `step` is not an integer, or an object's state cannot be pickled.
+            RuntimeError: `restore` has not been called, or the `State` is closed.
+            SnapshotsStopped: No further snapshot can be taken.
         """
         self._engine.commit(step)
 
     def close(self) -> None:
-        """Save the last commit, and wait for the save. Without this call, it happens at exit.
+        """Save the last commit as a checkpoint, wait for the save, and stop taking snapshots.
 
-        Call it right after the loop if the script goes on to change the objects, or needs the
-        checkpoint. It waits for the other ranks, without a limit, and raises if the save fails.
+        Call this on every rank, right after the loop and before `destroy_process_group`. It waits
+        for the other ranks with no time limit, unless the policy's `timeouts.hang` is a duration.
+        If a script never calls `close`, the last save happens after the workers have exited 0.
 
-        While an exception is being handled, as in a `finally`, it returns at once. The other ranks
-        may never come, and this rank may be in the middle of a step. The save is then left for the
-        exit, and is made if the script exits with 0.
+        While an exception is being handled, as in an `except` or `finally` block, `close` returns
+        at once, because the other ranks may never arrive and the step may be half done. The last
+        save then happens only if the workers exit 0. `StopIteration` and `sys.exit(0)` count as
+        normal ends.
+
+        Raises:
+            SaveError: The last checkpoint could not be saved.
+            ValueError: Another rank is waiting for a step that this rank has not committed.
         """
         self._engine.close()
 
