@@ -48,6 +48,8 @@ _NCCL_MARKS = ("NCCL WARN", "] [TC]")
 _NEW_BACKEND_PREFIX = re.compile(r"^\[[^]]*\] \[TC\](\[[^]]*\])* ")  # its time, source and group
 # The exit statuses after an uncaught exception, in Python and in C++.
 _ERROR_STATUSES = (1, 128 + signal.SIGABRT)
+# A wrapper script passes on its child's death by a signal as one of these exit codes.
+_SIGNAL_STATUSES = range(128 + 1, 128 + signal.NSIG)
 # The frames in which Hugging Face's or Lightning's trainer loads a checkpoint, and Hugging Face's
 # error for an empty folder.
 _LOADING = re.compile(
@@ -81,6 +83,7 @@ def diagnose(
             kind="crash", agent=agent, node=node, seat=seat, rank=worker.rank, error=why, fatal=True
         )
     status = 128 + worker.signal if worker.signal else worker.exit_code
+    was_killed = status in _SIGNAL_STATUSES
     collective = worker.collective
     died_of_error = bool(collective) or (not worker.stopped and status in _ERROR_STATUSES)
     stderr, stdout = output.lines_of(worker.stderr), output.lines_of(worker.stdout)
@@ -97,7 +100,9 @@ def diagnose(
             return None
     elif error and finding and not (died_of_error or error.is_certain or finding.is_conclusive):
         # The worker was killed or chose to exit, so the last error that it printed need not be why.
-        finding = Finding("ambiguous", "" if finding.is_victim else finding.line)
+        if was_killed and not _may_explain_a_kill(error, finding):
+            error = None
+        finding = Finding("ambiguous", finding.line if error and not finding.is_victim else "")
     if not worker.stopped and worker.exit_code == _USAGE_STATUS:
         finding = _classify_usage_error(stderr) or finding
     if not (finding and finding.is_hardware):
@@ -107,8 +112,12 @@ def diagnose(
     searched = output.joined([*output.lines_of(worker.recorded), *stderr])
     wanted = {rule.when.stderr for rule in policy.rules if rule.when.stderr}
     kind: Cause = "hang" if collective and finding.label == "timed_out" else "crash"
-    # After a failed collective the detail is left empty, for the worker's stack to fill.
-    last_lines = [] if collective else stderr[-_LAST_LINES:]
+    if error:
+        detail = error.text
+    elif collective or was_killed:
+        detail = ""  # After a failed collective, the worker's stack fills this.
+    else:
+        detail = _unrecognized_output(stderr)
     is_os_error = worker.raised_os_error or (error and _OS_ERROR.search(error.text))
     fault = Fault(
         kind="hardware" if finding.is_hardware else kind,
@@ -119,7 +128,7 @@ def diagnose(
         exit_code=None if worker.stopped else worker.exit_code,
         signal=None if worker.stopped else worker.signal,
         error=_one_line(finding),
-        detail=_detail(error.text if error else output.joined(last_lines)),
+        detail=_detail(detail),
         victim=finding.is_victim,
         timed_out=finding.label == "timed_out",
         user_code=finding.label == "user_code",
@@ -182,6 +191,18 @@ def _is_about_the_node(finding: Finding) -> bool:
     return finding.is_conclusive or (
         is_nccls and finding.label in ("widespread", "ambiguous", "network")
     )
+
+
+def _may_explain_a_kill(error: Error, finding: Finding) -> bool:
+    """Whether an error is worth showing beside a signal. Healthy programs log errors too."""
+    is_telling = finding.has_signature and not (finding.is_victim or finding.label == "widespread")
+    return error.is_traceback or error.is_fatal_message or is_telling
+
+
+def _unrecognized_output(stderr: Sequence[Line]) -> str:
+    """Quote what a worker wrote just before it chose to exit, without calling that its error."""
+    text = output.joined(output.last_words(stderr)[-_LAST_LINES:])
+    return text and f"No error message was recognized. The worker's stderr ends with:\n{text}"
 
 
 def _classify_usage_error(stderr: Sequence[Line]) -> Finding | None:

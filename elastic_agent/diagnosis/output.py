@@ -16,6 +16,7 @@ _AFTER_MESSAGE = 2
 _MAX_MESSAGE_LINES = 40
 
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
+_LINE_END = re.compile(r"\r{1,2}\n")  # A terminal adds a carriage return to each newline.
 _RANK = re.compile(r"\[rank[0-9]+\]: ?")
 _GROUP_MARGIN = re.compile(r"^ {2,}(\| ?|\+ (?=Exception Group))")
 _HEADER = re.compile(r"(Exception Group |Original )?Traceback \(most recent call last\):$")
@@ -34,9 +35,23 @@ _PROGRESS = re.compile(
     r"|\bloss\b[ :='\"]+[0-9]"
 )
 _PROGRESS_BAR = re.compile(r"[0-9]%\||[0-9](it/s|s/it)\b")
+# The figures with which tqdm ends a bar, such as "[00:03<00:10, 1.2it/s, loss=2]".
+_BAR_FIGURES = re.compile(
+    r"\[([0-9:<?]{5,20}, +)?[0-9.?]{1,12} ?(\w+/s|s/\w+)(, [^]]*)?\]"
+)
+_BAR_DRAWING = re.compile(r"[0-9]%\||[━█]{3}|\[=*>[ .]*\]")
 # A progress bar leaves its line open, so a traceback may begin in the middle of one.
 _END_OF_BAR = re.compile(r"(?<=[]|])(?=(?:\[rank[0-9]+\]: )?Traceback \(most)")
+# What Python, C++, glibc and signal handlers print as a process dies.
+_FATAL = re.compile(
+    r"(?i)(?<!non-)\bfatal\b|^\[F[0-9 ]|terminate called|\bpanicked at\b|segmentation fault"
+    r"|bus error|illegal instruction|double free|stack smashing|^corrupted (size|double-linked)"
+    r"|^(free|malloc|realloc|munmap_chunk)\(\): "
+)
 _ERROR = re.compile(r"(?i)error|exception|fail|fatal|abort|terminat|what\(\)|timeout|NCCL WARN")
+# The time, node and rank in a line of our own library. Neither we nor a rule must match on these.
+_NOTICE_PREFIX = re.compile(r"\[resilient [0-9]{4}-[^]]*\] ")
+_NOTICE = "[resilient] "
 # What libraries print after an error, and on the way out.
 _NOISE = re.compile(
     r"\s*$|frame #[0-9]|Exception raised from |C\+\+ CapturedTraceback|#[0-9]+ \S| *\+-[-+]"
@@ -51,6 +66,7 @@ _NOISE = re.compile(
 class Line(NamedTuple):
     text: str
     ranked: bool  # the line began with `[rank3]: `, as torch prints an uncaught exception
+    is_bar: bool = False  # a progress bar, or other text that is redrawn in place
 
 
 @dataclass(frozen=True)
@@ -64,16 +80,50 @@ class Error:
     aftermath: tuple[str, ...] = ()  # the lines after the error, except warnings
     prelude: tuple[str, ...] = ()  # errors that C++ code printed just before the error
 
+    @property
+    def is_fatal_message(self) -> bool:
+        return any(_FATAL.search(line) for message in self.messages for line in message)
+
 
 def lines_of(output: str) -> list[Line]:
     """Split the end of `output` into lines, without colours and rank prefixes."""
     lines = []
-    for raw in _ESCAPE.sub("", output[-_MAX_TEXT:]).splitlines():
-        for part in _END_OF_BAR.split(raw):
+    plain = _NOTICE_PREFIX.sub(_NOTICE, _ESCAPE.sub("", output[-_MAX_TEXT:]))
+    follows_return = False
+    for raw in _LINE_END.sub("\n", plain).splitlines(keepends=True):
+        content = raw.splitlines()[0]
+        # A carriage return begins a redraw. Text that ends in a newline is there to stay.
+        is_redrawn = raw.endswith("\r") or (follows_return and raw == content)
+        follows_return = raw.endswith("\r")
+        for part in _split_after_bar(content):
             rank = _RANK.match(part)
-            text = _GROUP_MARGIN.sub("", part[rank.end() if rank else 0 :][:_MAX_LINE])
-            lines.append(Line(text.rstrip(), ranked=bool(rank)))
+            text = _GROUP_MARGIN.sub("", part[rank.end() if rank else 0 :][:_MAX_LINE]).rstrip()
+            is_bar = is_redrawn or _BAR_DRAWING.search(text) or _BAR_FIGURES.search(text)
+            lines.append(Line(text, ranked=bool(rank), is_bar=bool(is_bar and not rank)))
     return lines
+
+
+def _split_after_bar(line: str) -> list[str]:
+    """Separate a progress bar from a message that was printed onto the end of its line."""
+    figures = _BAR_FIGURES.search(line[:_MAX_LINE])
+    if figures and (rest := line[figures.end() :].strip()):
+        return [line[: figures.end()], rest]
+    return _END_OF_BAR.split(line)
+
+
+def last_words(lines: Sequence[Line]) -> list[Line]:
+    """Return the lines after the last sign of normal work, such as the text of `sys.exit`."""
+    lines = [line for line in _without_ignored_exceptions(lines) if not _NOISE.match(line.text)]
+    if lines and lines[-1].is_bar and any(line.is_bar for line in lines[:-1]):
+        lines.pop()  # tqdm draws an open bar once more while Python exits.
+    start = 0
+    for index, line in enumerate(lines):
+        is_routine = line.is_bar or line.text.startswith(_NOTICE) or _PROGRESS.search(line.text)
+        # Python indents the source line that it quotes under a warning.
+        is_quote = index == start > 0 and line.text.startswith(" ")
+        if is_routine or is_quote or _HANDLED.search(line.text):
+            start = index + 1
+    return lines[start:]
 
 
 def joined(lines: Sequence[Line]) -> str:
@@ -108,13 +158,17 @@ def last_error(lines: Sequence[Line], *, died_of_error: bool) -> Error | None:
     if messages and _is_final_error(lines, start, messages[-1], after, died_of_error):
         return Error(
             messages,
-            joined(lines[start:end]),
+            _without_bars(lines[start:end], keep=[message[0] for message in messages]),
             is_traceback=True,
             is_certain=lines[start].ranked,
             aftermath=tuple(text for text in after if not _HANDLED.search(text)),
             prelude=_native_errors(lines[:start]),
         )
     return _last_message(lines[end:], died_of_error)
+
+
+def _without_bars(lines: Sequence[Line], keep: Sequence[str]) -> str:
+    return joined([line for line in lines if not line.is_bar or line.text.strip() in keep])
 
 
 def _is_final_error(
@@ -166,7 +220,7 @@ def _end_of_frames(lines: Sequence[Line], header: int) -> int:
 def _start_of_last_traceback(lines: Sequence[Line]) -> int | None:
     """Return the index of the first "Traceback" header in the last chain of exceptions."""
     start, is_linked = None, False
-    for index, (text, _) in enumerate(lines):
+    for index, text in enumerate(line.text for line in lines):
         if _HEADER.match(text):
             if start is None or not (is_linked or text.startswith("Original")):
                 start = index
@@ -209,8 +263,7 @@ def _last_message(lines: Sequence[Line], died: bool) -> Error | None:
         text = lines[index].text
         if _NOISE.match(text) or text.startswith("  File "):
             continue
-        is_error = _ERROR.search(text) or signatures.find([text])
-        if is_error and not _HANDLED.search(text):
+        if _is_error(lines[index]):
             found.insert(0, text.strip())
             first = index
         elif lines_to_skip and not _PROGRESS.search(text):
@@ -223,4 +276,12 @@ def _last_message(lines: Sequence[Line], died: bool) -> Error | None:
         # CUDA warnings repeat an error that has killed the context, and can crowd out its message.
         found = [line.text for line in lines[-3:] if died and "CUDA warning: " in line.text]
         first = max(len(lines) - 3, 0)
-    return Error((tuple(found),), joined(lines[first:])) if found else None
+    return Error((tuple(found),), _without_bars(lines[first:], keep=found)) if found else None
+
+
+def _is_error(line: Line) -> bool:
+    if _HANDLED.search(line.text) or line.text.startswith(_NOTICE):
+        return False
+    # A bar may count "errors" or "failed" items, but a signature is trusted wherever it stands.
+    reads_like_one = not line.is_bar and (_ERROR.search(line.text) or _FATAL.search(line.text))
+    return bool(reads_like_one or signatures.find([line.text]))

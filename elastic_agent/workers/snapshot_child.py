@@ -69,7 +69,10 @@ class SnapshotChild:
 
     @property
     def why_ended(self) -> str:
-        return self._output.last_line() or "it was killed"
+        """The child's error. Without one, its last line would be some unrelated warning."""
+        tail = self._output.tail()
+        has_error = "Traceback (most recent call last)" in tail or "terminate called" in tail
+        return self._output.last_line() if has_error else "it was killed"
 
     def send(self, *message: object) -> None:
         self._channel.send(message)

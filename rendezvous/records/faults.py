@@ -38,7 +38,7 @@ class Fault(FrozenModel):
     exit_code: int | None = None
     signal: Signal | None = None
     error: str = ""  # one line
-    detail: str = ""  # the traceback, or the end of the error output
+    detail: str = ""  # the traceback, error message or stack, if there is one
     victim: bool = False  # the worker only saw a peer go
     timed_out: bool = False  # the worker is a victim whose collective timed out
     user_code: bool = False  # the script is wrong, not the node

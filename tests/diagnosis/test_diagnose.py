@@ -407,10 +407,97 @@ def test_a_long_traceback_keeps_its_start_and_its_end():
     assert detail.startswith("Traceback") and detail.endswith(TYPO) and len(detail) <= 4096
 
 
-def rule_for(stderr: str, *patterns: str) -> str | None:
+BARS = {
+    "tqdm": "\rLoad:   0%|    | 0/4 [00:00<?, ?it/s]\rLoad: 100%|####| 4/4 [00:01<00:00, 3it/s]\n",
+    "counting errors": "\rEpoch 1:  50%|##  | 2/4 [00:01<00:01,  1.20s/it, error=0.3, failed=0]",
+    "with no total": "failed shards: 12.0MB [00:03, 4.1MB/s]\n",
+    "in colour": "\x1b[2K\x1b[32mfailures ━━━━━━━━\x1b[0m 2/4\r\n\x1b[?25h",
+    "hand-made": "\rchecked 1, errors 0\rchecked 2, errors 0",
+}
+SEGFAULT = {"signal": signal.SIGSEGV}
+
+
+@pytest.mark.parametrize("how", [KILLED, SEGFAULT, ABORTED, EXIT_1, EXIT_42], ids=str)
+@pytest.mark.parametrize("bar", BARS)
+def test_a_progress_bar_is_never_the_error(bar, how):
+    fault = fault_of("loading the data\n" + BARS[bar], **how)
+    assert (fault.error, fault.detail) == ("", "")
+
+
+@pytest.mark.parametrize("bar", BARS)
+def test_a_progress_bar_is_cut_from_an_error(bar):
+    assert fault_of(traceback(TYPO) + BARS[bar]).detail == traceback(TYPO).rstrip()
+
+
+def test_a_bar_that_is_closed_at_exit_does_not_hide_the_last_words():
+    bar = BARS["counting errors"]
+    assert fault_of(f"{bar}no such dataset\n{bar}\n").detail.endswith(":\nno such dataset")
+
+
+def test_an_error_at_the_end_of_a_bars_line_is_shown_without_the_bar():
+    fault = fault_of(BARS["counting errors"] + ECC, **ABORTED)
+    assert (label(fault), fault.detail) == ("hardware", ECC.rstrip())
+
+
+@pytest.mark.parametrize("how", [KILLED, SEGFAULT, {"exit_code": 137}], ids=str)
+@pytest.mark.parametrize(
+    "stderr",
+    [
+        "loading the data\n",
+        "ERROR: could not reach the metrics server\n",
+        "download failed: Connection reset by peer\n",
+        NO_GPU,
+        traceback(TYPO, frame="load") + PROGRESS,
+    ],
+)
+def test_earlier_output_is_not_the_error_of_a_killed_worker(stderr, how):
+    fault = fault_of(stderr, **how)
+    assert (fault.error, fault.detail) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("stderr", "how"),
+    [
+        ("Fatal Python error: Segmentation fault\n", SEGFAULT),
+        ("Caught signal 11 (Segmentation fault: address not mapped to object)\n", SEGFAULT),
+        ("double free or corruption (out)\n", ABORTED),
+        ("RuntimeError: CUDA error: unspecified launch failure\n", KILLED),
+        (traceback(TYPO), KILLED),
+    ],
+)
+def test_a_killed_worker_keeps_an_error_that_its_output_really_holds(stderr, how):
+    fault = fault_of(BARS["tqdm"] + stderr, **how)
+    assert (fault.error, fault.detail) == (stderr.splitlines()[-1], stderr.rstrip())
+
+
+@pytest.mark.parametrize(
+    "before", [BARS["tqdm"], PROGRESS, "train.py:3: UserWarning: slow\n  warn(text)\n"]
+)
+def test_only_the_last_words_of_a_worker_that_chose_to_exit_are_quoted(before):
+    fault = fault_of(f"loading the data\n{before}no such dataset\n{AT_EXIT}", **EXIT_42)
+    assert fault.error == ""
+    assert fault.detail.splitlines() == [
+        "No error message was recognized. The worker's stderr ends with:",
+        "no such dataset",
+    ]
+
+
+def test_a_line_of_our_library_is_no_error_and_its_prefix_matches_no_rule():
+    stderr = "[resilient 2027-01-15 08:00:00.503 failover-1 rank 3] restored step 7.\n"
+    assert (fault_of(stderr).error, fault_of(stderr).detail) == ("", "")
+    assert rule_for(stderr, "503", "restored step") == "rule 2"
+
+
+def test_a_pattern_sees_output_that_is_not_shown_as_the_error():
+    stderr = "ERROR: quota exceeded\n" + BARS["counting errors"]
+    assert rule_for(stderr, "quota exceeded", how=KILLED) == "rule 1"
+    assert rule_for(stderr, "error=0.3", how=KILLED) == "rule 1"
+
+
+def rule_for(stderr: str, *patterns: str, how=EXIT_1) -> str | None:
     rules = [{"when": {"stderr": pattern}, "action": "fail_job"} for pattern in patterns]
     policy = RestartPolicy(rules=rules)
-    return ConfiguredPolicy(policy).choose(fault_of(stderr, policy=policy)).rule
+    return ConfiguredPolicy(policy).choose(fault_of(stderr, policy=policy, **how)).rule
 
 
 def test_a_pattern_sees_lines_without_colours_and_rank_prefixes():
