@@ -17,6 +17,7 @@ from elastic_agent.agent.departure import LEAVING_WAIT, Departure
 from elastic_agent.agent.health_checks import HealthChecks
 from elastic_agent.agent.link_tests import LinkTests, Network
 from elastic_agent.agent.snapshot_duties import SnapshotDuties
+from elastic_agent.boot._resilient_notice import NODE_VARIABLE
 from elastic_agent.code.versions import CodeVersions
 from elastic_agent.monitor.progress import ProgressMonitor
 from elastic_agent.platforms.plain import Platform
@@ -403,7 +404,7 @@ class Agent:
             role_index=seat.role_index,
             role_size=job.layout.role_sizes[seat.task.role],
             master=job.master,
-            env=env,
+            env=env | {NODE_VARIABLE: seat.node},
             at_fault=job.cause.rank if job.cause and has_culprit(job.cause) else None,
             reached=job.training.reached,
             why_cold=resumes.why_cold(job),

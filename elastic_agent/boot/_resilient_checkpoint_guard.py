@@ -86,7 +86,8 @@ def _guard(method: str, find_risk: Callable[..., str], owner: Any) -> Any:
         except FileNotFoundError:  # The folder has not been made yet.
             risk = ""
         except (AttributeError, TypeError) as error:  # The framework has changed.
-            print(f"[resilient] warning: cannot check the checkpoints: {error}", file=sys.stderr)
+            notice = __import__("_resilient_notice").notice
+            notice(f"warning: cannot check the checkpoints: {error}")
             risk = ""
         if risk:
             _exit_with(risk)

@@ -7,7 +7,6 @@ such variable, and `MLFLOW_RUN_ID` must name an existing run, which only the ser
 from __future__ import annotations
 
 import os
-import sys
 
 TYPE_CHECKING = False  # every worker imports this, and not every worker imports `typing`
 if TYPE_CHECKING:
@@ -107,5 +106,6 @@ class _MlflowRuns:
                 self._logged_params[run.info.run_id] = set(run.data.params)
                 return client.get_run(run.info.run_id)
         except Exception as error:
-            print(f"[resilient] warning: cannot resume the MLflow run: {error}", file=sys.stderr)
+            notice = __import__("_resilient_notice").notice
+            notice(f"warning: cannot resume the MLflow run: {error}")
         return None

@@ -18,6 +18,7 @@ try:
     if "TORCHRUN_RESILIENT_RECORD" in os.environ:
         _recorder = __import__("_resilient_warm.recorder").recorder
     if sys.hexversion >= 0x030900F0:  # no torch that we support runs on an older one
+        __import__("_resilient_notice")  # The hooks use it after this folder has left the path.
         __import__("_resilient_reinit").install()
         __import__("_resilient_probe").install()
         __import__("_resilient_trackers").install()

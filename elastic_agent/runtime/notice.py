@@ -1,8 +1,5 @@
 """Messages that must reach the user, however the script has set up `logging`."""
 
-import sys
+from elastic_agent.boot._resilient_notice import notice
 
-
-def notice(text: str) -> None:
-    sys.stderr.write(f"[resilient] {text}\n")
-    sys.stderr.flush()
+__all__ = ["notice"]

@@ -57,6 +57,21 @@ def test_a_very_long_message_keeps_its_start(cluster, filler):
     assert cause["detail"].startswith("Traceback")
 
 
+def test_start_up_output_is_not_the_error_of_a_killed_worker(cluster):
+    _, b = cluster.start_in_order("a", "b")
+    lines = (
+        "from elastic_agent.runtime.notice import notice; notice('hello.')",
+        "os.write(2, b'\\rLoading: 100%|##| 4/4 [00:01<00:00, 3it/s, failed=0]\\n')",
+        "os.kill(os.getpid(), 9)",
+    )
+    cluster.order(cluster.round(1)[1], "; ".join(lines))
+    cluster.round(2)
+    cause = ended_round(cluster, 1)["cause"]
+    assert (cause["signal"], cause["error"], cause["detail"]) == (9, "", "")
+    b.says(r"\[resilient [-0-9]+ [:.0-9]+ b rank 1\] hello\.")
+    cluster.finish()
+
+
 def test_a_health_check_that_fails_everywhere_is_waited_out(cluster):
     cluster.policy(health_check=["sh", "-c", "test ! -e away || { echo no /shared; exit 1; }"])
     away = cluster.write("away", "")

@@ -22,6 +22,7 @@ RANDOM = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 FOR_NCCL = [*for_the_probe({}, torch.__version__, torch.distributed.is_nccl_available())]
 if torch.distributed.is_nccl_available():
     FOR_NCCL.append("TORCH_NCCL_ASYNC_ERROR_HANDLING")
+FOR_THE_AGENT = ("TORCHRUN_RESILIENT_KEEPER", "TORCHRUN_RESILIENT_NODE")
 FOR_TRACKERS = ("TORCHRUN_RESILIENT_RUN_ID", "WANDB_RUN_ID", "WANDB_RESUME")
 FLAGS = set(get_args_parser()._option_string_actions)
 
@@ -41,7 +42,7 @@ def observe(cluster, agent, flags, env):
     workers = [json.loads((cluster.folder / f"seen-{rank}").read_text()) for rank in range(2)]
     for worker in workers:
         worker["env"] |= {name: bool(worker["env"][name]) for name in RANDOM}
-        for name in ("TORCHRUN_RESILIENT_KEEPER", *FOR_NCCL, *FOR_TRACKERS):
+        for name in (*FOR_THE_AGENT, *FOR_NCCL, *FOR_TRACKERS):
             worker["env"].pop(name, None)
     [logs] = (cluster.folder / "logs").iterdir()
     files = {

@@ -29,8 +29,8 @@ def install() -> bool:
     try:
         kept = KeptFiles(where)
     except OSError as error:  # A wrapper has put this worker in another container.
-        warning = f"[resilient] warning: this worker runs its files as they are now: {error}."
-        print(warning, file=sys.stderr)
+        notice = __import__("_resilient_notice").notice
+        notice(f"warning: this worker runs its files as they are now: {error}.")
         return False
     sys.addaudithook(kept.audit)
     serve_modules(kept)

@@ -125,11 +125,9 @@ class FreshStart:
         return bool(spec and spec.origin and spec.origin != file_of(self._packages[package]))
 
     def _start_cold(self, package: str, wrong: list[str]) -> None:
-        print(
-            f"[resilient] this worker starts again, cold: it has another {wrong[0]} than the "
-            f"fork server had when it imported {package}.",
-            file=sys.stderr,
-            flush=True,
+        __import__("_resilient_notice").notice(
+            f"this worker starts again, cold: it has another {wrong[0]} than the "
+            f"fork server had when it imported {package}."
         )
         os.chdir(self._cwd)
         os.execve(sys.executable, sys.orig_argv, self._given | {VARIABLE: " ".join(wrong)})
