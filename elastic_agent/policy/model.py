@@ -73,8 +73,8 @@ class When(_Section):
     )
     stderr: fields.Pattern = Field(
         default=None,
-        description="Matches if this regular expression is found in the end of the worker's error "
-        "output. `^` and `$` match at each line.",
+        description="Matches if this regular expression is found in the last lines of the worker's "
+        "error output. `^` and `$` match at each line.",
     )
     cause: fields.Causes = Field(
         default=(), description="Matches if the round's cause is of one of these kinds."

@@ -80,9 +80,9 @@ class SnapshotsStopped(BaseException):
 class HolderLostError(RuntimeError):
     """The agent's snapshot server, a child process named `resilient-hold`, has died or is frozen.
 
-    The usual cause is the kernel's out-of-memory killer. The job restarts with a new server, and
-    the snapshots survive, because their memory belongs to the agent. If the error recurs, give the
-    job more memory.
+    The job restarts with a new server, and the snapshots survive, because their memory belongs to
+    the agent. The agent's log says how the server ended. If the kernel's out-of-memory killer ended
+    it, give the job more memory.
     """
 
 

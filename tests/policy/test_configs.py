@@ -17,7 +17,7 @@ from tests.support import outputs
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"
-REFERENCE = ROOT / "docs" / "policy.md"
+REFERENCE = ROOT / "docs" / "reference" / "policy.md"
 
 
 def test_default_yaml_spells_out_every_default():
@@ -59,7 +59,8 @@ def test_the_json_schema_is_up_to_date():
 def test_the_reference_has_every_key():
     schema = json.loads(json_schema())
     keys = {key for part in (schema, *schema["$defs"].values()) for key in part["properties"]}
-    assert not keys - set(re.findall(r"`(?:\w+\.)?(\w+)`", REFERENCE.read_text()))
+    rows = re.findall(r"(?m)^\| `(?:(\w+)\.)?(\w+)` \|", REFERENCE.read_text())
+    assert not keys - {name for section_and_key in rows for name in section_and_key}
 
 
 def test_the_examples_in_the_reference_load(save):
