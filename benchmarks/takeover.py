@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-from benchmarks.launchers import NODE_LOST, Job
+from benchmarks.launchers import Job
 from tests.chaos.network import Network
 from tests.support.cluster import BIN, ROOT
 
