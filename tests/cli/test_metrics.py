@@ -9,6 +9,7 @@ import urllib.error
 import pytest
 import yaml
 
+from elastic_agent.cli.dashboard.metrics import STORE_UP_HELP
 from rendezvous.records.faults import Fault
 from rendezvous.records.nodes import Exclusion, ProviderProblem, Straggler
 from rendezvous.store import Delete, Put
@@ -115,7 +116,7 @@ def test_the_open_metrics_have_no_free_text_even_when_reading_fails(cluster, own
 
     own_etcd.kill()
     assert get(f"{url}metrics", with_token=False).splitlines() == [
-        "# HELP resilient_store_up Whether etcd answers.",
+        f"# HELP resilient_store_up {STORE_UP_HELP}",
         "# TYPE resilient_store_up gauge",
         "resilient_store_up 0.0",
     ]
