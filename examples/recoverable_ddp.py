@@ -1,4 +1,7 @@
-"""`train.py` with `@recoverable`: when a peer fails, the others keep their processes and state."""
+"""The training of `train.py` with `@recoverable`: if one rank fails, the rest keep their processes.
+
+See docs/how-to/recoverable.md.
+"""
 
 import argparse
 
@@ -14,7 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--checkpoint-dir", help="without one, the state is only in the agents' memory")
 args = parser.parse_args()
-text = load_text()  # What is made out here is kept, and must not refer to a process group.
+text = load_text()  # Objects out here survive a fault, and must not refer to a process group.
 
 
 @elastic_agent.recoverable(checkpoint_dir=args.checkpoint_dir, save_every=100)
@@ -23,9 +26,9 @@ def train(state) -> None:
     torch.manual_seed(0)
     net = build_model().to(device)
     optimizer = torch.optim.AdamW(net.parameters(), lr=2e-3)
-    torch.manual_seed(dist.get_rank())  # Each rank's generators are restored with its state.
+    torch.manual_seed(dist.get_rank())  # Seed before `restore`, which restores the generators.
     first_step = state.restore(net=net, optimizer=optimizer)
-    # After `restore`: DDP starts by broadcasting rank 0's weights, and rank 0 may be the newcomer.
+    # Wrap after `restore`: DDP broadcasts rank 0's weights, and rank 0 may be a new process.
     model = DistributedDataParallel(net, find_unused_parameters=True)
 
     for step in range(first_step, args.steps):

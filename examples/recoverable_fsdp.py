@@ -1,4 +1,8 @@
-"""`recoverable_ddp.py` with FSDP2. Each rank's shards have a copy in another seat's memory."""
+"""The training of `recoverable_ddp.py` with FSDP2 in place of DDP.
+
+No two ranks hold the same shards, so each snapshot is replicated to another node's memory.
+See docs/how-to/recoverable.md.
+"""
 
 import argparse
 
@@ -15,18 +19,18 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--checkpoint-dir", help="without one, the state is only in the agents' memory")
 args = parser.parse_args()
-text = load_text()  # What is made out here is kept, and must not refer to a process group.
+text = load_text()  # Objects out here survive a fault, and must not refer to a process group.
 
 
 @elastic_agent.recoverable(checkpoint_dir=args.checkpoint_dir, save_every=100)
 def train(state) -> None:
     device = join_process_group()
     torch.manual_seed(0)
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))  # anew, in every round
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))  # A fault aborts the old mesh.
     model = fully_shard(build_model().to(device), mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    torch.manual_seed(dist.get_rank())  # Each rank's generators are restored with its state.
-    first_step = state.restore(model=model, optimizer=optimizer)  # after sharding
+    torch.manual_seed(dist.get_rank())  # Seed before `restore`, which restores the generators.
+    first_step = state.restore(model=model, optimizer=optimizer)  # Restore after sharding.
 
     for step in range(first_step, args.steps):
         inputs, targets = random_batch(text, device)

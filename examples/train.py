@@ -1,10 +1,11 @@
 """Train a small character-level language model on the text of Python's own reference manual.
 
-It knows nothing of torchrun-resilient, and runs under any torchrun. It does what any script must
-do to survive a restart: it saves checkpoints atomically, and resumes from the last one.
+This is an ordinary DDP script that does not import torchrun-resilient. It does what any script must
+do to survive a restart: it saves checkpoints atomically, and resumes from the newest one.
+See docs/how-to/unchanged-script.md.
 
-Two more things make its final weights bit-identical with and without restarts. All randomness is
-derived from the step, and DDP is made to sum gradients in the same order at every step.
+Its final weights are bit-identical with and without restarts, for two reasons: each step seeds its
+own random numbers, and DDP sums the gradients in the same order at every step.
 """
 
 import argparse
@@ -35,7 +36,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(net.parameters(), lr=2e-3)
     checkpoint = args.checkpoint_dir / "latest.pt"
     first_step = resume(checkpoint, net, optimizer)
-    # Without this flag DDP lays its buckets out anew after its first step, also after a restart.
+    # Without this flag, DDP regroups its gradients after the first step of each process. The first
+    # step after a restart would then round differently than in an undisturbed run.
     model = DistributedDataParallel(net, find_unused_parameters=True)
 
     for step in range(first_step, args.steps):
@@ -86,10 +88,11 @@ def join_process_group() -> torch.device:
 
 
 def let_ranks_share_gpus() -> None:
-    """For trials with more ranks than GPUs, or with several agents on one machine.
+    """Allow a trial with more ranks than GPUs, or with several agents on one machine.
 
-    NCCL refuses two ranks on one GPU, unless they seem to be on different hosts. They then talk
-    through sockets, which is slow. A job with a GPU for each rank is left as it is.
+    NCCL refuses two ranks on one GPU unless they seem to be on different hosts, so give each rank
+    its own host id. The ranks then communicate through sockets, which is slow. A job with a GPU for
+    each rank is not affected.
     """
     env = os.environ
     is_one_machine = env["MASTER_ADDR"] in ("127.0.0.1", "::1", "localhost") or env.get(
@@ -108,7 +111,7 @@ def load_text() -> torch.Tensor:
 
 
 def random_batch(text: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Pieces of the text, and the character after each. It draws from torch's global generator."""
+    """Draw pieces of the text with torch's global generator, and the character after each."""
     starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
     windows = text[starts + torch.arange(CONTEXT + 1)].to(device)
     return windows[:, :-1], windows[:, -1]
@@ -126,7 +129,7 @@ def build_model() -> nn.Module:
 
 
 def resume(path: Path, net: nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """Return the step to run next. Rank 0 reads for all, so that all get the same checkpoint."""
+    """Return the step to run next. Only rank 0 reads, so all ranks get the same checkpoint."""
     is_first = dist.get_rank() == 0
     shared = [torch.load(path, map_location="cpu") if is_first and path.exists() else None]
     dist.broadcast_object_list(shared)
@@ -140,9 +143,9 @@ def resume(path: Path, net: nn.Module, optimizer: torch.optim.Optimizer) -> int:
 
 
 def save(path: Path, net: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
-    """A kill at any moment leaves either the last checkpoint or this one, whole."""
+    """Save atomically: a kill at any moment leaves either the previous checkpoint or this one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Named after the round, so that a cut-off worker of an old one cannot write into it.
+    # The name has the restart count, so that a lost node's old worker cannot write into this file.
     partial = path.with_suffix(f".{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.partial")
     with partial.open("wb") as file:
         torch.save(

@@ -1,4 +1,7 @@
-"""`train.py` with a `State` in place of its checkpoints: a fault costs only seconds of work."""
+"""The training of `train.py` with a `State`, so that a fault repeats only seconds of work.
+
+See docs/how-to/own-loop.md.
+"""
 
 import argparse
 import math
@@ -22,7 +25,7 @@ torch.manual_seed(0)
 net = build_model().to(device)
 optimizer = torch.optim.AdamW(net.parameters(), lr=2e-3)
 progress = {"best_loss": math.inf}
-torch.manual_seed(dist.get_rank())  # Each rank's generators are restored with its state.
+torch.manual_seed(dist.get_rank())  # Seed before `restore`, which restores the generators.
 
 state = elastic_agent.State(args.checkpoint_dir, save_every=100)
 first_step = state.restore(net=net, optimizer=optimizer, progress=progress)
@@ -38,7 +41,7 @@ for step in range(first_step, args.steps):
         progress["best_loss"] = min(progress["best_loss"], loss.item())
         print(f"step {step + 1}: loss {loss.item():.3f}, best {progress['best_loss']:.3f}")
     state.commit(step + 1)
-state.close()
+state.close()  # Save the last step.
 
 weights = fingerprint(net)
 if dist.get_rank() == 0:
