@@ -1,10 +1,11 @@
 # Prometheus alert rules for the metrics that `resilient dashboard` serves at /metrics.
+# docs/how-to/alerts.md says how to install them, and what each alert means.
 groups:
   - name: torchrun-resilient
     rules:
-      # While the dashboard is down or cannot read etcd, a job has no metrics, and its alerts would
-      # resolve although nothing was mended. This holds those that were firing, and each rule about
-      # a job ends by keeping its own.
+      # A job has no metrics while the dashboard is down or cannot read etcd, so the job's alerts
+      # would resolve although nothing was fixed. This series lists the alerts that were firing when
+      # such an outage began. The last line of each job's rule uses it to keep that alert firing.
       - record: resilient:held_alert
         expr: |
           max without (alertstate, severity) (
@@ -73,7 +74,7 @@ groups:
           summary: "{{ $labels.job_id }} cannot save its checkpoints. `resilient history` says why."
 
       - alert: RestartsAreFrequent
-        # increase() extrapolates, and makes a little more than 3 of 3.
+        # increase() would fire too early: it extrapolates 3 restarts to slightly more than 3.
         expr: |
           resilient_restarts_total - min_over_time(resilient_restarts_total[1h]) > 3
           or max without (alertname) (resilient:held_alert{alertname="RestartsAreFrequent"})

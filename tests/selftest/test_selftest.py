@@ -1,4 +1,4 @@
-"""`resilient selftest` and the demo."""
+"""`resilient selftest` and the demo. The run on gloo is in tests/docs/test_selftest.py."""
 
 import re
 import signal
@@ -11,7 +11,7 @@ from elastic_agent.selftest.local_job import local_etcd
 from elastic_agent.selftest.trials import SCRIPTS
 from rendezvous.errors import UsageError
 from tests.support.cluster import BIN, ROOT, until
-from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long
+from tests.support.gpus import GPU, STANDIN, exhaustive
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -32,7 +32,6 @@ raise SystemExit(main.main())
     [
         pytest.param("standin", ["recoverable"], marks=STANDIN.marks),
         pytest.param("standin", SCRIPTS, marks=exhaustive(STANDIN).marks),
-        pytest.param("gloo", SCRIPTS, marks=exhaustive(long(GLOO)).marks),
         pytest.param("gpu", SCRIPTS, marks=GPU.marks),
     ],
     indirect=["platform"],
@@ -52,9 +51,8 @@ def test_every_fault_is_recovered_from_and_nothing_is_left(cluster, platform, sc
     rows = rows_of(selftest.output)
     assert [(row[2], row[4]) for row in rows] == [("yes", "identical")] * 4 * len(scripts)
     assert all(float(row[3]) >= 6 for row in rows if row[1] in ("worker frozen", "worker hung"))
-    if platform == "nccl":  # On gloo a survivor now and then gets stuck in a send.
-        survivors = {"plain": "was restarted", "recoverable": "kept its process"}
-        assert [row[5] for row in rows] == [survivors[row[0]] for row in rows]
+    survivors = {"plain": "was restarted", "recoverable": "kept its process"}
+    assert [row[5] for row in rows] == [survivors[row[0]] for row in rows]
     assert re.search(f"(?i)with {platform} on", selftest.output)
     assert not list(cluster.folder.glob("resilient-selftest-*"))
 
