@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
 
-_UNKILLABLE = "a worker's process has outlived SIGKILL"
+_UNKILLABLE = "a worker's process is still alive after SIGKILL"
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,9 @@ class Agent:
         if not member.seat and (reason := arguments.misfit(job, member.record)):
             return Misfit(reason)
         if not member.seat and job_keys.lacks_key(job, member.record):
-            return WrongKey("its snapshots need another key than this agent has")
+            return WrongKey(
+                "its snapshots need a different job key from the one that this agent has"
+            )
         exclusion = None if self._idles_when_excluded else member.exclusion
         must_be_recreated = member.record.first_round < job.fresh_from
         return job.verdict or exclusion or (Recreate(job.outcome) if must_be_recreated else None)

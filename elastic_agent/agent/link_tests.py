@@ -48,7 +48,7 @@ class LinkTests:
         """Run the test. `transports` are those that this agent's workers used, by local rank."""
         if partners := await self._partners(order):
             problems: dict[str, str] = {}
-            with warning_on_failure("the test of the network"):
+            with warning_on_failure("the network test"):
                 problems = await self._test(order, partners, transports)
             for partner in partners:
                 if problem := problems.get(partner.agent):

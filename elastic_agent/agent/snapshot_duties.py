@@ -36,7 +36,7 @@ class SnapshotDuties:
         is_unordered = member.job.phase == "running"
         saving = self._snapshots.save_before_stop(grace, is_unordered=is_unordered)
         if not await within(deadline, race(saving, self._ask_for_more_time(grace))):
-            log.warning("the state has not been saved in the %s that are left.", duration(deadline))
+            log.warning("the state was not saved in the %s that remained.", duration(deadline))
         member.update_record(snapshots={"state": self.held()})
 
     async def serve_requests(self) -> None:

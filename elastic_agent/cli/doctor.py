@@ -98,14 +98,17 @@ def _nccl(args: Namespace) -> str:
         return "this torch has no NCCL, so jobs here use gloo"
     version = torch.cuda.nccl.version()
     if problem := why_abort_is_unsafe(version):
-        raise _Warning(f"{problem}. Plain restarts do not need that.")
+        raise _Warning(f"{problem}. Plain restarts work without it.")
     return f"NCCL {'.'.join(map(str, version))}"
 
 
 def _etcd(args: Namespace) -> str:
     if not args.rdzv_endpoint:
         if (binary := find_etcd()) is None:
-            raise _Warning(f"there is no etcd on PATH, which several nodes need. {HOW_TO_GET_ETCD}")
+            raise _Warning(
+                "there is no etcd on PATH. A job with more than one node needs it. "
+                f"{HOW_TO_GET_ETCD}"
+            )
         output = subprocess.run([binary, "--version"], capture_output=True, check=False).stdout
         versions = {binary: ".".join(map(str, _version(output.decode(errors="replace"))))}
     else:
@@ -129,7 +132,7 @@ async def _members(settings: Settings) -> dict[str, str]:
 
 def _store(args: Namespace) -> str:
     if not args.rdzv_endpoint:
-        return "not checked: pass --rdzv-endpoint, if the job has an etcd of its own"
+        return "not checked: pass --rdzv-endpoint, if the job uses an external etcd server"
     settings = _settings(args)
     key = f"{settings.keys.root}doctor/{secrets.token_hex(4)}"
 
@@ -139,7 +142,9 @@ def _store(args: Namespace) -> str:
             revision = await store.write([Put(key, b"{}", lease)], {})
             async with contextlib.aclosing(store.watch(key, after=(revision or 1) - 1)) as changes:
                 if not await within(5, anext(changes)):
-                    raise StoreError("a watch stays silent, as behind a proxy that buffers")
+                    raise StoreError(
+                        "a watch delivers no events, which happens behind a buffering proxy"
+                    )
             await store.revoke(lease)
 
     try:
@@ -171,7 +176,9 @@ def _address(args: Namespace) -> str:
     if ipaddress.ip_address(reached.partition("%")[0]).is_loopback:
         raise _Warning(f"{address} serves only agents on this machine. {fix}")
     which = f"Ports {ports.allowed[0]} to {ports.allowed[-1]}" if ports.allowed else "Any port"
-    return f"agents here advertise {address}. {which} of it must be open to the other nodes"
+    return (
+        f"agents here advertise {address}. {which} on that address must be open to the other nodes"
+    )
 
 
 def _load_policy(args: Namespace) -> RestartPolicy:
@@ -186,7 +193,7 @@ def _policy(args: Namespace) -> str:
 def _kubernetes(args: Namespace) -> str:
     platform = detect(os.environ)
     if not isinstance(platform, Kubernetes):
-        return "not in a pod, or in one of Slurm's"
+        return "not in a Kubernetes pod, or in a pod that runs Slurm"
     pod = platform.pod
     policy = RestartPolicy()
     with contextlib.suppress(ResilientError):  # The check named policy reports a bad file.
@@ -195,7 +202,11 @@ def _kubernetes(args: Namespace) -> str:
     problems += platform.advice(parse_nnodes(os.environ.get("PET_NNODES", "1")), policy)
     if problems:
         raise ResilientError("\n".join(problems))
-    return f"pod {pod.name} has what it needs" if pod.job else "this pod is of no job that we know"
+    return (
+        f"pod {pod.name} has what it needs"
+        if pod.job
+        else "this pod does not belong to a supported kind of job"
+    )
 
 
 _CHECKS: dict[str, Callable[[Namespace], str]] = {

@@ -32,5 +32,5 @@ def run(args: Namespace) -> int:
     for job_id in forgotten:
         print(printable(f"job {job_id} is forgotten."))
     if not forgotten:
-        print("no job ended so long ago.")
+        print("no job ended that long ago.")
     return 0

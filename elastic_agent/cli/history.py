@@ -65,15 +65,15 @@ def _start(entry: Json) -> Iterator[str]:
     yield f"round {entry['round']} started."
     if entry["restored_from"]:
         step, source = entry["restored_step"], entry["restored_from"]
-        yield f"it restored step {step} from {source}, and the resume was {entry['resumed']}"
+        yield f"restored step {step} from {source} (resume check: {entry['resumed']})"
 
 
 def _end(entry: Json, errors: bool) -> Iterator[str]:
     yield entry["outcome"]
-    facts = f"it trained for {duration(entry['trained'])}"
+    facts = f"trained for {duration(entry['trained'])}"
     if entry["time_lost"] is not None:
         phases = (f"{name.replace('_', ' ')} {duration(s)}" for name, s in entry["phases"].items())
-        facts += f", and {duration(entry['time_lost'])} were lost: {', '.join(phases)}"
+        facts += f", lost {duration(entry['time_lost'])} ({', '.join(phases)})"
     yield facts
     if errors and entry["cause"]:
         yield from entry["cause"]["detail"].splitlines()

@@ -52,11 +52,11 @@ def run(args: Namespace) -> int:
         "",
         *table(list(_rows(results))),
         "",
-        f"A freeze or a hang takes the hang timeout to notice, which was "
+        "The time lost to a freeze or a hang includes the hang timeout of "
         f"{duration(args.hang_timeout)}.",
     ]
     if not binary:
-        lines.append("No node was killed, as that needs an `etcd` on PATH.")
+        lines.append("The node failure was skipped, because it needs `etcd` on PATH.")
     has_passed = all(trial.has_passed for trial in results)
     if has_passed:
         shutil.rmtree(folder)

@@ -85,7 +85,7 @@ def _lines(status: Json, most: int) -> Iterator[str]:
     if failed := status["failed_saves"]:
         notes.append(f"{counted(failed, 'checkpoint')} could not be saved: see `resilient history`")
     if status["phase"] == "abandoned":
-        notes.insert(0, "all its agents are gone. The last that happened:")
+        notes.insert(0, "all of the job's agents are gone. Its last known state:")
     yield from (f"  {note}" for note in notes if note)
     if (progress := status["progress"])["collectives"]:
         step = f"step {progress['step']}, " if progress["step"] else ""

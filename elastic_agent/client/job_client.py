@@ -189,9 +189,9 @@ class JobClient:
         if self._has_id and (view := await read_view(store, keys)):
             return view
         others = abridged(await self._jobs(store), most=30) or "no job"
-        there = f"Under {keys.all_jobs} this etcd has: {others}."
+        there = f"Under {keys.all_jobs} this etcd server has these jobs: {others}."
         if not self._has_id:
-            raise UsageError(f"say which job, with --rdzv-id or PET_RDZV_ID. {there}")
+            raise UsageError(f"name the job with --rdzv-id or PET_RDZV_ID. {there}")
         raise ResilientError(f"there is no job {keys.job_id!r}. {there}")
 
     async def _history(self, store: Store) -> Json:
@@ -279,7 +279,7 @@ class JobClient:
             return f" Now {view.phase}: {view.job.reason}"
         late = "" if in_time else f" after {duration(seconds)}"
         raise ResilientError(
-            f"the order stands, but{late} the job is {view.phase}: {view.job.reason}"
+            f"the order was recorded, but{late} the job is {view.phase}: {view.job.reason}"
         )
 
     async def _take_out(
@@ -350,7 +350,7 @@ class JobClient:
                 if exclusion := found.get(key, SharedExclusion):
                     listed.append(exclusion.model_dump(include={"node", "reason", "job", "time"}))
             except RecordError as error:
-                log.warning("passing over a record: %s", error)
+                log.warning("skipping an unreadable record: %s", error)
         return listed
 
     async def _forget(self, store: Store) -> str:
@@ -369,7 +369,7 @@ class JobClient:
             try:
                 view = await read_view(store, keys_of(self._settings, job_id))
             except RecordError as error:
-                log.warning("passing over job %s: %s", job_id, error)
+                log.warning("skipping job %s: %s", job_id, error)
                 continue
             if view and not view.roster.all(AgentRecord):
                 now = time.time()

@@ -143,7 +143,7 @@ async def read_history(store: Store, keys: Keys, view: View) -> Json:
             if run := await read_earlier_run(store, keys, number):
                 earlier.append(run)
         except RecordError as error:
-            log.warning("passing over an earlier run: %s", error)
+            log.warning("skipping an earlier run: %s", error)
     return current | {"earlier_runs": earlier}
 
 

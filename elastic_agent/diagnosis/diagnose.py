@@ -141,7 +141,7 @@ def diagnose(
         unnoticed=collective.waited if collective else worker.lingered,
     )
     if _has_left_pdb(worker, finding):
-        return fault.replace(fatal=True, advice="pdb was left")
+        return fault.replace(fatal=True, advice="the user quit pdb")
     return fault
 
 
@@ -260,13 +260,13 @@ def _advice(traceback: str) -> str:
     """Return advice for a trainer's checkpoint error, which more restarts will not fix."""
     if f"{CHECKPOINTS_AT_RISK}: " in traceback:
         return (
-            "The checkpoints are unharmed. To resume from the newest whole one, add "
+            "The checkpoints are unharmed. To resume from the newest complete one, add "
             f"{PREPARE_TRAINER}. To start afresh, give the trainer another folder"
         )
     if _LOADING.search(traceback) and "elastic_agent/runtime/frameworks/" not in traceback:
         return (
-            "The trainer cannot load its checkpoint, which a fault may have torn. To resume from "
-            f"the newest whole one, add {PREPARE_TRAINER}"
+            "The trainer cannot load its checkpoint, which a fault may have left incomplete. To "
+            f"resume from the newest complete one, add {PREPARE_TRAINER}"
         )
     return ""
 

@@ -36,9 +36,7 @@ _PROGRESS = re.compile(
 )
 _PROGRESS_BAR = re.compile(r"[0-9]%\||[0-9](it/s|s/it)\b")
 # The figures with which tqdm ends a bar, such as "[00:03<00:10, 1.2it/s, loss=2]".
-_BAR_FIGURES = re.compile(
-    r"\[([0-9:<?]{5,20}, +)?[0-9.?]{1,12} ?(\w+/s|s/\w+)(, [^]]*)?\]"
-)
+_BAR_FIGURES = re.compile(r"\[([0-9:<?]{5,20}, +)?[0-9.?]{1,12} ?(\w+/s|s/\w+)(, [^]]*)?\]")
 _BAR_DRAWING = re.compile(r"[0-9]%\||[━█]{3}|\[=*>[ .]*\]")
 # A progress bar leaves its line open, so a traceback may begin in the middle of one.
 _END_OF_BAR = re.compile(r"(?<=[]|])(?=(?:\[rank[0-9]+\]: )?Traceback \(most)")

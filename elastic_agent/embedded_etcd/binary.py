@@ -7,8 +7,8 @@ import sys
 HOW_TO_GET_ETCD = (
     "Install 3.4 or later with `apt-get install etcd-server` or `conda install -c conda-forge "
     "etcd`. Without root or conda, take the file `etcd` from a release archive at "
-    f"github.com/etcd-io/etcd/releases, and put it into {os.path.dirname(sys.executable)}. "
-    "Or name a running one with --rdzv-backend etcd --rdzv-endpoint HOST:2379."
+    f"github.com/etcd-io/etcd/releases, and put it into {os.path.dirname(sys.executable)}. Or use "
+    "a running etcd server with --rdzv-backend etcd --rdzv-endpoint HOST:2379."
 )
 
 

@@ -42,7 +42,11 @@ class Copies:
         except ProviderError as error:
             self._warn(error)
             return None
-        log.info("the etcd begins with the scheduler's copy of round %d.", copy.job.round)
+        log.info(
+            "the embedded etcd starts from the scheduler's copy of the job's record, from round "
+            "%d.",
+            copy.job.round,
+        )
         return partial(copy.write, keys=self._keys, ended=ended)
 
     async def keep_current(self, locator: EtcdLocator) -> None:

@@ -38,9 +38,9 @@ async def hosting(
         yield None
         return
     log.info(
-        "the job's record is in an etcd that the agent on %s starts, and that another takes over "
-        "if it is lost. With --rdzv-backend etcd and an etcd of your own, the record outlives the "
-        "agents.",
+        "the job's record is in an embedded etcd server, which the agent on %s starts. Another "
+        "agent takes over if that node is lost. To keep the record after the agents exit, use "
+        "--rdzv-backend etcd with an external etcd server.",
         settings.endpoints[0][0],
     )
     call_timeout = Timing(request.size, node_lost).call_timeout

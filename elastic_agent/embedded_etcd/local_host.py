@@ -68,7 +68,7 @@ class LocalEtcdHost(PeerCalls):
                 except UsageError as error:
                     if not self.is_settled.is_set():
                         raise
-                    log.error("%s It is tried again.", error)
+                    log.error("%s Trying again.", error)
                     await asyncio.sleep(10)
 
     async def run_etcd(self, on_start: Callable[[int], object]) -> None:
@@ -76,7 +76,7 @@ class LocalEtcdHost(PeerCalls):
             with self._settings.ports.reserving() as port:
                 await run_etcd(self._settings, port, lambda _: on_start(port))
         except OSError as error:
-            raise UsageError(f"cannot start an etcd: {error.strerror}.") from None
+            raise UsageError(f"cannot start etcd: {error.strerror}.") from None
 
     async def forward(self, etcd: Endpoint) -> None:
         with socket.socket(socket.AF_UNIX) as lock:

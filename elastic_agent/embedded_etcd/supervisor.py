@@ -51,7 +51,7 @@ async def run_etcd(
     def again(state: tenacity.RetryCallState) -> bool:
         error = state.outcome and state.outcome.exception()
         if has_started and isinstance(error, UsageError):
-            log.error("%s It is started again.", error)
+            log.error("%s Restarting it.", error)
             return True
         return False
 
@@ -117,7 +117,7 @@ async def running_etcd(
 
         async def until_it_ends() -> None:
             await process.ended()
-            raise UsageError(f"the job's etcd has ended. It last said: {output.last_line()}")
+            raise UsageError(f"the job's etcd has exited. Its last output: {output.last_line()}")
 
         ended = asyncio.create_task(until_it_ends())
         try:

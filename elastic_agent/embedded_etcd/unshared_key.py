@@ -35,7 +35,8 @@ async def stop_if_key_is_unshared(locator: EtcdLocator | None, settings: Setting
         job = found.readable(keys.job, Job)
         if job and not job.layout.tasks and len(found.under(keys.members)) < 2:
             raise JobKeyError(
-                "an agent with another key has called, and none with the key that this agent has "
-                f"just made. {settings.key.how_to_share(settings.endpoints[0][0])}."
+                "an agent with a different job key has tried to connect, and no agent has the key "
+                "that this agent has just created. "
+                f"{settings.key.how_to_share(settings.endpoints[0][0])}."
             )
     await forever()

@@ -107,7 +107,7 @@ async def _call(partner: Partner) -> str:
                 is_intact = await reader.readexactly(len(message)) == message
                 return "" if is_intact else f"{step} has changed it"
     except asyncio.TimeoutError:
-        return f"{step} did not end within {duration(round(CALL_LIMIT))}"
+        return f"{step} did not finish within {duration(round(CALL_LIMIT))}"
     except (OSError, EOFError, ValueError) as error:
         return f"{step} failed ({error})"
 

@@ -50,7 +50,7 @@ def workers_per_node(wanted: str) -> str:
             f"--nproc-per-node {wanted}: {str(error).rstrip('.')}. Give a number, auto, cpu or gpu."
         ) from None
     if workers < 1:
-        raise UsageError(f"--nproc-per-node {wanted} is no workers. Give at least 1.")
+        raise UsageError(f"--nproc-per-node {wanted} would start no workers. Give at least 1.")
     if wanted == "cpu" or (wanted == "auto" and not _has_accelerator()):
         workers = min([workers, len(os.sched_getaffinity(0)), *cpu_quotas()])
     return str(workers)

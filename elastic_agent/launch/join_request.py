@@ -121,7 +121,7 @@ def _with_embedded_etcd(flags: RendezvousFlags, platform: Platform) -> JoinReque
     )
     if settings.tls_files is not None:
         raise UsageError(
-            "the etcd that an agent runs makes its own TLS certificates. Leave protocol= and the "
+            "the embedded etcd server makes its own TLS certificates. Leave protocol= and the "
             "certificate files out of --rdzv-conf, or pass --rdzv-backend etcd for your own etcd."
         )
     wait = conf.read_timeout or conf.join_timeout or EMBEDDED_ETCD_WAIT

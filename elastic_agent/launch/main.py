@@ -56,7 +56,7 @@ def launch(args: Namespace) -> int:
             return 128 + stop.sigval
         except Exception as error:
             if not isinstance(error, ResilientError):
-                log.exception("this agent has met a bug of torchrun-resilient. Please report it.")
+                log.exception("this agent has hit a bug in torchrun-resilient. Please report it.")
             report.publish([f"error: {error}"], level=logging.ERROR)
             code = platform.exit_code(error, settings)
             time.sleep(max(0, began + platform.least_lifetime(code) - time.monotonic()))

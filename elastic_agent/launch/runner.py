@@ -170,7 +170,7 @@ class _Runner:
 
     async def _take_part(self, port: AgentPort | None, locator: EtcdLocator | None) -> AgentResult:
         while (result := await self._join_and_run(port, locator)).rejoins:
-            log.warning("the job has gone on without this agent, which joins it again.")
+            log.warning("the job has continued without this agent, which now rejoins it.")
         return result
 
     async def _join_and_run(
@@ -238,13 +238,14 @@ def _check_policy(config: AgentConfig) -> None:
         return  # The rest needs an external etcd, which this job has.
     if any(rule.action == "recreate_all" for rule in policy.rules):
         raise UsageError(
-            "the policy's action recreate_all ends every agent, so the job's record needs an etcd "
-            "outside them. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or use restart."
+            "the policy's action recreate_all ends every agent, so the job's record needs an "
+            "external etcd server. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or use "
+            "restart."
         )
     if policy.placement.share_exclusions:
         raise UsageError(
-            "the policy's placement.share_exclusions needs an etcd that the jobs have in common. "
-            "Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or leave that key out."
+            "the policy's placement.share_exclusions needs an external etcd server that the jobs "
+            "share. Pass --rdzv-backend etcd --rdzv-endpoint HOST:2379, or leave that key out."
         )
 
 
@@ -276,7 +277,9 @@ def _conclude(config: AgentConfig, ended: AgentResult, shown: Tracebacks) -> Run
         logged=report.final_report(job, ended.events, with_traceback=not is_above),
     )
     if key_fix and not outcome.succeeded:
-        log.error("this agent has another key than the job's snapshots need. %s", key_fix)
+        log.error(
+            "this agent's job key differs from the one that the job's snapshots need. %s", key_fix
+        )
     if ended.is_replay:
         log.warning("WARNING: %s", REPLAYED)
     group.state = WorkerState.SUCCEEDED if outcome.succeeded else WorkerState.FAILED

@@ -284,7 +284,10 @@ def _is_overdue(rank: int, lingering_since: dict[int, float]) -> bool:
     if now() - lingering_since.setdefault(rank, now()) < LINGER_WAIT:
         return False
     lingering_since[rank] = math.inf
-    log.warning("rank %d has raised, but a thread or an exit hook keeps its process alive.", rank)
+    log.warning(
+        "rank %d has raised an exception, but a thread or an exit hook keeps its process alive.",
+        rank,
+    )
     return True
 
 

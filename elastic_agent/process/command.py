@@ -39,7 +39,7 @@ async def run_command(
             return f"cannot be run: {printable(str(error))}"
         try:
             if not await within(limit, process.ended()):
-                return f"did not end within {duration(limit)}"
+                return f"did not finish within {duration(limit)}"
             return _describe_failure(await process.ended(), output.last_line())
         finally:
             await process.stop(signal.SIGKILL, 0)

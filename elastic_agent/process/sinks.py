@@ -184,7 +184,10 @@ class Sink:
     def _warn_once(self, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
-            message = "cannot write to %s: %s. Workers go on; that output is lost while this lasts."
+            message = (
+                "cannot write to %s: %s. Workers keep running, but that output is lost until "
+                "writing works again."
+            )
             log.warning(message, self.name, error.strerror)
 
 

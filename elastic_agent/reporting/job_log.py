@@ -97,4 +97,4 @@ def _wait_reason(member: Member) -> str:
         return member.wait_reason
     if member.job.phase == "running" and member.report and member.report.finished:
         return "other seats' workers are still running, which has no time limit"
-    return "no word from an arbiter"
+    return "waiting for a decision from the arbiter (the agents' elected leader)"

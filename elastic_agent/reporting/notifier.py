@@ -16,4 +16,6 @@ NOTIFY_LIMIT = 10.0
 async def notify(argv: Sequence[str], job_id: str, job: Job, event: Event) -> None:
     text = json.dumps(event_json(job_id, job.run, event)) + "\n"
     if problem := await run_command(argv, limit=NOTIFY_LIMIT, stdin=text.encode()):
-        log.warning("notify %s. It missed this: %s", problem, event.message)
+        log.warning(
+            "the notify command %s. This event was not delivered: %s", problem, event.message
+        )

@@ -28,7 +28,7 @@ LABELS: dict[TimeClass, str] = {
     "down": "down with no agent",
     "redone": "work done again",
 }
-UNKNOWN_STEPS = "The script's steps are not known, so any that it did again count as training."
+UNKNOWN_STEPS = "The script does not report its steps, so any repeated steps count as training."
 
 
 def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = True) -> list[str]:
@@ -39,13 +39,13 @@ def final_report(job: Job, events: Sequence[Event], *, with_traceback: bool = Tr
         lines.append(f"Rule: {job.rule}")
     account, spans = ledger.read(Gang(job, events=events), now=0)
     if job.restarts:
-        lines.append(f"{counted(job.restarts, 'restart')}, {duration(account.lost)} lost in all:")
+        lines.append(f"{counted(job.restarts, 'restart')}, {duration(account.lost)} lost in total:")
         lines += _restarts(job, events, spans)
     may_hide_repeats = bool(job.restarts and not account.furthest_step)
     lines += account_lines(account.seconds, may_hide_repeats=may_hide_repeats)
     lines += [f"WARNING: {warning}" for warning in job.warnings]
     if job.cause and job.cause.detail and not with_traceback:
-        lines.append("The whole error is above, where it was first printed.")
+        lines.append("The full traceback is printed above.")
     elif job.cause and job.cause.detail:
         lines.append(f"From rank {job.cause.rank} on {job.cause.node}:")
         lines += [f"  {line}" for line in job.cause.detail.expandtabs().splitlines()]

@@ -4,8 +4,8 @@ The docstrings of those that users can meet are published in `docs/reference/pyt
 """
 
 LATE_RANKS = (
-    "the ranks did not all come to the last save in time. If they end far apart, call "
-    "state.close() right after the loop"
+    "not all ranks reached the last save in time. If they end far apart, call state.close() right "
+    "after the loop"
 )
 
 

@@ -59,7 +59,7 @@ class LogFiles:
                 return self._opening.result()
         else:
             why = "their file system still does not answer"
-        log.warning("cannot make this round's log files: %s. Workers go on without them.", why)
+        log.warning("cannot make this round's log files: %s. Workers run without them.", why)
         # Without a value of their own, workers would write to the agent's error file.
         envs = {local_rank: env | {_ERROR_FILE: ""} for local_rank, env in envs.items()}
         return RoundFiles(replace(self._places, error_files={}), envs)

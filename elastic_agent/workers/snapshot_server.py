@@ -135,7 +135,10 @@ class SnapshotServerProcess:
             pass_on(_without_server(worker_exit))
         else:
             if worker_exit.local_rank == 0:
-                log.info("the last save follows, once all ranks have ended. It has no time limit.")
+                log.info(
+                    "the last checkpoint will be saved once all ranks have exited, with no time "
+                    "limit."
+                )
             round_.exited[worker_exit.rank] = worker_exit, pass_on
             round_.order("exited", worker_exit.rank, self._last_save_wait)
 

@@ -181,7 +181,9 @@ class Survivors:
         if await says("parked", timeout) or not link.is_open:
             return
         log.warning(
-            "rank %d has not unwound in %s, and gets a new process.", rank, duration(timeout)
+            "rank %d has not left its recoverable function within %s, so it gets a new process.",
+            rank,
+            duration(timeout),
         )
         self._links.pop(rank, None)
         link.order("locate")

@@ -125,7 +125,8 @@ class Worker:
         await self.process.killed()
         await asyncio.sleep(SLOW_DEATH)
         log.warning(
-            "rank %d is slow to die of SIGKILL, as when it frees pinned memory. It has %s in all.",
+            "rank %d is slow to exit after SIGKILL, perhaps because it is freeing pinned memory. "
+            "Waiting up to %s in total.",
             self.plan.rank,
             duration(self._options.kill_timeout),
         )

@@ -65,7 +65,7 @@ async def serve_requests(avoid: Avoid, fulfil: Fulfil, leadership: Leadership) -
         record = ProviderProblem(problem=problem) if problem else None
         if record != leadership.roster.one(ProviderProblem):
             if problem:
-                log.error("%s. The job goes on with its spares.", problem)
+                log.error("%s. The job continues with its spares.", problem)
             key = leadership.keys.provider_problem
             change: Change = Put(key, record.encode()) if record else Delete(key)
             await retry_until_answered(leadership.write)([change], {})

@@ -127,4 +127,4 @@ class Roster:
             self._records[kind][name] = kind.decode(key, value)
         except RecordError as error:
             self.unreadable[key] = error
-            log.warning("passing over a record: %s", error)
+            log.warning("skipping an unreadable record: %s", error)

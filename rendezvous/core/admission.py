@@ -80,7 +80,7 @@ def admit(observed: Observed, spec: JobSpec, newcomer: AgentRecord) -> Join | Re
     ):
         if observed.has_members:
             return Obstacle("its agents from before the requeue are still there", _ANOTHER_ID)
-        return Requeue(allocation.requeued(job, spec, observed.time), "it goes on after a requeue")
+        return Requeue(allocation.requeued(job, spec, observed.time), "it resumes after a requeue")
     if job.verdict:
         if observed.may_be_late and _belongs_to(job, spec, newcomer):
             return Replay(job)
@@ -123,7 +123,7 @@ def _obstacle(
             observed.arbiter,
         )
     if problem := _difference(job, spec):
-        fix = f"Start every agent of a job alike. {_ANOTHER_ID}"
+        fix = f"Start every agent of a job with the same flags and policy. {_ANOTHER_ID}"
         return Obstacle(problem, fix, observed.arbiter)
     if problem := arguments.misfit(job, newcomer):
         return Obstacle(problem, arguments.FIX, observed.arbiter)
@@ -141,7 +141,7 @@ def _difference(job: Job, ours: JobSpec) -> str | None:
     if theirs.size != ours.size:
         return f"it has --nnodes {theirs.size}, and this agent has --nnodes {ours.size}"
     if bool(theirs.workers_per_seat) != bool(ours.workers_per_seat):
-        return "it would mix stock torchrun's agent with --agent resilient"
+        return "it would mix standard torchrun's agent with --agent resilient"
     if theirs.workers_per_seat != ours.workers_per_seat:
         return (
             f"it has --nproc-per-node {theirs.workers_per_seat}, "

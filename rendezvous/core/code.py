@@ -84,7 +84,7 @@ def wait_for(gang: Gang, needed: list[AgentRecord], limit: float, waited: float)
         return Wait(problem, limit - waited)
     reason = (
         f"round {job.round} waits for up to {duration(limit)}: {problem}. Put it back, or run "
-        "`resilient restart` to go on with the files as they are now."
+        "`resilient restart` to continue with the files as they are now."
     )
     event = Event(type="code_changed", round=job.round, message=reason, node=needed[0].node)
     code = job.code.replace(changed=tuple(names)[:MAX_WRITTEN])

@@ -189,9 +189,11 @@ def _order_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     if cause and (cause.victim or cause.widespread):
         wait = WIDESPREAD_WAIT if cause.kind == "hardware" else CULPRIT_WAIT
         if timers.first_fault < wait:
-            return Wait("waiting for the culprit to show itself", wait - timers.first_fault)
+            return Wait(
+                "waiting for the rank that caused the failure to report", wait - timers.first_fault
+            )
     if cause and _waits_for_the_others(gang, cause, faults, timers, policy):
-        why = "waiting to see whether the other nodes fail alike"
+        why = "waiting to see whether the other nodes fail with the same error"
         return Wait(why, CULPRIT_WAIT - timers.first_fault)
     if cause is None and timers.settling and any(map(gang.has_vanished, absent)):
         return Wait(_SETTLING, timers.settling)
@@ -402,8 +404,8 @@ def _wait_for_health(gang: Gang, obstacle: str, timers: Timers, limits: Limits) 
     if (left := limits.join + job.pause - timers.phase) > 0:
         return Wait(obstacle, left)
     reason = (
-        f"the job failed: it was still {obstacle} after {duration(limits.join)}. Mend what the "
-        "check finds, or allow more time with the policy's timeouts.join."
+        f"the job failed: it was still {obstacle} after {duration(limits.join)}. Fix what the "
+        "check reports, or allow more time with the policy's timeouts.join."
     )
     return announce(job.replace(phase="failed", reason=reason))
 
@@ -462,7 +464,7 @@ def _start_round(gang: Gang, moves: list[Move]) -> Decision:
     host, seated = gang.members[seats[0].agent], (gang.members[s.agent] for s in seats.values())
     reason = f"all {counted(job.spec.size, 'seat')} filled."
     if job.restarts:
-        changes = abridged([_describe(move) for move in moves]) or "every seat stays"
+        changes = abridged([_describe(move) for move in moves]) or "no seat moves"
         reason = f"{job.outcome}: {changes}."
     if moves and job.cause and is_unexplained(job.cause):
         job = job.replace(search={"next_swap": (job.search.next_swap + len(moves)) % job.spec.size})

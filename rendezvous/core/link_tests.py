@@ -194,13 +194,13 @@ def _what_is_wrong(node: str, results: _Results) -> str:
 def _outcome(order: NetworkTest, results: _Results) -> str:
     failed = [f"{one} and {other}" for (one, other), problem in results.items() if problem]
     if order.bad_nodes:
-        return f"the test of the network has found {abridged(list(order.bad_nodes))} at fault."
+        return f"the network test has found {abridged(list(order.bad_nodes))} at fault."
     if failed:
         return (
-            f"the test of the network cannot tell which node is at fault: {len(failed)} of "
+            f"the network test cannot tell which node is at fault: {len(failed)} of "
             f"{counted(len(results), 'link')} failed, between {abridged(failed, most=2)} "
             f"({next(filter(None, results.values()))})."
         )
     if not results:
-        return "the test of the network is inconclusive, as no link could be tested."
-    return f"the test of the network has found nothing wrong in {counted(len(results), 'link')}."
+        return "the network test is inconclusive, as no link could be tested."
+    return f"the network test has found nothing wrong in {counted(len(results), 'link')}."

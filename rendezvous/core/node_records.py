@@ -101,6 +101,6 @@ def _departure(
     elif is_unwatched:
         why, ago = "it fell silent together with all other agents of the job", 0.0
     else:
-        why, ago = "its agent fell silent, and its lease ended", node_lost
+        why, ago = "its agent stopped responding, and its lease expired", node_lost
     moment = ledger.last_seen(gang, now) if is_unwatched else now - ago
     return record.replace(last_seen=moment, why_gone=why)

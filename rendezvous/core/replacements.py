@@ -56,7 +56,7 @@ def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> 
     seat = gang.seats.get(cause.agent)
     is_again = crashed_node(cause) and gang.job.history(cause.node).crashed_last_round
     if seat and is_again and seat.agent not in gang.requests:
-        request = _request(gang, seat, f"node {seat.node} was blamed twice running: {cause}")
+        request = _request(gang, seat, f"node {seat.node} was blamed twice in a row: {cause}")
         return {seat.agent: request.replace(evict=limits.provider_evicts, avoids_node=True)}
     return {}
 

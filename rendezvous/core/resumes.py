@@ -122,7 +122,9 @@ def _halt(job: Job, checks: ResumeChecks, resume: Resume) -> Job:
 
 def _go_on(job: Job, checks: ResumeChecks, resume: Resume, message: str) -> Job:
     if earlier := checks.inexact_resumes:
-        message += f" Before that, the job had gone on from {counted(earlier, 'inexact resume')}."
+        message += (
+            f" Before that, the job had continued after {counted(earlier, 'inexact resume')}."
+        )
     checks = checks.replace(inexact_resumes=earlier + 1, warning=message)
     if resume.has_other_outputs:
         checks = checks.replace(is_retrying=False, outputs_vary=True)

@@ -84,7 +84,9 @@ def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage
     if missing:
         return Shortage(Wait(filled), lacks_agents=True)
     if not seats and timers.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
-        why = f"{filled}; some are kept a moment for agents that may ask for them"
+        why = (
+            f"{filled}; some are briefly reserved for agents that may ask for them with --node-rank"
+        )
         return Shortage(Wait(why, ASKER_WAIT - timers.phase), lacks_agents=False)
     return _moves(gang, takers, seats)
 

@@ -36,7 +36,7 @@ def _first_step(gang: Gang, progress: RoundProgress) -> Decision | None:
     fix = "" if state.has_folder else " Give the State a checkpoint_dir."
     message = (
         f"STATE WAS LOST in a requeue: the job had reached step {reached}, and round {job.round} "
-        f"{'goes on' if first else 'starts again'} from step {first}.{fix}"
+        f"{'resumes' if first else 'starts again'} from step {first}.{fix}"
     )
     event = Event(type="state_lost", round=job.round, message=message)
     return Decision(job.replace(state=state.replace(loss=message)), events=(event,))

@@ -82,7 +82,7 @@ def restore_seats(gang: Gang, timers: Timers) -> Decision | Wait:
     missing = set(range(job.spec.size)) - known - asked
     if missing and timers.settling and not _have_all_followed(gang):
         return Wait(
-            "etcd has lost data: waiting for the agents to say their seats", timers.settling
+            "etcd has lost data: waiting for the agents to report their seats", timers.settling
         )
 
     moves = [Move(seat, None) for seat in seats.values() if seat.agent not in gang.seats]
@@ -90,7 +90,7 @@ def restore_seats(gang: Gang, timers: Timers) -> Decision | Wait:
         return Decision(job, moves=tuple(moves[:MAX_MOVES]))
     what = "etcd has been taken over" if gang.takeover else "etcd had lost data"
     reason = (
-        f"{what}. The job's record and {len(seats)} of {job.spec.size} seats have been put back."
+        f"{what}. The job's record and {len(seats)} of {job.spec.size} seats have been restored."
     )
     event = Event(type="restored", round=job.round, message=reason)
     job = job.replace(data_loss={"restoring": False}, reason=reason)

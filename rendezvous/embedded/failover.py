@@ -198,7 +198,7 @@ class Failover:
         log.warning("the job's etcd is lost. This agent takes it over, for %s.", followers)
         try:
             if not await locator.take_over(describe, self._member.job.spec):
-                log.info("the takeover is called off, as the job has an etcd again.")
+                log.info("the takeover is called off, as the job's etcd is reachable again.")
                 return False
         except (UsageError, StoreError) as error:
             log.error("this agent cannot take over, and leaves it to the next: %s", error)
@@ -234,14 +234,15 @@ class Failover:
                 is_old = membership and membership.host and membership.host == lost.first_host
                 if not (is_old and partition.rest_may_train):
                     break
-        log.warning("this agent goes back to an etcd at %s.", locator.first.address)
+        log.warning("this agent returns to the etcd server at %s.", locator.first.address)
         self._move(None)
         return True
 
     def _log_stranded(self, partition: rules.Partition) -> None:
         log.error(
-            "the job's etcd is not taken over, as that could split the job: %s can be reached, and "
-            "%d cannot. It goes on when they are back, or when an agent is started at %s.",
+            "the job's etcd is not taken over, as that could split the job: %s can be reached, "
+            "and %d cannot. The job continues when they are back, or when an agent is started at "
+            "%s.",
             counted(partition.present, "agent"),
             partition.absent,
             self._locator.first.address,

@@ -143,7 +143,7 @@ def _public_job(job: Job) -> Job:
         how = "was stopped" if job.phase == "stopped" else job.phase
         reason = f"the job {how}: {public.cause}." if public.cause else f"the job {how}."
     else:
-        reason = f"the job goes on from the scheduler's copy of round {job.round}."
+        reason = f"the job resumes from the scheduler's copy of round {job.round}."
     return public.replace(outcome=outcome if job.outcome else "", reason=reason)
 
 

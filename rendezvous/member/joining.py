@@ -42,9 +42,9 @@ OTHER_JOB_WAIT = 60.0
 VERDICT_NOTE_WAIT = 3.0
 
 REPLAYED = (
-    "NOTHING WAS RUN: this agent has come after its submission had ended, so the verdict is "
-    "repeated. To run the job again, pass --rdzv-conf submission=NAME, with a new name, on every "
-    "node."
+    "NOTHING WAS RUN: this agent started after its submission had ended, so it only repeats that "
+    "run's result. To run the job again, pass --rdzv-conf submission=NAME, with a new name, on "
+    "every node."
 )
 
 

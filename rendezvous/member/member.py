@@ -141,7 +141,7 @@ class Member:
     def give_way(self) -> None:
         """Have the agent join afresh, because the job has moved to another etcd without it."""
         self.superseded = self.displaced = True
-        self.job = self.job.replace(phase="failed", reason="the job has gone on elsewhere.")
+        self.job = self.job.replace(phase="failed", reason="the job has continued on other agents.")
         self.changed.notify()
 
     def abandon_round(self, why: str, unnoticed: float) -> None:
@@ -156,7 +156,7 @@ class Member:
     def note_ended(self, round_: int) -> None:
         """Stop the workers, if a peer's report that `round_` has ended applies to them."""
         if round_ >= self.job.round:
-            why = "this agent has lost touch with etcd, and the job has gone on without it"
+            why = "this agent has lost touch with etcd, and the job has continued without it"
             self.abandon_round(why, self.lease.silence)
 
     def note_refusal(self, error: RefusedError) -> None:
@@ -258,7 +258,7 @@ class Member:
             log.info("etcd answers again, after %s.", duration(now() - self._outage[0]))
             self._outage = None
         if not held:
-            log.warning("this agent's lease had ended. It registers again.")
+            log.warning("this agent's etcd lease had expired, so it registers again.")
         return held
 
     @retry_until_answered
@@ -371,7 +371,8 @@ class Member:
         self._outage = (began, now())
         since = f" (for {duration(round(now() - began))} so far)" if began < now() - 1 else ""
         log.warning(
-            "%s%s. Running workers go on; restarts and the verdict wait for it, without limit.",
+            "%s%s. Running workers continue. Restarts and the job's final result wait for etcd, "
+            "with no time limit.",
             error,
             since,
         )

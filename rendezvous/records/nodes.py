@@ -74,8 +74,8 @@ class Exclusion(Record):
     def explained(self, job_id: str) -> str:
         revive = shlex.join(["resilient", "revive", self.node, "--rdzv-id", job_id])
         return (
-            f"node {self.node} is excluded from job {job_id}: {self.why}. "
-            f"Once it is mended, run `{revive}` with the job's --rdzv-endpoint."
+            f"node {self.node} is excluded from job {job_id}: {self.why}. Once it is repaired, "
+            f"run `{revive}` with the job's --rdzv-endpoint."
         )
 
 

@@ -125,9 +125,9 @@ class CommandWire:
             tried.append(key.origin)
         found = f"The keys from {', '.join(tried)} do not fit" if tried else "No key was found"
         raise ForeignServerError(
-            f"the etcd at {self.where} admits only whoever has its job's key. {found}. Run this as "
-            f"the job's user on one of its nodes, or set {KEY_FILE_VARIABLE}. If it is an etcd of "
-            "your own with TLS, check that --rdzv-conf protocol= matches it"
+            f"the etcd at {self.where} admits only whoever has its job's key. {found}. Run this "
+            f"as the job's user on one of its nodes, or set {KEY_FILE_VARIABLE}. If it is an "
+            "external etcd server with TLS, check that --rdzv-conf protocol= matches it"
         )
 
 

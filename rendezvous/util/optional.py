@@ -14,7 +14,7 @@ def warning_on_failure(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("%s has failed (%r). The job goes on without it.", what, error)
+        log.warning("%s has failed (%r). The job continues without it.", what, error)
 
 
 async def optional(what: str, work: Awaitable[object]) -> None:

@@ -98,5 +98,5 @@ def test_leaving_pdb_ends_the_job(cluster, script, agent_flags):
     os.write(keyboard, b"q\ny\n")
     assert agent.wait() == 1
     assert agent.output.count("(Pdb)") == 1
-    assert not agent_flags or "No restart: pdb was left" in agent.output
+    assert not agent_flags or "No restart: the user quit pdb" in agent.output
     os.close(keyboard), os.close(terminal)

@@ -149,7 +149,7 @@ def test_a_health_check_keeps_a_sick_node_out_before_it_sits_and_after_a_fault(c
     cluster.write("sick-x", "")
     _, b, _ = cluster.start_in_order("a", "b", "c")
     assert [cluster.start(node).wait() for node in ("x", "slow")] == [200, 200]
-    assert "did not end within 3 s" in excluded(cluster)["slow"]
+    assert "did not finish within 3 s" in excluded(cluster)["slow"]
     cluster.write("sick-b", "")
     os.kill(cluster.round(1)[1].pid, signal.SIGKILL)
     assert b.wait() == 200
@@ -219,7 +219,7 @@ def test_a_provider_is_asked_when_a_node_is_blamed_twice_but_not_for_the_scripts
         cluster.order(cluster.round(number)[1], order)
     [request] = until(lambda: lines_in(cluster, "requests"))
     assert (request["node"], request["avoid"]) == ("b", ["b"])
-    assert re.search("blamed twice running.*SIGABRT", request["reason"])
+    assert re.search("blamed twice in a row.*SIGABRT", request["reason"])
     assert cluster.nodes(5) == ["a", "b"]
 
 

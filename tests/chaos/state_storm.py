@@ -19,7 +19,7 @@ MOST_STEPS_LOST = 12
 STEPS_A_SECOND = 5  # at most
 MOST_RESTARTS_WITHOUT_A_SAVE = 10
 LONG_OUTAGE = 12  # seconds. A save gives up its retries before that.
-NEVER_SAID = ("StateLostError", "SNAPSHOTS HAVE STOPPED", "is torn", "is from another run")
+NEVER_SAID = ("StateLostError", "SNAPSHOTS HAVE STOPPED", "is incomplete", "is from another run")
 PLANNED = ("drain", "preempt")
 
 

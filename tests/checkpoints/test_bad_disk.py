@@ -90,7 +90,7 @@ def test_a_file_that_cannot_be_read_is_not_torn(tmp_path, capsys, name, error):
 
     with failing(tmp_path, fails, error, retry_for=0), pytest.raises(DiskError):
         train(tmp_path, 20)
-    assert "torn" not in capsys.readouterr().err
+    assert "incomplete" not in capsys.readouterr().err
     assert train(tmp_path, 20) == 20
 
 

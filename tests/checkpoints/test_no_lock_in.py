@@ -105,7 +105,7 @@ def test_export_of_a_torn_newest_step_fails_and_names_the_one_before(folder, cap
         index = newest / "rank-0" / "index.json"
         index.write_text(json.dumps(json.loads(index.read_text()) | {"size": 0}))
     assert export(folder, file) == 1 and not file.exists()
-    assert re.search(r"step-0*2 is torn.* give \S*step-0*1\.", capsys.readouterr().err)
+    assert re.search(r"step-0*2 is incomplete.* give \S*step-0*1\.", capsys.readouterr().err)
     assert export(folder / "step-000000001", file) == 0
 
 

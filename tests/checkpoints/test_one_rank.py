@@ -60,7 +60,7 @@ def test_a_torn_checkpoint_is_passed_over_and_saved_again(tmp_path, capsys, name
         file.write_bytes(data[:half] + (bytes(len(data) - half) if damage == "zeroed" else b""))
     assert count_to(4, tmp_path) == (2, undisturbed)
     said = capsys.readouterr().err
-    assert "is torn on rank 0" in said
+    assert "is incomplete or damaged on rank 0" in said
     assert "2 steps are lost: the job had reached step 4." in said
     assert count_to(4, tmp_path) == (4, undisturbed)
 
@@ -68,7 +68,7 @@ def test_a_torn_checkpoint_is_passed_over_and_saved_again(tmp_path, capsys, name
 def test_with_only_torn_checkpoints_it_does_not_start_from_step_0(tmp_path):
     count_to(2, tmp_path)
     (tmp_path / "step-000000002" / ".metadata").unlink()
-    with pytest.raises(RuntimeError, match=r"every checkpoint in .* is torn"):
+    with pytest.raises(RuntimeError, match=r"every checkpoint in .* is incomplete"):
         count_to(4, tmp_path)
 
 

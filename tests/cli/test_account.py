@@ -168,7 +168,7 @@ def test_a_silent_node_and_the_wait_for_its_seat_read_the_same_everywhere(cluste
     lines = cluster.resilient("history")[1].splitlines()
     shown = [line for line in lines if "%" in line]
     assert len(shown) > 5 and all(line in agent.output for line in shown for agent in (a, c))
-    [lost] = [line.split(", and ")[1].split(" were")[0] for line in lines if "were lost" in line]
+    [lost] = [line.split(", lost ")[1].split(" (")[0] for line in lines if ", lost " in line]
     assert f"Lost {lost}." in a.output
     _, url = serve(cluster, *cluster.job_flags)
     samples = scrape(url).items()

@@ -70,7 +70,7 @@ def test_drain_gives_grace_costs_nothing_and_says_first_that_no_spare_is_ready(c
     code, output = cluster.resilient(
         "drain", cluster.status()["seats"][1]["agent"], "--timeout", "0.1"
     )
-    assert code == 1 and "the order stands, but after 0.1 s" in output
+    assert code == 1 and "the order was recorded, but after 0.1 s" in output
     assert output.startswith("b has 1 seat, and no spare is ready")
     assert b.wait() == 200
     cluster.start("c")
@@ -116,7 +116,7 @@ def test_an_unknown_or_ambiguous_name_changes_nothing_and_lists_the_candidates(c
     until(JobClient(cluster.endpoint, conf=cluster.conf).jobs, "a job under that prefix")
     for cluster.job_id, expected in (("typo", 1), ("", 2)):
         code, output = cluster.resilient("stop")
-        assert code == expected and f"this etcd has: {job_id}." in output
+        assert code == expected and f"this etcd server has these jobs: {job_id}." in output
     assert [job["job"] for job in json.loads(cluster.resilient("status", "--json")[1])] == [job_id]
     cluster.job_id, cluster.conf = job_id, ""
     assert cluster.status() | {"progress": before["progress"]} == before  # That moves by itself.
@@ -153,7 +153,7 @@ def test_history_tells_the_night_and_the_terminal_obeys_none_of_it(cluster):
         "2 crash",
         "exited with SIGSEGV",
         "Traceback",
-        "were lost: notice",
+        "(notice ",
         "succeeded",
     ):
         assert part in text

@@ -112,7 +112,7 @@ def test_sharing_needs_an_etcd_in_common(cluster):
     cluster.policy(**SHARING)
     agent = cluster.torchrun("--agent", "resilient", *cluster.script)
     assert agent.wait() == 2
-    agent.says("share_exclusions needs an etcd")
+    agent.says("share_exclusions needs an external etcd")
 
 
 def test_only_jobs_that_have_ended_are_forgotten(cluster):
@@ -125,7 +125,10 @@ def test_only_jobs_that_have_ended_are_forgotten(cluster):
     cluster.round(1)
     code, output = cluster.resilient("forget")
     assert (code, "still has agents" in output) == (1, True)
-    assert without_id(cluster, "forget", "--older-than", "1d") == (0, "no job ended so long ago.\n")
+    assert without_id(cluster, "forget", "--older-than", "1d") == (
+        0,
+        "no job ended that long ago.\n",
+    )
     assert without_id(cluster, "forget", "job") == (0, "job job is forgotten.\n")
     assert client.jobs() == ["job-live", "job/2"]
 

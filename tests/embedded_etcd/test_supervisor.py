@@ -35,7 +35,7 @@ def test_a_static_launch_survives_a_kill_on_any_node_and_of_node_0(cluster, port
     b = static(cluster, port, 1, "b")  # It is early, and waits for the host.
     a = static(cluster, port, 0, "a")
     a.says(f"on port {port}. Clients need the key from .*/.torchrun-resilient/key")
-    b.says("another takes over if it is lost")
+    b.says("Another agent takes over if that node is lost")
     os.kill(cluster.round(1)[1].pid, signal.SIGKILL)
     os.kill(cluster.round(2)[0].pid, signal.SIGKILL)
     cluster.round(3)
@@ -45,7 +45,7 @@ def test_a_static_launch_survives_a_kill_on_any_node_and_of_node_0(cluster, port
     assert cluster.resilient("mark-dead", "b")[0] == 0
 
     etcd_of(a).kill()
-    a.says("the job's etcd has ended(.|\n)*etcd answers again|It is started again")
+    a.says("the job's etcd has exited(.|\n)*etcd answers again|Restarting it")
     until(lambda: cluster.resilient("status")[0] == 0)
     assert cluster.resilient("restart", "--wait")[0] == 0
     cluster.round(5)
@@ -155,4 +155,4 @@ def test_recreate_all_is_refused_without_an_etcd_of_its_own(cluster, port):
     cluster.policy(rules=[{"when": {"cause": "hang"}, "action": "recreate_all"}])
     agent = static(cluster, port, 0, "a")
     assert agent.wait() == 2
-    agent.says("recreate_all ends every agent, so the job's record needs an etcd outside them")
+    agent.says("recreate_all ends every agent, so the job's record needs an external etcd server")

@@ -82,7 +82,7 @@ def test_a_checkpoint_with_any_file_cut_short_or_missing_is_passed_over(tmp_path
         file.write_bytes(whole)
     os.truncate(out / "checkpoint-10" / "optimizer.pt", 100)
     assert trains(out, str(out / "checkpoint-10")) == (2, trains(tmp_path / "new")[1])
-    assert "checkpoint-10 is not whole, and is passed over" in capsys.readouterr().err
+    assert "checkpoint-10 is incomplete, and is skipped" in capsys.readouterr().err
 
 
 def test_those_of_fewer_ranks_are_not_taken_for_torn(out):
@@ -126,7 +126,7 @@ def test_a_new_launch_that_asks_for_another_start_is_refused(tmp_path, out):
     folder = tmp_path / "new"
     trains(folder)
     for asked in (False, folder / "checkpoint-4", out / "checkpoint-8"):
-        with pytest.raises(MismatchError, match="a training that was launched otherwise"):
+        with pytest.raises(MismatchError, match="a training that was launched differently"):
             trains(folder, asked, max_steps=12)
     assert trains(folder, folder / "checkpoint-10", max_steps=12)[0] == 2
     assert [trains(tmp_path / "fresh", False, max_steps=n)[0] for n in (10, 12)] == [10, 2]
@@ -209,7 +209,9 @@ def test_a_callbacks_own_files_do_not_make_a_checkpoint_torn(out):
 def test_a_training_whose_checkpoints_are_all_torn_does_not_start_over(out):
     for file in out.glob("*/optimizer.pt"):
         os.truncate(file, 100)
-    with pytest.raises(StateLostError, match=r"none is whole.* delete .*-10 and the 2 before it"):
+    with pytest.raises(
+        StateLostError, match=r"none is complete.* delete .*-10 and the 2 before it"
+    ):
         trains(out)
 
 

@@ -94,7 +94,7 @@ def test_a_torn_last_checkpoint_is_passed_over(package, tmp_path, capsys):
     for name in ("last.ckpt", "epoch=1-step=10.ckpt"):
         os.truncate(tmp_path / "ckpt" / name, 2000)
     assert len(fit(package, tmp_path, ckpt_path="last", **saving)) == 10
-    assert "last.ckpt is not whole, and is passed over" in capsys.readouterr().err
+    assert "last.ckpt is incomplete, and is skipped" in capsys.readouterr().err
 
 
 def test_a_save_that_fails_leaves_the_file_before_it(package, tmp_path, monkeypatch):
@@ -120,7 +120,7 @@ def test_checkpoints_may_be_in_an_object_store(package, tmp_path):
 def test_a_training_whose_checkpoints_are_all_torn_does_not_start_over(package, tmp_path):
     fit(package, tmp_path, until=7, dirpath=tmp_path)
     os.truncate(tmp_path / "epoch=0-step=5.ckpt", 2000)
-    with pytest.raises(StateLostError, match=r"none is whole.* delete .*step=5.ckpt"):
+    with pytest.raises(StateLostError, match=r"none is complete.* delete .*step=5.ckpt"):
         fit(package, tmp_path, dirpath=tmp_path)
 
 

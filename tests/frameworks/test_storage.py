@@ -147,7 +147,7 @@ def test_it_takes_over_a_run_that_has_saved_without_it(tmp_path, capsys):
         dcp.load(state := state_at(0), storage_reader=storage)
         assert storage.step == 24 and is_at(state, 24)
         dcp.save(state_at(25), checkpoint_id="step-25", storage_writer=storage)
-    assert re.findall(r"(step-\d+) is (?:torn|not whole)", capsys.readouterr().err) == ["step-32"]
+    assert re.findall(r"(step-\d+) is incomplete", capsys.readouterr().err) == ["step-32"]
     assert checkpoints(tmp_path) == [8, 24, 25, 32]
     with SnapshotStorage(tmp_path) as storage:
         assert storage.step == 25

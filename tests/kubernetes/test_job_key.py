@@ -178,7 +178,7 @@ def test_a_manifest_that_was_copied_from_a_running_job_gets_a_new_key(namespace)
     namespace.api.request("DELETE", namespace.job_path)
     namespace.submit(annotations=annotations)
     assert namespace.key(GET_SECRET).text != first.text
-    with pytest.raises(RecreateError, match="no longer the one"):
+    with pytest.raises(RecreateError, match="no longer the job"):
         job_key.read_or_make(old_pod)
 
 
@@ -196,7 +196,7 @@ def test_an_outage_is_waited_out_and_then_stops_only_an_agent_that_needs_the_key
         with pytest.raises(RecreateError, match="cannot create secrets: refused") as raised:
             platform.job_key(is_needed=True)
     assert base64.b64encode(b"canary").decode() not in str(raised.value)
-    assert "This agent goes on" in caplog.text
+    assert "This agent continues" in caplog.text
     assert KEY not in namespace.annotations()
 
     pod.api.failures = {"get secrets": [NO_ANSWER], "patch pytorchjobs": [429]}

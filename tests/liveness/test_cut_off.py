@@ -79,7 +79,7 @@ def test_a_newcomer_stops_a_cut_off_gang_that_knows_of_no_spare(cluster, cable):
     assert not is_dead(worker)
     cluster.start("s")
     assert cluster.nodes(2) == ["s"]
-    seated.says("the job has gone on without it")
+    seated.says("the job has continued without it")
     cable.is_cut = False
     until(lambda: [spare["node"] for spare in cluster.status()["spares"]] == ["a"])
     cluster.finish()

@@ -112,7 +112,7 @@ def test_a_survivor_in_a_half_made_communicator_gets_a_new_process_and_its_old_s
     training.order(1, "step5", f"{until_begun}\n{KILL}")
     training.start("--backend", platform, seats=1, workers=2, warm_start=False)
     training.recovers(replaced=[0, 1])
-    cluster.on("node0").says("rank 0 has not unwound")
+    cluster.on("node0").says("rank 0 has not left its recoverable function")
     assert restore_in(cluster, 2) in [(4, "memory"), (5, "memory")]
     training.ends_as_if_undisturbed()
 

@@ -51,7 +51,7 @@ def test_a_command_need_not_read_its_input():
 
 
 def test_a_command_that_overruns_is_killed():
-    assert run(["sleep", "1000"], limit=0.1) == "did not end within 0.1 s"
+    assert run(["sleep", "1000"], limit=0.1) == "did not finish within 0.1 s"
 
 
 @pytest.mark.parametrize("cancelled", [False, True])

@@ -114,7 +114,7 @@ def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(
     os.kill(training.ranks[2].pid, signal.SIGKILL)
     training.recovers(replaced=[0, 1, 2])
     for rank in (0, 1):  # One swallows every exception, and the other's abort never returns.
-        cluster.on("node0").says(f"rank {rank} has not unwound")
+        cluster.on("node0").says(f"rank {rank} has not left its recoverable function")
     cluster.on("node0").says("rank 1 was stuck at .*[.]py")
     assert restore_in(cluster, 2)[1] == "memory"
     training.ends_as_if_undisturbed()

@@ -111,7 +111,7 @@ def test_a_spare_that_could_not_fetch_the_snapshots_leaves_before_it_is_needed(c
     training.start(script=COUNTER, seats=1, warm_start=False)
     spare = cluster.start("spare", env=own_home(cluster, "spare"))
     assert spare.wait() == 2
-    spare.says("cannot get a seat in job .*its snapshots need another key.*`scp ")
+    spare.says("cannot get a seat in job .*its snapshots need a different job key.*`scp ")
     cluster.start("another")
     until(lambda: [spare["node"] for spare in cluster.status()["spares"]] == ["another"])
     assert (cluster.status()["phase"], cluster.status()["restarts"]) == ("running", 0)

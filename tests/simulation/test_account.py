@@ -68,7 +68,7 @@ def age(moment):
     return moment and time.time() - moment
 
 
-SILENT = "its agent fell silent, and its lease ended"
+SILENT = "its agent stopped responding, and its lease expired"
 
 
 def ago(seconds, within=2):
@@ -135,7 +135,7 @@ async def test_the_time_with_no_agent_is_counted_before_and_after_they_are_back(
     # Newcomers wait 5 s for the old agents, in case it was only etcd that was away.
     told = await account_is(world, training=71, down=99, unnoticed=5, within=2)
     [back] = [event for event in told["events"] if event["type"] == "agents_back"]
-    assert re.fullmatch(r"the job goes on, after 1 min (39|40) s with no agent\.", back["message"])
+    assert re.fullmatch(r"the job resumes after 1 min (39|40) s with no agent\.", back["message"])
 
 
 @story("a")
@@ -219,7 +219,7 @@ async def test_each_node_that_goes_is_recorded_with_the_time_and_the_reason(worl
         "b": ("gone", ago(100), "its agent died"),
         "c": ("gone", ago(100), "its agent died"),
         "d": ("gone", ago(300), "its agent was told to stop by SIGTERM"),
-        "e": ("gone", ago(200), "its agent fell silent, and its lease ended"),
+        "e": ("gone", ago(200), "its agent stopped responding, and its lease expired"),
     }
     world.start("d")
     await asyncio.sleep(10)

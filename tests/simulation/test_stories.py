@@ -21,7 +21,7 @@ async def test_a_worker_that_outlives_sigkill_excludes_its_node(world):
     a.worker.end(exit_code=1)
     await asyncio.sleep(5)
     assert isinstance(b.result.outcome, Exclusion)
-    assert "outlived SIGKILL" in b.result.outcome.reason
+    assert "alive after SIGKILL" in b.result.outcome.reason
     assert sorted(world.seated) == ["a", "c"]
 
 
@@ -31,7 +31,7 @@ async def test_a_survivor_that_outlives_sigkill_before_the_next_round_excludes_i
     b.has_unkillable_survivor = True
     a.worker.end(exit_code=1)
     await asyncio.sleep(5)
-    assert "outlived SIGKILL" in b.result.outcome.reason
+    assert "alive after SIGKILL" in b.result.outcome.reason
     assert b.worker.round == 1
     world.start("c")
     await asyncio.sleep(5)
@@ -44,7 +44,7 @@ async def test_a_survivor_that_outlives_sigkill_when_its_seat_has_moved_excludes
     b.has_unkillable_survivor = True
     b.worker.end(signal=9)
     await asyncio.sleep(5)
-    assert "outlived SIGKILL" in b.result.outcome.reason
+    assert "alive after SIGKILL" in b.result.outcome.reason
     assert (world.job.restarts, world.seated) == (1, ["a", "c"])
 
 

@@ -44,7 +44,7 @@ def test_the_disk_serves_when_memory_cannot_until_it_is_lost_too(training, clust
     agents = [cluster.start("node2"), cluster.start("node3")]
     assert training.restarts() == whole
     output = "".join(agent.output for agent in agents)
-    assert f"{torn} is torn on rank 1, and is passed over" in output
+    assert f"{torn} is incomplete or damaged on rank 1, and is skipped" in output
     lost = "1 step is" if torn - whole == 1 else f"{torn - whole} steps are"
     assert f"ckpt. {lost} lost: the job had reached step {torn}." in output
 
@@ -72,7 +72,7 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
     [checkpoint] = map(Checkpoint, folder.glob("step-*"))
     for part in map(checkpoint.part, (0, 1)):  # Each read checks the tensor against its digest.
         assert [part.read(name) for name in part.digests]
-    cluster.on("node1").says("rank 1 has not unwound")
+    cluster.on("node1").says("rank 1 has not left its recoverable function")
     until_round_2_waits(cluster)
 
 

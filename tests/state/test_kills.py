@@ -48,7 +48,7 @@ class Kills:
             assert training.restarts() >= saved, fault
         output = "".join(agent.output for agent in self._cluster.agents)
         assert output.count("from memory") == 5
-        assert "torn" not in output
+        assert "incomplete" not in output
         training.ends_as_if_undisturbed()
         assert checkpoints(self._folder)[-1] == training.committed()
         assert self._cluster.status()["failed_saves"] == 0

@@ -39,7 +39,7 @@ def test_an_exact_resume_is_in_the_history_also_when_a_spare_takes_the_seat(
     assert [entry["restored_step"] for entry in rounds] == [None, entered[2].step, entered[4].step]
     assert [entry["restored_from"] for entry in rounds] == [None, "memory", "memory"]
     assert "node2" in {entry.node for entry in entered}
-    assert "from memory, and the resume was exact" in cluster.resilient("history")[1]
+    assert "from memory (resume check: exact)" in cluster.resilient("history")[1]
     assert not (inexact_events(cluster) or cluster.status()["warnings"])
 
 

@@ -101,7 +101,7 @@ def test_losing_the_leader_which_agents_talk_to_causes_no_restart(cluster, etcd,
 def test_an_outage_longer_than_every_lease_stops_nothing_and_nor_does_its_end(cluster, etcd, how):
     workers = running(cluster, "a", "b", "c")
     etcd.kill() if how == "killed" else etcd.signal(signal.SIGSTOP)
-    cluster.on("b").says("Running workers go on")
+    cluster.on("b").says("Running workers continue")
     let_every_lease_pass()
     assert not any(is_dead(psutil.Process(worker.pid)) for worker in workers)
     etcd.start() if how == "killed" else etcd.signal(signal.SIGCONT)
@@ -141,7 +141,7 @@ def test_a_lost_lease_a_short_pause_and_a_compaction_cause_no_restart(cluster, e
     for lease in call(etcd.endpoint, "lease/leases", {})["leases"]:  # as a stalled leader can
         call(etcd.endpoint, "lease/revoke", lease)
     for node in "ab":
-        cluster.on(node).says("lease had ended. It registers again")
+        cluster.on(node).says("lease had expired, so it registers again")
     let_every_lease_pass()
     assert is_undisturbed(cluster)
 

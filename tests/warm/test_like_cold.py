@@ -53,7 +53,7 @@ def test_a_script_cannot_tell_and_nor_can_its_user(cluster):
 
     cluster.order(cold[0], "1 / 0")  # The seat goes to the spare, which has never run the script.
     borrowed = noted(cluster, "facts", 2)
-    cluster.on("spare").says("starts again, cold: it has another TORCH_SECRET")
+    cluster.on("spare").says("restarts cold, because its TORCH_SECRET")
     cluster.order(borrowed[0], "sys.exit(3)")
     warm = noted(cluster, "facts", 3)
     assert [entry.is_warm for entry in (*cold, *warm)] == [False, False, True, True]
@@ -220,7 +220,7 @@ def test_a_variable_that_changes_from_round_to_round_still_has_its_effect(cluste
     agent = library(top, moody="print('mode', os.environ['MODE'])")
     until_warm(cluster)
     assert not restart(cluster, 1).moody
-    agent.says("starts again, cold: it has another MODE(.|\n)*mode 1")
+    agent.says("restarts cold, because its MODE(.|\n)*mode 1")
 
 
 # It has the two flags that the real one sets when it initializes CUDA.

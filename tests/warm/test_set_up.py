@@ -76,7 +76,7 @@ def test_an_import_after_a_statement_that_it_could_see_is_not_preloaded(cluster,
     agent = library(top, then=noting(value), base=BASE, lib=f"{IMPORTS}\n{text}")
     cold, warm = cold_and_warm(cluster)
     assert warm.value == cold.value and not warm.is_shared
-    agent.says(r"imports 1 module of lib itself, because \S+/(train.py:3|shim.py:2) runs first")
+    agent.says(r"cannot preload 1 module of lib, because \S+/(train.py:3|shim.py:2) runs first")
     assert "cold" not in agent.output
 
 
@@ -99,7 +99,7 @@ def test_a_path_that_the_first_round_lacked_starts_the_worker_cold(cluster, libr
     top = "if os.environ['TORCHELASTIC_RESTART_COUNT'] != '0': sys.path.insert(0, 'patched')"
     agent = library(top, then=noting("0"), lib="")
     assert not cold_and_warm(cluster)[1].is_shared
-    agent.says("starts again, cold: it has another sys.path")
+    agent.says("restarts cold, because its sys.path")
 
 
 def test_a_late_import_of_torchs_is_preloaded_unless_it_reads_a_patch(cluster, library):
@@ -148,7 +148,7 @@ def test_the_real_torch_stays_warm_whatever_was_set_up_before_it(cluster):
     agent = cluster.start("a")
     cold, warm = cold_and_warm(cluster)
     assert warm.value == cold.value and cold.value[0] == ["torch's\n", "WARNING:root:mine\n"]
-    assert warm.is_warm and "cold" not in agent.output and "imports some itself" not in agent.output
+    assert warm.is_warm and "cold" not in agent.output and "preload some" not in agent.output
 
 
 def test_a_venv_that_takes_in_anothers_packages_by_a_pth_file_starts_warm(cluster):

@@ -104,7 +104,7 @@ def test_a_worker_that_is_slow_to_die_of_sigkill_is_waited_for(job, caplog):
     running = job(DEAF).start()
     with unkillable(announced("worker0").pid):
         stopping = running.begin_stop(grace=0)
-        until(lambda: "rank 0 is slow to die" in caplog.text or stopping.done())
+        until(lambda: "rank 0 is slow to exit" in caplog.text or stopping.done())
         assert not stopping.done()
     assert stopping.result(PATIENCE)
 

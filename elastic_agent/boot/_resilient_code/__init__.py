@@ -30,7 +30,10 @@ def install() -> bool:
         kept = KeptFiles(where)
     except OSError as error:  # A wrapper has put this worker in another container.
         notice = __import__("_resilient_notice").notice
-        notice(f"warning: this worker runs its files as they are now: {error}.")
+        notice(
+            "warning: this worker cannot read the launched code, so it runs the current files: "
+            f"{error}."
+        )
         return False
     sys.addaudithook(kept.audit)
     serve_modules(kept)

@@ -126,7 +126,7 @@ class FreshStart:
 
     def _start_cold(self, package: str, wrong: list[str]) -> None:
         __import__("_resilient_notice").notice(
-            f"this worker starts again, cold: it has another {wrong[0]} than the "
+            f"this worker restarts cold, because its {wrong[0]} differs from what the "
             f"fork server had when it imported {package}."
         )
         os.chdir(self._cwd)

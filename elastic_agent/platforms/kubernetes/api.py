@@ -104,7 +104,7 @@ class Api:
         """Raises `ApiError` if another job has taken its name."""
         found = self._call_on(job, "get", self._objects.get_namespaced_custom_object)
         if job.uid not in (None, found["metadata"]["uid"]):
-            raise ApiError(f"{job} is no longer the one that this pod is of")
+            raise ApiError(f"{job} is no longer the job that this pod belongs to")
         return found
 
     def patch_job(self, job: Workload, merge_patch: Json) -> None:

@@ -74,7 +74,7 @@ class _Attempt:
 
     def __init__(self, pod: Pod) -> None:
         if pod.job is None:
-            raise NoAccessError(pod.problem or "it is of no kind of job that we know")
+            raise NoAccessError(pod.problem or "it does not belong to a supported kind of job")
         self._api, self._job = pod.api, pod.job
         self._secret_name = f"{pod.job.name}-resilient-key"
         self._metadata: Json = {}  # the job's; empty if the pod may not read the job

@@ -63,7 +63,7 @@ class Kubernetes(Platform):
         except RecreateError as error:
             if is_needed:
                 raise
-            log.warning("%s This agent goes on, but cannot exchange snapshots.", error)
+            log.warning("%s This agent continues, but cannot exchange snapshots.", error)
             return JobKey(advice=f"This pod {error}".rstrip("."))
         except job_key.NoAccessError as error:
             self._lacks_job_key = True

@@ -56,7 +56,7 @@ def run(
     except OSError as error:
         raise ProviderError(f"cannot run {argv[0]}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise ProviderError(f"{argv[0]} did not end within {duration(COMMAND_LIMIT)}") from None
+        raise ProviderError(f"{argv[0]} did not finish within {duration(COMMAND_LIMIT)}") from None
     if ended.returncode:
         said = ended.stderr.strip().rpartition("\n")[2] or f"exit code {ended.returncode}"
         raise ProviderError(f"{argv[0]} has failed: {printable(said)}")

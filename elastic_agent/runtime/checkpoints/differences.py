@@ -40,7 +40,7 @@ def refuse_to_reset(saved_by: int, names: list[str], reset: Collection[str]) -> 
     if unnamed := [name for name in names if not is_among(name, reset)]:
         raise MismatchError(
             f"the state was saved by {saved_by} rank{'s' * (saved_by > 1)}, and no other number "
-            f"can go on from its {', '.join(unnamed[:4])}. Run that many, or pass "
+            f"of ranks can resume from its {', '.join(unnamed[:4])}. Run that many, or pass "
             f"reset={unnamed[:4]!r} to start that part afresh, which may repeat data."
         )
 

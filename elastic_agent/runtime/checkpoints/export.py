@@ -45,7 +45,7 @@ def export(
             ) from None
         fix = f" To export the step before, give {earlier[0]}." if earlier else ""
         raise ResilientError(
-            f"{newest} is torn: {last_line(error)}. Nothing was written.{fix}"
+            f"{newest} is incomplete or damaged: {last_line(error)}. Nothing was written.{fix}"
         ) from None
     _write(weights, target)
     return newest, list(weights)

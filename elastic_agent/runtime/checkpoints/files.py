@@ -44,7 +44,7 @@ def read_index(folder: Path, rank: int) -> dict[str, Any]:
         text = index_file(folder, rank).read_bytes()
         fields, has_checksum, suffix = text.rpartition(_CHECKSUM)
         if has_checksum and suffix != _checksum_suffix(text := fields + b"}"):
-            raise DamageError(f"rank {rank}'s index is not as it was saved")
+            raise DamageError(f"rank {rank}'s index has changed since it was saved")
         return dict(json.loads(text))
 
 
@@ -76,9 +76,9 @@ def check_metadata(folder: Path, index: Mapping[str, Any]) -> None:
     """Raise `DamageError` if torch's metadata or the step is in doubt, so it is saved again."""
     with detecting_damage(folder):
         if "metadata" in index and index["metadata"] != digest_of_metadata(folder):
-            raise DamageError(f"{METADATA} is not as it was saved")
+            raise DamageError(f"{METADATA} has changed since it was saved")
         if "about" in index and index["about"] != json.loads((folder / ABOUT).read_bytes()):
-            raise DamageError(f"{ABOUT} is not as it was saved")
+            raise DamageError(f"{ABOUT} has changed since it was saved")
 
 
 def looks_whole(folder: Path) -> bool:

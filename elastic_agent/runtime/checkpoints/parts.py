@@ -92,7 +92,7 @@ class Part(ABC):
         with files.detecting_damage(self._checkpoint.folder):
             tensor = self._read(name)
         if digest_of(entry_of(tensor), bytes_of(tensor)) != self.digests[name]:
-            raise DamageError(f"{name} is not as it was saved")
+            raise DamageError(f"{name} has changed since it was saved")
         return tensor
 
     def read_all(self) -> dict[str, torch.Tensor]:

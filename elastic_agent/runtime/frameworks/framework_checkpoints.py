@@ -104,18 +104,18 @@ def newest(
     found = next(whole, None)
     # If the previous checkpoint is complete, then a fault interrupted the newest save.
     if found and found.lacks and (before := next(whole, None)) and not before.lacks:
-        notice(f"warning: {found.path} lacks {found.lacks}, and is passed over.")
+        notice(f"warning: {found.path} lacks {found.lacks}, and is skipped.")
         found = before
     if found and found.lacks == OPTIMIZER_STATE and not (named and is_same(found.path, named)):
         raise UnusableError(
-            f"{found.path} lacks {found.lacks}. To go on without that, name the checkpoint in "
+            f"{found.path} lacks {found.lacks}. To resume without that, name the checkpoint in "
             "resume_from_checkpoint. To start from step 0, give another folder"
         )
     if named is None or any(is_same(path, named) for path in paths):
         if torn and not found:
             raise UnusableError(
-                f"none is whole, as the warnings above say. To start from step 0, delete {torn[0]}"
-                + (f" and the {len(torn) - 1} before it" if torn[1:] else "")
+                "none is complete, as the warnings above say. To start from step 0, delete "
+                f"{torn[0]}" + (f" and the {len(torn) - 1} before it" if torn[1:] else "")
             )
         return found
     try:
@@ -152,7 +152,7 @@ def conflict_with_folder(
     wish = f"to resume from {asked}" if asked else "not to resume"
     return (
         f"the script asks {wish}, but {ownership.folder} has a training that was launched "
-        "otherwise. To do as asked, give another folder. To go on with that training, leave "
+        "differently. To do as asked, give another folder. To continue that training, leave "
         "resume_from_checkpoint or ckpt_path out."
     )
 
@@ -202,7 +202,7 @@ def _is_for_this_run(checkpoint: FrameworkCheckpoint, ownership: Ownership | Non
     if ownership is None:
         return True
     if checkpoint.run and not ownership.accepts(checkpoint.run):
-        notice(f"warning: {checkpoint.path} is from another run, and is passed over.")
+        notice(f"warning: {checkpoint.path} is from another run, and is skipped.")
         return False
     return not ownership.is_undone(checkpoint.step, checkpoint.run)
 
@@ -214,9 +214,9 @@ def _intact(
         try:
             yield checkpoints.examine(path)
         except OnlyWeightsError:
-            notice(f"warning: {path} has only weights, and is passed over.")
+            notice(f"warning: {path} has only weights, and is skipped.")
         except Exception as error:
             if not is_damage(error):
                 raise
             torn.append(path)
-            notice(f"warning: {path} is not whole, and is passed over: {last_line(error)}")
+            notice(f"warning: {path} is incomplete, and is skipped: {last_line(error)}")

@@ -205,7 +205,7 @@ class ResumableLoop(TrainerCallback):
             return
         if "epoch" in saved and (epoch, batches) != (saved["epoch"], saved["batches"]):
             self._saved = _without_position(saved)
-            reason = "this release of transformers cannot go on at the right batch. Upgrade it"
+            reason = "this release of transformers cannot resume at the right batch. Upgrade it"
             self._resumption.report_inexact(reason, on_every_rank=True)
         self._rejoins_epoch = "epoch" in saved or batches > 0
         self._epoch, self._batches = epoch - (not self._rejoins_epoch), batches

@@ -45,8 +45,8 @@ def label_of(trainer: Any, home: str, number: int, named: str | None) -> str:
         )
         if earlier and not alike:
             notice(
-                f"the trainings in {home} had another script, model, ckpt_path or other arguments, "
-                "so this is a new one. To go on from one of those, pass its ckpt_path."
+                f"the trainings in {home} had another script, model, ckpt_path or other "
+                "arguments, so this is a new one. To resume one of those, pass its ckpt_path."
             )
         match = launch | {"id": secrets.token_hex(4)}
         match |= {key: alike[key] for key in ("id", "named")} if alike else {}

@@ -127,7 +127,7 @@ class Resumption:
         if chosen and chosen.lacks:
             self.report_inexact(f"{self.path} lacks {chosen.lacks}", on_every_rank=True)
         if named and (self.tensors or (self.path and not is_same(self.path, named))):
-            self.say(f"the script asks for {named}, but goes on from the newest whole state.")
+            self.say(f"the script asks for {named}, but resumes from the newest complete state.")
         if not state.attachment.is_the_agents:  # No snapshot would outlive this process.
             self._end_snapshots()
 

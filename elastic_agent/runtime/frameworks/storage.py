@@ -324,7 +324,7 @@ class _SnapshotReader:
             if key in self._values and torch.is_tensor(local) and covered[key] < local.numel():
                 raise MismatchError(
                     f"{key} was sharded in another way in step {self._step}. Load that step's "
-                    "folder by its checkpoint_id alone, and go on in another checkpoint_dir."
+                    "folder by its checkpoint_id alone, and continue in another checkpoint_dir."
                 )
 
 

@@ -22,7 +22,11 @@ _CGROUP_V2 = ("memory.max", "memory.current", "")
 
 
 def amount(size: int) -> str:
-    return f"{size / 2**20:.0f} MiB" if size < 10 << 30 else f"{size / 2**30:.0f} GiB"
+    if 0 < size < 1 << 20:
+        return "less than 1 MiB"
+    if size < 10 << 30:
+        return f"{size / 2**20:.0f} MiB"
+    return f"{size / 2**30:.1f}".removesuffix(".0") + " GiB"
 
 
 def available(root: Path = Path("/")) -> tuple[int, str]:

@@ -57,7 +57,7 @@ class DiskAccess:
         text = f"cannot use {where}: {last_line(failure).rstrip('.')}."
         if self.is_optional:
             self.has_failed = True
-            notice(f"warning: {text} The state is in memory, so the job goes on.")
+            notice(f"warning: {text} The state is in memory, so the job continues.")
             return
         fix = "Check the file system and this node's memory. A restart tries again."
         if is_lasting(failure):

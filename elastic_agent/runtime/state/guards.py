@@ -112,8 +112,8 @@ class SnapshotWatchdog:
     def check(self) -> None:
         if self._failure:
             raise SnapshotsStopped(
-                f"a snapshot has failed ({last_line(self._failure)}), and the script has gone on. "
-                "No later snapshot can be taken. Do not catch the errors of commit()."
+                f"a snapshot has failed ({last_line(self._failure)}), and the script has "
+                "continued. No later snapshot can be taken. Do not catch the errors of commit()."
             ) from self._failure
         if self._fatal and self._clock() >= self._fatal[0]:
             raise SnapshotsStopped(self._fatal[1])

@@ -145,5 +145,5 @@ def _refusal(differences: list[Difference]) -> str:
     ]
     return (
         f"{'; '.join(shown[:_MOST_SHOWN])}. The saved run was launched with other hyperparameters "
-        'than this one. To say which are to win, pass hyperparameters="new" or "saved".'
+        'than this one. To choose the values, pass hyperparameters="new" or "saved".'
     )

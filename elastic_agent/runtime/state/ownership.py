@@ -114,8 +114,8 @@ class Ownership:
         has_parts = exists(folder / METADATA) or exists(index_file(folder, 0))
         if has_parts or OUR_STEP.fullmatch(folder.name):
             return (
-                f"{folder} is one step of a checkpoint folder. To go on from the newest step, give "
-                f"{folder.parent}. To go back to this one, copy it into a new folder, and "
+                f"{folder} is one step of a checkpoint folder. To resume from the newest step, "
+                f"give {folder.parent}. To go back to this one, copy it into a new folder, and "
                 "give that."
             )
         with contextlib.suppress(OSError):

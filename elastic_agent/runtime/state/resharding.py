@@ -87,7 +87,7 @@ class Resharded:
             if keys := [key for key in self._differing.get(name, ()) if key in essential]:
                 raise MismatchError(
                     f"{self._checkpoint.folder} was saved by {self.size} ranks, on which "
-                    f"{name}.{keys[0]} differed and was no DTensor, so it cannot be cut anew. "
+                    f"{name}.{keys[0]} differed and was no DTensor, so it cannot be resharded. "
                     f"Run {self.size} ranks, or use another checkpoint_dir."
                 )
 
@@ -96,7 +96,7 @@ class Resharded:
         if not reference.is_stored:
             raise MismatchError(
                 f"{self._checkpoint.folder} has {reference.name} as shards of a tensor subclass, "
-                f"which cannot be cut anew. Run {self.size} ranks, or use another checkpoint_dir."
+                f"which cannot be resharded. Run {self.size} ranks, or use another checkpoint_dir."
             )
         values, _ = self._cuts[reference.name] = self._cut(reference)
         plain = Reference(

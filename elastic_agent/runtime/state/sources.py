@@ -120,7 +120,7 @@ class Sources:
             ranks = "1 rank" if found.resized.size == 1 else f"{found.resized.size} ranks"
             self._say(
                 f"step {restored.step} was saved by {ranks}, and this job has "
-                f"{self.collectives.size}. What was each rank's own is reset: {reset}."
+                f"{self.collectives.size}. This per-rank state is reset: {reset}."
             )
         elif found.tensors:
             is_shared = restored.version is not None
@@ -221,7 +221,7 @@ class Sources:
             if ownership and ownership.is_undone(step, run):
                 attempt(partial(folder.discard, path))
             elif ownership and not ownership.accepts(run):
-                notice(f"warning: {path} is from another run, and is passed over.")
+                notice(f"warning: {path} is from another run, and is skipped.")
             else:
                 usable.append((step, path.name, run))
         return _Survey(True, writer or "", usable)
@@ -272,7 +272,8 @@ class Sources:
                 found = self._disk.retrying(partial(self._read, saved, read_resized))
         except DamageError as error:
             notice(
-                f"warning: {path} is torn on rank {collectives.rank}, and is passed over: {error}"
+                f"warning: {path} is incomplete or damaged on rank {collectives.rank}, and is "
+                f"skipped: {error}"
             )
             mark_as_damaged(path)
         except Exception as error:
@@ -298,13 +299,13 @@ class Sources:
             raise self._unreadable
         if (folder := self._folder) and self._on_disk:
             raise StateLostError(
-                f"every checkpoint in {folder.path} is torn, as the warnings above say. "
-                "To start from step 0, give another checkpoint_dir."
+                f"every checkpoint in {folder.path} is incomplete or damaged, as the warnings "
+                "above say. To start from step 0, give another checkpoint_dir."
             )
         if folder and (others := self._disk.attempt(folder.others, folder.path)):
             raise StateLostError(
                 f"{folder.path} has {others[-1]}, which another program has saved. "
-                "SnapshotStorage can go on from such a checkpoint. With State, load it yourself "
+                "SnapshotStorage can resume from such a checkpoint. With State, load it yourself "
                 "before restore(), and give another checkpoint_dir."
             )
         if self._reached:

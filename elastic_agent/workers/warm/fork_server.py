@@ -158,7 +158,7 @@ class ForkServer:
 
     def _ended(self) -> ColdError:
         last_line = self._output.last_line()
-        quote = f" (it last said: {last_line})" if last_line else ""
+        quote = f" (its last output: {last_line})" if last_line else ""
         return ColdError(f"the fork server has died{quote}")
 
 

@@ -253,14 +253,14 @@ def _log_ready(server: ForkServer, recipe: Recipe, seconds: float) -> None:
     log.info("warm start is ready: %s imported in %s.", modules, duration(seconds))
     if server.late:
         log.info(
-            "each worker imports %s of %s itself, because %s runs first and might affect that. "
-            "For faster restarts, import what the script uses above that line.",
+            "warm start cannot preload %s of %s, because %s runs first and might affect them. For "
+            "faster restarts, move the script's imports above that line.",
             counted(sum(server.late.values()), "module"),
             abridged(list(server.late)),
             recipe.end_of_top,
         )
     for why in dict.fromkeys(server.skipped.values()):
-        log.info("each worker still imports some itself, because %s.", why)
+        log.info("warm start cannot preload some modules, because %s.", why)
 
 
 def _why_never_warm(spec: WorkerSpec) -> str | None:
@@ -272,8 +272,8 @@ def _why_never_warm(spec: WorkerSpec) -> str | None:
     words = [str(word) for word in spec.args]
     is_script = words[:1] == ["-u"] and len(words) > 1 and (words[1] == "-m" or words[1][:1] != "-")
     if spec.entrypoint != sys.executable or not is_script:
-        return "they are not a script or a module that is run by the agent's own Python"
+        return "the workers are not a script or module run by the agent's own Python"
     first, second = (environment.arguments(words, local_rank) for local_rank in (0, 1))
     if spec.local_world_size > 1 and first != second:
-        return "each has a command line of its own"
+        return "each worker has a command line of its own"
     return numa.why_not_after_a_fork(spec)

@@ -62,7 +62,7 @@ def announce_return(gang: Gang, resumed_at: float) -> Decision:
         return Decision(job)
     seconds = max(0, resumed_at - last_seen(gang, resumed_at))
     where = "in the queue" if is_requeued and not gang.seats else "with no agent"
-    message = f"the job goes on, after {duration(seconds)} {where}."
+    message = f"the job resumes after {duration(seconds)} {where}."
     return Decision(job, events=(Event(type="agents_back", round=job.round, message=message),))
 
 

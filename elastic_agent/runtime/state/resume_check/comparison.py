@@ -63,7 +63,7 @@ def _is_the_same_call(first: Call, again: Call, found: Comparison) -> bool:
     has_seen_inputs = len(again["inputs"]) > 1  # The last sketch is of plain numbers.
     found.has_other_inputs |= not has_seen_inputs
     found.has_other_outputs = not found.has_other_inputs
-    how = f"by {apart:.1%}" if apart < math.inf else "in shape or type"
+    how = f"by {_percent(apart)}" if apart < math.inf else "in shape or type"
     if found.has_other_outputs:
         found.note(
             f"the outputs of {module} differ {how} although its inputs are the same, as if its "
@@ -73,6 +73,10 @@ def _is_the_same_call(first: Call, again: Call, found: Comparison) -> bool:
     else:
         found.note(f"the outputs of {module} differ {how}", "all that its inputs depend on")
     return False
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "less than 0.1%"
 
 
 def _compare(first: Moment | None, again: Moment | None, found: Comparison) -> bool:
