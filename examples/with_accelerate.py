@@ -1,4 +1,7 @@
-"""A hand-written loop with Accelerate, whose state and place in the data are in a `State`."""
+"""A hand-written Accelerate loop that resumes at the right batch after a fault.
+
+A `State` holds the model, optimizer, scheduler and data loader. See docs/how-to/accelerate.md.
+"""
 
 import argparse
 
@@ -12,16 +15,16 @@ import elastic_agent
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=300)
-parser.add_argument("--checkpoint-dir", help="without one, the state is only in the agents' memory")
+parser.add_argument("--checkpoint-dir", help="if omitted, the state is kept only in memory")
 args = parser.parse_args()
 
 accelerator = Accelerator(
     cpu=not torch.cuda.is_available(),
-    # The loader becomes a StatefulDataLoader, whose order follows from the epoch alone.
+    # Let the loader save its position, and make its order depend only on the epoch.
     dataloader_config=DataLoaderConfiguration(
         use_stateful_dataloader=True, use_seedable_sampler=True, data_seed=0
     ),
-    # Only bit-identical weights need this option.
+    # Only bit-identical resumes need this option.
     kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
 )
 torch.manual_seed(0)
@@ -49,5 +52,6 @@ with elastic_agent.State(args.checkpoint_dir, save_every=100) as state:
                 break
 
 accelerator.print(f"final weights: {fingerprint(model)}", flush=True)
-model, optimizer = accelerator.free_memory(model, optimizer)  # DDP must not outlive a gloo group.
+# On gloo, DDP can deadlock if it outlives its process group.
+model, optimizer = accelerator.free_memory(model, optimizer)
 accelerator.end_training()

@@ -1,4 +1,7 @@
-"""A hand-written loop with Lightning Fabric, whose state and place in the data are in a `State`."""
+"""A hand-written Lightning Fabric loop that resumes at the right batch after a fault.
+
+A `State` holds the model, optimizer and data loader. See docs/how-to/lightning.md.
+"""
 
 import argparse
 import os
@@ -15,7 +18,7 @@ import elastic_agent
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=300)
-parser.add_argument("--checkpoint-dir", help="without one, the state is only in the agents' memory")
+parser.add_argument("--checkpoint-dir", help="if omitted, the state is kept only in memory")
 args = parser.parse_args()
 
 workers = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -23,7 +26,7 @@ fabric = Fabric(
     accelerator="gpu" if torch.cuda.device_count() >= workers else "cpu",
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
     devices=workers,
-    strategy=DDPStrategy(find_unused_parameters=True),  # for bit-identical weights
+    strategy=DDPStrategy(find_unused_parameters=True),  # for bit-identical resumes
 )
 fabric.launch()
 torch.manual_seed(0)

@@ -1,4 +1,8 @@
-"""Lightning's `Trainer`, with the one line. It trains the model of `train.py`."""
+"""Train a small model with a Lightning `Trainer` that resumes automatically after a fault.
+
+The only line that torchrun-resilient needs is the call of `prepare_trainer`.
+See docs/how-to/lightning.md.
+"""
 
 import argparse
 import os
@@ -36,12 +40,12 @@ def main() -> None:
     let_ranks_share_gpus()
     workers = int(os.environ["LOCAL_WORLD_SIZE"])
     trainer = lightning.Trainer(
-        # Lightning never gives two workers of a node the same GPU.
+        # Lightning cannot share a GPU between workers, so use CPUs if there are too few GPUs.
         accelerator="gpu" if torch.cuda.device_count() >= workers else "cpu",
         max_steps=args.steps,
         num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
         devices=workers,
-        strategy=DDPStrategy(find_unused_parameters=True),  # for bit-identical weights
+        strategy=DDPStrategy(find_unused_parameters=True),  # for bit-identical resumes
         callbacks=[ModelCheckpoint(args.checkpoint_dir, every_n_train_steps=20)],
         logger=False,
         enable_progress_bar=False,

@@ -1,4 +1,8 @@
-"""Hugging Face's `Trainer`, with the one line. It trains a tiny GPT-2, and downloads nothing."""
+"""Train a tiny GPT-2 with a Hugging Face `Trainer` that resumes automatically after a fault.
+
+The only line that torchrun-resilient needs is the call of `prepare_trainer`. Nothing is downloaded.
+See docs/how-to/hugging-face.md.
+"""
 
 import argparse
 import gc
@@ -25,7 +29,7 @@ def main() -> None:
         save_total_limit=2,
         use_cpu=not torch.cuda.is_available(),
         ddp_backend=None if torch.cuda.is_available() else "gloo",
-        ddp_find_unused_parameters=True,  # for bit-identical weights; see train.py
+        ddp_find_unused_parameters=True,  # Only bit-identical resumes need this.
         disable_tqdm=True,
         report_to="none",
     )
