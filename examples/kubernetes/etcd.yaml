@@ -1,5 +1,5 @@
-# Three members on three nodes, for any number of jobs. Never use Kubernetes' own etcd.
-# It has no TLS and no passwords, so the NetworkPolicy keeps other namespaces out.
+# An etcd cluster of three members, for any number of jobs. Never use Kubernetes' own etcd for jobs.
+# This cluster has no TLS and no passwords, so the NetworkPolicy keeps other namespaces out.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,9 +1,10 @@
 # Two nodes, with no operator and no etcd to set up. A JobSet takes the same spec as its template.
+# See docs/how-to/kubernetes.md.
 # It needs rbac.yaml, an image from the Dockerfile, and a ReadWriteMany claim named checkpoints.
 ---
-# create: fence pods, which keep the job off a bad node. patch: to release a pod on a dead node.
-# With this Role, training code can run any pod in the namespace. Without it, the job has only its
-# spares to replace a bad node with.
+# The agents create fence pods to keep the job off a bad node, and patch a pod to release it from a
+# dead node. With this Role, training code can run any pod in the namespace. Without the Role, only
+# spares can replace a bad node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -42,9 +43,9 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimitPerIndex: 1000  # The restart policy has the budget.
+  backoffLimitPerIndex: 1000  # The agents enforce their own restart budget.
   maxFailedIndexes: 0
-  # Only the job's verdict, or a mistake in its launch, ends an agent with 0, 1 or 2.
+  # Exit code 1 is a failed job, and 2 a mistake in the launch. Others replace the pod.
   podFailurePolicy:
     rules:
       - action: FailJob
@@ -63,7 +64,7 @@ spec:
           image: torchrun-resilient-example
           command: [resilient, run, /workspace/train.py, --checkpoint-dir, /checkpoints]
           env:
-            - {name: PET_NNODES, value: "2"}  # the gang's size; pods beyond it are spares
+            - {name: PET_NNODES, value: "2"}  # the pods that train; any others are spares
             - {name: PET_NPROC_PER_NODE, value: "8"}
             - {name: PET_MASTER_ADDR, value: indexed-0.indexed}
             - {name: PET_MASTER_PORT, value: "29500"}

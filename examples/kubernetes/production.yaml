@@ -1,4 +1,4 @@
-# Four seats and a spare, with an etcd of their own.
+# A PyTorchJob that trains on four nodes, with a spare, a restart policy and an external etcd.
 # It needs rbac.yaml, etcd.yaml, an image from the Dockerfile, and a claim named checkpoints.
 apiVersion: v1
 kind: ConfigMap
@@ -20,12 +20,12 @@ metadata:
 spec:
   nprocPerNode: "8"
   elasticPolicy:
-    minReplicas: 4  # the gang's size
+    minReplicas: 4  # the number of pods that train
     maxReplicas: 4
     rdzvBackend: etcd
   pytorchReplicaSpecs:
     Worker:
-      replicas: 5  # those beyond the gang's size are spares
+      replicas: 5  # pods beyond minReplicas are spares
       restartPolicy: ExitCode
       template:
         spec:

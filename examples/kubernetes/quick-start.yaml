@@ -1,4 +1,4 @@
-# Two nodes, and no etcd to set up: the Master's agent starts one.
+# A PyTorchJob on two nodes. The Master's agent starts an embedded etcd, so there is none to set up.
 # It needs rbac.yaml, an image from the Dockerfile, and a ReadWriteMany claim named checkpoints.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob

@@ -11,12 +11,13 @@ kind: Role
 metadata:
   name: resilient
 rules:
-  # get and list: its own node and job, and how another pod has ended. delete: pods that are stuck.
+  # An agent reads pods to find its own node and job, and to learn how another pod has ended.
+  # It deletes pods that are lost or stuck.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, delete]
-  # On the job itself, get: whether it is suspended. patch: where the job's key is, a copy of the
-  # embedded etcd's record, and to keep bad nodes out of a PyTorchJob's templates.
+  # An agent reads its job to see whether the job is suspended. It patches the job to note where the
+  # job key is, to keep a copy of the embedded etcd's record, and to keep a PyTorchJob off bad nodes.
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs]
     resourceNames: [quick-start, production]
@@ -39,12 +40,12 @@ rules:
       - train-resilient-key
       - indexed-resilient-key
     verbs: [get]
-  # Kubernetes cannot limit create by name. Under a name above that no job is using, a pod could
-  # have the token of another service account issued, and read it. So list only jobs that you run.
+  # Kubernetes cannot limit create by name. A pod could create a token Secret for another service
+  # account under a name above that no job is using, and read it. So list only jobs that you run.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
-  # For a PyTorchJob, whose operator leaves only an event of a pod that was OOM-killed.
+  # A PyTorchJob's operator deletes an OOM-killed pod at once, and leaves only an event.
   - apiGroups: [""]
     resources: [events]
     verbs: [list]

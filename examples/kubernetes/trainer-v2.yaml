@@ -1,9 +1,9 @@
 # Kubeflow Trainer: a runtime for any number of jobs, and a job of two nodes with no etcd to set up.
 # It needs rbac.yaml, an image from the Dockerfile, and a ReadWriteMany claim named checkpoints.
 ---
-# create: fence pods, which keep the job off a bad node. patch: to release a pod on a dead node.
-# With this Role, training code can run any pod in the namespace. Without it, the job has only its
-# spares to replace a bad node with.
+# The agents create fence pods to keep the job off a bad node, and patch a pod to release it from a
+# dead node. With this Role, training code can run any pod in the namespace. Without the Role, only
+# spares can replace a bad node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -44,9 +44,9 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
-              backoffLimitPerIndex: 1000  # The restart policy has the budget.
+              backoffLimitPerIndex: 1000  # The agents enforce their own restart budget.
               maxFailedIndexes: 0
-              # Only the job's verdict, or a mistake in its launch, ends an agent with 0, 1 or 2.
+              # Exit code 1 is a failed job, and 2 a mistake in the launch. Others replace the pod.
               podFailurePolicy:
                 rules:
                   - action: FailJob
@@ -77,7 +77,7 @@ metadata:
 spec:
   runtimeRef: {name: resilient, kind: TrainingRuntime}
   trainer:
-    numNodes: 2  # For spares, raise this and pass the gang's size as --nnodes.
+    numNodes: 2  # For spares, raise this and pass the number that train as --nnodes.
     numProcPerNode: 8
     command: [resilient, run, /workspace/train.py, --checkpoint-dir, /checkpoints]
     resourcesPerNode:

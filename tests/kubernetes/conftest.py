@@ -69,8 +69,15 @@ class Rig:
                 "status": {"allocatable": room, "capacity": room},
             })  # fmt: skip
 
-    def submit(self, name, *, spares=0, edit=lambda job: None, **policy):
-        """It is cut down to two seats of one worker, on machines that have no GPU and no volume."""
+    def submit(self, name, *, edit=lambda job: None, **options):
+        *others, job = self.cut_down(name, **options)
+        edit(job)
+        for obj in (*self.rbac, *others, job):
+            self.api.create(obj, self.namespace)
+        self.watch(job)
+
+    def cut_down(self, name, *, spares=0, **policy):
+        """A shipped manifest for two seats of one worker, on machines with no GPU and no volume."""
         *others, job = manifest(f"{name}.yaml")
         if job["kind"] == "TrainJob":
             job = job_set_for(others.pop(), job)
@@ -95,9 +102,9 @@ class Rig:
         else:
             self.cluster.endpoint = f"127.0.0.1:{self.port}"
             self.cluster.policy(**policy)
-        edit(job)
-        for obj in (*self.rbac, *others, job):
-            self.api.create(obj, self.namespace)
+        return [*others, job]
+
+    def watch(self, job):
         self.cluster.job_id = f"{self.namespace}/{job['metadata']['name']}"
         self.operator.outcome = None
         self._job = f"{path_of(job, self.namespace)}/{job['metadata']['name']}"

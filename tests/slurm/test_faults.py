@@ -6,9 +6,10 @@ import signal
 import psutil
 import pytest
 
-from tests.support.cluster import PUPPET, TRAIN, until
+from tests.support.cluster import PUPPET, until
 from tests.support.ports import AGENT, ETCD, check_that_only_the_owner_gets_in
 from tests.support.processes import signal_all
+from tests.support.reader import Reader
 
 pytestmark = pytest.mark.slurm
 
@@ -23,13 +24,24 @@ def wait_for_agents(slurm, count):
     until(lambda: slurm.output().count("joined job") >= count, f"{count} agents")
 
 
-def test_a_killed_worker(cluster, slurm, example):
-    training = f"{TRAIN} --steps 60 --pause 0.1"
-    job = example(edits={"examples/train.py": training})
-    slurm.says("step 20")
-    signal_all(
-        (p for p in cluster.processes() if p.info["environ"].get("RANK") == "1"), signal.SIGKILL
-    )
+def test_the_manuals_job_survives_a_killed_worker(cluster, slurm):
+    with Reader(cluster, "how-to/slurm.md") as reader:
+        # All nodes have one host name, which is what %N stands for, and no node has a GPU.
+        reader.type(
+            "sed -i 's/%N/%n/; s/nodes=5/nodes=3/; s/--nnodes 4/--nnodes 2/; s/node gpu/node 1/; "
+            "s/train.py/& --steps 60/; /^health_check/d' examples/slurm/*"
+        )
+        # Round 1 stalls after its first checkpoint, however long the commands below take.
+        script = cluster.folder / "examples" / "train.py"
+        stall = "time.sleep(999 * (done == 20 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'))"
+        script.write_text(script.read_text().replace("time.sleep(args.pause)", stall))
+        reader.follow("Submit the job")
+        job = reader.type("echo $job").strip()
+        slurm.says("step 20")
+        reader.follow("Check the job")
+        signal_all(
+            (p for p in cluster.processes() if p.info["environ"].get("RANK") == "1"), signal.SIGKILL
+        )
     assert slurm.final_state(job) == "COMPLETED"
     output = slurm.output()
     assert "the job succeeded in round 2" in output
