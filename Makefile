@@ -60,6 +60,7 @@ test-dashboard: setup
 test-docs: setup docs
 	scripts/get-trainer-libraries
 	scripts/get-from-apt prometheus promtool
+	scripts/get-from-apt etcd-client etcdctl
 	$(PYTEST) --numprocesses 3 -m "docs $(UNLESS)" tests/docs
 
 docs: .venv/installed
