@@ -65,7 +65,7 @@ class Settings:
             wires = [Gateway(host, port, tls) for host, port in self.endpoints]
         if self.find_keys and self.tls_files is None:
             wires = [
-                CommandWire(*address, wire, self.find_keys, self.asks_for_http)
+                CommandWire(*address, wire, self.find_keys, self.asks_for_http, call_timeout)
                 for address, wire in zip(self.endpoints, wires, strict=True)
             ]
         return Transport(wires, self.login, call_timeout)

@@ -9,6 +9,7 @@ from rendezvous.job_key import KEY_FILE_VARIABLE, JobKey
 from rendezvous.store import ForeignServerError, OtherKeyError
 from rendezvous.store.gateway import Gateway
 from rendezvous.store.transport import ETCD_PORT, LOG_IN, Json, Wire
+from rendezvous.util.aio import timeout
 from rendezvous.util.net import join_host_port
 
 FindKeys = Callable[[], Iterable[JobKey]]
@@ -76,12 +77,22 @@ class CommandWire:
     """
 
     def __init__(
-        self, host: str, port: int, external: Wire, find_keys: FindKeys, asks_for_http: bool
+        self,
+        host: str,
+        port: int,
+        external: Wire,
+        find_keys: FindKeys,
+        asks_for_http: bool,
+        call_timeout: float,
     ) -> None:
         self._host, self._port, self._external, self._find_keys = host, port, external, find_keys
         self._may_send_password = asks_for_http or port == ETCD_PORT
+        self._call_timeout = call_timeout
         self.where = join_host_port(host, port)
         self._wire: Wire | None = None
+
+    async def prepare(self) -> None:
+        await self._chosen()
 
     async def call(self, path: str, request: Json, token: str) -> Json:
         wire = await self._chosen()
@@ -109,18 +120,22 @@ class CommandWire:
 
     async def _chosen(self) -> Wire:
         if self._wire is None:
-            is_external = await _answers_without_tls(self._host, self._port)
+            async with timeout(self._call_timeout):
+                is_external = await _answers_without_tls(self._host, self._port)
             wire = self._external if is_external else await self._with_key()
             self._wire = self._wire or wire  # A concurrent call may have chosen meanwhile.
         return self._wire
 
     async def _with_key(self) -> Wire:
         tried, keys = [], iter(self._find_keys())
-        # Looking for a key may read a network file system, or ask the scheduler.
+        # Looking for a key may read a network file system or ask the scheduler. That can take
+        # seconds, which must not count as silence from etcd.
         while key := await asyncio.to_thread(next, keys, None):
             wire = EmbeddedWire(self._host, self._port, key, None)
             with contextlib.suppress(ForeignServerError):
-                (await wire.open_connection())[1].transport.abort()
+                async with timeout(self._call_timeout):
+                    _, writer = await wire.open_connection()
+                writer.transport.abort()
                 return wire
             tried.append(key.origin)
         found = f"The keys from {', '.join(tried)} do not fit" if tried else "No key was found"

@@ -86,6 +86,9 @@ class Gateway:
         self._idle: list[_Connection] = []
         self._streams: set[_Connection] = set()
 
+    async def prepare(self) -> None:
+        pass
+
     async def call(self, path: str, request: Json, token: str) -> Json:
         connection = self._reuse() or await self._connect()
         try:

@@ -74,6 +74,9 @@ class Grpc:
         self._channel: Any = None
         self._calls: set[Any] = set()
 
+    async def prepare(self) -> None:
+        pass
+
     async def call(self, path: str, request: Json, token: str) -> Json:
         # On the wire, a call is a stream with one message each way.
         with self._calling(path, [request], token) as call:

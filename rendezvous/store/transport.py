@@ -51,6 +51,9 @@ class Wire(Protocol):
 
     where: str
 
+    async def prepare(self) -> None:
+        """Do any set-up that may take longer than etcd has to answer a call."""
+
     async def call(self, path: str, request: Json, token: str) -> Json: ...
 
     def stream(self, path: str, requests: Sequence[Json], token: str) -> AsyncGenerator[Json, None]:
@@ -91,6 +94,7 @@ class Transport:
         while len(errors) <= len(self._wires) and self._turn < last_turn:
             try:
                 with self._member() as wire:
+                    await wire.prepare()
                     async with timeout(self.call_timeout):
                         return await wire.call(path, request, await self._token_for(wire))
             except (_MemberError, _StaleTokenError, ForeignServerError) as error:
@@ -100,6 +104,7 @@ class Transport:
 
     async def stream(self, path: str, requests: Sequence[Json]) -> AsyncGenerator[Json, None]:
         with self._member() as wire:
+            await wire.prepare()
             async with timeout(self.call_timeout):
                 token = await self._token_for(wire)
             async with aclosing(wire.stream(path, requests, token)) as messages:

@@ -21,13 +21,7 @@ def test_the_manuals_job_moves_off_a_drained_node(rig, cluster):
         """The stand-ins for the kubelets have no API for `kubectl exec` to call."""
         assert command.startswith(IN_A_POD)
         words = shlex.split(command.removeprefix(IN_A_POD))
-
-        def answered():
-            # A command's time limit includes fetching the key, which a busy machine can exceed.
-            result = rig.kubelets.execute(cluster.on(first), *words)
-            return "no answer in" not in result[1] and result
-
-        code, output = until(answered, command)
+        code, output = rig.kubelets.execute(cluster.on(first), *words)
         assert code == 0, output
         return output
 

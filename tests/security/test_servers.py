@@ -1,11 +1,16 @@
 """An agent sends nothing to an etcd that cannot prove that it is the job's."""
 
+import asyncio
+import contextlib
+import dataclasses
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from elastic_agent import JobClient
+from elastic_agent.client.reading import command_settings
 from examples.local_etcd import free_port
 from rendezvous.errors import UsageError
 from rendezvous.options import parse_conf
@@ -36,6 +41,23 @@ def test_another_job_of_the_same_user_is_not_joined(cluster):
     other.says("is another job's. Give each job its own port")
     cluster.endpoint = f"127.0.0.1:{port}"
     assert JobClient(cluster.endpoint).jobs() == [cluster.job_id]
+
+
+def test_a_slow_search_for_the_key_is_not_taken_for_a_silent_etcd(cluster):
+    static(cluster, port := free_port(), 0).says("joined job")
+    settings = command_settings(f"127.0.0.1:{port}", cluster.job_id, "", fallback_id="")
+    call_timeout = 2
+
+    def find_keys_slowly():
+        time.sleep(call_timeout + 0.1)
+        yield from settings.find_keys()
+
+    async def read():
+        slow = dataclasses.replace(settings, find_keys=find_keys_slowly)
+        with contextlib.closing(slow.open_store(call_timeout)) as store:
+            return await store.read(settings.keys.root)
+
+    assert asyncio.run(read()).entries
 
 
 @pytest.fixture
