@@ -10,17 +10,17 @@ from rendezvous.util.text import counted, printable
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Check each visible GPU: a small computation and, on NVIDIA, the driver's record of "
-        "its faults. "
-        "Exits 1 if one is unhealthy or missing, or if there is none. "
-        "Meant for a policy's health_check."
+        "Run a small computation on each visible GPU and, on NVIDIA GPUs, ask the driver for "
+        "faults that need a reset or a repair. Exits 1 if a GPU is unhealthy or missing, or if "
+        "there is no GPU. Use this command as a restart policy's `health_check`."
     )
     parser.add_argument(
         "--expect",
         type=int,
         default=0,
         metavar="N",
-        help="fail with fewer GPUs; only this shows one that the driver has never seen",
+        help="Fail if fewer than N GPUs are visible. Without this flag, a GPU that the driver has "
+        "never seen, as after a reboot, goes unnoticed.",
     )
 
 

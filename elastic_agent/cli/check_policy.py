@@ -20,18 +20,26 @@ _TAIL = 64 * 1024  # bytes
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Check a restart policy, and print it with every default filled in. "
-        "Describe how a worker ended to see instead what the policy would do about it."
+        "Validate a restart policy, and print it with every default filled in. Exits 2 if the "
+        "policy has a mistake. If flags describe a worker's failure, print instead which rule "
+        "matches and what the job would do."
     )
-    parser.add_argument("file", metavar="FILE", help="the policy, in YAML or JSON")
+    parser.add_argument("file", metavar="FILE", help="The policy, in YAML or JSON.")
     status = parser.add_mutually_exclusive_group()
-    status.add_argument("--exit-code", "--exit_code", metavar="N", help="the worker's exit code")
-    status.add_argument("--signal", metavar="NAME", help="the signal it died of: SIGSEGV, or 11")
+    status.add_argument(
+        "--exit-code", "--exit_code", metavar="N", help="Test a worker that exits with this code."
+    )
+    status.add_argument(
+        "--signal",
+        metavar="NAME",
+        help="Test a worker that is killed by this signal, such as `SIGSEGV` or `11`.",
+    )
     parser.add_argument(
         "--stderr-file",
         "--stderr_file",
         metavar="LOG",
-        help="its error output; alone, this implies --exit-code 1",
+        help="Test a worker whose error output is in this file. The exit code is 1 unless you "
+        "give `--exit-code` or `--signal`.",
     )
 
 

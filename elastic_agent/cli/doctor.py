@@ -39,11 +39,34 @@ class _Warning(ResilientError):
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.description = (
+        "Check that this node is ready to run a job. Each check prints `ok`, `warn` or `FAIL`, "
+        "with the fix for any problem. Exits 1 if a check fails. The checks are:\n\n"
+        "- `torch`: torch is installed, and is recent enough.\n"
+        "- `hook`: `torchrun` accepts `--agent resilient`.\n"
+        "- `nccl`: NCCL's version can abort a collective, as `@recoverable` needs.\n"
+        "- `etcd`: the servers at `--rdzv-endpoint`, or else the etcd binary, are recent enough.\n"
+        "- `store`: a key can be written, watched and deleted at `--rdzv-endpoint`.\n"
+        "- `address`: this node can reach itself at the address that it would give to others.\n"
+        "- `policy`: the restart policy is valid, and the programs that it names exist.\n"
+        "- `kubernetes`: in a pod, the job has the permissions and settings for recovery."
+    )
+    parser.add_argument(
+        "--restart-policy",
+        metavar="FILE",
+        default=os.environ.get("PET_RESTART_POLICY"),
+        help="The restart policy to check. Default: `PET_RESTART_POLICY`.",
+    )
+    parser.add_argument(
+        "--local-addr",
+        metavar="ADDRESS",
+        default=os.environ.get("PET_LOCAL_ADDR"),
+        help="The address to check. Default: `PET_LOCAL_ADDR`, or the one an agent would choose.",
+    )
+    parser.add_argument(
+        "--only", nargs="+", choices=_CHECKS, metavar="CHECK", help="Run only these checks."
+    )
     add_job_flags(parser)
-    for flag, metavar in (("restart-policy", "FILE"), ("local-addr", "ADDRESS")):
-        default = os.environ.get(f"PET_{flag.upper().replace('-', '_')}")
-        parser.add_argument(f"--{flag}", metavar=metavar, default=default, help="as for torchrun")
-    parser.add_argument("--only", nargs="+", choices=_CHECKS, help="run just these checks")
 
 
 def run(args: Namespace) -> int:

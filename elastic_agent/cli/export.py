@@ -10,19 +10,25 @@ from rendezvous.util.text import printable
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Write the newest checkpoint's weights as one file for torch.load(weights_only=True): a "
-        "dict by the names given to restore(), with shards joined and optimizers left out."
+        "Write the weights of a checkpoint that `State` saved to one file, which "
+        "`torch.load(FILE, weights_only=True)` reads. The file holds a dict whose keys are the "
+        "names that the script gave to `restore()`. Sharded tensors are joined, and optimizer "
+        "state is left out. Needs no running job."
     )
     parser.add_argument(
-        "folder", type=Path, metavar="FOLDER", help="a checkpoint_dir, or one step's folder in it"
+        "folder",
+        type=Path,
+        metavar="FOLDER",
+        help="A `checkpoint_dir`, to export its newest checkpoint, or one step's folder inside it.",
     )
-    parser.add_argument("file", type=Path, metavar="FILE", help="the file to write")
+    parser.add_argument("file", type=Path, metavar="FILE", help="The file to write.")
     parser.add_argument(
         "--from-lowest-rank",
         action="append",
         default=[],
         metavar="NAME",
-        help="an object, or a key such as net.bias, that may differ between the ranks",
+        help="Allow this object or key, such as `net` or `net.bias`, to differ between the ranks, "
+        "and export the lowest rank's value. Can be repeated.",
     )
 
 

@@ -10,9 +10,18 @@ from rendezvous.util.text import printable
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("job", nargs="?", metavar="ID", help="the same as --rdzv-id")
+    parser.description = (
+        "Delete a job's records from etcd: its status, its exclusions and the history of all its "
+        "runs. Give either an id or `--older-than`. A job that still has agents is never deleted. "
+        "Checkpoints, and exclusions that the job has shared with other jobs, are kept."
+    )
     parser.add_argument(
-        "--older-than", metavar="AGE", help="every job that ended so long ago, such as 12h or 7d"
+        "job", nargs="?", metavar="ID", help="The job to delete. The same as `--rdzv-id`."
+    )
+    parser.add_argument(
+        "--older-than",
+        metavar="AGE",
+        help="Delete every job that has had no agent for this long, such as `12h` or `7d`.",
     )
     add_job_flags(parser)
 

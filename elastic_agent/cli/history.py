@@ -11,9 +11,18 @@ from rendezvous.util.text import counted, duration
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.description = (
+        "Show where a job's time went, each restart with its cause and cost, the faults of each "
+        "node, and earlier runs with the same id. After a job has ended, only an external etcd "
+        "still has its history."
+    )
+    parser.add_argument("--json", action="store_true", help="Print a JSON object.")
+    parser.add_argument(
+        "--errors",
+        action="store_true",
+        help="Also show the traceback or error output of each restart's cause.",
+    )
     add_job_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--errors", action="store_true", help="show each cause's traceback")
 
 
 def run(args: Namespace) -> int:

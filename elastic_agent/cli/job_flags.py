@@ -10,17 +10,32 @@ from elastic_agent.platforms.kubernetes.pod import is_in_a_pod
 from rendezvous.settings import Settings
 from rendezvous.util.net import join_host_port
 
+JOB_FLAGS_TITLE = "Connection flags"
+_JOB_FLAGS = (
+    (
+        "rdzv_endpoint",
+        "HOST:PORT",
+        "The members of your etcd cluster, separated by commas. For an embedded etcd, the endpoint "
+        "that the job was launched with. Default: `PET_RDZV_ENDPOINT`, or `PET_MASTER_ADDR` with "
+        "`PET_MASTER_PORT`, or `localhost:2379`.",
+    ),
+    ("rdzv_id", "ID", "The job's id, as `resilient status` lists it. Default: `PET_RDZV_ID`."),
+    (
+        "rdzv_conf",
+        "KEY=VALUE,...",
+        "The options for etcd's TLS, login and key prefix that the job was launched with. "
+        "Default: `PET_RDZV_CONF`.",
+    ),
+    ("rdzv_backend", "NAME", "Ignored. Accepted so that you can paste the flags of a launch."),
+)
+
 
 def add_job_flags(parser: ArgumentParser) -> None:
-    for name, metavar, text in (
-        ("rdzv_endpoint", "HOST:PORT", "etcd's members, with commas (default: localhost:2379)"),
-        ("rdzv_id", "ID", "the job"),
-        ("rdzv_conf", "KEY=VALUE,...", "as given to torchrun"),
-        ("rdzv_backend", "NAME", "accepted, so that a launch line's flags can be pasted"),
-    ):
+    group = parser.add_argument_group(JOB_FLAGS_TITLE)
+    for name, metavar, text in _JOB_FLAGS:
         default = os.environ.get(f"PET_{name.upper()}", "")
         flags = (f"--{name.replace('_', '-')}", f"--{name}")
-        parser.add_argument(*flags, dest=name, metavar=metavar, default=default, help=text)
+        group.add_argument(*flags, dest=name, metavar=metavar, default=default, help=text)
 
 
 def endpoint_of(args: Namespace) -> str:

@@ -10,47 +10,67 @@ from collections.abc import Sequence
 from elastic_agent import hook
 from elastic_agent.agent.signals import exit_on_stop_signals
 from elastic_agent.launch import flags
+from elastic_agent.launch.help_format import HelpFormatter
 from elastic_agent.reporting.logs import logging_to_stderr
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.text import printable
 from rendezvous.version import VERSION
 
-# Each command's module and help text. A module is imported only when its command is used.
+RUN_SUMMARY = "Start this node's agent, like `torchrun --agent resilient`."
+# Each command's module and summary. A module is imported only when its command is used.
 COMMANDS = {
-    "status": ("status", "show a job's seats, spares and exclusions, or list all jobs"),
-    "history": ("history", "show each round, its cause and the time lost"),
-    "mark-dead": ("orders", "exclude a node and move its seats, without waiting for it"),
-    "drain": ("orders", "exclude a node after a planned stop, free of charge"),
-    "revive": ("orders", "let an excluded node be used again"),
-    "restart": ("orders", "restart the gang with the code as it is now, free of charge"),
-    "stop": ("orders", "end the job with a planned stop"),
-    "nodes": ("nodes", "list the bad nodes that jobs have told each other of"),
-    "forget": ("forget", "remove ended jobs from etcd, by id or by age"),
-    "dashboard": ("dashboard.server", "serve a live page, and Prometheus metrics"),
-    "export": ("export", "write a checkpoint's weights as one file for torch.load"),
-    "doctor": ("doctor", "check what goes wrong on a first day"),
-    "selftest": ("selftest", "kill, freeze and hang a small job here, and see it recover"),
-    "check-policy": ("check_policy", "check a restart policy, and try an error against it"),
-    "check-gpus": ("check_gpus", "check this node's GPUs; made for a policy's health_check"),
+    "status": ("status", "Show the state of a job, or list all jobs."),
+    "history": ("history", "Show why a job restarted, and where its time went."),
+    "dashboard": ("dashboard.server", "Serve a live web page and Prometheus metrics."),
+    "nodes": ("nodes", "List the broken nodes that jobs have reported to each other."),
+    "restart": ("orders", "Restart all workers, and deploy edited code."),
+    "stop": ("orders", "Stop a job gracefully."),
+    "drain": ("orders", "Move a job off a node gracefully, and exclude the node."),
+    "mark-dead": ("orders", "Replace a dead node at once, and exclude it."),
+    "revive": ("orders", "Allow an excluded node to be used again."),
+    "forget": ("forget", "Delete the records of ended jobs from etcd."),
+    "export": ("export", "Write a checkpoint's weights to one file for `torch.load`."),
+    "doctor": ("doctor", "Check this node's installation and its access to etcd."),
+    "selftest": ("selftest", "Break a small job on this machine, and check that it recovers."),
+    "check-policy": ("check_policy", "Validate a restart policy, or test a failure against it."),
+    "check-gpus": ("check_gpus", "Check the health of this node's GPUs."),
 }
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """Import a command's module, and return the command's parser. `run` uses torchrun's."""
+    module = importlib.import_module(f"{__package__}.{COMMANDS[name][0]}")
+    parser = argparse.ArgumentParser(f"resilient {name}", formatter_class=HelpFormatter)
+    parser.set_defaults(command=name, run=module.run)
+    module.configure(parser)
+    return parser
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    """The parser for a command line that does not begin with a command."""
+    parser = argparse.ArgumentParser(
+        "resilient",
+        description="Launch, inspect and control training jobs that recover from failures.",
+        epilog="Run `resilient COMMAND --help` for a command's flags.",
+        formatter_class=HelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands.add_parser("run", help=RUN_SUMMARY)
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["run"]:
         return _run(words[1:])
-
-    parser = argparse.ArgumentParser("resilient", description="Run and operate resilient jobs.")
-    parser.add_argument("--version", action="version", version=VERSION)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("run", help="the same as torchrun --agent resilient")
-    for name, (module_name, text) in COMMANDS.items():
-        command = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
-        if words[:1] == [name]:
-            module = importlib.import_module(f"{__package__}.{module_name}")
-            command.set_defaults(command=name, run=module.run)
-            module.configure(command)
-    args = parser.parse_args(words)
+    if not words or words[0] not in COMMANDS:
+        parser = _top_parser()
+        parser.parse_args(words)
+        parser.error("the command must come first")
+    args = command_parser(words[0]).parse_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may have characters that the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,8 +9,18 @@ _NONE = "no job has shared an exclusion. Jobs do so with the policy's placement.
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.description = (
+        "List the nodes that jobs have excluded for broken hardware and shared with the other jobs "
+        "in an external etcd. A job shares its exclusions if its policy sets "
+        "`placement.share_exclusions`. Needs no job id. `resilient status` shows one job's own "
+        "exclusions."
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="Print a JSON list of objects with `node`, `reason`, `job` and `time`.",
+    )
     add_job_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print a JSON list")
 
 
 def run(args: Namespace) -> int:

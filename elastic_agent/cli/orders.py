@@ -5,17 +5,65 @@ from argparse import ArgumentParser, Namespace
 from elastic_agent.cli.job_flags import add_job_flags, client_for
 from rendezvous.util.text import printable
 
+_WAIT_FOR_MOVE = "Wait until the job is running without the node."
+# Each command's description, and the help of its --wait flag.
+_HELP = {
+    "restart": (
+        "Stop all workers gracefully and start them again, without using the restart budget. The "
+        "new workers run your files as they are now, so this command deploys an edit. If the "
+        "edited code fails, the job rolls back to the previous code.",
+        "Wait until the workers run again, or after an edit until the new code has trained a few "
+        "steps. Exit 1 if the edit was rolled back.",
+    ),
+    "stop": (
+        "Stop all workers gracefully, and end the job. A script that uses `State` or "
+        "`prepare_trainer` saves a checkpoint first. The agents exit with code 1, because the "
+        "training is not complete.",
+        "Wait until the job has ended, and print which step is saved. Exit 1 if the last save "
+        "failed.",
+    ),
+    "drain": (
+        "Take a working node out of a job, as for maintenance. If the node is training, all "
+        "workers stop gracefully and restart with a spare in its place, without using the restart "
+        "budget. If no spare is ready, the command warns you and the job waits for a node. The "
+        "node stays excluded until `resilient revive`.",
+        _WAIT_FOR_MOVE,
+    ),
+    "mark-dead": (
+        "Tell a job that a node is dead. If the node was training, the job restarts with a spare "
+        "in its place, and uses one restart of its budget. The node stays excluded until "
+        "`resilient revive`.\n\n"
+        "The job does not wait for the node's workers to stop, and live workers could still write "
+        "checkpoints. Use `resilient drain` for a node that may be alive.",
+        _WAIT_FOR_MOVE,
+    ),
+    "revive": (
+        "Lift a node's exclusion, whatever caused it. If the node's agent has exited, start a new "
+        "one. The agent must pass the policy's health check before it can train.\n\n"
+        "An exclusion that `resilient nodes` lists is lifted for all jobs, and needs no job id.",
+        "Wait until the job has an agent on the node.",
+    ),
+}
+
 
 def configure(parser: ArgumentParser) -> None:
     order = parser.get_default("command")
+    parser.description, wait_help = _HELP[order]
     if order not in ("restart", "stop"):
-        parser.add_argument("node", metavar="NODE", help="its name or address, or an agent's id")
+        parser.add_argument(
+            "node", metavar="NODE", help="The node's name or address, or the id of an agent on it."
+        )
     if order != "revive":
-        parser.add_argument("--reason", default="", metavar="TEXT", help="for the job's history")
+        parser.add_argument(
+            "--reason", default="", metavar="TEXT", help="A note for the job's history."
+        )
+    parser.add_argument("--wait", action="store_true", help=wait_help)
     parser.add_argument(
-        "--wait", action="store_true", help="until it has taken effect, without limit"
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="Like `--wait`, but exit 1 after this long. The request stays in force.",
     )
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="wait, but only so long")
     add_job_flags(parser)
 
 

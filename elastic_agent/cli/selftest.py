@@ -22,16 +22,19 @@ _LONGEST_HANG_TIMEOUT = 240
 
 def configure(parser: ArgumentParser) -> None:
     parser.description = (
-        "Kill, freeze and hang a small job on this machine, as a plain script and as a recoverable "
-        "one, and compare its weights with those of an undisturbed run. It uses NCCL if there is "
-        "a GPU, and else gloo. It takes a few minutes, and exits 1 if anything did not recover."
+        "Train a small model on this machine, and kill, freeze and hang its workers. Exits 0 only "
+        "if each fault costs one restart, and leaves the same weights as an undisturbed run. Both "
+        "a plain script and a `@recoverable` one are tested, with NCCL if there is a GPU and "
+        "otherwise with gloo. If etcd is installed, a simulated node is killed too. Takes a few "
+        "minutes."
     )
     parser.add_argument(
         "--hang-timeout",
         type=float,
         default=10.0,
         metavar="SECONDS",
-        help="the job's timeouts.hang; raise it if NCCL takes longer to start (default: 10)",
+        help=f"The test job's `timeouts.hang`, from 1 to {_LONGEST_HANG_TIMEOUT}. Raise it if NCCL "
+        "is slow to start, which shows as extra restarts. Default: %(default)g.",
     )
 
 

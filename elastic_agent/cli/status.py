@@ -23,10 +23,28 @@ _CLEAR = "\x1b[H\x1b[2J"
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.description = (
+        "Show a job's phase and progress, which node has which seat, why each spare has no seat, "
+        "the excluded nodes, and the latest snapshot and checkpoint. Problems come first. Without "
+        "a job id, list all jobs in etcd."
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="Print a JSON object, or without a job id a list of objects.",
+    )
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help=f"Show every row. By default, each section of a job is cut to {_ROWS} rows.",
+    )
+    parser.add_argument(
+        "--watch",
+        action="store_true",
+        help="Show the status again whenever it changes, until Ctrl-C. With `--json`, print one "
+        "line for each change.",
+    )
     add_job_flags(parser)
-    parser.add_argument("--json", action="store_true", help="an object; with no id, a list of them")
-    parser.add_argument("--all", action="store_true", help="list every seat and spare")
-    parser.add_argument("--watch", action="store_true", help="show each change, until interrupted")
 
 
 def run(args: Namespace) -> int:

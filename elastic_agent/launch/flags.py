@@ -8,11 +8,7 @@ from typing import NoReturn
 
 # These arguments stay None unless given, because torchrun's defaults for them must not apply.
 _NO_DEFAULT = ("max_restarts", "node_rank", "master_port")
-_OURS = (
-    ("agent", "NAME", "The agent to run: resilient."),
-    ("restart_policy", "FILE", "A YAML file that says what to do after each kind of failure."),
-    ("node_name", "NAME", "This machine. Default: NODE_NAME, SLURMD_NODENAME, the host name."),
-)
+_OURS = ("agent", "restart_policy", "node_name")  # `run_help.py` describes them.
 
 
 class _Rejected(Exception):
@@ -22,6 +18,16 @@ class _Rejected(Exception):
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise _Rejected(message)
+
+    def format_usage(self) -> str:
+        from elastic_agent.launch.run_help import described_flags
+
+        return described_flags(self.prog).format_usage()
+
+    def format_help(self) -> str:
+        from elastic_agent.launch.run_help import help_text
+
+        return help_text(self.prog, self._actions)
 
 
 def parse(stock: ArgumentParser, argv: Sequence[str]) -> Namespace:
@@ -52,7 +58,7 @@ def from_another_launcher(theirs: Namespace, argv: Sequence[str]) -> Namespace:
     `argv` is that launcher's command line. Its defaults are dropped, because the user did not
     choose them and they would hide `PET_` variables.
     """
-    args = Namespace(**vars(theirs) | {name: _variable(name) for name, _, _ in _OURS})
+    args = Namespace(**vars(theirs) | {name: _variable(name) for name in _OURS})
     own_words = argv[: len(argv) - len(args.training_script_args)]
     given = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in own_words}
     if not args.max_restarts and "max_restarts" not in given:
@@ -74,10 +80,8 @@ def _variable(name: str) -> str | None:
 
 
 def _extended(stock: ArgumentParser) -> _Parser:
-    parser = _Parser(stock.prog, description=stock.description, parents=[stock], add_help=False)
-    group = parser.add_argument_group("torchrun-resilient")
-    for name, metavar, text in _OURS:
+    parser = _Parser(stock.prog, parents=[stock], add_help=False)
+    for name in _OURS:
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        default = _variable(name)
-        group.add_argument(*spellings, dest=name, metavar=metavar, default=default, help=text)
+        parser.add_argument(*spellings, dest=name, default=_variable(name))
     return parser

@@ -84,7 +84,7 @@ def _config(
     except UsageError:
         raise
     except (ValueError, OSError) as error:
-        raise UsageError(f"{str(error).rstrip('.')}. See torchrun --help.") from None
+        raise UsageError(f"{str(error).rstrip('.')}. See resilient run --help.") from None
     if signals := getattr(stock, "signals_to_handle", None):
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = signals  # as stock does
     return AgentConfig(

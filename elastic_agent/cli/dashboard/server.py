@@ -51,9 +51,25 @@ _CONTENT_POLICY = (
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.description = (
+        "Serve a read-only web page with the live status and history of the jobs in etcd, until "
+        "Ctrl-C. Open the URL that the command prints, which contains an access token. Prometheus "
+        "metrics are at `/metrics`, and need no token. With a job id, the page opens on that job, "
+        "and the metrics cover only that job."
+    )
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        metavar="ADDRESS",
+        help="The address to listen on. Default: `%(default)s`, which serves only this machine.",
+    )
+    parser.add_argument(
+        "--port",
+        type=int,
+        default=9470,
+        help="The port to listen on, or 0 for any free port. Default: %(default)s.",
+    )
     add_job_flags(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
-    parser.add_argument("--port", type=int, default=9470, help="0 picks one (default: %(default)s)")
 
 
 def run(args: Namespace) -> int:
