@@ -6,9 +6,11 @@ import signal
 
 import pytest
 
+from tests.frameworks.guides import launch
 from tests.support.cluster import ROOT, needs_fsdp, until
 from tests.support.libraries import add_libraries
 from tests.support.observed import history, until_spare
+from tests.support.reader import Reader
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(500)]
 
@@ -176,8 +178,10 @@ def test_of_a_peft_model_only_the_adapters_are_taken(training, cluster):
 
 def test_deepspeed_resumes_from_its_own_checkpoints_and_saves_in_a_planned_stop(training, cluster):
     add_libraries(cluster, "trainer-libraries")
-    flags = ("--zero", 2, "--save-steps", 20)
-    training.start(*flags, script=HUGGING_FACE, **COLD)
+    with Reader(cluster, "how-to/deepspeed.md", {"train.py": HUGGING_FACE}) as reader:
+        reader.follow("Prepare the trainer")
+        launch(training, reader.take("Launch the job"), "--save-steps", 20)
+    training.ranks = training.next_round()
     cluster.on("node0").says("no snapshots are taken with DeepSpeed")
     until(lambda: training.committed() > 20)
     training.order(0, "saved-scheduler.pt", TEAR)

@@ -7,9 +7,11 @@ import torch.distributed.checkpoint as dcp
 from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks.framework_checkpoints import newest
 from elastic_agent.runtime.frameworks.torchtitan import _Checkpoints
+from tests.frameworks.guides import launch
 from tests.support.cluster import ROOT, until
 from tests.support.libraries import add_libraries
 from tests.support.observed import restores
+from tests.support.reader import Reader
 
 SCRIPT = ROOT / "tests" / "support" / "torchtitan_script.py"
 OPTIONS = ("--training.steps", 20, "--checkpoint.interval", 8)
@@ -43,7 +45,12 @@ def run(training, *options):
 @pytest.mark.long
 @pytest.mark.timeout(500)
 def test_a_new_run_survives_a_killed_worker(training, cluster, calm_weights):
-    run(training, "--dump_folder", "new", "--fatal-step", 14)
+    replace = {"-m elastic_agent.torchtitan": SCRIPT, "--module llama3 --config llama3_8b": ""}
+    with Reader(cluster, "how-to/torchtitan.md", replace) as reader:
+        command = reader.take("Launch the job")
+    agent = launch(training, command, *OPTIONS, "--dump_folder", "new", "--fatal-step", 14)
+    assert agent.wait() == 0
+    agent.says(r"restored step \d+ from memory")
     assert first_steps(cluster)[0] == 1 < first_steps(cluster)[1]
     assert final_weights(cluster) == calm_weights
     assert training.resumes() == [None, "exact"]

@@ -2,10 +2,12 @@
 
 import csv
 import json
+import re
 
 import pytest
 
 from tests.support.libraries import add_libraries
+from tests.support.reader import Reader
 
 VARIABLES = """
 import json, os
@@ -37,22 +39,19 @@ def test_the_users_own_values_are_left_alone(cluster):
     assert seen == [[["mine", "must"]] * 2] * 2
 
 
+# This follows the guide's snippet, which starts the runs and defines `log`.
 TRACKED = """
 import os, signal
-import mlflow, torch, wandb
+import torch
 from lightning.pytorch import Trainer, LightningModule, loggers
-from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer as HuggingFace, TrainingArguments
 import elastic_agent
 
 round_ = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-mlflow.start_run()
 mlflow.log_param("round", round_)
 mlflow.log_params({"pid": os.getpid(), "rate": 0.1})
-mlflow.log_metric("loss", 1.0, step=round_)
-with wandb.init(mode="offline") as run:
-    print("wandb run", run.id)
-SummaryWriter().close()
+log(round_, 1.0)
+print("wandb run", wandb.run.id)
 
 class Model(LightningModule):
     def __init__(self):
@@ -89,17 +88,18 @@ def test_three_rounds_are_one_run_in_each_real_tracker(cluster):
     add_libraries(cluster, "trackers")
     cluster.env |= {
         "CUDA_VISIBLE_DEVICES": "",
-        "MLFLOW_TRACKING_URI": (cluster.folder / "mlruns").as_uri(),
-        "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "WANDB_ERROR_REPORTING": "false",
     }
-    cluster.size, cluster.workers, cluster.script = 1, 1, [cluster.write("job.py", TRACKED)]
-    agent = cluster.start("node0")
-    assert agent.wait() == 0
-    agent.says(r"wandb run (\w+)\n(.|\n)*wandb run \1\n(.|\n)*wandb run \1\n")
-    agent.says("runs 1 with 3 values")
-    for pattern in ("runs/*", "hf/runs/*", "board/*/version_*", "table/*/version_*"):
+    with Reader(cluster, "how-to/trackers.md") as reader:
+        cluster.write("job.py", reader.take("Log as usual") + TRACKED)
+        reader.follow("Check the result", count=1)
+        output = reader.type("resilient run --standalone job.py")
+        reader.follow("Check the result")
+    [folder] = cluster.folder.glob("runs/*")
+    assert re.findall(r"wandb run (\w+)\n", output) == [folder.name] * 3
+    assert "runs 1 with 3 values" in output
+    for pattern in ("hf/runs/*", "board/*/version_*", "table/*/version_*"):
         assert len(list(cluster.folder.glob(pattern))) == 1, pattern
     with (cluster.folder / "table/lightning_logs/version_0/metrics.csv").open() as file:
         assert {int(row["step"]) for row in csv.DictReader(file)} == set(range(8))

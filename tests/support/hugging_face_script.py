@@ -27,7 +27,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--unchanged", action="store_true", help="without prepare_trainer")
 parser.add_argument("--resume-if-there", action="store_true", help="as such scripts often do")
 parser.add_argument("--save-steps", type=int)
-parser.add_argument("--zero", type=int, help="DeepSpeed's stage")
+parser.add_argument("--deepspeed", help="its config file")
 parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--trl", action="store_true", help="with its SFTTrainer")
@@ -52,7 +52,7 @@ def save(state, file, *others, torch_save=torch.save, **options):
 
 
 def parallelism():
-    if args.zero is None and not args.fsdp:
+    if args.deepspeed is None and not args.fsdp:
         return {"use_cpu": True}
     # accelerate has these two only for GPUs. Without one it would take each rank to be alone.
     from accelerate.state import DistributedType, PartialState
@@ -65,9 +65,7 @@ def parallelism():
 
     # On a CPU it would first compile an operator that only inference uses, which takes minutes.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
-    config = {"zero_optimization": {"stage": args.zero}} | dict.fromkeys(sizes, "auto")
-    return {"deepspeed": config, "optim": "adamw_torch"}
+    return {"deepspeed": args.deepspeed, "optim": "adamw_torch"}
 
 
 def sft_trainer():

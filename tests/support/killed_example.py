@@ -1,4 +1,4 @@
-"""Runs an example in which rank 1 is killed in the first round, and then again with no `State`."""
+"""Runs an example in which rank 1 is killed in the first round, and then again undisturbed."""
 
 import contextlib
 import functools
@@ -27,6 +27,7 @@ def die_in_the_fatal_step(optimizer, *_):
 
 register_optimizer_step_post_hook(die_in_the_fatal_step)
 elastic_agent.State = functools.partial(elastic_agent.State, overhead=None)
+elastic_agent.prepare_trainer = functools.partial(elastic_agent.prepare_trainer, overhead=None)
 runpy.run_path(sys.argv[0], run_name="__main__")
 gc.collect()
 
@@ -34,5 +35,7 @@ if accelerate_state := sys.modules.get("accelerate.state"):
     accelerate_state.AcceleratorState._reset_state(reset_partial_state=True)
 nothing = SimpleNamespace(restore=lambda **_: 0, commit=lambda _: None)
 elastic_agent.State = lambda *_, **__: contextlib.nullcontext(nothing)
+elastic_agent.prepare_trainer = lambda trainer: trainer
+sys.argv += ["--checkpoint-dir", "undisturbed"]
 runpy.run_path(sys.argv[0], run_name="__main__")
 gc.collect()
