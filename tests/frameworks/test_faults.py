@@ -98,7 +98,7 @@ def test_a_kill_in_the_middle_of_a_save_costs_neither_the_job_nor_that_checkpoin
     torn = training.committed(2)
     assert f"checkpoint-{torn}" in own_checkpoints(cluster)
     stock, training.round = under_stock(cluster, HUGGING_FACE, *flags), 1
-    stock.says(f"checkpoint-{torn} is not whole, and is passed over")
+    stock.says(f"checkpoint-{torn} is incomplete, and is skipped")
     stock.says(f"restored step {torn - 8} from out/checkpoint-{torn - 8}")
     until(lambda: training.committed() > torn)
     ends_as_if_undisturbed(training)
