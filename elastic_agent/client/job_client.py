@@ -47,8 +47,9 @@ class JobClient:
     there is nothing to close. A method raises `ResilientError`, which is a `RuntimeError`, if etcd
     does not answer or if the job or node is unknown.
 
-    `mark_dead`, `drain`, `revive`, `restart` and `stop` are orders. An order is safe to repeat, and
-    returns a sentence for people that says what it did. Orders share these arguments:
+    `mark_dead`, `drain`, `revive`, `restart` and `stop` are orders. Each returns a sentence for
+    people that says what it did. Repeating an order is harmless, except that each `restart`
+    restarts a running job again. Orders share these arguments:
 
     - `node` is a node's name, its address, or the id of an agent on it.
     - `reason` is free text for the job's logs and history.

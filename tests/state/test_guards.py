@@ -42,7 +42,7 @@ def test_a_script_that_swallows_a_failed_snapshot_cannot_train_on(tmp_path):
 def test_nor_can_one_that_swallows_every_refusal_of_its_step(step):
     with State() as state:
         state.commit(state.restore() + 5)
-        with pytest.raises(SnapshotsStopped, match=r"Give .*the step to run next"):
+        with pytest.raises(SnapshotsStopped, match=r"Give .*the number of completed steps"):
             for _ in range(100):
                 with contextlib.suppress(Exception):
                     state.commit(step)

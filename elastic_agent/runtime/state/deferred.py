@@ -89,7 +89,7 @@ class DeferredState:
             checker.report_inexact(difference)
 
     def is_due(self, step: int) -> bool:
-        """Call this at every step, with the step to run next. If true, `take` must follow."""
+        """Call this after each step, with the number of steps done. If true, `take` must follow."""
         engine = self._engine
         with engine.refusals.counted():
             if engine.attachment is None:
@@ -98,7 +98,9 @@ class DeferredState:
                 )
             last = max(self._asked, self._restored.step)
             if step < last or step == self._asked:
-                raise ValueError(f"step {step!r} follows step {last}. Give the step to run next.")
+                raise ValueError(
+                    f"step {step!r} follows step {last}. Give the number of completed steps."
+                )
         heartbeat()
         with engine.working():
             if engine.checker:

@@ -57,4 +57,6 @@ def as_step(step: SupportsIndex) -> int:
     try:
         return operator.index(step)
     except TypeError:
-        raise TypeError(f"the step is {step!r}. Give an integer: the step to run next.") from None
+        raise TypeError(
+            f"the step is {step!r}. Give an integer: the number of completed steps."
+        ) from None

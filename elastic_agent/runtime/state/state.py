@@ -253,7 +253,8 @@ class Engine:
             committer = self._require_committer()
             if (step := as_step(step)) <= committer.step:
                 raise ValueError(
-                    f"commit({step!r}) follows step {committer.step}. Give the step to run next."
+                    f"commit({step!r}) follows step {committer.step}. "
+                    "Give the number of completed steps."
                 )
         heartbeat()
         with self.working():
@@ -376,8 +377,8 @@ class Engine:
             self._finish_and_release()
         elif self._folder:
             notice(
-                f"close() was called while handling {type(error).__name__}, so the last save is "
-                "made only if the script exits with 0."
+                f"the state is being closed while handling {type(error).__name__}, so this worker "
+                "makes its last save only if the script exits with 0."
             )
 
     def _error_in_flight(self) -> BaseException | None:
