@@ -2,5 +2,5 @@
 
 `records` defines what is stored, and `core` makes every decision about it without any I/O. `member`
 and `arbiter` do that I/O against a `store`, and `participant` wires them for one agent.
-docs/protocol.md describes the protocol.
+docs/internals/protocol.md describes the protocol.
 """

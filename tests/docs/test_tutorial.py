@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from examples.local_etcd import free_port
-from tests.support.cluster import ROOT, until
+from tests.support.cluster import ROOT
 from tests.support.reader import Reader
 
 pytestmark = pytest.mark.docs
@@ -13,7 +13,6 @@ pytestmark = pytest.mark.docs
 @pytest.mark.timeout(400)
 def test_the_job_survives_a_killed_node_with_the_same_weights(cluster):
     endpoint = f"127.0.0.1:{free_port()}"
-    cluster.endpoint, cluster.job_id = endpoint, "tutorial"
     cluster.env |= {
         "ETCD_LISTEN_CLIENT_URLS": f"http://{endpoint}",
         "ETCD_ADVERTISE_CLIENT_URLS": f"http://{endpoint}",
@@ -22,11 +21,6 @@ def test_the_job_survives_a_killed_node_with_the_same_weights(cluster):
     # The job pauses only until the fault has been seen, which may take long on a busy machine.
     hurry = cluster.folder / "hurry"
     replace = {"localhost:2379": endpoint}
-
-    def is_warm():
-        status = cluster.status()
-        agents = status["seats"] + status["spares"]
-        return len(agents) == 3 and all(agent["warm"] for agent in agents)
 
     with Reader(cluster, "tutorial/first-recovery.md", replace) as reader:
         script = cluster.folder / "examples" / "train.py"
@@ -37,8 +31,6 @@ def test_the_job_survives_a_killed_node_with_the_same_weights(cluster):
         reader.follow("Install")
         reader.type("cd -")
         undisturbed = reader.follow("Train without a fault")
-        reader.follow("Start two nodes and a spare", count=2)
-        until(is_warm, "three warm agents")
         reader.follow("Start two nodes and a spare")
         reader.follow("Kill a node")
         hurry.touch()
