@@ -22,6 +22,7 @@ pytestmark = pytest.mark.docs
 def in_the_readers_folder(cluster, monkeypatch):
     """Fragments of Python run in this process, where torch is already imported."""
     monkeypatch.chdir(cluster.folder)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     cluster.env["CUDA_VISIBLE_DEVICES"] = ""
 
 
@@ -69,7 +70,7 @@ def test_the_survivor_of_a_recoverable_function_keeps_its_process(cluster):
     assert output.count("rank 0 loads its data") == 1
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.filterwarnings("ignore")
 def test_a_job_resumes_goes_back_and_is_exported(cluster):
     with Reader(cluster, "how-to/checkpoints.md") as reader:
         reader.follow("Save regularly")
@@ -78,6 +79,10 @@ def test_a_job_resumes_goes_back_and_is_exported(cluster):
         assert "restored step 100" in resumed and "restored step 100" in repeated
         assert final_weights(repeated) == final_weights(resumed)
 
+        trainers = "Go back with a prepared trainer"
+        check_going_back(reader.take(trainers), hugging_face_names)
+        check_going_back(reader.take(trainers), lightning_names)
+
         reader.follow("Export the weights", count=1)
         for _ in ("the exported file", "the step's folder"):
             net = run(reader.take("Export the weights"), net=build_model())["net"]
@@ -85,6 +90,66 @@ def test_a_job_resumes_goes_back_and_is_exported(cluster):
 
         assert "restored step 200" in reader.follow("Change the number of ranks")
     assert (cluster.folder / "ckpt" / "step-000000220").is_dir()
+
+
+def check_going_back(fragment, names_for):
+    def steps_of(text):
+        as_a_new_process()
+        run(text, **names_for(steps := []))
+        return steps
+
+    in_the_old_folder = fragment.replace('"out-retry"', '"out"')
+    first_launch = re.sub(r'(, )?(resume_from_checkpoint|ckpt_path)=".*"', "", in_the_old_folder)
+    assert steps_of(first_launch) == list(range(100))
+    with pytest.raises(MismatchError):
+        steps_of(in_the_old_folder)
+    assert steps_of(fragment) == list(range(40, 100))
+    assert steps_of(fragment.replace("max_steps=100", "max_steps=110")) == list(range(100, 110))
+    shutil.rmtree("out")
+    shutil.rmtree("out-retry")
+
+
+def hugging_face_names(steps):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class NoteSteps(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            steps.append(state.global_step)
+
+    return {
+        "TrainingArguments": functools.partial(TrainingArguments, use_cpu=True, report_to="none"),
+        "Trainer": functools.partial(Trainer, callbacks=[NoteSteps()]),
+        "model": ModelWithLoss(1, 1),
+        "dataset": [{"x": torch.ones(1)}] * 1000,
+    }
+
+
+class ModelWithLoss(torch.nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).sum()}
+
+
+def lightning_names(steps):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch, _):
+            steps.append(self.global_step)
+            return self.net(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    return {
+        "Trainer": functools.partial(lightning.Trainer, accelerator="cpu", logger=False),
+        "ModelCheckpoint": lightning.pytorch.callbacks.ModelCheckpoint,
+        "model": Model(),
+        "loader": torch.utils.data.DataLoader(torch.ones(200, 1)),
+    }
 
 
 EDITABLE = """
@@ -126,13 +191,12 @@ def test_an_edit_is_deployed_and_one_that_fails_is_rolled_back(cluster):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_learning_rate_that_wins_is_the_one_that_the_page_names(cluster, monkeypatch):
+def test_the_learning_rate_that_wins_is_the_one_that_the_page_names(cluster):
     with Reader(cluster, "how-to/change-learning-rate.md") as reader:
         check_state(reader.take("With `State`"))
         check_state_with_a_scheduler(*(reader.take("With a scheduler") for _ in range(2)))
         own = "In a script that loads its own checkpoints"
         check_own_checkpoints(reader.take(own), reader.take(own))
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         check_hugging_face(reader.take("With a prepared trainer"))
 
 
@@ -206,10 +270,6 @@ def check_own_checkpoints(without_scheduler, with_scheduler):
 def check_hugging_face(fragment):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    class Model(torch.nn.Linear):
-        def forward(self, x):
-            return {"loss": super().forward(x).sum()}
-
     class TrainUntilStep50AndThenOneStep(TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
             rates[state.global_step] = optimizer.param_groups[0]["lr"]
@@ -224,7 +284,7 @@ def check_hugging_face(fragment):
             text,
             TrainingArguments=functools.partial(TrainingArguments, use_cpu=True, report_to="none"),
             Trainer=functools.partial(Trainer, callbacks=callbacks),
-            model=Model(1, 1),
+            model=ModelWithLoss(1, 1),
             dataset=[{"x": torch.ones(1)}] * 800,
         )
 
