@@ -148,7 +148,8 @@ class Timeouts(_Section):
         default=30.0,
         description="The time between the stop signal and SIGKILL in a planned stop. It is also "
         "the longest wait for a worker that is saving after a fault, for a leftover process that "
-        "holds a GPU, and for a `State` save that makes no progress.",
+        "holds a GPU, and for a `State` save that makes no progress. Before a planned stop's "
+        "signal, ranks with snapshots get half of it (at most a minute) to reach a commit.",
     )
     crash_grace: fields.Duration = Field(
         default=1.0,

@@ -57,8 +57,8 @@ def recoverable(
 
     When another rank fails, the process groups are aborted and the function unwinds. It is then
     called again for the next round, while the process keeps whatever was loaded or compiled outside
-    the function. Under another launcher the function is called once, and only checkpoints survive a
-    failure.
+    the function. Under another launcher the function is called once, only checkpoints survive a
+    failure, and the steps after the last regular checkpoint are not saved when it returns.
 
     The function receives a new `State` as its first argument, followed by the caller's arguments.
     That `State` is closed when the function returns. The function must create its own process

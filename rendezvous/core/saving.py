@@ -52,7 +52,9 @@ def conclude(gang: Gang, ending: Decision) -> Decision:
     why = "part of its snapshot was lost with the agents that had it"
     if unsaved:
         why = (state.request and state.request.error) or "no agent has saved it"
-    message = f"THE LAST SAVE HAS FAILED: step {last} is not saved: {why}."
+    missed = f"step {last} is not saved"  # A saver's error already begins with these words.
+    explanation = why if why.startswith(missed) else f"{missed}: {why}"
+    message = f"THE LAST SAVE HAS FAILED: {explanation}."
     event = Event(type="save_failed", round=job.round, message=message)
     job = _count_failure(job).replace(state=job.state.replace(missed_save=message))
     return replace(ending, job=job, events=(event, *ending.events))

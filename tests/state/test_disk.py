@@ -199,7 +199,7 @@ def test_a_failed_save_is_an_event_and_a_metric_and_the_last_fails_the_job(
     assert re.search("the last save has failed: .*Not a directory", cluster.status()["reason"])
     status = client.status()
     assert status["restarts"] == 0
-    samples = {name: value for name, _, _, value in metrics._samples(status, client.history())}
+    samples = {name: value for name, _, value in metrics._samples(status, client.history())}
     assert samples["failed_saves_total"] >= 1
 
 

@@ -58,7 +58,8 @@ def test_a_stop_that_cannot_save_exits_1_and_says_why(training, cluster):
     code, said = cluster.resilient("stop", "--wait")
     assert code == 1
     assert re.search("THE LAST SAVE HAS FAILED: .*Not a directory.* no step is saved", said)
-    assert "THE LAST SAVE HAS FAILED" in cluster.status()["warnings"][0]
+    warning = cluster.status()["warnings"][0]
+    assert "THE LAST SAVE HAS FAILED" in warning and warning.count("is not saved") == 1
 
 
 @pytest.mark.long

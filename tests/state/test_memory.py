@@ -92,7 +92,8 @@ def test_a_state_that_does_not_fit_is_refused_at_once_with_its_size(training, cl
     agent = cluster.start("a")
     assert agent.wait() == 1
     assert re.search(
-        r"two snapshots would take 65536 GiB more, and .* has \d+ .iB", cluster.status()["reason"]
+        r"two snapshots would take 65536 GiB more, and .* has [\d.]+ .iB",
+        cluster.status()["reason"],
     )
     assert cluster.status()["restarts"] == 0
 

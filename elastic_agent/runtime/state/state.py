@@ -76,7 +76,8 @@ class State:
         keep: The number of checkpoints to keep. Older ones are deleted.
         overhead: The fraction of training time that snapshots may take, above 0 and at most 1.
             With `None`, every commit takes a snapshot, and first waits until the previous snapshot
-            has been replicated.
+            has been replicated, and until any checkpoint that is still being written is on disk
+            if another one is due.
         hyperparameters: What to do if an optimizer's settings, such as the learning rate, differ
             from those of the saved run. `"new"` uses the script's values, and `"saved"` uses the
             saved values. With `None`, `restore` raises `MismatchError`.
