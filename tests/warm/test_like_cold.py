@@ -31,8 +31,10 @@ def noted(cluster, what, round_):
 
 
 def comparable(entry):
-    for name in (*BY_ROUND, "PET_NODE_NAME"):
-        assert entry.facts["env"].pop(name)
+    env = entry.facts["env"]
+    assert env.pop("TORCHRUN_RESILIENT_NODE") == env.pop("PET_NODE_NAME")
+    for name in BY_ROUND:
+        assert env.pop(name)
     return entry.facts
 
 
