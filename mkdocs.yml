@@ -13,6 +13,9 @@ theme:
     - navigation.tabs
     - search.highlight
 
+extra_css:
+  - site.css
+
 plugins:
   - search
 
