@@ -42,7 +42,7 @@ def _with_a_warning(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def warn_of_no_effect(reason: str) -> None:
     if os.environ.get("PET_AGENT"):
-        from elastic_agent.runtime.notice import notice
+        from elastic_agent.boot._resilient_notice import notice
 
         notice(
             f"WARNING: PET_AGENT has no effect, and THIS JOB IS NOT PROTECTED: {reason}. "

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import torch
 
-from elastic_agent.runtime.notice import notice
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.recovery import nccl
 from elastic_agent.runtime.recovery.groups import Groups

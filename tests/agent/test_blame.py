@@ -60,7 +60,7 @@ def test_a_very_long_message_keeps_its_start(cluster, filler):
 def test_start_up_output_is_not_the_error_of_a_killed_worker(cluster):
     _, b = cluster.start_in_order("a", "b")
     lines = (
-        "from elastic_agent.runtime.notice import notice; notice('hello.')",
+        "from elastic_agent.boot._resilient_notice import notice; notice('hello.')",
         "os.write(2, b'\\rLoading: 100%|##| 4/4 [00:01<00:00, 3it/s, failed=0]\\n')",
         "os.kill(os.getpid(), 9)",
     )

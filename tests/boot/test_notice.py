@@ -4,8 +4,8 @@ import logging
 import re
 import socket
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.reporting.logs import logging_to_stderr
-from elastic_agent.runtime.notice import notice
 
 TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3}"
 

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints import files
 from elastic_agent.runtime.checkpoints.access import ABSENT, exists, names_in, retrying
 from elastic_agent.runtime.errors import DamageError, SaveError
-from elastic_agent.runtime.notice import notice
 
 OUR_STEP = re.compile(r"step-([0-9]{9,})")
 OTHERS_STEP = re.compile(r"step-[0-9]{1,8}")  # as torchtitan and other programs name theirs

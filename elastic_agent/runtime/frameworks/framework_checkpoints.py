@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints.access import ABSENT, exists, is_damage
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.structure import unpickle_inertly
 from elastic_agent.runtime.errors import last_line
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.state import StateLostError
 from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.ownership import Ownership

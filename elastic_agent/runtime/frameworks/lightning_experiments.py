@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints import json_lines
 from elastic_agent.runtime.checkpoints.access import is_lasting
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import is_this_run, run_id
 
 LOG = "_resilient_experiments.jsonl"

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints.differences import refuse_to_reset
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
@@ -26,7 +27,6 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import (
     is_same,
     newest,
 )
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment
 from elastic_agent.runtime.state import generators

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.errors import HolderLostError, NoRoomError, PeerLostError
 from elastic_agent.runtime.local_channel import LocalChannel
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots.buffers import Buffers

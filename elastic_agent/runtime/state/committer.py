@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.errors import Cancelled
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attachment
 from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout, step_of, version_of
 from elastic_agent.runtime.snapshots.buffers import free_of

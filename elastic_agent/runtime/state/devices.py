@@ -10,8 +10,8 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.boot._resilient_probe import backends
-from elastic_agent.runtime.notice import notice
 
 # torch hands out streams in turn from one pool for each priority. NCCL uses the pools 0 and -3, and
 # FSDP uses -1. A copy on a stream from those pools could wait behind their collectives.

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints.access import is_lasting, retrying, system_failure
 from elastic_agent.runtime.errors import DiskError, last_line
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.threads import in_thread
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.errors import SnapshotsStopped, last_line
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
 RULE = "Call commit() at every step, on every rank, with the same step."

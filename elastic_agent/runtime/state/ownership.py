@@ -10,13 +10,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints import json_lines
 from elastic_agent.runtime.checkpoints.access import exists, is_lasting
 from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.checkpoints.files import METADATA, index_file
 from elastic_agent.runtime.checkpoints.folder import OUR_STEP, Folder, is_earlier
 from elastic_agent.runtime.checkpoints.parts import MismatchError
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import is_this_run, run_id
 from elastic_agent.runtime.snapshot_server.client import Attachment
 from elastic_agent.runtime.state.disk_access import DiskAccess

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints.access import is_lasting, system_failure
 from elastic_agent.runtime.checkpoints.files import check_metadata, mark_as_damaged
 from elastic_agent.runtime.checkpoints.folder import Folder, Saved, writer_name
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import DamageError, DiskError, UnfitNodeError
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.snapshot_server.client import Attachment
 from elastic_agent.runtime.snapshots.buffer import step_of

@@ -15,9 +15,9 @@ from typing import Any, ClassVar, SupportsIndex, TypeVar
 import torch
 import torch.distributed as dist
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.errors import LATE_RANKS, NoRoomError, SaveError, last_line
 from elastic_agent.runtime.heartbeat import heartbeat
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attachment, attach

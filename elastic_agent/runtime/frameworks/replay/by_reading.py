@@ -12,13 +12,13 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.frameworks.attributes import ChangedAttributes, keys_of
 from elastic_agent.runtime.frameworks.replay import draws
 from elastic_agent.runtime.frameworks.replay.loader import END, ResumableLoader, State
 from elastic_agent.runtime.frameworks.replay.samples import BatchSample
 from elastic_agent.runtime.frameworks.replay.workers import Workers, WorkerStates
 from elastic_agent.runtime.heartbeat import heartbeat
-from elastic_agent.runtime.notice import notice
 
 _COMPARED = 4  # how many of the last batches must match in a replay
 # A skipping replay loads this many batches. The first two are not compared: the fetch that loads

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.errors import last_line
-from elastic_agent.runtime.notice import notice
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment
 from elastic_agent.runtime.state import optimizer_steps
 from elastic_agent.runtime.state.resume_check.comparison import Comparison, compare
