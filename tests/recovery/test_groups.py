@@ -5,6 +5,7 @@ import gc
 import threading
 from pathlib import Path
 
+import pytest
 import torch
 import torch._dynamo  # Imported later, by DDP, it would keep the first group in default arguments.
 import torch.distributed as dist
@@ -12,10 +13,20 @@ import torch.distributed as dist
 from elastic_agent.runtime.recovery.groups import Groups
 from tests.support.cluster import until
 
+THREADS = Path("/proc/self/task")
+earlier_threads = set()
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_threads():
+    """An earlier test that used DTensors can leave its process group's threads running."""
+    earlier_threads.clear()
+    earlier_threads.update(THREADS.iterdir())
+
 
 def gloo_workers():
     names = []
-    for thread in Path("/proc/self/task").iterdir():
+    for thread in set(THREADS.iterdir()) - earlier_threads:
         with contextlib.suppress(OSError):  # It has just ended.
             names.append((thread / "comm").read_text())
     return names.count("pt_gloo_runloop\n")
