@@ -28,8 +28,9 @@ name = [f"rank {RANK}"]
 dist.broadcast_object_list(name, src=1)
 assert name == ["rank 1"]
 parts = [torch.empty(1, device="cuda") for _ in range(2)]
-dist.all_gather(parts, torch.full([1], RANK + 5.0, device="cuda"), dist.new_group([0, 1]))
+dist.all_gather(parts, torch.full([1], RANK + 5.0, device="cuda"), pair := dist.new_group([0, 1]))
 assert [part.item() for part in parts] == [5, 6]
+dist.destroy_process_group(pair)  # or the abort below would begin with it, and never return
 
 # Random numbers follow from the device's generator alone.
 before, on_host = torch.cuda.get_rng_state(), torch.get_rng_state()

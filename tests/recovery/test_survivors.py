@@ -102,6 +102,16 @@ def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
     assert (weights == undisturbed) == is_checked
 
 
+@pytest.mark.both_backends
+@on(STANDIN, GPU)
+def test_survivors_with_several_communicators_keep_their_processes(training, platform):
+    """Aborting the pair's idle communicator waits for the collective that blocks the world's."""
+    training.start("--backend", platform, "--subgroups", seats=1, workers=4, warm_start=False)
+    training.order(3, "collective", KILL)
+    training.recovers(replaced=[3])
+    training.ends_as_if_undisturbed()
+
+
 @on(STANDIN, GPU)
 def test_a_rank_that_cannot_unwind_gets_a_new_process_and_its_old_state(
     training, cluster, platform

@@ -7,12 +7,15 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent import futures
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 
+from elastic_agent.boot._resilient_probe.backends import gpu_backend
 from elastic_agent.runtime.probe import worker_handle
+from elastic_agent.runtime.threads import in_thread
 
 _DESTRUCTOR_WAIT = 0.1
 
@@ -68,6 +71,8 @@ class Groups:
         if self._c10d.is_initialized():
             # The main thread may be destroying the groups at this moment.
             with contextlib.suppress(Exception):
+                self._abort_communicators()
+            with contextlib.suppress(Exception):
                 # The abort also unregisters the groups, so do not destroy them before or after.
                 self._c10d._abort_process_group()
 
@@ -93,6 +98,15 @@ class Groups:
         destructor = threading.Thread(target=backends.clear, name="resilient-gloo", daemon=True)
         destructor.start()
         destructor.join(_DESTRUCTOR_WAIT)
+
+    def _abort_communicators(self) -> None:
+        """Abort all NCCL communicators at once, each in a thread of its own.
+
+        An abort waits for the GPU, and so for a collective that blocks in another communicator.
+        torch aborts one group after another, and would never get to that other communicator.
+        """
+        backends = [gpu_backend(self._c10d, group) for group in list(self._c10d._world.pg_names)]
+        futures.wait([in_thread(backend.abort) for backend in backends if backend is not None])
 
     def _hold_backend(self, group: Any) -> None:
         """Keep a reference to the group's gloo backend, so that DDP never drops the last one.
