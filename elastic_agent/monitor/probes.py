@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
@@ -28,6 +29,8 @@ DUMP_WAIT = 0.2
 IMPORTS_WAIT = 10.0
 
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+# In faulthandler's dump, a thread in `torch.save` that waits for the GPU. It keeps the GIL.
+_WAITS_FOR_THE_GPU = re.compile(r'/torch/storage\.py", line \d+ in cpu\n')
 
 
 class _Answer(FrozenModel):
@@ -41,6 +44,7 @@ class _Answer(FrozenModel):
     statuses: tuple[tuple[int, int], ...] = ()
     timeout: float | None = None
     failure: Failure | None = None
+    reports_failures: bool = False
     has_watchdog: bool = True
     trainer: tuple[Count, bool] | None = None
     uncaught: str = ""
@@ -146,6 +150,7 @@ class _Probe:
             state=self._state(silent),
             timeout=answer.timeout,
             failure=answer.failure if self.is_open else None,
+            may_hide_failure=self.is_open and self.owes_answer and answer.reports_failures,
             has_watchdog=answer.has_watchdog,
             device_stuck=answer.device_stuck,
             trainer=answer.trainer if self.is_open else None,
@@ -157,15 +162,18 @@ class _Probe:
         """If a timeout has aborted or ended the worker, report where it was waiting before that."""
         reading, before = self.reading(silent=silent), self.before_timeout
         has_lost_position = reading.failure or reading.state in ("ended", "silent")
-        if not (before and has_lost_position):
-            return reading
-        return replace(
-            reading,
-            state="waiting",
-            counts=before.counts_on_device,
-            device_stuck=before.device_stuck,
-            stack=before.stack,
-        )
+        if before and has_lost_position:
+            return replace(
+                reading,
+                state="waiting",
+                counts=before.counts_on_device,
+                device_stuck=before.device_stuck,
+                stack=before.stack,
+            )
+        if reading.state == "silent" and _WAITS_FOR_THE_GPU.search(self.dump):
+            # The counts are from before the wait, and would make this rank look behind.
+            return replace(reading, state="waiting", counts={})
+        return reading
 
     def _is_starting(self) -> bool:
         answer = self.answer

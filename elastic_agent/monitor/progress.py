@@ -17,7 +17,7 @@ from dataclasses import replace
 from itertools import islice
 
 from elastic_agent.monitor.pace import PaceMeter
-from elastic_agent.monitor.readings import Probes, Reading, Transport, Uncaught
+from elastic_agent.monitor.readings import Failure, Probes, Reading, Transport, Uncaught
 from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, Snapshots, UncaughtError, Workers
@@ -42,6 +42,11 @@ FASTEST_POLL = 0.1  # NCCL's watchdog updates what the probe reads no more often
 LINGER_WAIT = 5.0
 MESSAGE_WAIT = 10.0  # for the worker to log an error that NCCL has reported
 _LOGGED_ERROR = re.compile("(?i)(NCCL|async|CUDA) error")
+_WATCHDOG_SAYS: dict[str, Failure] = {
+    "Watchdog caught collective operation timeout": "timeout",
+    "] Operation timed out after": "timeout",  # the newer backend
+    "raised the following async exception: NCCL error": "error",
+}
 # Limits that keep a report small.
 _STACKS_REPORTED = 2
 _STACK_CHARACTERS = 4096
@@ -133,7 +138,7 @@ class ProgressMonitor:
             if idleness != reported:
                 reported = idleness
                 self._member.update_report(round_, idle=idleness[0], has_joined=idleness[1])
-            for reading in readings:
+            for reading in (_with_logged_failure(reading, workers) for reading in readings):
                 if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
                     has_given_up = True
                     workers.give_up(reading.rank, await _once_logged(failed, reading.rank, workers))
@@ -259,6 +264,16 @@ class ProgressMonitor:
         )
         by_rank = {reading.rank: reading for reading in readings}
         return await asyncio.gather(*(_rank_state(r, workers) for _, r in sorted(by_rank.items())))
+
+
+def _with_logged_failure(reading: Reading, workers: Workers) -> Reading:
+    """Take NCCL's failure from the worker's output if the probe cannot get the GIL to report it."""
+    if reading.may_hide_failure and not reading.failure:
+        output = workers.error_output(reading.rank)
+        for text, failure in _WATCHDOG_SAYS.items():
+            if text in output:
+                return replace(reading, failure=failure)
+    return reading
 
 
 async def _once_logged(failed: FailedCollective, rank: int, workers: Workers) -> FailedCollective:

@@ -34,6 +34,7 @@ class Reading:
     is_held_up: bool = False  # the worker is waiting for its peers in a collective right now
     timeout: float | None = None  # of the collective, if the worker has long been waiting in one
     failure: Failure | None = None  # NCCL has aborted a collective
+    may_hide_failure: bool = False  # the probe would report a failure, but does not answer
     has_watchdog: bool = True  # NCCL's watchdog ends the process about a minute after a failure
     device_stuck: bool = False  # the GPU does not reach the collectives that were enqueued
     stack: str = ""

@@ -6,6 +6,7 @@ round but the last, as JSON: what rank 1 does at step 5, and the ranks that read
 
 import argparse
 import ctypes
+import io
 import json
 import os
 import signal
@@ -26,6 +27,7 @@ parser.add_argument("--recoverable", action="store_true")
 parser.add_argument("--state", action="store_true", help="with a snapshot at every step")
 parser.add_argument("--timeout", type=float, default=600, help="of the group, from the first step")
 parser.add_argument("--one-connection", action="store_true", help="as Megatron asks for")
+parser.add_argument("--save", action="store_true", help="read each result with `torch.save`")
 args = parser.parse_args()
 if args.one_connection:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
@@ -93,7 +95,9 @@ def train(state=None):
             dist.all_reduce(net.weight, async_op=True).wait()
         else:
             dist.all_reduce(net.weight)
-        if RANK in readers:
+        if RANK in readers and args.save:
+            torch.save(net.weight, io.BytesIO())
+        elif RANK in readers:
             net.weight.item()
         if state:
             state.commit(step + 1)

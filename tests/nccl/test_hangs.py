@@ -59,6 +59,15 @@ def test_by_default_the_groups_timeout_ends_the_round_and_names_the_same_rank(cl
     assert culprits(found) == [(1, STUCK), (1, AWAITED)]
 
 
+@pytest.mark.both_backends
+@on(STANDIN, GPU)
+def test_ranks_that_wait_in_torch_save_are_not_blamed_and_save_no_garbage(cluster, platform):
+    """`torch.save` holds the GIL while it waits for the GPU, so their probes cannot answer."""
+    [cause] = causes(cluster, [("sleep", [0, 2])], "--save", "--timeout", 3)
+    assert cause["rank"] == 1
+    assert "SIGABRT" not in cluster.on("a").output  # The agent has not waited for the watchdog.
+
+
 @on(STANDIN, GPU)
 def test_a_stuck_gpu_is_named_although_the_watchdogs_abort_has_freed_the_others(cluster, platform):
     cluster.env[WATCHDOG] = "1"  # as in many launch scripts

@@ -131,6 +131,7 @@ class _Probe:
     def _answer(self, questions: bytes) -> dict[str, Any]:
         in_depth = b"!" in questions
         answer = _news()
+        answer["reports_failures"] = _reports_failures()
         has_torch = _has_torch()
         with suppress(Exception):  # Reading the counters below hits and reports the same error.
             if has_torch and self._collectives.may_be_aborted_soon():
@@ -180,8 +181,7 @@ class _Probe:
                 answer["entered"], answer["device_stuck"] = collectives.device_position()
         # Read the failure last: if there is none, the position above was read before any abort.
         with _noting_errors(answer, "blind"):
-            # With 0 or 2, torch leaves it to the script to deal with a failure.
-            if handle.enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2"):
+            if _reports_failures():
                 answer["failure"] = collectives.failure()
                 answer["has_watchdog"] = not handle.enforces_timeouts
 
@@ -221,6 +221,11 @@ def _news(*, is_exiting: bool = False) -> dict[str, Any]:
         news["uncaught"] = uncaught.traceback_text(is_exiting=is_exiting)
         news["is_os_error"] = bool(news["uncaught"]) and uncaught.is_os_error()
     return news
+
+
+def _reports_failures() -> bool:
+    """With 0 or 2, torch leaves it to the script to deal with a failure."""
+    return handle.enforces_timeouts or os.environ.get(_WATCHDOG) not in ("0", "2")
 
 
 @contextmanager

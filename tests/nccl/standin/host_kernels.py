@@ -5,6 +5,7 @@ unchanged. A kernel waits for its stream. The CPU runs ahead only of copies and 
 """
 
 import contextlib
+import sys
 import warnings
 from functools import partial, reduce
 
@@ -36,8 +37,10 @@ def register():
 def _copy(native, keys, to, source, non_blocking=False):
     is_alike = (to.dtype, to.shape) == (source.dtype, source.shape)
     if is_alike and to.is_contiguous() and source.is_contiguous():
-        if to.is_cuda != source.is_cuda and not non_blocking:
-            # The copy would wait for this too, but with the GIL held, as torch's own does not.
+        caller = sys._getframe().f_back  # Autograd's threads have none.
+        keeps_the_gil = caller and caller.f_globals.get("__name__") == "torch.storage"
+        if to.is_cuda != source.is_cuda and not non_blocking and not keeps_the_gil:
+            # The copy would wait for this too, but with the GIL held, as only a storage's does.
             torch.cuda.current_stream((to if to.is_cuda else source).device).synchronize()
         return native.call_boxed(keys, to, source, non_blocking)  # a cudaMemcpyAsync
     return _compute(torch.ops.aten.copy_.default, to, source)
