@@ -63,9 +63,16 @@ class FlightRecorders:
 
         found = []
         has_later_end: set[int] = set()
+        has_later_collective: set[int] = set()
         for entry in reversed(entries):
             if entry["state"] == "completed":
                 has_later_end.add(entry["pg_id"])
+                if entry["retired"] and not entry["is_p2p"]:
+                    has_later_collective.add(entry["pg_id"])
+            # A group's collectives end in order. One that the backend has refused keeps its entry,
+            # which then shows the state of whichever collective reuses its CUDA events.
+            elif entry["pg_id"] in has_later_collective and not entry["is_p2p"]:
+                continue
             # The parts of a coalesced collective stay "scheduled" for ever. Only the whole ends.
             elif entry["state"] == "started" or entry["pg_id"] not in has_later_end:
                 number = None if entry["is_p2p"] else entry["collective_seq_id"]
