@@ -6,9 +6,11 @@ Each collective runs in its own process, forked before CUDA is touched. Otherwis
 hangs on a bad link would block the GPU, and fail the links to healthy partners too.
 """
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -62,6 +64,10 @@ def _test_gpu(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) ->
         store.set(f"ready/{rank}", backend)
         if store.get(f"ready/{1 - rank}").decode() != backend:
             raise RuntimeError(f"{partner['address']} cannot use {backend} now")
+        if backend == "nccl":
+            store.set(f"gpu/{rank}", gpu := _identify(values.device))
+            if store.get(f"gpu/{1 - rank}").decode() == gpu:
+                raise RuntimeError(f"{partner['address']} uses the same GPU, which NCCL refuses")
     except Exception as error:
         _report(partner, untried=_describe(error))
         return False
@@ -79,6 +85,12 @@ def _test_gpu(plan: dict[str, Any], partner: dict[str, Any], local_rank: int) ->
             what = f"a collective of local rank {local_rank} failed"
             _report(partner, problem=f"{what} ({_describe(error)})")
         return False
+    finally:
+        with contextlib.suppress(dist.DistError):
+            store.set(f"done/{rank}", "")
+    # NCCL's kernel can end before its last data is sent, and an exit now would lose that data.
+    with contextlib.suppress(dist.DistError):  # The store is gone once the partner has finished.
+        store.get(f"done/{1 - rank}")
     return True
 
 
@@ -94,6 +106,12 @@ def _prepare(backend: str) -> tuple[str, torch.Tensor]:
         return "gloo", values
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return "nccl", values.cuda()
+
+
+def _identify(gpu: torch.device) -> str:
+    """Name the GPU as NCCL tells it from others, by its host too."""
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
+    return f"{torch.cuda.get_device_properties(gpu).uuid} on {host}"
 
 
 def _fork(work: Callable[[], bool]) -> int:

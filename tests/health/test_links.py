@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
+import sys
 
 import pytest
 
+from elastic_agent.health import links
 from elastic_agent.health.links import TcpNetwork
 from elastic_agent.monitor.readings import Transport
 from rendezvous.agent_port import AgentPort
@@ -71,6 +73,33 @@ def test_a_full_device_is_inconclusive_for_both_ends(standin, cluster, monkeypat
     monkeypatch.setattr(os, "environ", cluster.env)
     standin.order("full-3")
     assert collectives("nccl", b={"CUDA_VISIBLE_DEVICES": "3"}) == [{}, {}]
+
+
+@on(STANDIN, GPU)
+def test_two_agents_on_one_gpu_are_inconclusive(backend, cluster):
+    cluster.env["CUDA_VISIBLE_DEVICES"] = "0"
+    assert collectives(backend, b={"NCCL_HOSTID": "a"}) == [{}, {}]
+
+
+# As with NCCL over sockets, a's collective ends first, and b's only if a lives on for a moment.
+LAST_DATA_IS_LATE = """
+import os, time, psutil, torch.distributed as dist
+from elastic_agent.health import collective_test
+all_reduce = dist.all_reduce
+def with_late_data(values):
+    all_reduce(values)
+    dist.all_gather_object(pids := [0, 0], os.getpid())
+    if dist.get_rank() == 1:
+        time.sleep(1)
+        psutil.Process(pids[0])
+dist.all_reduce = with_late_data
+collective_test.main()
+"""
+
+
+def test_the_end_that_finishes_its_collective_first_waits_for_the_other(monkeypatch):
+    monkeypatch.setattr(links, "own_command", lambda _: [sys.executable, "-c", LAST_DATA_IS_LATE])
+    assert collectives("gloo") == [{"b": ""}, {"a": ""}]
 
 
 @on(STANDIN, GPU)
