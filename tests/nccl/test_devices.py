@@ -118,7 +118,7 @@ def test_a_survivor_in_a_half_made_communicator_gets_a_new_process_and_its_old_s
 
 
 WHERE_IT_WAS = """
-import torch, torch.distributed as dist
+import gc, torch, torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from tests.support.snapshots import through_memory
 
@@ -129,7 +129,8 @@ last = torch.cuda.device_count() - 1
 def build():
     net = fully_shard(torch.nn.Linear(1024, 1024), offload_policy=CPUOffloadPolicy())
     optimizer = torch.optim.AdamW(net.parameters())
-    torch.cuda.reset_peak_memory_stats()  # Sharding has had each weight on the GPU for a moment.
+    gc.collect()  # Sharding has put each weight on the GPU, and a cycle may still refer to it.
+    torch.cuda.reset_peak_memory_stats()
     return {"net": net, "optimizer": optimizer, "progress": {}}
 
 def step(net, optimizer, progress):

@@ -59,4 +59,7 @@ def test_nothing_is_kept_alive_and_nothing_is_left_pending(cluster, platform, de
     agent = cluster.start("a")
     assert agent.wait() == 1
     assert agent.output.count("passed") == 2 and "is blind" not in agent.output
-    agent.says("rank 0 on a hung .the others waited for it in a collective")
+    why = "the others waited for it in a collective"
+    if debug == "DETAIL":  # Rank 1 waits in torch's check, which the original backend never counts.
+        why += "|it was in no collective"
+    agent.says(f"rank 0 on a hung .({why})")
