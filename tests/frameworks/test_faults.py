@@ -49,7 +49,11 @@ def own_checkpoints(cluster):
 
 @pytest.mark.parametrize(
     "script",
-    [HUGGING_FACE, LIGHTNING, pytest.param(STORAGE, marks=needs_fsdp)],
+    [
+        HUGGING_FACE,
+        pytest.param(LIGHTNING, marks=pytest.mark.exhaustive),
+        pytest.param(STORAGE, marks=[needs_fsdp, pytest.mark.exhaustive]),
+    ],
     ids=lambda script: script.stem,
 )
 def test_through_a_killed_worker_a_killed_node_and_a_stop(training, cluster, script):

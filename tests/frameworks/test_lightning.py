@@ -65,11 +65,15 @@ def fit(package, root, *, until=None, ckpt_path=None, workers=0, kind="epochs", 
 
 
 @pytest.mark.parametrize(
-    ("package", "workers"),
-    [("lightning.pytorch", 0), ("pytorch_lightning", 1)],
+    ("package", "workers", "kind"),
+    [
+        *(("lightning.pytorch", 0, kind) for kind in ("epochs", "steps", "validated")),
+        pytest.param("pytorch_lightning", 1, "epochs", marks=pytest.mark.exhaustive),
+        pytest.param("pytorch_lightning", 1, "steps", marks=pytest.mark.exhaustive),
+        ("pytorch_lightning", 1, "validated"),
+    ],
     indirect=["package"],
 )
-@pytest.mark.parametrize("kind", ["epochs", "steps", "validated"])
 @pytest.mark.parametrize(("every", "resumes_at"), [(None, [5, 10]), (4, [8, 12]), (5, [5, 10])])
 def test_it_goes_on_with_the_right_batch_from_an_earlier_version_folder(
     package, tmp_path, workers, kind, every, resumes_at

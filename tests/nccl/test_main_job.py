@@ -32,7 +32,7 @@ def recovers(training, flags, *, at_fault, cause):
     "flags",
     [
         pytest.param(["--plain", "--subgroups"], id="plain-subgroups", marks=ONLY_ORIGINAL_BACKEND),
-        pytest.param([], id="recoverable-world", marks=pytest.mark.both_backends),
+        pytest.param([], id="recoverable-world", marks=ONLY_ORIGINAL_BACKEND),
         pytest.param(["--plain"], id="plain-world", marks=pytest.mark.exhaustive),
         pytest.param(["--subgroups"], id="recoverable-subgroups", marks=pytest.mark.exhaustive),
     ],

@@ -79,7 +79,7 @@ def test_a_rank_that_cannot_unwind_still_saves_on_a_preemption_notice(training, 
 @pytest.mark.parametrize(
     "example",
     [
-        "with_state.py",
+        pytest.param("with_state.py", marks=[pytest.mark.long, pytest.mark.exhaustive]),
         pytest.param("recoverable_ddp.py", marks=[pytest.mark.long, pytest.mark.exhaustive]),
         pytest.param("recoverable_fsdp.py", marks=[needs_fsdp, pytest.mark.long]),
     ],

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import until
-from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long, on
 from tests.support.observed import history
 
 FORGETFUL = Path(__file__).parents[1] / "support" / "forgetful.py"
@@ -25,7 +25,7 @@ def inexact_events(cluster):
     return [e["message"] for e in history(cluster)["events"] if e["type"] == "resumed_inexactly"]
 
 
-@on(GLOO, STANDIN, GPU)
+@on(exhaustive(GLOO), STANDIN, GPU)
 def test_an_exact_resume_is_in_the_history_also_when_a_spare_takes_the_seat(
     training, cluster, platform
 ):
