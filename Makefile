@@ -25,8 +25,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: setup
 	$(BIN)/python examples/demo.py
 
+# These tests wait for about half of their time, so it takes five at once to keep two cores busy.
 test: setup
-	$(PYTEST) --dist worksteal --numprocesses 3 -m "not (long or nccl or kubernetes or slurm or browser or prometheus or docs) $(UNLESS)"
+	$(PYTEST) --dist worksteal --numprocesses 5 -m "not (long or nccl or kubernetes or slurm or browser or prometheus or docs) $(UNLESS)"
 
 # A test that is marked both `exhaustive` and `both_backends` runs only on the original backend.
 test-nccl: setup-nccl
@@ -37,10 +38,13 @@ test-gpu: setup-nccl
 	.venv-nccl2/bin/python $(PYTEST_NCCL) -m gpu
 	.venv-nccl/bin/python $(PYTEST_NCCL) -m gpu
 
+# Three of these keep two cores busy. The other long tests wait more.
+BUSY := tests/chaos tests/frameworks tests/selftest
 test-long: setup
 	scripts/get-trainer-libraries
 	$(BIN)/python -c "import lightning, transformers.trainer"
-	$(PYTEST) --numprocesses 3 -m "long $(UNLESS)" --ignore tests/simulation
+	$(PYTEST) --numprocesses 3 -m "long $(UNLESS)" $(BUSY)
+	$(PYTEST) --numprocesses 4 -m "long $(UNLESS)" $(addprefix --ignore ,$(BUSY) tests/simulation)
 
 test-simulation: setup
 	$(PYTEST) --numprocesses 2 -m long tests/simulation
