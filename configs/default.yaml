@@ -39,6 +39,11 @@ stragglers:
   ratio: 1.3          # how many times slower than the median rank a straggler is
   window: 5m          # the period over which the ranks are compared
 
+# A bad step turns the parameters or the optimizer's state into NaN or infinity.
+bad_steps:
+  action: fail        # if it repeats and no node is to blame: fail, skip (its update) or ignore
+  max_skips: 10       # how many steps may be skipped in one run
+
 health_check: []      # a program that exits 0 on a healthy node, such as [resilient, check-gpus]
 notify: []            # a program to run for each event; it reads the event as JSON on stdin
 warm_start: true      # restart faster by forking workers from a process that has done the imports

@@ -106,6 +106,9 @@ class _StockPolicy:
         sentence = "No restart" if cause.fatal else "Restarting"
         return RestartDecision(not cause.fatal, sentence, counters)
 
+    def may_try_again(self, error: Fault, counters: RestartCounters) -> bool:
+        return False
+
     def excludes(self, fault: Fault) -> bool:
         return False
 

@@ -24,7 +24,7 @@ from elastic_agent.platforms.plain import Platform
 from elastic_agent.policy.model import RestartPolicy, has_own_budget
 from elastic_agent.process import SLOW_DEATH
 from elastic_agent.workers import Assignment, Launcher, WorkerExit, Workers
-from rendezvous.core import arguments, job_keys, resumes
+from rendezvous.core import arguments, job_keys, resumes, step_rules
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
@@ -416,5 +416,6 @@ class Agent:
             shared_node=seat.node if job.state.shares_nodes else "",
             sources=seat.sources,
             resume_rules=resumes.rules(job),
+            step_rules=step_rules.rules(job, is_checked=self._policy.bad_steps.action != "ignore"),
             silence_limit=self._silence_limit,
         )

@@ -24,6 +24,7 @@ COMMANDS = {
     "dashboard": ("dashboard.server", "Serve a live web page and Prometheus metrics."),
     "nodes": ("nodes", "List the broken nodes that jobs have reported to each other."),
     "restart": ("orders", "Restart all workers, and deploy edited code."),
+    "rollback": ("orders", "Take a running job back to an earlier checkpoint."),
     "stop": ("orders", "Stop a job gracefully."),
     "drain": ("orders", "Move a job off a node gracefully, and exclude the node."),
     "mark-dead": ("orders", "Replace a dead node at once, and exclude it."),

@@ -1,6 +1,7 @@
-"""`resilient mark-dead`, `drain`, `revive`, `restart` and `stop`."""
+"""`resilient mark-dead`, `drain`, `revive`, `restart`, `rollback` and `stop`."""
 
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from elastic_agent.cli.job_flags import add_job_flags, client_for
 from rendezvous.util.text import printable
@@ -14,6 +15,14 @@ _HELP = {
         "edited code fails, the job rolls back to the previous code.",
         "Wait until the workers run again, or after an edit until the new code has trained a few "
         "steps. Exit 1 if the edit was rolled back.",
+    ),
+    "rollback": (
+        "Take a running job back to one of its checkpoints, as after a loss spike, without using "
+        "the restart budget. Newer checkpoints are moved to a subfolder whose name begins with "
+        "`_set-aside`, and none is deleted. The steps since the newest checkpoint are not saved. "
+        "If there is no checkpoint of that step, nothing changes, and the command lists the steps "
+        "that are kept.",
+        "Wait until the workers have restored the step. Exit 1 if they could not.",
     ),
     "stop": (
         "Stop all workers gracefully, and end the job. A script that uses `State` or "
@@ -49,7 +58,16 @@ _HELP = {
 def configure(parser: ArgumentParser) -> None:
     order = parser.get_default("command")
     parser.description, wait_help = _HELP[order]
-    if order not in ("restart", "stop"):
+    if order == "rollback":
+        parser.add_argument("step", type=int, metavar="STEP", help="The step of the checkpoint.")
+        parser.add_argument(
+            "--skip",
+            type=_step_range,
+            metavar="FIRST:LAST",
+            help="Leave out the optimizer's updates of these steps, both included. The first step "
+            "after the checkpoint is STEP + 1.",
+        )
+    elif order not in ("restart", "stop"):
         parser.add_argument(
             "node", metavar="NODE", help="The node's name or address, or the id of an agent on it."
         )
@@ -67,9 +85,17 @@ def configure(parser: ArgumentParser) -> None:
     add_job_flags(parser)
 
 
+def _step_range(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]+):([0-9]+)", text)):
+        raise ArgumentTypeError(f"{text!r} is not a range of steps. Write it as in 1001:1200.")
+    return int(match[1]), int(match[2])
+
+
 def run(args: Namespace) -> int:
     method = getattr(client_for(args), args.command.replace("-", "_"))
-    given = {name: getattr(args, name) for name in ("node", "reason") if name in args}
+    given = {
+        name: getattr(args, name) for name in ("node", "step", "skip", "reason") if name in args
+    }
     wait = args.wait if args.timeout is None else args.timeout
     print(printable(method(**given, wait=wait)))
     return 0

@@ -78,7 +78,7 @@ def _history(job_id: str, gang: Gang, phase: str, events: Sequence[Event], now: 
             for span in spans
         ],
         "rounds": [entry(start, ends.get(number)) for number, start in starts.items()],
-        "faults_by_node": _faults_by_node(end for n, end in ends.items() if n in starts),
+        "faults_by_node": _faults_by_node((end for n, end in ends.items() if n in starts), events),
         "events": [event_json(job_id, job.run, event) for event in events],
     }
 
@@ -117,9 +117,11 @@ def _phases(
     return phases | {kind: seconds for kind, seconds in lost.items() if kind in ("down", "redone")}
 
 
-def _faults_by_node(ends: Iterable[Event]) -> Json:
+def _faults_by_node(ends: Iterable[Event], events: Sequence[Event]) -> Json:
     faults: dict[str, Counter[str]] = defaultdict(Counter)
+    # An exception is first blamed on its node. Trials may then clear the node.
+    cleared = {e.step - 1 for e in events if e.step and e.verdict not in (None, "hardware")}
     for end in ends:
-        if end.cause and blames_node(end.cause):
+        if end.cause and blames_node(end.cause) and end.cause.after_step not in cleared:
             faults[end.cause.node][end.cause.kind] += 1
     return {node: dict(faults[node]) for node in sorted(faults, key=lambda n: -faults[n].total())}

@@ -13,12 +13,13 @@ from elastic_agent.client import reading, views
 from elastic_agent.client.reading import ELECTION_WAIT, keys_of, read_history, read_view
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
-from rendezvous.core import orders, saving
+from rendezvous.core import orders, rollbacks, saving
 from rendezvous.core.account import ledger
 from rendezvous.core.gang import Decision
 from rendezvous.core.writes import changes_for
 from rendezvous.errors import RecordError, ResilientError, UsageError
 from rendezvous.records.agents import AgentRecord, Election
+from rendezvous.records.bad_steps import RollbackOrder
 from rendezvous.records.faults import Order
 from rendezvous.records.job import Event, Job
 from rendezvous.records.nodes import Exclusion, SharedExclusion
@@ -47,9 +48,9 @@ class JobClient:
     there is nothing to close. A method raises `ResilientError`, which is a `RuntimeError`, if etcd
     does not answer or if the job or node is unknown.
 
-    `mark_dead`, `drain`, `revive`, `restart` and `stop` are orders. Each returns a sentence for
-    people that says what it did. Repeating an order is harmless, except that each `restart`
-    restarts a running job again. Orders share these arguments:
+    `mark_dead`, `drain`, `revive`, `restart`, `rollback` and `stop` are orders. Each returns a
+    sentence for people that says what it did. Repeating an order is harmless, except that each
+    `restart` or `rollback` restarts a running job again. Orders share these arguments:
 
     - `node` is a node's name, its address, or the id of an agent on it.
     - `reason` is free text for the job's logs and history.
@@ -146,6 +147,32 @@ class JobClient:
                 and the job was rolled back to the previous code.
         """
         return self._call(lambda store: self._restart(store, _one_line(reason), wait))
+
+    def rollback(
+        self,
+        step: int,
+        skip: tuple[int, int] | None = None,
+        reason: str = "",
+        *,
+        wait: bool | float = False,
+    ) -> str:
+        """Take the job back to a checkpoint. Newer checkpoints are set aside, and none is deleted.
+
+        The restart does not count against the restart budget. `wait` lasts until the workers have
+        restored the step.
+
+        Args:
+            step: The step of one of the job's checkpoints.
+            skip: The first and the last step whose optimizer updates are to be left out. The first
+                step after the checkpoint is `step + 1`.
+
+        Raises:
+            UsageError: `step` is not a step, or `skip` is not a range of later steps.
+            ResilientError: The job is no longer live, or has no checkpoint of that step. The
+                message lists the kept steps. With `wait`, also if the step could not be restored.
+        """
+        wanted = _rollback_order(step, skip)
+        return self._call(lambda store: self._rollback(store, wanted, _one_line(reason), wait))
 
     def stop(self, reason: str = "", *, wait: bool | float = False) -> str:
         """Stop the workers gracefully, and end the job. Its agents exit with code 1.
@@ -413,6 +440,36 @@ class JobClient:
 
         return message + await self._await(view, wait, has_settled)
 
+    async def _rollback(
+        self, store: Store, wanted: RollbackOrder, reason: str, wait: bool | float
+    ) -> str:
+        view = await self._view(store)
+        seen, is_first_try = view.job.changes.events, True
+
+        def decide(now: View) -> Decision | None:
+            nonlocal is_first_try
+            is_written = not is_first_try and _rollback_event(now, after=seen)
+            is_first_try = False
+            if is_written or now.job.bad_steps.rollback == wanted:
+                return None
+            _check_rollback(now, wanted)
+            return rollbacks.order(now.gang, wanted, reason)
+
+        def has_restored(now: View) -> bool:
+            event = _rollback_event(now, after=seen)
+            if event and (event.type, event.step) != ("rolled_back", wanted.step):
+                raise ResilientError(event.message)
+            return event is not None
+
+        await self._order(store, view, decide)
+        skip = (
+            ", and will skip the updates of steps {} to {}".format(*wanted.skip)
+            if wanted.skip
+            else ""
+        )
+        message = f"job {view.job_id} is rolling back to step {wanted.step}{skip}."
+        return message + await self._await(view, wait, has_restored)
+
     async def _stop(self, store: Store, reason: str, wait: bool | float) -> str:
         view = await self._view(store)
         message = f"job {view.job_id} is already being stopped."
@@ -424,6 +481,49 @@ class JobClient:
         message += await self._await(view, wait, lambda now: now.job.verdict)
         latest = view.roster.one(Job) or view.job
         return message if wait is False else message + _what_is_saved(latest)
+
+
+def _rollback_order(step: int, skip: tuple[int, int] | None) -> RollbackOrder:
+    try:
+        wanted = RollbackOrder(step=step, skip=skip)
+    except ValueError:
+        raise UsageError(
+            f"the step is {step!r}, and the steps to skip are {skip!r}. Give a whole number, and "
+            "optionally a pair of the first and the last step to skip."
+        ) from None
+    if wanted.skip and not wanted.step < wanted.skip[0] <= wanted.skip[1]:
+        raise UsageError(
+            "cannot skip steps {} to {}. ".format(*wanted.skip)
+            + f"Give a range that begins after step {wanted.step}, with the lower step first."
+        )
+    return wanted
+
+
+def _check_rollback(view: View, wanted: RollbackOrder) -> None:
+    job_id, kept = view.job_id, rollbacks.kept_steps(view.gang)
+    if not view.is_live or view.job.shutdown.ordered_to_stop is not None:
+        state = "being stopped" if view.is_live else view.phase
+        raise ResilientError(f"job {job_id} is {state}, and only a running job can roll back.")
+    if pending := view.job.bad_steps.rollback:
+        raise ResilientError(
+            f"job {job_id} is still rolling back to step {pending.step}. Nothing was changed."
+        )
+    if view.job.code.update:
+        raise ResilientError(
+            f"job {job_id} is still trying out edited code. Roll back after its first few steps."
+        )
+    if wanted.step not in kept:
+        listed = f"It keeps these steps: {', '.join(map(str, kept))}"
+        none = "It has reported none, which takes a State's checkpoint_dir or prepare_trainer"
+        raise ResilientError(
+            f"job {job_id} has no checkpoint of step {wanted.step}. {listed if kept else none}. "
+            "Nothing was changed."
+        )
+
+
+def _rollback_event(view: View, after: int) -> Event | None:
+    outcomes = (e for e in view.events if e.type in ("rolled_back", "rollback_failed"))
+    return next((event for event in outcomes if event.number > after), None)
 
 
 def _what_is_saved(job: Job) -> str:

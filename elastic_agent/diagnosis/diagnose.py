@@ -28,6 +28,7 @@ _FATAL = (
     "elastic_agent.runtime.checkpoints.parts.MismatchError",
     CHECKPOINTS_AT_RISK,
 )
+_OURS = "elastic_agent."
 _SCRIPT_LABELS = ("user_code", "ambiguous")
 # torch.distributed.checkpoint raises on every rank, with the tracebacks of those that have failed.
 _CHECKPOINT_FAILED = re.compile(r"CheckpointException ranks:dict_keys\(\[([0-9, ]+)\]\)")
@@ -119,6 +120,8 @@ def diagnose(
     else:
         detail = _unrecognized_output(stderr)
     is_os_error = worker.raised_os_error or (error and _OS_ERROR.search(error.text))
+    is_raised = error and error.is_traceback and finding.label in _SCRIPT_LABELS
+    is_step_error = is_raised and not (is_os_error or was_killed or finding.line.startswith(_OURS))
     fault = Fault(
         kind="hardware" if finding.is_hardware else kind,
         agent=agent,
@@ -136,6 +139,7 @@ def diagnose(
         widespread=finding.label == "widespread",
         network=finding.label == "network",
         fatal=finding.line.startswith(_FATAL),
+        after_step=worker.committed if is_step_error else None,
         advice=_advice(error.text) if error and finding.label in _SCRIPT_LABELS else "",
         matches=patterns.matching(wanted, searched),
         unnoticed=collective.waited if collective else worker.lingered,

@@ -229,7 +229,7 @@ class ProgressMonitor:
     async def _publish(self, round_: int) -> None:
         member, written = self._member, None
 
-        def milestones() -> list[bool]:
+        def milestones() -> list[object]:
             progress = self._progress
             counts = progress.collectives, progress.step, progress.trainer_step
             state = _state_milestones(progress.state)
@@ -289,9 +289,9 @@ async def _once_logged(failed: FailedCollective, rank: int, workers: Workers) ->
     return replace(failed, waited=failed.waited + now() - began)
 
 
-def _state_milestones(state: StateProgress | None) -> list[bool]:
+def _state_milestones(state: StateProgress | None) -> list[object]:
     state = state or StateProgress()
-    return [state.first_step is not None, state.is_restored, bool(state.stall)]
+    return [state.first_step is not None, state.is_restored, bool(state.stall), state.kept]
 
 
 def _is_overdue(rank: int, lingering_since: dict[int, float]) -> bool:

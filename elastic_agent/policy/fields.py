@@ -17,6 +17,7 @@ Action = Literal["restart", "replace_node", "recreate_all", "fail_job"]
 ProviderName = Literal["spares", "kubernetes", "slurm", "command"]
 SuccessRule = Literal["all", "rank0"]
 StragglerAction = Literal["report", "replace", "ignore"]
+BadStepAction = Literal["fail", "skip", "ignore"]
 
 
 class _Schema:
@@ -154,6 +155,12 @@ Repeats = Annotated[
 
 ActionName = Annotated[Action, _choice(Action)]
 OnStraggler = Annotated[StragglerAction, _choice(StragglerAction)]
+OnBadStep = Annotated[BadStepAction, _choice(BadStepAction)]
+Skips = Annotated[
+    int,
+    BeforeValidator(lambda value: values.integer(value, 0, "a whole number from 0 up")),
+    _Schema({"type": "integer", "minimum": 0}),
+]
 Ratio = Annotated[
     float, BeforeValidator(values.ratio), _Schema({"type": "number", "exclusiveMinimum": 1})
 ]

@@ -218,6 +218,22 @@ class Stragglers(_Section):
     )
 
 
+class BadSteps(_Section):
+    """What the job does about a step that turns its parameters or optimizer state non-finite."""
+
+    action: fields.OnBadStep = Field(
+        default="fail",
+        description="What to do if the step goes wrong again when it is repeated, and no node is "
+        "to blame: save the last good state and fail, or skip the step's update. `ignore` turns "
+        "all checks and trials off.",
+    )
+    max_skips: fields.Skips = Field(
+        default=10,
+        description="How many steps the action `skip` may skip in one run. The job fails at the "
+        "next bad step.",
+    )
+
+
 class RestartPolicy(_Section):
     """The settings that decide when a job restarts, on which nodes, and when it gives up.
 
@@ -275,6 +291,9 @@ class RestartPolicy(_Section):
     )
     stragglers: Stragglers = Field(
         default_factory=Stragglers, description="How the job detects and handles slow ranks."
+    )
+    bad_steps: BadSteps = Field(
+        default_factory=BadSteps, description="How the job handles a step with a wrong result."
     )
     health_check: fields.Argv = Field(
         default=(),
@@ -344,6 +363,7 @@ def _hint_for_unknown_key(key: str, section: type[_Section]) -> str:
         "in a rule": Rule,
         "under a rule's 'when'": When,
         "under 'stragglers'": Stragglers,
+        "under 'bad_steps'": BadSteps,
     }
     for where, home in homes.items():
         if values.fold(key) in map(values.fold, home.model_fields):
@@ -424,7 +444,7 @@ def summary(policy: RestartPolicy) -> dict[str, str]:
     """
     keys = as_written(policy)
     rules = [_flow(rule) for rule in keys.pop("rules")]
-    for section in ("timeouts", "placement", "stragglers"):
+    for section in ("timeouts", "placement", "stragglers", "bad_steps"):
         keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
     flat = {key: _flow(value) for key, value in keys.items()}
     for key, argv in _commands(policy).items():

@@ -77,6 +77,16 @@ class ConfiguredPolicy:
         is_this_nodes = has_culprit(fault) and (fault.kind == "hardware" or not fault.widespread)
         return is_this_nodes and self.choose(fault).action == "replace_node"
 
+    def may_try_again(self, error: Fault, counters: RestartCounters) -> bool:
+        """The user's own rules and `max_repeats` come first."""
+        max_repeats = self._policy.max_repeats
+        return (
+            self.limits.allows_trials
+            and self._policy.bad_steps.action != "ignore"
+            and not (error.fatal or self.choose(error).rule or outages.is_possible(error))
+            and (max_repeats is None or counters.repeats + 1 < max_repeats)
+        )
+
     def decide_restart(
         self,
         cause: Fault,
@@ -211,6 +221,8 @@ def _limits_of(policy: RestartPolicy, provider: ProviderName) -> Limits:
         hang=timeouts.hang or math.inf,
         slow_ratio=policy.stragglers.ratio,
         replaces_stragglers=policy.stragglers.action == "replace",
+        allows_trials=policy.max_restarts != 0,
+        max_skips=policy.bad_steps.max_skips if policy.bad_steps.action == "skip" else None,
         pauses_if_everywhere=policy.backoff is None,
         rank0_is_enough=policy.success == "rank0",
         shares_exclusions=policy.placement.share_exclusions,

@@ -8,6 +8,7 @@ from rendezvous.records.job import Event
 
 # Users' programs read these fields. They are listed so that a new stored field stays private.
 _EVENT_FIELDS = {"number", "time", "type", "round", "message", "rule", "node", "time_lost"}
+_EVENT_FIELDS |= {"step", "rank", "verdict"}
 _CAUSE_FIELDS = {"kind", "node", "seat", "rank", "exit_code", "signal", "error", "detail"}
 
 

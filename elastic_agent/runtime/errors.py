@@ -77,6 +77,16 @@ class SnapshotsStopped(BaseException):
     """
 
 
+class BadStepError(RuntimeError):
+    """A step has turned finite parameters or optimizer state into NaN or infinity.
+
+    Nothing from that step on is saved, so the next launch resumes from the last good checkpoint.
+    Under the resilient agent a script does not normally see this error, because the agent ends the
+    round and repeats the step. The error is also raised if an update was to be skipped, and the
+    script has changed its parameters without the `step` method of a torch optimizer.
+    """
+
+
 class HolderLostError(RuntimeError):
     """The agent's snapshot server, a child process named `resilient-hold`, has died or is frozen.
 

@@ -39,6 +39,7 @@ def recoverable(
     overhead: float | None = None,
     hyperparameters: Choice = None,
     reset: Collection[str] = (),
+    keep_every: int | None = None,
 ) -> Callable[[Training[P, T]], Callable[P, T]]: ...
 
 
@@ -52,6 +53,7 @@ def recoverable(
     overhead: float | None = None,
     hyperparameters: Choice = None,
     reset: Collection[str] = (),
+    keep_every: int | None = None,
 ) -> Any:
     """Decorate a training function so that it is called again, in the same process, after a fault.
 
@@ -77,6 +79,7 @@ def recoverable(
             committed step.
         hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
         reset: The objects that may start afresh on a different number of ranks, as for `State`.
+        keep_every: The number of steps between checkpoints that are never deleted, as for `State`.
 
     Returns:
         A function that takes the remaining arguments of the training function, and returns the
@@ -89,7 +92,9 @@ def recoverable(
     """
     if function is not None and not callable(function):
         raise TypeError('recoverable takes keywords. Write recoverable(checkpoint_dir="...").')
-    settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
+    settings = Settings(
+        checkpoint_dir, save_every, keep, overhead, hyperparameters, reset, keep_every
+    )
 
     def decorate(function: Training[P, T]) -> Callable[P, T]:
         @functools.wraps(function)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rendezvous.core.resumes import ResumeRules
+from rendezvous.core.step_rules import StepRules
 from rendezvous.records.base import Endpoint
 from rendezvous.records.state import HeldState, SaveRequest, StateProgress
 
@@ -39,6 +40,7 @@ class Assignment:
     shared_node: str = ""  # this node's name, if any node has several seats
     sources: tuple[Endpoint, ...] = ()  # the agents that had the seat's snapshots when it moved
     resume_rules: ResumeRules = field(default_factory=ResumeRules)
+    step_rules: StepRules = field(default_factory=StepRules)
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class WorkerExit:
     collective: FailedCollective | None = None
     lingered: float = 0.0  # If the worker still runs: the seconds since its script raised.
     raised_os_error: bool = False  # according to the worker's probe
+    committed: int | None = None  # the worker's last step, if it has restored a `State`
     unsaved: str = ""  # If the worker exited 0: why the last save of its state failed.
 
     @property

@@ -14,7 +14,7 @@ from elastic_agent.process.channel import Channel
 from elastic_agent.process.kept_process import KeptProcess, Program, own_command
 from elastic_agent.process.streams import Stream
 from elastic_agent.runtime.snapshot_server.client import STEP_BYTES
-from elastic_agent.runtime.snapshots.buffer import step_of, update_of
+from elastic_agent.runtime.snapshots.buffer import round_of, step_of, update_of
 from elastic_agent.runtime.snapshots.buffers import PER_RANK, Buffers
 from rendezvous.records.state import HeldSnapshot
 from rendezvous.util.net import Ports
@@ -35,9 +35,10 @@ class SnapshotMemory:
         self.files = [self.steps, self.fingerprints, *(fd for fds in self.buffers for fd in fds)]
 
     def last_step(self) -> int:
-        data = os.pread(self.steps, STEP_BYTES * len(self.buffers), 0)
-        steps = (data[at : at + STEP_BYTES] for at in range(0, len(data), STEP_BYTES))
-        return max((int.from_bytes(step, "big") for step in steps), default=0)
+        return max(map(self.step_of, range(len(self.buffers))))
+
+    def step_of(self, local_rank: int) -> int:
+        return int.from_bytes(os.pread(self.steps, STEP_BYTES, STEP_BYTES * local_rank), "big")
 
     def whole_seats(self, state_number: int) -> tuple[HeldSnapshot, ...]:
         """Return the snapshots of the given `State` that are here for every rank of some seat."""
@@ -51,7 +52,11 @@ class SnapshotMemory:
         ranks = Counter((rank // per_seat, version) for rank, version in parts)
         return tuple(
             HeldSnapshot(
-                seat=seat, version=version, step=step_of(version), update=update_of(version)
+                seat=seat,
+                version=version,
+                step=step_of(version),
+                round=round_of(version),
+                update=update_of(version),
             )
             for (seat, version), count in sorted(ranks.items())
             if count == per_seat

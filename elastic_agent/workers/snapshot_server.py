@@ -12,6 +12,7 @@ import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.process.threads import in_thread
@@ -29,7 +30,9 @@ from elastic_agent.workers.snapshot_child import (
 )
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.agent_port import AgentPort
+from rendezvous.core import sightings
 from rendezvous.member.member import Member
+from rendezvous.records.bad_steps import BadStep, RollbackResult, TrialPassed
 from rendezvous.records.state import HeldState, Resume, SaveRequest, StateProgress
 from rendezvous.settings import Settings
 from rendezvous.util.aio import Condition, forever, now, race, within
@@ -55,20 +58,24 @@ class _Round:
     saving: set[int] = field(default_factory=set)  # the ranks that have a checkpoint_dir
     # By rank, the workers that have exited 0 and whose last save is running, and whom to tell.
     exited: dict[int, tuple[WorkerExit, Callable[[WorkerExit], None]]] = field(default_factory=dict)
-    failed_saves: int = 0
-    save_error: str = ""
-    resume: Resume | None = None
+    news: dict[str, Any] = field(default_factory=dict)  # fields of the agent's `Report`
+    bad_steps: dict[int, BadStep] = field(default_factory=dict)  # by rank
     is_stopping: bool = False
     has_stopped: bool = False
     progressed_at: float = 0.0  # when a planned stop's save last made progress
 
     def note_resume(self, resume: Resume) -> None:
         """A script's second `State` must not hide that its first has resumed inexactly."""
-        if resume.resumed == "inexact" or not (self.resume and self.resume.resumed == "inexact"):
-            self.resume = resume.replace(
+        earlier = self.news.get("resume")
+        if resume.resumed == "inexact" or not (earlier and earlier.resumed == "inexact"):
+            self.news["resume"] = resume.replace(
                 source=_one_line(resume.source),
                 difference=shortened(printable(resume.difference), _LONGEST_DIFFERENCE, " ... "),
             )
+
+    def note_bad_step(self, found: BadStep) -> None:
+        self.bad_steps[found.rank] = found.replace(what=_one_line(found.what))
+        self.news["bad_step"] = sightings.combined(self.bad_steps.values())
 
     def pass_on_exits(self, amend: Callable[[WorkerExit], WorkerExit]) -> None:
         """Stop waiting for the last saves, and report the workers that have exited."""
@@ -127,6 +134,9 @@ class SnapshotServerProcess:
     ) -> None:
         """Report a worker's exit. If the worker exited 0, first wait for its last save."""
         round_ = self._round
+        if self._memory and self._log.progress.first_step is not None:
+            committed = self._memory.step_of(worker_exit.local_rank)
+            worker_exit = replace(worker_exit, committed=committed)
         if not (round_ and worker_exit.finished and worker_exit.rank in round_.saving):
             pass_on(worker_exit)
         elif round_.is_stopping:
@@ -186,6 +196,7 @@ class SnapshotServerProcess:
             size=order.size,
             folder=order.folder,
             keep=order.keep,
+            keep_every=order.keep_every,
             run=order.run,
             meeting=(request.store.address, request.store.port, session, secret) if port else None,
             buffers=memory.buffers,
@@ -214,21 +225,15 @@ class SnapshotServerProcess:
             self._changed.notify()
 
     async def report(self, member: Member) -> None:
-        """Keep publishing the snapshot server's port, the resume's outcome and any failed saves."""
+        """Keep publishing the snapshot server's port, and what the workers report through it."""
         while True:
             memory = self._memory if self._has_state else None
             port = memory.for_peers.getsockname()[1] if memory else 0
             if port != member.record.snapshots.snapshot_port:
                 member.update_record(snapshots={"snapshot_port": port})
             round_, number = self._round, member.job.round
-            has_news = round_ and (round_.failed_saves or round_.resume)
-            if round_ and has_news and round_.assignment.restarts + 1 == number:
-                member.update_report(
-                    number,
-                    failed_saves=round_.failed_saves,
-                    save_error=round_.save_error,
-                    resume=round_.resume,
-                )
+            if round_ and round_.news and round_.assignment.restarts + 1 == number:
+                member.update_report(number, **round_.news)
             await self._changed.next()
 
     async def close(self) -> None:
@@ -283,6 +288,7 @@ class SnapshotServerProcess:
                 former_servers=[(one.address, one.port) for one in assignment.sources],
                 reached=assignment.reached,
                 resume_rules=assignment.resume_rules.model_dump(),
+                step_rules=assignment.step_rules.model_dump(),
                 for_workers=listener.fileno() if listener else None,
                 for_peers=memory.for_peers.fileno(),
                 steps=memory.steps,
@@ -331,15 +337,23 @@ class SnapshotServerProcess:
             case ["no saver", _] if round_.has_stopped:
                 return  # The round's store had gone before the child could connect to it.
             case ["failed save" | "no saver", str(text)]:
-                round_.failed_saves += 1
-                round_.save_error = _one_line(text)
+                round_.news["failed_saves"] = round_.news.get("failed_saves", 0) + 1
+                round_.news["save_error"] = _one_line(text)
                 self._log.has_unfinished_save = False
-                log.warning("%s.", round_.save_error)
+                log.warning("%s.", round_.news["save_error"])
             case ["last save", int(rank), problem] if rank in round_.exited:
                 worker_exit, pass_on = round_.exited.pop(rank)
                 pass_on(replace(worker_exit, unsaved=str(problem or "")))
             case ["resume", fields]:
                 round_.note_resume(Resume.model_validate(fields))
+            case ["bad step", fields]:
+                round_.note_bad_step(BadStep.model_validate(fields))
+            case ["trial passed", fields]:
+                round_.news["trial_passed"] = TrialPassed.model_validate(fields)
+            case ["rollback", int(step), str(problem)]:
+                round_.news["rollback"] = RollbackResult(restored=step, problem=_one_line(problem))
+            case ["kept", str(saver), list(steps)]:
+                self._log.note_kept(saver, steps)
             case ["claim", str(prefix), str(owner), int(rank)] if prefix not in self._claims:
                 self._claims[prefix] = Claim(prefix, owner, f"agent{rank}")
                 self._claims[prefix].hold()

@@ -13,6 +13,7 @@ from rendezvous.util.text import duration
 STALL_FACTOR = 10
 STALL_WITH_COMMITS = 60.0
 STALL_WITHOUT_COMMITS = 600.0  # The script may only be evaluating.
+MOST_LISTED = 2000  # checkpoints
 
 
 class StateLog:
@@ -24,14 +25,15 @@ class StateLog:
         self._longest_pause = 0.0
         self._snapshot_at: float | None = None  # in this round, of this `State`
         self._collectives = 0
+        self._kept: dict[str, list[int]] = {}  # the checkpoints' steps, by who saves them
 
     def begin_round(self, round_: int) -> None:
         self._round, self._snapshot_at, self.has_unfinished_save = round_, None, False
-        self.progress = self.progress.replace(first_step=None, stall="")
+        self.progress = self.progress.replace(first_step=None, stall="", kept=None)
 
     def begin_state(self, number: int) -> None:
         if number != self.state_number:
-            self.state_number, self._snapshot_at = number, None
+            self.state_number, self._snapshot_at, self._kept = number, None, {}
             self.progress = self.progress.replace(has_folder=False, stall="")
 
     def note_folder(self, saved: int) -> None:
@@ -40,6 +42,11 @@ class StateLog:
         saved_at = known.time if known and known.step == saved else None
         checkpoint = TimedStep(step=saved, time=saved_at, seen_in=(self._round, self.state_number))
         self.progress = self.progress.replace(has_folder=True, checkpoint=checkpoint)
+
+    def note_kept(self, saver: str, steps: list[int]) -> None:
+        self._kept[saver] = steps
+        kept = sorted({step for listed in self._kept.values() for step in listed})
+        self.progress = self.progress.replace(kept=tuple(kept[-MOST_LISTED:]))
 
     def note_snapshot(self, step: int, now: float) -> None:
         if self._snapshot_at is not None:

@@ -137,7 +137,7 @@ class Arbiter:
         if job := self._leadership.job:
             gang = roster.gang(job)
             timeline.saw(job)
-            if any(r.fault and r.round == job.round for r in gang.reports.values()):
+            if any((r.fault or r.bad_step) and r.round == job.round for r in gang.reports.values()):
                 timeline.saw_fault()
             absent = gang.seats.keys() - gang.members.keys()
             timeline.saw_vanished({a for a in absent if gang.has_vanished(gang.seats[a])})

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from rendezvous.core import sightings
 from rendezvous.core.gang import Gang
 from rendezvous.records.agents import Seat
 from rendezvous.records.faults import Cause, Fault, stop_for
@@ -64,7 +65,9 @@ def fingerprint(fault: Fault) -> str:
 
 def may_be_everywhere(fault: Fault) -> bool:
     """Whether this is a worker's own error, which an outage could cause on all nodes at once."""
-    return fault.kind == "crash" and not fault.victim and fault.signal != SIGKILL
+    return fault.kind == "crash" and not (
+        fault.victim or fault.stop_reason or fault.signal == SIGKILL
+    )
 
 
 def is_everywhere(affected: int, total: int, *, more_than: float) -> bool:
@@ -87,7 +90,8 @@ def is_on_most_nodes(cause: Fault, faults: Iterable[Fault], gang: Gang) -> bool:
 
 def faults_of(gang: Gang, silent: Iterable[Seat], node_lost: float) -> list[Fault]:
     """The faults of the present round, the earliest first. The `silent` seats count as lost."""
-    faults: list[Fault] = []
+    # A bad step comes first, as the script may have crashed on its results.
+    faults = [sightings.as_fault(found)] if (found := sightings.of_reports(gang)) else []
     for agent, report in gang.reports.items():
         if agent not in gang.seats or gang.has_finished(agent):
             continue

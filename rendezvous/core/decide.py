@@ -13,6 +13,7 @@ from dataclasses import replace
 from rendezvous.core import (
     allocation,
     arguments,
+    bad_steps,
     code,
     exclusions,
     handover,
@@ -25,13 +26,16 @@ from rendezvous.core import (
     orders,
     replacements,
     resumes,
+    rollbacks,
     saving,
     sharing,
+    sightings,
     snapshots,
     starting_over,
     state_news,
     store_loss,
     stragglers,
+    strikes,
     updates,
 )
 from rendezvous.core.account import ledger
@@ -109,6 +113,9 @@ def _next_step(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
         _announce_failed_saves,
         starting_over.announce,
         resumes.announce,
+        rollbacks.announce,
+        bad_steps.conclude_trial,
+        strikes.enforce,
         updates.end_trial,
         saving.close_request,
         state_news.announce,
@@ -186,7 +193,8 @@ def _order_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     ]
     faults = faults_of(gang, lost, limits.node_lost)
     cause = cause_among(faults)
-    if cause and (cause.victim or cause.widespread):
+    sighting = sightings.of_reports(gang)
+    if cause and (cause.victim or cause.widespread) and not (sighting and sighting.is_complete):
         wait = WIDESPREAD_WAIT if cause.kind == "hardware" else CULPRIT_WAIT
         if timers.first_fault < wait:
             return Wait(
@@ -224,7 +232,8 @@ def _waits_for_the_others(
         return False
     has_trained = gang.job.counters.longest_work >= node_history.STARTED
     may_pause = policy.limits.pauses_if_everywhere and has_trained and timers.phase < EARLY
-    if not (may_pause or policy.excludes(cause)):
+    is_in_trial = bad_steps.is_repeated_error(gang.job, cause, policy)
+    if not (may_pause or is_in_trial or policy.excludes(cause)):
         return False
     unheard = {seat.node for seat in gang.seats.values()} - {fault.node for fault in faults}
     return bool(unheard) and not is_on_most_nodes(cause, faults, gang)
@@ -291,8 +300,11 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
     worked = min((m.last_round.worked for m in stopped_agents if m.agent in gang.seats), default=0)
     cause = cause_among(faults)
     is_failed_update = cause is not None and updates.has_failed(job.code, cause)
+    ruling = None
     if cause and is_failed_update:  # No node is to blame for an edit.
         cause, is_everywhere, excluding = cause.replace(widespread=True), False, Decision(job)
+    elif cause and (ruling := bad_steps.after_round(gang, faults, cause, policy)):
+        cause, is_everywhere, excluding = ruling.cause, False, ruling.decision
     else:
         cause, is_everywhere, excluding = exclusions.after_round(gang, faults, worked, policy)
     if len(excluding.exclusions) == MAX_EXCLUSIONS:
@@ -309,8 +321,13 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
         is_everywhere=is_everywhere,
         has_trained=has_trained,
     )
-    answer = updates.restart_decision(job) if is_failed_update else answer
     job = node_history.after_round(gang, excluding.job, cause, worked)
+    if is_failed_update:
+        answer = updates.restart_decision(job)
+    elif ruling:
+        answer = ruling.answer
+    else:
+        job = bad_steps.note_error(gang, job, cause)
     if test := job.search.network_test:
         unexplained = 0 if test.bad_nodes else job.search.unexplained
         job = job.replace(search={"network_test": None, "unexplained": unexplained})

@@ -147,6 +147,8 @@ class Limits:
     hang: float = math.inf
     slow_ratio: float = math.inf  # a rank that is this many times as slow is a straggler
     replaces_stragglers: bool = False
+    allows_trials: bool = True  # restarts that repeat a bad step
+    max_skips: int | None = None  # None unless bad steps are to be skipped
     pauses_if_everywhere: bool = False  # the pause depends on whether all nodes have failed alike
     rank0_is_enough: bool = False
     queries_oom: bool = False  # the scheduler is asked about lost agents before a round is ruled on
@@ -184,6 +186,9 @@ class Policy(Protocol):
         has_trained: bool = True,
     ) -> RestartDecision:
         """`worked` is this round's seconds of training. `has_trained` covers all rounds."""
+
+    def may_try_again(self, error: Fault, counters: RestartCounters) -> bool:
+        """Whether an exception that has come back gets trials, in place of ordinary restarts."""
 
     def excludes(self, fault: Fault) -> bool:
         """Whether the node with this fault must not be used again."""

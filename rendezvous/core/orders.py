@@ -30,7 +30,10 @@ def restart(gang: Gang, round_: int, reason: str) -> Decision | None:
 
     This ends `round_` and no later one, so that a repeated write is not a second restart.
     """
-    job = gang.job.replace(code=gang.job.code.replace(is_outdated=True))
+    job = gang.job.replace(
+        code=gang.job.code.replace(is_outdated=True),
+        bad_steps=gang.job.bad_steps.replace(trial=None),  # Edited code would prove nothing.
+    )
     if job.round != round_:
         return None
     if job.phase == "running":

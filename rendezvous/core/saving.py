@@ -76,6 +76,8 @@ def while_waiting(gang: Gang) -> Decision | None:
     job, request = gang.job, gang.job.state.request
     if job.phase != "waiting" or (request and (request.is_open or request.round == job.round)):
         return None
+    if job.bad_steps.rollback:  # A save could push the wanted checkpoint out.
+        return None
     if not (is_held_up(job) or any(gang.is_leaving(m.agent) for m in snapshots.holders(gang))):
         return None
     unsaved = _unsaved(gang)
@@ -111,7 +113,7 @@ def before_round(gang: Gang) -> Decision | Wait | None:
     # A disk that is stalled would otherwise delay every few restarts.
     if state.unfinished_saves < UNFINISHED_SAVES * 4**state.failed_requests:
         return None
-    unsaved = _unsaved(gang)
+    unsaved = None if gang.job.bad_steps.rollback else _unsaved(gang)
     return _request(gang, unsaved, "overdue") if unsaved else None
 
 

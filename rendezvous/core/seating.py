@@ -1,11 +1,11 @@
-"""Pure: who gets the empty seats. Survivors keep theirs."""
+"""Pure: who gets the empty seats. Survivors keep theirs, except in a bad step's trial."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from rendezvous.core import code, snapshots
+from rendezvous.core import bad_steps, code, snapshots
 from rendezvous.core.blame import blames_node, is_unexplained
 from rendezvous.core.gang import MAX_MOVES, Gang, Limits, Move, Timers, Wait
 from rendezvous.core.ranking import rank
@@ -83,6 +83,8 @@ def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage
         return Shortage(Wait(why, limits.reuse_after - timers.phase), lacks_agents=True)
     if missing:
         return Shortage(Wait(filled), lacks_agents=True)
+    if not takers:
+        takers = _exchange_for_trial(gang, ready, seats)
     if not seats and timers.phase < ASKER_WAIT and _mixes_askers_and_others(takers):
         why = (
             f"{filled}; some are briefly reserved for agents that may ask for them with --node-rank"
@@ -123,6 +125,8 @@ def _doubted_seats(gang: Gang, ready: dict[str, AgentRecord], empty: list[int]) 
     the same gang would fail in the same way.
     """
     job, cause = gang.job, gang.job.cause
+    if (number := bad_steps.seat_to_move(gang)) is not None and number not in empty:
+        return [seat for seat in gang.seats.values() if seat.number == number]
     if cause and is_unexplained(cause) and not empty:
         turns = sorted(
             gang.seats.values(), key=lambda s: (s.number < job.search.next_swap, s.number)
@@ -140,6 +144,19 @@ def _swaps(seats: list[Seat], spares: list[AgentRecord]) -> dict[int, AgentRecor
             takers[seat.number] = spare
             spares = [member for member in spares if member is not spare]
     return takers
+
+
+def _exchange_for_trial(
+    gang: Gang, ready: dict[str, AgentRecord], seats: dict[int, Seat]
+) -> dict[int, AgentRecord]:
+    """With no spare, a suspect's seat gets to another node only if two agents swap their seats."""
+    if (number := bad_steps.seat_to_move(gang)) is None:
+        return {}
+    suspect = seats[number]
+    for _, other in sorted(seats.items(), key=lambda item: (item[0] < number, item[0])):
+        if other.node != suspect.node and other.task == suspect.task:
+            return {number: ready[other.agent], other.number: ready[suspect.agent]}
+    return {}
 
 
 def _doubtful_nodes(gang: Gang, usable: list[AgentRecord], vacated: set[str]) -> set[str]:

@@ -1,5 +1,6 @@
 """Pure: which agents have which snapshots, by what they said when their workers last stopped."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,13 +32,15 @@ def held_by(member: AgentRecord) -> tuple[HeldSnapshot, ...]:
     return member.snapshots.state.snapshots if member.snapshots.state else ()
 
 
-def newest_whole(job: Job, members: Iterable[AgentRecord]) -> WholeSnapshot | None:
-    """Return the newest snapshot that these agents could restore together."""
+def newest_whole(
+    job: Job, members: Iterable[AgentRecord], before: float = math.inf
+) -> WholeSnapshot | None:
+    """Return the newest snapshot that these agents could restore together, `before` a step."""
     seats: dict[tuple[int, str], set[int]] = defaultdict(set)
     agents: dict[tuple[int, str], dict[str, AgentRecord]] = defaultdict(dict)
     for member in members:
         for held in held_by(member):
-            if not _is_in_doubt(job, held):
+            if held.step < before and not _is_in_doubt(job, held):
                 seats[held.step, held.version].add(held.seat)
                 agents[held.step, held.version][member.agent] = member
     newest = max((key for key in seats if len(seats[key]) == job.spec.size), default=None)
@@ -94,7 +97,9 @@ def reached(gang: Gang) -> int:
 
 
 def _is_in_doubt(job: Job, held: HeldSnapshot) -> bool:
-    """A snapshot from edited code counts only once the edit has passed its trial."""
+    """A snapshot from edited code counts only after the edit's trial. A rollback voids all."""
+    if held.round < job.bad_steps.rolled_back_in:
+        return True
     code = job.code
     is_on_trial = bool(code.update and code.current and code.current.round == held.update)
     return is_on_trial or bool(code.undo and code.undo.version == held.update)

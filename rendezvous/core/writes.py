@@ -19,9 +19,10 @@ def changes_for(keys: Keys, gang: Gang, decision: Decision, wall_clock: float) -
     """
     before, decision = gang.job, ledger.record(gang, decision, wall_clock)
     changes: list[Change] = [Put(keys.wait_reason, WaitReason().encode())]
+    seated = {move.seat.agent for move in decision.moves}  # Two agents may swap their seats.
     for move in decision.moves:
         changes.append(Put(keys.seat(move.seat.agent), move.seat.encode()))
-        if move.former:
+        if move.former and move.former.agent not in seated:
             changes.append(Delete(keys.seat(move.former.agent)))
     changes += [Put(keys.exclusion(e.node), e.encode()) for e in decision.exclusions]
     changes += [Delete(keys.exclusion(node)) for node in decision.revivals]

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rendezvous.records.account import Work
+from rendezvous.records.bad_steps import BadStep, RollbackResult, TrialPassed
 from rendezvous.records.base import (
     Count,
     Endpoint,
@@ -149,7 +150,11 @@ class Report(Record):
     pace: Pace | None = None
     failed_saves: Count = 0
     save_error: str = ""  # of the last failed save
-    resume: Resume | None = None  # from the agent of rank 0
+    bad_step: BadStep | None = None
+    # The next three are from the agent of rank 0.
+    resume: Resume | None = None
+    trial_passed: TrialPassed | None = None
+    rollback: RollbackResult | None = None
     # The next three stay set in the reports on later rounds.
     leaving: Signal | None = None  # the signal that told the agent to stop
     suspended: bool = False  # the signal came because the scheduler has suspended the whole job

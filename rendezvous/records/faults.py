@@ -8,9 +8,9 @@ from rendezvous.records.base import Count, FrozenModel, Signal
 from rendezvous.util.text import signal_name
 
 Cause = Literal["crash", "hang", "node_lost", "preempted", "hardware"]
-Order = Literal["mark-dead", "drain", "restart", "stop"]  # an operator's
+Order = Literal["mark-dead", "drain", "restart", "rollback", "stop"]  # an operator's
 # Why a round is stopped although no worker has failed. Users' policies and programs see "mark-dead"
-# as the cause "node_lost", and all others as "preempted".
+# as the cause "node_lost", and unless noted all others as "preempted".
 StopReason = Literal[
     Order,
     "signal",  # an agent was told to stop
@@ -18,6 +18,7 @@ StopReason = Literal[
     "suspended",  # the scheduler has suspended the whole job, or is ending its allocation
     "requeued",
     "other_outputs",  # a repeated step has come out differently
+    "bad_step",  # the workers' checks have found a wrong result; the cause is "crash" or "hardware"
 ]
 # A worker is "stopped" by SIGSTOP, "silent" as it holds the GIL, "outside" any collective,
 # "waiting" in one, or has "ended".
@@ -47,6 +48,8 @@ class Fault(FrozenModel):
     widespread: bool = False
     network: bool = False  # a connection has failed, and either end may be at fault
     fatal: bool = False  # no restart can help, or the stock agent has given up
+    # The worker's last commit, if the script has a `State` and has raised no I/O error after it.
+    after_step: Count | None = None
     advice: str = ""  # the fix, if one is known other than more restarts
     matches: tuple[str, ...] = ()  # the policy's patterns that the error output matched
     ordered_by: str | None = None  # as in `Exclusion`
@@ -79,9 +82,9 @@ class Fault(FrozenModel):
         match self.stop_reason:
             case "requeued":
                 return _REQUEUED
-            case "suspended" | "other_outputs":
+            case "suspended" | "other_outputs" | "bad_step":
                 return self.error or "the job was suspended"
-            case "restart" | "stop":
+            case "restart" | "rollback" | "stop":
                 what = f"an operator ordered a {self.stop_reason}"
             case "mark-dead" | "drain":
                 how = "drained" if self.stop_reason == "drain" else "marked dead"

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, model_validator
 
 from rendezvous.records.account import Account, Span
+from rendezvous.records.bad_steps import StepHistory, StepVerdict
 from rendezvous.records.base import Count, Endpoint, FrozenModel, Group, GroupedRecord, Record
 from rendezvous.records.code import Code
 from rendezvous.records.faults import AllocationEnd, Fault, Stop
@@ -133,6 +134,7 @@ class Job(GroupedRecord):
     code: Code = Code()
     state: JobState = JobState()
     resume_checks: ResumeChecks = ResumeChecks()
+    bad_steps: StepHistory = StepHistory()
     snapshot_key: SnapshotKey | None = None  # set only once an agent with another key has come
     account: Account | None = None  # None in a record of release 0.1.0
 
@@ -157,6 +159,8 @@ class Job(GroupedRecord):
             self.training.started_over,
             self.layout.other_arguments,
             self.resume_checks.warning,
+            self.bad_steps.skip_warning,
+            self.bad_steps.replicas_differ,
             self.code.failed_update,
             self.state.stall,
             self.state.loss,
@@ -271,6 +275,9 @@ class Event(Record):
         "update_failed",
         "straggler",
         "agents_back",
+        "bad_step",
+        "rolled_back",
+        "rollback_failed",
     ]
     round: Count
     message: str
@@ -278,6 +285,9 @@ class Event(Record):
     rule: str | None = None
     node: str | None = None
     aliases: tuple[str, ...] = ()  # of that node
+    step: Count | None = None  # that went wrong, or that a rollback has restored
+    rank: Count | None = None  # on which a bad step began
+    verdict: StepVerdict | None = None  # None until the trials have shown a bad step's cause
     resume: Resume | None = None  # of the round that this event ends
     time_lost: float | None = None  # from the end of training until this round was ordered
     spans: tuple[Span, ...] = ()  # the time that was settled with this event

@@ -39,6 +39,8 @@ class NodeHistory(FrozenModel):
     is_passed_over: bool = False  # in the last restart, the node could only get an empty seat
     excluded_for: ExcludedFor | None = None  # kept until a round has lasted
     stragglers: tuple[Straggler, ...] = ()
+    struck_at: float | None = None  # the node's last strike for a bad step, on the account's clock
+    has_struck_out: bool = False
 
 
 class NodeRecord(Record):

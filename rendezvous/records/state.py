@@ -42,6 +42,7 @@ class StateProgress(FrozenModel):
     first_step: Count | None = None  # the step that this round has restored or begun with
     snapshot: TimedStep | None = None  # the latest
     checkpoint: TimedStep | None = None  # the latest. Only rank 0's agent learns of each.
+    kept: tuple[Count, ...] | None = None  # the checkpoints' steps, if this is rank 0's agent
     has_folder: bool = False  # for checkpoints
     save_seconds: float = 0.0  # the longest that a save has taken
     stall: str = ""  # a sentence, for as long as training goes on without snapshots
@@ -59,6 +60,7 @@ class HeldSnapshot(FrozenModel):
     seat: Count
     version: str
     step: Count
+    round: Count = 0  # that took the snapshot
     update: Count = 0  # the version of the code that took the snapshot, if it was on trial
 
 

@@ -15,6 +15,7 @@ from elastic_agent.runtime.errors import DamageError, last_line
 ABOUT = "about.json"
 METADATA = ".metadata"
 DAMAGED = ".damaged"  # A restore leaves this mark on a checkpoint that it has found damaged.
+PERMANENT = ".keep"  # A checkpoint with this mark is never deleted for its age.
 OUR_FILE = re.compile(r"rank-[0-9]+|__[0-9]+_[01]\.distcp|about\.json|\.metadata|\.damaged")
 
 # An index's last field is a checksum of its text without that field. Versions up to 0.5.0 wrote

@@ -74,8 +74,9 @@ class Folder:
         if current not in ("", *writers) and not any(is_earlier(current, w) for w in writers):
             raise SaveError(f"another round or job has taken over {self.path}")
 
-    def publish(self, partial: Path, step: int, keep: int) -> None:
+    def publish(self, partial: Path, step: int, keep: int, keep_every: int | None = None) -> None:
         """Rename a complete checkpoint into place, and then remove those beyond `keep`."""
+        retrying(lambda: self._mark_if_permanent(partial, step, keep_every))
         retrying(lambda: _sync(partial))
         path = retrying(lambda: self._put_in_place(partial, step))
         retrying(lambda: _sync(self.path))
@@ -83,6 +84,13 @@ class Folder:
             self._remove_old(path, step, keep)
         except OSError as error:
             notice(f"warning: old checkpoints stay in {self.path} until the next save: {error}")
+
+    def _mark_if_permanent(self, partial: Path, step: int, every: int | None) -> None:
+        """A save may come a few steps late, so keep the first at or after each multiple."""
+        kept = [one.step for one in self.checkpoints() if exists(one.path / files.PERMANENT)]
+        multiple = step - step % every if every else 0
+        if step in kept or (multiple and not any(multiple <= other < step for other in kept)):
+            (partial / files.PERMANENT).touch()
 
     def _put_in_place(self, partial: Path, step: int) -> Path:
         """Replace any older checkpoint of this step, and put it back if the rename fails.
@@ -108,9 +116,9 @@ class Folder:
         older = [one for one in self.checkpoints() if one.step <= step and one.path != newest]
         kept = 1
         for one in older:
-            if one.step == step or kept >= keep:
+            if one.step == step or (kept >= keep and not exists(one.path / files.PERMANENT)):
                 self.discard(one.path)
-            elif len(older) >= keep and files.looks_whole(one.path):
+            elif kept < keep <= len(older) and files.looks_whole(one.path):
                 kept += 1
 
     def discard(self, checkpoint: Path) -> None:

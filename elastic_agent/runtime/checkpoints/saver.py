@@ -43,6 +43,7 @@ def _unless_the_store_is_gone() -> Iterator[None]:
 class Saver:
     folder: Folder
     keep: int
+    keep_every: int | None
     writers: list[str]  # A step is published only while the folder's writer is one of these.
     run: str
     collectives: StoreCollectives
@@ -157,7 +158,7 @@ class Saver:
         try:
             retrying(lambda: self._finish(partial, step))
             self.folder.check_writer(self.writers)
-            self.folder.publish(partial, step, self.keep)
+            self.folder.publish(partial, step, self.keep, self.keep_every)
         except Exception as error:
             return last_line(error)
         return None

@@ -24,6 +24,9 @@ class DistributedCheckpoints:
         found = [f"{self.folder}/{name}" for name in names if OTHERS_STEP.fullmatch(name)]
         return sorted(found, key=step_of, reverse=True)
 
+    def step(self, path: str) -> int:
+        return step_of(path)
+
     def examine(self, path: str) -> FrameworkCheckpoint:
         files = self.filesystem.ls(path, detail=True)
         sizes = {os.path.basename(file["name"]): file["size"] for file in files}

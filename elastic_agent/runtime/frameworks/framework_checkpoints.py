@@ -1,9 +1,11 @@
 """Chooses which checkpoint to resume from, among those in a framework's own format."""
 
 import contextlib
+import math
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -42,6 +44,29 @@ class Checkpoints(Protocol):
     def examine(self, path: str) -> FrameworkCheckpoint:
         """Describe a checkpoint, or raise `OnlyWeightsError` or an error that `is_damage` knows."""
 
+    def step(self, path: str) -> int:
+        """Return a checkpoint's step at little cost. This may raise as `examine` does."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Gives a trainer's checkpoints to a rollback."""
+
+    checkpoints: Checkpoints
+
+    def steps(self) -> list[tuple[int, str]]:
+        found = []
+        for path in self.checkpoints.paths():
+            with ignoring_unusable():
+                found.append((self.checkpoints.step(path), path))
+        return found
+
+    def saved_by(self, path: str) -> str | None:
+        with ignoring_unusable():
+            found = self.checkpoints.examine(path)
+            return None if found.lacks else found.run
+        return None
+
 
 def rules_out_checkpoint(error: Exception) -> bool:
     """Whether an error of `examine` is the checkpoint's own fault, and not a failure to read it."""
@@ -64,10 +89,19 @@ def agree_on_newest(
     collectives: StoreCollectives,
     ownership: Ownership | None,
     disk: DiskAccess,
+    latest_step: float = math.inf,
 ) -> tuple[FrameworkCheckpoint | None, Exception | None]:
-    """Return rank 0's choice on every rank, or the error that forbids a start from step 0."""
+    """Return rank 0's choice on every rank, or the error that forbids a start from step 0.
+
+    A checkpoint after `latest_step` is chosen only if there is no earlier one.
+    """
 
     def choose() -> tuple[FrameworkCheckpoint | None, str]:
+        if latest_step < math.inf:
+            paths = [path for step, path in Listing(checkpoints).steps() if step <= latest_step]
+            usable = (one for one in _intact(checkpoints, paths, []) if not one.lacks)
+            if older := next((one for one in usable if _is_for_this_run(one, ownership)), None):
+                return older, ""
         try:
             return newest(checkpoints, named, ownership), ""
         except UnusableError as error:

@@ -46,6 +46,7 @@ def prepare(trainer: Any, settings: Settings) -> None:
             settings,
             TrainerCheckpoints(folder, trainer.args.world_size),
             asked=_asked(resume_from_checkpoint),
+            models=lambda: {"model": trainer.model},
             saves_in_a_stop=not unsupported,
         )
         _keep_tensorboard_folder(trainer)

@@ -48,6 +48,9 @@ class TrainerCheckpoints:
         folders = (path for path in steps if exists(path) and stat.S_ISDIR(os.stat(path).st_mode))
         return sorted(folders, key=steps.__getitem__, reverse=True)
 
+    def step(self, path: str) -> int:
+        return int(path.rpartition("-")[2])
+
     def examine(self, path: str) -> FrameworkCheckpoint:
         step = json.loads(Path(path, STATE_FILE).read_bytes())["global_step"]
         contents = list(_contents(path))

@@ -64,6 +64,7 @@ class ResumableLoop(TrainerCallback):
 
         patches.wrap(trainer, "get_train_dataloader", self._wrap_loader)
         patches.wrap(trainer, "get_batch_samples", self._fetch_step)
+        patches.wrap(trainer, "_save_checkpoint", self._save_if_good)
         patches.wrap(trainer, "_save_rng_state", self._save_in_checkpoint)
         patches.wrap(transformers.trainer, "skip_first_batches", self._skip)
         patches.wrap(trainer, "_load_optimizer_and_scheduler", self._note_launch_before)
@@ -220,6 +221,10 @@ class ResumableLoop(TrainerCallback):
         fetched = get_batch_samples(*args, **kwargs)
         self._batches += len(fetched[0])
         return fetched
+
+    def _save_if_good(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._resumption.before_own_save(self._trainer.state.global_step)
+        return save(*args, **kwargs)
 
     def _save_in_checkpoint(self, save_rng_state: Callable[[str], None], folder: str) -> None:
         state = self._state_dict()

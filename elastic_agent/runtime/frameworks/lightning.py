@@ -126,7 +126,12 @@ class _FitCall:
         self._label = strategy.broadcast(self._find_label(named) if trainer.is_global_zero else "")
         self._checkpoints = self._find_checkpoints()
         self._resumption = Resumption(
-            self._home, self._settings, self._checkpoints, asked=named, label=self._label
+            self._home,
+            self._settings,
+            self._checkpoints,
+            asked=named,
+            models=lambda: {"model": trainer.lightning_module},
+            label=self._label,
         )
         self._loop = ResumableLoop(
             trainer, self._resumption, self.patches, self._commit, self._commit_the_end
@@ -242,6 +247,7 @@ class _FitCall:
     ) -> None:
         trainer, path = self._trainer, os.fspath(filepath)
         if not self._is_failing():
+            self._resumption.before_own_save(trainer.global_step)
             self._resumption.note_own_save()
         if trainer.is_global_zero:
             self._checkpoints.note(path)

@@ -61,6 +61,9 @@ class LightningCheckpoints:
         paths |= {path for path in self._noted() if file_type(self._filesystem_of(path), path)}
         return sorted(filter(self._has_our_label, paths), key=self._order, reverse=True)
 
+    def step(self, path: str) -> int:
+        return int(self._read(path)["global_step"])
+
     def examine(self, path: str) -> FrameworkCheckpoint:
         saved = self._read(path)
         is_sharded = self._is_sharded(path)

@@ -21,6 +21,7 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
 from elastic_agent.runtime.frameworks.framework_checkpoints import (
     Asked,
     Checkpoints,
+    Listing,
     agree_on_newest,
     conflict_with_folder,
     is_remote,
@@ -37,7 +38,7 @@ from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
-from elastic_agent.runtime.threads import in_thread
+from elastic_agent.runtime.threads import done, in_thread
 
 # The subfolder in which a planned stop saves. `push_to_hub` skips names that start with "_".
 FOLDER = "_resilient"
@@ -77,6 +78,7 @@ class Resumption:
         checkpoints: Checkpoints,
         *,
         asked: Asked,
+        models: Callable[[], Mapping[str, Any]],
         saves_in_a_stop: bool = True,
         label: str = "",
         before_listing: Callable[[], None] | None = None,
@@ -86,10 +88,11 @@ class Resumption:
         Args:
             folder: The trainer's output folder, or None if we must not write there.
             settings: What was given to `prepare_trainer`.
+            models: Returns the modules that are trained, by name, once the training has begun.
             label: A suffix that separates our files from another training's in the folder.
             before_listing: Runs on rank 0 before the checkpoints are listed, with a timeout.
         """
-        self._checkpoints, self._reset = checkpoints, settings.reset
+        self._checkpoints, self._reset, self._models = checkpoints, settings.reset, models
         self._ownership = Ownership(Path(folder).absolute(), label) if folder else None
         stopped = Path(folder or "", FOLDER + label).absolute()
         self._folder = stopped if folder and saves_in_a_stop else None
@@ -113,7 +116,10 @@ class Resumption:
                 state.collectives.put("objection", disk.attempt(check, folder) or "")
             if refusal := state.collectives.get("objection"):
                 raise MismatchError(refusal)
-        best, error = agree_on_newest(checkpoints, named, state.collectives, self._ownership, disk)
+        state.roll_back(Listing(checkpoints))
+        best, error = agree_on_newest(
+            checkpoints, named, state.collectives, self._ownership, disk, state.latest_step
+        )
         found = state.find(_read_resized, best, error, asked)
         self.step = found.restored.step
         if self.step:
@@ -124,6 +130,8 @@ class Resumption:
         self._has_own_generators = not found.resized
         self._generators: dict[str, Any] | None = None
         self._committed, self._must_snapshot = -1, False
+        self._has_new_checkpoints, self._listing = True, done()
+        self._is_checking = False
         if chosen and chosen.lacks:
             self.report_inexact(f"{self.path} lacks {chosen.lacks}", on_every_rank=True)
         if named and (self.tensors or (self.path and not is_same(self.path, named))):
@@ -149,18 +157,38 @@ class Resumption:
             if self._state:
                 self._state.note_loaded()
 
+    def begin_checks(self) -> None:
+        """Call this when the state is loaded, if the first step comes before the first commit."""
+        if self._state and not self._is_checking:
+            self._is_checking = True
+            self._state.watch(self._models())
+
     def commit(self, step: int, objects: Callable[[], Mapping[str, Any]]) -> None:
         """Call this before each step. Only the first call for a step counts."""
         if step <= self._committed or not self._state:
             return
+        self.begin_checks()
         self._committed = step
+        if self._has_new_checkpoints and self._rank == 0 and self._listing.done():
+            self._has_new_checkpoints = False
+            self._listing = in_thread(partial(self._report_checkpoints, self._state))
         if self._state.is_due(step) or self._must_snapshot:
             self._state.take(step, objects())
             self._must_snapshot = False
 
+    def before_own_save(self, step: int) -> None:
+        """Halt unless the state is good, as the trainer would push a good checkpoint out."""
+        if self._state and self._is_checking:
+            self._state.before_own_save(step)
+
     def note_own_save(self) -> None:
         """After the trainer's save, force a snapshot, so that a restart need not read the disk."""
-        self._must_snapshot = True
+        self._must_snapshot = self._has_new_checkpoints = True
+
+    def _report_checkpoints(self, state: DeferredState) -> None:
+        """Tell the agent which steps the job can roll back to."""
+        steps = [step for step, _ in Listing(self._checkpoints).steps()]
+        state.attachment.snapshot_server.report("kept", "trainer", steps)
 
     def commit_the_end(self, step: int, objects: Callable[[], Mapping[str, Any]]) -> None:
         """Take a last snapshot, so that a fault in the rest of the script repeats no step."""
@@ -187,6 +215,8 @@ class Resumption:
         stop = None
         if self._ownership and isinstance(state.attachment, AgentAttachment):
             stop = PlannedStop(state.attachment.listen(), state.collectives, lambda: math.inf)
+        if self._rank == 0:  # Without the checks, a rollback could not skip any steps.
+            state.attachment.snapshot_server.report("kept", "State", [])
         self._end_snapshots()
         self.say(
             f"warning: no snapshots are taken with {unsupported}, so a fault loses the steps since "

@@ -36,7 +36,7 @@ from elastic_agent.runtime.checkpoints.structure import (
 )
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
-from elastic_agent.runtime.frameworks.framework_checkpoints import agree_on_newest
+from elastic_agent.runtime.frameworks.framework_checkpoints import Listing, agree_on_newest
 from elastic_agent.runtime.snapshots.buffer import Entry
 from elastic_agent.runtime.state import generators, sharding
 from elastic_agent.runtime.state.deferred import DeferredState, Value
@@ -70,6 +70,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
         overhead: The fraction of training time that snapshots may take, as for `State`.
         hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
         reset: The keys of the state dict that may start afresh on a different number of ranks.
+        keep_every: The number of steps between checkpoints that are never deleted, as for `State`.
 
     Attributes:
         step: The number of steps already completed in the state that `dcp.load` will load, or 0 if
@@ -93,16 +94,23 @@ class SnapshotStorage(StorageWriter, StorageReader):
         *,
         hyperparameters: Choice = None,
         reset: Collection[str] = (),
+        keep_every: int | None = None,
     ) -> None:
-        settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
+        settings = Settings(
+            checkpoint_dir, save_every, keep, overhead, hyperparameters, reset, keep_every
+        )
         require_group("SnapshotStorage()")
         self._state = state = DeferredState(settings)
         self._thread = threading.get_ident()
         best, error = None, None
         if settings.folder:  # Earlier launches may have saved there with torch's own storage.
             own = DistributedCheckpoints(str(settings.folder.path))
-            best, error = agree_on_newest(own, None, state.collectives, state.ownership, state.disk)
+            state.roll_back(Listing(own))
+            best, error = agree_on_newest(
+                own, None, state.collectives, state.ownership, state.disk, state.latest_step
+            )
         found = state.find(lambda saved, _: _ResizedCheckpoint(saved, reset), best, error)
+        state.watch({})
         self._not_loaded: Collection[str] = found.resized.reset if found.resized else ()
         structure = found.resized.structure if found.resized else found.tensors.get(STRUCTURE)
         self._saved_hyperparameters = (

@@ -49,6 +49,7 @@ def prepare(trainer: Any, settings: Settings) -> None:
             training = _Training(manager, settings)
             patches.wrap(manager, "load", training.load)
             patches.wrap(manager, "save", training.save)
+            patches.wrap(manager, "dcp_save", training.save_if_good)
             patches.wrap(trainer, "should_continue_training", training.commit)
             train()
         training.finish()
@@ -75,6 +76,9 @@ class _Training:
             self._settings,
             checkpoints,
             asked=None,
+            models=lambda: {
+                f"model {number}": part for number, part in enumerate(manager.states["model"].model)
+            },
             before_listing=checkpoints.mark_start_of_run if needs_mark else None,
         )
         resumption.hyperparameters.note_launch(manager.states)
@@ -94,6 +98,7 @@ class _Training:
         # Only torchtitan's scheduler changes hyperparameters, so the state needs no record of them.
         saved = {"run": "", "values": base_values(groups_in(manager.states))}
         resumption.hyperparameters.settle(saved, manager.states)
+        resumption.begin_checks()
         return has_loaded
 
     def save(self, save: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
@@ -102,6 +107,15 @@ class _Training:
             self._resumption.note_own_save()
         return has_saved
 
+    def save_if_good(self, dcp_save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._resumption:
+            self._resumption.before_own_save(self._step)
+        return dcp_save(*args, **kwargs)
+
+    @property
+    def _step(self) -> int:
+        return int(self._manager.states[_TRAIN_STATE].state_dict()["step"])
+
     def commit(self, should_continue_training: Callable[[], bool]) -> bool:
         """Commit. The loop calls this before each step, after any save and validation."""
         goes_on, states = should_continue_training(), self._manager.states
@@ -109,7 +123,7 @@ class _Training:
             self._may_lack_optimizer_state = False
         elif resumption := self._resumption:
             commit = resumption.commit if goes_on else resumption.commit_the_end
-            commit(states[_TRAIN_STATE].state_dict()["step"], lambda: states)
+            commit(self._step, lambda: states)
         return goes_on
 
     def finish(self) -> None:

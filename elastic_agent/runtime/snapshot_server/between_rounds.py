@@ -39,6 +39,7 @@ class Setup(NamedTuple):
     size: int  # in ranks
     folder: str
     keep: int
+    keep_every: int | None
     run: str
     meeting: tuple[str, int, str, str] | None  # `MeetingStore`'s arguments; None for one agent
     buffers: list[list[int]]  # descriptors, by local rank
@@ -81,7 +82,9 @@ def _write_part(
     folder = Folder(setup.folder)
     # No round is running, so save as the writer that the last round has registered.
     writers = [retrying(folder.writer)] if label.rank == 0 else []
-    saver = Saver(folder, setup.keep, writers, setup.run, collectives, activity.note_write)
+    saver = Saver(
+        folder, setup.keep, setup.keep_every, writers, setup.run, collectives, activity.note_write
+    )
     with activity.of_this_thread():
         saver.save("save", step_of(label.version), snapshot)
     return label.rank == 0

@@ -19,6 +19,9 @@ from elastic_agent.runtime.snapshots.memory import Memory
 
 STEP_BYTES = 8  # per local rank, in the shared memory from which the agent reads its step
 
+# The fields of `StepRules` that are about one particular `State`, if there is nothing to say.
+NO_STEP_ORDERS: dict[str, Any] = {"trial": None, "skipped": [], "rollback": None, "doubtful": None}
+
 _ERRORS = {error.__name__: error for error in (NoRoomError, PeerLostError)}
 # These calls have no timeout, since a disk may take longer than any rank waits for another.
 _UNLIMITED = ("attach", "save", "save_last", "listen")
@@ -42,6 +45,8 @@ class Attachment:
         self.rank = 0
         # The fields of `ResumeRules` that also apply without an agent.
         self.resume_rules: dict[str, Any] = {"version": 0, "trial_until": 0, "undone_steps": []}
+        self.step_rules: dict[str, Any] = {"is_checked": True, "compares_replicas": False}
+        self.step_rules |= NO_STEP_ORDERS
         self._own([os.memfd_create("snapshot") for _ in range(2)])
         self.buffers = Buffers(self._fds)
         self.snapshot_server = SnapshotService(
@@ -87,6 +92,7 @@ class AgentAttachment(Attachment):
             welcome[name] for name in ("series", "contact", "reached")
         )
         self.resume_rules, self.shared_node = welcome["resume_rules"], welcome["shared_node"]
+        self.step_rules = welcome["step_rules"]
         self._step_at = STEP_BYTES * welcome["local_rank"]
         self.buffers = Buffers(self._fds[1:])
 

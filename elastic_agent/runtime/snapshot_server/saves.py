@@ -26,6 +26,7 @@ OVERDUE_AFTER = 600.0
 class SaveOrder(NamedTuple):
     folder: str
     keep: int
+    keep_every: int | None
     writers: list[str]  # the rounds that the folder may name as its writer
     run: str
     saved: int  # the latest step that is already in the folder
@@ -120,7 +121,9 @@ class Saves:
         collectives = StoreCollectives(store, order.session, order.rank, order.size)
         self._activity.share_through(collectives)
         folder, on_write = Folder(order.folder), self._activity.note_write
-        return Saver(folder, order.keep, order.writers, order.run, collectives, on_write)
+        return Saver(
+            folder, order.keep, order.keep_every, order.writers, order.run, collectives, on_write
+        )
 
     def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
         """Run `work`. If it fails, report the error to the agent, and return its message."""
@@ -142,6 +145,8 @@ class Saves:
         if self._order.rank == 0:
             self._saved = step
             self._report("saved", step, time.monotonic() - began)
+            with contextlib.suppress(OSError):
+                self._report("kept", "State", [one.step for one in saver.folder.checkpoints()])
         else:
             self._saved = 0
 

@@ -17,6 +17,9 @@ the agent starts another round. Until then it answers other nodes, even after it
                                     ["progress"], of the save in a stop, and ["stopped"]
                                     ["last save", rank, error]
                                     ["resume", fields]
+                                    ["bad step", fields], ["trial passed", fields]
+                                    ["rollback", the restored step, a problem or ""]
+                                    ["kept", who saves them, the checkpoints' steps]
                                     ["claim", prefix, owner, rank]
 """
 
@@ -34,6 +37,7 @@ from typing import Any, NamedTuple
 
 from elastic_agent.runtime.local_channel import LocalChannel, rank_in
 from elastic_agent.runtime.snapshot_server.activity import Activity
+from elastic_agent.runtime.snapshot_server.client import NO_STEP_ORDERS
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshots import peers
 from elastic_agent.runtime.snapshots.buffers import Buffers
@@ -56,6 +60,7 @@ class Setup(NamedTuple):
     former_servers: list[tuple[str, int]]  # where this seat's snapshots were before it moved
     reached: int
     resume_rules: dict[str, Any]  # the fields of `ResumeRules`, for the workers
+    step_rules: dict[str, Any]  # and of `StepRules`
     # The remaining fields are file descriptors.
     for_workers: int | None  # None if this server answers only other nodes
     for_peers: int
@@ -153,6 +158,7 @@ class Server:
             fingerprints=self._fingerprints,
             undone_update=setup.resume_rules["undone_version"],
         )
+        is_their_state = setup.step_rules["state_number"] == self._states[rank, script]
         welcome = {
             "series": series,
             "contact": [setup.address, self._for_peers.getsockname()[1]],
@@ -160,6 +166,7 @@ class Server:
             "local_rank": local_rank,
             "shared_node": setup.shared_node,
             "resume_rules": setup.resume_rules,
+            "step_rules": setup.step_rules | ({} if is_their_state else NO_STEP_ORDERS),
         }
         return welcome, [setup.steps, *(buffer.fd for buffer in buffers.own)]
 

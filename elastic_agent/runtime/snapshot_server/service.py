@@ -9,7 +9,7 @@ from typing import Any
 from elastic_agent.runtime.errors import PeerLostError
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder, Saves
-from elastic_agent.runtime.snapshots.buffer import is_from_trial, step_of
+from elastic_agent.runtime.snapshots.buffer import digest_of, is_from_trial, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -23,7 +23,7 @@ Address = tuple[str, int]
 
 
 class SnapshotService:
-    """Serves one rank's `State`. Only a call about fingerprints may overlap with another call."""
+    """Serves one rank's `State`. Only `report` and calls about fingerprints may overlap."""
 
     def __init__(
         self,
@@ -84,13 +84,31 @@ class SnapshotService:
         """Grow both of the rank's own buffers to `size` bytes."""
         self._memory.grow(self._buffers.own, size, f"rank {self._rank}'s two snapshots")
 
-    def send_copy(self, version: str, keeping: str | None) -> None:
-        """Copy a snapshot to the neighbour, which must not overwrite the version `keeping`."""
-        if self._neighbour:
+    def send_copy(
+        self, version: str, keeping: str | None, wanted: Sequence[str] = ()
+    ) -> dict[str, str]:
+        """Copy a snapshot to the neighbour, which must not overwrite the version `keeping`.
+
+        Return the digests of the tensors whose names are `wanted`.
+        """
+        digests = {}
+        if self._neighbour or wanted:
             snapshot = self._buffers.read(self._series, self._rank, version)
-            digests = self._buffers.offer(self._rank, version, snapshot)
-            self._neighbour.send_copy(version, keeping, snapshot, digests)
+            if self._neighbour:
+                digests = self._buffers.offer(self._rank, version, snapshot)
+                self._neighbour.send_copy(version, keeping, snapshot, digests)
+            else:
+                digests = {n: digest_of(snapshot.entries[n], snapshot.data[n]) for n in wanted}
         self._report("snapshot", step_of(version))
+        return {name: digests[name] for name in wanted}
+
+    def discard(self, version: str, in_favour_of: str | None) -> None:
+        """Drop a snapshot that has turned out to be wrong, and this node's copies of it."""
+        for buffer in self._buffers.all:
+            if (label := buffer.label) and label.version == version:
+                buffer.clear()
+        if in_favour_of:
+            self._report("snapshot", step_of(in_favour_of))
 
     def fingerprint(self, version: str) -> Any:
         """Return the fingerprint of the step after a snapshot that has been fetched, or None."""
@@ -105,9 +123,9 @@ class SnapshotService:
             self._neighbour_for_fingerprints = peer
             peer.send_fingerprint(version, fingerprint)
 
-    def report_resume(self, resume: dict[str, Any]) -> None:
-        """`resume` has the fields of the job's `Resume` record."""
-        self._report("resume", resume)
+    def report(self, kind: str, *details: object) -> None:
+        """Pass one of the messages that `server` lists on to the agent."""
+        self._report(kind, *details)
 
     def keep_claim(self, prefix: str, owner: str) -> None:
         """Make the agent hold a `Claim` too, so that it lasts while the job has no workers."""

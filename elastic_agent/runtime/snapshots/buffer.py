@@ -45,12 +45,12 @@ class Label(NamedTuple):
     sealed_at: float = 0.0  # on this machine's monotonic clock
 
 
-def version_of(step: int, session: str, update: int = 0) -> str:
+def version_of(step: int, session: str, update: int = 0, round_: int = 0) -> str:
     """Name a snapshot. The name includes the session, as a repeated step may come out differently.
 
-    Versions sort by step. `update` is the version of the code, if that version is on trial.
+    Versions sort by step, and then by round. `update` is the code's version, if that is on trial.
     """
-    return f"{step:020d}-{session}" + (f"-update{update}" if update else "")
+    return f"{step:020d}-{round_:09d}-{session}" + (f"-update{update}" if update else "")
 
 
 def update_of(version: str) -> int:
@@ -64,6 +64,10 @@ def is_from_trial(version: str, update: int) -> bool:
 
 def step_of(version: str) -> int:
     return int(version.partition("-")[0])
+
+
+def round_of(version: str) -> int:
+    return int(version.split("-")[1])
 
 
 def digest_of(entry: Entry, data: memoryview) -> str:

@@ -18,19 +18,23 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent.boot._resilient_notice import notice
+from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import Cancelled
+from elastic_agent.runtime.run import round_number
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attachment
 from elastic_agent.runtime.snapshots.buffer import Buffer, Label, Layout, step_of, version_of
 from elastic_agent.runtime.snapshots.buffers import free_of
 from elastic_agent.runtime.state.devices import PinnedMemory, has_nccl_failed
 from elastic_agent.runtime.state.guards import RULE, Lockstep, SnapshotWatchdog
-from elastic_agent.runtime.state.packing import Packer
+from elastic_agent.runtime.state.packing import Packed, Packer
 from elastic_agent.runtime.state.pending_snapshot import PendingSnapshot
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.schedule import Plan, Schedule
 from elastic_agent.runtime.state.settings import Settings
 from elastic_agent.runtime.state.sources import Restored, read_own
+from elastic_agent.runtime.state.step_check.checker import Inspection, StepChecker
+from elastic_agent.runtime.state.step_check.replicas import Digests, Vote
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
@@ -56,12 +60,14 @@ class Committer:
         gpu: int,
         weights: WeightWatch,
         checker: ResumeChecker | None,
+        steps: StepChecker,
         is_aborted: Callable[[], bool],
     ) -> None:
         """`is_aborted` must turn true before any abort of ours begins."""
         self._objects, self._attachment, self._collectives = objects, attachment, collectives
         self._snapshot_server, self._packer = attachment.snapshot_server, packer
         self._checker, self._weights, self._is_aborted = checker, weights, is_aborted
+        self._steps = steps
         self._at_every_commit = settings.overhead is None
         self._save_every = settings.save_every if settings.folder else None
         self.step, self._saved = restored.step, restored.saved
@@ -69,6 +75,8 @@ class Committer:
         self._complete = restored.version
         # While a code update is on trial, the restored step stays in memory, and no step is saved.
         self._trial_until = attachment.resume_rules["trial_until"] if restored.source else 0
+        # The same holds in the trial of a bad step.
+        self._trial_until = max(self._trial_until, steps.trial_until)
         self._restored_step = restored.step
         self._had_group = dist.is_initialized()
         self._schedule = Schedule(
@@ -80,6 +88,7 @@ class Committer:
         )
         self._stop: PlannedStop | None = None
         self._must_stop = False  # whether a planned stop is due at the current commit
+        self._is_for_a_trial = False  # whether a bad step's trial needs the current snapshot
         self._pinned, self._capacity = PinnedMemory(gpu), 0
         # Deferred after a restart: its imports take seconds, and would slow the first snapshot.
         self._load_saver = cache(partial(self._snapshot_server.load_saver, False))
@@ -111,17 +120,21 @@ class Committer:
         if self._at_every_commit or self._pending.done():
             self._wait_for_snapshot()
         self._must_stop = self._stop is not None and self._stop.is_due()
-        return self._schedule.is_due(step) or self._must_stop
+        self._is_for_a_trial = self._steps.wants_a_snapshot()
+        return self._schedule.is_due(step) or self._must_stop or self._is_for_a_trial
 
     def end_commit(self, step: int, *, takes_a_snapshot: bool, spent: float = 0.0) -> None:
         """`spent` is the seconds that the caller took to gather the objects for the snapshot."""
         if takes_a_snapshot:
             self._wait_for_snapshot()  # This is brief if the schedule chose this commit.
+            self._steps.halt_if_bad()
         self.step = step
         self._weights.note_commit()
         if takes_a_snapshot:
             with self._watchdog.fatal_errors():
                 self._take(spent)
+            if self._is_for_a_trial:  # The next step may well fail.
+                self._wait_for_snapshot()
         if not self._is_aborted():
             self._attachment.committed(step)
         if self._stop and self._must_stop:
@@ -172,11 +185,13 @@ class Committer:
                 "Call state.close() right after the loop."
             )
             return
-        pending = PendingSnapshot(self._packer.pack(self._objects))
+        pending = PendingSnapshot(packed := self._packer.pack(self._objects))
         self._snapshot_server.reserve(pending.layout.size)
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
-        pending.copy(buffer.begin(pending.layout), by_way_of_clones=False)
-        self._seal(pending, buffer, self._label(at_exit=at_exit), needs_group=False)
+        pending.copy(places := buffer.begin(pending.layout), by_way_of_clones=False)
+        label, inspection = self._label(at_exit=at_exit), self._inspect(packed, places)
+        self._seal(pending, inspection, buffer, label, needs_group=False)
+        self._steps.halt_if_bad()
         if self._sealed != self.step and has_nccl_failed() and not self._is_aborted():
             notice(
                 f"warning: NCCL has failed on rank {self._collectives.rank}, so step {self.step} "
@@ -209,11 +224,12 @@ class Committer:
             in_thread(partial(self._grow, pending.layout.size)).result()
             began += time.perf_counter() - paused  # Growing happens once, so leave it out.
         buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
-        pending.copy(buffer.begin(pending.layout), by_way_of_clones=self._at_every_commit)
-        label = self._label()
-        seal = partial(self._seal, pending, buffer, label, needs_group=self._had_group)
-        # A snapshot of CPU tensors is sealed at once, even if the script fails in its next line.
-        self._sealing = sealing = in_thread(seal) if pending.is_on_a_gpu else done(seal())
+        pending.copy(places := buffer.begin(pending.layout), by_way_of_clones=self._at_every_commit)
+        label, inspection = self._label(), self._inspect(packed, places)
+        seal = partial(self._seal, pending, inspection, buffer, label, needs_group=self._had_group)
+        # A small snapshot on a CPU is sealed at once, even if the script dies in its next line.
+        is_sealed_now = inspection.is_quick and not pending.is_on_a_gpu
+        self._sealing = sealing = done(seal()) if is_sealed_now else in_thread(seal)
         cost = time.perf_counter() - began
 
         self._snapshots = number = self._snapshots + 1
@@ -221,13 +237,25 @@ class Committer:
         def complete() -> None:
             if (on_the_gpu := sealing.result()) is not None:
                 is_first = self._check_lockstep(number, step_of(label.version))
-                self._snapshot_server.send_copy(label.version, self._complete)
-                self._agree(label.version, cost + on_the_gpu, number if is_first else None)
+                wanted = [name for names in inspection.replicated.values() for name in names]
+                digests = self._snapshot_server.send_copy(label.version, self._complete, wanted)
+                replicas = {
+                    group: [digests[name] for name in names]
+                    for group, names in inspection.replicated.items()
+                }
+                self._agree(
+                    label.version, cost + on_the_gpu, replicas, number if is_first else None
+                )
                 self._load_saver()
 
         self._pending = in_thread(complete)
         if self._checker:
             self._checker.after_snapshot(label.version)
+
+    def _inspect(self, packed: Packed, places: Mapping[str, memoryview]) -> Inspection:
+        return self._steps.inspect(
+            packed.tensors, lambda name: as_tensor(packed.entries[name], places[name])
+        )
 
     def _check_lockstep(self, number: int, step: int) -> bool:
         """Return whether this rank is the first to take the snapshot, and so reports on it."""
@@ -252,16 +280,22 @@ class Committer:
 
     def _label(self, *, at_exit: bool = False) -> Label:
         update = self._attachment.resume_rules["version"] if self._is_on_trial(self.step) else 0
-        version = version_of(self.step, self._collectives.name, update)
+        version = version_of(self.step, self._collectives.name, update, round_number())
         series, rank = self._attachment.series, self._attachment.rank
         return Label(series, rank, version, at_exit, interval=self._schedule.interval)
 
     def _seal(
-        self, pending: PendingSnapshot, buffer: Buffer, label: Label, needs_group: bool
+        self,
+        pending: PendingSnapshot,
+        inspection: Inspection,
+        buffer: Buffer,
+        label: Label,
+        needs_group: bool,
     ) -> float | None:
         """Seal the snapshot, and return its GPU seconds. Return None if it cannot be trusted."""
         seconds = pending.finish()
-        if self._may_be_garbage(needs_group):
+        is_good = inspection.passes()
+        if self._may_be_garbage(needs_group) or not is_good:
             return None
         if self._checker and not self._checker.allows_snapshot():
             return None
@@ -289,19 +323,26 @@ class Committer:
     def _complete_restored(self, version: str) -> None:
         self._snapshot_server.send_copy(version, None)
         self._grow(Layout(read_own(self._attachment, version).entries).size)
-        self._agree(version, None)
+        self._agree(version, None, {})
 
-    def _agree(self, version: str, cost: float | None, to_forget: int | None = None) -> None:
+    def _agree(
+        self, version: str, cost: float | None, replicas: Digests, to_forget: int | None = None
+    ) -> None:
         """Agree with all ranks that a snapshot is complete, on saving it, and on the next one.
 
-        `to_forget` is the snapshot's number, on the rank that was the first to take it.
+        `replicas` are the digests to compare with other ranks'. `to_forget` is the snapshot's
+        number, on the rank that was the first to take it.
         """
         step, every = step_of(version), self._save_every
         wants_save = every is not None and step // every > self._saved // every
         wants_save = wants_save and not self._is_on_trial(step)
         is_saving = wants_save and not self._at_every_commit and self._snapshot_server.is_saving()
+        discard = partial(self._snapshot_server.discard, version, self._complete)
         with self._store_lock, contextlib.suppress(Cancelled):
-            any_is_saving = self._meet(step, is_saving)
+            vote = Vote(self._collectives, f"replicas/{step}", replicas)
+            any_is_saving, differs = self._meet(step, is_saving, vote.differs)
+            if not self._steps.accepts_replicas(step, vote, any_differs=differs, discard=discard):
+                return
             self._complete = self._complete if self._is_on_trial(step) else version
             if to_forget:
                 self._lockstep.forget(to_forget)
@@ -320,10 +361,10 @@ class Committer:
                 finally:
                     self._schedule.agree(plan)
 
-    def _meet(self, step: int, is_saving: bool) -> bool:
-        """Wait until every rank has the snapshot. Return whether any is still saving."""
+    def _meet(self, step: int, *flags: bool) -> list[bool]:
+        """Wait until every rank has the snapshot. Return whether any rank has set each flag."""
         try:
-            return bool(self._collectives.maximum(f"step/{step}", [int(is_saving)])[0])
+            return list(map(bool, self._collectives.maximum(f"step/{step}", list(map(int, flags)))))
         except dist.DistStoreError as error:
             if self.step == step:
                 raise

@@ -58,10 +58,16 @@ class DeferredState:
         self.attachment, self.collectives = self._sources.attachment, self._sources.collectives
         self.ownership, self.disk, self.close = engine.ownership, engine.disk, engine.close
         self.hyperparameters = engine.hyperparameters
+        self.roll_back = self._sources.roll_back
         self._restored, self._packer = Restored(), Packer({})
         self._objects: dict[str, Any] = {}  # filled only while a snapshot is taken
         self._asked, self._asked_at = -1, 0.0  # the last step given to `is_due`, and the time
         self._taken = -1  # the last step given to `take`
+
+    @property
+    def latest_step(self) -> float:
+        """The newest step that this round is to restore, if there is one that old."""
+        return self._sources.latest_step
 
     def find(
         self,
@@ -74,8 +80,20 @@ class DeferredState:
             found = self._sources.find(read_resized, framework_checkpoint, unreadable)
         self._sources.report(found, asked)
         self._restored = found.restored
-        self._engine.note_restored({}, found.restored)
+        self._engine.note_restored({}, found.restored, self._sources)
         return found
+
+    def watch(self, objects: Mapping[str, Any]) -> None:
+        """Begin to check the steps, once any state is loaded. Optimizers are found as they step."""
+        if steps := self._engine.steps:
+            with self._engine.working():
+                steps.watch(objects)
+
+    def before_own_save(self, step: int) -> None:
+        """Halt unless the state is good. All ranks call this before the framework saves."""
+        if steps := self._engine.steps:
+            with self._engine.working():
+                steps.before_own_save(step)
 
     def note_loaded(self) -> None:
         """Call this when the state and the random generators are in place for the next step."""
@@ -103,8 +121,7 @@ class DeferredState:
                 )
         heartbeat()
         with engine.working():
-            if engine.checker:
-                engine.checker.at_commit(step)
+            engine.end_step(step)
             is_due = self._begin_commit(step)
         self._asked, self._asked_at = step, time.perf_counter()
         return is_due

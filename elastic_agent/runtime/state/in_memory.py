@@ -1,17 +1,18 @@
-"""Finds the newest snapshot that every rank can have, and where each rank's copies go."""
+"""Finds the snapshots that every rank can have, and where each rank's copies go."""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
 
 from elastic_agent.runtime.snapshot_server.client import Attachment
+from elastic_agent.runtime.snapshots.buffer import round_of
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
 
-def newest_in_memory(attachment: Attachment, collectives: StoreCollectives) -> str | None:
-    """Return the snapshot's version, if there is one. All ranks must call this at the same time."""
+def versions_in_memory(attachment: Attachment, collectives: StoreCollectives) -> list[str]:
+    """Return the snapshots' versions, the newest first. All ranks must call this at once."""
     if not attachment.is_the_agents:
-        return None
+        return []
     per_seat, neighbour = int(os.environ["LOCAL_WORLD_SIZE"]), None
     if per_seat < collectives.size == int(os.environ["WORLD_SIZE"]):
         # A rank's copy is kept by the snapshot server of the same local rank in another seat.
@@ -20,7 +21,8 @@ def newest_in_memory(attachment: Attachment, collectives: StoreCollectives) -> s
         other_seat = _seat_for_copies(attachment, collectives, seat, collectives.size // per_seat)
         neighbour = collectives.get(f"server/{other_seat * per_seat + local_rank}")
     versions = attachment.snapshot_server.versions(neighbour, collectives.timeout.total_seconds())
-    return max(collectives.intersection("held", versions), default=None)
+    valid = [one for one in versions if round_of(one) >= attachment.step_rules["rolled_back_in"]]
+    return sorted(collectives.intersection("held", valid), reverse=True)
 
 
 def seats_for_copies(nodes: Sequence[str]) -> list[int]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +20,28 @@ class _Seen:
 
 _seen: dict[int, _Seen] = {}  # by id, which is quicker in the hook than a weak dictionary
 _numbers = itertools.count()
+# It gets an optimizer and the arguments of its `step`, and may return other arguments.
+Interceptor = Callable[[torch.optim.Optimizer, Any, Any], Any]
+_interceptor: Interceptor | None = None
 
 
 def mark() -> int:
     """Return a logical time. Uncompiled optimizer steps are recorded from the first call on."""
     _install_hook()
     return next(_numbers)
+
+
+def intercept(interceptor: Interceptor) -> None:
+    """Call `interceptor` before each uncompiled optimizer step, in place of any earlier one."""
+    global _interceptor
+    _install_hook()
+    _interceptor = interceptor
+
+
+def stop_intercepting(interceptor: Interceptor) -> None:
+    global _interceptor
+    if _interceptor == interceptor:
+        _interceptor = None
 
 
 def stepped_since(moment: int) -> list[torch.optim.Optimizer]:
@@ -47,12 +64,13 @@ def _install_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
-        return
+        return None
     if (key := id(optimizer)) not in _seen:
         _seen[key] = _Seen(weakref.ref(optimizer, lambda _: _seen.pop(key, None)))
     one = _seen[key]
     one.last_step = next(_numbers)
     if one.had_state is None:
         one.had_state = bool(optimizer.state)
+    return _interceptor(optimizer, args, kwargs) if _interceptor else None

@@ -33,6 +33,7 @@ class Ownership:
         """Trainings that have different labels can share a folder."""
         self.folder = folder
         self._log = folder / f"_resilient{label}_runs.jsonl"
+        self.skip_log = folder / f"_resilient{label}_skips.jsonl"
         self._claims = str(folder / f"_resilient{label}_claim_")
         self._owner = run_id() or f"{socket.gethostname()}-{os.getpid()}"
         self._claim = Claim(self._claims, self._owner, "worker")
@@ -81,12 +82,18 @@ class Ownership:
     @property
     def own_launch(self) -> dict[str, Any] | None:
         """This run's record. There is none until its first round has chosen what to begin from."""
-        return next((launch for launch in self.launches if is_this_run(launch["run"])), None)
+        return next((one for one in reversed(self.launches) if is_this_run(one["run"])), None)
 
     def accepts(self, saved_by: str) -> bool:
         """A new run accepts any run's checkpoints, and then only its own and `began_from`'s."""
         launch = self.own_launch
         return launch is None or saved_by in (launch["run"], launch["began_from"])
+
+    def continue_from(self, saved_by: str) -> None:
+        """Accept an earlier run's checkpoints from now on, as the job rolls back to one."""
+        if (launch := self.own_launch) and not self.accepts(saved_by):
+            self.launches.append(launch | {"began_from": saved_by})
+            json_lines.append(self._log, self.launches[-1])
 
     def is_undone(self, step: int, saved_by: str) -> bool:
         """Whether the checkpoint was saved by a code update that has been rolled back."""

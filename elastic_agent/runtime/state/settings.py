@@ -21,6 +21,7 @@ class Settings:
     overhead: float | None
     hyperparameters: Choice = None
     reset: Collection[str] = ()
+    keep_every: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.checkpoint_dir, str | os.PathLike | None):
@@ -31,6 +32,11 @@ class Settings:
             )
         if not isinstance(self.keep, Integral) or self.keep < 1:
             raise ValueError(f"keep is {self.keep!r}. Give a number of checkpoints, 1 or more.")
+        every = self.keep_every
+        if every is not None and (not isinstance(every, Integral) or every < 1):
+            raise ValueError(
+                f"keep_every is {every!r}. Give a number of steps, 1 or more, or None."
+            )
         if self.overhead is not None and not (
             isinstance(self.overhead, Real) and 0 < float(self.overhead) <= 1
         ):
@@ -46,6 +52,7 @@ class Settings:
             raise TypeError(f'reset is {self.reset!r}. Give a list of names, such as ["loader"].')
         # Convert NumPy's integers, which JSON cannot encode.
         vars(self).update(save_every=int(self.save_every), keep=int(self.keep))
+        vars(self).update(keep_every=every and int(every))
 
     @property
     def folder(self) -> Folder | None:

@@ -1,6 +1,6 @@
 """Finds the latest step that every rank can have, in memory or on disk, and restores it."""
 
-import os
+import math
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from elastic_agent.runtime.checkpoints.folder import Folder, Saved, writer_name
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import DamageError, DiskError, UnfitNodeError
-from elastic_agent.runtime.run import run_id
+from elastic_agent.runtime.run import round_number, run_id
 from elastic_agent.runtime.snapshot_server.client import Attachment
 from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
@@ -27,6 +27,8 @@ from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.resharding import Resharded
+from elastic_agent.runtime.state.rollback import TrainersCheckpoints, set_newer_aside
+from elastic_agent.runtime.state.skipping import Ranges, recorded_in
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _LONGEST_LIST = 500  # characters
@@ -94,16 +96,47 @@ class Sources:
         collectives: StoreCollectives,
         ownership: Ownership | None,
         disk: DiskAccess,
-        in_memory: str | None,
+        in_memory: Sequence[str],
     ) -> None:
-        """`in_memory` is the newest snapshot version that every rank can have from memory."""
+        """`in_memory` are the snapshot versions that every rank can have, the newest first."""
         self.attachment, self._folder, self.collectives = attachment, folder, collectives
         self._ownership, self._disk, self._in_memory = ownership, disk, in_memory
         self._on_disk: list[Saved] = []
-        restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
-        self._writer = writer_name(collectives.name, run_id(), restarts)
+        self._writer = writer_name(collectives.name, run_id(), round_number() - 1)
         self._writers = [self._writer]
         self._unreadable: Exception | None = None
+        self._rollback_problem: str | None = None  # "" once a rollback has succeeded
+        trial = attachment.step_rules["trial"]
+        # A bad step's trial may ask for an older state. The limit holds if there is such a state.
+        self.latest_step: float = (
+            math.inf if not trial or trial["restores"] is None else trial["restores"]
+        )
+
+    def roll_back(self, trainers: TrainersCheckpoints | None) -> None:
+        """If an operator has ordered a rollback, leave only the wanted step and older ones."""
+        if not (order := self.attachment.step_rules["rollback"]):
+            return
+        self._disk.is_optional = False
+        if self.collectives.rank == 0:
+            work = partial(set_newer_aside, order["step"], self._folder, trainers, self._ownership)
+            self.collectives.put("rollback", self._disk.attempt(work, "the checkpoints"))
+        self._rollback_problem = self.collectives.get("rollback")
+        if not self._rollback_problem:
+            self._in_memory, self.latest_step = [], math.inf
+
+    def skipped_steps(self, restored: Restored) -> Ranges:
+        """Return the steps whose updates are left out, by this job or an earlier launch."""
+        rules, ownership = self.attachment.step_rules, self._ownership
+        skipped = list(rules["skipped"])
+        if self._rollback_problem == "" and rules["rollback"]["skip"]:
+            skipped.append(rules["rollback"]["skip"])
+        if ownership is None:
+            return skipped
+        if self.collectives.rank == 0:
+            is_new = not restored.source
+            record = partial(recorded_in, ownership.skip_log, skipped, is_a_new_training=is_new)
+            self.collectives.put("skipped", self._disk.attempt(record, ownership.folder) or skipped)
+        return list(self.collectives.get("skipped"))
 
     def restore(
         self,
@@ -136,17 +169,22 @@ class Sources:
         unreadable: Exception | None = None,
     ) -> Found:
         """`unreadable` is raised if nothing is found. It says why the disk may hold more."""
-        version, self._unreadable = self._in_memory, unreadable
+        self._unreadable = unreadable
+        if self._folder:
+            self._survey(self._folder)
+        known = [*map(step_of, self._in_memory), *(one.step for one in self._on_disk)]
+        known += [framework.step] if framework else []
+        limit = self.latest_step if min(known, default=0) <= self.latest_step else math.inf
+        version = next((one for one in self._in_memory if step_of(one) <= limit), None)
+        framework = framework if framework and framework.step <= limit else None
         newest = step_of(version) if version else -1
         # At equal steps our state wins, as it has every rank's random generators.
         if framework and version and (framework.lacks or framework.step <= newest):
             framework = None
         newest = framework.step - 1 if framework else newest
-        if self._folder:
-            self._survey(self._folder)
-            for one in (one for one in self._on_disk if one.step > newest):
-                if found := self._read_from_disk(one, read_resized):
-                    return found
+        for one in (one for one in self._on_disk if newest < one.step <= limit):
+            if found := self._read_from_disk(one, read_resized):
+                return found
         saved = max((one.step for one in self._on_disk if one.step <= newest), default=0)
         if framework:
             restored = Restored(framework.step, None, saved, self._writers, source=framework.path)
@@ -171,6 +209,8 @@ class Sources:
             note = partial(self._ownership.note_launch, began_from=began_from, asked=asked)
             self._disk.attempt(note, self._ownership.folder)
         step, source = found.restored.step, found.restored.source
+        if self.collectives.rank == 0 and self._rollback_problem is not None:
+            self.attachment.snapshot_server.report("rollback", step, self._rollback_problem)
         if not source:
             self._say("there is nothing to restore: starting at step 0.")
             return
@@ -216,6 +256,7 @@ class Sources:
             return _Survey(True, unmade=refusal)
         if refusal:
             notice(f"warning: cannot write to checkpoint_dir {folder.path}: {refusal}.")
+        self.attachment.snapshot_server.report("kept", "State", [one.step for one in listed])
         usable = []
         for step, path, run in listed:
             if ownership and ownership.is_undone(step, run):

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent.boot._resilient_notice import notice
-from elastic_agent.runtime.errors import LATE_RANKS, NoRoomError, SaveError, last_line
+from elastic_agent.runtime.errors import LATE_RANKS, BadStepError, NoRoomError, SaveError, last_line
 from elastic_agent.runtime.heartbeat import heartbeat
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.run import run_id
@@ -28,17 +28,20 @@ from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu
 from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.guards import RefusalCounter
 from elastic_agent.runtime.state.hyperparameters import Choice, Hyperparameters
-from elastic_agent.runtime.state.in_memory import newest_in_memory
+from elastic_agent.runtime.state.in_memory import versions_in_memory
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.packing import Packer
 from elastic_agent.runtime.state.resume_check.checker import ResumeChecker
 from elastic_agent.runtime.state.settings import CheckpointDir, Settings, as_step
 from elastic_agent.runtime.state.sources import Restored, Sources
+from elastic_agent.runtime.state.step_check.checker import StepChecker
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import NO_LIMIT, StoreCollectives
 
 # Under another launcher, how long a rank that exits waits for the others to join the last save.
 EXIT_WAIT = 10.0
+# How long a rank that exits waits to compare its replicas. It may be failing, with `sys.exit(1)`.
+_REPLICAS_WAIT = 1.0
 
 S = TypeVar("S", bound="State")
 
@@ -84,6 +87,9 @@ class State:
         reset: The names of the objects that may start afresh if the state was saved by a different
             number of ranks. A name is a keyword of `restore`, such as `"loader"`, or one entry of a
             dict, such as `"progress.position"`.
+        keep_every: The number of steps between checkpoints that are never deleted, in addition to
+            the newest `keep`. The first checkpoint at or after each multiple is kept, so give a
+            multiple of `save_every`.
 
     Raises:
         TypeError: `checkpoint_dir` is not a path, or `reset` is not a list, tuple or set.
@@ -99,8 +105,11 @@ class State:
         *,
         hyperparameters: Choice = None,
         reset: Collection[str] = (),
+        keep_every: int | None = None,
     ) -> None:
-        settings = Settings(checkpoint_dir, save_every, keep, overhead, hyperparameters, reset)
+        settings = Settings(
+            checkpoint_dir, save_every, keep, overhead, hyperparameters, reset, keep_every
+        )
         self._engine = Engine(settings)
 
     def __enter__(self: S) -> S:
@@ -160,6 +169,7 @@ class State:
             TypeError: `step` is not an integer, or an object's state cannot be pickled.
             RuntimeError: `restore` has not been called, or the `State` is closed.
             SnapshotsStopped: No further snapshot can be taken.
+            BadStepError: A step has turned the state non-finite, under another launcher.
         """
         self._engine.commit(step)
 
@@ -178,6 +188,7 @@ class State:
         Raises:
             SaveError: The last checkpoint could not be saved.
             ValueError: Another rank is waiting for a step that this rank has not committed.
+            BadStepError: As for `commit`.
         """
         self._engine.close()
 
@@ -224,6 +235,7 @@ class Engine:
         self.attachment: Attachment | None = None
         self.committer: Committer | None = None
         self.checker: ResumeChecker | None = None
+        self.steps: StepChecker | None = None
         self._has_opened, self._gpu = False, NO_GPU
         self._handled_at_start = sys.exc_info()[1]
 
@@ -237,13 +249,14 @@ class Engine:
             require_group("state.restore()")
         sources = self.open(objects)
         with self.working():
+            sources.roll_back(None)
             packer = Packer(objects)
             self.hyperparameters.note_launch(objects)
             restored = sources.restore(
                 objects, packer.originals, self.hyperparameters, self._settings.reset
             )
             packer.hyperparameters = self.hyperparameters.record
-            self.note_restored(objects, restored)
+            self.note_restored(objects, restored, sources).watch(objects)
             self.start(objects, packer, restored)
             if self.checker:
                 self.checker.begin_repeated_step()
@@ -259,10 +272,16 @@ class Engine:
                 )
         heartbeat()
         with self.working():
-            if self.checker:
-                self.checker.at_commit(step)
-                self._raise_if_aborted()
+            self.end_step(step)
             committer.end_commit(step, takes_a_snapshot=committer.begin_commit(step))
+
+    def end_step(self, step: int) -> None:
+        """Run the checks of a commit. They may halt this rank until its round ends."""
+        if self.steps:
+            self.steps.end_step(step)
+        if self.checker:
+            self.checker.at_commit(step)
+        self._raise_if_aborted()
 
     def _require_committer(self) -> Committer:
         if self.committer:
@@ -291,14 +310,16 @@ class Engine:
             choice, update = self._settings.hyperparameters, attachment.resume_rules["version"]
             self.hyperparameters = Hyperparameters(choice, is_update=bool(update))
             # Memory comes first, as it decides how long the disk is worth waiting for.
-            in_memory = newest_in_memory(attachment, collectives)
-            self.disk.is_optional = in_memory is not None
+            in_memory = versions_in_memory(attachment, collectives)
+            self.disk.is_optional = bool(in_memory)
             if self.ownership:
                 self.ownership.acquire(attachment, collectives, self.disk)
         return Sources(attachment, self._folder, collectives, self.ownership, self.disk, in_memory)
 
-    def note_restored(self, objects: Mapping[str, Any], restored: Restored) -> None:
-        """Prepare the data loaders and the resume check for the step that the job resumes at."""
+    def note_restored(
+        self, objects: Mapping[str, Any], restored: Restored, sources: Sources
+    ) -> StepChecker:
+        """Prepare the data loaders and the checks for the step that the job resumes at."""
         if restored.source:
             data_loaders.resume_without_drawing(objects.values())
         if isinstance(self.attachment, AgentAttachment) and self.collectives:
@@ -308,14 +329,22 @@ class Engine:
                 self.attachment,
                 self.collectives,
                 restored,
-                may_be_garbage=lambda: self._is_aborted() or has_nccl_failed(),
+                may_be_garbage=self._may_be_garbage,
                 advice=advice,
             )
+        self.steps = StepChecker(
+            sources.attachment,
+            sources.collectives,
+            restored.step,
+            sources.skipped_steps(restored),
+            may_be_garbage=self._may_be_garbage,
+        )
+        return self.steps
 
     def start(self, objects: Mapping[str, Any], packer: Packer, restored: Restored) -> Committer:
         """Set up the saves and the snapshots that follow the `restored` step."""
         attachment, collectives = self.attachment, self.collectives
-        assert attachment and collectives
+        assert attachment and collectives and self.steps
         if self._folder:
             store: Any = collectives.where
             if attachment.is_the_agents:  # Only the agent's store outlives the workers.
@@ -324,6 +353,7 @@ class Engine:
             order = SaveOrder(
                 folder=str(self._folder.path),
                 keep=self._settings.keep,
+                keep_every=self._settings.keep_every,
                 writers=restored.writers,
                 run=run_id(),
                 saved=restored.saved,
@@ -346,6 +376,7 @@ class Engine:
             gpu=self._gpu,
             weights=WeightWatch(objects if self._takes_a_last_snapshot else {}),
             checker=self.checker,
+            steps=self.steps,
             is_aborted=self._is_aborted,
         )
         committer.start()
@@ -368,6 +399,9 @@ class Engine:
     def _is_aborted(self) -> bool:
         return self._link is not None and self._link.is_aborted
 
+    def _may_be_garbage(self) -> bool:
+        return self._is_aborted() or has_nccl_failed()
+
     def _raise_if_aborted(self) -> None:
         if self._link:
             self._link.check()
@@ -376,7 +410,10 @@ class Engine:
         """See `State.close`."""
         if not (self.committer and (error := self._error_in_flight())):
             self._finish_and_release()
-        elif self._folder:
+            return
+        if self.steps:
+            self.steps.before_failing()
+        if self._folder:
             notice(
                 f"the state is being closed while handling {type(error).__name__}, so this worker "
                 "makes its last save only if the script exits with 0."
@@ -410,6 +447,8 @@ class Engine:
                 self.checker.wait(None)
             if committer:
                 committer.finish()
+            if self.steps:
+                self.steps.at_end(EXIT_WAIT)
             if self._saves_only_in_a_stop:
                 return
             assert committer and attachment and collectives
@@ -423,17 +462,35 @@ class Engine:
             collectives.barrier("finished")
 
     def _at_exit(self) -> None:
-        committer, attachment = self.committer, self.attachment
         if os.getpid() != self._pid:
             return
+        try:
+            self._end_at_exit()
+        except BadStepError as error:
+            notice(f"error: {error}")
+            sys.stdout.flush()
+            os._exit(1)  # An exception here would leave the exit code as it is.
+        finally:
+            if self.steps:
+                self.steps.close()
+
+    def _end_at_exit(self) -> None:
+        committer, attachment = self.committer, self.attachment
         has_failed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception.
+        if self.steps and has_failed:
+            self.steps.before_failing()
         if self.checker:
             if not has_failed:
                 self.checker.wait(EXIT_WAIT)
             self.checker.close()
         if not (committer and attachment):
             return
-        if not committer.stop_waiting(1 if has_failed else None) or not self._folder:
+        if not committer.stop_waiting(1 if has_failed else None):
+            return
+        if self.steps and not has_failed:
+            with torch.cuda.device(self._gpu):
+                self.steps.at_end(_REPLICAS_WAIT)
+        if not self._folder:
             return
         if has_failed:
             if isinstance(sys.last_value, KeyboardInterrupt) and not attachment.is_the_agents:
@@ -445,6 +502,8 @@ class Engine:
             with torch.cuda.device(self._gpu):
                 if self._takes_a_last_snapshot:
                     committer.take_last(at_exit=True)
+        except BadStepError:
+            raise
         except Exception as error:
             notice(
                 f"warning: no snapshot could be taken at exit ({last_line(error)}), so the last "
@@ -460,7 +519,7 @@ class Engine:
 
     def cut_off(self) -> None:
         """Wake every thread that waits in the engine. Any thread may call this."""
-        for part in (self.checker, self.committer, self.attachment):
+        for part in (self.checker, self.steps, self.committer, self.attachment):
             if part:
                 part.cut_off()
 
@@ -468,15 +527,21 @@ class Engine:
         """Stop the side threads after this rank has failed, without waiting for other ranks."""
         if self.checker:
             self.checker.close()
+        if self.steps:
+            self.steps.before_failing()
         if self.committer:
             self.committer.stop_waiting(1)
+        if self.steps:
+            self.steps.close()
 
     def release(self) -> None:
         """Give up the buffers and the folder. Call this after `finish`, or after an abort."""
         committer, attachment = self.committer, self.attachment
         if self.checker:
             self.checker.close()
-        self.committer = self.attachment = self.collectives = self.checker = None
+        if self.steps:
+            self.steps.close()
+        self.committer = self.attachment = self.collectives = self.checker = self.steps = None
         if committer:
             committer.close()
         if attachment:

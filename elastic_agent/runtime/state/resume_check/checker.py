@@ -49,7 +49,7 @@ class ResumeChecker:
         self._snapshot_server, self._rules = attachment.snapshot_server, attachment.resume_rules
         self._rank, self._connect = collectives.rank, collectives.clone
         self._restored, self._may_be_garbage, self._advice = restored, may_be_garbage, advice
-        self._hidden, self._calls = HiddenState(objects), module_calls()
+        self._hidden, self._calls = HiddenState(objects), module_calls("resume")
         self.budget, self._is_watching_calls = HookBudget(), False
         trained = sum(map(bool, self._hidden.trained().values()))
         self._modules = min(max(trained, 1), _MOST_MODULES)
@@ -60,7 +60,9 @@ class ResumeChecker:
         self._has_other_outputs: futures.Future[bool] = done(False)  # on this rank
         self._must_halt: futures.Future[bool] = done(False)
         self._is_cut_off, self._has_failed = threading.Event(), False
-        self._is_known_inexact = False
+        # The reference is no use if the step's first run was a bad step.
+        first, last = attachment.step_rules["doubtful"] or (0, 0)
+        self._lacks_a_reference, self._is_known_inexact = first <= restored.step + 1 <= last, False
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._worker = in_thread(self._work_through)
         if restored.source and self._rank == 0:
@@ -207,7 +209,7 @@ class ResumeChecker:
         """Compare the repeated step with `first`. Also return the hardware that both ran on."""
         with self._unless_it_fails():
             is_checked = self._rules["is_checked"] and not self._is_known_inexact
-            if first and self._repetition and is_checked:
+            if first and self._repetition and is_checked and not self._lacks_a_reference:
                 for again in self._repetition.fingerprints():
                     if again["at_commit"] and not self._may_be_garbage():
                         hardware = " and ".join(sorted({first["hardware"], again["hardware"]}))
@@ -249,6 +251,6 @@ class ResumeChecker:
 
     def _send(self, resumed: str, **details: object) -> None:
         step, source = self._restored.step, self._restored.source
-        self._snapshot_server.report_resume(
-            {"step": step, "source": source, "resumed": resumed, **details}
+        self._snapshot_server.report(
+            "resume", {"step": step, "source": source, "resumed": resumed, **details}
         )

@@ -24,7 +24,7 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -44,7 +44,7 @@ _FREE_SNAPSHOTS = 64
 
 
 class ModuleCalls:
-    """A process has one instance, which `module_calls` returns."""
+    """A process has one instance for each purpose, which `module_calls` returns."""
 
     def __init__(self) -> None:
         self.seconds = 0.0  # inside the hooks, since `watch`
@@ -88,7 +88,7 @@ class ModuleCalls:
         on_call, began = self._on_call, time.perf_counter()
         self.stop()
         self._calls_left -= 1
-        if on_call is None or not _is_plain_execution():
+        if on_call is None or not is_plain_execution():
             return
         module = _unwrapped(module)
         wants_more = on_call(module, (args, kwargs), output) if _is_trained(module) else True
@@ -111,7 +111,7 @@ class ModuleCalls:
 
 
 @functools.cache
-def module_calls() -> ModuleCalls:
+def module_calls(purpose: Literal["resume", "inputs"]) -> ModuleCalls:
     return ModuleCalls()
 
 
@@ -162,7 +162,7 @@ def _is_trained(module: torch.nn.Module) -> bool:
     )
 
 
-def _is_plain_execution() -> bool:
+def is_plain_execution() -> bool:
     """False in a backward pass, and wherever operations are traced, counted or captured."""
     return not (
         torch._C._current_graph_task_id() != -1

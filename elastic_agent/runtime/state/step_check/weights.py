@@ -1,0 +1,220 @@
+"""Checks that parameters and optimizer state which were finite still are."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from elastic_agent.runtime.checkpoints.tensors import is_dense
+from elastic_agent.runtime.state import optimizers, sharding, stateful
+from elastic_agent.runtime.state.step_check.readout import Readout
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+# A parameter's id, and "" for the parameter itself or else a key of its optimizer state.
+Key = tuple[int, str]
+
+
+class Worst(IntEnum):
+    """The worst value in a tensor."""
+
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
+
+
+class Watched(NamedTuple):
+    values: torch.Tensor  # this rank's part
+    is_trained: bool  # False for a frozen parameter
+
+
+class Scan:
+    """Finds the worst value of each tensor, without waiting for a GPU."""
+
+    def __init__(
+        self, live: Mapping[Key, torch.Tensor], copies: Mapping[Key, Callable[[], torch.Tensor]]
+    ) -> None:
+        """The `live` tensors are read now. The `copies` are on the host, and are read later."""
+        self._copies = copies
+        self._found = {key: _worst_on_cpu(tensor) for key, tensor in live.items() if tensor.is_cpu}
+        alike: dict[object, dict[Key, torch.Tensor]] = defaultdict(dict)
+        for key, tensor in live.items():
+            if not tensor.is_cpu:
+                alike[tensor.device, tensor.dtype][key] = tensor
+        self._on_gpus = [key for group in alike.values() for key in group]
+        with torch.no_grad():
+            norms = (torch._foreach_norm(list(g.values()), math.inf) for g in alike.values())
+            self._peaks = Readout([peak for group in norms for peak in group])
+
+    def result(self, is_cancelled: Callable[[], bool]) -> dict[Key, Worst] | None:
+        """Return None if cancelled first. Any thread may call this."""
+        if (peaks := self._peaks.wait(is_cancelled)) is None:
+            return None
+        on_gpus = dict(zip(self._on_gpus, map(_worst_of_number, peaks), strict=True))
+        copied = {key: _worst_on_cpu(copy()) for key, copy in self._copies.items()}
+        return self._found | on_gpus | copied
+
+
+class Weights:
+    """The parameters and optimizers that are watched, and what each tensor held when first seen."""
+
+    def __init__(self, is_cancelled: Callable[[], bool]) -> None:
+        self._is_cancelled = is_cancelled
+        self.parameters: dict[int, torch.Tensor] = {}  # by id, in the order of the model
+        self.modules: list[torch.nn.Module] = []
+        self._names: dict[int, str] = {}
+        self._was_given_any = False
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._groups_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._allowed: dict[Key, Worst] = {}
+        self._first_scans: list[tuple[Scan, set[Key]]] = []  # each with its trained parameters
+
+    def watch(self, objects: Mapping[str, Any]) -> None:
+        """Watch the modules and optimizers among `objects`, and the parameters in dicts."""
+        for name, obj in objects.items():
+            if isinstance(obj, torch.nn.Module):
+                self.modules.append(obj)
+                self._add((f"{name}.{key}", one) for key, one in obj.named_parameters())
+            elif stateful.is_plain_dict(obj):
+                tensors = stateful.named_tensors(obj, name)
+                self._add((key, one) for key, one in tensors if one.requires_grad and one.is_leaf)
+        for optimizer in (obj for obj in objects.values() if isinstance(obj, Optimizer)):
+            self._add_optimizer(optimizer)
+        self._was_given_any = bool(self.parameters)
+        self._scan_new()
+
+    def note_step(self, optimizer: Optimizer) -> bool:
+        """Call this before any optimizer steps. Return whether that optimizer is watched.
+
+        An optimizer that trains none of the given parameters is not part of the state.
+        """
+        if self._groups_seen.get(optimizer) != len(optimizer.param_groups):
+            self._groups_seen[optimizer] = len(optimizer.param_groups)
+            trained = map(id, optimizers.parameters_of(optimizer))
+            if not self._was_given_any or not self.parameters.keys().isdisjoint(trained):
+                self._add_optimizer(optimizer)
+                self._scan_new()
+        return optimizer in self._optimizers
+
+    def tensors(self) -> dict[Key, Watched]:
+        found = {(key, ""): (one, one.requires_grad) for key, one in self.parameters.items()}
+        for optimizer in self._optimizers:
+            for parameter, state in optimizer.state.items():
+                for name, tensor in stateful.named_tensors(state):
+                    found[id(parameter), name or "state"] = tensor, True
+        local = ((key, _floats_of(one), is_trained) for key, (one, is_trained) in found.items())
+        return {key: Watched(v, is_trained) for key, v, is_trained in local if v is not None}
+
+    def inspect_now(self) -> str | None:
+        """Name what has turned non-finite. Return "" if nothing has, or None if cancelled."""
+        watched = self.tensors()
+        scan = Scan({key: one.values for key, one in watched.items()}, {})
+        return self._problem(scan, _may_be_infinite(watched))
+
+    def inspect_snapshot(
+        self, name_of: Callable[[torch.Tensor], str | None], copy_of: Callable[[str], torch.Tensor]
+    ) -> tuple[Callable[[], str | None], int]:
+        """Return `inspect_now` for another thread, and how many bytes that will have to read.
+
+        A GPU checks its own tensors, in turn with its other work. The CPU checks the copies.
+        """
+        watched, unread_bytes = self.tensors(), 0
+        live, copies = {}, {}
+        for key, (values, is_trained) in watched.items():
+            if (name := name_of(values)) and values.is_cpu:
+                copies[key] = partial(copy_of, name)
+                unread_bytes += values.nbytes
+            elif name or is_trained:  # A `state_dict` may have copied the tensor, or left it out.
+                live[key] = values
+        return partial(self._problem, Scan(live, copies), _may_be_infinite(watched)), unread_bytes
+
+    def _problem(self, scan: Scan, may_be_infinite: set[Key]) -> str | None:
+        if (found := scan.result(self._is_cancelled)) is None or not self.settle(wait=True):
+            return None
+        for key, worst in found.items():
+            least = Worst.INFINITE if key in may_be_infinite else Worst.FINITE
+            if worst > max(least, self._allowed.get(key, least)):
+                return f"{self._name(key)} {'has NaN' if worst is Worst.NAN else 'is infinite'}"
+        return ""
+
+    def settle(self, *, wait: bool) -> bool:
+        """Read the scans of newly watched tensors. Return whether all are read."""
+        for first in list(self._first_scans):
+            if (found := first[0].result(self._is_cancelled if wait else lambda: True)) is None:
+                return False
+            # A few NaNs may be unused values. But a model that is mostly NaN has been restored from
+            # a spoilt checkpoint.
+            if 2 * sum(found[key] is Worst.NAN for key in first[1]) <= len(first[1]):
+                self._allowed.update(found)
+            self._first_scans = [other for other in self._first_scans if other is not first]
+        return True
+
+    def finite_at_first(self) -> list[torch.Tensor]:
+        """Return the trained parameters that must stay finite. Call `settle` first."""
+        return [
+            one
+            for key, one in self.parameters.items()
+            if one.requires_grad
+            and not self._allowed.get((key, ""))
+            and _floats_of(one) is not None
+        ]
+
+    def _add(self, named: Iterator[tuple[str, torch.Tensor]]) -> None:
+        for name, parameter in named:
+            self.parameters.setdefault(id(parameter), parameter)
+            self._names.setdefault(id(parameter), name)
+
+    def _add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
+        numbered = enumerate(optimizers.parameters_of(optimizer))
+        self._add((f"parameter {n} of {type(optimizer).__name__}", one) for n, one in numbered)
+
+    def _scan_new(self) -> None:
+        new = {key: one for key, one in self.tensors().items() if key not in self._allowed}
+        self._allowed.update(dict.fromkeys(new, Worst.FINITE))
+        trained = {key for key, one in new.items() if one.is_trained and not key[1]}
+        scan = Scan({key: one.values for key, one in new.items()}, {})
+        self._first_scans = [*self._first_scans, (scan, trained)]
+
+    def _name(self, key: Key) -> str:
+        name = self._names.get(key[0], "a parameter")
+        return f"the optimizer's {key[1]} for {name}" if key[1] else name
+
+
+def _may_be_infinite(watched: Mapping[Key, Watched]) -> set[Key]:
+    """A script may fill a frozen parameter with a mask, and an optimizer may note a best loss."""
+    return {
+        key
+        for key, (values, is_trained) in watched.items()
+        if not is_trained or (key[1] and values.numel() == 1)
+    }
+
+
+def _floats_of(tensor: Any) -> torch.Tensor | None:
+    """Return this rank's values, or None if they are of a kind that cannot be checked."""
+    local = sharding.local_of(tensor)
+    if not (is_dense(local) and (local.is_cpu or local.is_cuda) and local.numel()):
+        return None
+    if local.is_complex():
+        return torch.view_as_real(local.detach())
+    return local if local.dtype in _FLOATS else None
+
+
+def _worst_of_number(number: float) -> Worst:
+    if math.isnan(number):
+        return Worst.NAN
+    return Worst.INFINITE if math.isinf(number) else Worst.FINITE
+
+
+def _worst_on_cpu(tensor: torch.Tensor) -> Worst:
+    """A sum is the fastest pass, and is finite only if every value is. But it can overflow."""
+    tensor = tensor.detach()
+    if math.isfinite(tensor.sum()):
+        return Worst.FINITE
+    return max(_worst_of_number(float(end)) for end in torch.aminmax(tensor))
