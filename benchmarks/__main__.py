@@ -23,6 +23,8 @@ TABLES = (
     "recovery",
     "snapshots",
     "checks",
+    "verdicts",
+    "step_overhead",
     "trainer",
     "goodput",
 )

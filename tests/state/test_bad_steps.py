@@ -91,6 +91,38 @@ def test_a_replica_with_a_flipped_bit_is_outvoted(cluster, platform):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("flags", "seats", "verdict"),
+    [
+        pytest.param([], 2, ("unknown", 40, None, None), id="two replicas"),
+        pytest.param(
+            ["--sharded", "--hybrid"],
+            3,
+            ("hardware", 40, 1, "node1"),
+            id="Replicate placement",
+            marks=[needs_fsdp, pytest.mark.exhaustive],
+        ),
+    ],
+)
+def test_a_bit_that_flips_after_the_last_snapshot_is_noticed(cluster, flags, seats, verdict):
+    faults = [{"kind": "flip", "step": 40, "rank": 1, "once": True}]
+    agents = start(
+        cluster, faults, *flags, seats=seats, spares=seats - 2, options={"save_every": 99}
+    )
+    ends_exactly(cluster, *(agent for agent in agents if agent.node != verdict[3]))
+    assert verdicts(cluster) == [verdict]
+
+
+@pytest.mark.long
+@pytest.mark.exhaustive
+def test_replicas_that_differ_by_design_cost_no_restart(cluster):
+    first, *_ = start(cluster, [], "--local-sgd", seats=3)
+    ends_exactly(cluster)
+    assert cluster.status()["restarts"] == 0
+    assert first.output.count("no longer compared") == 1
+
+
+@pytest.mark.long
 def test_a_rollback_sets_newer_checkpoints_aside_and_skips_updates(cluster):
     cluster.write("hold", "45")
     options = {"overhead": None, "keep": 2, "keep_every": 20, "save_every": 5}

@@ -22,6 +22,10 @@ import elastic_agent
 parser = argparse.ArgumentParser()
 parser.add_argument("--backend", default="gloo")
 parser.add_argument("--sharded", action="store_true")
+parser.add_argument("--hybrid", action="store_true", help="with --sharded: replicate as HSDP does")
+parser.add_argument("--local-sgd", action="store_true", help="never average the replicas")
+parser.add_argument("--megabytes", type=int, default=0, help="of further parameters on each rank")
+parser.add_argument("--step-seconds", type=float, default=0)
 parser.add_argument("--recoverable", action="store_true")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--omit", type=int, nargs="*", default=[])
@@ -40,6 +44,7 @@ def faults_in(step):
             if not (fault.get("once") and done.exists()):
                 done.touch()
                 kinds.add(fault["kind"])
+                note("fault", step=step)
     return kinds
 
 
@@ -63,7 +68,9 @@ class Training:
         if args.sharded:
             from torch.distributed.fsdp import fully_shard
 
-            mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+            shape = (dist.get_world_size(), 1) if args.hybrid else (dist.get_world_size(),)
+            names = ("replicas", "shards")[-len(shape) :]
+            mesh = dist.device_mesh.init_device_mesh(device.type, shape, mesh_dim_names=names)
             fully_shard(self.net, mesh=mesh)
         self.optimizer = torch.optim.AdamW(self.net.parameters(), lr=1e-2)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
@@ -74,6 +81,7 @@ class Training:
         self.model = self.net
         if not args.sharded:
             self.model = nn.parallel.DistributedDataParallel(self.net, find_unused_parameters=True)
+            self.model.require_backward_grad_sync = not args.local_sgd
 
     def step(self, faults, updates=True):
         batch = torch.randn(8, 16).to(self.device) * (NAN if "batch" in faults else 1)
@@ -90,7 +98,8 @@ class Training:
             self.optimizer.step()
         self.schedule.step()
         if "flip" in faults:
-            self.net[0].weight.detach().view(torch.int32)[3, 5] ^= 1 << 20
+            weight = self.net[0].weight.detach()
+            (weight.to_local() if args.sharded else weight).view(torch.int32)[3, 5] ^= 1 << 20
         return loss
 
     def digest(self):
@@ -100,10 +109,15 @@ class Training:
 
 def train(state):
     one = Training(join())
-    done = state.restore(net=one.net, optimizer=one.optimizer, lr=one.schedule, notes=one.notes)
+    objects = {"net": one.net, "optimizer": one.optimizer, "lr": one.schedule, "notes": one.notes}
+    if args.megabytes:
+        parts = (torch.full([12_500 * args.megabytes], 100.0 * RANK + n) for n in range(20))
+        objects["ballast"] = nn.ParameterList(parts)
+    done = state.restore(**objects)
     one.wrap()
     note("entered", step=done)
     for step in range(done + 1, args.steps + 1):
+        time.sleep(args.step_seconds)
         loss = one.step(faults_in(step))
         is_checked = args.checks_every and step % args.checks_every == 0
         if is_checked and (one.notes["is_spoilt"] or not loss.isfinite()):

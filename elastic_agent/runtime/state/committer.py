@@ -227,7 +227,7 @@ class Committer:
         pending.copy(places := buffer.begin(pending.layout), by_way_of_clones=self._at_every_commit)
         label, inspection = self._label(), self._inspect(packed, places)
         seal = partial(self._seal, pending, inspection, buffer, label, needs_group=self._had_group)
-        # A small snapshot on a CPU is sealed at once, even if the script dies in its next line.
+        # With nothing to wait for or check, seal at once, in case the script dies in its next line.
         is_sealed_now = inspection.is_quick and not pending.is_on_a_gpu
         self._sealing = sealing = done(seal()) if is_sealed_now else in_thread(seal)
         cost = time.perf_counter() - began

@@ -49,7 +49,7 @@ class ResumeChecker:
         self._snapshot_server, self._rules = attachment.snapshot_server, attachment.resume_rules
         self._rank, self._connect = collectives.rank, collectives.clone
         self._restored, self._may_be_garbage, self._advice = restored, may_be_garbage, advice
-        self._hidden, self._calls = HiddenState(objects), module_calls("resume")
+        self._hidden, self._calls = HiddenState(objects), module_calls()
         self.budget, self._is_watching_calls = HookBudget(), False
         trained = sum(map(bool, self._hidden.trained().values()))
         self._modules = min(max(trained, 1), _MOST_MODULES)

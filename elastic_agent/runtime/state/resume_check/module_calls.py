@@ -23,11 +23,11 @@ import time
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import _global_forward_pre_hooks, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from elastic_agent.boot._resilient_import_hook import after_import
@@ -35,6 +35,7 @@ from elastic_agent.boot._resilient_import_hook import after_import
 # A callback that gets a module, its arguments and its output, and returns whether to watch on.
 OnCall = Callable[[torch.nn.Module, object, object], bool]
 
+_PEEK = -1  # the key of a global hook; torch counts its own from 0
 _MOST_CALLS = 256  # An evaluation between two steps is not watched to its end.
 _WARNING_OF_GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
 _SHARE = 0.0007  # The hooks' share of the time. The rest of 0.1% is margin, and the optimizer hook.
@@ -44,16 +45,19 @@ _FREE_SNAPSHOTS = 64
 
 
 class ModuleCalls:
-    """A process has one instance for each purpose, which `module_calls` returns."""
+    """A process has one instance, which `module_calls` returns."""
 
     def __init__(self) -> None:
         self.seconds = 0.0  # inside the hooks, since `watch`
         self._hook: RemovableHandle | None = None
         self._on_call: OnCall | None = None
         self._calls_left, self._watcher = 0, (0, 0)
+        self._on_peek: Callable[[Sequence[Any]], None] | None = None
+        self._peeker = 0  # a thread
         self._compiler_callbacks: Any = None
         compiler = sys.modules.get("torch._dynamo.convert_frame")
         self._is_safe = not getattr(compiler, "FRAME_COUNTER", 0)
+        os.register_at_fork(after_in_child=self.stop_peeking)
         after_import("torch._dynamo.callback", "callback_handler", self._watch_compiler)
         warnings.filterwarnings("ignore", _WARNING_OF_GLOBAL_HOOKS)
 
@@ -73,6 +77,25 @@ class ModuleCalls:
         hook, self._hook, self._on_call = self._hook, None, None
         if hook:
             hook.remove()
+
+    def peek(self, on_peek: Callable[[Sequence[Any]], None]) -> None:
+        """Give `on_peek` the arguments of this thread's next call. This costs very little."""
+        callbacks = self._compiler_callbacks
+        if self._is_safe and (not callbacks or self._on_compile in callbacks.start_callbacks):
+            self._on_peek, self._peeker = on_peek, threading.get_ident()
+            _global_forward_pre_hooks[_PEEK] = self._peek_at_call
+
+    def stop_peeking(self, only: object = None) -> None:
+        if only is None or only == self._on_peek:
+            _global_forward_pre_hooks.pop(_PEEK, None)
+            self._on_peek = None
+
+    def _peek_at_call(self, _: torch.nn.Module, args: Sequence[Any]) -> None:
+        if torch.compiler.is_compiling() or self._peeker != threading.get_ident():
+            return
+        if _global_forward_pre_hooks.pop(_PEEK, None) and self._on_peek:
+            # torch gives a global hook no keyword arguments, so take them from the caller.
+            self._on_peek(args or list(sys._getframe(1).f_locals.get("kwargs", {}).values()))
 
     def _before_call(self, module: torch.nn.Module, _: object) -> None:
         if torch.compiler.is_compiling():
@@ -108,10 +131,11 @@ class ModuleCalls:
         if is_tracing and not _is_inside_an_uncompiled_module():
             self._is_safe = False
             self.stop()
+            self.stop_peeking()
 
 
 @functools.cache
-def module_calls(purpose: Literal["resume", "inputs"]) -> ModuleCalls:
+def module_calls() -> ModuleCalls:
     return ModuleCalls()
 
 

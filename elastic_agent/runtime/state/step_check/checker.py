@@ -24,19 +24,20 @@ from elastic_agent.runtime.state.skipping import Ranges, SkippedStep, is_among
 from elastic_agent.runtime.state.step_check.findings import Finding, Findings
 from elastic_agent.runtime.state.step_check.replicas import Replicas, Vote, digests_of
 from elastic_agent.runtime.state.step_check.signs import Observer, Signs
-from elastic_agent.runtime.state.step_check.weights import Weights
+from elastic_agent.runtime.state.step_check.weights import Selection, Weights
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _HALT_WAIT = 120.0  # seconds to wait for the agent to stop this worker
 _LAST_WORDS_WAIT = 0.5  # for the GPU, in a worker that is failing
-_QUICK_BYTES = 256 << 10  # The training thread checks this much sooner than it starts a thread.
+
+_Selected = tuple[Selection, dict[str, list[str]]]  # and `Inspection.replicated`
 
 
 class Inspection(NamedTuple):
     """The check of one snapshot."""
 
     passes: Callable[[], bool]  # for any thread
-    is_quick: bool
+    is_quick: bool  # `passes` has no tensor to read
     replicated: dict[str, list[str]]  # the snapshot's names of replicated tensors, by group
 
 
@@ -63,7 +64,7 @@ class StepChecker:
         self._wants_a_snapshot = self._has_same_inputs = False
         self._is_cut_off = threading.Event()
         self._weights, self._replicas = Weights(self._is_cut_off.is_set), Replicas()
-        self._observer, self._parameters_offered = Observer(), 0
+        self._observer, self._parameters_chosen_at = Observer(), 0
         self._findings = Findings(
             step, send=self._send, may_be_garbage=may_be_garbage, is_over=self._is_cut_off
         )
@@ -73,6 +74,7 @@ class StepChecker:
         self._connect, self._timeout = collectives.clone, collectives.timeout
         self._collectives: StoreCollectives | None = None  # the training thread's own connection
         self._meetings = 0
+        self._selected: tuple[object, _Selected] | None = None  # with the layout that it is for
 
     @property
     def trial_until(self) -> int:
@@ -108,15 +110,9 @@ class StepChecker:
         """Begin to check a snapshot of `tensors`, whose copies on the host `copy_of` returns."""
         if not self._is_checked:
             return Inspection(lambda: True, True, {})
-        step, names = self._step, {_identity(tensor): name for name, tensor in tensors.items()}
-        complete, unread_bytes = self._weights.inspect_snapshot(
-            lambda tensor: names.get(_identity(tensor)), copy_of
-        )
-        replicated = {
-            group: [name for tensor in parts if (name := names.get(_identity(tensor)))]
-            for group, parts in self._replicated().items()
-        }
-        is_quick = unread_bytes <= _QUICK_BYTES
+        step, (selection, replicated) = self._step, self._select(tensors)
+        complete = self._weights.inspect_snapshot(selection, copy_of)
+        is_quick = not (selection.copied or selection.live)
         return Inspection(lambda: self._findings.judge(step, complete()), is_quick, replicated)
 
     def accepts_replicas(
@@ -199,6 +195,21 @@ class StepChecker:
         self._is_cut_off.set()
         self._findings.join()
 
+    def _select(self, tensors: Mapping[str, torch.Tensor]) -> _Selected:
+        """Find the watched tensors in a snapshot. Most snapshots have them where the last had."""
+        compares = self._compares_replicas and self._step != self._first_step
+        layout = list(tensors), self._weights.changes, compares
+        if self._selected and self._selected[0] == layout:
+            return self._selected[1]
+        names = {_identity(tensor): name for name, tensor in tensors.items()}
+        selection = self._weights.select(lambda tensor: names.get(_identity(tensor)))
+        replicated = {
+            group: [name for tensor in parts if (name := names.get(_identity(tensor)))]
+            for group, parts in self._replicated().items()
+        }
+        self._selected = None if selection.live else (layout, (selection, replicated))
+        return selection, replicated
+
     def _begin_step(self) -> None:
         self._skip = None
         if self._skipped and is_among(self._step + 1, self._skipped):
@@ -206,7 +217,7 @@ class StepChecker:
             self._sum_before_skip = self._sum_of_parameters()
         if self._is_checked:
             # A skipped step may well have a bad loss, which then explains nothing.
-            self._observer.begin_step(is_thorough=bool(self._on_trial), is_ignored=bool(self._skip))
+            self._observer.begin_step(bool(self._on_trial), bool(self._skip))
 
     def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         is_watched = self._weights.note_step(optimizer)
@@ -230,9 +241,9 @@ class StepChecker:
         return signs.parameters if signs else None
 
     def _choose_parameters(self, *, wait: bool) -> None:
-        count = len(self._weights.parameters)
-        if count != self._parameters_offered and self._weights.settle(wait=wait):
-            self._parameters_offered = count
+        changes = self._weights.changes
+        if changes != self._parameters_chosen_at and self._weights.settle(wait=wait):
+            self._parameters_chosen_at = changes
             self._observer.choose_parameters(self._weights.finite_at_first())
 
     def _observe(self, after: int, step: int) -> None:

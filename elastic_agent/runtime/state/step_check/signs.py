@@ -1,15 +1,15 @@
-"""Takes a few sums in every step, which show when the step went wrong and on which rank.
+"""Takes a few values from every step, which show when the step went wrong and on which rank.
 
 After the gradients are reduced, every rank has the NaN. So the origin shows only in a rank's own
 loss and gradients. Neither is a fault by itself, as a gradient scaler or the script may drop such a
 step. The step is bad only if the parameters then turn non-finite.
+
+This code runs at every step, with cold caches, where each call costs several microseconds. So the
+training thread only collects tensors. Their sums are left to the GPU, or to the reading thread.
 """
 
-import functools
 import math
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +19,17 @@ from elastic_agent.runtime.state import sharding
 from elastic_agent.runtime.state.resume_check.fingerprint import digest
 from elastic_agent.runtime.state.resume_check.module_calls import is_plain_execution, module_calls
 from elastic_agent.runtime.state.sampling import sample
+from elastic_agent.runtime.state.step_check import backward
 from elastic_agent.runtime.state.step_check.readout import Readout
 
 _SMALL = 16384  # values; a tensor of up to this size is summed in full
 _SAMPLED_VALUES = 256  # of a larger one
-_WATCHED_PARAMETERS = 8
+_WATCHED_PARAMETERS = 4
 _FIRST_LAYERS = 8  # parameters, among which one with a small gradient is chosen
-_INPUT_TENSORS = 2  # of each call
-_MOST_SUMS = 1024  # of each kind, in one step
+_MOST_TENSORS = 1024  # in one step, which a script that seldom commits makes very long
 
-_observer: "Observer | None" = None
+_INPUT, _LOSS, _GRADIENT, _PARAMETERS = range(4)
+_Collected = list[tuple[int, torch.Tensor]]  # each tensor with what it is
 
 
 class Signs(NamedTuple):
@@ -41,174 +42,149 @@ class Signs(NamedTuple):
     parameters: float  # the sum of some parameters, at the end of the step
 
 
-@dataclass
-class _Sums:
-    inputs: list[torch.Tensor] = field(default_factory=list)
-    losses: list[torch.Tensor] = field(default_factory=list)
-    gradients: list[torch.Tensor] = field(default_factory=list)
-
-
-class PendingSigns:
-    def __init__(self, after: int, step: int, sums: _Sums, parameters: list[torch.Tensor]) -> None:
-        self.after, self.step = after, step
-        self._counts = len(sums.inputs), len(sums.losses), len(sums.gradients)
-        self._readout = Readout([*sums.inputs, *sums.losses, *sums.gradients, *parameters])
+class PendingSigns(NamedTuple):
+    after: int
+    step: int
+    on_cpu: _Collected
+    kinds_on_gpu: Sequence[int]
+    sums_on_gpu: Readout | None
 
     def read(self, is_cancelled: Callable[[], bool]) -> Signs | None:
         """Wait for the GPU, or return None once cancelled. Any thread may call this."""
-        if (values := self._readout.wait(is_cancelled)) is None:
+        if (values := self.sums_on_gpu.wait(is_cancelled) if self.sums_on_gpu else []) is None:
             return None
-        rest = iter(values)
-        inputs, losses, gradients = ([next(rest) for _ in range(n)] for n in self._counts)
-        own_fault = ""
-        if not all(map(math.isfinite, losses)):
-            own_fault = "the loss is not finite"
-        elif not all(map(math.isfinite, gradients)):
-            own_fault = "a gradient is not finite"
+        sums = list(zip(self.kinds_on_gpu, values, strict=True))
+        for kind, tensor in self.on_cpu:
+            if (total := _sum_of(kind, tensor)) is not None:
+                sums.append((kind, total.item()))
+        faulty = {kind for kind, total in sums if not math.isfinite(total)}
+        own_fault = "a gradient is not finite" if _GRADIENT in faulty else ""
+        own_fault = "the loss is not finite" if _LOSS in faulty else own_fault
+        inputs = [total for kind, total in sums if kind == _INPUT]
+        parameters = sum(total for kind, total in sums if kind == _PARAMETERS)
         seen = digest(repr(inputs).encode()) if inputs else ""
-        return Signs(self.after, self.step, own_fault, seen, sum(rest))
+        return Signs(self.after, self.step, own_fault, seen, parameters)
 
 
 class Observer:
     """Observes the steps of the training thread. A process has one observer at a time."""
 
     def __init__(self) -> None:
-        self._is_thorough = self._is_ignored = False
-        self._calls, self._sums = module_calls("inputs"), _Sums()
+        self._calls = module_calls()
+        self._on_cpu: _Collected = []
+        self._on_gpu: _Collected = []
         self._parameters: list[torch.Tensor] = []
-        self._first_layer: list[torch.Tensor] | None = None
+        self._are_plain = False  # whether `_parameters` need no unwrapping or sampling
+        self._is_thorough = self._is_ignored = self._is_in_backward = False
+        self._hooks: list[Any] | None = None  # on gradients
 
     def choose_parameters(self, trained: Sequence[torch.Tensor]) -> None:
         """Choose a few small ones. A NaN in the backward pass reaches all earlier layers."""
         small = [one for one in trained if sharding.local_of(one).numel() <= _SMALL]
         spread = small[:: math.ceil(len(small) / _WATCHED_PARAMETERS) or 1] or list(trained[:1])
-        devices = [sharding.local_of(one).device for one in spread]
-        self._parameters = [
-            one for one, at in zip(spread, devices, strict=True) if at == devices[0]
-        ]
+        self._are_plain = bool(small) and not any(map(sharding.is_dtensor, spread))
+        # Flattening a single tensor would not copy it.
+        self._parameters = spread * 2 if len(spread) == 1 else spread
 
-    def begin_step(self, *, is_thorough: bool, is_ignored: bool) -> None:
-        """If `is_thorough`, all gradients are summed. If `is_ignored`, only the parameters are."""
-        global _observer
+    def begin_step(self, is_thorough: bool, is_ignored: bool) -> None:
+        """If `is_thorough`, all gradients are summed. If `is_ignored`, no loss or gradient is."""
         self._is_thorough, self._is_ignored = is_thorough, is_ignored
-        _observer, self._sums = self, _Sums()
-        if "torch._dynamo" in sys.modules:  # Every optimizer imports it.
-            _wrap_backward()
-        self._calls.watch(self._on_call)
+        self._on_cpu, self._on_gpu = [], []
+        backward.observe(self)
+        self._calls.peek(self._on_call)
 
     def end_step(self, after: int, step: int) -> PendingSigns:
-        with torch.no_grad():
-            parts = [_part_of(one) for one in self._parameters]
-            flat = [torch._C._nn.flatten_dense_tensors(parts)] if parts else []
-            total = [(v.abs() if v.is_complex() else v).sum(dtype=torch.float64) for v in flat]
-        return PendingSigns(after, step, self._sums, total)
+        if self._are_plain:
+            parts = [parameter.data for parameter in self._parameters]
+        else:
+            parts = [_part_of(parameter).data for parameter in self._parameters]
+        try:
+            if parts:
+                self._collect(_PARAMETERS, torch._C._nn.flatten_dense_tensors(parts))
+        except RuntimeError:  # The parameters are on several devices.
+            self._parameters = self._parameters[:1] * 2
+        on_cpu, on_gpu = self._on_cpu, self._on_gpu
+        self._on_cpu, self._on_gpu = [], []
+        if not on_gpu:
+            return PendingSigns(after, step, on_cpu, (), None)
+        kinds, sums = zip(*on_gpu, strict=True)
+        return PendingSigns(after, step, on_cpu, kinds, Readout(sums))
 
     def stop(self) -> None:
-        global _observer
-        if _observer is self:
-            _observer = None
-            self._calls.stop()
+        backward.stop_observing(self)
+        self._calls.stop_peeking(self._on_call)
+        self.remove_hooks()
 
-    def before_backward(self, outputs: Any) -> list[Any]:
-        """Note the loss, and return the handles of hooks that must be removed after the pass."""
-        roots = [outputs] if isinstance(outputs, torch.Tensor) else outputs
-        if self._is_ignored or not (isinstance(roots, list | tuple) and is_plain_execution()):
-            return []
-        roots = [root for root in roots if isinstance(root, torch.Tensor)]
-        for root in roots:
-            _add_sum(self._sums.losses, _part_of(root))
-        self._calls.watch(self._on_call)  # for the next batch, if gradients are being accumulated
-        if _is_autograd_compiled():
-            return []
+    def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
+        if self._is_ignored or (not roots[0].is_cpu and not is_plain_execution()):
+            return
+        self._is_in_backward = True
+        self._collect(_LOSS, roots[0].data)
         if self._is_thorough:
-            return [leaf.register_hook(self._on_whole_gradient) for leaf in _parameters_of(roots)]
-        if self._first_layer is None:
-            first = _parameters_of(roots)[:_FIRST_LAYERS]
-            self._first_layer = ([one for one in first if one.numel() <= _SMALL] or first)[:1]
-        trained = (leaf for leaf in self._first_layer if leaf.requires_grad)
-        return [leaf.register_hook(self._on_gradient) for leaf in trained]
+            self.remove_hooks()
+            self._hook(backward.parameters_of(roots))
+        elif self._hooks is None:
+            first = backward.parameters_of(roots)[:_FIRST_LAYERS]
+            self._hook(([one for one in first if one.numel() <= _SMALL] or first)[:1])
 
-    def _on_gradient(self, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            _add_sum(self._sums.gradients, _part_of(gradient))
+    def after_backward(self) -> None:
+        self._is_in_backward = False
+        if self._is_thorough:
+            self.remove_hooks()
+        self._calls.peek(self._on_call)  # for the next batch, if gradients are being accumulated
 
-    def _on_whole_gradient(self, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            _add_sum(self._sums.gradients, sharding.local_of(gradient), most=math.inf)
+    def remove_hooks(self) -> None:
+        hooks, self._hooks = self._hooks, None
+        for hook in hooks or ():
+            hook.remove()
 
-    def _on_call(self, _: torch.nn.Module, arguments: Any, __: object) -> bool:
-        for tensor in _tensors_among(arguments)[:_INPUT_TENSORS]:
-            _add_sum(self._sums.inputs, sharding.local_of(tensor))
-        return False
+    def _hook(self, parameters: Sequence[torch.Tensor]) -> None:
+        @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+        def on_gradient(gradient: torch.Tensor | None) -> None:
+            if gradient is None or not self._is_in_backward:
+                return
+            if not self._is_thorough:
+                self._collect(_GRADIENT, gradient if is_small else _part_of(gradient).clone())
+            elif (total := _sum_of(_GRADIENT, gradient, is_whole=True)) is not None:
+                (self._on_cpu if total.is_cpu else self._on_gpu).append((_GRADIENT, total))
+
+        is_small = all(parameter.numel() <= _SMALL for parameter in parameters)
+        self._hooks = [one.register_hook(on_gradient) for one in parameters if one.requires_grad]
+
+    def _on_call(self, arguments: Sequence[Any]) -> None:
+        """Collect the first tensor among the arguments, or else in the first of them."""
+        for _ in range(2):
+            for argument in arguments:
+                if isinstance(argument, torch.Tensor):
+                    if argument.is_cpu or is_plain_execution():
+                        self._collect(_INPUT, argument.data if argument.requires_grad else argument)
+                    return
+            first = next(iter(arguments), None)
+            values = list(first.values()) if isinstance(first, dict) else first
+            arguments = values[:8] if isinstance(values, list | tuple) else ()
+
+    def _collect(self, kind: int, tensor: torch.Tensor) -> None:
+        if len(self._on_cpu) + len(self._on_gpu) > _MOST_TENSORS and kind != _PARAMETERS:
+            return
+        # Hold only a few tensors, and only on the CPU. No other thread may start work on a GPU.
+        if tensor.is_cpu and len(self._on_cpu) < 8:
+            self._on_cpu.append((kind, tensor))
+        elif (total := _sum_of(kind, tensor)) is not None:
+            (self._on_cpu if total.is_cpu else self._on_gpu).append((kind, total))
 
 
 def _part_of(tensor: torch.Tensor) -> torch.Tensor:
     local = sharding.local_of(tensor)
-    if not is_dense(local) or local.numel() <= _SMALL:
+    if local.numel() <= _SMALL or (values := sample(local, _SAMPLED_VALUES)) is None:
         return local
-    values = sample(local, _SAMPLED_VALUES)
-    return local if values is None else values
+    return values
 
 
-def _add_sum(sums: list[torch.Tensor], tensor: torch.Tensor, most: float = _MOST_SUMS) -> None:
-    is_readable = is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)
-    if is_readable and not tensor.is_complex() and len(sums) < most:
-        wide = torch.float64 if tensor.dtype == torch.float64 else torch.float32
-        sums.append(tensor.detach().sum(dtype=wide))
-
-
-def _tensors_among(value: Any, depth: int = 3) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value
-    if not depth or not isinstance(value, dict | list | tuple):
-        return []
-    first = (item for _, item in zip(range(8), items, strict=False))
-    return [tensor for item in first for tensor in _tensors_among(item, depth - 1)]
-
-
-def _parameters_of(roots: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the parameters in the autograd graph, in the order of their first use.
-
-    Under FSDP these are the unsharded parameters, whose gradients are this rank's own.
-    """
-    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
-    seen, found = set(nodes), []
-    while nodes:
-        node = nodes.pop()
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-                if isinstance(leaf := getattr(earlier, "variable", None), torch.nn.Parameter):
-                    found.append((node._sequence_nr(), leaf))
-    return [leaf for _, leaf in sorted(found, key=lambda pair: pair[0])]
-
-
-def _is_autograd_compiled() -> bool:
-    """Compiled autograd would trace the hooks."""
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(getattr(module, "compiled_autograd_enabled", False))
-
-
-def _before_backward(outputs: Any) -> list[Any]:
-    return _observer.before_backward(outputs) if _observer else []
-
-
-@functools.cache
-def _wrap_backward() -> None:
-    """Wrap `torch.autograd.backward`, which `Tensor.backward` calls. torch has no hook for it."""
-    backward = torch.autograd.backward
-
-    before = torch.compiler.disable(_before_backward)
-
-    def observed(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        hooks = before(tensors)
-        try:
-            backward(tensors, *args, **kwargs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    torch._dynamo.eval_frame.skip_code(observed.__code__)
-    torch.autograd.backward = functools.wraps(backward)(observed)
+def _sum_of(kind: int, tensor: torch.Tensor, *, is_whole: bool = False) -> torch.Tensor | None:
+    """Return None if the tensor is of a kind that cannot be summed."""
+    local = sharding.local_of(tensor) if is_whole or kind == _INPUT else _part_of(tensor)
+    is_exotic = local.is_complex() or (local.is_floating_point() and local.element_size() < 2)
+    if is_exotic or not (is_dense(local) and (local.is_cpu or local.is_cuda)):
+        return None
+    is_wide = kind == _PARAMETERS or local.dtype == torch.float64  # They must never overflow.
+    return local.sum(dtype=torch.float64 if is_wide else torch.float32)

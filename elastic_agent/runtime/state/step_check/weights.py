@@ -5,7 +5,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from enum import IntEnum
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,31 +33,32 @@ class Watched(NamedTuple):
     is_trained: bool  # False for a frozen parameter
 
 
-class Scan:
-    """Finds the worst value of each tensor, without waiting for a GPU."""
+class Selection(NamedTuple):
+    """What to check in a snapshot."""
 
-    def __init__(
-        self, live: Mapping[Key, torch.Tensor], copies: Mapping[Key, Callable[[], torch.Tensor]]
-    ) -> None:
-        """The `live` tensors are read now. The `copies` are on the host, and are read later."""
-        self._copies = copies
-        self._found = {key: _worst_on_cpu(tensor) for key, tensor in live.items() if tensor.is_cpu}
+    copied: dict[Key, str]  # the names in the snapshot
+    live: dict[Key, torch.Tensor]  # those that a `state_dict` has copied again, or left out
+    may_be_infinite: set[Key]
+
+
+class Scan:
+    """Finds the worst value of each of the script's own tensors, without waiting for a GPU."""
+
+    def __init__(self, tensors: Mapping[Key, torch.Tensor]) -> None:
+        self._found = {key: _worst_on_cpu(one) for key, one in tensors.items() if one.is_cpu}
         alike: dict[object, dict[Key, torch.Tensor]] = defaultdict(dict)
-        for key, tensor in live.items():
+        for key, tensor in tensors.items():
             if not tensor.is_cpu:
-                alike[tensor.device, tensor.dtype][key] = tensor
+                alike[tensor.device, tensor.dtype][key] = tensor.detach()
         self._on_gpus = [key for group in alike.values() for key in group]
-        with torch.no_grad():
-            norms = (torch._foreach_norm(list(g.values()), math.inf) for g in alike.values())
-            self._peaks = Readout([peak for group in norms for peak in group])
+        norms = (torch._foreach_norm(list(group.values()), math.inf) for group in alike.values())
+        self._peaks = Readout([peak for group in norms for peak in group])
 
     def result(self, is_cancelled: Callable[[], bool]) -> dict[Key, Worst] | None:
         """Return None if cancelled first. Any thread may call this."""
         if (peaks := self._peaks.wait(is_cancelled)) is None:
             return None
-        on_gpus = dict(zip(self._on_gpus, map(_worst_of_number, peaks), strict=True))
-        copied = {key: _worst_on_cpu(copy()) for key, copy in self._copies.items()}
-        return self._found | on_gpus | copied
+        return self._found | dict(zip(self._on_gpus, map(_worst_of_number, peaks), strict=True))
 
 
 class Weights:
@@ -69,6 +69,7 @@ class Weights:
         self.parameters: dict[int, torch.Tensor] = {}  # by id, in the order of the model
         self.modules: list[torch.nn.Module] = []
         self._names: dict[int, str] = {}
+        self.changes = 0  # rises whenever more is watched
         self._was_given_any = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._groups_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -114,28 +115,34 @@ class Weights:
     def inspect_now(self) -> str | None:
         """Name what has turned non-finite. Return "" if nothing has, or None if cancelled."""
         watched = self.tensors()
-        scan = Scan({key: one.values for key, one in watched.items()}, {})
-        return self._problem(scan, _may_be_infinite(watched))
+        scan = Scan({key: one.values for key, one in watched.items()})
+        return self._problem(scan.result(self._is_cancelled), _may_be_infinite(watched))
+
+    def select(self, name_of: Callable[[torch.Tensor], str | None]) -> Selection:
+        """`name_of` returns a tensor's name in a snapshot, if the snapshot has that tensor."""
+        watched, copied, live = self.tensors(), {}, {}
+        for key, (values, is_trained) in watched.items():
+            if name := name_of(values):
+                copied[key] = name
+            elif is_trained:
+                live[key] = values
+        return Selection(copied, live, _may_be_infinite(watched))
 
     def inspect_snapshot(
-        self, name_of: Callable[[torch.Tensor], str | None], copy_of: Callable[[str], torch.Tensor]
-    ) -> tuple[Callable[[], str | None], int]:
-        """Return `inspect_now` for another thread, and how many bytes that will have to read.
+        self, selection: Selection, copy_of: Callable[[str], torch.Tensor]
+    ) -> Callable[[], str | None]:
+        """Return `inspect_now` for another thread to call, once the snapshot is on the host."""
+        scan = Scan(selection.live) if selection.live else None
 
-        A GPU checks its own tensors, in turn with its other work. The CPU checks the copies.
-        """
-        watched, unread_bytes = self.tensors(), 0
-        live, copies = {}, {}
-        for key, (values, is_trained) in watched.items():
-            if (name := name_of(values)) and values.is_cpu:
-                copies[key] = partial(copy_of, name)
-                unread_bytes += values.nbytes
-            elif name or is_trained:  # A `state_dict` may have copied the tensor, or left it out.
-                live[key] = values
-        return partial(self._problem, Scan(live, copies), _may_be_infinite(watched)), unread_bytes
+        def complete() -> str | None:
+            if (found := scan.result(self._is_cancelled) if scan else {}) is not None:
+                found |= {key: _worst_on_cpu(copy_of(n)) for key, n in selection.copied.items()}
+            return self._problem(found, selection.may_be_infinite)
 
-    def _problem(self, scan: Scan, may_be_infinite: set[Key]) -> str | None:
-        if (found := scan.result(self._is_cancelled)) is None or not self.settle(wait=True):
+        return complete
+
+    def _problem(self, found: Mapping[Key, Worst] | None, may_be_infinite: set[Key]) -> str | None:
+        if found is None or not self.settle(wait=True):
             return None
         for key, worst in found.items():
             least = Worst.INFINITE if key in may_be_infinite else Worst.FINITE
@@ -176,10 +183,11 @@ class Weights:
         self._add((f"parameter {n} of {type(optimizer).__name__}", one) for n, one in numbered)
 
     def _scan_new(self) -> None:
+        self.changes += 1
         new = {key: one for key, one in self.tensors().items() if key not in self._allowed}
         self._allowed.update(dict.fromkeys(new, Worst.FINITE))
         trained = {key for key, one in new.items() if one.is_trained and not key[1]}
-        scan = Scan({key: one.values for key, one in new.items()}, {})
+        scan = Scan({key: one.values for key, one in new.items()})
         self._first_scans = [*self._first_scans, (scan, trained)]
 
     def _name(self, key: Key) -> str:
