@@ -15,7 +15,7 @@ import elastic_agent
 from elastic_agent.runtime.errors import BadStepError
 from elastic_agent.runtime.state.resume_check.module_calls import module_calls
 from elastic_agent.runtime.state.step_check.replicas import Vote
-from elastic_agent.runtime.state.step_check.signs import Observer
+from elastic_agent.runtime.state.step_check.signs import Observer, SignsReadout
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import in_thread
 from tests.support.training import checkpoints
@@ -203,7 +203,7 @@ def observer():
 def signs_of(observer, step):
     observer.begin_step(False, False)
     step()
-    return observer.end_step(0, 1).read(lambda: False)
+    return SignsReadout([observer.end_step(0, 1)]).read(lambda: False)[0]
 
 
 class Keywords(nn.Linear):
@@ -227,6 +227,28 @@ def test_the_signs_show_the_origin_and_the_inputs_also_among_keywords(observer):
     assert signs_of(observer, lambda: step(values=2.0)).inputs != clean.inputs
     copy.deepcopy(net)
     torch.save(net, io.BytesIO())
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|prototype)")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda net: torch.func.vmap(net)(torch.ones(3, 2, requires_grad=True)),
+        lambda net: torch.jit.trace(net, torch.ones(2))(torch.ones(2)),
+        lambda net: torch.fx.symbolic_trace(nn.Sequential(net))(torch.ones(2)),
+        lambda net: nn.Identity()(torch.ones(2, dtype=torch.bool)) * net.bias,
+        lambda net: nn.Identity()(torch.eye(2).to_sparse()) @ net.weight,
+        lambda net: nn.Identity()(torch.nested.nested_tensor([torch.ones(2)]))[0] * net.bias,
+        lambda net: (nn.Identity()(torch.ones(2, device="meta")), net.bias)[1],
+        lambda net: (nn.Identity()(torch.ones(2) * 1j) * net.bias).abs(),
+        lambda net: nn.functional.embedding(torch.tensor([1]), net.weight, sparse=True),
+    ],
+    ids=["vmap", "traced", "fx", "bool", "sparse", "nested", "meta", "complex", "sparse gradient"],
+)
+def test_no_kind_of_tensor_or_call_trips_the_observer(observer, call):
+    net = nn.Linear(2, 2)
+    assert not signs_of(observer, lambda: call(net).sum().backward()).own_fault
+    assert net.bias.grad is not None or net.weight.grad is not None
 
 
 @pytest.mark.parametrize("what", ["model", "step"])

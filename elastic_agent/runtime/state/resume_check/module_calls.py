@@ -192,8 +192,8 @@ def is_plain_execution() -> bool:
         torch._C._current_graph_task_id() != -1
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or torch._C._is_tracing()
+        or (torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing())
     )
 
 

@@ -1,7 +1,7 @@
 """Runs one rank's checks at the right moments, and halts the training after a bad step.
 
 check                        when                                           waits for the GPU
-a few sums                   at every step; a side thread reads them        no
+a few values                 at every step; a side thread reads them        no
 all weights, and replicas    on every snapshot, in the side thread          no
 all weights, and replicas    before a trainer's own save, and at the end    yes
 all weights and gradients    at every step of a trial                       yes
@@ -23,12 +23,15 @@ from elastic_agent.runtime.state import optimizer_steps
 from elastic_agent.runtime.state.skipping import Ranges, SkippedStep, is_among
 from elastic_agent.runtime.state.step_check.findings import Finding, Findings
 from elastic_agent.runtime.state.step_check.replicas import Replicas, Vote, digests_of
-from elastic_agent.runtime.state.step_check.signs import Observer, Signs
+from elastic_agent.runtime.state.step_check.signs import Observer, PendingSigns, Signs, SignsReadout
 from elastic_agent.runtime.state.step_check.weights import Selection, Weights
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
 _HALT_WAIT = 120.0  # seconds to wait for the agent to stop this worker
 _LAST_WORDS_WAIT = 0.5  # for the GPU, in a worker that is failing
+# A GPU's signs go to the host this often, at the same commits on every rank. So no rank halts for a
+# step of which another rank, which then waits for it, has yet to send the signs.
+_STEPS_IN_A_READOUT = 8
 
 _Selected = tuple[Selection, dict[str, list[str]]]  # and `Inspection.replicated`
 
@@ -66,9 +69,10 @@ class StepChecker:
         self._weights, self._replicas = Weights(self._is_cut_off.is_set), Replicas()
         self._observer, self._parameters_chosen_at = Observer(), 0
         self._findings = Findings(
-            step, send=self._send, may_be_garbage=may_be_garbage, is_over=self._is_cut_off
+            step, send=self._report, may_be_garbage=may_be_garbage, is_over=self._is_cut_off
         )
         self._first_step = self._step = self._identical_at = step
+        self._unsent: list[PendingSigns] = []
         self._skip: SkippedStep | None = None
         self._sum_before_skip: float | None = None
         self._connect, self._timeout = collectives.clone, collectives.timeout
@@ -110,6 +114,7 @@ class StepChecker:
         """Begin to check a snapshot of `tensors`, whose copies on the host `copy_of` returns."""
         if not self._is_checked:
             return Inspection(lambda: True, True, {})
+        self._send_signs()
         step, (selection, replicated) = self._step, self._select(tensors)
         complete = self._weights.inspect_snapshot(selection, copy_of)
         is_quick = not (selection.copied or selection.live)
@@ -154,6 +159,7 @@ class StepChecker:
     def at_end(self, timeout: float) -> None:
         """Check the steps since the last snapshot. Wait `timeout` seconds for other replicas."""
         findings = self._findings
+        self._send_signs()
         findings.read(self._is_cut_off.is_set)
         if self._is_checked and findings.recent and not findings.first:
             # Weights that the script has changed since its last commit are no step's result.
@@ -171,6 +177,7 @@ class StepChecker:
         """Report a bad step that the script may have noticed first, and raised an error for."""
         deadline = time.monotonic() + _LAST_WORDS_WAIT
         with contextlib.suppress(Exception):  # The worker's own error matters more.
+            self._send_signs()
             self._findings.read(lambda: time.monotonic() > deadline)
 
     def halt_if_bad(self) -> None:
@@ -237,8 +244,17 @@ class StepChecker:
     def _sum_of_parameters(self) -> float | None:
         """Sum the few parameters that are watched at every step. This waits for the GPU."""
         self._choose_parameters(wait=True)
-        signs = self._observer.end_step(self._step, self._step).read(self._is_cut_off.is_set)
+        signs = self._read_now(self._observer.end_step(self._step, self._step))
         return signs.parameters if signs else None
+
+    def _read_now(self, pending: PendingSigns) -> Signs | None:
+        steps = SignsReadout([pending]).read(self._is_cut_off.is_set)
+        return steps[0] if steps else None
+
+    def _send_signs(self) -> None:
+        if unsent := self._unsent:
+            self._unsent = []
+            self._findings.read_later(SignsReadout(unsent))
 
     def _choose_parameters(self, *, wait: bool) -> None:
         changes = self._weights.changes
@@ -250,8 +266,10 @@ class StepChecker:
         self._choose_parameters(wait=False)
         pending = self._observer.end_step(after, step)
         if not self._on_trial:
-            self._findings.read_later(pending)
-        elif signs := pending.read(self._is_cut_off.is_set):
+            self._unsent.append(pending)
+            if not pending.on_gpu or len(self._unsent) == _STEPS_IN_A_READOUT:
+                self._send_signs()
+        elif signs := self._read_now(pending):
             self._findings.recent.append(signs)
             self._check_trial_step(self._on_trial, signs)
 
@@ -274,6 +292,7 @@ class StepChecker:
         """Check all weights, and halt if any rank's are bad."""
         findings, self._meetings = self._findings, self._meetings + 1
         good_before = findings.finite_at
+        self._send_signs()
         is_bad = not findings.judge(self._step, self._weights.inspect_now())
         with contextlib.suppress(Cancelled):
             flags = [int(is_bad), int(self._has_same_inputs)]
@@ -304,7 +323,7 @@ class StepChecker:
             return {}
         return self._replicas.groups(self._weights.parameters.values())
 
-    def _send(self, finding: Finding) -> None:
+    def _report(self, finding: Finding) -> None:
         self._attachment.snapshot_server.report(
             "bad step", finding._asdict() | {"rank": self._rank}
         )

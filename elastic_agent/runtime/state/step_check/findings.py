@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import NamedTuple
 
-from elastic_agent.runtime.state.step_check.signs import PendingSigns, Signs
+from elastic_agent.runtime.state.step_check.signs import Signs, SignsReadout
 from elastic_agent.runtime.threads import in_thread
 
 READ_EVERY = 0.2  # seconds
+_REMEMBERED = 256  # steps, as the side thread may be that far past a snapshot that is being checked
 
 
 class Finding(NamedTuple):
@@ -39,24 +40,25 @@ class Findings:
         self._send, self._may_be_garbage, self._is_over = send, may_be_garbage, is_over
         self.first: Finding | None = None
         self.finite_at = step  # the last step at which all weights were found to be finite
-        self.recent: deque[Signs] = deque(maxlen=2)  # of the last steps that were read
-        self._unread: deque[PendingSigns] = deque()
+        self.recent: deque[Signs] = deque(maxlen=_REMEMBERED)  # of the last steps that were read
+        self._unread: deque[SignsReadout] = deque()
         self._lock = threading.RLock()
         self._reader = in_thread(self._keep_reading)
 
-    def read_later(self, pending: PendingSigns) -> None:
-        self._unread.append(pending)
+    def read_later(self, readout: SignsReadout) -> None:
+        self._unread.append(readout)
 
     def read(self, is_cancelled: Callable[[], bool], until: float = math.inf) -> None:
         """Read the signs of the steps up to `until`. This waits for the GPU, until cancelled."""
         with self._lock:
-            while self._unread and self._unread[0].step <= until and not self.first:
-                if (signs := self._unread[0].read(is_cancelled)) is None:
+            while self._unread and not self.first and self._unread[0].first_step <= until:
+                if (steps := self._unread[0].read(is_cancelled)) is None:
                     return
                 self._unread.popleft()
-                self.recent.append(signs)
-                if not math.isfinite(signs.parameters):
-                    self.report(self._from_signs(signs))
+                for signs in steps:
+                    self.recent.append(signs)
+                    if not math.isfinite(signs.parameters):
+                        self.report(self._from_signs(signs))
 
     def judge(self, step: int, problem: str | None) -> bool:
         """Return whether the state at `step` is good, given the result of its inspection."""
@@ -98,7 +100,7 @@ class Findings:
             what = "the parameters are not finite"
             return Finding("non_finite", signs.after, signs.step, signs.step, "state", what)
         # A few parameters may show a fault one step late, when it has spread to every rank's loss.
-        before = self.recent[0]
+        before = self.recent[-min(len(self.recent), 2)]
         is_late = before.own_fault and before.step > self.finite_at
         return _of_origin(before if is_late else signs, seen_at=signs.step)
 

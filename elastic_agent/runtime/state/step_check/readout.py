@@ -1,42 +1,35 @@
-"""Brings scalars to the host without waiting for a GPU."""
+"""Brings tensors to the host without waiting for a GPU."""
 
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
-_NOT_YET = -1.234567890123e-300  # No sum or norm of a model's values is this number.
 _LONGEST_POLL = 0.02
 
 
 class Readout:
-    """Create this in the training thread. Any thread may then call the methods.
+    """Create this in the training thread. Any thread may then call `wait`.
 
-    The host watches the copy's destination. A CUDA event would not do: querying it in another
+    The GPU sets a flag once it has made the copy. A CUDA event would not do: querying it in another
     thread could end the capture of a CUDA graph.
     """
 
-    def __init__(self, scalars: Sequence[torch.Tensor]) -> None:
-        self._scalars = [scalar if scalar.is_cpu else None for scalar in scalars]
-        self._copied: torch.Tensor | None = None
-        if on_gpus := [scalar for scalar in scalars if not scalar.is_cpu]:
+    def __init__(self, on_gpus: Sequence[torch.Tensor]) -> None:
+        self._sizes = [tensor.numel() for tensor in on_gpus]
+        self._copy, self._flag = torch.zeros(0, device="cpu"), torch.ones((), device="cpu")
+        if on_gpus:
             device = on_gpus[0].device
-            stacked = torch.stack([s if s.device == device else s.to(device) for s in on_gpus])
-            self._copied = torch.full(
-                stacked.shape, _NOT_YET, dtype=torch.float64, device="cpu", pin_memory=True
-            )
-            self._copied.copy_(stacked, non_blocking=True)
+            flat = torch._C._nn.flatten_dense_tensors([tensor.to(device) for tensor in on_gpus])
+            self._copy = flat.to("cpu", non_blocking=True)
+            self._flag = torch.zeros((), device="cpu", pin_memory=True)
+            self._flag.copy_(torch.ones((), device=device), non_blocking=True)
 
-    def values(self) -> list[float] | None:
-        """Return the values, or None if the GPU has not got that far."""
-        copied = [] if self._copied is None else self._copied.tolist()
-        if _NOT_YET in copied:
-            return None
-        from_gpus = iter(copied)
-        return [next(from_gpus) if one is None else one.item() for one in self._scalars]
-
-    def wait(self, is_cancelled: Callable[[], bool]) -> list[float] | None:
+    def wait(self, is_cancelled: Callable[[], bool]) -> Sequence[torch.Tensor] | None:
+        """Return the tensors, flattened. Return None if cancelled before the GPU has got there."""
         pause = 0.0001
-        while (values := self.values()) is None and not is_cancelled():
+        while not self._flag.tolist():
+            if is_cancelled():
+                return None
             time.sleep(pause := min(2 * pause, _LONGEST_POLL))
-        return values
+        return list(self._copy.split(self._sizes))

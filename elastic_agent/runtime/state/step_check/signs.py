@@ -5,9 +5,12 @@ loss and gradients. Neither is a fault by itself, as a gradient scaler or the sc
 step. The step is bad only if the parameters then turn non-finite.
 
 This code runs at every step, with cold caches, where each call costs several microseconds. So the
-training thread only collects tensors. Their sums are left to the GPU, or to the reading thread.
+training thread only collects tensors, and another thread sums them. A GPU's tensors are joined with
+one kernel for each batch, and go to the host once in several steps.
 """
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,11 +25,13 @@ from elastic_agent.runtime.state.sampling import sample
 from elastic_agent.runtime.state.step_check import backward
 from elastic_agent.runtime.state.step_check.readout import Readout
 
-_SMALL = 16384  # values; a tensor of up to this size is summed in full
+_SMALL = 16384  # values; a tensor of up to this size is taken in full
 _SAMPLED_VALUES = 256  # of a larger one
 _WATCHED_PARAMETERS = 4
 _FIRST_LAYERS = 8  # parameters, among which one with a small gradient is chosen
-_MOST_TENSORS = 1024  # in one step, which a script that seldom commits makes very long
+_MOST_BATCHES = 256  # in one step, which a script that seldom commits makes very long
+
+_JOINABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
 
 _INPUT, _LOSS, _GRADIENT, _PARAMETERS = range(4)
 _Collected = list[tuple[int, torch.Tensor]]  # each tensor with what it is
@@ -42,28 +47,38 @@ class Signs(NamedTuple):
     parameters: float  # the sum of some parameters, at the end of the step
 
 
+class _Joined(NamedTuple):
+    """Several tensors on a GPU, as one."""
+
+    values: torch.Tensor
+    kinds: Sequence[int]
+    sizes: list[int]
+
+
 class PendingSigns(NamedTuple):
     after: int
     step: int
     on_cpu: _Collected
-    kinds_on_gpu: Sequence[int]
-    sums_on_gpu: Readout | None
+    on_gpu: list[_Joined]
 
-    def read(self, is_cancelled: Callable[[], bool]) -> Signs | None:
+
+class SignsReadout:
+    """Brings the signs of some steps to the host. Create it in the training thread."""
+
+    def __init__(self, steps: Sequence[PendingSigns]) -> None:
+        self._steps, self.first_step = steps, steps[0].step
+        joined = [one.values for step in steps for one in step.on_gpu]
+        self._readout = Readout(joined) if joined else None
+
+    def read(self, is_cancelled: Callable[[], bool]) -> list[Signs] | None:
         """Wait for the GPU, or return None once cancelled. Any thread may call this."""
-        if (values := self.sums_on_gpu.wait(is_cancelled) if self.sums_on_gpu else []) is None:
+        if (copies := self._readout.wait(is_cancelled) if self._readout else ()) is None:
             return None
-        sums = list(zip(self.kinds_on_gpu, values, strict=True))
-        for kind, tensor in self.on_cpu:
-            if (total := _sum_of(kind, tensor)) is not None:
-                sums.append((kind, total.item()))
-        faulty = {kind for kind, total in sums if not math.isfinite(total)}
-        own_fault = "a gradient is not finite" if _GRADIENT in faulty else ""
-        own_fault = "the loss is not finite" if _LOSS in faulty else own_fault
-        inputs = [total for kind, total in sums if kind == _INPUT]
-        parameters = sum(total for kind, total in sums if kind == _PARAMETERS)
-        seen = digest(repr(inputs).encode()) if inputs else ""
-        return Signs(self.after, self.step, own_fault, seen, parameters)
+        found, next_copy = [], iter(copies).__next__
+        for after, step, on_cpu, on_gpu in self._steps:
+            parts = (zip(one.kinds, next_copy().split(one.sizes), strict=True) for one in on_gpu)
+            found.append(_signs(after, step, [*on_cpu, *itertools.chain(*parts)]))
+        return found
 
 
 class Observer:
@@ -72,7 +87,9 @@ class Observer:
     def __init__(self) -> None:
         self._calls = module_calls()
         self._on_cpu: _Collected = []
-        self._on_gpu: _Collected = []
+        self._unjoined: _Collected = []  # on a GPU, from the present batch
+        self._on_gpu: list[_Joined] = []
+        self._batches = 0  # in the present step
         self._parameters: list[torch.Tensor] = []
         self._are_plain = False  # whether `_parameters` need no unwrapping or sampling
         self._is_thorough = self._is_ignored = self._is_in_backward = False
@@ -80,35 +97,34 @@ class Observer:
 
     def choose_parameters(self, trained: Sequence[torch.Tensor]) -> None:
         """Choose a few small ones. A NaN in the backward pass reaches all earlier layers."""
+        trained = [one for one in trained if one.dtype in _JOINABLE]
         small = [one for one in trained if sharding.local_of(one).numel() <= _SMALL]
         spread = small[:: math.ceil(len(small) / _WATCHED_PARAMETERS) or 1] or list(trained[:1])
         self._are_plain = bool(small) and not any(map(sharding.is_dtensor, spread))
-        # Flattening a single tensor would not copy it.
-        self._parameters = spread * 2 if len(spread) == 1 else spread
+        self._parameters = spread
 
     def begin_step(self, is_thorough: bool, is_ignored: bool) -> None:
         """If `is_thorough`, all gradients are summed. If `is_ignored`, no loss or gradient is."""
         self._is_thorough, self._is_ignored = is_thorough, is_ignored
-        self._on_cpu, self._on_gpu = [], []
+        self._on_cpu, self._on_gpu, self._unjoined, self._batches = [], [], [], 0
         backward.observe(self)
         self._calls.peek(self._on_call)
 
     def end_step(self, after: int, step: int) -> PendingSigns:
-        if self._are_plain:
-            parts = [parameter.data for parameter in self._parameters]
-        else:
-            parts = [_part_of(parameter).data for parameter in self._parameters]
-        try:
-            if parts:
-                self._collect(_PARAMETERS, torch._C._nn.flatten_dense_tensors(parts))
-        except RuntimeError:  # The parameters are on several devices.
-            self._parameters = self._parameters[:1] * 2
-        on_cpu, on_gpu = self._on_cpu, self._on_gpu
+        parts = self._parameters if self._are_plain else map(_part_of, self._parameters)
+        on_cpu = []
+        for part in parts:
+            if part.is_cpu:
+                on_cpu.append(part.data)
+            elif part.is_cuda:
+                self._unjoined.append((_PARAMETERS, part.data))
+        if on_cpu:
+            self._on_cpu.append((_PARAMETERS, _joined(on_cpu)))
+        if self._unjoined:
+            self._join()
+        pending = PendingSigns(after, step, self._on_cpu, self._on_gpu)
         self._on_cpu, self._on_gpu = [], []
-        if not on_gpu:
-            return PendingSigns(after, step, on_cpu, (), None)
-        kinds, sums = zip(*on_gpu, strict=True)
-        return PendingSigns(after, step, on_cpu, kinds, Readout(sums))
+        return pending
 
     def stop(self) -> None:
         backward.stop_observing(self)
@@ -116,7 +132,8 @@ class Observer:
         self.remove_hooks()
 
     def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
-        if self._is_ignored or (not roots[0].is_cpu and not is_plain_execution()):
+        self._batches += 1
+        if self._is_ignored or self._batches > _MOST_BATCHES or not is_plain_execution():
             return
         self._is_in_backward = True
         self._collect(_LOSS, roots[0].data)
@@ -131,7 +148,8 @@ class Observer:
         self._is_in_backward = False
         if self._is_thorough:
             self.remove_hooks()
-        self._calls.peek(self._on_call)  # for the next batch, if gradients are being accumulated
+        if self._batches < _MOST_BATCHES:  # Gradients may be accumulated over further batches.
+            self._calls.peek(self._on_call)
 
     def remove_hooks(self) -> None:
         hooks, self._hooks = self._hooks, None
@@ -143,12 +161,11 @@ class Observer:
         def on_gradient(gradient: torch.Tensor | None) -> None:
             if gradient is None or not self._is_in_backward:
                 return
-            if not self._is_thorough:
-                self._collect(_GRADIENT, gradient if is_small else _part_of(gradient).clone())
-            elif (total := _sum_of(_GRADIENT, gradient, is_whole=True)) is not None:
-                (self._on_cpu if total.is_cpu else self._on_gpu).append((_GRADIENT, total))
+            if self._is_thorough and (total := _sum_of(_GRADIENT, gradient)) is not None:
+                self._collect(_GRADIENT, total)
+            elif not self._is_thorough:
+                self._collect(_GRADIENT, gradient)
 
-        is_small = all(parameter.numel() <= _SMALL for parameter in parameters)
         self._hooks = [one.register_hook(on_gradient) for one in parameters if one.requires_grad]
 
     def _on_call(self, arguments: Sequence[Any]) -> None:
@@ -156,7 +173,9 @@ class Observer:
         for _ in range(2):
             for argument in arguments:
                 if isinstance(argument, torch.Tensor):
-                    if argument.is_cpu or is_plain_execution():
+                    if is_plain_execution():
+                        if self._unjoined:  # A CUDA graph is about to overwrite the last loss.
+                            self._join()
                         self._collect(_INPUT, argument.data if argument.requires_grad else argument)
                     return
             first = next(iter(arguments), None)
@@ -164,13 +183,44 @@ class Observer:
             arguments = values[:8] if isinstance(values, list | tuple) else ()
 
     def _collect(self, kind: int, tensor: torch.Tensor) -> None:
-        if len(self._on_cpu) + len(self._on_gpu) > _MOST_TENSORS and kind != _PARAMETERS:
-            return
-        # Hold only a few tensors, and only on the CPU. No other thread may start work on a GPU.
-        if tensor.is_cpu and len(self._on_cpu) < 8:
-            self._on_cpu.append((kind, tensor))
-        elif (total := _sum_of(kind, tensor)) is not None:
-            (self._on_cpu if total.is_cpu else self._on_gpu).append((kind, total))
+        """Hold on to a small tensor. A large one is not kept alive for long."""
+        part: torch.Tensor | None = tensor
+        is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        if not (
+            is_plain
+            and not tensor.is_nested
+            and tensor.numel() <= _SMALL
+            and tensor.dtype in _JOINABLE
+        ):
+            part = _sum_of(kind, tensor if kind == _INPUT else _part_of(tensor))
+        if part is not None and (part.is_cpu or part.is_cuda):
+            (self._on_cpu if part.is_cpu else self._unjoined).append((kind, part))
+
+    def _join(self) -> None:
+        collected, self._unjoined = self._unjoined, []
+        device = collected[-1][1].device
+        kinds, tensors = zip(*(one for one in collected if one[1].device == device), strict=True)
+        with contextlib.suppress(RuntimeError):  # A CUDA graph has overwritten one of them.
+            self._on_gpu.append(_Joined(_joined(tensors), kinds, [t.numel() for t in tensors]))
+
+
+def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return a flat copy. Flattening alone would not copy a single tensor."""
+    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
+    return flat if len(tensors) > 1 else flat.clone()
+
+
+def _signs(after: int, step: int, collected: _Collected) -> Signs:
+    totals = ((kind, _sum_of(kind, tensor)) for kind, tensor in collected)
+    sums = [(kind, total.item()) for kind, total in totals if total is not None]
+    faulty = {kind for kind, total in sums if not math.isfinite(total)}
+    own_fault = "a gradient is not finite" if _GRADIENT in faulty else ""
+    own_fault = "the loss is not finite" if _LOSS in faulty else own_fault
+    inputs = [total for kind, total in sums if kind == _INPUT]
+    parameters = sum(total for kind, total in sums if kind == _PARAMETERS)
+    return Signs(
+        after, step, own_fault, digest(repr(inputs).encode()) if inputs else "", parameters
+    )
 
 
 def _part_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -180,9 +230,9 @@ def _part_of(tensor: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def _sum_of(kind: int, tensor: torch.Tensor, *, is_whole: bool = False) -> torch.Tensor | None:
+def _sum_of(kind: int, tensor: torch.Tensor) -> torch.Tensor | None:
     """Return None if the tensor is of a kind that cannot be summed."""
-    local = sharding.local_of(tensor) if is_whole or kind == _INPUT else _part_of(tensor)
+    local = sharding.local_of(tensor)
     is_exotic = local.is_complex() or (local.is_floating_point() and local.element_size() < 2)
     if is_exotic or not (is_dense(local) and (local.is_cpu or local.is_cuda)):
         return None

@@ -58,7 +58,8 @@ class Scan:
         """Return None if cancelled first. Any thread may call this."""
         if (peaks := self._peaks.wait(is_cancelled)) is None:
             return None
-        return self._found | dict(zip(self._on_gpus, map(_worst_of_number, peaks), strict=True))
+        worst = (_worst_of_number(peak.item()) for peak in peaks)
+        return self._found | dict(zip(self._on_gpus, worst, strict=True))
 
 
 class Weights:
