@@ -18,6 +18,9 @@ def announce(gang: Gang) -> Decision | None:
     job, progress = gang.job, gang.progress
     if not (job.training.trainer_step and progress and progress.trainer_began_afresh):
         return None
+    bad = job.bad_steps.latest
+    if bad and bad.after == 0 and job.training.trainer_step <= bad.seen_at:
+        return None  # The first step went wrong, so no good step is lost.
     event = Event(
         type="started_over", round=job.round, message=warning(job.round, job.training.trainer_step)
     )

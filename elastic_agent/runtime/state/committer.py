@@ -111,6 +111,7 @@ class Committer:
             with self._watchdog.fatal_errors():
                 self._take()
             self._wait_for_snapshot()
+            self._steps.halt_if_bad()  # A framework's first snapshot follows a step.
         attachment.committed(self.step)
         self._stop = PlannedStop(attachment.listen(), self._collectives, self._timeout_in_a_stop)
 
