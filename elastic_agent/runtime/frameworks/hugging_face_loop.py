@@ -64,6 +64,7 @@ class ResumableLoop(TrainerCallback):
 
         patches.wrap(trainer, "get_train_dataloader", self._wrap_loader)
         patches.wrap(trainer, "get_batch_samples", self._fetch_step)
+        patches.wrap(trainer, "_maybe_log_save_evaluate", self._end_step_before)
         patches.wrap(trainer, "_save_checkpoint", self._save_if_good)
         patches.wrap(trainer, "_save_rng_state", self._save_in_checkpoint)
         patches.wrap(transformers.trainer, "skip_first_batches", self._skip)
@@ -125,7 +126,7 @@ class ResumableLoop(TrainerCallback):
             handler.train_dataloader = self._loader.loader
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        self._resumption.note_own_save()
+        self._resumption.note_own_save(self._trainer.state.global_step)
 
     # Wrappers of the trainer's methods.
 
@@ -221,6 +222,10 @@ class ResumableLoop(TrainerCallback):
         fetched = get_batch_samples(*args, **kwargs)
         self._batches += len(fetched[0])
         return fetched
+
+    def _end_step_before(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._resumption.end_step(self._trainer.state.global_step)
+        return evaluate(*args, **kwargs)
 
     def _save_if_good(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._resumption.before_own_save(self._trainer.state.global_step)

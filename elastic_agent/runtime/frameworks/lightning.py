@@ -16,6 +16,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints.access import exists, retrying
 from elastic_agent.runtime.frameworks.framework_checkpoints import OUR_KEY, is_remote
 from elastic_agent.runtime.frameworks.lightning_checkpoints import LightningCheckpoints
@@ -134,11 +135,17 @@ class _FitCall:
             label=self._label,
         )
         self._loop = ResumableLoop(
-            trainer, self._resumption, self.patches, self._commit, self._commit_the_end
+            trainer,
+            self._resumption,
+            self.patches,
+            begin_checks=self._begin_checks,
+            commit=self._commit,
+            commit_the_end=self._commit_the_end,
         )
         self.patches.wrap(trainer._checkpoint_connector, "resume_start", self._choose_path)
         self.patches.wrap(strategy, "load_checkpoint", self._load)
         self.patches.wrap(strategy, "save_checkpoint", self._save)
+        self.patches.wrap(trainer, "save_checkpoint", self._save_if_good)
 
     def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
         """Add our state for an exact resume. All ranks call this, since a barrier follows."""
@@ -242,13 +249,25 @@ class _FitCall:
                 optimizer.load_state_dict(state)
         return snapshot.value
 
+    def _save_if_good(
+        self, save: Callable[..., None], filepath: Any, weights_only: Any = None, *a: Any, **k: Any
+    ) -> None:
+        """All ranks call the trainer's method, while one rank alone may call the strategy's."""
+        step, has_all_ranks = self._trainer.global_step, not self._is_failing()
+        if has_all_ranks:
+            self._resumption.before_own_save(step)
+        save(filepath, weights_only, *a, **k)
+        if has_all_ranks:
+            is_partial = weights_only or (self._loop.is_running and self._loop.is_accumulating)
+            self._resumption.note_own_save(None if is_partial else step)
+
     def _save(
         self, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
     ) -> None:
         trainer, path = self._trainer, os.fspath(filepath)
-        if not self._is_failing():
-            self._resumption.before_own_save(trainer.global_step)
-            self._resumption.note_own_save()
+        if self._is_failing() and not self._resumption.is_finite():
+            notice(f"warning: {path} is not saved, as the weights are no longer finite.")
+            return
         if trainer.is_global_zero:
             self._checkpoints.note(path)
         plugin = type(trainer.strategy.checkpoint_io)
@@ -260,9 +279,12 @@ class _FitCall:
         if trainer.is_global_zero and retrying(lambda: exists(f"{path}.partial")):
             _move_into_place(f"{path}.partial", path)
 
+    def _begin_checks(self) -> None:
+        self._check_snapshot_support()
+        self._resumption.begin_checks()
+
     def _commit(self) -> None:
         trainer = self._trainer
-        self._check_snapshot_support()
         if self._stop and self._stop.is_due():
             assert self._home
             name = STOP_CHECKPOINT + self._label + self._suffix

@@ -40,11 +40,14 @@ class ResumableLoop:
         trainer: Any,
         resumption: Resumption,
         patches: Patches,
+        *,
+        begin_checks: Callable[[], None],
         commit: Callable[[], None],
         commit_the_end: Callable[[], None],
     ) -> None:
-        """`commit` is called before each step's first batch is fetched."""
+        """`begin_checks` is called before each batch, and `commit` before each step's first."""
         self._trainer, self._resumption, self._patches = trainer, resumption, patches
+        self._begin_checks = begin_checks
         self._commit, self._commit_the_end = commit, commit_the_end
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._data = TrainingData(trainer, patches)
@@ -57,6 +60,7 @@ class ResumableLoop:
         patches.wrap(self._fit_loop, "on_advance_start", self._start_epoch)
         patches.wrap(self._fit_loop, "on_run_end", self._end_training)
         patches.wrap(self._epoch_loop, "advance", self._run_batch)
+        patches.wrap(self._epoch_loop, "on_advance_end", self._end_batch)
         patches.wrap(trainer._checkpoint_connector, "restore_optimizers", self._load_optimizers)
         patches.wrap(trainer.strategy, "setup_optimizers", self._make_optimizers)
 
@@ -142,11 +146,17 @@ class ResumableLoop:
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         step = self._trainer.global_step
         batches = self._epoch_loop.batch_progress.current.ready
+        self._begin_checks()
         # Skip step 0: a script's `on_save_checkpoint` may assume that a step has run.
         if step > max(self._committed, 0) and not (batches and self.is_accumulating):
             self._committed = step
             self._commit()
         advance(fetcher)
+
+    def _end_batch(self, on_advance_end: Callable[..., None], *args: Any) -> None:
+        """Validation comes next."""
+        self._resumption.end_step(self._trainer.global_step)
+        on_advance_end(*args)
 
     def _end_training(self, on_run_end: Callable[[], None]) -> None:
         if self._trainer.global_step and not self.is_accumulating:

@@ -28,6 +28,7 @@ from elastic_agent.runtime.frameworks.framework_checkpoints import (
     is_same,
     newest,
 )
+from elastic_agent.runtime.frameworks.kept_steps import KeptSteps
 from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment
 from elastic_agent.runtime.state import generators
@@ -38,7 +39,7 @@ from elastic_agent.runtime.state.originals import Originals
 from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.planned_stop import PlannedStop
 from elastic_agent.runtime.state.settings import Settings
-from elastic_agent.runtime.threads import done, in_thread
+from elastic_agent.runtime.threads import in_thread
 
 # The subfolder in which a planned stop saves. `push_to_hub` skips names that start with "_".
 FOLDER = "_resilient"
@@ -130,7 +131,7 @@ class Resumption:
         self._has_own_generators = not found.resized
         self._generators: dict[str, Any] | None = None
         self._committed, self._must_snapshot = -1, False
-        self._has_new_checkpoints, self._listing = True, done()
+        self._kept: KeptSteps | None = None  # on rank 0, once the checks have begun
         self._is_checking = False
         if chosen and chosen.lacks:
             self.report_inexact(f"{self.path} lacks {chosen.lacks}", on_every_rank=True)
@@ -162,6 +163,14 @@ class Resumption:
         if self._state and not self._is_checking:
             self._is_checking = True
             self._state.watch(self._models())
+            if self._rank == 0:
+                report = partial(self._state.attachment.snapshot_server.report, "kept", "trainer")
+                self._kept = KeptSteps(Listing(self._checkpoints), report)
+
+    def end_step(self, step: int) -> None:
+        """Call this before an evaluation, whose error would otherwise hide a bad step."""
+        if self._state and self._is_checking:
+            self._state.end_step(step)
 
     def commit(self, step: int, objects: Callable[[], Mapping[str, Any]]) -> None:
         """Call this before each step. Only the first call for a step counts."""
@@ -169,9 +178,6 @@ class Resumption:
             return
         self.begin_checks()
         self._committed = step
-        if self._has_new_checkpoints and self._rank == 0 and self._listing.done():
-            self._has_new_checkpoints = False
-            self._listing = in_thread(partial(self._report_checkpoints, self._state))
         if self._state.is_due(step) or self._must_snapshot:
             self._state.take(step, objects())
             self._must_snapshot = False
@@ -181,14 +187,21 @@ class Resumption:
         if self._state and self._is_checking:
             self._state.before_own_save(step)
 
-    def note_own_save(self) -> None:
-        """After the trainer's save, force a snapshot, so that a restart need not read the disk."""
-        self._must_snapshot = self._has_new_checkpoints = True
+    def skips(self, step: int) -> bool:
+        return self._state is not None and self._state.skips(step)
 
-    def _report_checkpoints(self, state: DeferredState) -> None:
-        """Tell the agent which steps the job can roll back to."""
-        steps = [step for step, _ in Listing(self._checkpoints).steps()]
-        state.attachment.snapshot_server.report("kept", "trainer", steps)
+    def is_finite(self) -> bool:
+        """Check this rank's weights alone, for a save that the other ranks may not join."""
+        return not (self._state and self._is_checking) or self._state.is_finite()
+
+    def note_own_save(self, step: int | None) -> None:
+        """After the trainer's save, force a snapshot, so that a restart need not read the disk.
+
+        `step` is None if training could not resume from the checkpoint.
+        """
+        self._must_snapshot = True
+        if self._kept:
+            self._kept.note_save(step)
 
     def commit_the_end(self, step: int, objects: Callable[[], Mapping[str, Any]]) -> None:
         """Take a last snapshot, so that a fault in the rest of the script repeats no step."""
@@ -216,7 +229,8 @@ class Resumption:
         if self._ownership and isinstance(state.attachment, AgentAttachment):
             stop = PlannedStop(state.attachment.listen(), state.collectives, lambda: math.inf)
         if self._rank == 0:  # Without the checks, a rollback could not skip any steps.
-            state.attachment.snapshot_server.report("kept", "State", [])
+            for saver in ("State", "trainer"):  # An earlier training may have listed its own.
+                state.attachment.snapshot_server.report("kept", saver, [])
         self._end_snapshots()
         self.say(
             f"warning: no snapshots are taken with {unsupported}, so a fault loses the steps since "
@@ -226,6 +240,8 @@ class Resumption:
 
     def _end_snapshots(self) -> None:
         """The last snapshot stays in the agents' memory."""
+        if self._kept:
+            self._kept.close()
         if self._state:
             self._state.close()
             self._state = None

@@ -29,6 +29,7 @@ from elastic_agent.runtime.state.hyperparameters import base_values, groups_in
 from elastic_agent.runtime.state.settings import Settings
 
 _TRAIN_STATE = "train_state"
+_BAD_LOSS = "Loss is not finite"  # torchtitan raises this after the update of a step that it logs.
 
 
 def prepare(trainer: Any, settings: Settings) -> None:
@@ -50,6 +51,7 @@ def prepare(trainer: Any, settings: Settings) -> None:
             patches.wrap(manager, "load", training.load)
             patches.wrap(manager, "save", training.save)
             patches.wrap(manager, "dcp_save", training.save_if_good)
+            patches.wrap(trainer, "train_step", training.train_step)
             patches.wrap(trainer, "should_continue_training", training.commit)
             train()
         training.finish()
@@ -101,10 +103,24 @@ class _Training:
         resumption.begin_checks()
         return has_loaded
 
+    def train_step(self, train_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Have the step checked even if torchtitan raises for its loss, and before a validation."""
+        resumption = self._resumption
+        assert resumption
+        try:
+            train_step(*args, **kwargs)
+        except RuntimeError as error:
+            if not str(error).startswith(_BAD_LOSS):
+                raise
+            if not resumption.skips(self._step):
+                resumption.end_step(self._step)
+                raise
+        resumption.end_step(self._step)
+
     def save(self, save: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         has_saved = save(*args, **kwargs)
         if has_saved and self._resumption:
-            self._resumption.note_own_save()
+            self._resumption.note_own_save(self._step)
         return has_saved
 
     def save_if_good(self, dcp_save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -89,6 +89,21 @@ class DeferredState:
             with self._engine.working():
                 steps.watch(objects)
 
+    def end_step(self, step: int) -> None:
+        """Check a step ahead of `is_due`. This may halt. All ranks must call it."""
+        if steps := self._engine.steps:
+            with self._engine.working():
+                steps.end_step(step)
+
+    def skips(self, step: int) -> bool:
+        """Whether the update of `step` is left out."""
+        return self._engine.steps is not None and self._engine.steps.skips(step)
+
+    def is_finite(self) -> bool:
+        """Whether this rank's weights may be saved. This waits for no other rank."""
+        with self._engine.working():
+            return not self._engine.steps or self._engine.steps.is_finite()
+
     def before_own_save(self, step: int) -> None:
         """Halt unless the state is good. All ranks call this before the framework saves."""
         if steps := self._engine.steps:

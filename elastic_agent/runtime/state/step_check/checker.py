@@ -156,6 +156,13 @@ class StepChecker:
             self._compare_live(f"saving/{self._meetings}", self._replicated())
         self.halt_if_bad()
 
+    def skips(self, step: int) -> bool:
+        return is_among(step, self._skipped)
+
+    def is_finite(self) -> bool:
+        """Check this rank's weights, and report nothing. This waits for the GPU."""
+        return not (self._is_checked and self._weights.inspect_now())
+
     def at_end(self, timeout: float) -> None:
         """Check the steps since the last snapshot. Wait `timeout` seconds for other replicas."""
         findings = self._findings
