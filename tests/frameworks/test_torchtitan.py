@@ -1,5 +1,7 @@
 """The real package, through `-m elastic_agent.torchtitan`'s `main`, with FSDP2 on two ranks."""
 
+import json
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -8,6 +10,7 @@ from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks.framework_checkpoints import newest
 from elastic_agent.runtime.frameworks.torchtitan import _Checkpoints
 from tests.frameworks.guides import launch
+from tests.frameworks.test_bad_steps import verdicts
 from tests.support.cluster import ROOT, until
 from tests.support.libraries import add_libraries
 from tests.support.observed import restores
@@ -18,8 +21,14 @@ OPTIONS = ("--training.steps", 20, "--checkpoint.interval", 8)
 
 
 @pytest.fixture
-def calm_weights(cluster):
+def plan():
+    return {}
+
+
+@pytest.fixture
+def calm_weights(cluster, plan):
     """torchtitan without us leaves step-8, step-16 and an export at step-20."""
+    cluster.write("plan.json", json.dumps(plan))
     add_libraries(cluster, "torchtitan", "datasets", "trackers")
     cluster.env["CUDA_VISIBLE_DEVICES"] = ""
     line = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
@@ -86,6 +95,23 @@ def test_a_restart_does_not_go_back_to_the_initial_load_path(training, cluster, 
     assert first_steps(cluster)[0] == 9
     assert final_weights(cluster) == calm_weights
     assert training.resumes() == [None, "exact"]
+
+
+@pytest.mark.long
+@pytest.mark.exhaustive
+@pytest.mark.timeout(500)
+@pytest.mark.parametrize(
+    "plan",
+    [{"faults": [{"step": 8, "rank": 1, "once": True}, {"step": 16, "rank": 0}], "omit": [16]}],
+)
+def test_its_error_for_a_bad_loss_hides_no_verdict_and_prevents_no_skip(cluster, calm_weights):
+    cluster.size, cluster.workers = 1, 2
+    cluster.script = [SCRIPT, *OPTIONS, "--dump_folder", "new", "--metrics.log_freq", 16]
+    cluster.policy(bad_steps={"action": "skip"})
+    assert cluster.start("node0").wait() == 0
+    assert verdicts(cluster) == [("transient", 8, 1, "node0"), ("unknown", 16, 0, "node0")]
+    assert final_weights(cluster) == calm_weights
+    assert cluster.status()["budget_used"] == 0
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

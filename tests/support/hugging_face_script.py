@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from journal import OVERHEAD, Steps, again_unchanged, at, note
+from spoiling import Spoiler
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -27,22 +28,38 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--unchanged", action="store_true", help="without prepare_trainer")
 parser.add_argument("--resume-if-there", action="store_true", help="as such scripts often do")
 parser.add_argument("--save-steps", type=int)
+parser.add_argument("--keep-from", type=int, help="keep one checkpoint, and all from this step")
 parser.add_argument("--deepspeed", help="its config file")
 parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--trl", action="store_true", help="with its SFTTrainer")
 parser.add_argument("--folder", default="out")
 args = parser.parse_args()
+spoiler, keep_from = Spoiler(args.folder, is_undisturbed=args.unchanged), args.keep_from
 
 
 class Observer(TrainerCallback):
     steps = Steps()
 
+    def on_train_begin(self, *_, **__):
+        spoiler.note_checkpoints()
+
     def on_step_begin(self, args, state, control, **_):
         self.steps.begin(state.global_step)
+        if keep_from:
+            args.save_total_limit = 1 if state.global_step < keep_from else None
+
+    def on_pre_optimizer_step(self, args, state, control, **_):
+        if state.global_step + 1 in spoiler.omitted:
+            trainer.optimizer.step = lambda: delattr(trainer.optimizer, "step")
 
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop = self.steps.end(state.global_step)
+
+
+def spoil(module, _, output):
+    if module.training and output.loss is not None:
+        output["loss"] = spoiler.spoil(trainer.state.global_step + 1, output.loss)
 
 
 def save(state, file, *others, torch_save=torch.save, **options):
@@ -115,6 +132,8 @@ config = GPT2Config(
 )
 model, lines = GPT2LMHeadModel(config), torch.randint(64, (100, 8))
 model.register_state_dict_pre_hook(lambda *_: note("snapshot"))
+if keep_from:
+    model.register_forward_hook(spoil)
 if args.lora:
     import peft
 
@@ -140,7 +159,7 @@ whole = (getattr(p, "full_tensor", p.detach)() for p in model.state_dict().value
 weights = b"".join(tensor.numpy().tobytes() for tensor in whole)
 evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
 note("ended", weights=hashlib.sha256(weights).hexdigest(), evaluated=evaluated)
-del trainer  # With gloo, DDP must not outlive its process group.
+trainer = None  # With gloo, DDP must not outlive its process group.
 gc.collect()
 if not args.unchanged:
     again_unchanged()

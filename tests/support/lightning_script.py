@@ -8,8 +8,9 @@ import signal  # noqa: F401 (for orders)
 import lightning
 import torch
 from journal import OVERHEAD, Steps, again_unchanged, note
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from spoiling import Spoiler
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import elastic_agent
@@ -18,17 +19,30 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--unchanged", action="store_true", help="without prepare_trainer")
 parser.add_argument("--sharded", action="store_true", help="with ModelParallelStrategy and FSDP2")
 parser.add_argument("--fsdp", action="store_true", help="with FSDPStrategy")
+parser.add_argument("--save-steps", type=int)
+parser.add_argument("--keep-from", type=int, help="keep one checkpoint, and all from this step")
+parser.add_argument("--raises", action="store_true", help="at a NaN, and saves on an exception")
 parser.add_argument("--folder", default="out")
 args = parser.parse_args()
+spoiler = Spoiler(args.folder, is_undisturbed=args.unchanged)
 
 
 class Observer(lightning.Callback):
     steps = Steps()
 
+    def on_fit_start(self, *_):
+        spoiler.note_checkpoints()
+
     def on_train_batch_start(self, trainer, *_):
         self.steps.begin(trainer.global_step)
+        if args.keep_from:
+            saver.save_top_k = 1 if trainer.global_step < args.keep_from else -1
+            if trainer.is_global_zero and trainer.global_step == 2:  # a save by one rank alone
+                trainer.strategy.save_checkpoint(model.state_dict(), "export.pt")
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if args.raises and not module.net[0].weight.isfinite().all():
+            raise FloatingPointError("the training has diverged")
         if index % 2 or trainer.is_last_batch:
             trainer.should_stop = self.steps.end(trainer.global_step)
 
@@ -46,7 +60,12 @@ class Model(lightning.LightningModule):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch, _):
-        return (self.net(batch) - batch.sum(1, keepdim=True)).square().mean()
+        loss = (self.net(batch) - batch.sum(1, keepdim=True)).square().mean()
+        return spoiler.spoil(self.global_step + 1, loss)
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.global_step + 1 in spoiler.omitted:
+            optimizer.zero_grad()
 
     def validation_step(self, *_):
         if not self.trainer.sanity_checking:
@@ -82,6 +101,11 @@ if args.sharded or args.fsdp:
     callbacks.append(
         ModelCheckpoint(args.folder, "only", every_n_train_steps=8, enable_version_counter=False)
     )
+if args.save_steps:
+    every = {"every_n_train_steps": args.save_steps, "auto_insert_metric_name": False}
+    callbacks.append(saver := ModelCheckpoint(args.folder, "step-{step}", **every))
+if args.raises:
+    callbacks.append(OnExceptionCheckpoint(args.folder))
 trainer = lightning.Trainer(
     accelerator="cpu",
     strategy=strategy,

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from journal import OVERHEAD, RANK, Steps, again_unchanged, note
+from spoiling import Spoiler
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -17,8 +18,11 @@ import elastic_agent
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--unchanged", action="store_true", help="it never saves")
+parser.add_argument("--save-steps", type=int)
+parser.add_argument("--keep-from", type=int, help="keep one checkpoint, and the multiples of this")
 parser.add_argument("--folder", default="out")
 args = parser.parse_args()
+spoiler = Spoiler(args.folder, is_undisturbed=args.unchanged)
 
 
 class Model:
@@ -52,14 +56,19 @@ state, step, is_last = {"model": Model(), "loader": loader}, 0, False
 torch.manual_seed(RANK)
 
 if not args.unchanged:
-    storage = elastic_agent.SnapshotStorage(args.folder, save_every=10_000, overhead=OVERHEAD)
+    options = {"save_every": 10_000, "overhead": OVERHEAD}
+    if args.save_steps:  # With no limit on the overhead, the checkpoints are of exact multiples.
+        options = {"save_every": args.save_steps, "overhead": None, "keep": 1}
+    storage = elastic_agent.SnapshotStorage(args.folder, keep_every=args.keep_from, **options)
     if step := storage.step:
         dcp.load(state, storage_reader=storage)
 steps.begin(step)
 while not is_last:
     loader.position += 2
-    net(torch.randn(4, 8) + loader.position % 7).square().mean().backward()
-    optimizer.step()
+    loss = net(torch.randn(4, 8) + loader.position % 7).square().mean()
+    spoiler.spoil(step + 1, loss).backward()
+    if step + 1 not in spoiler.omitted:
+        optimizer.step()
     optimizer.zero_grad()
     is_last = steps.end(step := step + 1)
     if not args.unchanged and (storage.is_due(step) or is_last):

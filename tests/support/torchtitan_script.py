@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import tokenizers
 import torch
 from journal import RANK, note
+from spoiling import Spoiler
 from torchtitan.tools import utils
 
 utils.device_type = "cpu"
@@ -74,7 +75,11 @@ def train_step(trainer, *args, train_step=Trainer.train_step, **kwargs):
         if hasattr(module, "set_force_sum_reduction_for_comms"):  # gloo has no PREMUL_SUM.
             module.set_force_sum_reduction_for_comms(True)
     note("step", step=trainer.step)
-    train_step(trainer, *args, **kwargs)
+    embeddings = trainer.model_parts[0].tok_embeddings
+    with embeddings.register_forward_hook(lambda *call: spoiler.spoil(trainer.step, call[-1])):
+        if trainer.step in spoiler.omitted:
+            trainer.optimizers.step = lambda: delattr(trainer.optimizers, "step")
+        train_step(trainer, *args, **kwargs)
     time.sleep(0.05)
     if (trainer.step, RANK, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (ours.fatal_step, 1, "0"):
         time.sleep(1)  # The step's fingerprint is sent by another thread.
@@ -95,5 +100,6 @@ if __name__ == "__main__":
     parser.add_argument("--unchanged", action="store_true")
     parser.add_argument("--fatal-step", type=int, help="Rank 1 is killed in it, in round 1.")
     ours, sys.argv[1:] = parser.parse_known_args()
+    spoiler = Spoiler("outputs", is_undisturbed=ours.unchanged)
     sys.argv += ["--module", "__main__", "--config", "tiny"]
     (torchtitan.train if ours.unchanged else elastic_agent.torchtitan).main()
