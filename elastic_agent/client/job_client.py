@@ -514,7 +514,7 @@ def _check_rollback(view: View, wanted: RollbackOrder) -> None:
         )
     if wanted.step not in kept:
         listed = f"It keeps these steps: {', '.join(map(str, kept))}"
-        none = "It has reported none, which takes a State's checkpoint_dir or prepare_trainer"
+        none = "It has reported none: a rollback needs a script with snapshots and checkpoints"
         raise ResilientError(
             f"job {job_id} has no checkpoint of step {wanted.step}. {listed if kept else none}. "
             "Nothing was changed."
