@@ -34,6 +34,9 @@ stragglers:
   action: replace
   ratio: 1.25
   window: 90s
+bad_steps:
+  action: skip
+  max_skips: 4
 health_check:
   - /opt/check
   - --level

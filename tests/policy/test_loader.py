@@ -31,6 +31,7 @@ def test_every_key_is_read():
         "max_requeues": 7,
         "backoff": 2.5,
         "stragglers": {"action": "replace", "ratio": 1.25, "window": 90},
+        "bad_steps": {"action": "skip", "max_skips": 4},
         "success": "rank0",
         "rules": (
             {
@@ -252,6 +253,11 @@ MISTAKES = [
     ("stragglers:\n  window: 5ms", 2, "Write 1s or more"),
     ("stragglers:\n  action: replce", 2, "Did you mean 'replace'"),
     ("window: 5m", 1, "under 'stragglers'"),
+    ("bad_steps:\n  action: skp", 2, "Did you mean 'skip'"),
+    ("bad_steps:\n  max_skip: 3", 2, "Did you mean 'max_skips'"),
+    ("bad_steps:\n  max_skips: -1", 2, "from 0 up"),
+    ("bad_steps:\n  max_skips: 2.5", 2, "from 0 up"),
+    ("max_skips: 3", 1, "under 'bad_steps'"),
     ("<<: 3", 1, "merges mappings only"),
     (b"\nnotify: caf\xe9", 2, "Save the file as UTF-8"),
     (b"backoff: 1\n# caf\xe9", 2, "this is not valid UTF-8"),

@@ -186,6 +186,27 @@ def test_the_protocol_gets_its_limits_from_the_policy():
     assert (configured(**keys).limits.stop, configured(**keys).limits.health_check) == (157, 0)
 
 
+@pytest.mark.parametrize(("action", "max_skips"), [("skip", 4), ("fail", None), ("ignore", None)])
+def test_only_the_action_skip_allows_skips(action, max_skips):
+    assert configured(bad_steps={"action": action, "max_skips": 4}).limits.max_skips == max_skips
+
+
+@pytest.mark.parametrize(
+    ("keys", "gets_a_trial"),
+    [
+        ({}, True),
+        ({"max_repeats": 3}, True),
+        ({"max_repeats": 2}, False),
+        ({"max_restarts": 0}, False),
+        ({"bad_steps": {"action": "ignore"}}, False),
+        ({"rules": [{"when": {"exit_codes": [1]}, "action": "restart"}]}, False),
+    ],
+)
+def test_an_error_that_comes_again_gets_a_trial_unless_the_policy_forbids_it(keys, gets_a_trial):
+    error, counters = TYPO.replace(mistake=True), RestartCounters(repeats=1)
+    assert configured(**keys).may_try_again(error, counters) is gets_a_trial
+
+
 @pytest.mark.parametrize(("reuse_after", "join"), [(30, 1800), (math.inf, 1800), (3600, 5400)])
 def test_the_automatic_join_timeout_outlasts_the_wait_for_another_node(reuse_after, join):
     assert configured(placement={"reuse_after": reuse_after}).limits.join == join
