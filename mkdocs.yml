@@ -71,6 +71,7 @@ nav:
           - how-to/deploy-an-edit.md
           - how-to/change-learning-rate.md
           - how-to/checkpoints.md
+          - how-to/roll-back.md
       - Operate:
           - how-to/operate.md
           - how-to/restart-policy.md
@@ -102,6 +103,7 @@ nav:
       - explanation/etcd-failures.md
       - explanation/snapshots.md
       - explanation/resume-check.md
+      - explanation/bad-steps.md
       - explanation/warm-start.md
       - explanation/code-versions.md
       - explanation/runs.md

@@ -16,7 +16,8 @@ from elastic_agent.platforms import command
 from elastic_agent.reporting.events import event_json
 from rendezvous.records.account import TimeClass
 from rendezvous.records.agents import AgentRecord, HealthStatus
-from rendezvous.records.faults import Cause, Fault
+from rendezvous.records.bad_steps import StepVerdict
+from rendezvous.records.faults import Cause, Fault, Order
 from rendezvous.records.job import Event, Job
 from rendezvous.records.nodes import Exclusion, Request, Straggler
 from rendezvous.records.spec import JobSpec, Task
@@ -108,6 +109,8 @@ def test_the_fields_of_history_are_listed(status_and_history):
         ("metrics.md", TimeClass),
         ("metrics.md", Cause),
         ("events.md", Cause),
+        ("events.md", StepVerdict),
+        ("events.md", Order),
     ],
 )
 def test_one_line_names_every_value(page, values):
@@ -124,6 +127,7 @@ def test_the_types_of_events_are_listed():
 
 def test_the_fields_of_events_are_listed():
     event = Event(type="failed", round=1, message="", cause=CRASH, rule="r", node="a", time_lost=1)
+    event = event.replace(step=1, rank=0, verdict="transient")
     fields = event_json("job", "run", event)
     assert listed("events.md", "Fields") == set(fields)
     assert listed("events.md", "The cause") == set(fields["cause"])

@@ -156,7 +156,8 @@ EDITABLE = """
 import itertools, time
 import elastic_agent
 
-with elastic_agent.State() as state:
+{creation}
+with state:
     first_step = state.restore(progress={{}})
     print("the {version} code starts at step", first_step, flush=True)
     for step in itertools.count(first_step):
@@ -165,9 +166,29 @@ with elastic_agent.State() as state:
 """
 
 
-def test_an_edit_is_deployed_and_one_that_fails_is_rolled_back(cluster):
+def test_an_edit_is_deployed_a_broken_one_is_undone_and_the_job_is_rolled_back(cluster):
+    cluster.env |= {"PET_RDZV_ENDPOINT": cluster.endpoint, "PET_RDZV_ID": cluster.job_id}
+    with Reader(cluster, "how-to/roll-back.md", {"llama": cluster.job_id}) as reader:
+        creation = reader.take("Keep checkpoints to go back to")
+        for step in range(900, 1500, 100):
+            with run(creation)["state"] as state:
+                state.restore(progress={})
+                state.commit(step)
+        agent = check_edits(cluster, creation)
+
+        reader.follow("Roll back", count=1, may_fail=True)
+        reader.follow("Roll back")
+        until(lambda: "the update of step 1001 is skipped" in agent.output, "the first skip")
+        assert "the second code starts at step 1000" in agent.output
+        reader.follow("Skip bad batches automatically")
+
+    assert elastic_agent.RestartPolicy.load("policy.yaml").bad_steps.action == "skip"
+    assert cluster.status()["budget_used"] == 0
+
+
+def check_edits(cluster, creation):
     def edit(version, body="time.sleep(0.02)"):
-        cluster.write("train.py", EDITABLE.format(version=version, body=body))
+        cluster.write("train.py", EDITABLE.format(creation=creation, version=version, body=body))
 
     def starts():
         return re.findall(r"the (\w+) code starts at step (\d+)", agent.output)
@@ -186,8 +207,8 @@ def test_an_edit_is_deployed_and_one_that_fails_is_rolled_back(cluster):
 
     versions, steps = zip(*starts(), strict=True)
     assert versions == ("first", "second", "broken", "second")
-    assert 0 < int(steps[1]) < int(steps[2]) == int(steps[3])
-    assert cluster.status()["budget_used"] == 0
+    assert int(steps[0]) < int(steps[1]) < int(steps[2]) == int(steps[3])
+    return agent
 
 
 @pytest.mark.filterwarnings("ignore")

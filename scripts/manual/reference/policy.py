@@ -33,6 +33,7 @@ def sections() -> dict[str, str]:
         "timeouts": _table(_rows(model.Timeouts, "timeouts.")),
         "placement": _table(_rows(model.Placement, "placement.")),
         "stragglers": _table(_rows(model.Stragglers, "stragglers.")),
+        "bad steps": _table(_rows(model.BadSteps, "bad_steps.")),
         "rule": _table(_rows(model.Rule) + _rows(model.When, "when.")),
         "pauses": table(
             ("Schedule", "Pauses"),

@@ -21,6 +21,7 @@ EXCEPTIONS = {
     "worker exceptions": (
         "elastic_agent.runtime.state.StateLostError",
         "elastic_agent.runtime.checkpoints.parts.MismatchError",
+        "elastic_agent.runtime.errors.BadStepError",
         "elastic_agent.runtime.errors.NoRoomError",
         "elastic_agent.runtime.errors.SaveError",
         "elastic_agent.runtime.errors.DiskError",
