@@ -250,7 +250,8 @@ class StepChecker:
 
     def _sum_of_parameters(self) -> float | None:
         """Sum the few parameters that are watched at every step. This waits for the GPU."""
-        self._choose_parameters(wait=True)
+        if self._weights.changes != self._parameters_chosen_at:
+            self._choose_parameters(wait=True)
         signs = self._read_now(self._observer.end_step(self._step, self._step))
         return signs.parameters if signs else None
 
@@ -264,13 +265,13 @@ class StepChecker:
             self._findings.read_later(SignsReadout(unsent))
 
     def _choose_parameters(self, *, wait: bool) -> None:
-        changes = self._weights.changes
-        if changes != self._parameters_chosen_at and self._weights.settle(wait=wait):
-            self._parameters_chosen_at = changes
+        if self._weights.settle(wait=wait):
+            self._parameters_chosen_at = self._weights.changes
             self._observer.choose_parameters(self._weights.finite_at_first())
 
     def _observe(self, after: int, step: int) -> None:
-        self._choose_parameters(wait=False)
+        if self._weights.changes != self._parameters_chosen_at:
+            self._choose_parameters(wait=False)
         pending = self._observer.end_step(after, step)
         if not self._on_trial:
             self._unsent.append(pending)

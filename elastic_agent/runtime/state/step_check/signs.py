@@ -112,14 +112,11 @@ class Observer:
 
     def end_step(self, after: int, step: int) -> PendingSigns:
         parts = self._parameters if self._are_plain else map(_part_of, self._parameters)
-        on_cpu = []
         for part in parts:
             if part.is_cpu:
-                on_cpu.append(part.data)
+                self._on_cpu.append((_PARAMETERS, part.data.clone()))
             elif part.is_cuda:
                 self._unjoined.append((_PARAMETERS, part.data))
-        if on_cpu:
-            self._on_cpu.append((_PARAMETERS, _joined(on_cpu)))
         if self._unjoined:
             self._join()
         pending = PendingSigns(after, step, self._on_cpu, self._on_gpu)
@@ -133,7 +130,9 @@ class Observer:
 
     def before_backward(self, roots: Sequence[torch.Tensor]) -> None:
         self._batches += 1
-        if self._is_ignored or self._batches > _MOST_BATCHES or not is_plain_execution():
+        if self._is_ignored or self._batches > _MOST_BATCHES:
+            return
+        if not (roots[0].is_cpu or is_plain_execution()):  # A CUDA graph may be being captured.
             return
         self._is_in_backward = True
         self._collect(_LOSS, roots[0].data)
@@ -184,30 +183,22 @@ class Observer:
 
     def _collect(self, kind: int, tensor: torch.Tensor) -> None:
         """Hold on to a small tensor. A large one is not kept alive for long."""
-        part: torch.Tensor | None = tensor
-        is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-        if not (
-            is_plain
-            and not tensor.is_nested
-            and tensor.numel() <= _SMALL
-            and tensor.dtype in _JOINABLE
-        ):
-            part = _sum_of(kind, tensor if kind == _INPUT else _part_of(tensor))
-        if part is not None and (part.is_cpu or part.is_cuda):
-            (self._on_cpu if part.is_cpu else self._unjoined).append((kind, part))
+        is_small = tensor.numel() <= _SMALL
+        if is_small and tensor.is_cpu:
+            self._on_cpu.append((kind, tensor))
+        elif is_small and tensor.is_cuda and tensor.dtype in _JOINABLE and is_dense(tensor):
+            self._unjoined.append((kind, tensor))
+        elif (total := _sum_of(kind, tensor if kind == _INPUT else _part_of(tensor))) is not None:
+            (self._on_cpu if total.is_cpu else self._unjoined).append((kind, total))
 
     def _join(self) -> None:
         collected, self._unjoined = self._unjoined, []
         device = collected[-1][1].device
         kinds, tensors = zip(*(one for one in collected if one[1].device == device), strict=True)
         with contextlib.suppress(RuntimeError):  # A CUDA graph has overwritten one of them.
-            self._on_gpu.append(_Joined(_joined(tensors), kinds, [t.numel() for t in tensors]))
-
-
-def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Return a flat copy. Flattening alone would not copy a single tensor."""
-    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
-    return flat if len(tensors) > 1 else flat.clone()
+            flat = torch._C._nn.flatten_dense_tensors(list(tensors))
+            copy = flat if len(tensors) > 1 else flat.clone()
+            self._on_gpu.append(_Joined(copy, kinds, [tensor.numel() for tensor in tensors]))
 
 
 def _signs(after: int, step: int, collected: _Collected) -> Signs:

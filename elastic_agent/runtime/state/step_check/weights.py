@@ -33,6 +33,12 @@ class Watched(NamedTuple):
     is_trained: bool  # False for a frozen parameter
 
 
+class _Seen(NamedTuple):
+    optimizer: "weakref.ref[Optimizer]"
+    groups: int
+    is_watched: bool
+
+
 class Selection(NamedTuple):
     """What to check in a snapshot."""
 
@@ -73,7 +79,7 @@ class Weights:
         self.changes = 0  # rises whenever more is watched
         self._was_given_any = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._groups_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._seen: dict[int, _Seen] = {}  # by id, which is quicker than a weak dictionary
         self._allowed: dict[Key, Worst] = {}
         self._first_scans: list[tuple[Scan, set[Key]]] = []  # each with its trained parameters
 
@@ -96,13 +102,17 @@ class Weights:
 
         An optimizer that trains none of the given parameters is not part of the state.
         """
-        if self._groups_seen.get(optimizer) != len(optimizer.param_groups):
-            self._groups_seen[optimizer] = len(optimizer.param_groups)
-            trained = map(id, optimizers.parameters_of(optimizer))
-            if not self._was_given_any or not self.parameters.keys().isdisjoint(trained):
-                self._add_optimizer(optimizer)
-                self._scan_new()
-        return optimizer in self._optimizers
+        seen = self._seen.get(id(optimizer))
+        if seen and seen.optimizer() is optimizer and seen.groups == len(optimizer.param_groups):
+            return seen.is_watched
+        trained = map(id, optimizers.parameters_of(optimizer))
+        is_watched = not self._was_given_any or not self.parameters.keys().isdisjoint(trained)
+        if is_watched:
+            self._add_optimizer(optimizer)
+            self._scan_new()
+        seen = _Seen(weakref.ref(optimizer), len(optimizer.param_groups), is_watched)
+        self._seen[id(optimizer)] = seen
+        return is_watched
 
     def tensors(self) -> dict[Key, Watched]:
         found = {(key, ""): (one, one.requires_grad) for key, one in self.parameters.items()}
