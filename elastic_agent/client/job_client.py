@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import tenacity
 
-from elastic_agent.client import reading, views
+from elastic_agent.client import reading, rollback, views
 from elastic_agent.client.reading import ELECTION_WAIT, keys_of, read_history, read_view
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
@@ -171,7 +171,7 @@ class JobClient:
             ResilientError: The job is no longer live, or has no checkpoint of that step. The
                 message lists the kept steps. With `wait`, also if the step could not be restored.
         """
-        wanted = _rollback_order(step, skip)
+        wanted = rollback.order_for(step, skip)
         return self._call(lambda store: self._rollback(store, wanted, _one_line(reason), wait))
 
     def stop(self, reason: str = "", *, wait: bool | float = False) -> str:
@@ -448,15 +448,15 @@ class JobClient:
 
         def decide(now: View) -> Decision | None:
             nonlocal is_first_try
-            is_written = not is_first_try and _rollback_event(now, after=seen)
+            is_written = not is_first_try and rollback.outcome(now, after=seen)
             is_first_try = False
             if is_written or now.job.bad_steps.rollback == wanted:
                 return None
-            _check_rollback(now, wanted)
+            rollback.check(now, wanted)
             return rollbacks.order(now.gang, wanted, reason)
 
         def has_restored(now: View) -> bool:
-            event = _rollback_event(now, after=seen)
+            event = rollback.outcome(now, after=seen)
             if event and (event.type, event.step) != ("rolled_back", wanted.step):
                 raise ResilientError(event.message)
             return event is not None
@@ -481,49 +481,6 @@ class JobClient:
         message += await self._await(view, wait, lambda now: now.job.verdict)
         latest = view.roster.one(Job) or view.job
         return message if wait is False else message + _what_is_saved(latest)
-
-
-def _rollback_order(step: int, skip: tuple[int, int] | None) -> RollbackOrder:
-    try:
-        wanted = RollbackOrder(step=step, skip=skip)
-    except ValueError:
-        raise UsageError(
-            f"the step is {step!r}, and the steps to skip are {skip!r}. Give a whole number, and "
-            "optionally a pair of the first and the last step to skip."
-        ) from None
-    if wanted.skip and not wanted.step < wanted.skip[0] <= wanted.skip[1]:
-        raise UsageError(
-            "cannot skip steps {} to {}. ".format(*wanted.skip)
-            + f"Give a range that begins after step {wanted.step}, with the lower step first."
-        )
-    return wanted
-
-
-def _check_rollback(view: View, wanted: RollbackOrder) -> None:
-    job_id, kept = view.job_id, rollbacks.kept_steps(view.gang)
-    if not view.is_live or view.job.shutdown.ordered_to_stop is not None:
-        state = "being stopped" if view.is_live else view.phase
-        raise ResilientError(f"job {job_id} is {state}, and only a running job can roll back.")
-    if pending := view.job.bad_steps.rollback:
-        raise ResilientError(
-            f"job {job_id} is still rolling back to step {pending.step}. Nothing was changed."
-        )
-    if view.job.code.update:
-        raise ResilientError(
-            f"job {job_id} is still trying out edited code. Roll back after its first few steps."
-        )
-    if wanted.step not in kept:
-        listed = f"It keeps these steps: {', '.join(map(str, kept))}"
-        none = "It has reported none: a rollback needs a script with snapshots and checkpoints"
-        raise ResilientError(
-            f"job {job_id} has no checkpoint of step {wanted.step}. {listed if kept else none}. "
-            "Nothing was changed."
-        )
-
-
-def _rollback_event(view: View, after: int) -> Event | None:
-    outcomes = (e for e in view.events if e.type in ("rolled_back", "rollback_failed"))
-    return next((event for event in outcomes if event.number > after), None)
 
 
 def _what_is_saved(job: Job) -> str:
