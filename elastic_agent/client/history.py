@@ -121,7 +121,12 @@ def _faults_by_node(ends: Iterable[Event], events: Sequence[Event]) -> Json:
     faults: dict[str, Counter[str]] = defaultdict(Counter)
     # An exception is first blamed on its node. Trials may then clear the node.
     cleared = {e.step - 1 for e in events if e.step and e.verdict not in (None, "hardware")}
+    # A node that was excluded for a drift is revived in the round that shows it was innocent.
+    rounds = {e.round for e in events if e.verdict == "data_or_model"}
+    revived = {e.node for e in events if e.type == "revived" and e.round in rounds}
     for end in ends:
+        if end.cause and end.cause.stop_reason == "bad_step" and end.cause.node in revived:
+            continue
         if end.cause and blames_node(end.cause) and end.cause.after_step not in cleared:
             faults[end.cause.node][end.cause.kind] += 1
     return {node: dict(faults[node]) for node in sorted(faults, key=lambda n: -faults[n].total())}
