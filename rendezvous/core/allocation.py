@@ -10,6 +10,9 @@ from rendezvous.records.nodes import Exclusion, NodeHistory
 from rendezvous.records.spec import JobSpec
 from rendezvous.records.state import JobState
 
+# What a requeued job remembers about a node.
+_LASTING = {"times_blamed", "struck_at", "has_struck_out"}
+
 
 def stop_at_end(gang: Gang) -> Decision | None:
     """Stop the job as soon as one agent has learnt that the allocation ends."""
@@ -95,8 +98,12 @@ def requeued(job: Job, spec: JobSpec, now: float) -> Job:
         layout=job.layout.replace(arguments=(), role_sizes={}),
         training=job.training.replace(reached=0, failed_saves_of_round=0),
         nodes={
-            node: NodeHistory(times_blamed=job.nodes[node].times_blamed) for node in job.suspects
+            node: NodeHistory(**past.model_dump(include=_LASTING))
+            for node, past in job.nodes.items()
+            if past.times_blamed or past.struck_at is not None or past.has_struck_out
         },
+        # A trial compares nodes that the job no longer has, and a refund is of the old budget.
+        bad_steps=job.bad_steps.replace(trial=None, script_error=None),
         resume_checks=job.resume_checks.replace(is_retrying=False),
         state=JobState(
             checkpoint=job.state.checkpoint,

@@ -11,7 +11,7 @@
 from dataclasses import dataclass, replace
 
 from rendezvous.core import rollbacks, sightings, snapshots, strikes
-from rendezvous.core.blame import fingerprint
+from rendezvous.core.blame import blames_node, fingerprint
 from rendezvous.core.gang import (
     Decision,
     Gang,
@@ -21,6 +21,7 @@ from rendezvous.core.gang import (
     exclude_for,
     readmit,
 )
+from rendezvous.core.ranking import rank
 from rendezvous.core.resumes import reported
 from rendezvous.core.sightings import Sighting
 from rendezvous.records.bad_steps import BadStep, ScriptError, StepVerdict, Suspect, Trial
@@ -84,6 +85,7 @@ def note_error(gang: Gang, job: Job, cause: Fault) -> Job:
         after=cause.after_step,
         fingerprint=fingerprint(cause),
         suspect=Suspect(node=cause.node, seat=cause.seat, rank=cause.rank),
+        is_blamed=blames_node(cause),
     )
     return _with(rollbacks.for_present_state(replace(gang, job=job)), script_error=error)
 
@@ -137,16 +139,20 @@ class _Inquiry:
         if suspect is None:
             return self._act("data_or_model")
         if (before := trial.suspect) and _has_moved(self._gang, before):
-            if self._sighting.nodes == {before.node} and suspect.seat != before.seat:
+            if before.seat in self._sighting.seats:
+                return self._act("data_or_model")
+            if self._sighting.nodes == {before.node}:
                 why = f"step {self._bad.step} went wrong on it in two different seats"
                 return self._exclude(suspect, why)
-            if suspect.seat == before.seat:
-                return self._act("data_or_model")
+        if before and before.node not in self._sighting.nodes:
+            return self._begin()  # One fault is no reason to suspect this node's hardware.
         if not (self._may_try and self._has_other_node(suspect)):
             return self._act("unknown")
         # Begin from the same snapshot, which a trial keeps. A later one may already be spoilt.
         restores = None if self._is_first_repeat(trial) else self._restored
-        trial = Trial(bad_step=self._bad, suspect=suspect, stage="other_node", restores=restores)
+        # A node is guilty only if another node gets past every step that has gone wrong on it.
+        bad = self._bad.replace(seen_at=max(self._bad.seen_at, trial.bad_step.step))
+        trial = Trial(bad_step=bad, suspect=suspect, stage="other_node", restores=restores)
         return self._try(trial, f"with seat {suspect.seat} on another node")
 
     def after_drift(self) -> Ruling:
@@ -286,7 +292,7 @@ class _Inquiry:
         gang = self._gang
         task = next(seat.task for seat in gang.seats.values() if seat.number == suspect.seat)
         others = (member for member in gang.members.values() if member.node != suspect.node)
-        return any(member.task == task and gang.is_usable(member) for member in others)
+        return any(member.task == task and not rank(gang, member).is_out for member in others)
 
 
 def _as_trial(job: Job) -> Job:
@@ -299,9 +305,10 @@ def _as_trial(job: Job) -> Job:
     bad = BadStep(
         kind="error", after=first.after, step=step, seen_at=step, rank=0, evidence="origin"
     )
-    past = job.history(node)
-    past = past.replace(times_blamed=max(past.times_blamed - 1, 0), early_failures=0)
-    job = job.with_histories(job.nodes | {node: past})
+    if first.is_blamed:
+        past = job.history(node)
+        past = past.replace(times_blamed=max(past.times_blamed - 1, 0), early_failures=0)
+        job = job.with_histories(job.nodes | {node: past})
     job = job.replace(counters=job.counters.replace(budget_used=max(counters.budget_used - 1, 0)))
     return _with(job, trial=Trial(bad_step=bad, suspect=first.suspect), script_error=None)
 

@@ -27,10 +27,14 @@ def order(gang: Gang, wanted: RollbackOrder, reason: str) -> Decision | None:
         return None
     job = for_present_state(gang)
     job = job.replace(bad_steps=job.bad_steps.replace(rollback=wanted, trial=None))
+    cause = stop_for("rollback", error=f"to step {wanted.step}" + (reason and f": {reason}"))
+    if job.phase == "restarting" and job.cause and job.cause.stop_reason == "bad_step":
+        # The order leaves that step behind, so the step must not begin trials or fail the job.
+        is_undecided = job.cause.kind != "hardware"
+        return Decision(job.replace(cause=cause) if is_undecided else job)
     if job.phase != "running":
         return Decision(job)
     # The stop is not a planned one, as its save could push the wanted checkpoint out.
-    cause = stop_for("rollback", error=f"to step {wanted.step}" + (reason and f": {reason}"))
     reason = f"stopping round {job.round}: {cause}."
     return Decision(job.replace(phase="restarting", stop=Stop(), cause=cause, reason=reason))
 
@@ -64,6 +68,18 @@ def announce(gang: Gang) -> Decision | None:
         step=result.restored,
     )
     return Decision(job.replace(bad_steps=history, reason=message), events=(event,))
+
+
+def unfinished(job: Job) -> tuple[Event, ...]:
+    """Return an event if the job ends before its workers have reported on a rollback."""
+    wanted, end = job.bad_steps.rollback, job.shutdown.allocation_end
+    if wanted is None or (end and end.requeue):
+        return ()
+    message = (
+        f"THE ROLLBACK TO STEP {wanted.step} HAS FAILED: the job ended first. No last save was "
+        "made, so that this checkpoint is kept. A new launch resumes from the newest checkpoint."
+    )
+    return (Event(type="rollback_failed", round=job.round, message=message),)
 
 
 def for_present_state(gang: Gang) -> Job:

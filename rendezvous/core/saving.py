@@ -12,7 +12,7 @@ Each agent gives up on a save that makes no progress, so these waits need no lim
 from dataclasses import replace
 from typing import Literal
 
-from rendezvous.core import snapshots
+from rendezvous.core import rollbacks, snapshots
 from rendezvous.core.gang import Decision, Gang, Wait
 from rendezvous.core.snapshots import WholeSnapshot, latest_state, saved_step
 from rendezvous.records.job import Event, Job
@@ -43,6 +43,8 @@ def conclude(gang: Gang, ending: Decision) -> Decision:
         training={"reached": snapshots.reached(gang) or job.training.reached},
         state=state.replace(stall=""),
     )
+    if job.bad_steps.rollback:
+        return replace(ending, job=job, events=(*rollbacks.unfinished(job), *ending.events))
     unsaved = _unsaved(gang)
     last = unsaved.step if unsaved else state.snapshot.step if state.snapshot else 0
     # The agents may know of a snapshot that never became whole. That is not a missed save.
@@ -75,8 +77,6 @@ def while_waiting(gang: Gang) -> Decision | None:
     """Order a save between two rounds, if agents are leaving or may be ended in a long wait."""
     job, request = gang.job, gang.job.state.request
     if job.phase != "waiting" or (request and (request.is_open or request.round == job.round)):
-        return None
-    if job.bad_steps.rollback:  # A save could push the wanted checkpoint out.
         return None
     if not (is_held_up(job) or any(gang.is_leaving(m.agent) for m in snapshots.holders(gang))):
         return None
@@ -113,7 +113,7 @@ def before_round(gang: Gang) -> Decision | Wait | None:
     # A disk that is stalled would otherwise delay every few restarts.
     if state.unfinished_saves < UNFINISHED_SAVES * 4**state.failed_requests:
         return None
-    unsaved = None if gang.job.bad_steps.rollback else _unsaved(gang)
+    unsaved = _unsaved(gang)
     return _request(gang, unsaved, "overdue") if unsaved else None
 
 
@@ -147,7 +147,7 @@ def close_request(gang: Gang) -> Decision | None:
 
 
 def _failure(gang: Gang, request: SaveRequest) -> str:
-    unsaved = _unsaved(gang)
+    unsaved = _newest_unsaved(gang)
     if request.host not in gang.members or not unsaved or unsaved.version != request.version:
         return "an agent that the save needs has gone"
     answers = [member.snapshots.save_answer for member in unsaved.holders]
@@ -157,6 +157,11 @@ def _failure(gang: Gang, request: SaveRequest) -> str:
 
 
 def _unsaved(gang: Gang) -> WholeSnapshot | None:
+    """While a rollback is due there is none, as a save could push the wanted checkpoint out."""
+    return None if gang.job.bad_steps.rollback else _newest_unsaved(gang)
+
+
+def _newest_unsaved(gang: Gang) -> WholeSnapshot | None:
     able = (
         m
         for m in snapshots.holders(gang)

@@ -14,6 +14,7 @@ from rendezvous.records.faults import Fault
 class Sighting:
     bad_step: BadStep
     nodes: frozenset[str]  # of the ranks with the best evidence
+    seats: frozenset[int]  # of the same ranks
     suspect: Suspect | None  # None if all nodes look alike
     is_complete: bool  # every rank has reported
 
@@ -93,4 +94,5 @@ def _sighting(gang: Gang, by_seat: Mapping[Seat, BadStep]) -> Sighting:
     is_everywhere = len(nodes) > 1 and nodes == {seat.node for seat in gang.seats.values()}
     rank = None if bad.alike == ranks > 1 else bad.rank
     suspect = Suspect(node=seats[0].node, seat=seats[0].number, rank=rank)
-    return Sighting(bad, nodes, None if is_everywhere else suspect, bad.reporters >= ranks)
+    numbers = frozenset(seat.number for seat in seats)
+    return Sighting(bad, nodes, numbers, None if is_everywhere else suspect, bad.reporters >= ranks)

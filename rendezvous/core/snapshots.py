@@ -52,7 +52,8 @@ def sources_by_seat(gang: Gang) -> dict[int, list[AgentRecord]]:
     found: dict[int, dict[str, AgentRecord]] = defaultdict(dict)
     pairs = ((held, member) for member in holders(gang) for held in held_by(member))
     for held, member in sorted(pairs, key=lambda pair: -pair[0].step):
-        found[held.seat].setdefault(member.agent, member)
+        if held.round >= gang.job.bad_steps.rolled_back_in:
+            found[held.seat].setdefault(member.agent, member)
     return {seat: list(members.values()) for seat, members in found.items()}
 
 

@@ -1,6 +1,7 @@
 """Pure: strikes against a node that has computed a wrong result once, and its removal."""
 
 from rendezvous.core.gang import Decision, Gang, exclude_for
+from rendezvous.core.ranking import rank
 from rendezvous.records.faults import Stop
 from rendezvous.records.job import Job
 from rendezvous.util.text import duration
@@ -37,7 +38,7 @@ def enforce(gang: Gang) -> Decision | None:
         spares = [
             member.task
             for member in gang.members.values()
-            if member.node not in struck and gang.is_idle(member) and gang.is_usable(member)
+            if member.node not in struck and gang.is_idle(member) and not rank(gang, member).is_out
         ]
         if all(spares.count(task) >= needed.count(task) for task in needed):
             why = "two steps went wrong on it, and were clean when they were repeated"
@@ -49,10 +50,14 @@ def take_out(gang: Gang, node: str, why: str) -> Decision:
     """Exclude a node that computes wrong results. If it is training, stop the round."""
     decision, job = exclude_for(gang, {node: why}, hardware={node}), gang.job
     seat = next((seat for seat in gang.seats.values() if seat.node == node), None)
-    if seat is None or job.phase != "running":
+    if seat is None:
         return decision
     error = f"{node} computes wrong results"
     cause = seat.fault("hardware").replace(stop_reason="bad_step", error=error)
+    if job.phase != "running":
+        # The node may have spoilt another step before this verdict came. That restart is free too.
+        is_for_a_step = job.cause and job.cause.stop_reason == "bad_step"
+        return decision.then(Decision(job.replace(cause=cause))) if is_for_a_step else decision
     reason = f"stopping round {job.round}: {cause}."
     job = job.replace(phase="restarting", stop=Stop(planned=True), cause=cause, reason=reason)
     return decision.then(Decision(job))

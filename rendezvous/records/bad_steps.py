@@ -62,6 +62,7 @@ class ScriptError(FrozenModel):
     after: Count
     fingerprint: str
     suspect: Suspect
+    is_blamed: bool = False  # on the suspect's node, until trials show the cause
 
 
 class RollbackOrder(FrozenModel):
