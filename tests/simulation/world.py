@@ -285,6 +285,7 @@ class World:
         self.ended_at = None  # on the wall clock
         self.has_lost_data = False  # and its job record has not been put back yet
         self._revision_of_job = None
+        self._trials = {}  # by round, the trial with which it began
 
     def start(self, node, **details):
         self.processes.append(Process(self, node, **details))
@@ -360,7 +361,8 @@ class World:
         self.require(all(w.script == new.script for w in alike), "a restart deployed an edit")
         before = new.process.worker
         if before and (before.run, before.round) == (new.run, new.round - 1):
-            self.require(before.rank == new.rank, "a survivor's rank moved")
+            is_kept = before.rank == new.rank or self._is_swapped(new, before)
+            self.require(is_kept, "a survivor's rank moved")
         for old in self.running:
             is_zombie = old.process.is_out_of_touch
             self.require(
@@ -368,6 +370,12 @@ class World:
             )
         self.workers.append(new)
         self.flaws.on_start(new)
+
+    def _is_swapped(self, new, before):
+        """Whether a trial has moved this agent into the suspect's seat, or out of it."""
+        trial = self._trials.get(new.round)
+        is_moving = trial and trial.stage == "other_node"
+        return is_moving and trial.suspect.seat in (new.rank, before.rank)
 
     def _check_record(self, entries):
         entry = entries.get(self.keys.job)
@@ -385,7 +393,9 @@ class World:
             self.require(job.run == before.run, "one submission had two runs")
             self.require(job.stage >= before.stage, "the job went back")
             self.require(job.round <= before.round + 1, "a round was skipped")
-            is_kept = job.counters.budget_used >= before.counters.budget_used
+            # An exception that comes again gets its first restart back.
+            refund = bool(before.bad_steps.script_error and not job.bad_steps.script_error)
+            is_kept = job.counters.budget_used >= before.counters.budget_used - refund
             self.require(is_kept or now() > self.policy.reset_after, "the budget was reset")
             self.require(job.account.launched == before.account.launched, "the account began anew")
             self.require(before.verdict in (None, job.verdict), "the verdict changed")
@@ -397,6 +407,7 @@ class World:
             if self.training:
                 self.training.check_end(job)
         if job.phase == "running" and not job.data_loss.restoring:
+            self._trials.setdefault(job.round, job.bad_steps.trial)
             self._check_seats(job, before, entries)
         if job.phase == "succeeded":
             done = {w.rank for w in self.workers if w.has_finished and w.round == job.round}
