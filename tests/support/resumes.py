@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import random
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from elastic_agent.boot._resilient_trackers import RUN_VARIABLE
 from elastic_agent.runtime.frameworks import resumption
+from elastic_agent.runtime.frameworks.patching import do_nothing
 from elastic_agent.runtime.state import data_loaders
 from elastic_agent.runtime.state.hyperparameters import Hyperparameters
 from elastic_agent.runtime.state.packing import Packer
@@ -28,13 +30,17 @@ class Killed(BaseException):
 class Memory:
     """Stands in for the agents, and takes a real snapshot at every commit."""
 
+    latest_step = math.inf
+    roll_back = watch = end_step = before_own_save = note_loaded = close = do_nothing
+
     def __init__(self):
         self.step, self.tensors = 0, {}
 
     def __call__(self, settings, **_):
         self.hyperparameters = Hyperparameters(settings.hyperparameters, is_update=False)
         self.collectives = StoreCollectives.for_default_group()
-        self.attachment = SimpleNamespace(is_the_agents=True)
+        server = SimpleNamespace(report=do_nothing)
+        self.attachment = SimpleNamespace(is_the_agents=True, snapshot_server=server)
         return self
 
     def find(self, _, framework_checkpoint, unreadable, asked):
@@ -53,10 +59,8 @@ class Memory:
     def take(self, step, objects):
         self.step, (self.tensors, _) = step, copied(Packer({}), objects)
 
-    def close(self):
-        pass
-
-    note_loaded = close
+    def is_finite(self):
+        return True
 
     def report_inexact(self, difference):
         raise AssertionError(difference)
