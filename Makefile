@@ -84,7 +84,7 @@ lint: .venv/installed
 
 chaos: setup
 	$(BIN)/python -m tests.chaos --seed $(SEED) --duration $(DURATION) \
-		$(if $(FAULTS),--faults $(FAULTS)) $(if $(STATE),--state)
+		$(if $(FAULTS),--faults $(FAULTS)) $(if $(STATE),--state) $(if $(BAD_STEPS),--bad-steps)
 
 bench: setup
 	$(BIN)/pip install --quiet --editable ".[bench]"

@@ -15,7 +15,7 @@ from statistics import median
 from examples.local_etcd import etcd_cluster
 from tests.chaos import bad_nodes
 from tests.chaos import network as networks
-from tests.chaos.state_storm import StateStorm
+from tests.chaos.bad_steps import BadStepStorm, OnlyBadSteps
 from tests.chaos.storm import Storm
 from tests.support.cluster import Cluster
 
@@ -36,7 +36,12 @@ def main():
         help="begin with a node of each of these kinds, or of every kind",
     )
     parser.add_argument(
-        "--state", action="store_true", help="a job with a State, with drains and disk errors too"
+        "--state",
+        action="store_true",
+        help="a job with a State, with drains, disk errors and bad steps too",
+    )
+    parser.add_argument(
+        "--bad-steps", action="store_true", help="a job with a State, with bad steps alone"
     )
     args = parser.parse_args()
     if _INSIDE not in os.environ and networks.is_allowed():
@@ -56,7 +61,7 @@ def main():
         )
         cluster = Cluster(folder / "job", ",".join(member.endpoint for member in members))
         stack.callback(close_quietly, cluster)
-        storm_class = StateStorm if args.state else Storm
+        storm_class = OnlyBadSteps if args.bad_steps else BadStepStorm if args.state else Storm
         storm = storm_class(cluster, members, network, random.Random(args.seed))
         storm.begin()
         began = time.monotonic()

@@ -34,6 +34,7 @@ class StateStorm(Storm):
     # A restore from disk waits until the agent's child has imported torch, which may take 30 s on
     # a busy machine. A planned stop needs time for its save.
     timeouts = Storm.timeouts | {"node_lost": 8, "hang": 45, "stop_grace": 5}
+    spares = 2  # With two, fewer restarts wait for a cold start.
     share_of_bad_nodes = 0.01
     weights = Storm.weights | {
         "kill_worker": 22,
@@ -66,7 +67,8 @@ class StateStorm(Storm):
 
     def begin(self):
         super().begin()
-        self._add_spare()  # With two, fewer restarts wait for a cold start.
+        for _ in range(1, self.spares):
+            self._add_spare()
         self._until_saved()
 
     def strike(self):
@@ -100,12 +102,15 @@ class StateStorm(Storm):
 
         def revive():
             assert agent.wait() == EXIT_EXCLUDED
-            rounds = (e.round for e in self.cluster.journal("started") if e.node == agent.node)
-            self._rejoined.add((max(rounds, default=0), agent.node))
-            self._order("revive", agent.node)
-            self._start(agent.node)
+            self._bring_back(agent.node)
 
         return True, revive
+
+    def _bring_back(self, node):
+        rounds = (e.round for e in self.cluster.journal("started") if e.node == node)
+        self._rejoined.add((max(rounds, default=0), node))
+        self._order("revive", node)
+        self._start(node)
 
     def freeze_agent(self, agent, workers):
         """Seat 0's agent serves the store. While it is frozen, the job trains with no snapshots."""
@@ -189,13 +194,7 @@ class StateStorm(Storm):
             incident = "faults on both nodes"
         elif len(names) == 1 and names[0] in PLANNED:
             incident = "a drain or SIGTERM"
-        latest = self._status()["round"]
-        for round_ in range(self._checked + 1, latest + 1):
-            restore = self._restore_of(round_)
-            assert restore or round_ < latest, f"round {round_} has not said what it restored"
-            if not restore:
-                continue
-            print(f"round {round_}: {restore}", flush=True)
+        for _, restore in self._new_restores():
             self.restores[incident].append(restore)
             self._expect(restore.step >= saved, f"step {saved} was on disk")
             if incident != "faults on both nodes":
@@ -203,7 +202,18 @@ class StateStorm(Storm):
                 most += self._unsnapshotted
                 self._expect(restore.source == "memory", f"{names} lost the state in memory")
                 self._expect(restore.lost <= most, f"{names} cost more than {most} steps")
-        self._checked, self._unsnapshotted = latest, 0
+        self._unsnapshotted = 0
+
+    def _new_restores(self):
+        """Yield each round since the last call that has restored, with its restore."""
+        latest = self._status()["round"]
+        for round_ in range(self._checked + 1, latest + 1):
+            restore = self._restore_of(round_)
+            assert restore or round_ < latest, f"round {round_} has not said what it restored"
+            if restore:
+                print(f"round {round_}: {restore}", flush=True)
+                yield round_, restore
+        self._checked = latest
 
     def _restore_of(self, round_):
         """Return None if the round ended before its restore."""

@@ -5,6 +5,7 @@ step that it has committed in the file `reached/ROUND`. With `--calm` the script
 speed and without a `State`, to give the weights that the job must end with.
 """
 
+import argparse
 import os
 import sys
 import time
@@ -20,12 +21,18 @@ sys.path[:0] = [str(ROOT / "tests" / "support"), str(ROOT / "examples")]
 import flaws  # noqa: E402
 import puppet  # noqa: E402
 import train  # noqa: E402
+import wrong_numbers  # noqa: E402
 
 import elastic_agent  # noqa: E402
 
 SAVE_EVERY = 5
-PAUSE = 0.2  # seconds after each step
 WIDTH = 16
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--calm", action="store_true")
+parser.add_argument("--omit", type=int, nargs="*", default=[], help="steps with no update, if calm")
+parser.add_argument("--pause", type=float, default=0.2, help="seconds after each step")
+args = parser.parse_args()
 
 
 class Batches:
@@ -51,11 +58,15 @@ def stepper(net, optimizer, batches):
     # Without this flag DDP lays its buckets out anew after its first step, also after a restart.
     model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
 
-    def take_a_step():
-        batch = batches.next()
+    def take_a_step(fault, updates=True):
+        batch = wrong_numbers.spoil(batches.next(), "batch", fault)
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(batch), batch.flip(1)).backward()
-        optimizer.step()
+        output = model(batch)
+        output.register_hook(lambda gradient: wrong_numbers.spoil(gradient, "gradient", fault))
+        wrong_numbers.spoil(nn.functional.mse_loss(output, batch.flip(1)), "loss", fault).backward()
+        if updates:
+            optimizer.step()
+        wrong_numbers.flip_a_bit(net, fault)
 
     return take_a_step
 
@@ -69,8 +80,8 @@ def note_reached(step):
 
 def train_calmly(objects, steps):
     take_a_step = stepper(**objects)
-    for _ in range(steps):
-        take_a_step()
+    for step in range(1, steps + 1):
+        take_a_step({}, updates=step not in args.omit)
 
 
 def train_in_a_storm(objects, steps):
@@ -81,7 +92,7 @@ def train_in_a_storm(objects, steps):
         take_a_step, batches = stepper(**objects), objects["batches"]
         before, is_noted = batches.snapshots, False
         for step in range(first, steps):
-            take_a_step()
+            take_a_step(wrong_numbers.fault_in(step + 1))
             flaws.show()
             state.commit(step + 1)
             if puppet.RANK == 0:
@@ -91,12 +102,11 @@ def train_in_a_storm(objects, steps):
             if batches.snapshots > before and not is_noted:
                 puppet.note("training")
                 is_noted = True
-            time.sleep(PAUSE)
+            time.sleep(args.pause)
 
 
 def main():
-    is_calm = "--calm" in sys.argv
-    if not is_calm:
+    if not args.calm:
         puppet.arrive()
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(WIDTH, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, WIDTH))
@@ -105,7 +115,7 @@ def main():
     dist.init_process_group("gloo")
     torch.manual_seed(puppet.RANK)
     objects = {"net": net, "optimizer": optimizer, "batches": Batches()}
-    (train_calmly if is_calm else train_in_a_storm)(objects, int(Path("steps").read_text()))
+    (train_calmly if args.calm else train_in_a_storm)(objects, int(Path("steps").read_text()))
     if puppet.RANK == 0:
         print(f"final weights: {train.fingerprint(net)}", flush=True)
     dist.barrier()

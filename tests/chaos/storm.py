@@ -23,6 +23,14 @@ class Storm:
     """Faults are named after the methods that cause them."""
 
     script = Path(__file__).with_name("victim.py")
+    script_flags = ()
+    policy = MappingProxyType(
+        {
+            "max_restarts": "unlimited",
+            "placement": {"reuse_after": 0},
+            "stragglers": {"action": "replace", "window": 10},
+        }
+    )
     timeouts = MappingProxyType({"node_lost": 5, "hang": 6, "stop_grace": 2})
     share_of_bad_nodes = 0.1
     weights = MappingProxyType(
@@ -52,24 +60,20 @@ class Storm:
         has_bad_links = network and can_lose_packets()
         self.bad_nodes = bad_nodes.OF_WORKERS | (bad_nodes.OF_LINKS if has_bad_links else {})
         self._spoiled = set()  # nodes
+        self._further_restarts = 0  # that are allowed, beyond one for each fault
         self.samples = []
         self.problems = []  # They fail the run at its end, so that one run can show several.
         self._names = (f"node{number}" for number in itertools.count())
         self._places = {}  # each node's network namespace and address
-        self._rejoined = set()  # a node's last round before it left and came back, and the node
+        self._rejoined = set()  # a node's last round before it may change seats, and the node
         self._may_overlap = set()  # rounds of which a part was frozen or cut off
 
     def begin(self):
         cluster = self.cluster
         cluster.workers, cluster.has_zombies = 2, True
-        cluster.script = [self.script]
+        cluster.script = [self.script, *self.script_flags]
         cluster.write("steps", str(10**9))
-        cluster.policy(
-            max_restarts="unlimited",
-            timeouts=dict(self.timeouts),
-            placement={"reuse_after": 0},
-            stragglers={"action": "replace", "window": 10},
-        )
+        cluster.policy(**self.policy, timeouts=dict(self.timeouts))
         for node in (VETERAN, next(self._names), next(self._names)):
             self._start(node)
         self._until_training(1)
@@ -338,6 +342,7 @@ class Storm:
             )
         harmless = sum(self.faults[name] for name in self.harmless)
         status, allowed = self._status(), self.faults.total() - harmless + len(self._spoiled)
+        allowed += self._further_restarts
         self._expect(status["restarts"] - 1 <= allowed, "too many restarts")
         assert {e["node"] for e in status["excluded"]} <= self._spoiled, (
             "a healthy node is excluded"
