@@ -54,7 +54,6 @@ class BadStepStorm(StateStorm):
             return
         [name] = self.chance.choices(list(KINDS), [kind.weight for kind in KINDS.values()])
         self.spoil_a_step(name)
-        self._sample()
 
     def spoil_a_step(self, name):
         kind, before, saved = KINDS[name], self._status(), self.disk.saved_step()
@@ -236,3 +235,8 @@ class OnlyBadSteps(BadStepStorm):
     share_of_bad_steps = 1
     chance_of_a_revival = 0.6
     spares = 1
+
+    def spoil_a_step(self, name):
+        super().spoil_a_step(name)
+        # A trial's round has more connections. Among other faults, that could pass for a leak.
+        self._sample()
