@@ -15,7 +15,7 @@ from tests.support import outputs
 
 STEP_SECONDS = 0.1
 SNAPSHOT_EVERY = 4
-LOST = "elastic_agent.StateLostError: a rank's state was lost with its copy"
+LOST = "elastic_agent.runtime.state.StateLostError: a rank's state was lost with its copy"
 
 
 class Memory:
