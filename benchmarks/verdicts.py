@@ -7,7 +7,7 @@ from statistics import median
 from benchmarks.launchers import Job
 from tests.support.cluster import ROOT, until
 
-SCRIPT = ROOT / "tests" / "support" / "spoilt.py"
+SCRIPT = ROOT / "tests" / "support" / "wrong_steps.py"
 STEP_SECONDS = 0.1
 FLAGS = "--megabytes", 500, "--step-seconds", STEP_SECONDS, "--steps", 10**9
 # Each fault with its verdict. The job's action is `skip`, and it has one spare.

@@ -229,8 +229,8 @@ class BadSteps(_Section):
     )
     max_skips: fields.Skips = Field(
         default=10,
-        description="How many steps the action `skip` may skip in one run. The job fails at the "
-        "next bad step.",
+        description="How many steps the action `skip` may skip in one run, across all its "
+        "restarts. The job fails at the next bad step.",
     )
 
 

@@ -32,7 +32,7 @@ from rendezvous.util.text import counted
 MAX_TRIALS = 6  # for one bad step
 
 _VERDICTS: dict[StepVerdict, str] = {
-    "data_or_model": "It went wrong on another node too, so the cause is the data or the model",
+    "data_or_model": "It goes wrong on more than one node, so the cause is the data or the model",
     "unknown": "The cause is unknown, as no trial on another node was possible",
 }
 
@@ -148,7 +148,7 @@ class _Inquiry:
             return self._begin()  # One fault is no reason to suspect this node's hardware.
         if not (self._may_try and self._has_other_node(suspect)):
             return self._act("unknown")
-        # Begin from the same snapshot, which a trial keeps. A later one may already be spoilt.
+        # Begin from the same snapshot, which a trial keeps. A later one may already be damaged.
         restores = None if self._is_first_repeat(trial) else self._restored
         # A node is guilty only if another node gets past every step that has gone wrong on it.
         bad = self._bad.replace(seen_at=max(self._bad.seen_at, trial.bad_step.step))
@@ -183,7 +183,7 @@ class _Inquiry:
         return self._restart(decision, f"back to step {self._bad.after}")
 
     def _is_about(self, trial: Trial) -> bool:
-        """A broken node may spoil an earlier step than before. Bad data cannot."""
+        """A broken node may fail at an earlier step than before. Bad data cannot."""
         is_same_node = trial.suspect is not None and self._sighting.nodes == {trial.suspect.node}
         return is_same_node or self._bad.seen_at >= trial.bad_step.after
 
@@ -248,7 +248,7 @@ class _Inquiry:
     def _older_state(self) -> tuple[int, bool] | None:
         """Return the next older step, and whether it is a checkpoint.
 
-        What has spoilt one snapshot may be in the one before too, so a checkpoint comes second.
+        What has damaged one snapshot may be in the one before too, so a checkpoint comes second.
         """
         gang, trial = self._gang, self._history.trial
         on_disk = [(step, True) for step in rollbacks.kept_steps(gang) if step < self._restored]

@@ -55,7 +55,7 @@ def take_out(gang: Gang, node: str, why: str) -> Decision:
     error = f"{node} computes wrong results"
     cause = seat.fault("hardware").replace(stop_reason="bad_step", error=error)
     if job.phase != "running":
-        # The node may have spoilt another step before this verdict came. That restart is free too.
+        # The node may have ruined another step before this verdict came. That restart is free too.
         is_for_a_step = job.cause and job.cause.stop_reason == "bad_step"
         return decision.then(Decision(job.replace(cause=cause))) if is_for_a_step else decision
     reason = f"stopping round {job.round}: {cause}."

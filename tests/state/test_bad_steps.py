@@ -10,7 +10,7 @@ from tests.support.gpus import GLOO, GPU, STANDIN, long, on
 from tests.support.observed import history
 from tests.support.training import checkpoints
 
-SCRIPT = Path(__file__).parents[1] / "support" / "spoilt.py"
+SCRIPT = Path(__file__).parents[1] / "support" / "wrong_steps.py"
 DDP, FSDP = pytest.param([], id="ddp"), pytest.param(["--sharded"], id="fsdp", marks=needs_fsdp)
 
 

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import math
+import re
 import threading
 
 import pytest
@@ -174,6 +175,19 @@ def test_an_update_that_cannot_be_skipped_is_an_error(tmp_path):
     script.step = lambda number: [one.data.add_(1) for one in script.net.parameters()]
     with pytest.raises(BadStepError, match="step 3 was to be skipped"):
         script.train(tmp_path, 4)
+
+
+@pytest.mark.parametrize(("skipped", "said"), [([4, 6], "none"), ([3, 3], "all"), ([3, 6], "")])
+def test_a_skip_that_splits_a_commit_is_not_silent(tmp_path, capfd, skipped, said):
+    Script().train(tmp_path, 2)
+    (tmp_path / "_resilient_skips.jsonl").write_text(json.dumps(skipped))
+    script = Script()
+    with elastic_agent.State(tmp_path) as state:
+        state.restore(**script.objects)
+        script.step(3), script.step(4)
+        state.commit(4)
+    warning = re.search(r"steps 3 to 4 share one commit, so (\w+) of", capfd.readouterr().err)
+    assert (warning[1] if warning else "") == said
 
 
 def test_a_new_training_does_not_inherit_skips(tmp_path):

@@ -18,6 +18,13 @@ def is_among(step: int, ranges: Ranges) -> bool:
     return any(first <= step <= last for first, last in ranges)
 
 
+def are_alike(after: int, step: int, ranges: Ranges) -> bool:
+    """Whether the steps between two commits are all to be skipped, or none of them."""
+    if is_among(after + 1, ranges):
+        return any(first <= after + 1 and step <= last for first, last in ranges)
+    return not any(after < first <= step for first, _ in ranges)
+
+
 def recorded_in(log: Path, ordered: Ranges, *, is_a_new_training: bool) -> Ranges:
     """Add the job's skips to a checkpoint folder's log, and return all that the log has.
 

@@ -19,8 +19,8 @@ import torch
 from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.errors import BadStepError, Cancelled
 from elastic_agent.runtime.snapshot_server.client import Attachment
-from elastic_agent.runtime.state import optimizer_steps
-from elastic_agent.runtime.state.skipping import Ranges, SkippedStep, is_among
+from elastic_agent.runtime.state import optimizer_steps, sharding
+from elastic_agent.runtime.state.skipping import Ranges, SkippedStep, are_alike, is_among
 from elastic_agent.runtime.state.step_check.findings import Finding, Findings
 from elastic_agent.runtime.state.step_check.replicas import Replicas, Vote, digests_of
 from elastic_agent.runtime.state.step_check.signs import Observer, PendingSigns, Signs, SignsReadout
@@ -96,6 +96,11 @@ class StepChecker:
         """Call this at each commit. Halts if this step or an earlier one is known to be bad."""
         if step > self._step:
             after, self._step = self._step, step
+            if self._skipped and not are_alike(after, step, self._skipped):
+                self._say(
+                    f"warning: steps {after + 1} to {step} share one commit, so "
+                    f"{'all' if self._skip else 'none'} of their updates are skipped."
+                )
             if self._skip:
                 self._end_skip(self._skip)
             if self._is_checked:
@@ -314,7 +319,11 @@ class StepChecker:
     def _compare_live(self, topic: str, groups: Mapping[str, list[torch.Tensor]]) -> None:
         collectives = self._own_collectives()
         with contextlib.suppress(Cancelled):
-            vote = Vote(collectives, topic, digests_of(groups))
+            # Frozen weights are left to the snapshots: under PEFT they dwarf what is saved.
+            trained = {
+                name: [p for p in parts if p.requires_grad] for name, parts in groups.items()
+            }
+            vote = Vote(collectives, topic, digests_of(trained))
             [any_differs] = collectives.maximum(topic, [int(vote.differs)])
             self.accepts_replicas(self._step, vote, any_differs=bool(any_differs))
 
@@ -343,4 +352,5 @@ class StepChecker:
 
 def _identity(tensor: torch.Tensor) -> object:
     """A parameter shares its memory with its entry in a `state_dict`."""
-    return tensor.data_ptr(), tensor.numel(), tensor.dtype
+    local = sharding.local_of(tensor)
+    return local.data_ptr(), local.numel(), local.dtype

@@ -33,7 +33,7 @@ class Replicas:
         self._groups_of_meshes: dict[object, str] = {}
 
     def groups(self, parameters: Iterable[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-        """Return this rank's parts of the replicated parameters, by group.
+        """Return the replicated parameters, by group.
 
         Call this only after a step, as a script wraps its model in DDP after the restore.
         """
@@ -43,7 +43,7 @@ class Replicas:
         for parameter in parameters:
             group = self._groups_of_ddp.get(id(parameter)) or self._group_of_dtensor(parameter)
             if group and is_dense(local := sharding.local_of(parameter)) and local.numel():
-                groups[group].append(local)
+                groups[group].append(parameter)
         return groups
 
     def _group_of_dtensor(self, tensor: Any) -> str:
@@ -63,7 +63,7 @@ def digests_of(groups: Mapping[str, Sequence[torch.Tensor]]) -> Digests:
     """Hash live tensors. This waits for the GPU."""
 
     def of_tensor(tensor: torch.Tensor) -> str:
-        values = tensor.detach().cpu().contiguous()
+        values = sharding.local_of(tensor).detach().cpu().contiguous()
         return digest_of(entry_of(values), bytes_of(values))
 
     return {group: list(map(of_tensor, tensors)) for group, tensors in groups.items()}

@@ -167,7 +167,7 @@ class Weights:
             if (found := first[0].result(self._is_cancelled if wait else lambda: True)) is None:
                 return False
             # A few NaNs may be unused values. But a model that is mostly NaN has been restored from
-            # a spoilt checkpoint.
+            # a bad checkpoint.
             if 2 * sum(found[key] is Worst.NAN for key in first[1]) <= len(first[1]):
                 self._allowed.update(found)
             self._first_scans = [other for other in self._first_scans if other is not first]
