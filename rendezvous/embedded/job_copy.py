@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 from rendezvous.keys import Keys
 from rendezvous.records.account import LastSeen
 from rendezvous.records.agents import RoundProgress, Seat
+from rendezvous.records.bad_steps import BadStep, ScriptError, StepHistory, Suspect
 from rendezvous.records.base import Endpoint, FrozenModel, Record
 from rendezvous.records.code import Code, CodeDigests
 from rendezvous.records.faults import AllocationEnd, Fault, stop_for
@@ -34,6 +35,7 @@ M = TypeVar("M", bound=FrozenModel)
 # scheduler. Any other text may quote a worker, so a new field is left out until it is listed here.
 _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     AllocationEnd: {"reason"},
+    BadStep: {"inputs"},
     Code: {"written", "changed"},
     CodeDigests: {"source", "configuration"},
     Endpoint: {"address"},
@@ -45,10 +47,13 @@ _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     Lineage: {"epoch"},
     ResumeChecks: {"exact_on"},
     SaveRequest: {"version", "host"},
+    ScriptError: {"fingerprint"},
     Seat: {"agent", "node", "address", "handle", "command"},
     Shutdown: {"ordered_to_stop"},
     SnapshotKey: {"key_id", "node", "address"},
+    StepHistory: {"excluded_for_drift"},
     Straggler: {"node"},
+    Suspect: {"node"},
     RestartCounters: {"last_error"},
     Task: {"role", "script"},
     TaskArguments: {"common", "varying"},
@@ -73,6 +78,7 @@ _SUBSTITUTES: dict[tuple[type[FrozenModel], str], str] = {
     (ResumeChecks, "warning"): f"a resume was NOT EXACT; {_SEE_LOGS}.",
     (SaveRequest, "error"): _SEE_LOGS,
     (StateProgress, "stall"): f"the snapshots have stalled; {_SEE_LOGS}.",
+    (StepHistory, "replicas_differ"): f"REPLICAS DIFFER, and are no longer compared; {_SEE_LOGS}.",
     (Verdict, "reason"): f"the job has ended; {_SEE_LOGS}.",
 }
 

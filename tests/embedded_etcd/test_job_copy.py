@@ -27,6 +27,7 @@ LEFT_OUT = {
         cause.detail cause.advice lineage.previous.reason resume_checks.warning
         code.failed_update search.network_test.bad_nodes
         state.stall state.loss state.missed_save state.request.error
+        bad_steps.latest.what bad_steps.trial.bad_step.what bad_steps.replicas_differ
     """,
     "exclusion": "reason aliases",
     "progress": "state.stall",
