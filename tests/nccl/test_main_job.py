@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.gpus import GPU, STANDIN, on
+from tests.support.gpus import GPU, STANDIN, needs_concurrent_aborts, on
 from tests.support.observed import ended_round, until_spare
 
 SLEEP = "time.sleep(999)"
@@ -34,7 +34,11 @@ def recovers(training, flags, *, at_fault, cause):
         pytest.param(["--plain", "--subgroups"], id="plain-subgroups", marks=ONLY_ORIGINAL_BACKEND),
         pytest.param([], id="recoverable-world", marks=ONLY_ORIGINAL_BACKEND),
         pytest.param(["--plain"], id="plain-world", marks=pytest.mark.exhaustive),
-        pytest.param(["--subgroups"], id="recoverable-subgroups", marks=pytest.mark.exhaustive),
+        pytest.param(
+            ["--subgroups"],
+            id="recoverable-subgroups",
+            marks=[pytest.mark.exhaustive, needs_concurrent_aborts],
+        ),
     ],
 )
 @on(STANDIN, GPU)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import needs_fsdp, until
-from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long, on
+from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long, needs_concurrent_aborts, on
 from tests.support.observed import cause_of, restore_in
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
@@ -103,6 +103,8 @@ def test_garbage_from_an_aborted_collective_is_kept_out_by_the_check_alone(
 
 
 @pytest.mark.both_backends
+@pytest.mark.exhaustive
+@needs_concurrent_aborts
 @on(STANDIN, GPU)
 def test_survivors_with_several_communicators_keep_their_processes(training, platform):
     """Aborting the pair's idle communicator waits for the collective that blocks the world's."""

@@ -2,11 +2,16 @@
 
 import glob
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 needs_gpu = pytest.mark.skipif(not glob.glob("/dev/nvidia[0-9]*"), reason="there is no GPU")
+needs_concurrent_aborts = pytest.mark.skipif(
+    tuple(map(int, metadata.version("torch").split(".")[:2])) >= (2, 16),
+    reason="the newer NCCL backend aborts a group and its subgroups under one lock",
+)
 
 # The values of the `platform` fixture.
 GLOO = pytest.param("gloo")
