@@ -1,4 +1,6 @@
 import asyncio
+import logging
+import os
 import random
 
 from elastic_agent.policy.model import RestartPolicy
@@ -28,3 +30,15 @@ def story(nodes, size=2, arriving_every=0.2, idles=False, **policy):
         return run
 
     return decorate
+
+
+def broken_promises_by_seed(story_for, orders, caplog):
+    """Run `orders` seeded stories, or with SEED=n that one with its log. Keep each first breach."""
+
+    def broken_promises(seed):
+        random.seed(seed)
+        return clock.run(story_for(seed).run())
+
+    seeds = [int(os.environ["SEED"])] if "SEED" in os.environ else range(orders)
+    caplog.set_level(logging.INFO if "SEED" in os.environ else logging.CRITICAL)
+    return {seed: promises[0] for seed in seeds if (promises := broken_promises(seed))}

@@ -4,7 +4,6 @@ SIMULATED_ORDERS=5000 runs more orders of faults, and SEED=n one with its log.
 """
 
 import asyncio
-import logging
 import os
 import random
 
@@ -17,6 +16,7 @@ from rendezvous.util.aio import now, within
 from tests.simulation import clock
 from tests.simulation.state import Training
 from tests.simulation.steps import Spoiler
+from tests.simulation.story import broken_promises_by_seed
 from tests.simulation.test_state import TIME_LIMIT, events, on, requeue
 from tests.simulation.world import World
 
@@ -585,10 +585,4 @@ class Story:
 
 
 def test_no_sound_node_is_excluded_and_the_job_ends_in_any_order_of_faults(caplog):
-    def broken_promises(seed):
-        random.seed(seed)
-        return clock.run(Story(seed).run())
-
-    seeds = [int(os.environ["SEED"])] if "SEED" in os.environ else range(ORDERS)
-    caplog.set_level(logging.INFO if "SEED" in os.environ else logging.CRITICAL)
-    assert {seed: promises[0] for seed in seeds if (promises := broken_promises(seed))} == {}
+    assert broken_promises_by_seed(Story, ORDERS, caplog) == {}

@@ -4,7 +4,6 @@ SIMULATED_ORDERS=20000 runs more orders of faults, and SEED=n one with its log.
 """
 
 import asyncio
-import logging
 import os
 import random
 
@@ -17,6 +16,7 @@ from rendezvous.records.nodes import Exclusion
 from rendezvous.util.aio import now, within
 from tests.simulation import clock
 from tests.simulation.state import SNAPSHOT_EVERY, Training
+from tests.simulation.story import broken_promises_by_seed
 from tests.simulation.world import World
 from tests.support import outputs
 
@@ -376,10 +376,4 @@ class Story:
 
 
 def test_the_newest_snapshot_is_found_and_saved_or_its_loss_reported_in_any_order(caplog):
-    def broken_promises(seed):
-        random.seed(seed)
-        return clock.run(Story(seed).run())
-
-    seeds = [int(os.environ["SEED"])] if "SEED" in os.environ else range(ORDERS)
-    caplog.set_level(logging.INFO if "SEED" in os.environ else logging.CRITICAL)
-    assert {seed: promises[0] for seed in seeds if (promises := broken_promises(seed))} == {}
+    assert broken_promises_by_seed(Story, ORDERS, caplog) == {}

@@ -29,6 +29,13 @@ def at(moment):
         exec(code, vars(sys.modules["__main__"]))
 
 
+def choose_gpu():
+    """Return this rank's GPU. Ranks that share a GPU must look like separate hosts to NCCL."""
+    if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+        os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
+    return torch.device("cuda", RANK % torch.cuda.device_count())
+
+
 def is_finished():
     """Whether any rank sees the file `finish`."""
     dist.all_reduce(votes := torch.tensor(int(os.path.exists("finish"))))

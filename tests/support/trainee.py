@@ -103,9 +103,7 @@ class Files:
 def join():
     device = torch.device("cpu")
     if args.backend == "nccl":
-        device = torch.device("cuda", RANK % torch.cuda.device_count())
-        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
-            os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
+        device = journal.choose_gpu()
         if not args.bind:
             torch.cuda.set_device(device)
             # All nodes have the same GPUs here, and torch 2.16 binds the group to this one.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from journal import RANK, note
+from journal import RANK, choose_gpu, note
 from torch import nn
 
 import elastic_agent
@@ -51,9 +51,7 @@ def faults_in(step):
 def join():
     device = torch.device("cpu")
     if args.backend == "nccl":
-        device = torch.device("cuda", RANK % torch.cuda.device_count())
-        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
-            os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
+        device = choose_gpu()
         torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(device.index)
     dist.init_process_group(args.backend)
