@@ -75,7 +75,7 @@ class Committer:
         self._complete = restored.version
         # While a code update is on trial, the restored step stays in memory, and no step is saved.
         self._trial_until = attachment.resume_rules["trial_until"] if restored.source else 0
-        # The same holds in the trial of a bad step.
+        # A bad step's trial also keeps the restored step, and saves none.
         self._trial_until = max(self._trial_until, steps.trial_until)
         self._restored_step = restored.step
         self._had_group = dist.is_initialized()

@@ -20,7 +20,7 @@ class _Seen:
 
 _seen: dict[int, _Seen] = {}  # by id, which is quicker in the hook than a weak dictionary
 _numbers = itertools.count()
-# It gets an optimizer and the arguments of its `step`, and may return other arguments.
+# An interceptor gets an optimizer and the arguments of its `step`, and may return other arguments.
 Interceptor = Callable[[torch.optim.Optimizer, Any, Any], Any]
 _interceptor: Interceptor | None = None
 

@@ -37,7 +37,7 @@ class PendingSnapshot:
             else:
                 place.copy_(tensor, non_blocking=tensor.is_cuda)
         self._events = {device: (before[device], _record_event(device)) for device in devices}
-        self._tensors = {}
+        self._tensors = {}  # Do not clear the dict, which the step check still reads.
 
     def finish(self) -> float:
         """Wait until the snapshot is in host memory. Any thread may call this.

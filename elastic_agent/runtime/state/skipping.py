@@ -80,7 +80,7 @@ class SkippedStep:
 
 
 def _only_creates_state(optimizer: torch.optim.Optimizer) -> bool:
-    """torch's `get_state_dict` has a new optimizer step with gradients of zero."""
+    """Whether this is the dummy step with which torch's `get_state_dict` fills a new optimizer."""
     found = (parameter.grad for parameter in optimizers.parameters_of(optimizer))
     gradients = [sharding.local_of(gradient) for gradient in found if gradient is not None]
     is_at_rest = not optimizer.state and all(

@@ -227,5 +227,6 @@ def _sum_of(kind: int, tensor: torch.Tensor) -> torch.Tensor | None:
     is_exotic = local.is_complex() or (local.is_floating_point() and local.element_size() < 2)
     if is_exotic or not (is_dense(local) and (local.is_cpu or local.is_cuda)):
         return None
-    is_wide = kind == _PARAMETERS or local.dtype == torch.float64  # They must never overflow.
+    # The sum of finite parameters must not overflow, as that would look like a bad step.
+    is_wide = kind == _PARAMETERS or local.dtype == torch.float64
     return local.sum(dtype=torch.float64 if is_wide else torch.float32)
