@@ -107,10 +107,14 @@ class KeptProcess:
         """Wait until the keeper has been told to kill everything."""
         await self._changed.until(lambda: self._killed)
 
+    @property
+    def keeper(self) -> int | None:
+        """The keeper's process id, from the program's start until all its descendants are gone."""
+        return self._keeper_pid if self._keeper_pid and not self._gone else None
+
     def pids(self) -> list[int]:
         """Return the process ids of the program and all its descendants. This blocks."""
-        has_keeper = self._keeper_pid and not self._gone
-        return inspection.pids_below(self._keeper_pid) if has_keeper else []
+        return inspection.pids_below(keeper) if (keeper := self.keeper) else []
 
     async def release(self) -> None:
         """Let the descendants of an exited program outlive `stop` and the agent."""

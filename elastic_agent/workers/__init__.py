@@ -94,6 +94,10 @@ class Workers(Protocol):
     def reached(self) -> int:
         """The last step that a worker has committed to its `State`."""
 
+    @property
+    def keepers(self) -> Mapping[int, int]:
+        """The process id of the keeper of each worker that has not exited, by rank."""
+
     async def park(self, seconds: float) -> None:
         """Make recoverable workers unwind and wait for the next round. `stop` then spares them.
 
@@ -147,6 +151,10 @@ class Launcher(Protocol):
 
 class Snapshots(Protocol):
     """The snapshots of the script's `State` in this agent's memory, which outlive the workers."""
+
+    @property
+    def keeper(self) -> int | None:
+        """The process id of the snapshot server's keeper, if the server runs."""
 
     def held(self) -> HeldState | None:
         """Describe the snapshots, or return None if there was no `State`. Call between rounds."""

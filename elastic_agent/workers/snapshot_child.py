@@ -69,8 +69,8 @@ class SnapshotMemory:
 
 
 class SnapshotChild:
-    def __init__(self, channel: Channel, output: Stream) -> None:
-        self._channel, self._output = channel, output
+    def __init__(self, process: KeptProcess, channel: Channel, output: Stream) -> None:
+        self.process, self._channel, self._output = process, channel, output
 
     @property
     def why_ended(self) -> str:
@@ -114,7 +114,7 @@ async def snapshot_child(
             )
             process = KeptProcess(program, silence_limit)
         try:
-            yield SnapshotChild(channel, output)
+            yield SnapshotChild(process, channel, output)
         finally:
             await process.stop(signal.SIGKILL, 0)
 

@@ -112,6 +112,10 @@ class SnapshotServerProcess:
         """The last step that a worker has committed in this round."""
         return self._memory.last_step() if self._memory else 0
 
+    @property
+    def keeper(self) -> int | None:
+        return self._round.child.process.keeper if self._round and self._round.child else None
+
     def begin_round(self, assignment: Assignment) -> str:
         """Return the address at which the round's workers reach the snapshot server."""
         last = self._round.assignment if self._round and self.reached else None

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -71,6 +71,11 @@ class Survivors:
     @property
     def reached(self) -> int:
         return self._snapshot_server.reached
+
+    @property
+    def keepers(self) -> Mapping[int, int]:
+        running = {rank: w.process for rank, w in self._workers.items() if not w.exit}
+        return {rank: process.keeper for rank, process in running.items() if process.keeper}
 
     async def start(self, assignment: Assignment, on_exit: Callable[[WorkerExit], None]) -> Workers:
         self._server.open()
