@@ -82,6 +82,7 @@ class _Probe:
             self.process = psutil.Process(pid)
         self.answer = _Answer(beats=0)
         self.before_timeout: _Answer | None = None  # the last answer, if it `may_be_last`
+        self.with_stack: _Answer | None = None  # the answer to the latest `inspect`
         self.owes_answer = False
         self.has_joined = False  # the worker has used torch.distributed or called heartbeat()
         self.dump = ""
@@ -117,6 +118,8 @@ class _Probe:
         if is_last:
             return
         self.answer, self.owes_answer = answer, False
+        if answer.stack:
+            self.with_stack = answer
         if not answer.failure:
             self.before_timeout = answer if answer.may_be_last and answer.entered else None
         self.imports = answer.imports or self.imports
@@ -126,8 +129,8 @@ class _Probe:
                 "no warm start: a worker cannot list its imports (%s).", answer.imports_error
             )
 
-    def reading(self, *, silent: bool = False) -> Reading:
-        answer = self.answer
+    def reading(self, answer: _Answer | None = None, *, silent: bool = False) -> Reading:
+        answer = answer or self.answer
         counts = answer.counts or {}
         return Reading(
             rank=self.rank,
@@ -147,7 +150,7 @@ class _Probe:
             is_starting=self.is_open and self._is_starting(),
             is_held_up=not self.owes_answer and self._is_held_up(),
             lingers=bool(self.uncaught) and self.is_open and not self.is_exiting,
-            state=self._state(silent),
+            state=self._state(answer, silent),
             timeout=answer.timeout,
             failure=answer.failure if self.is_open else None,
             may_hide_failure=self.is_open and self.owes_answer and answer.reports_failures,
@@ -160,7 +163,7 @@ class _Probe:
 
     def inspected(self, *, silent: bool) -> Reading:
         """If a timeout has aborted or ended the worker, report where it was waiting before that."""
-        reading, before = self.reading(silent=silent), self.before_timeout
+        reading, before = self.reading(self.with_stack, silent=silent), self.before_timeout
         has_lost_position = reading.failure or reading.state in ("ended", "silent")
         if before and has_lost_position:
             return replace(
@@ -188,12 +191,12 @@ class _Probe:
         pending = self.answer.pending
         return pending == "device" or (pending == "host" and not self.was_computing)
 
-    def _state(self, silent: bool) -> State:
+    def _state(self, answer: _Answer, silent: bool) -> State:
         if not self.is_open:
             return "ended"
         if silent:
             return "stopped" if _status(self.process) in _STOPPED else "silent"
-        return "waiting" if self.answer.waiting or self.answer.entered else "outside"
+        return "waiting" if answer.waiting or answer.entered else "outside"
 
 
 class SocketProbes:
@@ -203,6 +206,7 @@ class SocketProbes:
         self._probes: list[_Probe] = []
         self._transports: dict[int, Transport] = {}
         self._changed = Condition()
+        self._inspecting = asyncio.Lock()
 
     def begin_round(self) -> dict[str, str]:
         # Only the probes of recoverable workers that have survived the last round are still open.
@@ -224,13 +228,17 @@ class SocketProbes:
         return [probe.reading() for probe in probes]
 
     async def inspect(self) -> list[Reading]:
+        async with self._inspecting:
+            return await self._inspect()
+
+    async def _inspect(self) -> list[Reading]:
         probes = list(self._probes)
         for probe in probes:
-            probe.answer, probe.dump = probe.answer.replace(stack=""), ""
+            probe.with_stack, probe.dump = None, ""
             probe.ask(b"!")
 
         def silent() -> list[_Probe]:
-            return [probe for probe in probes if probe.is_open and not probe.answer.stack]
+            return [probe for probe in probes if probe.is_open and not probe.with_stack]
 
         if not await within(ANSWER_WAIT, self._changed.until(lambda: not silent())):
             for probe in silent():

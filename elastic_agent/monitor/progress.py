@@ -17,7 +17,7 @@ from dataclasses import replace
 from itertools import islice
 
 from elastic_agent.monitor.pace import PaceMeter
-from elastic_agent.monitor.readings import Failure, Probes, Reading, Transport, Uncaught
+from elastic_agent.monitor.readings import Failure, Probes, Reading, Transport, Uncaught, by_rank
 from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, Snapshots, UncaughtError, Workers
@@ -258,12 +258,8 @@ class ProgressMonitor:
             await member.changed.until(lambda: not member.job.is_stalled)
 
     async def _rank_states(self, workers: Workers) -> list[RankState]:
-        # A wrapper script may run several Pythons for one rank.
-        readings = sorted(
-            await self._probes.inspect(), key=lambda r: (r.state != "ended", r.has_joined)
-        )
-        by_rank = {reading.rank: reading for reading in readings}
-        return await asyncio.gather(*(_rank_state(r, workers) for _, r in sorted(by_rank.items())))
+        readings = by_rank(await self._probes.inspect())
+        return await asyncio.gather(*(_rank_state(reading, workers) for reading in readings))
 
 
 def _with_logged_failure(reading: Reading, workers: Workers) -> Reading:

@@ -1,6 +1,6 @@
 """What the probes report about the workers, and the interface that `probes` implements."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -47,6 +47,12 @@ class Reading:
     def collectives(self) -> int:
         """A number that rises when a collective is enqueued, and when one ends."""
         return sum(self.counts.values()) + self.ended
+
+
+def by_rank(readings: Iterable[Reading]) -> list[Reading]:
+    """Return one reading for each rank, in order. A wrapper script may run several Pythons."""
+    best_last = sorted(readings, key=lambda r: (r.state != "ended", r.has_joined))
+    return [reading for _, reading in sorted({r.rank: r for r in best_last}.items())]
 
 
 @dataclass(frozen=True)
