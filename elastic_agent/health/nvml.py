@@ -1,17 +1,20 @@
 """The queries that `gpu_check` makes to NVML, NVIDIA's management library."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
+from elastic_agent.monitor.meters.nvml import (
+    LIBRARY,
+    NO_PERMISSION,
+    NOT_FOUND,
+    SUCCESS,
+    NvmlBinding,
+    Unhealthy,
+)
 from rendezvous.util.text import counted
 
+__all__ = ["Nvml", "Unhealthy", "open_nvml"]
+
 # From nvml.h.
-_SUCCESS = 0
-_NOT_SUPPORTED = 3
-_NO_PERMISSION = 4
-_NOT_FOUND = 6
 _UNCORRECTED = 1  # nvmlMemoryErrorType_t
 _VOLATILE = 0  # nvmlEccCounterType_t
 _EXCLUSIVE_PROCESS = 3  # nvmlComputeMode_t
@@ -25,10 +28,6 @@ _RECOVERY_ACTIONS = {
     6: "Reset its PCIe bus",
     7: "Reboot the system",
 }
-
-
-class Unhealthy(Exception):
-    """A GPU or its driver has failed the check. The message is one line that says why."""
 
 
 class _FieldValue(ctypes.Structure):
@@ -46,21 +45,9 @@ class _FieldValue(ctypes.Structure):
     )
 
 
-class Nvml:
+class Nvml(NvmlBinding):
     name, tool = "CUDA", "nvidia-smi -L"  # the compute library, and a command that lists GPUs
     device_lists = ("CUDA_VISIBLE_DEVICES",)  # variables that limit the GPUs, by precedence
-
-    def __init__(self, library: Any) -> None:
-        self._library = library
-
-    @contextmanager
-    def session(self) -> Iterator[None]:
-        if (status := self._library.nvmlInit_v2()) != _SUCCESS:
-            raise Unhealthy(f"the NVIDIA driver does not answer ({self._describe(status)})")
-        try:
-            yield
-        finally:
-            self._library.nvmlShutdown()
 
     def count_whole_gpus(self) -> int:
         """Count the GPUs that this process may use and MIG has not split. Raise if one is lost."""
@@ -69,10 +56,10 @@ class Nvml:
         for index in range(listed.value):
             handle, is_split, will_be_split = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_uint()
             status = self._library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.pointer(handle))
-            if status == _SUCCESS:
+            if status == SUCCESS:
                 self._ask("nvmlDeviceGetMigMode", handle, is_split, will_be_split)
                 whole += not is_split.value
-            elif status != _NO_PERMISSION:  # A GPU without permission is another job's.
+            elif status != NO_PERMISSION:  # A GPU without permission is another job's.
                 raise Unhealthy(f"the driver cannot reach GPU {index} ({self._describe(status)})")
         return whole
 
@@ -99,7 +86,7 @@ class Nvml:
         action = _FieldValue(field=_RECOVERY_ACTION)
         # A driver older than this field may refuse the whole call, which is not a fault.
         status = self._library.nvmlDeviceGetFieldValues(handle, 1, ctypes.pointer(action))
-        if status == action.status == _SUCCESS and action.value:
+        if status == action.status == SUCCESS and action.value:
             fix = _RECOVERY_ACTIONS.get(action.value, "See `nvidia-smi -q`")
             raise Unhealthy(f"the driver says that it needs a recovery. {fix}")
 
@@ -114,30 +101,15 @@ class Nvml:
         """Return the device's handle, or None for a MIG instance, which has no memory counters."""
         handle, find = ctypes.c_void_p(), self._library.nvmlDeviceGetHandleByUUID
         status = find(f"GPU-{uuid}".encode(), ctypes.pointer(handle))
-        if status == _SUCCESS:
+        if status == SUCCESS:
             return handle
         mig_name = f"MIG-{uuid}".encode()
-        if status == _NOT_FOUND and find(mig_name, ctypes.pointer(handle)) == _SUCCESS:
+        if status == NOT_FOUND and find(mig_name, ctypes.pointer(handle)) == SUCCESS:
             return None
         raise Unhealthy(f"the driver cannot reach it ({self._describe(status)})")
 
-    def _ask(self, name: str, *arguments: Any) -> None:
-        """Call NVML to fill the ctypes numbers in `arguments`. They stay 0 if it cannot tell."""
-        function = getattr(self._library, name, None)  # An older driver lacks the newer ones.
-        if function is None:
-            return
-        status = function(
-            *(a if isinstance(a, int | ctypes.c_void_p) else ctypes.pointer(a) for a in arguments)
-        )
-        if status not in (_SUCCESS, _NOT_SUPPORTED, _NO_PERMISSION):
-            raise Unhealthy(f"{name} failed ({self._describe(status)})")
 
-    def _describe(self, status: int) -> str:
-        self._library.nvmlErrorString.restype = ctypes.c_char_p
-        return f"NVML error {status}: {self._library.nvmlErrorString(status).decode()}"
-
-
-def open_nvml(name: str = "libnvidia-ml.so.1") -> Nvml:
+def open_nvml(name: str = LIBRARY) -> Nvml:
     try:
         return Nvml(ctypes.CDLL(name))
     except OSError:

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -20,33 +19,33 @@ def pids_below(parent: int) -> list[int]:
         return []
     found = [parent]
     for pid in found:
-        for thread in _listing(f"/proc/{pid}/task"):
-            found.extend(map(int, _read(f"{thread}/children").split()))
+        for thread in listing(f"/proc/{pid}/task"):
+            found.extend(map(int, read_or_empty(f"{thread}/children").split()))
     return found[1:]
 
 
 def open_files(pid: int) -> dict[str, str]:
     """Map the link of each descriptor, such as /proc/7/fd/3, to the path that it has open."""
     paths = {}
-    for link in _listing(f"/proc/{pid}/fd"):
+    for link in listing(f"/proc/{pid}/fd"):
         with suppress(OSError):
             paths[link] = os.readlink(link)
     return paths
 
 
 def is_open_for_writing(link: str) -> bool:
-    flags = re.search(rb"flags:\s*([0-7]+)", _read(link.replace("/fd/", "/fdinfo/")))
+    flags = re.search(rb"flags:\s*([0-7]+)", read_or_empty(link.replace("/fd/", "/fdinfo/")))
     return bool(flags and int(flags[1], 8) & os.O_ACCMODE != os.O_RDONLY)
 
 
 def bytes_written(pid: int) -> int:
     """Count the bytes written to storage, not pipes or sockets. 0 if the kernel does not count."""
-    count = re.search(rb"(?m)^write_bytes: ([0-9]+)", _read(f"/proc/{pid}/io"))
+    count = re.search(rb"(?m)^write_bytes: ([0-9]+)", read_or_empty(f"/proc/{pid}/io"))
     return int(count[1]) if count else 0
 
 
 def waits_for_disk(pid: int) -> bool:
-    stats = (_read(f"{thread}/stat") for thread in _listing(f"/proc/{pid}/task"))
+    stats = (read_or_empty(f"{thread}/stat") for thread in listing(f"/proc/{pid}/task"))
     return any(stat.rpartition(b") ")[2].startswith(b"D") for stat in stats)
 
 
@@ -66,13 +65,13 @@ def names_of(pids: Iterable[int]) -> list[str]:
     return names
 
 
-def _listing(folder: str) -> list[str]:
+def listing(folder: str) -> list[str]:
     with suppress(OSError):
         return [f"{folder}/{name}" for name in os.listdir(folder)]
     return []
 
 
-def _read(path: str) -> bytes:
-    with suppress(OSError):
-        return Path(path).read_bytes()
+def read_or_empty(path: str) -> bytes:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.readall()
     return b""
