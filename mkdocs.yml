@@ -77,6 +77,7 @@ nav:
           - how-to/restart-policy.md
           - how-to/dashboard.md
           - how-to/alerts.md
+          - how-to/see-what-ranks-are-doing.md
           - how-to/why-did-it-restart.md
           - how-to/troubleshooting.md
   - Reference:

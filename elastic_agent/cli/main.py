@@ -21,6 +21,8 @@ RUN_SUMMARY = "Start this node's agent, like `torchrun --agent resilient`."
 COMMANDS = {
     "status": ("status", "Show the state of a job, or list all jobs."),
     "history": ("history", "Show why a job restarted, and where its time went."),
+    "stacks": ("stacks", "Show where each rank is in its Python code right now."),
+    "logs": ("logs", "Show the end of one rank's output."),
     "dashboard": ("dashboard.server", "Serve a live web page and Prometheus metrics."),
     "nodes": ("nodes", "List the broken nodes that jobs have reported to each other."),
     "restart": ("orders", "Restart all workers, and deploy edited code."),

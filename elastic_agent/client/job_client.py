@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import tenacity
 
-from elastic_agent.client import reading, rollback, views
+from elastic_agent.client import ranks, reading, rollback, views
 from elastic_agent.client.reading import ELECTION_WAIT, keys_of, read_history, read_view
 from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.events import event_json
@@ -34,6 +34,10 @@ T = TypeVar("T")
 WRITE_WAIT = 15.0
 _LONGEST_REASON = 500
 _REVIVED_EVERYWHERE = "node {} may be used again, by any job."
+_NO_ETCD = (
+    "An embedded etcd ends with its job. A job without etcd, such as one with --standalone, cannot "
+    "be reached."
+)
 
 
 class _Forgotten(ResilientError):
@@ -43,10 +47,11 @@ class _Forgotten(ResilientError):
 class JobClient:
     """Inspects and controls a job from outside, as the `resilient` commands do.
 
-    The client talks only to etcd, so it works on any machine that can reach the job's etcd. For an
-    embedded etcd it also needs the job key. Every method blocks and opens its own connection, so
-    there is nothing to close. A method raises `ResilientError`, which is a `RuntimeError`, if etcd
-    does not answer or if the job or node is unknown.
+    The client works on any machine that can reach the job's etcd. For an embedded etcd it also
+    needs the job key. `stacks` and `logs` always need that key, and call the agents as well as
+    etcd. Every method blocks and opens its own connection, so there is nothing to close. A method
+    raises `ResilientError`, which is a `RuntimeError`, if etcd does not answer or if the job or
+    node is unknown.
 
     `mark_dead`, `drain`, `revive`, `restart`, `rollback` and `stop` are orders. Each returns a
     sentence for people that says what it did. Repeating an order is harmless, except that each
@@ -92,6 +97,44 @@ class JobClient:
     def history(self) -> Json:
         """Return the rounds, events and goodput, as `resilient history --json` prints them."""
         return self._call(self._history)
+
+    def stacks(self, rank: int | None = None) -> Json:
+        """Return the ranks' Python stacks, grouped, as `resilient stacks --json` prints them.
+
+        The agents that do not answer are listed under `unanswered`, and raise no error.
+
+        Args:
+            rank: Ask for this rank only.
+
+        Raises:
+            UsageError: The job has no such rank.
+            ResilientError: No round is running, or this machine lacks the job key.
+        """
+
+        async def ask(store: Store) -> Json:
+            view = await self._view(store)
+            wanted = ranks.all_ranks(view) if rank is None else [rank]
+            return await ranks.stacks(view, self._settings, wanted)
+
+        return reading.call(self._settings, ask, _NO_ETCD)
+
+    def logs(self, rank: int, lines: int = ranks.DEFAULT_LINES) -> Json:
+        """Return the end of a rank's output, as `resilient logs --json` prints it.
+
+        Args:
+            rank: The rank, as in the worker's `RANK`.
+            lines: The most lines to return of stdout, and of stderr.
+
+        Raises:
+            UsageError: The job has no such rank, or `lines` is less than 1.
+            ResilientError: The job is no longer live, the rank has not started, its agent does not
+                answer, or this machine lacks the job key.
+        """
+
+        async def ask(store: Store) -> Json:
+            return await ranks.logs(await self._view(store), self._settings, rank, lines)
+
+        return reading.call(self._settings, ask, _NO_ETCD)
 
     def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Json]:
         """Yield the current run's events in order, in the form that the `notify` command receives.

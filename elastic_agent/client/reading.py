@@ -42,11 +42,11 @@ def command_settings(
     return replace(settings, find_keys=partial(keys_for_command, os.environ, settings.login))
 
 
-def call(settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
-    """Open the store, and block until `work` is done with it."""
+def call(settings: Settings, work: Callable[[Store], Awaitable[T]], hint: str = "") -> T:
+    """Open the store, and block until `work` is done. `hint` is shown if etcd does not answer."""
 
     async def run() -> T:
-        with contextlib.closing(settings.open_store()) as store, explaining_store_errors():
+        with contextlib.closing(settings.open_store()) as store, explaining_store_errors(hint):
             return await work(store)
 
     with contextlib.closing(LoopThread()) as loop:
@@ -148,10 +148,11 @@ async def read_history(store: Store, keys: Keys, view: View) -> Json:
 
 
 @contextlib.contextmanager
-def explaining_store_errors() -> Iterator[None]:
+def explaining_store_errors(hint: str = "") -> Iterator[None]:
     try:
         yield
     except (RefusedError, ForeignServerError) as error:
         raise ResilientError(f"{error}.") from None
     except StoreError as error:
-        raise ResilientError(f"{error}. Check --rdzv-endpoint, and that etcd is running.") from None
+        message = f"{error}. Check --rdzv-endpoint, and that etcd is running. {hint}"
+        raise ResilientError(message.rstrip()) from None

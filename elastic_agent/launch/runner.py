@@ -34,6 +34,8 @@ from elastic_agent.policy.model import RestartPolicy, check_commands, summary
 from elastic_agent.process import open_files
 from elastic_agent.process.orphans import reaping_as_init
 from elastic_agent.process.sinks import diverting_stalled_console, drain_all
+from elastic_agent.queries.messages import secret_for
+from elastic_agent.queries.server import QueryServer
 from elastic_agent.reporting import report
 from elastic_agent.reporting.job_log import log_job
 from elastic_agent.reporting.notifier import notify
@@ -101,8 +103,9 @@ def run_agent(config: AgentConfig) -> RunResult:
         # A requeue ends this process, so it comes after all output has been written.
         at_last = stack.enter_context(contextlib.ExitStack())
         stack.callback(processes.close)
-        launcher = GroupUpdater(Survivors(processes, snapshot_server, is_own_error), config.group)
-        ended = asyncio.run(_Runner(config, launcher, snapshot_server, warmer).run())
+        survivors = Survivors(processes, snapshot_server, is_own_error)
+        launcher = GroupUpdater(survivors, config.group)
+        ended = asyncio.run(_Runner(config, launcher, survivors, snapshot_server, warmer).run())
         if context := ended.exit_context:
             at_last.callback(platform.finish, context)
         result = _conclude(config, ended, processes.tracebacks)
@@ -119,13 +122,14 @@ class _Runner:
         self,
         config: AgentConfig,
         launcher: Launcher,
+        survivors: Survivors,
         snapshot_server: SnapshotServerProcess,
         warmer: Warmer | None,
     ) -> None:
         """A mistake in the configuration is raised here, before anything is started."""
         spec, request, policy = config.group.spec, config.request, config.policy
         self._config, self._launcher, self._warmer = config, launcher, warmer
-        self._snapshot_server = snapshot_server
+        self._survivors, self._snapshot_server = survivors, snapshot_server
         self._signals = stop_signals(os.getenv("TORCHELASTIC_SIGNALS_TO_HANDLE", STOCK_DEFAULT))
         self._task, command = task_of(spec)
         self._working_copy, self._requeue_file = WorkingCopy(spec), None
@@ -196,6 +200,8 @@ class _Runner:
             stack.enter_context(contextlib.closing(code))
             if port:
                 stack.enter_context(code.serving(port))
+                secret = secret_for(settings.key, settings.job_id, connections.agent)
+                stack.enter_context(QueryServer(secret, probes, self._survivors).serving(port))
             round_store = TcpRoundStore(settings.ports, request.store_port)
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
             optional_tasks["reporting on the snapshots"] = self._snapshot_server.report

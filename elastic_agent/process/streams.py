@@ -39,8 +39,8 @@ class Tail:
         latest += data
         del latest[:-TAIL_BYTES]
 
-    def text(self, now: float) -> str:
-        recent = b"".join(data for second, data in self._seconds if now - second <= TAIL_SECONDS)
+    def text(self, now: float, max_age: float = TAIL_SECONDS) -> str:
+        recent = b"".join(data for second, data in self._seconds if now - second <= max_age)
         return recent[-TAIL_BYTES:].decode(errors="replace")
 
     def _trim(self) -> None:
@@ -117,10 +117,10 @@ class Stream:
             self._inlet_open = False
             os.close(self.inlet)
 
-    def tail(self) -> str:
+    def tail(self, max_age: float = TAIL_SECONDS) -> str:
         """Return the end of everything written so far, even if the sinks are behind."""
         self._catch_up()
-        return self._tail.text(self._loop.time())
+        return self._tail.text(self._loop.time(), max_age)
 
     def clear_tail(self) -> None:
         self._catch_up()

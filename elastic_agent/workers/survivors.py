@@ -67,6 +67,9 @@ class Survivors:
         self._on_exit: Callable[[WorkerExit], None] | None = None
         self._changed = Condition()
         self._stopping = asyncio.Lock()
+        # The last round that this agent has started, and its workers by rank, even once stopped.
+        self.latest_round = 0
+        self.latest_workers: Mapping[int, Worker] = {}
 
     @property
     def reached(self) -> int:
@@ -91,6 +94,7 @@ class Survivors:
             survivor.clear_tails()
         self._worker_sets.append(worker_set)
         self._assignment, self._on_exit = assignment, on_exit
+        self.latest_round, self.latest_workers = assignment.restarts + 1, self._workers
         for rank in survivors:
             if link := self._links.get(rank):
                 link.said.clear()

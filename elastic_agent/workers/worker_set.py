@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import signal as signals
 import socket
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -87,6 +88,10 @@ class Worker:
         """Return a `WorkerExit` with only the ranks and the output so far."""
         rank, local_rank = self.plan.rank, self.plan.local_rank
         return WorkerExit(rank, local_rank, stdout=self._stdout.tail(), stderr=self._stderr.tail())
+
+    def last_output(self) -> tuple[str, str]:
+        """Return the ends of stdout and stderr, however old. This works after `close` too."""
+        return self._stdout.tail(math.inf), self._stderr.tail(math.inf)
 
     async def wait_for_leftovers(self, seconds: float) -> None:
         if not (self.exit and self.exit.finished):

@@ -8,6 +8,7 @@ import signal
 import socket
 import socketserver
 import threading
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
 import pytest
@@ -17,7 +18,7 @@ from rendezvous.records.faults import Fault
 from rendezvous.records.nodes import NodeRecord, Straggler
 from rendezvous.store import Put
 from tests.support.cluster import PATIENCE, until
-from tests.support.dashboard import printed_url, records_of, serve, store, token_of
+from tests.support.dashboard import get, printed_url, records_of, serve, store, token_of
 from tests.support.etcd import keys_of
 from tests.support.formats import DURATIONS, PERCENTAGES
 
@@ -296,3 +297,29 @@ def test_an_earlier_run_is_listed_and_has_a_page_with_its_errors(cluster, page):
     expect(page.locator("pre")).to_have_text(f"KeyError: {ODD}")
     page.get_by_role("link", name=cluster.job_id).click()
     expect(page.locator("h1")).to_have_text(f"{cluster.job_id} waiting")
+
+
+def test_a_nodes_page_shows_stacks_and_output_as_text_and_only_on_request(cluster, page):
+    cluster.size, cluster.workers = 1, 2
+    cluster.opening(f"print({ODD!r}, RANK, flush=True); note('ready'); time.sleep(1000)")
+    cluster.start("a")
+    requests = []
+    page.on("request", lambda request: requests.append(urlsplit(request.url).path))
+    _, url = open_dashboard(page, cluster, f"#job={cluster.job_id}&node=a")
+    cluster.until_noted("ready", 2)
+    stacks = page.get_by_role("button", name="Stacks")
+    expect(stacks).to_be_visible()
+    assert not {"/stacks", "/logs"} & set(requests)
+
+    stacks.click()
+    expect(page.locator("h3")).to_have_text("Ranks 0-1: in <module> (opening.py:1)")
+    expect(page.locator("pre")).to_contain_text(ODD)
+    page.get_by_role("button", name="Output of rank 1").click()
+    expect(page.locator("pre")).to_have_text(f"{ODD} 1")
+
+    for path in f"stacks?job={cluster.job_id}&node=a", f"logs?job={cluster.job_id}&rank=0":
+        with pytest.raises(HTTPError, match="401") as refusal:
+            get(url + path, with_token=False)
+        refusal.value.close()
+    assert "is not a rank" in get(f"{url}logs?job={cluster.job_id}&rank=x")
+    assert "has no seat" in get(f"{url}stacks?job={cluster.job_id}&node=x")

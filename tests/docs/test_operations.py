@@ -105,6 +105,39 @@ def test_each_order_does_what_the_page_says(cluster):
         reader.follow("Delete the records of old jobs")
 
 
+STUCK_ON_ONE_RANK = """\
+import os, sys, time
+
+
+def read_shard():
+    if os.environ["RANK"] == "2":
+        print("shard 17 is slow to open, retrying", file=sys.stderr)
+        time.sleep(1000)
+
+
+def reduce_gradients():
+    time.sleep(1000)
+
+
+for step in range(1, 43):
+    print("step", step)
+
+read_shard()
+reduce_gradients()
+"""
+
+
+def test_the_odd_rank_and_its_output_are_shown_as_on_the_page(cluster):
+    cluster.workers, cluster.script = 2, [cluster.write("train.py", STUCK_ON_ONE_RANK)]
+    cluster.env |= {"PET_RDZV_ENDPOINT": cluster.endpoint, "PET_RDZV_ID": cluster.job_id}
+    cluster.start_in_order("gpu-01", "gpu-02")
+    places = r"0-1, 3 .* in reduce_gradients.*\n.* in read_shard"
+    until(lambda: re.search(places, cluster.resilient("stacks")[1]), "the ranks to be stuck")
+    with Reader(cluster, "how-to/see-what-ranks-are-doing.md") as reader:
+        reader.follow("Find the odd rank")
+        reader.follow("Read a rank's output")
+
+
 def test_the_dashboard_shows_a_job_only_to_a_reader_with_the_token(cluster):
     cluster.size, port = 1, free_port()
     agent = cluster.start("gpu-01")

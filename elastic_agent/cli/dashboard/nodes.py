@@ -26,6 +26,7 @@ def nodes_json(view: View, now: float) -> Json:
     latest = {row["node"]: row for row in rows if row["node"] not in present}
     return {
         "present": sorted(present),
+        "workers_per_seat": job.spec.workers_per_seat,
         "absent": sorted(
             latest.values(), key=lambda row: (-(row["last_seen"] or now), row["node"])
         ),

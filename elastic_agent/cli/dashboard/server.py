@@ -28,9 +28,9 @@ from elastic_agent.cli.dashboard import metrics
 from elastic_agent.cli.dashboard.jobs import Jobs
 from elastic_agent.cli.dashboard.nodes import nodes_json
 from elastic_agent.cli.job_flags import add_job_flags, settings_for
-from elastic_agent.client import reading, views
+from elastic_agent.client import ranks, reading, views
 from elastic_agent.client.history import history, summary_json
-from elastic_agent.client.views import Json
+from elastic_agent.client.views import Json, View
 from elastic_agent.reporting.report import LABELS
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.aio import LoopThread
@@ -38,9 +38,10 @@ from rendezvous.util.net import join_host_port
 
 T = TypeVar("T")
 
-_SCRIPTS = ("script.js", "dom.js", "pages.js", "parts.js")
+_SCRIPTS = ("script.js", "dom.js", "pages.js", "parts.js", "ranks.js")
 # These files need no token: they hold no job data, and a browser asks for them without one.
 _STATIC_TYPES = {"style.css": "text/css"} | dict.fromkeys(_SCRIPTS, "text/javascript")
+_LINES_SHOWN = 100  # of a rank's stdout, and of its stderr
 _REFUSAL = (
     b"This dashboard needs a token. Open the URL with ?token=... that `resilient dashboard` "
     b"printed when it started.\n"
@@ -107,10 +108,8 @@ class _Answers:
         return {"jobs": [{k: row[k] for k in row.keys() - {"metrics", "expires"}} for row in rows]}
 
     def state(self, job_id: str) -> Json:
-        job_id, store = job_id or self.default_job, self._jobs.store
-        keys = reading.keys_of(self._settings, job_id)
-        if (view := self._call(reading.read_view(store, keys))) is None:
-            raise ResilientError(f"there is no job {job_id!r}.")
+        view, store = self._view(job_id), self._jobs.store
+        keys = reading.keys_of(self._settings, view.job_id)
         now, runs = time.time(), self._call(reading.read_run_summaries(store, keys))
         earlier = [summary_json(run) | {"number": n} for n, run in reversed(runs.items()) if run]
         current = {"status": views.status(view), "history": history(view, now)}
@@ -125,6 +124,15 @@ class _Answers:
             raise ResilientError(f"job {job_id!r} has no earlier run {number!r}.")
         return {"history": past, "labels": LABELS}
 
+    def stacks(self, job_id: str, node: str) -> Json:
+        view = self._view(job_id)
+        return self._call(ranks.stacks(view, self._settings, ranks.ranks_on(view, node)))
+
+    def logs(self, job_id: str, rank: str) -> Json:
+        if not re.fullmatch(r"[0-9]{1,10}", rank):
+            raise UsageError(f"{rank!r} is not a rank.")
+        return self._call(ranks.logs(self._view(job_id), self._settings, int(rank), _LINES_SHOWN))
+
     def metrics(self) -> bytes:
         jobs, only = self._jobs, self.default_job
         try:
@@ -132,6 +140,13 @@ class _Answers:
         except ResilientError:
             return metrics.exposition(None)
         return metrics.exposition([job.get("metrics", {}) for job in found.values()])
+
+    def _view(self, job_id: str) -> View:
+        job_id = job_id or self.default_job
+        keys = reading.keys_of(self._settings, job_id)
+        if (view := self._call(reading.read_view(self._jobs.store, keys))) is None:
+            raise ResilientError(f"there is no job {job_id!r}.")
+        return view
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         with reading.explaining_store_errors():
@@ -170,6 +185,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_json(answers.state, query.get("job", ""))
         elif name == "run":
             self._send_json(answers.earlier_run, query.get("job", ""), query.get("run", ""))
+        elif name == "stacks":
+            self._send_json(answers.stacks, query.get("job", ""), query.get("node", ""))
+        elif name == "logs":
+            self._send_json(answers.logs, query.get("job", ""), query.get("rank", ""))
         else:
             self._send(404, "text/plain", b"There are / and /metrics.\n")
 

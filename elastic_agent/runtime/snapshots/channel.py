@@ -40,9 +40,9 @@ class _Signer:
         self.sent.update(framed := len(text).to_bytes(_HEADER, "big") + text)
         return framed + self.sent.digest()
 
-    def length_after(self, header: bytes) -> int:
+    def length_after(self, header: bytes, longest: int = _LONGEST_MESSAGE) -> int:
         """Return how many more bytes the frame has."""
-        if (length := int.from_bytes(header, "big")) > _LONGEST_MESSAGE:
+        if (length := int.from_bytes(header, "big")) > longest:
             raise ConnectionError("a message is too long")
         self.received.update(header)
         return length + _SIGNATURE
@@ -100,7 +100,7 @@ class Channel:
 
 
 class AsyncChannel:
-    """The accepting end of a `Channel`, for a server in an event loop."""
+    """Either end of a `Channel`, for use in an event loop."""
 
     def __init__(
         self, reader: "asyncio.StreamReader", writer: "asyncio.StreamWriter", signer: _Signer
@@ -111,8 +111,25 @@ class AsyncChannel:
     async def accept(
         cls, reader: "asyncio.StreamReader", writer: "asyncio.StreamWriter", secret: str
     ) -> "AsyncChannel":
+        return await cls._open(reader, writer, secret, is_caller=False)
+
+    @classmethod
+    async def call(
+        cls, reader: "asyncio.StreamReader", writer: "asyncio.StreamWriter", secret: str
+    ) -> "AsyncChannel":
+        return await cls._open(reader, writer, secret, is_caller=True)
+
+    @classmethod
+    async def _open(
+        cls,
+        reader: "asyncio.StreamReader",
+        writer: "asyncio.StreamWriter",
+        secret: str,
+        *,
+        is_caller: bool,
+    ) -> "AsyncChannel":
         writer.write(ours := secrets.token_bytes(_NONCE))
-        signer = _Signer(secret, ours, await reader.readexactly(_NONCE), is_caller=False)
+        signer = _Signer(secret, ours, await reader.readexactly(_NONCE), is_caller=is_caller)
         writer.write(signer.sent.digest())
         signer.verified(await reader.readexactly(_SIGNATURE))
         return cls(reader, writer, signer)
@@ -121,8 +138,8 @@ class AsyncChannel:
         self._writer.write(self._signer.frame(message))
         await self._writer.drain()
 
-    async def receive(self) -> Any:
-        length = self._signer.length_after(await self._reader.readexactly(_HEADER))
+    async def receive(self, longest: int = _LONGEST_MESSAGE) -> Any:
+        length = self._signer.length_after(await self._reader.readexactly(_HEADER), longest)
         return json.loads(self._signer.verified(await self._reader.readexactly(length)))
 
 

@@ -4,6 +4,7 @@ import {
   account, badge, clock, duration, events, href, longTable, nodeLink, note, percent, rounds, runHref,
   section, table, timeline,
 } from "./parts.js";
+import {ranksSection} from "./ranks.js";
 
 const MOST_TILES = 64;  // With more seats, each tile is a small square.
 const HEALTHY_STATES = ["running", "finished", "ready", "stopped", "spare"];
@@ -142,7 +143,7 @@ function grid(job, tiles) {
   return h("div", {class: isDense ? "grid dense" : "grid"}, tiles.map(tile));
 }
 
-export function nodePage({status, history, present, absent, departures}, node) {
+export function nodePage({status, history, present, absent, departures, workers_per_seat}, node, query) {
   const {job} = status, isOfNode = one => one.node === node;
   const seats = status.seats.filter(isOfNode), spare = status.spares.find(isOfNode);
   const excluded = status.excluded.find(isOfNode), unfit = status.unfit.find(isOfNode), away = absent.find(isOfNode);
@@ -172,6 +173,7 @@ export function nodePage({status, history, present, absent, departures}, node) {
     h("nav", {}, allJobs(), " / ", h("a", {href: href(job)}, job), " ", badge(phaseOf(status))),
     heading(node, state),
     h("div", {}, sentences.map(text => text && h("p", {}, text))),
+    ranksSection(isPresent ? seats : [], workers_per_seat, query),
     went.length > 0 && section("When it went", departuresTable(job, went, present)),
     blamed.length > 0 && section("Rounds that it ended", rounds(blamed, job)),
     nodeEvents.length > 0 && section("Events", events(nodeEvents))]};

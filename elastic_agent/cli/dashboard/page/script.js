@@ -17,6 +17,8 @@ const main = document.querySelector("main"), banner = document.getElementById("t
 // The server's last answer for the present page: a `job`, its earlier `run`, or the list if `job` is
 // empty. Going to another job or run drops the answer.
 let known = null;
+// The last request for a node's stacks or a rank's output, with its `answer` once that has come.
+let query = null;
 
 function route() {
   const parameters = new URLSearchParams(location.hash.slice(1));
@@ -29,7 +31,7 @@ function currentPage() {
   if (!state) return emptyPage(job);
   if (!job) return jobsPage(state);
   if (run) return earlierRunPage(state);
-  return node ? nodePage(state, node) : jobPage(state);
+  return node ? nodePage(state, node, query) : jobPage(state);
 }
 
 function pathFor({job, run}) {
@@ -47,6 +49,20 @@ function draw() {
   banner.hidden = !trouble;
 }
 
+function ask(path) {
+  return fetch(path, {headers, signal: AbortSignal.timeout?.(GIVE_UP_AFTER)})
+    .then(response => response.status === 401 ? {error: OLD_TOKEN} : response.json())
+    .catch(() => ({error: NO_ANSWER}));
+}
+
+// Only a click calls an agent, so that an open page costs the job nothing.
+async function askAgent({ask: kind, rank}) {
+  const {job, node} = route(), asked = query = {kind};
+  draw();
+  asked.answer = await ask(`${kind}?` + new URLSearchParams(rank ? {job, rank} : {job, node}));
+  draw();
+}
+
 async function follow(subject) {
   const learn = news => {
     Object.assign(subject, news);
@@ -54,9 +70,7 @@ async function follow(subject) {
   };
   while (subject === known) {
     const late = setTimeout(learn, LATE_AFTER, {trouble: NO_ANSWER});
-    const answer = await fetch(pathFor(subject), {headers, signal: AbortSignal.timeout?.(GIVE_UP_AFTER)})
-      .then(response => response.status === 401 ? {error: OLD_TOKEN} : response.json())
-      .catch(() => ({error: NO_ANSWER}));
+    const answer = await ask(pathFor(subject));
     clearTimeout(late);
     learn(answer.error ? {trouble: answer.error} : {trouble: "", state: answer, heardAt: Date.now() / 1000});
     if (subject.run && !answer.error) return;  // An earlier run never changes.
@@ -67,12 +81,14 @@ async function follow(subject) {
 function navigate() {
   const {job, run} = route();
   if (job !== known?.job || run !== known.run) follow(known = {job, run});
+  query = null;
   main.replaceChildren();
   draw();
   scrollTo(0, 0);
 }
 
 addEventListener("hashchange", navigate);
+addEventListener("click", ({target}) => target.dataset?.ask && askAgent(target.dataset));
 addEventListener("submit", event => {
   event.preventDefault();
   location.hash = href(known.job, new FormData(event.target).get("node").trim());

@@ -1,0 +1,1 @@
+"""Queries to a running agent for its workers' stacks and output: both ends, and the parsing."""
