@@ -53,8 +53,10 @@ class QueryServer:
         reply = self._process_state(rank)
         if reply.state != "running":
             return reply
-        if reading is None or reading.state == "ended":  # A wrapper may outlive its Python.
+        if reading is None:
             return reply.replace(state="no_probe")
+        if reading.state == "ended":  # A wrapper lives on, or the exit is about to be reported.
+            return reply.replace(state="exited", ended="its Python has exited")
         state = reading.state if reading.state in ("silent", "stopped") else "running"
         # Keep the end, which has the main thread.
         return reply.replace(state=state, stack=reading.stack[-LONGEST_TEXT:])

@@ -26,7 +26,7 @@ def hold_the_gil():
 
 print(*(f"line {n} of rank {RANK}" for n in range(30)), sep="\n", flush=True)
 print("\x1b]0;title\x07\n\r 10%\r 20%", end="", file=sys.stderr, flush=True)
-if RANK == 6:
+if RANK in (1, 6):
     sys.exit(0)
 hold_the_gil() if RANK in (2, 5) else wait_for_peers()
 """
@@ -37,7 +37,8 @@ def summaries(stacks):
 
 
 def test_one_job_from_its_first_round_to_its_end(cluster, monkeypatch):
-    wrapper = f'[ "$RANK" = 7 ] && exec sleep 1000; exec {sys.executable} {PUPPET}'
+    wrapper = f'[ "$RANK" = 7 ] && exec sleep 1000; {sys.executable} {PUPPET}; '
+    wrapper += '[ "$RANK" = 6 ] || { touch outlived; exec sleep 1000; }'
     cluster.workers, cluster.script = 4, ["--no-python", "sh", "-c", wrapper]
     cluster.opening(OPENING)
     cluster.policy(timeouts={"stop_grace": "0.1s", "crash_grace": "0.1s"})
@@ -46,17 +47,19 @@ def test_one_job_from_its_first_round_to_its_end(cluster, monkeypatch):
         "b", "--node-rank", "1", "--redirects", "1", "--tee", "2", "--log-dir", "logs"
     )
     client = JobClient(cluster.endpoint, cluster.job_id)
-    ready = {worker.rank: worker for worker in cluster.until_noted("ready", 6)}
+    ready = {worker.rank: worker for worker in cluster.until_noted("ready", 5)}
     psutil.Process(ready[3].pid).suspend()
+    until((cluster.folder / "outlived").exists, "rank 1's Python to exit")
     until(lambda: client.logs(6)["ended"], "rank 6 to exit")
 
     stacks = client.stacks()
     assert summaries(stacks) == {
+        "1": "its Python has exited",
         "3": "is stopped by a signal or a debugger",
         "6": "exited with code 0",
         "7": "has no probe: it is not Python, is still starting, or cannot reach its agent",
         "2, 5": "holds the GIL, in hold_the_gil (opening.py:9)",
-        "0-1, 4": "in wait_for_peers (opening.py:5)",
+        "0, 4": "in wait_for_peers (opening.py:5)",
     }
     assert [group["nodes"] for group in stacks["groups"][-2:]] == [["a", "b"]] * 2
     assert not any(group["other_threads"] for group in stacks["groups"])
@@ -85,7 +88,7 @@ def test_one_job_from_its_first_round_to_its_end(cluster, monkeypatch):
     b.signal(signal.SIGSTOP)
     code, output = cluster.resilient("stacks")
     assert code == 1
-    assert "ranks 0-1 on a: in wait_for_peers" in output
+    assert "rank 0 on a: in wait_for_peers" in output
     assert output.endswith(
         "ranks 4-7: the agent on b did not answer within 5 s, and may be frozen.\n"
     )
