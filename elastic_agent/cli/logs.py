@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from elastic_agent.cli.job_flags import add_job_flags, client_for
 from elastic_agent.cli.output import show
-from elastic_agent.client.ranks import DEFAULT_LINES
 from elastic_agent.client.views import Json
 
 
@@ -25,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
         "-n",
         "--lines",
         type=int,
-        default=DEFAULT_LINES,
+        default=20,
         metavar="N",
         help="The most lines to print of each stream. Default: %(default)s.",
     )

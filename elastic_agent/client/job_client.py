@@ -118,7 +118,7 @@ class JobClient:
 
         return reading.call(self._settings, ask, _NO_ETCD)
 
-    def logs(self, rank: int, lines: int = ranks.DEFAULT_LINES) -> Json:
+    def logs(self, rank: int, lines: int = 20) -> Json:
         """Return the end of a rank's output, as `resilient logs --json` prints it.
 
         Args:

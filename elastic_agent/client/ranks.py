@@ -17,8 +17,6 @@ from rendezvous.records.agents import Seat
 from rendezvous.settings import Settings
 from rendezvous.util.text import abridged, printable
 
-DEFAULT_LINES = 20
-
 
 def all_ranks(view: View) -> range:
     return range(view.job.spec.size * view.job.spec.workers_per_seat)
@@ -89,7 +87,11 @@ def _by_seat(view: View, ranks: Sequence[int]) -> dict[Seat, list[int]]:
     """Raise unless the job is live and has these ranks."""
     job, known = view.job, all_ranks(view)
     if not view.is_live:
-        state = f"has ended: {job.reason}" if job.verdict else "has no agents left."
+        state = (
+            f"has ended: {job.reason}"
+            if job.verdict
+            else "is abandoned: its agents are gone, or all frozen."
+        )
         raise ResilientError(
             f"job {view.job_id} {state} Only live agents have stacks and output. "
             "`resilient history` shows the errors of failed rounds."

@@ -42,7 +42,7 @@ def test_one_job_from_its_first_round_to_its_end(cluster, monkeypatch):
     cluster.workers, cluster.script = 4, ["--no-python", "sh", "-c", wrapper]
     cluster.opening(OPENING)
     cluster.policy(timeouts={"stop_grace": "0.1s", "crash_grace": "0.1s"})
-    a = cluster.start("a", "--node-rank", "0")
+    [a] = cluster.start_in_order("a")
     b = cluster.start(
         "b", "--node-rank", "1", "--redirects", "1", "--tee", "2", "--log-dir", "logs"
     )
