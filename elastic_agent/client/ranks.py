@@ -87,11 +87,7 @@ def _by_seat(view: View, ranks: Sequence[int]) -> dict[Seat, list[int]]:
     """Raise unless the job is live and has these ranks."""
     job, known = view.job, all_ranks(view)
     if not view.is_live:
-        state = (
-            f"has ended: {job.reason}"
-            if job.verdict
-            else "is abandoned: its agents are gone, or all frozen."
-        )
+        state = f"has ended: {job.reason}" if job.verdict else "has no agent that answers."
         raise ResilientError(
             f"job {view.job_id} {state} Only live agents have stacks and output. "
             "`resilient history` shows the errors of failed rounds."

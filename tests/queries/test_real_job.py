@@ -43,9 +43,7 @@ def test_one_job_from_its_first_round_to_its_end(cluster, monkeypatch):
     cluster.opening(OPENING)
     cluster.policy(timeouts={"stop_grace": "0.1s", "crash_grace": "0.1s"})
     [a] = cluster.start_in_order("a")
-    b = cluster.start(
-        "b", "--node-rank", "1", "--redirects", "1", "--tee", "2", "--log-dir", "logs"
-    )
+    b = cluster.start("b", "--redirects", "1", "--tee", "2", "--log-dir", "logs")
     client = JobClient(cluster.endpoint, cluster.job_id)
     ready = {worker.rank: worker for worker in cluster.until_noted("ready", 5)}
     psutil.Process(ready[3].pid).suspend()
