@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 
 UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
 
+KERNEL_LOG_POLL = 0.5
+
 _UNKILLABLE = "a worker's process is still alive after SIGKILL"
 
 
@@ -267,7 +269,9 @@ class Agent:
         reporter = asyncio.create_task(self._report_exits(job.round, seat, exits))
         try:
             watching = optional("watching for hangs", self._monitor.watch(job.round, seat, workers))
-            await race(self._until_stopped(job.round), watching, asyncio.shield(reporter))
+            watching_gpus = self._report_logged_fault(job.round, seat)
+            is_stopped = self._until_stopped(job.round)
+            await race(is_stopped, watching, watching_gpus, asyncio.shield(reporter))
             if self._may_have_hung(job.round):
                 with warning_on_failure("gathering the workers' stacks"):
                     await self._monitor.gather_evidence(job.round, workers)
@@ -281,13 +285,35 @@ class Agent:
         has_trained = self._monitor.has_trained()
         self._has_trained |= bool(fault) if has_trained is None else has_trained
         if (logged := self._checker.diagnose_node(seat)) and not self._outcome():
-            fault = worst([fault, logged] if fault else [logged])
-            self._member.update_report(job.round, fault=fault)
+            fault = self._report_fault(job.round, logged)
         if not all_gone:
             self._health_checks.declare_unfit(_UNKILLABLE)
         # After a hang every node checks its health, as the broken one may have no failed worker.
         elif (fault or self._may_have_hung(job.round)) and not self._outcome():
             await self._until_done_or_leaving(self._health_checks.check())
+
+    async def _report_logged_fault(self, round_: int, seat: Seat) -> None:
+        """Report a fatal error in the kernel log at once, as a dead GPU's worker may only hang."""
+        while not (logged := self._checker.diagnose_node(seat)):
+            await asyncio.sleep(KERNEL_LOG_POLL)
+        if not self._has_finished(round_):
+            log.warning("%s.", logged)
+            self._report_fault(round_, logged)
+        await forever()
+
+    def _has_finished(self, round_: int) -> bool:
+        report = self._member.report
+        return report is not None and report.round == round_ and report.finished
+
+    def _report_fault(self, round_: int, fault: Fault) -> Fault:
+        """Report the fault, unless a graver one was. Return the one that stands."""
+        report = self._member.report
+        earlier = report.fault if report and report.round == round_ else None
+        # The kernel log names no rank, so a worker's own error says more about the same fault.
+        faults = sorted(filter(None, (earlier, fault)), key=lambda one: one.rank is None)
+        fault = worst(faults) or fault
+        self._member.update_report(round_, fault=fault)
+        return fault
 
     async def _until_stopped(self, round_: int) -> None:
         member = self._member
@@ -309,7 +335,7 @@ class Agent:
     def _may_have_hung(self, round_: int) -> bool:
         job = self._member.job
         is_ending = (job.phase, job.round) == ("restarting", round_)
-        return is_ending and bool(job.cause and job.cause.victim)
+        return is_ending and bool(job.cause and (job.cause.victim or job.cause.early))
 
     async def _stop(self, workers: Workers, round_: int) -> bool:
         (number, grace), job = self._how_to_stop(round_), self._member.job
@@ -383,7 +409,7 @@ class Agent:
             elif fault := await self._checker.diagnose(self._with_traceback(worker_exit), seat):
                 log.warning("%s.%s", fault, fault.advice and f" {fault.advice}.")
                 faults.append(fault)
-                member.update_report(round_, fault=worst(faults))
+                self._report_fault(round_, fault)
         return worst(faults)
 
     def _with_traceback(self, worker_exit: WorkerExit) -> WorkerExit:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import psutil
 from pydantic import ValidationError
 
 from elastic_agent.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
+from elastic_agent.monitor.meters import LocalMeter
 from elastic_agent.monitor.readings import Failure, Reading, Transport, Uncaught
 from elastic_agent.process.channel import Channel
 from elastic_agent.runtime.local_channel import LONGEST_LINE
@@ -51,10 +53,13 @@ class _Answer(FrozenModel):
     is_os_error: bool = False
     transport: Transport | None = None  # only in the first answer after it is known
     may_be_last: bool = False  # a long wait in a collective may soon time out and abort
-    # The next three are sent only for `inspect`, or with `may_be_last`.
+    # The next four are sent only for `locate` and `inspect`, or with `may_be_last`.
     entered: dict[str, int] | None = None
+    unfinished: dict[str, int] | None = None
     device_stuck: bool = False
-    stack: str = ""
+    waits_on_gpu: bool = False
+    frames: tuple[str, ...] = ()  # only for `locate`: the main thread's, as module:function:line
+    stack: str = ""  # only for `inspect`, or with `may_be_last`
     # The next two are sent only for `imports`.
     imports: Recipe | None = None
     imports_error: str | None = None
@@ -95,7 +100,7 @@ class _Probe:
         self.is_open = True
 
     def ask(self, question: bytes) -> None:
-        if self.is_open and (not self.owes_answer or question != b"?"):
+        if self.is_open and (not self.owes_answer or question not in (b"?", b"w")):
             self.owes_answer = True
             self._channel.write(question)
 
@@ -159,6 +164,20 @@ class _Probe:
             trainer=answer.trainer if self.is_open else None,
             blind=answer.blind if self.is_open else None,
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
+            pid=self.pid,
+            is_computing=self.was_computing,
+        )
+
+    def located(self) -> Reading:
+        answer = self.answer
+        if not self.is_open or self.owes_answer:
+            return self.reading(silent=self.is_open)
+        return replace(
+            self.reading(),
+            place=hashlib.sha256("\n".join(answer.frames).encode()).hexdigest()[:12],
+            is_in_debugger=any(frame.startswith("bdb:") for frame in answer.frames),
+            unfinished=answer.unfinished or {},
+            waits_on_gpu=answer.waits_on_gpu,
         )
 
     def inspected(self, *, silent: bool) -> Reading:
@@ -196,13 +215,13 @@ class _Probe:
             return "ended"
         if silent:
             return "stopped" if _status(self.process) in _STOPPED else "silent"
-        return "waiting" if answer.waiting or answer.entered else "outside"
+        return "waiting" if answer.waiting or answer.entered or answer.waits_on_gpu else "outside"
 
 
 class SocketProbes:
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self.server = LocalServer(self._serve)
+        self.server, self.meter = LocalServer(self._serve), LocalMeter()
         self._probes: list[_Probe] = []
         self._transports: dict[int, Transport] = {}
         self._changed = Condition()
@@ -222,10 +241,20 @@ class SocketProbes:
         for probe in probes:
             # Check before asking: the main thread may sleep on the GIL while the probe answers.
             probe.was_computing = probe.is_open and _status(probe.process) == psutil.STATUS_RUNNING
-            probe.ask(b"?")
+        await self._ask(probes, b"?")
+        return [probe.reading() for probe in probes]
+
+    async def locate(self) -> list[Reading]:
+        probes = list(self._probes)
+        async with self._inspecting:
+            await self._ask(probes, b"w")
+        return [probe.located() for probe in probes]
+
+    async def _ask(self, probes: list[_Probe], question: bytes) -> None:
+        for probe in probes:
+            probe.ask(question)
         answered = self._changed.until(lambda: not any(p.is_open and p.owes_answer for p in probes))
         await within(ANSWER_WAIT, answered)
-        return [probe.reading() for probe in probes]
 
     async def inspect(self) -> list[Reading]:
         async with self._inspecting:

@@ -1,8 +1,8 @@
 """Watches this agent's workers for progress, and gathers evidence when a round hangs.
 
 The monitor reports only when the workers have long been idle, and when they move again.
-`rendezvous.core.hangs` decides whether the gang hangs, and who is to blame. Once in each window the
-monitor also reports how busy each rank was, for `rendezvous.core.stragglers`.
+`rendezvous.core.hangs` and `pauses` decide whether the gang hangs, and who is to blame. Once in each
+window the monitor also reports how busy each rank was, for `rendezvous.core.stragglers`.
 """
 
 import asyncio
@@ -17,6 +17,8 @@ from dataclasses import replace
 from itertools import islice
 
 from elastic_agent.monitor.pace import PaceMeter
+from elastic_agent.monitor.pause_reports import PauseReporter
+from elastic_agent.monitor.pause_watch import PauseWatch
 from elastic_agent.monitor.readings import Failure, Probes, Reading, Transport, Uncaught, by_rank
 from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
@@ -111,6 +113,7 @@ class ProgressMonitor:
         before: list[object] = []
         idle, reported, has_given_up = 0.0, (0.0, False), False
         meter = PaceMeter(self._window)
+        pauses = PauseReporter(self._member, round_, self._probes, workers, self._snapshots)
         lingering_since: dict[int, float] = {}  # by rank
         while True:
             is_timing = self._progress.first_collective is None
@@ -134,16 +137,27 @@ class ProgressMonitor:
 
             limits = (self._hang or math.inf, hangs.STALLED_AFTER)
             passed = max((limit for limit in limits if idle >= limit), default=0.0)
-            idleness = (passed, bool(passed) and any(reading.has_joined for reading in readings))
+            has_joined = any(reading.has_joined for reading in readings)
+            idleness = (passed, bool(passed) and has_joined)
             if idleness != reported:
                 reported = idleness
-                self._member.update_report(round_, idle=idleness[0], has_joined=idleness[1])
+                self._member.update_report(round_, idle=passed, has_joined=has_joined)
             for reading in (_with_logged_failure(reading, workers) for reading in readings):
                 if not has_given_up and (failed := self._failed_collective(reading, idle, waited)):
                     has_given_up = True
                     workers.give_up(reading.rank, await _once_logged(failed, reading.rank, workers))
                 if reading.lingers and _is_overdue(reading.rank, lingering_since):
                     workers.give_up(reading.rank, UncaughtError(LINGER_WAIT))
+            if self._hang is None:
+                self._follow_pause(pauses.watch, readings, workers.reached, idle)
+                await pauses.update(has_joined=has_joined)
+
+    def _follow_pause(
+        self, watch: PauseWatch, readings: Sequence[Reading], reached: int, idle: float
+    ) -> None:
+        step, state = reached or self.trainer_step, self._progress.state
+        watch.follow(readings, step=step, state=state, age=now() - self._began, idle=idle)
+        self._progress = self._progress.replace(usual_step=round(watch.usual_step, 2))
 
     @property
     def _poll_every(self) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from elastic_agent.monitor.usage import UsageMeter
 from rendezvous.records.base import FrozenModel
 from rendezvous.records.faults import State
 from rendezvous.records.nodes import Backend
@@ -42,6 +43,13 @@ class Reading:
     # The current step of a framework's trainer, and whether that trainer has resumed.
     trainer: tuple[int, bool] | None = None
     lingers: bool = False  # the script has raised, but a thread or exit hook keeps it alive
+    pid: int = 0
+    is_computing: bool = False  # the main thread was running at the last `read`
+    # The remaining fields are set only by `locate`.
+    place: str = ""  # a digest of the main thread's stack
+    is_in_debugger: bool = False
+    unfinished: Mapping[str, int] = field(default_factory=dict)  # the oldest collective, by group
+    waits_on_gpu: bool = False  # the GPU has a collective, a send or a receive to finish
 
     @property
     def collectives(self) -> int:
@@ -64,10 +72,17 @@ class Uncaught:
 
 
 class Probes(Protocol):
+    @property
+    def meter(self) -> UsageMeter:
+        """Measures from outside what the workers' processes use."""
+
     def begin_round(self) -> dict[str, str]:
         """Return the environment variables that the new round's workers need."""
 
     async def read(self) -> list[Reading]: ...
+
+    async def locate(self) -> list[Reading]:
+        """Like `read`, but with each worker's exact position. This takes a worker milliseconds."""
 
     async def inspect(self) -> list[Reading]:
         """Like `read`, but with the workers' stacks. Takes under a second."""

@@ -31,6 +31,8 @@ SHORT_PAUSES = (3.0, 6.0, 12.0, 24.0, 90.0, MAX_BACKOFF)
 AT_ONCE = 60.0
 # A job that has never trained fails once the same script error has ended this many rounds.
 REPEATS_OF_A_MISTAKE = 2
+# This many restarts on clear evidence of a hang are free, so that they cannot go on for ever.
+FREE_EARLY_RESTARTS = 10
 # What an agent may need beyond the grace period: time for SIGKILL to work, and time to report.
 _STOP_MARGIN = KILL_TIMEOUT + 30.0
 
@@ -57,6 +59,8 @@ class ConfiguredPolicy:
         """`allocated` is as in `Platform`, and `requeues` is its `is_managed`."""
         self._policy = policy
         self.limits = replace(_limits_of(policy, provider), queries_oom=queries_oom)
+        if policy.timeouts.hang is None and self.choose(Fault(kind="hang")).action == "fail_job":
+            self.limits = replace(self.limits, never_guesses=True)
         if allocated:  # Nothing in an allocation restarts the first node's agent.
             self.limits = replace(self.limits, allocated=allocated, waits_for_first_node=False)
         if requeues:
@@ -65,6 +69,8 @@ class ConfiguredPolicy:
     def choose(self, fault: Fault) -> Choice:
         # Rules apply to a failure, a lost node and a signal, and not to other planned stops.
         if fault.stop_reason not in (None, "signal", "mark-dead"):
+            return Choice("restart", counts=False)
+        if fault.early == "idle":  # This is only a guess, for which no node is to be excluded.
             return Choice("restart", counts=False)
         for number, rule in enumerate(self._policy.rules, 1):
             if _matches(rule.when, fault):
@@ -102,6 +108,9 @@ class ConfiguredPolicy:
             cause, self._count_repeats(cause, counters, round_lasted), worked
         )
         counters = _count_outages(cause, counters, worked)
+        if cause.early and choice.counts and counters.early_restarts < FREE_EARLY_RESTARTS:
+            choice = choice._replace(counts=False)
+            counters = counters.replace(early_restarts=counters.early_restarts + 1)
         if refusal := self._why_not_restart(cause, choice, counters, has_trained):
             return RestartDecision(False, refusal, counters, choice.rule)
 

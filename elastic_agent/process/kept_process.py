@@ -10,9 +10,11 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from elastic_agent.process import SLOW_DEATH, inspection, open_files, orphans
 from elastic_agent.process.channel import Channel
@@ -86,7 +88,7 @@ class KeptProcess:
         self._channel = Channel(ours)
         self._channel.send(["start", encoded])
         self._pid = self._keeper_pid = 0
-        self._keeper_stays = False
+        self._keeper_stays = self._was_keeper_stopped = False
         self._unrunnable = ""
         self._exit: Exit | None = None
         self._stopping = self._killed = self._gone = self._agent_frozen = False
@@ -139,6 +141,7 @@ class KeptProcess:
         """
         try:
             self._stopping = True
+            self._wake_keeper()
             self._channel.send(["stop", number])
             await self.wait_for(until(), grace)
             self.kill()
@@ -151,6 +154,7 @@ class KeptProcess:
 
     def kill(self) -> None:
         self._stopping = self._killed = True
+        self._wake_keeper()
         self._channel.send(["kill"])
         self._changed.notify()
 
@@ -162,6 +166,14 @@ class KeptProcess:
         """Make the keeper kill everything, without waiting. This needs no event loop."""
         self._stopping = self._killed = True
         self._channel.hang_up()
+
+    def _wake_keeper(self) -> None:
+        """Continue a keeper that a signal has stopped, or it could end no process."""
+        with suppress(psutil.Error):
+            keeper = psutil.Process(self.keeper) if self.keeper else None
+            if keeper and keeper.status() == psutil.STATUS_STOPPED:
+                self._was_keeper_stopped = True
+                keeper.resume()
 
     async def _follow(
         self, keeper: subprocess.Popen[bytes] | None, mark: str, limit: float
@@ -199,7 +211,8 @@ class KeptProcess:
                 case ["ended", returncode, stopped]:
                     self._end(returncode, stopped)
                 case ["agent frozen"]:
-                    self._agent_frozen = True
+                    # A stopped keeper has missed the heartbeats by its own fault.
+                    self._agent_frozen = not self._was_keeper_stopped
                 case ["empty", keeper_stays]:
                     self._keeper_stays = keeper_stays
                     return True

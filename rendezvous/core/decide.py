@@ -24,6 +24,7 @@ from rendezvous.core import (
     node_history,
     oom_queries,
     orders,
+    pauses,
     replacements,
     resumes,
     rollbacks,
@@ -205,15 +206,21 @@ def _order_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
         return Wait(why, CULPRIT_WAIT - timers.first_fault)
     if cause is None and timers.settling and any(map(gang.has_vanished, absent)):
         return Wait(_SETTLING, timers.settling)
+    job = gang.job
     cause = cause or hangs.hang(gang, limits.hang) or stragglers.to_replace(gang, limits)
+    if cause is None and (news := pauses.follow(gang, limits)):
+        return news
+    # After an outage of etcd, the reports of pauses may be out of date.
+    if cause is None and not timers.settling and (early := pauses.to_end(gang)):
+        job, cause = early
     if cause is None:
-        news = hangs.notice_stall(gang) or stragglers.notice(gang, limits)
-        return news or health.compare(gang) or Wait()
+        news = stragglers.notice(gang, limits) or health.compare(gang)
+        return news or Wait(seconds=timers.settling or math.inf)
 
     cause = cause.replace(unnoticed=round(cause.unnoticed + _delay(gang, cause, timers, limits), 3))
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()
-    reason = f"stopping round {gang.job.round}: {cause}."
-    return Decision(gang.job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
+    reason = f"stopping round {job.round}: {cause}."
+    return Decision(job.replace(phase="restarting", stop=stop, cause=cause, reason=reason))
 
 
 def _delay(gang: Gang, cause: Fault, timers: Timers, limits: Limits) -> float:
@@ -322,6 +329,7 @@ def _end_round(gang: Gang, faults: list[Fault], policy: Policy) -> Decision:
         has_trained=has_trained,
     )
     job = node_history.after_round(gang, excluding.job, cause, worked)
+    job = pauses.after_round(gang, job, cause)
     if is_failed_update:
         answer = updates.restart_decision(job)
     elif ruling:

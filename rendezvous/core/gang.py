@@ -145,6 +145,7 @@ class Limits:
     stop: float = 120.0  # how long a live agent has to confirm that its workers are gone
     health_check: float = 0.0
     hang: float = math.inf
+    never_guesses: bool = False  # as in `Rhythm`
     slow_ratio: float = math.inf  # a rank that is this many times as slow is a straggler
     replaces_stragglers: bool = False
     allows_trials: bool = True  # restarts that repeat a bad step

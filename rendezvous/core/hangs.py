@@ -7,9 +7,8 @@ counts only serve to name the culprit.
 from collections.abc import Iterable, Sequence
 
 from rendezvous.core.blame import is_everywhere
-from rendezvous.core.gang import Decision, Gang
+from rendezvous.core.gang import Gang
 from rendezvous.records.faults import Fault, RankState
-from rendezvous.records.job import Event
 from rendezvous.util.text import duration
 
 # After this long without progress people are told, whatever the policy says.
@@ -44,18 +43,6 @@ def hang(gang: Gang, limit: float) -> Fault | None:
         return None
     error = f"no rank made progress for {duration(limit)}"
     return Fault(kind="hang", victim=True, timed_out=True, error=error, unnoticed=limit)
-
-
-def notice_stall(gang: Gang) -> Decision | None:
-    """Announce that no rank has made progress for long, or that the ranks have resumed."""
-    job, is_stalled = gang.job, idle_for(gang) >= STALLED_AFTER
-    if is_stalled == job.is_stalled:
-        return None
-    reason = f"round {job.round} makes progress again."
-    if is_stalled:
-        reason = f"round {job.round}: no rank has made progress for {duration(STALLED_AFTER)}."
-    event = Event(type="stalled" if is_stalled else "resumed", round=job.round, message=reason)
-    return Decision(job.replace(is_stalled=is_stalled, reason=reason), events=(event,))
 
 
 def by_suspicion(ranks: Sequence[RankState]) -> list[RankState]:

@@ -41,6 +41,18 @@ def after_round(gang: Gang, job: Job, cause: Fault, worked: float) -> Job:
     )
 
 
+def take_back_blame(job: Job, node: str) -> Job:
+    """Undo the blame for one round, which has turned out not to be the node's fault."""
+    past = job.history(node)
+    past = past.replace(
+        times_blamed=max(0, past.times_blamed - 1),
+        early_failures=max(0, past.early_failures - 1),
+        has_trained=past.has_trained and past.early_failures > 1,
+        crashed_last_round=False,
+    )
+    return job.with_histories(job.nodes | {node: past})
+
+
 def crashed_node(cause: Fault) -> str:
     """Return the node whose worker crashed or hung, or "" if another cause is more likely."""
     is_nodes = cause.kind in ("crash", "hang") and not (cause.user_code or cause.widespread)

@@ -21,6 +21,7 @@ from rendezvous.records.job import (
     Verdict,
 )
 from rendezvous.records.nodes import ExcludedFor, Exclusion, NetworkTest, Straggler
+from rendezvous.records.pauses import Guess
 from rendezvous.records.spec import JobSpec, Task, TaskArguments
 from rendezvous.records.state import JobState, ResumeChecks, SaveRequest, SnapshotKey, StateProgress
 from rendezvous.store import Put, Store, write_in_batches
@@ -42,6 +43,7 @@ _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     Exclusion: {"node", "ordered_by"},
     Fault: {"agent", "node", "matches", "ordered_by"},
     ExcludedFor: {"fingerprint"},
+    Guess: {"places", "node"},
     Job: {"run", "rule", "nodes"},
     SeatLayout: {"role_sizes"},
     Lineage: {"epoch"},

@@ -19,6 +19,7 @@ from rendezvous.records.base import (
 from rendezvous.records.code import HeldCode
 from rendezvous.records.faults import AllocationEnd, Cause, Fault, RankState, StopReason, stop_for
 from rendezvous.records.nodes import Backend, Links
+from rendezvous.records.pauses import PastPause, Pause
 from rendezvous.records.spec import Task
 from rendezvous.records.state import HeldState, Resume, SaveAnswer, StateProgress
 
@@ -146,6 +147,8 @@ class Report(Record):
     fault: Fault | None = None
     idle: float = 0.0  # no worker has made progress for at least this many seconds
     has_joined: bool = False  # a worker has entered torch.distributed, or called heartbeat()
+    pause: Pause | None = None
+    past_pause: PastPause | None = None  # the latest
     rank_states: Annotated[tuple[RankState, ...], Field(alias="standings")] = ()
     pace: Pace | None = None
     failed_saves: Count = 0
@@ -169,6 +172,7 @@ class RoundProgress(Record):
     collectives: Count = 0
     step: Count = 0  # the last step that the script has committed
     trainer_step: Count = 0  # the last step that a framework's trainer was seen at
+    usual_step: float = 0.0  # in seconds; 0 until it is known
     trainer_began_afresh: bool = False  # the trainer has resumed from no checkpoint
     has_passed_trial: bool = False  # of an update of the code
     state: StateProgress | None = None

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 from pydantic import Field, model_validator
 
 from rendezvous.records.base import Count, FrozenModel, Signal
+from rendezvous.records.pauses import Evidence
 from rendezvous.util.text import signal_name
 
 Cause = Literal["crash", "hang", "node_lost", "preempted", "hardware"]
@@ -42,6 +43,7 @@ class Fault(FrozenModel):
     detail: str = ""  # the traceback, error message or stack, if there is one
     victim: bool = False  # the worker only saw a peer go
     timed_out: bool = False  # the worker is a victim whose collective timed out
+    early: Evidence | None = None  # on which a hang was ended before any timeout
     user_code: bool = False  # the script is wrong, not the node
     mistake: bool = False  # `user_code`, and not an OSError, which may pass by itself
     # The error is known to hit all nodes at once, was seen on most, or has followed its seat.

@@ -12,6 +12,7 @@ from rendezvous.records.base import Count, Endpoint, FrozenModel, Group, Grouped
 from rendezvous.records.code import Code
 from rendezvous.records.faults import AllocationEnd, Fault, Stop
 from rendezvous.records.nodes import HealthComparison, NetworkTest, NodeHistory, Straggler
+from rendezvous.records.pauses import Rhythm
 from rendezvous.records.spec import JobSpec, Task, TaskArguments
 from rendezvous.records.state import JobState, Resume, ResumeChecks, SnapshotKey
 
@@ -31,6 +32,7 @@ class RestartCounters(FrozenModel):
     longest_work: float = 0.0  # the most seconds that the workers of one round have trained for
     failed_at_once: Count = 0  # the rounds in a row that ended much sooner than `longest_work`
     outages: Count = 0  # the rounds in a row that ended in an error that an outage could cause
+    early_restarts: Count = 0  # on clear evidence of a hang, since a round last lasted long
 
 
 class Verdict(FrozenModel):
@@ -135,6 +137,7 @@ class Job(GroupedRecord):
     state: JobState = JobState()
     resume_checks: ResumeChecks = ResumeChecks()
     bad_steps: StepHistory = StepHistory()
+    rhythm: Rhythm = Rhythm()
     snapshot_key: SnapshotKey | None = None  # set only once an agent with another key has come
     account: Account | None = None  # None in a record of release 0.1.0
 

@@ -1,8 +1,8 @@
 """Answers the agent's questions about this worker's progress, from a thread that sleeps otherwise.
 
-The agent sends one byte: `?` for the counters, `!` for the stacks too, `i` for the imports too. The
-answer is a line of JSON. A worker that holds the GIL cannot answer, so `STACK_SIGNAL` makes
-`faulthandler` write its stacks to the same socket.
+The agent sends one byte: `?` for the counters, `w` for where the worker is too, `!` for the stacks
+too, `i` for the imports too. The answer is a line of JSON. A worker that holds the GIL cannot
+answer, so `STACK_SIGNAL` makes `faulthandler` write its stacks to the same socket.
 
 If the collectives cannot be read, as when torch has changed a private name, the answer says that
 the probe is `blind`. Counters that stood still for that reason would look like a hang.
@@ -22,7 +22,7 @@ import time
 import traceback
 from contextlib import contextmanager, suppress
 
-from . import trainers, uncaught
+from . import cuda_events, trainers, uncaught
 from .collectives import C10D, Collectives
 from .pending import LONG_WAIT
 from .tracker import Tracker
@@ -40,6 +40,7 @@ SNAPSHOT_SERVER_VARIABLE = "TORCHRUN_RESILIENT_HOLDER"
 STACK_SIGNAL = 61  # a real-time signal that nothing well known uses
 EXITING = b"exiting "  # begins the last line, which the probe sends unasked at exit
 
+_MOST_FRAMES = 200
 _WATCHDOG = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _WAITING_IN = (
     C10D,
@@ -146,6 +147,8 @@ class _Probe:
         if in_depth:
             answer["stack"] = self._stacks(frames)
             self._own_imports = len(sys.modules) - answer["modules"]
+        if b"w" in questions:
+            in_depth, answer["frames"] = True, _script_frames(frames.get(self._main))
         del frames
         if b"i" in questions:
             with _noting_errors(answer, "imports_error"):
@@ -154,6 +157,7 @@ class _Probe:
             self._add_collectives(answer, in_depth=in_depth)
         if answer.get("pending") == "host" and not may_block:
             del answer["pending"]
+            answer.pop("unfinished", None)
         return answer
 
     def _last_answer(self) -> dict[str, Any]:
@@ -168,17 +172,20 @@ class _Probe:
 
     def _add_collectives(self, answer: dict[str, Any], *, in_depth: bool) -> None:
         """Read each part separately, so that NCCL's failure is seen even if the counters fail."""
-        collectives = self._collectives
+        collectives, is_pending = self._collectives, True
         with _noting_errors(answer, "blind"):
             answer["counts"] = collectives.counts()
             recorded, under_way = collectives.recorders.statuses()
             tracked, is_inside = collectives.tracked_status()
             answer["statuses"] = [*recorded, tracked]
             answer["pending"] = "device" if is_inside else under_way
+            is_pending = any(enqueued > ended for enqueued, ended in answer["statuses"])
             self._add_timeout(answer, recorded, in_depth=in_depth)
-        if in_depth:
+        # A late rank is asked where it is again and again, and must not look busy with answering.
+        if "stack" in answer or (in_depth and is_pending):
             with _noting_errors(answer, "blind"):
-                answer["entered"], answer["device_stuck"] = collectives.device_position()
+                cuda_events.allow_queries_on_any_gpu(sys.modules["torch"])
+                answer.update(collectives.position())
         # Read the failure last: if there is none, the position above was read before any abort.
         with _noting_errors(answer, "blind"):
             if _reports_failures():
@@ -196,6 +203,7 @@ class _Probe:
         # recorder's entries show whether one is really pending, and they take milliseconds to read.
         is_long = time.monotonic() - self._unchanged_since > LONG_WAIT
         if self._timeouts is None and (in_depth or is_long):
+            cuda_events.allow_queries_on_any_gpu(sys.modules["torch"])
             self._timeouts = self._collectives.recorders.pending_timeouts()
         if self._timeouts:
             answer["waiting"] = True
@@ -254,6 +262,17 @@ def _is_importing(frame: FrameType | None) -> bool:
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
     return frame is not None
+
+
+def _script_frames(frame: FrameType | None) -> list[str]:
+    """List a stack from its innermost frame, in the same way after a cold and a warm start."""
+    found = []
+    while frame and len(found) < _MOST_FRAMES:
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if not module.startswith(("_resilient", "runpy")):
+            found.append(f"{module}:{function}:{frame.f_lineno}")
+        frame = None if (module, function) == ("__main__", "<module>") else frame.f_back
+    return found
 
 
 def _may_block_on_a_collective(frame: FrameType | None) -> bool:

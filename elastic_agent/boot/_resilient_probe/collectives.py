@@ -1,6 +1,7 @@
 """The state of this worker's collectives, whichever backends its process groups have.
 
-The probe uses torch's private names only here and in `backends`, `flight_recorder` and `tracker`.
+The probe uses torch's private names only here and in `backends`, `cuda_events`, `flight_recorder`
+and `tracker`.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from contextlib import suppress
 from . import backends
 from .backends import UnreadableBackendError
 from .flight_recorder import FlightRecorders
-from .pending import device_position
+from .pending import device_position, oldest
 from .tracker import Tracker
 
 TYPE_CHECKING = False
@@ -70,12 +71,18 @@ class Collectives:
         """`ProcessGroupNCCL2` can abort as soon as it times out. The original waits a minute."""
         return any(tracker.may_time_out_soon() for tracker in self._live_trackers().values())
 
-    def device_position(self) -> tuple[dict[str, int], bool]:
-        """Return how far the GPU has come, which may be many steps behind the CPU. Can be slow."""
-        pending = self.recorders.pending_on_device()
+    def position(self) -> dict[str, Any]:
+        """Describe how far the GPU, which may be many steps behind the CPU, and gloo have come."""
+        on_device = self.recorders.pending_on_device()
         for name, tracker in self._live_trackers().items():
-            pending += tracker.pending(name)
-        return device_position(pending)
+            on_device += tracker.pending(name)
+        entered, is_stuck = device_position(on_device)
+        return {
+            "entered": entered,
+            "device_stuck": is_stuck,
+            "waits_on_gpu": bool(on_device),
+            "unfinished": oldest(on_device + self.recorders.pending_on_host()),
+        }
 
     def failure(self) -> str | None:
         return backends.nccl_failure(self._c10d)

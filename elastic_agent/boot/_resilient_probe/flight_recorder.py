@@ -54,6 +54,16 @@ class FlightRecorders:
             if not entry["retired"] and entry["state"] != "completed"
         ]
 
+    def pending_on_host(self) -> list[Pending]:
+        """Return gloo's collectives that have not ended, the oldest first."""
+        dump = getattr(self._c10d.torch._C._distributed_c10d, _DUMP_FUNCTIONS["host"], None)
+        entries = self._live_entries("host", json.loads(dump(True, True))) if dump else []
+        return [
+            Pending(entry["process_group"][0], entry["collective_seq_id"], True)
+            for entry in entries
+            if not (entry["retired"] or entry["is_p2p"] or entry["state"] == "completed")
+        ]
+
     def pending_on_device(self) -> list[Pending]:
         """Return NCCL's collectives that have not ended, the oldest first. This is slow."""
         dump = getattr(self._c10d.torch._C._distributed_c10d, _DUMP_FUNCTIONS["device"], None)

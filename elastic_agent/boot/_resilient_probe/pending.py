@@ -7,12 +7,17 @@ LONG_WAIT = 30.0
 
 
 class Pending:
-    """A collective that the script has enqueued on a GPU, and that has not ended."""
+    """A collective that the script has enqueued, and that has not ended."""
 
     def __init__(self, group: str, number: int | None, may_have_started: bool) -> None:
         self.group = group
         self.number = number  # counted within the group; None for a send or a receive
         self.may_have_started = may_have_started
+
+
+def oldest(pending: list[Pending]) -> dict[str, int]:
+    """Return the number of each group's first pending collective."""
+    return {one.group: one.number for one in reversed(pending) if one.number is not None}
 
 
 def device_position(pending: list[Pending]) -> tuple[dict[str, int], bool]:

@@ -10,11 +10,11 @@ The hooks run on the script's threads, and must never raise. All else runs on th
 from __future__ import annotations
 
 import _thread
-import functools
 import time
 import weakref
 from collections import deque
 
+from . import cuda_events
 from .pending import LONG_WAIT, Pending
 
 TYPE_CHECKING = False
@@ -25,7 +25,6 @@ _HOOK_ID = 0x7E5111E27  # any number that the script's own hooks are unlikely to
 _MOST_TRACKED = 4096  # for each group
 _POINT_TO_POINT = ("SEND", "RECV")
 _SUCCESS = 0  # c10d::WorkResult
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class _Collective:
@@ -60,7 +59,7 @@ class Tracker:
         self.count = 0  # of the group's collectives, without sends and receives
         self.error: Exception | None = None  # a hook's error, which invalidates the counts
         self._cuda, self._backend = torch.cuda, backend
-        self._records_events = records_events and _driver() is not None
+        self._records_events = records_events and cuda_events.driver() is not None
         self._device = group.bound_device_id
         self._issuing: dict[int, _Collective] = {}  # by thread, between the two hooks
         self._issued: deque[_Collective] = deque(maxlen=_MOST_TRACKED)
@@ -91,8 +90,7 @@ class Tracker:
             raise self.error
         issued = self._issued.copy()
         if any(collective.start is not None for collective in issued):
-            _allow_queries_during_graph_capture()
-            self._cuda.set_device(self._device)  # A query would otherwise make a context on GPU 0.
+            cuda_events.allow_queries(self._cuda, self._device)
         return [collective for collective in issued if not collective.has_ended()]
 
     def _before(self, call: Any) -> None:
@@ -161,24 +159,3 @@ def _result_of(work: Any) -> Any:
         return None if work is None else work.get_future_result()
     except RuntimeError:
         return None
-
-
-@functools.cache
-def _driver() -> Any:
-    """NVIDIA's driver, or None on other GPUs."""
-    import ctypes
-
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-
-
-@functools.cache
-def _allow_queries_during_graph_capture() -> None:
-    """By default, a query from this thread would spoil a CUDA graph that another is capturing."""
-    import ctypes
-
-    mode = ctypes.c_int(_RELAXED)
-    if status := _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)):
-        raise RuntimeError(f"cuThreadExchangeStreamCaptureMode has failed with error {status}")

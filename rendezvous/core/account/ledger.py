@@ -11,7 +11,7 @@ from dataclasses import replace
 from rendezvous.core.account.replay import ENDS_OF_A_ROUND, replay, work_in
 from rendezvous.core.account.spans import add, begun, boundaries, interrupted
 from rendezvous.core.gang import Decision, Gang
-from rendezvous.core.hangs import STALLED_AFTER
+from rendezvous.core.pauses import stalled_for
 from rendezvous.records.account import Account, Span, Work
 from rendezvous.records.job import Event
 from rendezvous.util.text import duration
@@ -34,7 +34,7 @@ def record(gang: Gang, decision: Decision, now: float) -> Decision:
     before, job = gang.job, decision.job
     account = stored = _account_of(gang, now)
     if job.is_stalled and not before.is_stalled:
-        account = interrupted(account, now - STALLED_AFTER)
+        account = interrupted(account, now - stalled_for(gang))
     if (before.phase, job.phase) == ("running", "restarting"):
         account = interrupted(account, now - (job.cause.unnoticed if job.cause else 0))
         account = account.replace(stop_ordered=now)
