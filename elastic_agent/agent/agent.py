@@ -28,7 +28,7 @@ from rendezvous.core import arguments, job_keys, resumes, step_rules
 from rendezvous.core.blame import has_culprit, worst
 from rendezvous.member.member import Member
 from rendezvous.member.round_store import RoundStore
-from rendezvous.records.agents import LastRound, Seat
+from rendezvous.records.agents import LastRound, Report, Seat
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import Job, Verdict
 from rendezvous.records.nodes import Exclusion, NetworkTest
@@ -39,8 +39,6 @@ from rendezvous.util.text import duration, signal_name
 log = logging.getLogger(__name__)
 
 UNLIMITED_RESTARTS = 2**31 - 1  # for scripts that read TORCHELASTIC_MAX_RESTARTS as a number
-
-KERNEL_LOG_POLL = 0.5
 
 _UNKILLABLE = "a worker's process is still alive after SIGKILL"
 
@@ -81,6 +79,9 @@ class NodeChecker(Protocol):
 
     def diagnose_node(self, seat: Seat) -> Fault | None:
         """Return a hardware fault that the kernel has logged in this round, if any."""
+
+    async def until_node_fails(self, seat: Seat) -> Fault:
+        """Wait until the kernel logs a hardware fault of one of this job's GPUs."""
 
     async def check_health(self) -> str | None:
         """Return why the node is unfit, or None if it is healthy."""
@@ -294,21 +295,19 @@ class Agent:
 
     async def _report_logged_fault(self, round_: int, seat: Seat) -> None:
         """Report a fatal error in the kernel log at once, as a dead GPU's worker may only hang."""
-        while not (logged := self._checker.diagnose_node(seat)):
-            await asyncio.sleep(KERNEL_LOG_POLL)
-        if not self._has_finished(round_):
+        logged = await self._checker.until_node_fails(seat)
+        if not ((report := self._report_on(round_)) and report.finished):
             log.warning("%s.", logged)
             self._report_fault(round_, logged)
         await forever()
 
-    def _has_finished(self, round_: int) -> bool:
+    def _report_on(self, round_: int) -> Report | None:
         report = self._member.report
-        return report is not None and report.round == round_ and report.finished
+        return report if report and report.round == round_ else None
 
     def _report_fault(self, round_: int, fault: Fault) -> Fault:
         """Report the fault, unless a graver one was. Return the one that stands."""
-        report = self._member.report
-        earlier = report.fault if report and report.round == round_ else None
+        earlier = report.fault if (report := self._report_on(round_)) else None
         # The kernel log names no rank, so a worker's own error says more about the same fault.
         faults = sorted(filter(None, (earlier, fault)), key=lambda one: one.rank is None)
         fault = worst(faults) or fault

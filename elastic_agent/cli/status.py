@@ -112,6 +112,8 @@ def _lines(status: Json, most: int) -> Iterator[str]:
     if status["snapshot"] or status["checkpoint"]:
         yield f"  last snapshot: {_step_and_age(status['snapshot'])}"
         yield f"  last checkpoint: {_step_and_age(status['checkpoint'])}"
+    if status["phase"] in views.LIVE_PHASES:
+        yield f"  hang limit: {status['hang_limit']['why']}"
 
     yield from _section("excluded", [(e["node"], e["reason"]) for e in status["excluded"]], most)
     yield from _section("unfit", [(u["node"], u["reason"]) for u in status["unfit"]], most)

@@ -5,6 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Any
 
+from elastic_agent.client.hang_limit import hang_limit
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core import health, saving, seating, snapshots
 from rendezvous.core.gang import Gang
@@ -114,6 +115,7 @@ def status(view: View) -> Json:
             "step": step or None,
             "time": progress.time if progress else None,
         },
+        "hang_limit": hang_limit(gang, state),
         "snapshot": _timed_step(state.snapshot),
         "checkpoint": _timed_step(state.checkpoint),
         "saved": saving.outcome_text(job),
@@ -180,4 +182,5 @@ def _state(gang: Gang, seat: Seat) -> str:
         return "gone"
     if job.phase != "running":
         return "ready" if gang.members[seat.agent].ready_for >= job.live_round else "stopping"
-    return "stalled" if report and report.idle and report.has_joined else "running"
+    is_idle = report and report.idle and report.has_joined
+    return "stalled" if is_idle or job.is_stalled else "running"

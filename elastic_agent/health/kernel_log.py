@@ -38,7 +38,9 @@ class KernelLog:
 
         The kernel log covers the whole node, so it has the faults of other jobs' GPUs too.
         """
-        self._gpus = set(map(_parse_address, addresses))
+        with self._lock:
+            self._gpus = set(map(_parse_address, addresses))
+            self._lines = {key: line for key, line in self._lines.items() if self._is_ours(line)}
 
     def mark(self) -> None:
         """Forget all that has been logged so far. Call it when a round starts."""
@@ -83,14 +85,18 @@ class KernelLog:
 
     def _keep(self, record: str) -> None:
         _, marker, report = record.partition("NVRM: Xid")
-        line, gpu = marker + report, _parse_address(report.partition(")")[0])
-        if not marker or (gpu and self._gpus and gpu not in self._gpus):
+        line = marker + report
+        if not (marker and self._is_ours(line)):
             return
         # Keep one line for each GPU and Xid, as one bad kernel launch logs the same Xid hundreds of
         # times. A harmless Xid can recur as fatal, so the two are kept apart.
         device_and_number, is_fatal = line.partition(",")[0], find_xid([line]) is not None
         if len(self._lines) < _MAX_LINES:
             self._lines.setdefault((device_and_number, is_fatal), line)
+
+    def _is_ours(self, line: str) -> bool:
+        gpu = _parse_address(line.partition(")")[0])
+        return not (gpu and self._gpus) or gpu in self._gpus
 
 
 def _parse_address(address: str) -> tuple[int, ...] | None:

@@ -113,9 +113,9 @@ class PauseWatch:
         self._steps.add(step or beats, self._collectives, age)
         if any(reading.failure or reading.lingers for reading in readings):
             self._unproven = None
-        if (ended := self._unproven) and position > self._position:
-            if age - ended.end >= PROOF_OF_PROGRESS:
-                self.past_pause, self._unproven = ended, None
+        ended = self._unproven
+        if ended and position > self._position and age - ended.end >= PROOF_OF_PROGRESS:
+            self.past_pause, self._unproven = ended, None
         self._position = position
 
         if not (state and state.first_step is not None and not state.stall):

@@ -1,8 +1,8 @@
 """Watches this agent's workers for progress, and gathers evidence when a round hangs.
 
 The monitor reports only when the workers have long been idle, and when they move again.
-`rendezvous.core.hangs` and `pauses` decide whether the gang hangs, and who is to blame. Once in each
-window the monitor also reports how busy each rank was, for `rendezvous.core.stragglers`.
+`rendezvous.core.hangs` and `pauses` decide whether the gang hangs, and who is to blame. Once in
+each window the monitor also reports how busy each rank was, for `rendezvous.core.stragglers`.
 """
 
 import asyncio

@@ -214,8 +214,8 @@ def _order_stop(gang: Gang, timers: Timers, policy: Policy) -> Decision | Wait:
     if cause is None and not timers.settling and (early := pauses.to_end(gang)):
         job, cause = early
     if cause is None:
-        news = stragglers.notice(gang, limits) or health.compare(gang)
-        return news or Wait(seconds=timers.settling or math.inf)
+        waiting = Wait(seconds=timers.settling or math.inf)
+        return stragglers.notice(gang, limits) or health.compare(gang) or waiting
 
     cause = cause.replace(unnoticed=round(cause.unnoticed + _delay(gang, cause, timers, limits), 3))
     stop = Stop(signal=cause.signal or 15, planned=True) if cause.kind == "preempted" else Stop()

@@ -266,7 +266,7 @@ def _is_importing(frame: FrameType | None) -> bool:
 
 def _script_frames(frame: FrameType | None) -> list[str]:
     """List a stack from its innermost frame, in the same way after a cold and a warm start."""
-    found = []
+    found: list[str] = []
     while frame and len(found) < _MOST_FRAMES:
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if not module.startswith(("_resilient", "runpy")):
