@@ -83,12 +83,11 @@ def stalled_for(gang: Gang) -> float:
 
 def after_round(gang: Gang, job: Job, cause: Fault) -> Job:
     """Note the node that a guess has blamed, and forget the guesses that have proved right."""
-    kept, blamed = [], cause.node if cause.early and blames_node(cause) else ""
+    kept = []
+    blamed = cause.node if cause.early and blames_node(cause) else ""
     for guess in job.rhythm.guesses:
         if guess.round == job.round:
-            kept.append(
-                guess.replace(node=cause.node if cause.early and blames_node(cause) else "")
-            )
+            kept.append(guess.replace(node=blamed))
         elif not _was_right(gang, guess, cause):
             kept.append(guess)
     return job.replace(rhythm=job.rhythm.replace(guesses=tuple(kept)))
