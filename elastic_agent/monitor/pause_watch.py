@@ -133,12 +133,13 @@ class PauseWatch:
         return self._idle >= rhythms.unusual_after(rhythm)
 
     def add(self, sample: Sample | None) -> None:
-        """Pass None if the use could not be measured. The ranks then count as working."""
+        """Pass None if the use could not be measured. The next sample then covers this time too."""
         watch = self._watch = self._watch or _Watch(sampled_at=self._idle)
-        seconds, watch.sampled_at = self._idle - watch.sampled_at, self._idle
         if sample is None:
-            watch.worked_at, watch.stopped_at = self._idle, None
+            if not watch.signs:  # The first sample will show no use, however late it comes.
+                watch.worked_at = watch.sampled_at = self._idle
             return
+        seconds, watch.sampled_at = self._idle - watch.sampled_at, self._idle
         readings = {r.rank: r for r in sample.readings if r.rank in sample.ranks}
         signs: dict[int, Sign] = {}
         is_working = watch.saving.overflows(_use(sample.snapshot_server), seconds)

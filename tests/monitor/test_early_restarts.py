@@ -82,7 +82,9 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("work", ["compile", pytest.param("download", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "work", ["compile", pytest.param("download", marks=pytest.mark.exhaustive)]
+)
 def test_a_rank_that_waits_for_its_childs_work_is_left_alone(cluster, work):
     assert finish(cluster, start(cluster, "gloo", work, "--state")) == []
     assert "stalled" not in [event["type"] for event in events(cluster)]
