@@ -49,7 +49,7 @@ class Reading:
     place: str = ""  # a digest of the main thread's stack
     is_in_debugger: bool = False
     unfinished: Mapping[str, int] = field(default_factory=dict)  # the oldest collective, by group
-    waits_on_gpu: bool = False  # the GPU has a collective, a send or a receive to finish
+    waits_on_gpu: bool = False  # the GPU has a collective or a transfer to finish, or is stuck
 
     @property
     def collectives(self) -> int:

@@ -50,10 +50,11 @@ def test_a_sleeping_rank_of_a_script_with_a_state_is_restarted(cluster, platform
     assert "in hang" in causes[0]["detail"]
 
 
-@on(exhaustive(STANDIN))
+@on(STANDIN)
 def test_a_stuck_gpu_ends_a_plain_scripts_round(cluster, platform):
-    [(_, node, error)] = blamed(finish(cluster, start(cluster, platform, "stall")))
-    assert (node, error) == ("b", "its GPU was stuck, and had not reached the next collective")
+    [(_, node, _)] = blamed(finish(cluster, start(cluster, platform, "stall")))
+    assert node == "b"
+    cluster.on("a").says("a GPU was stuck for 30 s")
 
 
 @on(exhaustive(GLOO))

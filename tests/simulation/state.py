@@ -21,6 +21,8 @@ LOST = "elastic_agent.runtime.state.StateLostError: a rank's state was lost with
 class Memory:
     """One agent's `Snapshots`. It has two of its own and two copies, as `(seat, step, round)`."""
 
+    keeper = None
+
     def __init__(self, training, process):
         self._training, self.process = training, process
         training.memories.append(self)

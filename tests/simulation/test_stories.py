@@ -141,11 +141,12 @@ async def test_after_a_hang_every_seat_runs_its_health_check(world):
     assert (world.job.restarts, world.seated) == (1, ["c", "b"])
 
 
-@story("abc", timeouts={"hang": 5})
-async def test_after_a_hang_an_xid_makes_it_a_hardware_fault(world):
+@story("abc")
+async def test_a_fatal_xid_ends_the_round_at_once(world):
     world.processes[1].worker.is_stuck = True
     world.kernel_logs["b"] = ["NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus."]
-    await asyncio.sleep(10)
+    world.changed.notify()
+    await asyncio.sleep(3)
     assert "Xid (PCI:0000:3b:00): 79" in world.processes[1].result.outcome.reason
     assert (world.job.restarts, world.seated) == (1, ["a", "c"])
 

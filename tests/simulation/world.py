@@ -11,7 +11,9 @@ from elastic_agent.client.history import history
 from elastic_agent.client.views import View
 from elastic_agent.diagnosis.diagnose import diagnose, diagnose_node
 from elastic_agent.monitor.readings import Reading, Transport
+from elastic_agent.monitor.usage import ProcessUsage, Usage
 from elastic_agent.platforms.plain import Platform
+from elastic_agent.policy.model import summary
 from elastic_agent.workers import WorkerExit
 from rendezvous.arbiter.roster import Roster
 from rendezvous.core.store_loss import is_behind
@@ -52,6 +54,8 @@ class Worker:
 
     reached = 0
     is_unkillable = False
+    # What a worker that `is_stuck` does: "works", "sleeps" or "is stopped", and where.
+    meanwhile, place = "works", "train"
     takes_to_die = 0  # after SIGKILL
 
     def __init__(self, process, assignment, on_exit):
@@ -76,6 +80,10 @@ class Worker:
         self.end(stopped=True, **random.choice([{"signal": number}, {"exit_code": 0}]))
         return not self.is_unkillable
 
+    @property
+    def keepers(self):
+        return {self.rank: self.rank} if self.is_alive else {}
+
     async def park(self, seconds):
         pass
 
@@ -87,7 +95,7 @@ class Worker:
 
 
 class Process:
-    """An agent's process. It is also its launcher, round store, checker, probes and network."""
+    """An agent's process. It is also its launcher, round store, checker, probes, meter and network."""
 
     has_unkillable_survivor = False
     health_check_takes = 0.1
@@ -129,6 +137,7 @@ class Process:
                 submission="one",
                 command=str(self.arguments),
                 requeues=world.requeues,
+                policy=summary(world.policy),
             ),
             arguments=self.arguments,
             code=Code(world.disk, lambda: self.is_alive),
@@ -226,6 +235,10 @@ class Process:
         lines = self.world.kernel_logs.pop(self.node, ())
         return diagnose_node(lines, agent=self.id, node=self.node, seat=seat.number)
 
+    async def until_node_fails(self, seat):
+        await self.world.changed.until(lambda: self.node in self.world.kernel_logs)
+        return self.diagnose_node(seat)
+
     async def check_health(self):
         self.world.health_checks.append(self.node)
         await asyncio.sleep(self.health_check_takes)
@@ -239,9 +252,24 @@ class Process:
         worker.collectives += not hangs
         counts = {"0": (8 if worker.is_stuck else 9) if hangs else 9 + worker.collectives}
         details = {"stack": "in train", "is_held_up": flaws.is_held_up(worker, peers)}
+        details["place"] = worker.place if worker.is_stuck else "all_reduce"
         return [Reading(worker.rank, hangs or now(), True, state, counts, **details)]
 
-    inspect = read
+    inspect = locate = read
+
+    @property
+    def meter(self):
+        return self
+
+    async def measure(self, keepers):
+        worker = self.worker
+        doing = worker.meanwhile if worker.is_stuck else "waits"
+        stopped = [worker.rank] if doing == "is stopped" else []
+        usage = ProcessUsage(cpu=2.0 * (doing == "works"), worker=worker.rank, stopped=stopped)
+        return Usage(dict.fromkeys(keepers, usage))
+
+    def reset(self):
+        pass
 
     async def until_refused(self, endpoint, agent):
         peer = next((p for p in self.world.processes if p.id == agent), None)

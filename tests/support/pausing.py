@@ -96,6 +96,7 @@ def pause():
 
 device = "cpu" if args.backend == "gloo" else "cuda"
 if device == "cuda":
+    os.environ["LOCAL_RANK"] = str(RANK)  # The test's nodes share their GPUs.
     torch.cuda.set_device(RANK)
 dist.init_process_group(args.backend)
 net = torch.nn.Module()

@@ -89,6 +89,7 @@ class _Probe:
         self._counters: object = None
         self._unchanged_since = 0.0
         self._own_imports = 0
+        self._marker = cuda_events.Marker()
         self._timeouts: list[float] | None = None  # of the pending collectives, once read
 
     def start(self) -> None:
@@ -155,6 +156,11 @@ class _Probe:
                 answer["imports"] = sys.modules[RECORDER].recorder.recipe()
         if has_torch:
             self._add_collectives(answer, in_depth=in_depth)
+        if has_torch and "frames" in answer and not answer.get("waits_on_gpu"):
+            with suppress(Exception):  # A GPU with an error makes the script fail by itself.
+                place = answer["frames"], answer["beats"], answer["statuses"]
+                if self._marker.is_unreached(sys.modules["torch"], place):
+                    answer["waits_on_gpu"] = answer["device_stuck"] = True
         if answer.get("pending") == "host" and not may_block:
             del answer["pending"]
             answer.pop("unfinished", None)
@@ -184,7 +190,7 @@ class _Probe:
         # A late rank is asked where it is again and again, and must not look busy with answering.
         if "stack" in answer or (in_depth and is_pending):
             with _noting_errors(answer, "blind"):
-                cuda_events.allow_queries_on_any_gpu(sys.modules["torch"])
+                cuda_events.use_scripts_gpu(sys.modules["torch"])
                 answer.update(collectives.position())
         # Read the failure last: if there is none, the position above was read before any abort.
         with _noting_errors(answer, "blind"):
@@ -203,7 +209,7 @@ class _Probe:
         # recorder's entries show whether one is really pending, and they take milliseconds to read.
         is_long = time.monotonic() - self._unchanged_since > LONG_WAIT
         if self._timeouts is None and (in_depth or is_long):
-            cuda_events.allow_queries_on_any_gpu(sys.modules["torch"])
+            cuda_events.use_scripts_gpu(sys.modules["torch"])
             self._timeouts = self._collectives.recorders.pending_timeouts()
         if self._timeouts:
             answer["waiting"] = True

@@ -28,13 +28,36 @@ def allow_queries(cuda: Any, device: Any) -> None:
     cuda.set_device(device)  # A query would otherwise make a context on GPU 0.
 
 
-def allow_queries_on_any_gpu(torch: Any) -> None:
-    """Like `allow_queries`, for events whose GPU is not known."""
+def use_scripts_gpu(torch: Any) -> bool:
+    """Call `allow_queries` with the script's GPU. Return False if the script has used none."""
     if not (torch.cuda.is_initialized() and driver()):
-        return
+        return False
+    # Many scripts also have a stray context on GPU 0, so take the last one.
     used = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
-    if (device := next(used, None)) is not None:
+    if (device := max(used, default=None)) is not None:
         allow_queries(torch.cuda, device)
+    return device is not None
+
+
+class Marker:
+    """Shows that the GPU stands still outside any collective, as in a kernel that never ends."""
+
+    def __init__(self) -> None:
+        self._place: object = None
+        self._event: Any = None
+
+    def is_unreached(self, torch: Any, place: object) -> bool:
+        """Whether the GPU has yet to finish the work that it had at the previous call.
+
+        CUDA is only called once the script has been found twice in a row at the same `place`.
+        """
+        if place != self._place:
+            self._place, self._event = place, None
+        elif use_scripts_gpu(torch):
+            if self._event is not None and not self._event.query():
+                return True
+            self._event = torch.cuda.default_stream().record_event()
+        return False
 
 
 @functools.cache
