@@ -4,7 +4,7 @@ from typing import Any
 
 from elastic_agent.policy import values
 from rendezvous.core import pauses, rhythm
-from rendezvous.core.gang import Gang
+from rendezvous.records.job import Job
 from rendezvous.records.pauses import Evidence, Rhythm
 from rendezvous.records.state import JobState
 from rendezvous.util.text import counted, duration
@@ -13,10 +13,9 @@ _LIMITS = ("seconds", "collective_seconds", "idle_seconds")
 _GROUP_TIMEOUT = "the process group's timeout"
 
 
-def hang_limit(gang: Gang, state: JobState) -> dict[str, Any]:
-    job, learned = gang.job, gang.job.rhythm
+def hang_limit(job: Job, state: JobState) -> dict[str, Any]:
+    learned = job.rhythm
     setting = job.spec.policy.get("timeouts.hang", "auto")
-    measured = gang.progress.usual_step if gang.progress else 0.0
     known = sum(bool(guess.repeated_in) for guess in learned.guesses)
     limits: dict[str, float | None] = dict.fromkeys(
         ("seconds", "collective_seconds", "idle_seconds")
@@ -41,7 +40,6 @@ def hang_limit(gang: Gang, state: JobState) -> dict[str, Any]:
         "setting": setting,
         **limits,
         "why": why,
-        "usual_step": measured or learned.usual_step or None,
         "known_pauses": known,
     }
 

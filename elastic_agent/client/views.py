@@ -115,7 +115,7 @@ def status(view: View) -> Json:
             "step": step or None,
             "time": progress.time if progress else None,
         },
-        "hang_limit": hang_limit(gang, state),
+        "hang_limit": hang_limit(job, state),
         "snapshot": _timed_step(state.snapshot),
         "checkpoint": _timed_step(state.checkpoint),
         "saved": saving.outcome_text(job),

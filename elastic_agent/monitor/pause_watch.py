@@ -3,6 +3,7 @@
 `rendezvous.core.pauses` decides what follows from the `Pause` that is reported.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -231,7 +232,7 @@ def _only_waits(reading: Reading, before: Reading | None) -> bool:
 def _use(usage: ProcessUsage) -> float:
     """Return for how many seconds an idle process would have to run to use as much."""
     if usage.waits_for_disk:
-        return BURST + 2 * SAMPLE_EVERY
+        return math.inf
     network = sum(usage.network.values())
     return max(usage.cpu / IDLE_CPU, usage.disk / IDLE_DISK, network / IDLE_NETWORK)
 

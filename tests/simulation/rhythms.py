@@ -1,4 +1,4 @@
-"""A seeded job with pauses of many kinds, as the agents' `PauseWatch` and the arbiter's rule see it.
+"""A seeded job with pauses of many kinds, played to the real `PauseWatch` and `core.pauses`.
 
 There is no store and no event loop, so that thousands of jobs of several hours can be played.
 """
@@ -114,9 +114,10 @@ class RhythmicJob:
         self._watches = {agent: PauseWatch() for agent in self.seats}
         self._reports = {a: Report(run="r", round=self.job.round) for a in self.seats}
         self._first, self._age, self._collectives = first, 0.0, 5
-        for self._step in range(first, self.hang_at):
+        for step in range(first, self.hang_at):
+            self._step = step
             for habit, steps in self.habits:
-                if self._step in steps:
+                if step in steps:
                     self._pause(replace(habit, seconds=self._varied(habit.seconds)))
             seconds = self.step_seconds * self.random.uniform(0.8, 1.2)
             self._pause(Activity("step", "cpu", frozenset(self.ranks), seconds))

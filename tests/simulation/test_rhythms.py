@@ -31,9 +31,7 @@ def broken_promise(job):
     is_left_alone = job.hang == "sleep" and not job.has_snapshots
     seconds = outcome.stalled_after if is_left_alone else outcome.ended_after
     if not limit <= seconds <= 1.1 * limit + rhythm.unusual_after(learned) + 4:
-        return (
-            f"a hang ({job.hang}) with a limit of {limit:.0f} s was noticed after {seconds:.0f} s"
-        )
+        return f"a hang ({job.hang}) with a limit of {limit:.0f} s took {seconds:.0f} s"
     return None
 
 

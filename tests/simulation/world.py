@@ -95,7 +95,7 @@ class Worker:
 
 
 class Process:
-    """An agent's process. It is also its launcher, round store, checker, probes, meter and network."""
+    """An agent's process, and also its launcher, round store, checker, probes and network."""
 
     has_unkillable_survivor = False
     health_check_takes = 0.1
