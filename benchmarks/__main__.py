@@ -15,6 +15,7 @@ TABLES = (
     "takeover",
     "security",
     "hangs",
+    "hang_timeout",
     "stragglers",
     "steps",
     "overhead",

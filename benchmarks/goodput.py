@@ -14,16 +14,21 @@ from tests.support.cluster import until
 
 SECONDS = 600
 BETWEEN_FAULTS = 60
+KINDS = ("worker", "node", "worker", "worker", "worker", "node", "worker", "worker", "hang")
 SEED = 1
 SPARES_LEAD = 20  # seconds, in which it does its imports
 OUR_SAVE_EVERY = 600  # steps
 
 
 def faults():
-    """One at a random moment of each minute's middle half, and whether it takes the node."""
+    """One at a random moment of each minute's middle half, with its kind.
+
+    The hang comes last, with the time to recover from it: the other launchers would not
+    notice it until long after the run.
+    """
     chance = random.Random(SEED)
-    for number in range(SECONDS // BETWEEN_FAULTS):
-        yield BETWEEN_FAULTS * (number + chance.uniform(0.25, 0.75)), number % 4 == 1
+    for number, kind in enumerate(KINDS):
+        yield BETWEEN_FAULTS * (number + chance.uniform(0.25, 0.75)), kind
 
 
 def calibrate(folder, etcd):
@@ -40,15 +45,15 @@ def calibrate(folder, etcd):
     return step, round(math.sqrt(2 * save * BETWEEN_FAULTS) / step)
 
 
-def cause_a_fault(job, takes_the_node):
+def cause_a_fault(job, kind):
     """It spares the first node, as the other launchers do not survive the loss of their store."""
     began = time.monotonic()
     until(lambda: job.journal("step")[-1].time > began, "the job to train")
     worker = next(entry for entry in job.journal("began")[-2:] if entry.node != "node0")
-    if takes_the_node:
+    if kind == "node":
         job.on(worker.node).kill_node()
     else:
-        os.kill(worker.pid, signal.SIGKILL)
+        os.kill(worker.pid, signal.SIGSTOP if kind == "hang" else signal.SIGKILL)
 
 
 def steps_gained(job):
@@ -60,12 +65,12 @@ def steps_gained(job):
     def sleep_until(moment):
         time.sleep(max(0, began + moment - time.monotonic()))
 
-    for moment, takes_the_node in faults():
-        if takes_the_node:
+    for moment, kind in faults():
+        if kind == "node":
             sleep_until(moment - SPARES_LEAD)
             job.add()
         sleep_until(moment)
-        cause_a_fault(job, takes_the_node)
+        cause_a_fault(job, kind)
     sleep_until(SECONDS)
     steps = [entry.step for entry in job.journal("step") if entry.time <= first.time + SECONDS]
     return max(steps) - first.step

@@ -1,38 +1,65 @@
-"""From the last progress of a job that hangs, to its next round."""
+"""From a hang to the next step under each launcher, with no timeout given to any of them.
 
-import json
+The other launchers wait for gloo's timeout of 30 minutes, so all their jobs wait side by side.
+"""
+
+import time
+from contextlib import ExitStack
 from statistics import median
 
 from benchmarks.launchers import Job
-from tests.monitor.test_hangs import SCRIPT
+from benchmarks.restart import NAMES
+from rendezvous.util.text import duration
+from tests.monitor.test_early_restarts import PAUSING
 
-HANG = 5
 KINDS = {
-    "One rank sleeps": ("sleep", 1),
-    "One rank holds the GIL": ("gil", 2),
-    "One rank is stopped by SIGSTOP": ("stop", 3),
-    "One rank never reaches `init_process_group`": ("init", 0),
-    "One rank never exits": ("exit", 2),
-    "All ranks are stuck outside a collective": ("sleep", None),
+    "A rank is stopped by SIGSTOP": ("stop",),
+    "A link drops all packets": ("link",),
+    "A rank sleeps": ("sleep",),
 }
+PATIENCE = 32 * 60
+
+
+def start(jobs, folder, etcd, launcher, arguments):
+    """Return the job once it hangs."""
+    if launcher == "ours" and arguments == ("sleep",):
+        arguments = (*arguments, "--state")
+    job = jobs.enter_context(Job(folder, etcd, launcher, PAUSING, *arguments, is_tuned=False))
+    job.add(), job.add()
+    job.until_noted("last progress")
+    return job
+
+
+def seconds_lost(job):
+    """Return None if the job does not train again in time."""
+    [hung] = job.journal("last progress")
+    while len(stepped := job.journal("stepped")) < 4:
+        if time.monotonic() > hung.time + PATIENCE:
+            return None
+        time.sleep(1)
+    return stepped[3].time - hung.time
 
 
 def measure(folder, etcd, runs):
-    hangs = [("sleep", 0), *[*KINDS.values()] * runs]  # The first gives the fork servers time.
-    with Job(folder, etcd, "ours", "hang.py", json.dumps(hangs), 600, 0, 0) as job:
-        job.write("hang.py", SCRIPT)
-        job.workers = 2
-        job.policy(timeouts={"hang": HANG}, max_restarts="unlimited")
-        agents = [job.add(), job.add()]
-        for number in range(len(hangs)):
-            agents[0].says(f"round {number + 1} ended")
-        assert [agent.wait() for agent in agents] == [0, 0]
-        stuck, began = (
-            {entry.round: entry.time for entry in job.journal(what)}
-            for what in ("last progress", "began")
-        )
-    yield f"Hang, with a timeout of {HANG} s", "Median time to restart", "Longest time"
-    for place, name in enumerate(KINDS):
-        rounds = range(2 + place, len(hangs) + 1, len(KINDS))
-        seconds = [began[round_ + 1] - stuck[round_] for round_ in rounds]
-        yield name, f"{median(seconds):.1f} s", f"{max(seconds):.1f} s"
+    lost = {}
+    with ExitStack() as others:
+        waiting = {
+            (name, launcher): start(others, folder, etcd, launcher, arguments)
+            for name, arguments in KINDS.items()
+            for launcher in NAMES
+            if launcher != "ours"
+        }
+        for name, arguments in KINDS.items():
+            times = []
+            for _ in range(runs):
+                with ExitStack() as ours:
+                    times.append(seconds_lost(start(ours, folder, etcd, "ours", arguments)))
+            lost[name, "ours"] = median(times)
+            print(f"{name}: {', '.join(map(duration, times))}", flush=True)
+        lost |= {case: seconds_lost(job) for case, job in waiting.items()}
+    yield "Hang", *NAMES.values(), "Speed-up over the better alternative"
+    for name in KINDS:
+        times = [lost[name, launcher] for launcher in NAMES]
+        cells = (duration(one) if one else f"over {duration(PATIENCE)}" for one in times)
+        better = min(one or PATIENCE for one in times[1:])
+        yield name, *cells, f"{better / times[0]:.0f}"

@@ -18,10 +18,13 @@ NODE_LOST = 5
 class Job(Cluster):
     """Two seats of one worker. `launcher` is ours, stock or ft."""
 
-    def __init__(self, folder, etcd, launcher, *script):
+    def __init__(self, folder, etcd, launcher, *script, is_tuned=True):
+        """Without `is_tuned`, no launcher is given any timeout."""
         super().__init__(folder / uuid.uuid4().hex[:8], etcd.endpoint)
         self.launcher, self.script, self._port = launcher, script, free_port()
-        self.policy(max_restarts=99, timeouts={"node_lost": NODE_LOST})
+        self._is_tuned = is_tuned
+        if is_tuned:
+            self.policy(max_restarts=99, timeouts={"node_lost": NODE_LOST})
 
     def __enter__(self):
         return self
@@ -49,7 +52,8 @@ class Job(Cluster):
                 FT_PYTHON, "-m", module, *flags, "--rdzv-conf", conf, *self.script, node=node
             )
         # The quickest settings with which it survives these faults.
-        conf += ",keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1"
+        if self._is_tuned:
+            conf += ",keep_alive_interval=1,keep_alive_max_attempt=3,last_call_timeout=1"
         env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         return self.execute(
             BIN / "torchrun", *flags, "--rdzv-conf", conf, *self.script, node=node, env=env

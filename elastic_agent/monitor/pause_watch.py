@@ -62,6 +62,7 @@ class _Noise:
 class _Watch:
     """One pause. Its times are seconds since the last progress."""
 
+    first_sampled_at: float
     sampled_at: float
     worked_at: float = 0.0  # when a rank last worked, or the signs changed
     moved_at: float = 0.0  # when a collective last moved data
@@ -135,7 +136,7 @@ class PauseWatch:
 
     def add(self, sample: Sample | None) -> None:
         """Pass None if the use could not be measured. The next sample then covers this time too."""
-        watch = self._watch = self._watch or _Watch(sampled_at=self._idle)
+        watch = self._watch = self._watch or _Watch(self._idle, self._idle)
         if sample is None:
             if not watch.signs:  # The first sample will show no use, however late it comes.
                 watch.worked_at = watch.sampled_at = self._idle
@@ -210,8 +211,10 @@ class PauseWatch:
         """Describe the end of a pause, unless the job has nothing to learn from it."""
         if not self._has_stepped or _stopped(watch.signs) or watch.worked_at == watch.sampled_at:
             return None
+        # Between long steps the first sample comes late, and the ranks may have worked until then.
+        start = max(watch.worked_at, watch.first_sampled_at - rhythms.SHORTEST_UNUSUAL)
         pause = PastPause(
-            start=round(self._age - self._idle + watch.worked_at, 1),
+            start=round(self._age - self._idle + start, 1),
             end=round(age, 1),
             kind="idle" if "idle" in watch.signs.values() else "waiting",
             places=_commonest(watch.places),

@@ -7,6 +7,7 @@ SHORTEST_LIMIT = 30.0
 STEPS = 10  # No limit is shorter than this many usual steps.
 COLLECTIVE_FACTOR = 10
 IDLE_FACTOR = 2
+SHORTEST_UNUSUAL = SHORTEST_LIMIT / COLLECTIVE_FACTOR
 # Every agent is sent the job's record, so a limit is stored only if it changes by this factor.
 _NOTABLE = 1.1
 
@@ -22,7 +23,7 @@ def limit(rhythm: Rhythm, evidence: Evidence) -> float:
 
 def unusual_after(rhythm: Rhythm) -> float:
     """Return the length from which a pause is watched. Shorter ones hardly affect any limit."""
-    return max(SHORTEST_LIMIT / COLLECTIVE_FACTOR, 2 * rhythm.usual_step)
+    return max(SHORTEST_UNUSUAL, 2 * rhythm.usual_step)
 
 
 def learn(gang: Gang) -> Rhythm:

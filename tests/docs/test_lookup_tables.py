@@ -22,6 +22,7 @@ from tests.support.manual import DOCS
 CAPITALS = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)*")
 # Strings in the source that look like variables, and are something else.
 NOT_VARIABLES = {
+    "SC_CLK_TCK",
     *("ALLOC_FAILED", "FILE_EXTENSION", "FRAME_COUNTER"),
     *("NOT_SET", "TCP_KEEPIDLE", "TYPE_CHECKING"),
 }
