@@ -40,7 +40,7 @@ class Finding:
 
     guess: Guess  # what the job is to remember if the pause ends the round
     fault: Fault
-    is_restart_cheap: bool = False
+    why_costly: str = ""  # why a needless restart would do harm, if it would
 
 
 def to_end(gang: Gang) -> tuple[Job, Fault] | None:
@@ -113,9 +113,7 @@ def why_no_guesses(job: Job) -> str:
 def _why_not_end(gang: Gang, found: Finding) -> str:
     if (why := why_no_guesses(gang.job)) or found.guess.evidence != "idle":
         return why
-    if not found.is_restart_cheap:
-        return "no recent snapshot holds the state, so a needless restart would lose work"
-    return why_restarts_are_costly(gang.job)
+    return found.why_costly or why_restarts_are_costly(gang.job)
 
 
 def _pauses(gang: Gang) -> dict[str, Pause]:
@@ -124,7 +122,7 @@ def _pauses(gang: Gang) -> dict[str, Pause]:
 
 
 def _find(gang: Gang) -> Finding | None:
-    pauses = _pauses(gang)
+    pauses, spec = _pauses(gang), gang.job.spec
     if not pauses:
         return None
     if stopped := _find_stopped(gang, pauses):
@@ -142,8 +140,12 @@ def _find(gang: Gang) -> Finding | None:
     fault = Fault(
         kind="hang", victim=True, timed_out=True, error=error, unnoticed=seconds, early=evidence
     )
-    is_cheap = all(pause.is_restart_cheap for pause in pauses.values())
-    return Finding(_guess(gang, evidence, pauses.values()), fault, is_cheap)
+    why_costly = ""
+    if not all(pause.is_restart_cheap for pause in pauses.values()):
+        why_costly = "no recent snapshot holds the state, so a needless restart would lose work"
+    elif sum(len(p.signs) for p in pauses.values()) < spec.size * spec.workers_per_seat:
+        why_costly = "a rank has finished, and a restart would repeat the end of its script"
+    return Finding(_guess(gang, evidence, pauses.values()), fault, why_costly)
 
 
 def _find_stopped(gang: Gang, pauses: Mapping[str, Pause]) -> Finding | None:

@@ -72,6 +72,7 @@ def evidence(*reports, **details):
         pytest.param([STUCK, STUCK], None, id="all GPUs look stuck"),
         pytest.param([waiting(), STUCK, IDLE], None, id="a GPU may wait for an idle rank"),
         pytest.param([Pause(seconds=30, is_restart_cheap=True)], None, id="all have exited"),
+        pytest.param([IDLE, IDLE.replace(signs={})], None, id="one has finished"),
         pytest.param([None, Pause(seconds=30, signs={1: "stopped"})], "stopped", id="stopped"),
     ],
 )
