@@ -22,7 +22,7 @@ rules: []
 timeouts:
   join: auto          # how long to wait for enough nodes; auto is normally 30m
   node_lost: 20s      # how long a node may be silent before it is declared lost
-  hang: auto          # how long all ranks may make no progress; auto is the process group's timeout
+  hang: auto          # how long all ranks may make no progress; auto goes by the evidence
   stop_grace: 30s     # the time between the stop signal and SIGKILL in a planned stop
   crash_grace: 1s     # the time between SIGTERM and SIGKILL after a fault, if not saving
   health_check: 1m    # how long the health check may run

@@ -62,6 +62,7 @@ groups:
         expr: |
           resilient_stalled == 1 and on (instance, job_id) resilient_phase{phase="running"} == 1
           or max without (alertname) (resilient:held_alert{alertname="JobStalled"})
+        for: 4m
         labels: {severity: page}
         annotations:
           summary: "No rank of {{ $labels.job_id }} makes progress. The stacks are in its log."

@@ -25,8 +25,8 @@ _CLEAR = "\x1b[H\x1b[2J"
 def configure(parser: ArgumentParser) -> None:
     parser.description = (
         "Show a job's phase and progress, which node has which seat, why each spare has no seat, "
-        "the excluded nodes, and the latest snapshot and checkpoint. Problems come first. Without "
-        "a job id, list all jobs in etcd."
+        "the excluded nodes, the latest snapshot and checkpoint, and the limit on a hang. Problems "
+        "come first. Without a job id, list all jobs in etcd."
     )
     parser.add_argument(
         "--json",

@@ -141,7 +141,8 @@ class Timeouts(_Section):
     hang: fields.AutoTimeout = Field(
         default=None,
         description="How long all ranks may go without progress before the round is ended as "
-        "hung. With `auto`, the round ends only when a rank has waited in a collective for its "
+        "hung. `auto` ends the round after about 30 s or ten steps on clear evidence of a hang, or "
+        "if no rank works and snapshots make a restart cheap. Otherwise `auto` waits for the "
         "process group's timeout.",
     )
     stop_grace: fields.Duration = Field(

@@ -9,7 +9,6 @@ data:
     max_restarts: 10
     max_repeats: 3
     timeouts:
-      hang: 15m
       stop_grace: 90s
     health_check: [resilient, check-gpus]
 ---

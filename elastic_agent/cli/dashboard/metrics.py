@@ -27,7 +27,7 @@ HELP = {
     "excluded_nodes": "The number of nodes that are excluded from the job.",
     "stragglers": "The number of ranks that slow the others down. 0 once the job has ended.",
     "straggler": "1 for each rank that slows the others down. Other ranks have no sample.",
-    "stalled": "1 if no rank of a live job has made progress for 5 minutes, and otherwise 0.",
+    "stalled": "1 if a live job has made no progress since a `stalled` event, and otherwise 0.",
     "failed_saves_total": "The number of checkpoints that could not be saved in this run.",
     "provider_failing": "1 while the provider fails to get nodes for a live job, and otherwise 0.",
     "time_seconds": "The seconds since the run was launched, by what they were spent on.",

@@ -177,7 +177,7 @@ class State:
         """Save the last commit as a checkpoint, wait for the save, and stop taking snapshots.
 
         Call this on every rank, right after the loop and before `destroy_process_group`. It waits
-        for the other ranks with no time limit, unless the policy's `timeouts.hang` is a duration.
+        for the other ranks with no time limit of its own, so only hang detection ends that wait.
         If a script never calls `close`, the last save happens after the workers have exited 0.
 
         While an exception is being handled, as in an `except` or `finally` block, `close` returns
