@@ -73,6 +73,10 @@ Outcome = Verdict | Signalled | Exclusion | Recreate | Misfit
 class NodeChecker(Protocol):
     """Diagnoses this node's failed workers, and the node itself."""
 
+    @property
+    def visible_gpus(self) -> int:
+        """The number of GPUs that the workers could use, or 0 if that is not known."""
+
     def begin_round(self) -> None: ...
 
     async def diagnose(self, worker_exit: WorkerExit, seat: Seat) -> Fault | None: ...
@@ -81,7 +85,7 @@ class NodeChecker(Protocol):
         """Return a hardware fault that the kernel has logged in this round, if any."""
 
     async def until_node_fails(self, seat: Seat) -> Fault:
-        """Wait until the kernel logs a hardware fault of one of this job's GPUs."""
+        """Wait until the kernel logs a hardware fault of a GPU that the workers could use."""
 
     async def check_health(self) -> str | None:
         """Return why the node is unfit, or None if it is healthy."""
@@ -296,7 +300,10 @@ class Agent:
     async def _report_logged_fault(self, round_: int, seat: Seat) -> None:
         """Report a fatal error in the kernel log at once, as a dead GPU's worker may only hang."""
         logged = await self._checker.until_node_fails(seat)
-        if not ((report := self._report_on(round_)) and report.finished):
+        # On a shared host, a GPU that no worker uses may be another job's.
+        users = sum(one.backend != "gloo" for one in self._monitor.transports.values())
+        is_ours = self._checker.visible_gpus <= users or await self._monitor.pauses_soon()
+        if is_ours and not ((report := self._report_on(round_)) and report.finished):
             log.warning("%s.", logged)
             self._report_fault(round_, logged)
         await forever()

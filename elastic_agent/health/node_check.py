@@ -25,6 +25,7 @@ class LocalNodeChecker:
         self._kernel = KernelLog()
         # True while the log may have the Xids of other jobs' GPUs, which must not end a round.
         self._may_see_other_gpus = os.path.exists(_NVIDIA_DRIVER)
+        self.visible_gpus = 0
         if self._kernel.is_readable and torch.version.cuda:
             # List the GPUs before any fault, because one that has fallen off the bus is not listed.
             threading.Thread(target=self._find_gpus, name="resilient-gpus", daemon=True).start()
@@ -58,4 +59,4 @@ class LocalNodeChecker:
     def _find_gpus(self) -> None:
         if addresses := visible_gpu_addresses():
             self._kernel.limit_to(addresses)
-            self._may_see_other_gpus = False
+            self._may_see_other_gpus, self.visible_gpus = False, len(addresses)

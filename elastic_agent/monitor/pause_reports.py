@@ -4,6 +4,7 @@ from elastic_agent.monitor.pause_watch import PauseWatch, Sample
 from elastic_agent.monitor.readings import Probes, by_rank
 from elastic_agent.monitor.usage import ProcessUsage
 from elastic_agent.workers import Snapshots, Workers
+from rendezvous.core import rhythm
 from rendezvous.member.member import Member
 from rendezvous.records.pauses import PastPause, Pause
 
@@ -33,11 +34,12 @@ class PauseReporter:
                 self._probes.meter.reset()
             watch.add(await self._sample())
         pause = watch.pause(member.job.rhythm, self._pause)
-        if (pause, watch.past_pause) != (self._pause, self._past_pause):
-            self._pause, self._past_pause = pause, watch.past_pause
-            member.update_report(
-                self._round, pause=pause, past_pause=watch.past_pause, has_joined=has_joined
-            )
+        past = watch.past_pause
+        if not (past and rhythm.is_worth_reporting(member.job.rhythm, past, member.job.spec.size)):
+            past = self._past_pause
+        if (pause, past) != (self._pause, self._past_pause):
+            self._pause, self._past_pause = pause, past
+            member.update_report(self._round, pause=pause, past_pause=past, has_joined=has_joined)
 
     async def _sample(self) -> Sample | None:
         keepers = self._workers.keepers

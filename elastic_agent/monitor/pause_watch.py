@@ -6,7 +6,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import get_args
 
 from elastic_agent.monitor.readings import Reading
@@ -14,8 +15,8 @@ from elastic_agent.monitor.steps import StepMeter
 from elastic_agent.monitor.usage import ProcessUsage, Usage
 from elastic_agent.monitor.work import STARTING_ADVANCES
 from rendezvous.core import rhythm as rhythms
-from rendezvous.core.pauses import least
-from rendezvous.records.pauses import Evidence, PastPause, Pause, Rhythm, Sign
+from rendezvous.core.pauses import merged
+from rendezvous.records.pauses import Evidence, GroupPosition, PastPause, Pause, Rhythm, Sign
 from rendezvous.records.state import StateProgress, TimedStep
 
 SAMPLE_EVERY = 2.0
@@ -32,6 +33,7 @@ CHEAP_RESTART = 120.0
 PROOF_OF_PROGRESS = 2.0
 
 _MOST_PLACES = 4
+_MOST_GROUPS = 32
 _NO_PLACE = "unknown"  # of a rank that cannot say where it is
 
 
@@ -112,7 +114,7 @@ class PauseWatch:
         position = sum(reading.beats + reading.collectives for reading in readings)
         self._collectives = max((sum(r.counts.values()) for r in readings), default=0)
         self._has_stepped |= beats > 0 or self._collectives > STARTING_ADVANCES
-        self._steps.add(step or beats, self._collectives, age)
+        self._steps.add(step, self._collectives + beats, age)
         if any(reading.failure or reading.lingers for reading in readings):
             self._unproven = None
         ended = self._unproven
@@ -120,7 +122,9 @@ class PauseWatch:
             self.past_pause, self._unproven = ended, None
         self._position = position
 
-        if not (state and state.first_step is not None and not state.stall):
+        # What a script does after its training, such as publishing the model, must not be repeated.
+        is_closed = any(reading.is_state_closed for reading in readings)
+        if is_closed or not (state and state.first_step is not None and not state.stall):
             self._snapshot, self._snapshot_at = None, None
         elif state.snapshot != self._snapshot:
             self._snapshot, self._snapshot_at = state.snapshot, age
@@ -148,13 +152,12 @@ class PauseWatch:
         moved = sample.node.rdma / IDLE_RDMA
         for rank, usage in sample.ranks.items():
             reading, before = readings.get(rank), watch.readings.get(rank)
-            if reading and _only_waits(reading, before) and not usage.is_traced:
-                # NCCL spins while it waits, and a data loader may fill its queue meanwhile.
+            work = usage
+            if reading and _only_waits(reading, before):
                 moved += usage.network.get(reading.pid, 0) / IDLE_NETWORK
-                is_busy = False
-            else:
-                is_busy = watch.work.setdefault(rank, _Noise()).overflows(_use(usage), seconds)
-                is_busy |= usage.is_traced or bool(reading and reading.is_in_debugger)
+                work = _besides_waiting(usage, reading.pid)
+            is_busy = watch.work.setdefault(rank, _Noise()).overflows(_use(work), seconds)
+            is_busy |= usage.is_traced or bool(reading and reading.is_in_debugger)
             signs[rank] = _sign(reading, usage, is_busy)
             is_working |= is_busy
         is_moving = watch.transfers.overflows(moved, seconds) or sample.node.is_gpu_working
@@ -188,13 +191,12 @@ class PauseWatch:
         is_cheap = self._is_restart_cheap(self._age - self._idle + quiet_since, rhythm)
         if reported and (reported.seconds, reported.signs) == (seconds, signs):
             return reported.replace(is_restart_cheap=is_cheap)
-        readings = watch.readings.values()
+        groups = merged(map(_positions, watch.readings.values()))
         return Pause(
             seconds=seconds,
             signs=signs,
             places=_commonest(watch.places),
-            entered=least(reading.counts for reading in readings),
-            unfinished=least(reading.unfinished for reading in readings),
+            groups=dict(islice(groups.items(), _MOST_GROUPS)),
             step=self._step,
             collectives=self._collectives,
             has_stepped=self._has_stepped,
@@ -230,6 +232,25 @@ def _only_waits(reading: Reading, before: Reading | None) -> bool:
     if reading.state != "waiting" or (before and before.place != reading.place):
         return False
     return reading.waits_on_gpu or (bool(reading.unfinished) and not reading.is_computing)
+
+
+def _besides_waiting(usage: ProcessUsage, pid: int) -> ProcessUsage:
+    """Leave out what the wait itself uses: NCCL spins, and a wait for a GPU can look like I/O."""
+    return replace(
+        usage,
+        cpu=usage.cpu - usage.cpu_by_process.get(pid, 0.0),
+        network={other: count for other, count in usage.network.items() if other != pid},
+        waits_for_disk=False,
+    )
+
+
+def _positions(reading: Reading) -> dict[str, GroupPosition]:
+    return {
+        name: GroupPosition(
+            size=size, entered=reading.counts.get(name, 0), unfinished=reading.unfinished.get(name)
+        )
+        for name, size in reading.group_sizes.items()
+    }
 
 
 def _use(usage: ProcessUsage) -> float:

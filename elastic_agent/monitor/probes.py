@@ -7,10 +7,10 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import psutil
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from elastic_agent.boot._resilient_probe import EXITING, STACK_SIGNAL, VARIABLE
 from elastic_agent.monitor.meters import LocalMeter
@@ -53,9 +53,12 @@ class _Answer(FrozenModel):
     is_os_error: bool = False
     transport: Transport | None = None  # only in the first answer after it is known
     may_be_last: bool = False  # a long wait in a collective may soon time out and abort
-    # The next four are sent only for `locate` and `inspect`, or with `may_be_last`.
+    is_state_closed: bool = False
+    # The next six are sent only for `locate` and `inspect`, or with `may_be_last`.
     entered: dict[str, int] | None = None
     unfinished: dict[str, int] | None = None
+    sizes: dict[str, Annotated[int, Field(ge=1)]] | None = None
+    may_be_queued: bool = False  # the unfinished collectives may wait behind a send or a receive
     device_stuck: bool = False
     waits_on_gpu: bool = False
     frames: tuple[str, ...] = ()  # only for `locate`: the main thread's, as module:function:line
@@ -165,6 +168,7 @@ class _Probe:
             blind=answer.blind if self.is_open else None,
             stack=self.dump.strip() if silent else answer.stack if self.is_open else "",
             pid=self.pid,
+            is_state_closed=answer.is_state_closed,
             is_computing=self.was_computing,
         )
 
@@ -172,11 +176,16 @@ class _Probe:
         answer = self.answer
         if not self.is_open or self.owes_answer:
             return self.reading(silent=self.is_open)
+        unfinished, entered = answer.unfinished or {}, answer.counts_on_device
+        if answer.may_be_queued:
+            entered |= {group: number - 1 for group, number in unfinished.items()}
         return replace(
             self.reading(),
+            counts=entered,
+            group_sizes=answer.sizes or {},
             place=hashlib.sha256("\n".join(answer.frames).encode()).hexdigest()[:12],
             is_in_debugger=any(frame.startswith("bdb:") for frame in answer.frames),
-            unfinished=answer.unfinished or {},
+            unfinished=unfinished,
             waits_on_gpu=answer.waits_on_gpu,
         )
 

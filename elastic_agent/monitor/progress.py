@@ -23,7 +23,7 @@ from elastic_agent.monitor.readings import Failure, Probes, Reading, Transport, 
 from elastic_agent.monitor.work import WorkLog
 from elastic_agent.policy.model import RestartPolicy
 from elastic_agent.workers import FailedCollective, Snapshots, UncaughtError, Workers
-from rendezvous.core import hangs, updates
+from rendezvous.core import hangs, rhythm, updates
 from rendezvous.core.timing import report_every
 from rendezvous.member.member import Member
 from rendezvous.records.agents import RoundProgress, Seat
@@ -65,7 +65,7 @@ class ProgressMonitor:
         self._window = math.inf if stragglers.action == "ignore" else stragglers.window
         self.work_log = WorkLog()
         self._progress = RoundProgress(start=0)
-        self._began = 0.0
+        self._began = self._idle = 0.0
         self._first_trainer_step = 0
         self._has_warned_of_blindness = False
 
@@ -86,7 +86,7 @@ class ProgressMonitor:
         return self._probes.has_trained()
 
     def begin_round(self) -> dict[str, str]:
-        self._began, self._progress = now(), RoundProgress(start=0)
+        self._began, self._idle, self._progress = now(), 0.0, RoundProgress(start=0)
         job = self._member.job
         self.work_log = WorkLog(
             job.account.furthest_step if job.account else 0,
@@ -99,6 +99,14 @@ class ProgressMonitor:
         self._progress = RoundProgress(start=round(now() - self._began, 3))
         tasks = [self._poll(round_, workers), self._log_when_stalled(workers)]
         await race(*tasks, *([self._publish(round_)] if seat.number == 0 else []))
+
+    async def pauses_soon(self) -> bool:
+        """Whether the workers have come to a halt, or do so within a few steps."""
+        unusual = rhythm.unusual_after(self._member.job.rhythm)
+        deadline = now() + 3 * unusual
+        while self._idle < unusual and now() < deadline:
+            await asyncio.sleep(POLL_EVERY)
+        return self._idle >= unusual
 
     async def gather_evidence(self, round_: int, workers: Workers) -> None:
         ranks = hangs.by_suspicion(await self._rank_states(workers))
@@ -125,7 +133,7 @@ class ProgressMonitor:
             # Time in which this agent was itself suspended does not count.
             waited = idle + min(now() - polled, 4 * POLL_EVERY)
             is_blind = self._is_blind(readings)
-            idle = waited if progress == before and not is_blind else 0.0
+            idle = self._idle = waited if progress == before and not is_blind else 0.0
             before, polled = progress, now()
             self._record_progress(readings, workers.reached, now() - started)
             self._record_trainer(readings)

@@ -44,11 +44,13 @@ class Reading:
     trainer: tuple[int, bool] | None = None
     lingers: bool = False  # the script has raised, but a thread or exit hook keeps it alive
     pid: int = 0
+    is_state_closed: bool = False  # the script has finished with its `State`
     is_computing: bool = False  # the main thread was running at the last `read`
     # The remaining fields are set only by `locate`.
     place: str = ""  # a digest of the main thread's stack
     is_in_debugger: bool = False
     unfinished: Mapping[str, int] = field(default_factory=dict)  # the oldest collective, by group
+    group_sizes: Mapping[str, int] = field(default_factory=dict)
     waits_on_gpu: bool = False  # the GPU has a collective or a transfer to finish, or is stuck
 
     @property

@@ -17,7 +17,10 @@ class StepMeter:
         self._step_at = self._gap_began = 0.0
 
     def add(self, step: int, collectives: int, now: float) -> None:
-        """`step` is 0 if it is unknown. The first step, with its start-up, is not timed."""
+        """`step` is 0 if it is unknown. The first step, with its start-up, is not timed.
+
+        `collectives` includes heartbeats, which a script may send at any pace.
+        """
         if step != self._step:
             if 0 < self._step < step:
                 self._steps.append((now - self._step_at) / (step - self._step))

@@ -10,6 +10,7 @@ class ProcessUsage:
     """The use by all descendants of one keeper, without the keeper itself."""
 
     cpu: float = 0.0  # seconds, also of processes that have ended since the last measurement
+    cpu_by_process: Mapping[int, float] = field(default_factory=dict)  # of the live ones, by id
     disk: int = 0  # bytes read and written, on local and on network file systems
     waits_for_disk: bool = False  # as in `fsync`, during which no counter changes
     network: Mapping[int, int] = field(default_factory=dict)  # bytes delivered, by process id

@@ -10,6 +10,7 @@ A seat reports a `Pause` once its ranks have neither made progress nor worked fo
 A pause that is left alone still ends at its process group's timeout.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from rendezvous.core.blame import blames_node, is_everywhere
 from rendezvous.core.gang import Decision, Gang, Limits
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import Event, Job
-from rendezvous.records.pauses import Evidence, Guess, Pause
+from rendezvous.records.pauses import Evidence, GroupPosition, Guess, Pause
 from rendezvous.util.text import duration
 
 # A job remembers this many guesses, with this many places each. Then it makes no more guesses.
@@ -142,7 +143,7 @@ def _find(gang: Gang) -> Finding | None:
     )
     why_costly = ""
     if not all(pause.is_restart_cheap for pause in pauses.values()):
-        why_costly = "no recent snapshot holds the state, so a needless restart would lose work"
+        why_costly = "no recent snapshot holds the state, so a needless restart would repeat work"
     elif sum(len(p.signs) for p in pauses.values()) < spec.size * spec.workers_per_seat:
         why_costly = "a rank has finished, and a restart would repeat the end of its script"
     return Finding(_guess(gang, evidence, pauses.values()), fault, why_costly)
@@ -192,17 +193,26 @@ def _is_collective_blocked(pauses: list[Pause]) -> bool:
     No script has to do anything more for that collective to end. The ranks of other groups may
     have gone on, and wait in later collectives.
     """
-    entered = least(pause.entered for pause in pauses)
-    unfinished = least(pause.unfinished for pause in pauses)
-    return any(number <= entered.get(group, 0) for group, number in unfinished.items())
+    return any(
+        group.ranks >= group.size and group.unfinished and group.unfinished <= group.entered
+        for group in merged(pause.groups for pause in pauses).values()
+    )
 
 
-def least(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """Return the lowest count of each process group."""
-    lowest: dict[str, int] = {}
-    for group, count in (item for by_group in counts for item in by_group.items()):
-        lowest[group] = min(count, lowest.get(group, count))
-    return lowest
+def merged(positions: Iterable[Mapping[str, GroupPosition]]) -> dict[str, GroupPosition]:
+    """Combine the positions of several ranks or seats, by process group."""
+    by_group = defaultdict(list)
+    for name, position in (item for of_one in positions for item in of_one.items()):
+        by_group[name].append(position)
+    return {
+        name: GroupPosition(
+            size=max(one.size for one in found),
+            ranks=sum(one.ranks for one in found),
+            entered=min(one.entered for one in found),
+            unfinished=min((one.unfinished for one in found if one.unfinished), default=None),
+        )
+        for name, found in by_group.items()
+    }
 
 
 def _guess(gang: Gang, evidence: Evidence, pauses: Iterable[Pause]) -> Guess:
@@ -242,7 +252,8 @@ def _was_right(gang: Gang, guess: Guess, cause: Fault) -> bool:
     if guess.evidence == "idle":
         return False
     if guess.repeated_in:
-        return guess.repeated_in == gang.job.round and cause.kind == "hang" and not cause.early
+        has_not_ended = guess.repeated_in == gang.job.round and gang.job.is_stalled
+        return has_not_ended and cause.kind != "preempted"
     if (progress := gang.progress) is None:
         return False
     if guess.step:

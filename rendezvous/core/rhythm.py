@@ -1,6 +1,7 @@
 """Pure: the limits of `timeouts.hang: auto`, and how a job learns them from its own pauses."""
 
 from rendezvous.core.gang import Gang
+from rendezvous.core.timing import WRITES_PER_SECOND
 from rendezvous.records.pauses import Evidence, PastPause, Rhythm
 
 SHORTEST_LIMIT = 30.0
@@ -24,6 +25,17 @@ def limit(rhythm: Rhythm, evidence: Evidence) -> float:
 def unusual_after(rhythm: Rhythm) -> float:
     """Return the length from which a pause is watched. Shorter ones hardly affect any limit."""
     return max(SHORTEST_UNUSUAL, 2 * rhythm.usual_step)
+
+
+def is_worth_reporting(rhythm: Rhythm, pause: PastPause, size: int) -> bool:
+    """Whether a seat's pause could raise a limit. All seats may report it, so etcd must keep up."""
+    seconds = pause.end - pause.start
+    learned = rhythm.replace(longest_idle=seconds)
+    if pause.kind == "collective":
+        learned = learned.replace(longest_collective=seconds)
+    kinds: tuple[Evidence, ...] = ("idle", "collective")
+    could_raise = any(limit(learned, kind) > _NOTABLE * limit(rhythm, kind) for kind in kinds)
+    return could_raise and seconds >= 2 * size / WRITES_PER_SECOND
 
 
 def learn(gang: Gang) -> Rhythm:

@@ -12,16 +12,22 @@ Sign = Literal["stopped", "keeper stopped", "gpu stuck", "waiting", "idle"]
 Evidence = Literal["stopped", "gpu", "collective", "idle"]
 
 
+class GroupPosition(FrozenModel):
+    """How far some ranks of one process group have come."""
+
+    size: Count  # of the group
+    ranks: Count = 1  # that this position covers
+    entered: int  # the fewest collectives that one of those ranks has entered
+    unfinished: int | None = None  # the number of the oldest collective that one has not finished
+
+
 class Pause(FrozenModel):
     """One seat's ranks make no progress. A *place* is the digest of a main thread's stack."""
 
     seconds: float = 0.0  # `signs` have held, with no work being done, for at least this long
     signs: dict[Count, Sign] = Field(default_factory=dict)  # of the ranks that have not exited
     places: tuple[str, ...] = ()  # of the idle ranks, or of all ranks if none is idle
-    # By process group: the fewest collectives that a rank has entered, and the number of the oldest
-    # collective that a rank has not finished.
-    entered: dict[str, int] = Field(default_factory=dict)
-    unfinished: dict[str, int] = Field(default_factory=dict)
+    groups: dict[str, GroupPosition] = Field(default_factory=dict)  # by name
     step: Count = 0  # 0 if the script's steps are unknown
     collectives: Count = 0  # in this round
     has_stepped: bool = False  # the round is past its first step

@@ -13,8 +13,9 @@ from rendezvous.core.gang import Gang
 from rendezvous.records.agents import Report, RoundProgress, Seat
 from rendezvous.records.faults import Fault
 from rendezvous.records.job import Job
-from rendezvous.records.pauses import Guess, PastPause, Pause, Rhythm
+from rendezvous.records.pauses import GroupPosition, Guess, PastPause, Pause, Rhythm
 from rendezvous.records.spec import JobSpec, Task
+from rendezvous.records.state import StateProgress, TimedStep
 
 
 def gang_of(*reports, learned=None, **job):
@@ -34,20 +35,21 @@ def gang_of(*reports, learned=None, **job):
     return Gang(job.replace(rhythm=learned or Rhythm()), seats, seats, written)
 
 
-def waiting(group="0", number=9, **others):
-    """A rank that is inside that collective, and has entered `others` in other groups."""
+def waiting(group="0", number=9, *, has_started=True, **others):
+    """A rank at that collective, which has entered `others` in other groups. Each has two ranks."""
+    groups = {name: GroupPosition(size=2, entered=count) for name, count in others.items()}
+    entered = number if has_started else number - 1
     return Pause(
         seconds=30,
         signs={0: "waiting"},
         places=("backward",),
-        entered={group: number, **others},
-        unfinished={group: number},
+        groups=groups | {group: GroupPosition(size=2, entered=entered, unfinished=number)},
         collectives=100,
         has_stepped=True,
     )
 
 
-STUCK = waiting().replace(signs={0: "gpu stuck"}, entered={"0": 8})
+STUCK = waiting(has_started=False).replace(signs={0: "gpu stuck"})
 IDLE = Pause(seconds=30, signs={0: "idle"}, places=("load",), is_restart_cheap=True)
 
 
@@ -66,6 +68,7 @@ def evidence(*reports, **details):
         ),
         pytest.param([waiting("a", b=8), waiting("b", a=8)], None, id="each awaits the other"),
         pytest.param([waiting().replace(has_stepped=False)] * 2, None, id="before the first step"),
+        pytest.param([waiting("a", b=8), waiting("b")], None, id="a peer is in another program"),
         pytest.param([waiting(), None], None, id="a seat works"),
         pytest.param([waiting(), IDLE], None, id="a seat has no snapshot"),
         pytest.param([waiting(), STUCK], "gpu", id="one GPU is stuck"),
@@ -106,13 +109,16 @@ def test_clear_evidence_is_not_acted_on_twice_at_one_place(earlier, is_ended):
         ({"collectives": 99}, "crash", False),
         ({"collectives": 101}, "crash", True),
         ({"collectives": 99, "evidence": "idle"}, "crash", True),
-        ({"repeated_in": 2}, "crash", True),
-        ({"repeated_in": 2}, "hang", False),  # The group's timeout has shown that it was a hang.
+        ({"repeated_in": 1}, "hang", True),  # The job has come through that pause.
+        ({"repeated_in": 2}, "preempted", True),
+        ({"repeated_in": 2}, "hang", False),
+        ({"repeated_in": 2}, "node_lost", False),
     ],
 )
 def test_a_guess_is_forgotten_once_it_has_proved_right(guess, cause, is_kept):
     learned = Rhythm(guesses=(Guess(round=1, evidence="gpu").replace(**guess),))
-    gang = replace(gang_of(None, learned=learned), progress=RoundProgress(start=0, collectives=100))
+    gang = gang_of(None, learned=learned, is_stalled=True)
+    gang = replace(gang, progress=RoundProgress(start=0, collectives=100))
     assert bool(pauses.after_round(gang, gang.job, Fault(kind=cause)).rhythm.guesses) == is_kept
 
 
@@ -151,9 +157,25 @@ def is_quiet(sample_at):
 
 
 def test_a_rank_that_spins_in_a_collective_is_quiet_and_one_that_compiles_meanwhile_is_not():
-    spinning = {0: ProcessUsage(cpu=2)}
+    spinning = {0: ProcessUsage(cpu=2, cpu_by_process={0: 2})}
     assert is_quiet(lambda _: Sample([WAITS], spinning))
     assert not is_quiet(lambda idle: Sample([replace(WAITS, place=str(idle))], spinning))
+
+
+@pytest.mark.parametrize("work", [{"cpu": 4}, {"disk": 10**6}, {"network": {7: 10**6}}])
+def test_the_work_of_a_waiting_ranks_children_counts(work):
+    usage = replace(ProcessUsage(cpu=2, cpu_by_process={0: 2}), **work)
+    assert not is_quiet(lambda _: Sample([WAITS], {0: usage}))
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_restart_is_not_cheap_once_the_script_has_closed_its_state(is_closed):
+    watch, reading = PauseWatch(), Reading(0, None, True, "outside", is_state_closed=is_closed)
+    for idle in range(3, 60, 2):
+        state = StateProgress(first_step=0, snapshot=TimedStep(step=9))
+        watch.follow([reading], step=9, state=state, age=idle, idle=idle)
+        watch.add(Sample([reading], {0: ProcessUsage()}))
+    assert watch.pause(Rhythm(), None).is_restart_cheap != is_closed
 
 
 def test_a_rank_in_a_debugger_is_left_alone():

@@ -183,6 +183,7 @@ class RhythmicJob:
             counts={"0": self._collectives - is_late},
             beats=self._step - self._first if self.has_snapshots else 0,
             pid=rank,
+            group_sizes={"0": len(self.ranks)},
             place=activity.kind if is_late else "all_reduce",
             unfinished={"0": self._collectives} if is_waiting else {},
             device_stuck=is_stuck,
@@ -207,13 +208,14 @@ class RhythmicJob:
         rates = {"cpu": random.uniform(0, 0.03), "disk": random.randrange(4000)}
         rates["network"] = random.randrange(1000)
         if reading.waits_on_gpu:
-            rates["cpu"] = 2.0  # NCCL's proxy thread and the wait for the GPU both spin.
+            rates["cpu"] += 2.0  # NCCL's proxy thread and the wait for the GPU both spin.
         if is_late:
             rates |= SOME_USE.get(uses, {})
         elif uses == "collective" and not self.is_nccl:
             rates |= SOME_USE["network"]
         return ProcessUsage(
             cpu=rates["cpu"] * interval,
+            cpu_by_process={rank: 2.0 * interval * reading.waits_on_gpu},
             disk=int(rates["disk"] * interval),
             network={rank: int(rates["network"] * interval)},
             waits_for_disk=is_late and uses == "fsync",

@@ -151,6 +151,19 @@ async def test_a_fatal_xid_ends_the_round_at_once(world):
     assert (world.job.restarts, world.seated) == (1, ["a", "c"])
 
 
+@story("abc")
+async def test_an_xid_that_may_be_of_another_jobs_gpu_ends_only_a_round_that_halts(world):
+    a, b, _ = world.processes
+    a.visible_gpus = b.visible_gpus = 8
+    for process in (a, b):
+        assert world.job.restarts == 0
+        process.worker.is_stuck = process is b
+        world.kernel_logs[process.node] = ["NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off."]
+        world.changed.notify()
+        await asyncio.sleep(12)
+    assert (world.job.cause.kind, world.excluded) == ("hardware", {"b"})
+
+
 NO_GPU = {"exit_code": 1, "recorded": "RuntimeError: No CUDA GPUs are available"}
 
 

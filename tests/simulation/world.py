@@ -99,6 +99,7 @@ class Process:
 
     has_unkillable_survivor = False
     health_check_takes = 0.1
+    visible_gpus = 1
 
     def __init__(self, world, node, arguments=None, starter=None):
         self.world, self.node = world, node

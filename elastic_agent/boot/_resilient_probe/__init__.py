@@ -192,6 +192,9 @@ class _Probe:
             with _noting_errors(answer, "blind"):
                 cuda_events.use_scripts_gpu(sys.modules["torch"])
                 answer.update(collectives.position())
+        if in_depth:
+            with _noting_errors(answer, "blind"):
+                answer["sizes"] = collectives.sizes()
         # Read the failure last: if there is none, the position above was read before any abort.
         with _noting_errors(answer, "blind"):
             if _reports_failures():
@@ -228,7 +231,7 @@ class _Probe:
 
 
 def _news(*, is_exiting: bool = False) -> dict[str, Any]:
-    news: dict[str, Any] = {"beats": handle.beats}
+    news: dict[str, Any] = {"beats": handle.beats, "is_state_closed": handle.is_state_closed}
     if transport := _unreported.pop("transport", None):
         news["transport"] = transport
     with suppress(Exception):  # Formatting the exception runs the script's own code.

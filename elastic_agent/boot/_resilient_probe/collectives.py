@@ -57,6 +57,10 @@ class Collectives:
         """Return how many collectives the script has asked for, by the name of the group."""
         return {name: self._count(group) for group, name in self._groups()}
 
+    def sizes(self) -> dict[str, int]:
+        """Return the number of ranks in each group."""
+        return {name: group.size() for group, name in self._groups()}
+
     def tracked_status(self) -> tuple[tuple[int, int], bool]:
         """Return how many tracked collectives were enqueued and have ended, in all groups.
 
@@ -77,11 +81,18 @@ class Collectives:
         for name, tracker in self._live_trackers().items():
             on_device += tracker.pending(name)
         entered, is_stuck = device_position(on_device)
+        # A group with both backends numbers gloo's collectives apart from those in `counts`.
+        on_gpu = {name for one, name in self._groups() if backends.gpu_backend(self._c10d, one)}
+        on_host = [one for one in self.recorders.pending_on_host() if one.group not in on_gpu]
+        transfers = [one for one in on_device if one.number is None]
         return {
             "entered": entered,
             "device_stuck": is_stuck,
             "waits_on_gpu": bool(on_device),
-            "unfinished": oldest(on_device + self.recorders.pending_on_host()),
+            "unfinished": oldest(on_device + on_host),
+            "may_be_queued": any(
+                one.number is None and one.has_started is None for one in on_device
+            ),
         }
 
     def failure(self) -> str | None:

@@ -86,8 +86,8 @@ class FlightRecorders:
             # The parts of a coalesced collective stay "scheduled" for ever. Only the whole ends.
             elif entry["state"] == "started" or entry["pg_id"] not in has_later_end:
                 number = None if entry["is_p2p"] else entry["collective_seq_id"]
-                may_have_started = entry["state"] == "started" or not sees_starts
-                found.append(Pending(entry["process_group"][0], number, may_have_started))
+                has_started = entry["state"] == "started" if sees_starts else None
+                found.append(Pending(entry["process_group"][0], number, has_started))
         return found[::-1]
 
     def _live_entries(self, where: str, dump: dict[str, Any]) -> list[dict[str, Any]]:

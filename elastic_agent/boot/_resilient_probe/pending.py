@@ -9,10 +9,11 @@ LONG_WAIT = 30.0
 class Pending:
     """A collective that the script has enqueued, and that has not ended."""
 
-    def __init__(self, group: str, number: int | None, may_have_started: bool) -> None:
+    def __init__(self, group: str, number: int | None, has_started: bool | None) -> None:
         self.group = group
         self.number = number  # counted within the group; None for a send or a receive
-        self.may_have_started = may_have_started
+        self.has_started = has_started  # None if starts are not recorded
+        self.may_have_started = has_started is not False
 
 
 def oldest(pending: list[Pending]) -> dict[str, int]:

@@ -46,8 +46,8 @@ class _Collective:
             self.work = None
         return self.has_succeeded() or (self.end is not None and self.end.query())
 
-    def may_have_started(self) -> bool:
-        return self.start is None or bool(self.start.query())
+    def has_started(self) -> bool | None:
+        return None if self.start is None else bool(self.start.query())
 
 
 class Tracker:
@@ -70,14 +70,14 @@ class Tracker:
 
     def pending(self, group_name: str) -> list[Pending]:
         """Return the collectives that have not ended, the oldest first."""
-        return [Pending(group_name, c.number, c.may_have_started()) for c in self._unfinished()]
+        return [Pending(group_name, c.number, c.has_started()) for c in self._unfinished()]
 
     def status(self) -> tuple[int, bool]:
         """Return how many collectives have not ended, and whether the GPU is inside one."""
         unfinished = self._unfinished()
         # With only `result` to go by, a GPU that has moved on would still seem to be inside.
         exact = (c for c in unfinished if c.end is not None or c.work is not None)
-        return len(unfinished), any(collective.may_have_started() for collective in exact)
+        return len(unfinished), any(one.has_started() is not False for one in exact)
 
     def may_time_out_soon(self) -> bool:
         """Whether a collective has waited for half of the group's timeout, or for long."""

@@ -12,12 +12,17 @@ from elastic_agent.monitor.meters.processes import Process, Tree
 
 def cpu_used(before: Tree, after: Tree) -> float:
     old, new = _by_identity(before), _by_identity(after)
-    own = sum(_own_work(old.get(key), new[key]) for key in new if new[key] is not after.keeper)
+    own = sum(cpu_by_process(before, after).values())
     reaped = sum(each.reaped_cpu for each in new.values())
     reaped -= sum(each.reaped_cpu for each in old.values())
     reaped -= sum(old[key].own_cpu for key in old.keys() - new.keys())
     # The children of a parent that ignores SIGCHLD vanish with their counters.
     return own + max(0.0, reaped)
+
+
+def cpu_by_process(before: Tree, after: Tree) -> dict[int, float]:
+    old = _by_identity(before)
+    return {one.pid: _own_work(old.get((one.pid, one.started)), one) for one in after.descendants}
 
 
 def disk_used(before: Tree, after: Tree) -> int:

@@ -69,6 +69,7 @@ class LocalMeter:
                 usage[keeper] = replace(
                     usage[keeper],
                     cpu=accounting.cpu_used(before, tree),
+                    cpu_by_process=accounting.cpu_by_process(before, tree),
                     disk=accounting.disk_used(before, tree),
                     waits_for_disk=any("D" in each.states for each in tree.descendants),
                     network=traffic.of_tree([each.pid for each in tree.descendants]),

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.errors import LATE_RANKS, BadStepError, NoRoomError, SaveError, last_line
 from elastic_agent.runtime.heartbeat import heartbeat
+from elastic_agent.runtime.probe import worker_handle
 from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attachment, attach
@@ -302,6 +303,7 @@ class Engine:
                 Engine._open._finish_and_release()
             Engine._open, self._pid = self, os.getpid()
             atexit.register(self._at_exit)
+        worker_handle().is_state_closed = False
         self._has_opened, self._gpu = True, own_gpu(objects.values())
         with self.working():
             self.collectives = collectives = StoreCollectives.for_default_group()
@@ -543,6 +545,7 @@ class Engine:
             self.steps.close()
         self.committer = self.attachment = self.collectives = self.checker = self.steps = None
         if committer:
+            worker_handle().is_state_closed = True
             committer.close()
         if attachment:
             attachment.close()
