@@ -143,7 +143,7 @@ def _find(gang: Gang) -> Finding | None:
     )
     why_costly = ""
     if not all(pause.is_restart_cheap for pause in pauses.values()):
-        why_costly = "no recent snapshot holds the state, so a needless restart would repeat work"
+        why_costly = "a needless restart would repeat work that no recent snapshot holds"
     elif sum(len(p.signs) for p in pauses.values()) < spec.size * spec.workers_per_seat:
         why_costly = "a rank has finished, and a restart would repeat the end of its script"
     return Finding(_guess(gang, evidence, pauses.values()), fault, why_costly)

@@ -90,9 +90,7 @@ class Collectives:
             "device_stuck": is_stuck,
             "waits_on_gpu": bool(on_device),
             "unfinished": oldest(on_device + on_host),
-            "may_be_queued": any(
-                one.number is None and one.has_started is None for one in on_device
-            ),
+            "may_be_queued": any(one.has_started is None for one in transfers),
         }
 
     def failure(self) -> str | None:
