@@ -141,8 +141,8 @@ class KeptProcess:
         """
         try:
             self._stopping = True
-            self._wake_keeper()
             self._channel.send(["stop", number])
+            self._wake_keeper()
             await self.wait_for(until(), grace)
             self.kill()
             await within(kill_timeout, self.gone())
@@ -154,8 +154,8 @@ class KeptProcess:
 
     def kill(self) -> None:
         self._stopping = self._killed = True
-        self._wake_keeper()
         self._channel.send(["kill"])
+        self._wake_keeper()
         self._changed.notify()
 
     def send(self, number: int) -> None:

@@ -177,7 +177,7 @@ def test_at_2048_seats_status_fits_on_a_screen_with_the_problems_first(cluster):
     line, env = [BIN / "resilient", "status", *cluster.job_flags], {"PYTHONIOENCODING": "ascii"}
     lines = subprocess.check_output(line, env=env, text=True).splitlines()
     assert len(lines) < 24
-    assert lines[1] == "seats (1 gone, 2047 running):" and "gpu-1999-" in lines[2]
+    assert lines[2] == "seats (1 gone, 2047 running):" and "gpu-1999-" in lines[3]
 
 
 def test_all_jobs_are_listed_wherever_a_page_of_keys_ends(cluster, own_etcd):

@@ -90,7 +90,9 @@ def status_and_history():
 
 def test_the_fields_of_status_are_listed(status_and_history):
     status, _ = status_and_history
-    assert listed("status-and-history.md", "Status") | {"progress"} == fields_of(status)
+    assert listed("status-and-history.md", "Status") | {"progress", "hang_limit"} == fields_of(
+        status
+    )
     assert listed("status-and-history.md", "Phases") == set(PHASES)
 
 

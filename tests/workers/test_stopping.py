@@ -71,11 +71,9 @@ def test_a_worker_that_ended_before_the_signal_reached_it_was_not_stopped(job):
     keeper = worker.parent()
     keeper.suspend()  # so that the order is given before the exit is known
     until(lambda: keeper.status() == psutil.STATUS_STOPPED)
-    stopping = running.begin_stop()
     Path("go").touch()
     until(lambda: is_dead(worker))
-    keeper.resume()
-    assert stopping.result(PATIENCE)
+    assert running.begin_stop().result(PATIENCE)  # The stop also continues the keeper.
     assert running.ending().finished
 
 
