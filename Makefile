@@ -44,7 +44,7 @@ test-long: setup
 	scripts/get-trainer-libraries
 	$(BIN)/python -c "import lightning, transformers.trainer"
 	$(PYTEST) --numprocesses 3 -m "long $(UNLESS)" $(BUSY)
-	$(PYTEST) --numprocesses 4 -m "long $(UNLESS)" $(addprefix --ignore ,$(BUSY) tests/simulation)
+	$(PYTEST) --numprocesses 5 -m "long $(UNLESS)" $(addprefix --ignore ,$(BUSY) tests/simulation)
 
 test-simulation: setup
 	$(PYTEST) --numprocesses 2 -m long tests/simulation
