@@ -105,6 +105,9 @@ class Node:
             self._gang.changed.notify()
         return self
 
+    async def until_node_fails(self, seat):
+        await forever()
+
     async def diagnose(self, worker_exit, seat):
         return Fault(kind="crash", agent=seat.agent, node=seat.node, seat=seat.number)
 

@@ -274,9 +274,11 @@ class Agent:
         reporter = asyncio.create_task(self._report_exits(job.round, seat, exits))
         try:
             watching = optional("watching for hangs", self._monitor.watch(job.round, seat, workers))
-            watching_gpus = self._report_logged_fault(job.round, seat)
+            reading_log = optional(
+                "reading the kernel log", self._watch_kernel_log(job.round, seat)
+            )
             is_stopped = self._until_stopped(job.round)
-            await race(is_stopped, watching, watching_gpus, asyncio.shield(reporter))
+            await race(is_stopped, watching, reading_log, asyncio.shield(reporter))
             if self._may_have_hung(job.round):
                 with warning_on_failure("gathering the workers' stacks"):
                     await self._monitor.gather_evidence(job.round, workers)
@@ -297,7 +299,7 @@ class Agent:
         elif (fault or self._may_have_hung(job.round)) and not self._outcome():
             await self._until_done_or_leaving(self._health_checks.check())
 
-    async def _report_logged_fault(self, round_: int, seat: Seat) -> None:
+    async def _watch_kernel_log(self, round_: int, seat: Seat) -> None:
         """Report a fatal error in the kernel log at once, as a dead GPU's worker may only hang."""
         logged = await self._checker.until_node_fails(seat)
         # On a shared host, a GPU that no worker uses may be another job's.
@@ -306,7 +308,6 @@ class Agent:
         if is_ours and not ((report := self._report_on(round_)) and report.finished):
             log.warning("%s.", logged)
             self._report_fault(round_, logged)
-        await forever()
 
     def _report_on(self, round_: int) -> Report | None:
         report = self._member.report
