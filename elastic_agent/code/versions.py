@@ -8,11 +8,14 @@ from rendezvous.core.code import MAX_WRITTEN
 from rendezvous.member.member import Member
 from rendezvous.records.code import CodeDigests, CodeOrigin, CodeVersion, HeldCode
 from rendezvous.records.job import Job
-from rendezvous.util.aio import within
+from rendezvous.util.aio import now, within
 
 POLL_INTERVAL = 0.5
 # A hung file system must not keep an agent from reporting that it is ready.
 DISK_WAIT = 5.0
+# A spare that cannot fetch the modules which the workers have imported late uses its own after this
+# long. If the agent that it asked has died, the arbiter names another before then.
+FETCH_WAIT = 5.0
 
 
 class CodeVersions:
@@ -23,6 +26,7 @@ class CodeVersions:
         self._written: dict[str, None] = {}
         self._changed: list[str] = []
         self._modules = 0  # the origin's module count when this agent last fetched the code
+        self._failing_since: float | None = None  # when the first of the latest fetches failed
         self._for_requeue: Files | None = None
         member.update_record(code=HeldCode(port=access.port))
 
@@ -59,7 +63,7 @@ class CodeVersions:
         while True:
             seen = member.job.code, member.job.stage
             await self._catch_up(member.job)
-            is_settled = self.current is not None and not self._changed
+            is_settled = self.current is not None and not (self._changed or self._failing_since)
             is_idle_spare = member.job.phase == "running" and not member.seat and is_settled
             job_changed = member.changed.until(lambda: (member.job.code, member.job.stage) != seen)  # noqa: B023
             await within(math.inf if is_idle_spare else POLL_INTERVAL, job_changed)
@@ -87,8 +91,10 @@ class CodeVersions:
         if version and origin and self._is_behind(origin):
             await self._obtain(job, version, origin)
             await self._compare()
-        elif job.phase != "running" or self._changed:
-            await self._compare()
+        else:
+            self._failing_since = None
+            if job.phase != "running" or self._changed:
+                await self._compare()
         self._publish()
         seat, files = self._member.seat, self.current
         is_agreed = origin and origin.digests.source and not update
@@ -116,7 +122,9 @@ class CodeVersions:
                 self._changed = await self._access.changed_since(own, launched)
                 return
             self._versions[version.round] = own
-        self._modules = origin.modules
+        self._failing_since = None if version.round in offered else self._failing_since or now()
+        if self._failing_since is None or now() - self._failing_since >= FETCH_WAIT:
+            self._modules = origin.modules
 
     async def _adopt(self, number: int, files: Files, agreed: CodeDigests) -> None:
         """Take a fetched version. Where the seats differed at launch, use this node's files."""

@@ -14,6 +14,7 @@ class Disk:
 class Code:
     def __init__(self, disk, is_reachable=lambda: True):
         self._disk, self._is_reachable, self._offered = disk, is_reachable, {}
+        self.notes = WorkerNotes()
         disk.agents.append(self)
         self.port = len(disk.agents) % 65536
 
@@ -31,10 +32,11 @@ class Code:
         return ["train.py"]
 
     async def show(self, files, *, is_first_round):
-        return {"script": files.source.digest, "wrapper": self._disk.wrapper}
+        names = " ".join(sorted(files.source.names))
+        return {"script": files.source.digest, "wrapper": self._disk.wrapper, "files": names}
 
     def news(self, written_elsewhere):
-        return WorkerNotes()
+        return self.notes
 
     def offer(self, versions, current, run):
         self._offered = versions

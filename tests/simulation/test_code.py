@@ -3,6 +3,7 @@
 import asyncio
 
 from elastic_agent.agent.agent import Misfit
+from elastic_agent.code import FileSet, WorkerNotes
 from rendezvous.core import orders, updates
 from rendezvous.errors import UsageError
 from tests.simulation.story import story
@@ -188,3 +189,15 @@ async def test_a_restart_with_no_edit_is_no_update(world):
     world.running[0].end(exit_code=1)
     await asyncio.sleep(5)
     assert (world.job.counters.budget_used, events(world)) == (1, [])
+
+
+@story("abc")
+async def test_a_spare_gets_a_late_module_although_the_agent_that_it_asks_first_has_died(world):
+    a, b, _ = world.disk.agents
+    b.notes = notes = WorkerNotes(FileSet("", {"plugin.py": b""}))
+    await world.changed.until(lambda: world.job.code.current.origins[0].modules == 2)
+    world.processes[1].kill(silently=False)
+    a.notes = notes
+    await asyncio.sleep(4)
+    assert world.seated == ["a", "c"]
+    assert {w.assignment.env["files"] for w in world.running} == {"plugin.py train.py"}
