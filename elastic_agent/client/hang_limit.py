@@ -17,9 +17,7 @@ def hang_limit(job: Job, state: JobState) -> dict[str, Any]:
     learned = job.rhythm
     setting = job.spec.policy.get("timeouts.hang", "auto")
     known = sum(bool(guess.repeated_in) for guess in learned.guesses)
-    limits: dict[str, float | None] = dict.fromkeys(
-        ("seconds", "collective_seconds", "idle_seconds")
-    )
+    limits: dict[str, float | None] = dict.fromkeys(_LIMITS)
     if setting == "never":
         why = "none, as timeouts.hang is never"
     elif setting != "auto":

@@ -14,7 +14,7 @@ POLL_INTERVAL = 0.5
 # A hung file system must not keep an agent from reporting that it is ready.
 DISK_WAIT = 5.0
 # A spare that cannot fetch the modules which the workers have imported late uses its own after this
-# long. If the agent that it asked has died, the arbiter names another before then.
+# long. That is enough for the arbiter to replace a server that was killed, but not a silent one.
 FETCH_WAIT = 5.0
 
 

@@ -54,7 +54,7 @@ class _Answer(FrozenModel):
     transport: Transport | None = None  # only in the first answer after it is known
     may_be_last: bool = False  # a long wait in a collective may soon time out and abort
     is_state_closed: bool = False
-    # The next six are sent only for `locate` and `inspect`, or with `may_be_last`.
+    # The fields up to `waits_on_gpu` are sent only for `locate`, `inspect` and `may_be_last`.
     entered: dict[str, int] | None = None
     unfinished: dict[str, int] | None = None
     sizes: dict[str, Annotated[int, Field(ge=1)]] | None = None

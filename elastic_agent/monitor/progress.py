@@ -101,7 +101,7 @@ class ProgressMonitor:
         await race(*tasks, *([self._publish(round_)] if seat.number == 0 else []))
 
     async def pauses_soon(self) -> bool:
-        """Whether the workers have come to a halt, or do so within a few steps."""
+        """Whether the workers are in an unusually long pause, or get into one in a few steps."""
         unusual = rhythm.unusual_after(self._member.job.rhythm)
         deadline = now() + 3 * unusual
         while self._idle < unusual and now() < deadline:
