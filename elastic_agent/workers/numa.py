@@ -8,6 +8,8 @@ from typing import Any
 from torch.distributed.elastic.agent.server import WorkerSpec
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
+from elastic_agent.runtime.snapshots.numa import parse_cpu_list
+
 _ONLY_CPUS = re.compile(r"numactl --physcpubind=([0-9,-]+)")
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
@@ -31,8 +33,7 @@ def bind(spec: WorkerSpec, argv: Sequence[str], local_rank: int) -> tuple[list[s
         return list(argv), set()
     run = _DryRun(argv[0], tuple(argv[1:]), {}, None, None, local_rank, options)
     if run.argv[2:] == list(argv) and (only := _ONLY_CPUS.fullmatch(" ".join(run.argv[:2]))):
-        spans = [[int(end) for end in span.split("-")] for span in only[1].split(",")]
-        return list(argv), {cpu for span in spans for cpu in range(span[0], span[-1] + 1)}
+        return list(argv), set(parse_cpu_list(only[1]))
     return run.argv, run.cpus
 
 

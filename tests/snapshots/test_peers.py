@@ -34,13 +34,14 @@ class Node:
 
     def take(self, step, **tensors):
         layout = Layout({n: Entry("torch.uint8", [len(t)], len(t)) for n, t in tensors.items()})
-        self.memory.grow(self.buffers.own, layout.size, "it")
-        buffer = free_of(self.buffers.own, version(step - 1))
+        self.memory.grow(self.buffers.own_in_use, layout.size, "it")
+        buffer = free_of(self.buffers.own_in_use, version(step - 1))
         for name, place in buffer.begin(layout).items():
             place[:] = tensors[name]
         buffer.seal(Label("series", self.rank, version(step)))
         snapshot = self.buffers.read("series", self.rank, version(step))
-        return snapshot, self.buffers.offer(self.rank, version(step), snapshot)
+        self.buffers.offer(self.rank, version(step), digests := snapshot.digests(snapshot.entries))
+        return snapshot, digests
 
     def has(self, rank):
         """The content of that rank's snapshots here, by their versions."""

@@ -287,11 +287,11 @@ def test_the_hooks_keep_to_their_budget_with_a_snapshot_at_every_step(seconds_a_
     assert math.isclose(observed, 10000) == (seconds_a_step == 1)
 
 
-def test_the_two_newest_fingerprints_of_a_rank_are_kept_beside_its_neighbours():
+def test_fingerprints_of_snapshots_in_memory_outlast_newer_ones():
     kept = Fingerprints(fd := os.memfd_create("test"), ranks_in_a_seat=2)
-    for version in "abbc":
-        kept.keep("run", 2, version, [version], is_copy=False)
+    for version in "abccd":
+        kept.keep("run", 2, version, [version], is_copy=False, in_memory={"a"})
         kept.keep("run", 0, version, "copy", is_copy=True)
-    assert [kept.find("run", 2, version) for version in "abc"] == [None, ["b"], ["c"]]
+    assert [kept.find("run", 2, version) for version in "abcd"] == [["a"], None, ["c"], ["d"]]
     assert (kept.find("run", 0, "b"), kept.find("another", 2, "c")) == ("copy", None)
     os.close(fd)

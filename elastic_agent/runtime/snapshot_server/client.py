@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -85,9 +85,9 @@ class AgentAttachment(Attachment):
         self._own([])
         self.snapshot_server = cast(SnapshotService, _Proxy(self._call))
 
-    def attach(self) -> None:
+    def attach(self, cpus: Sequence[int]) -> None:
         """Raise `ConnectionRefusedError` if the agent cannot be reached from this process."""
-        welcome = self._call("attach", os.path.basename(sys.argv[0])[-255:])
+        welcome = self._call("attach", os.path.basename(sys.argv[0])[-255:], cpus)
         self.series, self.contact, self.reached = (
             welcome[name] for name in ("series", "contact", "reached")
         )
@@ -148,11 +148,12 @@ class _Proxy:
         return partial(self._call, method)
 
 
-def attach(timeout: float) -> Attachment:
+def attach(timeout: float, cpus: Sequence[int]) -> Attachment:
+    """The rank's buffers are allocated on the NUMA node of `cpus`."""
     if address := worker_handle().snapshot_server:
         attachment = AgentAttachment(address, timeout)
         try:
-            attachment.attach()
+            attachment.attach(cpus)
         except ConnectionRefusedError:  # A wrapper script has changed the network namespace.
             notice("warning: this worker cannot reach its agent, so only checkpoints outlive it.")
         else:

@@ -39,7 +39,7 @@ from elastic_agent.runtime.local_channel import LocalChannel, rank_in
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshot_server.client import NO_STEP_ORDERS
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
-from elastic_agent.runtime.snapshots import peers
+from elastic_agent.runtime.snapshots import numa, peers
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -79,6 +79,7 @@ class Server:
         self._fingerprints = Fingerprints(setup.fingerprints, len(setup.buffers))
         self._services: dict[int, SnapshotService] = {}  # by rank
         self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
+        self._cpus: dict[int, list[int]] = {}  # of each rank's NUMA node
         self._listeners: dict[int, LocalChannel] = {}  # the workers that wait for orders
         self._activity = Activity()
         self._stopping, self._has_stopped = threading.Lock(), threading.Event()
@@ -128,6 +129,7 @@ class Server:
                 welcome, fds = self._attach(rank, *arguments)
                 channel.send({"result": welcome}, fds)
                 return
+            numa.move_thread_to(self._cpus[rank])
             answer = {"result": getattr(self._services[rank], method)(*arguments)}
         except Exception as error:
             answer = {"error": type(error).__name__, "text": str(error)}
@@ -137,12 +139,13 @@ class Server:
             in_thread(partial(self._stop_when_asked, self._services[rank]))
         channel.send(answer)
 
-    def _attach(self, rank: int, script: str) -> tuple[dict[str, Any], list[int]]:
+    def _attach(self, rank: int, script: str, cpus: list[int]) -> tuple[dict[str, Any], list[int]]:
         """Serve a new `State`. It gets its own series, so it never sees an earlier one's data."""
         setup, local_rank = self._setup, rank % len(self._buffers)
         if earlier := self._services.get(rank):
             earlier.save_last(True, _LAST_SAVE_WAIT)
         self._states[rank, script] += 1
+        self._cpus[rank] = cpus
         series = f"{setup.run}/{script}/{self._states[rank, script]}"
         self._report("state", self._states[rank, script])
         buffers = self._buffers[local_rank]

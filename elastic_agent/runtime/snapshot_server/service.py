@@ -6,10 +6,10 @@ from concurrent import futures
 from functools import partial
 from typing import Any
 
-from elastic_agent.runtime.errors import PeerLostError
+from elastic_agent.runtime.errors import NoRoomError, PeerLostError
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder, Saves
-from elastic_agent.runtime.snapshots.buffer import digest_of, is_from_trial, step_of
+from elastic_agent.runtime.snapshots.buffer import is_from_trial, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -23,7 +23,10 @@ Address = tuple[str, int]
 
 
 class SnapshotService:
-    """Serves one rank's `State`. Only `report` and calls about fingerprints may overlap."""
+    """Serves one rank's `State`.
+
+    `send_copy`, `report` and the calls about fingerprints may overlap with other calls.
+    """
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class SnapshotService:
         self._neighbour_for_fingerprints: Peer | None = None
         self._sources: dict[str, list[Address]] = {}  # other nodes, by the versions they have
         self._timeout = 0.0
+        self._digests: dict[str, dict[str, str]] = {}  # of the last version that was asked about
         self.saves: Saves | None = None
 
     def versions(self, neighbour: Address | None, timeout: float) -> list[str]:
@@ -81,42 +85,47 @@ class SnapshotService:
         self._fetch_from(last_choice, version)
 
     def reserve(self, size: int) -> None:
-        """Grow both of the rank's own buffers to `size` bytes."""
-        self._memory.grow(self._buffers.own, size, f"rank {self._rank}'s two snapshots")
+        """Grow the rank's own buffers to `size` bytes."""
+        self._memory.grow(self._buffers.own_in_use, size, f"rank {self._rank}'s two snapshots")
 
-    def send_copy(
-        self, version: str, keeping: str | None, wanted: Sequence[str] = ()
-    ) -> dict[str, str]:
-        """Copy a snapshot to the neighbour, which must not overwrite the version `keeping`.
+    def reserve_third_buffer(self, size: int) -> bool:
+        """Give the rank's third buffer `size` bytes if the node can spare them. Return whether."""
+        if not self._memory.can_spare(size):
+            return False
+        try:
+            self._memory.grow(self._buffers.own[2:], size, "a third snapshot")
+        except NoRoomError:
+            return False
+        return True
 
-        Return the digests of the tensors whose names are `wanted`.
-        """
-        digests = {}
-        if self._neighbour or wanted:
+    def digests(self, version: str, names: Sequence[str]) -> dict[str, str]:
+        """Return the digests of some tensors in one of the rank's own snapshots."""
+        digests = self._buffers.read(self._series, self._rank, version).digests(names)
+        self._digests = {version: digests}
+        return digests
+
+    def send_copy(self, version: str, keeping: str | None) -> None:
+        """Copy a snapshot to the neighbour, which must not overwrite the version `keeping`."""
+        if self._neighbour:
             snapshot = self._buffers.read(self._series, self._rank, version)
-            if self._neighbour:
-                digests = self._buffers.offer(self._rank, version, snapshot)
-                self._neighbour.send_copy(version, keeping, snapshot, digests)
-            else:
-                digests = {n: digest_of(snapshot.entries[n], snapshot.data[n]) for n in wanted}
+            known = self._digests.get(version, {})
+            digests = known | snapshot.digests(snapshot.entries.keys() - known.keys())
+            self._buffers.offer(self._rank, version, digests)
+            self._neighbour.send_copy(version, keeping, snapshot, digests)
         self._report("snapshot", step_of(version))
-        return {name: digests[name] for name in wanted}
 
-    def discard(self, version: str, in_favour_of: str | None) -> None:
-        """Drop a snapshot that has turned out to be wrong, and this node's copies of it."""
-        for buffer in self._buffers.all:
+    def discard(self, version: str) -> None:
+        """Drop a snapshot that has turned out to be wrong. No copy of it has been sent."""
+        for buffer in self._buffers.own:
             if (label := buffer.label) and label.version == version:
                 buffer.clear()
-        if in_favour_of:
-            self._report("snapshot", step_of(in_favour_of))
 
     def fingerprint(self, version: str) -> Any:
         """Return the fingerprint of the step after a snapshot that has been fetched, or None."""
         return self._fingerprints and self._fingerprints.find(self._series, self._rank, version)
 
     def keep_fingerprint(self, version: str, fingerprint: Any) -> None:
-        if self._fingerprints:
-            self._fingerprints.keep(self._series, self._rank, version, fingerprint, is_copy=False)
+        self._keep_own_fingerprint(version, fingerprint)
         if self._neighbour:
             peer = self._neighbour_for_fingerprints
             peer = peer or self._connect(self._neighbour.address, self._timeout)
@@ -177,9 +186,16 @@ class SnapshotService:
         with contextlib.closing(self._connect(address, self._timeout)) as peer:
             # Keep `version`: if this node had another seat before, that seat's new node may be
             # fetching the same version from here.
-            peer.fetch(version, free_of(self._buffers.own, keeping=version), self._memory)
+            peer.fetch(version, free_of(self._buffers.own_in_use, version), self._memory)
             if self._fingerprints and (found := peer.fingerprint(version)):
-                self._fingerprints.keep(self._series, self._rank, version, found, is_copy=False)
+                self._keep_own_fingerprint(version, found)
+
+    def _keep_own_fingerprint(self, version: str, fingerprint: Any) -> None:
+        if self._fingerprints:
+            held = self._buffers.own_versions()
+            self._fingerprints.keep(
+                self._series, self._rank, version, fingerprint, is_copy=False, in_memory=held
+            )
 
     def _connect(self, address: Address, timeout: float) -> Peer:
         host, port = address

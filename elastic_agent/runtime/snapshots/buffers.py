@@ -1,17 +1,20 @@
-"""A rank's four buffers, which bound the memory that its snapshots take.
+"""A rank's five buffers, which bound the memory that its snapshots take.
 
 Two hold the rank's own snapshots, and two hold copies from a rank in another seat. In each pair,
 one buffer keeps the last complete snapshot while the next is written to the other. A copy borrows
 (does not store again) the tensors that are equal on both ranks, so under DDP it is almost empty.
+
+A third buffer of the rank's own stays empty unless transfers are slow. It then takes the snapshots
+that are due while one buffer is still being sent.
 """
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from elastic_agent.runtime.snapshots.buffer import Buffer, Entry, Label, digest_of
 
-PER_RANK = 4
+OWN_PER_RANK, PER_RANK = 3, 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Snapshot:
     data: Mapping[str, memoryview]
     sources: Mapping[Buffer, Label]
 
+    def digests(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: digest_of(self.entries[name], self.data[name]) for name in names}
+
     def check(self) -> None:
         if any(buffer.label != label for buffer, label in self.sources.items()):
             raise LookupError("the snapshot was overwritten while it was read")
@@ -30,9 +36,17 @@ class Snapshot:
 class Buffers:
     def __init__(self, fds: Sequence[int]) -> None:
         self.all = [Buffer(fd) for fd in fds]
-        self.own, self.copies = self.all[:2], self.all[2:]
+        self.own, self.copies = self.all[:OWN_PER_RANK], self.all[OWN_PER_RANK:]
         self._offered = threading.Condition()
         self._lendable: tuple[str, int, dict[str, str]] = ("", 0, {})  # version, rank, digests
+
+    @property
+    def own_in_use(self) -> list[Buffer]:
+        """The first two of the rank's own buffers, and the third once that has memory."""
+        return [*self.own[:2], *(buffer for buffer in self.own[2:] if buffer.capacity)]
+
+    def own_versions(self) -> set[str]:
+        return {label.version for buffer in self.own if (label := buffer.label)}
 
     def versions(
         self, series: str, rank: int, among: Sequence[Buffer], *, at_exit: bool = False
@@ -61,13 +75,11 @@ class Buffers:
         entries = {name: e._replace(is_borrowed=False) for name, e in layout.entries.items()}
         return Snapshot(entries, {name: data[name] for name in entries}, sources)
 
-    def offer(self, rank: int, version: str, snapshot: Snapshot) -> dict[str, str]:
-        """Let a copy of this version borrow from the rank's own snapshot. Return its digests."""
-        digests = {name: digest_of(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
+    def offer(self, rank: int, version: str, digests: dict[str, str]) -> None:
+        """Let a copy of this version borrow from the rank's own snapshot, which has `digests`."""
         with self._offered:
             self._lendable = version, rank, digests
             self._offered.notify_all()
-        return digests
 
     def wait_for_offer(self, version: str) -> tuple[int, dict[str, str]]:
         """Wait for the local rank to `offer` this version. Return that rank and its digests."""
@@ -91,18 +103,18 @@ class Buffers:
         return found
 
 
-def free_of(pair: Sequence[Buffer], keeping: str | None) -> Buffer:
-    """Return the buffer to overwrite next, sparing the one with the version `keeping`.
+def free_of(buffers: Sequence[Buffer], *keeping: str | None) -> Buffer:
+    """Return the buffer to overwrite next, sparing those with one of the versions `keeping`.
 
-    After seats have moved, both may have that version. The older one then belongs to another rank.
+    After seats have moved, two may have one version. The older one then belongs to another rank.
     """
 
     def worth(buffer: Buffer) -> tuple[bool, str, float]:
         if (label := buffer.label) is None:
             return False, "", 0
-        return label.version == keeping, label.version, label.sealed_at
+        return label.version in keeping, label.version, label.sealed_at
 
-    return min(pair, key=worth)
+    return min(buffers, key=worth)
 
 
 def _find(

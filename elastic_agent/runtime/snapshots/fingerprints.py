@@ -1,14 +1,17 @@
 """A seat's shared memory for the fingerprints of the steps that follow its snapshots.
 
-A fingerprint is made after its snapshot is sealed and sent, so it is stored separately. As with
-snapshots, each local rank has two slots for its own, and two for copies from another seat.
+A fingerprint is made after its snapshot is sealed and sent, so it is stored separately. Each local
+rank has a slot for each of its own buffers, and as many for the seat whose copies it keeps.
 """
 
 import json
 import os
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
+
+from elastic_agent.runtime.snapshots.buffers import OWN_PER_RANK
 
 _SPACE = 32 << 10
 
@@ -18,13 +21,26 @@ class Fingerprints:
         self._fd, self._ranks = fd, ranks_in_a_seat
         self._lock = threading.Lock()
 
-    def keep(self, series: str, rank: int, version: str, value: Any, *, is_copy: bool) -> None:
-        """Replace that snapshot's fingerprint, or else the older of the rank's two."""
+    def keep(
+        self,
+        series: str,
+        rank: int,
+        version: str,
+        value: Any,
+        *,
+        is_copy: bool,
+        in_memory: Collection[str] = (),
+    ) -> None:
+        """Replace that snapshot's fingerprint, or else the oldest. Spare versions `in_memory`."""
         key = [series, rank, version]
         text = json.dumps({"key": key, "time": time.monotonic(), "value": value}).encode()
+
+        def worth(place: int) -> tuple[bool, bool, float]:
+            kept: dict[str, Any] = {"key": [None] * 3, "time": 0} | self._read(place)
+            return kept["key"] != key, kept["key"][2] in in_memory, kept["time"]
+
         with self._lock:
-            kept = {place: self._read(place) for place in self._places(rank, is_copy)}
-            place = min(kept, key=lambda p: (kept[p].get("key") != key, kept[p].get("time", 0)))
+            place = min(self._places(rank, is_copy), key=worth)
             if len(text) <= _SPACE:
                 os.pwrite(self._fd, text.ljust(_SPACE), place)
 
@@ -35,9 +51,9 @@ class Fingerprints:
             found = (one["value"] for one in kept if one.get("key") == [series, rank, version])
             return next(found, None)
 
-    def _places(self, rank: int, is_copy: bool) -> tuple[int, int]:
-        first = (4 * (rank % self._ranks) + 2 * is_copy) * _SPACE
-        return first, first + _SPACE
+    def _places(self, rank: int, is_copy: bool) -> range:
+        first = (2 * (rank % self._ranks) + is_copy) * OWN_PER_RANK * _SPACE
+        return range(first, first + OWN_PER_RANK * _SPACE, _SPACE)
 
     def _read(self, place: int) -> dict[str, Any]:
         try:

@@ -57,6 +57,15 @@ class Memory:
         for buffer, had in small.items():
             pages.allocate(buffer.fd, had, size + _HEADROOM)
 
+    def can_spare(self, size: int) -> bool:
+        """Whether optional memory leaves half as much free as all buffers take.
+
+        That is more than the copies in a save need, with a margin for the script.
+        """
+        with self._lock:
+            taken = size + sum(buffer.capacity for buffer in self._buffers)
+            return self._room()[0] - size >= taken / 2
+
     def resize(self, buffer: Buffer, size: int, what: str) -> None:
         """Clear a buffer and `grow` it, or shrink it if far too large. Nobody may be reading it."""
         buffer.clear()
@@ -85,15 +94,20 @@ class Memory:
             with self._lock:
                 del self._reserved[key]
 
-    def _check(self, size: int, what: str) -> None:
+    def _room(self) -> tuple[int, str]:
+        """Return `available`, less the memory that is promised but not yet allocated."""
         files = [os.fstat(buffer.fd) for buffer in self._buffers]
         promised = sum(max(0, file.st_size - 512 * file.st_blocks) for file in files)
         promised += sum(self._reserved.values())
         room, limit = available()
-        if size > room - promised:
+        return room - promised, limit
+
+    def _check(self, size: int, what: str) -> None:
+        room, limit = self._room()
+        if size > room:
             raise NoRoomError(
                 f"{what} would take {amount(size)} more, and {limit} has "
-                f"{amount(max(0, room - promised))} left. Give the job more memory, or give "
+                f"{amount(max(0, room))} left. Give the job more memory, or give "
                 "restore() less state"
             )
 

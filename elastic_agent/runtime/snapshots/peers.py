@@ -106,7 +106,8 @@ def serve(
                 channel.send(fingerprints.find(series, rank, *details))
             elif question == "keep fingerprint":
                 version, fingerprint = details
-                fingerprints.keep(series, rank, version, fingerprint, is_copy=True)
+                held = buffers.own_versions()  # All ranks have the same versions.
+                fingerprints.keep(series, rank, version, fingerprint, is_copy=True, in_memory=held)
             else:
                 _receive_copy(channel, buffers, memory, series, rank, *details)
 

@@ -188,7 +188,7 @@ class Committer:
             return
         pending = PendingSnapshot(packed := self._packer.pack(self._objects))
         self._snapshot_server.reserve(pending.layout.size)
-        buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
+        buffer = free_of(self._attachment.buffers.own_in_use, self._complete)
         pending.copy(places := buffer.begin(pending.layout), by_way_of_clones=False)
         label, inspection = self._label(at_exit=at_exit), self._inspect(packed, places)
         self._seal(pending, inspection, buffer, label, needs_group=False)
@@ -224,7 +224,7 @@ class Committer:
             paused = time.perf_counter()
             in_thread(partial(self._grow, pending.layout.size)).result()
             began += time.perf_counter() - paused  # Growing happens once, so leave it out.
-        buffer = free_of(self._attachment.buffers.own, keeping=self._complete)
+        buffer = free_of(self._attachment.buffers.own_in_use, self._complete)
         pending.copy(places := buffer.begin(pending.layout), by_way_of_clones=self._at_every_commit)
         label, inspection = self._label(), self._inspect(packed, places)
         seal = partial(self._seal, pending, inspection, buffer, label, needs_group=self._had_group)
@@ -239,7 +239,8 @@ class Committer:
             if (on_the_gpu := sealing.result()) is not None:
                 is_first = self._check_lockstep(number, step_of(label.version))
                 wanted = [name for names in inspection.replicated.values() for name in names]
-                digests = self._snapshot_server.send_copy(label.version, self._complete, wanted)
+                digests = self._snapshot_server.digests(label.version, wanted)
+                self._snapshot_server.send_copy(label.version, self._complete)
                 replicas = {
                     group: [digests[name] for name in names]
                     for group, names in inspection.replicated.items()
@@ -272,7 +273,7 @@ class Committer:
 
     def _grow(self, size: int) -> None:
         self._snapshot_server.reserve(size)
-        memories = [buffer.mapped() for buffer in self._attachment.buffers.own]
+        memories = [buffer.mapped() for buffer in self._attachment.buffers.own_in_use]
         self._pinned.pin(memories)
         self._capacity = min(map(len, memories))
 
@@ -338,7 +339,7 @@ class Committer:
         wants_save = every is not None and step // every > self._saved // every
         wants_save = wants_save and not self._is_on_trial(step)
         is_saving = wants_save and not self._at_every_commit and self._snapshot_server.is_saving()
-        discard = partial(self._snapshot_server.discard, version, self._complete)
+        discard = partial(self._snapshot_server.discard, version)
         with self._store_lock, contextlib.suppress(Cancelled):
             vote = Vote(self._collectives, f"replicas/{step}", replicas)
             any_is_saving, differs = self._meet(step, is_saving, vote.differs)

@@ -6,6 +6,7 @@ make a context on GPU 0, which costs that GPU hundreds of megabytes for each ran
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,14 @@ def own_gpu(objects: Iterable[object]) -> int:
     tensors = (t for module in modules for t in (*module.parameters(), *module.buffers()))
     used, current = {t.device.index for t in tensors if t.is_cuda}, torch.cuda.current_device()
     return current if current in used else min(used, default=current)
+
+
+def pci_address(gpu: int) -> str | None:
+    """Return a GPU's address as Linux writes it. Old releases of torch do not tell it."""
+    found: Any = None if gpu == NO_GPU else torch.cuda.get_device_properties(gpu)
+    if not hasattr(found, "pci_bus_id"):
+        return None
+    return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
 
 
 def copy_to_host(to: torch.Tensor, tensor: torch.Tensor) -> None:

@@ -23,9 +23,10 @@ from elastic_agent.runtime.recovery.link import Link
 from elastic_agent.runtime.run import run_id
 from elastic_agent.runtime.snapshot_server.client import AgentAttachment, Attachment, attach
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder
+from elastic_agent.runtime.snapshots import numa
 from elastic_agent.runtime.state import data_loaders, stateful
 from elastic_agent.runtime.state.committer import Committer
-from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu
+from elastic_agent.runtime.state.devices import NO_GPU, has_nccl_failed, own_gpu, pci_address
 from elastic_agent.runtime.state.disk_access import DiskAccess
 from elastic_agent.runtime.state.guards import RefusalCounter
 from elastic_agent.runtime.state.hyperparameters import Choice, Hyperparameters
@@ -307,7 +308,8 @@ class Engine:
         self._has_opened, self._gpu = True, own_gpu(objects.values())
         with self.working():
             self.collectives = collectives = StoreCollectives.for_default_group()
-            self.attachment = attachment = attach(collectives.timeout.total_seconds())
+            cpus = numa.nearest_cpus(pci_address(self._gpu))
+            self.attachment = attachment = attach(collectives.timeout.total_seconds(), cpus)
             self._raise_if_aborted()  # An earlier abort could not cut off this attachment.
             choice, update = self._settings.hyperparameters, attachment.resume_rules["version"]
             self.hyperparameters = Hyperparameters(choice, is_update=bool(update))
