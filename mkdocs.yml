@@ -65,6 +65,7 @@ nav:
           - how-to/slurm.md
           - how-to/kubernetes.md
           - how-to/spot-machines.md
+          - how-to/large-jobs.md
           - how-to/external-etcd.md
           - how-to/firewall.md
       - Change a job:

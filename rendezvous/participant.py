@@ -86,6 +86,8 @@ class Participant:
             agent=connections.agent,
             node=request.node,
             address=request.own_address(),
+            failure_domain=request.failure_domain,
+            snapshot_address=request.snapshot_address,
             handle=request.handle,
             task=task,
             command=spec.command,

@@ -79,6 +79,8 @@ class JoinRequest:
     size: int
     node: str
     address: str | None = None  # where the peers reach this agent; None to detect it
+    failure_domain: str = ""  # as in `AgentRecord`
+    snapshot_address: str = ""  # as in `AgentRecord`
     asks_for: int | None = None  # a seat, from --node-rank
     store_port: int = 0  # of the TCPStore in a job of one node; 0 picks a new one for each round
     stock_store: tuple[str, int] | None = None  # where stock torchrun would have its TCPStore

@@ -121,10 +121,11 @@ def _lines(status: Json, most: int) -> Iterator[str]:
     yield from _section("stragglers", stragglers, most)
     seats = sorted(status["seats"], key=lambda seat: _PLACES.get(seat["state"], len(_PLACES)))
     states = ", ".join(f"{n} {state}" for state, n in Counter(s["state"] for s in seats).items())
-    rows = [(s["seat"], s["node"], s["address"], s["state"], _warmth(s)) for s in seats]
+    has_domains = any(agent["failure_domain"] for agent in (*seats, *status["spares"]))
+    rows = [(s["seat"], *_location(s, has_domains), s["state"], _warmth(s)) for s in seats]
     yield from _section(f"seats ({states})", rows, most)
     spares = [
-        (s["node"], s["address"], _warmth(s), f"no seat: {s['why_no_seat']}")
+        (*_location(s, has_domains), _warmth(s), f"no seat: {s['why_no_seat']}")
         for s in status["spares"]
     ]
     yield from _section(f"spares ({len(spares)})", spares, most)
@@ -144,6 +145,13 @@ def _section(title: str, rows: Sequence[Sequence[object]], most: int) -> Iterato
         yield from (f"  {line}" for line in table(rows[:most]))
     if len(rows) > most:
         yield f"  and {len(rows) - most} more (--all lists them)"
+
+
+def _location(agent: Json, with_domain: bool) -> list[str]:
+    location = [agent["node"], agent["address"]]
+    if with_domain:
+        location.append(f"in {domain}" if (domain := agent["failure_domain"]) else "no domain")
+    return location
 
 
 def _warmth(agent: Json) -> str:

@@ -130,6 +130,7 @@ def status(view: View) -> Json:
             {
                 "node": spare.node,
                 "address": spare.address,
+                "failure_domain": spare.failure_domain or None,
                 "agent": spare.agent,
                 "warm": spare.warm,
                 "why_no_seat": why_no_seat[spare.agent],
@@ -162,6 +163,7 @@ def _seat(gang: Gang, seat: Seat) -> Json:
         "seat": seat.number,
         "node": seat.node,
         "address": seat.address,
+        "failure_domain": seat.failure_domain or None,
         "agent": seat.agent,
         "warm": bool(member and member.warm),
         "state": _state(gang, seat),

@@ -14,7 +14,7 @@ from torch.distributed.elastic.agent.server.api import (
 )
 from torch.distributed.elastic.multiprocessing import LogsSpecs
 
-from elastic_agent.launch.join_request import with_key
+from elastic_agent.launch.join_request import snapshot_address, with_key
 from elastic_agent.launch.runner import AgentConfig, run_agent
 from elastic_agent.platforms.detection import detect, detect_locally
 from elastic_agent.platforms.plain import Platform
@@ -119,6 +119,8 @@ def _platform_and_request(
             # Creating the handler did not ask Kubernetes, which may have a key for this job.
             settings=with_key(handler.request.settings, platform),
             node=node,
+            failure_domain=platform.failure_domain(os.environ.get("PET_FAILURE_DOMAIN")),
+            snapshot_address=snapshot_address(os.environ.get("PET_SNAPSHOT_INTERFACE")),
             handle=platform.handle,
             starter=platform.starter,
         )

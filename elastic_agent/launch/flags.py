@@ -8,7 +8,8 @@ from typing import NoReturn
 
 # These arguments stay None unless given, because torchrun's defaults for them must not apply.
 _NO_DEFAULT = ("max_restarts", "node_rank", "master_port")
-_OURS = ("agent", "restart_policy", "node_name")  # `run_help.py` describes them.
+# `run_help.py` describes these.
+_OURS = ("agent", "restart_policy", "node_name", "failure_domain", "snapshot_interface")
 
 
 class _Rejected(Exception):

@@ -15,7 +15,7 @@ from rendezvous.errors import UsageError
 from rendezvous.handler import EtcdHandler
 from rendezvous.options import fixed_size, parse_conf, parse_endpoint, parse_job_id, parse_nnodes
 from rendezvous.settings import JoinRequest, Settings, etcd_settings
-from rendezvous.util.net import Ports, join_host_port
+from rendezvous.util.net import Ports, interface_addresses, join_host_port
 
 ETCD_BACKENDS = ("etcd", "etcd-v2", "etcd-v3")
 STOCK_PORTS = {"static": 29500, "c10d": 29400}
@@ -35,6 +35,8 @@ class RendezvousFlags:
     job_id: str | None
     conf: str  # parsed only where an etcd is used, so that a job of one node accepts any
     node_name: str | None
+    failure_domain: str | None
+    snapshot_interface: str | None
     node_rank: int | None
     local_addr: str | None
     master_addr: str
@@ -53,6 +55,8 @@ class RendezvousFlags:
             job_id=parse_job_id(args.rdzv_id),
             conf=args.rdzv_conf,
             node_name=args.node_name,
+            failure_domain=args.failure_domain,
+            snapshot_interface=args.snapshot_interface,
             node_rank=args.node_rank,
             local_addr=args.local_addr,
             master_addr=args.master_addr.strip("[]"),
@@ -63,7 +67,9 @@ class RendezvousFlags:
         """Fill in the size and the endpoint from the scheduler, where the flags leave them open."""
         flags = replace(self, size=self.size or platform.auto_size())
         if platform.is_helper:  # A helper has a copy of the flags of another node.
-            flags = replace(flags, node_rank=None, local_addr=None, node_name=None)
+            flags = replace(
+                flags, node_rank=None, local_addr=None, node_name=None, failure_domain=None
+            )
         is_addressed = self.endpoint or self.master_addr != STOCK_MASTER_ADDR or self.standalone
         if is_addressed or self.backend not in STOCK_PORTS:
             return flags
@@ -105,6 +111,7 @@ def handler_for(params: RendezvousParameters) -> EtcdHandler:
         size=fixed_size(params.min_nodes, params.max_nodes),
         node=platform.node_name(os.environ.get("PET_NODE_NAME")),
         address=params.local_addr,
+        failure_domain=platform.failure_domain(os.environ.get("PET_FAILURE_DOMAIN")),
         starter=platform.starter,
     )
     return EtcdHandler(request)
@@ -162,12 +169,29 @@ def with_key(settings: Settings, platform: Platform) -> Settings:
     return replace(settings, key=key_for_agent(settings, platform, os.environ))
 
 
+def snapshot_address(interface: str | None) -> str:
+    """Return the address of `--snapshot-interface`, or "" if that is not given."""
+    if not interface:
+        return ""
+    addresses = interface_addresses()
+    if address := addresses.get(interface):
+        return address
+    problem = "is down or has no address" if interface in addresses else "this node does not have"
+    listed = (f"{name} ({address or 'no address'})" for name, address in sorted(addresses.items()))
+    raise UsageError(
+        f"--snapshot-interface is {interface!r:.80}, which {problem}. This node's interfaces are "
+        f"{', '.join(listed)}."
+    )
+
+
 def _request(settings: Settings, flags: RendezvousFlags, platform: Platform) -> JoinRequest:
     return JoinRequest(
         settings,
         size=flags.size,
         node=platform.node_name(flags.node_name),
         address=flags.local_addr,
+        failure_domain=platform.failure_domain(flags.failure_domain),
+        snapshot_address=snapshot_address(flags.snapshot_interface),
         asks_for=flags.node_rank,
         handle=platform.handle,
         starter=platform.starter,

@@ -105,6 +105,16 @@ GROUPS = {
             "The address at which other nodes reach this node. Default: the address from which "
             "this node reaches etcd."
         ),
+        "--failure-domain NAME": (
+            "The group of nodes that may fail together with this one, such as its rack. A "
+            "snapshot's replica goes to another domain, and a spare comes from the lost node's "
+            "domain if it can. Default: Slurm's leaf switch or block, a Kubernetes node label, or "
+            "else this node alone."
+        ),
+        "--snapshot-interface NAME": (
+            "The network interface, such as `ib0`, at whose address this node receives replicas "
+            "and serves snapshots. Default: the address of `--local-addr`."
+        ),
     },
     "Workers": {
         "-m --module": "Run SCRIPT as a module, like `python -m`.",

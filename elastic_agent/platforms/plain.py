@@ -21,6 +21,7 @@ from rendezvous.records.nodes import Exclusion, Request
 from rendezvous.settings import JoinRequest, Settings
 from rendezvous.util.aio import forever
 from rendezvous.util.net import is_local
+from rendezvous.util.text import printable
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -111,6 +112,17 @@ class Platform:
         """`given` is the user's choice, and takes precedence."""
         name = given or self._environ.get("NODE_NAME") or self._default_node_name()
         return parse_name("the node name", name)
+
+    def failure_domain(self, given: str | None) -> str:
+        """`given` is the user's choice, and takes precedence. Return "" if there is no domain."""
+        if not given:
+            return printable(self._default_failure_domain())[:255]
+        if not given.isprintable() or given != given.strip():
+            raise UsageError(
+                f"--failure-domain is {given!r:.80}. Give a name of printable characters, with no "
+                "space at either end."
+            )
+        return parse_name("--failure-domain", given)
 
     def is_this_host(self, host: str) -> bool:
         return is_local(host)
@@ -211,6 +223,9 @@ class Platform:
                 "the policy's provider is slurm, and this agent is in no Slurm step. Start it with "
                 "srun, or write 'provider: auto'."
             )
+
+    def _default_failure_domain(self) -> str:
+        return ""
 
     def _default_node_name(self) -> str:
         # A container may be given Slurm's name for the node and none of its other variables.

@@ -36,7 +36,8 @@ class Assignment:
     shortens_repeats: Callable[[], bool] = field(default=bool, compare=False)
     # The remaining fields are for the snapshot server.
     run: str = ""
-    address: str = ""  # at which the other nodes reach this one
+    address: str = ""  # at which the other nodes' snapshot servers reach this one
+    failure_domain: str = ""
     shared_node: str = ""  # this node's name, if any node has several seats
     sources: tuple[Endpoint, ...] = ()  # the agents that had the seat's snapshots when it moved
     resume_rules: ResumeRules = field(default_factory=ResumeRules)

@@ -1,11 +1,11 @@
 """Pure: who gets the empty seats. Survivors keep theirs, except in a bad step's trial."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 
-from rendezvous.core import bad_steps, code, snapshots
+from rendezvous.core import bad_steps, code, domains, snapshots
 from rendezvous.core.blame import blames_node, is_unexplained
 from rendezvous.core.gang import MAX_MOVES, Gang, Limits, Move, Timers, Wait
 from rendezvous.core.ranking import rank
@@ -46,23 +46,21 @@ def arrange(gang: Gang, timers: Timers, limits: Limits) -> list[Move] | Shortage
     unseated = [member for member in ready.values() if member.agent not in gang.seats]
     # Prefer an agent with the very arguments of a seat's last agent. At the launch, prefer the most
     # common arguments, so that an agent with a stray one is left without a seat.
-    leaving = [*(seats[number] for number in empty if number in seats), *doubted]
-    commands = Counter(one.command for one in (leaving or unseated))
-    spares = sorted(
-        (member for member in unseated if member.node not in doubtful),
-        key=lambda m: (
-            rank(gang, m, vacated),
-            _seat_preference(m, wanted),
-            -commands[m.command],
-            not m.warm,
-        ),
-    )
-    takers = _match(empty, seats, spares)
+    lost = [seats[number] for number in empty if number in seats]
+    commands = Counter(one.command for one in ([*lost, *doubted] or unseated))
+    spares = [member for member in unseated if member.node not in doubtful]
+    merits = {
+        m.agent: (rank(gang, m, vacated), _seat_preference(m, wanted), -commands[m.command])
+        for m in spares
+    }
+    spares.sort(key=lambda m: (merits[m.agent], not m.warm))
+    takers = _match(empty, seats, domains.nearest_first(spares, lost, merits))
     missing = [number for number in empty if number not in takers]
     taken = {member.agent for member in takers.values()}
     if not missing:
         left = [m for m in spares if m.agent not in taken]
-        takers |= _swaps(doubted, [m for m in left if not job.history(m.node).is_passed_over])
+        left = [m for m in left if not job.history(m.node).is_passed_over]
+        takers |= _swaps(doubted, left, merits)
 
     filled = f"{job.spec.size - len(missing)} of {job.spec.size} seats filled"
     could_be_better = (
@@ -137,11 +135,13 @@ def _doubted_seats(gang: Gang, ready: dict[str, AgentRecord], empty: list[int]) 
     return []
 
 
-def _swaps(seats: list[Seat], spares: list[AgentRecord]) -> dict[int, AgentRecord]:
+def _swaps(
+    seats: list[Seat], spares: list[AgentRecord], merits: Mapping[str, object]
+) -> dict[int, AgentRecord]:
     takers = {}
     for seat in seats:
-        if spare := next((m for m in spares if m.node != seat.node and m.task == seat.task), None):
-            takers[seat.number] = spare
+        if fitting := [m for m in spares if m.node != seat.node and m.task == seat.task]:
+            takers[seat.number] = spare = domains.nearest_first(fitting, [seat], merits)[0]
             spares = [member for member in spares if member is not spare]
     return takers
 
@@ -210,7 +210,8 @@ def _place(
     1. The seat that the agent asks for.
     2. The only seat whose last agent had the same arguments.
     3. A seat that the agent's node had.
-    4. The lowest.
+    4. A seat whose last agent was in the same failure domain.
+    5. The lowest.
     """
     free = set(numbers)
     had = {seats[number].node: number for number in reversed(numbers) if number in seats}
@@ -224,6 +225,13 @@ def _place(
     for number, member in wishes:
         if number is not None and number in free and member.agent in unplaced:
             free.remove(number)
+            placed[number] = unplaced.pop(member.agent)
+    in_domain = defaultdict(list)
+    for number in sorted(free & seats.keys(), reverse=True):
+        in_domain[seats[number].failure_domain].append(number)
+    for member in list(unplaced.values()):
+        if member.failure_domain and in_domain[member.failure_domain]:
+            free.remove(number := in_domain[member.failure_domain].pop())
             placed[number] = unplaced.pop(member.agent)
     return placed | dict(zip(sorted(free), unplaced.values(), strict=False))
 
@@ -254,6 +262,7 @@ def _moves(gang: Gang, takers: dict[int, AgentRecord], seats: dict[int, Seat]) -
             sources=snapshots.sources_for(gang, former, sources.get(number, [])) if former else (),
             since=gang.job.round,
             peer_port=member.peer_port,
+            failure_domain=member.failure_domain,
         )
         moves.append(Move(seat, former))
     return moves

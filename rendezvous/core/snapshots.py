@@ -65,9 +65,7 @@ def sources_for(gang: Gang, former: Seat, known: list[AgentRecord]) -> tuple[End
     if not known and (silent := gang.members.get(former.agent)):
         known = [silent]
     serving = [member for member in known if member.snapshots.snapshot_port][:_MAX_SOURCES]
-    return tuple(
-        Endpoint(address=member.address, port=member.snapshots.snapshot_port) for member in serving
-    )
+    return tuple(member.snapshot_endpoint for member in serving)
 
 
 def latest_state(gang: Gang) -> JobState:

@@ -50,7 +50,7 @@ _COPIED_TEXT: dict[type[FrozenModel], set[str]] = {
     ResumeChecks: {"exact_on"},
     SaveRequest: {"version", "host"},
     ScriptError: {"fingerprint"},
-    Seat: {"agent", "node", "address", "handle", "command"},
+    Seat: {"agent", "node", "address", "handle", "command", "failure_domain"},
     Shutdown: {"ordered_to_stop"},
     SnapshotKey: {"key_id", "node", "address"},
     StepHistory: {"excluded_for_drift"},

@@ -38,6 +38,7 @@ class Seat(Record):
     sources: tuple[Endpoint, ...] = ()  # the agents that had its snapshots when it last moved
     since: Count = 0  # the agent's first round in this seat
     peer_port: Port = 0  # as in `AgentRecord`
+    failure_domain: str = ""  # as in `AgentRecord`
 
     def fault(self, kind: Cause) -> Fault:
         return Fault(kind=kind, agent=self.agent, node=self.node, seat=self.number)
@@ -96,6 +97,8 @@ class AgentRecord(GroupedRecord):
     node: str
     address: str
     peer_port: Port = 0  # the `AgentPort`, where the other agents call this one
+    failure_domain: str = ""  # such as the node's rack. Without one, the node is its own domain.
+    snapshot_address: str = ""  # of `--snapshot-interface`
     handle: str = ""  # what a provider knows the agent by, such as its pod
     task: Task
     command: str = ""  # as in `JobSpec`, but of this agent
@@ -126,6 +129,12 @@ class AgentRecord(GroupedRecord):
     def endpoint(self) -> Endpoint:
         """Where the other agents call this one."""
         return Endpoint(address=self.address, port=self.peer_port)
+
+    @property
+    def snapshot_endpoint(self) -> Endpoint:
+        """Where other nodes send copies, and fetch snapshots."""
+        address = self.snapshot_address or self.address
+        return Endpoint(address=address, port=self.snapshots.snapshot_port)
 
 
 class Pace(FrozenModel):

@@ -115,6 +115,21 @@ def _ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return None
 
 
+def interface_addresses() -> dict[str, str | None]:
+    """Return each interface's address, IPv4 if it has both. One that is down has None.
+
+    An IPv6 link-local address does not count: another node could not use it without a zone.
+    """
+    states, found = psutil.net_if_stats(), {}
+    for name, entries in psutil.net_if_addrs().items():
+        usable = [entry.address for entry in entries if entry.family == socket.AF_INET]
+        ipv6 = (_ip(entry.address) for entry in entries if entry.family == socket.AF_INET6)
+        usable += [str(address) for address in ipv6 if address and not address.is_link_local]
+        is_down = name in states and not states[name].isup
+        found[name] = usable[0] if usable and not is_down else None
+    return dict.fromkeys(states) | found
+
+
 def routable_address(etcd: Sequence[tuple[str, int]]) -> str:
     """Return an address at which the other nodes can probably reach this one.
 

@@ -88,6 +88,9 @@ class Api:
                 patch = {"metadata": {"$deleteFromPrimitiveList/finalizers": [_JOB_TRACKING]}}
                 self._call("patch pods", core.patch_namespaced_pod, name, namespace, patch)
 
+    def node(self, name: str) -> Json:
+        return self._call("get nodes", self._core.read_node, name)
+
     def events(self, selector: str) -> list[Json]:
         method = self._core.list_namespaced_event
         found = self._call("list events", method, self.namespace, field_selector=selector)

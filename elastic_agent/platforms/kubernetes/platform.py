@@ -12,7 +12,7 @@ from functools import partial
 
 import tenacity
 
-from elastic_agent.platforms.kubernetes import advice, affinity, exits, job_key, names
+from elastic_agent.platforms.kubernetes import advice, affinity, exits, job_key, names, topology
 from elastic_agent.platforms.kubernetes.api import ApiError, Json, unless_changed
 from elastic_agent.platforms.kubernetes.fences import Fences
 from elastic_agent.platforms.kubernetes.pod import (
@@ -94,6 +94,9 @@ class Kubernetes(Platform):
 
     def least_lifetime(self, exit_code: int) -> float:
         return LEAST_LIFETIME if exit_code in (EXIT_EXCLUDED, EXIT_RECREATE) else 0.0
+
+    def _default_failure_domain(self) -> str:
+        return topology.domain_of(self.pod)
 
     def _default_node_name(self) -> str:
         if self.pod.node:

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from elastic_agent.platforms.plain import ExitContext, Platform
-from elastic_agent.platforms.slurm import advice, batch_host, commands, job_key, requeue
+from elastic_agent.platforms.slurm import advice, batch_host, commands, job_key, requeue, topology
 from elastic_agent.platforms.slurm.commands import JobState
 from elastic_agent.platforms.slurm.fresh_starts import MOST_FRESH_STARTS, FreshStarts
 from elastic_agent.platforms.slurm.helpers import HelperJobs, running_parent
@@ -73,6 +73,9 @@ class Slurm(Platform):
         folder = self._environ.get("SLURM_SUBMIT_DIR")
         key = job_key.read_or_make(folder) if folder else None
         return key or super().job_key(is_needed=is_needed)
+
+    def _default_failure_domain(self) -> str:
+        return topology.leaf_of(self._environ)
 
 
 class SlurmTask(Slurm):
