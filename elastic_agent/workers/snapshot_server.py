@@ -105,6 +105,7 @@ class SnapshotServerProcess:
         self._serving: asyncio.Task[None] | None = None
         self._claims: dict[str, Claim] = {}  # on the job's checkpoint folders
         self._logged_size = 0
+        self._logged_exposure: tuple[int, str] | None = None
         self._changed = Condition()
 
     @property
@@ -288,6 +289,7 @@ class SnapshotServerProcess:
                 secret=self._key.derive("snapshots", assignment.job_id, assignment.run),
                 local_address=address,
                 address=assignment.address,
+                failure_domain=assignment.failure_domain,
                 shared_node=assignment.shared_node,
                 former_servers=[(one.address, one.port) for one in assignment.sources],
                 reached=assignment.reached,
@@ -338,6 +340,15 @@ class SnapshotServerProcess:
             case ["grown", int(size)] if size > 1.1 * self._logged_size + (64 << 20):
                 self._logged_size = size
                 log.info("snapshots now take %s of this node's memory.", amount(size))
+            case ["exposed", int(seats), str(domain)] if (seats, domain) != self._logged_exposure:
+                self._logged_exposure = seats, domain
+                log.info(
+                    "failure domain %s has more than half of the seats, so the replicas of %d of "
+                    "%d seats stay in it. If it is lost, the job needs a checkpoint.",
+                    printable(domain),
+                    seats,
+                    round_.assignment.size,
+                )
             case ["no saver", _] if round_.has_stopped:
                 return  # The round's store had gone before the child could connect to it.
             case ["failed save" | "no saver", str(text)]:

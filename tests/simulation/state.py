@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from functools import partial
 
-from elastic_agent.runtime.state.in_memory import seats_for_copies
+from elastic_agent.runtime.state.pairing import Site, seats_for_copies
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.records.bad_steps import RollbackResult, TrialPassed
 from rendezvous.records.state import HeldSnapshot, HeldState, Resume
@@ -86,8 +86,8 @@ class Round:
     def __init__(self, training, workers):
         self._training, self._workers = training, sorted(workers, key=lambda worker: worker.rank)
         self._memories = [worker.process.memory for worker in self._workers]
-        nodes = [worker.process.node for worker in self._workers]
-        self._neighbours = [self._memories[seat] for seat in seats_for_copies(nodes)]
+        sites = [Site(worker.process.node) for worker in self._workers]
+        self._neighbours = [self._memories[seat] for seat in seats_for_copies(sites)]
         self.number = workers[0].round
         self.step = self._latest = self._saving = self._last_save = None
         self._stopping = set()
@@ -204,11 +204,10 @@ class Round:
 
     def _in_memory(self):
         found = []
-        for worker, own, neighbour in zip(
-            self._workers, self._memories, self._neighbours, strict=True
-        ):
+        for worker, own in zip(self._workers, self._memories, strict=True):
+            seated = [other for other in self._memories if other is not own]
             former = [self._training.memories[s.port - 1] for s in worker.assignment.sources]
-            parts = {*own.own}.union(*(other.parts for other in (neighbour, *former)))
+            parts = {*own.own}.union(*(other.parts for other in (*seated, *former)))
             found.append({part[1:] for part in parts if part[0] == worker.rank})
         return [one for one in set.intersection(*found) if one[1] >= self._rules.rolled_back_in]
 

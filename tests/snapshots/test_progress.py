@@ -1,36 +1,20 @@
-"""Where copies go, and how stalled snapshots, frozen servers and stuck saves are noticed."""
+"""How stalled snapshots, frozen servers and stuck saves are noticed."""
 
 import asyncio
 import contextlib
 import threading
 import time
-from collections import Counter
 from dataclasses import replace
 
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from elastic_agent.runtime.snapshot_server.activity import Activity
-from elastic_agent.runtime.state.in_memory import seats_for_copies
 from elastic_agent.runtime.threads import in_thread
 from elastic_agent.workers import snapshot_server
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.settings import Settings
 from tests.support.launcher import ALONE
-from tests.support.seeded import seeded
-
-
-@settings(seeded)
-@given(st.lists(st.sampled_from("abcd"), min_size=2, max_size=12))
-def test_each_seat_keeps_one_copy_and_it_is_from_another_node_if_that_can_be(nodes):
-    keepers = seats_for_copies(nodes)
-    assert sorted(keepers) == list(range(len(nodes)))
-    sizes = Counter(nodes)
-    for seat, keeper in enumerate(keepers):
-        assert keeper != seat
-        assert nodes[keeper] != nodes[seat] or sizes[nodes[seat]] > len(nodes) / 2
 
 
 def log_with_snapshots_every(seconds):

@@ -39,6 +39,7 @@ class Attachment:
     series = ""
     reached = 0  # the last step that the job is known to have committed
     contact: list[Any] | None = None  # where other nodes reach the snapshot server
+    failure_domain = ""
     shared_node = ""  # this node's name, if any node of the job has several seats
 
     def __init__(self) -> None:
@@ -92,7 +93,7 @@ class AgentAttachment(Attachment):
             welcome[name] for name in ("series", "contact", "reached")
         )
         self.resume_rules, self.shared_node = welcome["resume_rules"], welcome["shared_node"]
-        self.step_rules = welcome["step_rules"]
+        self.step_rules, self.failure_domain = welcome["step_rules"], welcome["failure_domain"]
         self._step_at = STEP_BYTES * welcome["local_rank"]
         self.buffers = Buffers(self._fds[1:])
 

@@ -21,6 +21,7 @@ the agent starts another round. Until then it answers other nodes, even after it
                                     ["rollback", the restored step, a problem or ""]
                                     ["kept", who saves them, the checkpoints' steps]
                                     ["claim", prefix, owner, rank]
+                                    ["exposed", how many seats' copies stay in their domain, which]
 """
 
 import contextlib
@@ -56,6 +57,7 @@ class Setup(NamedTuple):
     secret: str  # for other nodes
     local_address: str  # for this node's workers
     address: str
+    failure_domain: str
     shared_node: str  # this node's name, if any node of the job has several seats
     former_servers: list[tuple[str, int]]  # where this seat's snapshots were before it moved
     reached: int
@@ -167,6 +169,7 @@ class Server:
             "contact": [setup.address, self._for_peers.getsockname()[1]],
             "reached": 0 if earlier else setup.reached,
             "local_rank": local_rank,
+            "failure_domain": setup.failure_domain,
             "shared_node": setup.shared_node,
             "resume_rules": setup.resume_rules,
             "step_rules": setup.step_rules | ({} if is_their_state else NO_STEP_ORDERS),

@@ -1,6 +1,8 @@
 """The calls that a worker makes about its snapshots. Arguments and results must be JSON."""
 
 import contextlib
+import heapq
+import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from functools import partial
@@ -18,6 +20,7 @@ from elastic_agent.runtime.threads import in_thread
 
 # The seat's previous node may well be broken, so it gets little time to answer.
 _FORMER_SERVER_WAIT = 2.0
+_TENSORS_IN_A_SIGNATURE = 8
 
 Address = tuple[str, int]
 
@@ -50,22 +53,32 @@ class SnapshotService:
         self._neighbour: Peer | None = None
         # A second connection, so that a fingerprint does not wait behind a snapshot's copy.
         self._neighbour_for_fingerprints: Peer | None = None
+        self._fingerprints_lock = threading.Lock()  # for that connection
         self._sources: dict[str, list[Address]] = {}  # other nodes, by the versions they have
         self._timeout = 0.0
         self._digests: dict[str, dict[str, str]] = {}  # of the last version that was asked about
         self.saves: Saves | None = None
 
-    def versions(self, neighbour: Address | None, timeout: float) -> list[str]:
-        """Return the versions that this rank can restore, and send later copies to `neighbour`."""
+    def held_for_others(self) -> list[tuple[int, list[str]]]:
+        """Return the other ranks whose snapshots are in this rank's buffers, with the versions."""
+        held: dict[int, list[str]] = {}
+        for label in self._buffers.whole():
+            if label.series == self._series and label.rank != self._rank:
+                held.setdefault(label.rank, []).append(label.version)
+        return list(held.items())
+
+    def versions(self, holders: Sequence[tuple[Address, list[str]]], timeout: float) -> list[str]:
+        """Return the versions that this rank can restore.
+
+        `holders` are the other seats' servers that have some, each with its versions.
+        """
         self._timeout = timeout
         for buffer in self._buffers.all:
             if (label := buffer.label) and is_from_trial(label.version, self._undone_update):
                 buffer.clear()
-        former = {at: in_thread(partial(self._versions_at, at)) for at in self._former_servers}
-        found = {}
-        if neighbour:
-            self._neighbour = self._connect(neighbour, timeout)
-            found[self._neighbour.address] = self._neighbour.versions()
+        found = {(host, port): versions for (host, port), versions in holders}
+        unseated = [address for address in self._former_servers if address not in found]
+        former = {at: in_thread(partial(self._versions_at, at)) for at in unseated}
         found |= {address: asking.result() for address, asking in former.items()}
         for address, versions in found.items():
             for version in versions:
@@ -104,6 +117,26 @@ class SnapshotService:
         self._digests = {version: digests}
         return digests
 
+    def signature(self, version: str) -> list[str]:
+        """Return the names and digests of the largest tensors in one of the rank's snapshots."""
+        snapshot = self._buffers.read(self._series, self._rank, version)
+        sizes = ((entry.size, name) for name, entry in snapshot.entries.items())
+        largest = [name for _, name in heapq.nlargest(_TENSORS_IN_A_SIGNATURE, sizes)]
+        return [f"{name} {digest}" for name, digest in snapshot.digests(largest).items()]
+
+    def set_neighbour(self, address: Address, timeout: float, version: str | None) -> None:
+        """Send copies to `address`, beginning with `version`. No transfer may be under way."""
+        if self._neighbour and self._neighbour.address == tuple(address):
+            return
+        neighbour = self._connect(address, timeout)
+        with self._fingerprints_lock:
+            for peer in filter(None, (self._neighbour, self._neighbour_for_fingerprints)):
+                peer.close()
+            self._neighbour, self._neighbour_for_fingerprints = neighbour, None
+        # The version's fingerprint may have gone to the former neighbour already.
+        if version and (fingerprint := self.fingerprint(version)):
+            self._send_fingerprint(version, fingerprint)
+
     def send_copy(self, version: str, keeping: str | None) -> None:
         """Copy a snapshot to the neighbour, which must not overwrite the version `keeping`."""
         if self._neighbour:
@@ -126,11 +159,7 @@ class SnapshotService:
 
     def keep_fingerprint(self, version: str, fingerprint: Any) -> None:
         self._keep_own_fingerprint(version, fingerprint)
-        if self._neighbour:
-            peer = self._neighbour_for_fingerprints
-            peer = peer or self._connect(self._neighbour.address, self._timeout)
-            self._neighbour_for_fingerprints = peer
-            peer.send_fingerprint(version, fingerprint)
+        self._send_fingerprint(version, fingerprint)
 
     def report(self, kind: str, *details: object) -> None:
         """Pass one of the messages that `server` lists on to the agent."""
@@ -189,6 +218,14 @@ class SnapshotService:
             peer.fetch(version, free_of(self._buffers.own_in_use, version), self._memory)
             if self._fingerprints and (found := peer.fingerprint(version)):
                 self._keep_own_fingerprint(version, found)
+
+    def _send_fingerprint(self, version: str, fingerprint: Any) -> None:
+        with self._fingerprints_lock:
+            if self._neighbour:
+                peer = self._neighbour_for_fingerprints
+                peer = peer or self._connect(self._neighbour.address, self._timeout)
+                self._neighbour_for_fingerprints = peer
+                peer.send_fingerprint(version, fingerprint)
 
     def _keep_own_fingerprint(self, version: str, fingerprint: Any) -> None:
         if self._fingerprints:

@@ -1,11 +1,12 @@
-"""Finds the snapshots that every rank can have, and where each rank's copies go."""
+"""Finds the snapshots that every rank can have, wherever their copies are."""
 
-import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
 
 from elastic_agent.runtime.snapshot_server.client import Attachment
 from elastic_agent.runtime.snapshots.buffer import round_of
+from elastic_agent.runtime.state import placement
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
 
@@ -13,38 +14,27 @@ def versions_in_memory(attachment: Attachment, collectives: StoreCollectives) ->
     """Return the snapshots' versions, the newest first. All ranks must call this at once."""
     if not attachment.is_the_agents:
         return []
-    per_seat, neighbour = int(os.environ["LOCAL_WORLD_SIZE"]), None
-    if per_seat < collectives.size == int(os.environ["WORLD_SIZE"]):
-        # A rank's copy is kept by the snapshot server of the same local rank in another seat.
-        collectives.put(f"server/{attachment.rank}", attachment.contact)
-        seat, local_rank = divmod(attachment.rank, per_seat)
-        other_seat = _seat_for_copies(attachment, collectives, seat, collectives.size // per_seat)
-        neighbour = collectives.get(f"server/{other_seat * per_seat + local_rank}")
-    versions = attachment.snapshot_server.versions(neighbour, collectives.timeout.total_seconds())
+    holders = []
+    if placement.has_other_seats(attachment, collectives):
+        _announce_copies(attachment, collectives)
+        placement.pair_by_location(attachment, collectives)  # After this, all have announced.
+        holders = list(_holders_of(attachment.rank, collectives))
+    versions = attachment.snapshot_server.versions(holders, collectives.timeout.total_seconds())
     valid = [one for one in versions if round_of(one) >= attachment.step_rules["rolled_back_in"]]
     return sorted(collectives.intersection("held", valid), reverse=True)
 
 
-def seats_for_copies(nodes: Sequence[str]) -> list[int]:
-    """Given each seat's node, return for each seat the one that keeps its copies.
-
-    Every seat keeps the copies of exactly one other seat. The two are on different nodes, unless a
-    single node has more than half of the seats.
-    """
-    by_node = sorted(range(len(nodes)), key=lambda seat: (nodes[seat], seat))
-    distance = min(max(Counter(nodes).values()), len(nodes) // 2)
-    keepers = dict(zip(by_node, by_node[distance:] + by_node[:distance], strict=True))
-    return [keepers[seat] for seat in range(len(nodes))]
+def _announce_copies(attachment: Attachment, collectives: StoreCollectives) -> None:
+    """Add this rank's server to the list of holders of each other rank whose snapshots it has."""
+    for rank, versions in attachment.snapshot_server.held_for_others():
+        holder = [attachment.contact, versions]
+        for index in count():
+            if collectives.put_if_new(f"holder/{rank}/{index}", holder) == holder:
+                break
 
 
-def _seat_for_copies(
-    attachment: Attachment, collectives: StoreCollectives, seat: int, seats: int
-) -> int:
-    if not attachment.shared_node:
-        return (seat + 1) % seats
-    collectives.put(f"node/{seat}", attachment.shared_node)
-    if attachment.rank == 0:
-        nodes = [collectives.get(f"node/{number}") for number in range(seats)]
-        for number, keeper in enumerate(seats_for_copies(nodes)):
-            collectives.put(f"copies/{number}", keeper)
-    return int(collectives.get(f"copies/{seat}"))
+def _holders_of(rank: int, collectives: StoreCollectives) -> Iterator[Any]:
+    for index in count():
+        if not (holder := collectives.put_if_new(f"holder/{rank}/{index}", [])):
+            return
+        yield holder
