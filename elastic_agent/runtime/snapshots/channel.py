@@ -9,10 +9,12 @@ four times as slow, and take most of a transfer's time.
 import json
 import secrets
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
+
+from elastic_agent.runtime.snapshots.pacing import PacedSender, path_delay
 
 if TYPE_CHECKING:  # The snapshot server starts faster without importing asyncio.
     import asyncio
@@ -58,11 +60,13 @@ class Channel:
     def __init__(self, connection: socket.socket, secret: str, *, is_caller: bool) -> None:
         """Raise `ConnectionError` unless the other end has the secret too."""
         self.socket = connection
+        self.on_bytes: Callable[[int], None] = lambda count: None  # as they are sent or received
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(ours := secrets.token_bytes(_NONCE))
         self._signer = _Signer(secret, ours, self._read(_NONCE), is_caller=is_caller)
         connection.sendall(self._signer.sent.digest())
         self._signer.verified(self._read(_SIGNATURE))
+        self._path_delay = path_delay(connection)
 
     @classmethod
     def calling(cls, connection: socket.socket, service: str, secret: str) -> "Channel":
@@ -71,16 +75,18 @@ class Channel:
         return cls(connection, secret, is_caller=True)
 
     def send(self, message: object) -> None:
-        self.socket.sendall(self._signer.frame(message))
+        PacedSender(self.socket, self._path_delay).send(memoryview(self._signer.frame(message)))
 
     def receive(self) -> Any:
         length = self._signer.length_after(self._read(_HEADER))
         return json.loads(self._signer.verified(self._read(length)))
 
     def send_bytes(self, views: Iterable[memoryview]) -> None:
+        sender = PacedSender(self.socket, self._path_delay)
         for chunk in _chunks(views):
             self._signer.sent.update(chunk)
-            self.socket.sendall(chunk)
+            sender.send(chunk)
+            self.on_bytes(len(chunk))
 
     def receive_bytes(self, views: Iterable[memoryview]) -> None:
         """Fill `views`. Do not trust the bytes until the next message has been received."""
@@ -97,6 +103,7 @@ class Channel:
             if not (count := self.socket.recv_into(view)):
                 raise ConnectionError("the connection was closed")
             view = view[count:]
+            self.on_bytes(count)
 
 
 class AsyncChannel:

@@ -6,7 +6,7 @@ authenticates them and says that nothing overwrote them meanwhile. Only then is 
 
 import contextlib
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from elastic_agent.runtime.errors import NoRoomError, PeerLostError
@@ -24,12 +24,20 @@ class Peer:
     """One rank's connection to another node's server. Only one thread at a time may use it."""
 
     def __init__(
-        self, address: tuple[str, int], secret: str, series: str, rank: int, timeout: float
+        self,
+        address: tuple[str, int],
+        secret: str,
+        series: str,
+        rank: int,
+        timeout: float,
+        on_bytes: Callable[[int], None] = lambda count: None,
     ) -> None:
+        """`timeout` limits each wait without progress, and not a whole transfer."""
         self.address, self._series, self._rank = address, series, rank
         with self._as_peer_lost():
             connection = socket.create_connection(address, timeout)
             self._channel = Channel(connection, secret, is_caller=True)
+        self._channel.on_bytes = on_bytes
 
     def versions(self) -> list[str]:
         with self._asking("versions") as channel:
