@@ -37,6 +37,7 @@ _WAITS_FOR_THE_GPU = re.compile(r'/torch/storage\.py", line \d+ in cpu\n')
 
 class _Answer(FrozenModel):
     beats: int
+    transfer_beats: int = 0  # progress for hang detection, but not training
     modules: int = 0
     importing: bool = False
     waiting: bool = False
@@ -148,6 +149,7 @@ class _Probe:
                 self.is_open,
                 answer.modules,
                 answer.beats,
+                answer.transfer_beats,
                 *counts.values(),
                 *answer.statuses,
             ),

@@ -232,6 +232,7 @@ class _Probe:
 
 def _news(*, is_exiting: bool = False) -> dict[str, Any]:
     news: dict[str, Any] = {"beats": handle.beats, "is_state_closed": handle.is_state_closed}
+    news["transfer_beats"] = handle.transfer_beats
     if transport := _unreported.pop("transport", None):
         news["transport"] = transport
     with suppress(Exception):  # Formatting the exception runs the script's own code.

@@ -20,6 +20,7 @@ class WorkerHandle:
         self.snapshot_server = ""  # the address of this round's snapshot server
         self.store_port = 0  # the port of this round's TCPStore
         self.beats = 0  # calls of `heartbeat` and of `commit`
+        self.transfer_beats = 0  # rises while some rank's long transfer of a snapshot moves data
         self.is_state_closed = False  # The script has had a `State`, and has finished with it.
         # True if `@recoverable` has turned NCCL's watchdog off, so the agent must do its work.
         self.enforces_timeouts = False

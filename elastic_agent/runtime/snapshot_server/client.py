@@ -23,8 +23,9 @@ STEP_BYTES = 8  # per local rank, in the shared memory from which the agent read
 NO_STEP_ORDERS: dict[str, Any] = {"trial": None, "skipped": [], "rollback": None, "doubtful": None}
 
 _ERRORS = {error.__name__: error for error in (NoRoomError, PeerLostError)}
-# These calls have no timeout, since a disk may take longer than any rank waits for another.
-_UNLIMITED = ("attach", "save", "save_last", "listen")
+# These calls have no timeout, since a disk or a network may take longer than any rank waits for
+# another. A transfer is limited by its progress instead, in `state.transfers`.
+_UNLIMITED = ("attach", "save", "save_last", "listen", "fetch", "send_copy")
 
 
 def _warn_of_failed_saves(kind: str, *details: object) -> None:

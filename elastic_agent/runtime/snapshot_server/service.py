@@ -28,7 +28,8 @@ Address = tuple[str, int]
 class SnapshotService:
     """Serves one rank's `State`.
 
-    `send_copy`, `report` and the calls about fingerprints may overlap with other calls.
+    `send_copy`, `transferred`, `report` and the calls about fingerprints may overlap with other
+    calls.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class SnapshotService:
         self._fingerprints_lock = threading.Lock()  # for that connection
         self._sources: dict[str, list[Address]] = {}  # other nodes, by the versions they have
         self._timeout = 0.0
+        self._transferred = 0
         self._digests: dict[str, dict[str, str]] = {}  # of the last version that was asked about
         self.saves: Saves | None = None
 
@@ -147,6 +149,10 @@ class SnapshotService:
             self._neighbour.send_copy(version, keeping, snapshot, digests)
         self._report("snapshot", step_of(version))
 
+    def transferred(self) -> int:
+        """Return a count of bytes that rises while a `fetch` or a `send_copy` makes progress."""
+        return self._transferred
+
     def discard(self, version: str) -> None:
         """Drop a snapshot that has turned out to be wrong. No copy of it has been sent."""
         for buffer in self._buffers.own:
@@ -236,4 +242,7 @@ class SnapshotService:
 
     def _connect(self, address: Address, timeout: float) -> Peer:
         host, port = address
-        return Peer((host, port), self._secret, self._series, self._rank, timeout)
+        return Peer((host, port), self._secret, self._series, self._rank, timeout, self._count)
+
+    def _count(self, size: int) -> None:
+        self._transferred += size

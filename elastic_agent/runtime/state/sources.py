@@ -29,7 +29,9 @@ from elastic_agent.runtime.state.ownership import Ownership
 from elastic_agent.runtime.state.resharding import Resharded
 from elastic_agent.runtime.state.rollback import TrainersCheckpoints, set_newer_aside
 from elastic_agent.runtime.state.skipping import Ranges, recorded_in
+from elastic_agent.runtime.state.transfers import wait_for_transfers
 from elastic_agent.runtime.store_collectives import StoreCollectives
+from elastic_agent.runtime.threads import in_thread
 
 _LONGEST_LIST = 500  # characters
 
@@ -193,7 +195,7 @@ class Sources:
             self._refuse_to_start_afresh()
             return Found(Restored(writers=self._writers))
 
-        self.attachment.snapshot_server.fetch(version)
+        self._fetch(version)
         snapshot = read_own(self.attachment, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
         [label] = snapshot.sources.values()
@@ -224,6 +226,13 @@ class Sources:
     def _reached(self) -> int:
         """The furthest step that the job is known to have reached. Damaged checkpoints count."""
         return max([self.attachment.reached, *(one.step for one in self._on_disk)])
+
+    def _fetch(self, version: str) -> None:
+        """Wait until every rank has the snapshot. In a collective, that wait could time out."""
+        server = self.attachment.snapshot_server
+        fetching = in_thread(partial(server.fetch, version))
+        doing = f"fetching step {step_of(version)} from another node"
+        wait_for_transfers(self.collectives, "fetch", fetching, server.transferred, doing=doing)
 
     def _survey(self, folder: Folder) -> None:
         """List the checkpoints, and raise on a node that cannot see what the others do."""
