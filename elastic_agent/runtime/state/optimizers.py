@@ -12,8 +12,8 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def parameter_kinds(optimizer: torch.optim.Optimizer) -> list[str]:
     """Return the parameters' dtypes and devices, which a new launch may have changed on purpose."""
-    kinds = {(parameter.dtype, parameter.device.type) for parameter in parameters_of(optimizer)}
-    return sorted(f"{dtype} on {device}" for dtype, device in kinds)
+    kinds = {(parameter.dtype, parameter.device) for parameter in parameters_of(optimizer)}
+    return sorted({f"{dtype} on {device.type}" for dtype, device in kinds})
 
 
 def kinds_in(objects: Mapping[str, Any]) -> dict[str, list[str]]:

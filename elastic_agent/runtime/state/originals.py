@@ -10,7 +10,7 @@ into the object whose place it took, which may be a constant that is still in us
 import copyreg
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -36,8 +36,10 @@ class Originals:
                 for key, value in _children(dict(obj)):
                     self._add((name, key), value, visited)
 
-    def keep_only(self, places: Collection[Place]) -> None:
+    def keep_only(self, places: Set[Place]) -> None:
         """Forget all other originals, so that objects that the script has dropped can be freed."""
+        if self.by_place.keys() <= places:
+            return
         self.by_place = {p: obj for p, obj in self.by_place.items() if p in places}
         self.places = {id(obj): place for place, obj in self.by_place.items()}
 

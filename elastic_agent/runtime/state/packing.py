@@ -2,7 +2,8 @@
 
 The structure is two pickles, one after the other: the objects' states, and then the `Extras`. In
 both, each dense tensor is a `Reference`. Any other kind of tensor pickles itself as it does for
-`torch.save`, and the tensors or storages inside it become references in their turn.
+`torch.save`, and the tensors or storages inside it become references in their turn. Zeros follow
+the pickles, so that the structure keeps its size from one snapshot to the next.
 """
 
 import io
@@ -17,25 +18,20 @@ from typing import Any, NamedTuple
 import torch
 
 from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Unpickler
-from elastic_agent.runtime.checkpoints.tensors import (
-    as_storage,
-    bytes_of,
-    entry_of,
-    is_dense,
-    layout_of,
-)
+from elastic_agent.runtime.checkpoints.tensors import as_storage, bytes_of, entry_of, is_dense
 from elastic_agent.runtime.errors import last_line
 from elastic_agent.runtime.snapshots.buffer import Entry, digest_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import generators, optimizers, sharding, stateful
 from elastic_agent.runtime.state.originals import Originals, Place, parameters_by_place
+from elastic_agent.runtime.state.references import Descriptions, Fields, Preamble, Traits, Values
+from elastic_agent.runtime.state.stateful import SCALARS
 
 # Objects from these packages are known to unpickle, so they are not tested.
 _TRUSTED_PACKAGES = ("builtins", "collections", "numpy", "torch")
-_SCALARS = frozenset((int, float, str, bool, type(None)))
+_CONTAINERS = frozenset((dict, list, tuple))
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
-
-_Fields = tuple[str, str, Any, dict[str, Any]]  # a `Reference` in its pickled form
+_PADDING = 4096  # The structure's size is a multiple of this.
 
 
 class Extras(NamedTuple):
@@ -49,8 +45,8 @@ class Extras(NamedTuple):
 
 @dataclass
 class Packed:
-    tensors: dict[str, torch.Tensor]  # the script's own, and the structure as a tensor of bytes
-    entries: dict[str, Entry]
+    tensors: dict[str, torch.Tensor]  # aliases of the script's own, and the structure as bytes
+    entries: dict[str, Entry]  # An unchanged tensor has the same object as in the last snapshot.
     # These two describe the objects' states alone, without the `Extras`.
     states_size: int  # how many bytes of the structure they take
     state_names: list[str]  # the names of their tensors
@@ -74,14 +70,14 @@ class Packer:
         self.originals = Originals(objects)
         self.hyperparameters: dict[str, Any] | None = None  # for the `Extras`
         self._defined_in_main = set(vars(sys.modules["__main__"]))
-        self.buffer_names = {
+        buffer_names = {
             f"{name}.{key}"
             for name, module in stateful.modules_among(objects).items()
             for key, _ in module.named_buffers(remove_duplicate=False)
         }
         self._checked: set[object] = set()  # the classes and functions known to unpickle
-        self._shard_starts: dict[object, list[int]] = {}
-        self._meshes: dict[int, tuple[Any, tuple[str, bytes]]] = {}  # by id
+        self._descriptions, self._preamble = Descriptions(buffer_names), Preamble()
+        self._structure_entry = Entry(str(torch.uint8), [0], 0)
 
     def pack(self, objects: Mapping[str, Any]) -> Packed:
         """Raise `TypeError` for what could not be restored. The rank's own GPU must be current."""
@@ -101,24 +97,32 @@ class Packer:
         self.originals.keep_only({*found, *pickler.filled_directly})
         kinds = optimizers.kinds_in(objects)
         pickler.dump(tuple(Extras(generators.get_states(), found, kinds, self.hyperparameters)))
-        pickler.add(STRUCTURE, torch.frombuffer(pickler.file.getbuffer(), dtype=torch.uint8))
+        self._descriptions.keep_only(pickler.referenced)
+        pickler.tensors[STRUCTURE] = self._padded(pickler.file)
+        pickler.entries[STRUCTURE] = self._structure_entry
         return Packed(pickler.tensors, pickler.entries, states_size, state_names)
 
-    def start_of_shard(self, whole: Any) -> list[int]:
-        key = id(whole.device_mesh), whole.placements, whole.shape
-        if key not in self._shard_starts:
-            start, _ = sharding.shard_of(whole.shape, whole.device_mesh, whole.placements)
-            self._shard_starts[key] = start
-        return self._shard_starts[key]
-
-    def saved_mesh(self, mesh: Any) -> tuple[str, bytes]:
-        if id(mesh) not in self._meshes:
-            self._meshes[id(mesh)] = mesh, (sharding.digest_of_ranks(mesh), pickle.dumps(mesh))
-        return self._meshes[id(mesh)][1]
+    def _padded(self, file: io.BytesIO) -> torch.Tensor:
+        """Return the structure, which is at least as large as the last."""
+        length, last_size = file.tell(), self._structure_entry.size
+        file.write(bytes(max(last_size - length, -length % _PADDING)))
+        structure = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        if file.tell() != last_size:
+            self._structure_entry = entry_of(structure)
+        return structure
 
     def _pickle(self, objects: Mapping[str, Any], states: dict[str, Any]) -> "_Pickler":
-        pickler = _Pickler(self, objects, states)
-        pickler.dump((states,))
+        def dump() -> _Pickler:
+            pickler = _Pickler(objects, states, self.originals.places, self._descriptions)
+            self._preamble.begin(pickler, pickler.file)
+            pickler.dump((states,))
+            return pickler
+
+        pickler = dump()
+        if not self._preamble.has_exactly(pickler.constant_references):
+            # That pickle is valid, but the same states must always give the same bytes.
+            self._preamble = Preamble(pickler.constant_references)
+            pickler = dump()
         if new := pickler.definitions - self._checked:
             self._check_that_it_unpickles(pickler, new)
             self._checked |= new
@@ -150,95 +154,117 @@ class Packer:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, packer: Packer, objects: Mapping[str, Any], states: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        states: dict[str, Any],
+        places: Mapping[int, Place],
+        descriptions: Descriptions,
+    ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file)
         self.tensors: dict[str, torch.Tensor] = {}
         self.entries: dict[str, Entry] = {}
         self.referenced: dict[str, Any] = {}  # what each reference stands for, by its name
+        self.constant_references: list[Fields] = []  # those that a `Preamble` may have
         self.definitions: set[object] = set()  # the classes and functions that are pickled by name
         self.originals: dict[Place, Any] = {}
         self.filled_directly: set[Place] = set()  # the originals that are dense tensors
-        self._packer, self._objects, self._places = packer, objects, packer.originals.places
+        self._objects, self._places, self._descriptions = objects, places, descriptions
         self._paths = {id(tensor): path for path, tensor in stateful.named_tensors(states)}
         self._first_names: dict[object, str] = {}  # of each tensor by its id, and of each storage
-        self._wrapped: dict[int, _Fields] = {}  # inner tensors that are stored already, as shards
+        self._device_names: dict[torch.device, str] = {}
+        self._wrapped: dict[int, Fields] = {}  # inner tensors that are stored already, as shards
 
     def persistent_id(self, obj: Any) -> object:
         """Return the fields of a `Reference`, or None to have `obj` pickled."""
-        if type(obj) in _SCALARS:
+        if (kind := type(obj)) in SCALARS:
             return None
-        if id(obj) in self._wrapped:
-            return self._wrapped.pop(id(obj))
         place = self._places.get(id(obj))
-        if isinstance(obj, torch.Tensor) and (is_dense(obj) or sharding.is_dtensor(obj)):
-            if place:
-                self.filled_directly.add(place)
-            return self._refer_to_tensor(obj, place)
-        if isinstance(obj, _STORAGES):
+        if kind in _CONTAINERS:
+            pass
+        elif isinstance(obj, torch.Tensor):
+            if id(obj) in self._wrapped:
+                return self._wrapped.pop(id(obj))
+            if is_dense(obj):
+                return self._refer_to_tensor(obj, place, is_sharded=False)
+            if sharding.is_dtensor(obj):
+                return self._refer_to_tensor(obj, place, is_sharded=True)
+        elif isinstance(obj, _STORAGES):
             return self._refer_to_storage(obj)
+        elif isinstance(obj, (type, FunctionType)):
+            self.definitions.add(obj)
         if place:
             self.originals[place] = obj
-        if isinstance(obj, (type, FunctionType)):
-            self.definitions.add(obj)
         return None
 
-    def add(self, name: str, tensor: torch.Tensor) -> None:
-        self.tensors[name], self.entries[name] = tensor, entry_of(tensor)
-
-    def _refer_to_tensor(self, tensor: Any, place: Place | None) -> _Fields:
-        name = self._name_for(tensor)
-        details: dict[str, Any] = {"requires_grad": tensor.requires_grad}
-        if (first := self._first_names.setdefault(id(tensor), name)) != name:
-            details["same_as"] = first
-        is_in_a_module = False
-        if isinstance(tensor, torch.nn.Parameter):
-            details["is_parameter"] = True
-            is_in_a_module = id(tensor) in self._parameter_places
-            place = place or self._parameter_places.get(id(tensor))
+    def _refer_to_tensor(self, tensor: Any, place: Place | None, *, is_sharded: bool) -> Fields:
+        name, attributes = self._name_for(tensor), tensor.__dict__
+        first = self._first_names.setdefault(id(tensor), name)
         if place:
-            details["original"] = place
-        if name in self._packer.buffer_names:
-            details["is_buffer"] = True
-        if sharding.is_dtensor(tensor):
-            return self._refer_to_shard(name, tensor, details)
-        if vars(tensor) and not is_in_a_module:
-            details["attributes"] = dict(vars(tensor))
-        return name, _device_of(tensor), None, details | self._store(name, tensor)
+            self.filled_directly.add(place)
+        # `isinstance` is slow here. Another class counts as a parameter only by an attribute.
+        may_be_parameter = bool(attributes) or issubclass(type(tensor), torch.nn.Parameter)
+        is_parameter = may_be_parameter and isinstance(tensor, torch.nn.Parameter)
+        place_in_a_module = self._parameter_places.get(id(tensor)) if is_parameter else None
+        stored = local = sharding.shard_in(tensor) if is_sharded else tensor
+        if is_sharded and not is_dense(local):
+            stored = _wrapped_values(local)
+        shard = self._descriptions.number_of_shard(tensor) if is_sharded else None
+        traits = (
+            self._name_of_device(local.device),
+            tensor.requires_grad,
+            is_parameter,
+            first,
+            place or place_in_a_module,
+            None if stored is None else self._store(name, stored),
+            shard,
+        )
+        fields = self._describe(name, traits)
+        if stored is not local:
+            if stored is not None:
+                inner = {key: fields[3][key] for key in ("layout", "storage")}
+                inner["requires_grad"] = stored.requires_grad
+                self._wrapped[id(stored)] = name, self._name_of_device(stored.device), None, inner
+            fields = _with_details(fields, subclass=local)
+        elif attributes and not (is_sharded or place_in_a_module):
+            fields = _with_details(fields, attributes=dict(attributes))
+        elif shard is None or self._descriptions.has_constant_placements(shard):
+            self.constant_references.append(fields)
+        return fields
 
-    def _refer_to_shard(self, name: str, whole: Any, details: dict[str, Any]) -> _Fields:
-        local = sharding.local_of(whole)
-        values: torch.Tensor | None = local
-        details["mesh"] = self._packer.saved_mesh(whole.device_mesh)
-        start = self._packer.start_of_shard(whole)
-        if not is_dense(local):
-            details["subclass"], values = local, _wrapped_values(local)
-        if values is None:
-            details["start"] = start
-        else:
-            details |= (stored := self._store(name, values))
-            self.entries[name] = self.entries[name]._replace(whole=list(whole.shape), start=start)
-            if values is not local:
-                inner = {"requires_grad": values.requires_grad, **stored}
-                self._wrapped[id(values)] = name, _device_of(values), None, inner
-        return name, _device_of(local), sharding.sharding_of(whole), details
-
-    def _refer_to_storage(self, storage: Any) -> _Fields:
+    def _refer_to_storage(self, storage: Any) -> Fields:
         is_typed = isinstance(storage, torch.TypedStorage)
         untyped = storage._untyped_storage if is_typed else storage  # `untyped()` would warn.
         as_bytes = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
         dtype = storage.dtype if is_typed else torch.uint8
         name = self._name_for(as_storage(as_bytes, dtype))
-        details = {"requires_grad": False, "storage_of": dtype}
-        return name, _device_of(as_bytes), None, details | self._store(name, as_bytes)
+        device, values = self._name_of_device(as_bytes.device), self._store(name, as_bytes)
+        fields = self._describe(name, (device, False, False, name, None, values, None))
+        return _with_details(fields, storage_of=dtype)
 
-    def _store(self, name: str, tensor: torch.Tensor) -> dict[str, Any]:
-        """Add a tensor's values to the snapshot, and return the fields that describe its layout."""
-        self.add(name, tensor.detach())
-        layout = layout_of(tensor)
-        address = tensor.device, tensor.untyped_storage().data_ptr(), layout[2]
-        first = self._first_names.setdefault(address, name) if layout[2] else name
-        return {"layout": layout, "storage": first}
+    def _store(self, name: str, tensor: torch.Tensor) -> Values:
+        """Add a tensor's values to the snapshot, and return their traits."""
+        self.tensors[name] = tensor.detach()
+        storage = tensor.untyped_storage()
+        first, size = name, storage.nbytes()
+        if size:
+            first = self._first_names.setdefault((tensor.device, storage.data_ptr(), size), name)
+        offset: Any = tensor.storage_offset()
+        return tensor.dtype, tensor.shape, (tensor.stride(), offset, size), first
+
+    def _describe(self, name: str, traits: Traits) -> Fields:
+        _, fields, entry = self._descriptions.get(name, traits)
+        if entry:
+            self.entries[name] = entry
+        return fields
+
+    def _name_of_device(self, device: torch.device) -> str:
+        """The rank's own GPU gets no index, as a restart may change it."""
+        if (name := self._device_names.get(device)) is None:
+            is_another_gpu = device.type == "cuda" and device.index != torch.cuda.current_device()
+            name = self._device_names[device] = str(device) if is_another_gpu else device.type
+        return name
 
     def _name_for(self, obj: object) -> str:
         name = self._paths.get(id(obj), "tensor")
@@ -264,7 +290,6 @@ def _wrapped_values(subclass: Any) -> torch.Tensor | None:
     return alike[0] if len(alike) == 1 and is_dense(alike[0]) else None
 
 
-def _device_of(tensor: torch.Tensor) -> str:
-    """Name a tensor's device. The rank's own GPU gets no index, as a restart may change it."""
-    is_another_gpu = tensor.is_cuda and tensor.device.index != torch.cuda.current_device()
-    return str(tensor.device) if is_another_gpu else tensor.device.type
+def _with_details(fields: Fields, **details: object) -> Fields:
+    """Add fields that have to be pickled anew for each snapshot."""
+    return *fields[:3], fields[3] | details

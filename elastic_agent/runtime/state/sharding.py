@@ -26,6 +26,12 @@ def local_of(tensor: Any) -> torch.Tensor:
     return local
 
 
+def shard_in(whole: Any) -> torch.Tensor:
+    """Like `local_of`, but quicker, for what is known to be a DTensor."""
+    local: torch.Tensor = whole._local_tensor
+    return local
+
+
 def describe(mesh: Any) -> object:
     return mesh.device_type, mesh.mesh_dim_names, tuple(mesh.shape)
 
@@ -40,6 +46,22 @@ def sharding_of(tensor: Any) -> tuple[Any, ...] | None:
     if not is_dtensor(tensor):
         return None
     return describe(tensor.device_mesh), tensor.placements, tuple(tensor.shape), tensor.stride()
+
+
+def key_of(whole: Any) -> object:
+    """Return a key for a DTensor's sharding. It has the mesh's id, so keep the mesh alive."""
+    spec = whole._spec
+    placements = spec.placements
+    # Their types count too, as some versions of torch take a strided shard for an ordinary one.
+    return id(spec.mesh), placements, whole.shape, whole.stride(), *map(type, placements)
+
+
+def has_constant_placements(whole: Any) -> bool:
+    """False if a placement may have contents that change, as a partial one may hold a mask."""
+    return all(
+        type(placement).__module__.startswith("torch.") and not placement.is_partial()
+        for placement in whole.placements
+    )
 
 
 def shard_of(shape: Any, mesh: Any, placements: Any) -> tuple[list[int], list[int]]:

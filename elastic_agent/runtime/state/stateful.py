@@ -1,12 +1,13 @@
 """The kinds of objects that `restore` takes: how to unwrap each, and get and set its state."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from elastic_agent.runtime.state import data_loaders
 
+SCALARS = frozenset((int, float, str, bool, type(None)))
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 
@@ -58,13 +59,30 @@ def set_state(obj: Any, state: Any) -> None:
         obj.load_state_dict(state)
 
 
-def named_tensors(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
+def named_tensors(value: object, path: str = "") -> list[tuple[str, Any]]:
+    """Return the tensors in nested mappings, lists and tuples, each with its dotted path."""
     if isinstance(value, torch.Tensor):
-        yield path.removeprefix("."), value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not isinstance(item, int | float | str):
-                yield from named_tensors(item, f"{path}.{key}")
+        return [(path.removeprefix("."), value)]
+    found: list[tuple[str, Any]] = []
+    _find_tensors(value, f"{path}.".removeprefix("."), found)
+    return found
+
+
+def _find_tensors(value: object, prefix: str, found: list[tuple[str, Any]]) -> None:
+    items: Iterable[tuple[object, object]]
+    if isinstance(value, (dict, Mapping)):  # The test for a dict is much the quicker.
+        items = value.items()
+    elif isinstance(value, (list, tuple)):
+        items = enumerate(value)
+    else:
+        return
+    for key, item in items:
+        if type(item) in SCALARS:
+            continue
+        if isinstance(item, torch.Tensor):
+            found.append((f"{prefix}{key}", item))
+        else:
+            _find_tensors(item, f"{prefix}{key}.", found)
 
 
 def unwrapped(obj: Any) -> Any:
