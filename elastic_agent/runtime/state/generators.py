@@ -26,6 +26,16 @@ def get_states(gpu: int | str = "cuda") -> dict[str, Any]:
     return states
 
 
+def names() -> set[str]:
+    """Return the keys that `get_states` would have now, which is much quicker."""
+    found = {"python", "torch"}
+    if torch.cuda.is_initialized():
+        found.add("cuda")
+    if sys.modules.get("numpy.random"):
+        found.add("numpy")
+    return found
+
+
 def set_states(states: Mapping[str, Any]) -> None:
     random.setstate(states["python"])
     torch.set_rng_state(states["torch"])

@@ -38,7 +38,7 @@ class Observation:
     def __init__(self, start: Fingerprint, hidden: HiddenState, *, modules: int, gpu: int) -> None:
         """`modules` is the number of modules whose first call is observed."""
         self._fingerprint, self._hidden, self._wanted, self._gpu = start, hidden, modules, gpu
-        self._generator_names = set(generators.get_states())  # only those in the snapshot
+        self._generator_names = generators.names()  # only those in the snapshot
         self._seen: set[int] = set()
         # Each item adds a part to the fingerprint. None is the last.
         self._parts: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

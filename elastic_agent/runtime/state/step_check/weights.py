@@ -15,6 +15,9 @@ from elastic_agent.runtime.state import optimizers, sharding, stateful
 from elastic_agent.runtime.state.step_check.readout import Readout
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Up to this many bytes, copying a tensor into a batch is quicker than a call of its own.
+_SMALL = 64 << 10
+_BATCH = 16 * _SMALL  # bytes; a batch stays in the CPU's cache
 
 # A parameter's id, and "" for the parameter itself or else a key of its optimizer state.
 Key = tuple[int, str]
@@ -51,7 +54,7 @@ class Scan:
     """Finds the worst value of each of the script's own tensors, without waiting for a GPU."""
 
     def __init__(self, tensors: Mapping[Key, torch.Tensor]) -> None:
-        self._found = {key: _worst_on_cpu(one) for key, one in tensors.items() if one.is_cpu}
+        self._found = _scan_on_cpu({key: t.detach() for key, t in tensors.items() if t.is_cpu})
         alike: dict[object, dict[Key, torch.Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             if not tensor.is_cpu:
@@ -147,7 +150,7 @@ class Weights:
 
         def complete() -> str | None:
             if (found := scan.result(self._is_cancelled) if scan else {}) is not None:
-                found |= {key: _worst_on_cpu(copy_of(n)) for key, n in selection.copied.items()}
+                found |= _scan_on_cpu({key: copy_of(n) for key, n in selection.copied.items()})
             return self._problem(found, selection.may_be_infinite)
 
         return complete
@@ -156,6 +159,8 @@ class Weights:
         if found is None or not self.settle(wait=True):
             return None
         for key, worst in found.items():
+            if worst is Worst.FINITE:
+                continue
             least = Worst.INFINITE if key in may_be_infinite else Worst.FINITE
             if worst > max(least, self._allowed.get(key, least)):
                 return f"{self._name(key)} {'has NaN' if worst is Worst.NAN else 'is infinite'}"
@@ -231,9 +236,33 @@ def _worst_of_number(number: float) -> Worst:
     return Worst.INFINITE if math.isinf(number) else Worst.FINITE
 
 
-def _worst_on_cpu(tensor: torch.Tensor) -> Worst:
-    """A sum is the fastest pass, and is finite only if every value is. But it can overflow."""
-    tensor = tensor.detach()
-    if math.isfinite(tensor.sum()):
-        return Worst.FINITE
-    return max(_worst_of_number(float(end)) for end in torch.aminmax(tensor))
+def _scan_on_cpu(tensors: Mapping[Key, torch.Tensor]) -> dict[Key, Worst]:
+    """Small tensors are summed in batches, as each call into torch has to take the GIL again.
+
+    A sum is the fastest pass, and is finite only if every value is. But it can overflow.
+    """
+    found = dict.fromkeys(tensors, Worst.FINITE)
+    for batch in _batches(tensors):
+        parts = list(batch.values())
+        values = torch._C._nn.flatten_dense_tensors(parts) if len(parts) > 1 else parts[0]
+        if not math.isfinite(values.sum()):
+            for key, tensor in batch.items():
+                found[key] = max(_worst_of_number(float(end)) for end in torch.aminmax(tensor))
+    return found
+
+
+def _batches(tensors: Mapping[Key, torch.Tensor]) -> Iterator[dict[Key, torch.Tensor]]:
+    """Yield each large tensor by itself, and the small ones in batches of one dtype."""
+    batches: dict[torch.dtype, dict[Key, torch.Tensor]] = defaultdict(dict)
+    sizes: dict[torch.dtype, int] = defaultdict(int)
+    for key, tensor in tensors.items():
+        dtype, size = tensor.dtype, tensor.nbytes
+        if size > _SMALL:
+            yield {key: tensor}
+            continue
+        batches[dtype][key] = tensor
+        sizes[dtype] += size
+        if sizes[dtype] >= _BATCH:
+            del sizes[dtype]
+            yield batches.pop(dtype)
+    yield from batches.values()
