@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support.cluster import until
+from tests.support.processes import signal_all
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -25,10 +26,7 @@ def test_two_of_four_nodes_are_lost_together(training, cluster):
     peers = {c.raddr.ip for c in training.holder("node0").net_connections() if c.raddr}
     assert {ip.removeprefix("::ffff:") for ip in peers} == {"127.0.0.1"}
 
-    for node in ("node2", "node3"):
-        cluster.on(node).signal_node(signal.SIGSTOP)
-    for node in ("node2", "node3"):
-        cluster.on(node).kill_node()
+    signal_all([*cluster.on("node2").family(), *cluster.on("node3").family()], signal.SIGKILL)
     assert training.restarts() > 0
     assert [seat["failure_domain"] for seat in cluster.status()["seats"]] == list("AACC")
     assert re.search(r"node0 +127.0.0.2 +in A ", cluster.resilient("status")[1])
