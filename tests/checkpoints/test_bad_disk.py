@@ -59,7 +59,10 @@ def test_no_single_error_in_a_restore_costs_a_checkpoint(tmp_path, capsys):
 
 def test_a_disk_that_fails_for_good_in_a_restore_is_named(tmp_path):
     train(tmp_path, 20)
-    for outcome in each_access_failing(tmp_path, lambda: train(tmp_path, 20), for_good=True):
+    outcomes = list(each_access_failing(tmp_path, lambda: train(tmp_path, 20), for_good=True))
+    restored = outcomes.index(20)  # From here on the disk fails in `close`, with nothing to save.
+    assert restored and set(outcomes[restored:]) == {20}
+    for outcome in outcomes[:restored]:
         assert isinstance(outcome, DiskError) and "Stale file handle" in str(outcome)
 
 

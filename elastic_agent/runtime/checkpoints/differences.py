@@ -4,22 +4,57 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import xxhash
+
 from elastic_agent.runtime.checkpoints.merged import WholeTensor
-from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
-from elastic_agent.runtime.checkpoints.structure import KeyPath, Reference, leaves
+from elastic_agent.runtime.checkpoints.parts import MismatchError
+from elastic_agent.runtime.checkpoints.structure import Opaque, Reference, leaves
 
 # Names of common buffers. Buffers are marked as such only in a module given to `restore` directly.
 _USUAL_BUFFER = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
+_CONTAINERS = (Opaque, dict, list, tuple, set, frozenset)
 
 
-def differing_keys(
-    checkpoint: Checkpoint, tensors: Mapping[KeyPath | str, WholeTensor], name: str
-) -> list[Any]:
-    """Return the keys of an object's state whose values are not the same on all ranks."""
-    parts = map(checkpoint.part, range(checkpoint.size))
-    first, *others = (_contents(part, tensors, name) for part in parts)
-    keys = dict.fromkeys(key for contents in (first, *others) for key in contents)
-    return [key for key in keys if any(other.get(key) != first.get(key) for other in others)]
+class ValueHasher:
+    """Hashes values of a structure, so that equal values have equal hashes in every process."""
+
+    def __init__(self, digests: Mapping[str, str]) -> None:
+        self._digests = digests
+        # By id. Each value is kept alive here, so that no other can get its id.
+        self._known: dict[int, tuple[object, str]] = {}
+
+    def hash_of(self, value: object) -> str:
+        if isinstance(value, Reference):
+            return self._digests[value.name]
+        if isinstance(value, bytes | bytearray):
+            return xxhash.xxh3_128_hexdigest(value)
+        if not isinstance(value, _CONTAINERS):
+            return repr(value)
+        if id(value) not in self._known:
+            self._known[id(value)] = value, "a cycle"
+            items = value.parts if isinstance(value, Opaque) else value
+            hashes = list(map(self.hash_of, items.items() if isinstance(items, dict) else items))
+            if isinstance(value, set | frozenset):
+                hashes.sort()
+            self._known[id(value)] = value, _hash((type(value).__name__, hashes))
+        return self._known[id(value)][1]
+
+
+def contents(
+    state: object, digests: Mapping[str, str], conflicting: Collection[str] = ()
+) -> dict[Any, str]:
+    """Hash each value of an object's state on one rank, by its key.
+
+    All shards of a tensor count as equal, unless its name is in `conflicting`.
+    """
+    hash_of = ValueHasher(digests).hash_of
+
+    def content(leaf: object) -> str:
+        is_shard = isinstance(leaf, Reference) and leaf.sharding and leaf.name not in conflicting
+        return "sharded" if is_shard else hash_of(leaf)
+
+    items = state.items() if isinstance(state, Mapping) else [("", state)]
+    return {key: _hash([(p, content(leaf)) for p, leaf in leaves(value)]) for key, value in items}
 
 
 def may_differ(reference: Reference, whole: WholeTensor) -> bool:
@@ -45,21 +80,5 @@ def refuse_to_reset(saved_by: int, names: list[str], reset: Collection[str]) -> 
         )
 
 
-def _contents(
-    part: Part, tensors: Mapping[KeyPath | str, WholeTensor], name: str
-) -> dict[Any, str]:
-    def content(leaf: object) -> object:
-        if not isinstance(leaf, Reference):
-            return leaf
-        is_whole = leaf.sharding and not tensors[part.paths.get(leaf.name, leaf.name)].others
-        return "sharded" if is_whole else part.digests[leaf.name]
-
-    def describe(value: object) -> str:
-        text = repr([(path, content(leaf)) for path, leaf in leaves(value)])
-        # A tensor inside a custom object appears in `text` only by name, so add its digest.
-        return text + "".join(part.digests[n] for n in unlisted if repr(n) in text)
-
-    unlisted = [n for n in part.entries if n not in part.paths]
-    state = part.structure.get(name)
-    items = state.items() if isinstance(state, Mapping) else [("", state)]
-    return {key: describe(value) for key, value in items}
+def _hash(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(value).encode())

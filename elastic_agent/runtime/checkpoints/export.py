@@ -9,12 +9,13 @@ import torch
 
 from elastic_agent.runtime.checkpoints.access import exists, is_damage, retrying
 from elastic_agent.runtime.checkpoints.differences import is_among, may_differ
-from elastic_agent.runtime.checkpoints.files import index_file
+from elastic_agent.runtime.checkpoints.files import METADATA, index_file
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.checkpoints.merged import merge
+from elastic_agent.runtime.checkpoints.metadata import write_metadata
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError, Part
 from elastic_agent.runtime.checkpoints.structure import Reference, is_plain
-from elastic_agent.runtime.errors import last_line
+from elastic_agent.runtime.errors import DamageError, last_line
 from rendezvous.errors import ResilientError, UsageError
 from rendezvous.util.text import abridged
 
@@ -48,6 +49,10 @@ def export(
             f"{newest} is incomplete or damaged: {last_line(error)}. Nothing was written.{fix}"
         ) from None
     _write(weights, target)
+    try:
+        write_metadata(newest)  # Its job may have been killed before it could.
+    except (OSError, DamageError) as error:
+        warn(f"cannot write torch's {METADATA} in {newest}: {last_line(error)}")
     return newest, list(weights)
 
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
@@ -21,6 +22,11 @@ OUR_FILE = re.compile(r"rank-[0-9]+|__[0-9]+_[01]\.distcp|about\.json|\.metadata
 # An index's last field is a checksum of its text without that field. Versions up to 0.5.0 wrote
 # none. A later format must keep this rule or drop the field, or this release reports damage.
 _CHECKSUM = b', "checksum": '
+# If rank 0's index has this field, torch's metadata is written after the step has its name, and
+# ends in its own checksum, which a pickle's loader ignores. Otherwise the index has the checksum.
+METADATA_FOLLOWS = "metadata_follows"
+_CHECKSUM_BYTES = 16
+_READ_AT_ONCE = 1 << 20
 
 
 def index_file(folder: Path, rank: int) -> Path:
@@ -31,8 +37,19 @@ def data_file(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def digest_of_metadata(folder: Path) -> str:
-    return xxhash.xxh3_128_hexdigest((folder / METADATA).read_bytes())
+def append_checksum(file: IO[bytes]) -> None:
+    file.write(_digest_of_start(file, file.tell()))
+
+
+def lacks_metadata(folder: Path) -> bool:
+    """Whether torch's metadata has yet to be written for a step that is not known to be damaged."""
+    if exists(folder / METADATA) or exists(folder / DAMAGED):
+        return False
+    return METADATA_FOLLOWS in read_index(folder, 0)
+
+
+def sizes_of_part(folder: Path, rank: int) -> list[int]:
+    return [path.stat().st_size for path in (index_file(folder, rank), folder / data_file(rank))]
 
 
 def encode_index(index: Mapping[str, Any]) -> bytes:
@@ -76,21 +93,30 @@ def is_ours(folder: Path) -> bool:
 def check_metadata(folder: Path, index: Mapping[str, Any]) -> None:
     """Raise `DamageError` if torch's metadata or the step is in doubt, so it is saved again."""
     with detecting_damage(folder):
-        if "metadata" in index and index["metadata"] != digest_of_metadata(folder):
+        if not _is_metadata_intact(folder, index):
             raise DamageError(f"{METADATA} has changed since it was saved")
         if "about" in index and index["about"] != json.loads((folder / ABOUT).read_bytes()):
             raise DamageError(f"{ABOUT} has changed since it was saved")
 
 
+def check_part(folder: Path, rank: int) -> None:
+    """Raise `DamageError` if a rank's index has changed, or its file is cut short."""
+    with detecting_damage(folder):
+        end = max(map(sum, read_index(folder, rank).get("stored", {}).values()), default=0)
+        if end and (folder / data_file(rank)).stat().st_size < end:
+            raise DamageError(f"{data_file(rank)} is cut short")
+
+
 def looks_whole(folder: Path) -> bool:
-    """Check everything but the tensors' bytes. Return False if the checkpoint is unreadable."""
+    """Check that no file is missing or cut short. Return False if the checkpoint is unreadable."""
     try:
         first = read_index(folder, 0)
         check_metadata(folder, first)
         for rank in range(first["size"]):
-            index = read_index(folder, rank) if rank else first
-            end = max(map(sum, index.get("stored", {}).values()), default=0)
-            if end and (folder / data_file(rank)).stat().st_size < end:
+            # Reading every index of a large job would take many seconds.
+            if not rank or "sizes" not in first:
+                check_part(folder, rank)
+            elif sizes_of_part(folder, rank) != first["sizes"][rank - 1]:
                 return False
         return not exists(folder / DAMAGED)
     except Exception:
@@ -115,6 +141,24 @@ def detecting_damage(folder: Path) -> Iterator[None]:
             raise
         text = f"an index lacks {error}" if isinstance(error, KeyError) else last_line(error)
         raise DamageError(text) from error
+
+
+def _is_metadata_intact(folder: Path, index: Mapping[str, Any]) -> bool:
+    if "metadata" not in index and not (METADATA_FOLLOWS in index and exists(folder / METADATA)):
+        return True
+    with open(folder / METADATA, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if "metadata" in index:
+            return bool(_digest_of_start(file, size).hex() == index["metadata"])
+        return _digest_of_start(file, size - _CHECKSUM_BYTES) == file.read()
+
+
+def _digest_of_start(file: IO[bytes], length: int) -> bytes:
+    file.seek(0)
+    digest = xxhash.xxh3_128()
+    for offset in range(0, length, _READ_AT_ONCE):
+        digest.update(file.read(min(_READ_AT_ONCE, length - offset)))
+    return digest.digest()
 
 
 def _checksum_suffix(text: bytes) -> bytes:

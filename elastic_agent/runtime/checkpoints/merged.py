@@ -49,6 +49,11 @@ class WholeTensor:
         if not is_alike or self.chunks.setdefault(chunk.start, chunk).digest != chunk.digest:
             self.others.append(chunk)
 
+    def chunks_in(self, start: Sequence[int], shape: Sequence[int]) -> list[Chunk]:
+        return [
+            c for c in self.chunks.values() if all(overlap(start, shape, c.start, c.entry.shape))
+        ]
+
     def read(
         self, start: Sequence[int] | None = None, shape: Sequence[int] | None = None
     ) -> torch.Tensor:
@@ -57,17 +62,11 @@ class WholeTensor:
             start, shape = [0] * len(self.first.whole), self.first.whole
         region = torch.empty(list(shape), dtype=dtype_of(self.first.entry), device="cpu")
         filled = 0
-        for chunk in self.chunks.values():
-            spans = [
-                range(max(ours, theirs), min(ours + size, theirs + their_size))
-                for ours, size, theirs, their_size in zip(
-                    start, shape, chunk.start, chunk.entry.shape, strict=True
-                )
-            ]
-            if all(spans):
-                overlap = chunk.part.read(chunk.name)[_slices(spans, chunk.start)]
-                region[_slices(spans, start)] = overlap
-                filled += overlap.numel()
+        for chunk in self.chunks_in(start, shape):
+            spans = overlap(start, shape, chunk.start, chunk.entry.shape)
+            values = chunk.part.read(chunk.name)[_slices(spans, chunk.start)]
+            region[_slices(spans, start)] = values
+            filled += values.numel()
         if filled != region.numel():
             raise MismatchError(f"the saved shards of {self.first.name} do not make up one tensor.")
         return region
@@ -82,6 +81,16 @@ def merge(checkpoint: Checkpoint) -> dict[KeyPath | str, WholeTensor]:
                 chunk = Chunk(part, name)
                 tensors.setdefault(part.paths.get(name, name), WholeTensor(chunk)).add(chunk)
     return tensors
+
+
+def overlap(
+    start: Sequence[int], shape: Sequence[int], at: Sequence[int], size: Sequence[int]
+) -> list[range]:
+    """Return the indices that two regions have in common, in each dimension."""
+    return [
+        range(max(one, other), min(one + length, other + other_length))
+        for one, length, other, other_length in zip(start, shape, at, size, strict=True)
+    ]
 
 
 def _slices(spans: Sequence[range], origin: Sequence[int]) -> tuple[slice, ...]:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -128,15 +128,10 @@ class PartOfFormat2(Part):
         if described != digested or not self.paths.keys() <= self.digests.keys():
             raise DamageError(f"rank {self.rank}'s index contradicts itself")
 
-    def place(self, name: str) -> tuple[str, int, int]:
-        """Return the file that has the tensor, and its offset and length there."""
-        for rank in (self.rank, 0, self.index["twin"]):
-            if found := self._checkpoint.part(rank).index["stored"].get(self.digests[name]):
-                return files.data_file(rank), found[0], found[1]
-        raise DamageError(f"{name} was not saved")
-
     def _read(self, name: str) -> torch.Tensor:
-        file_name, offset, length = self.place(name)
+        file_name, offset, length = place_of(
+            name, self.rank, lambda rank: self._checkpoint.part(rank).index
+        )
         return _load(self._checkpoint.folder / file_name, offset, length)
 
 
@@ -193,6 +188,17 @@ class PartOfFormat1(Part):
 
 
 _READERS: dict[int, type[Part]] = {1: PartOfFormat1, **dict.fromkeys((2, 3, 4), PartOfFormat2)}
+
+
+def place_of(
+    name: str, rank: int, index_of: Callable[[int], Mapping[str, Any]]
+) -> tuple[str, int, int]:
+    """Return the file that has a rank's tensor, and its offset and length there."""
+    index = index_of(rank)
+    for writer in (rank, 0, index["twin"]):
+        if found := index_of(writer)["stored"].get(index["digests"][name]):
+            return files.data_file(writer), found[0], found[1]
+    raise DamageError(f"{name} was not saved")
 
 
 def _load(path: Path, offset: int, length: int) -> torch.Tensor:

@@ -1,11 +1,16 @@
-"""Saves one rank's part of a checkpoint. Rank 0 publishes it once all parts are written."""
+"""Saves one rank's part of a checkpoint. Rank 0 publishes it once all parts are written.
+
+Until the checkpoint has its name, no rank does work that grows with the ranks times the tensors.
+torch's metadata does, so rank 0 adds it afterwards.
+"""
 
 import contextlib
 import io
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
@@ -14,14 +19,15 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints import files, parts
 from elastic_agent.runtime.checkpoints.access import exists, retrying
 from elastic_agent.runtime.checkpoints.folder import Folder, synced
 from elastic_agent.runtime.checkpoints.metadata import write_metadata
-from elastic_agent.runtime.checkpoints.structure import STRUCTURE, paths_of, read_structure
+from elastic_agent.runtime.checkpoints.structure import STRUCTURE, KeyPath, paths_of, read_structure
+from elastic_agent.runtime.checkpoints.summary import RankState, Report, Summary, summarize
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import LATE_RANKS, Cancelled, SaveError, last_line
-from elastic_agent.runtime.snapshots.buffer import digest_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
@@ -48,6 +54,7 @@ class Saver:
     run: str
     collectives: StoreCollectives
     on_write: Callable[[], None]
+    _must_hurry: threading.Event = field(default_factory=threading.Event, init=False)
 
     @_unless_the_store_is_gone()
     def agree_on_last(
@@ -66,6 +73,7 @@ class Saver:
             if collectives.rank:
                 raise
             raise SaveError(LATE_RANKS) from None
+        self._must_hurry.set()
         if f"began {began}" not in common:
             self.collectives.cancel()  # A worker ended before it had ordered its part of that save.
         collectives.timeout = _LONGEST_SAVE
@@ -85,14 +93,23 @@ class Saver:
         self.collectives.timeout = _LONGEST_SAVE
         collectives, rank = self.collectives, self.collectives.rank
         partial = self.folder.partial(f"{collectives.name}-{topic}")
-        digests = {}
+        digests: dict[str, str] = {}
+        paths: dict[str, KeyPath] = {}
+        own = None
         if isinstance(snapshot, Snapshot):
-            digests = {
-                name: digest_of(e, snapshot.data[name]) for name, e in snapshot.entries.items()
-            }
+            try:
+                digests = snapshot.digests(snapshot.entries)
+                paths, own = _examine(snapshot, digests)
+            except Exception as error:
+                snapshot = error
         if rank == 0:
-            collectives.put_long(f"{topic}/digests", list(digests.values()))
-        elsewhere = set(collectives.get_long(f"{topic}/digests") if rank else ())
+            collectives.put_long(
+                f"{topic}/digests", [[*digests.values()], own.values if own else {}]
+            )
+        digests_of_rank_0, values_of_rank_0 = collectives.get_long(f"{topic}/digests")
+        elsewhere = set(digests_of_rank_0 if rank else ())
+        report = own.report(values_of_rank_0) if own else None
+        collectives.put(f"{topic}/report/{rank}", report or [])
         # Ranks with the same shards, as under HSDP, are twins. The first to arrive writes them.
         shards = {} if isinstance(snapshot, Exception) else _shards(snapshot, digests, elsewhere)
         claim = f"{topic}/twin/{xxhash.xxh3_128_hexdigest(json.dumps(shards).encode())}"
@@ -106,7 +123,7 @@ class Saver:
             if rank == 0:
                 self.folder.check_writer(self.writers)
                 self.folder.remove_partials(sparing=partial)
-            retrying(lambda: self._write(partial, snapshot, digests, elsewhere, twin))
+            retrying(lambda: self._write(partial, snapshot, digests, paths, elsewhere, twin))
         except Exception as error:
             collectives.put_if_new(f"{topic}/error", f"on rank {rank}, {last_line(error)}")
         collectives.barrier(topic)
@@ -116,7 +133,8 @@ class Saver:
             problem = collectives.put_if_new(f"{topic}/error", "")
             collectives.delete_long(f"{topic}/digests")
             collectives.delete(f"{topic}/error")
-            problem = problem or self._publish(partial, step)
+            summary = summarize(own.groups if own else [], self._collect_reports(topic))
+            problem = problem or self._publish(partial, step, summary)
             self.folder.remove(partial)
         # No rank's `close` may return before the checkpoint is published.
         with contextlib.suppress(Cancelled, dist.DistError):
@@ -124,11 +142,50 @@ class Saver:
         if problem:
             raise SaveError(f"step {step} is not saved in {self.folder.path}: {problem}")
 
+    def add_metadata(self) -> None:
+        """On rank 0, write torch's metadata for each checkpoint that lacks it, the newest first.
+
+        This gives way to the last save, and leaves what is missing to that save's saver. A failure
+        is only a warning, as we restore and export a checkpoint without the metadata.
+        """
+        if self.collectives.rank:
+            return
+        with contextlib.suppress(Cancelled, OSError):
+            for saved in retrying(self.folder.checkpoints):
+                self._add_metadata_to(saved.path)
+
+    def add_last_metadata(self) -> None:
+        """Call this on every rank, so that any of them can use torch's loader after `close`."""
+        self.add_metadata()
+        with contextlib.suppress(Cancelled, dist.DistError):
+            self.collectives.barrier("metadata")
+
+    def _add_metadata_to(self, path: Path) -> None:
+        def give_way() -> None:
+            if self._must_hurry.is_set():
+                raise Cancelled
+
+        try:
+            retrying(lambda: write_metadata(path, give_way))
+        except Cancelled:
+            raise
+        except Exception as error:
+            notice(f"warning: cannot write torch's {files.METADATA} in {path}: {last_line(error)}")
+
+    def _collect_reports(self, topic: str) -> list[Report | None]:
+        reports = []
+        for rank in range(self.collectives.size):
+            fields = self.collectives.get(key := f"{topic}/report/{rank}")
+            self.collectives.delete(key)
+            reports.append(Report._make(fields) if fields else None)
+        return reports
+
     def _write(
         self,
         partial: Path,
         snapshot: Snapshot,
         digests: Mapping[str, str],
+        paths: Mapping[str, KeyPath],
         elsewhere: set[str],
         twin: int,
     ) -> None:
@@ -146,38 +203,40 @@ class Saver:
             "size": self.collectives.size,
             "digests": digests,
             "entries": snapshot.entries,
-            "paths": paths_of(read_structure(snapshot.data[STRUCTURE])),
+            "paths": paths,
             "stored": stored,
             "twin": twin,
         }
         with synced(files.index_file(partial, self.collectives.rank)) as file:
             file.write(files.encode_index(index))
 
-    def _publish(self, partial: Path, step: int) -> str | None:
+    def _publish(self, partial: Path, step: int, summary: Summary | None) -> str | None:
         """Publish the step. Return the error's text if that fails."""
         try:
-            retrying(lambda: self._finish(partial, step))
+            retrying(lambda: self._finish(partial, step, summary))
             self.folder.check_writer(self.writers)
             self.folder.publish(partial, step, self.keep, self.keep_every)
         except Exception as error:
             return last_line(error)
         return None
 
-    def _finish(self, partial: Path, step: int) -> None:
+    def _finish(self, partial: Path, step: int, summary: Summary | None) -> None:
         """Write the files that describe all ranks' parts."""
         for rank in range(self.collectives.size):
             if not exists(files.index_file(partial, rank)):
                 raise SaveError(
                     f"rank {rank}'s part is missing. Can every node write to that folder?"
                 )
-        checkpoint = parts.Checkpoint(partial)
-        write_metadata(checkpoint)
-        digest = files.digest_of_metadata(partial)
         about = {"step": step, "run": self.run}
         with synced(partial / files.ABOUT) as file:
             file.write(json.dumps(about).encode())
+        index = files.read_index(partial, 0) | {
+            "about": about,
+            files.METADATA_FOLLOWS: True,
+            "summary": summary._asdict() if summary else None,
+            "sizes": [files.sizes_of_part(partial, r) for r in range(1, self.collectives.size)],
+        }
         # A retry reads this index, so a failed write must leave it whole.
-        index = checkpoint.part(0).index | {"metadata": digest, "about": about}
         with synced(pending := partial / "index.draft") as file:
             file.write(files.encode_index(index))
         pending.replace(files.index_file(partial, 0))
@@ -199,6 +258,18 @@ class _Piecewise(io.RawIOBase):
                 self._unsynced = 0
             self._on_write()
         return len(view)
+
+
+def _examine(
+    snapshot: Snapshot, digests: Mapping[str, str]
+) -> tuple[dict[str, KeyPath], RankState | None]:
+    """Return the tensors' paths, and this rank's contribution to the summary."""
+    state = read_structure(snapshot.data[STRUCTURE])
+    try:
+        own = RankState(state, snapshot.entries, digests)
+    except Exception:  # The summary is optional, and a value may be too large or deep to hash.
+        own = None
+    return paths_of(state), own
 
 
 def _shards(snapshot: Snapshot, digests: Mapping[str, str], without: set[str]) -> dict[str, str]:

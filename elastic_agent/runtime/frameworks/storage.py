@@ -25,9 +25,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, SavePlan
 from torch.futures import Future
 
-from elastic_agent.runtime.checkpoints import differences
-from elastic_agent.runtime.checkpoints.merged import merge
-from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.checkpoints.parts import MismatchError
 from elastic_agent.runtime.checkpoints.structure import (
     STRUCTURE,
     Reference,
@@ -37,6 +35,7 @@ from elastic_agent.runtime.checkpoints.structure import (
 from elastic_agent.runtime.checkpoints.tensors import bytes_of
 from elastic_agent.runtime.frameworks.dcp_checkpoints import DistributedCheckpoints
 from elastic_agent.runtime.frameworks.framework_checkpoints import Listing, agree_on_newest
+from elastic_agent.runtime.frameworks.resized_reader import ResizedReader
 from elastic_agent.runtime.snapshots.buffer import Entry
 from elastic_agent.runtime.state import generators, sharding
 from elastic_agent.runtime.state.deferred import DeferredState, Value
@@ -47,7 +46,6 @@ from elastic_agent.runtime.state.state import require_group
 from elastic_agent.runtime.state.tensor_builder import TensorBuilder
 
 _STEP = re.compile(r"([0-9]+)/*$")
-_GENERATOR = re.compile(r"(?i)rng|random|generator")  # in a key
 _SETTING = re.compile(r"(?P<group>(.*\.)?param_groups\..+)\.(?P<key>[^.]+)")
 
 
@@ -109,7 +107,8 @@ class SnapshotStorage(StorageWriter, StorageReader):
             best, error = agree_on_newest(
                 own, None, state.collectives, state.ownership, state.disk, state.latest_step
             )
-        found = state.find(lambda saved, _: _ResizedCheckpoint(saved, reset), best, error)
+        rank, size = state.collectives.rank, state.collectives.size
+        found = state.find(lambda saved, _: ResizedReader(saved, reset, rank, size), best, error)
         state.watch({})
         self._not_loaded: Collection[str] = found.resized.reset if found.resized else ()
         structure = found.resized.structure if found.resized else found.tensors.get(STRUCTURE)
@@ -117,9 +116,9 @@ class SnapshotStorage(StorageWriter, StorageReader):
             None if structure is None else saved_hyperparameters(bytes_of(structure))
         )
         self.step = found.restored.step
-        self._reader: _SnapshotReader | FileSystemReader | None = None
-        if found.resized:  # Our folders are also in torch's format, and torch can reshard.
-            self._reader = FileSystemReader(found.resized.folder)
+        self._reader: _SnapshotReader | ResizedReader | FileSystemReader | None = None
+        if found.resized:
+            self._reader = found.resized
         elif found.framework_checkpoint:
             self._reader = FileSystemReader(found.framework_checkpoint.path)
         elif found.origin:
@@ -243,33 +242,13 @@ class SnapshotStorage(StorageWriter, StorageReader):
                 set_element(state, paths[name], values[name])
 
     @property
-    def _source(self) -> "_SnapshotReader | FileSystemReader":
+    def _source(self) -> "_SnapshotReader | ResizedReader | FileSystemReader":
         if self._reader is None:
             raise RuntimeError(
                 "there is nothing to load. Load only if storage.step is not 0, and before the "
                 "first is_due() or save."
             )
         return self._reader
-
-
-class _ResizedCheckpoint:
-    """A checkpoint of another world size. torch gives every rank the values of rank 0."""
-
-    def __init__(self, checkpoint: Checkpoint, may_be_reset: Collection[str]) -> None:
-        first, tensors = checkpoint.part(0), merge(checkpoint)
-        self.folder, self.structure = checkpoint.folder, first.read(STRUCTURE)
-
-        def may_differ(name: str, value: object) -> bool:
-            if not isinstance(value, Reference):
-                return bool(_GENERATOR.search(name))
-            return differences.may_differ(value, tensors[first.paths[value.name]])
-
-        self.reset = [
-            name
-            for name, value in first.structure.items()
-            if differences.differing_keys(checkpoint, tensors, name) and not may_differ(name, value)
-        ]
-        differences.refuse_to_reset(checkpoint.size, self.reset, may_be_reset)
 
 
 class _SnapshotReader:

@@ -87,6 +87,7 @@ def _write_part(
     )
     with activity.of_this_thread():
         saver.save("save", step_of(label.version), snapshot)
+        saver.add_metadata()
     return label.rank == 0
 
 

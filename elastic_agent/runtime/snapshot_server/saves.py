@@ -83,10 +83,14 @@ class Saves:
         self._overdue_at = time.monotonic() + OVERDUE_AFTER
         if self._order.rank == 0:
             self._report("saving")
-        snapshot = self._read(version, as_copy=True)
-        self._running = in_thread(
-            lambda: self._attempt(lambda saver: self._save(saver, f"save-{step}", step, snapshot))
-        )
+        copies = [self._read(version, as_copy=True)]  # popped, to free it before the metadata
+
+        def work(saver: "Saver") -> None:
+            self._save(saver, f"save-{step}", step, copies.pop())
+            with self._activity.of_this_thread():
+                saver.add_metadata()
+
+        self._running = in_thread(lambda: self._attempt(work))
 
     def save_last(self, has_exited: bool, timeout: float | None) -> str | None:
         if has_exited and self._order.only_in_a_stop:
@@ -159,8 +163,16 @@ class Saves:
         versions = buffers.versions(self._series, self._rank, buffers.own, at_exit=has_exited)
         last, version = saver.agree_on_last(versions, self._began, timeout)
         self._running.result()
+        problem = None
         if version and last.is_newer(step_of(version), than=self._saved):
-            self._save(last, "last-save", step_of(version), self._read(version, as_copy=False))
+            try:
+                self._save(last, "last-save", step_of(version), self._read(version, as_copy=False))
+            except SaveError as error:  # Only rank 0 knows, and the other ranks wait for it below.
+                problem = error
+        with self._activity.of_this_thread():
+            last.add_last_metadata()
+        if problem:
+            raise problem
 
     def _read(self, version: str, *, as_copy: bool) -> Snapshot | Exception:
         """Return an error instead of raising it: the other ranks wait for this rank either way."""

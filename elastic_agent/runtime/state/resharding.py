@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from elastic_agent.runtime.checkpoints.differences import differing_keys, refuse_to_reset
-from elastic_agent.runtime.checkpoints.merged import merge
+from elastic_agent.runtime.checkpoints.differences import refuse_to_reset
 from elastic_agent.runtime.checkpoints.parts import Checkpoint, MismatchError
+from elastic_agent.runtime.checkpoints.resized import Resized
 from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Reference
 from elastic_agent.runtime.state import generators, sharding, stateful
 from elastic_agent.runtime.state.loading import set_states, unpickle
@@ -29,13 +29,11 @@ class Resharded:
     ) -> None:
         self._checkpoint, self._objects, self._first = checkpoint, objects, checkpoint.part(0)
         self.size, self._step = checkpoint.size, step
-        self._tensors = merge(checkpoint)
+        self._saved = Resized(checkpoint)
         self._meshes = sharding.Meshes(objects)
         states = {name: stateful.state_of(obj) for name, obj in objects.items()}
         self._live = dict(stateful.named_tensors(states))
-        self._differing = {
-            name: differing_keys(checkpoint, self._tensors, name) for name in self._first.structure
-        }
+        self._differing = {name: self._saved.differing_keys(name) for name in self._first.structure}
         # Loaders count as differing: the same batch count means other samples on other ranks.
         self._differing |= {name: [""] for name, obj in objects.items() if stateful.is_loader(obj)}
         self._refuse_unless_shards_can_be_joined()
@@ -105,7 +103,7 @@ class Resharded:
         return TensorBuilder({}, {}, may_keep_values=True).build(plain, values)
 
     def _cut(self, reference: Reference) -> tuple[torch.Tensor, dict[str, Any]]:
-        whole = self._tensors[self._first.paths.get(reference.name, reference.name)]
+        whole = self._saved.tensor(reference.name)
         shape = torch.Size(whole.first.whole)
         like = next((t for t in self._counterparts(reference.name) if t.shape == shape), None)
         device = reference.device if torch.cuda.is_available() else "cpu"
