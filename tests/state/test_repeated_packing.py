@@ -147,6 +147,13 @@ def test_after_any_change_the_snapshot_is_that_of_a_packer_that_has_not_packed(s
         assert states_of(packer.pack(objects)) == states_of(packed)
 
 
+def test_an_alias_is_told_from_the_tensor_itself():
+    weight, packer = torch.rand(2), Packer({})
+    for second in (weight, weight.detach(), weight):
+        objects = {"held": {"pair": Box([weight, second])}}
+        assert contents(packer.pack(objects)) == contents(Packer({}).pack(objects))
+
+
 def test_a_state_that_is_changed_back_gives_its_first_bytes_again():
     weight = torch.rand(2, 2)
     objects = {"held": {"whole": weight, "row": weight[0], "again": weight}}
