@@ -17,7 +17,9 @@ def test_two_of_four_nodes_are_lost_together(training, cluster):
     # The interface has another address than the agents, so that its use can be seen.
     cluster.flags = ["--local-addr", "127.0.0.2", "--snapshot-interface", "lo"]
     for seat, rack in enumerate("AABB"):  # The next seat would be a bad keeper for seat 2.
-        cluster.start(f"node{seat}", "--node-rank", seat, "--failure-domain", rack)
+        cluster.start(f"node{seat}", "--node-rank", seat, "--failure-domain", rack).says("joined")
+        # The first is the arbiter. If that died too, its successor would wait for the leases.
+        until(lambda: cluster.status()["arbiter"], "an arbiter")
     training.ranks = training.next_round()
     for spare in ("spare0", "spare1"):
         cluster.start(spare, env={"PET_FAILURE_DOMAIN": "C"})
