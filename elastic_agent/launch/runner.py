@@ -24,6 +24,7 @@ from elastic_agent.code.working_copy import WorkingCopy
 from elastic_agent.diagnosis.diagnose import is_own_error
 from elastic_agent.embedded_etcd.hosting import hosting
 from elastic_agent.embedded_etcd.unshared_key import stop_if_key_is_unshared
+from elastic_agent.health.gpu_addresses import visible_gpu_addresses
 from elastic_agent.health.links import TcpNetwork
 from elastic_agent.health.node_check import LocalNodeChecker
 from elastic_agent.launch.task import arguments_of, task_of
@@ -96,7 +97,9 @@ def run_agent(config: AgentConfig) -> RunResult:
     )
     # If the job ends with rank 0, other ranks may never exit, and so never join a last save.
     timeout = config.policy.timeouts.stop_grace if config.policy.success == "rank0" else None
-    snapshot_server = SnapshotServerProcess(spec.local_world_size, request.settings, timeout)
+    snapshot_server = SnapshotServerProcess(
+        spec.local_world_size, request.settings, timeout, visible_gpu_addresses
+    )
     with contextlib.ExitStack() as stack:
         if platform.fallback_output:
             stack.enter_context(diverting_stalled_console(platform.fallback_output))
@@ -205,6 +208,9 @@ class _Runner:
             round_store = TcpRoundStore(settings.ports, request.store_port)
             optional_tasks: dict[str, OptionalTask] = {"the log of the job's progress": log_job}
             optional_tasks["reporting on the snapshots"] = self._snapshot_server.report
+            optional_tasks["allocating a spare's buffers"] = partial(
+                self._snapshot_server.prepare_as_spare, policy.timeouts.node_lost
+            )
             if self._warmer:
                 optional_tasks["warm start"] = partial(self._warmer.run, probes, code.source_of)
             # With an in-memory store nobody can revive the node, so idling helps only if the job

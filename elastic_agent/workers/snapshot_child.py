@@ -16,8 +16,10 @@ from elastic_agent.process.streams import Stream
 from elastic_agent.runtime.snapshot_server.client import STEP_BYTES
 from elastic_agent.runtime.snapshots.buffer import round_of, step_of, update_of
 from elastic_agent.runtime.snapshots.buffers import PER_RANK, Buffers
-from rendezvous.records.state import HeldSnapshot
+from elastic_agent.runtime.snapshots.memory import HEADROOM
+from rendezvous.records.state import BufferSizes, HeldSnapshot
 from rendezvous.util.net import Ports
+from rendezvous.util.text import duration
 
 _POLL_INTERVAL = 1.0
 
@@ -39,6 +41,12 @@ class SnapshotMemory:
 
     def step_of(self, local_rank: int) -> int:
         return int.from_bytes(os.pread(self.steps, STEP_BYTES, STEP_BYTES * local_rank), "big")
+
+    def sizes(self) -> BufferSizes:
+        ranks = [Buffers(fds) for fds in self.buffers]
+        own = max(buffer.capacity for buffers in ranks for buffer in buffers.own)
+        copies = max(buffer.capacity for buffers in ranks for buffer in buffers.copies)
+        return BufferSizes(own=max(0, own - HEADROOM), copies=max(0, copies - HEADROOM))
 
     def whole_seats(self, state_number: int) -> tuple[HeldSnapshot, ...]:
         """Return the snapshots of the given `State` that are here for every rank of some seat."""
@@ -126,3 +134,27 @@ async def readable(connection: socket.socket) -> None:
         await is_readable.wait()
     finally:
         loop.remove_reader(connection)
+
+
+async def hang_up_on_callers(listener: socket.socket) -> None:
+    """Hanging up makes a worker fail, so that the next round starts a new snapshot server."""
+    while True:
+        await readable(listener)
+        listener.accept()[0].close()
+
+
+async def outcome_of_save(child: SnapshotChild, timeout: float) -> tuple[bool, str]:
+    """Return whether the child has published the checkpoint, and its error or ""."""
+    try:
+        while message := await child.receive(timeout):
+            if message[0] == "done":
+                return bool(message[1]), str(message[2])
+    except TimeoutError:
+        return False, f"the save has made no progress for {duration(timeout)}"
+    return False, f"the process that saves has ended ({child.why_ended})"
+
+
+async def cancel(task: asyncio.Task[None] | None) -> None:
+    if task:
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,14 +1,13 @@
 """Runs the agent's child processes that serve and save a seat's snapshots.
 
-Nothing is allocated or started until a worker first connects, so a script without a `State` pays
-nothing. The children are `server` and `between_rounds` in `runtime.snapshot_server`.
+Nothing is allocated or started until some worker of the job connects, so a script without a `State`
+pays nothing. The children are `server` and `between_rounds` in `runtime.snapshot_server`.
 """
 
 import asyncio
 import contextlib
 import logging
 import os
-import socket
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,7 +15,6 @@ from typing import Any
 
 from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.process.threads import in_thread
-from elastic_agent.runtime import local_channel
 from elastic_agent.runtime.checkpoints.claim import Claim
 from elastic_agent.runtime.snapshot_server import between_rounds, server
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder
@@ -25,15 +23,19 @@ from elastic_agent.workers import Assignment, WorkerExit
 from elastic_agent.workers.snapshot_child import (
     SnapshotChild,
     SnapshotMemory,
+    cancel,
+    hang_up_on_callers,
+    outcome_of_save,
     readable,
     snapshot_child,
 )
+from elastic_agent.workers.snapshot_standby import RankGpus, Standby
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.agent_port import AgentPort
 from rendezvous.core import sightings
 from rendezvous.member.member import Member
 from rendezvous.records.bad_steps import BadStep, RollbackResult, TrialPassed
-from rendezvous.records.state import HeldState, Resume, SaveRequest, StateProgress
+from rendezvous.records.state import BufferSizes, HeldState, Resume, SaveRequest, StateProgress
 from rendezvous.settings import Settings
 from rendezvous.util.aio import Condition, forever, now, race, within
 from rendezvous.util.text import duration, printable, shortened
@@ -90,7 +92,11 @@ class _Round:
 
 class SnapshotServerProcess:
     def __init__(
-        self, per_seat: int, settings: Settings, last_save_wait: float | None = None
+        self,
+        per_seat: int,
+        settings: Settings,
+        last_save_wait: float | None = None,
+        find_gpus: Callable[[], list[str]] = list,
     ) -> None:
         """An exited rank's last save waits `last_save_wait` seconds for the other ranks to exit."""
         self._per_seat, self._last_save_wait = per_seat, last_save_wait
@@ -103,6 +109,8 @@ class SnapshotServerProcess:
         self._save_order: SaveOrder | None = None  # the latest that a worker has given
         self._round: _Round | None = None
         self._serving: asyncio.Task[None] | None = None
+        self._next: Standby | None = None  # for the next round
+        self._gpus = RankGpus(find_gpus)
         self._claims: dict[str, Claim] = {}  # on the job's checkpoint folders
         self._logged_size = 0
         self._logged_exposure: tuple[int, str] | None = None
@@ -125,14 +133,31 @@ class SnapshotServerProcess:
             assignment = replace(assignment, sources=())
         if self._memory:
             os.ftruncate(self._memory.steps, 0)
-        address = local_channel.new_address()
-        listener = local_channel.listen(address)
+        standby, self._next = self._next or Standby(), None
         self._round = _Round(assignment)
         self._has_state |= bool(assignment.reached)
         self._log.begin_round(assignment.restarts + 1)
-        serving = self._serve_in_background(self._serve_round(self._round, listener, address))
-        serving.add_done_callback(lambda _: listener.close())
-        return address
+        serving = self._serve_in_background(self._serve_round(self._round, standby))
+        serving.add_done_callback(lambda _: standby.abandon())
+        return standby.address
+
+    async def prepare_as_spare(self, silence_limit: float, member: Member) -> None:
+        """Until this agent's first round, keep its buffers as large as the job's."""
+        known = BufferSizes()
+
+        def is_due() -> bool:
+            is_spare = member.job.phase == "running" and not (member.seat or member.exclusion)
+            return is_spare and member.job.state.buffer_sizes != known
+
+        while True:
+            await member.changed.until(is_due)
+            if self._round:
+                return
+            known = member.job.state.buffer_sizes
+            allocating = self._start_next(silence_limit).allocate(
+                self._own_memory(), known, self._gpus
+            )
+            await race(allocating, self._changed.until(lambda: self._round))
 
     def after_last_save(
         self, worker_exit: WorkerExit, pass_on: Callable[[WorkerExit], None]
@@ -158,7 +183,7 @@ class SnapshotServerProcess:
             round_.order("exited", worker_exit.rank, self._last_save_wait)
 
     def held(self) -> HeldState | None:
-        if (memory := self._memory) is None:
+        if not (self._round and (memory := self._memory)):
             return None
         return HeldState(
             snapshots=memory.whole_seats(self._log.state_number),
@@ -214,7 +239,7 @@ class SnapshotServerProcess:
             starting = snapshot_child(between_rounds.__name__, memory.files, limit)
             child = await stack.enter_async_context(starting)
             child.send(*setup)
-            is_published, error = await _outcome_of_save(child, timeout)
+            is_published, error = await outcome_of_save(child, timeout)
             if is_published:
                 self._log.note_checkpoint(request.step, now() - began, request.round - 1)
             on_done(_one_line(error))
@@ -243,51 +268,66 @@ class SnapshotServerProcess:
 
     async def close(self) -> None:
         """Stop the child, and free the snapshots."""
-        await _cancel(self._serving)
+        await cancel(self._serving)
+        if self._next:
+            await self._next.close()
         while self._claims:
             await in_thread(self._claims.popitem()[1].release)
         if self._memory:
             self._memory.close()
-        self._memory = self._round = self._serving = self._save_order = None
+        self._memory = self._round = self._serving = self._save_order = self._next = None
         self._log, self._has_state = StateLog(), False
+
+    def _own_memory(self) -> SnapshotMemory:
+        self._memory = self._memory or SnapshotMemory(self._per_seat, self._ports)
+        return self._memory
+
+    def _start_next(self, silence_limit: float) -> Standby:
+        self._next = self._next or Standby()
+        self._next.start_early(self._own_memory(), silence_limit)
+        return self._next
 
     def _serve_in_background(self, serving: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Start `serving` once the last child is gone, so that two never write to one buffer."""
         earlier = self._serving
 
         async def take_over() -> None:
-            await _cancel(earlier)
+            await cancel(earlier)
             await serving
 
         self._serving = asyncio.create_task(take_over())
         self._serving.add_done_callback(lambda _: serving.close())
         return self._serving
 
-    async def _serve_round(self, round_: _Round, listener: socket.socket, address: str) -> None:
+    async def _serve_round(self, round_: _Round, standby: Standby) -> None:
         if not (self._memory or round_.assignment.reached):
-            await readable(listener)
-        why = await self._run_child(round_, listener, address)
+            await readable(standby.listener)
+        why = await self._run_child(round_, standby)
         log.warning("the snapshot server has ended (%s). The snapshots are still there.", why)
         round_.pass_on_exits(_without_server)
         self._changed.notify()
-        await race(_hang_up_on_callers(listener), self._serve_peers(round_.assignment))
+        await race(hang_up_on_callers(standby.listener), self._serve_peers(round_.assignment))
 
     async def _serve_peers(self, assignment: Assignment) -> None:
         """Let other nodes fetch the snapshots for as long as this agent lives."""
         while True:
-            await self._run_child(_Round(assignment), None, "")
+            await self._run_child(_Round(assignment), None)
             await asyncio.sleep(_RESTART_AFTER)
 
-    async def _run_child(self, round_: _Round, listener: socket.socket | None, address: str) -> str:
-        """Run a snapshot server until it dies or freezes, and return the reason."""
+    async def _run_child(self, round_: _Round, standby: Standby | None) -> str:
+        """Run a snapshot server until it dies or freezes, and return the reason.
+
+        Without `standby`, the server answers only other nodes.
+        """
         assignment = round_.assignment
         try:
-            self._memory = memory = self._memory or SnapshotMemory(self._per_seat, self._ports)
+            memory, limit = self._own_memory(), assignment.silence_limit
             self._changed.notify()
             setup = server.Setup(
                 run=assignment.run,
+                seat=assignment.seat,
                 secret=self._key.derive("snapshots", assignment.job_id, assignment.run),
-                local_address=address,
+                local_address=standby.address if standby else "",
                 address=assignment.address,
                 failure_domain=assignment.failure_domain,
                 shared_node=assignment.shared_node,
@@ -295,16 +335,21 @@ class SnapshotServerProcess:
                 reached=assignment.reached,
                 resume_rules=assignment.resume_rules.model_dump(),
                 step_rules=assignment.step_rules.model_dump(),
-                for_workers=listener.fileno() if listener else None,
+                for_workers=standby.listener.fileno() if standby else None,
                 for_peers=memory.for_peers.fileno(),
                 steps=memory.steps,
                 fingerprints=memory.fingerprints,
                 buffers=memory.buffers,
             )
-            fds = [setup.for_peers, *memory.files, *([listener.fileno()] if listener else [])]
-            async with snapshot_child(server.__name__, fds, assignment.silence_limit) as child:
+            if standby:
+                running = standby.running(memory, limit)
+            else:
+                running = snapshot_child(server.__name__, [setup.for_peers, *memory.files], limit)
+            async with running as child:
                 round_.child = child
-                child.send(*setup)
+                child.send("setup", *setup)
+                if standby and assignment.sources:
+                    self._gpus.when_known(partial(child.send, "prefetch"))
                 while message := await child.receive(FROZEN_AFTER):
                     self._update(round_, message)
                 return child.why_ended
@@ -329,6 +374,10 @@ class SnapshotServerProcess:
                     round_.saving.add(rank)
             case ["snapshot", int(step)]:
                 self._log.note_snapshot(step, now())
+                self._log.note_buffer_sizes(self._own_memory().sizes())
+                if self._log.progress.is_restored:  # Any earlier, it would slow the restart.
+                    with contextlib.suppress(OSError):
+                        self._start_next(round_.assignment.silence_limit)
             case ["saving"]:
                 self._log.has_unfinished_save = True
             case ["saved", int(step), float(seconds)]:
@@ -383,29 +432,5 @@ def _without_server(worker_exit: WorkerExit) -> WorkerExit:
     return replace(worker_exit, exit_code=None, recorded=error)
 
 
-async def _hang_up_on_callers(listener: socket.socket) -> None:
-    """Hanging up makes a worker fail, so that the next round starts a new snapshot server."""
-    while True:
-        await readable(listener)
-        listener.accept()[0].close()
-
-
-async def _outcome_of_save(child: SnapshotChild, timeout: float) -> tuple[bool, str]:
-    """Return whether the child has published the checkpoint, and its error or ""."""
-    try:
-        while message := await child.receive(timeout):
-            if message[0] == "done":
-                return bool(message[1]), str(message[2])
-    except TimeoutError:
-        return False, f"the save has made no progress for {duration(timeout)}"
-    return False, f"the process that saves has ended ({child.why_ended})"
-
-
 def _one_line(error: str) -> str:
     return shortened(printable(error), _LONGEST_ERROR, " ... ")
-
-
-async def _cancel(task: asyncio.Task[None] | None) -> None:
-    if task:
-        task.cancel()
-        await asyncio.wait([task])

@@ -5,7 +5,7 @@ Pauses are measured on a monotonic clock. The wall clock is only for people to r
 
 import time
 
-from rendezvous.records.state import StateProgress, TimedStep
+from rendezvous.records.state import BufferSizes, StateProgress, TimedStep
 from rendezvous.util.text import duration
 
 # Snapshots count as stalled after this many times the longest pause so far, but no sooner than the
@@ -57,6 +57,9 @@ class StateLog:
             snapshot=self._timed(step, self._round),
             stall="",
         )
+
+    def note_buffer_sizes(self, sizes: BufferSizes) -> None:
+        self.progress = self.progress.replace(buffer_sizes=sizes)
 
     def note_checkpoint(self, step: int, seconds: float, round_: int = 0) -> None:
         """Pass the job's last round as `round_` if this agent may have had no seat in it."""

@@ -5,9 +5,10 @@ from rendezvous.records.agents import RoundProgress
 from rendezvous.records.job import Event, Job
 from rendezvous.records.state import StateProgress
 
-# Every change of the job's record goes to every agent, so small changes in save time are ignored.
+# Every change of the job's record goes to every agent, so small changes are ignored.
 _NOTABLE_GROWTH = 1.25
 _NOTABLE_SECONDS = 5.0
+_NOTABLE_BYTES = 16 << 20
 
 
 def announce(gang: Gang) -> Decision | None:
@@ -17,7 +18,7 @@ def announce(gang: Gang) -> Decision | None:
         return first_step
     if (seen := gang.progress.state) is None:
         return None
-    return _stall(gang.job, seen) or _save_time(gang.job, seen)
+    return _stall(gang.job, seen) or _save_time(gang.job, seen) or _buffer_sizes(gang.job, seen)
 
 
 def _first_step(gang: Gang, progress: RoundProgress) -> Decision | None:
@@ -57,3 +58,12 @@ def _save_time(job: Job, seen: StateProgress) -> Decision | None:
     if seen.save_seconds <= notable:
         return None
     return Decision(job.replace(state=job.state.replace(save_seconds=seen.save_seconds)))
+
+
+def _buffer_sizes(job: Job, seen: StateProgress) -> Decision | None:
+    """Record how much memory snapshots take, once a copy has arrived too. It only ever rises."""
+    known, sizes = job.state.buffer_sizes, seen.buffer_sizes
+    notable = max(_NOTABLE_BYTES, _NOTABLE_GROWTH * (known.own + known.copies))
+    if not seen.is_restored or sizes.own + sizes.copies <= notable:
+        return None
+    return Decision(job.replace(state=job.state.replace(buffer_sizes=sizes)))

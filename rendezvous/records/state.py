@@ -36,6 +36,13 @@ class TimedStep(FrozenModel):
     seen_in: tuple[Count, Count] = (0, 0)
 
 
+class BufferSizes(FrozenModel):
+    """The bytes in each buffer of seat 0's largest rank. Spares allocate theirs in advance."""
+
+    own: Count = 0
+    copies: Count = 0
+
+
 class StateProgress(FrozenModel):
     """What one agent has seen of the script's `State`."""
 
@@ -46,6 +53,7 @@ class StateProgress(FrozenModel):
     has_folder: bool = False  # for checkpoints
     save_seconds: float = 0.0  # the longest that a save has taken
     stall: str = ""  # a sentence, for as long as training goes on without snapshots
+    buffer_sizes: BufferSizes = BufferSizes()
 
     @property
     def is_restored(self) -> bool:
@@ -108,6 +116,7 @@ class JobState(FrozenModel):
     shares_nodes: bool = False  # Some node has several seats.
     before_requeue: Count = 0  # the step that was reached, until the job has restored again
     first_step: Count | None = None  # after the latest requeue, once that is known
+    buffer_sizes: BufferSizes = BufferSizes()
     # Warnings.
     stall: str = ""
     loss: str = ""

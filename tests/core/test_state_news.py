@@ -6,7 +6,7 @@ import pytest
 
 from rendezvous.core import state_news
 from rendezvous.records.agents import RoundProgress
-from rendezvous.records.state import JobState, StateProgress, TimedStep
+from rendezvous.records.state import BufferSizes, JobState, StateProgress, TimedStep
 from tests.core.test_decisions import stopped
 
 
@@ -37,3 +37,24 @@ def test_all_agents_learn_of_a_notably_longer_save(known, seen, told):
 def test_a_trainer_without_a_state_shows_whether_a_requeue_began_at_step_0(began_afresh):
     gang = running({"trainer_step": 7, "trainer_began_afresh": began_afresh}, requeues=1)
     assert (state_news.announce(gang).job.state.first_step == 0) == began_afresh
+
+
+@pytest.mark.parametrize(
+    ("known", "seen", "step", "is_recorded"),
+    [
+        (0, 500, 2, True),
+        (0, 500, 1, False),
+        (0, 1, 2, False),
+        (500, 550, 2, False),
+        (500, 1500, 2, True),
+    ],
+)
+def test_buffer_sizes_change_the_jobs_record_only_when_they_grow_notably(
+    known, seen, step, is_recorded
+):
+    sizes = BufferSizes(own=seen << 20)
+    state = StateProgress(first_step=1, snapshot=TimedStep(step=step), buffer_sizes=sizes)
+    decision = state_news.announce(
+        running({"state": state}, buffer_sizes=BufferSizes(own=known << 20))
+    )
+    assert (decision and decision.job.state.buffer_sizes) == (sizes if is_recorded else None)

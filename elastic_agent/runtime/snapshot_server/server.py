@@ -4,12 +4,15 @@ The buffers belong to the agent and carry their own labels, so the server can si
 the agent starts another round. Until then it answers other nodes, even after its seat has moved.
 `workers.snapshot_server` is the agent's end, and `client` is a worker's.
 
+The server may be started ahead of its round. Until its `Setup` it takes only one message, on a
+spare: ["allocate", the arguments of `SpareBuffers`].
+
     from the agent                  to the agent
-    a `Setup`                       ["alive"], every second
+    ["setup", a `Setup`'s fields]   ["alive"], every second
     ["stop", seconds, is_unordered] ["grown", bytes]
     ["release"]                     ["state", how many `State`s the script has had]
     ["exited", rank, timeout]       ["folder", rank, the fields of its `SaveOrder`]
-                                    ["snapshot", step]
+    ["prefetch", GPUs]              ["snapshot", step]
                                     ["saving"]
                                     ["saved", step, seconds]
                                     ["failed save", text]
@@ -25,6 +28,7 @@ the agent starts another round. Until then it answers other nodes, even after it
 """
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -39,8 +43,11 @@ from typing import Any, NamedTuple
 from elastic_agent.runtime.local_channel import LocalChannel, rank_in
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshot_server.client import NO_STEP_ORDERS
+from elastic_agent.runtime.snapshot_server.prefetch import Prefetch
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
+from elastic_agent.runtime.snapshot_server.spare_buffers import SpareBuffers
 from elastic_agent.runtime.snapshots import numa, peers
+from elastic_agent.runtime.snapshots.buffer import is_from_trial, round_of, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
 from elastic_agent.runtime.snapshots.memory import Memory
@@ -54,6 +61,7 @@ HEARTBEAT_EVERY = 1.0
 
 class Setup(NamedTuple):
     run: str
+    seat: int
     secret: str  # for other nodes
     local_address: str  # for this node's workers
     address: str
@@ -79,6 +87,18 @@ class Server:
         everything = [buffer for buffers in self._buffers for buffer in buffers.all]
         self._memory = Memory(everything, partial(self._report, "grown"))
         self._fingerprints = Fingerprints(setup.fingerprints, len(setup.buffers))
+        first_rank = setup.seat * len(self._buffers)
+        self._prefetches = [
+            Prefetch(
+                buffers,
+                self._memory,
+                self._fingerprints,
+                first_rank + local_rank,
+                secret=setup.secret,
+                may_be_restored=self._may_be_restored,
+            )
+            for local_rank, buffers in enumerate(self._buffers)
+        ]
         self._services: dict[int, SnapshotService] = {}  # by rank
         self._states: Counter[tuple[int, str]] = Counter()  # by rank and script
         self._cpus: dict[int, list[int]] = {}  # of each rank's NUMA node
@@ -101,6 +121,25 @@ class Server:
                     self._order("release")
                 case ["exited", rank, timeout]:
                     in_thread(partial(self._after_exit, rank, timeout))
+                case ["prefetch", gpus]:
+                    for local_rank in range(len(self._buffers)):
+                        in_thread(partial(self._prefetch, local_rank, gpus))
+
+    def _prefetch(self, local_rank: int, gpus: list[str]) -> None:
+        numa.move_thread_to_gpu(gpus, local_rank)
+        self._prefetches[local_rank].run(
+            [(host, port) for host, port in self._setup.former_servers]
+        )
+
+    def _may_be_restored(self, version: str) -> bool:
+        rules, trial = self._setup.step_rules, self._setup.step_rules["trial"]
+        latest = math.inf if not trial or trial["restores"] is None else trial["restores"]
+        return (
+            not rules["rollback"]
+            and round_of(version) >= rules["rolled_back_in"]
+            and step_of(version) <= latest
+            and not is_from_trial(version, self._setup.resume_rules["undone_version"])
+        )
 
     def _report(self, *message: object) -> None:
         self._agent.send(message)
@@ -162,6 +201,7 @@ class Server:
             former_servers=[(host, port) for host, port in setup.former_servers],
             fingerprints=self._fingerprints,
             undone_update=setup.resume_rules["undone_version"],
+            prefetch=self._prefetches[local_rank],
         )
         is_their_state = setup.step_rules["state_number"] == self._states[rank, script]
         welcome = {
@@ -229,11 +269,29 @@ def _accept(listener: socket.socket, serve: Callable[[socket.socket], None]) -> 
             time.sleep(0.1)
 
 
+def _wait_for_setup(agent: LocalChannel) -> Setup | None:
+    allocating = None
+    while message := agent.receive():
+        if allocating:
+            allocating.stop()
+        if message[0] == "setup":
+            return Setup._make(message[1:])
+        allocating = SpareBuffers(*message[1:])
+    return None
+
+
+def _name_process(name: str) -> None:
+    """Set the name that `ps` and `top` show."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
 def main(channel: int) -> None:
     # Block signals: schedulers signal every process of a job, just when the last save is due.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text("resilient-hold")  # for `ps` and `top`
+    _name_process("resilient-next")
     agent = LocalChannel(socket.socket(fileno=channel))
-    Server(agent, Setup._make(agent.receive())).run()
+    if setup := _wait_for_setup(agent):
+        _name_process("resilient-hold")
+        Server(agent, setup).run()
     os._exit(0)  # A thread that is inside torch would abort an ordinary exit.

@@ -10,6 +10,7 @@ from typing import Any
 
 from elastic_agent.runtime.errors import NoRoomError, PeerLostError
 from elastic_agent.runtime.snapshot_server.activity import Activity
+from elastic_agent.runtime.snapshot_server.prefetch import Prefetch
 from elastic_agent.runtime.snapshot_server.saves import SaveOrder, Saves
 from elastic_agent.runtime.snapshots.buffer import is_from_trial, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
@@ -45,12 +46,13 @@ class SnapshotService:
         former_servers: Sequence[Address] = (),
         fingerprints: Fingerprints | None = None,
         undone_update: int = 0,
+        prefetch: Prefetch | None = None,
     ) -> None:
         """`report` sends the agent one of the messages that `server` lists."""
         self._buffers, self._memory, self._series, self._rank = buffers, memory, series, rank
         self._report, self._activity, self._secret = report, activity or Activity(), secret
         self._former_servers, self._fingerprints = former_servers, fingerprints
-        self._undone_update = undone_update
+        self._undone_update, self._prefetch = undone_update, prefetch
         self._neighbour: Peer | None = None
         # A second connection, so that a fingerprint does not wait behind a snapshot's copy.
         self._neighbour_for_fingerprints: Peer | None = None
@@ -90,6 +92,7 @@ class SnapshotService:
 
     def fetch(self, version: str) -> None:
         """Bring one of `versions()` into one of the rank's own buffers, unless it is there."""
+        self._end_prefetch(unless_of=version)
         if version in self._buffers.versions(self._series, self._rank, self._buffers.own):
             return
         *first_choices, last_choice = self._sources[version]
@@ -100,7 +103,8 @@ class SnapshotService:
         self._fetch_from(last_choice, version)
 
     def reserve(self, size: int) -> None:
-        """Grow the rank's own buffers to `size` bytes."""
+        """Grow the rank's own buffers to `size` bytes. Call this before writing to them."""
+        self._end_prefetch()
         self._memory.grow(self._buffers.own_in_use, size, f"rank {self._rank}'s two snapshots")
 
     def reserve_third_buffer(self, size: int) -> bool:
@@ -151,7 +155,7 @@ class SnapshotService:
 
     def transferred(self) -> int:
         """Return a count of bytes that rises while a `fetch` or a `send_copy` makes progress."""
-        return self._transferred
+        return self._transferred + (self._prefetch.transferred if self._prefetch else 0)
 
     def discard(self, version: str) -> None:
         """Drop a snapshot that has turned out to be wrong. No copy of it has been sent."""
@@ -208,6 +212,10 @@ class SnapshotService:
         The other ranks have `timeout` seconds to call this too. A second call saves nothing more.
         """
         return self.saves.save_last(has_exited, timeout) if self.saves else None
+
+    def _end_prefetch(self, unless_of: str = "") -> None:
+        if self._prefetch:
+            self._prefetch.end(wanted=(self._series, unless_of))
 
     def _versions_at(self, address: Address) -> list[str]:
         with (

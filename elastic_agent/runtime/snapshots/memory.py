@@ -15,7 +15,7 @@ from elastic_agent.runtime.snapshots import pages
 from elastic_agent.runtime.snapshots.buffer import Buffer
 
 # A snapshot's size varies a little from step to step, with what is pickled.
-_HEADROOM = 1 << 20
+HEADROOM = 1 << 20
 # The file with a cgroup's limit, the file with its usage, and the prefix of rows in memory.stat.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 _CGROUP_V2 = ("memory.max", "memory.current", "")
@@ -49,13 +49,13 @@ class Memory:
         """Grow each buffer to at least `size` bytes, content intact, or raise `NoRoomError`."""
         with self._lock:
             if small := {buffer: buffer.capacity for buffer in buffers if buffer.capacity < size}:
-                self._check(sum(size + _HEADROOM - had for had in small.values()), what)
+                self._check(sum(size + HEADROOM - had for had in small.values()), what)
                 for buffer in small:
-                    os.ftruncate(buffer.fd, size + _HEADROOM)
+                    os.ftruncate(buffer.fd, size + HEADROOM)
                 self._on_growth(sum(buffer.capacity for buffer in self._buffers))
         # Allocate outside the lock: it takes seconds, and all of a node's ranks do it at once.
         for buffer, had in small.items():
-            pages.allocate(buffer.fd, had, size + _HEADROOM)
+            pages.allocate(buffer.fd, had, size + HEADROOM)
 
     def can_spare(self, size: int) -> bool:
         """Whether optional memory leaves half as much free as all buffers take.
@@ -69,8 +69,8 @@ class Memory:
     def resize(self, buffer: Buffer, size: int, what: str) -> None:
         """Clear a buffer and `grow` it, or shrink it if far too large. Nobody may be reading it."""
         buffer.clear()
-        if buffer.capacity > 2 * (size + _HEADROOM):
-            os.ftruncate(buffer.fd, size + _HEADROOM)
+        if buffer.capacity > 2 * (size + HEADROOM):
+            os.ftruncate(buffer.fd, size + HEADROOM)
         self.grow([buffer], size, what)
 
     @contextlib.contextmanager

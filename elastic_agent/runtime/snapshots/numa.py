@@ -6,7 +6,7 @@ moves to that node's CPUs first. `mbind` would need a capability that containers
 
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 
@@ -24,6 +24,16 @@ def move_thread_to(cpus: Collection[int]) -> None:
     """Restrict the calling thread to those of `cpus` that it may use, if there are any."""
     if usable := os.sched_getaffinity(0).intersection(cpus):
         os.sched_setaffinity(0, usable)
+
+
+def move_thread_to_gpu(pci_addresses: Sequence[str], gpu: int) -> None:
+    """Move the calling thread to the GPU's NUMA node, if there is such a GPU."""
+    if gpu < len(pci_addresses):
+        move_thread_to(nearest_cpus(pci_addresses[gpu].lower()))
+
+
+def has_several_nodes() -> bool:
+    return len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) > 1
 
 
 def parse_cpu_list(text: str) -> list[int]:

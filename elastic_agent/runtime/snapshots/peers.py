@@ -43,6 +43,11 @@ class Peer:
         with self._asking("versions") as channel:
             return list(channel.receive())
 
+    def held(self) -> list[tuple[str, str]]:
+        """Return the series and the version of each of the rank's snapshots, in any series."""
+        with self._asking("held") as channel:
+            return [(series, version) for series, version in channel.receive()]
+
     def fetch(self, version: str, buffer: Buffer, memory: Memory) -> None:
         with self._asking("fetch", version) as channel:
             layout = Layout.of(channel.receive())
@@ -68,6 +73,11 @@ class Peer:
     def send_fingerprint(self, version: str, fingerprint: Any) -> None:
         with self._asking("keep fingerprint", version, fingerprint):
             pass  # There is no answer.
+
+    def cut_off(self) -> None:
+        """Make the call that another thread is in fail."""
+        with contextlib.suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._channel.socket.close()
@@ -106,6 +116,9 @@ def serve(
             buffers = ranks[rank % len(ranks)]
             if question == "versions":
                 channel.send(buffers.versions(series, rank, buffers.all))
+            elif question == "held":
+                labels = (label for label in buffers.whole() if label.rank == rank)
+                channel.send([(label.series, label.version) for label in labels])
             elif question == "fetch":
                 snapshot = buffers.read(series, rank, *details)
                 channel.send(snapshot.entries)
