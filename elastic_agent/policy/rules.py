@@ -119,6 +119,7 @@ class ConfiguredPolicy:
         counters = counters.replace(
             budget_used=counters.budget_used + choice.counts,
             in_a_row=counters.in_a_row + is_setback,
+            faults=counters.faults + is_setback,
         )
         pause = self._backoff(cause, counters, is_everywhere) if is_setback else 0.0
         sentence = self._announce(choice, counters, pause)
@@ -133,7 +134,7 @@ class ConfiguredPolicy:
         if error and error == counters.last_error:
             return counters.replace(repeats=counters.repeats + 1)
         if round_lasted >= self._policy.reset_after:
-            counters = RestartCounters(longest_work=counters.longest_work)
+            counters = counters.reset()
         return counters.replace(last_error=error, repeats=1 if error else 0)
 
     def _why_not_restart(

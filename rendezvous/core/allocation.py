@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rendezvous.core import handover
 from rendezvous.core.gang import MAX_EXCLUSIONS, Decision, Gang, exclude, readmit
 from rendezvous.records.faults import Stop, stop_for
-from rendezvous.records.job import Job, RestartCounters, Shutdown
+from rendezvous.records.job import Job, Shutdown
 from rendezvous.records.nodes import Exclusion, NodeHistory
 from rendezvous.records.spec import JobSpec
 from rendezvous.records.state import JobState
@@ -91,7 +91,7 @@ def requeued(job: Job, spec: JobSpec, now: float) -> Job:
         cause=cause,
         reason=f"{cause}.",
         outcome=str(cause),
-        counters=RestartCounters(longest_work=job.counters.longest_work),
+        counters=job.counters.reset(),
         lineage=job.lineage,
         changes=job.changes.replace(serial=job.changes.serial + 1, moved=(), reseating=False),
         data_loss=job.data_loss.replace(restoring=False),

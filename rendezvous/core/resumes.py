@@ -35,12 +35,18 @@ class ResumeRules(FrozenModel):
     trial_until: int = 0  # Up to this step, the workers keep the snapshot that they have restored.
     undone_version: int = 0  # Its snapshots are discarded.
     undone_steps: tuple[int, ...] = ()  # Their checkpoints are that version's too.
+    # These two say how often snapshots are worth taking.
+    faults: int = 0
+    trained: float = 0.0  # seconds, with the steps that were repeated
 
 
 def rules(job: Job) -> ResumeRules:
     checks, code = job.resume_checks, job.code
     update, undo = code.update, code.undo
+    seconds = job.account.seconds if job.account else {}
     return ResumeRules(
+        faults=job.counters.faults,
+        trained=seconds.get("training", 0.0) + seconds.get("redone", 0.0),
         # The step's first run may have been with other code.
         is_checked=not (update or undo or (job.cause and job.cause.order == "restart")),
         version=code.current.round if update and code.current else 0,

@@ -33,6 +33,11 @@ class RestartCounters(FrozenModel):
     failed_at_once: Count = 0  # the rounds in a row that ended much sooner than `longest_work`
     outages: Count = 0  # the rounds in a row that ended in an error that an outage could cause
     early_restarts: Count = 0  # on clear evidence of a hang, since a round last lasted long
+    faults: Count = 0  # all restarts of the run, planned stops aside
+
+    def reset(self) -> "RestartCounters":
+        """Keep only what describes the whole run."""
+        return RestartCounters(longest_work=self.longest_work, faults=self.faults)
 
 
 class Verdict(FrozenModel):

@@ -43,8 +43,10 @@ def test_a_script_that_binds_its_group_to_a_gpu_need_not_make_it_current(trainin
 BESIDE_A_COLLECTIVE = """
 import os, threading, time
 import torch, torch.distributed as dist
-from elastic_agent.runtime.state.pending_snapshot import PendingSnapshot
+from elastic_agent.runtime.state.copying.copier import Copier
+from elastic_agent.runtime.state.devices import PinnedMemory
 from elastic_agent.runtime.state.packing import Packer
+from tests.support.snapshots import buffer_for
 
 RANK = int(os.environ["RANK"])
 torch.cuda.set_device(RANK % torch.cuda.device_count())
@@ -56,9 +58,11 @@ for group in (None, urgent):
     dist.all_reduce(torch.ones(1).cuda(), group=group)
 torch.cuda.synchronize()
 
-pending = PendingSnapshot(Packer({}).pack({"layers": layers}))
-memory = memoryview(bytearray(pending.layout.size))
-pending.copy(pending.layout.views(memory), by_way_of_clones=True)
+copier, optimizer = Copier(may_overlap=True), torch.optim.SGD(layers.parameters())
+optimizer.step()
+buffer = buffer_for(plan := copier.plan(packed := Packer({}).pack({"layers": layers}), {}))
+PinnedMemory(torch.cuda.current_device()).pin([buffer.mapped()])
+pending = copier.begin(packed, buffer, may_be_lost=True)
 if RANK == 1:
     while not os.path.exists("copied"):
         time.sleep(0.05)
@@ -80,6 +84,7 @@ dist.destroy_process_group()
 def test_a_snapshots_copy_does_not_queue_behind_a_collective(cluster, platform):
     cluster.size, cluster.workers = 1, 2
     cluster.script = [cluster.write("beside.py", BESIDE_A_COLLECTIVE)]
+    cluster.env["PYTHONPATH"] = os.pathsep.join([str(ROOT), cluster.env.get("PYTHONPATH", "")])
     agent = cluster.start("a")
     assert agent.says("the copy (waits|has ended)")[1] == "has ended"
     assert agent.wait() == 0

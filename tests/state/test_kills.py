@@ -1,8 +1,10 @@
 """A script with a `State` ends with the weights of an undisturbed run, whenever it is killed."""
 
 import random
+import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -99,3 +101,50 @@ class Kills:
                 server.resume()
             time.sleep(0.001)
         pytest.fail("no save was begun")
+
+
+@on(long(GLOO), STANDIN, GPU)
+def test_during_overlapped_copies_of_a_script_that_begins_to_write_early(cluster, platform):
+    cluster.size, cluster.script = 2, [Path(__file__).with_name("doubling.py"), platform]
+    cluster.policy(max_restarts=4, backoff=0, placement={"reuse_after": 0})
+    cluster.start_in_order("a", "b")
+    cluster.finish()
+    for agent in cluster.agents:
+        assert "doublings: [[30], [42], [30], [30], [30], [30]]" in agent.output
+    output = cluster.on("a").output
+    restored = list(map(int, re.findall(r"restored step (\d+) from memory", output)))
+    assert len(restored) == 4 and restored == sorted(restored) and restored[0] >= 4
+    assert "the snapshot of step 14 is discarded" in output or "step 15 is discarded" in output
+
+
+HOLD_TRANSFERS = """
+from elastic_agent.runtime.state.agreement import Agreement
+def held(self, *arguments, complete=Agreement._complete_through):
+    note("sending", step=int(arguments[1].version.partition("-")[0]))
+    time.sleep(1.5)
+    while os.path.exists("held"):
+        time.sleep(0.05)
+    complete(self, *arguments)
+Agreement._complete_through = held
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lost", ["worker", "node"])
+def test_during_a_slow_transfer_a_dead_worker_loses_less_than_a_dead_node(training, cluster, lost):
+    training.start("--state")
+    training.order(0, "pause", HOLD_TRANSFERS)
+    cluster.until_noted("sending", 2)
+    cluster.write("held", "")
+    time.sleep(2)
+    taken = len(cluster.journal("snapshot"))
+    cluster.until_noted("snapshot", taken + 4 * 2)
+    being_sent = cluster.journal("sending")[-1].step
+    if lost == "node":
+        cluster.on("node0").kill_node()
+        cluster.start("newcomer")
+        assert 0 < training.restarts() < being_sent
+    else:
+        psutil.Process(training.ranks[0].pid).kill()
+        assert training.restarts() > being_sent
+    training.ends_as_if_undisturbed()

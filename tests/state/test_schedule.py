@@ -8,15 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elastic_agent.runtime.state.schedule import Plan, Schedule
+from elastic_agent.runtime.state.schedule import Faults, Plan, Schedule
 from elastic_agent.runtime.threads import in_thread
 from tests.support.seeded import seeded
+
+ALWAYS = Faults(10**9)  # With so many, snapshots take all of `overhead`.
 
 
 def snapshots(costs, *, steps=2000, pace=0.1, transfer=1, stride=1, **options):
     """Ranks whose snapshots cost `costs(number)`, and are complete `transfer` commits later."""
     now, taken, complete_at = 0.0, [], None
     options = {"overhead": 0.02, "save_every": None, "only_to_save": False} | options
+    options.setdefault("faults", ALWAYS)
     ranks = [Schedule(0, clock=lambda: now, **options) for _ in costs(0)]
     for commit in range(1, steps + 1):
         now += pace
@@ -50,6 +53,31 @@ def test_they_are_as_frequent_as_the_slowest_rank_and_the_transfer_allow(costs, 
     assert interval <= max(max(costs) / overhead / 0.1, transfer) + 1.01
 
 
+def share_of_time(cost, steps, **options):
+    taken = snapshots(lambda _: [cost], steps=steps, **options)
+    return cost / (0.1 * (taken[-1] - taken[-2]) + cost)
+
+
+@pytest.mark.parametrize(
+    ("overhead", "faults", "share"),
+    [
+        (0.02, Faults(), 0.002),
+        (0.5, Faults(), 0.002),
+        (0.001, Faults(), 0.001),
+        (0.02, Faults(5, 5 * 86400), 0.002),
+        (0.02, Faults(1000, 1000 * 800), 0.005),  # Young's interval is 8 s.
+        (0.02, Faults(1000, 1000 * 5), 0.02),
+    ],
+)
+def test_they_take_more_than_the_usual_share_only_if_faults_pay_for_it(overhead, faults, share):
+    assert 0.95 * share < share_of_time(0.04, 3000, overhead=overhead, faults=faults) <= share
+
+
+def test_a_burst_of_faults_counts_for_less_as_the_job_trains_on():
+    early, late = (share_of_time(0.04, steps, faults=Faults(3, 30)) for steps in (300, 200_000))
+    assert early > 0.02 * 0.95 and late <= 0.002
+
+
 def test_one_long_pause_does_not_put_the_next_snapshot_far_off():
     taken = snapshots(lambda number: [30 if number == 9 else 0.04])
     assert max(b - a for a, b in pairwise(taken)) <= 21
@@ -67,14 +95,16 @@ def test_a_step_that_is_never_committed_is_saved_at_the_commit_after_it():
 
 
 def test_a_restart_goes_on_at_the_pace_of_the_round_before():
-    schedule = Schedule(0, overhead=0.02, save_every=None, only_to_save=False, first_interval=30)
+    schedule = Schedule(
+        0, overhead=0.02, save_every=None, only_to_save=False, first_interval=30, faults=ALWAYS
+    )
     schedule.taken()
     schedule.agree(schedule.propose(None))
     assert next(step for step in range(1, 99) if schedule.is_due(step)) == 30
 
 
 def test_a_rank_that_is_ahead_does_not_pass_its_proposal_before_the_plan_is_known():
-    schedule = Schedule(0, overhead=0.02, save_every=None, only_to_save=False)
+    schedule = Schedule(0, overhead=0.02, save_every=None, only_to_save=False, faults=ALWAYS)
     schedule.taken()
     plan, has_begun = schedule.propose(None), threading.Event()
     is_due = in_thread(lambda: has_begun.set() or schedule.is_due(1))

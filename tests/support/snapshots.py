@@ -1,26 +1,32 @@
 """Carries objects over a restart within one process: through a snapshot or through a checkpoint."""
 
 import contextlib
+import os
 import tempfile
+import weakref
 
 import torch
 
 from elastic_agent import State
-from elastic_agent.runtime.checkpoints.tensors import as_tensor
+from elastic_agent.runtime.snapshots.buffer import Buffer
+from elastic_agent.runtime.state.copying.copier import Copier
 from elastic_agent.runtime.state.loading import load
 from elastic_agent.runtime.state.packing import Packer
-from elastic_agent.runtime.state.pending_snapshot import PendingSnapshot
+
+
+def buffer_for(plan):
+    buffer = Buffer(os.memfd_create("test"))
+    weakref.finalize(buffer, os.close, buffer.fd)
+    os.ftruncate(buffer.fd, plan.layout.size)
+    return buffer
 
 
 def copied(packer, objects):
     """Return the tensors of a snapshot, and the memory that they are in."""
-    pending = PendingSnapshot(packer.pack(objects))
-    memory = bytearray(pending.layout.size)
-    places = pending.layout.views(memoryview(memory))
-    pending.copy(places, by_way_of_clones=False)
-    pending.finish()
-    entries = pending.layout.entries
-    return {name: as_tensor(entry, places[name]) for name, entry in entries.items()}, memory
+    copier = Copier(may_overlap=False)
+    buffer = buffer_for(plan := copier.plan(packed := packer.pack(objects), objects))
+    copier.begin(packed, buffer, may_be_lost=False).finish()
+    return plan.places_in(buffer), buffer.mapped()
 
 
 def through_memory(build, change):

@@ -24,6 +24,7 @@ from journal import RANK, note
 from torch import nn
 
 import elastic_agent
+from elastic_agent.runtime.state import schedule as snapshot_schedule
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--backend", default="gloo")
@@ -37,6 +38,7 @@ parser.add_argument("--checkpoint-dir")
 parser.add_argument("--save-every", type=int, default=10)
 args = parser.parse_args()
 is_disturbed = True
+snapshot_schedule.USUAL_SHARE = 1  # Snapshots take all of `overhead`, so that tests wait less.
 
 
 def at(moment):
@@ -52,6 +54,9 @@ class DeathInACopy(torch.overrides.TorchFunctionMode):
         self._left = tensors
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch._foreach_copy_:
+            function(*(tensors[: self._left] or tensors[:1] for tensors in args))
+            self._left -= len(args[0])
         self._left -= function is torch.Tensor.copy_
         if self._left < 0:
             os.kill(os.getpid(), signal.SIGKILL)

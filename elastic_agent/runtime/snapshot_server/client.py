@@ -47,6 +47,7 @@ class Attachment:
         self.rank = 0
         # The fields of `ResumeRules` that also apply without an agent.
         self.resume_rules: dict[str, Any] = {"version": 0, "trial_until": 0, "undone_steps": []}
+        self.resume_rules |= {"faults": 0, "trained": 0.0}
         self.step_rules: dict[str, Any] = {"is_checked": True, "compares_replicas": False}
         self.step_rules |= NO_STEP_ORDERS
         self._own([os.memfd_create("snapshot") for _ in range(2)])

@@ -72,10 +72,14 @@ def round_of(version: str) -> int:
 
 def digest_of(entry: Entry, data: memoryview) -> str:
     """Equal digests show which tensors are the same on two ranks. Checkpoints store them too."""
+    return f"{entry.dtype}{entry.shape}{checksum_of(data)}"
+
+
+def checksum_of(data: memoryview) -> str:
     digest = xxhash.xxh3_128()
     for offset in range(0, len(data), _AT_ONCE):
         digest.update(data[offset : offset + _AT_ONCE])
-    return f"{entry.dtype}{entry.shape}{digest.hexdigest()}"
+    return digest.hexdigest()
 
 
 def copy_bytes(to: memoryview, source: memoryview) -> None:
@@ -102,6 +106,9 @@ class Layout:
     def of(cls, manifest: Mapping[str, list[object]]) -> "Layout":
         """Build a layout from a manifest that was read from JSON."""
         return cls({name: Entry._make(fields) for name, fields in manifest.items()})
+
+    def offset_of(self, name: str) -> int:
+        return int(self._places[name].start)
 
     def views(self, memory: memoryview) -> dict[str, memoryview]:
         return {name: memory[place] for name, place in self._places.items()}

@@ -1,8 +1,9 @@
 """A script's training state. `state` has the public `State`, and the `Engine` behind it.
 
 `sources` finds the step to resume at, which `loading` or `resharding` puts into the objects.
-`committer` takes a snapshot when the `schedule` or a `planned_stop` calls for one. `deferred` runs
-the same engine for a framework that does not hand its objects over at the start.
+`committer` takes a snapshot when the `schedule` or a `planned_stop` calls for one: `packing`
+splits the objects, `copying` fills a buffer, and `agreement` follows the snapshot on all ranks.
+`deferred` runs the same engine for a framework that does not hand its objects over at the start.
 """
 
 

@@ -1,10 +1,9 @@
-"""Finds the GPU of this rank, and copies tensors from it.
+"""Finds the GPU of this rank, and pins host memory for it.
 
 The rank's GPU need not be the current device, and in a new thread never is. A CUDA call there would
 make a context on GPU 0, which costs that GPU hundreds of megabytes for each rank of the node.
 """
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,9 +13,6 @@ import torch.distributed as dist
 from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.boot._resilient_probe import backends
 
-# torch hands out streams in turn from one pool for each priority. NCCL uses the pools 0 and -3, and
-# FSDP uses -1. A copy on a stream from those pools could wait behind their collectives.
-_UNUSED_PRIORITY = -2
 # `torch.cuda.device` does nothing for this index.
 NO_GPU = -1
 
@@ -41,16 +37,17 @@ def pci_address(gpu: int) -> str | None:
     return f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}.0"
 
 
-def copy_to_host(to: torch.Tensor, tensor: torch.Tensor) -> None:
-    """Copy on a side stream, beside the next step's kernels. All work on `tensor` must be over."""
-    with torch.cuda.device(tensor.device), torch.cuda.stream(_copy_stream(tensor.device)):
-        to.copy_(tensor)
+def record_event(device: torch.device) -> Any:
+    # A thread that waits for a blocking event sleeps, where it would otherwise spin.
+    event = torch.cuda.Event(enable_timing=True, blocking=True)
+    return torch.cuda.current_stream(device).record_event(event)
 
 
 class PinnedMemory:
     """Pins host memory, so that a GPU copies to it faster and without holding up the CPU.
 
-    Do not pin on the training thread: CUDA would raise a failure again at its next kernel.
+    Do not pin on the training thread: CUDA would raise a failure again at its next kernel. But make
+    that thread wait, because pinning would end a capture of a CUDA graph that it had begun.
     """
 
     def __init__(self, gpu: int) -> None:
@@ -79,8 +76,3 @@ class PinnedMemory:
 def has_nccl_failed() -> bool:
     """NCCL's watchdog records a failure before its abort makes collectives return garbage."""
     return backends.nccl_failure(dist.distributed_c10d) is not None
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=_UNUSED_PRIORITY)

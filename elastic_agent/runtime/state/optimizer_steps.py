@@ -23,6 +23,7 @@ _numbers = itertools.count()
 # An interceptor gets an optimizer and the arguments of its `step`, and may return other arguments.
 Interceptor = Callable[[torch.optim.Optimizer, Any, Any], Any]
 _interceptor: Interceptor | None = None
+_wait: Callable[[], None] | None = None
 
 
 def mark() -> int:
@@ -42,6 +43,12 @@ def stop_intercepting(interceptor: Interceptor) -> None:
     global _interceptor
     if _interceptor == interceptor:
         _interceptor = None
+
+
+def run_before_steps(wait: Callable[[], None] | None) -> None:
+    """Call `wait` before each uncompiled optimizer step, in place of any earlier function."""
+    global _wait
+    _wait = wait
 
 
 def stepped_since(moment: int) -> list[torch.optim.Optimizer]:
@@ -67,6 +74,8 @@ def _install_hook() -> None:
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return None
+    if _wait:
+        _wait()
     if (key := id(optimizer)) not in _seen:
         _seen[key] = _Seen(weakref.ref(optimizer, lambda _: _seen.pop(key, None)))
     one = _seen[key]

@@ -1,6 +1,6 @@
 """Chooses the commits that take a snapshot, so that all ranks choose the same ones.
 
-Once a snapshot is complete, every rank proposes a `Plan` of two future commits, and the maximum of
+Once a buffer is free again, every rank proposes a `Plan` of two future commits, and the maximum of
 the proposals is the agreed plan. A rank that reaches its own proposal before it knows that plan
 waits there. So no rank can pass a planned commit, and none ever waits for a transfer.
 """
@@ -16,6 +16,15 @@ from typing import NamedTuple
 _NEVER = 2**62
 # The interval between snapshots grows by at most this factor, as a short one measures pace badly.
 _TRUST = 8
+# The share of the time that snapshots take, unless faults are frequent enough to pay for more.
+USUAL_SHARE = 0.002
+
+
+class Faults(NamedTuple):
+    """The job's history, as of the start of this round."""
+
+    number: int = 0
+    seconds: float = 0.0  # of training
 
 
 class Plan(NamedTuple):
@@ -34,18 +43,34 @@ class Schedule:
         save_every: int | None,
         only_to_save: bool,
         first_interval: int = 0,
+        faults: Faults,
+        shortest_interval: Callable[[], float] = float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._overhead, self._save_every = overhead, save_every
         self._only_to_save, self._clock = only_to_save, clock
-        self._first_interval = first_interval
+        self._first_interval, self._shortest_interval = first_interval, shortest_interval
+        self._faults, self._began = faults, clock()
         self._changed = threading.Condition()
         self._commits, self._step = 0, step
         self._taken = 0, step, clock()  # the last snapshot's commit, step and time
         self._pace = 0, math.inf  # the commits between the last two snapshots, and their seconds
-        self._costs: deque[float] = deque(maxlen=7)
+        self._costs: deque[float] = deque(maxlen=5)
         self._proposal: Plan | None = None
         self._plan: Plan | None = Plan(1, _NEVER)
+
+    @property
+    def is_every_commit(self) -> bool:
+        return self._overhead is None
+
+    @property
+    def is_past_a_save(self) -> bool:
+        """Whether a step that is to be saved has been reached since the last snapshot."""
+        return self.is_save_due(self._step, after=self._taken[1])
+
+    def is_save_due(self, step: int, *, after: int) -> bool:
+        every = self._save_every
+        return every is not None and step // every > after // every
 
     @property
     def interval(self) -> int:
@@ -63,11 +88,11 @@ class Schedule:
             self._commits += 1
             stride, self._step = step - self._step, step
             if self._overhead is None:
-                return not self._only_to_save or self._is_past_a_save
+                return not self._only_to_save or self.is_past_a_save
             self._changed.wait_for(lambda: not (self._proposal and self._allows(self._proposal)))
             if not (self._plan and self._allows(self._plan)):
                 return False
-            if self._is_past_a_save or not self._save_every:
+            if self.is_past_a_save or not self._save_every:
                 return True
             # A snapshot just before a save would still be under way then, and make the save late.
             under_way = self._plan.free - self._taken[0]
@@ -81,19 +106,17 @@ class Schedule:
             self._pace = self._commits - commit, now - then
             self._plan = None
 
-    def propose(self, cost: float | None) -> Plan:
-        """Call this once the snapshot is complete, with the seconds that it took from training.
+    def propose(self, cost: float | None, *, at_once: bool = False) -> Plan:
+        """Call this once a buffer is free, with the seconds that the snapshot took from training.
 
         `cost` is None for a snapshot that was restored rather than taken.
         """
-        assert self._overhead
         with self._changed:
             commits: float = self._first_interval
             if cost is not None:
                 self._costs.append(cost)
-                # Use the median, so that one pause of the process does not delay the next snapshot.
-                seconds = statistics.median_low(self._costs) / self._overhead
-                commits = min(seconds / max(self.seconds_a_commit, 1e-9), _TRUST * self.interval)
+                wanted = self._seconds_between() / max(self.seconds_a_commit, 1e-9)
+                commits = 0 if at_once else min(wanted, _TRUST * self.interval)
             due = _NEVER if self._only_to_save else self._taken[0] + math.ceil(commits)
             self._proposal = Plan(self._commits + 1, max(self._commits + 1, due))
             return self._proposal
@@ -104,10 +127,26 @@ class Schedule:
             self._proposal, self._plan = None, plan
             self._changed.notify_all()
 
-    @property
-    def _is_past_a_save(self) -> bool:
-        every = self._save_every
-        return every is not None and self._step // every > self._taken[1] // every
+    def is_delayed_by(self, seconds: float) -> bool:
+        """Whether a transfer that takes this long keeps snapshots from being taken when due."""
+        if self._only_to_save or not self._costs:
+            return False
+        return seconds > max(self._seconds_between(), self.seconds_a_commit)
+
+    def _seconds_between(self) -> float:
+        """Return the interval between snapshots, within the usual share and `overhead`.
+
+        By Young's formula, the least time is lost to snapshots and faults together if the interval
+        is the square root of twice a snapshot's cost times the time between faults.
+        """
+        assert self._overhead
+        # Use the median, so that one pause of the process does not delay the next snapshot.
+        cost = statistics.median_low(self._costs)
+        seconds = cost / USUAL_SHARE
+        if self._faults.number:
+            trained = self._faults.seconds + self._clock() - self._began
+            seconds = min(seconds, math.sqrt(2 * cost * trained / self._faults.number))
+        return max(seconds, cost / self._overhead, self._shortest_interval())
 
     def _allows(self, plan: Plan) -> bool:
-        return self._commits >= (plan.free if self._is_past_a_save else plan.due)
+        return self._commits >= (plan.free if self.is_past_a_save else plan.due)

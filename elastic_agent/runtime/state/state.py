@@ -370,6 +370,8 @@ class Engine:
             attachment.snapshot_server.prepare_saves(list(order))
             if restored.version is None:  # A restart from memory loads it later, while training.
                 attachment.snapshot_server.load_saver(True)
+        # A framework's last snapshot cannot be taken again at the end, if it has been discarded.
+        saves_the_last_snapshot = self._folder and not self._saves_only_in_a_stop
         self.committer = committer = Committer(
             objects,
             packer,
@@ -382,6 +384,7 @@ class Engine:
             checker=self.checker,
             steps=self.steps,
             is_aborted=self._is_aborted,
+            may_overlap=not (self._is_deferred and saves_the_last_snapshot),
         )
         committer.start()
         return committer

@@ -1,10 +1,12 @@
 """Replaces torch's CUDA kernels with its CPU ones, since a stand-in device's memory is the host's.
 
 torch calls `register` at the end of its import, through an entry point, so that scripts run
-unchanged. A kernel waits for its stream. The CPU runs ahead only of copies and collectives.
+unchanged. A kernel waits for its stream. The CPU runs ahead only of copies, collectives, and the
+two kernels of a snapshot's checksum.
 """
 
 import contextlib
+import ctypes
 import sys
 import warnings
 from functools import partial, reduce
@@ -22,16 +24,41 @@ _library = torch.library.Library("aten", "IMPL")
 
 def register():
     native_copy = torch.library.get_kernel("aten::copy_", "CUDA")
+    ahead = {"cat.out": _concatenate, "sum.IntList_out": _sum}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
         for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
             namespace, _, name = full_name.partition("::")
-            if namespace == "aten" and name.partition(".")[0] not in NATIVE:
+            if namespace == "aten" and name.partition(".")[0] not in NATIVE and name not in ahead:
                 path = name.split(".") if "." in name else [name, "default"]
                 operator = reduce(getattr, path, torch.ops.aten)
                 if not operator.is_view:
                     _library.impl(operator, partial(_compute, operator), "CUDA")
         _library.impl("copy_", partial(_copy, native_copy), "CUDA", with_keyset=True)
+        for name, kernel in ahead.items():
+            _library.impl(name, kernel, "CUDA")
+
+
+def _concatenate(pieces, dim=0, *, out):
+    sizes = [piece.numel() for piece in pieces]
+    if not (_are_words(out, *pieces, dim=1) and sum(sizes) == len(out)):
+        return _compute(torch.ops.aten.cat.out, pieces, dim, out=out)
+    for place, piece in zip(out.split(sizes), pieces, strict=True):
+        place.copy_(piece)
+    return out
+
+
+def _sum(table, dim, keepdim=False, *, dtype=None, out):
+    if not (_are_words(table, dim=2) and _are_words(out, dim=1) and len(out) and dim in ([0], [1])):
+        return _compute(torch.ops.aten.sum.IntList_out, table, dim, keepdim, dtype=dtype, out=out)
+    stream = torch.cuda.current_stream(table.device).cuda_stream
+    arguments = stream, table.data_ptr(), *table.shape, *dim, out.data_ptr()
+    ctypes.CDLL(None).cuStandinSum(*map(ctypes.c_size_t, arguments))
+    return out
+
+
+def _are_words(*tensors, dim):
+    return all((t.dtype, t.dim(), t.is_contiguous()) == (torch.int32, dim, True) for t in tensors)
 
 
 def _copy(native, keys, to, source, non_blocking=False):

@@ -39,7 +39,6 @@ _PEEK = -1  # the key of a global hook; torch counts its own from 0
 _MOST_CALLS = 256  # An evaluation between two steps is not watched to its end.
 _WARNING_OF_GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
 _SHARE = 0.0007  # The hooks' share of the time. The rest of 0.1% is margin, and the optimizer hook.
-_DEFAULT_OVERHEAD = 0.02
 # A round's first snapshots are always observed, which costs some tens of milliseconds in all.
 _FREE_SNAPSHOTS = 64
 
@@ -148,9 +147,9 @@ class HookBudget:
         self._cost = 0.0  # the median, which another thread may read
 
     @property
-    def least_cost_of_a_snapshot(self) -> float:
-        """The cost to charge a snapshot so that, at the default overhead, all can be observed."""
-        return 1.2 * self._cost * _DEFAULT_OVERHEAD / _SHARE
+    def shortest_interval(self) -> float:
+        """The seconds between snapshots at which the steps after all of them can be observed."""
+        return 1.2 * self._cost / _SHARE
 
     def note_observation(self, seconds: float) -> None:
         self._costs.append(seconds)
