@@ -117,34 +117,33 @@ def test_during_overlapped_copies_of_a_script_that_begins_to_write_early(cluster
     assert "the snapshot of step 14 is discarded" in output or "step 15 is discarded" in output
 
 
-HOLD_TRANSFERS = """
+SLOW_TRANSFERS = """
 from elastic_agent.runtime.state.agreement import Agreement
-def held(self, *arguments, complete=Agreement._complete_through):
-    note("sending", step=int(arguments[1].version.partition("-")[0]))
-    time.sleep(1.5)
-    while os.path.exists("held"):
-        time.sleep(0.05)
-    complete(self, *arguments)
-Agreement._complete_through = held
+def slowly(self, collectives, taken, complete=Agreement._complete_through):
+    note("sending", step=int(taken.version.partition("-")[0]), is_aside=taken.has_a_third_buffer)
+    time.sleep(600 if taken.has_a_third_buffer else 0.6)
+    complete(self, collectives, taken)
+Agreement._complete_through = slowly
+snapshot_schedule.Schedule._seconds_between = lambda self: 0.1
 """
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("lost", ["worker", "node"])
-def test_during_a_slow_transfer_a_dead_worker_loses_less_than_a_dead_node(training, cluster, lost):
+def test_during_a_slow_transfer_a_dead_worker_loses_less_than_a_dead_node(training, cluster):
+    def step_that_is_being_sent():
+        known = len(cluster.journal("sending"))
+        for rank in (0, 1):
+            training.order(rank, "pause", SLOW_TRANSFERS)
+        *_, sending = until(lambda: [e for e in cluster.journal("sending")[known:] if e.is_aside])
+        training.until_complete()  # Three more snapshots are taken, though none completes.
+        return sending.step
+
     training.start("--state")
-    training.order(0, "pause", HOLD_TRANSFERS)
-    cluster.until_noted("sending", 2)
-    cluster.write("held", "")
-    time.sleep(2)
-    taken = len(cluster.journal("snapshot"))
-    cluster.until_noted("snapshot", taken + 4 * 2)
-    being_sent = cluster.journal("sending")[-1].step
-    if lost == "node":
-        cluster.on("node0").kill_node()
-        cluster.start("newcomer")
-        assert 0 < training.restarts() < being_sent
-    else:
-        psutil.Process(training.ranks[0].pid).kill()
-        assert training.restarts() > being_sent
+    being_sent = step_that_is_being_sent()
+    psutil.Process(training.ranks[0].pid).kill()
+    assert (restored := training.restarts()) > being_sent
+    being_sent = step_that_is_being_sent()
+    cluster.on("node0").kill_node()
+    cluster.start("newcomer")
+    assert restored <= training.restarts() < being_sent
     training.ends_as_if_undisturbed()
