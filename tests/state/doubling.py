@@ -73,7 +73,6 @@ for step in range(first, STEPS):
         time.sleep(60)  # The kill has not ended this round yet.
 state.close()
 tensors = [*net, *(optimizer.state[weight]["moment"] for weight in net)]
-print(
-    "doublings:", [[n.bit_length() - 1 for n in set(one.tolist())] for one in tensors], flush=True
-)
+doublings = [[value.bit_length() - 1 for value in set(one.tolist())] for one in tensors]
+print("doublings:", doublings, flush=True)
 dist.destroy_process_group()

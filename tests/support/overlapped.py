@@ -16,8 +16,9 @@ def _swap_two_values(weight):
     weight.data[7, 3:5] = weight.data[7, 3:5].flip(0)
 
 
-def _flip_one_bit(weight):
-    weight.data.view(torch.int32)[99, 100] ^= 1
+def _change_the_last_bit(weight):
+    one = torch.ones(1, dtype=torch.int32).to(weight.device)
+    weight.data.view(torch.int32)[99, 100:101].add_(one)
 
 
 # None of these raises the weight's version.
@@ -25,7 +26,7 @@ WRITES = {
     "clipping": lambda weight: weight.data.clamp_(-0.01, 0.01),
     "all signs": lambda weight: weight.data.neg_(),
     "two signs": lambda weight: weight.data[5, 8:10].neg_(),
-    "one bit": _flip_one_bit,
+    "the last bit": _change_the_last_bit,
     "two values swapped": _swap_two_values,
     "rows reversed": lambda weight: weight.data.copy_(weight.data.flip(0)),
 }
