@@ -23,6 +23,8 @@ TABLES = (
     "scrapes",
     "recovery",
     "snapshots",
+    "snapshot_steps",
+    "large_save",
     "checks",
     "verdicts",
     "step_overhead",

@@ -17,7 +17,7 @@ BETWEEN_FAULTS = 60
 KINDS = ("worker", "node", "worker", "worker", "worker", "node", "worker", "worker", "hang")
 SEED = 1
 SPARES_LEAD = 20  # seconds, in which it does its imports
-OUR_SAVE_EVERY = 600  # steps
+OUR_SAVE_EVERY = 400  # steps
 
 
 def faults():
@@ -56,8 +56,11 @@ def cause_a_fault(job, kind):
         os.kill(worker.pid, signal.SIGSTOP if kind == "hang" else signal.SIGKILL)
 
 
-def steps_gained(job):
-    """A spare comes only for a node's fault: with one, a worker's puts stock in a restart loop."""
+def seconds_lost(job, step):
+    """Return the time lost up to the hang, and in all. `step` is the seconds of a plain step.
+
+    A spare comes only for a node's fault: with one, a worker's puts stock in a restart loop.
+    """
     start(job)
     job.settle()
     first, began = past(job, job.journal("step")[-1].step), time.monotonic()
@@ -72,8 +75,12 @@ def steps_gained(job):
         sleep_until(moment)
         cause_a_fault(job, kind)
     sleep_until(SECONDS)
-    steps = [entry.step for entry in job.journal("step") if entry.time <= first.time + SECONDS]
-    return max(steps) - first.step
+
+    def lost_within(seconds):
+        steps = [entry.step for entry in job.journal("step") if entry.time <= first.time + seconds]
+        return seconds - step * (max(steps) - first.step)
+
+    return lost_within(moment), lost_within(SECONDS)
 
 
 def measure(folder, etcd, runs):
@@ -82,16 +89,17 @@ def measure(folder, etcd, runs):
     for launcher in NAMES:
         kind, every = ("state", OUR_SAVE_EVERY) if launcher == "ours" else ("checkpoints", best)
         with Job(folder, etcd, launcher, HEAVY, kind, "--save-every", str(every)) as job:
-            lost[launcher] = every, SECONDS - step * steps_gained(job)
-        print(f"{NAMES[launcher]}: {lost[launcher][1]:.0f} s lost", flush=True)
-    better = min(seconds for launcher, (_, seconds) in lost.items() if launcher != "ours")
+            lost[launcher] = every, *seconds_lost(job, step)
+        print(NAMES[launcher], lost[launcher], flush=True)
+    better = min(to_kills for launcher, (_, to_kills, _) in lost.items() if launcher != "ours")
     yield (
         "Launcher",
         "Steps between checkpoints",
+        "Time lost before the hang",
+        "Relative to the better alternative",
         "Time lost in ten minutes",
         "Goodput",
-        "Time lost, relative to the better alternative",
     )
-    for launcher, (every, seconds) in lost.items():
-        cells = f"{seconds:.0f} s", f"{1 - seconds / SECONDS:.1%}", f"{seconds / better:.2f}"
-        yield NAMES[launcher], str(every), *cells
+    for launcher, (every, to_kills, in_all) in lost.items():
+        kills = f"{to_kills:.0f} s", f"{to_kills / better:.2f}"
+        yield NAMES[launcher], str(every), *kills, f"{in_all:.0f} s", f"{1 - in_all / SECONDS:.1%}"

@@ -18,6 +18,8 @@ NODE_LOST = 5
 class Job(Cluster):
     """Two seats of one worker. `launcher` is ours, stock or ft."""
 
+    busy_cores = 0  # that the script keeps busy at rest
+
     def __init__(self, folder, etcd, launcher, *script, is_tuned=True):
         """Without `is_tuned`, no launcher is given any timeout."""
         super().__init__(folder / uuid.uuid4().hex[:8], etcd.endpoint)
@@ -77,7 +79,7 @@ class Job(Cluster):
 
         before = busy()
         time.sleep(1)
-        return busy() - before < 0.7
+        return busy() - before < 0.7 + self.busy_cores
 
     def seconds_to_next_step(self, action):
         """From `action` until two new workers have each taken a step."""

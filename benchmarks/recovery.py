@@ -1,4 +1,4 @@
-"""What a fault costs a job with 500 MB of state on each of two ranks, and what a step does."""
+"""What a fault costs a job with 500 MB of state on each of two ranks."""
 
 import os
 import signal
@@ -23,7 +23,6 @@ JOBS = {
     "`@recoverable`, sharded state": ("ours", "recoverable", "--sharded"),
 }
 SECONDS = 40
-SNAPSHOT = 0.01  # A commit that takes longer has taken one.
 
 
 def past(job, step):
@@ -32,6 +31,7 @@ def past(job, step):
 
 def start(job):
     """Return once two agents train, and nothing is left of their start."""
+    job.busy_cores = 0.6
     job.add(), job.add()
     past(job, 10)
     if job.launcher == "ours":
@@ -49,7 +49,7 @@ def step_between_snapshots(job, share):
     now = job.journal("step")[-1].time
 
     def snapshots():
-        steps = [e.step for e in job.journal("step") if e.time > now and e.commit > SNAPSHOT]
+        steps = [e.step for e in job.journal("step") if e.time > now and e.snapshot]
         return len(steps) >= 3 and steps
 
     *_, before, last = until(snapshots)
@@ -68,36 +68,17 @@ def one_fault(job, at):
 
 
 def measure(folder, etcd, runs):
-    yield (
-        "Set-up",
-        "Time from a kill to new progress",
-        "Speed-up",
-        "Steps repeated",
-        "Mean step time",
-        "Step time, relative to no saves",
-    )
-    with Job(folder, etcd, "stock", HEAVY, "checkpoints") as job:
-        start(job)
-        bare_step = mean(entry.seconds for entry in steps_at_rest(job))
+    yield "Set-up", "Time from a kill to new progress", "Speed-up", "Steps repeated"
     stocks = None
     for title, (launcher, *flags) in JOBS.items():
         with Job(folder, etcd, launcher, HEAVY, *flags) as job:
             start(job)
-            steps = steps_at_rest(job)
-            step, now = mean(entry.seconds for entry in steps), steps[-1].step
             # The faults are spread evenly between two checkpoints, or between two snapshots.
             shares = [(2 * n + 1) / (2 * runs) for n in range(runs)]
             if launcher == "stock":
-                points = (now - now % 100 + 100 + round(100 * share) for share in shares)
+                points = (100 + round(100 * share) for share in shares)
             else:
                 points = (step_between_snapshots(job, share) for share in shares)
             seconds, lost = zip(*(one_fault(job, at) for at in points), strict=True)
         stocks = stocks or mean(seconds)
-        yield (
-            title,
-            f"{mean(seconds):.1f} s",
-            f"{stocks / mean(seconds):.1f}",
-            f"{mean(lost):.0f}",
-            f"{step:.3f} s",
-            f"{step / bare_step:.3f}",
-        )
+        yield title, f"{mean(seconds):.1f} s", f"{stocks / mean(seconds):.1f}", f"{mean(lost):.0f}"

@@ -26,7 +26,7 @@ def private_memory(process):
 
 def copies(folder, etcd, runs, flags):
     """Pairs of a snapshot and the bare copy after it. The first ones also grow the buffers."""
-    with Job(folder, etcd, "ours", HEAVY, "state", "--bare-copies", *flags) as job:
+    with Job(folder, etcd, "ours", HEAVY, "state", "--bare-copies", "--every-step", *flags) as job:
         start(job)
         before = job.journal("step")[-1].step
 
@@ -39,7 +39,7 @@ def copies(folder, etcd, runs, flags):
 
 def memory(folder, etcd, flags):
     """On one node: its shared memory, its holder's own at rest, and what a save adds to that."""
-    with Job(folder, etcd, "ours", HEAVY, "state", "--save-every", "150", *flags) as job:
+    with Job(folder, etcd, "ours", HEAVY, "state", "--save-every", "40", *flags) as job:
         start(job)
         agent = job.agents[0]
         [holder] = [process for process in agent.family() if process.name() == "resilient-hold"]
@@ -53,7 +53,7 @@ def memory(folder, etcd, flags):
 def measure(folder, etcd, runs):
     yield (
         "State (S = 500 MB per rank)",
-        "Snapshot",
+        "Training thread held",
         "Plain copy",
         "Median ratio",
         "Shared memory per rank",
@@ -65,9 +65,9 @@ def measure(folder, etcd, runs):
         shared, at_rest, saving = memory(folder, etcd, flags)
         yield (
             title,
-            f"{1000 * median(pair.commit for pair in pairs):.0f} ms",
+            f"{1000 * median(pair.commit for pair in pairs):.1f} ms",
             f"{1000 * median(pair.bare for pair in pairs):.0f} ms",
-            f"{median(pair.commit / pair.bare for pair in pairs):.2f}",
+            f"{median(pair.commit / pair.bare for pair in pairs):.3f}",
             f"{shared / SIZE:.2f} S",
             f"{saving / SIZE:.2f} S",
             f"{at_rest / 2**20:.0f} MiB",

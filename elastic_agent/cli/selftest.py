@@ -10,7 +10,7 @@ from pathlib import Path
 from elastic_agent.agent.signals import exit_on_stop_signals
 from elastic_agent.cli.output import table
 from elastic_agent.embedded_etcd.binary import find_etcd
-from elastic_agent.selftest.local_job import local_etcd
+from elastic_agent.selftest.local_job import JobError, local_etcd
 from elastic_agent.selftest.trials import FAULTS, NODE_KILLED, SCRIPTS, Trial, Trials
 from rendezvous.errors import UsageError
 from rendezvous.util.text import duration, printable
@@ -25,8 +25,8 @@ def configure(parser: ArgumentParser) -> None:
         "Train a small model on this machine, and kill, freeze and hang its workers. Exits 0 only "
         "if each fault costs one restart, and leaves the same weights as an undisturbed run. Both "
         "a plain script and a `@recoverable` one are tested, with NCCL if there is a GPU and "
-        "otherwise with gloo. If etcd is installed, a simulated node is killed too. Takes a few "
-        "minutes."
+        "otherwise with gloo. If etcd is installed, a simulated node is killed too. Also prints "
+        "what a snapshot costs. Takes a few minutes."
     )
     parser.add_argument(
         "--hang-timeout",
@@ -58,9 +58,14 @@ def run(args: Namespace) -> int:
         "The time lost to a freeze or a hang includes the hang timeout of "
         f"{duration(args.hang_timeout)}.",
     ]
+    has_passed = all(trial.has_passed for trial in results)
+    try:
+        lines.append(trials.snapshot_cost())
+    except JobError as error:
+        lines.append(f"Snapshots could not be timed: {error.summary}.")
+        has_passed = False
     if not binary:
         lines.append("The node failure was skipped, because it needs `etcd` on PATH.")
-    has_passed = all(trial.has_passed for trial in results)
     if has_passed:
         shutil.rmtree(folder)
     lines.append("Passed." if has_passed else f"FAILED. The jobs' logs are in {folder}.")

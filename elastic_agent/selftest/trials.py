@@ -23,6 +23,8 @@ _SIGNALS = {
 FAULTS = (*_SIGNALS, NODE_KILLED)
 
 _TRAINING = Path(__file__).with_name("training.py")
+_SNAPSHOT_COST = Path(__file__).with_name("snapshot_cost.py")
+SNAPSHOT_MEGABYTES = 500
 _SURVIVOR, _TARGET = _RANKS = (0, 1)
 _PAUSE = 0.1  # after each step, to keep the steps few: the undisturbed run repeats them all
 _STEPS_BETWEEN_FAULTS = 7
@@ -83,6 +85,16 @@ class Trials:
         for trial in trials:
             trial.is_identical = all(step.weights == right[step.number] for step in trial.steps)
         return trials
+
+    def snapshot_cost(self) -> str:
+        """Return a sentence or two on what a snapshot costs on this machine."""
+        log.info("timing snapshots.")
+        folder, script = self._folder / "snapshot-cost", [_SNAPSHOT_COST, SNAPSHOT_MEGABYTES]
+        policy = {"max_restarts": 0, "warm_start": False}
+        job = LocalJob(folder, script, endpoint=None, seats=1, workers=1, policy=policy)
+        with contextlib.closing(job):
+            job.start("node-a")
+            return job.expect(r"selftest cost (.*)")[1]
 
     def _run_one_job(self, script: str, waiting: list[Trial]) -> None:
         log.info("starting a %s script.", script)

@@ -22,7 +22,8 @@ def rows_of(output):
 
 ONE_SCRIPT = """
 from elastic_agent.cli import main, selftest
-selftest.SCRIPTS = {}
+from elastic_agent.selftest import trials
+selftest.SCRIPTS, trials.SNAPSHOT_MEGABYTES = {}, 10
 raise SystemExit(main.main())
 """
 
@@ -39,6 +40,8 @@ raise SystemExit(main.main())
 def test_every_fault_is_recovered_from_and_nothing_is_left(cluster, platform, scripts):
     # One GPU is enough, and a scheduler's variables are not for the selftest's own agents.
     cluster.env |= {"STANDIN_DEVICES": "1", "PET_NNODES": "64", "SLURM_JOB_ID": "7"}
+    if "STANDIN_DIR" in cluster.env:
+        cluster.write(f"{cluster.env['STANDIN_DIR']}/sleeps-0", "")
     command = [BIN / "resilient"]
     if scripts != SCRIPTS:
         command = [sys.executable, "-c", ONE_SCRIPT.format(scripts)]
@@ -53,6 +56,7 @@ def test_every_fault_is_recovered_from_and_nothing_is_left(cluster, platform, sc
     assert all(float(row[3]) >= 6 for row in rows if row[1] in ("worker frozen", "worker hung"))
     survivors = {"plain": "was restarted", "recoverable": "kept its process"}
     assert [row[5] for row in rows] == [survivors[row[0]] for row in rows]
+    assert re.search(r"training thread for [\d.]+ ms and the GPU for [\d.]+ ms", selftest.output)
     assert re.search(f"(?i)with {platform} on", selftest.output)
     assert not list(cluster.folder.glob("resilient-selftest-*"))
 
@@ -72,6 +76,8 @@ if restarts > 1:
 """
 SHORTER = """
 from elastic_agent.cli import main, selftest
+from elastic_agent.selftest import trials
+trials.SNAPSHOT_MEGABYTES = 10
 selftest.SCRIPTS, selftest.FAULTS = ["plain"], ["worker killed", "worker killed", "node killed"]
 raise SystemExit(main.main())
 """
@@ -84,6 +90,9 @@ def test_it_fails_if_the_weights_differ_or_the_job_does_not_recover_and_needs_no
     assert selftest.wait() == 1
     different, lost = rows_of(selftest.output)
     assert (different[2], different[4], lost[2]) == ("yes", "DIFFERENT", "NO")
+    assert re.search(
+        r"A snapshot of 10 MB holds the training thread for [\d.]+ ms", selftest.output
+    )
     assert "The node failure was skipped" in selftest.output
     [kept] = cluster.folder.glob("resilient-selftest-*")
     assert f"FAILED. The jobs' logs are in {kept}" in selftest.output

@@ -21,10 +21,12 @@ from elastic_agent.runtime.errors import Cancelled
 from elastic_agent.runtime.snapshot_server.client import Attachment
 from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.state.guards import RULE, Lockstep, SnapshotWatchdog
+from elastic_agent.runtime.state.placement import pair_by_content
 from elastic_agent.runtime.state.schedule import Plan, Schedule
 from elastic_agent.runtime.state.sources import Restored
 from elastic_agent.runtime.state.step_check.checker import StepChecker
 from elastic_agent.runtime.state.step_check.replicas import Vote
+from elastic_agent.runtime.state.transfers import wait_for_transfers
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
 
@@ -69,7 +71,7 @@ class Agreement:
         self._for_transfers: StoreCollectives | None = None
         # Each is held while a side thread uses the store.
         self._store_lock, self._transfer_lock = threading.Lock(), threading.Lock()
-        self._is_cancelled = False
+        self._is_cancelled = self._is_paired = False
         # Deferred after a restart: its imports take seconds, and would slow the first snapshot.
         self._load_saver = cache(partial(self._server.load_saver, False))
 
@@ -177,8 +179,19 @@ class Agreement:
 
     def _complete_through(self, collectives: StoreCollectives, taken: Taken) -> None:
         try:
-            self._server.send_copy(taken.version, self._complete if taken.number else None)
-            collectives.barrier(f"sent/{step_of(taken.version)}")
+            # Before the first step, replicas may still differ.
+            if (step := step_of(taken.version)) and not self._is_paired:
+                pair_by_content(self._attachment, collectives, taken.version)
+                self._is_paired = True
+            keeping = self._complete if taken.number else None
+            sending = in_thread(partial(self._server.send_copy, taken.version, keeping))
+            wait_for_transfers(
+                collectives,
+                f"sent/{step}",
+                sending,
+                self._server.transferred,
+                holds_up_training=taken.is_urgent,
+            )
             if not taken.is_on_trial:
                 self._complete = taken.version
         finally:

@@ -28,6 +28,7 @@ def wait_for_transfers(
     transferred: Callable[[], int],
     *,
     doing: str = "",
+    holds_up_training: bool = True,
     numbers: Callable[[], Sequence[int]] = tuple,
 ) -> list[int]:
     """Wait until every rank's `transfer` is done, or raise this rank's error. All ranks call this.
@@ -37,6 +38,7 @@ def wait_for_transfers(
     Args:
         transferred: Returns a count that rises while this rank's transfer makes progress.
         doing: What a late rank does, as in "fetching step 5". With this, rank 0 reports long waits.
+        holds_up_training: If true, moving data counts as progress for hang detection.
         numbers: Returns this rank's part of the result. It is called before each meeting.
 
     Returns:
@@ -57,7 +59,7 @@ def wait_for_transfers(
         late_rank, any_has_moved, *highest = collectives.maximum(f"{topic}/{next(meetings)}", own)
         if late_rank < 0:
             return highest
-        worker_handle().transfer_beats += any_has_moved
+        worker_handle().transfer_beats += any_has_moved and holds_up_training
         if doing and collectives.rank == 0 and (waited := time.monotonic() - began) > notice_after:
             notice_after *= 2
             state = "Data is still arriving" if any_has_moved else "No data is arriving"
