@@ -91,7 +91,7 @@ def test_it_fails_if_the_weights_differ_or_the_job_does_not_recover_and_needs_no
     different, lost = rows_of(selftest.output)
     assert (different[2], different[4], lost[2]) == ("yes", "DIFFERENT", "NO")
     assert re.search(
-        r"A snapshot of 10 MB holds the training thread for [\d.]+ ms", selftest.output
+        r"10 MB holds the training thread for [\d.]+ ms", selftest.output
     )
     assert "The node failure was skipped" in selftest.output
     [kept] = cluster.folder.glob("resilient-selftest-*")
