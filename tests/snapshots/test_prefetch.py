@@ -94,7 +94,8 @@ def test_restore_waits_for_the_transfer_under_way_and_makes_no_other(move):
     restoring.result()
     assert move.spare.has(0) == {version(2): {"weights": SAME, "count": b"\2"}}
     assert move.service.fingerprint(version(2)) == "a fingerprint"
-    assert move.service.transferred() == move.prefetch.transferred > len(SAME)
+    allocated = move.spare.buffers.own[0].allocated
+    assert move.service.transferred() - allocated == move.prefetch.transferred > len(SAME)
 
 
 @pytest.mark.parametrize("source", ["memory", "disk"])

@@ -154,8 +154,12 @@ class SnapshotService:
         self._report("snapshot", step_of(version))
 
     def transferred(self) -> int:
-        """Return a count of bytes that rises while a `fetch` or a `send_copy` makes progress."""
-        return self._transferred + (self._prefetch.transferred if self._prefetch else 0)
+        """Return a count of bytes that rises while `fetch`, `send_copy` or `reserve` progresses.
+
+        Allocation counts too, because a large buffer takes many seconds to make.
+        """
+        prefetched = self._prefetch.transferred if self._prefetch else 0
+        return self._transferred + prefetched + sum(one.allocated for one in self._buffers.own)
 
     def discard(self, version: str) -> None:
         """Drop a snapshot that has turned out to be wrong. No copy of it has been sent."""

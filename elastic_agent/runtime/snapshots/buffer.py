@@ -132,6 +132,11 @@ class Buffer:
     def capacity(self) -> int:
         return os.fstat(self.fd).st_size
 
+    @property
+    def allocated(self) -> int:
+        """The bytes that have memory. While the buffer grows, that is less than its capacity."""
+        return 512 * os.fstat(self.fd).st_blocks
+
     def mapped(self) -> memoryview:
         if len(self._mapped) != (capacity := self.capacity):
             self._mapped = pages.mapped(self.fd, capacity)

@@ -62,7 +62,7 @@ def wait_for_transfers(
         worker_handle().transfer_beats += any_has_moved and holds_up_training
         if doing and collectives.rank == 0 and (waited := time.monotonic() - began) > notice_after:
             notice_after *= 2
-            state = "Data is still arriving" if any_has_moved else "No data is arriving"
+            state = "It is making progress" if any_has_moved else "It is making no progress"
             notice(
                 f"waiting for rank {late_rank}, which has been {doing} for {waited:.0f} s. {state}."
             )
