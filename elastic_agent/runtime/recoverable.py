@@ -74,9 +74,9 @@ def recoverable(
         checkpoint_dir: The folder for checkpoints, as for `State`.
         save_every: The number of steps between checkpoints, as for `State`.
         keep: The number of checkpoints to keep, as for `State`.
-        overhead: The fraction of training time that snapshots may take. Unlike in `State`, the
-            default is `None`: every commit takes a snapshot, so a fault repeats at most one
-            committed step.
+        overhead: The largest fraction of training time that snapshots may take. Unlike in
+            `State`, the default is `None`: every commit takes a snapshot, so a fault repeats at
+            most one committed step.
         hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
         reset: The objects that may start afresh on a different number of ranks, as for `State`.
         keep_every: The number of steps between checkpoints that are never deleted, as for `State`.

@@ -65,7 +65,7 @@ class SnapshotStorage(StorageWriter, StorageReader):
         checkpoint_dir: The folder for checkpoints, as for `State`.
         save_every: The number of steps between checkpoints, as for `State`.
         keep: The number of checkpoints to keep, as for `State`.
-        overhead: The fraction of training time that snapshots may take, as for `State`.
+        overhead: The largest fraction of training time that snapshots may take, as for `State`.
         hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
         reset: The keys of the state dict that may start afresh on a different number of ranks.
         keep_every: The number of steps between checkpoints that are never deleted, as for `State`.

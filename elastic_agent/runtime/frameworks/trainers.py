@@ -32,7 +32,7 @@ def prepare_trainer(
 
     Args:
         trainer: The framework's `Trainer`, or an instance of a subclass such as TRL's.
-        overhead: The fraction of training time that snapshots may take, as for `State`.
+        overhead: The largest fraction of training time that snapshots may take, as for `State`.
         hyperparameters: `"new"` or `"saved"`, to choose between optimizer settings, as for `State`.
         reset: Pass `["data"]` to resume on a different number of ranks. The position in the data is
             then lost, so samples may be repeated or skipped.

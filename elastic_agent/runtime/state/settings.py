@@ -41,8 +41,8 @@ class Settings:
             isinstance(self.overhead, Real) and 0 < float(self.overhead) <= 1
         ):
             raise ValueError(
-                f"overhead is {self.overhead!r}. Give the share of the time that snapshots may "
-                "take, such as 0.02 for 2%, or None for a snapshot at every commit."
+                f"overhead is {self.overhead!r}. Give the largest share of the time that snapshots "
+                "may take, such as 0.02 for 2%, or None for a snapshot at every commit."
             )
         if self.hyperparameters not in (None, "new", "saved"):
             raise ValueError(

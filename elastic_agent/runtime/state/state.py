@@ -79,7 +79,8 @@ class State:
         save_every: The number of steps between checkpoints. A checkpoint is also saved at the end
             of training and in a planned stop.
         keep: The number of checkpoints to keep. Older ones are deleted.
-        overhead: The fraction of training time that snapshots may take, above 0 and at most 1.
+        overhead: The largest fraction of training time that snapshots may take, above 0 and at
+            most 1. They take 0.2%, unless the job's faults are frequent enough to pay for more.
             With `None`, every commit takes a snapshot, and first waits until the previous snapshot
             has been replicated, and until any checkpoint that is still being written is on disk
             if another one is due.
@@ -156,8 +157,8 @@ class State:
         """Mark the end of a step, at which the registered objects are consistent and can be saved.
 
         Call this after `optimizer.step()`, at every step, on every rank, with the same value. Most
-        calls return at once, and some take a snapshot, as often as `overhead` allows. No call waits
-        for the GPU. A commit also counts as a heartbeat.
+        calls return at once, and some take a snapshot, within `overhead`. No call waits for the
+        GPU. A commit also counts as a heartbeat.
 
         Do not catch this method's errors. After a snapshot has failed, no later one can be taken.
 
