@@ -90,9 +90,7 @@ def test_it_fails_if_the_weights_differ_or_the_job_does_not_recover_and_needs_no
     assert selftest.wait() == 1
     different, lost = rows_of(selftest.output)
     assert (different[2], different[4], lost[2]) == ("yes", "DIFFERENT", "NO")
-    assert re.search(
-        r"10 MB holds the training thread for [\d.]+ ms", selftest.output
-    )
+    assert re.search(r"10 MB holds the training thread for [\d.]+ ms", selftest.output)
     assert "The node failure was skipped" in selftest.output
     [kept] = cluster.folder.glob("resilient-selftest-*")
     assert f"FAILED. The jobs' logs are in {kept}" in selftest.output

@@ -31,6 +31,9 @@ from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import StoreCollectives
 from elastic_agent.runtime.threads import done, in_thread
 
+# Without a free core, a copy that began at once would hold the training thread in `commit`.
+_HEAD_START = 0.001
+
 
 class Committer:
     """Call all methods but `cut_off` from the training thread, with the rank's GPU current."""
@@ -258,6 +261,7 @@ class Committer:
         seal = partial(self._seal, pending, inspection, buffer, label, needs_group=self._had_group)
 
         def seal_aside() -> Copied | None:
+            time.sleep(_HEAD_START)
             with cost.of_side_thread():
                 return seal()
 
