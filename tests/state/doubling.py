@@ -54,7 +54,7 @@ if BACKEND == "nccl":
     if "STANDIN_DIR" in os.environ:
         Path(os.environ["STANDIN_DIR"], f"sleeps-{device.index}").touch()
 dist.init_process_group(BACKEND, device_id=device if BACKEND == "nccl" else None)
-ones = [torch.ones(10_000, dtype=torch.int64).to(device) for _ in range(6)]
+ones = [torch.ones(20_000, dtype=torch.int64).to(device) for _ in range(6)]
 net = torch.nn.ParameterList(torch.nn.Parameter(one, requires_grad=False) for one in ones[:3])
 optimizer = Doubling(net.parameters(), {})
 optimizer.state.update({w: {"moment": one} for w, one in zip(net, ones[3:], strict=True)})

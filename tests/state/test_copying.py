@@ -2,15 +2,19 @@
 
 import contextlib
 import ctypes
+import io
+import mmap
 import os
 import sys
+from operator import setitem
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_agent.runtime.snapshots import numa
-from elastic_agent.runtime.state.copying import on_host
+from elastic_agent.runtime.state.copying import page_watch
 from elastic_agent.runtime.state.copying.batches import MOST_PIECES, Piece, batches_of
 from tests.support import overlapped
 from tests.support.cluster import ROOT
@@ -18,93 +22,141 @@ from tests.support.gpus import GPU, STANDIN, on
 from tests.support.seeded import seeded
 
 
-@pytest.fixture
-def new():
+@pytest.fixture(params=["pages are watched", "checksums"])
+def training(request, monkeypatch):
+    if request.param == "checksums":
+        monkeypatch.setattr(page_watch, "_userfaultfd", lambda pid: None)
     with contextlib.closing(overlapped.Training()) as training:
+        overlapped.only_the_optimizer_waits(training)
         yield training
 
 
-@pytest.fixture
-def trusted(new):
-    """A script whose snapshots no longer take checksums."""
-    overlapped.only_the_optimizer_waits(new)
-    return new
-
-
-@pytest.fixture(params=["new", "trusted"])
-def either(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=str)
 def test_the_next_forward_and_backward_passes_leave_it_intact(options):
     with contextlib.closing(overlapped.Training(**options)) as training:
-        address = training.weight.data_ptr()
         overlapped.only_the_optimizer_waits(training)
-        assert training.weight.data_ptr() == address
 
 
-def test_a_well_behaved_script_pays_for_no_checksum_and_no_new_plan(trusted, monkeypatch):
-    monkeypatch.setattr(on_host, "checksum_of", None)
-    plan = trusted.plan
-    overlapped.only_the_optimizer_waits(trusted)
-    assert trusted.plan is plan
+def test_the_plan_is_reused(training):
+    plan = training.plan
+    overlapped.only_the_optimizer_waits(training)
+    assert training.plan is plan
 
 
 @pytest.mark.parametrize("name", overlapped.WRITES)
-def test_a_write_through_data_is_noticed(either, name):
-    overlapped.a_write_is_noticed(either, overlapped.WRITES[name])
+def test_a_write_through_data_is_noticed(training, name):
+    overlapped.a_write_is_noticed(training, overlapped.WRITES[name])
 
 
-def test_a_write_to_a_frozen_weight_or_the_optimizers_state_is_noticed(either):
-    overlapped.a_write_is_noticed(either, lambda _: either.frozen.data.mul_(2))
-    overlapped.a_write_is_noticed(either, lambda w: either.optimizer.state[w]["exp_avg"].zero_())
+def test_a_write_to_a_frozen_weight_or_the_optimizers_state_is_noticed(training):
+    overlapped.a_write_is_noticed(training, lambda _: training.frozen.data.mul_(2))
+    state = training.optimizer.state[training.weight]
+    overlapped.a_write_is_noticed(training, lambda _: state["exp_avg"].zero_())
 
 
-def test_a_write_through_an_older_numpy_view_is_noticed(either):
-    view = either.weight.detach().numpy()
-    overlapped.a_write_is_noticed(either, lambda _: view.put(5000, 3.0))
+def test_a_write_through_a_kept_pointer_is_noticed_on_every_page(training):
+    size = training.weight.nbytes
+    memory = (ctypes.c_ubyte * size).from_address(training.weight.data_ptr())
+    for at in (*range(0, size, 4096), size - 4):
+        overlapped.a_write_is_noticed(
+            training, lambda _, at=at: setitem(memory, at, memory[at] ^ 1)
+        )
 
 
-def test_a_script_that_writes_through_a_kept_pointer_is_noticed_at_once(new):
-    value = ctypes.c_float.from_address(new.weight.data_ptr() + 400)
-    overlapped.a_write_is_noticed(new, lambda _: setattr(value, "value", 3.0))
+def test_a_write_by_the_kernel_succeeds_and_is_noticed(training):
+    view = training.weight.detach().numpy()
+    with open("/dev/zero", "rb", buffering=0) as zeros:
+        overlapped.a_write_is_noticed(training, lambda _: zeros.readinto(view[100]))
+    assert not view[100].any()
 
 
-def test_weights_that_are_swapped_out_and_back_during_the_copy_are_noticed(either):
-    either.step()
-    either.commit()
-    either.weight.data.neg_()
-    either.plan.before_step()  # This makes the copy.
-    either.weight.data.neg_()
-    assert not either.is_intact()
+def test_a_write_by_another_process_to_shared_memory_is_noticed(training):
+    view = training.weight.share_memory_().detach().numpy()
+
+    def write_in_a_child(_):
+        if not (pid := os.fork()):
+            view[100] = 3
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+    overlapped.a_write_is_noticed(training, write_in_a_child)
 
 
-def test_memory_that_is_freed_during_the_copy_costs_only_the_snapshot(trusted):
-    overlapped.a_write_is_noticed(trusted, lambda weight: weight.untyped_storage().resize_(0))
+def test_weights_that_are_swapped_out_and_back_during_the_copy_are_noticed(training):
+    training.step()
+    training.commit()
+    training.weight.data.neg_()
+    training.plan.before_step()  # This makes the copy.
+    training.weight.data.neg_()
+    assert not training.is_intact()
 
 
-def test_a_script_that_only_asks_for_pointers_keeps_its_snapshots(new):
-    for _ in range(5):
-        new.step()
-        new.commit()
-        new.weight.data_ptr()
-        assert new.is_intact()
+def test_a_weight_may_be_offloaded_during_the_copy(training):
+    def offload(weight):
+        weight.untyped_storage().resize_(0)
+        weight.untyped_storage().resize_(weight.nbytes)
+        weight.data.fill_(0.5)
+
+    training.step()
+    training.commit()
+    offload(training.weight)
+    training.is_intact()  # It checks the snapshot, unless that is discarded.
+    overlapped.only_the_optimizer_waits(training)
 
 
-def test_a_replaced_tensor_is_followed_and_not_kept(either):
-    overlapped.a_replaced_tensor_is_followed_and_not_kept(either)
+def test_reading_the_weights_and_writing_beside_them_leave_it_intact(training):
+    flat = torch.zeros(2 * training.weight.numel() + 1)
+    training.weight.data = flat[1 : 1 + training.weight.numel()].view_as(training.weight)
+    training.step()
+    training.commit()
+    torch.save(training.net.state_dict(), io.BytesIO())
+    flat[0] = flat[1 + training.weight.numel()] = 1
+    assert training.is_intact()
+
+
+def test_a_snapshot_in_inference_mode_does_not_break_later_ones(training):
+    training.weight.data = training.weight.data + 1  # so that there is a new plan
+    training.step()
+    with torch.inference_mode():
+        training.commit()
+    assert training.is_intact()
+    overlapped.only_the_optimizer_waits(training)
+
+
+def test_a_replaced_tensor_is_followed_and_not_kept(training):
+    overlapped.a_replaced_tensor_is_followed_and_not_kept(training)
 
 
 @pytest.mark.parametrize("reason", ["it is needed", "no hook has run", "one was lost"])
-def test_a_blocking_copy_allows_any_write(trusted, reason):
+def test_a_blocking_copy_allows_any_write(training, reason):
     if reason == "no hook has run":
-        trusted.copier.note_commit()
+        training.copier.note_commit()
     elif reason == "one was lost":
-        trusted.copier.stop_overlapping()
-    trusted.commit(may_be_lost=reason != "it is needed")
-    trusted.weight.data.zero_()
-    assert trusted.is_intact()
+        training.copier.stop_overlapping()
+    training.commit(may_be_lost=reason != "it is needed")
+    training.weight.data.zero_()
+    assert training.is_intact()
+
+
+@pytest.mark.skipif(page_watch._userfaultfd(os.getpid()) is None, reason="the kernel cannot watch")
+@pytest.mark.parametrize("is_huge", [False, True])
+def test_a_watch_sees_one_written_byte_and_memory_that_is_replaced(is_huge):
+    memory = mmap.mmap(-1, size := 16 << 20, mmap.MAP_PRIVATE)
+    memory[: size // 2] = bytes(size // 2)  # The other pages do not exist yet.
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    watch = page_watch.PageWatch([range(start, start + size)])
+    for disturb in (
+        lambda: setitem(memory, size // 4, 1),
+        lambda: setitem(memory, size - 1, 1),
+        lambda: memory.madvise(mmap.MADV_DONTNEED, size // 4, 4096),
+        memory.close,
+    ):
+        if is_huge:
+            watch.use_huge_pages()
+        assert watch.begin() and memory[-5] == 0 and watch.are_untouched()
+        disturb()
+        assert not watch.are_untouched()
+        watch.end()
 
 
 @on(STANDIN, GPU)

@@ -36,7 +36,7 @@ class Training:
     """A model whose snapshot is not copied before `is_intact` or the next `step` asks for it."""
 
     def __init__(self, device="cpu", **options):
-        layers = torch.nn.Linear(101, 200), torch.nn.BatchNorm1d(200), torch.nn.Linear(200, 77)
+        layers = torch.nn.Linear(101, 400), torch.nn.BatchNorm1d(400), torch.nn.Linear(400, 99)
         self.net, self._device = torch.nn.Sequential(*layers).to(device), torch.device(device)
         self.weight, self.frozen = layers[0].weight, layers[2].weight.requires_grad_(False)
         self.optimizer = torch.optim.AdamW(self.net.parameters(), **options)

@@ -162,7 +162,7 @@ class SnapshotService:
         return self._transferred + prefetched + sum(one.allocated for one in self._buffers.own)
 
     def discard(self, version: str) -> None:
-        """Drop a snapshot that has turned out to be wrong. No copy of it has been sent."""
+        """Drop one of the rank's own snapshots, which is wrong or has been rolled back."""
         for buffer in self._buffers.own:
             if (label := buffer.label) and label.version == version:
                 buffer.clear()

@@ -75,10 +75,11 @@ def digest_of(entry: Entry, data: memoryview) -> str:
     return f"{entry.dtype}{entry.shape}{checksum_of(data)}"
 
 
-def checksum_of(data: memoryview) -> str:
+def checksum_of(*parts: memoryview) -> str:
     digest = xxhash.xxh3_128()
-    for offset in range(0, len(data), _AT_ONCE):
-        digest.update(data[offset : offset + _AT_ONCE])
+    for part in parts:
+        for offset in range(0, len(part), _AT_ONCE):
+            digest.update(part[offset : offset + _AT_ONCE])
     return digest.hexdigest()
 
 

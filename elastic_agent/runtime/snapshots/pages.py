@@ -24,8 +24,13 @@ def allocate(fd: int, start: int, end: int) -> None:
         os.posix_fallocate(fd, offset, 1)  # The kernel collapses only ranges that have a page.
     memory = _map(fd, end, 0)
     start -= start % _HUGE_PAGE
-    _libc.madvise(_address_of(memory) + start, end - start, _MADV_COLLAPSE)
+    collapse(_address_of(memory) + start, end - start)
     os.posix_fallocate(fd, 0, end)  # Small pages fill in wherever that has failed.
+
+
+def collapse(address: int, size: int) -> None:
+    """Move memory that is in use to huge pages, where the kernel can. Its content stays."""
+    _libc.madvise(address, size, _MADV_COLLAPSE)
 
 
 def mapped(fd: int, size: int) -> memoryview:

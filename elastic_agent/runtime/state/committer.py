@@ -65,6 +65,7 @@ class Committer:
         self._saves = settings.folder is not None
         self.step, self._restored = restored.step, restored
         self._sealed = restored.step  # the step of the last sealed snapshot
+        self._disturbed: int | None = None  # and of one whose weights changed during the copy
         # While a code update is on trial, the restored step stays in memory, and no step is saved.
         self._trial_until = attachment.resume_rules["trial_until"] if restored.source else 0
         # A bad step's trial also keeps the restored step, and saves none.
@@ -193,7 +194,7 @@ class Committer:
         """Take a snapshot of the last commit, if it has none. No copy goes to another node."""
         if self._sealed == self.step:
             return
-        if self._weights.has_changed():
+        if self._disturbed == self.step or self._weights.has_changed():
             notice(
                 f"warning: rank {self._collectives.rank}'s weights have changed since "
                 f"commit({self.step}), so the last checkpoint is of an earlier step. "
@@ -312,6 +313,7 @@ class Committer:
     ) -> Copied | None:
         """Seal the snapshot if its copy is intact. Return None if its step cannot be trusted."""
         if not (copied := pending.finish()).is_intact:
+            self._disturbed = step_of(label.version)
             return None if self._may_be_garbage(needs_group) else copied
         is_good = inspection.passes()
         if self._may_be_garbage(needs_group) or not is_good:

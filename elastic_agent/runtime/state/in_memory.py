@@ -21,6 +21,8 @@ def versions_in_memory(attachment: Attachment, collectives: StoreCollectives) ->
         holders = list(_holders_of(attachment.rank, collectives))
     versions = attachment.snapshot_server.versions(holders, collectives.timeout.total_seconds())
     valid = [one for one in versions if round_of(one) >= attachment.step_rules["rolled_back_in"]]
+    for version in set(versions).difference(valid):  # The last save would prefer its higher step.
+        attachment.snapshot_server.discard(version)
     return sorted(collectives.intersection("held", valid), reverse=True)
 
 

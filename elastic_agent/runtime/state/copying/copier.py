@@ -11,9 +11,8 @@ from torch.optim import Optimizer
 from elastic_agent.runtime.checkpoints.tensors import as_tensor, is_dense
 from elastic_agent.runtime.snapshots.buffer import Buffer, Layout
 from elastic_agent.runtime.state import optimizer_steps, optimizers, sharding, stateful
-from elastic_agent.runtime.state.copying.batches import Piece
 from elastic_agent.runtime.state.copying.on_gpu import GpuCopy
-from elastic_agent.runtime.state.copying.on_host import HostCopy, Trust
+from elastic_agent.runtime.state.copying.on_host import HostCopy
 from elastic_agent.runtime.state.devices import record_event
 from elastic_agent.runtime.state.packing import Packed
 
@@ -52,7 +51,8 @@ class PendingCopy:
 class CopyPlan:
     """Where each tensor goes in a buffer. The overlapped ones of each device lie side by side."""
 
-    def __init__(self, packed: Packed, steady: Collection[int], trust: Trust) -> None:
+    @torch.inference_mode(False)  # Tensors from that mode could not be written outside it.
+    def __init__(self, packed: Packed, steady: Collection[int]) -> None:
         """`steady` are the addresses of the tensors that only an optimizer's step should change."""
         self._entries, tensors = packed.entries, packed.tensors
         by_device: dict[torch.device, list[str]] = defaultdict(list)
@@ -66,11 +66,8 @@ class CopyPlan:
         self.layout = Layout({n: self._entries[n] for n in (*self._others, *self._overlapped)})
         self._copies: dict[OverlappedCopy, list[str]] = {}
         for device, names in sorted(by_device.items(), key=lambda pair: pair[0].type):
-            pieces = [
-                (self.layout.offset_of(name), Piece(tensors[name].data_ptr(), tensors[name].nbytes))
-                for name in names
-            ]
-            copy = HostCopy(pieces, trust) if device.type == "cpu" else GpuCopy(pieces, device)
+            placed = [(self.layout.offset_of(name), tensors[name]) for name in names]
+            copy = HostCopy(placed) if device.type == "cpu" else GpuCopy(placed, device)
             self._copies[copy] = names
         self._gpus = {device for device in by_device if device.type == "cuda"}
         self._places: dict[Buffer, tuple[memoryview, dict[str, torch.Tensor]]] = {}
@@ -87,7 +84,9 @@ class CopyPlan:
         memory = buffer.mapped()
         if buffer not in self._places or self._places[buffer][0] is not memory:
             views = self.layout.views(memory).items()
-            self._places[buffer] = memory, {n: as_tensor(self._entries[n], v) for n, v in views}
+            with torch.inference_mode(False):
+                places = {name: as_tensor(self._entries[name], view) for name, view in views}
+            self._places[buffer] = memory, places
         return self._places[buffer][1]
 
     def begin(self, packed: Packed, buffer: Buffer, *, overlaps: bool) -> PendingCopy:
@@ -121,7 +120,6 @@ class Copier:
         self._may_overlap = may_overlap
         self._plan: CopyPlan | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # that the plan is for
-        self._trust = Trust()
         self.note_commit()
 
     def note_commit(self) -> None:
@@ -130,14 +128,15 @@ class Copier:
 
     def plan(self, packed: Packed, objects: Mapping[str, Any]) -> CopyPlan:
         new = [one for one in self._just_stepped() if one not in self._optimizers]
-        if new or not (self._plan and self._plan.fits(packed)):
-            self._plan = None  # Its scratch memory is freed first.
-            self._optimizers.update(new)
-            steady = _steady_addresses(self._optimizers, objects) if self._may_overlap else ()
+        has_stopped = self._optimizers and not self._may_overlap
+        if new or has_stopped or not (self._plan and self._plan.fits(packed)):
+            self.close()  # The old plan's scratch memory is freed first.
+            self._optimizers = weakref.WeakSet(() if has_stopped else (*self._optimizers, *new))
+            steady = _steady_addresses(self._optimizers, objects)
             try:
-                self._plan = CopyPlan(packed, steady, self._trust)
+                self._plan = CopyPlan(packed, steady)
             except torch.OutOfMemoryError:
-                self._plan = CopyPlan(packed, (), self._trust)
+                self._plan = CopyPlan(packed, ())
         return self._plan
 
     def begin(self, packed: Packed, buffer: Buffer, *, may_be_lost: bool) -> PendingCopy:

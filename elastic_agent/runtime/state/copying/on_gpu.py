@@ -31,15 +31,17 @@ _ROWS, _COLUMNS = 4095, 4097
 class GpuCopy:
     """The overlapped copy of one set of tensors, which can be repeated while they stay in place."""
 
-    def __init__(self, tensors: Sequence[tuple[int, Piece]], device: torch.device) -> None:
+    def __init__(self, tensors: Sequence[tuple[int, torch.Tensor]], device: torch.device) -> None:
+        """Each tensor comes with its offset in the buffer."""
+        pieces = [(offset, Piece(one.data_ptr(), one.nbytes)) for offset, one in tensors]
         self._device = device
         self._padding = torch.zeros(_COLUMNS, dtype=torch.int32, device=device)
-        self._batches = batches_of(tensors, self._padding.data_ptr(), _ROWS * _COLUMNS * _WORD)
+        self._batches = batches_of(pieces, self._padding.data_ptr(), _ROWS * _COLUMNS * _WORD)
         self._pieces = []  # of each batch, padded to whole rows
         for batch in self._batches:
             rest = self._padding[: -(batch.size // _WORD) % _COLUMNS]
             self._pieces.append([*(_words_at(*piece, device) for piece in batch.pieces), rest])
-        sizes = [sum(map(len, pieces)) for pieces in self._pieces]
+        sizes = [sum(map(len, padded)) for padded in self._pieces]
         scratch = torch.empty(max(sizes), dtype=torch.int32, device=device)
         self._scratch = [scratch[:size] for size in sizes]
         shape = 2, len(sizes), _COLUMNS + max(sizes) // _COLUMNS  # at the commit, and as copied
@@ -60,6 +62,8 @@ class GpuCopy:
             self._gather(index, at_commit[index])
         side, memory = _side_stream(self._device), buffer.mapped()
         side.wait_stream(torch.cuda.current_stream(self._device))
+        for tensor in tensors:  # The script may free its storage, to offload it.
+            tensor.record_stream(side)
         with torch.cuda.stream(side):
             for index, (offset, size, _) in enumerate(self._batches):
                 self._gather(index, as_copied[index])

@@ -63,9 +63,7 @@ def digests_of(groups: Mapping[str, Sequence[torch.Tensor]]) -> Digests:
     """Hash live tensors. This waits for the GPU."""
 
     def of_tensor(tensor: torch.Tensor) -> str:
-        # Always copy: torch takes a request for a tensor's address for a write to that tensor.
-        local = sharding.local_of(tensor).detach()
-        values = local.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        values = sharding.local_of(tensor).detach().cpu().contiguous()
         return digest_of(entry_of(values), bytes_of(values))
 
     return {group: list(map(of_tensor, tensors)) for group, tensors in groups.items()}
