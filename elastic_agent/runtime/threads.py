@@ -12,15 +12,16 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
     """Run `work` in a daemon thread. An executor would keep a failed script from exiting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=resolve, args=(future, work), daemon=True).start()
     return future
+
+
+def resolve(future: Future[T], work: Callable[[], T]) -> None:
+    """Run `work`, and give `future` its result or its error."""
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def done(result: Any = None) -> Future[Any]:

@@ -29,7 +29,7 @@ from elastic_agent.runtime.state.sources import Restored, read_own
 from elastic_agent.runtime.state.step_check.checker import Inspection, StepChecker
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import StoreCollectives
-from elastic_agent.runtime.threads import done, in_thread
+from elastic_agent.runtime.threads import done, in_thread, resolve
 
 # Without a free core, a copy that began at once would hold the training thread in `commit`.
 _HEAD_START = 0.001
@@ -260,22 +260,20 @@ class Committer:
             cost=cost.total,
         )
         seal = partial(self._seal, pending, inspection, buffer, label, needs_group=self._had_group)
-
-        def seal_aside() -> Copied | None:
-            time.sleep(_HEAD_START)
-            with cost.of_side_thread():
-                return seal()
+        # With nothing to wait for or check, seal at once, in case the script dies in its next line.
+        sealing = done(seal()) if inspection.is_quick and pending.is_done else futures.Future()
 
         def follow() -> None:
+            time.sleep(_HEAD_START)
+            if not sealing.done():
+                with cost.of_copy():
+                    resolve(sealing, seal)
             if copied := sealing.result():
                 cost.held_up += copied.seconds
                 self._agreement.follow(taken, is_sealed=copied.is_intact)
 
-        # With nothing to wait for or check, seal at once, in case the script dies in its next line.
-        is_sealed_now = inspection.is_quick and pending.is_done
-        self._sealing = sealing = done(seal()) if is_sealed_now else in_thread(seal_aside)
         cost.held_up = time.perf_counter() - began
-        self._pending = in_thread(follow)
+        self._pending, self._sealing = in_thread(follow), sealing
         if self._checker:
             self._checker.after_snapshot(label.version)
 

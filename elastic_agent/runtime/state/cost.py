@@ -12,7 +12,7 @@ _ELSEWHERE = 0.002
 
 
 class Cost:
-    """Create this in the training thread. Each side thread then adds its part."""
+    """Create this in the training thread. The side thread then adds its part."""
 
     def __init__(self) -> None:
         self.held_up = 0.0  # the seconds for which the training thread or its GPU has waited
@@ -20,20 +20,20 @@ class Cost:
         self._delay_before = self._side_work = 0.0
 
     @contextlib.contextmanager
-    def of_side_thread(self) -> Iterator[None]:
+    def of_copy(self) -> Iterator[None]:
         self._delay_before = self._delay()
         yield
         self._side_work = time.thread_time()
 
     def total(self) -> float:
-        """Call this in the thread that has followed the snapshot, whose time holds the GIL.
+        """Call this in the side thread, whose work since the copy has held the GIL.
 
         Work in the background is free if a core is idle. Otherwise it shows as time for which the
-        training thread has waited for a core. The snapshot server works about as long as the thread
-        that copies, and any further delay is not the snapshot's.
+        training thread has waited for a core. The snapshot server works about as long as the copy
+        takes, and any further delay is not the snapshot's.
         """
         delay = min(self._delay() - self._delay_before, 2 * self._side_work)
-        return self.held_up + delay + time.thread_time() + _ELSEWHERE
+        return self.held_up + delay + time.thread_time() - self._side_work + _ELSEWHERE
 
     def _delay(self) -> float:
         """Return the seconds for which the training thread has been ready to run, but has not."""
