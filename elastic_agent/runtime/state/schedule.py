@@ -6,7 +6,6 @@ waits there. So no rank can pass a planned commit, and none ever waits for a tra
 """
 
 import math
-import statistics
 import threading
 import time
 from collections import deque
@@ -55,7 +54,7 @@ class Schedule:
         self._commits, self._step = 0, step
         self._taken = 0, step, clock()  # the last snapshot's commit, step and time
         self._pace = 0, math.inf  # the commits between the last two snapshots, and their seconds
-        self._costs: deque[float] = deque(maxlen=5)
+        self._costs: deque[float] = deque(maxlen=3)
         self._proposal: Plan | None = None
         self._plan: Plan | None = Plan(1, _NEVER)
 
@@ -140,8 +139,8 @@ class Schedule:
         is the square root of twice a snapshot's cost times the time between faults.
         """
         assert self._overhead
-        # Use the median, so that one pause of the process does not delay the next snapshot.
-        cost = statistics.median_low(self._costs)
+        # Neither a pause of the process nor the first use of each buffer may delay later snapshots.
+        cost = min(self._costs)
         seconds = cost / USUAL_SHARE
         if self._faults.number:
             trained = self._faults.seconds + self._clock() - self._began
