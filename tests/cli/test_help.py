@@ -44,7 +44,8 @@ def test_the_agents_help_has_exactly_the_flags_that_are_accepted(output_of):
     stock = torchrun.get_args_parser()
     text = output_of(flags.parse, stock, ["--nnodes", "2", "-h"])
     accepted = {name for name in stock._option_string_actions if re.fullmatch("--[^_]+", name)}
-    assert flags_in(text) == accepted | {"--agent", "--restart-policy", "--node-name"}
+    own = {"--agent", "--restart-policy", "--node-name", "--failure-domain", "--snapshot-interface"}
+    assert flags_in(text) == accepted | own
     assert is_torch_newer or UNKNOWN_FLAGS not in text
 
 

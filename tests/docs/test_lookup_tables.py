@@ -23,7 +23,7 @@ CAPITALS = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)*")
 # Strings in the source that look like variables, and are something else.
 NOT_VARIABLES = {
     "SC_CLK_TCK",
-    *("ALLOC_FAILED", "FILE_EXTENSION", "FRAME_COUNTER"),
+    *("ALLOC_FAILED", "CURRENT_DCP_VERSION", "FILE_EXTENSION", "FRAME_COUNTER"),
     *("NOT_SET", "TCP_KEEPIDLE", "TYPE_CHECKING"),
 }
 READ_THROUGH_LIBRARIES = {"HOME", "PATH", "TMPDIR", "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"}
