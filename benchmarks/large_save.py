@@ -20,6 +20,7 @@ import torch.distributed as dist
 from elastic_agent.runtime.checkpoints import files
 from elastic_agent.runtime.checkpoints.parts import Checkpoint
 from elastic_agent.runtime.checkpoints.resized import Resized
+from elastic_agent.runtime.snapshot_server import GC_THRESHOLD
 from elastic_agent.runtime.threads import in_thread
 from rendezvous.util.net import listen
 from tests.support.simulated_ranks import Piece, Split, saver_for, snapshot_of
@@ -67,6 +68,7 @@ def peak_memory():
 
 
 def first_rank(folder, listener):
+    gc.set_threshold(GC_THRESHOLD)  # as in the snapshot server
     where = "127.0.0.1", listener.getsockname()[1]
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     first_rank.store = dist.TCPStore(*where, **options)  # It must outlast the other ranks' saves.

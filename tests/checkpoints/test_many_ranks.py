@@ -63,6 +63,22 @@ def test_a_step_with_another_ranks_file_cut_short_does_not_count_towards_keep(tm
     assert checkpoints(tmp_path) == [1, 2, 3]
 
 
+def test_nor_does_one_with_another_ranks_index_zeroed(tmp_path):
+    for step in (1, 2):
+        save(tmp_path, sharded(4), step, keep=2)
+    index = tmp_path / "step-000000002" / "rank-2" / "index.json"
+    index.write_bytes(bytes(index.stat().st_size))
+    save(tmp_path, sharded(4), 3, keep=2)
+    assert checkpoints(tmp_path) == [1, 2, 3]
+
+
+def test_a_tensor_that_rank_0_lacks_is_found(tmp_path):
+    own = [{f"rng{rank}": Piece(f"rng{rank}", torch.tensor([rank]))} for rank in range(3)]
+    save(tmp_path, [state | rng for state, rng in zip(sharded(3), own, strict=True)])
+    tensors = Resized(Checkpoint(tmp_path / FIRST)).tensors
+    assert [tensors[f"rng{rank}",].read().item() for rank in range(3)] == [0, 1, 2]
+
+
 def test_a_new_rank_reads_the_indexes_of_its_shards_and_of_one_rank_that_differed(
     tmp_path, indexes_read
 ):
@@ -163,6 +179,17 @@ def test_snapshot_storage_passes_over_a_step_with_a_torn_part_of_another_rank(tm
     for step in (1, 2):
         save(tmp_path, sharded(4), step)
     os.truncate(tmp_path / "step-000000002" / "__3_0.distcp", 10)
+    with SnapshotStorage(tmp_path) as storage:
+        assert storage.step == 1
+
+
+def test_snapshot_storage_passes_over_a_step_in_which_its_last_load_found_wrong_bytes(tmp_path):
+    for step in (1, 2):
+        save(tmp_path, sharded(4), step)
+    data = tmp_path / "step-000000002" / "__3_0.distcp"
+    data.write_bytes(data.read_bytes().replace(WEIGHT[12:].numpy().tobytes(), bytes(48)))
+    with SnapshotStorage(tmp_path) as storage, pytest.raises(dcp.CheckpointException):
+        dcp.load({"net": {"weight": torch.zeros(16, 3)}}, storage_reader=storage)
     with SnapshotStorage(tmp_path) as storage:
         assert storage.step == 1
 

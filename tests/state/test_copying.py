@@ -70,8 +70,28 @@ def test_a_write_by_the_kernel_succeeds_and_is_noticed(training):
     assert not view[100].any()
 
 
-def test_a_write_by_another_process_to_shared_memory_is_noticed(training):
-    view = training.weight.share_memory_().detach().numpy()
+def test_a_forked_childs_optimizer_leaves_the_buffer_alone(training):
+    training.step()
+    training.commit()
+    readable, writable = os.pipe()
+    if not (pid := os.fork()):
+        training.weight.detach().numpy()[:] = 3
+        os.read(readable, 1)
+        torch.optim.SGD([torch.zeros(1)]).step()
+        os._exit(0)
+    assert training.is_intact()
+    os.write(writable, b"!")
+    assert os.waitpid(pid, 0)[1] == 0 and training.is_intact()
+
+
+@pytest.mark.parametrize("owner", ["torch", "the script"])
+def test_a_write_by_another_process_to_shared_memory_is_noticed(training, owner):
+    if owner == "torch":
+        training.weight.share_memory_()
+    else:
+        shared = torch.frombuffer(mmap.mmap(-1, training.weight.nbytes), dtype=torch.float32)
+        training.weight.data = shared.view_as(training.weight)
+    view = training.weight.detach().numpy()
 
     def write_in_a_child(_):
         if not (pid := os.fork()):

@@ -60,10 +60,11 @@ def encode_index(index: Mapping[str, Any]) -> bytes:
 def read_index(folder: Path, rank: int) -> dict[str, Any]:
     with detecting_damage(folder):
         text = index_file(folder, rank).read_bytes()
-        fields, has_checksum, suffix = text.rpartition(_CHECKSUM)
-        if has_checksum and suffix != _checksum_suffix(text := fields + b"}"):
+        if _CHECKSUM in text and not _has_right_checksum(text):
             raise DamageError(f"rank {rank}'s index has changed since it was saved")
-        return dict(json.loads(text))
+        index = dict(json.loads(text))
+        index.pop("checksum", None)
+        return index
 
 
 def read_about(folder: Path) -> tuple[int, str] | None:
@@ -113,10 +114,13 @@ def looks_whole(folder: Path) -> bool:
         first = read_index(folder, 0)
         check_metadata(folder, first)
         for rank in range(first["size"]):
-            # Reading every index of a large job would take many seconds.
+            # Parsing every index of a large job would take many seconds.
             if not rank or "sizes" not in first:
                 check_part(folder, rank)
-            elif sizes_of_part(folder, rank) != first["sizes"][rank - 1]:
+                continue
+            if sizes_of_part(folder, rank) != first["sizes"][rank - 1]:
+                return False
+            if not _has_right_checksum(index_file(folder, rank).read_bytes()):
                 return False
         return not exists(folder / DAMAGED)
     except Exception:
@@ -159,6 +163,11 @@ def _digest_of_start(file: IO[bytes], length: int) -> bytes:
     for offset in range(0, length, _READ_AT_ONCE):
         digest.update(file.read(min(_READ_AT_ONCE, length - offset)))
     return digest.digest()
+
+
+def _has_right_checksum(index: bytes) -> bool:
+    fields, _, suffix = index.rpartition(_CHECKSUM)
+    return suffix == _checksum_suffix(fields + b"}")
 
 
 def _checksum_suffix(text: bytes) -> bytes:

@@ -7,7 +7,6 @@ The file lists every shard of every rank. It is written as a stream, from one in
 """
 
 import contextlib
-import gc
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -82,25 +81,12 @@ def _write(
     listing, first = _Listing(PickleStream(file.write)), checkpoint.part(0)
     for rank in range(checkpoint.size):
         between_ranks()
-        with _no_garbage_collection():
-            _list_part(listing, checkpoint, rank)
+        _list_part(listing, checkpoint, rank)
     for path, leaf in leaves(first.structure):
         if is_plain(leaf):
             torch.save(leaf, pickled := io.BytesIO())
             listing.add_value(path, values.tell(), values.write(pickled.getvalue()))
     listing.finish()
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """An index has so many short-lived lists that collections would take most of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _list_part(listing: "_Listing", checkpoint: Checkpoint, rank: int) -> None:

@@ -74,14 +74,18 @@ class _ShardedTensor(WholeTensor):
 
 
 def _summarized(checkpoint: Checkpoint, summary: Summary) -> dict[KeyPath | str, WholeTensor]:
-    """Return rank 0's tensors, as `merge` does. Their `others` stay empty."""
+    """Return the tensors, as `merge` does. Their `others` stay empty."""
     groups = zip(summary.groups, map(_Group, summary.shards), strict=True)
     group_of = {name: group for names, group in groups for name in names}
-    first, tensors = checkpoint.part(0), dict[KeyPath | str, WholeTensor]()
-    for name in first.entries:
-        chunk, path = Chunk(first, name), first.paths.get(name, name)
-        if name in group_of:
-            tensors.setdefault(path, _ShardedTensor(chunk, checkpoint, group_of[name]))
-        elif name != STRUCTURE:
-            tensors.setdefault(path, WholeTensor(chunk, {chunk.start: chunk}))
+    tensors: dict[KeyPath | str, WholeTensor] = {}
+    # Some representative has each key that rank 0 lacks, such as one with a rank's number in it.
+    for part in map(checkpoint.part, dict.fromkeys((0, *summary.representatives))):
+        for name in part.entries:
+            if name == STRUCTURE or (path := part.paths.get(name, name)) in tensors:
+                continue
+            chunk = Chunk(part, name)
+            if name in group_of:
+                tensors[path] = _ShardedTensor(chunk, checkpoint, group_of[name])
+            else:
+                tensors[path] = WholeTensor(chunk, {chunk.start: chunk})
     return tensors

@@ -17,11 +17,12 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan
 from torch.futures import Future
 
 from elastic_agent.runtime.checkpoints import differences, files
-from elastic_agent.runtime.checkpoints.access import retrying
+from elastic_agent.runtime.checkpoints.access import exists, retrying
 from elastic_agent.runtime.checkpoints.parts import Checkpoint
 from elastic_agent.runtime.checkpoints.resized import Resized
 from elastic_agent.runtime.checkpoints.structure import STRUCTURE, Reference, is_plain, leaves
 from elastic_agent.runtime.checkpoints.tensors import dtype_of
+from elastic_agent.runtime.errors import DamageError
 
 _GENERATOR_WORDS = ("rng", "random", "generator")  # in a key
 
@@ -35,6 +36,9 @@ class ResizedReader:
     def __init__(
         self, checkpoint: Checkpoint, may_be_reset: Collection[str], rank: int, size: int
     ) -> None:
+        self._folder = checkpoint.folder
+        if exists(mark := self._folder / files.DAMAGED):
+            raise DamageError(f"an earlier load has found damage. After a repair, delete {mark}")
         # The new ranks share the check for damage, as `dcp.load` cannot go to an earlier step.
         for saved_by in range(rank, checkpoint.size, size):
             files.check_part(checkpoint.folder, saved_by)
@@ -63,7 +67,12 @@ class ResizedReader:
                 torch.save(self._values[path], pickled := io.BytesIO())
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
                 continue
-            region = retrying(partial(self._tensors[path].read, item.storage_offsets, item.lengths))
+            read = partial(self._tensors[path].read, item.storage_offsets, item.lengths)
+            try:
+                region = retrying(read)
+            except DamageError:
+                files.mark_as_damaged(self._folder)  # The restart then takes an earlier step.
+                raise
             with torch.no_grad():
                 planner.commit_tensor(item, planner.resolve_tensor(item).copy_(region))
         loaded: Future[None] = Future()

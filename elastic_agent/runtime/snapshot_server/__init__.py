@@ -7,3 +7,16 @@ through a `client`. Under another launcher the service runs in the worker. While
 
 torch is imported only for a job with a `checkpoint_dir`, so that a server starts quickly.
 """
+
+import gc
+import signal
+
+# A checkpoint's index has so many short-lived lists that collections would take most of the time.
+GC_THRESHOLD = 200_000
+
+
+def set_up_process() -> None:
+    """Call this first in each of the agent's children."""
+    # Block signals: schedulers signal every process of a job, just when the last save is due.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    gc.set_threshold(GC_THRESHOLD)

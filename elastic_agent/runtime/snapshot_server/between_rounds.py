@@ -11,7 +11,6 @@ a moment before it claims, so copies are used only for seats that have lost thei
 
 import math
 import os
-import signal
 import socket
 import threading
 import time
@@ -22,6 +21,7 @@ from elastic_agent.runtime.checkpoints.access import retrying
 from elastic_agent.runtime.checkpoints.folder import Folder
 from elastic_agent.runtime.errors import Cancelled, last_line
 from elastic_agent.runtime.local_channel import LocalChannel
+from elastic_agent.runtime.snapshot_server import set_up_process
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshots.buffer import Label, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers
@@ -92,8 +92,7 @@ def _write_part(
 
 
 def main(channel: int) -> None:
-    # Block signals: schedulers signal every process of a job, just when this save must be made.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    set_up_process()
     agent, activity = LocalChannel(socket.socket(fileno=channel)), Activity()
     setup = Setup._make(agent.receive())
     in_thread(partial(activity.watch, partial(agent.send, ["progress"]), threading.Event()))

@@ -30,7 +30,6 @@ spare: ["allocate", the arguments of `SpareBuffers`].
 import contextlib
 import math
 import os
-import signal
 import socket
 import threading
 import time
@@ -41,6 +40,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from elastic_agent.runtime.local_channel import LocalChannel, rank_in
+from elastic_agent.runtime.snapshot_server import set_up_process
 from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshot_server.client import NO_STEP_ORDERS
 from elastic_agent.runtime.snapshot_server.prefetch import Prefetch
@@ -287,8 +287,7 @@ def _name_process(name: str) -> None:
 
 
 def main(channel: int) -> None:
-    # Block signals: schedulers signal every process of a job, just when the last save is due.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    set_up_process()
     _name_process("resilient-next")
     agent = LocalChannel(socket.socket(fileno=channel))
     if setup := _wait_for_setup(agent):

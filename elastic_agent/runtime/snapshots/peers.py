@@ -154,7 +154,10 @@ def _receive_copy(
     }
     # A restored version comes with no `keeping`. Keep any other copy of that version, since another
     # seat may still be fetching it from here.
-    layout, buffer = Layout(entries), free_of(buffers.copies, keeping or version)
+    # If two ranks' copies have that version, the sender's has priority.
+    kept = keeping or version
+    others = [one for one in buffers.copies if (one.label or ())[1:3] != (rank, kept)]
+    layout, buffer = Layout(entries), free_of(others or buffers.copies, kept)
     try:
         memory.resize(buffer, layout.size, f"a copy of rank {rank}'s snapshot")
     except NoRoomError as error:

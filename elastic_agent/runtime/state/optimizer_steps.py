@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ def forget_first_steps() -> None:
 def _install_hook() -> None:
     """The hook is never removed, because a compiled step would then be compiled again."""
     register_optimizer_step_pre_hook(_before_step)
+    os.register_at_fork(after_in_child=lambda: run_before_steps(None))  # The wait is the parent's.
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:

@@ -41,8 +41,7 @@ class HostCopy:
         self._unwatched: list[_Part] = []
         spans = []
         for (offset, memory), (_, tensor) in zip(self._everything, tensors, strict=True):
-            # A GPU or another process can write to such memory unseen by this process's pages.
-            if tensor.is_pinned() or tensor.is_shared():
+            if _may_have_other_writers(tensor):
                 self._unwatched.append((offset, memory))
                 continue
             spans.append(span := range(tensor.data_ptr(), tensor.data_ptr() + len(memory)))
@@ -98,6 +97,14 @@ class HostCopy:
             if error.errno == errno.EFAULT:
                 return False
             raise
+
+
+def _may_have_other_writers(tensor: torch.Tensor) -> bool:
+    """A GPU's or another process's writes do not show in this process's pages.
+
+    A storage that is not resizable may not be torch's own, as with a mapped file.
+    """
+    return tensor.is_pinned() or tensor.is_shared() or not tensor.untyped_storage().resizable()
 
 
 def _memory_at(address: int, size: int) -> memoryview:
