@@ -78,6 +78,7 @@ def measure(folder, etcd, runs):
             if launcher == "stock":
                 points = (100 + round(100 * share) for share in shares)
             else:
+                one_fault(job, job.journal("step")[-1].step)  # Snapshots are rare until a fault.
                 points = (step_between_snapshots(job, share) for share in shares)
             seconds, lost = zip(*(one_fault(job, at) for at in points), strict=True)
         stocks = stocks or mean(seconds)

@@ -1,5 +1,6 @@
 import contextlib
 import signal
+import sys
 
 import pytest
 
@@ -22,6 +23,12 @@ def pytest_collection_modifyitems(items):
         return mark.args[0] if mark else 0
 
     items.sort(key=limit, reverse=True)
+
+
+def pytest_collection_finish():
+    """Beside other tests, torch's threads would mostly spin, waiting for each other."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -179,7 +179,7 @@ def test_one_lost_seat_is_asked_about_without_a_list_of_all_pods(rig, cluster):
     assert counts(cluster) == (1, 1)
 
 
-@pytest.mark.parametrize("kind", [JOB, WITH_ETCD, exhaustive(WITH_MASTER)])
+@pytest.mark.parametrize("kind", [exhaustive(JOB), WITH_ETCD, exhaustive(WITH_MASTER)])
 def test_when_all_are_oom_killed_together_the_budget_ends_the_job(rig, cluster, kind):
     rig.add_nodes("ab")
     rig.submit(kind, max_restarts=1, timeouts={"node_lost": 4})

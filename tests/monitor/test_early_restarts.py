@@ -29,13 +29,13 @@ def blamed(causes):
     return [(cause["kind"], cause["node"], cause["error"]) for cause in causes]
 
 
-@on(long(GLOO), STANDIN)
+@on(long(GLOO), exhaustive(STANDIN))
 def test_a_stopped_rank_of_a_plain_script_is_replaced(cluster, platform):
     causes = finish(cluster, start(cluster, platform, "stop"))
     assert blamed(causes) == [("hang", "b", "its process was stopped")]
 
 
-@on(long(GLOO), STANDIN)
+@on(exhaustive(long(GLOO)), STANDIN)
 def test_a_silent_link_ends_a_plain_scripts_round(cluster, platform):
     causes = finish(cluster, start(cluster, platform, "link"))
     [(kind, _, _)] = blamed(causes)
@@ -43,7 +43,7 @@ def test_a_silent_link_ends_a_plain_scripts_round(cluster, platform):
     cluster.on("a").says("all ranks waited in a collective, and no data moved for 30 s")
 
 
-@on(long(GLOO), STANDIN)
+@on(long(GLOO), exhaustive(STANDIN))
 def test_a_sleeping_rank_of_a_script_with_a_state_is_restarted(cluster, platform):
     causes = finish(cluster, start(cluster, platform, "sleep", "--state"))
     assert blamed(causes) == [("hang", "b", "the others waited for it in a collective")]

@@ -31,7 +31,9 @@ def recovers(training, flags, *, at_fault, cause):
 @pytest.mark.parametrize(
     "flags",
     [
-        pytest.param(["--plain", "--subgroups"], id="plain-subgroups", marks=ONLY_ORIGINAL_BACKEND),
+        pytest.param(
+            ["--plain", "--subgroups"], id="plain-subgroups", marks=pytest.mark.exhaustive
+        ),
         pytest.param([], id="recoverable-world", marks=ONLY_ORIGINAL_BACKEND),
         pytest.param(["--plain"], id="plain-world", marks=pytest.mark.exhaustive),
         pytest.param(

@@ -130,6 +130,7 @@ def test_a_hang_timeout_that_cannot_work_is_refused(cluster, seconds):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive  # The selftest and the tutorial kill the same things.
 def test_the_demo_ends_with_the_same_weights(cluster):
     demo = cluster.execute(sys.executable, ROOT / "examples" / "demo.py")
     demo.says("Now the same job")

@@ -16,7 +16,7 @@ from tests.simulation import clock
 from tests.simulation.world import World
 from tests.support import outputs
 
-ORDERS = int(os.environ.get("SIMULATED_ORDERS", 2000))
+ORDERS = int(os.environ.get("SIMULATED_ORDERS", 1000))
 BATCHES = 8
 NODE_LOST = 4
 

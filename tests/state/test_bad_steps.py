@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import needs_fsdp, until
-from tests.support.gpus import GLOO, GPU, STANDIN, long, on
+from tests.support.gpus import GLOO, GPU, STANDIN, exhaustive, long, on
 from tests.support.observed import history
 from tests.support.training import checkpoints
 
@@ -40,8 +40,20 @@ def ends_exactly(cluster, *agents):
     assert "inexact" not in [entry["resumed"] for entry in history(cluster)["rounds"]]
 
 
-@on(long(GLOO), STANDIN, GPU)
-@pytest.mark.parametrize("flags", [DDP, FSDP])
+def case(platform, layout):
+    marks, name = [*platform.marks, *layout.marks], f"{layout.id}-{platform.values[0]}"
+    return pytest.param(*platform.values, *layout.values, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(
+    ("platform", "flags"),
+    [
+        *(case(long(GLOO), DDP), case(exhaustive(long(GLOO)), FSDP)),
+        *(case(exhaustive(STANDIN), DDP), case(STANDIN, FSDP)),
+        *(case(GPU, DDP), case(GPU, FSDP)),
+    ],
+    indirect=["platform"],
+)
 def test_a_transient_nan_a_bad_node_and_a_bad_batch_each_get_their_verdict(
     cluster, platform, flags
 ):
