@@ -28,7 +28,7 @@ class Report(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """It is stored in rank 0's index, so its fields' names are part of the format."""
+    """A summary is stored in rank 0's index, so these field names are part of the format."""
 
     # One rank for each set of keys in which ranks differ from rank 0, beginning with rank 0.
     representatives: list[int]

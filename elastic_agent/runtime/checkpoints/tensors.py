@@ -44,6 +44,10 @@ def as_storage(as_bytes: torch.Tensor, dtype: torch.dtype) -> torch.TypedStorage
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """View a contiguous tensor in host memory. The caller must keep the tensor alive."""
-    size = tensor.numel() * tensor.element_size()
-    array = (ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else bytearray()
+    return memory_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """View host memory without owning it."""
+    array = (ctypes.c_ubyte * size).from_address(address) if size else bytearray()
     return memoryview(array).cast("B")

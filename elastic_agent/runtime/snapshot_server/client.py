@@ -1,11 +1,12 @@
 """Connects a worker to its `SnapshotService`, in the snapshot server or in the worker itself."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -26,6 +27,12 @@ _ERRORS = {error.__name__: error for error in (NoRoomError, PeerLostError)}
 # These calls have no timeout, since a disk or a network may take longer than any rank waits for
 # another. A transfer is limited by its progress instead, in `state.transfers`.
 _UNLIMITED = ("attach", "save", "save_last", "listen", "fetch", "send_copy")
+
+
+def latest_step_for(step_rules: Mapping[str, Any]) -> float:
+    """Return the newest step that may be restored. A bad step's trial may ask for an older one."""
+    trial = step_rules["trial"]
+    return math.inf if not trial or trial["restores"] is None else int(trial["restores"])
 
 
 def _warn_of_failed_saves(kind: str, *details: object) -> None:

@@ -28,7 +28,6 @@ spare: ["allocate", the arguments of `SpareBuffers`].
 """
 
 import contextlib
-import math
 import os
 import socket
 import threading
@@ -42,7 +41,7 @@ from typing import Any, NamedTuple
 from elastic_agent.runtime.local_channel import LocalChannel, rank_in
 from elastic_agent.runtime.snapshot_server import set_up_process
 from elastic_agent.runtime.snapshot_server.activity import Activity
-from elastic_agent.runtime.snapshot_server.client import NO_STEP_ORDERS
+from elastic_agent.runtime.snapshot_server.client import NO_STEP_ORDERS, latest_step_for
 from elastic_agent.runtime.snapshot_server.prefetch import Prefetch
 from elastic_agent.runtime.snapshot_server.service import SnapshotService
 from elastic_agent.runtime.snapshot_server.spare_buffers import SpareBuffers
@@ -132,12 +131,11 @@ class Server:
         )
 
     def _may_be_restored(self, version: str) -> bool:
-        rules, trial = self._setup.step_rules, self._setup.step_rules["trial"]
-        latest = math.inf if not trial or trial["restores"] is None else trial["restores"]
+        rules = self._setup.step_rules
         return (
             not rules["rollback"]
             and round_of(version) >= rules["rolled_back_in"]
-            and step_of(version) <= latest
+            and step_of(version) <= latest_step_for(rules)
             and not is_from_trial(version, self._setup.resume_rules["undone_version"])
         )
 

@@ -96,8 +96,7 @@ class Memory:
 
     def _room(self) -> tuple[int, str]:
         """Return `available`, less the memory that is promised but not yet allocated."""
-        files = [os.fstat(buffer.fd) for buffer in self._buffers]
-        promised = sum(max(0, file.st_size - 512 * file.st_blocks) for file in files)
+        promised = sum(max(0, buffer.capacity - buffer.allocated) for buffer in self._buffers)
         promised += sum(self._reserved.values())
         room, limit = available()
         return room - promised, limit

@@ -37,8 +37,8 @@ class Taken(NamedTuple):
     version: str
     number: int | None  # among this rank's snapshots; None for the one that was restored
     size: int
-    is_urgent: bool  # It is sent before the next is taken. All ranks agree on that.
-    is_on_trial: bool = False  # It is not saved, and does not replace the restored step.
+    is_urgent: bool  # On all ranks, the snapshot is sent before the next one is taken.
+    is_on_trial: bool = False  # The step is not saved, and does not replace the restored one.
     has_a_third_buffer: bool = False
     replicated: Mapping[str, list[str]] = {}  # the tensors to compare, by group of ranks
     cost: Callable[[], float] | None = None  # the seconds that it has taken from training so far
@@ -65,14 +65,14 @@ class Agreement:
         self._watchdog, self._last_commit, self._on_loss = watchdog, last_commit, on_loss
         self._complete, self._saved = restored.version, restored.saved
         self._sending: str | None = None
-        self.transfer = done()  # one that goes on beside later snapshots
+        self.transfer = done()  # the transfer that continues beside later snapshots
         self.has_a_third_buffer = False
         self.lockstep = Lockstep(collectives)
         self._for_transfers: StoreCollectives | None = None
-        # Each is held while a side thread uses the store.
+        # Each lock is held while a side thread uses the store.
         self._store_lock, self._transfer_lock = threading.Lock(), threading.Lock()
         self._is_cancelled = self._is_paired = False
-        # Deferred after a restart: its imports take seconds, and would slow the first snapshot.
+        # After a restart the saver loads late, as its imports would slow the first snapshot.
         self._load_saver = cache(partial(self._server.load_saver, False))
 
     @property
@@ -90,8 +90,9 @@ class Agreement:
         replicas = self._digests_of_replicas(taken) if is_sealed else {}
         wants_save = self._schedule.is_save_due(step, after=self._saved) and not taken.is_on_trial
         is_saving = wants_save and not self._schedule.is_every_commit and self._server.is_saving()
-        if not (is_sending := not (taken.is_urgent or self.transfer.done())):
-            self.transfer.result()
+        is_sending = not taken.is_urgent and not self.transfer.done()
+        if not is_sending:
+            self.transfer.result()  # Wait for the last transfer, or raise its error.
         with self._store_lock, contextlib.suppress(Cancelled):
             vote = Vote(self._collectives, f"replicas/{step}", replicas)
             flags = not is_sealed, vote.differs, is_sending, not taken.has_a_third_buffer

@@ -65,7 +65,7 @@ class Committer:
         self._saves = settings.folder is not None
         self.step, self._restored = restored.step, restored
         self._sealed = restored.step  # the step of the last sealed snapshot
-        self._disturbed: int | None = None  # and of one whose weights changed during the copy
+        self._disturbed: int | None = None  # the step whose weights changed during their copy
         # While a code update is on trial, the restored step stays in memory, and no step is saved.
         self._trial_until = attachment.resume_rules["trial_until"] if restored.source else 0
         # A bad step's trial also keeps the restored step, and saves none.
@@ -85,7 +85,7 @@ class Committer:
         self._is_for_a_trial = False  # whether a bad step's trial needs the current snapshot
         self._copier = Copier(may_overlap=may_overlap and attachment.is_the_agents)
         self._pinned, self._capacity = PinnedMemory(gpu), 0
-        self._buffers: list[Buffer] = []  # those that are mapped and pinned
+        self._buffers: list[Buffer] = []  # the buffers that are mapped and pinned
         self._sealing: futures.Future[Any] = done()
         self._pending = done()
         self._states_size = 0  # the last snapshot's `Packed.states_size`
@@ -223,7 +223,7 @@ class Committer:
         if self._stop:
             self._stop.close()
         futures.wait([self._pending])
-        futures.wait([self._agreement.transfer])  # `_pending` may have begun it.
+        futures.wait([self._agreement.transfer])  # `_pending` may have begun a transfer.
         self._copier.close()
         self._pinned.unpin()
 

@@ -120,7 +120,7 @@ class Packer:
 
         pickler = dump()
         if not self._preamble.has_exactly(pickler.constant_references):
-            # That pickle is valid, but the same states must always give the same bytes.
+            # A pickle with the old preamble is valid, but equal states must give equal bytes.
             self._preamble = Preamble(pickler.constant_references)
             pickler = dump()
         if new := pickler.definitions - self._checked:

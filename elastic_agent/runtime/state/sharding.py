@@ -52,7 +52,7 @@ def key_of(whole: Any) -> object:
     """Return a key for a DTensor's sharding. It has the mesh's id, so keep the mesh alive."""
     spec = whole._spec
     placements = spec.placements
-    # Their types count too, as some versions of torch take a strided shard for an ordinary one.
+    # Include the placements' types: some versions of torch find a strided and a plain shard equal.
     return id(spec.mesh), placements, whole.shape, whole.stride(), *map(type, placements)
 
 

@@ -17,7 +17,7 @@ from elastic_agent.runtime.checkpoints.parts import Checkpoint, Part
 from elastic_agent.runtime.checkpoints.tensors import as_tensor
 from elastic_agent.runtime.errors import DamageError, DiskError, UnfitNodeError
 from elastic_agent.runtime.run import round_number, run_id
-from elastic_agent.runtime.snapshot_server.client import Attachment
+from elastic_agent.runtime.snapshot_server.client import Attachment, latest_step_for
 from elastic_agent.runtime.snapshots.buffer import step_of
 from elastic_agent.runtime.snapshots.buffers import Snapshot
 from elastic_agent.runtime.state import StateLostError
@@ -108,11 +108,8 @@ class Sources:
         self._writers = [self._writer]
         self._unreadable: Exception | None = None
         self._rollback_problem: str | None = None  # "" once a rollback has succeeded
-        trial = attachment.step_rules["trial"]
-        # A bad step's trial may ask for an older state. The limit holds if there is such a state.
-        self.latest_step: float = (
-            math.inf if not trial or trial["restores"] is None else trial["restores"]
-        )
+        # The limit holds only if there is a state that old.
+        self.latest_step = latest_step_for(attachment.step_rules)
 
     def roll_back(self, trainers: TrainersCheckpoints | None) -> None:
         """If an operator has ordered a rollback, leave only the wanted step and older ones."""

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 import torch
 
+from elastic_agent.runtime.checkpoints.tensors import memory_at
 from elastic_agent.runtime.snapshots.buffer import Buffer, checksum_of
 from elastic_agent.runtime.state.copying.batches import Piece, batches_of
 from elastic_agent.runtime.state.copying.page_watch import PageWatch, whole_pages_in
@@ -34,10 +35,10 @@ class HostCopy:
         """Each tensor comes with its offset in the buffer."""
         pieces = [(offset, Piece(one.data_ptr(), one.nbytes)) for offset, one in tensors]
         self._batches = [
-            (batch.offset, batch.size, [_memory_at(*piece) for piece in batch.pieces])
+            (batch.offset, batch.size, [memory_at(*piece) for piece in batch.pieces])
             for batch in batches_of(pieces, ctypes.addressof(_PADDING), _BATCH)
         ]
-        self._everything = [(offset, _memory_at(*piece)) for offset, piece in pieces]
+        self._everything = [(offset, memory_at(*piece)) for offset, piece in pieces]
         self._unwatched: list[_Part] = []
         spans = []
         for (offset, memory), (_, tensor) in zip(self._everything, tensors, strict=True):
@@ -105,7 +106,3 @@ def _may_have_other_writers(tensor: torch.Tensor) -> bool:
     A storage that is not resizable may not be torch's own, as with a mapped file.
     """
     return tensor.is_pinned() or tensor.is_shared() or not tensor.untyped_storage().resizable()
-
-
-def _memory_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
