@@ -11,7 +11,7 @@ DURATION ?= 300
 BIN := .venv/bin
 # In the recipe for a venv, $(@D) is that venv.
 INSTALL ?= $(@D)/bin/pip install --quiet --no-compile
-INSTALL_GC_SETTING = cp tests/support/collect_seldom.pth $(@D)/lib/python*/site-packages/
+INSTALL_TEST_SETTINGS = cp tests/support/site/tested_process.* $(@D)/lib/python*/site-packages/
 # Tests are handed out one by one, in the order that tests/conftest.py gives them.
 RUN_PYTEST := -m pytest --dist load --maxschedchunk 1
 PYTEST := $(BIN)/python $(RUN_PYTEST)
@@ -106,11 +106,11 @@ setup-nccl: .venv-nccl/standin .venv-nccl2/standin
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
 	$(INSTALL) --editable ".[dev]"
-	$(INSTALL_GC_SETTING)
+	$(INSTALL_TEST_SETTINGS)
 	touch $@
 
 %/standin: %/installed scripts/build-standin $(wildcard tests/nccl/standin/*.*)
-	$(INSTALL_GC_SETTING)
+	$(INSTALL_TEST_SETTINGS)
 	scripts/build-standin $(@D)/bin/python
 	-$(@D)/bin/python -c "import elastic_agent.launch.main, torch._dynamo, torch.distributed.fsdp"
 	touch $@
