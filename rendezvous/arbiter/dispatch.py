@@ -54,7 +54,7 @@ async def serve_requests(avoid: Avoid, fulfil: Fulfil, leadership: Leadership) -
         if (job := leadership.job) is None or job.verdict:
             return None
         gang = leadership.roster.gang(job)
-        if not (job.layout.tasks or gang.excluded):
+        if not (job.layout.tasks or gang.excluded or gang.requests):
             # This run may have begun in an etcd that lost its data, and will then give way to the
             # old run. Until then, the nodes that the old run avoids must not be cleared.
             return None

@@ -4,7 +4,7 @@ from itertools import islice
 
 from rendezvous.core.gang import Decision, Gang, Limits, Timers
 from rendezvous.core.node_history import crashed_node
-from rendezvous.records.agents import AgentRecord, Seat
+from rendezvous.records.agents import AgentName, AgentRecord, Seat
 from rendezvous.records.faults import Fault
 from rendezvous.records.nodes import Request
 
@@ -44,7 +44,31 @@ def replace_lost(gang: Gang, timers: Timers, limits: Limits) -> Decision | None:
         or (seat.agent not in gang.members and not (timers.settling and gang.has_vanished(seat)))
         if seat.agent not in gang.out_of_memory  # The scheduler starts it again, on a sound node.
     }
+    for lost in _lost_with_etcd(gang):
+        request = _request(gang, lost, "the job lacks an agent whose record was lost with etcd")
+        if lost.node:
+            request = request.replace(evict=limits.provider_evicts, avoids_node=True)
+        requests[lost.agent] = request
     return _new(gang, requests)
+
+
+def _lost_with_etcd(gang: Gang) -> list[AgentName]:
+    """Return the agents that the job is short of, and that have no `Seat` to stand for them.
+
+    Only a host that was taken over is known by name. The others get an id, and no node.
+    """
+    job, takeover = gang.job, gang.takeover
+    if not job.data_loss.restored or len(gang.seats) >= job.spec.size:
+        return []
+    if not (takeover or gang.seats.keys() & gang.members.keys()):
+        return []  # The whole gang is being started again.
+    known = gang.seats.keys() | gang.members.keys()
+    # Before the first round, any agent but the host may still be on its way.
+    short = min(job.spec.size - len(known), job.spec.size if job.layout.tasks else 1)
+    lost = [AgentName(agent=f"unknown-{job.data_loss.restored}-{n}") for n in range(short)]
+    if lost and takeover and takeover.lost_host and takeover.lost_host.agent not in known:
+        lost[0] = takeover.lost_host
+    return lost
 
 
 def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> dict[str, Request]:
@@ -76,10 +100,11 @@ def until_lapse(gang: Gang, timers: Timers, limits: Limits) -> float:
 def lapse(gang: Gang, timers: Timers, limits: Limits) -> Decision | None:
     is_due = until_lapse(gang, timers, limits) <= 0
     changes: dict[str, Request | None] = {}
+    lacking = {lost.agent for lost in _lost_with_etcd(gang)}
     for name, request in gang.requests.items():
         is_stale = request.round + KEPT_ROUNDS <= gang.job.round
         is_gone = request.agent not in gang.seats and request.agent not in gang.members
-        if is_gone and (is_stale or (is_due and request.done)):
+        if is_gone and name not in lacking and (is_stale or (is_due and request.done)):
             changes[name] = None
         elif request.avoids_node and (is_stale or is_due):
             changes[name] = request.replace(avoids_node=False)
@@ -92,7 +117,7 @@ def nodes_to_avoid(gang: Gang) -> list[str]:
     return sorted({*gang.excluded, *gang.shared, *avoided})
 
 
-def _request(gang: Gang, one: Seat | AgentRecord, reason: str) -> Request:
+def _request(gang: Gang, one: Seat | AgentRecord | AgentName, reason: str) -> Request:
     return Request(
         round=gang.job.round, reason=reason, agent=one.agent, node=one.node, handle=one.handle
     )

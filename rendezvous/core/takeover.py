@@ -122,18 +122,20 @@ def membership_of(gang: Gang, *, is_embedded: bool) -> Membership:
         run=gang.job.run,
         agents=len(members),
         host=host.endpoint if host else None,
+        host_name=host.name if host else None,
         host_seat=gang.seats.get(host.agent) if host else None,
         successors=tuple(able[n * len(able) // count].endpoint for n in range(count)),
         keys_differ=job_keys.differ(members),
     )
 
 
-def after_takeover(membership: Membership, takeover: Takeover) -> Membership:
+def after_takeover(membership: Membership, takeover: Takeover, host: AgentRecord) -> Membership:
     """The membership that holds until the new etcd's arbiter has counted the agents."""
     return Membership(
         run=membership.run,
         serial=membership.serial + 1,
         agents=takeover.followers,
         host=takeover.host,
+        host_name=host.name,
         successors=tuple(peer for peer in membership.successors if peer != takeover.host),
     )

@@ -179,7 +179,7 @@ class Failover:
 
     async def _take_over(self, membership: Membership, backers: set[str]) -> bool:
         locator, peer, silence = self._locator, self._endpoint, self._store.silence
-        lost, heard = locator.takeover, locator.heard
+        lost, heard, record = locator.takeover, locator.heard, self._member.record
 
         def describe(port: int) -> tuple[Takeover, Membership]:
             takeover = Takeover(
@@ -187,12 +187,13 @@ class Failover:
                 host=peer,
                 etcd=peer.replace(port=port),
                 followers=len(backers),
+                lost_host=membership.host_name,
                 lost_seat=membership.host_seat,
                 unnoticed=round(silence, 3),
                 first_host=lost.first_host if lost else membership.host,
                 earlier=(*lost.earlier, lost.etcd)[-rules.KEPT_ETCDS :] if lost else (),
             )
-            return takeover, rules.after_takeover(membership, takeover)
+            return takeover, rules.after_takeover(membership, takeover, record)
 
         followers = counted(len(backers), "agent")
         log.warning("the job's etcd is lost. This agent takes it over, for %s.", followers)
@@ -205,7 +206,7 @@ class Failover:
             self._can_run_etcd = False
             return False
         assert locator.takeover
-        self._member.membership = rules.after_takeover(membership, locator.takeover)
+        self._member.membership = rules.after_takeover(membership, locator.takeover, record)
         self._counted, self._counted_at = backers, now()
         self._member.note_move(followed=locator.takeover.number)
         return True

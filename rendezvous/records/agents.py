@@ -131,6 +131,10 @@ class AgentRecord(GroupedRecord):
         return Endpoint(address=self.address, port=self.peer_port)
 
     @property
+    def name(self) -> "AgentName":
+        return AgentName(agent=self.agent, node=self.node, handle=self.handle)
+
+    @property
     def snapshot_endpoint(self) -> Endpoint:
         """Where other nodes send copies, and fetch snapshots."""
         address = self.snapshot_address or self.address
@@ -218,6 +222,14 @@ class Election(Record):
     beacon: Endpoint
 
 
+class AgentName(FrozenModel):
+    """What a provider needs in order to replace an agent. The fields are as in `AgentRecord`."""
+
+    agent: str
+    node: str = ""
+    handle: str = ""
+
+
 class Membership(Record):
     """What agents must know of each other if they lose etcd.
 
@@ -229,6 +241,7 @@ class Membership(Record):
     serial: Count = 0
     agents: Count
     host: Endpoint | None = None  # None if the agent that runs the etcd is no member
+    host_name: AgentName | None = None
     host_seat: Seat | None = None
     successors: tuple[Endpoint, ...] = ()  # count callers, and may take over in this order
     keys_differ: bool = False  # the agents do not all have the same job key
@@ -241,6 +254,7 @@ class Takeover(Record):
     host: Endpoint  # the agent's peer port
     etcd: Endpoint
     followers: Count  # the agents that were counted for the takeover
+    lost_host: AgentName | None = None
     lost_seat: Seat | None = None  # of the last host
     unnoticed: float = 0.0  # for how many seconds the last host had been silent
     first_host: Endpoint | None = None  # the peer port of the last host at the job's first address

@@ -141,7 +141,7 @@ class Request(Record):
     round: Count
     reason: str
     agent: str = ""  # `agent`, `node` and `handle` are unset for recreate_all
-    node: str = ""
+    node: str = ""  # also unset, like `handle`, if etcd has lost all trace of the agent
     handle: str = ""
     evict: bool = False  # the provider is to end the agent
     avoids_node: Annotated[bool, Field(alias="shuns")] = False  # for new agents, for now

@@ -9,7 +9,6 @@ import pytest
 
 from examples.local_etcd import free_port
 from tests.support.cluster import PUPPET, until
-from tests.support.etcd import stored
 from tests.support.observed import until_spare
 from tests.support.processes import is_dead
 
@@ -83,10 +82,6 @@ def test_after_a_takeover_a_list_leads_to_the_etcd_and_a_provider_is_given_one(c
     cluster.policy(timeouts={"node_lost": 5}, placement={"command": command})
     a, b = static(cluster, port, 0, "a"), static(cluster, port, 1, "b", "--local-addr", "127.0.0.2")
     cluster.round(1)
-    until(lambda: "census" in stored(cluster) and b"host_seat" in stored(cluster)["census"].value)
-    # A later round shows that b's watch has got past that record too.
-    assert cluster.resilient("restart")[0] == 0
-    cluster.round(2)
     a.kill_node()
     until((cluster.folder / "request").exists)
     request = json.loads((cluster.folder / "request").read_text())
@@ -96,7 +91,7 @@ def test_after_a_takeover_a_list_leads_to_the_etcd_and_a_provider_is_given_one(c
     line = ["--agent", "resilient", "--nnodes", 2, "--rdzv-backend", "c10d"]
     line += ["--rdzv-endpoint", endpoints, "--rdzv-conf", "is_host=0"]
     c = cluster.torchrun(*line, PUPPET, node="c")
-    assert cluster.nodes(3) == ["c", "b"]
+    assert cluster.nodes(2) == ["c", "b"]
     cluster.finish(b, c)
 
 

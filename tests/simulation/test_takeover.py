@@ -80,6 +80,76 @@ async def test_a_spare_takes_the_seat_of_a_host_that_falls_silent(world):
     await finish(world)
 
 
+def forget(world, *fields):
+    """Give all agents a `Membership` from before these fields were set."""
+    for process in world.living:
+        process.member.membership = process.member.membership.replace(**dict.fromkeys(fields))
+
+
+async def replace_as_asked(world, nodes):
+    """Check that the provider is asked once for each of `nodes`, however long it takes."""
+    await asyncio.sleep(120)
+    assert sorted(request.node for request in world.requests) == nodes
+    assert len({request.agent for request in world.requests}) == len(nodes)
+    for node in "yz"[: len(nodes)]:
+        world.start(node)
+    await finish(world)
+
+
+@pytest.mark.parametrize(
+    ("unknown", "node"), [((), "a"), (("host_seat",), "a"), (("host_seat", "host_name"), "")]
+)
+def test_the_provider_replaces_a_host_however_little_is_known_of_it(unknown, node):
+    async def test(world):
+        forget(world, *unknown)
+        world.on("a").kill(silently=True)
+        await replace_as_asked(world, [node])
+
+    simulate(test, "ab", 2, listed="b", has_provider=True)
+
+
+def test_the_provider_replaces_a_host_that_is_lost_before_the_first_round():
+    async def main():
+        world = EmbeddedWorld(random.Random(0), 4, POLICY, listed="b", has_provider=True)
+        for node in "ab":
+            world.start(node)
+            await asyncio.sleep(2)
+        world.on("a").kill(silently=True)
+        await asyncio.sleep(3 * NODE_LOST)
+        for node in "cd":
+            world.start(node)
+        await replace_as_asked(world, ["a"])
+        assert world.broken == []
+
+    clock.run(main())
+
+
+@story("abcde", size=5, listed="bcde", has_provider=True)
+async def test_the_provider_replaces_an_agent_that_is_lost_together_with_the_host(world):
+    for node in "ac":
+        world.on(node).kill(silently=True)
+    await replace_as_asked(world, ["", "a"])
+
+
+@story("aab", size=3, has_provider=True)
+async def test_the_provider_replaces_a_host_whose_etcd_starts_again_on_the_same_port(world):
+    next(p for p in world.living if p.locator.runs_etcd).kill(silently=False)
+    await replace_as_asked(world, [""])
+
+
+@pytest.mark.parametrize(("lost", "asked"), [("a", []), ("ab", ["a"])])
+def test_a_host_that_is_a_spare_is_replaced_only_if_the_job_is_short(lost, asked):
+    async def test(world):
+        world.on("a").worker.end(exit_code=1)
+        await seconds_until(lambda: world.gangs == ["ebcd"])
+        await asyncio.sleep(1)
+        for node in lost:
+            world.on(node).kill(silently=True)
+        await replace_as_asked(world, asked)
+
+    simulate(test, "abcde", 4, listed="bcde", has_provider=True)
+
+
 @story("abc")
 async def test_a_host_whose_process_dies_is_replaced_at_once(world):
     world.on("a").kill(silently=False)
