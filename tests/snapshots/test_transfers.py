@@ -31,9 +31,7 @@ def ranks(monkeypatch):
 
 def wait(rank, transfer, transferred=int):
     return in_thread(
-        lambda: transfers.wait_for_transfers(
-            rank, "topic", transfer, transferred, doing="fetching", numbers=lambda: [rank.rank]
-        )
+        lambda: transfers.wait_for_transfers(rank, "topic", transfer, transferred, doing="fetching")
     )
 
 
@@ -41,9 +39,9 @@ def test_a_transfer_that_moves_may_outlast_the_timeout(ranks, capfd):
     slow, beats = Future(), worker_handle().transfer_beats
     threading.Timer(1.5 * TIMEOUT, slow.set_result, [None]).start()
     waits = [wait(ranks[0], done()), wait(ranks[1], slow, itertools.count().__next__)]
-    assert waits[0].result() == [1]
+    waits[0].result()
     assert slow.done()
-    assert waits[1].result() == [1]
+    waits[1].result()
     assert worker_handle().transfer_beats > beats
     assert "waiting for rank 1, which has been fetching for" in capfd.readouterr().err
 

@@ -6,7 +6,7 @@ near the store's timeout, and every rank learns whether bytes are still moving s
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -29,8 +29,7 @@ def wait_for_transfers(
     *,
     doing: str = "",
     holds_up_training: bool = True,
-    numbers: Callable[[], Sequence[int]] = tuple,
-) -> list[int]:
+) -> None:
     """Wait until every rank's `transfer` is done, or raise this rank's error. All ranks call this.
 
     If every transfer ends within a second, this costs one `StoreCollectives.maximum`.
@@ -39,10 +38,6 @@ def wait_for_transfers(
         transferred: Returns a count that rises while this rank's transfer makes progress.
         doing: What a late rank does, as in "fetching step 5". With this, rank 0 reports long waits.
         holds_up_training: If true, moving data counts as progress for hang detection.
-        numbers: Returns this rank's part of the result. It is called before each meeting.
-
-    Returns:
-        The element-wise maximum of all ranks' last `numbers`.
     """
     began = moved_at = time.monotonic()
     count, notice_after, meetings = 0, FIRST_NOTICE_AFTER, itertools.count()
@@ -55,10 +50,10 @@ def wait_for_transfers(
             _raise_if_stalled(time.monotonic() - moved_at, collectives)
         else:
             transfer.result()
-        own = [collectives.rank if is_late else -1, int(has_moved), *numbers()]
-        late_rank, any_has_moved, *highest = collectives.maximum(f"{topic}/{next(meetings)}", own)
+        own = [collectives.rank if is_late else -1, int(has_moved)]
+        late_rank, any_has_moved = collectives.maximum(f"{topic}/{next(meetings)}", own)
         if late_rank < 0:
-            return highest
+            return
         worker_handle().transfer_beats += any_has_moved and holds_up_training
         if doing and collectives.rank == 0 and (waited := time.monotonic() - began) > notice_after:
             notice_after *= 2
