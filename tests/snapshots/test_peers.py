@@ -100,7 +100,7 @@ def test_a_new_neighbours_copy_spares_the_one_that_a_spare_may_be_fetching(nodes
         copy(owner, neighbour, step, own=b"old")
     newcomer.rank = 2
     neighbour.take(1, same=SAME)  # The job has restored step 1, and seat 2 now sends copies here.
-    neighbour.peer(2).send_copy(version(1), None, *newcomer.take(1, own=b"new"))
+    neighbour.peer(2).send_copy(version(1), version(1), *newcomer.take(1, own=b"new"))
     assert version(1) in neighbour.has(0)
     copy(newcomer, neighbour, 2, peer=neighbour.peer(2), own=b"new")
     assert set(neighbour.has(2)) == {version(1), version(2)}

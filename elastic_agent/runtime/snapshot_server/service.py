@@ -71,8 +71,10 @@ class SnapshotService:
                 held.setdefault(label.rank, []).append(label.version)
         return list(held.items())
 
-    def versions(self, holders: Sequence[tuple[Address, list[str]]], timeout: float) -> list[str]:
-        """Return the versions that this rank can restore.
+    def versions(
+        self, holders: Sequence[tuple[Address, list[str]]], timeout: float
+    ) -> dict[str, int]:
+        """Return the versions that this rank can restore, and how many servers have each.
 
         `holders` are the other seats' servers that have some, each with its versions.
         """
@@ -88,19 +90,26 @@ class SnapshotService:
             for version in versions:
                 self._sources.setdefault(version, []).append(address)
         own = self._buffers.versions(self._series, self._rank, self._buffers.own)
-        return [*own, *(v for v in self._sources if not is_from_trial(v, self._undone_update))]
+        return {
+            version: (version in own) + len(set(self._sources.get(version, ())))
+            for version in (*own, *self._sources)
+            if not is_from_trial(version, self._undone_update)
+        }
 
-    def fetch(self, version: str) -> None:
-        """Bring one of `versions()` into one of the rank's own buffers, unless it is there."""
+    def fetch(self, version: str, keeping: str | None = None) -> None:
+        """Bring one of `versions()` into one of the rank's own buffers, unless it is there.
+
+        The buffer with the version `keeping` is spared.
+        """
         self._end_prefetch(unless_of=version)
         if version in self._buffers.versions(self._series, self._rank, self._buffers.own):
             return
         *first_choices, last_choice = self._sources[version]
         for address in first_choices:
             with contextlib.suppress(PeerLostError):
-                self._fetch_from(address, version)
+                self._fetch_from(address, version, keeping)
                 return
-        self._fetch_from(last_choice, version)
+        self._fetch_from(last_choice, version, keeping)
 
     def reserve(self, size: int) -> None:
         """Grow the rank's own buffers to `size` bytes. Call this before writing to them."""
@@ -229,11 +238,11 @@ class SnapshotService:
             return peer.versions()
         return []
 
-    def _fetch_from(self, address: Address, version: str) -> None:
+    def _fetch_from(self, address: Address, version: str, keeping: str | None) -> None:
         with contextlib.closing(self._connect(address, self._timeout)) as peer:
             # Keep `version`: if this node had another seat before, that seat's new node may be
             # fetching the same version from here.
-            peer.fetch(version, free_of(self._buffers.own_in_use, version), self._memory)
+            peer.fetch(version, free_of(self._buffers.own_in_use, version, keeping), self._memory)
             if self._fingerprints and (found := peer.fingerprint(version)):
                 self._keep_own_fingerprint(version, found)
 

@@ -152,12 +152,10 @@ def _receive_copy(
         name: entry._replace(is_borrowed=ours.get(name) == digests[name])
         for name, entry in Layout.of(manifest).entries.items()
     }
-    # A restored version comes with no `keeping`. Keep any other copy of that version, since another
-    # seat may still be fetching it from here.
-    # If two ranks' copies have that version, the sender's has priority.
-    kept = keeping or version
-    others = [one for one in buffers.copies if (one.label or ())[1:3] != (rank, kept)]
-    layout, buffer = Layout(entries), free_of(others or buffers.copies, kept)
+    # Any rank's copy of `keeping` is spared, as its new keeper may not have one yet. If two ranks'
+    # copies have that version, the sender's has priority.
+    others = [one for one in buffers.copies if (one.label or ())[1:3] != (rank, keeping)]
+    layout, buffer = Layout(entries), free_of(others or buffers.copies, keeping)
     try:
         memory.resize(buffer, layout.size, f"a copy of rank {rank}'s snapshot")
     except NoRoomError as error:

@@ -6,6 +6,8 @@ then the previous complete snapshot is kept, so there is always a step that all 
 
 With two buffers, the next snapshot waits until this one is complete. With three, snapshots go on
 during a slow transfer, and those that are taken meanwhile are never sent.
+
+A restored snapshot need not be complete, so it is sent like any other, and the same rule applies.
 """
 
 import contextlib
@@ -63,7 +65,7 @@ class Agreement:
         self._attachment, self._server = attachment, attachment.snapshot_server
         self._collectives, self._schedule, self._steps = collectives, schedule, steps
         self._watchdog, self._last_commit, self._on_loss = watchdog, last_commit, on_loss
-        self._complete, self._saved = restored.version, restored.saved
+        self._complete, self._saved = restored.kept, restored.saved
         self._sending: str | None = None
         self.transfer = done()  # the transfer that continues beside later snapshots
         self.has_a_third_buffer = False
@@ -184,8 +186,7 @@ class Agreement:
             if (step := step_of(taken.version)) and not self._is_paired:
                 pair_by_content(self._attachment, collectives, taken.version)
                 self._is_paired = True
-            keeping = self._complete if taken.number else None
-            sending = in_thread(partial(self._server.send_copy, taken.version, keeping))
+            sending = in_thread(partial(self._server.send_copy, taken.version, self._complete))
             wait_for_transfers(
                 collectives,
                 f"sent/{step}",

@@ -10,10 +10,13 @@ from elastic_agent.runtime.state import placement
 from elastic_agent.runtime.store_collectives import StoreCollectives
 
 
-def versions_in_memory(attachment: Attachment, collectives: StoreCollectives) -> list[str]:
-    """Return the snapshots' versions, the newest first. All ranks must call this at once."""
+def versions_in_memory(attachment: Attachment, collectives: StoreCollectives) -> dict[str, bool]:
+    """Return the snapshots' versions, the newest first, and whether each is complete.
+
+    Every rank's part of a complete snapshot is in two places. All ranks must call this at once.
+    """
     if not attachment.is_the_agents:
-        return []
+        return {}
     holders = []
     if placement.has_other_seats(attachment, collectives):
         _announce_copies(attachment, collectives)
@@ -23,7 +26,9 @@ def versions_in_memory(attachment: Attachment, collectives: StoreCollectives) ->
     valid = [one for one in versions if round_of(one) >= attachment.step_rules["rolled_back_in"]]
     for version in set(versions).difference(valid):  # The last save would prefer its higher step.
         attachment.snapshot_server.discard(version)
-    return sorted(collectives.intersection("held", valid), reverse=True)
+    twice = [f"{one}/twice" for one in valid if versions[one] > 1]
+    common = collectives.intersection("held", [*valid, *twice])
+    return {one: f"{one}/twice" in common for one in sorted(valid, reverse=True) if one in common}
 
 
 def _announce_copies(attachment: Attachment, collectives: StoreCollectives) -> None:

@@ -56,6 +56,9 @@ class Restored:
     writers: list[str] = field(default_factory=list)  # the writers that this round may replace
     interval: int = 0  # the commits between its snapshot and the one before, if that is known
     source: str = ""  # "memory" or a checkpoint's path, unless nothing is restored
+    # The snapshot to keep until `version` is complete: the newest complete one that is no later,
+    # or `version` itself if there is none.
+    kept: str | None = None
 
 
 @dataclass
@@ -98,9 +101,9 @@ class Sources:
         collectives: StoreCollectives,
         ownership: Ownership | None,
         disk: DiskAccess,
-        in_memory: Sequence[str],
+        in_memory: Mapping[str, bool],
     ) -> None:
-        """`in_memory` are the snapshot versions that every rank can have, the newest first."""
+        """`in_memory` is the result of `versions_in_memory`."""
         self.attachment, self._folder, self.collectives = attachment, folder, collectives
         self._ownership, self._disk, self._in_memory = ownership, disk, in_memory
         self._on_disk: list[Saved] = []
@@ -121,7 +124,7 @@ class Sources:
             self.collectives.put("rollback", self._disk.attempt(work, "the checkpoints"))
         self._rollback_problem = self.collectives.get("rollback")
         if not self._rollback_problem:
-            self._in_memory, self.latest_step = [], math.inf
+            self._in_memory, self.latest_step = {}, math.inf
 
     def skipped_steps(self, restored: Restored) -> Ranges:
         """Return the steps whose updates are left out, by this job or an earlier launch."""
@@ -192,11 +195,13 @@ class Sources:
             self._refuse_to_start_afresh()
             return Found(Restored(writers=self._writers))
 
-        self._fetch(version)
+        complete = (one for one, is_complete in self._in_memory.items() if is_complete)
+        kept = next((one for one in complete if one <= version), version)
+        self._fetch(version, kept)
         snapshot = read_own(self.attachment, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
         [label] = snapshot.sources.values()
-        restored = Restored(newest, version, saved, self._writers, label.interval, source="memory")
+        restored = Restored(newest, version, saved, self._writers, label.interval, "memory", kept)
         return Found(restored, tensors, snapshot)
 
     def report(self, found: Found, asked: str | bool | None = None) -> None:
@@ -224,10 +229,10 @@ class Sources:
         """The furthest step that the job is known to have reached. Damaged checkpoints count."""
         return max([self.attachment.reached, *(one.step for one in self._on_disk)])
 
-    def _fetch(self, version: str) -> None:
+    def _fetch(self, version: str, keeping: str) -> None:
         """Wait until every rank has the snapshot. In a collective, that wait could time out."""
         server = self.attachment.snapshot_server
-        fetching = in_thread(partial(server.fetch, version))
+        fetching = in_thread(partial(server.fetch, version, keeping))
         doing = f"fetching step {step_of(version)} from another node"
         wait_for_transfers(self.collectives, "fetch", fetching, server.transferred, doing=doing)
 
