@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from elastic_agent.runtime.errors import PeerLostError
 from elastic_agent.runtime.snapshots import peers
+from elastic_agent.runtime.snapshots.buffer import Label, version_of
 from elastic_agent.runtime.state.agreement import Agreement, Taken
 from elastic_agent.runtime.state.schedule import Faults, Schedule
 from elastic_agent.runtime.state.sources import Sources
@@ -114,3 +115,14 @@ def test_a_restored_snapshot_replaces_the_complete_one_once_it_is_sent(nodes, ne
     at_once(nodes, send_restored, 3)
     assert {node.agreement.kept_versions for node in nodes} == {(None, version(3))}
     assert step_after_losing(1, nodes, new_node) == version(3)
+
+
+def test_snapshots_from_before_a_rollback_are_discarded(nodes):
+    later = version_of(1, "session", round_=1)
+    for node in nodes:
+        buffer = node.buffers.own[0]
+        buffer.clear()
+        buffer.seal(Label("series", node.rank, later))
+    found = at_once(nodes, partial(Node.begin_round, rolled_back_in=1), dist.HashStore())
+    assert [list(versions) for versions in found] == [[later]] * SEATS
+    assert [node.buffers.own_versions() for node in nodes] == [{later}] * SEATS

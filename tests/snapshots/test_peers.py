@@ -106,6 +106,15 @@ def test_a_new_neighbours_copy_spares_the_one_that_a_spare_may_be_fetching(nodes
     assert set(neighbour.has(2)) == {version(1), version(2)}
 
 
+def test_of_two_copies_of_the_kept_version_the_senders_is_spared(nodes):
+    owner, neighbour, other = nodes
+    other.rank = 2
+    copy(owner, neighbour, 1, own=b"first")
+    neighbour.peer(2).send_copy(version(1), version(1), *other.take(1, own=b"second"))
+    copy(owner, neighbour, 2, own=b"third")
+    assert neighbour.has(0) == {version(1): {"own": b"first"}, version(2): {"own": b"third"}}
+
+
 def test_a_caller_without_the_secret_learns_nothing(nodes):
     with pytest.raises(PeerLostError, match="not signed with this job's key"):
         nodes[1].peer(0, secret="a guess")
