@@ -9,9 +9,8 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from elastic_agent.meeting_server import serving_meeting
 from elastic_agent.process.threads import in_thread
@@ -21,7 +20,6 @@ from elastic_agent.runtime.snapshot_server.saves import SaveOrder
 from elastic_agent.runtime.snapshots.memory import amount
 from elastic_agent.workers import Assignment, WorkerExit
 from elastic_agent.workers.snapshot_child import (
-    SnapshotChild,
     SnapshotMemory,
     cancel,
     hang_up_on_callers,
@@ -29,16 +27,15 @@ from elastic_agent.workers.snapshot_child import (
     readable,
     snapshot_child,
 )
+from elastic_agent.workers.snapshot_round import SnapshotRound, one_line, without_server
 from elastic_agent.workers.snapshot_standby import RankGpus, Standby
 from elastic_agent.workers.state_log import StateLog
 from rendezvous.agent_port import AgentPort
-from rendezvous.core import sightings
 from rendezvous.member.member import Member
-from rendezvous.records.bad_steps import BadStep, RollbackResult, TrialPassed
-from rendezvous.records.state import BufferSizes, HeldState, Resume, SaveRequest, StateProgress
+from rendezvous.records.state import BufferSizes, HeldState, SaveRequest, StateProgress
 from rendezvous.settings import Settings
 from rendezvous.util.aio import Condition, forever, now, race, within
-from rendezvous.util.text import duration, printable, shortened
+from rendezvous.util.text import duration, printable
 
 log = logging.getLogger(__name__)
 
@@ -49,45 +46,6 @@ RELEASE_AFTER = 0.5
 FROZEN_AFTER = 25.0
 # A child that serves only peers is started again this long after its death.
 _RESTART_AFTER = 5.0
-_LONGEST_ERROR = 500
-_LONGEST_DIFFERENCE = 1500
-
-
-@dataclass
-class _Round:
-    assignment: Assignment
-    child: SnapshotChild | None = None  # while it serves the workers
-    saving: set[int] = field(default_factory=set)  # the ranks that have a checkpoint_dir
-    # By rank, the workers that have exited 0 and whose last save is running, and whom to tell.
-    exited: dict[int, tuple[WorkerExit, Callable[[WorkerExit], None]]] = field(default_factory=dict)
-    news: dict[str, Any] = field(default_factory=dict)  # fields of the agent's `Report`
-    bad_steps: dict[int, BadStep] = field(default_factory=dict)  # by rank
-    is_stopping: bool = False
-    has_stopped: bool = False
-    progressed_at: float = 0.0  # when a planned stop's save last made progress
-
-    def note_resume(self, resume: Resume) -> None:
-        """A script's second `State` must not hide that its first has resumed inexactly."""
-        earlier = self.news.get("resume")
-        if resume.resumed == "inexact" or not (earlier and earlier.resumed == "inexact"):
-            self.news["resume"] = resume.replace(
-                source=_one_line(resume.source),
-                difference=shortened(printable(resume.difference), _LONGEST_DIFFERENCE, " ... "),
-            )
-
-    def note_bad_step(self, found: BadStep) -> None:
-        self.bad_steps[found.rank] = found.replace(what=_one_line(found.what))
-        self.news["bad_step"] = sightings.combined(self.bad_steps.values())
-
-    def pass_on_exits(self, amend: Callable[[WorkerExit], WorkerExit]) -> None:
-        """Stop waiting for the last saves, and report the workers that have exited."""
-        while self.exited:
-            worker_exit, pass_on = self.exited.popitem()[1]
-            pass_on(amend(worker_exit))
-
-    def order(self, *message: object) -> None:
-        if self.child:
-            self.child.send(*message)
 
 
 class SnapshotServerProcess:
@@ -107,7 +65,7 @@ class SnapshotServerProcess:
         self._has_state = False
         self._log = StateLog()
         self._save_order: SaveOrder | None = None  # the latest that a worker has given
-        self._round: _Round | None = None
+        self._round: SnapshotRound | None = None
         self._serving: asyncio.Task[None] | None = None
         self._next: Standby | None = None  # for the next round
         self._gpus = RankGpus(find_gpus)
@@ -134,7 +92,7 @@ class SnapshotServerProcess:
         if self._memory:
             os.ftruncate(self._memory.steps, 0)
         standby, self._next = self._next or Standby(), None
-        self._round = _Round(assignment)
+        self._round = SnapshotRound(assignment)
         self._has_state |= bool(assignment.reached)
         self._log.begin_round(assignment.restarts + 1)
         serving = self._serve_in_background(self._serve_round(self._round, standby))
@@ -167,20 +125,10 @@ class SnapshotServerProcess:
         if self._memory and self._log.progress.first_step is not None:
             committed = self._memory.step_of(worker_exit.local_rank)
             worker_exit = replace(worker_exit, committed=committed)
-        if not (round_ and worker_exit.finished and worker_exit.rank in round_.saving):
-            pass_on(worker_exit)
-        elif round_.is_stopping:
-            pass_on(replace(worker_exit, stopped=True))
-        elif round_.child is None:
-            pass_on(_without_server(worker_exit))
+        if round_:
+            round_.after_last_save(worker_exit, pass_on, self._last_save_wait)
         else:
-            if worker_exit.local_rank == 0:
-                log.info(
-                    "the last checkpoint will be saved once all ranks have exited, with no time "
-                    "limit."
-                )
-            round_.exited[worker_exit.rank] = worker_exit, pass_on
-            round_.order("exited", worker_exit.rank, self._last_save_wait)
+            pass_on(worker_exit)
 
     def held(self) -> HeldState | None:
         if not (self._round and (memory := self._memory)):
@@ -242,7 +190,7 @@ class SnapshotServerProcess:
             is_published, error = await outcome_of_save(child, timeout)
             if is_published:
                 self._log.note_checkpoint(request.step, now() - began, request.round - 1)
-            on_done(_one_line(error))
+            on_done(one_line(error))
             await forever()
 
     def end_round(self) -> None:
@@ -299,22 +247,22 @@ class SnapshotServerProcess:
         self._serving.add_done_callback(lambda _: serving.close())
         return self._serving
 
-    async def _serve_round(self, round_: _Round, standby: Standby) -> None:
+    async def _serve_round(self, round_: SnapshotRound, standby: Standby) -> None:
         if not (self._memory or round_.assignment.reached):
             await readable(standby.listener)
         why = await self._run_child(round_, standby)
         log.warning("the snapshot server has ended (%s). The snapshots are still there.", why)
-        round_.pass_on_exits(_without_server)
+        round_.pass_on_exits(without_server)
         self._changed.notify()
         await race(hang_up_on_callers(standby.listener), self._serve_peers(round_.assignment))
 
     async def _serve_peers(self, assignment: Assignment) -> None:
         """Let other nodes fetch the snapshots for as long as this agent lives."""
         while True:
-            await self._run_child(_Round(assignment), None)
+            await self._run_child(SnapshotRound(assignment), None)
             await asyncio.sleep(_RESTART_AFTER)
 
-    async def _run_child(self, round_: _Round, standby: Standby | None) -> str:
+    async def _run_child(self, round_: SnapshotRound, standby: Standby | None) -> str:
         """Run a snapshot server until it dies or freezes, and return the reason.
 
         Without `standby`, the server answers only other nodes.
@@ -360,7 +308,7 @@ class SnapshotServerProcess:
         finally:
             round_.child = None
 
-    def _update(self, round_: _Round, message: list[object]) -> None:
+    def _update(self, round_: SnapshotRound, message: list[object]) -> None:
         match message:
             case ["alive"]:
                 return
@@ -384,8 +332,6 @@ class SnapshotServerProcess:
                 self._log.note_checkpoint(step, seconds)
                 if round_.is_stopping:
                     log.info("step %d is saved.", step)
-            case ["progress"]:
-                round_.progressed_at = now()
             case ["grown", int(size)] if size > 1.1 * self._logged_size + (64 << 20):
                 self._logged_size = size
                 log.info("snapshots now take %s of this node's memory.", amount(size))
@@ -401,36 +347,13 @@ class SnapshotServerProcess:
             case ["no saver", _] if round_.has_stopped:
                 return  # The round's store had gone before the child could connect to it.
             case ["failed save" | "no saver", str(text)]:
-                round_.news["failed_saves"] = round_.news.get("failed_saves", 0) + 1
-                round_.news["save_error"] = _one_line(text)
+                round_.note_failed_save(text)
                 self._log.has_unfinished_save = False
-                log.warning("%s.", round_.news["save_error"])
-            case ["last save", int(rank), problem] if rank in round_.exited:
-                worker_exit, pass_on = round_.exited.pop(rank)
-                pass_on(replace(worker_exit, unsaved=str(problem or "")))
-            case ["resume", fields]:
-                round_.note_resume(Resume.model_validate(fields))
-            case ["bad step", fields]:
-                round_.note_bad_step(BadStep.model_validate(fields))
-            case ["trial passed", fields]:
-                round_.news["trial_passed"] = TrialPassed.model_validate(fields)
-            case ["rollback", int(step), str(problem)]:
-                round_.news["rollback"] = RollbackResult(restored=step, problem=_one_line(problem))
             case ["kept", str(saver), list(steps)]:
                 self._log.note_kept(saver, steps)
             case ["claim", str(prefix), str(owner), int(rank)] if prefix not in self._claims:
                 self._claims[prefix] = Claim(prefix, owner, f"agent{rank}")
                 self._claims[prefix].hold()
-            case ["stopped"]:
-                round_.has_stopped = True
+            case _:
+                round_.note(message)
         self._changed.notify()
-
-
-def _without_server(worker_exit: WorkerExit) -> WorkerExit:
-    """Report a failure, so that the restart's new snapshot server makes the last save."""
-    error = "HolderLostError: the agent's snapshot server has died before the last save"
-    return replace(worker_exit, exit_code=None, recorded=error)
-
-
-def _one_line(error: str) -> str:
-    return shortened(printable(error), _LONGEST_ERROR, " ... ")
