@@ -95,7 +95,8 @@ class HelperJobs:
             stdin=self._script(),
             environ={k: v for k, v in self._environ.items() if not _NOT_PASSED_ON.match(k)},
         )
-        log.info("helper job %s is submitted, in place of %s.", submitted.strip(), request.node)
+        replaced = request.node or "a lost agent"
+        log.info("helper job %s is submitted, in place of %s.", submitted.strip(), replaced)
 
     def _resources(self, parent: JobState) -> dict[str, str]:
         """Return sbatch options that ask for the same resources as this agent has."""

@@ -29,7 +29,7 @@ from elastic_agent.runtime.state.sources import Restored, read_own
 from elastic_agent.runtime.state.step_check.checker import Inspection, StepChecker
 from elastic_agent.runtime.state.weight_watch import WeightWatch
 from elastic_agent.runtime.store_collectives import StoreCollectives
-from elastic_agent.runtime.threads import done, in_thread, resolve
+from elastic_agent.runtime.threads import SideThread, done, in_thread, resolve
 
 # Without a free core, a copy that began at once would hold the training thread in `commit`.
 _HEAD_START = 0.001
@@ -87,7 +87,7 @@ class Committer:
         self._pinned, self._capacity = PinnedMemory(gpu), 0
         self._buffers: list[Buffer] = []  # the buffers that are mapped and pinned
         self._sealing: futures.Future[Any] = done()
-        self._pending = done()
+        self._side, self._pending = SideThread(), done()
         self._states_size = 0  # the last snapshot's `Packed.states_size`
         self._watchdog = SnapshotWatchdog()
         self._agreement = Agreement(
@@ -111,7 +111,7 @@ class Committer:
             self._schedule.taken()
             self._grow(Layout(read_own(attachment, version).entries).size)
             restored = Taken(version, None, self._capacity, is_urgent=True)
-            self._pending = in_thread(partial(self._agreement.follow, restored))
+            self._pending = self._side.submit(partial(self._agreement.follow, restored))
         else:
             with self._watchdog.fatal_errors():
                 self._take(is_urgent=True, may_be_lost=False)
@@ -222,7 +222,7 @@ class Committer:
         """Call this only when the side thread is done or cut off, as this waits for it."""
         if self._stop:
             self._stop.close()
-        futures.wait([self._pending])
+        futures.wait([self._side.close()])
         futures.wait([self._agreement.transfer])  # `_pending` may have begun a transfer.
         self._copier.close()
         self._pinned.unpin()
@@ -273,7 +273,7 @@ class Committer:
                 self._agreement.follow(taken, is_sealed=copied.is_intact)
 
         cost.held_up = time.perf_counter() - began
-        self._pending, self._sealing = in_thread(follow), sealing
+        self._pending, self._sealing = self._side.submit(follow), sealing
         if self._checker:
             self._checker.after_snapshot(label.version)
 

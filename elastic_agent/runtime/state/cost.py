@@ -17,13 +17,14 @@ class Cost:
     def __init__(self) -> None:
         self.held_up = 0.0  # the seconds for which the training thread or its GPU has waited
         self._thread = threading.get_native_id()
-        self._delay_before = self._side_work = 0.0
+        self._delay_before = self._copy_time = self._copied_at = 0.0
 
     @contextlib.contextmanager
     def of_copy(self) -> Iterator[None]:
-        self._delay_before = self._delay()
+        self._delay_before, began = self._delay(), time.thread_time()
         yield
-        self._side_work = time.thread_time()
+        self._copied_at = time.thread_time()
+        self._copy_time = self._copied_at - began
 
     def total(self) -> float:
         """Call this in the side thread, whose work since the copy has held the GIL.
@@ -32,8 +33,8 @@ class Cost:
         training thread has waited for a core. The snapshot server works about as long as the copy
         takes, and any further delay is not the snapshot's.
         """
-        delay = min(self._delay() - self._delay_before, 2 * self._side_work)
-        return self.held_up + delay + time.thread_time() - self._side_work + _ELSEWHERE
+        delay = min(self._delay() - self._delay_before, 2 * self._copy_time)
+        return self.held_up + delay + time.thread_time() - self._copied_at + _ELSEWHERE
 
     def _delay(self) -> float:
         """Return the seconds for which the training thread has been ready to run, but has not."""

@@ -6,7 +6,6 @@ saw the difference seals no snapshot, so that the next round restores the same s
 """
 
 import contextlib
-import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
@@ -26,7 +25,7 @@ from elastic_agent.runtime.state.resume_check.module_calls import HookBudget, mo
 from elastic_agent.runtime.state.resume_check.observation import Observation
 from elastic_agent.runtime.state.sources import Restored
 from elastic_agent.runtime.store_collectives import StoreCollectives
-from elastic_agent.runtime.threads import done, in_thread
+from elastic_agent.runtime.threads import SideThread, done
 
 _MOST_MODULES = 4
 _HALT_WAIT = 120.0  # seconds to wait for the agent to stop this worker
@@ -63,10 +62,9 @@ class ResumeChecker:
         # The reference is no use if the step's first run was a bad step.
         first, last = attachment.step_rules["doubtful"] or (0, 0)
         self._lacks_a_reference, self._is_known_inexact = first <= restored.step + 1 <= last, False
-        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._worker = in_thread(self._work_through)
+        self._side = SideThread()  # Its errors are ignored: they mean that the round is over.
         if restored.source and self._rank == 0:
-            self._work.put(partial(self._send, "unchecked"))
+            self._side.submit(partial(self._send, "unchecked"))
 
     def begin_repeated_step(self) -> None:
         """Call this once the objects and the random generators are restored."""
@@ -83,7 +81,7 @@ class ResumeChecker:
                 has_gradients=self._hidden.is_accumulating_gradients(),
                 with_calls=self.budget.allows_observation(),
             )
-            self._work.put(partial(self._record, version, observation))
+            self._side.submit(partial(self._record, version, observation))
 
     def at_commit(self, step: int) -> None:
         if step == self._step:
@@ -101,13 +99,13 @@ class ResumeChecker:
                 observation.end(step, counters)
         if is_repeated:
             self._has_other_outputs, self._must_halt = futures.Future(), futures.Future()
-            self._work.put(self._check)
+            self._side.submit(self._check)
         self.wait(0)
 
     def report_inexact(self, difference: str) -> None:
         """Report what the restore itself has found. The repeated step is then not compared."""
         self._is_known_inexact = True
-        self._work.put(partial(self._send, "inexact", difference=difference))
+        self._side.submit(partial(self._send, "inexact", difference=difference))
 
     def allows_snapshot(self) -> bool:
         """Whether a snapshot may be sealed. Waits for the comparison. Any thread may call this."""
@@ -136,8 +134,7 @@ class ResumeChecker:
         """End the side thread: its return from torch during the interpreter's exit would abort."""
         self._calls.stop()
         self.cut_off()
-        self._work.put(None)
-        futures.wait([self._worker], timeout=1)
+        futures.wait([self._side.close()], timeout=1)
 
     def _observe(
         self, counters: dict[str, int], *, has_gradients: bool, with_calls: bool
@@ -177,11 +174,6 @@ class ResumeChecker:
                 notice(f"warning: rank {self._rank} cannot check a resume: {last_line(error)}")
 
     # The methods below run in the side thread.
-
-    def _work_through(self) -> None:
-        while work := self._work.get():
-            with contextlib.suppress(Exception):  # The round is over, and its server is gone.
-                work()
 
     def _record(self, version: str, observation: Observation) -> None:
         for fingerprint in observation.fingerprints():
