@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from itertools import pairwise
 from statistics import mean, median
 
 from benchmarks.launchers import Job
@@ -40,8 +41,9 @@ def calibrate(folder, etcd):
         start(job)
         steps = steps_at_rest(job)
     # Rank 1 notes the steps, and waits for rank 0's save in the step after it.
-    step = mean(entry.seconds for entry in steps if entry.step % 50 != 1)
-    save = median(entry.seconds for entry in steps if entry.step % 50 == 1) - step
+    periods = [(entry.step % 50 == 1, entry.time - last.time) for last, entry in pairwise(steps)]
+    step = mean(seconds for is_saving, seconds in periods if not is_saving)
+    save = median(seconds for is_saving, seconds in periods if is_saving) - step
     return step, round(math.sqrt(2 * save * BETWEEN_FAULTS) / step)
 
 

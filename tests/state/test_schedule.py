@@ -83,6 +83,11 @@ def test_one_long_pause_does_not_put_the_next_snapshot_far_off():
     assert max(b - a for a, b in pairwise(taken)) <= 21
 
 
+def test_costly_first_snapshots_do_not_leave_the_first_minutes_without_any():
+    taken = snapshots(lambda number: [0.1 if number < 3 else 0.005], faults=Faults())
+    assert max(b - a for a, b in pairwise(taken)) <= 80  # At 0.2%, a cost of 0.1 s would be 500.
+
+
 @pytest.mark.parametrize("transfer", [0, 5])
 def test_one_is_taken_at_each_step_that_is_to_be_saved(transfer):
     taken = snapshots(lambda _: [0.04], transfer=transfer, save_every=70)

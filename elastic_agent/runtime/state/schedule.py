@@ -114,7 +114,10 @@ class Schedule:
             commits: float = self._first_interval
             if cost is not None:
                 self._costs.append(cost)
-                wanted = self._seconds_between() / max(self.seconds_a_commit, 1e-9)
+                # A round's first costs are inflated by everything else that is starting. So no
+                # interval is longer than the round so far, and a truer cost is soon known.
+                seconds = self._seconds_between(longest=self._clock() - self._began)
+                wanted = seconds / max(self.seconds_a_commit, 1e-9)
                 commits = 0 if at_once else min(wanted, _TRUST * self.interval)
             due = _NEVER if self._only_to_save else self._taken[0] + math.ceil(commits)
             self._proposal = Plan(self._commits + 1, max(self._commits + 1, due))
@@ -132,7 +135,7 @@ class Schedule:
             return False
         return seconds > max(self._seconds_between(), self.seconds_a_commit)
 
-    def _seconds_between(self) -> float:
+    def _seconds_between(self, longest: float = math.inf) -> float:
         """Return the interval between snapshots, within the usual share and `overhead`.
 
         By Young's formula, the least time is lost to snapshots and faults together if the interval
@@ -141,7 +144,7 @@ class Schedule:
         assert self._overhead
         # Neither a pause of the process nor the first use of each buffer may delay later snapshots.
         cost = min(self._costs)
-        seconds = cost / USUAL_SHARE
+        seconds = min(longest, cost / USUAL_SHARE)
         if self._faults.number:
             trained = self._faults.seconds + self._clock() - self._began
             seconds = min(seconds, math.sqrt(2 * cost * trained / self._faults.number))
