@@ -43,13 +43,14 @@ def build():
 
 
 def forward_and_backward(last_update):
+    reduction = dist.all_reduce(torch.ones(1), async_op=True)  # DDP's overlaps the passes too.
     if args.compute:
         matrix = torch.ones(512, 512)
         for _ in range(args.compute):
             matrix @ matrix
     else:  # as a host waits while its GPU works
         time.sleep(args.wait or max(0, STEP_SECONDS - last_update))
-    dist.all_reduce(torch.ones(1))
+    reduction.wait()
 
 
 def train(net, optimizer, first, commit, counter):
@@ -60,7 +61,7 @@ def train(net, optimizer, first, commit, counter):
     # An optimizer's own hooks run after the global ones, in which it waits for a snapshot.
     optimizer.register_step_pre_hook(lambda *_: moments.update(hooked=time.monotonic()))
     note("began", rank=dist.get_rank())
-    update, places = 0.0, []
+    update, places = STEP_SECONDS / 3, []
     for step in range(first + 1, 10**9):
         began, snapshots = time.monotonic(), counter.snapshots
         forward_and_backward(update)

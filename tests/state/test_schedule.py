@@ -99,13 +99,11 @@ def test_a_step_that_is_never_committed_is_saved_at_the_commit_after_it():
     assert [step for step in taken if step > 3] == [102, 201, 300]
 
 
-def test_a_restart_goes_on_at_the_pace_of_the_round_before():
-    schedule = Schedule(
-        0, overhead=0.02, save_every=None, only_to_save=False, first_interval=30, faults=ALWAYS
-    )
+def test_the_first_step_after_a_restart_is_not_lost_to_the_next_fault():
+    schedule = Schedule(70, overhead=0.02, save_every=None, only_to_save=False, faults=Faults())
     schedule.taken()
     schedule.agree(schedule.propose(None))
-    assert next(step for step in range(1, 99) if schedule.is_due(step)) == 30
+    assert schedule.is_due(71)
 
 
 def test_a_rank_that_is_ahead_does_not_pass_its_proposal_before_the_plan_is_known():

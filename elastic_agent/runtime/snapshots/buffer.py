@@ -41,7 +41,6 @@ class Label(NamedTuple):
     version: str
     at_exit: bool = False  # The snapshot counts only if its worker went on to exit 0.
     lender: int | None = None  # the rank whose snapshot of this version has the borrowed tensors
-    interval: int = 0  # commits since the previous snapshot, so that a restart keeps that pace
     sealed_at: float = 0.0  # on this machine's monotonic clock
 
 

@@ -1,4 +1,4 @@
-"""Backs shared memory with huge pages, where the kernel can.
+"""Backs memory with huge pages, where the kernel can.
 
 With small pages, a process takes 0.1 s per GB to map the memory, and as long again to exit. Every
 restart would wait for both.
@@ -26,6 +26,15 @@ def allocate(fd: int, start: int, end: int) -> None:
     start -= start % _HUGE_PAGE
     collapse(_address_of(memory) + start, end - start)
     os.posix_fallocate(fd, 0, end)  # Small pages fill in wherever that has failed.
+
+
+def prepare(address: int, size: int) -> None:
+    """Give huge pages to new private memory, whose content does not matter yet."""
+    if size >= 2 * _HUGE_PAGE:
+        for offset in (*range(0, size, _HUGE_PAGE), size - 1):
+            ctypes.memset(address + offset, 0, 1)
+        start = address - address % _HUGE_PAGE  # A huge page may be shared with a neighbour.
+        collapse(start, address - start + size + -(address + size) % _HUGE_PAGE)
 
 
 def collapse(address: int, size: int) -> None:

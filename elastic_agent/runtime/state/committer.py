@@ -76,7 +76,6 @@ class Committer:
             overhead=settings.overhead,
             save_every=settings.save_every if settings.folder else None,
             only_to_save=not attachment.is_the_agents,
-            first_interval=restored.interval,
             faults=Faults(attachment.resume_rules["faults"], attachment.resume_rules["trained"]),
             shortest_interval=lambda: checker.budget.shortest_interval if checker else 0.0,
         )
@@ -299,7 +298,7 @@ class Committer:
         update = self._attachment.resume_rules["version"] if self._is_on_trial(self.step) else 0
         version = version_of(self.step, self._collectives.name, update, round_number())
         series, rank = self._attachment.series, self._attachment.rank
-        return Label(series, rank, version, at_exit, interval=self._schedule.interval)
+        return Label(series, rank, version, at_exit)
 
     def _seal(
         self,

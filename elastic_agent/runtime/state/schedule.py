@@ -41,14 +41,13 @@ class Schedule:
         overhead: float | None,
         save_every: int | None,
         only_to_save: bool,
-        first_interval: int = 0,
         faults: Faults,
         shortest_interval: Callable[[], float] = float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._overhead, self._save_every = overhead, save_every
         self._only_to_save, self._clock = only_to_save, clock
-        self._first_interval, self._shortest_interval = first_interval, shortest_interval
+        self._shortest_interval = shortest_interval
         self._faults, self._began = faults, clock()
         self._changed = threading.Condition()
         self._commits, self._step = 0, step
@@ -70,11 +69,6 @@ class Schedule:
     def is_save_due(self, step: int, *, after: int) -> bool:
         every = self._save_every
         return every is not None and step // every > after // every
-
-    @property
-    def interval(self) -> int:
-        """The commits between the last two snapshots."""
-        return self._pace[0]
 
     @property
     def seconds_a_commit(self) -> float:
@@ -108,17 +102,18 @@ class Schedule:
     def propose(self, cost: float | None, *, at_once: bool = False) -> Plan:
         """Call this once a buffer is free, with the seconds that the snapshot took from training.
 
-        `cost` is None for a snapshot that was restored rather than taken.
+        `cost` is None for a snapshot that was restored rather than taken. The next one is then due
+        at once, so that a job that fails again and again still makes progress.
         """
         with self._changed:
-            commits: float = self._first_interval
+            commits = 0.0
             if cost is not None:
                 self._costs.append(cost)
                 # A round's first costs are inflated by everything else that is starting. So no
                 # interval is longer than the round so far, and a truer cost is soon known.
                 seconds = self._seconds_between(longest=self._clock() - self._began)
                 wanted = seconds / max(self.seconds_a_commit, 1e-9)
-                commits = 0 if at_once else min(wanted, _TRUST * self.interval)
+                commits = 0 if at_once else min(wanted, _TRUST * self._pace[0])
             due = _NEVER if self._only_to_save else self._taken[0] + math.ceil(commits)
             self._proposal = Plan(self._commits + 1, max(self._commits + 1, due))
             return self._proposal

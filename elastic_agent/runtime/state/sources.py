@@ -54,7 +54,6 @@ class Restored:
     version: str | None = None  # the snapshot's version, if the step is from memory
     saved: int = 0  # the latest step on disk that is not past `step`
     writers: list[str] = field(default_factory=list)  # the writers that this round may replace
-    interval: int = 0  # the commits between its snapshot and the one before, if that is known
     source: str = ""  # "memory" or a checkpoint's path, unless nothing is restored
     # The snapshot to keep until `version` is complete: the newest complete one that is no later,
     # or `version` itself if there is none.
@@ -200,8 +199,7 @@ class Sources:
         self._fetch(version, kept)
         snapshot = read_own(self.attachment, version)
         tensors = {name: as_tensor(e, snapshot.data[name]) for name, e in snapshot.entries.items()}
-        [label] = snapshot.sources.values()
-        restored = Restored(newest, version, saved, self._writers, label.interval, "memory", kept)
+        restored = Restored(newest, version, saved, self._writers, "memory", kept)
         return Found(restored, tensors, snapshot)
 
     def report(self, found: Found, asked: str | bool | None = None) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from elastic_agent.runtime.checkpoints.structure import Reference
 from elastic_agent.runtime.checkpoints.tensors import as_storage, is_dense, layout_of
+from elastic_agent.runtime.snapshots import pages
 from elastic_agent.runtime.state import sharding, stateful
 from elastic_agent.runtime.state.originals import Place, parameters_by_place
 
@@ -105,7 +106,10 @@ class TensorBuilder:
         """Make a tensor with the saved strides, which shares its storage as it did."""
         is_new_storage = reference.storage not in self._storages
         if reference.layout is None or (is_new_storage and reference.layout == layout_of(values)):
-            tensor = values.to(reference.device, copy=not self._may_keep_values)
+            if reference.device == "cpu" and not self._may_keep_values:
+                tensor = _clone_on_host(values)
+            else:
+                tensor = values.to(reference.device, copy=not self._may_keep_values)
         else:
             stride, offset, size = reference.layout
             storage = self._storages.get(reference.storage)
@@ -135,6 +139,13 @@ class TensorBuilder:
 def _can_take(tensor: torch.Tensor, reference: Reference, values: torch.Tensor) -> bool:
     device = torch.empty(0, device=reference.device).device
     return (tensor.shape, tensor.dtype, tensor.device) == (values.shape, values.dtype, device)
+
+
+def _clone_on_host(values: torch.Tensor) -> torch.Tensor:
+    """Faults on small pages would take three times as long as the copy."""
+    clone = torch.empty_like(values, device="cpu")
+    pages.prepare(clone.data_ptr(), clone.nbytes)
+    return clone.copy_(values)
 
 
 def _copy(target: torch.Tensor, values: torch.Tensor) -> None:
