@@ -44,7 +44,9 @@ def replace_lost(gang: Gang, timers: Timers, limits: Limits) -> Decision | None:
         or (seat.agent not in gang.members and not (timers.settling and gang.has_vanished(seat)))
         if seat.agent not in gang.out_of_memory  # The scheduler starts it again, on a sound node.
     }
-    for lost in _lost_with_etcd(gang):
+    takeover = gang.takeover
+    is_gathering = timers.settling and takeover and len(gang.members) < takeover.followers
+    for lost in () if is_gathering else _lost_with_etcd(gang):
         request = _request(gang, lost, "the job lacks an agent whose record was lost with etcd")
         if lost.node:
             request = request.replace(evict=limits.provider_evicts, avoids_node=True)
@@ -63,12 +65,15 @@ def _lost_with_etcd(gang: Gang) -> list[AgentName]:
     if not (takeover or gang.seats.keys() & gang.members.keys()):
         return []  # The whole gang is being started again.
     known = gang.seats.keys() | gang.members.keys()
-    # Before the first round, any agent but the host may still be on its way.
-    short = min(job.spec.size - len(known), job.spec.size if job.layout.tasks else 1)
-    lost = [AgentName(agent=f"unknown-{job.data_loss.restored}-{n}") for n in range(short)]
-    if lost and takeover and takeover.lost_host and takeover.lost_host.agent not in known:
-        lost[0] = takeover.lost_host
-    return lost
+    host = takeover.lost_host if takeover else None
+    is_host_back = host is not None and host.agent in known
+    short = job.spec.size - len(known)
+    if not job.layout.tasks:  # Before the first round, any agent but the host may be on its way.
+        short = min(short, 0 if is_host_back else 1)
+    # Number 0 stands for the host, so that the others keep their ids if the host comes back.
+    numbers = range(is_host_back, is_host_back + short)
+    lost = [AgentName(agent=f"unknown-{job.data_loss.restored}-{n}") for n in numbers]
+    return [host, *lost[1:]] if lost and host and not is_host_back else lost
 
 
 def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> dict[str, Request]:

@@ -124,6 +124,21 @@ def test_the_provider_replaces_a_host_that_is_lost_before_the_first_round():
     clock.run(main())
 
 
+def test_a_host_that_comes_back_before_the_first_round_causes_no_second_request():
+    async def main():
+        world = EmbeddedWorld(random.Random(0), 4, POLICY, listed="b", has_provider=True)
+        for node in "ab":
+            world.start(node)
+            await asyncio.sleep(2)
+        world.split("a", "b")
+        await asyncio.sleep(3 * NODE_LOST)
+        world.split("ab")
+        await asyncio.sleep(120)
+        assert [request.node for request in world.requests] == ["a"]
+
+    clock.run(main())
+
+
 @story("abcde", size=5, listed="bcde", has_provider=True)
 async def test_the_provider_replaces_an_agent_that_is_lost_together_with_the_host(world):
     for node in "ac":
