@@ -242,8 +242,17 @@ def test_a_checkpoint_stays_if_its_replacement_cannot_be_named(tmp_path):
     train(tmp_path, 10)
     partial = shutil.copytree(tmp_path / "step-000000010", tmp_path / ".partial-new")
     with failing(partial, lambda *_: True, retry_for=0), pytest.raises(OSError, match="Stale"):
-        Folder(tmp_path).publish(partial, 10, 3)
+        Folder(tmp_path).publish(partial, 10, 3, writers=[Folder(tmp_path).writer()])
     assert train(tmp_path, 10) == 10
+
+
+def test_a_save_that_ends_after_a_takeover_removes_no_checkpoint(tmp_path, monkeypatch):
+    train(tmp_path, 20)
+    folder, before = Folder(tmp_path), steps_in(tmp_path)
+    partial = (tmp_path / "step-000000020").rename(tmp_path / ".partial-new")
+    monkeypatch.setattr(folder, "_mark_if_permanent", lambda *_: folder.take_over("next round"))
+    folder.publish(partial, 20, 1, writers=[folder.writer()])
+    assert steps_in(tmp_path) == before and len(before) > 1
 
 
 @pytest.mark.parametrize(

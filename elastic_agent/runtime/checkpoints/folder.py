@@ -74,15 +74,26 @@ class Folder:
         if current not in ("", *writers) and not any(is_earlier(current, w) for w in writers):
             raise SaveError(f"another round or job has taken over {self.path}")
 
-    def publish(self, partial: Path, step: int, keep: int, keep_every: int | None = None) -> None:
+    def publish(
+        self,
+        partial: Path,
+        step: int,
+        keep: int,
+        keep_every: int | None = None,
+        *,
+        writers: Collection[str],
+    ) -> None:
         """Rename a complete checkpoint into place, and then remove those beyond `keep`."""
+        self.check_writer(writers)
         retrying(lambda: self._mark_if_permanent(partial, step, keep_every))
         retrying(lambda: _sync(partial))
         path = retrying(lambda: self._put_in_place(partial, step))
         retrying(lambda: _sync(self.path))
         try:
+            # A round that has taken over since the first check may be reading an older checkpoint.
+            self.check_writer(writers)
             self._remove_old(path, step, keep)
-        except OSError as error:
+        except (OSError, SaveError) as error:
             notice(f"warning: old checkpoints stay in {self.path} until the next save: {error}")
 
     def _mark_if_permanent(self, partial: Path, step: int, every: int | None) -> None:

@@ -214,8 +214,7 @@ class Saver:
         """Publish the step. Return the error's text if that fails."""
         try:
             retrying(lambda: self._finish(partial, step, summary))
-            self.folder.check_writer(self.writers)
-            self.folder.publish(partial, step, self.keep, self.keep_every)
+            self.folder.publish(partial, step, self.keep, self.keep_every, writers=self.writers)
         except Exception as error:
             return last_line(error)
         return None
