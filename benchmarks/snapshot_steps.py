@@ -1,11 +1,13 @@
 """What snapshots of 500 MB add to a step that waits, and to one that needs the CPU."""
 
-from statistics import mean
+from statistics import mean, median
 
 from benchmarks.launchers import Job
 from benchmarks.recovery import HEAVY, start, steps_at_rest
 
-SECONDS = 25
+SECONDS = 15
+# The optimizer's speed drifts by more than snapshots cost, so the launchers take turns.
+TURNS = 3
 EVERY_STEP = "`overhead=None`"
 WORKLOADS = {
     ("Waits 0.5 s", "--wait", "0.5"): {
@@ -26,6 +28,13 @@ def steps_of(folder, etcd, launcher, *flags):
         return steps_at_rest(job, SECONDS)
 
 
+def figures_of(steps, stocks):
+    step = mean(one.seconds for one in steps)
+    held = mean(one.hooks + one.commit * one.snapshot for one in steps)
+    taken = mean(one.snapshot for one in steps)
+    return taken, step, step / mean(one.seconds for one in stocks), held / step
+
+
 def measure(folder, etcd, runs):
     yield (
         "Forward and backward",
@@ -36,11 +45,12 @@ def measure(folder, etcd, runs):
         "Training thread's time in snapshots",
     )
     for (workload, *passes), kinds in WORKLOADS.items():
-        stock = mean(one.seconds for one in steps_of(folder, etcd, "stock", "checkpoints", *passes))
-        for kind, flags in kinds.items():
-            steps = steps_of(folder, etcd, "ours", "state", *passes, *flags)
-            step = mean(one.seconds for one in steps)
-            held = mean(one.hooks + one.commit * one.snapshot for one in steps)
-            taken = mean(one.snapshot for one in steps)
-            cells = f"{taken:.0%}", f"{step:.3f} s", f"{step / stock:.3f}", f"{held / step:.2%}"
-            yield workload, kind, *cells
+        turns = {kind: [] for kind in kinds}
+        for _ in range(TURNS):
+            stocks = steps_of(folder, etcd, "stock", "checkpoints", *passes)
+            for kind, flags in kinds.items():
+                ours = steps_of(folder, etcd, "ours", "state", *passes, *flags)
+                turns[kind].append(figures_of(ours, stocks))
+        for kind, figures in turns.items():
+            taken, step, ratio, held = map(median, zip(*figures, strict=True))
+            yield workload, kind, f"{taken:.0%}", f"{step:.3f} s", f"{ratio:.3f}", f"{held:.2%}"
