@@ -36,7 +36,7 @@ class SideThread:
         return future
 
     def close(self) -> Future[None]:
-        """End the thread after the work that has been submitted. The future is done by then."""
+        """End the thread after the submitted work. Return a future that is done at that end."""
         self._queue.put(None)
         return self._running
 

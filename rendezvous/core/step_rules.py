@@ -16,6 +16,9 @@ class StepRules(FrozenModel):
     rollback: RollbackOrder | None = None
     # The first runs of these steps may have been wrong, so the resume check has no reference.
     doubtful: StepRange | None = None
+    # The script has raised after this step. If that happens again, the step is tried on another
+    # node, which must not begin from a newer snapshot that the suspect node has computed.
+    raised_after: int = 0
 
 
 def rules(job: Job, *, is_checked: bool) -> StepRules:
@@ -29,4 +32,5 @@ def rules(job: Job, *, is_checked: bool) -> StepRules:
         skipped=history.skipped,
         rollback=history.rollback,
         doubtful=(latest.after + 1, latest.seen_at) if latest else None,
+        raised_after=history.script_error.after if history.script_error else 0,
     )

@@ -12,6 +12,7 @@ from rendezvous.records.agents import Report
 from rendezvous.records.bad_steps import (
     RollbackOrder,
     RollbackResult,
+    ScriptError,
     StepHistory,
     Suspect,
     Trial,
@@ -89,6 +90,12 @@ def test_the_scripts_next_state_inherits_no_skips():
     state = JobState(snapshot=TimedStep(step=1, seen_in=(1, 2)))
     job = rollbacks.for_present_state(stopped("ab", bad_steps=history, state=state))
     assert job.bad_steps == StepHistory(state_number=2, skips_used=1)
+
+
+def test_the_workers_are_told_after_which_step_the_script_has_raised():
+    error = ScriptError(after=7, fingerprint="x", suspect=Suspect(node="a", seat=0, rank=0))
+    job = stopped("ab", bad_steps=StepHistory(script_error=error)).job
+    assert step_rules.rules(job, is_checked=True).raised_after == 7
 
 
 def test_the_steps_up_to_the_one_that_showed_the_fault_are_doubtful():

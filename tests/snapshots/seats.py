@@ -100,7 +100,7 @@ class Node:
         pair_by_content(self.attachment, self.collectives, version(step))
 
     def send(self, step):
-        self.service.send_copy(version(step), version(step - 1))
+        self.service.send_copy(version(step), version(step - 1), True)
 
     def fetch(self, step):
         self.service.fetch(version(step))

@@ -106,6 +106,11 @@ def test_the_first_step_after_a_restart_is_not_lost_to_the_next_fault():
     assert schedule.is_due(71)
 
 
+def test_only_a_save_gets_one_until_the_step_that_raised_has_passed():
+    taken = snapshots(lambda _: [0.001], steps=60, quiet_until=50, save_every=40)
+    assert taken[:2] == [40, 51]
+
+
 def test_a_rank_that_is_ahead_does_not_pass_its_proposal_before_the_plan_is_known():
     schedule = Schedule(0, overhead=0.02, save_every=None, only_to_save=False, faults=ALWAYS)
     schedule.taken()

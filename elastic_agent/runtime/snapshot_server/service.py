@@ -15,6 +15,7 @@ from elastic_agent.runtime.snapshot_server.saves import SaveOrder, Saves
 from elastic_agent.runtime.snapshots.buffer import is_from_trial, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, free_of
 from elastic_agent.runtime.snapshots.fingerprints import Fingerprints
+from elastic_agent.runtime.snapshots.giving_way import giving_way
 from elastic_agent.runtime.snapshots.memory import Memory
 from elastic_agent.runtime.snapshots.peers import Peer
 from elastic_agent.runtime.threads import in_thread
@@ -126,9 +127,10 @@ class SnapshotService:
             return False
         return True
 
-    def digests(self, version: str, names: Sequence[str]) -> dict[str, str]:
+    def digests(self, version: str, names: Sequence[str], is_urgent: bool) -> dict[str, str]:
         """Return the digests of some tensors in one of the rank's own snapshots."""
-        digests = self._buffers.read(self._series, self._rank, version).digests(names)
+        snapshot = self._buffers.read(self._series, self._rank, version)
+        digests = snapshot.digests(names if is_urgent else giving_way(names))
         self._digests = {version: digests}
         return digests
 
@@ -152,12 +154,13 @@ class SnapshotService:
         if version and (fingerprint := self.fingerprint(version)):
             self._send_fingerprint(version, fingerprint)
 
-    def send_copy(self, version: str, keeping: str | None) -> None:
+    def send_copy(self, version: str, keeping: str | None, is_urgent: bool) -> None:
         """Copy a snapshot to the neighbour, which must not overwrite the version `keeping`."""
         if self._neighbour:
             snapshot = self._buffers.read(self._series, self._rank, version)
             known = self._digests.get(version, {})
-            digests = known | snapshot.digests(snapshot.entries.keys() - known.keys())
+            names = snapshot.entries.keys() - known.keys()
+            digests = known | snapshot.digests(names if is_urgent else giving_way(names))
             self._buffers.offer(self._rank, version, digests)
             self._neighbour.send_copy(version, keeping, snapshot, digests)
         self._report("snapshot", step_of(version))

@@ -51,7 +51,7 @@ class Buffers:
     def versions(
         self, series: str, rank: int, among: Sequence[Buffer], *, at_exit: bool = False
     ) -> list[str]:
-        """Return the versions of that rank's snapshots that are complete in the buffers `among`."""
+        """Return the versions of that rank's snapshots that are whole in the buffers `among`."""
         labels = filter(None, (buffer.label for buffer in among))
         return [
             label.version
@@ -62,7 +62,7 @@ class Buffers:
         ]
 
     def whole(self) -> list[Label]:
-        """Return the labels of all complete snapshots, own and copies, except `at_exit` ones."""
+        """Return the labels of all whole snapshots, own and copies, except `at_exit` ones."""
         labels = filter(None, (buffer.label for buffer in self.all))
         return [one for one in labels if one.version in self.versions(*one[:2], self.all)]
 

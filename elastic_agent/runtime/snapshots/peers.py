@@ -152,8 +152,8 @@ def _receive_copy(
         name: entry._replace(is_borrowed=ours.get(name) == digests[name])
         for name, entry in Layout.of(manifest).entries.items()
     }
-    # Any rank's copy of `keeping` is spared, as its new keeper may not have one yet. If two ranks'
-    # copies have that version, the sender's has priority.
+    # Any rank's copy of `keeping` is spared: after seats have moved, it may be that rank's only
+    # copy. If two ranks' copies have that version, the sender's has priority.
     others = [one for one in buffers.copies if (one.label or ())[1:3] != (rank, keeping)]
     layout, buffer = Layout(entries), free_of(others or buffers.copies, keeping)
     try:

@@ -147,7 +147,7 @@ class Agreement:
         if not taken.replicated:
             return {}
         wanted = [name for names in taken.replicated.values() for name in names]
-        digests = self._server.digests(taken.version, wanted)
+        digests = self._server.digests(taken.version, wanted, taken.is_urgent)
         return {group: [digests[n] for n in names] for group, names in taken.replicated.items()}
 
     def _meet(self, step: int, *flags: bool) -> list[bool]:
@@ -186,11 +186,11 @@ class Agreement:
             if (step := step_of(taken.version)) and not self._is_paired:
                 pair_by_content(self._attachment, collectives, taken.version)
                 self._is_paired = True
-            sending = in_thread(partial(self._server.send_copy, taken.version, self._complete))
+            send = partial(self._server.send_copy, taken.version, self._complete, taken.is_urgent)
             wait_for_transfers(
                 collectives,
                 f"sent/{step}",
-                sending,
+                in_thread(send),
                 self._server.transferred,
                 holds_up_training=taken.is_urgent,
             )

@@ -76,6 +76,7 @@ class Committer:
             overhead=settings.overhead,
             save_every=settings.save_every if settings.folder else None,
             only_to_save=not attachment.is_the_agents,
+            quiet_until=attachment.step_rules["raised_after"] if restored.source else 0,
             faults=Faults(attachment.resume_rules["faults"], attachment.resume_rules["trained"]),
             shortest_interval=lambda: checker.budget.shortest_interval if checker else 0.0,
         )
@@ -202,7 +203,9 @@ class Committer:
             return
         plan = self._copier.plan(packed := self._packer.pack(self._objects), self._objects)
         self._snapshot_server.reserve(plan.layout.size)
-        buffer = free_of(self._attachment.buffers.own_in_use, *self._agreement.kept_versions)
+        for_the_trial = self._restored.version if self._is_on_trial(self.step) else None
+        kept = *self._agreement.kept_versions, for_the_trial
+        buffer = free_of(self._attachment.buffers.own_in_use, *kept)
         inspection = self._steps.inspect(packed.tensors, plan.places_in(buffer).__getitem__)
         pending = self._copier.begin(packed, buffer, may_be_lost=False)
         self._seal(pending, inspection, buffer, self._label(at_exit=at_exit), needs_group=False)
@@ -264,8 +267,8 @@ class Committer:
 
         def follow() -> None:
             time.sleep(_HEAD_START)
-            if not sealing.done():
-                with cost.of_copy():
+            with cost.of_copy():
+                if not sealing.done():
                     resolve(sealing, seal)
             if copied := sealing.result():
                 cost.held_up += copied.seconds

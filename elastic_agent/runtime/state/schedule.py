@@ -41,13 +41,15 @@ class Schedule:
         overhead: float | None,
         save_every: int | None,
         only_to_save: bool,
+        quiet_until: int = 0,
         faults: Faults,
         shortest_interval: Callable[[], float] = float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """Up to the step `quiet_until`, only a save or `overhead=None` makes a snapshot due."""
         self._overhead, self._save_every = overhead, save_every
         self._only_to_save, self._clock = only_to_save, clock
-        self._shortest_interval = shortest_interval
+        self._quiet_until, self._shortest_interval = quiet_until, shortest_interval
         self._faults, self._began = faults, clock()
         self._changed = threading.Condition()
         self._commits, self._step = 0, step
@@ -85,7 +87,11 @@ class Schedule:
             self._changed.wait_for(lambda: not (self._proposal and self._allows(self._proposal)))
             if not (self._plan and self._allows(self._plan)):
                 return False
-            if self.is_past_a_save or not self._save_every:
+            if self.is_past_a_save:
+                return True
+            if step <= self._quiet_until:
+                return False
+            if not self._save_every:
                 return True
             # A snapshot just before a save would still be under way then, and make the save late.
             under_way = self._plan.free - self._taken[0]

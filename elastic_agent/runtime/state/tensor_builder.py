@@ -142,7 +142,7 @@ def _can_take(tensor: torch.Tensor, reference: Reference, values: torch.Tensor) 
 
 
 def _clone_on_host(values: torch.Tensor) -> torch.Tensor:
-    """Faults on small pages would take three times as long as the copy."""
+    """Clone into huge pages. Faults on small pages take several times as long as the copy."""
     clone = torch.empty_like(values, device="cpu")
     pages.prepare(clone.data_ptr(), clone.nbytes)
     return clone.copy_(values)
