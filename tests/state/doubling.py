@@ -36,18 +36,25 @@ def is_written_early(step):
     return 14 <= step < 26
 
 
-def delay_the_copy():
-    if device.type == "cuda":
-        with torch.cuda.stream(on_gpu._side_stream(device)):
-            torch.cuda._sleep(int(2e9 * COPY_SECONDS))
+def copy_seconds():
+    """An early write must come before the copy, also on a busy machine."""
+    return 2.0 if is_written_early(committed) else COPY_SECONDS
+
+
+def slow_begin(*arguments, begin=on_gpu.GpuCopy.begin):
+    (side := on_gpu._side_stream(device)).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(int(2e9 * copy_seconds()))
+    begin(*arguments)
 
 
 def slow_write(*arguments, write=os.pwritev):
-    time.sleep(COPY_SECONDS)
+    time.sleep(copy_seconds())
     return write(*arguments)
 
 
-os.pwritev, device = slow_write, torch.device("cpu")
+os.pwritev, on_gpu.GpuCopy.begin = slow_write, slow_begin
+device, committed = torch.device("cpu"), 0
 if BACKEND == "nccl":
     torch.cuda.set_device(device := torch.device("cuda", RANK % torch.cuda.device_count()))
     os.environ.update(NCCL_HOSTID=f"rank-{RANK}", NCCL_SOCKET_IFNAME="lo")
@@ -64,8 +71,7 @@ for step in range(first, STEPS):
     if is_written_early(step):
         dist.all_reduce(net[1].data)
     optimizer.step()
-    delay_the_copy()
-    state.commit(step + 1)
+    state.commit(committed := step + 1)
     if ROUND < KILLS and (RANK, step + 1) == (ROUND % 2, [5, 9, 14, 19][ROUND]):
         after = chance.uniform(0, 2 * COPY_SECONDS)
         threading.Timer(after, os.kill, (os.getpid(), signal.SIGKILL)).start()

@@ -114,7 +114,7 @@ def test_during_overlapped_copies_of_a_script_that_begins_to_write_early(cluster
     output = cluster.on("a").output
     restored = list(map(int, re.findall(r"restored step (\d+) from memory", output)))
     assert len(restored) == 4 and restored == sorted(restored) and restored[0] >= 4
-    assert "the snapshot of step 14 is discarded" in output or "step 15 is discarded" in output
+    assert "the snapshot of step 14 is discarded" in output
 
 
 SLOW_TRANSFERS = """
