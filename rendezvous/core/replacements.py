@@ -65,15 +65,12 @@ def _lost_with_etcd(gang: Gang) -> list[AgentName]:
     if not (takeover or gang.seats.keys() & gang.members.keys()):
         return []  # The whole gang is being started again.
     known = gang.seats.keys() | gang.members.keys()
-    host = takeover.lost_host if takeover else None
-    is_host_back = host is not None and host.agent in known
-    short = job.spec.size - len(known)
-    if not job.layout.tasks:  # Before the first round, any agent but the host may be on its way.
-        short = min(short, 0 if is_host_back else 1)
-    # Number 0 stands for the host, so that the others keep their ids if the host comes back.
-    numbers = range(is_host_back, is_host_back + short)
-    lost = [AgentName(agent=f"unknown-{job.data_loss.restored}-{n}") for n in numbers]
-    return [host, *lost[1:]] if lost and host and not is_host_back else lost
+    # Before the first round, any agent but the host may still be on its way.
+    short = min(job.spec.size - len(known), job.spec.size if job.layout.tasks else 1)
+    lost = [AgentName(agent=f"unknown-{job.data_loss.restored}-{n}") for n in range(short)]
+    if lost and takeover and takeover.lost_host and takeover.lost_host.agent not in known:
+        lost[0] = takeover.lost_host
+    return lost
 
 
 def after_round(gang: Gang, cause: Fault, limits: Limits, *, recreate: bool) -> dict[str, Request]:

@@ -127,13 +127,14 @@ def test_the_provider_replaces_a_host_that_is_lost_before_the_first_round():
 def test_a_host_that_comes_back_before_the_first_round_causes_no_second_request():
     async def main():
         world = EmbeddedWorld(random.Random(0), 4, POLICY, listed="b", has_provider=True)
-        for node in "ab":
+        for node in "abc":
             world.start(node)
             await asyncio.sleep(2)
-        world.split("a", "b")
-        await asyncio.sleep(3 * NODE_LOST)
-        world.split("ab")
+        world.split("a", "bc")
+        await asyncio.sleep(60)
+        world.split("abc")
         await asyncio.sleep(120)
+        assert world.hosts == ["b"]
         assert [request.node for request in world.requests] == ["a"]
 
     clock.run(main())
