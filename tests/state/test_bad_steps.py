@@ -64,6 +64,9 @@ def test_a_transient_nan_a_bad_node_and_a_bad_batch_each_get_their_verdict(
     ]
     flags = [*flags, "--backend", platform, "--omit", "26"]
     first, _, spare = start(cluster, faults, *flags, spares=1, bad_steps={"action": "skip"})
+    # On a busy machine, the seven rounds take longer than one wait may.
+    first.says("so the fault was transient")
+    first.says("has a hardware fault")
     ends_exactly(cluster, first, spare)
     assert verdicts(cluster) == [
         ("transient", 8, 0, "node0"),

@@ -124,7 +124,7 @@ def slowly(self, collectives, taken, complete=Agreement._complete_through):
     time.sleep(600 if taken.has_a_third_buffer else 0.6)
     complete(self, collectives, taken)
 Agreement._complete_through = slowly
-snapshot_schedule.Schedule._seconds_between = lambda self: 0.1
+snapshot_schedule.Schedule._seconds_between = lambda self, longest=None: 0.1
 """
 
 
