@@ -108,12 +108,18 @@ def test_the_provider_replaces_a_host_however_little_is_known_of_it(unknown, nod
     simulate(test, "ab", 2, listed="b", has_provider=True)
 
 
+async def short_of_four(nodes):
+    """Return a world with four seats, whose first round waits for more agents than `nodes`."""
+    world = EmbeddedWorld(random.Random(0), 4, POLICY, listed="b", has_provider=True)
+    for node in nodes:
+        world.start(node)
+        await asyncio.sleep(2)
+    return world
+
+
 def test_the_provider_replaces_a_host_that_is_lost_before_the_first_round():
     async def main():
-        world = EmbeddedWorld(random.Random(0), 4, POLICY, listed="b", has_provider=True)
-        for node in "ab":
-            world.start(node)
-            await asyncio.sleep(2)
+        world = await short_of_four("ab")
         world.on("a").kill(silently=True)
         await asyncio.sleep(3 * NODE_LOST)
         for node in "cd":
@@ -126,10 +132,7 @@ def test_the_provider_replaces_a_host_that_is_lost_before_the_first_round():
 
 def test_a_host_that_comes_back_before_the_first_round_causes_no_second_request():
     async def main():
-        world = EmbeddedWorld(random.Random(0), 4, POLICY, listed="b", has_provider=True)
-        for node in "abc":
-            world.start(node)
-            await asyncio.sleep(2)
+        world = await short_of_four("abc")
         world.split("a", "bc")
         await asyncio.sleep(60)
         world.split("abc")

@@ -21,8 +21,13 @@ from elastic_agent.runtime.snapshots.memory import Memory
 STEP_BYTES = 8  # per local rank, in the shared memory from which the agent reads its step
 
 # The fields of `StepRules` that are about one particular `State`, if there is nothing to say.
-NO_STEP_ORDERS: dict[str, Any] = {"trial": None, "skipped": [], "rollback": None, "doubtful": None}
-NO_STEP_ORDERS |= {"raised_after": 0}
+NO_STEP_ORDERS: dict[str, Any] = {
+    "trial": None,
+    "skipped": [],
+    "rollback": None,
+    "doubtful": None,
+    "raised_after": 0,
+}
 
 _ERRORS = {error.__name__: error for error in (NoRoomError, PeerLostError)}
 # These calls have no timeout, since a disk or a network may take longer than any rank waits for

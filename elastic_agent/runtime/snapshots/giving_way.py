@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _CHECK_EVERY = 0.0005  # seconds of work
 _PAUSE = 0.005
-_MOST_PAUSES = 40  # On a machine that stays busy, the work is late by no more than these.
+_MOST_PAUSES = 40  # in all, so that a machine that stays busy cannot starve the work
 
 
 def giving_way(pieces: Iterable[T]) -> Iterator[T]:

@@ -62,7 +62,7 @@ class ResumeChecker:
         # The reference is no use if the step's first run was a bad step.
         first, last = attachment.step_rules["doubtful"] or (0, 0)
         self._lacks_a_reference, self._is_known_inexact = first <= restored.step + 1 <= last, False
-        self._side = SideThread()  # Its errors are ignored: they mean that the round is over.
+        self._side = SideThread()  # An error there means that the round is over, and is ignored.
         if restored.source and self._rank == 0:
             self._side.submit(partial(self._send, "unchecked"))
 

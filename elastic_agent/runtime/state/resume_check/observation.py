@@ -24,7 +24,8 @@ _LEAVES = 32  # how many leaves of a call's arguments or output are looked at
 # Another choice of kernel changes half-precision outputs by about 1%.
 _TOLERANCE, _TOLERANCE_IN_FULL_PRECISION_ON_A_CPU = 0.05, 0.001
 _LONGEST_POLL = 0.05
-_A_COMMIT = 0.008  # seconds for which the side thread leaves the GIL to the rest of a commit
+# The side thread waits this many seconds at a commit, to leave the GIL to the training thread.
+_RECORDING_DELAY = 0.008
 
 
 class _Sample(NamedTuple):
@@ -81,10 +82,11 @@ class Observation:
 
     def end(self, next_step: int, counters: dict[str, int] | None) -> None:
         """Call this at the commit that ends the step."""
-        moment, quiet_until = self._moment(is_in_a_hook=False), time.monotonic() + _A_COMMIT
+        moment = self._moment(is_in_a_hook=False)
+        record_at = time.monotonic() + _RECORDING_DELAY
 
         def add_commit() -> None:
-            time.sleep(max(0.0, quiet_until - time.monotonic()))
+            time.sleep(max(0.0, record_at - time.monotonic()))
             self._fingerprint.update({"next_step": next_step, "at_commit": moment()})
             if counters is not None:
                 self._fingerprint["counters"] = counters
