@@ -54,8 +54,12 @@ def restores(cluster):
 
 def restore_in(cluster, number):
     """Wait until a round has reported what it restored. Return the step, and from where."""
-    until(lambda: restores(cluster)[number - 1][1], f"round {number} to report its restore")
-    return restores(cluster)[number - 1]
+
+    def restore():
+        found = restores(cluster)
+        return len(found) >= number and found[number - 1][1] and found[number - 1]
+
+    return until(restore, f"round {number} to report its restore")
 
 
 def ended_round(cluster, number):
@@ -90,7 +94,12 @@ def until_seats_filled(cluster, count):
 
 
 def until_finished(cluster, seat):
-    until(lambda: cluster.status()["seats"][seat]["state"] == "finished", "a seat to finish")
+    def has_finished():
+        """A job has no seats until its first round begins."""
+        seats = cluster.status()["seats"]
+        return any(each["seat"] == seat and each["state"] == "finished" for each in seats)
+
+    until(has_finished, f"seat {seat} to finish")
 
 
 def until_warm(cluster, kind="seats"):
