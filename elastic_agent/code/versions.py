@@ -1,21 +1,24 @@
 """Holds the versions of the user's code that the job may run, and publishes which it has."""
 
+import logging
 import math
 from dataclasses import replace
 
 from elastic_agent.code import CodeAccess, Files
 from rendezvous.core.code import MAX_WRITTEN
 from rendezvous.member.member import Member
+from rendezvous.records.base import Endpoint
 from rendezvous.records.code import CodeDigests, CodeOrigin, CodeVersion, HeldCode
 from rendezvous.records.job import Job
 from rendezvous.util.aio import now, within
 
+log = logging.getLogger(__name__)
+
 POLL_INTERVAL = 0.5
 # A hung file system must not keep an agent from reporting that it is ready.
 DISK_WAIT = 5.0
-# A spare that cannot fetch the modules which the workers have imported late uses its own after this
-# long. That is enough for the arbiter to replace a server that was killed, but not a silent one.
-FETCH_WAIT = 5.0
+# The time for the arbiter to name another server, once the last one counts as lost.
+NEW_SERVER_WAIT = 5.0
 
 
 class CodeVersions:
@@ -26,7 +29,7 @@ class CodeVersions:
         self._written: dict[str, None] = {}
         self._changed: list[str] = []
         self._modules = 0  # the origin's module count when this agent last fetched the code
-        self._failing_since: float | None = None  # when the first of the latest fetches failed
+        self._failing_since: dict[Endpoint | None, float] = {}  # by server, until a fetch succeeds
         self._for_requeue: Files | None = None
         member.update_record(code=HeldCode(port=access.port))
 
@@ -92,7 +95,7 @@ class CodeVersions:
             await self._obtain(job, version, origin)
             await self._compare()
         else:
-            self._failing_since = None
+            self._failing_since.clear()
             if job.phase != "running" or self._changed:
                 await self._compare()
         self._publish()
@@ -122,9 +125,28 @@ class CodeVersions:
                 self._changed = await self._access.changed_since(own, launched)
                 return
             self._versions[version.round] = own
-        self._failing_since = None if version.round in offered else self._failing_since or now()
-        if self._failing_since is None or now() - self._failing_since >= FETCH_WAIT:
+        if version.round in offered or self._gives_up_on(origin):
             self._modules = origin.modules
+            self._failing_since.clear()
+
+    def _gives_up_on(self, origin: CodeOrigin) -> bool:
+        """Whether to do without the server's copies of the modules that were imported late.
+
+        These have no digest to compare with. So wait until a dead server would have been replaced,
+        and give up only on one that is alive and out of this agent's reach.
+        """
+        if self._held_modules() >= origin.modules:
+            return True
+        timing = self._member.timing
+        waited = now() - self._failing_since.setdefault(origin.server, now())
+        if waited < timing.node_lost + timing.beyond_node_lost + NEW_SERVER_WAIT:
+            return False
+        log.warning(
+            "this agent cannot fetch the job's dynamically imported modules from %s. Its workers "
+            "will read those from this node's disk, with any edits made since the launch.",
+            origin.server.address if origin.server else "another agent",
+        )
+        return True
 
     async def _adopt(self, number: int, files: Files, agreed: CodeDigests) -> None:
         """Take a fetched version. Where the seats differed at launch, use this node's files."""

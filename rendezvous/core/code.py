@@ -112,14 +112,21 @@ def _unanimous(digests: set[str]) -> str:
 
 
 def _with_server(gang: Gang, version: CodeVersion, origin: CodeOrigin) -> CodeOrigin:
-    """Pick the agent with the most modules as the server. On a tie, keep the present server."""
+    """Pick the agent with the most modules as the server.
+
+    On a tie, avoid an excluded node, whose network may be at fault. Then keep the present server.
+    """
     servers = [
-        (member.code.modules, Endpoint(address=member.address, port=member.code.port))
+        (
+            member.code.modules,
+            member.node not in gang.excluded,
+            Endpoint(address=member.address, port=member.code.port),
+        )
         for member in gang.members.values()
         if member.code and member.task == origin.task and version.round in member.code.versions
         if member.node not in gang.excluded or gang.excluded[member.node].order != "mark-dead"
     ]
-    modules, server = max(
-        servers, key=lambda one: (one[0], one[1] == origin.server), default=(0, None)
+    modules, _, server = max(
+        servers, key=lambda one: (*one[:2], one[2] == origin.server), default=(0, False, None)
     )
     return origin.replace(server=server, modules=modules)

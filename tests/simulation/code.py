@@ -13,7 +13,7 @@ class Disk:
 
 class Code:
     def __init__(self, disk, is_reachable=lambda: True):
-        self._disk, self._is_reachable, self._offered = disk, is_reachable, {}
+        self._disk, self.is_reachable, self._offered = disk, is_reachable, {}
         self.notes = WorkerNotes()
         disk.agents.append(self)
         self.port = len(disk.agents) % 65536
@@ -44,7 +44,7 @@ class Code:
     async def fetch(self, server, run):
         await asyncio.sleep(0.01)
         peer = self._disk.agents[server.port - 1]
-        return peer._offered if peer._is_reachable() else {}
+        return peer._offered if peer.is_reachable() else {}
 
     async def keep_for_requeue(self, files):
         pass

@@ -2,10 +2,13 @@
 
 import asyncio
 
+import pytest
+
 from elastic_agent.agent.agent import Misfit
 from elastic_agent.code import FileSet, WorkerNotes
 from rendezvous.core import orders, updates
 from rendezvous.errors import UsageError
+from rendezvous.records.nodes import Exclusion
 from tests.simulation.story import story
 
 
@@ -191,13 +194,54 @@ async def test_a_restart_with_no_edit_is_no_update(world):
     assert (world.job.counters.budget_used, events(world)) == (1, [])
 
 
-@story("abc")
-async def test_a_spare_gets_a_late_module_although_the_agent_that_it_asks_first_has_died(world):
-    a, b, _ = world.disk.agents
-    b.notes = notes = WorkerNotes(FileSet("", {"plugin.py": b""}))
+DRAIN_B = Exclusion(node="b", reason="", order="drain")
+PLUGIN = WorkerNotes(FileSet("", {"plugin.py": b""}))
+
+
+async def import_late(world, code):
+    """Let the workers of one agent import a module. Return as soon as the job names that agent."""
+    code.notes = PLUGIN
     await world.changed.until(lambda: world.job.code.current.origins[0].modules == 2)
-    world.processes[1].kill(silently=False)
-    a.notes = notes
-    await asyncio.sleep(4)
-    assert world.seated == ["a", "c"]
-    assert {w.assignment.env["files"] for w in world.running} == {"plugin.py train.py"}
+
+
+def files(world):
+    return [worker.assignment.env["files"] for worker in world.running]
+
+
+@pytest.mark.parametrize(("silently", "seconds"), [(False, 4), (True, 30)])
+def test_a_spare_gets_a_late_module_although_the_agent_that_it_asks_first_dies(silently, seconds):
+    @story("abc")
+    async def test(world):
+        a, b, _ = world.disk.agents
+        await import_late(world, b)
+        world.processes[1].kill(silently=silently)
+        a.notes = PLUGIN
+        await asyncio.sleep(seconds)
+        assert (world.seated, files(world)) == (["a", "c"], ["plugin.py train.py"] * 2)
+
+    test()
+
+
+@story("abc", idles=True)
+async def test_a_spare_fetches_a_late_module_from_a_node_that_is_not_excluded(world):
+    a, b, _ = world.disk.agents
+    b.is_reachable = lambda: False
+    await import_late(world, b)
+    a.notes = PLUGIN
+    await world.order(lambda gang: orders.take_out(gang, DRAIN_B))
+    await asyncio.sleep(5)
+    assert (world.seated, files(world)) == (["a", "c"], ["plugin.py train.py"] * 2)
+
+
+def test_a_spare_that_cannot_reach_a_live_agent_says_that_it_uses_its_own_modules(caplog):
+    @story("abc")
+    async def test(world):
+        a, _, _ = world.disk.agents
+        a.is_reachable = lambda: False
+        await import_late(world, a)
+        world.processes[1].kill(silently=False)
+        await asyncio.sleep(30)
+        assert (world.seated, files(world)) == (["a", "c"], ["plugin.py train.py", "train.py"])
+
+    test()
+    assert caplog.text.count("will read those from this node's disk") == 1
