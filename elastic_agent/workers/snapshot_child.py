@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import signal
 import socket
@@ -19,7 +20,9 @@ from elastic_agent.runtime.snapshots.buffers import PER_RANK, Buffers
 from elastic_agent.runtime.snapshots.memory import HEADROOM
 from rendezvous.records.state import BufferSizes, HeldSnapshot
 from rendezvous.util.net import Ports
-from rendezvous.util.text import duration
+from rendezvous.util.text import duration, printable
+
+log = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 1.0
 
@@ -144,14 +147,27 @@ async def hang_up_on_callers(listener: socket.socket) -> None:
 
 
 async def outcome_of_save(child: SnapshotChild, timeout: float) -> tuple[bool, str]:
-    """Return whether the child has published the checkpoint, and its error or ""."""
+    """Return whether the child has published the checkpoint, and its error or "".
+
+    Only torch's metadata follows the publishing, so a later error is only a warning.
+    """
+    is_published, error = False, None
     try:
-        while message := await child.receive(timeout):
-            if message[0] == "done":
-                return bool(message[1]), str(message[2])
+        while error is None:
+            match await child.receive(timeout):
+                case ["published"]:
+                    is_published = True
+                case ["warning", str(text)]:
+                    log.warning("%s.", printable(text))
+                case ["done", str(text)]:
+                    error = text
+                case None:
+                    error = f"the process that saves has ended ({child.why_ended})"
     except TimeoutError:
-        return False, f"the save has made no progress for {duration(timeout)}"
-    return False, f"the process that saves has ended ({child.why_ended})"
+        error = f"the save has made no progress for {duration(timeout)}"
+    if is_published and error:
+        log.warning("the checkpoint is saved, but lacks torch's .metadata: %s.", printable(error))
+    return is_published, "" if is_published else error
 
 
 async def cancel(task: asyncio.Task[None] | None) -> None:

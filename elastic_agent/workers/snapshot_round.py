@@ -37,6 +37,8 @@ class SnapshotRound:
         match message:
             case ["progress"]:
                 self.progressed_at = now()
+            case ["warning", str(text)]:
+                log.warning("%s.", one_line(text))
             case ["stopped"]:
                 self.has_stopped = True
             case ["last save", int(rank), problem] if rank in self.exited:

@@ -208,7 +208,7 @@ def test_metadata_that_cannot_be_written_is_a_warning_and_the_next_save_adds_it(
     saver, full = save(tmp_path, sharded(4)), OSError(errno.ENOSPC, "No space left on device")
     with failing(tmp_path, lambda _, path: ".draft" in path, full):
         saver.add_metadata()
-    assert re.search(r"warning: cannot write torch's \.metadata.*No space", capsys.readouterr().err)
+    assert re.search(r"cannot write torch's \.metadata.*No space", capsys.readouterr().out)
     save(tmp_path, sharded(4), 2).add_metadata()
     assert loaded_by_torch(tmp_path / FIRST).equal(WEIGHT)
 

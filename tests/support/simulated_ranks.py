@@ -66,9 +66,8 @@ def snapshot_of(states):
 
 def saver_for(folder, store, rank, size, keep=3):
     collectives = StoreCollectives(store, "session", rank, size)
-    return Saver(
-        Folder(folder), keep, None, [Folder(folder).writer()], "", collectives, lambda: None
-    )
+    writers = [Folder(folder).writer()]
+    return Saver(Folder(folder), keep, None, writers, "", collectives, lambda: None, print)
 
 
 def save(folder, states_by_rank, step=1, keep=3):

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints import files
 from elastic_agent.runtime.checkpoints.access import ABSENT, exists, names_in, retrying
 from elastic_agent.runtime.errors import DamageError, SaveError
@@ -82,8 +81,11 @@ class Folder:
         keep_every: int | None = None,
         *,
         writers: Collection[str],
-    ) -> None:
-        """Rename a complete checkpoint into place, and then remove those beyond `keep`."""
+    ) -> str | None:
+        """Rename a complete checkpoint into place, and then remove those beyond `keep`.
+
+        Return a warning if the removal fails.
+        """
         self.check_writer(writers)
         retrying(lambda: self._mark_if_permanent(partial, step, keep_every))
         retrying(lambda: _sync(partial))
@@ -94,7 +96,8 @@ class Folder:
             self.check_writer(writers)
             self._remove_old(path, step, keep)
         except (OSError, SaveError) as error:
-            notice(f"warning: old checkpoints stay in {self.path} until the next save: {error}")
+            return f"old checkpoints stay in {self.path} until the next save: {error}"
+        return None
 
     def _mark_if_permanent(self, partial: Path, step: int, every: int | None) -> None:
         """A save may come a few steps late, so keep the first at or after each multiple."""

@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from elastic_agent.boot._resilient_notice import notice
 from elastic_agent.runtime.checkpoints import files, parts
 from elastic_agent.runtime.checkpoints.access import exists, retrying
 from elastic_agent.runtime.checkpoints.folder import Folder, synced
@@ -54,6 +53,7 @@ class Saver:
     run: str
     collectives: StoreCollectives
     on_write: Callable[[], None]
+    warn: Callable[[str], None]
     _must_hurry: threading.Event = field(default_factory=threading.Event, init=False)
 
     @_unless_the_store_is_gone()
@@ -170,7 +170,7 @@ class Saver:
         except Cancelled:
             raise
         except Exception as error:
-            notice(f"warning: cannot write torch's {files.METADATA} in {path}: {last_line(error)}")
+            self.warn(f"cannot write torch's {files.METADATA} in {path}: {last_line(error)}")
 
     def _collect_reports(self, topic: str) -> list[Report | None]:
         reports = []
@@ -214,9 +214,13 @@ class Saver:
         """Publish the step. Return the error's text if that fails."""
         try:
             retrying(lambda: self._finish(partial, step, summary))
-            self.folder.publish(partial, step, self.keep, self.keep_every, writers=self.writers)
+            warning = self.folder.publish(
+                partial, step, self.keep, self.keep_every, writers=self.writers
+            )
         except Exception as error:
             return last_line(error)
+        if warning:
+            self.warn(warning)
         return None
 
     def _finish(self, partial: Path, step: int, summary: Summary | None) -> None:
@@ -226,6 +230,7 @@ class Saver:
                 raise SaveError(
                     f"rank {rank}'s part is missing. Can every node write to that folder?"
                 )
+        files.check_part(partial, 0)  # For the other ranks, `sizes_of_part` needs the data file.
         about = {"step": step, "run": self.run}
         with synced(partial / files.ABOUT) as file:
             file.write(json.dumps(about).encode())

@@ -6,7 +6,9 @@ a moment before it claims, so copies are used only for seats that have lost thei
 
     from the agent      to the agent
     a `Setup`           ["progress"]
-                        ["done", whether this agent has published the checkpoint, an error or ""]
+                        ["published"], before torch's metadata is written
+                        ["warning", text]
+                        ["done", an error or ""]
 """
 
 import math
@@ -14,6 +16,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -45,8 +48,8 @@ class Setup(NamedTuple):
     buffers: list[list[int]]  # descriptors, by local rank
 
 
-def _save(setup: Setup, activity: Activity) -> bool:
-    """Write this agent's parts. Return whether it has published the checkpoint."""
+def _save(setup: Setup, activity: Activity, report: Callable[..., None]) -> None:
+    """Write this agent's parts."""
     with activity.of_this_thread():
         import torch.distributed as dist
 
@@ -56,18 +59,23 @@ def _save(setup: Setup, activity: Activity) -> bool:
     # No timeout is needed here: the agent limits the wait for the store's host.
     store = MeetingStore(*setup.meeting, math.inf) if setup.meeting else dist.HashStore()
     parts = [
-        in_thread(partial(_write_part, setup, activity, store, buffers, label))
+        in_thread(partial(_write_part, setup, activity, report, store, buffers, label))
         for buffers in map(Buffers, setup.buffers)
         for label in buffers.whole()
         if label.version == setup.version
     ]
-    published = [part.result() for part in parts]  # Wait for every part.
-    return any(published)
+    for part in parts:
+        part.result()
 
 
 def _write_part(
-    setup: Setup, activity: Activity, store: "Store", buffers: Buffers, label: Label
-) -> bool:
+    setup: Setup,
+    activity: Activity,
+    report: Callable[..., None],
+    store: "Store",
+    buffers: Buffers,
+    label: Label,
+) -> None:
     from elastic_agent.runtime.checkpoints.saver import Saver
     from elastic_agent.runtime.store_collectives import StoreCollectives
 
@@ -77,30 +85,43 @@ def _write_part(
         time.sleep(_OWNERS_HEAD_START)
     claim = os.urandom(8).hex()
     if collectives.put_if_new(f"writer/{label.rank}", claim) != claim:
-        return False
+        return
     snapshot = buffers.read(label.series, label.rank, label.version)
     folder = Folder(setup.folder)
     # No round is running, so save as the writer that the last round has registered.
     writers = [retrying(folder.writer)] if label.rank == 0 else []
     saver = Saver(
-        folder, setup.keep, setup.keep_every, writers, setup.run, collectives, activity.note_write
+        folder,
+        setup.keep,
+        setup.keep_every,
+        writers,
+        setup.run,
+        collectives,
+        on_write=activity.note_write,
+        warn=partial(report, "warning"),
     )
     with activity.of_this_thread():
         saver.save("save", step_of(label.version), snapshot)
+        if label.rank == 0:
+            report("published")
         saver.add_metadata()
-    return label.rank == 0
 
 
 def main(channel: int) -> None:
     set_up_process()
     agent, activity = LocalChannel(socket.socket(fileno=channel)), Activity()
     setup = Setup._make(agent.receive())
-    in_thread(partial(activity.watch, partial(agent.send, ["progress"]), threading.Event()))
+
+    def report(*message: str) -> None:
+        agent.send(message)
+
+    in_thread(partial(activity.watch, partial(report, "progress"), threading.Event()))
     try:
-        agent.send(["done", _save(setup, activity), ""])
+        _save(setup, activity, report)
+        report("done", "")
     except Cancelled:
-        agent.send(["done", False, "the agents have lost the store in which they met"])
+        report("done", "the agents have lost the store in which they met")
     except Exception as error:
-        agent.send(["done", False, last_line(error)])
+        report("done", last_line(error))
     agent.receive()  # The agent ends this child when the request is closed.
     os._exit(0)  # A thread that is inside torch would abort an ordinary exit.

@@ -41,8 +41,8 @@ def latest_step_for(step_rules: Mapping[str, Any]) -> float:
     return math.inf if not trial or trial["restores"] is None else int(trial["restores"])
 
 
-def _warn_of_failed_saves(kind: str, *details: object) -> None:
-    if kind in ("failed save", "no saver"):
+def _show_warnings(kind: str, *details: object) -> None:
+    if kind in ("failed save", "no saver", "warning"):
         notice(f"warning: {details[0]}.")
 
 
@@ -70,7 +70,7 @@ class Attachment:
             Memory(self.buffers.all),
             self.series,
             self.rank,
-            report=_warn_of_failed_saves,
+            report=_show_warnings,
         )
 
     def committed(self, step: int) -> None:

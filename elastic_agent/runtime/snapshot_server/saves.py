@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from elastic_agent.runtime.checkpoints.folder import Folder
@@ -14,7 +15,7 @@ from elastic_agent.runtime.snapshot_server.activity import Activity
 from elastic_agent.runtime.snapshots.buffer import Layout, copy_bytes, step_of
 from elastic_agent.runtime.snapshots.buffers import Buffers, Snapshot
 from elastic_agent.runtime.snapshots.memory import Memory
-from elastic_agent.runtime.threads import done, in_thread
+from elastic_agent.runtime.threads import done, in_thread, resolve
 
 if TYPE_CHECKING:
     from elastic_agent.runtime.checkpoints.saver import Saver
@@ -55,6 +56,9 @@ class Saves:
         self._saver: Future[Saver] | None = None
         self._loading = threading.Lock()
         self._running: Future[Any] = done()
+        # A periodic save either begins before the last save, which then waits for it, or never.
+        # Two saves at once would remove each other's files.
+        self._beginning, self._is_ending = threading.Lock(), False
         self._began = self._saved = order.saved  # steps; only rank 0 learns what is saved
         self._overdue_at = 0.0
         self._last = threading.Lock()
@@ -78,19 +82,23 @@ class Saves:
         return True
 
     def begin(self, version: str) -> None:
-        self._running.result()
-        self._began = step = step_of(version)
-        self._overdue_at = time.monotonic() + OVERDUE_AFTER
-        if self._order.rank == 0:
-            self._report("saving")
-        copies = [self._read(version, as_copy=True)]  # popped, to free it before the metadata
+        step = step_of(version)
+        copied: Future[list[Snapshot | Exception]] = Future()
+        with self._beginning:
+            if self._is_ending:
+                return
+            earlier, self._began = self._running, step
+            self._running = in_thread(lambda: self._save_periodic(step, copied.result()))
 
-        def work(saver: "Saver") -> None:
-            self._save(saver, f"save-{step}", step, copies.pop())
-            with self._activity.of_this_thread():
-                saver.add_metadata()
+        def copy() -> list[Snapshot | Exception]:
+            earlier.result()
+            self._overdue_at = time.monotonic() + OVERDUE_AFTER
+            if self._order.rank == 0:
+                self._report("saving")
+            return [self._read(version, as_copy=True)]
 
-        self._running = in_thread(lambda: self._attempt(work))
+        resolve(copied, copy)
+        copied.result()
 
     def save_last(self, has_exited: bool, timeout: float | None) -> str | None:
         if has_exited and self._order.only_in_a_stop:
@@ -124,9 +132,15 @@ class Saves:
         store = tuple(order.store) if isinstance(order.store, list) else order.store
         collectives = StoreCollectives(store, order.session, order.rank, order.size)
         self._activity.share_through(collectives)
-        folder, on_write = Folder(order.folder), self._activity.note_write
         return Saver(
-            folder, order.keep, order.keep_every, order.writers, order.run, collectives, on_write
+            Folder(order.folder),
+            order.keep,
+            order.keep_every,
+            order.writers,
+            order.run,
+            collectives,
+            on_write=self._activity.note_write,
+            warn=partial(self._report, "warning"),
         )
 
     def _attempt(self, work: Callable[["Saver"], None]) -> str | None:
@@ -154,11 +168,23 @@ class Saves:
         else:
             self._saved = 0
 
+    def _save_periodic(self, step: int, copy: list[Snapshot | Exception]) -> None:
+        """The snapshot is taken out of `copy`, to free it before the metadata is written."""
+
+        def work(saver: "Saver") -> None:
+            self._save(saver, f"save-{step}", step, copy.pop())
+            with self._activity.of_this_thread():
+                saver.add_metadata()
+
+        self._attempt(work)
+
     def _save_last(self, saver: "Saver", has_exited: bool, timeout: float | None) -> None:
         from elastic_agent.runtime.store_collectives import NO_LIMIT
 
         if timeout is not None:  # `stop_grace` may be infinite, which no timedelta can hold.
             timeout = min(timeout, NO_LIMIT.total_seconds())
+        with self._beginning:
+            self._is_ending = True
         buffers = self._buffers
         versions = buffers.versions(self._series, self._rank, buffers.own, at_exit=has_exited)
         last, version = saver.agree_on_last(versions, self._began, timeout)

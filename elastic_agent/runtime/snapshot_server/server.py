@@ -17,6 +17,7 @@ spare: ["allocate", the arguments of `SpareBuffers`].
                                     ["saved", step, seconds]
                                     ["failed save", text]
                                     ["no saver", text], if a save cannot even begin
+                                    ["warning", text], about a save that has not failed
                                     ["progress"], of the save in a stop, and ["stopped"]
                                     ["last save", rank, error]
                                     ["resume", fields]
