@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 from operator import setitem
+from unittest import mock
 
 import pytest
 import torch
@@ -147,10 +148,16 @@ def test_a_replaced_tensor_is_followed_and_not_kept(training):
     overlapped.a_replaced_tensor_is_followed_and_not_kept(training)
 
 
-@pytest.mark.parametrize("reason", ["it is needed", "no hook has run", "one was lost"])
+@pytest.mark.parametrize(
+    "reason", ["it is needed", "no hook has run", "the step was captured", "one was lost"]
+)
 def test_a_blocking_copy_allows_any_write(training, reason):
     if reason == "no hook has run":
         training.copier.note_commit()
+    elif reason == "the step was captured":
+        is_capturing = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: True}
+        with mock.patch.multiple(torch.cuda, **is_capturing):
+            training.optimizer.step()
     elif reason == "one was lost":
         training.copier.stop_overlapping()
     training.commit(may_be_lost=reason != "it is needed")

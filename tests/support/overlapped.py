@@ -1,7 +1,9 @@
 """Cases for a snapshot that is copied beside the next step. As a script, it runs them on a GPU."""
 
 import contextlib
+import os
 import weakref
+from pathlib import Path
 
 import torch
 
@@ -9,6 +11,7 @@ from elastic_agent.runtime.state.copying import on_gpu
 from elastic_agent.runtime.state.copying.copier import Copier
 from elastic_agent.runtime.state.devices import NO_GPU, PinnedMemory
 from elastic_agent.runtime.state.packing import Packer
+from elastic_agent.runtime.threads import in_thread
 from tests.support.snapshots import buffer_for
 
 
@@ -104,6 +107,28 @@ def a_replaced_tensor_is_followed_and_not_kept(training):
     assert training.is_intact()
 
 
+@contextlib.contextmanager
+def capturing_a_graph():
+    if "STANDIN_DIR" in os.environ:
+        (order := Path(os.environ["STANDIN_DIR"], "graph-0")).touch()
+        yield
+        order.unlink()
+    else:
+        counter = torch.zeros(1, device="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            counter += 1
+            yield
+        graph.replay()
+        assert counter.item() == 1
+
+
+def the_side_thread_may_wait_while_the_script_captures_a_graph(training):
+    training.step()
+    training.commit()
+    with capturing_a_graph():
+        assert in_thread(training.is_intact).result()
+
+
 if __name__ == "__main__":
     on_gpu._ROWS = 3  # so that tensors span several batches
     with contextlib.closing(Training("cuda:0")) as on_a_gpu:
@@ -111,3 +136,4 @@ if __name__ == "__main__":
         for one in WRITES.values():
             a_write_is_noticed(on_a_gpu, one)
         a_replaced_tensor_is_followed_and_not_kept(on_a_gpu)
+        the_side_thread_may_wait_while_the_script_captures_a_graph(on_a_gpu)

@@ -1,4 +1,4 @@
-"""Lets the probe's thread query CUDA events without disturbing the script."""
+"""Lets a background thread query CUDA events without disturbing the script."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+# CU_STREAM_CAPTURE_MODE_RELAXED. In the default mode, a thread's query would spoil a CUDA graph
+# that another thread is capturing.
+RELAXED = 2
 
 
 @functools.cache
@@ -22,9 +24,19 @@ def driver() -> Any:
         return None
 
 
+def exchange_capture_mode(mode: int) -> int:
+    """Set the calling thread's mode, and return the one before. This needs NVIDIA's driver."""
+    import ctypes
+
+    exchanged = ctypes.c_int(mode)
+    if status := driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(exchanged)):
+        raise RuntimeError(f"cuThreadExchangeStreamCaptureMode has failed with error {status}")
+    return exchanged.value
+
+
 def allow_queries(cuda: Any, device: Any) -> None:
     """Prepare the calling thread. `device` is a GPU on which the script already has a context."""
-    _allow_queries_during_graph_capture()
+    exchange_capture_mode(RELAXED)
     cuda.set_device(device)  # A query would otherwise make a context on GPU 0.
 
 
@@ -58,13 +70,3 @@ class Marker:
                 return True
             self._event = torch.cuda.default_stream().record_event()
         return False
-
-
-@functools.cache
-def _allow_queries_during_graph_capture() -> None:
-    """By default, a query from this thread would spoil a CUDA graph that another is capturing."""
-    import ctypes
-
-    mode = ctypes.c_int(_RELAXED)
-    if status := driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)):
-        raise RuntimeError(f"cuThreadExchangeStreamCaptureMode has failed with error {status}")

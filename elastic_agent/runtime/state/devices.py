@@ -4,14 +4,15 @@ The rank's GPU need not be the current device, and in a new thread never is. A C
 make a context on GPU 0, which costs that GPU hundreds of megabytes for each rank of the node.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from elastic_agent.boot._resilient_notice import notice
-from elastic_agent.boot._resilient_probe import backends
+from elastic_agent.boot._resilient_probe import backends, cuda_events
 
 # `torch.cuda.device` does nothing for this index.
 NO_GPU = -1
@@ -41,6 +42,16 @@ def record_event(device: torch.device) -> Any:
     # A thread that waits for a blocking event sleeps, where it would otherwise spin.
     event = torch.cuda.Event(enable_timing=True, blocking=True)
     return torch.cuda.current_stream(device).record_event(event)
+
+
+@contextlib.contextmanager
+def reading_events(device: torch.device) -> Iterator[None]:
+    """Let this thread query and await a GPU's events, even while the script captures a graph."""
+    with torch.cuda.device(device), contextlib.ExitStack() as stack:
+        if cuda_events.driver():
+            earlier = cuda_events.exchange_capture_mode(cuda_events.RELAXED)
+            stack.callback(cuda_events.exchange_capture_mode, earlier)
+        yield
 
 
 class PinnedMemory:

@@ -17,6 +17,7 @@ class _Seen:
     optimizer: "weakref.ref[torch.optim.Optimizer]"
     last_step: int = 0  # on the same scale as `mark`
     had_state: bool | None = None  # at its first step since `forget_first_steps`
+    was_captured: bool = False  # at its last step
 
 
 _seen: dict[int, _Seen] = {}  # by id, which is quicker in the hook than a weak dictionary
@@ -57,6 +58,11 @@ def stepped_since(moment: int) -> list[torch.optim.Optimizer]:
     return [optimizer for optimizer in found if optimizer is not None]
 
 
+def was_captured(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the last recorded step went into a CUDA graph, whose replays run no hook."""
+    return id(optimizer) in _seen and _seen[id(optimizer)].was_captured
+
+
 def began_without_state(optimizer: torch.optim.Optimizer) -> bool:
     return id(optimizer) in _seen and _seen[id(optimizer)].had_state is False
 
@@ -82,6 +88,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
         _seen[key] = _Seen(weakref.ref(optimizer, lambda _: _seen.pop(key, None)))
     one = _seen[key]
     one.last_step = next(_numbers)
+    one.was_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     if one.had_state is None:
         one.had_state = bool(optimizer.state)
     return _interceptor(optimizer, args, kwargs) if _interceptor else None

@@ -13,7 +13,7 @@ from elastic_agent.runtime.snapshots.buffer import Buffer, Layout
 from elastic_agent.runtime.state import optimizer_steps, optimizers, sharding, stateful
 from elastic_agent.runtime.state.copying.on_gpu import GpuCopy
 from elastic_agent.runtime.state.copying.on_host import HostCopy
-from elastic_agent.runtime.state.devices import record_event
+from elastic_agent.runtime.state.devices import reading_events, record_event
 from elastic_agent.runtime.state.packing import Packed
 
 OverlappedCopy = HostCopy | GpuCopy
@@ -41,7 +41,7 @@ class PendingCopy:
         are_intact = [copy.finish() for copy in self._overlapped]
         seconds = sum(copy.step_has_waited for copy in self._overlapped)
         for device, (before, after) in self._events.items():
-            with torch.cuda.device(device):
+            with reading_events(device):
                 after.synchronize()
                 seconds += before.elapsed_time(after) / 1000
         self._tensors = {}
@@ -159,7 +159,8 @@ class Copier:
         self._plan = None
 
     def _just_stepped(self) -> list[Optimizer]:
-        return optimizer_steps.stepped_since(self._last_commit) if self._may_overlap else []
+        stepped = optimizer_steps.stepped_since(self._last_commit) if self._may_overlap else []
+        return [one for one in stepped if not optimizer_steps.was_captured(one)]
 
 
 def _can_overlap(tensor: torch.Tensor) -> bool:

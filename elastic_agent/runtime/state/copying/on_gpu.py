@@ -18,7 +18,7 @@ import torch
 
 from elastic_agent.runtime.snapshots.buffer import Buffer
 from elastic_agent.runtime.state.copying.batches import Piece, batches_of
-from elastic_agent.runtime.state.devices import record_event
+from elastic_agent.runtime.state.devices import reading_events, record_event
 
 # torch hands out streams in turn from one pool for each priority. NCCL uses the pools 0 and -3, and
 # FSDP uses -1. A copy on a stream from those pools could wait behind their collectives.
@@ -75,7 +75,7 @@ class GpuCopy:
     def finish(self) -> bool:
         """Wait for the copy, and return whether the buffer has the values that `begin` saw."""
         end = self._end
-        with torch.cuda.device(self._device):
+        with reading_events(self._device):
             end.synchronize()
             self._end, due = None, self._step_is_due
             waited = due.elapsed_time(end) if due is not None and due.query() else 0.0
