@@ -16,6 +16,7 @@ import torch.distributed as dist
 from journal import RANK, note
 
 import elastic_agent
+from elastic_agent.runtime.state.state import Engine
 
 samples, steps, *fatal_steps = map(int, sys.argv[1:])
 restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
@@ -31,6 +32,8 @@ def train(run, fatal_step=None):
         numbers = [int(sample) for sample in batch]
         note(run, step=step, samples=numbers, draw=torch.rand(()).item())
         net(torch.tensor(numbers).float()).sum().backward()
+        if step == fatal_step:  # A step this short can end before the last commit is in memory.
+            Engine._open.committer._wait_for_snapshot()
         dist.barrier()
         if (RANK, step) == (1, fatal_step):
             os.kill(os.getpid(), signal.SIGKILL)
