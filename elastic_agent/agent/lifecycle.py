@@ -1,6 +1,5 @@
 """The steps around the agent's main loop: joining, and what must be finished before it exits."""
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
@@ -82,10 +81,9 @@ class Lifecycle:
         """Remove stuck agents while etcd is lost, as its host may be one and no arbiter can act."""
         failover = self._participant.failover
         while self._platform.tracks_agents and failover:
-            await asyncio.sleep(self.member.timing.node_lost / 2)
-            if failover.is_stranded:
-                with warning_on_failure("removing the agents of dead nodes"):
-                    await self._platform.remove_stuck_agents()
+            await failover.until_stranded()
+            with warning_on_failure("removing the agents of dead nodes"):
+                await self._platform.remove_stuck_agents()
         await forever()
 
     async def _run_agent(self) -> AgentResult:

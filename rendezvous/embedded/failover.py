@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 
 from rendezvous.core import takeover as rules
 from rendezvous.core.takeover import Answer, Call, is_later
@@ -33,12 +34,28 @@ class Failover:
         self._counted_at = 0.0
         self._update_record()
 
+    async def until_stranded(self) -> None:
+        """Return when no takeover is possible, and it is this agent's turn to act on that.
+
+        The successor that a partition backs acts for all its agents. Without a successor, the
+        agents cannot find each other, so each takes turns at random, about two a second in all.
+        """
+        while True:
+            await asyncio.sleep(self._timing.node_lost / 2)
+            if self._is_stranded and self._has_no_candidate:
+                await asyncio.sleep(random.uniform(0, self._timing.size))
+            if self._is_stranded:
+                return
+
     @property
-    def is_stranded(self) -> bool:
-        """Whether the remaining agents cannot take over. True on one agent of each partition."""
-        peer_poll = self._peer_poll
+    def _is_stranded(self) -> bool:
+        is_backed = self._peer_poll is not None and self._peer_poll.backed == self._endpoint
         is_overdue = self._store.silence > 2 * self._timing.node_lost
-        return bool(peer_poll and is_overdue and peer_poll.backed == self._endpoint)
+        return is_overdue and (is_backed or self._has_no_candidate)
+
+    @property
+    def _has_no_candidate(self) -> bool:
+        return self._peer_poll.has_no_candidate if self._peer_poll else not self._member.membership
 
     async def answer_calls(self) -> None:
         await self._etcd_host.answer_calls(self._answer)
@@ -171,7 +188,7 @@ class Failover:
                         "fill the seats",
                         silence,
                     )
-                if self.is_stranded and not (has_warned or self._locator.later_takeovers):
+                if self._is_stranded and not (has_warned or self._locator.later_takeovers):
                     has_warned = True
                     self._log_stranded(partition)
             await asyncio.sleep(DECIDE_EVERY)
@@ -240,11 +257,14 @@ class Failover:
         return True
 
     def _log_stranded(self, partition: rules.Partition) -> None:
+        if self._has_no_candidate:
+            reason = "the agents that could take it over cannot be reached"
+        else:
+            present, absent = counted(partition.present, "agent"), partition.absent
+            reason = f"that could split the job: {present} can be reached, and {absent} cannot"
         log.error(
-            "the job's etcd is not taken over, as that could split the job: %s can be reached, "
-            "and %d cannot. The job continues when they are back, or when an agent is started at "
-            "%s.",
-            counted(partition.present, "agent"),
-            partition.absent,
+            "the job's etcd is not taken over, as %s. The job continues when they are back, or "
+            "when an agent is started at %s.",
+            reason,
             self._locator.first.address,
         )

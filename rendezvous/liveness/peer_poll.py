@@ -76,6 +76,15 @@ class PeerPoll:
         return None
 
     @property
+    def has_no_candidate(self) -> bool:
+        """Whether every successor is out of reach, or has lost etcd too and cannot take over."""
+        successors = self.membership.successors
+        if self._host_state in (None, "answers") or len(self._answers) < len(successors):
+            return False
+        # A successor that still reaches etcd counts no callers.
+        return not any(a and (a.is_candidate or not a.callers) for a in self._answers.values())
+
+    @property
     def _host_state(self) -> HostState | None:
         """None until the first call to the host has ended."""
         if self.membership.host is None:
