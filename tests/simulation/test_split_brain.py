@@ -82,6 +82,20 @@ def test_a_total_outage_stops_no_training_and_nor_does_its_end(nodes, size, node
     simulate(test, nodes, size, node_lost=node_lost)
 
 
+@pytest.mark.parametrize("informed", ["a", "b", "s", "ab", "as"])
+def test_an_outage_stops_no_training_if_only_some_agents_have_learned_of_the_spare(informed):
+    async def test(world):
+        before = world.on("a").member.membership
+        world.start("s")
+        await asyncio.sleep(2)
+        world.etcd.set_down(True)
+        for node in set("abs") - set(informed):
+            world.on(node).member.membership = before
+        assert await trains_on(world, 3 * NODE_LOST)
+
+    simulate(test, "ab", 2)
+
+
 @story("ast", 1)
 async def test_spares_that_exit_in_an_outage_stop_no_training(world):
     world.on("s").kill(silently=False)
