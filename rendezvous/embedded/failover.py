@@ -78,6 +78,8 @@ class Failover:
         peer_poll = self._peer_poll if call.follows == locator.takeover else None
         if peer_poll:
             peer_poll.note(call)
+        if call.follows == locator.takeover and not member.membership:
+            member.note_membership(call.membership)  # etcd may have died before it told this agent.
         if (call.follows, call.run) == (locator.takeover, member.job.run):
             member.note_ended(call.ended)
         is_leaving = member.exclusion or (member.report and member.report.leaving)
@@ -86,7 +88,7 @@ class Failover:
         is_in_time = now() - self._counted_at < timing.node_lost + timing.call_peers_every
         return Answer(
             follows=locator.takeover,
-            membership=self._member.membership,
+            membership=peer_poll.membership if peer_poll else member.membership,
             runs_etcd=locator.runs_etcd,
             is_candidate=bool(peer_poll and self._can_run_etcd and not is_leaving),
             callers=len(peer_poll.callers) if peer_poll else 0,

@@ -10,7 +10,7 @@ from rendezvous.core.timing import Timing
 from rendezvous.liveness.peer_calls import Ask, PeerStatus
 from rendezvous.records.agents import Membership
 from rendezvous.records.base import Endpoint
-from rendezvous.util.aio import Condition, now, within
+from rendezvous.util.aio import Condition, now, race, within
 
 
 class PeerPoll:
@@ -21,9 +21,7 @@ class PeerPoll:
         self.membership = membership
         self._timing, self._own_call, self._ask = timing, own_call, ask
         self._host = PeerStatus()
-        self._answers: dict[
-            Endpoint, Answer | None
-        ] = {}  # by successor; None if its last call failed
+        self._answers: dict[Endpoint, Answer | None] = {}  # None if the last call has failed
         self._calls: dict[str, Call] = {}  # the last call from each agent
         self._called_at: OrderedDict[str, float] = OrderedDict()  # by agent, the oldest first
         self._dead_from: dict[Endpoint, float] = {}  # when a refusing successor counts as dead
@@ -31,13 +29,24 @@ class PeerPoll:
 
     async def run(self) -> None:
         """Poll until cancelled. Each peer has its own loop, so a silent peer delays no other."""
-        successors = self.membership.successors
-        await asyncio.gather(self._call_host(), *map(self._call_successor, successors))
+        await asyncio.gather(self._call_host(), self._call_successors())
 
     def note(self, call: Call) -> None:
         if call.membership:  # Skip the arbiter's calls, which have none: it still has etcd.
             self._calls[call.agent], self._called_at[call.agent] = call, now()
             self._called_at.move_to_end(call.agent)
+            self._catch_up(call.membership)
+
+    def _catch_up(self, other: Membership) -> None:
+        """Vote by a peer's newer membership, as two orders of successors could split the votes.
+
+        Serials are comparable only between records from the same embedded etcd.
+        """
+        own = self.membership
+        is_of_same_etcd = other.run == own.run and other.host and own.host in (None, other.host)
+        if is_of_same_etcd and other.serial > own.serial:
+            self.membership = other
+            self._changed.notify()
 
     @property
     def callers(self) -> Collection[Call]:
@@ -78,8 +87,8 @@ class PeerPoll:
     @property
     def has_no_candidate(self) -> bool:
         """Whether every successor is out of reach, or has lost etcd too and cannot take over."""
-        successors = self.membership.successors
-        if self._host_state in (None, "answers") or len(self._answers) < len(successors):
+        has_called_all = self._answers.keys() == set(self.membership.successors)
+        if self._host_state in (None, "answers") or not has_called_all:
             return False
         # A successor that still reaches etcd counts no callers.
         return not any(a and (a.is_candidate or not a.callers) for a in self._answers.values())
@@ -92,17 +101,26 @@ class PeerPoll:
         return self._host.state or ("silent" if self._host.misses else None)
 
     async def _call_host(self) -> None:
+        await self._changed.until(lambda: self.membership.host)
         while host := self.membership.host:
             await self._host.poll(self._ask, host, self._own_call(), lambda a: a.runs_etcd)
             self._changed.notify()
             await asyncio.sleep(self._timing.call_peers_every)
 
+    async def _call_successors(self) -> None:
+        while True:
+            known = self.membership
+            is_outdated = self._changed.until(lambda: self.membership is not known)  # noqa: B023
+            await race(is_outdated, *map(self._call_successor, known.successors))
+            self._answers.clear()
+
     async def _call_successor(self, successor: Endpoint) -> None:
         while True:
             await self._changed.until(lambda: self._host_state not in (None, "answers"))
             backed = self.backed
+            call = self._own_call().replace(backs=backed)
             try:
-                answer = await self._ask(successor, self._own_call().replace(backs=backed))
+                answer = await self._ask(successor, call)
                 self._dead_from.pop(successor, None)
             except ConnectionRefusedError:
                 answer, has_answered = None, self._answers.get(successor)
@@ -111,6 +129,8 @@ class PeerPoll:
             except OSError:
                 answer = None
             self._answers[successor] = answer
+            if answer and answer.membership and answer.follows == call.follows:
+                self._catch_up(answer.membership)
             self._changed.notify()
             backs_another = self._changed.until(lambda: self.backed != backed)  # noqa: B023
             await within(self._timing.call_peers_every, backs_another)

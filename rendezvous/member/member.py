@@ -194,13 +194,13 @@ class Member:
         try:
             # Read the current revision, because it goes down when etcd loses data.
             first = await self.store.read(keys.membership)
-            self._note_membership(first)
+            self._take_membership(first)
             self.request_read()
             # The seat's key needs no watch, because the job's record changes whenever a seat moves.
             watch = self.store.watch(*watched, keys.membership, after=first.revision)
             async with aclosing(watch) as changes:
                 async for entries in changes:
-                    self._note_membership(ReadResult.of(*entries))
+                    self._take_membership(ReadResult.of(*entries))
                     for entry in entries:
                         is_own_write = entry.key == own and entry.value is not None
                         if is_own_write or entry.key == keys.membership:
@@ -210,9 +210,11 @@ class Member:
         finally:
             self.request_read()
 
-    def _note_membership(self, found: ReadResult) -> None:
+    def _take_membership(self, found: ReadResult) -> None:
         """Take the membership straight from the watch, as etcd may be gone before another read."""
-        membership = found.readable(self.keys.membership, Membership)
+        self.note_membership(found.readable(self.keys.membership, Membership))
+
+    def note_membership(self, membership: Membership | None) -> None:
         if membership and membership.run == self.job.run:
             self.membership = membership
 

@@ -283,6 +283,24 @@ async def test_the_host_and_the_first_successor_are_lost_together(world):
     assert (world.hosts, progress(world)) == (["c"], (2, 1))
 
 
+@pytest.mark.parametrize("silently", [False, True])
+@pytest.mark.parametrize("knew", ["nothing", "another order", "no host"])
+@pytest.mark.parametrize("behind", ["bc", "de"])
+def test_the_host_dies_before_all_agents_have_the_last_membership(behind, knew, silently):
+    async def test(world):
+        last = world.on("b").member.membership
+        earlier = last.replace(serial=last.serial - 1, successors=last.successors[::-1])
+        known = {"nothing": None, "another order": earlier, "no host": earlier.replace(host=None)}
+        world.on("a").kill(silently=silently)
+        for node in behind:
+            world.on(node).member.membership = known[knew]
+        await seconds_until(lambda: world.gangs, limit=NODE_LOST + 3)
+        assert (len(world.hosts), progress(world)) == (1, (2, 1))
+        await finish(world)
+
+    simulate(test, "abcde", 3)
+
+
 @story("abc")
 async def test_too_few_to_take_over_wait_for_an_agent_at_the_first_address(world):
     for node in "ab":
