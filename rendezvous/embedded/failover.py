@@ -38,7 +38,8 @@ class Failover:
         """Return when no takeover is possible, and it is this agent's turn to act on that.
 
         The successor that a partition backs acts for all its agents. Without a successor, the
-        agents cannot find each other, so each takes turns at random, about two a second in all.
+        agents cannot find each other, so each acts after a random delay. The delay grows with the
+        gang, so that the scheduler gets at most about two requests a second.
         """
         while True:
             await asyncio.sleep(self._timing.node_lost / 2)
@@ -79,7 +80,7 @@ class Failover:
         if peer_poll:
             peer_poll.note(call)
         if call.follows == locator.takeover and not member.membership:
-            member.note_membership(call.membership)  # etcd may have died before it told this agent.
+            member.note_callers_membership(call.membership)  # An agent without one cannot vote.
         if (call.follows, call.run) == (locator.takeover, member.job.run):
             member.note_ended(call.ended)
         is_leaving = member.exclusion or (member.report and member.report.leaving)

@@ -40,7 +40,8 @@ class PeerPoll:
     def _catch_up(self, other: Membership) -> None:
         """Vote by a peer's newer membership, as two orders of successors could split the votes.
 
-        Serials are comparable only between records from the same embedded etcd.
+        Only records from the same embedded etcd are compared. With an external etcd, the record
+        names no host, and nobody votes.
         """
         own = self.membership
         is_of_same_etcd = other.run == own.run and other.host and own.host in (None, other.host)

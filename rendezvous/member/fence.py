@@ -81,22 +81,14 @@ class Fence:
         member.note_ended(call.ended)
         if peer_poll:
             peer_poll.note(call)
-        elif self._is_cut_off and call.membership:
-            self._catch_up(call.membership)
+        elif self._is_cut_off:
+            # An agent that knows of no spare does not poll, so its peers assume that it has etcd.
+            member.note_callers_membership(call.membership)
         return Answer(
             callers=len(peer_poll.callers) if peer_poll else 0,
             has_workers=member.has_workers,
             ended=fencing.last_started(member.job) - 1,
         )
-
-    def _catch_up(self, membership: Membership) -> None:
-        """Take a caller's newer membership: etcd may have failed before it told every agent.
-
-        Without it, this agent may know of no spare and not poll, and so count as having etcd.
-        """
-        known = self._member.membership
-        if known is None or membership.serial > known.serial:
-            self._member.membership = membership
 
     async def _ask(self, peer: Endpoint, call: Call) -> Answer:
         me, peer_poll, sent_at = self._member.record, self._peer_poll, now()

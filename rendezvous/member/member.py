@@ -159,6 +159,13 @@ class Member:
             why = "this agent has lost touch with etcd, and the job has continued without it"
             self.abandon_round(why, self.lease.silence)
 
+    def note_callers_membership(self, membership: Membership | None) -> None:
+        """Keep it if it is newer, as etcd may have failed before it had told every agent."""
+        if membership is None or membership.run != self.job.run:
+            return
+        if self.membership is None or membership.serial > self.membership.serial:
+            self.membership = membership
+
     def note_refusal(self, error: RefusedError) -> None:
         self.timeline.distrust_absences()  # The other agents cannot write either.
         self._log_outage(error)
@@ -194,13 +201,13 @@ class Member:
         try:
             # Read the current revision, because it goes down when etcd loses data.
             first = await self.store.read(keys.membership)
-            self._take_membership(first)
+            self._note_membership(first)
             self.request_read()
             # The seat's key needs no watch, because the job's record changes whenever a seat moves.
             watch = self.store.watch(*watched, keys.membership, after=first.revision)
             async with aclosing(watch) as changes:
                 async for entries in changes:
-                    self._take_membership(ReadResult.of(*entries))
+                    self._note_membership(ReadResult.of(*entries))
                     for entry in entries:
                         is_own_write = entry.key == own and entry.value is not None
                         if is_own_write or entry.key == keys.membership:
@@ -210,11 +217,9 @@ class Member:
         finally:
             self.request_read()
 
-    def _take_membership(self, found: ReadResult) -> None:
+    def _note_membership(self, found: ReadResult) -> None:
         """Take the membership straight from the watch, as etcd may be gone before another read."""
-        self.note_membership(found.readable(self.keys.membership, Membership))
-
-    def note_membership(self, membership: Membership | None) -> None:
+        membership = found.readable(self.keys.membership, Membership)
         if membership and membership.run == self.job.run:
             self.membership = membership
 
